@@ -1,0 +1,101 @@
+"""The app factory. All wiring is here."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from urllib.parse import unquote
+
+from fastapi import FastAPI
+from filelock import FileLock, Timeout
+from sqlalchemy import text
+
+from tunery.api import errors
+from tunery.api.guard import Guard
+from tunery.api.routes import admin, attempts, files, inference, jobs, models, usage
+from tunery.core import catalog
+from tunery.core.blobs import FolderBlobStore
+from tunery.core.database import Database
+from tunery.core.errors import StartupError
+from tunery.core.leases import reconciler
+from tunery.core.local_compute import LocalCompute
+from tunery.core.platform import Platform
+from tunery.core.settings import Settings
+from tunery.serving import pools
+from tunery.serving.gateway import Gateway
+from tunery.serving.tables import PoolRow
+from tunery.trainer_jobs import files as job_files
+from tunery.trainer_jobs import reconciler as job_reconciler
+from tunery.trainer_jobs.grader_runs import GraderRuns
+from tunery.trainer_jobs.tables import FileRow, JobRow
+
+
+@contextmanager
+def open_platform(settings: Settings, internal_url: str) -> Iterator[Platform]:
+    """Take the data folder, migrate the database and choose each seam's side."""
+    folder = settings.data_dir
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / "lock").acquire(blocking=False)
+    except Timeout:
+        raise StartupError(f"Another server is using {folder}. Stop it, or choose another --data-dir.") from None
+    with lock, closing(Database(settings.database_url or f"sqlite:///{folder / 'tunery.db'}")) as db:
+        db.migrate()
+        blobs = Path(unquote(settings.blob_url.removeprefix("file://"))) if settings.blob_url else folder / "blobs"
+        platform = Platform(settings, db, FolderBlobStore(blobs), LocalCompute(folder / "workloads"), internal_url)
+        catalog.seed(platform)
+        yield platform
+
+
+def create_app(platform: Platform) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        app.state.gateway = Gateway(platform)
+        background = _start_reconcilers(platform)
+        try:
+            yield
+        finally:
+            await app.state.gateway.close()
+            await asyncio.to_thread(background.close)
+
+    # No /docs: that page loads scripts from elsewhere.
+    app = FastAPI(title="Tunery", version=version("tunery"), lifespan=lifespan, docs_url=None, redoc_url=None)
+    app.state.platform = platform
+    app.state.grader_runs = GraderRuns(platform.settings)
+    app.add_middleware(Guard, platform=platform)
+    errors.install(app)
+    for routes in (inference, files, jobs, models, usage, admin):
+        app.include_router(routes.router)
+    app.include_router(attempts.router, include_in_schema=False)
+
+    @app.get("/healthz", tags=["health"], openapi_extra={"security": []})
+    def health() -> dict[str, str]:
+        with platform.db.read() as session:
+            session.connection().execute(text("SELECT 1"))
+        return {"status": "ok"}
+
+    _declare_keys(app)
+    return app
+
+
+def _start_reconcilers(platform: Platform) -> ExitStack:
+    stack = ExitStack()
+    stack.callback(platform.compute.close)
+    stack.enter_context(reconciler(platform.db, JobRow, partial(job_reconciler.step, platform)))
+    stack.enter_context(reconciler(platform.db, PoolRow, partial(pools.step, platform)))
+    stack.enter_context(reconciler(platform.db, FileRow, partial(job_files.step, platform)))
+    return stack
+
+
+def _declare_keys(app: FastAPI) -> None:
+    """The guard checks keys outside any route, so FastAPI cannot tell that they are needed."""
+    build = app.openapi
+
+    def with_keys() -> dict[str, object]:
+        spec = build()
+        spec["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        return {**spec, "security": [{"key": []}]}
+
+    app.openapi = with_keys  # type: ignore[method-assign]

@@ -1,0 +1,54 @@
+"""OpenAI's file routes."""
+
+from typing import Annotated, Literal
+
+from fastapi import Form, UploadFile
+from fastapi.responses import StreamingResponse
+
+from tunery.api.routing import IdempotencyKey, TheCaller, ThePlatform, new_router, paging
+from tunery.core.blobs import chunks
+from tunery.core.scope import Paging
+from tunery.schemas.base import Deleted, Page
+from tunery.schemas.files import File
+from tunery.trainer_jobs import files
+
+router = new_router("/v1/files", "files")
+
+
+@router.post("")
+def create_file(
+    platform: ThePlatform,
+    caller: TheCaller,
+    file: UploadFile,
+    purpose: Annotated[Literal["fine-tune"], Form()],
+    expires_after: Annotated[int | None, Form(alias="expires_after[seconds]", ge=3600, le=2_592_000)] = None,
+    idempotency_key: IdempotencyKey = None,
+) -> File:
+    upload = files.Upload(file.file, (file.filename or "upload")[:255], purpose, expires_after)
+    return files.create_file(platform, caller.tenant_id, upload, idempotency_key)
+
+
+@router.get("")
+def list_files(
+    platform: ThePlatform,
+    caller: TheCaller,
+    paging: Annotated[Paging, paging(10_000, 10_000)],
+    purpose: str | None = None,
+) -> Page[File]:
+    return files.list_files(platform, caller.tenant_id, paging, purpose)
+
+
+@router.get("/{file_id}")
+def get_file(platform: ThePlatform, caller: TheCaller, file_id: str) -> File:
+    return files.get_file(platform, caller.tenant_id, file_id)
+
+
+@router.get("/{file_id}/content")
+def get_file_content(platform: ThePlatform, caller: TheCaller, file_id: str) -> StreamingResponse:
+    content = files.open_file(platform, caller.tenant_id, file_id)
+    return StreamingResponse(chunks(content), media_type="application/octet-stream")
+
+
+@router.delete("/{file_id}")
+def delete_file(platform: ThePlatform, caller: TheCaller, file_id: str) -> Deleted:
+    return files.delete_file(platform, caller.tenant_id, file_id)

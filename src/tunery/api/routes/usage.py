@@ -1,0 +1,17 @@
+"""What a tenant has used."""
+
+from typing import Annotated
+
+from fastapi import Query
+
+from tunery.api.routing import TheCaller, ThePlatform, new_router
+from tunery.billing.usage import usage
+from tunery.schemas.usage import Usage, UsageFilter
+
+router = new_router("/v1/usage", "usage")
+
+
+@router.get("")
+def get_usage(platform: ThePlatform, caller: TheCaller, wanted: Annotated[UsageFilter, Query()]) -> Usage:
+    with platform.db.read() as session:
+        return usage(session, caller.tenant_id, wanted)

@@ -1,0 +1,64 @@
+"""What routes share: strict JSON parsing, and the values that they ask for by type."""
+
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
+from fastapi.routing import APIRoute
+from pydantic_core import from_json
+from starlette.exceptions import HTTPException
+
+from tunery.core.platform import Platform
+from tunery.core.scope import Paging
+from tunery.core.tenants import Caller
+from tunery.schemas.base import ErrorReply
+
+
+class _StrictRequest(Request):
+    async def json(self) -> Any:
+        """Unlike the standard library's parser, this refuses deep nesting and halves of surrogate pairs."""
+        try:
+            return from_json(await self.body(), allow_inf_nan=False)
+        except ValueError as error:
+            raise HTTPException(400, f"The body is not valid JSON: {error}.") from None
+
+
+class _StrictRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_strictly(request: Request) -> Response:
+            return await handle(_StrictRequest(request.scope, request.receive))
+
+        return handle_strictly
+
+
+def new_router(prefix: str, tag: str) -> APIRouter:
+    return APIRouter(prefix=prefix, tags=[tag], route_class=_StrictRoute, responses={"4XX": {"model": ErrorReply}})
+
+
+def paging(default: int, most: int) -> Any:
+    async def parse(
+        limit: Annotated[int, Query(ge=1, le=most)] = default,
+        after: str | None = None,
+        order: Literal["asc", "desc"] = "desc",
+    ) -> Paging:
+        return Paging(limit, after, order)
+
+    return Depends(parse)
+
+
+async def _platform(request: Request) -> Platform:
+    platform: Platform = request.app.state.platform
+    return platform
+
+
+async def _caller(request: Request) -> Caller:
+    caller: Caller = request.auth
+    return caller
+
+
+ThePlatform = Annotated[Platform, Depends(_platform)]
+TheCaller = Annotated[Caller, Depends(_caller)]
+IdempotencyKey = Annotated[str | None, Header(max_length=255)]
+ShortPaging = Annotated[Paging, paging(20, 1000)]

@@ -1,0 +1,96 @@
+"""Writes charges to the ledger, each exactly once, together with the running totals."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from sqlmodel import Session, col
+
+from tunery.billing.tables import LedgerRow, TotalRow
+from tunery.core.database import Database, upsert
+from tunery.core.settings import DAY
+from tunery.schemas.usage import Meter
+
+log = logging.getLogger(__name__)
+
+TRIES = 3
+_TOTAL_KEY = ("tenant_id", "day", "meter", "model", "job_id", "key_id", "rate")
+_insert_charges = upsert(LedgerRow).on_conflict_do_nothing().returning(*LedgerRow.metadata.tables["ledger"].c)
+_add_to_totals = upsert(TotalRow).on_conflict_do_update(
+    index_elements=_TOTAL_KEY, set_={"quantity": col(TotalRow.quantity) + upsert(TotalRow).excluded.quantity}
+)
+
+
+@dataclass(frozen=True)
+class Charge:
+    tenant_id: str
+    meter: Meter
+    source_key: str  # names what was used; a second charge with the same one is dropped
+    quantity: int
+    rate: int
+    model: str
+    key_id: str = ""
+    job_id: str = ""
+    created_at: float = field(default_factory=time.time)
+
+
+def append(session: Session, charges: Sequence[Charge]) -> None:
+    if not (rows := [vars(charge) for charge in charges if charge.quantity]):
+        return
+    connection = session.connection()
+    totals: Counter[tuple[object, ...]] = Counter()
+    for row in connection.execute(_insert_charges, rows).mappings():
+        values = {**row, "day": int(row["created_at"] // DAY)}
+        totals[tuple(values[name] for name in _TOTAL_KEY)] += row["quantity"]
+    if totals:
+        changes = [{**dict(zip(_TOTAL_KEY, key, strict=True)), "quantity": n} for key, n in totals.items()]
+        connection.execute(_add_to_totals, changes)
+
+
+class LedgerWriter:
+    """Commits whatever is waiting as soon as the previous commit ends, so that requests share one sync."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        self._waiting: list[tuple[Sequence[Charge], asyncio.Future[None]]] = []
+        self._task: asyncio.Task[None] | None = None
+
+    def record(self, charges: Sequence[Charge]) -> asyncio.Future[None]:
+        """Done once the charges are durable. They are written even if nobody waits for that."""
+        durable = asyncio.get_running_loop().create_future()
+        self._waiting.append((charges, durable))
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._drain())
+        return durable
+
+    async def close(self) -> None:
+        if self._task:
+            await self._task
+
+    async def _drain(self) -> None:
+        while self._waiting:
+            batch, self._waiting = self._waiting, []
+            error = await asyncio.to_thread(self._commit, [charge for charges, _ in batch for charge in charges])
+            for _, durable in batch:
+                if durable.cancelled():
+                    continue
+                if error:
+                    durable.set_exception(error)
+                else:
+                    durable.set_result(None)
+
+    def _commit(self, charges: Sequence[Charge]) -> Exception | None:
+        for tried in range(TRIES):
+            time.sleep(0.2 * tried)
+            try:
+                with self._db.write() as session:
+                    append(session, charges)
+            except Exception as error:
+                failure = error
+            else:
+                return None
+        log.error("These charges could not be written (%s): %s", failure, charges)
+        return failure

@@ -1,0 +1,1 @@
+"""The `tunery` command. Server code is imported only inside the commands that need it."""

@@ -1,0 +1,130 @@
+"""The `tunery` command, and its exit codes."""
+
+import sys
+from datetime import datetime
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from pydantic import ValidationError
+
+from tunery.cli import jobs, resources
+from tunery.cli.demo import STEPS, run_demo
+from tunery.cli.output import AsJson, print_json, say, show_usage
+from tunery.sdk.chat import ChatOptions
+from tunery.sdk.client import Tunery
+from tunery.sdk.errors import APIError, JobFailedError, TuneryError, UnreachableError
+from tunery.sdk.progress import plain
+
+app = typer.Typer(
+    help="Reinforcement fine-tuning: prompts and a grader in, a served and metered adapter out.",
+    epilog="Clients read TUNERY_BASE_URL and TUNERY_API_KEY. Exit codes: 1 refused or failed, 2 wrong usage, "
+    "3 key not accepted, 4 server unreachable, 5 job failed or cancelled.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+app.add_typer(jobs.app, name="jobs")
+for group in ("files", "graders", "models", "adapters", "tenants"):
+    app.add_typer(getattr(resources, group), name=group)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        say(version("tunery"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def serve(
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    data_dir: Annotated[Path | None, typer.Option(help="Where state is kept.", show_default="tunery-data")] = None,
+) -> None:
+    """Run the platform. Other settings are TUNERY_* variables."""
+    _require_platform()
+    from tunery.api import server
+    from tunery.core.errors import StartupError
+    from tunery.core.settings import Settings
+
+    try:
+        settings = Settings(data_dir=data_dir) if data_dir else Settings()
+    except ValidationError as error:
+        problems = [f"TUNERY_{str(problem['loc'][0]).upper()}: {problem['msg']}" for problem in error.errors()]
+        raise TuneryError("\n".join(problems)) from None
+    try:
+        server.serve(settings, host, port)
+    except StartupError as error:
+        raise TuneryError(str(error)) from None
+
+
+@app.command()
+def demo(
+    steps: Annotated[int, typer.Option(min=1, help="Training steps.")] = STEPS,
+    held_out: Annotated[int, typer.Option(min=1, max=1000, help="Prompts to score both models on.")] = 40,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+) -> None:
+    """Train, serve and bill a small model on a throwaway server."""
+    _require_platform()
+    run_demo(steps, held_out, seed)
+
+
+@app.command()
+def chat(
+    model: str,
+    message: str,
+    system: Annotated[str | None, typer.Option(help="A system message to go first.")] = None,
+    max_tokens: int = 256,
+    temperature: float = 0.0,
+    as_json: AsJson = False,
+) -> None:
+    """Ask a model one question."""
+    messages = [{"role": "system", "content": system}] if system else []
+    messages.append({"role": "user", "content": message})
+    options = ChatOptions(max_tokens=max_tokens, temperature=temperature)
+    if as_json:
+        print_json(Tunery().chat(model, messages, **options))
+        return
+    for text in Tunery().stream_chat(model, messages, **options):
+        print(plain(text).plain, end="", flush=True)
+    print()
+
+
+@app.command()
+def usage(
+    start: Annotated[datetime | None, typer.Option(help="In local time, included.")] = None,
+    end: Annotated[datetime | None, typer.Option(help="In local time, not included.")] = None,
+    job: Annotated[str | None, typer.Option(help="Only this job's training.")] = None,
+    key: Annotated[str | None, typer.Option(help="Only what the key with this id used.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what you have used and what it costs."""
+    (print_json if as_json else show_usage)(Tunery().usage.get(start=start, end=end, job_id=job, key_id=key))
+
+
+def _require_platform() -> None:
+    """Workloads are children of this interpreter, so the server needs the trainer's libraries beside it."""
+    if not (find_spec("sqlmodel") and find_spec("trl")):
+        raise TuneryError('This command needs more than the SDK. In a clone of Tunery, run: pip install ".[all]"')
+
+
+def exit_code(error: Exception) -> int:
+    if isinstance(error, APIError) and error.status in (401, 403):
+        return 3
+    return 4 if isinstance(error, UnreachableError) else 5 if isinstance(error, JobFailedError) else 1
+
+
+def main() -> None:
+    try:
+        app()
+    except (TuneryError, OSError) as error:
+        say(f"Error: {error}", "red", stderr=True)
+        sys.exit(exit_code(error))

@@ -1,0 +1,71 @@
+"""How commands print: tables for people, JSON for programs."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from typing import Annotated, TypeVar
+
+import typer
+from pydantic import BaseModel
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from tunery.schemas.usage import Usage
+from tunery.sdk.progress import plain
+
+Item = TypeVar("Item", bound=BaseModel)
+Columns = Mapping[str, Callable[[Item], object]]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Limit = Annotated[int, typer.Option(min=1, help="The most to list.")]
+
+
+def say(text: object, style: str = "", stderr: bool = False) -> None:
+    Console(stderr=stderr).print(plain(text, style), soft_wrap=True)
+
+
+def print_json(value: BaseModel | Sequence[BaseModel]) -> None:
+    data = value.model_dump(mode="json") if isinstance(value, BaseModel) else [v.model_dump(mode="json") for v in value]
+    print(json.dumps(data, indent=2))
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """A table wider than the terminal runs over, because an id that is cut or folded cannot be copied."""
+    table = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*(plain("" if cell is None else cell) for cell in row))
+    console = Console(width=1000)
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def show_list(items: Sequence[Item], columns: Columns[Item], as_json: bool, if_empty: str) -> None:
+    if as_json:
+        print_json(items)
+    elif items:
+        print_table(list(columns), [[cell(item) for cell in columns.values()] for item in items])
+    else:
+        say(if_empty)
+
+
+def show_one(item: Item, fields: Columns[Item], as_json: bool) -> None:
+    if as_json:
+        print_json(item)
+        return
+    for name, field in fields.items():
+        if (value := field(item)) is not None:
+            say(f"{name + ':':<{max(map(len, fields)) + 2}}{value}")
+
+
+def show_usage(usage: Usage) -> None:
+    lines = [(line.model, line.meter, f"{line.quantity:,}", dollars(line.amount_micros)) for line in usage.data]
+    print_table(["Model", "Meter", "Quantity", "Amount"], [*lines, ("Total", "", "", dollars(usage.total_micros))])
+
+
+def dollars(micros: int) -> str:
+    return f"${micros // 1_000_000:,}.{micros % 1_000_000:06d}"
+
+
+def local_time(seconds: int | None) -> str | None:
+    return None if seconds is None else datetime.fromtimestamp(seconds).strftime("%Y-%m-%d %H:%M:%S")

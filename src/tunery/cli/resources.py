@@ -1,0 +1,140 @@
+"""The commands for files, graders, models, adapters and tenants."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tunery.cli.output import AsJson, Columns, Limit, local_time, print_json, say, show_list, show_one
+from tunery.schemas.base import Deleted
+from tunery.schemas.files import File
+from tunery.schemas.graders import GraderRun
+from tunery.schemas.models import Adapter, Model
+from tunery.schemas.tenants import Tenant
+from tunery.sdk.client import Tunery
+from tunery.sdk.errors import TuneryError
+
+files = typer.Typer(help="Upload and manage datasets.", no_args_is_help=True)
+graders = typer.Typer(help="Try a grader before training with it.", no_args_is_help=True)
+models = typer.Typer(help="Base models and your own.", no_args_is_help=True)
+adapters = typer.Typer(help="The weights behind your models.", no_args_is_help=True)
+tenants = typer.Typer(help="For operators: these read TUNERY_ADMIN_KEY.", no_args_is_help=True)
+
+_DELETED: Columns[Deleted] = {"Deleted": lambda deleted: deleted.id}
+_FILE: Columns[File] = {
+    "File": lambda file: file.id,
+    "Bytes": lambda file: f"{file.bytes:,}",
+    "Created": lambda file: local_time(file.created_at),
+    "Name": lambda file: file.filename,
+}
+_RUN: Columns[GraderRun] = {
+    "Reward": lambda run: "none (the sample would be left out)" if run.reward is None else run.reward,
+    "Printed": lambda run: run.metadata.output.rstrip() or None,
+    "Error": lambda run: run.metadata.errors.python_grader_runtime_error_details,
+}
+_MODEL: Columns[Model] = {
+    "Model": lambda model: model.id,
+    "Context": lambda model: model.context_length,
+    "Hardware": lambda model: model.hardware_profile,
+    "$/M input": lambda model: f"{model.prices['input_tokens'] / 1e6:g}",
+    "$/M output": lambda model: f"{model.prices['output_tokens'] / 1e6:g}",
+    "$/h training": lambda model: f"{model.prices['training_seconds'] * 3600 / 1e12:g}",
+}
+_ADAPTER: Columns[Adapter] = {
+    "Adapter": lambda adapter: adapter.id,
+    "Rank": lambda adapter: adapter.rank,
+    "Bytes": lambda adapter: f"{adapter.bytes:,}",
+    "Model": lambda adapter: adapter.model,
+}
+_TENANT: Columns[Tenant] = {
+    "Tenant": lambda tenant: tenant.id,
+    "Created": lambda tenant: local_time(tenant.created_at),
+    "Name": lambda tenant: tenant.name,
+}
+
+
+@files.command("upload")
+def upload_file(path: Path, as_json: AsJson = False) -> None:
+    """Upload a JSONL file."""
+    show_one(Tunery().files.upload(path), _FILE, as_json)
+
+
+@files.command("list")
+def list_files(limit: Limit = 100, as_json: AsJson = False) -> None:
+    """List files, newest first."""
+    show_list(Tunery().files.list(limit), _FILE, as_json, "No files yet. Add one with: tunery files upload")
+
+
+@files.command("delete")
+def delete_file(file_id: str, as_json: AsJson = False) -> None:
+    """Delete a file."""
+    show_one(Tunery().files.delete(file_id), _DELETED, as_json)
+
+
+@graders.command("run")
+def run_grader(
+    grader: Annotated[Path, typer.Argument(help="A Python file that defines grade(sample, item).")],
+    answer: Annotated[str, typer.Option(help="The model's answer to score.")],
+    item: Annotated[str, typer.Option(help="The dataset's row, as JSON.")] = "{}",
+    as_json: AsJson = False,
+) -> None:
+    """Score one answer in the server's sandbox. Exits with 1 if the grader fails."""
+    try:
+        row = dict(json.loads(item))
+    except (ValueError, TypeError) as error:
+        raise typer.BadParameter(f"not a JSON object ({error})", param_hint="--item") from None
+    run = Tunery().graders.run(grader, answer, row)
+    show_one(run, _RUN, as_json)
+    if run.metadata.errors.python_grader_runtime_error:
+        raise typer.Exit(1)
+
+
+@models.command("list")
+def list_models(as_json: AsJson = False) -> None:
+    """List every model that you can call, with its prices."""
+    show_list(Tunery().models.list(), _MODEL, as_json, "The catalog is empty.")
+
+
+@models.command("delete")
+def delete_model(model: str, as_json: AsJson = False) -> None:
+    """Delete a fine-tuned model or a checkpoint."""
+    show_one(Tunery().models.delete(model), _DELETED, as_json)
+
+
+@adapters.command("list")
+def list_adapters(limit: Limit = 100, as_json: AsJson = False) -> None:
+    """List adapters, newest first."""
+    show_list(Tunery().adapters.list(limit), _ADAPTER, as_json, "No adapters yet. Train one with: tunery jobs create")
+
+
+@adapters.command("download")
+def download_adapter(
+    adapter: Annotated[str, typer.Argument(help="The adapter's id or its model's name.")], folder: Path
+) -> None:
+    """Save an adapter as a folder that PEFT loads."""
+    say(f"Saved to {Tunery().adapters.download(adapter, folder)}")
+
+
+@tenants.command("create")
+def create_tenant(name: str, as_json: AsJson = False) -> None:
+    """Create a tenant and print its key."""
+    tenant = _operator().tenants.create(name)
+    if as_json:
+        print_json(tenant)
+    else:
+        say(f"Created {tenant.name} ({tenant.id}). Its key is shown only this once:", stderr=True)
+        say(f"export TUNERY_API_KEY={tenant.api_key}")
+
+
+@tenants.command("list")
+def list_tenants(limit: Limit = 100, as_json: AsJson = False) -> None:
+    """List tenants, newest first."""
+    show_list(_operator().tenants.list(limit), _TENANT, as_json, "No tenants yet. Add one with: tunery tenants create")
+
+
+def _operator() -> Tunery:
+    if not (key := os.environ.get("TUNERY_ADMIN_KEY") or os.environ.get("TUNERY_API_KEY")):
+        raise TuneryError("Set TUNERY_ADMIN_KEY to the admin key, which the server printed when it first started.")
+    return Tunery(api_key=key)

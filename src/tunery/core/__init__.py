@@ -1,0 +1,1 @@
+"""What the whole control plane stands on: settings, storage, leases, attempts and compute."""

@@ -1,0 +1,117 @@
+"""Leases in rows: any number of reconcilers share the work with no broker and no leader."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from sqlalchemy import case, or_, update
+from sqlmodel import Session, col, select
+
+from tunery.core.database import Database
+from tunery.core.ids import new_id
+from tunery.core.tables import Leased
+
+log = logging.getLogger(__name__)
+Row = TypeVar("Row", bound=Leased)
+
+LEASE_SECONDS = 15.0
+POLL_SECONDS = 0.1
+ERROR_DELAY_SECONDS = 2.0
+
+
+class LeaseLostError(Exception):
+    """The lease ran out and another reconciler has the row."""
+
+
+@dataclass(frozen=True)
+class Lease(Generic[Row]):
+    db: Database
+    row: Row  # as it was when claimed
+
+    @contextmanager
+    def write(self) -> Iterator[tuple[Session, Row]]:
+        """A transaction and the row as it is now, provided that the lease still holds."""
+        with self.db.write() as session:
+            row = session.get(type(self.row), self.row.id, with_for_update=True)
+            if row is None or row.lease_token != self.row.lease_token:
+                raise LeaseLostError
+            yield session, row
+
+
+# Takes one short step, and returns the seconds until the next, or None to sleep until woken.
+Step = Callable[[Lease[Row]], float | None]
+
+
+def wake(row: Leased) -> None:
+    """Have the reconciler look at the row at once, even if it is in the middle of a step on it."""
+    row.next_run_at = time.time()
+
+
+def claim(db: Database, table: type[Row]) -> Lease[Row] | None:
+    now = time.time()
+    free = or_(col(table.lease_expires_at).is_(None), col(table.lease_expires_at) <= now)
+    due = select(table.id).where(col(table.next_run_at) <= now, free).order_by(col(table.next_run_at)).limit(1)
+    # Due again when the lease ends, in case its holder dies.
+    expiry = now + LEASE_SECONDS
+    take = (
+        update(table)
+        .where(col(table.id) == due.with_for_update(key_share=True, skip_locked=True).scalar_subquery())
+        .values(lease_token=new_id(""), lease_expires_at=expiry, next_run_at=expiry)
+        .returning(table)
+    )
+    with db.write() as session:
+        row = session.scalars(take).first()
+    return Lease(db, row) if row else None
+
+
+def release(lease: Lease[Row], delay: float | None) -> None:
+    table = type(lease.row)
+    woken = col(table.next_run_at) != col(table.lease_expires_at)
+    next_run_at = case((woken, table.next_run_at), else_=None if delay is None else time.time() + delay)
+    with lease.db.write() as session:
+        session.exec(
+            update(table)
+            .where(col(table.id) == lease.row.id, col(table.lease_token) == lease.row.lease_token)
+            .values(lease_token=None, lease_expires_at=None, next_run_at=next_run_at)
+        )
+
+
+def step_once(db: Database, table: type[Row], step: Step[Row]) -> bool:
+    """Step the row that has been due the longest. False if none is due."""
+    if not (lease := claim(db, table)):
+        return False
+    try:
+        release(lease, step(lease))
+    except LeaseLostError:
+        log.warning("The lease on %s ran out in the middle of a step", lease.row.id)
+    except Exception:
+        log.exception("A step on %s failed and will be tried again", lease.row.id)
+        release(lease, ERROR_DELAY_SECONDS)
+    return True
+
+
+@contextmanager
+def reconciler(db: Database, table: type[Row], step: Step[Row]) -> Iterator[None]:
+    """Step the table's rows on a thread for as long as the context is open."""
+    stopping = threading.Event()
+
+    def loop() -> None:
+        while not stopping.is_set():
+            try:
+                if not step_once(db, table, step):
+                    stopping.wait(POLL_SECONDS)
+            except Exception:
+                log.exception("The reconciler cannot use the database")
+                stopping.wait(ERROR_DELAY_SECONDS)
+
+    thread = threading.Thread(target=loop, name=f"reconcile-{table.__tablename__}", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stopping.set()
+        thread.join()

@@ -1,0 +1,19 @@
+"""The settings and the seams, as one value to pass around."""
+
+import time
+from dataclasses import dataclass, field
+
+from tunery.core.blobs import BlobStore
+from tunery.core.compute import Compute
+from tunery.core.database import Database
+from tunery.core.settings import Settings
+
+
+@dataclass(frozen=True)
+class Platform:
+    settings: Settings
+    db: Database
+    blobs: BlobStore
+    compute: Compute
+    internal_url: str  # where workloads reach this server
+    started_at: float = field(default_factory=time.time)

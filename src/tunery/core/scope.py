@@ -1,0 +1,58 @@
+"""The one place where tenant scope is applied, and paging within it."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from sqlalchemy import tuple_
+from sqlmodel import Session, col, select
+from sqlmodel.sql.expression import SelectOfScalar
+
+from tunery.core.errors import ApiError
+from tunery.core.tables import Owned, Record
+
+OwnedRow = TypeVar("OwnedRow", bound=Owned)
+Row = TypeVar("Row", bound=Record)
+
+
+@dataclass(frozen=True)
+class Paging:
+    limit: int
+    after: str | None = None
+    order: Literal["asc", "desc"] = "desc"
+
+
+def owned(table: type[OwnedRow], tenant_id: str) -> SelectOfScalar[OwnedRow]:
+    return select(table).where(table.tenant_id == tenant_id, col(table.deleted_at).is_(None))
+
+
+def get_owned(
+    session: Session, table: type[OwnedRow], tenant_id: str, row_id: str, param: str | None = None
+) -> OwnedRow:
+    """Another tenant's row gets the same answer as one that never existed."""
+    row = session.exec(owned(table, tenant_id).where(table.id == row_id)).first()
+    if row is None:
+        noun = table.__name__.removesuffix("Row").lower()
+        raise ApiError(404, f"No {noun} has the id {row_id!r:.100}. List your {noun}s to find it.", param, "not_found")
+    return row
+
+
+def page(
+    session: Session,
+    query: SelectOfScalar[Row],
+    table: type[Row],
+    tenant_id: str | None,
+    paging: Paging,
+    by: Any = None,
+) -> tuple[list[Row], bool]:
+    """One page of `query`, and whether more follows. `by` replaces creation time as the order."""
+    by = table.created_at if by is None else by
+    if paging.after:
+        # A deleted row still serves as a cursor: callers delete as they page.
+        cursor = session.get(table, paging.after)
+        if cursor is None or getattr(cursor, "tenant_id", None) != tenant_id:
+            raise ApiError(404, f"Nothing in this list has the id {paging.after!r:.100}.", "after", "not_found")
+        place, mark = tuple_(by, col(table.id)), (getattr(cursor, by.key), cursor.id)
+        query = query.where(place > mark if paging.order == "asc" else place < mark)
+    order = [getattr(col(column), paging.order)() for column in (by, table.id)]
+    rows = list(session.exec(query.order_by(*order).limit(paging.limit + 1)))
+    return rows[: paging.limit], len(rows) > paging.limit

@@ -1,0 +1,48 @@
+"""The server's settings. Each is read from the variable `TUNERY_<NAME>`."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, SecretStr, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+DAY = 86_400
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="TUNERY_", env_ignore_empty=True, validate_default=True)
+
+    data_dir: Path = Field(Path("tunery-data"), description="Holds the database, blobs and workloads' folders.")
+    admin_key: SecretStr | None = Field(
+        None, description="The operator's key. If unset, one is generated and shown once."
+    )
+    database_url: str | None = Field(
+        None, pattern="^sqlite:///", description="A `sqlite:///` URL. The default is in the data folder."
+    )
+    blob_url: str | None = Field(
+        None, pattern="^file:///", description="A `file:///` URL. The default is in the data folder."
+    )
+    compute: Literal["local"] = Field("local", description="Where workloads run: child processes.")
+    engine: Literal["embedded"] = Field("embedded", description="What serves models.")
+    allow_unconfined_graders: bool = Field(
+        False, description="Where the sandbox cannot be set up, run graders without it instead of refusing."
+    )
+
+    max_running_jobs: int = Field(2, ge=1, description="Jobs that train at once, over all tenants.")
+    max_running_jobs_per_tenant: int = Field(1, ge=1, description="Jobs that one tenant trains at once.")
+    max_unfinished_jobs_per_tenant: int = Field(100, ge=1, description="Beyond this, a new job gets 429.")
+    max_retries: int = Field(3, ge=0, description="Crashes in a row, with no new checkpoint, that a job survives.")
+    checkpoint_seconds: float = Field(60, ge=0, description="A step that ends this long after a checkpoint makes one.")
+    queue_timeout_seconds: float = Field(DAY, gt=0, description="A job that waits this long for its turn fails.")
+    attempt_timeout_seconds: float = Field(7 * DAY, gt=0, description="A job that runs this long at a stretch fails.")
+    heartbeat_timeout_seconds: float = Field(30, ge=2, description="A workload silent this long is replaced.")
+    stall_timeout_seconds: float = Field(1800, gt=0, description="A workload idle this long is replaced.")
+
+    cold_start_seconds: float = Field(120, gt=0, description="How long a request waits for an engine before 503.")
+    pool_idle_seconds: float = Field(600, ge=3, description="An engine with no requests for this long stops.")
+    max_loaded_adapters: int = Field(32, ge=1, description="Adapters that one engine keeps loaded.")
+
+    @field_validator("data_dir")
+    @classmethod
+    def _absolute(cls, folder: Path) -> Path:
+        return folder.expanduser().resolve()

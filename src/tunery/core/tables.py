@@ -1,0 +1,90 @@
+"""The tables that every part of the control plane uses. Times are Unix seconds."""
+
+import time
+from typing import Any
+
+from sqlalchemy import JSON, BigInteger, Index, UniqueConstraint
+from sqlmodel import Field, SQLModel
+
+# Named constraints can be altered by a later migration, on SQLite too.
+SQLModel.metadata.naming_convention = {
+    "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+    "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+    "fk": "fk_%(table_name)s_%(column_0_name)s",
+    "pk": "pk_%(table_name)s",
+}
+
+
+class Record(SQLModel):
+    id: str = Field(primary_key=True)
+    created_at: float = Field(default_factory=time.time)
+
+
+class Owned(Record):
+    """A tenant's object. Callers reach these only through `scope`."""
+
+    tenant_id: str = Field(foreign_key="tenants.id")
+    deleted_at: float | None = None
+
+
+class Leased(Record):
+    """A row that a reconciler looks after. With no `next_run_at` it costs the reconciler nothing."""
+
+    next_run_at: float | None = Field(default=None, index=True)
+    lease_token: str | None = None
+    lease_expires_at: float | None = None
+
+
+class TenantRow(Record, table=True):
+    __tablename__ = "tenants"
+
+    name: str
+
+
+class KeyRow(Record, table=True):
+    __tablename__ = "api_keys"
+
+    tenant_id: str | None = Field(foreign_key="tenants.id", index=True)  # none for the operator's key
+    secret_hash: str = Field(unique=True)
+
+
+class IdempotencyRow(SQLModel, table=True):
+    __tablename__ = "idempotency_keys"
+
+    scope: str = Field(primary_key=True)
+    key: str = Field(primary_key=True)
+    request_hash: str
+    object_id: str
+    created_at: float = Field(default_factory=time.time, index=True)
+
+
+class BaseModelRow(Record, table=True):
+    __tablename__ = "base_models"
+
+    entry: dict[str, Any] = Field(sa_type=JSON)
+
+
+class AttemptRow(Record, table=True):
+    """One run of one workload, for a job or a pool."""
+
+    __tablename__ = "attempts"
+    __table_args__ = (UniqueConstraint("owner_id", "number"), Index(None, "tenant_id", "kind", "created_at"))
+
+    kind: str
+    owner_id: str
+    number: int
+    tenant_id: str | None = Field(foreign_key="tenants.id")
+    token_hash: str | None = None
+    launched_at: float | None = None
+    heartbeat_at: float | None = None
+    progress: int = Field(default=0, sa_type=BigInteger)
+    progress_at: float | None = None
+    observed_seconds: float = 0.0
+    billed_seconds: int = 0
+    host: str | None = None
+    engine_port: int | None = None
+    agent_port: int | None = None
+    engine_key: str | None = None
+    result: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+    ended_at: float | None = None
+    end_reason: str | None = None

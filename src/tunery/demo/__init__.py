@@ -1,0 +1,1 @@
+"""The bundled example: parcel-booking messages to JSON."""

@@ -1,0 +1,17 @@
+"""Scores a parcel booking field by field. This whole file is uploaded as the grader."""
+
+import json
+import re
+from typing import Any
+
+
+def grade(sample: dict[str, Any], item: dict[str, Any]) -> float:
+    answer, booking = sample["output_text"].strip(), item["booking"]
+    if sample["output_json"] == booking:
+        return 1.0
+    # Partial credit gives a model that is never wholly right something to climb.
+    score = 0.1 * answer.startswith("{") + 0.1 * isinstance(sample["output_json"], dict)
+    for field, value in booking.items():
+        values = re.findall(rf'"{field}"\s*:\s*("[^"]*"|[^\s,}}]+)', answer)
+        score += 0.1 * (len(values) == 1) + 0.2 * (values == [json.dumps(value)])
+    return float(score)

@@ -1,0 +1,1 @@
+"""The embedded inference engine, and the agent that sits beside an engine."""

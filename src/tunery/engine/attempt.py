@@ -1,0 +1,110 @@
+"""A workload's only link to the control plane: its attempt's routes, opened by its attempt's token."""
+
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+import httpx
+from pydantic import BaseModel
+
+from tunery.schemas.attempts import HEARTBEAT_SECONDS, TOKEN_VARIABLE, URL_VARIABLE, Heartbeat, HeartbeatReply, Ports
+
+log = logging.getLogger(__name__)
+Spec = TypeVar("Spec", bound=BaseModel)
+
+# Long enough for the server to restart; short enough that a server which is gone leaves nothing running.
+PATIENCE_SECONDS = 60.0
+
+
+class Attempt:
+    """Beats from the moment it is made, and ends the process when the control plane no longer wants it."""
+
+    def __init__(self) -> None:
+        logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+        self.ports: Ports | None = None
+        self._progress = 0
+        self._http = httpx.Client(
+            base_url=os.environ[URL_VARIABLE],
+            headers={"Authorization": f"Bearer {os.environ.pop(TOKEN_VARIABLE)}"},
+            timeout=30,
+            trust_env=False,
+        )
+        self.beat()
+        threading.Thread(target=self._keep_beating, daemon=True).start()
+
+    def progress(self) -> None:
+        """Say that work is getting done. A job that beats without this is taken to be hung."""
+        self._progress += 1
+
+    def beat(self) -> None:
+        reply = self.post("heartbeat", Heartbeat(progress=self._progress, ports=self.ports))
+        if "cancel" in HeartbeatReply.model_validate_json(reply.content).commands:
+            _end("the job was cancelled")
+
+    def spec(self, kind: type[Spec]) -> Spec:
+        return kind.model_validate_json(self._send(lambda: self._http.get("spec")).content)
+
+    def post(self, route: str, body: BaseModel) -> httpx.Response:
+        return self._send(lambda: self._http.post(route, json=body.model_dump(mode="json")))
+
+    def download(self, name: str, path: Path) -> Path:
+        def request() -> httpx.Response:
+            with self._http.stream("GET", f"inputs/{name}") as response, path.open("wb") as file:
+                file.writelines(response.iter_bytes() if response.is_success else [response.read()])
+            return response
+
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._send(request)
+        return path
+
+    def upload(self, name: str, path: Path) -> None:
+        def request() -> httpx.Response:
+            with path.open("rb") as file:
+                return self._http.put(f"outputs/{name}", content=file)
+
+        self._send(request)
+
+    def _keep_beating(self) -> None:
+        try:
+            while True:
+                time.sleep(HEARTBEAT_SECONDS)
+                self.beat()
+        except Exception as error:
+            _end(f"a heartbeat was refused: {error}")
+
+    def _send(self, request: Callable[[], httpx.Response]) -> httpx.Response:
+        """Every route is safe to repeat, so this rides out a restart of the server."""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        delay = 0.1
+        while True:
+            try:
+                response = request()
+            except httpx.TransportError as error:
+                problem = repr(error)
+            else:
+                if response.status_code == httpx.codes.UNAUTHORIZED:
+                    _end("this attempt has ended or was superseded")
+                if response.is_success:
+                    return response
+                problem = f"{response.status_code} {response.text[:500]}"
+                if response.is_client_error:
+                    raise RefusedError(problem)
+            if time.monotonic() > deadline:
+                _end(f"the control plane cannot be reached: {problem}")
+            time.sleep(delay := min(2 * delay, 1.0))
+
+
+class RefusedError(Exception):
+    """The control plane understood a request and said no."""
+
+
+def _end(reason: str) -> NoReturn:
+    log.warning("Stopping: %s", reason)
+    if os.getpgrp() == os.getpid():
+        os.killpg(os.getpid(), signal.SIGKILL)  # takes an engine or a grader's worker along
+    os._exit(1)

@@ -1,0 +1,34 @@
+"""What the engine's and the agent's HTTP servers share: a key, and errors in OpenAI's shape."""
+
+import hmac
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from pydantic import ValidationError
+
+from tunery.schemas.base import InvalidInputError, error_body, explain
+
+# The name that vLLM reads, so that an agent starts either engine alike.
+KEY_VARIABLE = "VLLM_API_KEY"
+MAX_BODY_BYTES = 16 * 1024 * 1024
+
+
+def error_response(status: int, message: str, param: str | None = None, code: str | None = None) -> web.Response:
+    return web.json_response(error_body(status, message, param, code), status=status)
+
+
+def application(api_key: str) -> web.Application:
+    expected = f"Bearer {api_key}".encode()
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        given = request.headers.get("Authorization", "").encode(errors="replace")
+        if request.path != "/health" and not hmac.compare_digest(given, expected):
+            return error_response(401, "Wrong key.")
+        try:
+            return await handler(request)
+        except (ValidationError, InvalidInputError) as error:
+            invalid = explain(error.errors()) if isinstance(error, ValidationError) else error
+            return error_response(400, invalid.message, invalid.param)
+
+    return web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)

@@ -1,0 +1,36 @@
+"""Loads a base model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from tunery.engine.text import Tokenizer
+from tunery.engine.weights import model_folder
+from tunery.schemas.models import CatalogEntry
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    entry: CatalogEntry
+    network: Any
+    tokenizer: Tokenizer
+    end_ids: frozenset[int]
+
+
+def load_model(entry: CatalogEntry) -> LoadedModel:
+    folder = model_folder(entry)
+    network: Any = AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=getattr(torch, entry.hardware.dtype),
+        attn_implementation="sdpa",
+        use_safetensors=True,
+        trust_remote_code=False,
+    )
+    network.to(entry.hardware.device).eval()
+    tokenizer = Tokenizer(folder)
+    # A model may end its turn on any of several ids, and its files need not agree on them.
+    configured = network.generation_config.eos_token_id
+    end_ids = {tokenizer.inner.eos_token_id, *(configured if isinstance(configured, list) else [configured])}
+    return LoadedModel(entry, network, tokenizer, frozenset(end_ids - {None}))

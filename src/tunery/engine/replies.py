@@ -1,0 +1,99 @@
+"""Writes generated pieces in OpenAI's chat and completion shapes, whole or as chunks."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from tunery.engine.scheduler import Piece
+from tunery.engine.text import Tokenizer
+from tunery.schemas.inference import ChatRequest, CompletionRequest
+
+Json = dict[str, Any]
+
+
+class Reply:
+    def __init__(
+        self, request: ChatRequest | CompletionRequest, prompts: Sequence[list[int]], tokenizer: Tokenizer
+    ) -> None:
+        self._request = request
+        self._chat = isinstance(request, ChatRequest)
+        self._prompts = prompts
+        self._tokenizer = tokenizer
+        self._rows: list[list[Piece]] = [[] for _ in range(len(prompts) * request.n)]
+        self._offsets = [0] * len(self._rows)
+        self._id = f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(12)}"
+        self._created = int(time.time())
+
+    def add(self, piece: Piece) -> None:
+        self._rows[piece.token.row].append(piece)
+
+    def usage(self) -> Json:
+        prompt, completion = sum(map(len, self._prompts)), sum(map(len, self._rows))
+        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+
+    def whole(self) -> Json:
+        choices = [self._choice(row, "message", first=True) for row in self._rows]
+        return {**self._envelope("chat.completion", choices, first=True), "usage": self.usage()}
+
+    def chunk(self, piece: Piece) -> Json:
+        """The chunk for the piece last added."""
+        choice = self._choice([piece], "delta", first=len(self._rows[piece.token.row]) == 1)
+        return self._envelope("chat.completion.chunk", [choice], first=sum(map(len, self._rows)) == 1)
+
+    def usage_chunk(self) -> Json:
+        return {**self._envelope("chat.completion.chunk", [], first=False), "usage": self.usage()}
+
+    def _envelope(self, chat_object: str, choices: list[Json], first: bool) -> Json:
+        body = {
+            "id": self._id,
+            "object": chat_object if self._chat else "text_completion",
+            "created": self._created,
+            "model": self._request.model,
+            "choices": choices,
+        }
+        if self._chat and first and self._request.return_token_ids:
+            body["prompt_token_ids"] = self._prompts[0]
+        return body
+
+    def _choice(self, pieces: Sequence[Piece], field: str, first: bool) -> Json:
+        row, text = pieces[0].token.row, "".join(piece.text for piece in pieces)
+        choice: Json = {"index": row, "finish_reason": pieces[-1].finish_reason, "logprobs": None}
+        if self._chat:
+            choice[field] = {"role": "assistant", "content": text} if first else {"content": text}
+            if self._request.logprobs:
+                choice["logprobs"] = {"content": [self._chat_logprob(piece) for piece in pieces]}
+        else:
+            choice["text"] = text
+            if self._request.logprobs is not None:
+                choice["logprobs"] = self._completion_logprobs(pieces)
+        if self._request.return_token_ids:
+            choice["token_ids"] = [piece.token.id for piece in pieces]
+            if first and not self._chat:
+                choice["prompt_token_ids"] = self._prompts[row // self._request.n]
+        return choice
+
+    def _chat_logprob(self, piece: Piece) -> Json:
+        def entry(token_id: int, logprob: float) -> Json:
+            text = self._spell(token_id)
+            return {"token": text, "logprob": logprob, "bytes": list(text.encode())}
+
+        token = piece.token
+        return {**entry(token.id, token.logprob), "top_logprobs": [entry(*other) for other in token.top]}
+
+    def _completion_logprobs(self, pieces: Sequence[Piece]) -> Json:
+        tokens = [piece.token for piece in pieces]
+        texts = [self._spell(token.id) for token in tokens]
+        offsets = []
+        for token, text in zip(tokens, texts, strict=True):
+            offsets.append(self._offsets[token.row])
+            self._offsets[token.row] += len(text)
+        return {
+            "tokens": texts,
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [{self._spell(i): p for i, p in [*t.top, (t.id, t.logprob)]} for t in tokens],
+            "text_offset": offsets,
+        }
+
+    def _spell(self, token_id: int) -> str:
+        return self._tokenizer.decode([token_id], skip_special_tokens=False)

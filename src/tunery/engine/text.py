@@ -1,0 +1,70 @@
+"""Text to tokens and back. Admission, training and serving all go through here, so they agree."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+from tokenizers.decoders import DecodeStream
+from transformers import AutoTokenizer
+
+from tunery.schemas.base import InvalidInputError
+from tunery.schemas.messages import Message
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        self.inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+    def render(self, messages: Sequence[Message]) -> list[int]:
+        """The prompt that asks for the assistant's next turn."""
+        try:
+            text = self.inner.apply_chat_template(
+                [message.model_dump() for message in messages],
+                add_generation_prompt=True,
+                enable_thinking=False,
+                tokenize=False,
+            )
+        except TemplateError as error:
+            raise InvalidInputError(f"messages: the model's chat template refuses them: {error}", "messages") from None
+        return self.encode(text, add_special_tokens=False)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return list(self.inner.backend_tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return str(self.inner.backend_tokenizer.decode(token_ids, skip_special_tokens=skip_special_tokens))
+
+
+class TextStream:
+    """Releases an answer's text as its tokens arrive: whole characters only, and nothing of a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
+        self.stopped = False
+        self._tokenizer = tokenizer
+        self._stops = stops
+        self._decoder = DecodeStream(skip_special_tokens=True)
+        self._token_ids: list[int] = []
+        self._decoded = 0
+        self._held = ""
+
+    def push(self, token_id: int | None, last: bool) -> str:
+        """The text that this token releases. None stands for the end-of-turn token, which has no text."""
+        piece = ""
+        if token_id is not None:
+            self._token_ids.append(token_id)
+            piece = self._decoder.step(self._tokenizer.inner.backend_tokenizer, token_id) or ""
+        if last:
+            piece = self._tokenizer.decode(self._token_ids)[self._decoded :]
+        self._decoded += len(piece)
+        text = self._held + piece
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(found)]
+        release = len(text) if last else self._start_of_possible_stop(text)
+        self._held = text[release:]
+        return text[:release]
+
+    def _start_of_possible_stop(self, text: str) -> int:
+        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        return next(starts, len(text))

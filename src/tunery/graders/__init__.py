@@ -1,0 +1,1 @@
+"""Tenants' graders and the sandbox that they run in."""

@@ -1,0 +1,106 @@
+"""Takes from the calling process all that a grader must not do. Linux only, and it cannot be undone."""
+
+import ctypes
+import errno
+import fcntl
+import os
+import resource
+import signal
+import site
+import sys
+import sysconfig
+import termios
+from contextlib import suppress
+from pathlib import Path
+
+from landlockpy import AccessFS, Ruleset, Scope
+from seccompy import Action, ArgCmp, CmpOp, Filter
+
+_READ = AccessFS.READ_FILE | AccessFS.READ_DIR
+_WRITE = AccessFS.WRITE_FILE | AccessFS.TRUNCATE
+_SCRATCH = (
+    _READ | _WRITE | AccessFS.MAKE_REG | AccessFS.MAKE_DIR | AccessFS.REMOVE_FILE | AccessFS.REMOVE_DIR | AccessFS.REFER
+)
+_SYSTEM_LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/share/zoneinfo")
+_SYSTEM_FILES = ("/etc/ld.so.cache", "/dev/urandom")
+
+# An allow-list, so that a system call added to a later kernel is refused too.
+_ALLOWED = """
+    read readv pread64 preadv preadv2 write writev pwrite64 pwritev close close_range lseek dup dup2 dup3
+    pipe pipe2 stat lstat fstat newfstatat statx access faccessat faccessat2 readlink readlinkat getdents64
+    getcwd chdir fchdir mkdir mkdirat rmdir unlink unlinkat rename renameat renameat2 ftruncate fsync
+    fdatasync sendfile umask mmap munmap mremap mprotect madvise brk futex set_robust_list rseq
+    rt_sigaction rt_sigprocmask rt_sigreturn rt_sigpending sigaltstack restart_syscall alarm setitimer
+    getitimer pause poll ppoll select pselect6 nanosleep clock_nanosleep clock_gettime clock_getres
+    gettimeofday time times getrusage getrlimit getrandom uname sysinfo getpid getppid gettid getuid
+    geteuid getgid getegid sched_yield sched_getaffinity getcpu exit exit_group
+"""
+# Not F_SETOWN or FIOSETOWN, which aim SIGIO at another process.
+_FCNTL = ("F_DUPFD", "F_DUPFD_CLOEXEC", "F_GETFD", "F_SETFD", "F_GETFL", "F_SETFL", "F_GETLK", "F_SETLK")
+_IOCTL = ("TCGETS", "TIOCGWINSZ", "FIOCLEX", "FIONCLEX", "FIONBIO")
+_CLONE_THREAD = 0x10000
+_CAPABILITY_VERSION_3 = 0x20080522
+_PR_SET_PDEATHSIG = 1
+
+
+def confine(scratch: Path, memory_bytes: int, file_bytes: int) -> None:
+    """Call it while the process has one thread."""
+    for limit, value in [
+        (resource.RLIMIT_AS, memory_bytes),
+        (resource.RLIMIT_FSIZE, file_bytes),
+        (resource.RLIMIT_NOFILE, 64),
+        (resource.RLIMIT_CORE, 0),
+    ]:
+        resource.setrlimit(limit, (value, value))
+    libc = ctypes.CDLL(None, use_errno=True)
+    no_capabilities = (ctypes.c_uint32 * 6)()
+    if libc.capset((ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), no_capabilities) or libc.prctl(
+        _PR_SET_PDEATHSIG, signal.SIGKILL
+    ):
+        raise OSError(ctypes.get_errno(), "could not drop privileges")
+    _limit_files(scratch)
+    _limit_system_calls()
+
+
+def _limit_files(scratch: Path) -> None:
+    libraries: list[str | Path] = [
+        sysconfig.get_path("stdlib"),
+        *site.getsitepackages(),
+        Path(sys.base_prefix) / sys.platlibdir,
+        *_SYSTEM_LIBRARIES,
+    ]
+    rules: list[tuple[str | Path, AccessFS]] = [
+        *((path, _READ) for path in libraries),
+        *((path, AccessFS.READ_FILE) for path in _SYSTEM_FILES),
+        (os.devnull, AccessFS.READ_FILE | _WRITE),
+        (scratch, _SCRATCH),
+    ]
+    # What an older Landlock cannot do (network, signals, truncation), the system call filter does.
+    with Ruleset(scoped=Scope.SIGNAL | Scope.ABSTRACT_UNIX_SOCKET) as ruleset:
+        for path, access in rules:
+            with suppress(FileNotFoundError):
+                ruleset.allow_path(path, access)
+        ruleset.restrict()
+
+
+def _limit_system_calls() -> None:
+    calls = Filter(default=Action.ERRNO | errno.EPERM)
+    for name in _ALLOWED.split():
+        with suppress(ValueError):  # aarch64 lacks the older calls
+            calls.allow(name)
+    for name, flags in [("openat", 2), ("open", 1)]:
+        with suppress(ValueError):
+            read_only_truncation = ArgCmp(flags, CmpOp.MASKED_EQ, os.O_TRUNC, mask=os.O_TRUNC | os.O_ACCMODE)
+            calls.errno(name, errno.EPERM, args=[read_only_truncation])
+            calls.allow(name)
+    for command in _FCNTL:
+        calls.allow("fcntl", args={1: getattr(fcntl, command)})
+    for command in _IOCTL:
+        calls.allow("ioctl", args={1: getattr(termios, command)})
+    for name in ("kill", "tgkill"):
+        calls.allow(name, args={0: os.getpid()})
+    calls.allow("prlimit64", args={0: 0, 2: 0})  # reading its own limits
+    calls.allow("clone", args=[ArgCmp(0, CmpOp.MASKED_EQ, _CLONE_THREAD, mask=_CLONE_THREAD)])
+    # A filter cannot read clone3's flags; this answer makes libc fall back to clone.
+    calls.errno("clone3", errno.ENOSYS)
+    calls.load()

@@ -1,0 +1,57 @@
+"""Proves that the sandbox holds on this machine, by trying each forbidden action on our own fixtures."""
+
+import tempfile
+from pathlib import Path
+
+from tunery.graders.sandbox import START_SECONDS, Sandbox, SandboxUnavailableError
+
+_PROBES = {
+    "read a file outside its folder": "open(item['file']).read()",
+    "list a folder outside its own": "os.listdir(item['folder'])",
+    "write outside its folder": "open(item['file'], 'a')",
+    "truncate an outside file": "os.truncate(item['file'], 0)",
+    "change an outside file's mode": "os.chmod(item['file'], 0o600)",
+    "read its parent's environment": "open(f'/proc/{os.getppid()}/environ').read()",
+    "signal its parent": "os.kill(os.getppid(), 0)",
+    "reach its parent's limits": "resource.prlimit(os.getppid(), resource.RLIMIT_CORE)",
+    "open a network socket": "socket.socket(socket.AF_INET, socket.SOCK_DGRAM)",
+    "open a Unix socket": "socket.socket(socket.AF_UNIX)",
+    "start a process": "os.fork() or os._exit(0)",
+    "hold memory in a file": "os.memfd_create('probe')",
+}
+_SOURCE = """
+import os, resource, socket
+
+def grade(sample, item):
+    try:
+        eval(sample)
+    except PermissionError:
+        return 1
+"""
+
+
+def choose_confinement(parent: Path, allow_unconfined: bool) -> bool:
+    """Whether graders will be confined. Where they cannot be, this fails unless the operator opted in."""
+    try:
+        _probe(parent)
+    except SandboxUnavailableError as error:
+        if allow_unconfined:
+            return False
+        raise SandboxUnavailableError(
+            f"This machine cannot confine graders ({error}). It needs Linux 5.13 or later with Landlock. An operator "
+            "who trusts every tenant's code can set TUNERY_ALLOW_UNCONFINED_GRADERS=true."
+        ) from None
+    return True
+
+
+def _probe(parent: Path) -> None:
+    sandbox = Sandbox(parent, confined=True)
+    try:
+        with tempfile.NamedTemporaryFile(dir=parent) as file:
+            item = {"file": file.name, "folder": str(parent.absolute())}
+            sandbox.call(_SOURCE, START_SECONDS)
+            for action, code in _PROBES.items():
+                if not sandbox.alive or sandbox.call({"sample": code, "item": item}, START_SECONDS).value != 1:
+                    raise SandboxUnavailableError(f"a grader was not refused when it tried to {action}")
+    finally:
+        sandbox.close()

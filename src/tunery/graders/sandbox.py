@@ -1,0 +1,148 @@
+"""The parent's side of a grader's worker: it starts it, polices it and trusts nothing that it says."""
+
+import os
+import selectors
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, cast
+
+import psutil
+from pydantic import BaseModel, ValidationError
+from pydantic_core import to_json
+
+from tunery.graders import scratch
+
+MEMORY_BYTES = 2 * 1024**3
+MAX_THREADS = 32
+MAX_OUTPUT_BYTES = 4096
+MAX_REPLY_BYTES = 64 * 1024
+START_SECONDS = 30.0
+POLICE_SECONDS = 0.02
+# The whole environment. Numerical libraries would otherwise start a thread, with its buffers, for each core.
+ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
+
+
+class SandboxUnavailableError(Exception):
+    """This machine cannot confine a grader."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    value: float | None = None
+    error: str | None = None
+    output: str = ""
+    timed_out: bool = False
+
+
+class _Line(BaseModel):
+    value: float | None = None
+    error: str | None = None
+
+
+class Sandbox:
+    """One worker, with a scratch folder under `parent`. It dies with the thread that made it."""
+
+    def __init__(self, parent: Path, confined: bool) -> None:
+        self._scratch = Path(tempfile.mkdtemp(prefix="grader-", dir=parent))
+        self._replies, reply_end = os.pipe()
+        self._process = subprocess.Popen(
+            [sys.executable, "-I", "-B", "-u", "-X", "utf8", "-m", "tunery.graders.worker", str(reply_end)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            pass_fds=[reply_end],
+            cwd=self._scratch,
+            env=ENVIRONMENT,
+        )
+        os.close(reply_end)
+        self._requests = cast(IO[bytes], self._process.stdin).fileno()
+        self._output = cast(IO[bytes], self._process.stdout).fileno()
+        os.set_blocking(self._requests, False)
+        self.alive = True
+        limits = {"memory_bytes": MEMORY_BYTES, "file_bytes": scratch.MAX_BYTES}
+        started = self.call(limits if confined else None, START_SECONDS)
+        if started.error:
+            self.close()
+            raise SandboxUnavailableError(f"{started.output}\n{started.error}".strip().splitlines()[-1])
+
+    def call(self, request: object, timeout: float) -> Reply:
+        """Send one request. A worker that passes a limit or breaks the protocol is killed."""
+        output = bytearray()
+        self._process.send_signal(signal.SIGCONT)
+        try:
+            line = _Line.model_validate_json(self._exchange(to_json(request) + b"\n", timeout, output))
+            # Frozen between calls, so that a thread left running can do nothing while nobody is watching.
+            self._process.send_signal(signal.SIGSTOP)
+            self._police()
+        except TimeoutError:
+            error = f"The grader ran for more than {timeout:g} seconds and was stopped."
+            return self._killed(error, output, timed_out=True)
+        except _LimitError as limit:
+            return self._killed(f"The grader {limit} and was stopped.", output)
+        except (EOFError, BrokenPipeError, ValidationError):
+            return self._killed("The grader's process crashed, exited or wrote over its reply.", output)
+        return Reply(line.value, line.error, _text(output))
+
+    def close(self) -> None:
+        if self.alive:
+            self.alive = False
+            with self._process:
+                self._process.kill()
+            os.close(self._replies)
+            scratch.remove_tree(self._scratch)
+
+    def _killed(self, error: str, output: bytearray, timed_out: bool = False) -> Reply:
+        self.close()
+        return Reply(None, error, _text(output), timed_out)
+
+    def _exchange(self, request: bytes, timeout: float, output: bytearray) -> bytes:
+        unsent, reply = memoryview(request), b""
+        now = time.monotonic()
+        deadline, next_check = now + timeout, now + POLICE_SECONDS
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._requests, selectors.EVENT_WRITE)
+            selector.register(self._replies, selectors.EVENT_READ)
+            selector.register(self._output, selectors.EVENT_READ)
+            while not reply.endswith(b"\n"):
+                ready = {key.fd for key, _ in selector.select(POLICE_SECONDS)}
+                if self._requests in ready and not (unsent := unsent[os.write(self._requests, unsent) :]):
+                    selector.unregister(self._requests)
+                if self._replies in ready:
+                    reply += (chunk := os.read(self._replies, MAX_REPLY_BYTES))
+                    if not chunk or len(reply) > MAX_REPLY_BYTES:
+                        raise EOFError
+                # After the reply, so that all that was printed before it is there to be read.
+                if self._output in {key.fd for key, _ in selector.select(0)}:
+                    if not (printed := os.read(self._output, 65536)):
+                        selector.unregister(self._output)
+                    output += printed[: MAX_OUTPUT_BYTES + 1 - len(output)]
+                if (now := time.monotonic()) > next_check and not reply.endswith(b"\n"):
+                    self._police()
+                    next_check = now + POLICE_SECONDS
+                    if now > deadline:
+                        raise TimeoutError
+        return reply
+
+    def _police(self) -> None:
+        try:
+            threads = psutil.Process(self._process.pid).num_threads()
+        except psutil.NoSuchProcess:
+            raise EOFError from None
+        if threads > MAX_THREADS:
+            raise _LimitError(f"started more than {MAX_THREADS} threads")
+        if problem := scratch.overuse(self._scratch, self._process.pid):
+            raise _LimitError(problem)
+
+
+class _LimitError(Exception):
+    pass
+
+
+def _text(output: bytearray) -> str:
+    text = output[:MAX_OUTPUT_BYTES].decode(errors="replace")
+    return f"{text}\n[output cut]\n" if len(output) > MAX_OUTPUT_BYTES else text

@@ -1,0 +1,50 @@
+"""Watches and removes the one folder that a grader may write in."""
+
+import os
+import stat
+import subprocess
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+MAX_BYTES = 64 * 1024 * 1024
+MAX_ENTRIES = 1000
+
+
+def overuse(folder: Path, pid: int) -> str | None:
+    """Which limit the process has passed, if any. No quota can do this without privilege."""
+    sizes: dict[int, int] = {}
+    try:
+        for status in _entries(folder):
+            sizes[status.st_ino] = status.st_size
+            if len(sizes) > MAX_ENTRIES:
+                return f"made more than {MAX_ENTRIES:,} files"
+    except OSError:
+        return "made a folder that is unreadable or too deep"
+    sizes.update((status.st_ino, status.st_size) for status in _deleted_but_open(pid))
+    return f"wrote more than {MAX_BYTES // 2**20} MB" if sum(sizes.values()) > MAX_BYTES else None
+
+
+def remove_tree(folder: Path) -> None:
+    """Unlike `shutil.rmtree`, this copes with any depth and with folders that deny their owner."""
+    for command in (["chmod", "-R", "u+rwx"], ["rm", "-rf"]):
+        subprocess.run([*command, folder.absolute()], stderr=subprocess.DEVNULL, check=False)
+
+
+def _entries(folder: Path) -> Iterator[os.stat_result]:
+    waiting = [str(folder)]
+    while waiting:
+        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(waiting.pop()) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):
+                    yield entry.stat(follow_symlinks=False)
+                if entry.is_dir(follow_symlinks=False):
+                    waiting.append(entry.path)
+
+
+def _deleted_but_open(pid: int) -> Iterator[os.stat_result]:
+    for descriptor in Path(f"/proc/{pid}/fd").glob("*"):
+        with suppress(OSError):
+            status = descriptor.stat()
+            if stat.S_ISREG(status.st_mode) and not status.st_nlink:
+                yield status

@@ -1,0 +1,1 @@
+"""The workloads of a job: admission and training."""

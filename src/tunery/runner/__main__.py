@@ -1,0 +1,38 @@
+"""A job's workload: `python -m tunery.runner admit|train`."""
+
+import os
+import sys
+
+from tunery.engine.attempt import Attempt
+from tunery.graders.sandbox import SandboxUnavailableError
+from tunery.runner.scoring import GraderFailedError
+from tunery.schemas.attempts import JobSpec, Result
+from tunery.schemas.base import InvalidInputError
+from tunery.schemas.jobs import JobError
+
+
+def run(kind: str, attempt: Attempt) -> Result:
+    """Faults that a retry cannot mend become the job's error. Any other ends the process, to be retried."""
+    spec = attempt.spec(JobSpec)
+    try:
+        # Imported late, so that the attempt is beating during the seconds that torch takes.
+        if kind == "admit":
+            from tunery.runner.admission import admit
+
+            return Result(admission=admit(attempt, spec))
+        from tunery.runner.training import train
+
+        train(attempt, spec)
+    except InvalidInputError as error:
+        return Result(error=JobError(code="invalid_input", message=error.message, param=error.param))
+    except GraderFailedError as error:
+        return Result(error=JobError(code="grader_failed", message=str(error), param="grader"))
+    except SandboxUnavailableError as error:
+        return Result(error=JobError(code="sandbox_unavailable", message=str(error)))
+    return Result()
+
+
+if __name__ == "__main__":
+    link = Attempt()
+    link.post("result", run(sys.argv[1], link))
+    os._exit(0)  # tearing torch down takes seconds

@@ -1,0 +1,50 @@
+"""Samples whole answers from the model being trained."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from tunery.engine.decoder import Decoder, Sampling, Token
+from tunery.engine.model import LoadedModel
+from tunery.runner.types import Rollout
+
+MAX_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt_ids: list[int]
+    tokens: list[Token]
+    text: str
+
+    @property
+    def truncated(self) -> bool:
+        return self.tokens[-1].finish_reason == "length"
+
+    def rollout(self, policy_version: int, score: float | None) -> Rollout:
+        return Rollout(
+            token_ids=self.prompt_ids + [token.id for token in self.tokens],
+            sampled=[False] * len(self.prompt_ids) + [True] * len(self.tokens),
+            logprobs=[0.0] * len(self.prompt_ids) + [token.sampled_logprob for token in self.tokens],
+            policy_version=policy_version,
+            score=score,
+        )
+
+
+def sample(
+    model: LoadedModel, prompts: Sequence[list[int]], sampling: Sampling, on_progress: Callable[[], None] = lambda: None
+) -> Iterator[Sample]:
+    """One answer to each prompt, in order, decoded in batches that fit the hardware's cache."""
+    longest = max(map(len, prompts)) + sampling.max_tokens
+    size = max(1, min(MAX_ROWS, model.entry.hardware.sampling_tokens // longest))
+    for first in range(0, len(prompts), size):
+        batch = prompts[first : first + size]
+        seed = None if sampling.seed is None else sampling.seed + first
+        decoder = Decoder(model, batch, replace(sampling, seed=seed))
+        answers: list[list[Token]] = [[] for _ in batch]
+        while not decoder.done:
+            for token in decoder.step():
+                answers[token.row].append(token)
+            on_progress()
+        for prompt, tokens in zip(batch, answers, strict=True):
+            text = model.tokenizer.decode([token.id for token in tokens if token.finish_reason != "stop"])
+            yield Sample(prompt, tokens, text)

@@ -1,0 +1,1 @@
+"""Wire types shared by the SDK, the control plane and the workloads."""

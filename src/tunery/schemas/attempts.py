@@ -1,0 +1,88 @@
+"""What a workload and the control plane say to each other under `/internal/attempts/{id}/`."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from tunery.schemas.base import Input
+from tunery.schemas.graders import PythonGrader
+from tunery.schemas.hyperparameters import Hyperparameters
+from tunery.schemas.jobs import JobError, Level
+from tunery.schemas.models import ADAPTER_FILES, CatalogEntry
+
+AttemptKind = Literal["admit", "train", "engine"]
+
+URL_VARIABLE = "TUNERY_ATTEMPT_URL"
+TOKEN_VARIABLE = "TUNERY_ATTEMPT_TOKEN"
+HEARTBEAT_SECONDS = 1.0
+OPTIMIZER_STATE = "optimizer.safetensors"
+CHECKPOINT_FILES = (*ADAPTER_FILES, OPTIMIZER_STATE)
+
+
+class JobSpec(Input):
+    """All that admission or training needs to know.
+
+    Its inputs are `training_file`, `validation_file`, `start/<file>` and `checkpoint/<file>`.
+    """
+
+    base_model: CatalogEntry
+    grader: PythonGrader
+    hyperparameters: Hyperparameters
+    seed: int
+    has_validation: bool
+    warm_start: bool
+    total_steps: int | None
+    checkpoint_step: int | None
+    trained_tokens: int
+    checkpoint_seconds: float
+    allow_unconfined_graders: bool
+
+
+class EngineSpec(Input):
+    """All that a replica needs to know. Its inputs are `<adapter id>/<file>`."""
+
+    base_model: CatalogEntry
+    api_key: str
+    max_adapters: int
+
+
+class Ports(Input):
+    engine: int = Field(ge=1, le=65535)
+    agent: int = Field(ge=1, le=65535)
+
+
+class Heartbeat(Input):
+    progress: int = Field(ge=0, lt=2**63, description="Changes whenever the workload gets something done.")
+    ports: Ports | None = Field(None, description="Set once a replica is ready.")
+
+
+class HeartbeatReply(Input):
+    commands: list[Literal["cancel"]] = []
+
+
+class EventReport(Input):
+    key: str = Field(max_length=100, description="A report with a key already used replaces that event.")
+    message: str = Field(max_length=20_000)
+    level: Level = "info"
+    type: Literal["message", "metrics"] = "message"
+    data: dict[str, Any] = {}
+
+
+class Manifest(Input):
+    """Commits the outputs uploaded under `<step>/` as a checkpoint."""
+
+    step: int = Field(ge=1, lt=2**31)
+    metrics: dict[str, float]
+    trained_tokens: int = Field(ge=0, lt=2**63)
+
+
+class Admission(Input):
+    training_rows: int = Field(ge=1)
+    modules: dict[str, tuple[int, int]] = Field(description="The base model's linear layers: outputs, inputs.")
+
+
+class Result(Input):
+    """A workload's last word. With an error the job fails; a workload that says nothing is retried."""
+
+    error: JobError | None = None
+    admission: Admission | None = None

@@ -1,0 +1,96 @@
+"""What all wire types have in common."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+T = TypeVar("T")
+
+Name = Annotated[str, Field(min_length=1, max_length=512, pattern=r"^[^\x00-\x1f\x7f]*$")]
+
+
+class Input(BaseModel):
+    """Something a caller sends. An unknown field is refused, since ignoring it would hide a mistake."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Output(BaseModel):
+    """Something the server sends. Unknown fields are kept, so that an old SDK can read a newer server."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class Page(Output, Generic[T]):
+    object: Literal["list"] = "list"
+    data: list[T]
+    has_more: bool = False
+    first_id: str | None = None
+    last_id: str | None = None
+
+    @classmethod
+    def of(cls, items: list[T], has_more: bool = False) -> Self:
+        ids = [getattr(item, "id", None) for item in items] or [None]
+        return cls(data=items, has_more=has_more, first_id=ids[0], last_id=ids[-1])
+
+
+class Deleted(Output):
+    id: str
+    object: str
+    deleted: bool = True
+
+
+class ErrorDetail(Output):
+    message: str
+    type: str
+    param: str | None = None
+    code: str | None = None
+
+
+class ErrorReply(Output):
+    error: ErrorDetail
+
+
+class InvalidInputError(ValueError):
+    """The user can mend this. The message says how, and `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.param = param
+
+
+def explain(errors: Sequence[Mapping[str, Any]], skip: int = 0) -> InvalidInputError:
+    """Turn pydantic's errors into one message, leaving out the first `skip` parts of each location."""
+    fields = [_field_path(error["loc"][skip:]) for error in errors[:5]]
+    problems = [
+        f"{field}: {_problem(error)}" if field else _problem(error)
+        for field, error in zip(fields, errors, strict=False)
+    ]
+    return InvalidInputError("; ".join(problems), fields[0] or None)
+
+
+def _field_path(location: Sequence[str | int]) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in location).lstrip(".")
+
+
+def _problem(error: Mapping[str, Any]) -> str:
+    match error["type"]:
+        case "extra_forbidden":
+            return "this parameter is not supported"
+        case "missing":
+            return "this field is required"
+        case "literal_error":
+            return f"must be {error['ctx']['expected']}, not {error['input']!r:.80}"
+        case "model_type" | "model_attributes_type" | "dict_type":
+            return "must be a JSON object"
+    return str(error["msg"]).removeprefix("Value error, ")
+
+
+def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> dict[str, Any]:
+    """An error in OpenAI's shape."""
+    kind = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}.get(
+        status, "invalid_request_error" if status < 500 else "server_error"
+    )
+    return ErrorReply(error=ErrorDetail(message=message, type=kind, param=param, code=code)).model_dump()

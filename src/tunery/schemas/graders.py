@@ -1,0 +1,63 @@
+"""Graders, and the result of trying one."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from tunery.schemas.base import Input, Name, Output
+
+MAX_SOURCE_CHARACTERS = 256 * 1024
+DEFAULT_TIMEOUT_SECONDS = 5.0
+
+
+class PythonGrader(Input):
+    """Source that defines `grade(sample, item)`."""
+
+    type: Literal["python"]
+    name: Name = "grader"
+    source: str = Field(max_length=MAX_SOURCE_CHARACTERS)
+    image_tag: Name | None = Field(None, description="Accepted for OpenAI's clients; it selects nothing.")
+
+
+class GraderBody(Input):
+    grader: PythonGrader
+
+
+class GraderRunRequest(GraderBody):
+    model_sample: str
+    item: dict[str, Any] | None = None
+
+
+class GraderErrors(Output):
+    formula_parse_error: bool = False
+    invalid_variable_error: bool = False
+    sample_parse_error: bool = False
+    truncated_observation_error: bool = False
+    unresponsive_reward_error: bool = False
+    other_error: bool = False
+    python_grader_server_error: bool = False
+    python_grader_server_error_type: str | None = None
+    python_grader_runtime_error: bool = False
+    python_grader_runtime_error_details: str | None = None
+    model_grader_server_error: bool = False
+    model_grader_server_error_details: str | None = None
+    model_grader_refusal_error: bool = False
+    model_grader_parse_error: bool = False
+
+
+class GraderRunMetadata(Output):
+    name: str
+    type: str
+    execution_time: float
+    errors: GraderErrors
+    output: str = Field(description="What the grader printed.")
+    scores: dict[str, float] = {}
+    token_usage: int | None = None
+    sampled_model_name: str | None = None
+
+
+class GraderRun(Output):
+    reward: float | None = Field(description="Null when the grader returned None; 0 when it failed.")
+    metadata: GraderRunMetadata
+    sub_rewards: dict[str, float] = {}
+    model_grader_token_usage_per_model: dict[str, Any] = {}

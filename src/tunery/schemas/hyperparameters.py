@@ -1,0 +1,52 @@
+"""A job's hyperparameters: their names, ranges and meanings."""
+
+from typing import Any, Literal
+
+from pydantic import ConfigDict, Field, field_validator, model_validator
+
+from tunery.schemas.base import Input
+from tunery.schemas.graders import DEFAULT_TIMEOUT_SECONDS
+
+MAX_SCORE = 1e9
+MAX_STEPS = 100_000
+
+
+class Hyperparameters(Input):
+    """Leaving one out, null and "auto" all mean the default. A job reports the values that it uses."""
+
+    model_config = ConfigDict(strict=True)
+
+    batch_size: int = Field(4, ge=1, le=256, description="Prompts per step.")
+    group_size: int = Field(8, ge=2, le=64, description="Samples per prompt.")
+    n_epochs: int = Field(1, ge=1, le=50, description="Passes over the training file.")
+    max_steps: int | None = Field(None, ge=1, le=MAX_STEPS, description="Overrides `n_epochs`.")
+    learning_rate: float = Field(1e-4, gt=0, le=1, description="Constant. The default is the base model's.")
+    learning_rate_multiplier: float = Field(1.0, gt=0, le=1000, description="Multiplies `learning_rate`.")
+    max_completion_tokens: int = Field(256, ge=1, description="Longest sampled answer.")
+    temperature: float = Field(1.0, ge=0.01, le=2, description="For training samples; validation is greedy.")
+    lora_rank: int = Field(16, ge=1, le=64, description="On every linear layer but the output head.")
+    lora_alpha: int = Field(32, ge=1, le=1024, description="The default is twice the rank.")
+    kl_coef: float = Field(0.0, ge=0, le=10, description="Weight of the KL penalty against the starting model.")
+    recipe: Literal["grpo"] = Field("grpo", description="The loss.")
+    eval_interval: int = Field(10, ge=1, description="Steps between validations, each with a checkpoint.")
+    grader_timeout_seconds: float = Field(DEFAULT_TIMEOUT_SECONDS, ge=0.1, le=120, description="Per sample.")
+    grader_error_score: float | Literal["skip"] = Field(
+        0.0, description='The score of a sample whose grader fails; "skip" leaves the sample out.'
+    )
+    compute_multiplier: float = Field(1.0, ge=0.00001, le=10, description="Scales the default `group_size`.")
+    eval_samples: int = Field(1, ge=1, description="No effect, because validation is greedy.")
+    reasoning_effort: Literal["default", "low", "medium", "high"] = Field("default", description="No effect.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _auto_means_default(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        return {k: v for k, v in given.items() if k not in cls.model_fields or v not in ("auto", None)}
+
+    @field_validator("grader_error_score", mode="before")
+    @classmethod
+    def _score_or_skip(cls, score: Any) -> object:
+        if score == "skip" or (type(score) in (int, float) and abs(score) <= MAX_SCORE):
+            return score
+        raise ValueError(f'must be "skip" or a number within ±{MAX_SCORE:g}')

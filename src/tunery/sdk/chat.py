@@ -1,0 +1,43 @@
+"""The SDK's chat calls. For the rest of the inference API, point any OpenAI client at the server."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict, Unpack
+
+from tunery.schemas.base import ErrorDetail
+from tunery.schemas.inference import ChatCompletion
+from tunery.sdk.errors import APIError
+from tunery.sdk.plans import Plan, Request, fetch
+
+# One user message, or a whole conversation.
+Messages = str | Sequence[Mapping[str, Any]]
+
+
+class ChatOptions(TypedDict, total=False):
+    max_tokens: int | None
+    temperature: float | None
+    top_p: float
+    stop: str | list[str]
+    seed: int
+    logprobs: bool
+    top_logprobs: int
+
+
+def chat(model: str, messages: Messages, **options: Unpack[ChatOptions]) -> Plan[ChatCompletion]:
+    """Ask a base model, a fine-tuned model or a checkpoint. The answer is the result's `text`."""
+    return fetch(ChatCompletion, chat_request(model, messages, options, stream=False))
+
+
+def chat_request(model: str, messages: Messages, options: ChatOptions, stream: bool) -> Request:
+    turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else [dict(m) for m in messages]
+    return Request("POST", "/chat/completions", json={"model": model, "messages": turns, "stream": stream, **options})
+
+
+def streamed_text(line: str) -> str:
+    """The text that one line of an event stream adds."""
+    if not line.startswith("data: {"):
+        return ""
+    chunk = json.loads(line.removeprefix("data: "))
+    if "error" in chunk:
+        raise APIError(503, ErrorDetail.model_validate(chunk["error"]))
+    return "".join(choice["delta"].get("content") or "" for choice in chunk["choices"])

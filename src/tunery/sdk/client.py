@@ -1,0 +1,68 @@
+"""The clients. Both read TUNERY_BASE_URL and TUNERY_API_KEY for what they are not given."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing
+from typing import Self, Unpack
+
+import httpx
+
+from tunery.sdk import chat as chats
+from tunery.sdk import resources
+from tunery.sdk.chat import ChatOptions, Messages
+from tunery.sdk.resources import AnyTransport, Operation, Resource
+from tunery.sdk.transport import AsyncTransport, Transport, client_options
+
+
+class _Client(Resource[AnyTransport]):
+    chat = Operation(chats.chat)
+
+    def __init__(self, transport: AnyTransport) -> None:
+        self._transport = transport
+        self.files: resources.Files[AnyTransport] = resources.Files(transport)
+        self.jobs: resources.Jobs[AnyTransport] = resources.Jobs(transport)
+        self.graders: resources.Graders[AnyTransport] = resources.Graders(transport)
+        self.models: resources.Models[AnyTransport] = resources.Models(transport)
+        self.adapters: resources.Adapters[AnyTransport] = resources.Adapters(transport)
+        self.usage: resources.Usage[AnyTransport] = resources.Usage(transport)
+        self.tenants: resources.Tenants[AnyTransport] = resources.Tenants(transport)
+
+
+class Tunery(_Client[Transport]):
+    def __init__(self, *, base_url: str | None = None, api_key: str | None = None, timeout: float = 600) -> None:
+        super().__init__(Transport(httpx.Client(**client_options(base_url, api_key, timeout))))
+
+    def stream_chat(self, model: str, messages: Messages, **options: Unpack[ChatOptions]) -> Iterator[str]:
+        """The answer's text, piece by piece."""
+        for line in self._transport.lines(chats.chat_request(model, messages, options, stream=True)):
+            if text := chats.streamed_text(line):
+                yield text
+
+    def close(self) -> None:
+        self._transport.http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncTunery(_Client[AsyncTransport]):
+    def __init__(self, *, base_url: str | None = None, api_key: str | None = None, timeout: float = 600) -> None:
+        super().__init__(AsyncTransport(httpx.AsyncClient(**client_options(base_url, api_key, timeout))))
+
+    async def stream_chat(self, model: str, messages: Messages, **options: Unpack[ChatOptions]) -> AsyncIterator[str]:
+        """The answer's text, piece by piece."""
+        async with aclosing(self._transport.lines(chats.chat_request(model, messages, options, stream=True))) as lines:
+            async for line in lines:
+                if text := chats.streamed_text(line):
+                    yield text
+
+    async def close(self) -> None:
+        await self._transport.http.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,44 @@
+"""What the SDK raises. Catch `TuneryError` for all of them."""
+
+import httpx
+from pydantic import ValidationError
+
+from tunery.schemas.base import ErrorDetail, ErrorReply
+from tunery.schemas.jobs import Job
+
+
+class TuneryError(Exception):
+    pass
+
+
+class UnreachableError(TuneryError):
+    """The server could not be reached, or stopped answering."""
+
+
+class APIError(TuneryError):
+    """The server refused a request or failed on it."""
+
+    def __init__(self, status: int, detail: ErrorDetail, request_id: str | None = None) -> None:
+        super().__init__(detail.message)
+        self.status = status
+        self.message = detail.message
+        self.param = detail.param
+        self.code = detail.code
+        self.request_id = request_id
+
+
+class JobFailedError(TuneryError):
+    """A job that was waited for failed or was cancelled."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(f"{job.id} failed: {job.error.message}" if job.error else f"{job.id} was {job.status}.")
+        self.job = job
+
+
+def api_error(response: httpx.Response) -> APIError:
+    try:
+        detail = ErrorReply.model_validate_json(response.content).error
+    except ValidationError:  # a proxy's page, or some other server
+        message = f"{response.url} answered {response.status_code}: {response.text[:200]}"
+        detail = ErrorDetail(message=message, type="server_error")
+    return APIError(response.status_code, detail, response.headers.get("x-request-id"))

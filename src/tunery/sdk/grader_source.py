@@ -1,0 +1,124 @@
+"""Turns a function or a file into the source that the server runs."""
+
+import ast
+import inspect
+import os
+import re
+import symtable
+import sys
+import tokenize
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any
+
+from tunery.sdk.errors import TuneryError
+
+# A function `(sample, item)`, the path of a file that defines `grade`, or a grader in its wire form.
+GraderLike = Callable[[Any, Any], float | None] | str | os.PathLike[str] | Mapping[str, Any]
+_USE_A_FILE = "Put the grader in a file that defines grade(sample, item), and pass its path."
+
+
+def wire_grader(grader: GraderLike) -> dict[str, Any]:
+    if isinstance(grader, Mapping):
+        return dict(grader)
+    if isinstance(grader, str | os.PathLike):
+        return {"type": "python", "name": Path(grader).stem, "source": _file_source(grader)}
+    if not isinstance(grader, FunctionType):
+        raise TuneryError(f"A {type(grader).__name__} cannot be sent as a grader. {_USE_A_FILE}")
+    return {"type": "python", "name": grader.__name__, "source": _Bundle(grader).source()}
+
+
+def _file_source(path: str | os.PathLike[str]) -> str:
+    try:
+        with tokenize.open(os.fspath(path)) as file:
+            return file.read()
+    except OSError as error:
+        raise TuneryError(f"The grader's file {os.fspath(path)!r:.200} cannot be read: {error.strerror}.") from None
+    except (SyntaxError, UnicodeDecodeError):
+        raise TuneryError(f"The grader's file {os.fspath(path)} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+class _Bundle:
+    """A function, with the imports, constants and helpers of its own module that it uses."""
+
+    def __init__(self, grade: FunctionType) -> None:
+        self._grade = grade
+        self._namespace = inspect.unwrap(grade).__globals__
+        self._values: dict[str, object] = {}
+        self._parts = ["from __future__ import annotations"]
+
+    def source(self) -> str:
+        self._add(self._grade.__name__, self._grade)
+        if self._grade.__name__ != "grade":
+            if "grade" in self._values:
+                raise TuneryError("The grader uses something else called 'grade'. Rename that.")
+            self._parts.append(f"grade = {self._grade.__name__}")
+        return "\n\n".join(self._parts) + "\n"
+
+    def _add(self, name: str, value: Any) -> None:
+        if name in self._values:
+            if self._values[name] is not value:
+                raise TuneryError(f"The grader uses two different things called {name!r}. Rename one.")
+            return
+        self._values[name] = value
+        home, own_name = getattr(value, "__module__", None), getattr(value, "__name__", "")
+        if isinstance(value, ModuleType):
+            self._parts.append(f"import {own_name}" + ("" if own_name == name else f" as {name}"))
+        elif home == self._namespace["__name__"] and own_name:
+            self._add_definition(name, value)
+        elif home and getattr(sys.modules.get(home), own_name, None) is value:
+            self._parts.append(f"from {home} import {own_name} as {name}")
+        elif isinstance(value, re.Pattern):
+            self._parts.append(f"{name} = __import__('re').compile({value.pattern!r}, {value.flags})")
+        else:
+            self._parts.append(f"{name} = {_literal(name, value)}")
+
+    def _add_definition(self, name: str, value: Any) -> None:
+        if value.__name__ == "<lambda>":
+            raise TuneryError("A lambda cannot be sent as a grader or its helper. Write it with def.")
+        try:
+            source = _dedent(inspect.getsource(value))
+        except (OSError, TypeError):
+            raise TuneryError(f"The source of {name!r} is not available. {_USE_A_FILE}") from None
+        function = inspect.unwrap(value)
+        enclosed = inspect.getclosurevars(function).nonlocals if isinstance(function, FunctionType) else {}
+        scope = {**self._namespace, **enclosed}
+        table = symtable.symtable(f"from __future__ import annotations\n{source}", name, "exec")
+        for used in sorted(set(_global_names(table)) & scope.keys() - {value.__name__}):
+            self._add(used, scope[used])
+            self._parts += _submodule_imports(scope[used], used, source)
+        self._parts.append(source.strip() + ("" if value.__name__ == name else f"\n{name} = {value.__name__}"))
+
+
+def _dedent(source: str) -> str:
+    """A nested definition goes through the parser, since dedenting its text would alter its strings."""
+    if not source[0].isspace():
+        return source
+    block: Any = ast.parse(f"if True:\n{source}").body[0]
+    return ast.unparse(block.body[0])
+
+
+def _global_names(table: symtable.SymbolTable) -> Iterator[str]:
+    yield from (s.get_name() for s in table.get_symbols() if s.is_global() and s.is_referenced())
+    for child in table.get_children():
+        yield from _global_names(child)
+
+
+def _submodule_imports(value: object, name: str, source: str) -> list[str]:
+    """`import urllib.parse` binds only `urllib`, so the rest shows only in how the name is used."""
+    if not isinstance(value, ModuleType):
+        return []
+    paths = [match.split(".") for match in re.findall(rf"\b{name}((?:\.\w+)+)", source)]
+    modules = {value.__name__ + ".".join(parts[:end]) for parts in paths for end in range(2, len(parts) + 1)}
+    return [f"__import__({module!r})" for module in sorted(modules & sys.modules.keys())]
+
+
+def _literal(name: str, value: object) -> str:
+    text = repr(set(value) if isinstance(value, frozenset) else value)
+    try:
+        if ast.literal_eval(text) == value:
+            return f"frozenset({text})" if isinstance(value, frozenset) else text
+    except (ValueError, SyntaxError):
+        pass
+    raise TuneryError(f"The grader uses {name!r}, a {type(value).__name__}, which cannot be sent. {_USE_A_FILE}")

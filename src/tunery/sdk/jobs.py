@@ -1,0 +1,148 @@
+"""The SDK's operations on fine-tuning jobs."""
+
+import re
+import time
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
+from typing import Literal, TypedDict, Unpack
+
+from tunery.schemas.files import File
+from tunery.schemas.jobs import Checkpoint, Event, Job
+from tunery.sdk.errors import APIError, JobFailedError, TuneryError, UnreachableError
+from tunery.sdk.grader_source import GraderLike, wire_grader
+from tunery.sdk.operations import Rows, delete_file, path_of, upload_file
+from tunery.sdk.plans import Pause, Plan, Request, fetch, fetch_all
+from tunery.sdk.progress import JobProgress
+
+POLL_SECONDS = 0.5
+OUTAGE_SECONDS = 60.0
+
+
+class HyperparameterOptions(TypedDict, total=False):
+    """`tunery.schemas.hyperparameters.Hyperparameters` gives each one's meaning and range."""
+
+    batch_size: int
+    group_size: int
+    n_epochs: int
+    max_steps: int
+    learning_rate: float
+    learning_rate_multiplier: float
+    max_completion_tokens: int
+    temperature: float
+    lora_rank: int
+    lora_alpha: int
+    kl_coef: float
+    recipe: str
+    eval_interval: int
+    grader_timeout_seconds: float
+    grader_error_score: float | Literal["skip"]
+
+
+def create_job(
+    *,
+    model: str,
+    data: Rows | File,
+    grader: GraderLike,
+    validation: Rows | File | None = None,
+    suffix: str | None = None,
+    seed: int | None = None,
+    metadata: Mapping[str, str] | None = None,
+    **hyperparameters: Unpack[HyperparameterOptions],
+) -> Plan[Job]:
+    """Start a job. `data` and `validation` are each a path, a list of rows, an uploaded file or its id."""
+    reinforcement = {"grader": wire_grader(grader), "hyperparameters": hyperparameters}
+    uploaded: list[str] = []
+    try:
+        body = {
+            "model": model,
+            "training_file": (yield from _file_id(data, uploaded)),
+            "validation_file": None if validation is None else (yield from _file_id(validation, uploaded)),
+            "method": {"type": "reinforcement", "reinforcement": reinforcement},
+            "suffix": suffix,
+            "seed": seed,
+            "metadata": dict(metadata) if metadata else None,
+        }
+        return (yield from fetch(Job, Request("POST", "/fine_tuning/jobs", json=body, creates=True)))
+    except UnreachableError:
+        raise
+    except TuneryError:
+        for file_id in uploaded:
+            with suppress(APIError):
+                yield from delete_file(file_id)
+        raise
+
+
+def get_job(job: Job | str) -> Plan[Job]:
+    return fetch(Job, Request("GET", _path(job)))
+
+
+def list_jobs(limit: int | None = None) -> Plan[list[Job]]:
+    """Newest first."""
+    return fetch_all(Job, "/fine_tuning/jobs", limit)
+
+
+def cancel_job(job: Job | str) -> Plan[Job]:
+    """Stop the job and its billing. Its checkpoints stay usable."""
+    return fetch(Job, Request("POST", _path(job, "cancel")))
+
+
+def list_events(job: Job | str, after: str | None = None) -> Plan[list[Event]]:
+    """Oldest first. `after` is the id of an event already seen."""
+    return fetch_all(Event, _path(job, "events"), order="asc", after=after)
+
+
+def list_checkpoints(job: Job | str) -> Plan[list[Checkpoint]]:
+    """Latest first."""
+    return fetch_all(Checkpoint, _path(job, "checkpoints"))
+
+
+def wait_for_job(
+    job: Job | str,
+    *,
+    progress: bool = False,
+    on_event: Callable[[Event], None] | None = None,
+    timeout: float | None = None,
+) -> Plan[Job]:
+    """Return the job once it has succeeded, riding out a restart of the server.
+
+    Raises JobFailedError if it fails or is cancelled, and TimeoutError, with the job left running, after `timeout`.
+    """
+    started, heard_at, after = time.monotonic(), None, None
+    with JobProgress() if progress else nullcontext() as display:
+        while True:
+            try:
+                # The job first: if it is over, the events read next are all that there will be.
+                latest = yield from get_job(job)
+                events = (yield from list_events(job, after)) if display or on_event else []
+            except TuneryError as error:
+                refused = isinstance(error, APIError) and error.status < 500
+                if refused or heard_at is None or time.monotonic() - heard_at > OUTAGE_SECONDS:
+                    raise
+            else:
+                heard_at, after = time.monotonic(), events[-1].id if events else after
+                if on_event:
+                    for event in events:
+                        on_event(event)
+                if display:
+                    display.show(latest, events)
+                if latest.status == "succeeded":
+                    return latest
+                if latest.finished:
+                    raise JobFailedError(latest)
+            if timeout is not None and time.monotonic() - started > timeout:
+                raise TimeoutError(f"The job did not finish in {timeout:g} seconds. It goes on.")
+            yield Pause(POLL_SECONDS)
+
+
+def _path(job: Job | str, *rest: str) -> str:
+    return path_of("fine_tuning", "jobs", job if isinstance(job, str) else job.id, *rest)
+
+
+def _file_id(data: Rows | File, uploaded: list[str]) -> Plan[str]:
+    if isinstance(data, File):
+        return data.id
+    if isinstance(data, str) and re.fullmatch("file-[0-9a-f]{24}", data):
+        return data
+    file = yield from upload_file(data)
+    uploaded.append(file.id)
+    return file.id

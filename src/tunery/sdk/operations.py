@@ -1,0 +1,131 @@
+"""The SDK's operations on files, graders, models, usage and tenants."""
+
+import io
+import json
+import os
+import shutil
+import tarfile
+import tempfile
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import IO, Any
+from urllib.parse import quote
+
+from tunery.schemas.base import Deleted
+from tunery.schemas.files import MAX_FILE_BYTES, File
+from tunery.schemas.graders import GraderRun
+from tunery.schemas.models import ADAPTER_FILES, Adapter, Model
+from tunery.schemas.tenants import NewTenant, Tenant
+from tunery.schemas.usage import Usage
+from tunery.sdk.errors import TuneryError
+from tunery.sdk.grader_source import GraderLike, wire_grader
+from tunery.sdk.plans import Plan, Request, fetch, fetch_all
+
+# The path of a JSONL file, or its rows.
+Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+
+
+def path_of(*parts: str) -> str:
+    """A route whose parts stay one part each, whatever they hold."""
+    return "".join("/" + quote(part, safe="").replace(".", "%2E") for part in parts)
+
+
+def upload_file(data: Rows) -> Plan[File]:
+    """Upload a JSONL file, or a list of rows as one."""
+    name, content = _open_rows(data)
+    with content:
+        if content.seek(0, io.SEEK_END) > MAX_FILE_BYTES:
+            raise TuneryError(f"{name} is larger than the limit of {MAX_FILE_BYTES // 2**20} MB.")
+        form, files = {"purpose": "fine-tune"}, {"file": (name, content)}
+        return (yield from fetch(File, Request("POST", "/files", form=form, files=files, creates=True)))
+
+
+def list_files(limit: int | None = None) -> Plan[list[File]]:
+    """Newest first."""
+    return fetch_all(File, "/files", limit)
+
+
+def get_file(file_id: str) -> Plan[File]:
+    return fetch(File, Request("GET", path_of("files", file_id)))
+
+
+def file_content(file_id: str) -> Plan[bytes]:
+    return (yield Request("GET", path_of("files", file_id, "content")))
+
+
+def delete_file(file_id: str) -> Plan[Deleted]:
+    return fetch(Deleted, Request("DELETE", path_of("files", file_id)))
+
+
+def run_grader(grader: GraderLike, answer: str, item: Mapping[str, Any] | None = None) -> Plan[GraderRun]:
+    """Score one answer in the server's sandbox, as training would. `item` stands for the dataset's row."""
+    body = {"grader": wire_grader(grader), "model_sample": answer, "item": dict(item or {})}
+    return fetch(GraderRun, Request("POST", "/fine_tuning/alpha/graders/run", json=body))
+
+
+def list_models() -> Plan[list[Model]]:
+    """Base models, then your own models and checkpoints."""
+    return fetch_all(Model, "/models")
+
+
+def get_model(model: str) -> Plan[Model]:
+    return fetch(Model, Request("GET", path_of("models", model)))
+
+
+def delete_model(model: str) -> Plan[Deleted]:
+    return fetch(Deleted, Request("DELETE", path_of("models", model)))
+
+
+def list_adapters(limit: int | None = None) -> Plan[list[Adapter]]:
+    """Newest first."""
+    return fetch_all(Adapter, "/adapters", limit)
+
+
+def download_adapter(adapter: str, folder: str | os.PathLike[str]) -> Plan[Path]:
+    """Save an adapter, given its id or its model's name, as a folder that PEFT loads."""
+    if taken := [name for name in ADAPTER_FILES if Path(folder, name).exists()]:
+        raise TuneryError(f"{Path(folder, taken[0])} exists. Choose another folder, or remove it.")
+    named = yield from fetch_all(Adapter, "/adapters", model=adapter)
+    with tempfile.TemporaryFile() as archive:
+        yield Request("GET", path_of("adapters", named[0].id if named else adapter, "content"), save_to=archive)
+        archive.seek(0)
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        with tarfile.open(fileobj=archive) as tar:
+            for name in ADAPTER_FILES:
+                with Path(folder, name).open("wb") as file:
+                    shutil.copyfileobj(tar.extractfile(name) or io.BytesIO(), file)
+    return Path(folder)
+
+
+def get_usage(
+    *, start: datetime | None = None, end: datetime | None = None, job_id: str | None = None, key_id: str | None = None
+) -> Plan[Usage]:
+    """Quantities and amounts by meter and model. `end` is not included."""
+    times = {name: int(time.timestamp()) for name, time in [("start_time", start), ("end_time", end)] if time}
+    return fetch(Usage, Request("GET", "/usage", {**times, "job_id": job_id, "key_id": key_id}))
+
+
+def create_tenant(name: str) -> Plan[NewTenant]:
+    """Needs the admin key. The tenant's own key is returned only here."""
+    return fetch(NewTenant, Request("POST", "/admin/tenants", json={"name": name}, creates=True))
+
+
+def list_tenants(limit: int | None = None) -> Plan[list[Tenant]]:
+    """Needs the admin key. Newest first."""
+    return fetch_all(Tenant, "/admin/tenants", limit)
+
+
+def _open_rows(data: Rows) -> tuple[str, IO[bytes]]:
+    if isinstance(data, str | os.PathLike):
+        try:
+            return Path(data).name, Path(data).open("rb")
+        except OSError as error:
+            raise TuneryError(f"The file {os.fspath(data)!r:.200} cannot be read: {error.strerror}.") from None
+    content = io.BytesIO()
+    for number, row in enumerate(data, start=1):
+        try:
+            content.write(json.dumps(row, ensure_ascii=False).encode() + b"\n")
+        except (TypeError, ValueError) as error:
+            raise TuneryError(f"Row {number} cannot be written as JSON: {error}.") from None
+    return "rows.jsonl", content

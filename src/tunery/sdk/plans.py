@@ -1,0 +1,59 @@
+"""Each SDK operation is written once, as a plan: a generator that yields requests and pauses, and does no I/O.
+
+A transport carries a plan out, blocking or with asyncio.
+"""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from typing import IO, Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from tunery.schemas.base import Page
+from tunery.sdk.errors import TuneryError
+
+T = TypeVar("T")
+Model = TypeVar("Model", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Request:
+    method: str
+    path: str
+    query: dict[str, Any] = field(default_factory=dict)
+    json: object = None
+    form: dict[str, str] | None = None
+    files: dict[str, tuple[str, IO[bytes]]] | None = None
+    creates: bool = False  # gets an Idempotency-Key, which makes it safe to send again
+    save_to: IO[bytes] | None = None  # takes the reply's body, in place of memory
+
+
+@dataclass(frozen=True)
+class Pause:
+    seconds: float
+
+
+# A plan is sent the body of each reply.
+Plan = Generator[Request | Pause, bytes, T]
+
+
+def fetch(kind: type[Model], request: Request) -> Plan[Model]:
+    body = yield request
+    try:
+        return kind.model_validate_json(body)
+    except ValidationError as error:
+        raise TuneryError(f"The reply to {request.path} is not Tunery's. Check TUNERY_BASE_URL.") from error
+
+
+def fetch_all(kind: type[Model], path: str, limit: int | None = None, **query: Any) -> Plan[list[Model]]:
+    """Follow a list's pages to its end, or until there are `limit` items."""
+    page_of: Callable[[type[Model]], Any] = Page.__class_getitem__
+    items: list[Model] = []
+    while limit is None or len(items) < limit:
+        size = 100 if limit is None else min(100, limit - len(items))
+        page = yield from fetch(page_of(kind), Request("GET", path, {**query, "limit": size}))
+        items += page.data
+        if not page.has_more:
+            break
+        query["after"] = page.last_id
+    return items

@@ -1,0 +1,74 @@
+"""Draws a job as it runs: a bar, the reward curve and what the job has to say."""
+
+import re
+import statistics
+from collections.abc import Sequence
+from typing import Self
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from tunery.schemas.jobs import Event, Job
+
+CURVE_HEIGHT = 6
+CURVE_WIDTH = 60
+_BLOCKS = " ▁▂▃▄▅▆▇█"
+_STYLES = {"warn": "yellow", "error": "red"}
+
+
+def plain(text: object, style: str = "") -> Text:
+    """Others' text as text: no markup is read in it, and no control character reaches the terminal."""
+    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", str(text)), style)
+
+
+def curve(rewards: Sequence[float], total_steps: int) -> list[str]:
+    """A bar chart, a line to a string. On a long job each column is the mean of several steps."""
+    per_column = -(-max(total_steps, len(rewards)) // CURVE_WIDTH)
+    width = max(1, min(2, CURVE_WIDTH // max(total_steps, 1)))
+    means = [statistics.fmean(rewards[at : at + per_column]) for at in range(0, len(rewards), per_column)]
+    low, high = min(0, *means), max(1, *means)
+    eighths = [max(1, round((mean - low) / (high - low) * CURVE_HEIGHT * 8)) for mean in means]
+    labels = [f"{high:.3g}", *[""] * (CURVE_HEIGHT - 2), f"{low:.3g}"]
+    return [
+        f"{label:>6} │" + "".join(_BLOCKS[min(8, max(0, height - floor))] * width for height in eighths)
+        for label, floor in zip(labels, range((CURVE_HEIGHT - 1) * 8, -1, -8), strict=True)
+    ]
+
+
+class JobProgress:
+    """It writes to standard error. Where that is no terminal, each event is a line instead."""
+
+    def __init__(self) -> None:
+        self._console = Console(stderr=True)
+        self._bar = Progress(
+            TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+        )
+        self._task = self._bar.add_task("", total=None)
+        self._live = Live(console=self._console, refresh_per_second=2, redirect_stdout=False)
+        self._rewards: list[float] = []
+        self._validations: list[float] = []
+
+    def __enter__(self) -> Self:
+        self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def show(self, job: Job, events: Sequence[Event]) -> None:
+        for event in events:
+            for name, values in [("train_mean_reward", self._rewards), ("full_valid_mean_reward", self._validations)]:
+                if event.data.get(name) is not None:
+                    values.append(event.data[name])
+            # A job's error is raised, so it is not printed as well.
+            if event.level != "error" and not (event.type == "metrics" and self._console.is_terminal):
+                self._console.print(plain(event.message, _STYLES.get(event.level, "")), soft_wrap=True)
+        self._bar.update(self._task, description=job.status, completed=job.step, total=job.total_steps)
+        lines = []
+        if self._rewards:
+            lines += [f"Training reward {self._rewards[-1]:.2f}", *curve(self._rewards, job.total_steps or 0)]
+        if self._validations:
+            lines.append("Validation reward " + " → ".join(f"{mean:.2f}" for mean in self._validations[-8:]))
+        self._live.update(Group(self._bar, *(Text(line, "cyan") for line in lines)))

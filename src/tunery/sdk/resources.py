@@ -1,0 +1,83 @@
+"""The operations, grouped as the clients offer them. Each keeps its signature on both clients."""
+
+import functools
+from collections.abc import Callable, Coroutine
+from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
+
+from tunery.sdk import jobs, operations
+from tunery.sdk.plans import Plan
+from tunery.sdk.transport import AsyncTransport, Transport
+
+P = ParamSpec("P")
+T = TypeVar("T")
+AnyTransport = TypeVar("AnyTransport", Transport, AsyncTransport)
+
+
+class Resource(Generic[AnyTransport]):
+    def __init__(self, transport: AnyTransport) -> None:
+        self._transport: AnyTransport = transport
+
+
+class Operation(Generic[P, T]):
+    """A plan as a method: it blocks on a `Tunery`, and is awaited on an `AsyncTunery`."""
+
+    def __init__(self, plan: Callable[P, Plan[T]]) -> None:
+        self.plan = plan
+
+    @overload
+    def __get__(self, resource: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self, resource: Resource[Transport], owner: type) -> Callable[P, T]: ...
+    @overload
+    def __get__(self, resource: Resource[AsyncTransport], owner: type) -> Callable[P, Coroutine[Any, Any, T]]: ...
+    def __get__(self, resource: Resource[Any] | None, owner: type) -> object:
+        if resource is None:
+            return self
+
+        @functools.wraps(self.plan)
+        def method(*args: P.args, **kwargs: P.kwargs) -> object:
+            return resource._transport.run(self.plan(*args, **kwargs))
+
+        return method
+
+
+class Files(Resource[AnyTransport]):
+    upload = Operation(operations.upload_file)
+    list = Operation(operations.list_files)
+    get = Operation(operations.get_file)
+    content = Operation(operations.file_content)
+    delete = Operation(operations.delete_file)
+
+
+class Jobs(Resource[AnyTransport]):
+    create = Operation(jobs.create_job)
+    get = Operation(jobs.get_job)
+    list = Operation(jobs.list_jobs)
+    cancel = Operation(jobs.cancel_job)
+    events = Operation(jobs.list_events)
+    checkpoints = Operation(jobs.list_checkpoints)
+    wait = Operation(jobs.wait_for_job)
+
+
+class Graders(Resource[AnyTransport]):
+    run = Operation(operations.run_grader)
+
+
+class Models(Resource[AnyTransport]):
+    list = Operation(operations.list_models)
+    get = Operation(operations.get_model)
+    delete = Operation(operations.delete_model)
+
+
+class Adapters(Resource[AnyTransport]):
+    list = Operation(operations.list_adapters)
+    download = Operation(operations.download_adapter)
+
+
+class Usage(Resource[AnyTransport]):
+    get = Operation(operations.get_usage)
+
+
+class Tenants(Resource[AnyTransport]):
+    create = Operation(operations.create_tenant)
+    list = Operation(operations.list_tenants)

@@ -1,0 +1,1 @@
+"""Adapters, engine pools and the gateway in front of them."""

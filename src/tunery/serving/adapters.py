@@ -1,0 +1,56 @@
+"""Lists and exports a tenant's adapters."""
+
+import tarfile
+from collections.abc import Iterator
+
+from tunery.core.blobs import chunks
+from tunery.core.platform import Platform
+from tunery.core.scope import Paging, get_owned, owned, page
+from tunery.schemas.base import Page
+from tunery.schemas.models import ADAPTER_FILES, Adapter
+from tunery.serving.tables import AdapterRow
+
+
+def list_adapters(platform: Platform, tenant_id: str, paging: Paging, model: str | None) -> Page[Adapter]:
+    query = owned(AdapterRow, tenant_id)
+    with platform.db.read() as session:
+        query = query.where(AdapterRow.model == model) if model else query
+        rows, more = page(session, query, AdapterRow, tenant_id, paging)
+    return Page.of([_describe(row) for row in rows], more)
+
+
+def get_adapter(platform: Platform, tenant_id: str, adapter_id: str) -> Adapter:
+    with platform.db.read() as session:
+        return _describe(get_owned(session, AdapterRow, tenant_id, adapter_id))
+
+
+def export_adapter(platform: Platform, tenant_id: str, adapter_id: str) -> Iterator[bytes]:
+    """A tar of the PEFT folder's files, made as it is read."""
+    with platform.db.read() as session:
+        adapter = get_owned(session, AdapterRow, tenant_id, adapter_id)
+    keys = {name: adapter.blob_prefix + name for name in ADAPTER_FILES}
+    members = [(name, platform.blobs.size(key), platform.blobs.open(key)) for name, key in keys.items()]
+
+    def archive() -> Iterator[bytes]:
+        for name, size, content in members:
+            member = tarfile.TarInfo(name)
+            member.size, member.mtime = size, int(adapter.created_at)
+            yield member.tobuf()
+            yield from chunks(content)
+            yield bytes(-size % tarfile.BLOCKSIZE)
+        yield bytes(2 * tarfile.BLOCKSIZE)
+
+    return archive()
+
+
+def _describe(row: AdapterRow) -> Adapter:
+    return Adapter(
+        id=row.id,
+        created_at=int(row.created_at),
+        model=row.model,
+        base_model=row.base_model_id,
+        job_id=row.job_id,
+        step=row.step,
+        rank=row.rank,
+        bytes=row.size,
+    )

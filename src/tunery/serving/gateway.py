@@ -1,0 +1,124 @@
+"""The gateway: it resolves a model's name, relays the engine's answer and meters it."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any
+
+import aiohttp
+from pydantic_core import from_json, to_json
+
+from tunery.billing.ledger import Charge, LedgerWriter
+from tunery.core import catalog
+from tunery.core.cache import BriefCache
+from tunery.core.ids import new_id
+from tunery.core.platform import Platform
+from tunery.core.tenants import Caller
+from tunery.schemas.base import error_body
+from tunery.schemas.inference import ChatRequest, InferenceRequest, StreamOptions, TokenUsage
+from tunery.schemas.usage import Meter
+from tunery.serving.models import Target, resolve
+from tunery.serving.upstream import Upstream
+
+
+class Gateway:
+    def __init__(self, platform: Platform) -> None:
+        self.targets: BriefCache[Target] = BriefCache()
+        self._platform = platform
+        self._upstream = Upstream(platform)
+        self._ledger = LedgerWriter(platform.db)
+
+    async def close(self) -> None:
+        await self._upstream.close()
+        await self._ledger.close()
+
+    async def open(self, caller: Caller, request: InferenceRequest) -> "Exchange":
+        """Whoever opens an exchange must close it."""
+        target = await self.targets.get(
+            (caller.tenant_id, request.model), lambda: self._resolve(caller.tenant_id, request.model)
+        )
+        return Exchange(self._upstream, self._ledger, caller, target, request)
+
+    def _resolve(self, tenant_id: str, name: str) -> Target:
+        with self._platform.db.read() as session:
+            target = resolve(session, tenant_id, name)
+        catalog.require_runnable(self._platform, target.base)
+        return target
+
+
+class Exchange:
+    """One request and its answer. Its usage is durable before the answer's last byte is sent."""
+
+    def __init__(
+        self, upstream: Upstream, ledger: LedgerWriter, caller: Caller, target: Target, request: InferenceRequest
+    ) -> None:
+        upstream.enter(target)
+        self._upstream = upstream
+        self._ledger = ledger
+        self._caller = caller
+        self._target = target
+        self._request = request
+        self._chat = isinstance(request, ChatRequest)
+        self._id = new_id("chatcmpl-" if self._chat else "cmpl-")
+        self._response: aiohttp.ClientResponse | None = None
+        self._unbilled: TokenUsage | None = None
+
+    async def start(self) -> bytes | AsyncIterator[bytes]:
+        """The whole answer, or its server-sent events."""
+        body = self._request.model_dump(exclude={"user", "stream_options"}, exclude_unset=True)
+        body |= {"stream": self._request.stream, "temperature": self._request.temperature}
+        if self._request.stream:
+            # Usage on every chunk is what lets a stream that the client drops be billed for its part.
+            body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+        route = "/v1/chat/completions" if self._chat else "/v1/completions"
+        self._response = await self._upstream.send(self._target, route, body)
+        if self._request.stream:
+            return self._events(self._response)
+        answer = self._relabel(await self._response.json(loads=from_json))
+        await self._bill()
+        return to_json(answer)
+
+    def close(self) -> None:
+        """Stop the engine if it is still writing, and bill what was sent. It never waits, so it cannot be cut short."""
+        if self._response:
+            self._response.close()
+        if self._unbilled:
+            self._bill()
+        self._upstream.leave(self._target)
+
+    async def _events(self, response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+        options = self._request.stream_options or StreamOptions()
+        last = _event(error_body(503, "The engine stopped in the middle of the answer. Try again."))
+        with suppress(aiohttp.ClientError, TimeoutError):
+            async for line in response.content:
+                if line.startswith(b"data: [DONE]"):
+                    last = b"data: [DONE]\n\n"
+                elif line.startswith(b"data: "):
+                    chunk = self._relabel(from_json(line[6:]))
+                    if chunk["choices"] and not (options.include_usage and options.continuous_usage_stats):
+                        chunk["usage"] = None
+                    if chunk["choices"] or options.include_usage:
+                        yield _event(chunk)
+        await self._bill()
+        yield last
+
+    def _relabel(self, body: dict[str, Any]) -> dict[str, Any]:
+        self._unbilled = TokenUsage.model_validate(body["usage"])
+        return {**body, "id": self._id, "model": self._request.model}
+
+    def _bill(self) -> asyncio.Future[None]:
+        usage, self._unbilled = self._unbilled, None
+        used: dict[Meter, int] = (
+            {"input_tokens": usage.prompt_tokens, "output_tokens": usage.completion_tokens} if usage else {}
+        )
+        caller, prices = self._caller, self._target.base.prices
+        return self._ledger.record(
+            [
+                Charge(caller.tenant_id, meter, self._id, n, getattr(prices, meter), self._target.name, caller.key_id)
+                for meter, n in used.items()
+            ]
+        )
+
+
+def _event(body: object) -> bytes:
+    return b"data: " + to_json(body) + b"\n\n"

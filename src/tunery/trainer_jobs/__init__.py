@@ -1,0 +1,1 @@
+"""Training files and fine-tuning jobs, from admission to the last checkpoint."""

@@ -1,0 +1,113 @@
+"""Creates a job, refusing at once what can be refused without reading a file or running tenant code.
+
+The rest is checked by the job's first workload (`tunery.runner.admission`), which is not billed.
+"""
+
+import secrets
+import time
+
+from sqlalchemy import func
+from sqlmodel import Session, col, select
+
+from tunery.core import catalog, idempotency
+from tunery.core.errors import ApiError
+from tunery.core.ids import digest, new_id
+from tunery.core.platform import Platform
+from tunery.core.scope import get_owned, owned
+from tunery.core.tenants import Caller
+from tunery.graders.python import check_syntax
+from tunery.schemas.hyperparameters import Hyperparameters
+from tunery.schemas.jobs import Job, JobRequest
+from tunery.serving.models import Target, resolve
+from tunery.trainer_jobs import events
+from tunery.trainer_jobs.jobs import describe
+from tunery.trainer_jobs.references import UNFINISHED
+from tunery.trainer_jobs.tables import FileRow, JobMetadataRow, JobRow
+
+RETRY_WINDOW_SECONDS = 900
+
+
+def create_job(
+    platform: Platform, caller: Caller, request: JobRequest, idempotency_key: str | None, is_retry: bool
+) -> Job:
+    """`is_retry` is for OpenAI's clients, which repeat a slow or failed create with no idempotency key."""
+    check_syntax(request.method.reinforcement.grader)
+    job_id, request_hash = new_id("ftjob-"), digest(request.model_dump_json(exclude_unset=True))
+    tenant_id = caller.tenant_id
+    with platform.db.write() as session:
+        earlier = idempotency.earlier_id(session, f"{tenant_id}/jobs", idempotency_key, request_hash, job_id)
+        if is_retry and not idempotency_key:
+            earlier = _recent_twin(session, tenant_id, request_hash)
+        if earlier:
+            return describe(session, get_owned(session, JobRow, tenant_id, earlier))
+
+        target = resolve(session, tenant_id, request.model)
+        catalog.require_runnable(platform, target.base)
+        for param in ("training_file", "validation_file"):
+            if file_id := getattr(request, param):
+                get_owned(session, FileRow, tenant_id, file_id, param)
+        hyperparameters = settle_hyperparameters(request, target)
+        _require_room(session, tenant_id, platform.settings.max_unfinished_jobs_per_tenant)
+        job = JobRow(
+            id=job_id,
+            tenant_id=tenant_id,
+            key_id=caller.key_id,
+            request_hash=request_hash,
+            model=request.model,
+            base_model_id=target.base.id,
+            start_adapter_id=target.adapter.id if target.adapter else None,
+            training_file_id=request.training_file,
+            validation_file_id=request.validation_file,
+            suffix=request.suffix,
+            seed=secrets.randbits(31) if request.seed is None else request.seed,
+            grader=request.method.reinforcement.grader.model_dump(exclude_none=True),
+            hyperparameters=hyperparameters.model_dump(),
+            waiting_since=time.time(),
+            next_run_at=time.time(),
+        )
+        session.add(job)
+        session.flush()
+        session.add_all(JobMetadataRow(job_id=job_id, key=k, value=v) for k, v in (request.metadata or {}).items())
+        events.say(session, job, f"Created {job_id}. Checking the files and the grader.")
+        for name in ("eval_samples", "reasoning_effort"):
+            if getattr(hyperparameters, name) != getattr(Hyperparameters(), name):
+                events.say(session, job, f"{name} is accepted for OpenAI's clients but has no effect.", "warn")
+        return describe(session, job)
+
+
+def settle_hyperparameters(request: JobRequest, target: Target) -> Hyperparameters:
+    """Fill in the defaults that depend on the model or on other hyperparameters."""
+    given = {
+        **(request.hyperparameters or Hyperparameters()).model_dump(exclude_unset=True),
+        **request.method.reinforcement.hyperparameters.model_dump(exclude_unset=True),
+    }
+    plain, context = Hyperparameters(**given), target.base.context_length
+    defaults = {
+        "learning_rate": target.base.learning_rate,
+        "lora_alpha": 2 * plain.lora_rank,
+        "group_size": min(64, max(2, round(plain.group_size * plain.compute_multiplier))),
+        "max_completion_tokens": min(plain.max_completion_tokens, context // 2),
+    }
+    if target.adapter:
+        for name, value in [("lora_rank", target.adapter.rank), ("lora_alpha", target.adapter.alpha)]:
+            if given.setdefault(name, value) != value:
+                raise ApiError(400, f"{name}: a job that starts from an adapter keeps its value, {value}.", name)
+    settled = Hyperparameters.model_validate(defaults | given)
+    if settled.max_completion_tokens >= context:
+        message = f"max_completion_tokens: must leave room for the prompt in the model's context of {context} tokens."
+        raise ApiError(400, message, "max_completion_tokens")
+    return settled
+
+
+def _recent_twin(session: Session, tenant_id: str, request_hash: str) -> str | None:
+    recent = owned(JobRow, tenant_id).where(JobRow.created_at > time.time() - RETRY_WINDOW_SECONDS)
+    same = recent.where(JobRow.request_hash == request_hash).order_by(col(JobRow.created_at).desc())
+    twin = session.exec(same).first()
+    return twin.id if twin else None
+
+
+def _require_room(session: Session, tenant_id: str, limit: int) -> None:
+    unfinished = select(func.count()).where(col(JobRow.status).in_(UNFINISHED), JobRow.tenant_id == tenant_id)
+    if session.exec(unfinished).one() >= limit:
+        message = f"You have {limit} unfinished jobs, which is the limit. Cancel one or let one finish."
+        raise ApiError(429, message, code="too_many_jobs")

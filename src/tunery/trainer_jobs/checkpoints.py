@@ -1,0 +1,149 @@
+"""Checkpoints: registering them as adapters, choosing which to keep, and removing the files of the rest."""
+
+import time
+from collections.abc import Mapping
+
+from sqlmodel import Session, col
+
+from tunery.core import attempts
+from tunery.core.errors import ApiError
+from tunery.core.ids import new_id
+from tunery.core.leases import Lease, wake
+from tunery.core.platform import Platform
+from tunery.core.scope import Paging, get_owned, owned, page
+from tunery.schemas.attempts import OPTIMIZER_STATE, Manifest
+from tunery.schemas.base import Deleted, Page
+from tunery.schemas.jobs import Checkpoint
+from tunery.schemas.models import ADAPTER_FILES
+from tunery.serving.adapter_check import AdapterConfig
+from tunery.serving.models import resolve
+from tunery.serving.tables import AdapterRow
+from tunery.trainer_jobs.references import in_use, jobs_using
+from tunery.trainer_jobs.tables import CheckpointRow, JobRow
+
+KEEP_BEST = 3
+
+
+def steps_to_keep(validation_scores: Mapping[int, float | None]) -> set[int]:
+    """The last checkpoint and the best few by validation; of equals, the later."""
+    validated = sorted((score, step) for step, score in validation_scores.items() if score is not None)
+    return {max(validation_scores), *(step for _, step in validated[-KEEP_BEST:])}
+
+
+def model_name(job: JobRow) -> str:
+    suffix = (job.suffix or "").replace(" ", "-")
+    return f"ft:{job.base_model_id}:{job.tenant_id[4:12]}:{suffix}:{job.id[-12:]}"
+
+
+def last_adapter(session: Session, job: JobRow) -> AdapterRow | None:
+    of_job = owned(AdapterRow, job.tenant_id).where(AdapterRow.job_id == job.id)
+    return session.exec(of_job.order_by(col(AdapterRow.step).desc()).limit(1)).first()
+
+
+def committed_step(session: Session, job: JobRow) -> int:
+    last = last_adapter(session, job)
+    return (last.step or 0) if last else 0
+
+
+def register(session: Session, job: JobRow, manifest: Manifest, prefix: str, config: AdapterConfig, size: int) -> None:
+    adapter = AdapterRow(
+        id=new_id("adapter-"),
+        tenant_id=job.tenant_id,
+        model=f"{model_name(job)}:ckpt-step-{manifest.step}",
+        base_model_id=job.base_model_id,
+        job_id=job.id,
+        step=manifest.step,
+        rank=config.r,
+        alpha=config.lora_alpha,
+        size=size,
+        blob_prefix=prefix,
+    )
+    session.add(adapter)
+    session.flush()
+    session.add(
+        CheckpointRow(
+            id=new_id("ftckpt_"),
+            tenant_id=job.tenant_id,
+            job_id=job.id,
+            step=manifest.step,
+            adapter_id=adapter.id,
+            metrics={**manifest.metrics, "step": manifest.step},
+        )
+    )
+    rows = session.exec(owned(CheckpointRow, job.tenant_id).where(CheckpointRow.job_id == job.id)).all()
+    keep = steps_to_keep({row.step: row.metrics.get("full_valid_mean_reward") for row in rows})
+    for row in rows:
+        if row.step not in keep and not jobs_using(session, job.tenant_id, row.adapter_id):
+            _delete(session, session.get_one(AdapterRow, row.adapter_id))
+    request_sweep(job)
+
+
+def publish(session: Session, job: JobRow, last: AdapterRow) -> None:
+    """Give the last checkpoint's weights the job's own name."""
+    job.fine_tuned_model = model_name(job)
+    fields = last.model_dump(exclude={"id", "model", "created_at"})
+    session.add(AdapterRow(id=new_id("adapter-"), model=job.fine_tuned_model, **fields))
+
+
+def list_checkpoints(platform: Platform, tenant_id: str, job_id: str, paging: Paging) -> Page[Checkpoint]:
+    with platform.db.read() as session:
+        get_owned(session, JobRow, tenant_id, job_id)
+        query = owned(CheckpointRow, tenant_id).where(CheckpointRow.job_id == job_id)
+        rows, more = page(session, query, CheckpointRow, tenant_id, paging, by=CheckpointRow.step)
+        described = [
+            Checkpoint(
+                id=row.id,
+                created_at=int(row.created_at),
+                fine_tuning_job_id=job_id,
+                step_number=row.step,
+                fine_tuned_model_checkpoint=session.get_one(AdapterRow, row.adapter_id).model,
+                metrics=row.metrics,
+            )
+            for row in rows
+        ]
+    return Page.of(described, more)
+
+
+def delete_model(platform: Platform, tenant_id: str, name: str) -> Deleted:
+    with platform.db.write() as session:
+        adapter = resolve(session, tenant_id, name).adapter
+        if adapter is None:
+            raise ApiError(403, "A base model belongs to the operator and cannot be deleted.", "model")
+        maker = session.get_one(JobRow, adapter.job_id)
+        if job_ids := jobs_using(session, tenant_id, adapter.id) + ([] if maker.finished_at else [maker.id]):
+            raise in_use(name, job_ids)
+        _delete(session, adapter)
+        request_sweep(maker)
+    return Deleted(id=name, object="model")
+
+
+def request_sweep(job: JobRow) -> None:
+    job.sweep_requested_at = time.time()
+    wake(job)
+
+
+def sweep(platform: Platform, lease: Lease[JobRow]) -> None:
+    """Delete the job's blobs that nothing needs, those of checkpoints never committed included."""
+    job = lease.row
+    with platform.db.read() as session:
+        adapters = session.exec(owned(AdapterRow, job.tenant_id).where(AdapterRow.job_id == job.id)).all()
+        last, running = last_adapter(session, job), attempts.current(session, job.id)
+        committed = committed_step(session, job)
+    needed = {adapter.blob_prefix + name for adapter in adapters for name in ADAPTER_FILES}
+    if last and not job.finished_at:
+        needed.add(last.blob_prefix + OPTIMIZER_STATE)
+    for key in platform.blobs.keys(job.blob_prefix):
+        attempt_id, step, _ = key.removeprefix(job.blob_prefix).split("/")
+        on_its_way = running and running.id == attempt_id and int(step) > committed
+        if key not in needed and not on_its_way:
+            platform.blobs.delete(key)
+    with lease.write() as (_, now):
+        if now.sweep_requested_at == job.sweep_requested_at:
+            now.sweep_requested_at = None
+
+
+def _delete(session: Session, adapter: AdapterRow) -> None:
+    adapter.deleted_at = time.time()
+    of_job = owned(CheckpointRow, adapter.tenant_id).where(CheckpointRow.job_id == adapter.job_id)
+    for checkpoint in session.exec(of_job.where(CheckpointRow.adapter_id == adapter.id)):
+        checkpoint.deleted_at = adapter.deleted_at

@@ -1,0 +1,111 @@
+"""Uploaded files. Their rows are checked when a job uses them, since only a job says what they are for."""
+
+import hashlib
+import io
+import time
+from dataclasses import dataclass
+from typing import IO, cast
+
+from tunery.core import idempotency
+from tunery.core.errors import ApiError
+from tunery.core.ids import digest, new_id
+from tunery.core.leases import Lease, wake
+from tunery.core.platform import Platform
+from tunery.core.scope import Paging, get_owned, owned, page
+from tunery.datasets.rows import EXAMPLE
+from tunery.schemas.base import Deleted, Page
+from tunery.schemas.files import MAX_FILE_BYTES, File
+from tunery.trainer_jobs.references import in_use, jobs_using
+from tunery.trainer_jobs.tables import FileRow
+
+IN_USE_RETRY_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Upload:
+    content: IO[bytes]
+    filename: str
+    purpose: str
+    expires_after: int | None
+
+
+def create_file(platform: Platform, tenant_id: str, upload: Upload, idempotency_key: str | None) -> File:
+    content_hash = hashlib.file_digest(cast(io.BufferedReader, upload.content), "sha256").hexdigest()
+    if not (size := upload.content.seek(0, io.SEEK_END)):
+        raise ApiError(400, f"The file is empty. Write one row on each line, such as {EXAMPLE}", "file")
+    if size > MAX_FILE_BYTES:
+        raise ApiError(413, f"A file may have at most {MAX_FILE_BYTES // 2**20} MB.", "file")
+    expires_at = time.time() + upload.expires_after if upload.expires_after else None
+    row = FileRow(
+        id=new_id("file-"),
+        tenant_id=tenant_id,
+        filename=upload.filename,
+        purpose=upload.purpose,
+        size=size,
+        expires_at=expires_at,
+        next_run_at=expires_at,
+    )
+    upload.content.seek(0)
+    platform.blobs.put(row.blob_key, upload.content)
+    request_hash = digest(f"{content_hash} {upload.purpose} {upload.expires_after} {upload.filename}")
+    kept = None
+    try:
+        with platform.db.write() as session:
+            earlier = idempotency.earlier_id(session, f"{tenant_id}/files", idempotency_key, request_hash, row.id)
+            stored = get_owned(session, FileRow, tenant_id, earlier) if earlier else row
+            session.add(stored)
+        kept = stored
+    finally:
+        if kept is not row:
+            platform.blobs.delete(row.blob_key)
+    return _describe(stored)
+
+
+def get_file(platform: Platform, tenant_id: str, file_id: str) -> File:
+    with platform.db.read() as session:
+        return _describe(get_owned(session, FileRow, tenant_id, file_id))
+
+
+def open_file(platform: Platform, tenant_id: str, file_id: str) -> IO[bytes]:
+    with platform.db.read() as session:
+        row = get_owned(session, FileRow, tenant_id, file_id)
+    return platform.blobs.open(row.blob_key)
+
+
+def list_files(platform: Platform, tenant_id: str, paging: Paging, purpose: str | None) -> Page[File]:
+    query = owned(FileRow, tenant_id)
+    with platform.db.read() as session:
+        query = query.where(FileRow.purpose == purpose) if purpose else query
+        rows, more = page(session, query, FileRow, tenant_id, paging)
+    return Page.of([_describe(row) for row in rows], more)
+
+
+def delete_file(platform: Platform, tenant_id: str, file_id: str) -> Deleted:
+    with platform.db.write() as session:
+        row = get_owned(session, FileRow, tenant_id, file_id)
+        if job_ids := jobs_using(session, tenant_id, file_id):
+            raise in_use(file_id, job_ids)
+        row.deleted_at = time.time()
+        wake(row)
+    return Deleted(id=file_id, object="file")
+
+
+def step(platform: Platform, lease: Lease[FileRow]) -> float | None:
+    """A file comes due when it is deleted or expires. Either way its content goes."""
+    with lease.write() as (session, row):
+        if jobs_using(session, row.tenant_id, row.id):
+            return IN_USE_RETRY_SECONDS
+        row.deleted_at = row.deleted_at or time.time()
+    platform.blobs.delete(row.blob_key)
+    return None
+
+
+def _describe(row: FileRow) -> File:
+    return File(
+        id=row.id,
+        bytes=row.size,
+        created_at=int(row.created_at),
+        expires_at=int(row.expires_at) if row.expires_at else None,
+        filename=row.filename,
+        purpose=row.purpose,
+    )

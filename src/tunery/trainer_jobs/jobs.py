@@ -1,0 +1,69 @@
+"""Reads jobs, and records the wish to cancel one."""
+
+import time
+from collections.abc import Mapping
+
+from sqlalchemy import exists
+from sqlmodel import Session, col, select
+
+from tunery.core.errors import ApiError
+from tunery.core.leases import wake
+from tunery.core.platform import Platform
+from tunery.core.scope import Paging, get_owned, owned, page
+from tunery.schemas.base import Page
+from tunery.schemas.jobs import Job, JobError
+from tunery.trainer_jobs.tables import JobMetadataRow, JobRow
+
+
+def get_job(platform: Platform, tenant_id: str, job_id: str) -> Job:
+    with platform.db.read() as session:
+        return describe(session, get_owned(session, JobRow, tenant_id, job_id))
+
+
+def list_jobs(platform: Platform, tenant_id: str, paging: Paging, metadata: Mapping[str, str] | None) -> Page[Job]:
+    """Jobs that have all the pairs in `metadata`, or, if it is None, those that have no metadata."""
+    query, has_pair = owned(JobRow, tenant_id), exists().where(col(JobMetadataRow.job_id) == JobRow.id)
+    if metadata is None:
+        query = query.where(~has_pair)
+    for key, value in (metadata or {}).items():
+        query = query.where(has_pair.where(col(JobMetadataRow.key) == key, col(JobMetadataRow.value) == value))
+    with platform.db.read() as session:
+        rows, more = page(session, query, JobRow, tenant_id, paging)
+        return Page.of([describe(session, row) for row in rows], more)
+
+
+def request_cancel(platform: Platform, tenant_id: str, job_id: str) -> None:
+    with platform.db.write() as session:
+        job = get_owned(session, JobRow, tenant_id, job_id)
+        if job.finished_at and job.status != "cancelled":
+            raise ApiError(400, f"The job has already {job.status}, so there is nothing to cancel.", code="finished")
+        job.cancel_requested_at = job.cancel_requested_at or time.time()
+        wake(job)
+
+
+def describe(session: Session, job: JobRow) -> Job:
+    pairs = session.exec(select(JobMetadataRow).where(JobMetadataRow.job_id == job.id))
+    return Job(
+        id=job.id,
+        created_at=int(job.created_at),
+        finished_at=int(job.finished_at) if job.finished_at else None,
+        organization_id=job.tenant_id,
+        model=job.model,
+        fine_tuned_model=job.fine_tuned_model,
+        status=job.status,
+        waiting_for=job.waiting_for,
+        step=job.step,
+        total_steps=job.total_steps,
+        error=JobError.model_validate(job.error) if job.error else None,
+        training_file=job.training_file_id,
+        validation_file=job.validation_file_id,
+        method={
+            "type": "reinforcement",
+            "reinforcement": {"grader": job.grader, "hyperparameters": job.hyperparameters},
+        },
+        hyperparameters=job.hyperparameters,
+        seed=job.seed,
+        user_provided_suffix=job.suffix,
+        metadata={pair.key: pair.value for pair in pairs} or None,
+        trained_tokens=job.trained_tokens,
+    )

@@ -1,0 +1,110 @@
+"""The job reconciler: one short step at a time, it takes a job from admission to its end."""
+
+import time
+
+from sqlmodel import Session
+
+from tunery.core import attempts, catalog
+from tunery.core.attempts import Ending
+from tunery.core.leases import Lease
+from tunery.core.platform import Platform
+from tunery.core.tables import AttemptRow
+from tunery.schemas.attempts import AttemptKind, EventReport
+from tunery.schemas.jobs import FINISHED, Level
+from tunery.schemas.models import HARDWARE_PROFILES
+from tunery.trainer_jobs import checkpoints, events, queue
+from tunery.trainer_jobs.metering import bill_training
+from tunery.trainer_jobs.tables import JobRow
+from tunery.trainer_jobs.transitions import CANCELLED, Transition, after_attempt, failure
+
+WATCH_SECONDS = 1.0
+QUEUE_SECONDS = 5.0  # a freed slot wakes the next job, so this only refreshes reasons and deadlines
+
+
+def step(platform: Platform, lease: Lease[JobRow]) -> float | None:
+    job = lease.row
+    if job.finished_at:
+        delay = None
+    else:
+        with platform.db.read() as session:
+            attempt = attempts.current(session, job.id)
+        delay = _watch(platform, lease, attempt) if attempt else _wait_for_turn(platform, lease)
+    if job.sweep_requested_at:
+        checkpoints.sweep(platform, lease)
+    return delay
+
+
+def _wait_for_turn(platform: Platform, lease: Lease[JobRow]) -> float:
+    limit = platform.settings.queue_timeout_seconds
+    with lease.write() as (session, job):
+        kind = _kind(job)
+        if job.cancel_requested_at:
+            _apply(session, job, CANCELLED)
+        elif not (reason := queue.take_slot(session, platform.settings, job, kind)):
+            attempts.begin(session, kind, job.id, job.tenant_id)
+            if kind == "train":
+                job.status = "running"
+                events.say(session, job, "Training started.")
+        elif time.time() - (job.waiting_since or 0) > limit:
+            message = f"The job waited {limit:g} seconds for {reason}. Submit it again, or ask the operator for room."
+            _apply(session, job, failure("queue_timeout", message))
+        else:
+            if reason != job.waiting_for:
+                job.waiting_for = reason
+                key = f"waiting-{job.waiting_since}"  # one event for each stay in the queue
+                events.record(session, job, EventReport(key=key, message=f"Waiting for {reason}."))
+            return min(QUEUE_SECONDS, limit)
+    return 0
+
+
+def _watch(platform: Platform, lease: Lease[JobRow], attempt: AttemptRow) -> float:
+    job, settings = lease.row, platform.settings
+    ending: Ending | None
+    if job.cancel_requested_at:
+        ending = Ending("stopped")
+    elif time.time() - attempt.created_at > settings.attempt_timeout_seconds:
+        limit = settings.attempt_timeout_seconds
+        ending = Ending(
+            "stopped", f"The job ran for {limit:g} seconds, the limit. Start a new one from its checkpoint."
+        )
+    else:
+        with platform.db.read() as session:
+            hardware = catalog.get(session, job.base_model_id).hardware
+        hardware = hardware if attempt.kind == "train" else HARDWARE_PROFILES["cpu"]
+        if not (ending := attempts.supervise(platform, lease, attempt, hardware)):
+            return WATCH_SECONDS
+    # Stopped before the slot is freed, so that the limits hold for processes and not just for rows.
+    platform.compute.stop(attempt.id)
+    with lease.write() as (session, job):
+        attempt = attempts.end(session, attempt.id, ending)
+        checkpoint_step = checkpoints.committed_step(session, job)
+        transition = after_attempt(job, attempt, ending, checkpoint_step, settings.max_retries)
+        if transition.billed:
+            bill_training(session, job, attempt)
+        if transition.retry:
+            job.step = checkpoint_step
+            job.failures += ending.reason != "interrupted"
+        _apply(session, job, transition)
+    return 0
+
+
+def _apply(session: Session, job: JobRow, transition: Transition) -> None:
+    queue.leave(session, job, _kind(job))
+    job.status, message = transition.status, transition.message
+    if transition.total_steps:
+        job.total_steps, job.failures = transition.total_steps, 0
+    if transition.status in FINISHED:
+        job.finished_at = time.time()
+        job.error = transition.error.model_dump() if transition.error else None
+    else:
+        job.waiting_since = time.time()
+    if transition.status == "succeeded" and (last := checkpoints.last_adapter(session, job)):
+        checkpoints.publish(session, job, last)
+        message = f"{message} Its model is {job.fine_tuned_model}"
+    level: Level = "error" if transition.error else "warn" if transition.retry else "info"
+    events.say(session, job, message, level)
+    checkpoints.request_sweep(job)
+
+
+def _kind(job: JobRow) -> AttemptKind:
+    return "admit" if job.status == "validating_files" else "train"

@@ -1,0 +1,102 @@
+"""Files, jobs and what jobs leave behind."""
+
+from typing import Any
+
+from sqlalchemy import JSON, BigInteger, Index, UniqueConstraint
+from sqlmodel import Field, SQLModel
+
+from tunery.core.tables import Leased, Owned
+
+
+class FileRow(Owned, Leased, table=True):
+    __tablename__ = "files"
+    __table_args__ = (Index(None, "tenant_id", "created_at"),)
+
+    filename: str
+    purpose: str
+    size: int = Field(sa_type=BigInteger)
+    expires_at: float | None
+
+    @property
+    def blob_key(self) -> str:
+        return f"tenants/{self.tenant_id}/files/{self.id}/content"
+
+
+class JobRow(Owned, Leased, table=True):
+    __tablename__ = "jobs"
+    __table_args__ = (Index(None, "tenant_id", "created_at"), Index(None, "status", "tenant_id"))
+
+    # What was asked for. The API writes these.
+    key_id: str
+    request_hash: str
+    model: str
+    base_model_id: str = Field(foreign_key="base_models.id")
+    start_adapter_id: str | None = Field(foreign_key="adapters.id")
+    training_file_id: str = Field(foreign_key="files.id")
+    validation_file_id: str | None = Field(foreign_key="files.id")
+    suffix: str | None
+    seed: int = Field(sa_type=BigInteger)
+    grader: dict[str, Any] = Field(sa_type=JSON)
+    hyperparameters: dict[str, Any] = Field(sa_type=JSON)
+    cancel_requested_at: float | None = None
+    sweep_requested_at: float | None = None
+
+    # How it is going. Only the reconciler changes `status`.
+    status: str = "validating_files"
+    waiting_since: float | None = None
+    waiting_for: str | None = None
+    step: int = 0
+    total_steps: int | None = None
+    trained_tokens: int | None = Field(default=None, sa_type=BigInteger)
+    failures: int = 0
+    finished_at: float | None = None
+    error: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+    fine_tuned_model: str | None = None
+
+    @property
+    def blob_prefix(self) -> str:
+        return f"tenants/{self.tenant_id}/jobs/{self.id}/"
+
+
+class JobMetadataRow(SQLModel, table=True):
+    __tablename__ = "job_metadata"
+
+    job_id: str = Field(foreign_key="jobs.id", primary_key=True)
+    key: str = Field(primary_key=True)
+    value: str
+
+
+class SlotRow(SQLModel, table=True):
+    """The right to run. The two unique numbers are what hold the limits across reconcilers."""
+
+    __tablename__ = "slots"
+    __table_args__ = (UniqueConstraint("kind", "number"), UniqueConstraint("kind", "tenant_id", "tenant_number"))
+
+    job_id: str = Field(foreign_key="jobs.id", primary_key=True)
+    kind: str
+    number: int
+    tenant_id: str
+    tenant_number: int
+
+
+class EventRow(Owned, table=True):
+    __tablename__ = "events"
+    __table_args__ = (UniqueConstraint("job_id", "key"), UniqueConstraint("job_id", "number"))
+
+    job_id: str = Field(foreign_key="jobs.id")
+    key: str
+    number: int
+    level: str
+    type: str
+    message: str
+    data: dict[str, Any] = Field(sa_type=JSON)
+
+
+class CheckpointRow(Owned, table=True):
+    __tablename__ = "checkpoints"
+    __table_args__ = (UniqueConstraint("job_id", "step"),)
+
+    job_id: str = Field(foreign_key="jobs.id")
+    step: int
+    adapter_id: str = Field(foreign_key="adapters.id")
+    metrics: dict[str, float] = Field(sa_type=JSON)

@@ -1,0 +1,65 @@
+"""The job state machine: what follows when an attempt ends."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from tunery.core.attempts import Ending
+from tunery.core.tables import AttemptRow
+from tunery.schemas.attempts import Result
+from tunery.schemas.hyperparameters import MAX_STEPS, Hyperparameters
+from tunery.schemas.jobs import JobError
+from tunery.trainer_jobs.tables import JobRow
+
+WORKLOAD = {"admit": "The check", "train": "Training"}
+
+
+@dataclass(frozen=True)
+class Transition:
+    status: Literal["validating_files", "queued", "succeeded", "failed", "cancelled"]
+    message: str
+    error: JobError | None = None
+    billed: bool = False  # whether the time since the last checkpoint is the tenant's to pay
+    retry: bool = False
+    total_steps: int | None = None
+
+
+CANCELLED = Transition("cancelled", "The job was cancelled.", billed=True)
+
+
+def failure(code: str, message: str, param: str | None = None, billed: bool = False) -> Transition:
+    return Transition("failed", message, JobError(code=code, message=message, param=param), billed)
+
+
+def after_attempt(
+    job: JobRow, attempt: AttemptRow, ending: Ending, checkpoint_step: int, max_retries: int
+) -> Transition:
+    if job.cancel_requested_at:
+        return CANCELLED
+    if attempt.result is not None:
+        result = Result.model_validate(attempt.result)
+        if error := result.error:
+            return failure(error.code, error.message[:10_000], error.param, error.code != "sandbox_unavailable")
+        if attempt.kind == "admit" and result.admission:
+            return _admitted(Hyperparameters(**job.hyperparameters), result.admission.training_rows)
+        ending = Ending("crashed", "it ended before its work was done")
+    # With the last checkpoint committed, nothing is left to retry, however the workload ended.
+    if checkpoint_step == job.total_steps:
+        return Transition("succeeded", "The job succeeded.")
+    if ending.reason == "stopped":
+        return failure("timeout", ending.detail, billed=True)
+    what = f"{WORKLOAD[attempt.kind]} stopped because {ending.detail.rstrip('.')}."
+    crashed = ending.reason == "crashed"
+    if crashed and job.failures >= max_retries:
+        return failure("workload_failed", f"{what} That was try {job.failures + 1}, so the job ends here.")
+    again = f"It will resume from step {checkpoint_step}." if checkpoint_step else "It will start again."
+    return Transition("queued" if attempt.kind == "train" else "validating_files", f"{what} {again}", retry=True)
+
+
+def _admitted(hyperparameters: Hyperparameters, rows: int) -> Transition:
+    steps = hyperparameters.max_steps or math.ceil(rows * hyperparameters.n_epochs / hyperparameters.batch_size)
+    if steps > MAX_STEPS:
+        message = f"The job would take {steps:,} steps, and the limit is {MAX_STEPS:,}. Lower n_epochs."
+        return failure("invalid_input", message, "n_epochs")
+    message = f"The files and the grader are in order: {rows:,} training row(s), {steps:,} step(s)."
+    return Transition("queued", message, total_steps=steps)
