@@ -47,7 +47,7 @@ def run_demo(steps: int, held_out: int, seed: int) -> None:
         )
         job = client.jobs.wait(job, progress=True)
 
-        say(f"\n3. Asking both models about {held_out} held-out bookings, to cities that training never saw", "bold")
+        say(f"\n3. Asking both models about {held_out} bookings that training never saw", "bold")
         rows = parcels.rows("held_out", held_out)
         models = {"Base model": BASE_MODEL, "Adapter": job.fine_tuned_model or ""}
         answers = {label: _ask(client, model, label, rows) for label, model in models.items()}

@@ -69,7 +69,7 @@ def serve(
 @app.command()
 def demo(
     steps: Annotated[int, typer.Option(min=1, help="Training steps.")] = STEPS,
-    held_out: Annotated[int, typer.Option(min=1, max=1000, help="Prompts to score both models on.")] = 40,
+    held_out: Annotated[int, typer.Option(min=1, max=600, help="Prompts to score both models on.")] = 40,
     seed: Annotated[int, typer.Option(min=0)] = 0,
 ) -> None:
     """Train, serve and bill a small model on a throwaway server."""

@@ -10,8 +10,8 @@ def grade(sample: dict[str, Any], item: dict[str, Any]) -> float:
     if sample["output_json"] == booking:
         return 1.0
     # Partial credit gives a model that is never wholly right something to climb.
-    score = 0.1 * answer.startswith("{") + 0.1 * isinstance(sample["output_json"], dict)
+    score = 0.05 * answer.startswith("{") + 0.15 * isinstance(sample["output_json"], dict)
     for field, value in booking.items():
         values = re.findall(rf'"{field}"\s*:\s*("[^"]*"|[^\s,}}]+)', answer)
-        score += 0.1 * (len(values) == 1) + 0.2 * (values == [json.dumps(value)])
+        score += 0.05 * (len(values) == 1) + 0.1 * (str(value) in answer) + 0.15 * (values == [json.dumps(value)])
     return float(score)

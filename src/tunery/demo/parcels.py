@@ -1,18 +1,16 @@
-"""Makes parcel-booking messages from templates. No city is in more than one split."""
+"""Makes parcel-booking messages from templates. No booking is in more than one split, however it is worded."""
 
 import random
 from typing import Any, Literal
 
 Split = Literal["training", "validation", "held_out"]
 
-INSTRUCTION = 'Extract the booking. Reply with only JSON, like {"city": "Rome", "parcels": 1}.'
-CITIES: dict[Split, str] = {
-    "training": "Leeds Lyon Porto Lahore Osaka Denver Nairobi Munich Naples Seville Austin Perth Cairo Lima "
-    "Dublin Boston Mumbai Zurich Ottawa Bristol Hamburg Manila Warsaw Dallas Antwerp Bergen Cordoba Dresden "
-    "Eindhoven Fresno Gdansk Hobart Izmir Jaipur Kigali Ljubljana Malmo Nantes Quito Rotterdam Tallinn Utrecht",
-    "validation": "Oslo Madrid Karachi Seattle Geneva Lagos Prague Sydney",
-    "held_out": "Lisbon Glasgow Toronto Vienna Delhi Chicago Milan Athens Houston Brussels Jakarta Helsinki",
-}
+SPLITS = {"held_out": slice(100), "validation": slice(100, 130), "training": slice(130, None)}
+INSTRUCTION = 'Copy the city and the number of parcels into JSON: {"city": <name>, "parcels": <number>}'
+CITIES = """
+    Athens Berlin Boston Bristol Cairo Chicago Dallas Delhi Denver Dublin Houston Lahore Leeds Lisbon Madrid
+    Mumbai Oslo Paris Seattle Sydney Tokyo Toronto Vienna Warsaw
+"""
 TEMPLATES = [
     "Please send {parcels} parcels to {city}.",
     "I have {parcels} boxes going to {city} tomorrow.",
@@ -25,16 +23,13 @@ TEMPLATES = [
 
 def rows(split: Split, count: int) -> list[dict[str, Any]]:
     """`count` different rows, the same on every call."""
-    bookings = [
-        (template, {"city": city, "parcels": parcels})
-        for template in TEMPLATES
-        for city in CITIES[split].split()
-        for parcels in range(2, 20)
-    ]
+    bookings = [{"city": city, "parcels": parcels} for city in CITIES.split() for parcels in range(2, 20)]
+    random.Random(0).shuffle(bookings)
+    worded = [(template, booking) for booking in bookings[SPLITS[split]] for template in TEMPLATES]
     return [
         {
             "messages": [{"role": "user", "content": f"{template.format(**booking)}\n\n{INSTRUCTION}"}],
             "booking": booking,
         }
-        for template, booking in random.Random(split).sample(bookings, count)
+        for template, booking in random.Random(split).sample(worded, count)
     ]

@@ -3,7 +3,6 @@
 import copy
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +50,6 @@ class Learner:
             self._load_adapter(start)
         self._weights = {name: w for name, w in self.policy.named_parameters() if w.requires_grad}
         self._kl = hyperparameters.kl_coef > 0
-        self._starting_weights = [w.detach().clone() for w in self._weights.values()] if self._kl else []
         self._loss = Loss(self.policy, model, hyperparameters)
         if self._entry.hardware.activation_checkpointing:
             model.network.activation_checkpointing_enable()
@@ -134,9 +132,6 @@ class Learner:
     def _backward(self, rollouts: Sequence[Rollout], relative: Sequence[float], total: int) -> float:
         stale = any(rollout.policy_version != self.version for rollout in rollouts)
         inputs = self._loss.batch(rollouts, relative, stale)
-        if self._kl:
-            with torch.no_grad(), self._starting_policy():
-                inputs["ref_per_token_logps"] = self._loss.logprobs(inputs)
         loss = self._loss.mean(inputs) * len(rollouts) / total
         loss.backward()
         return loss.item()
@@ -149,16 +144,3 @@ class Learner:
             )
         self._optimizer.step()
         return norm.item()
-
-    @contextmanager
-    def _starting_policy(self) -> Iterator[None]:
-        current = [weight.data for weight in self._weights.values()]
-        self._swap(self._starting_weights)
-        try:
-            yield
-        finally:
-            self._swap(current)
-
-    def _swap(self, tensors: Sequence[torch.Tensor]) -> None:
-        for weight, tensor in zip(self._weights.values(), tensors, strict=True):
-            weight.data = tensor

@@ -11,6 +11,7 @@ from datasets import Dataset
 from torch.nn.utils.rnn import pad_sequence
 from trl.trainer.grpo_config import GRPOConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
+from trl.trainer.utils import use_adapter
 
 from tunery.engine.model import LoadedModel
 from tunery.runner.types import Rollout
@@ -73,6 +74,10 @@ class Loss(GRPOTrainer):
         }
         if stale:
             inputs["old_per_token_logps"] = padded([r.logprobs[start:] for r in rollouts], torch.float32)
+        if self.beta:
+            # GRPOTrainer keeps a copy of the adapter as it was given, under this name.
+            with torch.no_grad(), use_adapter(self._policy, "ref"):
+                inputs["ref_per_token_logps"] = self.logprobs(inputs)
         return inputs
 
     def logprobs(self, inputs: dict[str, Any]) -> torch.Tensor:

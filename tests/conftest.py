@@ -1,0 +1,63 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support import tasks, tiny
+from tests.support.server import Server
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_outside_settings():
+    for name in [name for name in os.environ if name.startswith("TUNERY_")]:
+        del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def tiny_entry(tmp_path_factory):
+    return tiny.build(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory, tiny_entry):
+    long = tiny_entry.model_copy(update={"id": "test/long", "context_length": 8192})
+    with Server(tmp_path_factory.mktemp("server"), tiny_entry, long, max_loaded_adapters=2) as server:
+        yield server
+
+
+@pytest.fixture
+def tenant(server):
+    tenant = server.tenant()
+    yield tenant
+    for job in tenant.sdk.jobs.list():
+        if not job.finished:
+            tenant.http.post(f"/v1/fine_tuning/jobs/{job.id}/cancel")
+
+
+@pytest.fixture(scope="session")
+def trained(server):
+    """A tenant and its one finished job."""
+    tenant = server.tenant("trained")
+    job = tasks.start(
+        tenant, validation=tasks.rows(3), max_steps=24, eval_interval=8, batch_size=8, suffix="my letters"
+    )
+    return tenant, tenant.sdk.jobs.wait(job, timeout=120)
+
+
+@pytest.fixture
+def platform(tmp_path):
+    from tunery.api.app import open_platform
+    from tunery.core.settings import Settings
+
+    with open_platform(Settings(data_dir=tmp_path / "data"), "http://test") as platform:
+        yield platform
+
+
+@pytest.fixture
+def stage(platform):
+    from tests.support.staged import Stage
+
+    return Stage(platform)

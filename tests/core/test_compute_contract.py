@@ -1,0 +1,68 @@
+"""What every compute backend must do."""
+
+import psutil
+import pytest
+
+from tests.support.server import eventually
+from tunery.core.compute import Workload
+from tunery.core.local_compute import LocalCompute
+from tunery.schemas.models import HARDWARE_PROFILES
+
+WITH_CHILD = "import subprocess, time; subprocess.Popen(['sleep', '60']); time.sleep(60)"
+
+
+@pytest.fixture(params=["local"])
+def connect(tmp_path):
+    """Each call stands for a freshly started server."""
+    yield lambda: LocalCompute(tmp_path)
+    LocalCompute(tmp_path).close()
+
+
+def workload(code, **environment):
+    return Workload("train-1", ["-c", code], environment, HARDWARE_PROFILES["cpu"])
+
+
+def ended(compute):
+    eventually(lambda: compute.observe("train-1").state == "exited")
+    return compute.observe("train-1").detail
+
+
+def processes():
+    leaders = [child for child in psutil.Process().children() if "workload=train-1" in child.cmdline()]
+    return [process for leader in leaders for process in [leader, *leader.children()]]
+
+
+def gone(process):
+    return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_new_server_adopts_a_workload_starts_no_twin_and_stops_all_of_it(connect):
+    first, second = connect(), connect()
+    assert first.observe("train-1").state == "absent"
+    first.start(workload(WITH_CHILD))
+    eventually(lambda: len(processes()) == 2)
+    second.start(workload(WITH_CHILD))
+    running = processes()
+    assert (second.observe("train-1").state, len(running)) == ("running", 2)
+    second.stop("train-1")
+    second.stop("train-1")
+    eventually(lambda: all(map(gone, running)), 5)
+    assert second.observe("train-1").state == "absent"
+
+
+def test_what_a_killed_workload_started_is_stopped_too(connect):
+    compute = connect()
+    compute.start(workload(WITH_CHILD))
+    leader, child = eventually(lambda: len(found := processes()) == 2 and found)
+    leader.kill()
+    assert "signal 9" in ended(compute)
+    compute.stop("train-1")
+    eventually(lambda: gone(child), 5)
+
+
+def test_a_workload_gets_its_own_variables_and_none_of_the_servers_secrets(connect, monkeypatch):
+    for name in ("TUNERY_ADMIN_KEY", "TUNERY_DATABASE_URL", "AWS_SECRET_ACCESS_KEY", "STRIPE_API_KEY"):
+        monkeypatch.setenv(name, "secret")
+    compute = connect()
+    compute.start(workload("import os; e = os.environ; exit(e['OWN'] + str('secret' in e.values()))", OWN="leak="))
+    assert ended(compute) == "it exited: leak=False"

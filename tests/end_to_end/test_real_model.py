@@ -1,0 +1,44 @@
+"""SmolLM2-135M-Instruct, trained and served."""
+
+import os
+import re
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.reference import assert_served_like_peft
+from tests.support.server import Server
+from tests.support.tasks import REAL_MODEL
+
+pytestmark = [pytest.mark.services, pytest.mark.timeout(1200)]
+
+README = Path(__file__).parents[2] / "README.md"
+
+
+def test_the_demo_goes_from_under_20_to_at_least_90_percent(tmp_path):
+    command = [sys.executable, "-m", "tunery", "demo"]
+    printed = subprocess.check_output(command, cwd=tmp_path, text=True)
+    base, adapter = (int(re.search(rf"^{label} +(\d+)%", printed, re.M)[1]) for label in ("Base model", "Adapter"))
+    assert base < 20 and adapter >= 90, printed
+    assert re.search(r"training_seconds +[1-9]", printed)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_readmes_example_raises_reward_and_is_served_like_plain_peft(tmp_path):
+    example = re.search(r"```python\n(.*?)```", README.read_text(), re.S)[1]
+    assert len(example.splitlines()) < 25
+    (tmp_path / "example.py").write_text(example)
+    with Server(tmp_path / "data") as server:
+        tenant = server.tenant()
+        environment = {**os.environ, "TUNERY_BASE_URL": server.url, "TUNERY_API_KEY": tenant.key}
+        printed = subprocess.check_output([sys.executable, tmp_path / "example.py"], env=environment, text=True)
+        assert printed.strip() == re.search(r"print\(.*\)  # (.*)", example)[1]
+
+        (job,) = tenant.sdk.jobs.list()
+        rewards = [data["train_mean_reward"] for data in tenant.metrics(job)]
+        assert statistics.fmean(rewards[-3:]) > statistics.fmean(rewards[:2]) + 0.3
+        messages = [{"role": "user", "content": "Where is my parcel?"}]
+        assert_served_like_peft(tenant, job.fine_tuned_model, REAL_MODEL, messages, tmp_path / "adapter")

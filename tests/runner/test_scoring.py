@@ -1,0 +1,46 @@
+import pytest
+
+from tunery.graders.sandbox import Reply
+from tunery.runner.scoring import GraderFailedError, GraderHealth, Tally
+from tunery.runner.training import batch_indices
+
+GOOD, NONE, BAD = Reply(1.0), Reply(), Reply(error="Traceback: boom")
+
+
+@pytest.mark.parametrize(
+    ("error_score", "replies", "mean", "unscored", "errors"),
+    [
+        (0.0, [GOOD, GOOD, NONE, GOOD], 1, 1, 0),
+        (0.0, [GOOD, BAD], 0.5, 0, 1),
+        (-3.0, [GOOD, BAD], -1, 0, 1),
+        ("skip", [GOOD, BAD], 1, 1, 1),
+        (0.0, [NONE], None, 1, 0),
+    ],
+)
+def test_tally(error_score, replies, mean, unscored, errors):
+    tally = Tally(error_score)
+    for reply in replies:
+        tally.add(reply, "line 1")
+    assert (tally.mean, tally.unscored, tally.errors) == (mean, unscored, errors)
+
+
+def test_a_grader_that_starts_failing_late_is_caught():
+    health = GraderHealth()
+    for replies in [[GOOD] * 8] * 50 + [[BAD] * 8] * 3:
+        health.observe(replies, "line 1")
+    with pytest.raises(GraderFailedError, match=r"32 of the last 32(.|\n)*line 9:\nTraceback: boom"):
+        health.observe([BAD] * 8, "line 9")
+
+
+def test_one_broken_row_does_not_end_a_job_however_large_its_group():
+    health = GraderHealth()
+    for replies in [[BAD] * 64, [GOOD] * 64] * 10:
+        health.observe(replies, "line 1")
+    assert health.check() is None
+
+
+@pytest.mark.parametrize(("rows", "batch_size"), [(1, 4), (3, 8), (10, 4), (12, 4)])
+def test_every_batch_is_full_and_every_epoch_sees_each_row_once(rows, batch_size):
+    seen = [at for step in range(1, rows + 1) for at in batch_indices(rows, batch_size, 7, step)]
+    assert len(seen) == rows * batch_size
+    assert all(sorted(seen[at : at + rows]) == list(range(rows)) for at in range(0, len(seen), rows))

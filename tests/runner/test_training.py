@@ -1,0 +1,70 @@
+"""Whole jobs on the tiny model, through a real server and runner."""
+
+import statistics
+
+import pytest
+
+from tests.support import tasks
+from tunery import JobFailedError
+
+
+def run(tenant, *arguments, **options):
+    return tenant.sdk.jobs.wait(tasks.start(tenant, *arguments, **options), timeout=120)
+
+
+def test_reward_rises_and_each_step_has_one_event(trained):
+    tenant, job = trained
+    start, *steps = metrics = tenant.metrics(job)
+    rewards = [data["train_mean_reward"] for data in steps]
+    assert [data["step"] for data in metrics] == list(range(25))
+    assert [data["step"] for data in metrics if "full_valid_mean_reward" in data] == [0, 8, 16, 24]
+    assert statistics.fmean(rewards[-4:]) > statistics.fmean(rewards[:4]) + 0.2
+    assert steps[-1]["full_valid_mean_reward"] > start["full_valid_mean_reward"]
+    assert not [event for event in tenant.sdk.jobs.events(job) if event.level != "info"]
+    assert 0 < tenant.used("training_seconds", job_id=job.id) <= job.finished_at - job.created_at
+
+
+def test_a_job_starts_from_an_earlier_model(trained):
+    tenant, first = trained
+    job = run(tenant, model=first.fine_tuned_model, validation=tasks.rows(3), max_steps=1)
+    assert tenant.metrics(job)[0]["full_valid_mean_reward"] == tenant.metrics(first)[-1]["full_valid_mean_reward"]
+
+
+def test_one_row_and_equal_scores_train_for_the_steps_asked_with_a_warning(tenant):
+    job = run(tenant, "def grade(sample, item): return 0.1", tasks.rows(1), batch_size=4, max_steps=7)
+    assert [(data["step"], data["train_samples"]) for data in tenant.metrics(job)] == [(n, 32) for n in range(1, 8)]
+    (warning,) = [event for event in tenant.sdk.jobs.events(job) if event.level == "warn"]
+    assert warning.data == {"alarm": "no_variance"}
+    assert "Nothing can be learned" in warning.message
+
+
+MIXED = """
+def grade(sample, item):
+    print("row", item["at"])
+    while item["at"] == 0:
+        pass
+    return [0, lambda: 1 / 0, lambda: float("nan"), lambda: None, lambda: 1][item["at"]]()
+"""
+
+
+@pytest.mark.parametrize(("error_score", "mean", "unscored"), [("auto", 0.25, 1), ("skip", 1, 4)])
+def test_a_loop_an_exception_and_nan_are_counted_errors_in_training_and_validation(tenant, error_score, mean, unscored):
+    rows = tasks.rows(5)
+    options = {"grader_timeout_seconds": 0.5, "grader_error_score": error_score}
+    job = run(tenant, MIXED, rows, validation=rows, batch_size=5, group_size=2, max_steps=1, **options)
+    step = tenant.metrics(job)[-1]
+    assert (step["train_mean_reward"], step["train_grader_errors"], step["train_unscored"]) == (mean, 6, 2 * unscored)
+    assert (step["full_valid_mean_reward"], step["valid_grader_errors"], step["valid_unscored"]) == (mean, 3, unscored)
+    messages = "\n".join(event.message for event in tenant.sdk.jobs.events(job))
+    assert "row 0\nrow 1\nrow 2\nrow 3\nrow 4" in messages
+    assert "validation_file, line 1:\nThe grader ran for more than 0.5 seconds" in messages
+
+
+def test_a_grader_that_fails_on_nearly_everything_ends_the_job_with_its_traceback(tenant):
+    with pytest.raises(JobFailedError) as failure:
+        run(tenant, "def grade(sample, item):\n    return item['answer']", max_steps=500)
+    job = failure.value.job
+    assert (job.error.code, job.fine_tuned_model) == ("grader_failed", None)
+    assert 'File "grader.py", line 2' in job.error.message
+    assert "KeyError: 'answer'" in job.error.message
+    assert job.step < 3

@@ -1,0 +1,84 @@
+"""A function travels with what it uses, and gives the same scores in the sandbox."""
+
+import json
+import re
+import urllib.parse
+from dataclasses import dataclass
+from fractions import Fraction as Ratio
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tunery import TuneryError
+from tunery.graders.python import Grader
+from tunery.schemas.graders import PythonGrader
+from tunery.sdk.grader_source import wire_grader
+
+WEIGHTS = {"a": 0.5, "b": (1, 2)}
+WORD = re.compile(r"[a-z]+", re.IGNORECASE)
+BANNED = frozenset({"no"})
+client = object()
+
+
+@dataclass
+class Found:
+    count: int
+
+
+def count_words(text, skip=BANNED):
+    return Found(len([word for word in WORD.findall(urllib.parse.unquote(text)) if word not in skip]))
+
+
+def factorial(n):
+    return 1 if n < 2 else n * factorial(n - 1)
+
+
+def score(sample: dict, item: Path) -> float:
+    client = json.loads(item["json"])  # a local that hides a global which could not be sent
+    return np.sqrt(factorial(count_words(sample["output_text"]).count)) * WEIGHTS["a"] + Ratio(client, 4)
+
+
+def with_bonus(bonus):
+    def grade(sample, item):
+        return bonus + len("""
+            indented""")
+
+    return grade
+
+
+def uses_a_client(sample, item):
+    return client.score(sample)
+
+
+@pytest.mark.parametrize("function", [score, with_bonus(3)])
+def test_a_function_scores_in_the_sandbox_as_it_does_here(tmp_path, function):
+    with Grader(PythonGrader(**wire_grader(function)), 10, tmp_path, confined=True) as grader:
+        reply = grader.grade("One%20two no three", {"json": "1"})
+    assert (reply.error, reply.value) == (None, function({"output_text": "One%20two no three"}, {"json": "1"}))
+
+
+@pytest.mark.parametrize(
+    ("grader", "message"),
+    [
+        (uses_a_client, "uses 'client'.*in a file"),
+        (lambda s, i: 1, "lambda"),
+        (len, "in a file"),
+        ("nope.py", "nope.py"),
+    ],
+)
+def test_what_cannot_be_sent_is_refused_with_the_way_out(grader, message):
+    with pytest.raises(TuneryError, match=message):
+        wire_grader(grader)
+
+
+def test_a_file_from_a_windows_editor(tmp_path):
+    (tmp_path / "mine.py").write_bytes("# é\r\ndef grade(s, i): return 1\r\n".encode("utf-8-sig"))
+    assert wire_grader(tmp_path / "mine.py") == {
+        "type": "python",
+        "name": "mine",
+        "source": "# é\ndef grade(s, i): return 1\n",
+    }
+    (tmp_path / "mine.py").write_bytes("# é".encode("utf-16"))
+    with pytest.raises(TuneryError, match="Save it as UTF-8"):
+        wire_grader(tmp_path / "mine.py")

@@ -1,0 +1,196 @@
+"""Inference through the stock `openai` client, on a real engine."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import pytest
+
+from tests.support.reference import assert_served_like_peft
+from tests.support.server import Server, eventually
+from tests.support.tasks import MODEL
+from tunery.schemas.models import CatalogEntry
+
+MESSAGES = [{"role": "user", "content": "row 1"}]
+GREEDY = {"messages": MESSAGES, "temperature": 0, "max_tokens": 12}
+# The tiny model's greedy answer to this falls into a loop, and so runs to the limit.
+ENDLESS = {"model": "test/long", "prompt": "go on", "temperature": 0, "max_tokens": 8000}
+
+
+def ask(tenant, model, **options):
+    return tenant.openai.chat.completions.create(model=model, **{**GREEDY, **options})
+
+
+def text(reply):
+    return reply.choices[0].message.content
+
+
+def streamed(stream):
+    return "".join(choice.delta.content for chunk in stream for choice in chunk.choices)
+
+
+def engine_load(server, model):
+    (engine,) = [
+        process for process in server.workloads("tunery.engine.server") if model in " ".join(process.cmdline())
+    ]
+    headers = {"Authorization": f"Bearer {engine.environ()['VLLM_API_KEY']}"}
+    url = f"http://127.0.0.1:{engine.cmdline()[-1]}/load"
+    assert httpx.get(url).status_code == 401
+    return httpx.get(url, headers=headers).json()["server_load"]
+
+
+def test_the_served_adapters_logprobs_equal_plain_pefts(trained, tiny_entry, tmp_path):
+    tenant, job = trained
+    assert_served_like_peft(tenant, job.fine_tuned_model, tiny_entry.source, MESSAGES, tmp_path)
+
+
+def test_a_greedy_answer_is_the_same_streamed_and_is_not_the_base_models(trained):
+    tenant, job = trained
+    whole = ask(tenant, job.fine_tuned_model)
+    assert whole.model == job.fine_tuned_model
+    assert streamed(ask(tenant, job.fine_tuned_model, stream=True)) == text(whole) != text(ask(tenant, MODEL))
+
+
+def test_adapters_beyond_the_cache_answer_as_they_do_alone(trained):
+    tenant, job = trained
+    models = [MODEL, job.fine_tuned_model, *(c.fine_tuned_model_checkpoint for c in tenant.sdk.jobs.checkpoints(job))]
+
+    def logprobs(model):
+        return [entry.logprob for entry in ask(tenant, model, logprobs=True).choices[0].logprobs.content]
+
+    alone = [logprobs(model) for model in models]
+    assert len(set(map(tuple, alone))) == 4  # the job's model is its last checkpoint
+    with ThreadPoolExecutor(10) as pool:
+        assert list(pool.map(logprobs, models * 6)) == alone * 6
+
+
+def test_loading_one_adapter_does_not_disturb_anothers_stream(trained):
+    tenant, job = trained
+    expected = text(ask(tenant, job.fine_tuned_model, max_tokens=200))
+    stream = ask(tenant, job.fine_tuned_model, max_tokens=200, stream=True)
+    first = next(stream)
+    for checkpoint in tenant.sdk.jobs.checkpoints(job):
+        assert text(ask(tenant, checkpoint.fine_tuned_model_checkpoint))
+    assert streamed([first, *stream]) == expected
+
+
+@pytest.mark.parametrize("module", ["tunery.engine.server", "tunery.engine.agent"])
+def test_a_killed_engine_is_replaced_with_no_action_by_the_user(server, trained, module):
+    tenant, job = trained
+    before = text(ask(tenant, job.fine_tuned_model))
+    old = server.workloads("tunery.engine")
+    for process in server.workloads(module):
+        process.kill()
+    eventually(lambda: not set(old) & set(server.workloads()), 10)
+    reply = tenant.openai.with_options(max_retries=0).chat.completions.create(model=job.fine_tuned_model, **GREEDY)
+    assert text(reply) == before
+
+
+def test_the_ledger_equals_reported_usage_under_concurrency(tenant):
+    def one(number):
+        options = {"max_tokens": 1 + number % 9, "n": 1 + number % 2, "temperature": 1}
+        if number % 3:
+            return ask(tenant, MODEL, **options).usage
+        return list(ask(tenant, MODEL, stream=True, stream_options={"include_usage": True}, **options))[-1].usage
+
+    with ThreadPoolExecutor(8) as pool:
+        reported = list(pool.map(one, range(40)))
+    prompt, completion = sum(u.prompt_tokens for u in reported), sum(u.completion_tokens for u in reported)
+    assert (tenant.used("input_tokens"), tenant.used("output_tokens", key_id=tenant.key_id)) == (prompt, completion)
+    assert tenant.sdk.usage.get().total_micros == int(prompt * 1.5 + 0.5) + completion * 4
+
+
+def test_a_stream_without_usage_is_billed_all_the_same(tenant):
+    chunks = list(ask(tenant, MODEL, stream=True))
+    assert [chunk.usage for chunk in chunks] == [None] * 12
+    assert (chunks[0].choices[0].delta.role, chunks[-1].choices[0].finish_reason) == ("assistant", "length")
+    assert tenant.used("output_tokens") == 12
+
+
+def test_closing_a_stream_stops_generation_and_bills_the_part_once(server, tenant):
+    with tenant.openai.completions.create(**ENDLESS, stream=True) as stream:
+        for _ in range(5):
+            next(stream)
+        assert engine_load(server, "test/long") == 1
+    eventually(lambda: engine_load(server, "test/long") == 0, 3)
+    assert 5 <= eventually(lambda: tenant.used("output_tokens")) < 2000
+    assert tenant.used("input_tokens") == len("go on")
+
+
+def test_leaving_a_whole_request_stops_generation(server, tenant):
+    tenant.openai.completions.create(**{**ENDLESS, "max_tokens": 1})
+    with pytest.raises(httpx.ReadTimeout):
+        tenant.http.post("/v1/completions", json=ENDLESS, timeout=0.3)
+    eventually(lambda: engine_load(server, "test/long") == 0, 3)
+    assert tenant.used("output_tokens") == 1
+
+
+def test_an_engine_that_dies_in_mid_stream_is_an_error_not_a_short_answer(server, tenant):
+    with pytest.raises(openai.APIError, match="stopped in the middle"):
+        for number, _ in enumerate(tenant.openai.completions.create(**ENDLESS, stream=True), start=1):
+            if number == 3:
+                for process in server.workloads('"test/long"'):
+                    process.kill()
+    assert tenant.used("output_tokens") == number
+
+
+def test_sampling_options(tenant):
+    first, again, other = (
+        [c.message.content for c in ask(tenant, MODEL, temperature=1, n=3, seed=s).choices] for s in (1, 1, 2)
+    )
+    assert first == again != other
+    assert len(set(first)) == 3
+    whole = text(ask(tenant, MODEL, max_tokens=40))
+    stop = next(character for character in whole[3:] if character.isascii() and character not in whole[:3])
+    stopped = ask(tenant, MODEL, max_tokens=40, stop=stop).choices[0]
+    assert (stopped.message.content, stopped.finish_reason) == (whole.split(stop)[0], "stop")
+    entry = ask(tenant, MODEL, logprobs=True, top_logprobs=3).choices[0].logprobs.content[0]
+    assert [other.logprob == entry.logprob for other in entry.top_logprobs] == [True, False, False]
+    assert ask(tenant, MODEL, max_tokens=None, max_completion_tokens=2).usage.completion_tokens == 2
+
+
+def test_completions(tenant):
+    create = tenant.openai.completions.create
+    both = create(model=MODEL, prompt=["one", "three"], temperature=0, max_tokens=5, logprobs=2)
+    assert (both.usage.prompt_tokens, len(both.choices[1].logprobs.token_logprobs)) == (8, 5)
+    stream = create(model=MODEL, prompt="three", temperature=0, max_tokens=5, stream=True)
+    assert "".join(chunk.choices[0].text for chunk in stream) == both.choices[1].text
+    assert create(model=MODEL, prompt=[1, 2, 3], max_tokens=1).usage.prompt_tokens == 3
+
+
+@pytest.mark.parametrize(
+    ("route", "changes", "status", "message"),
+    [
+        ("chat/completions", {"model": "nope"}, 404, "does not exist"),
+        ("chat/completions", {"logit_bias": {"1": 1}}, 400, "logit_bias: this parameter is not supported"),
+        ("chat/completions", {"max_tokens": 250}, 400, "maximum context length is 256"),
+        ("chat/completions", {"max_tokens": 250, "stream": True}, 400, "maximum context length"),
+        ("chat/completions", {"messages": [{"role": "robot", "content": ""}]}, 400, "messages[0].role"),
+        ("completions", {"prompt": [999]}, 400, "token ids must be below 259"),
+        ("completions", {"prompt": [""]}, 400, "must not be empty"),
+        ("completions", {"prompt": ["a"] * 9, "n": 2}, 400, "at most 16"),
+    ],
+)
+def test_a_refused_request_says_why_and_costs_nothing(tenant, route, changes, status, message):
+    body = {"model": MODEL, **(GREEDY if "chat" in route else {}), **changes}
+    reply = tenant.http.post(f"/v1/{route}", json=body)
+    assert reply.status_code == status
+    assert message in reply.json()["error"]["message"]
+    assert tenant.sdk.usage.get().data == []
+
+
+def test_a_pool_stops_when_idle_and_a_broken_one_answers_503(tmp_path, tiny_entry):
+    (tmp_path / "config.json").write_text(json.dumps({}))
+    broken = CatalogEntry(**{**tiny_entry.model_dump(), "id": "broken", "source": str(tmp_path)})
+    with Server(tmp_path / "data", tiny_entry, broken, pool_idle_seconds=3, cold_start_seconds=1) as server:
+        tenant = server.tenant()
+
+        def post(model):
+            return tenant.http.post("/v1/chat/completions", json={"model": model, **GREEDY})
+
+        cold = post(MODEL)
+        assert (cold.status_code, cold.headers["Retry-After"]) == (503, "5")
+        eventually(lambda: post(MODEL).is_success)
+        eventually(lambda: not server.workloads(), 15)
+        eventually(lambda: "keeps failing" in post("broken").json()["error"]["message"])

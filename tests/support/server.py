@@ -1,0 +1,99 @@
+"""A real `tunery serve`, and the clients of one tenant on it."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+import httpx
+import openai
+import psutil
+
+from tunery import Tunery
+
+ADMIN_KEY = "test-admin-key"
+
+
+def eventually(condition, seconds=60, what="the condition"):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"{what} did not hold within {seconds} seconds"
+        time.sleep(0.05)
+    return value
+
+
+@dataclass
+class Tenant:
+    id: str
+    key: str
+    key_id: str
+    sdk: Tunery
+    openai: openai.OpenAI
+    http: httpx.Client
+
+    def used(self, meter, **filters):
+        return sum(line.quantity for line in self.sdk.usage.get(**filters).data if line.meter == meter)
+
+    def metrics(self, job):
+        return [event.data for event in self.sdk.jobs.events(job) if event.type == "metrics"]
+
+
+class Server:
+    def __init__(self, folder, *models, **settings):
+        self.folder = folder
+        self.port = 0
+        self.environment = {
+            **{name: value for name, value in os.environ.items() if not name.startswith("TUNERY_")},
+            "TUNERY_ADMIN_KEY": ADMIN_KEY,
+            **{f"TUNERY_{name.upper()}": str(value) for name, value in settings.items()},
+        }
+        self.start()
+        self.admin = self.client(ADMIN_KEY)
+        for entry in models:
+            self.admin.post("/v1/admin/models", json=entry.model_dump()).raise_for_status()
+
+    def start(self):
+        command = [sys.executable, "-m", "tunery", "serve", "--port", str(self.port), "--data-dir", self.folder]
+        self.process = subprocess.Popen(command, env=self.environment, stdout=subprocess.PIPE, text=True)
+        self.url = self.process.stdout.readline().split()[-1]
+        self.port = int(self.url.rpartition(":")[2])
+        httpx.get(f"{self.url}/healthz", timeout=30).raise_for_status()
+
+    def stop(self, with_signal=signal.SIGTERM):
+        self.process.send_signal(with_signal)
+        self.process.communicate(timeout=30)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.process.poll() is None:
+            self.stop()
+        left = self.workloads()
+        for process in left:
+            process.kill()
+        assert not left, "the server left processes behind"
+
+    def client(self, key):
+        return httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {key}"}, timeout=120)
+
+    def tenant(self, name="acme"):
+        made = self.admin.post("/v1/admin/tenants", json={"name": name}).raise_for_status().json()
+        key = made["api_key"]
+        stock = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key)
+        return Tenant(
+            made["id"], key, made["api_key_id"], Tunery(base_url=self.url, api_key=key), stock, self.client(key)
+        )
+
+    def workloads(self, module=""):
+        """The live processes that work in this server's data folder, whoever their parent is now."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                ours = process.cwd().startswith(f"{self.folder}/") and process.status() != psutil.STATUS_ZOMBIE
+                if ours and module in " ".join(process.cmdline()):
+                    found.append(process)
+        return found

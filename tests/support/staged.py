@@ -1,0 +1,132 @@
+"""The control plane in this process, with the test playing each workload's part, to stage faults exactly."""
+
+import io
+import json
+from dataclasses import replace
+from functools import partial
+
+import numpy
+import safetensors.numpy
+from sqlalchemy import update
+from sqlmodel import select
+from starlette.testclient import TestClient
+
+from tests.support import tasks
+from tests.support.tiny import PRICES
+from tunery.api.app import create_app
+from tunery.core import attempts, catalog, leases, tenants
+from tunery.core.compute import Observation
+from tunery.core.tables import AttemptRow
+from tunery.schemas.attempts import TOKEN_VARIABLE, URL_VARIABLE
+from tunery.schemas.models import CatalogEntry
+from tunery.trainer_jobs import files, reconciler
+from tunery.trainer_jobs.tables import FileRow, JobRow
+
+MODULES = {"model.layers.0.mlp.up_proj": (6, 4)}
+CONFIG = {"peft_type": "LORA", "r": 2, "lora_alpha": 4}
+
+
+def adapter_tensors(prefix="base_model.model.model.layers.0.mlp.up_proj"):
+    return {f"{prefix}.lora_A.weight": numpy.ones((2, 4), "f"), f"{prefix}.lora_B.weight": numpy.ones((6, 2), "f")}
+
+
+class StagedCompute:
+    def __init__(self):
+        self.workloads, self.states, self.starts = {}, {}, []
+
+    def refusal(self, hardware):
+        return None
+
+    def start(self, workload):
+        if workload.name not in self.states:
+            self.workloads[workload.name], self.states[workload.name] = workload, Observation("running")
+            self.starts.append(workload.name)
+        return "127.0.0.1"
+
+    def observe(self, name):
+        return self.states.get(name, Observation("absent"))
+
+    def stop(self, name):
+        self.states.pop(name, None)
+
+
+class Stage:
+    def __init__(self, platform):
+        self.compute = StagedCompute()
+        self.platform = replace(platform, compute=self.compute)
+        self.app = create_app(self.platform)
+        catalog.add(
+            platform, CatalogEntry(id=tasks.MODEL, source="a/b", revision="c", context_length=256, prices=PRICES)
+        )
+
+    def tenant(self):
+        return self.client(tenants.create_tenant(self.platform, "acme", None).api_key)
+
+    def client(self, key, base_url="http://test"):
+        return TestClient(self.app, base_url, headers={"Authorization": f"Bearer {key}"})
+
+    def submit(self, client, model=tasks.MODEL, **hyperparameters):
+        file = client.post("/v1/files", data={"purpose": "fine-tune"}, files={"file": io.BytesIO(b"{}")}).json()
+        body = {**tasks.job_body(file["id"], **{"max_steps": 10, **hyperparameters}), "model": model}
+        return client.post("/v1/fine_tuning/jobs", json=body).raise_for_status().json()["id"]
+
+    def reconcile(self):
+        """Make every unfinished job due, and step until nothing is."""
+        with self.platform.db.write() as session:
+            session.exec(update(JobRow).where(JobRow.finished_at.is_(None)).values(next_run_at=0))
+        for table, step in [(JobRow, reconciler.step), (FileRow, files.step)]:
+            while lease := leases.claim(self.platform.db, table):
+                leases.release(lease, partial(step, self.platform)(lease))
+
+    def job(self, job_id):
+        with self.platform.db.read() as session:
+            return session.get(JobRow, job_id)
+
+    def running(self):
+        with self.platform.db.read() as session:
+            return list(session.exec(select(JobRow.id).where(JobRow.status == "running")))
+
+    def attempt(self, job_id):
+        with self.platform.db.read() as session:
+            return attempts.current(session, job_id)
+
+    def change(self, table, row_id, **values):
+        with self.platform.db.write() as session:
+            session.get_one(table, row_id).sqlmodel_update(values)
+
+    def observe_seconds(self, job_id, seconds):
+        self.change(AttemptRow, self.attempt(job_id).id, observed_seconds=seconds)
+
+    def workload(self, job_id):
+        environment = self.compute.workloads[self.attempt(job_id).id].environment
+        return self.client(environment[TOKEN_VARIABLE], environment[URL_VARIABLE])
+
+    def admit(self, job_id):
+        self.reconcile()
+        self.workload(job_id).post(
+            "result", json={"admission": {"training_rows": 1, "modules": MODULES}}
+        ).raise_for_status()
+        self.reconcile()
+        return job_id
+
+    def checkpoint(self, job_id, step, score=None, tensors=None):
+        workload = self.workload(job_id)
+        weights = safetensors.numpy.save(tensors or adapter_tensors())
+        contents = {
+            "adapter_config.json": json.dumps(CONFIG),
+            "adapter_model.safetensors": weights,
+            "optimizer.safetensors": "x",
+        }
+        for name, content in contents.items():
+            workload.put(f"outputs/{step}/{name}", content=content).raise_for_status()
+        metrics = {} if score is None else {"full_valid_mean_reward": score}
+        return workload.post("checkpoints", json={"step": step, "metrics": metrics, "trained_tokens": step})
+
+    def finish(self, job_id):
+        self.checkpoint(job_id, self.job(job_id).total_steps).raise_for_status()
+        self.workload(job_id).post("result", json={}).raise_for_status()
+        self.reconcile()
+
+    def crash(self, job_id):
+        self.compute.states[self.attempt(job_id).id] = Observation("exited", "it was killed by signal 9")
+        self.reconcile()

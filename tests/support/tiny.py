@@ -1,0 +1,43 @@
+"""A random two-layer model over bytes, built on the spot."""
+
+from tunery.schemas.models import CatalogEntry, Prices
+
+TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+END, SECOND_END, START = 256, 257, 258
+PRICES = Prices(input_tokens=1_500_000, output_tokens=4_000_000, training_seconds=100_000_000)
+
+
+def build(folder, architecture="llama"):
+    import tokenizers
+    import torch
+    import transformers
+
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({byte: at for at, byte in enumerate(alphabet)}, []))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = tokenizers.decoders.ByteLevel()
+    inner.add_special_tokens(["<|end|>", "<|end2|>", "<|start|>"])
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, eos_token="<|end|>", pad_token="<|end|>", chat_template=TEMPLATE
+    ).save_pretrained(folder)
+    config = transformers.AutoConfig.for_model(
+        architecture,
+        vocab_size=259,
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=8,
+        max_position_embeddings=8192,
+        initializer_range=0.2,
+        bos_token_id=START,
+        pad_token_id=END,
+        eos_token_id=[END, SECOND_END],
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return CatalogEntry(id="test/tiny", source=str(folder), context_length=256, learning_rate=1e-2, prices=PRICES)
