@@ -37,7 +37,7 @@ def test_the_async_client_goes_from_rows_and_a_function_to_an_answer(server, ten
             with pytest.raises(TuneryError, match="exists"):
                 await client.adapters.download(job.fine_tuned_model, folder)
             with pytest.raises(APIError, match="No job"):
-                await client.jobs.get("../../files")
+                await client.jobs.get("..")
 
     asyncio.run(run())
 
