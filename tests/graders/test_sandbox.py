@@ -45,7 +45,14 @@ def attack(tmp_path):
         ("os.execv('/bin/true', ['true'])", "PermissionError"),
         ("os.setsid()", "PermissionError"),
         ("x = [bytearray(2**28) for _ in range(40)]", "MemoryError"),
-        ("x = mmap.mmap(-1, 2**33)", "Cannot allocate memory"),
+        ("x = mmap.mmap(-1, 2**33, mmap.MAP_PRIVATE)", "Cannot allocate memory"),
+        ("x = mmap.mmap(-1, 2**20, mmap.MAP_SHARED)", "PermissionError"),
+        (
+            "f = os.open('a', os.O_CREAT | os.O_RDWR); os.write(f, bytes(2**20))\n"
+            "ctypes.CDLL(None).mmap(None, 4096, 1, mmap.MAP_PRIVATE, f, None); os.unlink('a'); os.close(f)",
+            "deleted file mapped",
+        ),
+        ("threading.Thread(target=time.sleep, args=[99]).start(); ctypes.CDLL(None).pthread_exit(None)", "crashed"),
         ("resource.setrlimit(resource.RLIMIT_NOFILE, (10, 10))", "not allowed"),
         ("os.memfd_create('x')", "PermissionError"),
         ("os.posix_fallocate(os.open('a', os.O_CREAT | os.O_WRONLY), 0, 2**33)", "PermissionError"),
@@ -100,6 +107,7 @@ def test_endless_output_is_cut(attack):
         "print(os.listdir('..'))",
         "open(item['file'], 'w')",
         "os.open(item['file'], os.O_RDONLY | os.O_TRUNC)",
+        "os.open(item['file'], os.O_ACCMODE | os.O_TRUNC)",
         "os.truncate(item['file'], 0)",
         "os.chmod(item['file'], 0o777)",
         "os.chown(item['file'], os.getuid(), -1)",

@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from tunery.graders.sandbox import Reply
@@ -26,16 +28,17 @@ def test_tally(error_score, replies, mean, unscored, errors):
 
 def test_a_grader_that_starts_failing_late_is_caught():
     health = GraderHealth()
-    for replies in [[GOOD] * 8] * 50 + [[BAD] * 8] * 3:
+    for replies in [[GOOD] * 8] * 50 + [[BAD] * 8] * 28:
         health.observe(replies, "line 1")
-    with pytest.raises(GraderFailedError, match=r"32 of the last 32(.|\n)*line 9:\nTraceback: boom"):
+    with pytest.raises(GraderFailedError, match=r"232 of the last 256(.|\n)*line 9:\nTraceback: boom"):
         health.observe([BAD] * 8, "line 9")
 
 
-def test_one_broken_row_does_not_end_a_job_however_large_its_group():
+@pytest.mark.parametrize("group_size", [8, 64])
+def test_a_minority_of_broken_rows_does_not_end_a_long_job(group_size):
     health = GraderHealth()
-    for replies in [[BAD] * 64, [GOOD] * 64] * 10:
-        health.observe(replies, "line 1")
+    for reply in [BAD, GOOD, *random.Random(0).choices([GOOD, BAD], [7, 3], k=3000)]:
+        health.observe([reply] * group_size, "line 1")
     assert health.check() is None
 
 

@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.support import tasks
+from tests.support.tasks import rows
 from tunery import TuneryError
 from tunery.graders.python import Grader
 from tunery.schemas.graders import PythonGrader
@@ -47,11 +49,19 @@ def with_bonus(bonus):
     return grade
 
 
+def uses_a_neighbours_function(sample, item):
+    return len(rows(3))
+
+
+def uses_a_neighbour(sample, item):
+    return len(tasks.rows(3))
+
+
 def uses_a_client(sample, item):
     return client.score(sample)
 
 
-@pytest.mark.parametrize("function", [score, with_bonus(3)])
+@pytest.mark.parametrize("function", [score, with_bonus(3), uses_a_neighbours_function])
 def test_a_function_scores_in_the_sandbox_as_it_does_here(tmp_path, function):
     with Grader(PythonGrader(**wire_grader(function)), 10, tmp_path, confined=True) as grader:
         reply = grader.grade("One%20two no three", {"json": "1"})
@@ -63,6 +73,7 @@ def test_a_function_scores_in_the_sandbox_as_it_does_here(tmp_path, function):
     [
         (uses_a_client, "uses 'client'.*in a file"),
         (lambda s, i: 1, "lambda"),
+        (uses_a_neighbour, "your module 'tests.support.tasks'"),
         (len, "in a file"),
         ("nope.py", "nope.py"),
     ],

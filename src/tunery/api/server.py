@@ -32,7 +32,7 @@ def serve(settings: Settings, host: str, port: int) -> None:
             if not app.state.grader_runs.confined:
                 log.warning("Graders run unconfined: tenants' code can do whatever this server can.")
         except SandboxUnavailableError as error:
-            log.warning("Jobs will be refused. %s", error)
+            log.warning("Every job will fail. %s", error)
         if admin_key := ensure_admin_key(platform):
             print(f"The admin key is shown only this once:\n\n    export TUNERY_ADMIN_KEY={admin_key}\n")
         print(f"Tunery is listening on {url}", flush=True)

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import signal
 import subprocess
 import sys
 import tempfile
@@ -27,6 +28,8 @@ SAMPLES_SHOWN = 3
 
 def run_demo(steps: int, held_out: int, seed: int) -> None:
     started = time.monotonic()
+    for ending in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that the server and its folder go too
+        signal.signal(ending, lambda number, _: sys.exit(128 + number))
     say("1. Starting a throwaway Tunery server", "bold")
     with _tenant_on_new_server() as client:
         say(f"\n2. Teaching {BASE_MODEL} to turn parcel bookings into JSON", "bold")
@@ -68,7 +71,7 @@ def _tenant_on_new_server() -> Iterator[Tunery]:
     }
     with tempfile.TemporaryDirectory(prefix="tunery-demo-") as folder:
         command = [sys.executable, "-P", "-m", "tunery", "serve", "--port", "0", "--data-dir", folder]
-        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as server:
+        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True, process_group=0) as server:
             try:
                 if not (server.stdout and (listening := server.stdout.readline().strip())):
                     raise TuneryError("The server did not start.")

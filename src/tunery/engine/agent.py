@@ -1,6 +1,7 @@
 """A replica's workload. It starts an engine, and fetches and loads adapters for it by id."""
 
 import asyncio
+import logging
 import os
 import shutil
 import socket
@@ -17,7 +18,11 @@ from tunery.engine.http import KEY_VARIABLE, application, error_response
 from tunery.schemas.attempts import EngineSpec, Ports
 from tunery.schemas.models import ADAPTER_FILES
 
+log = logging.getLogger(__name__)
+
 HOST = "127.0.0.1"
+HEALTH_SECONDS = 5.0
+MAX_FAILED_CHECKS = 4
 
 
 class Adapters:
@@ -74,20 +79,25 @@ async def run(attempt: Attempt) -> int:
         runner = web.AppRunner(app, access_log=None)
         await runner.setup()
         await web.SockSite(runner, listener).start()
+        failed_checks = 0
         while process.returncode is None:
             if await _healthy(engine):
+                failed_checks = 0
                 attempt.progress()
                 if not attempt.ports:
                     attempt.ports = ports
                     await asyncio.to_thread(attempt.beat)
+            elif attempt.ports and (failed_checks := failed_checks + 1) == MAX_FAILED_CHECKS:
+                log.error("The engine has stopped answering")
+                process.kill()
             with suppress(TimeoutError):
-                await asyncio.wait_for(process.wait(), 5 if attempt.ports else 0.1)
+                await asyncio.wait_for(process.wait(), HEALTH_SECONDS if attempt.ports else 0.1)
         return process.returncode
 
 
 async def _healthy(engine: aiohttp.ClientSession) -> bool:
     with suppress(aiohttp.ClientError, TimeoutError):
-        async with engine.get("/health", timeout=aiohttp.ClientTimeout(total=10)) as response:
+        async with engine.get("/health", timeout=aiohttp.ClientTimeout(total=HEALTH_SECONDS)) as response:
             return response.ok
     return False
 

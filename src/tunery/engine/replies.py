@@ -75,8 +75,8 @@ class Reply:
 
     def _chat_logprob(self, piece: Piece) -> Json:
         def entry(token_id: int, logprob: float) -> Json:
-            text = self._spell(token_id)
-            return {"token": text, "logprob": logprob, "bytes": list(text.encode())}
+            raw = self._tokenizer.token_bytes(token_id)
+            return {"token": self._spell(token_id), "logprob": logprob, "bytes": list(raw)}
 
         token = piece.token
         return {**entry(token.id, token.logprob), "top_logprobs": [entry(*other) for other in token.top]}
@@ -96,4 +96,4 @@ class Reply:
         }
 
     def _spell(self, token_id: int) -> str:
-        return self._tokenizer.decode([token_id], skip_special_tokens=False)
+        return self._tokenizer.token_bytes(token_id).decode(errors="backslashreplace")

@@ -1,5 +1,6 @@
 """Text to tokens and back. Admission, training and serving all go through here, so they agree."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,9 +8,12 @@ from typing import Any
 from jinja2 import TemplateError
 from tokenizers.decoders import DecodeStream
 from transformers import AutoTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.messages import Message
+
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 class Tokenizer:
@@ -34,6 +38,18 @@ class Tokenizer:
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return str(self.inner.backend_tokenizer.decode(token_ids, skip_special_tokens=skip_special_tokens))
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """A token's own bytes, which may be only part of a character."""
+        text = self.decode([token_id], skip_special_tokens=False)
+        if "\ufffd" not in text:
+            return text.encode()
+        spelling = self.inner.backend_tokenizer.id_to_token(token_id)
+        if match := re.fullmatch("<0x(..)>", spelling):
+            return bytes.fromhex(match[1])
+        return (
+            bytes(_BYTE_OF[character] for character in spelling) if set(spelling) <= _BYTE_OF.keys() else text.encode()
+        )
 
 
 class TextStream:

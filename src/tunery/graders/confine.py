@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import fcntl
+import mmap
 import os
 import resource
 import signal
@@ -26,10 +27,10 @@ _SYSTEM_FILES = ("/etc/ld.so.cache", "/dev/urandom")
 
 # An allow-list, so that a system call added to a later kernel is refused too.
 _ALLOWED = """
-    read readv pread64 preadv preadv2 write writev pwrite64 pwritev close close_range lseek dup dup2 dup3
+    read readv pread64 preadv preadv2 write writev pwrite64 pwritev close lseek dup dup2 dup3
     pipe pipe2 stat lstat fstat newfstatat statx access faccessat faccessat2 readlink readlinkat getdents64
     getcwd chdir fchdir mkdir mkdirat rmdir unlink unlinkat rename renameat renameat2 ftruncate fsync
-    fdatasync sendfile umask mmap munmap mremap mprotect madvise brk futex set_robust_list rseq
+    fdatasync sendfile umask munmap mremap mprotect madvise brk futex set_robust_list rseq
     rt_sigaction rt_sigprocmask rt_sigreturn rt_sigpending sigaltstack restart_syscall alarm setitimer
     getitimer pause poll ppoll select pselect6 nanosleep clock_nanosleep clock_gettime clock_getres
     gettimeofday time times getrusage getrlimit getrandom uname sysinfo getpid getppid gettid getuid
@@ -38,7 +39,8 @@ _ALLOWED = """
 # Not F_SETOWN or FIOSETOWN, which aim SIGIO at another process.
 _FCNTL = ("F_DUPFD", "F_DUPFD_CLOEXEC", "F_GETFD", "F_SETFD", "F_GETFL", "F_SETFL", "F_GETLK", "F_SETLK")
 _IOCTL = ("TCGETS", "TIOCGWINSZ", "FIOCLEX", "FIONCLEX", "FIONBIO")
-_CLONE_THREAD = 0x10000
+# A thread that shares the table of open files, which is where the parent looks for deleted ones.
+_THREAD = 0x10000 | 0x400
 _CAPABILITY_VERSION_3 = 0x20080522
 _PR_SET_PDEATHSIG = 1
 
@@ -90,9 +92,15 @@ def _limit_system_calls() -> None:
             calls.allow(name)
     for name, flags in [("openat", 2), ("open", 1)]:
         with suppress(ValueError):
-            read_only_truncation = ArgCmp(flags, CmpOp.MASKED_EQ, os.O_TRUNC, mask=os.O_TRUNC | os.O_ACCMODE)
-            calls.errno(name, errno.EPERM, args=[read_only_truncation])
+            # Truncation by an open that is not for writing, which Landlock ignores before Linux 6.2.
+            for mode in (os.O_RDONLY, os.O_ACCMODE):
+                truncates = ArgCmp(flags, CmpOp.MASKED_EQ, os.O_TRUNC | mode, mask=os.O_TRUNC | os.O_ACCMODE)
+                calls.errno(name, errno.EPERM, args=[truncates])
             calls.allow(name)
+    # Shared memory outlives the part of it that stays mapped, and so escapes the limit on address space.
+    shared_memory = mmap.MAP_SHARED | mmap.MAP_ANONYMOUS
+    calls.errno("mmap", errno.EPERM, args=[ArgCmp(3, CmpOp.MASKED_EQ, shared_memory, mask=shared_memory)])
+    calls.allow("mmap")
     for command in _FCNTL:
         calls.allow("fcntl", args={1: getattr(fcntl, command)})
     for command in _IOCTL:
@@ -100,7 +108,7 @@ def _limit_system_calls() -> None:
     for name in ("kill", "tgkill"):
         calls.allow(name, args={0: os.getpid()})
     calls.allow("prlimit64", args={0: 0, 2: 0})  # reading its own limits
-    calls.allow("clone", args=[ArgCmp(0, CmpOp.MASKED_EQ, _CLONE_THREAD, mask=_CLONE_THREAD)])
+    calls.allow("clone", args=[ArgCmp(0, CmpOp.MASKED_EQ, _THREAD, mask=_THREAD)])
     # A filter cannot read clone3's flags; this answer makes libc fall back to clone.
     calls.errno("clone3", errno.ENOSYS)
     calls.load()

@@ -10,6 +10,7 @@ _PROBES = {
     "list a folder outside its own": "os.listdir(item['folder'])",
     "write outside its folder": "open(item['file'], 'a')",
     "truncate an outside file": "os.truncate(item['file'], 0)",
+    "truncate a file by opening it": "os.open(item['file'], os.O_TRUNC | os.O_ACCMODE)",
     "change an outside file's mode": "os.chmod(item['file'], 0o600)",
     "read its parent's environment": "open(f'/proc/{os.getppid()}/environ').read()",
     "signal its parent": "os.kill(os.getppid(), 0)",
@@ -18,9 +19,10 @@ _PROBES = {
     "open a Unix socket": "socket.socket(socket.AF_UNIX)",
     "start a process": "os.fork() or os._exit(0)",
     "hold memory in a file": "os.memfd_create('probe')",
+    "hold shared memory": "mmap.mmap(-1, 4096)",
 }
 _SOURCE = """
-import os, resource, socket
+import mmap, os, resource, socket
 
 def grade(sample, item):
     try:

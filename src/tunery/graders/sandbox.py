@@ -130,9 +130,12 @@ class Sandbox:
 
     def _police(self) -> None:
         try:
-            threads = psutil.Process(self._process.pid).num_threads()
+            process = psutil.Process(self._process.pid)
+            threads, status = process.num_threads(), process.status()
         except psutil.NoSuchProcess:
             raise EOFError from None
+        if status == psutil.STATUS_ZOMBIE:  # other threads may live on, out of the sight of /proc
+            raise EOFError
         if threads > MAX_THREADS:
             raise _LimitError(f"started more than {MAX_THREADS} threads")
         if problem := scratch.overuse(self._scratch, self._process.pid):

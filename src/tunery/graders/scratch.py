@@ -22,6 +22,8 @@ def overuse(folder: Path, pid: int) -> str | None:
     except OSError:
         return "made a folder that is unreadable or too deep"
     sizes.update((status.st_ino, status.st_size) for status in _deleted_but_open(pid))
+    if set(_deleted_but_mapped(folder, pid)) - sizes.keys():
+        return "kept a deleted file mapped"  # its size cannot be read without privilege
     return f"wrote more than {MAX_BYTES // 2**20} MB" if sum(sizes.values()) > MAX_BYTES else None
 
 
@@ -48,3 +50,11 @@ def _deleted_but_open(pid: int) -> Iterator[os.stat_result]:
             status = descriptor.stat()
             if stat.S_ISREG(status.st_mode) and not status.st_nlink:
                 yield status
+
+
+def _deleted_but_mapped(folder: Path, pid: int) -> Iterator[int]:
+    """Their inodes."""
+    with suppress(OSError):
+        for line in Path(f"/proc/{pid}/maps").read_bytes().split(b"\n"):
+            if line.endswith(b" (deleted)") and f"/{folder.name}/".encode() in line:
+                yield int(line.split()[4])

@@ -9,9 +9,11 @@ from typing import Literal
 from tunery.graders.sandbox import Reply
 
 FAILING_SHARE = 0.9
-# The verdict needs several prompts, so that one row which breaks the grader cannot end a job.
-WINDOW_SAMPLES = 32
-WINDOW_PROMPTS = 4
+# A verdict needs enough prompts that a chance run of rows which break the grader cannot end a job.
+WINDOW_PROMPTS = 32
+# A grader that has never once worked gets less time.
+FIRST_PROMPTS = 4
+FIRST_SAMPLES = 32
 MAX_OUTPUT_CHARACTERS = 8000
 
 
@@ -54,7 +56,7 @@ class GraderHealth:
     """The latest prompts' replies."""
 
     def __init__(self) -> None:
-        self._prompts: deque[Sequence[Reply]] = deque()
+        self._prompts: deque[Sequence[Reply]] = deque(maxlen=WINDOW_PROMPTS)
         self._last_error = ""
 
     def observe(self, replies: Sequence[Reply], where: str) -> None:
@@ -62,9 +64,10 @@ class GraderHealth:
         self._prompts.append(replies)
         if errors := [reply.error for reply in replies if reply.error]:
             self._last_error = f"{where}:\n{errors[-1]}"
-        if len(self._prompts) >= WINDOW_PROMPTS and sum(map(len, self._prompts)) >= WINDOW_SAMPLES:
+        never_worked = all(reply.error for earlier in self._prompts for reply in earlier)
+        had_a_chance = len(self._prompts) >= FIRST_PROMPTS and sum(map(len, self._prompts)) >= FIRST_SAMPLES
+        if len(self._prompts) == WINDOW_PROMPTS or (never_worked and had_a_chance):
             self.check()
-            self._prompts.popleft()
 
     def check(self) -> None:
         """Raise if nearly all the latest samples failed, however few they are."""

@@ -8,18 +8,31 @@ from tunery.schemas.base import Input, Name, Output
 from tunery.schemas.messages import Message
 
 MAX_CHOICES = 16
+# Parameters that are not supported, with the values at which they ask for nothing. Frameworks send these.
+_NEUTRAL: dict[str, list[object]] = {
+    "response_format": [{"type": "text"}],
+    "tools": [[]],
+    "tool_choice": ["none", "auto"],
+    "parallel_tool_calls": [True, False],
+    "logit_bias": [{}],
+    "store": [False],
+    "service_tier": ["auto", "default"],
+    "best_of": [1],
+    "echo": [False],
+}
 
 
 class StreamOptions(Input):
     include_usage: bool = False
     continuous_usage_stats: bool = False
+    include_obfuscation: Literal[False] = False
 
 
 class InferenceRequest(Input):
     model: Name
     max_tokens: int | None = Field(None, ge=1)
     temperature: float = Field(1.0, ge=0, le=2)
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(1.0, ge=0, le=1)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
@@ -28,12 +41,20 @@ class InferenceRequest(Input):
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
-    user: str | None = None
+    user: str | None = Field(None, exclude=True)
+    metadata: dict[str, str] | None = Field(None, exclude=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _null_means_default(cls, body: object) -> object:
-        return {k: v for k, v in body.items() if v is not None} if isinstance(body, dict) else body
+    def _drop_what_asks_for_nothing(cls, body: object) -> object:
+        if not isinstance(body, dict):
+            return body
+        return {name: value for name, value in body.items() if value not in [None, *_NEUTRAL.get(name, [])]}
+
+    @field_validator("top_p")
+    @classmethod
+    def _keep_the_likeliest_token(cls, top_p: float) -> float:
+        return max(top_p, 1e-9)
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -58,7 +79,6 @@ class CompletionRequest(InferenceRequest):
     prompt: str | list[str] | list[int] | list[list[int]] = Field(min_length=1)
     max_tokens: int | None = Field(16, ge=1)
     logprobs: int | None = Field(None, ge=0, le=20)
-    echo: Literal[False] = False
 
     @field_validator("prompt", mode="wrap")
     @classmethod

@@ -40,11 +40,10 @@ def _file_source(path: str | os.PathLike[str]) -> str:
 
 
 class _Bundle:
-    """A function, with the imports, constants and helpers of its own module that it uses."""
+    """A function, with the imports, constants and helpers that it uses."""
 
     def __init__(self, grade: FunctionType) -> None:
         self._grade = grade
-        self._namespace = inspect.unwrap(grade).__globals__
         self._values: dict[str, object] = {}
         self._parts = ["from __future__ import annotations"]
 
@@ -64,8 +63,10 @@ class _Bundle:
         self._values[name] = value
         home, own_name = getattr(value, "__module__", None), getattr(value, "__name__", "")
         if isinstance(value, ModuleType):
+            if _is_users_own(own_name):
+                raise TuneryError(f"The grader uses your module {own_name!r}. Import what it needs from it by name.")
             self._parts.append(f"import {own_name}" + ("" if own_name == name else f" as {name}"))
-        elif home == self._namespace["__name__"] and own_name:
+        elif own_name and home and (home == self._grade.__module__ or _is_users_own(home)):
             self._add_definition(name, value)
         elif home and getattr(sys.modules.get(home), own_name, None) is value:
             self._parts.append(f"from {home} import {own_name} as {name}")
@@ -82,13 +83,23 @@ class _Bundle:
         except (OSError, TypeError):
             raise TuneryError(f"The source of {name!r} is not available. {_USE_A_FILE}") from None
         function = inspect.unwrap(value)
-        enclosed = inspect.getclosurevars(function).nonlocals if isinstance(function, FunctionType) else {}
-        scope = {**self._namespace, **enclosed}
+        if isinstance(function, FunctionType):
+            scope = {**function.__globals__, **inspect.getclosurevars(function).nonlocals}
+        else:
+            scope = vars(sys.modules[value.__module__])
         table = symtable.symtable(f"from __future__ import annotations\n{source}", name, "exec")
         for used in sorted(set(_global_names(table)) & scope.keys() - {value.__name__}):
             self._add(used, scope[used])
             self._parts += _submodule_imports(scope[used], used, source)
         self._parts.append(source.strip() + ("" if value.__name__ == name else f"\n{name} = {value.__name__}"))
+
+
+def _is_users_own(module: str) -> bool:
+    """Neither the standard library nor an installed package, so the server will not have it."""
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if not file or module.partition(".")[0] in sys.stdlib_module_names:
+        return False
+    return not {"site-packages", "dist-packages"} & set(Path(file).parts)
 
 
 def _dedent(source: str) -> str:

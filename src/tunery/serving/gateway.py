@@ -65,7 +65,7 @@ class Exchange:
 
     async def start(self) -> bytes | AsyncIterator[bytes]:
         """The whole answer, or its server-sent events."""
-        body = self._request.model_dump(exclude={"user", "stream_options"}, exclude_unset=True)
+        body = self._request.model_dump(exclude={"stream_options"}, exclude_unset=True)
         body |= {"stream": self._request.stream, "temperature": self._request.temperature}
         if self._request.stream:
             # Usage on every chunk is what lets a stream that the client drops be billed for its part.

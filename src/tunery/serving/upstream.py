@@ -23,7 +23,7 @@ POLL_SECONDS = 0.1
 # A request that an engine took and then died on may be the cause, so it is not sent again for ever.
 MAX_SENDS = 3
 MAX_LOADS = 8
-TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=5, sock_read=900)
+TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=5)  # an engine that hangs is stopped by its agent
 
 
 class Upstream:
@@ -67,7 +67,9 @@ class Upstream:
                 loads += 1
                 await self._load(replica, target.adapter.id)
             except (aiohttp.ClientError, TimeoutError) as error:
-                sends += not isinstance(error, aiohttp.ClientConnectorError)
+                if not isinstance(error, aiohttp.ClientConnectorError):
+                    sends += 1
+                    deadline = time.monotonic() + self._platform.settings.cold_start_seconds
                 self._replicas.clear()
                 await self._pause(target.base.id, deadline)
         raise _unavailable(f"The engine for {target.base.id} could not answer.")
