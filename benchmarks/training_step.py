@@ -27,7 +27,7 @@ def setting():
 
 
 def tunery_step_ends():
-    from tunery.engine.decoder import Sampling
+    from tunery.engine.choice import Sampling
     from tunery.runner.learner import Learner
     from tunery.runner.sampler import sample
     from tunery.schemas.hyperparameters import Hyperparameters

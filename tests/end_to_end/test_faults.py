@@ -133,6 +133,12 @@ def test_usage_reported_before_a_kill_is_in_the_ledger_after_it(server, tenant):
     assert server.workloads() == engines
 
 
+def test_engine_frozen_under_a_request(server, tenant):
+    before = tenant.sdk.chat(tasks.MODEL, "hello", max_tokens=5, temperature=0).text
+    server.workloads("tunery.engine.server")[0].suspend()
+    assert tenant.sdk.chat(tasks.MODEL, "hello", max_tokens=5, temperature=0).text == before
+
+
 def test_cancel_stops_compute_and_billing_and_keeps_the_checkpoint(server, tenant):
     job = start_and_reach(tenant, 6, max_steps=10_000)
     assert tenant.openai.fine_tuning.jobs.cancel(job.id).status == "cancelled"

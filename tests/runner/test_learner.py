@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from tests.support import tiny
-from tunery.engine.decoder import Sampling
+from tunery.engine.choice import Sampling
 from tunery.engine.model import load_model
 from tunery.runner import learner as learner_module
 from tunery.runner.learner import Learner, advantages

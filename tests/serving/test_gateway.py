@@ -60,9 +60,9 @@ def test_adapters_beyond_the_cache_answer_as_they_do_alone(trained):
         return [entry.logprob for entry in ask(tenant, model, logprobs=True).choices[0].logprobs.content]
 
     alone = [logprobs(model) for model in models]
-    assert len(set(map(tuple, alone))) == 4  # the job's model is its last checkpoint
+    assert len({round(sum(each), 2) for each in alone}) == 4  # the job's model is its last checkpoint
     with ThreadPoolExecutor(10) as pool:
-        assert list(pool.map(logprobs, models * 6)) == alone * 6
+        assert list(pool.map(logprobs, models * 6)) == [pytest.approx(each, abs=1e-3) for each in alone * 6]
 
 
 def test_loading_one_adapter_does_not_disturb_anothers_stream(trained):
@@ -135,6 +135,34 @@ def test_an_engine_that_dies_in_mid_stream_is_an_error_not_a_short_answer(server
     assert tenant.used("output_tokens") == number
 
 
+def test_a_prompt_is_reused_but_never_across_tenants_or_adapters(trained, tenant):
+    owner, job = trained
+    messages = [{"role": "user", "content": "A long prompt that only this test ever sends."}]
+    asked = [(owner, MODEL), (owner, MODEL), (tenant, MODEL), (owner, job.fine_tuned_model)]
+    cold, warm, *others = [ask(who, model, messages=messages) for who, model in asked]
+    assert (text(warm), warm.usage.prompt_tokens_details.cached_tokens) == (text(cold), cold.usage.prompt_tokens - 1)
+    assert [reply.usage.prompt_tokens_details.cached_tokens for reply in others] == [0, 0]
+
+
+def test_a_request_that_may_fill_the_cache_holds_up_no_other(server, tenant):
+    with tenant.openai.completions.create(**ENDLESS, n=8, stream=True) as stream:
+        next(stream)
+        assert tenant.openai.completions.create(**{**ENDLESS, "max_tokens": 1}).choices
+        assert engine_load(server, "test/long") >= 1
+
+
+def test_logprob_bytes_rebuild_the_answer(tenant):
+    choice = ask(tenant, MODEL, logprobs=True, max_tokens=40).choices[0]
+    raw = bytes(byte for entry in choice.logprobs.content for byte in entry.bytes).replace(b"<|start|>", b"")
+    assert raw.decode(errors="replace") == choice.message.content
+    assert len(raw) <= 40 and not raw.isascii()
+
+
+def test_values_that_ask_for_nothing_are_accepted(tenant):
+    neutral = {"tools": [], "store": False, "response_format": {"type": "text"}, "metadata": {"a": "b"}}
+    assert text(ask(tenant, MODEL, temperature=1, top_p=0, **neutral)) == text(ask(tenant, MODEL))
+
+
 def test_sampling_options(tenant):
     first, again, other = (
         [c.message.content for c in ask(tenant, MODEL, temperature=1, n=3, seed=s).choices] for s in (1, 1, 2)
@@ -164,6 +192,7 @@ def test_completions(tenant):
     [
         ("chat/completions", {"model": "nope"}, 404, "does not exist"),
         ("chat/completions", {"logit_bias": {"1": 1}}, 400, "logit_bias: this parameter is not supported"),
+        ("chat/completions", {"cache_salt": "theirs"}, 400, "cache_salt: this parameter is not supported"),
         ("chat/completions", {"max_tokens": 250}, 400, "maximum context length is 256"),
         ("chat/completions", {"max_tokens": 250, "stream": True}, 400, "maximum context length"),
         ("chat/completions", {"messages": [{"role": "robot", "content": ""}]}, 400, "messages[0].role"),

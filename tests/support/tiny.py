@@ -10,7 +10,7 @@ END, SECOND_END, START = 256, 257, 258
 PRICES = Prices(input_tokens=1_500_000, output_tokens=4_000_000, training_seconds=100_000_000)
 
 
-def build(folder, architecture="llama"):
+def build(folder, architecture="llama", **options):
     import tokenizers
     import torch
     import transformers
@@ -37,6 +37,7 @@ def build(folder, architecture="llama"):
         bos_token_id=START,
         pad_token_id=END,
         eos_token_id=[END, SECOND_END],
+        **options,
     )
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from tunery.engine.scheduler import Piece
+from tunery.engine.generation import Piece
 from tunery.engine.text import Tokenizer
 from tunery.schemas.inference import ChatRequest, CompletionRequest
 
@@ -21,6 +21,7 @@ class Reply:
         self._prompts = prompts
         self._tokenizer = tokenizer
         self._rows: list[list[Piece]] = [[] for _ in range(len(prompts) * request.n)]
+        self.cached_tokens = 0
         self._offsets = [0] * len(self._rows)
         self._id = f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._created = int(time.time())
@@ -30,7 +31,12 @@ class Reply:
 
     def usage(self) -> Json:
         prompt, completion = sum(map(len, self._prompts)), sum(map(len, self._rows))
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
+        }
 
     def whole(self) -> Json:
         choices = [self._choice(row, "message", first=True) for row in self._rows]

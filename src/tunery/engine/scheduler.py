@@ -1,106 +1,94 @@
-"""Runs generations on one thread, a token each in turn, so that a long answer holds up no other."""
+"""Continuous batching: every step is one forward pass for all running generations, whatever their adapters."""
 
-import asyncio
 import logging
 import queue
 import threading
+import time
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
 
-from tunery.engine.decoder import Decoder, FinishReason, Sampling, Token
-from tunery.engine.lora import Lora, LoraSwitch
-from tunery.engine.model import LoadedModel
-from tunery.engine.text import TextStream
+import torch
+
+from tunery.engine.batch import Batcher, Feed
+from tunery.engine.generation import Generation
+from tunery.engine.prefixes import PrefixCache
 
 log = logging.getLogger(__name__)
 
-MAX_RUNNING = 16
-
-
-@dataclass(frozen=True)
-class Piece:
-    token: Token
-    text: str
-    finish_reason: FinishReason | None
-
-
-class Generation:
-    """One request: a row for each choice that it asks for."""
-
-    def __init__(
-        self, model: LoadedModel, lora: Lora, prompts: Sequence[list[int]], sampling: Sampling, stops: list[str]
-    ) -> None:
-        self.lora = lora
-        self.cache_tokens = len(prompts) * (max(map(len, prompts)) + sampling.max_tokens)
-        self.over = False
-        self._decoder = Decoder(model, prompts, sampling)
-        self._texts = [TextStream(model.tokenizer, stops) for _ in prompts]
-        self._loop = asyncio.get_running_loop()
-        self._results: asyncio.Queue[list[Piece] | Exception | None] = asyncio.Queue()
-
-    async def steps(self) -> AsyncIterator[list[Piece]]:
-        while (result := await self._results.get()) is not None:
-            if isinstance(result, Exception):
-                raise result
-            yield result
-
-    def advance(self) -> None:
-        try:
-            self._deliver([self._piece(token) for token in self._decoder.step()])
-        except Exception as error:
-            log.exception("A generation failed")
-            self._deliver(error)
-            self.over = True
-        if self._decoder.done:
-            self._deliver(None)
-            self.over = True
-
-    def _piece(self, token: Token) -> Piece:
-        stream = self._texts[token.row]
-        text = stream.push(None if token.finish_reason == "stop" else token.id, token.finish_reason is not None)
-        if stream.stopped:
-            self._decoder.finish(token.row)
-        return Piece(token, text, "stop" if stream.stopped else token.finish_reason)
-
-    def _deliver(self, result: list[Piece] | Exception | None) -> None:
-        self._loop.call_soon_threadsafe(self._results.put_nowait, result)
+MAX_RUNNING = 64
+STUCK_SECONDS = 300.0
+# A long prompt is read in parts, so that it holds up the answers in progress only briefly.
+PROMPT_TOKENS_A_STEP = 512
 
 
 class Scheduler:
-    def __init__(self, switch: LoraSwitch, cache_tokens: int) -> None:
-        self._switch = switch
+    def __init__(self, batcher: Batcher, cache_tokens: int) -> None:
+        self._batcher = batcher
         self._cache_tokens = cache_tokens
+        self._prefixes = PrefixCache(cache_tokens // 4)
         self._arrivals: queue.SimpleQueue[Generation] = queue.SimpleQueue()
         self._waiting: deque[Generation] = deque()
         self._running: list[Generation] = []
-        threading.Thread(target=self._run, daemon=True).start()
+        self._step_began_at = 0.0
 
     @property
     def load(self) -> int:
         """How many generations are running or waiting."""
         return self._arrivals.qsize() + len(self._waiting) + len(self._running)
 
+    @property
+    def stuck(self) -> bool:
+        return bool(self._running) and time.monotonic() - self._step_began_at > STUCK_SECONDS
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, daemon=True).start()
+
     def submit(self, generation: Generation) -> None:
-        """Start it when the cache has room. Setting its `over` stops it."""
+        """It starts when the cache has room for its prompt."""
         self._arrivals.put(generation)
+
+    def step(self) -> None:
+        """Waits for a generation if there is none."""
+        while not self._arrivals.empty() or not (self._waiting or self._running):
+            self._waiting.append(self._arrivals.get())
+        self._step_began_at = time.monotonic()
+        while self._waiting and (self._waiting[0].over or self._has_room(self._waiting[0])):
+            self._running.append(self._waiting.popleft())
+        live = [generation for generation in self._running if not generation.over]
+        try:
+            # When answers have outgrown the cache, the oldest goes on alone until its end makes room.
+            self._advance(live if self._held_tokens() <= self._cache_tokens else live[:1])
+        except Exception as error:
+            log.exception("A forward pass failed")
+            for generation in self._running:
+                generation.fail(error)
+        self._running = [generation for generation in self._running if not generation.over]
 
     def _run(self) -> None:
         while True:
-            while not self._arrivals.empty() or not (self._waiting or self._running):
-                self._waiting.append(self._arrivals.get())
-            while self._waiting and self._has_room(self._waiting[0]):
-                self._running.append(self._waiting.popleft())
-            self._take_turns()
+            self.step()
 
     def _has_room(self, generation: Generation) -> bool:
-        held = sum(running.cache_tokens for running in self._running)
-        fits = len(self._running) < MAX_RUNNING and held + generation.cache_tokens <= self._cache_tokens
-        return fits or not self._running
+        fits = self._held_tokens() + generation.held_tokens <= self._cache_tokens
+        return (fits and len(self._running) < MAX_RUNNING) or not self._running
 
-    def _take_turns(self) -> None:
-        for generation in self._running:
-            if not generation.over:
-                self._switch.active = generation.lora
-                generation.advance()
-        self._running = [generation for generation in self._running if not generation.over]
+    def _held_tokens(self) -> int:
+        return sum(generation.held_tokens for generation in self._running)
+
+    @torch.inference_mode()
+    def _advance(self, generations: list[Generation]) -> None:
+        plan: list[tuple[Generation, list[Feed]]] = []
+        budget = PROMPT_TOKENS_A_STEP
+        for generation in generations:
+            if budget or not generation.reading:
+                plan.append((generation, feeds := generation.feeds(self._batcher, self._prefixes, budget)))
+                budget -= len(feeds[0].token_ids) if generation.reading else 0
+        if not plan:
+            return
+        plan.sort(key=lambda entry: entry[0].task.lora.serial)
+        logits = self._batcher.forward([feed for _, feeds in plan for feed in feeds])
+        for (generation, _), own in zip(plan, logits.split([len(feeds) for _, feeds in plan]), strict=True):
+            try:
+                generation.advance(own, self._prefixes)
+            except Exception as error:  # one tenant's broken adapter must not end the others' answers
+                log.exception("A generation failed")
+                generation.fail(error)

@@ -4,16 +4,20 @@ import asyncio
 import json
 import os
 import sys
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
 from pathlib import Path
 
 from aiohttp import web
 
-from tunery.engine.decoder import Sampling
+from tunery.engine.batch import Batcher
+from tunery.engine.choice import Sampling
+from tunery.engine.generation import Generation, Piece, Task
 from tunery.engine.http import KEY_VARIABLE, application, error_response
-from tunery.engine.lora import NO_ADAPTER, Lora, LoraSwitch
+from tunery.engine.linear import NO_ADAPTER, Lora
 from tunery.engine.model import LoadedModel, load_model
 from tunery.engine.replies import Reply
-from tunery.engine.scheduler import Generation, Scheduler
+from tunery.engine.scheduler import Scheduler
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.inference import ChatRequest, CompletionRequest, StreamOptions
 from tunery.schemas.models import CatalogEntry
@@ -24,8 +28,10 @@ MAX_REQUESTS = 256
 class Engine:
     def __init__(self, model: LoadedModel) -> None:
         self._model = model
-        self._switch = LoraSwitch(model.network)
-        self._scheduler = Scheduler(self._switch, model.entry.hardware.sampling_tokens)
+        batcher = Batcher(model)
+        self._layers = batcher.layers
+        self._scheduler = Scheduler(batcher, model.entry.hardware.sampling_tokens)
+        self._scheduler.start()
         self._adapters: dict[str, Lora] = {model.entry.id: NO_ADAPTER}
 
     def routes(self) -> list[web.RouteDef]:
@@ -39,7 +45,7 @@ class Engine:
         ]
 
     async def _health(self, _: web.Request) -> web.Response:
-        return web.Response()
+        return web.Response(status=503 if self._scheduler.stuck else 200)
 
     async def _load(self, _: web.Request) -> web.Response:
         return web.json_response({"server_load": self._scheduler.load})
@@ -48,37 +54,63 @@ class Engine:
         body = await http.json()
         if body["lora_name"] in self._adapters:
             return error_response(400, f"The lora adapter '{body['lora_name']}' has already been loaded.")
-        self._adapters[body["lora_name"]] = await asyncio.to_thread(self._switch.read, Path(body["lora_path"]))
+        self._adapters[body["lora_name"]] = await asyncio.to_thread(self._layers.read, Path(body["lora_path"]))
         return web.Response(text="Success")
 
     async def _unload_adapter(self, http: web.Request) -> web.Response:
         name = (await http.json())["lora_name"]
-        if not self._adapters.get(name):
+        if self._adapters.get(name, NO_ADAPTER) is NO_ADAPTER:
             return error_response(404, f"The lora adapter '{name}' cannot be found.")
         del self._adapters[name]
         return web.Response(text="Success")
 
     async def _generate(self, http: web.Request) -> web.StreamResponse:
+        body = await http.json()
+        cache_salt = body.pop("cache_salt", "")
         kind: type[ChatRequest | CompletionRequest] = ChatRequest if "/chat/" in http.path else CompletionRequest
-        request = kind.model_validate_json(await http.read())
+        request = kind.model_validate(body)
         if (lora := self._adapters.get(request.model)) is None:
             return error_response(404, f"The model `{request.model}` does not exist.", "model")
         if self._scheduler.load >= MAX_REQUESTS:
             return error_response(503, "The engine's queue is full.")
         prompts = await asyncio.to_thread(self._prompts, request)
-        rows = [prompt for prompt in prompts for _ in range(request.n)]
-        generation = Generation(self._model, lora, rows, self._sampling(request, rows), request.stop)
+        sampling, n = self._sampling(request, prompts), request.n
+        tasks = [
+            Task(p, range(at * n, (at + 1) * n), lora, sampling, request.stop, cache_salt)
+            for at, p in enumerate(prompts)
+        ]
         reply = Reply(request, prompts, self._model.tokenizer)
-        self._scheduler.submit(generation)
-        try:
+        async with aclosing(self._pieces(tasks, reply)) as pieces:
             if request.stream:
-                return await _stream(http, generation, reply, request.stream_options or StreamOptions())
-            async for pieces in generation.steps():
-                for piece in pieces:
-                    reply.add(piece)
+                return await _stream(http, pieces, reply, request.stream_options or StreamOptions())
+            async for _ in pieces:
+                pass
             return web.json_response(reply.whole())
+
+    async def _pieces(self, tasks: list[Task], reply: Reply) -> AsyncGenerator[Piece, None]:
+        """Each piece, once it has been added to the reply. Closing this stops the generations."""
+        results: asyncio.Queue[list[Piece] | Exception] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+
+        def deliver(result: list[Piece] | Exception) -> None:
+            loop.call_soon_threadsafe(results.put_nowait, result)
+
+        generations = [Generation(self._model, task, deliver) for task in tasks]
+        unfinished = tasks[-1].rows.stop
+        try:
+            for generation in generations:
+                self._scheduler.submit(generation)
+            while unfinished:
+                if isinstance(result := await results.get(), Exception):
+                    raise result
+                reply.cached_tokens = sum(generation.cached_tokens for generation in generations)
+                for piece in result:
+                    unfinished -= piece.finish_reason is not None
+                    reply.add(piece)
+                    yield piece
         finally:
-            generation.over = True  # reached when the client leaves, too
+            for generation in generations:
+                generation.cancel()
 
     def _prompts(self, request: ChatRequest | CompletionRequest) -> list[list[int]]:
         tokenizer = self._model.tokenizer
@@ -90,15 +122,15 @@ class Engine:
             raise InvalidInputError(f"prompt: must not be empty, and token ids must be below {vocabulary}", "prompt")
         return prompts
 
-    def _sampling(self, request: ChatRequest | CompletionRequest, rows: list[list[int]]) -> Sampling:
+    def _sampling(self, request: ChatRequest | CompletionRequest, prompts: list[list[int]]) -> Sampling:
         if isinstance(request, ChatRequest):
             asked, top, param = (request.max_completion_tokens or request.max_tokens, request.top_logprobs, "messages")
         else:
             asked, top, param = request.max_tokens, request.logprobs or 0, "prompt"
-        entry, length = self._model.entry, max(map(len, rows))
-        context = min(entry.context_length, entry.hardware.sampling_tokens // len(rows))
+        entry, length, rows = self._model.entry, max(map(len, prompts)), len(prompts) * request.n
+        context = min(entry.context_length, entry.hardware.sampling_tokens // rows)
         if length + (asked or 1) > context:
-            shared = f" for each of {len(rows)} choices" if context < entry.context_length else ""
+            shared = f" for each of {rows} choices" if context < entry.context_length else ""
             raise InvalidInputError(
                 f"This model's maximum context length is {context} tokens{shared}, but the prompt has {length} and "
                 f"the answer may take {asked or 1}. Shorten the prompt or lower max_tokens.",
@@ -116,17 +148,15 @@ class Engine:
 
 
 async def _stream(
-    http: web.Request, generation: Generation, reply: Reply, options: StreamOptions
+    http: web.Request, pieces: AsyncIterator[Piece], reply: Reply, options: StreamOptions
 ) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await response.prepare(http)
-    async for pieces in generation.steps():
-        for piece in pieces:
-            reply.add(piece)
-            chunk = reply.chunk(piece)
-            if options.include_usage and options.continuous_usage_stats:
-                chunk["usage"] = reply.usage()
-            await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
+    async for piece in pieces:
+        chunk = reply.chunk(piece)
+        if options.include_usage and options.continuous_usage_stats:
+            chunk["usage"] = reply.usage()
+        await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
     if options.include_usage:
         await response.write(f"data: {json.dumps(reply.usage_chunk())}\n\n".encode())
     await response.write(b"data: [DONE]\n\n")

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from tunery.engine.decoder import Decoder, Sampling, Token
+from tunery.engine.choice import Sampling, Token
 from tunery.engine.model import LoadedModel
+from tunery.runner.decoder import decode
 from tunery.runner.types import Rollout
 
 MAX_ROWS = 256
@@ -39,10 +40,9 @@ def sample(
     for first in range(0, len(prompts), size):
         batch = prompts[first : first + size]
         seed = None if sampling.seed is None else sampling.seed + first
-        decoder = Decoder(model, batch, replace(sampling, seed=seed))
         answers: list[list[Token]] = [[] for _ in batch]
-        while not decoder.done:
-            for token in decoder.step():
+        for step in decode(model, batch, replace(sampling, seed=seed)):
+            for token in step:
                 answers[token.row].append(token)
             on_progress()
         for prompt, tokens in zip(batch, answers, strict=True):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tunery.datasets.rows import Row
 from tunery.engine.attempt import Attempt
-from tunery.engine.decoder import Sampling
+from tunery.engine.choice import Sampling
 from tunery.engine.model import load_model
 from tunery.graders.python import Grader
 from tunery.graders.sandbox import Reply

@@ -71,7 +71,7 @@ class Exchange:
             # Usage on every chunk is what lets a stream that the client drops be billed for its part.
             body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
         route = "/v1/chat/completions" if self._chat else "/v1/completions"
-        self._response = await self._upstream.send(self._target, route, body)
+        self._response = await self._upstream.send(self._caller.tenant_id, self._target, route, body)
         if self._request.stream:
             return self._events(self._response)
         answer = self._relabel(await self._response.json(loads=from_json))

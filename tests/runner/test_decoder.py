@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import tiny
-from tunery.engine.decoder import Sampling
+from tunery.engine.choice import Sampling
 from tunery.engine.model import load_model
 from tunery.engine.text import TextStream
 from tunery.runner.sampler import sample

@@ -1,0 +1,78 @@
+"""Linear layers that many adapters share: one product with the base weights, then each row's own LoRA.
+
+PEFT builds an adapter into the model's modules, so loading, dropping or switching one touches every layer.
+Here an adapter is a plain value, and a request that holds one keeps it even after it is unloaded.
+"""
+
+import itertools
+import json
+import platform
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+
+
+@dataclass(frozen=True, eq=False)
+class Lora:
+    """For each layer's name: the matrix down to the rank, and the scaled matrix back up."""
+
+    matrices: dict[str, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
+    # Unlike a name, it is never used again for other weights.
+    serial: int = field(default_factory=itertools.count().__next__)
+
+
+NO_ADAPTER = Lora()
+
+
+class SharedLayers:
+    """Takes over a network's linear layers. `spans` says which adapter each run of tokens gets."""
+
+    def __init__(self, network: Any) -> None:
+        self.spans: list[tuple[Lora, slice]] = []
+        self._like = torch.empty(0, dtype=network.dtype, device=network.device)
+        self._names = [name for name, module in network.named_modules() if type(module) is torch.nn.Linear]
+        for name in self._names:
+            network.set_submodule(name, _Linear(name, network.get_submodule(name), self))
+
+    def read(self, folder: Path) -> Lora:
+        """Read a PEFT folder. A tensor that matches no layer is an error, never silently the base model."""
+        config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+        tensors = load_file(folder / ADAPTER_WEIGHTS)
+        matrices = {}
+        for name in self._names:
+            key = f"base_model.model.{name}.lora_{{}}.weight"
+            if key.format("A") in tensors:
+                down, up = tensors.pop(key.format("A")), tensors.pop(key.format("B"))
+                scaled = up.float() * config["lora_alpha"] / config["r"]
+                matrices[name] = (down.to(self._like, copy=True).T, scaled.to(self._like).T.contiguous())
+        if tensors or not matrices:
+            raise ValueError(f"the adapter does not fit the model: {sorted(tensors)[:3]}")
+        return Lora(matrices)
+
+
+class _Linear(torch.nn.Module):
+    def __init__(self, name: str, plain: torch.nn.Linear, shared: SharedLayers) -> None:
+        super().__init__()
+        weight = plain.weight.detach()
+        # oneDNN on weights laid out for it in advance is several times faster than the default at few rows.
+        self._packed = weight.is_cpu and weight.dtype == torch.float32 and platform.machine() == "x86_64"
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, 16) if self._packed else weight
+        self._bias = None if plain.bias is None else plain.bias.detach()
+        self._name = name
+        self._shared = shared
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        outputs: torch.Tensor
+        if self._packed:
+            outputs = torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self._bias, "none", [], "")
+        else:
+            outputs = torch.nn.functional.linear(inputs, self._weight, self._bias)
+        for lora, tokens in self._shared.spans:
+            if matrices := lora.matrices.get(self._name):
+                outputs[0, tokens].addmm_(torch.mm(inputs[0, tokens], matrices[0]), matrices[1])
+        return outputs

@@ -1,0 +1,98 @@
+"""Whatever shares its batch, a generation must get what plain transformers and PEFT give it alone."""
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from tests.support import tiny
+from tunery.engine import scheduler as scheduler_module
+from tunery.engine.batch import Batcher
+from tunery.engine.choice import Sampling
+from tunery.engine.generation import Generation, Task
+from tunery.engine.linear import NO_ADAPTER, Lora
+from tunery.engine.model import load_model
+from tunery.engine.scheduler import Scheduler
+
+PROMPT = list(range(40))
+
+
+class Bench:
+    def __init__(self, entry, cache_tokens=10_000):
+        self.model = load_model(entry)
+        self.batcher = Batcher(self.model)
+        self.scheduler = Scheduler(self.batcher, cache_tokens)
+
+    def submit(self, prompt, lora=NO_ADAPTER, max_tokens=10, n=1, temperature=0):
+        results = []
+        task = Task(prompt, range(n), lora, Sampling(max_tokens, temperature, seed=1), [], "salt")
+        generation = Generation(self.model, task, results.append)
+        self.scheduler.submit(generation)
+        return generation, results
+
+    def drain(self):
+        steps = 0
+        while self.scheduler.load:
+            self.scheduler.step()
+            steps += 1
+        return steps
+
+
+def assert_like(network, generation, results):
+    prompt = generation.task.prompt
+    for row in generation.task.rows:
+        pieces = [piece for step in results for piece in step if piece.token.row == row]
+        ids = [piece.token.id for piece in pieces]
+        with torch.no_grad():
+            logits = network(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]
+        assert pieces[-1].finish_reason
+        expected = logits.log_softmax(-1)[range(len(ids)), ids].tolist()
+        assert [piece.token.logprob for piece in pieces] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize(("architecture", "config"), [("llama", {}), ("qwen3", {}), ("mistral", {"sliding_window": 8})])
+def test_mixed_adapters_joining_in_mid_flight_match_peft(tmp_path, monkeypatch, architecture, config):
+    monkeypatch.setattr(scheduler_module, "PROMPT_TOKENS_A_STEP", 24)
+    entry = tiny.build(tmp_path / "model", architecture, **config)
+    bench = Bench(entry)
+    variants = [(AutoModelForCausalLM.from_pretrained(entry.source), NO_ADAPTER)]
+    for rank, targets in [(2, "all-linear"), (8, ["q_proj", "down_proj"])]:
+        lora = LoraConfig(r=rank, lora_alpha=3, target_modules=targets, init_lora_weights=False)
+        peft = get_peft_model(AutoModelForCausalLM.from_pretrained(entry.source), lora)
+        peft.save_pretrained(str(tmp_path / str(rank)))
+        variants.append((peft, bench.batcher.layers.read(tmp_path / str(rank))))
+    runs = []
+    for number, (network, lora) in enumerate(variants * 3):
+        prompt = [*PROMPT[: 20 + 2 * number], number]
+        runs.append((network, *bench.submit(prompt, lora, 80 - number, n=1 + number % 2, temperature=1)))
+        bench.scheduler.step()
+    assert bench.drain() < 100
+    for run in runs:
+        assert_like(*run)
+    assert [generation.cached_tokens for _, generation, _ in runs] == [0, 0, 0, 20, 22, 24, 26, 28, 30]
+
+
+def test_answers_that_outgrow_the_cache_take_turns_and_all_end(tiny_entry):
+    bench = Bench(tiny_entry, cache_tokens=100)
+    runs = [bench.submit(PROMPT[: 10 + number], max_tokens=50) for number in range(12)]
+    while bench.scheduler.load:
+        bench.scheduler.step()
+        assert sum(generation.held_tokens for generation, results in runs if results and not generation.over) <= 160
+    plain = AutoModelForCausalLM.from_pretrained(tiny_entry.source)
+    for run in runs:
+        assert_like(plain, *run)
+
+
+def test_an_adapter_full_of_nan_fails_alone(tiny_entry):
+    bench = Bench(tiny_entry)
+    broken = Lora({"model.layers.0.self_attn.v_proj": (torch.ones(32, 1), torch.full((1, 16), torch.nan))})
+    (_, failed), healthy = bench.submit(PROMPT, broken), bench.submit(PROMPT)
+    bench.drain()
+    assert [type(result) for result in failed] == [FloatingPointError]
+    assert_like(AutoModelForCausalLM.from_pretrained(tiny_entry.source), *healthy)
+
+
+def test_a_model_with_state_other_than_attention_is_refused(tmp_path):
+    entry = tiny.build(tmp_path, "lfm2", layer_types=["conv", "full_attention"])
+    with pytest.raises(ValueError, match="cannot run the lfm2 architecture"):
+        Bench(entry)
