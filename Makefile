@@ -32,3 +32,4 @@ format: install
 
 bench: install
 	$(BIN)/python benchmarks/training_step.py
+	$(BIN)/python benchmarks/engine.py

@@ -2,9 +2,11 @@
 
 import logging
 import queue
-import threading
 import time
 from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
 
 import torch
 
@@ -13,6 +15,7 @@ from tunery.engine.generation import Generation
 from tunery.engine.prefixes import PrefixCache
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 MAX_RUNNING = 64
 STUCK_SECONDS = 300.0
@@ -25,7 +28,7 @@ class Scheduler:
         self._batcher = batcher
         self._cache_tokens = cache_tokens
         self._prefixes = PrefixCache(cache_tokens // 4)
-        self._arrivals: queue.SimpleQueue[Generation] = queue.SimpleQueue()
+        self._arrivals: queue.SimpleQueue[Generation | Callable[[], None]] = queue.SimpleQueue()
         self._waiting: deque[Generation] = deque()
         self._running: list[Generation] = []
         self._step_began_at = 0.0
@@ -39,17 +42,34 @@ class Scheduler:
     def stuck(self) -> bool:
         return bool(self._running) and time.monotonic() - self._step_began_at > STUCK_SECONDS
 
-    def start(self) -> None:
-        threading.Thread(target=self._run, daemon=True).start()
-
     def submit(self, generation: Generation) -> None:
         """It starts when the cache has room for its prompt."""
         self._arrivals.put(generation)
 
+    def between_steps(self, work: Callable[[], T]) -> Future[T]:
+        """Run other tensor work on the scheduler's thread.
+
+        OpenMP starts a team for each thread that computes, and with more threads than cores they all slow down.
+        """
+        future: Future[T] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work())
+                except Exception as error:
+                    future.set_exception(error)
+
+        self._arrivals.put(run)
+        return future
+
     def step(self) -> None:
         """Waits for a generation if there is none."""
         while not self._arrivals.empty() or not (self._waiting or self._running):
-            self._waiting.append(self._arrivals.get())
+            if isinstance(arrival := self._arrivals.get(), Generation):
+                self._waiting.append(arrival)
+            else:
+                arrival()
         self._step_began_at = time.monotonic()
         while self._waiting and (self._waiting[0].over or self._has_room(self._waiting[0])):
             self._running.append(self._waiting.popleft())
@@ -62,10 +82,6 @@ class Scheduler:
             for generation in self._running:
                 generation.fail(error)
         self._running = [generation for generation in self._running if not generation.over]
-
-    def _run(self) -> None:
-        while True:
-            self.step()
 
     def _has_room(self, generation: Generation) -> bool:
         fits = self._held_tokens() + generation.held_tokens <= self._cache_tokens

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import sys
+import threading
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from pathlib import Path
@@ -30,8 +31,7 @@ class Engine:
         self._model = model
         batcher = Batcher(model)
         self._layers = batcher.layers
-        self._scheduler = Scheduler(batcher, model.entry.hardware.sampling_tokens)
-        self._scheduler.start()
+        self.scheduler = Scheduler(batcher, model.entry.hardware.sampling_tokens)
         self._adapters: dict[str, Lora] = {model.entry.id: NO_ADAPTER}
 
     def routes(self) -> list[web.RouteDef]:
@@ -45,16 +45,17 @@ class Engine:
         ]
 
     async def _health(self, _: web.Request) -> web.Response:
-        return web.Response(status=503 if self._scheduler.stuck else 200)
+        return web.Response(status=503 if self.scheduler.stuck else 200)
 
     async def _load(self, _: web.Request) -> web.Response:
-        return web.json_response({"server_load": self._scheduler.load})
+        return web.json_response({"server_load": self.scheduler.load})
 
     async def _load_adapter(self, http: web.Request) -> web.Response:
         body = await http.json()
         if body["lora_name"] in self._adapters:
             return error_response(400, f"The lora adapter '{body['lora_name']}' has already been loaded.")
-        self._adapters[body["lora_name"]] = await asyncio.to_thread(self._layers.read, Path(body["lora_path"]))
+        reading = self.scheduler.between_steps(lambda: self._layers.read(Path(body["lora_path"])))
+        self._adapters[body["lora_name"]] = await asyncio.wrap_future(reading)
         return web.Response(text="Success")
 
     async def _unload_adapter(self, http: web.Request) -> web.Response:
@@ -71,7 +72,7 @@ class Engine:
         request = kind.model_validate(body)
         if (lora := self._adapters.get(request.model)) is None:
             return error_response(404, f"The model `{request.model}` does not exist.", "model")
-        if self._scheduler.load >= MAX_REQUESTS:
+        if self.scheduler.load >= MAX_REQUESTS:
             return error_response(503, "The engine's queue is full.")
         prompts = await asyncio.to_thread(self._prompts, request)
         sampling, n = self._sampling(request, prompts), request.n
@@ -99,7 +100,7 @@ class Engine:
         unfinished = tasks[-1].rows.stop
         try:
             for generation in generations:
-                self._scheduler.submit(generation)
+                self.scheduler.submit(generation)
             while unfinished:
                 if isinstance(result := await results.get(), Exception):
                     raise result
@@ -164,9 +165,16 @@ async def _stream(
 
 
 def main(entry: str, host: str, port: str) -> None:
+    """The main thread does all the tensor work, and HTTP gets a thread of its own."""
+    engine = Engine(load_model(CatalogEntry.model_validate_json(entry)))
     app = application(os.environ[KEY_VARIABLE])
-    app.add_routes(Engine(load_model(CatalogEntry.model_validate_json(entry))).routes())
-    web.run_app(app, host=host, port=int(port), handler_cancellation=True, access_log=None, print=None)
+    app.add_routes(engine.routes())
+    loop, runner = asyncio.new_event_loop(), web.AppRunner(app, handler_cancellation=True, access_log=None)
+    loop.run_until_complete(runner.setup())
+    loop.run_until_complete(web.TCPSite(runner, host, int(port)).start())
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    while True:
+        engine.scheduler.step()
 
 
 if __name__ == "__main__":
