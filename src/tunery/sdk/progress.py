@@ -51,7 +51,8 @@ class JobProgress:
         self._validations: list[float] = []
 
     def __enter__(self) -> Self:
-        self._live.start()
+        if self._console.is_terminal:
+            self._live.start()
         return self
 
     def __exit__(self, *_: object) -> None:
