@@ -18,6 +18,7 @@ test: install
 	$(BIN)/pytest -m "not services"
 
 test-services: install
+	infra/vllm-on-cpu --install
 	$(BIN)/pytest -m services
 
 check: install

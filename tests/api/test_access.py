@@ -44,10 +44,16 @@ def test_tenants_and_the_operator_keep_to_their_own_routes(server, tenant, route
 def test_on_every_route_another_tenants_object_is_a_404(trained, tenant, routes):
     owner, job = trained
     adapter, event = owner.sdk.adapters.list()[0], owner.sdk.jobs.events(job)[0]
-    ids = {"file_id": job.training_file, "job_id": job.id, "adapter_id": adapter.id, "model": job.fine_tuned_model}
+    ids = {
+        "file_id": job.training_file,
+        "job_id": job.id,
+        "adapter_id": adapter.id,
+        "model": job.fine_tuned_model,
+        "name": owner.sdk.aliases.set("their-alias", job.fine_tuned_model).name,
+    }
     own_file = tenant.sdk.files.upload(tasks.rows(1)).id
     own_job = tasks.start(tenant).id
-    by_path = [(method, path.format(**ids), None) for method, path in routes if "{" in path]
+    by_path = [(method, path.format(**ids), None) for method, path in routes if "{" in path and method != "PUT"]
     by_body_or_query = [
         ("POST", "/v1/fine_tuning/jobs", tasks.job_body(job.training_file)),
         ("POST", "/v1/fine_tuning/jobs", {**tasks.job_body(own_file), "validation_file": job.validation_file}),
@@ -55,12 +61,15 @@ def test_on_every_route_another_tenants_object_is_a_404(trained, tenant, routes)
         ("POST", "/v1/chat/completions", {"model": job.fine_tuned_model, **tasks.rows(1)[0], "at": None}),
         ("POST", "/v1/completions", {"model": job.fine_tuned_model, "prompt": "a"}),
         ("POST", "/v1/completions", {"model": adapter.id, "prompt": "a"}),
+        ("POST", "/v1/completions", {"model": "their-alias", "prompt": "a"}),
+        ("PUT", "/v1/aliases/mine", {"model": job.fine_tuned_model}),
+        ("PUT", "/v1/aliases/mine", {"model": tasks.MODEL, "canary": {"model": job.fine_tuned_model, "weight": 0.5}}),
         ("GET", f"/v1/files?after={job.training_file}", None),
         ("GET", f"/v1/fine_tuning/jobs?after={job.id}", None),
         ("GET", f"/v1/fine_tuning/jobs/{own_job}/events?after={event.id}", None),
         ("GET", f"/v1/adapters?after={adapter.id}", None),
     ]
-    assert len(by_path) >= 11
+    assert len(by_path) >= 16
     owner.sdk.chat(job.fine_tuned_model, "so that the name is in the gateway's cache", max_tokens=1)
     for method, path, body in by_path + by_body_or_query:
         assert tenant.http.request(method, path, json=body).status_code == 404, (method, path)

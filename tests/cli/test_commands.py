@@ -45,6 +45,15 @@ def test_from_files_to_an_answer_and_a_bill(tunery, tmp_path):
     assert tunery("chat", model, "hi", "--max-tokens", "9").stdout.strip()
     tunery("adapters", "download", model, "saved")
     assert json.loads((tmp_path / "saved/adapter_config.json").read_text())["base_model_name_or_path"] == tasks.MODEL
+    imported = json.loads(tunery("adapters", "upload", tasks.MODEL, "saved", "--json").stdout)
+    tunery("aliases", "set", "live", model)
+    assert (
+        "25% to ft:"
+        in tunery("aliases", "set", "live", model, "--canary", imported["model"], "--canary-weight", ".25").stdout
+    )
+    assert "Canary" not in tunery("aliases", "rollback", "live").stdout
+    assert tunery("aliases", "history", "live").stdout.count(model) == 3
+    assert "Deleted" in tunery("adapters", "delete", imported["id"]).stdout
     total = json.loads(tunery("usage", "--json").stdout)["total_micros"]
     assert f"${total / 1e6:.6f}" in tunery("usage").stdout
     assert "Total" in tunery("usage", "--end", "2001-01-01").stdout

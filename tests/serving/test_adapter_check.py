@@ -6,7 +6,6 @@ import pytest
 import safetensors.numpy
 
 from tests.support.staged import CONFIG, MODULES, adapter_tensors
-from tunery.core.blobs import FolderBlobStore
 from tunery.schemas.base import InvalidInputError
 from tunery.serving.adapter_check import check_adapter
 
@@ -14,18 +13,12 @@ GOOD = safetensors.numpy.save(adapter_tensors())
 DOWN, UP = adapter_tensors()
 
 
-@pytest.fixture
-def check(tmp_path):
-    def run(config, weights):
-        store = FolderBlobStore(tmp_path)
-        store.put("a/adapter_config.json", io.BytesIO(json.dumps({**CONFIG, **config}).encode()))
-        store.put("a/adapter_model.safetensors", io.BytesIO(weights))
-        return check_adapter(store, "a/", MODULES)
-
-    return run
+def check(config, weights):
+    files = {"adapter_config.json": json.dumps({**CONFIG, **config}).encode(), "adapter_model.safetensors": weights}
+    return check_adapter({name: io.BytesIO(content) for name, content in files.items()}, MODULES)
 
 
-def test_a_fitting_adapter_passes(check):
+def test_a_fitting_adapter_passes():
     assert check({}, GOOD).r == 2
 
 
@@ -41,12 +34,14 @@ def test_a_fitting_adapter_passes(check):
         ({"r": 3}, GOOD, r"shape \(3, 4\)"),
         ({"r": 128}, GOOD, "r: "),
         ({"use_dora": True}, GOOD, "use_dora"),
+        ({"rank_pattern": {"up_proj": 1}}, GOOD, "rank_pattern is not supported"),
+        ({"init_lora_weights": "pissa"}, GOOD, "init_lora_weights"),
         ({}, GOOD[:-4], "cut off"),
-        ({}, b"\xff" * 20, "not a plain LoRA"),
+        ({}, b"\xff" * 20, "not safetensors"),
         ({}, safetensors.numpy.save({}), "empty"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_an_adapter_that_an_engine_would_mishandle_is_refused(check, config, weights, message):
+def test_an_adapter_that_an_engine_would_mishandle_is_refused(config, weights, message):
     with pytest.raises(InvalidInputError, match=message):
         check(config, weights)

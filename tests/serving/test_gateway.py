@@ -1,4 +1,4 @@
-"""Inference through the stock `openai` client, on a real engine."""
+"""Trained models on the embedded engine. `test_engine_contract` has what holds for every engine."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -26,10 +26,6 @@ def text(reply):
     return reply.choices[0].message.content
 
 
-def streamed(stream):
-    return "".join(choice.delta.content for chunk in stream for choice in chunk.choices)
-
-
 def engine_load(server, model):
     (engine,) = [
         process for process in server.workloads("tunery.engine.server") if model in " ".join(process.cmdline())
@@ -45,13 +41,6 @@ def test_the_served_adapters_logprobs_equal_plain_pefts(trained, tiny_entry, tmp
     assert_served_like_peft(tenant, job.fine_tuned_model, tiny_entry.source, MESSAGES, tmp_path)
 
 
-def test_a_greedy_answer_is_the_same_streamed_and_is_not_the_base_models(trained):
-    tenant, job = trained
-    whole = ask(tenant, job.fine_tuned_model)
-    assert whole.model == job.fine_tuned_model
-    assert streamed(ask(tenant, job.fine_tuned_model, stream=True)) == text(whole) != text(ask(tenant, MODEL))
-
-
 def test_adapters_beyond_the_cache_answer_as_they_do_alone(trained):
     tenant, job = trained
     models = [MODEL, job.fine_tuned_model, *(c.fine_tuned_model_checkpoint for c in tenant.sdk.jobs.checkpoints(job))]
@@ -65,40 +54,15 @@ def test_adapters_beyond_the_cache_answer_as_they_do_alone(trained):
         assert list(pool.map(logprobs, models * 6)) == [pytest.approx(each, abs=1e-3) for each in alone * 6]
 
 
-def test_loading_one_adapter_does_not_disturb_anothers_stream(trained):
-    tenant, job = trained
-    expected = text(ask(tenant, job.fine_tuned_model, max_tokens=200))
-    stream = ask(tenant, job.fine_tuned_model, max_tokens=200, stream=True)
-    first = next(stream)
-    for checkpoint in tenant.sdk.jobs.checkpoints(job):
-        assert text(ask(tenant, checkpoint.fine_tuned_model_checkpoint))
-    assert streamed([first, *stream]) == expected
-
-
-@pytest.mark.parametrize("module", ["tunery.engine.server", "tunery.engine.agent"])
-def test_a_killed_engine_is_replaced_with_no_action_by_the_user(server, trained, module):
+def test_a_killed_agent_takes_its_engine_along_and_is_replaced(server, trained):
     tenant, job = trained
     before = text(ask(tenant, job.fine_tuned_model))
     old = server.workloads("tunery.engine")
-    for process in server.workloads(module):
+    for process in server.workloads("tunery.engine.agent"):
         process.kill()
     eventually(lambda: not set(old) & set(server.workloads()), 10)
     reply = tenant.openai.with_options(max_retries=0).chat.completions.create(model=job.fine_tuned_model, **GREEDY)
     assert text(reply) == before
-
-
-def test_the_ledger_equals_reported_usage_under_concurrency(tenant):
-    def one(number):
-        options = {"max_tokens": 1 + number % 9, "n": 1 + number % 2, "temperature": 1}
-        if number % 3:
-            return ask(tenant, MODEL, **options).usage
-        return list(ask(tenant, MODEL, stream=True, stream_options={"include_usage": True}, **options))[-1].usage
-
-    with ThreadPoolExecutor(8) as pool:
-        reported = list(pool.map(one, range(40)))
-    prompt, completion = sum(u.prompt_tokens for u in reported), sum(u.completion_tokens for u in reported)
-    assert (tenant.used("input_tokens"), tenant.used("output_tokens", key_id=tenant.key_id)) == (prompt, completion)
-    assert tenant.sdk.usage.get().total_micros == int(prompt * 1.5 + 0.5) + completion * 4
 
 
 def test_a_stream_without_usage_is_billed_all_the_same(tenant):
@@ -133,15 +97,6 @@ def test_an_engine_that_dies_in_mid_stream_is_an_error_not_a_short_answer(server
                 for process in server.workloads('"test/long"'):
                     process.kill()
     assert tenant.used("output_tokens") == number
-
-
-def test_a_prompt_is_reused_but_never_across_tenants_or_adapters(trained, tenant):
-    owner, job = trained
-    messages = [{"role": "user", "content": "A long prompt that only this test ever sends."}]
-    asked = [(owner, MODEL), (owner, MODEL), (tenant, MODEL), (owner, job.fine_tuned_model)]
-    cold, warm, *others = [ask(who, model, messages=messages) for who, model in asked]
-    assert (text(warm), warm.usage.prompt_tokens_details.cached_tokens) == (text(cold), cold.usage.prompt_tokens - 1)
-    assert [reply.usage.prompt_tokens_details.cached_tokens for reply in others] == [0, 0]
 
 
 def test_a_request_that_may_fill_the_cache_holds_up_no_other(server, tenant):

@@ -23,7 +23,7 @@ from tunery.trainer_jobs import files, reconciler
 from tunery.trainer_jobs.tables import FileRow, JobRow
 
 MODULES = {"model.layers.0.mlp.up_proj": (6, 4)}
-CONFIG = {"peft_type": "LORA", "r": 2, "lora_alpha": 4}
+CONFIG = {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "target_modules": ["up_proj"]}
 
 
 def adapter_tensors(prefix="base_model.model.model.layers.0.mlp.up_proj"):

@@ -10,7 +10,7 @@ END, SECOND_END, START = 256, 257, 258
 PRICES = Prices(input_tokens=1_500_000, output_tokens=4_000_000, training_seconds=100_000_000)
 
 
-def build(folder, architecture="llama", **options):
+def build(folder, architecture="llama", head_size=8, **options):
     import tokenizers
     import torch
     import transformers
@@ -26,12 +26,12 @@ def build(folder, architecture="llama", **options):
     config = transformers.AutoConfig.for_model(
         architecture,
         vocab_size=259,
-        hidden_size=32,
-        intermediate_size=64,
+        hidden_size=4 * head_size,
+        intermediate_size=8 * head_size,
         num_hidden_layers=2,
         num_attention_heads=4,
         num_key_value_heads=2,
-        head_dim=8,
+        head_dim=head_size,
         max_position_embeddings=8192,
         initializer_range=0.2,
         bos_token_id=START,
@@ -42,3 +42,16 @@ def build(folder, architecture="llama", **options):
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return CatalogEntry(id="test/tiny", source=str(folder), context_length=256, learning_rate=1e-2, prices=PRICES)
+
+
+def save_adapter(entry, folder, seed=0, **options):
+    """A random adapter that clearly changes the model's answers."""
+    import peft
+    import torch
+    import transformers
+
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(**{"r": 4, "target_modules": "all-linear", "init_lora_weights": False, **options})
+    network = transformers.AutoModelForCausalLM.from_pretrained(entry.source)
+    peft.get_peft_model(network, config).save_pretrained(str(folder))
+    return folder

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.staged import adapter_tensors
 from tunery.core.tables import AttemptRow
+from tunery.schemas.aliases import AliasRequest
+from tunery.serving import aliases
 from tunery.trainer_jobs import jobs
 from tunery.trainer_jobs.tables import FileRow
 
@@ -164,6 +166,14 @@ def test_a_checkpoint_that_another_job_starts_from_is_kept(stage, client, job):
     assert (refusal.status_code, refusal.headers["x-should-retry"]) == (409, "false")
     assert follower in refusal.json()["error"]["message"]
     assert stage.workload(stage.admit(follower)).get("inputs/start/adapter_config.json").json()["r"] == 2
+
+
+def test_a_checkpoint_that_an_alias_points_at_is_kept(stage, client, job):
+    stage.checkpoint(job, 1)
+    name = listed(client, job, "checkpoints")[0]["fine_tuned_model_checkpoint"]
+    aliases.set_alias(stage.platform, stage.job(job).tenant_id, "live", AliasRequest(model=name))
+    stage.finish(job)
+    assert [checkpoint["step_number"] for checkpoint in listed(client, job, "checkpoints")] == [10, 1]
 
 
 def test_a_file_expires_only_once_no_job_needs_it(stage, client, job):

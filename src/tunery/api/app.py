@@ -14,7 +14,7 @@ from sqlalchemy import text
 
 from tunery.api import errors
 from tunery.api.guard import Guard
-from tunery.api.routes import admin, attempts, files, inference, jobs, models, usage
+from tunery.api.routes import admin, aliases, attempts, files, inference, jobs, models, usage
 from tunery.core import catalog
 from tunery.core.blobs import FolderBlobStore
 from tunery.core.database import Database
@@ -66,7 +66,7 @@ def create_app(platform: Platform) -> FastAPI:
     app.state.grader_runs = GraderRuns(platform.settings)
     app.add_middleware(Guard, platform=platform)
     errors.install(app)
-    for routes in (inference, files, jobs, models, usage, admin):
+    for routes in (inference, files, jobs, models, aliases, usage, admin):
         app.include_router(routes.router)
     app.include_router(attempts.router, include_in_schema=False)
 

@@ -29,6 +29,8 @@ OUTPUT_PATH = re.compile(r"/internal/attempts/[^/]+/outputs/")
 def body_limit(path: str) -> int:
     if path == "/v1/files":
         return MAX_FILE_BYTES + MB  # room for the form around the file
+    if path == "/v1/adapters":
+        return 2048 * MB
     return 8192 * MB if OUTPUT_PATH.match(path) else 4 * MB
 
 

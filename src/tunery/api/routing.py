@@ -1,6 +1,6 @@
 """What routes share: strict JSON parsing, and the values that they ask for by type."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
@@ -58,6 +58,13 @@ async def _caller(request: Request) -> Caller:
     return caller
 
 
+async def _changes_names(request: Request) -> AsyncIterator[None]:
+    yield
+    request.app.state.gateway.routes.clear()
+
+
+# Makes the gateway forget its routes once the change is committed, and before the caller hears of it.
+ChangesNames = Depends(_changes_names, scope="function")
 ThePlatform = Annotated[Platform, Depends(_platform)]
 TheCaller = Annotated[Caller, Depends(_caller)]
 IdempotencyKey = Annotated[str | None, Header(max_length=255)]

@@ -1,7 +1,11 @@
 """Runs the app on a socket."""
 
 import logging
+import os
+import shutil
 import socket
+import sysconfig
+from pathlib import Path
 
 import uvicorn
 
@@ -20,6 +24,12 @@ _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 def serve(settings: Settings, host: str, port: int) -> None:
     """Serve until a signal comes. Port 0 takes any free port."""
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    if settings.engine == "vllm":
+        # Workloads have working folders of their own, and the environment that holds vLLM need not be active.
+        places = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+        if not (found := shutil.which(settings.vllm_command, path=places)):
+            raise StartupError(f'{settings.vllm_command} was not found. Install ".[vllm]", or set TUNERY_VLLM_COMMAND.')
+        settings = settings.model_copy(update={"vllm_command": str(Path(found).absolute())})
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 from pydantic import ValidationError
 
-from tunery.cli import jobs, resources
+from tunery.cli import aliases, jobs, resources
 from tunery.cli.demo import STEPS, run_demo
 from tunery.cli.output import AsJson, print_json, say, show_usage
 from tunery.sdk.chat import ChatOptions
@@ -26,6 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(jobs.app, name="jobs")
+app.add_typer(aliases.app, name="aliases")
 for group in ("files", "graders", "models", "adapters", "tenants"):
     app.add_typer(getattr(resources, group), name=group)
 

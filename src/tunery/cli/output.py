@@ -11,6 +11,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from tunery.schemas.base import Deleted
 from tunery.schemas.usage import Usage
 from tunery.sdk.progress import plain
 
@@ -18,6 +19,7 @@ Item = TypeVar("Item", bound=BaseModel)
 Columns = Mapping[str, Callable[[Item], object]]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Limit = Annotated[int, typer.Option(min=1, help="The most to list.")]
+DELETED: Columns[Deleted] = {"Deleted": lambda deleted: deleted.id}
 
 
 def say(text: object, style: str = "", stderr: bool = False) -> None:

@@ -7,8 +7,7 @@ from typing import Annotated
 
 import typer
 
-from tunery.cli.output import AsJson, Columns, Limit, local_time, print_json, say, show_list, show_one
-from tunery.schemas.base import Deleted
+from tunery.cli.output import DELETED, AsJson, Columns, Limit, local_time, print_json, say, show_list, show_one
 from tunery.schemas.files import File
 from tunery.schemas.graders import GraderRun
 from tunery.schemas.models import Adapter, Model
@@ -22,7 +21,6 @@ models = typer.Typer(help="Base models and your own.", no_args_is_help=True)
 adapters = typer.Typer(help="The weights behind your models.", no_args_is_help=True)
 tenants = typer.Typer(help="For operators: these read TUNERY_ADMIN_KEY.", no_args_is_help=True)
 
-_DELETED: Columns[Deleted] = {"Deleted": lambda deleted: deleted.id}
 _FILE: Columns[File] = {
     "File": lambda file: file.id,
     "Bytes": lambda file: f"{file.bytes:,}",
@@ -70,7 +68,7 @@ def list_files(limit: Limit = 100, as_json: AsJson = False) -> None:
 @files.command("delete")
 def delete_file(file_id: str, as_json: AsJson = False) -> None:
     """Delete a file."""
-    show_one(Tunery().files.delete(file_id), _DELETED, as_json)
+    show_one(Tunery().files.delete(file_id), DELETED, as_json)
 
 
 @graders.command("run")
@@ -100,13 +98,27 @@ def list_models(as_json: AsJson = False) -> None:
 @models.command("delete")
 def delete_model(model: str, as_json: AsJson = False) -> None:
     """Delete a fine-tuned model or a checkpoint."""
-    show_one(Tunery().models.delete(model), _DELETED, as_json)
+    show_one(Tunery().models.delete(model), DELETED, as_json)
 
 
 @adapters.command("list")
 def list_adapters(limit: Limit = 100, as_json: AsJson = False) -> None:
     """List adapters, newest first."""
     show_list(Tunery().adapters.list(limit), _ADAPTER, as_json, "No adapters yet. Train one with: tunery jobs create")
+
+
+@adapters.command("upload")
+def upload_adapter(
+    base_model: str, folder: Annotated[Path, typer.Argument(help="A folder that PEFT saved.")], as_json: AsJson = False
+) -> None:
+    """Import a LoRA adapter that was trained elsewhere."""
+    show_one(Tunery().adapters.upload(base_model, folder), _ADAPTER, as_json)
+
+
+@adapters.command("delete")
+def delete_adapter(adapter_id: str, as_json: AsJson = False) -> None:
+    """Delete an adapter, and with it its model's name."""
+    show_one(Tunery().adapters.delete(adapter_id), DELETED, as_json)
 
 
 @adapters.command("download")

@@ -1,12 +1,14 @@
 """The blob store seam, and its embedded side: a folder."""
 
+import hashlib
+import io
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO, Protocol, cast
 
 CHUNK_BYTES = 1024 * 1024
 
@@ -75,3 +77,11 @@ def chunks(content: IO[bytes]) -> Iterator[bytes]:
     """Read an open blob to its end, and close it."""
     with content:
         yield from iter(lambda: content.read(CHUNK_BYTES), b"")
+
+
+def content_hash(content: IO[bytes]) -> str:
+    """It leaves the file at its start."""
+    content.seek(0)
+    found = hashlib.file_digest(cast(io.BufferedReader, content), "sha256").hexdigest()
+    content.seek(0)
+    return found

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 # What a workload needs to find its libraries, the model cache and the hub. No credential of ours is in it.
 INHERITED = """
     PATH HOME LANG LC_* TMPDIR XDG_CACHE_HOME LD_LIBRARY_PATH HF_* SSL_CERT_* REQUESTS_CA_BUNDLE
-    HTTP_PROXY HTTPS_PROXY NO_PROXY http_proxy https_proxy no_proxy OMP_* MKL_* OPENBLAS_* PYTORCH_*
+    HTTP_PROXY HTTPS_PROXY NO_PROXY http_proxy https_proxy no_proxy OMP_* MKL_* OPENBLAS_* PYTORCH_* VLLM_*
 """
 DEFAULTS = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",

@@ -23,7 +23,8 @@ class Settings(BaseSettings):
         None, pattern="^file:///", description="A `file:///` URL. The default is in the data folder."
     )
     compute: Literal["local"] = Field("local", description="Where workloads run: child processes.")
-    engine: Literal["embedded"] = Field("embedded", description="What serves models.")
+    engine: Literal["embedded", "vllm"] = Field("embedded", description="What serves models.")
+    vllm_command: str = Field("vllm", description="The program that `TUNERY_ENGINE=vllm` runs.")
     allow_unconfined_graders: bool = Field(
         False, description="Where the sandbox cannot be set up, run graders without it instead of refusing."
     )

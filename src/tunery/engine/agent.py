@@ -3,20 +3,18 @@
 import asyncio
 import logging
 import os
-import shutil
 import socket
 import sys
-from collections import OrderedDict
 from contextlib import suppress
-from pathlib import Path
 
 import aiohttp
 from aiohttp import web
 
-from tunery.engine.attempt import Attempt, RefusedError
-from tunery.engine.http import KEY_VARIABLE, application, error_response
+from tunery.engine.adapters import Adapters
+from tunery.engine.attempt import Attempt
+from tunery.engine.commands import engine_command, engine_environment
+from tunery.engine.http import application
 from tunery.schemas.attempts import EngineSpec, Ports
-from tunery.schemas.models import ADAPTER_FILES
 
 log = logging.getLogger(__name__)
 
@@ -25,53 +23,14 @@ HEALTH_SECONDS = 5.0
 MAX_FAILED_CHECKS = 4
 
 
-class Adapters:
-    """The adapters that the engine holds, the longest held first. Their files stay while they are loaded."""
-
-    def __init__(self, attempt: Attempt, engine: aiohttp.ClientSession, capacity: int) -> None:
-        self._attempt = attempt
-        self._engine = engine
-        self._capacity = capacity
-        self._loaded: OrderedDict[str, Path] = OrderedDict()
-        self._lock = asyncio.Lock()
-
-    async def load(self, http: web.Request) -> web.Response:
-        adapter_id = http.match_info["id"]
-        async with self._lock:
-            if adapter_id not in self._loaded:
-                folder = Path.cwd() / "adapters" / adapter_id
-                try:
-                    await self._fetch_and_load(adapter_id, folder)
-                except (RefusedError, aiohttp.ClientResponseError) as error:
-                    shutil.rmtree(folder)
-                    return error_response(404 if isinstance(error, RefusedError) else 500, str(error))
-                self._loaded[adapter_id] = folder
-            while len(self._loaded) > self._capacity:
-                oldest, folder = self._loaded.popitem(last=False)
-                await self._tell_engine("/v1/unload_lora_adapter", lora_name=oldest)
-                shutil.rmtree(folder)
-        return web.Response()
-
-    async def _fetch_and_load(self, adapter_id: str, folder: Path) -> None:
-        for name in ADAPTER_FILES:
-            await asyncio.to_thread(self._attempt.download, f"{adapter_id}/{name}", folder / name)
-        await self._tell_engine("/v1/load_lora_adapter", lora_name=adapter_id, lora_path=str(folder))
-
-    async def _tell_engine(self, route: str, **body: str) -> None:
-        async with self._engine.post(route, json=body) as response:
-            response.raise_for_status()
-
-
 async def run(attempt: Attempt) -> int:
     """Serve until the engine exits, and return its status."""
     spec = attempt.spec(EngineSpec)
     listener = socket.create_server((HOST, 0))
     with socket.create_server((HOST, 0)) as reserved:
         ports = Ports(engine=reserved.getsockname()[1], agent=listener.getsockname()[1])
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "tunery.engine.server", spec.base_model.model_dump_json(), HOST, str(ports.engine)),
-        env={**os.environ, KEY_VARIABLE: spec.api_key},
-    )
+    command = await asyncio.to_thread(engine_command, spec, HOST, ports.engine)
+    process = await asyncio.create_subprocess_exec(*command, env={**os.environ, **engine_environment(spec)})
     headers = {"Authorization": f"Bearer {spec.api_key}"}
     async with aiohttp.ClientSession(f"http://{HOST}:{ports.engine}", headers=headers) as engine:
         app = application(spec.api_key)

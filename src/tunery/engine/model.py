@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tunery.engine.text import Tokenizer
-from tunery.engine.weights import model_folder
 from tunery.schemas.models import CatalogEntry
+from tunery.weights import model_folder
 
 
 @dataclass(frozen=True)

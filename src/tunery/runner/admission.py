@@ -15,7 +15,7 @@ def admit(attempt: Attempt, spec: JobSpec) -> Admission:
 
     # Imported last, so that a bad row or grader is reported without the wait for transformers.
     from tunery.engine.text import Tokenizer
-    from tunery.engine.weights import linear_modules, model_folder
+    from tunery.weights import linear_modules, model_folder
 
     folder = model_folder(spec.base_model)
     tokenizer = Tokenizer(folder)

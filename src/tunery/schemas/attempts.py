@@ -42,6 +42,8 @@ class EngineSpec(Input):
     """All that a replica needs to know. Its inputs are `<adapter id>/<file>`."""
 
     base_model: CatalogEntry
+    engine: Literal["embedded", "vllm"]
+    vllm_command: str
     api_key: str
     max_adapters: int
 

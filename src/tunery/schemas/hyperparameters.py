@@ -6,6 +6,7 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from tunery.schemas.base import Input
 from tunery.schemas.graders import DEFAULT_TIMEOUT_SECONDS
+from tunery.schemas.models import MAX_RANK
 
 MAX_SCORE = 1e9
 MAX_STEPS = 100_000
@@ -24,7 +25,7 @@ class Hyperparameters(Input):
     learning_rate_multiplier: float = Field(1.0, gt=0, le=1000, description="Multiplies `learning_rate`.")
     max_completion_tokens: int = Field(256, ge=1, description="Longest sampled answer.")
     temperature: float = Field(1.0, ge=0.01, le=2, description="For training samples; validation is greedy.")
-    lora_rank: int = Field(16, ge=1, le=64, description="On every linear layer but the output head.")
+    lora_rank: int = Field(16, ge=1, le=MAX_RANK, description="On every linear layer but the output head.")
     lora_alpha: int = Field(32, ge=1, le=1024, description="The default is twice the rank.")
     kl_coef: float = Field(0.0, ge=0, le=10, description="Weight of the KL penalty against the starting model.")
     recipe: Literal["grpo"] = Field("grpo", description="The loss.")

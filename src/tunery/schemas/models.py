@@ -6,6 +6,7 @@ from pydantic import Field
 
 from tunery.schemas.base import Input, Name, Output
 
+MAX_RANK = 64
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)

@@ -23,6 +23,7 @@ class _Client(Resource[AnyTransport]):
         self.graders: resources.Graders[AnyTransport] = resources.Graders(transport)
         self.models: resources.Models[AnyTransport] = resources.Models(transport)
         self.adapters: resources.Adapters[AnyTransport] = resources.Adapters(transport)
+        self.aliases: resources.Aliases[AnyTransport] = resources.Aliases(transport)
         self.usage: resources.Usage[AnyTransport] = resources.Usage(transport)
         self.tenants: resources.Tenants[AnyTransport] = resources.Tenants(transport)
 

@@ -15,7 +15,7 @@ from urllib.parse import quote
 from tunery.schemas.base import Deleted
 from tunery.schemas.files import MAX_FILE_BYTES, File
 from tunery.schemas.graders import GraderRun
-from tunery.schemas.models import ADAPTER_FILES, Adapter, Model
+from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, Adapter, Model
 from tunery.schemas.tenants import NewTenant, Tenant
 from tunery.schemas.usage import Usage
 from tunery.sdk.errors import TuneryError
@@ -65,7 +65,7 @@ def run_grader(grader: GraderLike, answer: str, item: Mapping[str, Any] | None =
 
 
 def list_models() -> Plan[list[Model]]:
-    """Base models, then your own models and checkpoints."""
+    """Base models, then your own models, checkpoints and aliases."""
     return fetch_all(Model, "/models")
 
 
@@ -80,6 +80,20 @@ def delete_model(model: str) -> Plan[Deleted]:
 def list_adapters(limit: int | None = None) -> Plan[list[Adapter]]:
     """Newest first."""
     return fetch_all(Adapter, "/adapters", limit)
+
+
+def upload_adapter(base_model: str, folder: str | os.PathLike[str]) -> Plan[Adapter]:
+    """Import a PEFT folder. The result's `model` can be called at once."""
+    if missing := [name for name in ADAPTER_FILES if not Path(folder, name).is_file()]:
+        raise TuneryError(f"{Path(folder, missing[0])} is missing. Save the adapter with PEFT's save_pretrained.")
+    with Path(folder, ADAPTER_CONFIG).open("rb") as config, Path(folder, ADAPTER_WEIGHTS).open("rb") as weights:
+        files = {"adapter_config": (ADAPTER_CONFIG, config), "adapter_model": (ADAPTER_WEIGHTS, weights)}
+        request = Request("POST", "/adapters", form={"base_model": base_model}, files=dict(files), creates=True)
+        return (yield from fetch(Adapter, request))
+
+
+def delete_adapter(adapter_id: str) -> Plan[Deleted]:
+    return fetch(Deleted, Request("DELETE", path_of("adapters", adapter_id)))
 
 
 def download_adapter(adapter: str, folder: str | os.PathLike[str]) -> Plan[Path]:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
-from tunery.sdk import jobs, operations
+from tunery.sdk import aliases, jobs, operations
 from tunery.sdk.plans import Plan
 from tunery.sdk.transport import AsyncTransport, Transport
 
@@ -72,6 +72,17 @@ class Models(Resource[AnyTransport]):
 class Adapters(Resource[AnyTransport]):
     list = Operation(operations.list_adapters)
     download = Operation(operations.download_adapter)
+    upload = Operation(operations.upload_adapter)
+    delete = Operation(operations.delete_adapter)
+
+
+class Aliases(Resource[AnyTransport]):
+    set = Operation(aliases.set_alias)
+    get = Operation(aliases.get_alias)
+    list = Operation(aliases.list_aliases)
+    history = Operation(aliases.alias_history)
+    rollback = Operation(aliases.roll_back_alias)
+    delete = Operation(aliases.delete_alias)
 
 
 class Usage(Resource[AnyTransport]):

@@ -3,27 +3,52 @@
 An engine given tensors that match no layer may load them and serve the base model, with no error.
 """
 
+import io
 import math
 from collections.abc import Mapping
-from typing import IO, Literal
+from typing import IO, Literal, Self
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
-from tunery.core.blobs import BlobStore
 from tunery.schemas.base import InvalidInputError, explain
-from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MAX_RANK
 
 MAX_JSON_BYTES = 4 * 1024 * 1024
 _ITEM_BYTES = {"F32": 4, "BF16": 2, "F16": 2}
 
 
+# PEFT's variants are switched on by `use_*` and `*_config` keys, and by these.
+_VARIANTS = (
+    "alora_invocation_tokens",
+    "alpha_pattern",
+    "layer_replication",
+    "lora_bias",
+    "modules_to_save",
+    "rank_pattern",
+    "target_parameters",
+    "trainable_token_indices",
+)
+
+
 class AdapterConfig(BaseModel):
+    """Plain LoRA, which both engines and the learner read alike."""
+
+    model_config = ConfigDict(extra="allow")
+
     peft_type: Literal["LORA"]
-    r: int = Field(ge=1, le=64)
+    r: int = Field(ge=1, le=MAX_RANK)
     lora_alpha: int = Field(ge=1, le=1024)
+    target_modules: list[str] | str
     bias: Literal["none"] = "none"
-    use_dora: Literal[False] = False
-    use_rslora: Literal[False] = False
+    # Other initialisations change the base weights, so the adapter is wrong without those.
+    init_lora_weights: Literal[True, False, "gaussian", "eva", "orthogonal"] = True
+
+    @model_validator(mode="after")
+    def _no_variant(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if value and (name in _VARIANTS or name.startswith("use_") or name.endswith("_config")):
+                raise ValueError(f"{name:.80} is not supported")
+        return self
 
 
 class _Tensor(BaseModel):
@@ -35,29 +60,37 @@ class _Tensor(BaseModel):
 _header = TypeAdapter(dict[str, dict[str, object]])
 
 
-def check_adapter(blobs: BlobStore, prefix: str, modules: Mapping[str, tuple[int, int]]) -> AdapterConfig:
+def check_adapter(files: Mapping[str, IO[bytes]], modules: Mapping[str, tuple[int, int]]) -> AdapterConfig:
     """`modules` gives the outputs and inputs of each of the base model's linear layers."""
     try:
-        with blobs.open(prefix + ADAPTER_CONFIG) as file:
-            config = AdapterConfig.model_validate_json(file.read(MAX_JSON_BYTES))
-        with blobs.open(prefix + ADAPTER_WEIGHTS) as file:
-            tensors = _read_tensors(file, blobs.size(prefix + ADAPTER_WEIGHTS))
+        config = AdapterConfig.model_validate_json(files[ADAPTER_CONFIG].read(MAX_JSON_BYTES))
     except ValidationError as error:
-        raise InvalidInputError(f"This is not a plain LoRA adapter: {explain(error.errors())}") from None
+        raise InvalidInputError(f"{ADAPTER_CONFIG} is not a plain LoRA's: {explain(error.errors())}") from None
+    try:
+        tensors = _read_tensors(files[ADAPTER_WEIGHTS])
+    except ValidationError as error:
+        problem = explain(error.errors())
+        raise InvalidInputError(
+            f"{ADAPTER_WEIGHTS} is cut off, or is not safetensors of LoRA matrices: {problem}"
+        ) from None
     expected: dict[str, tuple[int, int]] = {}
     for name, (outputs, inputs) in modules.items():
         down, up = (f"base_model.model.{name}.lora_{side}.weight" for side in "AB")
         if down in tensors or up in tensors:
             expected |= {down: (config.r, inputs), up: (outputs, config.r)}
-    for name in sorted(expected.keys() | tensors.keys()):
-        if name not in expected:
-            raise InvalidInputError(f"The adapter's tensor {name!r:.200} matches no layer of the base model.")
+    if strays := sorted(tensors.keys() - expected.keys()):
+        example = f"base_model.model.{min(modules, default='')}.lora_A.weight"
+        raise InvalidInputError(
+            f"The adapter's tensor {strays[0]!r:.200} matches no layer of the base model, "
+            f"whose names are like {example!r}."
+        )
+    for name in sorted(expected):
         if name not in tensors or tensors[name].shape != expected[name]:
             raise InvalidInputError(f"The adapter needs a tensor {name!r} of shape {expected[name]}.")
     return config
 
 
-def _read_tensors(file: IO[bytes], size: int) -> dict[str, _Tensor]:
+def _read_tensors(file: IO[bytes]) -> dict[str, _Tensor]:
     length = int.from_bytes(file.read(8), "little")
     header = _header.validate_json(file.read(min(length, MAX_JSON_BYTES)))
     tensors = {name: _Tensor.model_validate(entry) for name, entry in header.items() if name != "__metadata__"}
@@ -66,6 +99,6 @@ def _read_tensors(file: IO[bytes], size: int) -> dict[str, _Tensor]:
         start, end = end, end + math.prod(tensor.shape) * _ITEM_BYTES[tensor.dtype]
         if tensor.data_offsets != (start, end):
             raise InvalidInputError(f"{ADAPTER_WEIGHTS} is damaged: its tensors overlap or leave gaps.")
-    if not tensors or 8 + length + end != size:
+    if not tensors or 8 + length + end != file.seek(0, io.SEEK_END):
         raise InvalidInputError(f"{ADAPTER_WEIGHTS} is empty or cut off.")
     return tensors

@@ -16,12 +16,12 @@ def list_adapters(platform: Platform, tenant_id: str, paging: Paging, model: str
     with platform.db.read() as session:
         query = query.where(AdapterRow.model == model) if model else query
         rows, more = page(session, query, AdapterRow, tenant_id, paging)
-    return Page.of([_describe(row) for row in rows], more)
+    return Page.of([describe(row) for row in rows], more)
 
 
 def get_adapter(platform: Platform, tenant_id: str, adapter_id: str) -> Adapter:
     with platform.db.read() as session:
-        return _describe(get_owned(session, AdapterRow, tenant_id, adapter_id))
+        return describe(get_owned(session, AdapterRow, tenant_id, adapter_id))
 
 
 def export_adapter(platform: Platform, tenant_id: str, adapter_id: str) -> Iterator[bytes]:
@@ -43,7 +43,7 @@ def export_adapter(platform: Platform, tenant_id: str, adapter_id: str) -> Itera
     return archive()
 
 
-def _describe(row: AdapterRow) -> Adapter:
+def describe(row: AdapterRow) -> Adapter:
     return Adapter(
         id=row.id,
         created_at=int(row.created_at),

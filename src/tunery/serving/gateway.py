@@ -1,6 +1,8 @@
 """The gateway: it resolves a model's name, relays the engine's answer and meters it."""
 
 import asyncio
+import logging
+import random
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
@@ -17,13 +19,15 @@ from tunery.core.tenants import Caller
 from tunery.schemas.base import error_body
 from tunery.schemas.inference import ChatRequest, InferenceRequest, StreamOptions, TokenUsage
 from tunery.schemas.usage import Meter
-from tunery.serving.models import Target, resolve
+from tunery.serving.models import Route, Target, resolve_route
 from tunery.serving.upstream import Upstream
+
+log = logging.getLogger(__name__)
 
 
 class Gateway:
     def __init__(self, platform: Platform) -> None:
-        self.targets: BriefCache[Target] = BriefCache()
+        self.routes: BriefCache[Route] = BriefCache()
         self._platform = platform
         self._upstream = Upstream(platform)
         self._ledger = LedgerWriter(platform.db)
@@ -34,16 +38,17 @@ class Gateway:
 
     async def open(self, caller: Caller, request: InferenceRequest) -> "Exchange":
         """Whoever opens an exchange must close it."""
-        target = await self.targets.get(
+        route = await self.routes.get(
             (caller.tenant_id, request.model), lambda: self._resolve(caller.tenant_id, request.model)
         )
-        return Exchange(self._upstream, self._ledger, caller, target, request)
+        return Exchange(self._upstream, self._ledger, caller, route.pick(random.random()), request)
 
-    def _resolve(self, tenant_id: str, name: str) -> Target:
+    def _resolve(self, tenant_id: str, name: str) -> Route:
         with self._platform.db.read() as session:
-            target = resolve(session, tenant_id, name)
-        catalog.require_runnable(self._platform, target.base)
-        return target
+            route = resolve_route(session, tenant_id, name)
+        for target in filter(None, (route.main, route.canary)):
+            catalog.require_runnable(self._platform, target.base)
+        return route
 
 
 class Exchange:
@@ -94,7 +99,10 @@ class Exchange:
                 if line.startswith(b"data: [DONE]"):
                     last = b"data: [DONE]\n\n"
                 elif line.startswith(b"data: "):
-                    chunk = self._relabel(from_json(line[6:]))
+                    if "error" in (chunk := from_json(line[6:])):
+                        log.error("An engine failed in the middle of %s: %.500s", self._id, chunk)
+                        break
+                    chunk = self._relabel(chunk)
                     if chunk["choices"] and not (options.include_usage and options.continuous_usage_stats):
                         chunk["usage"] = None
                     if chunk["choices"] or options.include_usage:
@@ -104,7 +112,7 @@ class Exchange:
 
     def _relabel(self, body: dict[str, Any]) -> dict[str, Any]:
         self._unbilled = TokenUsage.model_validate(body["usage"])
-        return {**body, "id": self._id, "model": self._request.model}
+        return {**body, "id": self._id, "model": self._target.name}
 
     def _bill(self) -> asyncio.Future[None]:
         usage, self._unbilled = self._unbilled, None

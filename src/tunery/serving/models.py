@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from sqlmodel import Session, col, select
+from sqlmodel.sql.expression import SelectOfScalar
 
 from tunery.core import catalog
 from tunery.core.errors import ApiError
@@ -11,7 +12,7 @@ from tunery.core.scope import owned
 from tunery.core.tables import BaseModelRow
 from tunery.schemas.base import Page
 from tunery.schemas.models import CatalogEntry, Model
-from tunery.serving.tables import AdapterRow
+from tunery.serving.tables import AdapterRow, AliasRow
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,41 @@ class Target:
         return self.adapter.model if self.adapter else self.base.id
 
 
+@dataclass(frozen=True)
+class Route:
+    main: Target
+    canary: Target | None = None
+    canary_weight: float = 0.0
+
+    def pick(self, draw: float) -> Target:
+        return self.canary if self.canary and draw < self.canary_weight else self.main
+
+
+def tuned_name(base_model_id: str, tenant_id: str, suffix: str, own_id: str) -> str:
+    return f"ft:{base_model_id}:{tenant_id[4:12]}:{suffix.replace(' ', '-')}:{own_id[-12:]}"
+
+
+def current_aliases(tenant_id: str) -> SelectOfScalar[AliasRow]:
+    return owned(AliasRow, tenant_id).where(col(AliasRow.replaced_at).is_(None))
+
+
+def find_alias(session: Session, tenant_id: str, name: str) -> AliasRow | None:
+    return session.exec(current_aliases(tenant_id).where(AliasRow.name == name)).first()
+
+
+def resolve_route(session: Session, tenant_id: str, name: str) -> Route:
+    """An alias comes first, so that a model added to the catalog later cannot take its traffic."""
+    if not (alias := find_alias(session, tenant_id, name)):
+        return Route(_target(session, tenant_id, name))
+    canary = _target(session, tenant_id, alias.canary_model) if alias.canary_model else None
+    return Route(_target(session, tenant_id, alias.model), canary, alias.canary_weight)
+
+
 def resolve(session: Session, tenant_id: str, name: str) -> Target:
+    return resolve_route(session, tenant_id, name).main
+
+
+def _target(session: Session, tenant_id: str, name: str) -> Target:
     if base := session.get(BaseModelRow, name):
         return Target(catalog.get(session, base.id), None, base.created_at)
     if adapter := session.exec(owned(AdapterRow, tenant_id).where(AdapterRow.model == name)).first():
@@ -37,7 +72,8 @@ def resolve(session: Session, tenant_id: str, name: str) -> Target:
 
 def get_model(platform: Platform, tenant_id: str, name: str) -> Model:
     with platform.db.read() as session:
-        return _describe(resolve(session, tenant_id, name))
+        alias = find_alias(session, tenant_id, name)
+        return _describe_alias(session, alias) if alias else _describe(resolve(session, tenant_id, name))
 
 
 def list_models(platform: Platform, tenant_id: str) -> Page[Model]:
@@ -46,8 +82,14 @@ def list_models(platform: Platform, tenant_id: str) -> Page[Model]:
         rows = session.exec(select(BaseModelRow).order_by(col(BaseModelRow.id))).all()
         bases = {row.id: Target(catalog.get(session, row.id), None, row.created_at) for row in rows}
         adapters = session.exec(owned(AdapterRow, tenant_id).order_by(col(AdapterRow.created_at))).all()
+        aliases = [_describe_alias(session, alias) for alias in session.exec(current_aliases(tenant_id)).all()]
     tuned = [Target(bases[adapter.base_model_id].base, adapter, adapter.created_at) for adapter in adapters]
-    return Page.of([_describe(target) for target in [*bases.values(), *tuned]])
+    return Page.of([_describe(target) for target in [*bases.values(), *tuned]] + aliases)
+
+
+def _describe_alias(session: Session, alias: AliasRow) -> Model:
+    own = {"id": alias.name, "owned_by": alias.tenant_id, "created": int(alias.created_at)}
+    return _describe(_target(session, alias.tenant_id, alias.model)).model_copy(update=own)
 
 
 def _describe(target: Target) -> Model:

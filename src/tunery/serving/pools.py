@@ -93,6 +93,8 @@ def step(platform: Platform, lease: Lease[PoolRow]) -> float | None:
 def engine_spec(platform: Platform, session: Session, attempt: AttemptRow) -> EngineSpec:
     return EngineSpec(
         base_model=catalog.get(session, session.get_one(PoolRow, attempt.owner_id).base_model_id),
+        engine=platform.settings.engine,
+        vllm_command=platform.settings.vllm_command,
         api_key=attempt.engine_key or "",
         max_adapters=platform.settings.max_loaded_adapters,
     )

@@ -1,4 +1,4 @@
-"""Adapters and pools."""
+"""Adapters, aliases and pools."""
 
 from sqlalchemy import BigInteger, Index, UniqueConstraint
 from sqlmodel import Field
@@ -20,6 +20,25 @@ class AdapterRow(Owned, table=True):
     alpha: int
     size: int = Field(sa_type=BigInteger)
     blob_prefix: str
+
+
+class AliasRow(Owned, table=True):
+    """One version of an alias. It holds models' names, which are never given to other weights."""
+
+    __tablename__ = "aliases"
+    __table_args__ = (UniqueConstraint("tenant_id", "name", "version"), Index(None, "tenant_id", "replaced_at", "name"))
+
+    name: str
+    version: int
+    model: str
+    canary_model: str | None
+    canary_weight: float
+    rollback_to: int | None
+    replaced_at: float | None = None
+
+    @property
+    def targets(self) -> tuple[str, str | None, float]:
+        return self.model, self.canary_model, self.canary_weight
 
 
 class PoolRow(Leased, table=True):

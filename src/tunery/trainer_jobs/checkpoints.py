@@ -6,19 +6,18 @@ from collections.abc import Mapping
 from sqlmodel import Session, col
 
 from tunery.core import attempts
-from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.leases import Lease, wake
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, get_owned, owned, page
 from tunery.schemas.attempts import OPTIMIZER_STATE, Manifest
-from tunery.schemas.base import Deleted, Page
+from tunery.schemas.base import Page
 from tunery.schemas.jobs import Checkpoint
 from tunery.schemas.models import ADAPTER_FILES
 from tunery.serving.adapter_check import AdapterConfig
-from tunery.serving.models import resolve
+from tunery.serving.models import tuned_name
 from tunery.serving.tables import AdapterRow
-from tunery.trainer_jobs.references import in_use, jobs_using
+from tunery.trainer_jobs.references import users_of
 from tunery.trainer_jobs.tables import CheckpointRow, JobRow
 
 KEEP_BEST = 3
@@ -31,8 +30,7 @@ def steps_to_keep(validation_scores: Mapping[int, float | None]) -> set[int]:
 
 
 def model_name(job: JobRow) -> str:
-    suffix = (job.suffix or "").replace(" ", "-")
-    return f"ft:{job.base_model_id}:{job.tenant_id[4:12]}:{suffix}:{job.id[-12:]}"
+    return tuned_name(job.base_model_id, job.tenant_id, job.suffix or "", job.id)
 
 
 def last_adapter(session: Session, job: JobRow) -> AdapterRow | None:
@@ -73,8 +71,8 @@ def register(session: Session, job: JobRow, manifest: Manifest, prefix: str, con
     rows = session.exec(owned(CheckpointRow, job.tenant_id).where(CheckpointRow.job_id == job.id)).all()
     keep = steps_to_keep({row.step: row.metrics.get("full_valid_mean_reward") for row in rows})
     for row in rows:
-        if row.step not in keep and not jobs_using(session, job.tenant_id, row.adapter_id):
-            _delete(session, session.get_one(AdapterRow, row.adapter_id))
+        if row.step not in keep and not users_of(session, old := session.get_one(AdapterRow, row.adapter_id)):
+            mark_deleted(session, old)
     request_sweep(job)
 
 
@@ -104,19 +102,6 @@ def list_checkpoints(platform: Platform, tenant_id: str, job_id: str, paging: Pa
     return Page.of(described, more)
 
 
-def delete_model(platform: Platform, tenant_id: str, name: str) -> Deleted:
-    with platform.db.write() as session:
-        adapter = resolve(session, tenant_id, name).adapter
-        if adapter is None:
-            raise ApiError(403, "A base model belongs to the operator and cannot be deleted.", "model")
-        maker = session.get_one(JobRow, adapter.job_id)
-        if job_ids := jobs_using(session, tenant_id, adapter.id) + ([] if maker.finished_at else [maker.id]):
-            raise in_use(name, job_ids)
-        _delete(session, adapter)
-        request_sweep(maker)
-    return Deleted(id=name, object="model")
-
-
 def request_sweep(job: JobRow) -> None:
     job.sweep_requested_at = time.time()
     wake(job)
@@ -142,7 +127,7 @@ def sweep(platform: Platform, lease: Lease[JobRow]) -> None:
             now.sweep_requested_at = None
 
 
-def _delete(session: Session, adapter: AdapterRow) -> None:
+def mark_deleted(session: Session, adapter: AdapterRow) -> None:
     adapter.deleted_at = time.time()
     of_job = owned(CheckpointRow, adapter.tenant_id).where(CheckpointRow.job_id == adapter.job_id)
     for checkpoint in session.exec(of_job.where(CheckpointRow.adapter_id == adapter.id)):

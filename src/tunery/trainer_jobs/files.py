@@ -1,12 +1,12 @@
 """Uploaded files. Their rows are checked when a job uses them, since only a job says what they are for."""
 
-import hashlib
 import io
 import time
 from dataclasses import dataclass
-from typing import IO, cast
+from typing import IO
 
 from tunery.core import idempotency
+from tunery.core.blobs import content_hash
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.leases import Lease, wake
@@ -30,7 +30,6 @@ class Upload:
 
 
 def create_file(platform: Platform, tenant_id: str, upload: Upload, idempotency_key: str | None) -> File:
-    content_hash = hashlib.file_digest(cast(io.BufferedReader, upload.content), "sha256").hexdigest()
     if not (size := upload.content.seek(0, io.SEEK_END)):
         raise ApiError(400, f"The file is empty. Write one row on each line, such as {EXAMPLE}", "file")
     if size > MAX_FILE_BYTES:
@@ -45,9 +44,8 @@ def create_file(platform: Platform, tenant_id: str, upload: Upload, idempotency_
         expires_at=expires_at,
         next_run_at=expires_at,
     )
-    upload.content.seek(0)
+    request_hash = digest(f"{content_hash(upload.content)} {upload.purpose} {upload.expires_after} {upload.filename}")
     platform.blobs.put(row.blob_key, upload.content)
-    request_hash = digest(f"{content_hash} {upload.purpose} {upload.expires_after} {upload.filename}")
     kept = None
     try:
         with platform.db.write() as session:

@@ -1,9 +1,11 @@
-"""What unfinished jobs depend on. None of it expires, and deleting it is refused."""
+"""What unfinished jobs and aliases depend on. None of it expires, and deleting it is refused."""
 
 from sqlalchemy import or_
 from sqlmodel import Session, col, select
 
 from tunery.core.errors import ApiError
+from tunery.serving.aliases import aliases_using
+from tunery.serving.tables import AdapterRow
 from tunery.trainer_jobs.tables import JobRow
 
 UNFINISHED = ("validating_files", "queued", "running")
@@ -16,6 +18,13 @@ def jobs_using(session: Session, tenant_id: str, object_id: str) -> list[str]:
     return list(session.exec(query.where(or_(*(col(column) == object_id for column in columns)))))
 
 
-def in_use(name: str, job_ids: list[str]) -> ApiError:
-    message = f"{name} is in use by {', '.join(job_ids)}. Cancel the job or let it finish, then delete."
-    return ApiError(409, message, code="in_use")
+def users_of(session: Session, adapter: AdapterRow) -> list[str]:
+    aliases = [f"the alias {name}" for name in aliases_using(session, adapter.tenant_id, adapter.model)]
+    return jobs_using(session, adapter.tenant_id, adapter.id) + aliases
+
+
+def in_use(name: str, users: list[str]) -> ApiError:
+    message = f"{name} is in use by {', '.join(users)}."
+    if any(user.startswith("the alias") for user in users):
+        message += " An alias needs its model, its canary and what a rollback would bring back."
+    return ApiError(409, f"{message} Delete it once nothing needs it.", code="in_use")

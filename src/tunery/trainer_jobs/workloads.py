@@ -1,5 +1,6 @@
 """What a job's workload may read and write. Nothing that it sends is taken on trust."""
 
+from contextlib import ExitStack
 from typing import IO
 
 from sqlmodel import Session
@@ -79,7 +80,9 @@ def commit_checkpoint(platform: Platform, attempt: AttemptRow, manifest: Manifes
     prefix = _output_prefix(job, attempt, manifest.step)
     if not {prefix + name for name in CHECKPOINT_FILES} <= set(platform.blobs.keys(prefix)):
         raise ApiError(400, f"A checkpoint needs {', '.join(CHECKPOINT_FILES)}.")
-    config = check_adapter(platform.blobs, prefix, admission.modules if admission else {})
+    with ExitStack() as stack:
+        files = {name: stack.enter_context(platform.blobs.open(prefix + name)) for name in ADAPTER_FILES}
+        config = check_adapter(files, admission.modules if admission else {})
     size = sum(platform.blobs.size(prefix + name) for name in ADAPTER_FILES)
     with platform.db.write() as session:
         attempt = attempts.live(session, attempt.id, attempt.token_hash or "")

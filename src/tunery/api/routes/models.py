@@ -2,15 +2,15 @@
 
 from typing import Annotated
 
-from fastapi import Request
+from fastapi import Form, UploadFile
 from fastapi.responses import StreamingResponse
 
-from tunery.api.routing import TheCaller, ThePlatform, new_router, paging
+from tunery.api.routing import ChangesNames, IdempotencyKey, TheCaller, ThePlatform, new_router, paging
 from tunery.core.scope import Paging
 from tunery.schemas.base import Deleted, Page
-from tunery.schemas.models import Adapter, Model
-from tunery.serving import adapters, models
-from tunery.trainer_jobs import checkpoints
+from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, Model
+from tunery.serving import adapters, imports, models
+from tunery.trainer_jobs import deletion
 
 router = new_router("/v1", "models")
 
@@ -25,11 +25,28 @@ def get_model(platform: ThePlatform, caller: TheCaller, model: str) -> Model:
     return models.get_model(platform, caller.tenant_id, model)
 
 
-@router.delete("/models/{model:path}")
-def delete_model(platform: ThePlatform, caller: TheCaller, model: str, request: Request) -> Deleted:
-    deleted = checkpoints.delete_model(platform, caller.tenant_id, model)
-    request.app.state.gateway.targets.clear()
-    return deleted
+@router.delete("/models/{model:path}", dependencies=[ChangesNames])
+def delete_model(platform: ThePlatform, caller: TheCaller, model: str) -> Deleted:
+    return deletion.delete_model(platform, caller.tenant_id, model)
+
+
+@router.post("/adapters")
+def import_adapter(
+    platform: ThePlatform,
+    caller: TheCaller,
+    base_model: Annotated[str, Form()],
+    adapter_config: UploadFile,
+    adapter_model: UploadFile,
+    idempotency_key: IdempotencyKey = None,
+) -> Adapter:
+    """Import the two files of a PEFT folder. The reply's `model` can be called at once."""
+    files = {ADAPTER_CONFIG: adapter_config.file, ADAPTER_WEIGHTS: adapter_model.file}
+    return imports.import_adapter(platform, caller.tenant_id, base_model, files, idempotency_key)
+
+
+@router.delete("/adapters/{adapter_id}", dependencies=[ChangesNames])
+def delete_adapter(platform: ThePlatform, caller: TheCaller, adapter_id: str) -> Deleted:
+    return deletion.delete_adapter(platform, caller.tenant_id, adapter_id)
 
 
 @router.get("/adapters")

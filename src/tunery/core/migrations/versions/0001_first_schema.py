@@ -58,6 +58,28 @@ def upgrade() -> None:
         batch_op.create_index("ix_adapters_tenant_id_created_at", ["tenant_id", "created_at"], unique=False)
 
     op.create_table(
+        "aliases",
+        sa.Column("id", sa.String(), nullable=False),
+        sa.Column("created_at", sa.Float(), nullable=False),
+        sa.Column("tenant_id", sa.String(), nullable=False),
+        sa.Column("deleted_at", sa.Float(), nullable=True),
+        sa.Column("name", sa.String(), nullable=False),
+        sa.Column("version", sa.Integer(), nullable=False),
+        sa.Column("model", sa.String(), nullable=False),
+        sa.Column("canary_model", sa.String(), nullable=True),
+        sa.Column("canary_weight", sa.Float(), nullable=False),
+        sa.Column("rollback_to", sa.Integer(), nullable=True),
+        sa.Column("replaced_at", sa.Float(), nullable=True),
+        sa.ForeignKeyConstraint(["tenant_id"], ["tenants.id"], name="fk_aliases_tenant_id"),
+        sa.PrimaryKeyConstraint("id", name="pk_aliases"),
+        sa.UniqueConstraint("tenant_id", "name", "version", name="uq_aliases_tenant_id_name_version"),
+    )
+    with op.batch_alter_table("aliases", schema=None) as batch_op:
+        batch_op.create_index(
+            "ix_aliases_tenant_id_replaced_at_name", ["tenant_id", "replaced_at", "name"], unique=False
+        )
+
+    op.create_table(
         "api_keys",
         sa.Column("id", sa.String(), nullable=False),
         sa.Column("created_at", sa.Float(), nullable=False),

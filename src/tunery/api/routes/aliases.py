@@ -1,0 +1,38 @@
+"""Aliases."""
+
+from tunery.api.routing import ChangesNames, ShortPaging, TheCaller, ThePlatform, new_router
+from tunery.schemas.aliases import Alias, AliasName, AliasRequest
+from tunery.schemas.base import Deleted, Page
+from tunery.serving import aliases
+
+router = new_router("/v1/aliases", "aliases")
+
+
+@router.get("")
+def list_aliases(platform: ThePlatform, caller: TheCaller, paging: ShortPaging) -> Page[Alias]:
+    return aliases.list_aliases(platform, caller.tenant_id, paging)
+
+
+@router.put("/{name}", dependencies=[ChangesNames])
+def set_alias(platform: ThePlatform, caller: TheCaller, name: AliasName, body: AliasRequest) -> Alias:
+    return aliases.set_alias(platform, caller.tenant_id, name, body)
+
+
+@router.get("/{name}")
+def get_alias(platform: ThePlatform, caller: TheCaller, name: str) -> Alias:
+    return aliases.get_alias(platform, caller.tenant_id, name)
+
+
+@router.get("/{name}/history")
+def get_alias_history(platform: ThePlatform, caller: TheCaller, name: str, paging: ShortPaging) -> Page[Alias]:
+    return aliases.alias_history(platform, caller.tenant_id, name, paging)
+
+
+@router.post("/{name}/rollback", dependencies=[ChangesNames])
+def roll_back_alias(platform: ThePlatform, caller: TheCaller, name: str) -> Alias:
+    return aliases.roll_back(platform, caller.tenant_id, name)
+
+
+@router.delete("/{name}", dependencies=[ChangesNames])
+def delete_alias(platform: ThePlatform, caller: TheCaller, name: str) -> Deleted:
+    return aliases.delete_alias(platform, caller.tenant_id, name)

@@ -1,0 +1,55 @@
+"""`tunery aliases`."""
+
+from typing import Annotated
+
+import typer
+
+from tunery.cli.output import DELETED, AsJson, Columns, Limit, local_time, show_list, show_one
+from tunery.schemas.aliases import Alias
+from tunery.sdk.client import Tunery
+
+app = typer.Typer(help="Stable names for models, with a canary and rollback.", no_args_is_help=True)
+
+_ALIAS: Columns[Alias] = {
+    "Alias": lambda alias: alias.name,
+    "Version": lambda alias: alias.version,
+    "Since": lambda alias: local_time(alias.created_at),
+    "Model": lambda alias: alias.model,
+    "Canary": lambda alias: f"{100 * alias.canary.weight:g}% to {alias.canary.model}" if alias.canary else None,
+}
+
+
+@app.command("set")
+def set_alias(
+    name: str,
+    model: str,
+    canary: Annotated[str | None, typer.Option(help="A model that gets a share of the requests.")] = None,
+    canary_weight: Annotated[float, typer.Option(help="That share, between 0 and 1.")] = 0.1,
+    as_json: AsJson = False,
+) -> None:
+    """Point a name at a model."""
+    show_one(Tunery().aliases.set(name, model, canary=canary, canary_weight=canary_weight), _ALIAS, as_json)
+
+
+@app.command("list")
+def list_aliases(limit: Limit = 100, as_json: AsJson = False) -> None:
+    """List aliases, the latest changed first."""
+    show_list(Tunery().aliases.list(limit), _ALIAS, as_json, "No aliases yet. Make one with: tunery aliases set")
+
+
+@app.command()
+def history(name: str, limit: Limit = 20, as_json: AsJson = False) -> None:
+    """List an alias's versions, newest first."""
+    show_list(Tunery().aliases.history(name, limit), _ALIAS, as_json, "")
+
+
+@app.command()
+def rollback(name: str, as_json: AsJson = False) -> None:
+    """Undo the latest change. Run it again to go further back."""
+    show_one(Tunery().aliases.rollback(name), _ALIAS, as_json)
+
+
+@app.command()
+def delete(name: str, as_json: AsJson = False) -> None:
+    """Delete a name and its history. Its models stay."""
+    show_one(Tunery().aliases.delete(name), DELETED, as_json)

@@ -1,0 +1,36 @@
+"""The SDK's operations on aliases."""
+
+from tunery.schemas.aliases import Alias
+from tunery.schemas.base import Deleted
+from tunery.sdk.operations import path_of
+from tunery.sdk.plans import Plan, Request, fetch, fetch_all
+
+
+def set_alias(name: str, model: str, *, canary: str | None = None, canary_weight: float = 0.1) -> Plan[Alias]:
+    """Point `name` at `model`. A `canary` model gets that share of the requests."""
+    body = {"model": model, "canary": {"model": canary, "weight": canary_weight} if canary else None}
+    return fetch(Alias, Request("PUT", path_of("aliases", name), json=body))
+
+
+def get_alias(name: str) -> Plan[Alias]:
+    return fetch(Alias, Request("GET", path_of("aliases", name)))
+
+
+def list_aliases(limit: int | None = None) -> Plan[list[Alias]]:
+    """The latest changed first."""
+    return fetch_all(Alias, "/aliases", limit)
+
+
+def alias_history(name: str, limit: int | None = None) -> Plan[list[Alias]]:
+    """Newest first."""
+    return fetch_all(Alias, path_of("aliases", name, "history"), limit)
+
+
+def roll_back_alias(name: str) -> Plan[Alias]:
+    """Undo the latest change. Calling it again goes further back."""
+    return fetch(Alias, Request("POST", path_of("aliases", name, "rollback")))
+
+
+def delete_alias(name: str) -> Plan[Deleted]:
+    """Delete the name and its history. Its models stay."""
+    return fetch(Deleted, Request("DELETE", path_of("aliases", name)))
