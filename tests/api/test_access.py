@@ -41,6 +41,17 @@ def test_tenants_and_the_operator_keep_to_their_own_routes(server, tenant, route
         assert stranger.request(method, path).status_code == 403
 
 
+def test_an_inference_key_opens_only_inference(server, tenant, routes):
+    customer = server.client(tenant.sdk.keys.create("customer", scope="inference").api_key)
+    opened = {(method, path) for method, path in routes if customer.request(method, path).status_code != 403}
+    assert opened == {
+        ("POST", "/v1/chat/completions"),
+        ("POST", "/v1/completions"),
+        ("GET", "/v1/models"),
+        ("GET", "/v1/models/{model}"),
+    }
+
+
 def test_on_every_route_another_tenants_object_is_a_404(trained, tenant, routes):
     owner, job = trained
     adapter, event = owner.sdk.adapters.list()[0], owner.sdk.jobs.events(job)[0]
@@ -48,12 +59,17 @@ def test_on_every_route_another_tenants_object_is_a_404(trained, tenant, routes)
         "file_id": job.training_file,
         "job_id": job.id,
         "adapter_id": adapter.id,
+        "key_id": owner.key_id,
         "model": job.fine_tuned_model,
         "name": owner.sdk.aliases.set("their-alias", job.fine_tuned_model).name,
     }
     own_file = tenant.sdk.files.upload(tasks.rows(1)).id
     own_job = tasks.start(tenant).id
-    by_path = [(method, path.format(**ids), None) for method, path in routes if "{" in path and method != "PUT"]
+    by_path = [
+        (method, path.format(**ids), None)
+        for method, path in routes
+        if "{" in path and method != "PUT" and "admin" not in path
+    ]
     by_body_or_query = [
         ("POST", "/v1/fine_tuning/jobs", tasks.job_body(job.training_file)),
         ("POST", "/v1/fine_tuning/jobs", {**tasks.job_body(own_file), "validation_file": job.validation_file}),

@@ -85,5 +85,18 @@ def test_a_name_is_printed_as_text(tunery):
     assert "No files yet" in tunery("files", "list", TUNERY_API_KEY=key).stdout
 
 
+def test_keys_and_an_operator_acting_for_a_tenant(tunery, tenant):
+    def operator(*arguments):
+        return tunery(*arguments, TUNERY_ADMIN_KEY=ADMIN_KEY).stdout
+
+    made = operator("--tenant", tenant.id, "keys", "create", "shop", "--inference", "--model", tasks.MODEL, "--json")
+    assert tasks.REAL_MODEL not in tunery("models", "list", TUNERY_API_KEY=json.loads(made)["api_key"]).stdout
+    assert "revoked" in tunery("keys", "revoke", json.loads(made)["id"]).stdout
+    assert "POST /v1/keys" in operator("tenants", "actions", tenant.id)
+    assert "suspended" in operator("tenants", "update", tenant.id, "--suspend")
+    assert "suspended" in tunery("keys", "list", code=3).stderr
+    assert "active" in operator("tenants", "update", tenant.id, "--resume")
+
+
 def test_trying_a_grader(tunery):
     assert "0.25" in tunery("graders", "run", "grader.py", "--answer", "ab1").stdout

@@ -14,9 +14,10 @@ from sqlalchemy import text
 
 from tunery.api import errors
 from tunery.api.guard import Guard
-from tunery.api.routes import admin, aliases, attempts, files, inference, jobs, models, usage
+from tunery.api.routes import admin, aliases, attempts, files, inference, jobs, keys, models, usage
 from tunery.core import catalog
 from tunery.core.blobs import FolderBlobStore
+from tunery.core.cache import BriefCache
 from tunery.core.database import Database
 from tunery.core.errors import StartupError
 from tunery.core.leases import reconciler
@@ -64,9 +65,10 @@ def create_app(platform: Platform) -> FastAPI:
     app = FastAPI(title="Tunery", version=version("tunery"), lifespan=lifespan, docs_url=None, redoc_url=None)
     app.state.platform = platform
     app.state.grader_runs = GraderRuns(platform.settings)
-    app.add_middleware(Guard, platform=platform)
+    app.state.callers = BriefCache()
+    app.add_middleware(Guard, platform=platform, callers=app.state.callers)
     errors.install(app)
-    for routes in (inference, files, jobs, models, aliases, usage, admin):
+    for routes in (inference, files, jobs, models, aliases, keys, usage, admin):
         app.include_router(routes.router)
     app.include_router(attempts.router, include_in_schema=False)
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+from urllib.parse import unquote
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -11,18 +12,20 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tunery.api.errors import error_response
 from tunery.core import attempts
 from tunery.core.cache import BriefCache
+from tunery.core.callers import OPERATOR, Caller, act_for, authenticate
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
-from tunery.core.tenants import OPERATOR, Caller, authenticate
 from tunery.schemas.files import MAX_FILE_BYTES
+from tunery.schemas.tenants import ACT_FOR_HEADER
 
 log = logging.getLogger(__name__)
 
 MB = 1024 * 1024
 OPEN_PATHS = ("/healthz", "/openapi.json")
 ATTEMPT_PATH = re.compile(r"/internal/attempts/([^/]+)/")
+INFERENCE_ROUTE = re.compile(r"POST /v1/(chat/)?completions|GET /v1/models(/.+)?")
 OUTPUT_PATH = re.compile(r"/internal/attempts/[^/]+/outputs/")
 
 
@@ -35,10 +38,10 @@ def body_limit(path: str) -> int:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, platform: Platform) -> None:
+    def __init__(self, app: ASGIApp, platform: Platform, callers: BriefCache[Caller]) -> None:
         self._app = app
         self._platform = platform
-        self._callers: BriefCache[Caller | None] = BriefCache()
+        self._callers = callers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -63,7 +66,7 @@ class Guard:
 
         try:
             if scope["path"] not in OPEN_PATHS:
-                scope["auth"] = await self._authenticate(scope["path"], headers.get("authorization", ""))
+                scope["auth"] = await self._authenticate(scope["method"], scope["path"], headers)
             if int(headers.get("content-length", 0)) > limit:
                 raise ApiError(413, too_large)
             return await self._app(scope, receive_within_limit, send_with_id)
@@ -76,20 +79,26 @@ class Guard:
             refusal = ApiError(500, f"The server failed. Its log has the cause, under {request_id}.")
         return await error_response(refusal)(scope, receive, send_with_id)
 
-    async def _authenticate(self, path: str, authorization: str) -> Caller | AttemptRow:
-        scheme, _, secret = authorization.partition(" ")
+    async def _authenticate(self, method: str, path: str, headers: Headers) -> Caller | AttemptRow:
+        scheme, _, secret = headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not secret.strip():
             raise ApiError(401, "Send your key in the header 'Authorization: Bearer <key>'.", code="missing_api_key")
         secret_hash = digest(secret.strip())
         if match := ATTEMPT_PATH.match(path):
             return await asyncio.to_thread(self._attempt, match[1], secret_hash)
         caller = await self._callers.get(secret_hash, lambda: authenticate(self._platform, secret_hash))
-        if caller is None:
-            raise ApiError(401, "This key is not valid.", code="invalid_api_key")
-        if path.startswith("/v1/admin/") and caller is not OPERATOR:
-            raise ApiError(403, "This route needs the admin key.")
-        if caller is OPERATOR and not path.startswith("/v1/admin/"):
-            raise ApiError(403, "The admin key opens only /v1/admin. Get a tenant's key: tunery tenants create NAME")
+        for_admin, tenant = path.startswith("/v1/admin/"), headers.get(ACT_FOR_HEADER)
+        if caller is not OPERATOR:
+            if for_admin or tenant:
+                raise ApiError(403, "This needs the admin key.")
+            if caller.inference_only and not INFERENCE_ROUTE.fullmatch(f"{method} {path}"):
+                raise ApiError(403, "This key can only call models.")
+        elif not for_admin:
+            if not tenant:
+                raise ApiError(
+                    403, "The admin key belongs to no tenant. Use a tenant's key, or name one with --tenant."
+                )
+            return await asyncio.to_thread(act_for, self._platform, unquote(tenant), method, path)
         return caller
 
     def _attempt(self, attempt_id: str, token_hash: str) -> AttemptRow:

@@ -8,9 +8,9 @@ from fastapi.routing import APIRoute
 from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 
+from tunery.core.callers import Caller
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging
-from tunery.core.tenants import Caller
 from tunery.schemas.base import ErrorReply
 
 
@@ -63,7 +63,13 @@ async def _changes_names(request: Request) -> AsyncIterator[None]:
     request.app.state.gateway.routes.clear()
 
 
-# Makes the gateway forget its routes once the change is committed, and before the caller hears of it.
+async def _changes_access(request: Request) -> AsyncIterator[None]:
+    yield
+    request.app.state.callers.clear()
+
+
+# These drop a cache once the change is committed, and before the caller hears of it.
+ChangesAccess = Depends(_changes_access, scope="function")
 ChangesNames = Depends(_changes_names, scope="function")
 ThePlatform = Annotated[Platform, Depends(_platform)]
 TheCaller = Annotated[Caller, Depends(_caller)]

@@ -11,8 +11,8 @@ import uvicorn
 
 from tunery.api.app import create_app, open_platform
 from tunery.core.errors import StartupError
+from tunery.core.keys import ensure_admin_key
 from tunery.core.settings import Settings
-from tunery.core.tenants import ensure_admin_key
 from tunery.graders.sandbox import SandboxUnavailableError
 
 log = logging.getLogger(__name__)

@@ -1,5 +1,6 @@
 """The `tunery` command, and its exit codes."""
 
+import os
 import sys
 from datetime import datetime
 from importlib.metadata import version
@@ -10,7 +11,7 @@ from typing import Annotated
 import typer
 from pydantic import ValidationError
 
-from tunery.cli import aliases, jobs, resources
+from tunery.cli import access, aliases, jobs, resources
 from tunery.cli.demo import STEPS, run_demo
 from tunery.cli.output import AsJson, print_json, say, show_usage
 from tunery.sdk.chat import ChatOptions
@@ -27,8 +28,10 @@ app = typer.Typer(
 )
 app.add_typer(jobs.app, name="jobs")
 app.add_typer(aliases.app, name="aliases")
-for group in ("files", "graders", "models", "adapters", "tenants"):
+for group in ("files", "graders", "models", "adapters"):
     app.add_typer(getattr(resources, group), name=group)
+app.add_typer(access.keys, name="keys")
+app.add_typer(access.tenants, name="tenants")
 
 
 def _print_version(asked: bool) -> None:
@@ -40,8 +43,14 @@ def _print_version(asked: bool) -> None:
 @app.callback()
 def _options(
     _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+    tenant: Annotated[
+        str | None, typer.Option(help="For operators: act for this tenant, with TUNERY_ADMIN_KEY. It is recorded.")
+    ] = None,
 ) -> None:
-    pass
+    if tenant is not None:  # every command makes its client from the environment
+        if not (tenant and os.environ.get("TUNERY_ADMIN_KEY")):
+            raise TuneryError("--tenant needs a tenant's id or name, and TUNERY_ADMIN_KEY.")
+        os.environ.update(TUNERY_TENANT=tenant, TUNERY_API_KEY=os.environ["TUNERY_ADMIN_KEY"])
 
 
 @app.command()

@@ -1,25 +1,21 @@
-"""The commands for files, graders, models, adapters and tenants."""
+"""The commands for files, graders, models and adapters."""
 
 import json
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tunery.cli.output import DELETED, AsJson, Columns, Limit, local_time, print_json, say, show_list, show_one
+from tunery.cli.output import DELETED, AsJson, Columns, Limit, local_time, say, show_list, show_one
 from tunery.schemas.files import File
 from tunery.schemas.graders import GraderRun
 from tunery.schemas.models import Adapter, Model
-from tunery.schemas.tenants import Tenant
 from tunery.sdk.client import Tunery
-from tunery.sdk.errors import TuneryError
 
 files = typer.Typer(help="Upload and manage datasets.", no_args_is_help=True)
 graders = typer.Typer(help="Try a grader before training with it.", no_args_is_help=True)
 models = typer.Typer(help="Base models and your own.", no_args_is_help=True)
 adapters = typer.Typer(help="The weights behind your models.", no_args_is_help=True)
-tenants = typer.Typer(help="For operators: these read TUNERY_ADMIN_KEY.", no_args_is_help=True)
 
 _FILE: Columns[File] = {
     "File": lambda file: file.id,
@@ -36,20 +32,15 @@ _MODEL: Columns[Model] = {
     "Model": lambda model: model.id,
     "Context": lambda model: model.context_length,
     "Hardware": lambda model: model.hardware_profile,
-    "$/M input": lambda model: f"{model.prices['input_tokens'] / 1e6:g}",
-    "$/M output": lambda model: f"{model.prices['output_tokens'] / 1e6:g}",
-    "$/h training": lambda model: f"{model.prices['training_seconds'] * 3600 / 1e12:g}",
+    "$/M input": lambda model: _price(model, "input_tokens", 1e6),
+    "$/M output": lambda model: _price(model, "output_tokens", 1e6),
+    "$/h training": lambda model: _price(model, "training_seconds", 1e12 / 3600),
 }
 _ADAPTER: Columns[Adapter] = {
     "Adapter": lambda adapter: adapter.id,
     "Rank": lambda adapter: adapter.rank,
     "Bytes": lambda adapter: f"{adapter.bytes:,}",
     "Model": lambda adapter: adapter.model,
-}
-_TENANT: Columns[Tenant] = {
-    "Tenant": lambda tenant: tenant.id,
-    "Created": lambda tenant: local_time(tenant.created_at),
-    "Name": lambda tenant: tenant.name,
 }
 
 
@@ -129,24 +120,5 @@ def download_adapter(
     say(f"Saved to {Tunery().adapters.download(adapter, folder)}")
 
 
-@tenants.command("create")
-def create_tenant(name: str, as_json: AsJson = False) -> None:
-    """Create a tenant and print its key."""
-    tenant = _operator().tenants.create(name)
-    if as_json:
-        print_json(tenant)
-    else:
-        say(f"Created {tenant.name} ({tenant.id}). Its key is shown only this once:", stderr=True)
-        say(f"export TUNERY_API_KEY={tenant.api_key}")
-
-
-@tenants.command("list")
-def list_tenants(limit: Limit = 100, as_json: AsJson = False) -> None:
-    """List tenants, newest first."""
-    show_list(_operator().tenants.list(limit), _TENANT, as_json, "No tenants yet. Add one with: tunery tenants create")
-
-
-def _operator() -> Tunery:
-    if not (key := os.environ.get("TUNERY_ADMIN_KEY") or os.environ.get("TUNERY_API_KEY")):
-        raise TuneryError("Set TUNERY_ADMIN_KEY to the admin key, which the server printed when it first started.")
-    return Tunery(api_key=key)
+def _price(model: Model, meter: str, rate_of_a_dollar: float) -> str | None:
+    return f"{model.prices[meter] / rate_of_a_dollar:g}" if meter in model.prices else None

@@ -38,14 +38,42 @@ class Leased(Record):
 class TenantRow(Record, table=True):
     __tablename__ = "tenants"
 
-    name: str
+    name: str = Field(index=True)
+    suspended_at: float | None = None
+    permitted_models: list[str] | None = Field(sa_type=JSON)
+    requests_per_minute: int
+    tokens_per_minute: int
 
 
-class KeyRow(Record, table=True):
+class AdminKeyRow(Record, table=True):
+    """The generated admin key. Its id is the secret's hash."""
+
+    __tablename__ = "admin_keys"
+
+
+class KeyRow(Owned, table=True):
     __tablename__ = "api_keys"
+    __table_args__ = (Index(None, "tenant_id", "created_at"),)
 
-    tenant_id: str | None = Field(foreign_key="tenants.id", index=True)  # none for the operator's key
-    secret_hash: str = Field(unique=True)
+    secret_hash: str = Field(default="", unique=True)
+    ends_with: str = ""
+    name: str
+    scope: str
+    models: list[str] | None = Field(sa_type=JSON)
+    expires_at: int | None = Field(sa_type=BigInteger)
+    revoked_at: float | None = None
+    requests_per_minute: int | None
+    tokens_per_minute: int | None
+
+
+class ActionRow(Owned, table=True):
+    """A request that an operator made for a tenant."""
+
+    __tablename__ = "operator_actions"
+    __table_args__ = (Index(None, "tenant_id", "created_at"),)
+
+    method: str
+    path: str
 
 
 class IdempotencyRow(SQLModel, table=True):

@@ -1,58 +1,29 @@
-"""Tenants and their keys. Only a key's hash is stored."""
+"""What an operator does with tenants."""
 
-import hmac
-from dataclasses import dataclass
+import time
 
-from sqlmodel import Session, col, select
+from sqlmodel import Session, select
 
-from tunery.core import idempotency
-from tunery.core.ids import digest, new_id, new_secret
+from tunery.core import idempotency, keys
+from tunery.core.errors import ApiError
+from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
-from tunery.core.scope import Paging, page
-from tunery.core.tables import KeyRow, TenantRow
+from tunery.core.scope import Paging, owned, page
+from tunery.core.tables import ActionRow, BaseModelRow, TenantRow
 from tunery.schemas.base import Page
-from tunery.schemas.tenants import NewTenant, Tenant
-
-
-@dataclass(frozen=True)
-class Caller:
-    tenant_id: str
-    key_id: str
-
-
-OPERATOR = Caller(tenant_id="", key_id="")
-
-
-def authenticate(platform: Platform, secret_hash: str) -> Caller | None:
-    configured = platform.settings.admin_key
-    if configured and hmac.compare_digest(digest(configured.get_secret_value()), secret_hash):
-        return OPERATOR
-    with platform.db.read() as session:
-        key = session.exec(select(KeyRow).where(KeyRow.secret_hash == secret_hash)).first()
-    if key and key.tenant_id:
-        return Caller(key.tenant_id, key.id)
-    # Setting TUNERY_ADMIN_KEY retires the generated key, which is how a lost or leaked one is replaced.
-    return OPERATOR if key and not configured else None
-
-
-def ensure_admin_key(platform: Platform) -> str | None:
-    """Generate and return the operator's key if there has never been one."""
-    with platform.db.write() as session:
-        if platform.settings.admin_key or session.exec(select(KeyRow).where(col(KeyRow.tenant_id).is_(None))).first():
-            return None
-        return _issue_key(session, None)[1]
+from tunery.schemas.keys import KeyRequest
+from tunery.schemas.tenants import Action, NewTenant, Tenant, TenantChanges
 
 
 def create_tenant(platform: Platform, name: str, idempotency_key: str | None) -> NewTenant:
     """A repeat returns the same tenant with a further key, because the first cannot be read back."""
-    tenant = TenantRow(id=new_id("org-"), name=name)
+    tenant = TenantRow(id=new_id("org-"), name=name, **TenantChanges().model_dump(exclude={"suspended"}))
     with platform.db.write() as session:
         if earlier := idempotency.earlier_id(session, "tenants", idempotency_key, digest(name), tenant.id):
             tenant = session.get_one(TenantRow, earlier)
         session.add(tenant)
         session.flush()
-        key_id, secret = _issue_key(session, tenant.id)
-    return NewTenant(**_describe(tenant).model_dump(), api_key=secret, api_key_id=key_id)
+        return _with_new_key(session, tenant)
 
 
 def list_tenants(platform: Platform, paging: Paging) -> Page[Tenant]:
@@ -61,11 +32,49 @@ def list_tenants(platform: Platform, paging: Paging) -> Page[Tenant]:
     return Page.of([_describe(row) for row in rows], more)
 
 
-def _describe(tenant: TenantRow) -> Tenant:
-    return Tenant(id=tenant.id, name=tenant.name, created_at=int(tenant.created_at))
+def change_tenant(platform: Platform, tenant: str, changes: TenantChanges) -> Tenant:
+    with platform.db.write() as session:
+        row = find_tenant(session, tenant)
+        for model in changes.permitted_models or []:
+            if not session.get(BaseModelRow, model):
+                raise ApiError(400, f"permitted_models: {model!r:.200} is not in the catalog", "permitted_models")
+        row.sqlmodel_update(changes.model_dump(exclude_unset=True, exclude={"suspended"}))
+        if "suspended" in changes.model_fields_set:
+            row.suspended_at = (row.suspended_at or time.time()) if changes.suspended else None
+        return _describe(row)
 
 
-def _issue_key(session: Session, tenant_id: str | None) -> tuple[str, str]:
-    key_id, secret = new_id("key-"), new_secret()
-    session.add(KeyRow(id=key_id, tenant_id=tenant_id, secret_hash=digest(secret)))
-    return key_id, secret
+def reissue_key(platform: Platform, tenant: str) -> NewTenant:
+    """Inference keys stay, since the tenant's customers hold them."""
+    with platform.db.write() as session:
+        row = find_tenant(session, tenant)
+        keys.revoke_full_keys(session, row.id)
+        return _with_new_key(session, row)
+
+
+def list_actions(platform: Platform, tenant: str, paging: Paging) -> Page[Action]:
+    with platform.db.read() as session:
+        tenant_id = find_tenant(session, tenant).id
+        rows, more = page(session, owned(ActionRow, tenant_id), ActionRow, tenant_id, paging)
+    return Page.of([Action(id=r.id, created_at=int(r.created_at), method=r.method, path=r.path) for r in rows], more)
+
+
+def find_tenant(session: Session, id_or_name: str) -> TenantRow:
+    if row := session.get(TenantRow, id_or_name):
+        return row
+    named = session.exec(select(TenantRow).where(TenantRow.name == id_or_name).limit(2)).all()
+    if not named:
+        raise ApiError(404, f"No tenant has the id or name {id_or_name!r:.100}.", code="not_found")
+    if len(named) > 1:
+        raise ApiError(400, f"Several tenants are called {id_or_name!r}. Give the id.")
+    return named[0]
+
+
+def _with_new_key(session: Session, tenant: TenantRow) -> NewTenant:
+    key = keys.issue(session, tenant.id, KeyRequest(name="from the operator"))
+    return NewTenant(**_describe(tenant).model_dump(), api_key=key.api_key, api_key_id=key.id)
+
+
+def _describe(row: TenantRow) -> Tenant:
+    derived = {"created_at": int(row.created_at), "suspended": row.suspended_at is not None}
+    return Tenant(**(row.model_dump(include=set(Tenant.model_fields)) | derived))

@@ -5,10 +5,23 @@ from typing import Literal
 from pydantic import Field
 
 from tunery.schemas.base import Input, Name, Output
+from tunery.schemas.keys import ModelNames, PerMinute
+
+# With the admin key, this header names the tenant to act for. Its value is percent-encoded.
+ACT_FOR_HEADER = "Tunery-Tenant"
 
 
 class TenantRequest(Input):
     name: Name = Field(max_length=100)
+
+
+class TenantChanges(Input):
+    """What is left out stays as it is."""
+
+    suspended: bool = False
+    permitted_models: ModelNames | None = Field(None, description="Base models; null permits the whole catalog.")
+    requests_per_minute: PerMinute = 1000
+    tokens_per_minute: PerMinute = 1_000_000
 
 
 class Tenant(Output):
@@ -16,8 +29,22 @@ class Tenant(Output):
     object: Literal["tenant"] = "tenant"
     created_at: int
     name: str
+    suspended: bool
+    permitted_models: list[str] | None
+    requests_per_minute: int
+    tokens_per_minute: int
 
 
 class NewTenant(Tenant):
     api_key: str = Field(description="Shown only here; the server keeps a hash.")
     api_key_id: str
+
+
+class Action(Output):
+    """A request that an operator made for a tenant."""
+
+    id: str
+    object: Literal["action"] = "action"
+    created_at: int
+    method: str
+    path: str

@@ -1,4 +1,7 @@
-"""The clients. Both read TUNERY_BASE_URL and TUNERY_API_KEY for what they are not given."""
+"""The clients. Both read TUNERY_BASE_URL, TUNERY_API_KEY and TUNERY_TENANT for what they are not given.
+
+`tenant` is for an operator, who acts for that tenant with the admin key.
+"""
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing
@@ -24,13 +27,21 @@ class _Client(Resource[AnyTransport]):
         self.models: resources.Models[AnyTransport] = resources.Models(transport)
         self.adapters: resources.Adapters[AnyTransport] = resources.Adapters(transport)
         self.aliases: resources.Aliases[AnyTransport] = resources.Aliases(transport)
+        self.keys: resources.Keys[AnyTransport] = resources.Keys(transport)
         self.usage: resources.Usage[AnyTransport] = resources.Usage(transport)
         self.tenants: resources.Tenants[AnyTransport] = resources.Tenants(transport)
 
 
 class Tunery(_Client[Transport]):
-    def __init__(self, *, base_url: str | None = None, api_key: str | None = None, timeout: float = 600) -> None:
-        super().__init__(Transport(httpx.Client(**client_options(base_url, api_key, timeout))))
+    def __init__(
+        self,
+        *,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        tenant: str | None = None,
+        timeout: float = 600,
+    ) -> None:
+        super().__init__(Transport(httpx.Client(**client_options(base_url, api_key, timeout, tenant))))
 
     def stream_chat(self, model: str, messages: Messages, **options: Unpack[ChatOptions]) -> Iterator[str]:
         """The answer's text, piece by piece."""
@@ -49,8 +60,15 @@ class Tunery(_Client[Transport]):
 
 
 class AsyncTunery(_Client[AsyncTransport]):
-    def __init__(self, *, base_url: str | None = None, api_key: str | None = None, timeout: float = 600) -> None:
-        super().__init__(AsyncTransport(httpx.AsyncClient(**client_options(base_url, api_key, timeout))))
+    def __init__(
+        self,
+        *,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        tenant: str | None = None,
+        timeout: float = 600,
+    ) -> None:
+        super().__init__(AsyncTransport(httpx.AsyncClient(**client_options(base_url, api_key, timeout, tenant))))
 
     async def stream_chat(self, model: str, messages: Messages, **options: Unpack[ChatOptions]) -> AsyncIterator[str]:
         """The answer's text, piece by piece."""

@@ -1,4 +1,4 @@
-"""The SDK's operations on files, graders, models, usage and tenants."""
+"""The SDK's operations on files, graders, models, adapters and usage."""
 
 import io
 import json
@@ -16,7 +16,6 @@ from tunery.schemas.base import Deleted
 from tunery.schemas.files import MAX_FILE_BYTES, File
 from tunery.schemas.graders import GraderRun
 from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, Adapter, Model
-from tunery.schemas.tenants import NewTenant, Tenant
 from tunery.schemas.usage import Usage
 from tunery.sdk.errors import TuneryError
 from tunery.sdk.grader_source import GraderLike, wire_grader
@@ -118,16 +117,6 @@ def get_usage(
     """Quantities and amounts by meter and model. `end` is not included."""
     times = {name: int(time.timestamp()) for name, time in [("start_time", start), ("end_time", end)] if time}
     return fetch(Usage, Request("GET", "/usage", {**times, "job_id": job_id, "key_id": key_id}))
-
-
-def create_tenant(name: str) -> Plan[NewTenant]:
-    """Needs the admin key. The tenant's own key is returned only here."""
-    return fetch(NewTenant, Request("POST", "/admin/tenants", json={"name": name}, creates=True))
-
-
-def list_tenants(limit: int | None = None) -> Plan[list[Tenant]]:
-    """Needs the admin key. Newest first."""
-    return fetch_all(Tenant, "/admin/tenants", limit)
 
 
 def _open_rows(data: Rows) -> tuple[str, IO[bytes]]:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
-from tunery.sdk import aliases, jobs, operations
+from tunery.sdk import access, aliases, jobs, operations
 from tunery.sdk.plans import Plan
 from tunery.sdk.transport import AsyncTransport, Transport
 
@@ -89,6 +89,17 @@ class Usage(Resource[AnyTransport]):
     get = Operation(operations.get_usage)
 
 
+class Keys(Resource[AnyTransport]):
+    create = Operation(access.create_key)
+    list = Operation(access.list_keys)
+    revoke = Operation(access.revoke_key)
+
+
 class Tenants(Resource[AnyTransport]):
-    create = Operation(operations.create_tenant)
-    list = Operation(operations.list_tenants)
+    """These need the admin key."""
+
+    create = Operation(access.create_tenant)
+    list = Operation(access.list_tenants)
+    update = Operation(access.update_tenant)
+    reissue_key = Operation(access.reissue_key)
+    actions = Operation(access.list_actions)

@@ -7,9 +7,11 @@ import uuid
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, closing, contextmanager
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import httpx
 
+from tunery.schemas.tenants import ACT_FOR_HEADER
 from tunery.sdk.errors import TuneryError, UnreachableError, api_error
 from tunery.sdk.plans import Pause, Plan, Request
 
@@ -19,7 +21,9 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 TRIES = 4
 
 
-def client_options(base_url: str | None, api_key: str | None, timeout: float) -> dict[str, Any]:
+def client_options(
+    base_url: str | None, api_key: str | None, timeout: float, tenant: str | None = None
+) -> dict[str, Any]:
     url = base_url or os.environ.get("TUNERY_BASE_URL") or DEFAULT_URL
     if not (key := (api_key or os.environ.get("TUNERY_API_KEY", "")).strip()):
         raise TuneryError("There is no API key. Set TUNERY_API_KEY; an operator gets one with: tunery tenants create")
@@ -27,9 +31,10 @@ def client_options(base_url: str | None, api_key: str | None, timeout: float) ->
         raise TuneryError("The API key holds characters that no key has. Copy it again.")
     if not url.startswith(("http://", "https://")):
         raise TuneryError(f"The server's URL must start with http:// or https://, unlike {url!r}.")
+    tenant = tenant or os.environ.get("TUNERY_TENANT")
     return {
         "base_url": url.rstrip("/").removesuffix("/v1") + "/v1",
-        "headers": {"Authorization": f"Bearer {key}"},
+        "headers": {"Authorization": f"Bearer {key}", **({ACT_FOR_HEADER: quote(tenant)} if tenant else {})},
         "timeout": httpx.Timeout(timeout, connect=10),
     }
 

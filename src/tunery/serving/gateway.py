@@ -13,13 +13,14 @@ from pydantic_core import from_json, to_json
 from tunery.billing.ledger import Charge, LedgerWriter
 from tunery.core import catalog
 from tunery.core.cache import BriefCache
+from tunery.core.callers import Caller
 from tunery.core.ids import new_id
 from tunery.core.platform import Platform
-from tunery.core.tenants import Caller
 from tunery.schemas.base import error_body
 from tunery.schemas.inference import ChatRequest, InferenceRequest, StreamOptions, TokenUsage
 from tunery.schemas.usage import Meter
-from tunery.serving.models import Route, Target, resolve_route
+from tunery.serving.models import Route, Target, require_named, resolve_route
+from tunery.serving.rate_limits import RateLimiter
 from tunery.serving.upstream import Upstream
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ class Gateway:
         self._platform = platform
         self._upstream = Upstream(platform)
         self._ledger = LedgerWriter(platform.db)
+        self._limiter = RateLimiter()
 
     async def close(self) -> None:
         await self._upstream.close()
@@ -38,10 +40,14 @@ class Gateway:
 
     async def open(self, caller: Caller, request: InferenceRequest) -> "Exchange":
         """Whoever opens an exchange must close it."""
+        require_named(caller, request.model)
+        self._limiter.admit(caller.limits)
         route = await self.routes.get(
             (caller.tenant_id, request.model), lambda: self._resolve(caller.tenant_id, request.model)
         )
-        return Exchange(self._upstream, self._ledger, caller, route.pick(random.random()), request)
+        target = route.pick(random.random())
+        caller.require_base(target.base.id)
+        return Exchange(self._upstream, self._ledger, self._limiter, caller, target, request)
 
     def _resolve(self, tenant_id: str, name: str) -> Route:
         with self._platform.db.read() as session:
@@ -55,11 +61,18 @@ class Exchange:
     """One request and its answer. Its usage is durable before the answer's last byte is sent."""
 
     def __init__(
-        self, upstream: Upstream, ledger: LedgerWriter, caller: Caller, target: Target, request: InferenceRequest
+        self,
+        upstream: Upstream,
+        ledger: LedgerWriter,
+        limiter: RateLimiter,
+        caller: Caller,
+        target: Target,
+        request: InferenceRequest,
     ) -> None:
         upstream.enter(target)
         self._upstream = upstream
         self._ledger = ledger
+        self._limiter = limiter
         self._caller = caller
         self._target = target
         self._request = request
@@ -76,7 +89,9 @@ class Exchange:
             # Usage on every chunk is what lets a stream that the client drops be billed for its part.
             body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
         route = "/v1/chat/completions" if self._chat else "/v1/completions"
-        self._response = await self._upstream.send(self._caller.tenant_id, self._target, route, body)
+        # Whoever holds an inference key is a stranger to the tenant's other customers.
+        cache_owner = self._caller.key_id if self._caller.inference_only else self._caller.tenant_id
+        self._response = await self._upstream.send(cache_owner, self._target, route, body)
         if self._request.stream:
             return self._events(self._response)
         answer = self._relabel(await self._response.json(loads=from_json))
@@ -112,7 +127,7 @@ class Exchange:
 
     def _relabel(self, body: dict[str, Any]) -> dict[str, Any]:
         self._unbilled = TokenUsage.model_validate(body["usage"])
-        return {**body, "id": self._id, "model": self._target.name}
+        return {**body, "id": self._id, "model": self._request.model if self._caller.models else self._target.name}
 
     def _bill(self) -> asyncio.Future[None]:
         usage, self._unbilled = self._unbilled, None
@@ -120,6 +135,7 @@ class Exchange:
             {"input_tokens": usage.prompt_tokens, "output_tokens": usage.completion_tokens} if usage else {}
         )
         caller, prices = self._caller, self._target.base.prices
+        self._limiter.spend(caller.limits, "tokens", sum(used.values()))
         return self._ledger.record(
             [
                 Charge(caller.tenant_id, meter, self._id, n, getattr(prices, meter), self._target.name, caller.key_id)

@@ -6,6 +6,7 @@ from typing import IO
 
 from tunery.core import catalog, idempotency
 from tunery.core.blobs import content_hash
+from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
@@ -19,13 +20,15 @@ from tunery.weights import linear_modules, model_folder
 
 
 def import_adapter(
-    platform: Platform, tenant_id: str, base_model: str, files: Mapping[str, IO[bytes]], idempotency_key: str | None
+    platform: Platform, caller: Caller, base_model: str, files: Mapping[str, IO[bytes]], idempotency_key: str | None
 ) -> Adapter:
     """`files` holds the two files of a PEFT folder, by name."""
+    tenant_id = caller.tenant_id
     with platform.db.read() as session:
         base = resolve(session, tenant_id, base_model).base
     if base.id != base_model:
         raise ApiError(400, f"base_model: name the base model itself, {base.id}", "base_model")
+    caller.require_base(base.id)
     catalog.require_runnable(platform, base)
     config = check_adapter(files, _modules(base.model_dump_json()))
     request_hash = digest(" ".join([base.id, *(content_hash(files[name]) for name in ADAPTER_FILES)]))

@@ -6,6 +6,7 @@ from sqlmodel import Session, col, select
 from sqlmodel.sql.expression import SelectOfScalar
 
 from tunery.core import catalog
+from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.scope import owned
@@ -70,21 +71,37 @@ def _target(session: Session, tenant_id: str, name: str) -> Target:
     raise ApiError(404, message, "model", "model_not_found")
 
 
-def get_model(platform: Platform, tenant_id: str, name: str) -> Model:
+def require_named(caller: Caller, name: str) -> None:
+    """A limited key learns nothing of other models, not even whether they exist."""
+    if not caller.may_name(name):
+        message = f"The model {name!r:.200} does not exist, or this key may not call it. See GET /v1/models."
+        raise ApiError(404, message, "model", "model_not_found")
+
+
+def get_model(platform: Platform, caller: Caller, name: str) -> Model:
+    require_named(caller, name)
     with platform.db.read() as session:
-        alias = find_alias(session, tenant_id, name)
-        return _describe_alias(session, alias) if alias else _describe(resolve(session, tenant_id, name))
+        alias = find_alias(session, caller.tenant_id, name)
+        model = _describe_alias(session, alias) if alias else _describe(resolve(session, caller.tenant_id, name))
+    caller.require_base(model.base_model)
+    return _as_seen_by(caller, model)
 
 
-def list_models(platform: Platform, tenant_id: str) -> Page[Model]:
+def list_models(platform: Platform, caller: Caller) -> Page[Model]:
     """All of them on one page, which is what OpenAI's clients expect of this list."""
     with platform.db.read() as session:
         rows = session.exec(select(BaseModelRow).order_by(col(BaseModelRow.id))).all()
         bases = {row.id: Target(catalog.get(session, row.id), None, row.created_at) for row in rows}
-        adapters = session.exec(owned(AdapterRow, tenant_id).order_by(col(AdapterRow.created_at))).all()
-        aliases = [_describe_alias(session, alias) for alias in session.exec(current_aliases(tenant_id)).all()]
+        adapters = session.exec(owned(AdapterRow, caller.tenant_id).order_by(col(AdapterRow.created_at))).all()
+        aliases = [_describe_alias(session, alias) for alias in session.exec(current_aliases(caller.tenant_id)).all()]
     tuned = [Target(bases[adapter.base_model_id].base, adapter, adapter.created_at) for adapter in adapters]
-    return Page.of([_describe(target) for target in [*bases.values(), *tuned]] + aliases)
+    models = [_describe(target) for target in [*bases.values(), *tuned]] + aliases
+    return Page.of([_as_seen_by(caller, m) for m in models if caller.may_name(m.id) and caller.may_use(m.base_model)])
+
+
+def _as_seen_by(caller: Caller, model: Model) -> Model:
+    """What a tenant pays is not its customers' business."""
+    return model.model_copy(update={"prices": {}}) if caller.inference_only else model
 
 
 def _describe_alias(session: Session, alias: AliasRow) -> Model:

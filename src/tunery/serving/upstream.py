@@ -52,14 +52,14 @@ class Upstream:
     def leave(self, target: Target) -> None:
         self._in_flight[target.base.id] -= 1
 
-    async def send(self, tenant_id: str, target: Target, route: str, body: dict[str, Any]) -> aiohttp.ClientResponse:
+    async def send(self, cache_owner: str, target: Target, route: str, body: dict[str, Any]) -> aiohttp.ClientResponse:
         """The engine's 200, read to its end unless it is a stream. An engine sees ids, never a user's name."""
         body = {**body, "model": target.adapter.id if target.adapter else target.base.id}
         deadline = time.monotonic() + self._platform.settings.cold_start_seconds
         sends = loads = 0
         while sends < MAX_SENDS and loads < MAX_LOADS:
             replica = await self._replica(target.base.id, deadline)
-            body["cache_salt"] = digest(replica.api_key + tenant_id)  # keeps tenants' cached prompts apart
+            body["cache_salt"] = digest(replica.api_key + cache_owner)  # keeps owners' cached prompts apart
             try:
                 response = await self._http.post(replica.engine_url + route, json=body, headers=_key(replica))
                 if not (response.ok and body["stream"]):

@@ -10,11 +10,11 @@ from sqlalchemy import func
 from sqlmodel import Session, col, select
 
 from tunery.core import catalog, idempotency
+from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
 from tunery.core.scope import get_owned, owned
-from tunery.core.tenants import Caller
 from tunery.graders.python import check_syntax
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.jobs import Job, JobRequest
@@ -42,6 +42,7 @@ def create_job(
             return describe(session, get_owned(session, JobRow, tenant_id, earlier))
 
         target = resolve(session, tenant_id, request.model)
+        caller.require_base(target.base.id)
         catalog.require_runnable(platform, target.base)
         for param in ("training_file", "validation_file"):
             if file_id := getattr(request, param):

@@ -17,12 +17,12 @@ router = new_router("/v1", "models")
 
 @router.get("/models")
 def list_models(platform: ThePlatform, caller: TheCaller) -> Page[Model]:
-    return models.list_models(platform, caller.tenant_id)
+    return models.list_models(platform, caller)
 
 
 @router.get("/models/{model:path}")
 def get_model(platform: ThePlatform, caller: TheCaller, model: str) -> Model:
-    return models.get_model(platform, caller.tenant_id, model)
+    return models.get_model(platform, caller, model)
 
 
 @router.delete("/models/{model:path}", dependencies=[ChangesNames])
@@ -41,7 +41,7 @@ def import_adapter(
 ) -> Adapter:
     """Import the two files of a PEFT folder. The reply's `model` can be called at once."""
     files = {ADAPTER_CONFIG: adapter_config.file, ADAPTER_WEIGHTS: adapter_model.file}
-    return imports.import_adapter(platform, caller.tenant_id, base_model, files, idempotency_key)
+    return imports.import_adapter(platform, caller, base_model, files, idempotency_key)
 
 
 @router.delete("/adapters/{adapter_id}", dependencies=[ChangesNames])

@@ -9,6 +9,12 @@ down_revision = None
 
 def upgrade() -> None:
     op.create_table(
+        "admin_keys",
+        sa.Column("id", sa.String(), nullable=False),
+        sa.Column("created_at", sa.Float(), nullable=False),
+        sa.PrimaryKeyConstraint("id", name="pk_admin_keys"),
+    )
+    op.create_table(
         "base_models",
         sa.Column("id", sa.String(), nullable=False),
         sa.Column("created_at", sa.Float(), nullable=False),
@@ -32,8 +38,15 @@ def upgrade() -> None:
         sa.Column("id", sa.String(), nullable=False),
         sa.Column("created_at", sa.Float(), nullable=False),
         sa.Column("name", sa.String(), nullable=False),
+        sa.Column("suspended_at", sa.Float(), nullable=True),
+        sa.Column("permitted_models", sa.JSON(), nullable=True),
+        sa.Column("requests_per_minute", sa.Integer(), nullable=False),
+        sa.Column("tokens_per_minute", sa.Integer(), nullable=False),
         sa.PrimaryKeyConstraint("id", name="pk_tenants"),
     )
+    with op.batch_alter_table("tenants", schema=None) as batch_op:
+        batch_op.create_index("ix_tenants_name", ["name"], unique=False)
+
     op.create_table(
         "adapters",
         sa.Column("id", sa.String(), nullable=False),
@@ -83,14 +96,23 @@ def upgrade() -> None:
         "api_keys",
         sa.Column("id", sa.String(), nullable=False),
         sa.Column("created_at", sa.Float(), nullable=False),
-        sa.Column("tenant_id", sa.String(), nullable=True),
+        sa.Column("tenant_id", sa.String(), nullable=False),
+        sa.Column("deleted_at", sa.Float(), nullable=True),
         sa.Column("secret_hash", sa.String(), nullable=False),
+        sa.Column("ends_with", sa.String(), nullable=False),
+        sa.Column("name", sa.String(), nullable=False),
+        sa.Column("scope", sa.String(), nullable=False),
+        sa.Column("models", sa.JSON(), nullable=True),
+        sa.Column("expires_at", sa.BigInteger(), nullable=True),
+        sa.Column("revoked_at", sa.Float(), nullable=True),
+        sa.Column("requests_per_minute", sa.Integer(), nullable=True),
+        sa.Column("tokens_per_minute", sa.Integer(), nullable=True),
         sa.ForeignKeyConstraint(["tenant_id"], ["tenants.id"], name="fk_api_keys_tenant_id"),
         sa.PrimaryKeyConstraint("id", name="pk_api_keys"),
         sa.UniqueConstraint("secret_hash", name="uq_api_keys_secret_hash"),
     )
     with op.batch_alter_table("api_keys", schema=None) as batch_op:
-        batch_op.create_index("ix_api_keys_tenant_id", ["tenant_id"], unique=False)
+        batch_op.create_index("ix_api_keys_tenant_id_created_at", ["tenant_id", "created_at"], unique=False)
 
     op.create_table(
         "attempts",
@@ -175,6 +197,20 @@ def upgrade() -> None:
             "tenant_id", "day", "meter", "model", "job_id", "key_id", "rate", name="pk_ledger_totals"
         ),
     )
+    op.create_table(
+        "operator_actions",
+        sa.Column("id", sa.String(), nullable=False),
+        sa.Column("created_at", sa.Float(), nullable=False),
+        sa.Column("tenant_id", sa.String(), nullable=False),
+        sa.Column("deleted_at", sa.Float(), nullable=True),
+        sa.Column("method", sa.String(), nullable=False),
+        sa.Column("path", sa.String(), nullable=False),
+        sa.ForeignKeyConstraint(["tenant_id"], ["tenants.id"], name="fk_operator_actions_tenant_id"),
+        sa.PrimaryKeyConstraint("id", name="pk_operator_actions"),
+    )
+    with op.batch_alter_table("operator_actions", schema=None) as batch_op:
+        batch_op.create_index("ix_operator_actions_tenant_id_created_at", ["tenant_id", "created_at"], unique=False)
+
     op.create_table(
         "pools",
         sa.Column("id", sa.String(), nullable=False),

@@ -1,0 +1,25 @@
+"""A tenant's keys."""
+
+from tunery.api.routing import ChangesAccess, IdempotencyKey, ShortPaging, TheCaller, ThePlatform, new_router
+from tunery.core import keys
+from tunery.schemas.base import Page
+from tunery.schemas.keys import Key, KeyRequest, NewKey
+
+router = new_router("/v1/keys", "keys")
+
+
+@router.post("", dependencies=[ChangesAccess])
+def create_key(
+    platform: ThePlatform, caller: TheCaller, body: KeyRequest, idempotency_key: IdempotencyKey = None
+) -> NewKey:
+    return keys.create_key(platform, caller.tenant_id, body, idempotency_key)
+
+
+@router.get("")
+def list_keys(platform: ThePlatform, caller: TheCaller, paging: ShortPaging) -> Page[Key]:
+    return keys.list_keys(platform, caller.tenant_id, paging)
+
+
+@router.delete("/{key_id}", dependencies=[ChangesAccess])
+def revoke_key(platform: ThePlatform, caller: TheCaller, key_id: str) -> Key:
+    return keys.revoke_key(platform, caller.tenant_id, key_id)

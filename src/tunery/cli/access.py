@@ -1,0 +1,141 @@
+"""`tunery keys` and `tunery tenants`."""
+
+import os
+import time
+from datetime import datetime
+from typing import Annotated, Any
+
+import typer
+
+from tunery.cli.output import AsJson, Columns, Limit, local_time, print_json, say, show_list, show_one
+from tunery.schemas.keys import Key, NewKey
+from tunery.schemas.tenants import Action, NewTenant, Tenant
+from tunery.sdk.client import Tunery
+from tunery.sdk.errors import TuneryError
+
+keys = typer.Typer(help="Keys for your team and your customers.", no_args_is_help=True)
+tenants = typer.Typer(help="For operators: these read TUNERY_ADMIN_KEY.", no_args_is_help=True)
+
+TenantName = Annotated[str, typer.Argument(help="Its id or its name.")]
+
+
+def _status(key: Key) -> str:
+    if key.revoked_at or not key.expires_at:
+        return "revoked" if key.revoked_at else "active"
+    return f"until {local_time(key.expires_at)}" if key.expires_at > time.time() else "expired"
+
+
+_KEY: Columns[Key] = {
+    "Key": lambda key: key.id,
+    "Secret": lambda key: f"…{key.ends_with}",
+    "Scope": lambda key: key.scope,
+    "Status": _status,
+    "Name": lambda key: key.name,
+    "Models": lambda key: ", ".join(key.models or ["all"]),
+}
+_TENANT: Columns[Tenant] = {
+    "Tenant": lambda tenant: tenant.id,
+    "Status": lambda tenant: "suspended" if tenant.suspended else "active",
+    "Requests/min": lambda tenant: f"{tenant.requests_per_minute:,}",
+    "Tokens/min": lambda tenant: f"{tenant.tokens_per_minute:,}",
+    "Name": lambda tenant: tenant.name,
+    "Base models": lambda tenant: ", ".join(tenant.permitted_models or ["all"]),
+}
+_ACTION: Columns[Action] = {
+    "When": lambda action: local_time(action.created_at),
+    "Request": lambda action: f"{action.method} {action.path}",
+}
+
+
+@keys.command("create")
+def create_key(
+    name: str,
+    inference: Annotated[bool, typer.Option("--inference", help="It can only call models.")] = False,
+    model: Annotated[list[str] | None, typer.Option(help="With --inference: only this one. Repeat for more.")] = None,
+    expires: Annotated[datetime | None, typer.Option(help="In local time.")] = None,
+    requests_per_minute: int | None = None,
+    tokens_per_minute: int | None = None,
+    as_json: AsJson = False,
+) -> None:
+    """Create a key and print it."""
+    key = Tunery().keys.create(
+        name,
+        scope="inference" if inference else "full",
+        models=model or None,
+        expires_at=expires,
+        requests_per_minute=requests_per_minute,
+        tokens_per_minute=tokens_per_minute,
+    )
+    _show_secret(key, as_json)
+
+
+@keys.command("list")
+def list_keys(limit: Limit = 100, as_json: AsJson = False) -> None:
+    """List keys, newest first."""
+    show_list(Tunery().keys.list(limit), _KEY, as_json, "No keys.")
+
+
+@keys.command("revoke")
+def revoke_key(key_id: str, as_json: AsJson = False) -> None:
+    """Stop a key from working, for good."""
+    show_one(Tunery().keys.revoke(key_id), _KEY, as_json)
+
+
+@tenants.command("create")
+def create_tenant(name: str, as_json: AsJson = False) -> None:
+    """Create a tenant and print its key."""
+    _show_secret(_operator().tenants.create(name), as_json)
+
+
+@tenants.command("list")
+def list_tenants(limit: Limit = 100, as_json: AsJson = False) -> None:
+    """List tenants, newest first."""
+    show_list(_operator().tenants.list(limit), _TENANT, as_json, "No tenants yet. Add one with: tunery tenants create")
+
+
+@tenants.command("update")
+def update_tenant(
+    tenant: TenantName,
+    suspended: Annotated[
+        bool | None, typer.Option("--suspend/--resume", help="Refuse its keys, or stop refusing.")
+    ] = None,
+    model: Annotated[list[str] | None, typer.Option(help="Permit only this base model. Repeat for more.")] = None,
+    all_models: Annotated[bool, typer.Option("--all-models", help="Permit the whole catalog.")] = False,
+    requests_per_minute: int | None = None,
+    tokens_per_minute: int | None = None,
+    as_json: AsJson = False,
+) -> None:
+    """Change a tenant's standing or limits. What is left out stays as it is."""
+    if model and all_models:
+        raise typer.BadParameter("give --model or --all-models, not both")
+    given = {"suspended": suspended, "requests_per_minute": requests_per_minute, "tokens_per_minute": tokens_per_minute}
+    changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    if model or all_models:
+        changes["permitted_models"] = model or None
+    show_one(_operator().tenants.update(tenant, **changes), _TENANT, as_json)
+
+
+@tenants.command("reissue-key")
+def reissue_key(tenant: TenantName, as_json: AsJson = False) -> None:
+    """Revoke a tenant's full keys and print a new one. Its inference keys stay."""
+    _show_secret(_operator().tenants.reissue_key(tenant), as_json)
+
+
+@tenants.command("actions")
+def list_actions(tenant: TenantName, limit: Limit = 100, as_json: AsJson = False) -> None:
+    """List the requests that an operator made for a tenant with --tenant."""
+    show_list(_operator().tenants.actions(tenant, limit), _ACTION, as_json, "No operator has acted for this tenant.")
+
+
+def _show_secret(made: NewKey | NewTenant, as_json: bool) -> None:
+    if as_json:
+        print_json(made)
+    else:
+        say(f"The key for {made.name} ({made.id}) is shown only this once:", stderr=True)
+        say(f"export TUNERY_API_KEY={made.api_key}")
+
+
+def _operator() -> Tunery:
+    if not (key := os.environ.get("TUNERY_ADMIN_KEY") or os.environ.get("TUNERY_API_KEY")):
+        raise TuneryError("Set TUNERY_ADMIN_KEY to the admin key, which the server printed when it first started.")
+    return Tunery(api_key=key)

@@ -1,0 +1,89 @@
+"""Who is calling, and what they may do."""
+
+import hmac
+import time
+from dataclasses import dataclass
+
+from sqlmodel import select
+
+from tunery.core.errors import ApiError
+from tunery.core.ids import digest, new_id
+from tunery.core.platform import Platform
+from tunery.core.tables import ActionRow, AdminKeyRow, KeyRow, TenantRow
+from tunery.core.tenants import find_tenant
+
+
+@dataclass(frozen=True)
+class RateLimit:
+    owner_id: str
+    unit: str  # requests or tokens
+    per_minute: int
+
+
+@dataclass(frozen=True)
+class Caller:
+    tenant_id: str
+    key_id: str
+    inference_only: bool = False
+    models: frozenset[str] | None = None  # the names that its key may call, if it is limited
+    base_models: frozenset[str] | None = None  # those that its tenant may use, if it is limited
+    limits: tuple[RateLimit, ...] = ()
+
+    def may_name(self, model: str) -> bool:
+        return self.models is None or model in self.models
+
+    def may_use(self, base_model_id: str) -> bool:
+        return self.base_models is None or base_model_id in self.base_models
+
+    def require_base(self, base_model_id: str) -> None:
+        if not self.may_use(base_model_id):
+            raise ApiError(
+                403, f"This account may not use {base_model_id}. Ask the operator.", "model", "model_not_permitted"
+            )
+
+
+OPERATOR = Caller(tenant_id="", key_id="operator")
+
+
+def authenticate(platform: Platform, secret_hash: str) -> Caller:
+    configured = platform.settings.admin_key
+    if configured and hmac.compare_digest(digest(configured.get_secret_value()), secret_hash):
+        return OPERATOR
+    with platform.db.read() as session:
+        # Setting TUNERY_ADMIN_KEY retires the generated key, which is how a lost or leaked one is replaced.
+        if not configured and session.get(AdminKeyRow, secret_hash) is not None:
+            return OPERATOR
+        if not (key := session.exec(select(KeyRow).where(KeyRow.secret_hash == secret_hash)).first()):
+            raise ApiError(401, "This key is not valid.", code="invalid_api_key")
+        tenant = session.get_one(TenantRow, key.tenant_id)
+    if key.revoked_at or (key.expires_at and key.expires_at <= time.time()):
+        raise ApiError(401, f"This key has {'been revoked' if key.revoked_at else 'expired'}.", code="invalid_api_key")
+    if tenant.suspended_at:
+        raise ApiError(403, "This account is suspended. Ask the operator.", code="account_suspended")
+    return _caller(tenant, key)
+
+
+def act_for(platform: Platform, tenant: str, method: str, path: str) -> Caller:
+    """The operator as a tenant, a suspended one too. The request is recorded before it is carried out."""
+    with platform.db.write() as session:
+        row = find_tenant(session, tenant)
+        session.add(ActionRow(id=new_id("action-"), tenant_id=row.id, method=method, path=path[:1000]))
+    return _caller(row, None)
+
+
+def _caller(tenant: TenantRow, key: KeyRow | None) -> Caller:
+    owners: list[TenantRow | KeyRow] = [tenant, key] if key else [tenant]
+    limits = [
+        RateLimit(owner.id, unit, per_minute)
+        for owner in owners
+        for unit, per_minute in [("requests", owner.requests_per_minute), ("tokens", owner.tokens_per_minute)]
+        if per_minute
+    ]
+    return Caller(
+        tenant_id=tenant.id,
+        key_id=key.id if key else OPERATOR.key_id,
+        inference_only=bool(key and key.scope != "full"),
+        models=frozenset(key.models) if key and key.models else None,
+        base_models=frozenset(tenant.permitted_models) if tenant.permitted_models else None,
+        limits=tuple(limits),
+    )

@@ -1,0 +1,76 @@
+"""Issues, lists and revokes keys. Only a key's hash is stored."""
+
+import time
+
+from sqlalchemy import func
+from sqlmodel import Session, col, select
+
+from tunery.core import idempotency
+from tunery.core.errors import ApiError
+from tunery.core.ids import digest, new_id, new_secret
+from tunery.core.platform import Platform
+from tunery.core.scope import Paging, get_owned, owned, page
+from tunery.core.tables import AdminKeyRow, KeyRow
+from tunery.schemas.base import Page
+from tunery.schemas.keys import Key, KeyRequest, NewKey
+
+MAX_KEYS = 10_000
+
+
+def ensure_admin_key(platform: Platform) -> str | None:
+    """Generate and return the operator's key if there has never been one."""
+    with platform.db.write() as session:
+        if platform.settings.admin_key or session.exec(select(AdminKeyRow)).first():
+            return None
+        session.add(AdminKeyRow(id=digest(secret := new_secret())))
+    return secret
+
+
+def issue(session: Session, tenant_id: str, request: KeyRequest, key_id: str | None = None) -> NewKey:
+    row = KeyRow(id=key_id or new_id("key-"), tenant_id=tenant_id, **request.model_dump())
+    session.add(row)
+    return _with_new_secret(row)
+
+
+def create_key(platform: Platform, tenant_id: str, request: KeyRequest, idempotency_key: str | None) -> NewKey:
+    """A repeat gives the same key a new secret, because the first cannot be read back."""
+    if request.expires_at is not None and request.expires_at <= time.time():
+        raise ApiError(400, "expires_at: must be in the future, in Unix seconds", "expires_at")
+    key_id, request_hash = new_id("key-"), digest(request.model_dump_json())
+    with platform.db.write() as session:
+        if earlier := idempotency.earlier_id(session, f"{tenant_id}/keys", idempotency_key, request_hash, key_id):
+            return _with_new_secret(get_owned(session, KeyRow, tenant_id, earlier))
+        unrevoked = owned(KeyRow, tenant_id).where(col(KeyRow.revoked_at).is_(None))
+        if session.exec(select(func.count()).select_from(unrevoked.subquery())).one() >= MAX_KEYS:
+            raise ApiError(429, f"You have {MAX_KEYS:,} keys, which is the limit. Revoke one.")
+        return issue(session, tenant_id, request, key_id)
+
+
+def list_keys(platform: Platform, tenant_id: str, paging: Paging) -> Page[Key]:
+    with platform.db.read() as session:
+        rows, more = page(session, owned(KeyRow, tenant_id), KeyRow, tenant_id, paging)
+    return Page.of([_describe(row) for row in rows], more)
+
+
+def revoke_key(platform: Platform, tenant_id: str, key_id: str) -> Key:
+    """The key stays listed, since the ledger names it."""
+    with platform.db.write() as session:
+        row = get_owned(session, KeyRow, tenant_id, key_id)
+        row.revoked_at = row.revoked_at or time.time()
+        return _describe(row)
+
+
+def revoke_full_keys(session: Session, tenant_id: str) -> None:
+    for row in session.exec(owned(KeyRow, tenant_id).where(KeyRow.scope == "full")):
+        row.revoked_at = row.revoked_at or time.time()
+
+
+def _with_new_secret(row: KeyRow) -> NewKey:
+    secret = new_secret()
+    row.secret_hash, row.ends_with = digest(secret), secret[-4:]
+    return NewKey(**_describe(row).model_dump(), api_key=secret)
+
+
+def _describe(row: KeyRow) -> Key:
+    times = {"created_at": int(row.created_at), "revoked_at": int(row.revoked_at) if row.revoked_at else None}
+    return Key(**(row.model_dump(include=set(Key.model_fields)) | times))

@@ -1,0 +1,44 @@
+"""A tenant's API keys."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from tunery.schemas.base import Input, Name, Output
+from tunery.schemas.usage import END_OF_TIME
+
+PerMinute = Annotated[int, Field(ge=1, lt=2**31)]
+ModelNames = Annotated[list[Name], Field(min_length=1, max_length=100)]
+
+
+class KeyRequest(Input):
+    name: Name = Field(max_length=100)
+    scope: Literal["full", "inference"] = "full"
+    models: ModelNames | None = Field(None, description="For an inference key: the only names that it may call.")
+    expires_at: int | None = Field(None, le=END_OF_TIME)
+    requests_per_minute: PerMinute | None = None
+    tokens_per_minute: PerMinute | None = None
+
+    @model_validator(mode="after")
+    def _models_need_inference(self) -> Self:
+        if self.models and self.scope != "inference":
+            raise ValueError('models: only a key with the scope "inference" can be limited to models')
+        return self
+
+
+class Key(Output):
+    id: str
+    object: Literal["key"] = "key"
+    created_at: int
+    name: str
+    ends_with: str
+    scope: str
+    models: list[str] | None
+    expires_at: int | None
+    revoked_at: int | None
+    requests_per_minute: int | None
+    tokens_per_minute: int | None
+
+
+class NewKey(Key):
+    api_key: str = Field(description="Shown only here; the server keeps a hash.")
