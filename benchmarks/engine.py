@@ -1,16 +1,17 @@
 """The embedded engine on SmolLM2-135M-Instruct in float32, with eight rank-16 adapters on every linear layer.
 
-Throughput is for 16 concurrent requests over HTTP, each with a prompt of its own, beside transformers and PEFT
-answering the same requests one at a time. Latency is one stream at a time, base and adapter in turn.
+Throughput is for 16 concurrent requests over HTTP, each with a prompt of its own, beside vLLM's CPU build, and
+beside transformers and PEFT answering the same requests one at a time.
+Latency is one stream at a time, base and adapter in turn.
 """
 
 import asyncio
 import itertools
+import json
 import os
 import random
 import socket
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,14 +21,17 @@ from pathlib import Path
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 import aiohttp
+import psutil
 import torch
 from peft import LoraConfig, get_peft_model
 
 from tunery.core.catalog import SHIPPED
-from tunery.engine.http import KEY_VARIABLE
+from tunery.engine.commands import engine_command, engine_environment
 from tunery.engine.model import load_model
+from tunery.schemas.attempts import EngineSpec
 
 ENTRY = SHIPPED[0]
+VLLM = str(Path(__file__).resolve().parents[1] / "infra/vllm-on-cpu")
 ADAPTERS = [f"adapter-{number}" for number in range(8)]
 REQUESTS, PROMPT_TOKENS, ANSWER_TOKENS, ROUNDS = 16, 64, 48, 3
 
@@ -56,13 +60,16 @@ def save_adapters_and_time_peft(folder):
 
 
 @asynccontextmanager
-async def engine(folder):
+async def engine(kind, folder):
     with socket.create_server(("127.0.0.1", 0)) as reserved:
-        port = str(reserved.getsockname()[1])
-    command = [sys.executable, "-m", "tunery.engine.server", ENTRY.model_dump_json(), "127.0.0.1", port]
-    process = await asyncio.create_subprocess_exec(
-        *command, env={**os.environ, KEY_VARIABLE: "key"}, stdin=subprocess.DEVNULL
-    )
+        port = reserved.getsockname()[1]
+    spec = EngineSpec(base_model=ENTRY, engine=kind, vllm_command=VLLM, api_key="key", max_adapters=len(ADAPTERS))
+    # vLLM pads every adapter to its largest rank, so it gets the setting that suits these.
+    command = engine_command(spec, "127.0.0.1", port, folder) + (["--max-lora-rank", "16"] if kind == "vllm" else [])
+    with (folder / f"{kind}.log").open("w") as log:
+        process = await asyncio.create_subprocess_exec(
+            *command, env={**os.environ, **engine_environment(spec)}, stdout=log, stderr=log
+        )
     headers = {"Authorization": "Bearer key"}
     try:
         async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", headers=headers, raise_for_status=True) as http:
@@ -71,40 +78,58 @@ async def engine(folder):
                     await http.get("/health")
                     break
                 await asyncio.sleep(0.5)
+            else:
+                sys.exit((folder / f"{kind}.log").read_text()[-3000:])
             for name in ADAPTERS:
                 await http.post("/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(folder / name)})
             yield http
     finally:
-        process.terminate()
+        with suppress(ProcessLookupError):
+            process.terminate()
         await process.wait()
 
 
-async def token_times(http, model, seed):
-    body = {"model": model, "prompt": prompt(seed), "max_tokens": ANSWER_TOKENS, "temperature": 0, "stream": True}
+def request(model, seed):
+    return {"model": model, "prompt": prompt(seed), "max_tokens": ANSWER_TOKENS, "temperature": 0, "stream": True}
+
+
+async def tokens_streamed(http, model, seed):
+    body = {**request(model, seed), "stream_options": {"include_usage": True}}
     async with http.post("/v1/completions", json=body) as response:
-        return [time.perf_counter() async for line in response.content if line.startswith(b"data: {")]
+        chunks = [line async for line in response.content if line.startswith(b"data: {")]
+    return json.loads(chunks[-1][6:])["usage"]["completion_tokens"]
 
 
 async def throughput(http, round_number):
+    """Tokens a second, and how many cores the machine kept busy."""
+    psutil.cpu_percent()
     started = time.perf_counter()
-    requests = [token_times(http, ADAPTERS[n % len(ADAPTERS)], f"{round_number}/{n}") for n in range(REQUESTS)]
-    return sum(map(len, await asyncio.gather(*requests))) / (time.perf_counter() - started)
+    requests = [tokens_streamed(http, ADAPTERS[n % len(ADAPTERS)], f"{round_number}/{n}") for n in range(REQUESTS)]
+    tokens = sum(await asyncio.gather(*requests))
+    return tokens / (time.perf_counter() - started), psutil.cpu_percent() / 100 * psutil.cpu_count()
 
 
 async def milliseconds_between_tokens(http):
     gaps = {ENTRY.id: [], ADAPTERS[0]: []}
     for seed, model in itertools.product(range(2 * ROUNDS), gaps):
-        gaps[model] += [end - start for start, end in itertools.pairwise(await token_times(http, model, seed))]
+        async with http.post("/v1/completions", json=request(model, seed)) as response:
+            times = [time.perf_counter() async for line in response.content if line.startswith(b"data: {")]
+        gaps[model] += [end - start for start, end in itertools.pairwise(times)]
     return [1000 * statistics.median(each) for each in gaps.values()]
 
 
 async def main(folder):
-    peft = save_adapters_and_time_peft(folder)
-    async with engine(folder) as http:
-        ours = statistics.median([await throughput(http, number) for number in range(ROUNDS)])
-        base, adapter = await milliseconds_between_tokens(http)
-    print(f"Tokens a second: transformers + PEFT {peft:.1f}, embedded engine {ours:.1f} ({ours / peft:.1f}x)")
-    print(f"Between tokens: base {base:.1f} ms, adapter {adapter:.1f} ms ({adapter / base - 1:+.0%})")
+    speeds = {"transformers + PEFT": save_adapters_and_time_peft(folder)}
+    print(f"transformers + PEFT: {speeds['transformers + PEFT']:.1f} tokens a second")
+    for kind in ("vllm", "embedded"):
+        async with engine(kind, folder) as http:
+            speeds[kind], cores = statistics.median_low([await throughput(http, number) for number in range(ROUNDS)])
+            print(f"{kind}: {speeds[kind]:.1f} tokens a second, with {cores:.1f} cores busy")
+            if kind == "embedded":
+                base, adapter = await milliseconds_between_tokens(http)
+                print(f"Between tokens: base {base:.1f} ms, adapter {adapter:.1f} ms ({adapter / base - 1:+.0%})")
+    ours = speeds.pop("embedded")
+    print("The embedded engine is", " and ".join(f"{ours / speed:.1f}x {name}" for name, speed in speeds.items()))
 
 
 if __name__ == "__main__":

@@ -48,5 +48,5 @@ def test_the_wheel_is_slim_by_itself_and_runs_the_demo_with_its_extras(scripts, 
 
 
 def test_a_local_git_url_runs_the_demo(scripts):
-    install(scripts, f"tunery[all] @ git+{ROOT.as_uri()}")
+    install(scripts, f"tunery[all] @ git+file://localhost{ROOT}")
     assert "Exact match" in one_step_demo(scripts)

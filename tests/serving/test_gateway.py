@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import httpx
 import openai
@@ -106,6 +107,24 @@ def test_a_request_that_may_fill_the_cache_holds_up_no_other(server, tenant):
         assert engine_load(server, "test/long") >= 1
 
 
+def test_abandoned_requests_use_up_a_keys_token_rate(server, tenant):
+    customer = server.client(tenant.sdk.keys.create("a", tokens_per_minute=100).api_key)
+    with pytest.raises(httpx.ReadTimeout):
+        customer.post("/v1/completions", json=ENDLESS, timeout=0.5)
+    eventually(lambda: customer.post("/v1/completions", json={"model": "nothing", "prompt": "a"}).status_code == 429, 5)
+
+
+def test_one_customer_cannot_take_all_of_a_pools_places(server, tenant):
+    customer = server.client(tenant.sdk.keys.create("a", scope="inference").api_key)
+    with ExitStack() as streams:
+        opened = [
+            streams.enter_context(customer.stream("POST", "/v1/completions", json={**ENDLESS, "stream": True}))
+            for _ in range(65)
+        ]
+        assert [stream.status_code for stream in opened] == [200] * 64 + [429]
+    eventually(lambda: customer.post("/v1/completions", json={**ENDLESS, "max_tokens": 1}).is_success, 10)
+
+
 def test_logprob_bytes_rebuild_the_answer(tenant):
     choice = ask(tenant, MODEL, logprobs=True, max_tokens=40).choices[0]
     raw = bytes(byte for entry in choice.logprobs.content for byte in entry.bytes).replace(b"<|start|>", b"")
@@ -151,6 +170,7 @@ def test_completions(tenant):
         ("chat/completions", {"max_tokens": 250}, 400, "maximum context length is 256"),
         ("chat/completions", {"max_tokens": 250, "stream": True}, 400, "maximum context length"),
         ("chat/completions", {"messages": [{"role": "robot", "content": ""}]}, 400, "messages[0].role"),
+        ("completions", {"prompt": "x" * 3_000_000}, 400, "beyond the model's context"),
         ("completions", {"prompt": [999]}, 400, "token ids must be below 259"),
         ("completions", {"prompt": [""]}, 400, "must not be empty"),
         ("completions", {"prompt": ["a"] * 9, "n": 2}, 400, "at most 16"),

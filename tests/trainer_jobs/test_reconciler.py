@@ -5,6 +5,7 @@ import time
 import pytest
 
 from tests.support.staged import adapter_tensors
+from tunery.core.callers import Caller
 from tunery.core.tables import AttemptRow
 from tunery.schemas.aliases import AliasRequest
 from tunery.serving import aliases
@@ -171,7 +172,7 @@ def test_a_checkpoint_that_another_job_starts_from_is_kept(stage, client, job):
 def test_a_checkpoint_that_an_alias_points_at_is_kept(stage, client, job):
     stage.checkpoint(job, 1)
     name = listed(client, job, "checkpoints")[0]["fine_tuned_model_checkpoint"]
-    aliases.set_alias(stage.platform, stage.job(job).tenant_id, "live", AliasRequest(model=name))
+    aliases.set_alias(stage.platform, Caller(stage.job(job).tenant_id, ""), "live", AliasRequest(model=name))
     stage.finish(job)
     assert [checkpoint["step_number"] for checkpoint in listed(client, job, "checkpoints")] == [10, 1]
 

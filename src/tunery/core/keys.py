@@ -39,7 +39,9 @@ def create_key(platform: Platform, tenant_id: str, request: KeyRequest, idempote
     key_id, request_hash = new_id("key-"), digest(request.model_dump_json())
     with platform.db.write() as session:
         if earlier := idempotency.earlier_id(session, f"{tenant_id}/keys", idempotency_key, request_hash, key_id):
-            return _with_new_secret(get_owned(session, KeyRow, tenant_id, earlier))
+            if (row := get_owned(session, KeyRow, tenant_id, earlier)).revoked_at:
+                raise ApiError(409, "The key made under this Idempotency-Key has been revoked. Use a new one.")
+            return _with_new_secret(row)
         unrevoked = owned(KeyRow, tenant_id).where(col(KeyRow.revoked_at).is_(None))
         if session.exec(select(func.count()).select_from(unrevoked.subquery())).one() >= MAX_KEYS:
             raise ApiError(429, f"You have {MAX_KEYS:,} keys, which is the limit. Revoke one.")

@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import aiohttp
 from aiohttp import web
@@ -29,7 +30,7 @@ async def run(attempt: Attempt) -> int:
     listener = socket.create_server((HOST, 0))
     with socket.create_server((HOST, 0)) as reserved:
         ports = Ports(engine=reserved.getsockname()[1], agent=listener.getsockname()[1])
-    command = await asyncio.to_thread(engine_command, spec, HOST, ports.engine)
+    command = await asyncio.to_thread(engine_command, spec, HOST, ports.engine, Path.cwd())
     process = await asyncio.create_subprocess_exec(*command, env={**os.environ, **engine_environment(spec)})
     headers = {"Authorization": f"Bearer {spec.api_key}"}
     async with aiohttp.ClientSession(f"http://{HOST}:{ports.engine}", headers=headers) as engine:

@@ -52,6 +52,9 @@ class Batcher:
     def __init__(self, model: LoadedModel) -> None:
         self._network = network = model.network
         config = network.config
+        # These kinds change with the longest sequence in a pass, so one request would alter another's answer.
+        if (rope := (getattr(config, "rope_parameters", None) or {}).get("rope_type")) in ("dynamic", "longrope"):
+            raise ValueError(f"the embedded engine cannot run a model with {rope} position encoding")
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         self._shape = (config.num_hidden_layers, 2, 1, heads, 0, head_size)

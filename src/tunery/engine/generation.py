@@ -92,5 +92,6 @@ class Generation:
         text = stream.push(None if token.finish_reason == "stop" else token.id, token.finish_reason is not None)
         if stream.stopped:
             self._chooser.finish(token.row)
-        reason = "stop" if stream.stopped else token.finish_reason
+        if reason := "stop" if stream.stopped else token.finish_reason:
+            self._contexts[token.row] = self._contexts[token.row].start_of(0)
         return Piece(replace(token, row=self.task.rows[token.row]), text, reason)

@@ -72,7 +72,10 @@ class _Linear(torch.nn.Module):
             outputs = torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self._bias, "none", [], "")
         else:
             outputs = torch.nn.functional.linear(inputs, self._weight, self._bias)
+        if not self._shared.spans:
+            return outputs
+        flat_inputs, flat_outputs = inputs.flatten(0, -2), outputs.view(-1, outputs.shape[-1])
         for lora, tokens in self._shared.spans:
             if matrices := lora.matrices.get(self._name):
-                outputs[0, tokens].addmm_(torch.mm(inputs[0, tokens], matrices[0]), matrices[1])
+                flat_outputs[tokens].addmm_(torch.mm(flat_inputs[tokens], matrices[0]), matrices[1])
         return outputs

@@ -38,6 +38,11 @@ class Reply:
             "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
         }
 
+    def usage_of_choice(self, row: int) -> Json:
+        """What vLLM puts on each chunk: the usage of that chunk's choice alone."""
+        prompt, completion = len(self._prompts[row // self._request.n]), len(self._rows[row])
+        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+
     def whole(self) -> Json:
         choices = [self._choice(row, "message", first=True) for row in self._rows]
         return {**self._envelope("chat.completion", choices, first=True), "usage": self.usage()}

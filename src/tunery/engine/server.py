@@ -23,8 +23,6 @@ from tunery.schemas.base import InvalidInputError
 from tunery.schemas.inference import ChatRequest, CompletionRequest, StreamOptions
 from tunery.schemas.models import CatalogEntry
 
-MAX_REQUESTS = 256
-
 
 class Engine:
     def __init__(self, model: LoadedModel) -> None:
@@ -72,8 +70,6 @@ class Engine:
         request = kind.model_validate(body)
         if (lora := self._adapters.get(request.model)) is None:
             return error_response(404, f"The model `{request.model}` does not exist.", "model")
-        if self.scheduler.load >= MAX_REQUESTS:
-            return error_response(503, "The engine's queue is full.")
         prompts = await asyncio.to_thread(self._prompts, request)
         sampling, n = self._sampling(request, prompts), request.n
         tasks = [
@@ -156,7 +152,7 @@ async def _stream(
     async for piece in pieces:
         chunk = reply.chunk(piece)
         if options.include_usage and options.continuous_usage_stats:
-            chunk["usage"] = reply.usage()
+            chunk["usage"] = reply.usage_of_choice(piece.token.row)
         await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
     if options.include_usage:
         await response.write(f"data: {json.dumps(reply.usage_chunk())}\n\n".encode())

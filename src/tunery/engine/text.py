@@ -34,7 +34,9 @@ class Tokenizer:
         return self.encode(text, add_special_tokens=False)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return list(self.inner.backend_tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        # Unlike `encode`, this lets other threads run meanwhile.
+        (encoding,) = self.inner.backend_tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return str(self.inner.backend_tokenizer.decode(token_ids, skip_special_tokens=skip_special_tokens))

@@ -1,5 +1,6 @@
 """Chat and completion requests, and the replies that the SDK reads."""
 
+from abc import abstractmethod
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -61,6 +62,11 @@ class InferenceRequest(Input):
     def _one_stop(cls, stop: object) -> object:
         return [stop] if isinstance(stop, str) else stop
 
+    @property
+    @abstractmethod
+    def prompt_sizes(self) -> list[int]:
+        """Each prompt's characters, or its token ids."""
+
 
 class ChatRequest(InferenceRequest):
     messages: list[Message] = Field(min_length=1, max_length=4096)
@@ -73,6 +79,10 @@ class ChatRequest(InferenceRequest):
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs set to true")
         return self
+
+    @property
+    def prompt_sizes(self) -> list[int]:
+        return [sum(len(message.content) for message in self.messages)]
 
 
 class CompletionRequest(InferenceRequest):
@@ -98,6 +108,10 @@ class CompletionRequest(InferenceRequest):
     def prompts(self) -> list[str | list[int]]:
         prompt: Any = self.prompt
         return [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else prompt
+
+    @property
+    def prompt_sizes(self) -> list[int]:
+        return [len(prompt) for prompt in self.prompts]
 
 
 class TokenUsage(Output):

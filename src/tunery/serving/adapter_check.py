@@ -8,13 +8,15 @@ import math
 from collections.abc import Mapping
 from typing import IO, Literal, Self
 
+import numpy
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from tunery.schemas.base import InvalidInputError, explain
 from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MAX_RANK
 
 MAX_JSON_BYTES = 4 * 1024 * 1024
-_ITEM_BYTES = {"F32": 4, "BF16": 2, "F16": 2}
+# Each type's bytes, and the bits that are all set in an infinity or a NaN.
+_TYPES = {"F32": (4, 0x7F80_0000), "BF16": (2, 0x7F80), "F16": (2, 0x7C00)}
 
 
 # PEFT's variants are switched on by `use_*` and `*_config` keys, and by these.
@@ -36,8 +38,8 @@ class AdapterConfig(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     peft_type: Literal["LORA"]
-    r: int = Field(ge=1, le=MAX_RANK)
-    lora_alpha: int = Field(ge=1, le=1024)
+    r: int = Field(ge=1, le=MAX_RANK, strict=True)
+    lora_alpha: float = Field(ge=1, le=1024, strict=True, multiple_of=1)
     target_modules: list[str] | str
     bias: Literal["none"] = "none"
     # Other initialisations change the base weights, so the adapter is wrong without those.
@@ -58,12 +60,15 @@ class _Tensor(BaseModel):
 
 
 _header = TypeAdapter(dict[str, dict[str, object]])
+_metadata = TypeAdapter(dict[str, str])
 
 
 def check_adapter(files: Mapping[str, IO[bytes]], modules: Mapping[str, tuple[int, int]]) -> AdapterConfig:
     """`modules` gives the outputs and inputs of each of the base model's linear layers."""
+    if len(text := files[ADAPTER_CONFIG].read(MAX_JSON_BYTES + 1)) > MAX_JSON_BYTES:
+        raise InvalidInputError(f"{ADAPTER_CONFIG} is larger than {MAX_JSON_BYTES // 2**20} MB.")
     try:
-        config = AdapterConfig.model_validate_json(files[ADAPTER_CONFIG].read(MAX_JSON_BYTES))
+        config = AdapterConfig.model_validate_json(text)
     except ValidationError as error:
         raise InvalidInputError(f"{ADAPTER_CONFIG} is not a plain LoRA's: {explain(error.errors())}") from None
     try:
@@ -77,6 +82,9 @@ def check_adapter(files: Mapping[str, IO[bytes]], modules: Mapping[str, tuple[in
     for name, (outputs, inputs) in modules.items():
         down, up = (f"base_model.model.{name}.lora_{side}.weight" for side in "AB")
         if down in tensors or up in tensors:
+            targets = config.target_modules  # a string is a pattern, which is not ours to run
+            if isinstance(targets, list) and not any(f".{name}".endswith(f".{target}") for target in targets):
+                raise InvalidInputError(f"The adapter has tensors for {name}, which its target_modules leave out.")
             expected |= {down: (config.r, inputs), up: (outputs, config.r)}
     if strays := sorted(tensors.keys() - expected.keys()):
         example = f"base_model.model.{min(modules, default='')}.lora_A.weight"
@@ -87,16 +95,27 @@ def check_adapter(files: Mapping[str, IO[bytes]], modules: Mapping[str, tuple[in
     for name in sorted(expected):
         if name not in tensors or tensors[name].shape != expected[name]:
             raise InvalidInputError(f"The adapter needs a tensor {name!r} of shape {expected[name]}.")
+    _require_finite(files[ADAPTER_WEIGHTS], tensors)
     return config
+
+
+def _require_finite(file: IO[bytes], tensors: Mapping[str, _Tensor]) -> None:
+    data_bytes = max(tensor.data_offsets[1] for tensor in tensors.values())
+    for name, tensor in tensors.items():
+        (start, end), (width, exponent) = tensor.data_offsets, _TYPES[tensor.dtype]
+        file.seek(start - data_bytes, io.SEEK_END)
+        if ((numpy.frombuffer(file.read(end - start), f"<u{width}") & exponent) == exponent).any():
+            raise InvalidInputError(f"The adapter's tensor {name!r} holds NaN or infinity.")
 
 
 def _read_tensors(file: IO[bytes]) -> dict[str, _Tensor]:
     length = int.from_bytes(file.read(8), "little")
-    header = _header.validate_json(file.read(min(length, MAX_JSON_BYTES)))
-    tensors = {name: _Tensor.model_validate(entry) for name, entry in header.items() if name != "__metadata__"}
+    header = _header.validate_json(file.read(length) if length <= MAX_JSON_BYTES else b"")
+    _metadata.validate_python(header.pop("__metadata__", {}))
+    tensors = {name: _Tensor.model_validate(entry) for name, entry in header.items()}
     end = 0
     for tensor in sorted(tensors.values(), key=lambda tensor: tensor.data_offsets):
-        start, end = end, end + math.prod(tensor.shape) * _ITEM_BYTES[tensor.dtype]
+        start, end = end, end + math.prod(tensor.shape) * _TYPES[tensor.dtype][0]
         if tensor.data_offsets != (start, end):
             raise InvalidInputError(f"{ADAPTER_WEIGHTS} is damaged: its tensors overlap or leave gaps.")
     if not tensors or 8 + length + end != file.seek(0, io.SEEK_END):

@@ -5,6 +5,7 @@ import time
 from sqlalchemy import func, or_, update
 from sqlmodel import Session, col, select
 
+from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.platform import Platform
@@ -18,14 +19,16 @@ from tunery.serving.tables import AliasRow
 MAX_ALIASES = 1000
 
 
-def set_alias(platform: Platform, tenant_id: str, name: str, request: AliasRequest) -> Alias:
+def set_alias(platform: Platform, caller: Caller, name: str, request: AliasRequest) -> Alias:
     """Setting it to what it already is changes nothing, so a repeated request keeps the way back."""
-    canary = request.canary
+    tenant_id, canary = caller.tenant_id, request.canary
     wanted = (request.model, canary.model if canary else None, canary.weight if canary else 0.0)
     with platform.db.write() as session:
         current = find_alias(session, tenant_id, name)
         if current and current.targets == wanted:
             return _describe(current)
+        for model in filter(None, wanted[:2]):
+            caller.require_base(resolve(session, tenant_id, model).base.id)
         if not current:
             _require_free(session, tenant_id, name)
         return _describe(_add_version(session, tenant_id, name, wanted, current))
@@ -37,7 +40,11 @@ def roll_back(platform: Platform, tenant_id: str, name: str) -> Alias:
         if not (earlier := _version(session, tenant_id, name, _get(session, tenant_id, name).rollback_to)):
             raise ApiError(409, f"{name} has no earlier version to go back to.", code="no_earlier_version")
         before_that = _version(session, tenant_id, name, earlier.rollback_to)
-        return _describe(_add_version(session, tenant_id, name, earlier.targets, before_that))
+        try:
+            return _describe(_add_version(session, tenant_id, name, earlier.targets, before_that))
+        except ApiError:
+            message = f"Version {earlier.version} of {name} names a model that has been deleted. Set the alias instead."
+            raise ApiError(409, message, code="no_earlier_version") from None
 
 
 def get_alias(platform: Platform, tenant_id: str, name: str) -> Alias:

@@ -14,16 +14,21 @@ from tunery.billing.ledger import Charge, LedgerWriter
 from tunery.core import catalog
 from tunery.core.cache import BriefCache
 from tunery.core.callers import Caller
+from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.platform import Platform
 from tunery.schemas.base import error_body
-from tunery.schemas.inference import ChatRequest, InferenceRequest, StreamOptions, TokenUsage
-from tunery.schemas.usage import Meter
+from tunery.schemas.inference import ChatRequest, InferenceRequest, StreamOptions
 from tunery.serving.models import Route, Target, require_named, resolve_route
 from tunery.serving.rate_limits import RateLimiter
+from tunery.serving.tally import TokenTally
 from tunery.serving.upstream import Upstream
 
 log = logging.getLogger(__name__)
+
+# Far more than real text has. A longer prompt is refused here, since tokenising it would tie an engine up.
+MAX_CHARACTERS_PER_TOKEN = 16
+ABANDONED_TOKENS = 256
 
 
 class Gateway:
@@ -47,6 +52,11 @@ class Gateway:
         )
         target = route.pick(random.random())
         caller.require_base(target.base.id)
+        if (size := max(request.prompt_sizes)) > MAX_CHARACTERS_PER_TOKEN * target.base.context_length:
+            message = (
+                f"The prompt's length of {size:,} is beyond the model's context of {target.base.context_length} tokens."
+            )
+            raise ApiError(400, message, code="context_length_exceeded")
         return Exchange(self._upstream, self._ledger, self._limiter, caller, target, request)
 
     def _resolve(self, tenant_id: str, name: str) -> Route:
@@ -69,7 +79,7 @@ class Exchange:
         target: Target,
         request: InferenceRequest,
     ) -> None:
-        upstream.enter(target)
+        upstream.enter(caller, target)
         self._upstream = upstream
         self._ledger = ledger
         self._limiter = limiter
@@ -79,7 +89,8 @@ class Exchange:
         self._chat = isinstance(request, ChatRequest)
         self._id = new_id("chatcmpl-" if self._chat else "cmpl-")
         self._response: aiohttp.ClientResponse | None = None
-        self._unbilled: TokenUsage | None = None
+        self._tally = TokenTally(request.n)
+        self._billed = False
 
     async def start(self) -> bytes | AsyncIterator[bytes]:
         """The whole answer, or its server-sent events."""
@@ -91,20 +102,29 @@ class Exchange:
         route = "/v1/chat/completions" if self._chat else "/v1/completions"
         # Whoever holds an inference key is a stranger to the tenant's other customers.
         cache_owner = self._caller.key_id if self._caller.inference_only else self._caller.tenant_id
-        self._response = await self._upstream.send(cache_owner, self._target, route, body)
+        try:
+            self._response = await self._upstream.send(cache_owner, self._target, route, body)
+        except asyncio.CancelledError:
+            # The client left with nothing, so there is no bill, but the engine's work still counts as a rate.
+            sizes = self._request.prompt_sizes
+            self._limiter.spend(
+                self._caller.limits, "tokens", sum(sizes) // 4 + ABANDONED_TOKENS * self._request.n * len(sizes)
+            )
+            raise
         if self._request.stream:
             return self._events(self._response)
-        answer = self._relabel(await self._response.json(loads=from_json))
+        answer = await self._response.json(loads=from_json)
+        self._tally.note_whole(answer)
         await self._bill()
-        return to_json(answer)
+        return to_json(self._relabel(answer))
 
     def close(self) -> None:
         """Stop the engine if it is still writing, and bill what was sent. It never waits, so it cannot be cut short."""
         if self._response:
             self._response.close()
-        if self._unbilled:
+        if self._response and not self._billed:
             self._bill()
-        self._upstream.leave(self._target)
+        self._upstream.leave(self._caller, self._target)
 
     async def _events(self, response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
         options = self._request.stream_options or StreamOptions()
@@ -117,23 +137,23 @@ class Exchange:
                     if "error" in (chunk := from_json(line[6:])):
                         log.error("An engine failed in the middle of %s: %.500s", self._id, chunk)
                         break
-                    chunk = self._relabel(chunk)
+                    self._tally.note_chunk(chunk)
                     if chunk["choices"] and not (options.include_usage and options.continuous_usage_stats):
                         chunk["usage"] = None
                     if chunk["choices"] or options.include_usage:
-                        yield _event(chunk)
+                        yield _event(self._relabel(chunk))
         await self._bill()
         yield last
 
     def _relabel(self, body: dict[str, Any]) -> dict[str, Any]:
-        self._unbilled = TokenUsage.model_validate(body["usage"])
-        return {**body, "id": self._id, "model": self._request.model if self._caller.models else self._target.name}
+        return {
+            **body,
+            "id": self._id,
+            "model": self._request.model if self._caller.inference_only else self._target.name,
+        }
 
     def _bill(self) -> asyncio.Future[None]:
-        usage, self._unbilled = self._unbilled, None
-        used: dict[Meter, int] = (
-            {"input_tokens": usage.prompt_tokens, "output_tokens": usage.completion_tokens} if usage else {}
-        )
+        used, self._billed = self._tally.used(), True
         caller, prices = self._caller, self._target.base.prices
         self._limiter.spend(caller.limits, "tokens", sum(used.values()))
         return self._ledger.record(

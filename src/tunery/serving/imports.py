@@ -36,6 +36,7 @@ def import_adapter(
     prefix, kept = f"tenants/{tenant_id}/adapters/{adapter_id}/", False
     try:
         for name in ADAPTER_FILES:
+            files[name].seek(0)
             platform.blobs.put(prefix + name, files[name])
         row = AdapterRow(
             id=adapter_id,
@@ -45,7 +46,7 @@ def import_adapter(
             job_id=None,
             step=None,
             rank=config.r,
-            alpha=config.lora_alpha,
+            alpha=int(config.lora_alpha),
             size=sum(platform.blobs.size(prefix + name) for name in ADAPTER_FILES),
             blob_prefix=prefix,
         )

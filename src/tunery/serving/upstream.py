@@ -9,6 +9,7 @@ from typing import Any
 import aiohttp
 
 from tunery.core.cache import BriefCache
+from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest
 from tunery.core.platform import Platform
@@ -19,6 +20,8 @@ from tunery.serving.pools import Replica
 log = logging.getLogger(__name__)
 
 MAX_REQUESTS_PER_POOL = 512
+MAX_REQUESTS_PER_TENANT = 256
+MAX_REQUESTS_PER_INFERENCE_KEY = 64
 DEMAND_SECONDS = 1.0
 POLL_SECONDS = 0.1
 # A request that an engine took and then died on may be the cause, so it is not sent again for ever.
@@ -40,17 +43,21 @@ class Upstream:
             reporter.cancel()
         await self._http.close()
 
-    def enter(self, target: Target) -> None:
-        """Count a request as demand on its pool until `leave`."""
+    def enter(self, caller: Caller, target: Target) -> None:
+        """Count a request as demand on its pool until `leave`. No one caller can take all the places."""
         base = target.base.id
+        for owner, limit in _shares(caller).items():
+            if self._in_flight[owner] >= limit:
+                message = f"You have {limit} requests in progress, which is the limit. Try again shortly."
+                raise ApiError(429, message, code="rate_limit_exceeded", retry_after=1)
         if self._in_flight[base] >= MAX_REQUESTS_PER_POOL:
             raise _unavailable(f"{base} has too many requests waiting.")
-        self._in_flight[base] += 1
+        self._in_flight.update([base, *_shares(caller)])
         if base not in self._reporters or self._reporters[base].done():
             self._reporters[base] = asyncio.create_task(self._report_demand(base))
 
-    def leave(self, target: Target) -> None:
-        self._in_flight[target.base.id] -= 1
+    def leave(self, caller: Caller, target: Target) -> None:
+        self._in_flight -= Counter([target.base.id, *_shares(caller)])
 
     async def send(self, cache_owner: str, target: Target, route: str, body: dict[str, Any]) -> aiohttp.ClientResponse:
         """The engine's 200, read to its end unless it is a stream. An engine sees ids, never a user's name."""
@@ -105,6 +112,11 @@ class Upstream:
             await asyncio.sleep(DEMAND_SECONDS)
             if not self._in_flight[base]:
                 return
+
+
+def _shares(caller: Caller) -> dict[str, int]:
+    own = {caller.key_id: MAX_REQUESTS_PER_INFERENCE_KEY} if caller.inference_only else {}
+    return {caller.tenant_id: MAX_REQUESTS_PER_TENANT, **own}
 
 
 def _key(replica: Replica) -> dict[str, str]:

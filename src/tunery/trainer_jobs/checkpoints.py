@@ -52,7 +52,7 @@ def register(session: Session, job: JobRow, manifest: Manifest, prefix: str, con
         job_id=job.id,
         step=manifest.step,
         rank=config.r,
-        alpha=config.lora_alpha,
+        alpha=int(config.lora_alpha),
         size=size,
         blob_prefix=prefix,
     )

@@ -15,7 +15,7 @@ def list_aliases(platform: ThePlatform, caller: TheCaller, paging: ShortPaging) 
 
 @router.put("/{name}", dependencies=[ChangesNames])
 def set_alias(platform: ThePlatform, caller: TheCaller, name: AliasName, body: AliasRequest) -> Alias:
-    return aliases.set_alias(platform, caller.tenant_id, name, body)
+    return aliases.set_alias(platform, caller, name, body)
 
 
 @router.get("/{name}")
