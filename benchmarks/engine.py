@@ -26,6 +26,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from tunery.core.catalog import SHIPPED
+from tunery.core.local_compute import DEFAULTS
 from tunery.engine.commands import engine_command, engine_environment
 from tunery.engine.model import load_model
 from tunery.schemas.attempts import EngineSpec
@@ -68,7 +69,7 @@ async def engine(kind, folder):
     command = engine_command(spec, "127.0.0.1", port, folder) + (["--max-lora-rank", "16"] if kind == "vllm" else [])
     with (folder / f"{kind}.log").open("w") as log:
         process = await asyncio.create_subprocess_exec(
-            *command, env={**os.environ, **engine_environment(spec)}, stdout=log, stderr=log
+            *command, env={**DEFAULTS, **os.environ, **engine_environment(spec)}, stdout=log, stderr=log
         )
     headers = {"Authorization": "Bearer key"}
     try:

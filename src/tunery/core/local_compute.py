@@ -26,8 +26,8 @@ INHERITED = """
 DEFAULTS = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
-    # Workloads share the cores, and OpenMP's threads would otherwise spin on them while they wait.
-    "GOMP_SPINCOUNT": "10000",
+    # Workloads share the cores. With OpenMP's default wait, two at once each run many times slower than half speed.
+    "GOMP_SPINCOUNT": "1000",
 }
 STOP_SECONDS = 5.0
 
