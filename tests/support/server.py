@@ -72,7 +72,8 @@ class Server:
     def __exit__(self, *_):
         if self.process.poll() is None:
             self.stop()
-        left = self.workloads()
+        _, left = psutil.wait_procs(self.workloads(), timeout=10)
+        left = set(left) & set(self.workloads())
         for process in left:
             process.kill()
         assert not left, "the server left processes behind"

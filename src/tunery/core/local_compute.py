@@ -96,7 +96,7 @@ class LocalCompute:
         if child := self._children.get(name):
             child.wait(STOP_SECONDS)
         deadline = time.monotonic() + STOP_SECONDS
-        while _command(pid) and time.monotonic() < deadline:
+        while _group_lives(pid) and time.monotonic() < deadline:
             time.sleep(0.02)
 
     def _pid(self, name: str) -> int | None:
@@ -116,6 +116,15 @@ def _command(pid: int) -> list[str]:
         return psutil.Process(pid).cmdline()
     except psutil.Error:
         return []
+
+
+def _group_lives(group: int) -> bool:
+    """A large process takes a while to die, and holds its memory until it has."""
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, ProcessLookupError):
+            if os.getpgid(process.pid) == group and process.status() != psutil.STATUS_ZOMBIE:
+                return True
+    return False
 
 
 def _environment(workload: Workload) -> dict[str, str]:
