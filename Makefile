@@ -19,6 +19,7 @@ test: install
 
 test-services: install
 	infra/vllm-on-cpu --install
+	infra/seaweedfs --install
 	$(BIN)/pytest -m services
 
 check: install

@@ -19,7 +19,7 @@ STEPS, PROMPTS, GROUP, TOKENS = 5, 2, 8, 32
 
 
 def setting():
-    from tunery.core.catalog import SHIPPED
+    from tunery.core.shipped import SHIPPED
     from tunery.demo import parcels
     from tunery.engine.model import load_model
 

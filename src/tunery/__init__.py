@@ -5,9 +5,17 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tunery.sdk.client import AsyncTunery, Tunery
-    from tunery.sdk.errors import APIError, JobFailedError, TuneryError, UnreachableError
+    from tunery.sdk.errors import APIError, DeploymentFailedError, JobFailedError, TuneryError, UnreachableError
 
-__all__ = ["APIError", "AsyncTunery", "JobFailedError", "Tunery", "TuneryError", "UnreachableError"]
+__all__ = [
+    "APIError",
+    "AsyncTunery",
+    "DeploymentFailedError",
+    "JobFailedError",
+    "Tunery",
+    "TuneryError",
+    "UnreachableError",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -1,21 +1,28 @@
 """Finds a base model's files."""
 
+import re
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from safetensors import safe_open
 
-from tunery.schemas.models import CatalogEntry
+from tunery.schemas.models import MODEL_FILE, MODEL_SUFFIXES, CatalogEntry
+
+
+def is_model_file(name: str) -> bool:
+    """Weights, configuration and tokenizer: never code, a pickle or a subfolder."""
+    return bool(re.fullmatch(MODEL_FILE, name))
 
 
 def model_folder(entry: CatalogEntry) -> Path:
-    """The folder that holds the model, downloaded into the shared cache if need be, without any code."""
-    if Path(entry.source).is_absolute():
-        return Path(entry.source)
-    patterns = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
-    return Path(
-        snapshot_download(entry.source, revision=entry.revision, allow_patterns=patterns, ignore_patterns=["*/*"])
-    )
+    """The folder that holds the model. A commit that is in the shared cache needs no network."""
+    return Path(entry.source) if Path(entry.source).is_absolute() else hub_folder(entry.source, entry.revision)
+
+
+def hub_folder(repository: str, revision: str | None) -> Path:
+    """The folder is named after the commit."""
+    patterns = [f"*.{suffix}" for suffix in MODEL_SUFFIXES]
+    return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
 
 
 def linear_modules(folder: Path) -> dict[str, tuple[int, int]]:

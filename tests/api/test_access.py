@@ -52,13 +52,16 @@ def test_an_inference_key_opens_only_inference(server, tenant, routes):
     }
 
 
-def test_on_every_route_another_tenants_object_is_a_404(trained, tenant, routes):
+def test_on_every_route_another_tenants_object_is_a_404(request, trained, tenant, routes):
     owner, job = trained
     adapter, event = owner.sdk.adapters.list()[0], owner.sdk.jobs.events(job)[0]
+    deployment = owner.sdk.deployments.create(job.fine_tuned_model, min_replicas=0)
+    request.addfinalizer(lambda: owner.sdk.deployments.delete(deployment))
     ids = {
         "file_id": job.training_file,
         "job_id": job.id,
         "adapter_id": adapter.id,
+        "deployment_id": deployment.id,
         "key_id": owner.key_id,
         "model": job.fine_tuned_model,
         "name": owner.sdk.aliases.set("their-alias", job.fine_tuned_model).name,
@@ -66,7 +69,7 @@ def test_on_every_route_another_tenants_object_is_a_404(trained, tenant, routes)
     own_file = tenant.sdk.files.upload(tasks.rows(1)).id
     own_job = tasks.start(tenant).id
     by_path = [
-        (method, path.format(**ids), None)
+        (method, path.format(**ids), {} if method == "PATCH" else None)
         for method, path in routes
         if "{" in path and method != "PUT" and "admin" not in path
     ]
@@ -78,6 +81,8 @@ def test_on_every_route_another_tenants_object_is_a_404(trained, tenant, routes)
         ("POST", "/v1/completions", {"model": job.fine_tuned_model, "prompt": "a"}),
         ("POST", "/v1/completions", {"model": adapter.id, "prompt": "a"}),
         ("POST", "/v1/completions", {"model": "their-alias", "prompt": "a"}),
+        ("POST", "/v1/completions", {"model": deployment.model, "prompt": "a"}),
+        ("POST", "/v1/deployments", {"model": job.fine_tuned_model}),
         ("PUT", "/v1/aliases/mine", {"model": job.fine_tuned_model}),
         ("PUT", "/v1/aliases/mine", {"model": tasks.MODEL, "canary": {"model": job.fine_tuned_model, "weight": 0.5}}),
         ("GET", f"/v1/files?after={job.training_file}", None),
@@ -89,7 +94,7 @@ def test_on_every_route_another_tenants_object_is_a_404(trained, tenant, routes)
     owner.sdk.chat(job.fine_tuned_model, "so that the name is in the gateway's cache", max_tokens=1)
     for method, path, body in by_path + by_body_or_query:
         assert tenant.http.request(method, path, json=body).status_code == 404, (method, path)
-        assert method != "GET" or "after=" in path or owner.http.get(path).status_code == 200
+        assert method != "GET" or "after=" in path or owner.http.get(path).status_code in (200, 409)
     for method, path in routes:
         if method == "GET" and "{" not in path and "admin" not in path:
             assert not any(theirs in tenant.http.get(path).text for theirs in ids.values())

@@ -3,7 +3,6 @@
 import pytest
 
 from tests.support import tasks
-from tests.support.tiny import PRICES
 from tunery import APIError, JobFailedError
 
 JOBS = "/v1/fine_tuning/jobs"
@@ -106,17 +105,3 @@ def test_a_tenants_unfinished_jobs_are_limited(stage):
     client = stage.tenant()
     file_id = stage.job(stage.submit(client)).training_file_id
     assert client.post(JOBS, json=tasks.job_body(file_id)).status_code == 429
-
-
-@pytest.mark.parametrize(
-    ("changes", "status"),
-    [
-        ({"source": "/no/such/folder"}, 400),
-        ({"revision": None}, 400),
-        ({"id": tasks.MODEL}, 409),
-        ({"id": "ft:a"}, 400),
-    ],
-)
-def test_a_bad_catalog_entry_is_refused(server, changes, status):
-    entry = {"id": "new", "source": "a/b", "revision": "c", "context_length": 99, "prices": PRICES.model_dump()}
-    assert server.admin.post("/v1/admin/models", json={**entry, **changes}).status_code == status

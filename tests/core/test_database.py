@@ -1,10 +1,24 @@
+import json
+from contextlib import closing
+
 import pytest
+from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlmodel import SQLModel
 
 from tunery.api.app import open_platform
+from tunery.core import catalog
+from tunery.core.callers import Caller
+from tunery.core.database import Database, alembic_config
 from tunery.core.errors import StartupError
+from tunery.core.scope import Paging
+from tunery.core.settings import Settings
+from tunery.core.shipped import SHIPPED
+from tunery.core.tenants import list_tenants
+from tunery.schemas.catalog import BaseModelRequest
+from tunery.serving.base_models import add_base_model
+from tunery.serving.models import list_models
 
 
 def test_the_migrations_build_the_tables_that_the_code_declares(platform):
@@ -28,3 +42,27 @@ def test_a_database_from_a_newer_version_is_refused(platform):
 def test_two_servers_cannot_share_a_data_folder(platform):
     with pytest.raises(StartupError, match="Another server"), open_platform(platform.settings, ""):
         pass
+
+
+def test_what_the_first_schema_stored_opens_whole(tmp_path, tiny_entry):
+    fields = {"id", "source", "revision", "context_length", "hardware_profile", "learning_rate"}
+    prices = {"input_tokens": 1, "output_tokens": 2, "training_seconds": 3}
+    entries = [{**entry.model_dump(include=fields), "prices": prices} for entry in (tiny_entry, SHIPPED[2])]
+    with closing(Database(f"sqlite:///{tmp_path}/tunery.db")) as db, db.engine.begin() as connection:
+        command.upgrade(alembic_config(connection), "0001")
+        run = connection.exec_driver_sql
+        run(
+            "INSERT INTO base_models (id, created_at, entry) VALUES (?, 1, ?)",
+            [(e["id"], json.dumps(e)) for e in entries],
+        )
+        columns = "id, created_at, name, requests_per_minute, tokens_per_minute"
+        run(f"INSERT INTO tenants ({columns}) VALUES ('t', 1, 'a', 1, 1)")
+        columns = "id, created_at, tenant_id, model, base_model_id, rank, alpha, size, blob_prefix"
+        run(f"INSERT INTO adapters ({columns}) VALUES ('a', 1, 't', 'ft:a', 'test/tiny', 1, 1, 1, 'a/')")
+    with open_platform(Settings(data_dir=tmp_path), "") as platform:
+        models = {model.id: model for model in list_models(platform, Caller("t", "k")).data}
+        assert (models["ft:a"].prices, models["ft:a"].thinking) == ({**prices, "dedicated_seconds": 3}, False)
+        assert (models[SHIPPED[2].id].tools, models[SHIPPED[2].id].prices["input_tokens"]) == (True, 1)
+        assert list_tenants(platform, Paging(1)).data[0].dedicated_replicas == 2
+        repeated = add_base_model(platform, BaseModelRequest(**entries[0]))
+        assert catalog.located(platform.settings, repeated).source == tiny_entry.source

@@ -1,8 +1,10 @@
-"""Trained models on the embedded engine. `test_engine_contract` has what holds for every engine."""
+"""Trained models on the embedded engine. `contract/` has what holds for every engine."""
 
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import httpx
 import openai
@@ -11,12 +13,16 @@ import pytest
 from tests.support.reference import assert_served_like_peft
 from tests.support.server import Server, eventually
 from tests.support.tasks import MODEL
-from tunery.schemas.models import CatalogEntry
 
 MESSAGES = [{"role": "user", "content": "row 1"}]
 GREEDY = {"messages": MESSAGES, "temperature": 0, "max_tokens": 12}
 # The tiny model's greedy answer to this falls into a loop, and so runs to the limit.
 ENDLESS = {"model": "test/long", "prompt": "go on", "temperature": 0, "max_tokens": 8000}
+TOOL = {"type": "function", "function": {"name": "find"}}
+
+
+def schema(definition):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": definition}}
 
 
 def ask(tenant, model, **options):
@@ -28,9 +34,7 @@ def text(reply):
 
 
 def engine_load(server, model):
-    (engine,) = [
-        process for process in server.workloads("tunery.engine.server") if model in " ".join(process.cmdline())
-    ]
+    (engine,) = server.replica_processes(f"shared:{model}", "tunery.engine.server")
     headers = {"Authorization": f"Bearer {engine.environ()['VLLM_API_KEY']}"}
     url = f"http://127.0.0.1:{engine.cmdline()[-1]}/load"
     assert httpx.get(url).status_code == 401
@@ -95,7 +99,7 @@ def test_an_engine_that_dies_in_mid_stream_is_an_error_not_a_short_answer(server
     with pytest.raises(openai.APIError, match="stopped in the middle"):
         for number, _ in enumerate(tenant.openai.completions.create(**ENDLESS, stream=True), start=1):
             if number == 3:
-                for process in server.workloads('"test/long"'):
+                for process in server.replica_processes("shared:test/long", "tunery.engine.server"):
                     process.kill()
     assert tenant.used("output_tokens") == number
 
@@ -170,6 +174,14 @@ def test_completions(tenant):
         ("chat/completions", {"max_tokens": 250}, 400, "maximum context length is 256"),
         ("chat/completions", {"max_tokens": 250, "stream": True}, 400, "maximum context length"),
         ("chat/completions", {"messages": [{"role": "robot", "content": ""}]}, 400, "messages[0].role"),
+        ("chat/completions", {"tools": [TOOL]}, 400, "tools: the chat template of test/tiny drops tools"),
+        ("chat/completions", {"messages": [{"role": "tool", "content": "1", "tool_call_id": "a"}]}, 400, "drops tools"),
+        ("chat/completions", {"messages": [{"role": "user"}]}, 400, "a user message needs content"),
+        ("chat/completions", {"tool_choice": "required"}, 400, "tool_choice: tools has no function"),
+        ("chat/completions", {"response_format": {"type": "json_schema"}}, 400, "json_schema: this field is required"),
+        ("chat/completions", {"response_format": schema({"maxItems": 10**7})}, 400, "add up to at most 5,000"),
+        ("chat/completions", {"response_format": schema({"title": "x" * 70_000})}, 400, "at most 64 kB"),
+        ("completions", {"prompt": "a", "tools": [TOOL]}, 400, "tools: this parameter is not supported"),
         ("completions", {"prompt": "x" * 3_000_000}, 400, "beyond the model's context"),
         ("completions", {"prompt": [999]}, 400, "token ids must be below 259"),
         ("completions", {"prompt": [""]}, 400, "must not be empty"),
@@ -184,9 +196,11 @@ def test_a_refused_request_says_why_and_costs_nothing(tenant, route, changes, st
     assert tenant.sdk.usage.get().data == []
 
 
+@pytest.mark.services
 def test_a_pool_stops_when_idle_and_a_broken_one_answers_503(tmp_path, tiny_entry):
-    (tmp_path / "config.json").write_text(json.dumps({}))
-    broken = CatalogEntry(**{**tiny_entry.model_dump(), "id": "broken", "source": str(tmp_path)})
+    config = Path(shutil.copytree(tiny_entry.source, tmp_path / "broken"), "config.json")
+    config.write_text(json.dumps({"model_type": "unheard-of"}))
+    broken = tiny_entry.model_copy(update={"id": "broken", "source": str(config.parent)})
     with Server(tmp_path / "data", tiny_entry, broken, pool_idle_seconds=3, cold_start_seconds=1) as server:
         tenant = server.tenant()
 

@@ -52,8 +52,9 @@ class Server:
         }
         self.start()
         self.admin = self.client(ADMIN_KEY)
+        self.operator = Tunery(base_url=self.url, api_key=ADMIN_KEY)
         for entry in models:
-            self.admin.post("/v1/admin/models", json=entry.model_dump()).raise_for_status()
+            self.admin.post("/v1/admin/models", json=entry.model_dump(exclude_defaults=True)).raise_for_status()
 
     def start(self):
         command = [sys.executable, "-m", "tunery", "serve", "--port", str(self.port), "--data-dir", self.folder]
@@ -88,6 +89,13 @@ class Server:
         return Tenant(
             made["id"], key, made["api_key_id"], Tunery(base_url=self.url, api_key=key), stock, self.client(key)
         )
+
+    def pool(self, pool_id):
+        return next(pool for pool in self.operator.pools.list() if pool.id == pool_id)
+
+    def replica_processes(self, pool_id, module=""):
+        ids = [replica.id for replica in self.pool(pool_id).replicas]
+        return [process for process in self.workloads(module) if any(each in process.cwd() for each in ids)]
 
     def workloads(self, module=""):
         """The live processes that work in this server's data folder, whoever their parent is now."""

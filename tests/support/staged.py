@@ -19,6 +19,8 @@ from tunery.core.compute import Observation
 from tunery.core.tables import AttemptRow
 from tunery.schemas.attempts import TOKEN_VARIABLE, URL_VARIABLE
 from tunery.schemas.models import CatalogEntry
+from tunery.serving import pools, rollout
+from tunery.serving.tables import DeploymentRow, PoolRow
 from tunery.trainer_jobs import files, reconciler
 from tunery.trainer_jobs.tables import FileRow, JobRow
 
@@ -71,10 +73,14 @@ class Stage:
         return client.post("/v1/fine_tuning/jobs", json=body).raise_for_status().json()["id"]
 
     def reconcile(self):
-        """Make every unfinished job due, and step until nothing is."""
+        """Make all that is scheduled due, and step until nothing is."""
         with self.platform.db.write() as session:
             session.exec(update(JobRow).where(JobRow.finished_at.is_(None)).values(next_run_at=0))
-        for table, step in [(JobRow, reconciler.step), (FileRow, files.step)]:
+        steps = {JobRow: reconciler.step, FileRow: files.step, DeploymentRow: rollout.step, PoolRow: pools.step}
+        for table, step in steps.items():
+            if table in (DeploymentRow, PoolRow):
+                with self.platform.db.write() as session:
+                    session.exec(update(table).where(table.next_run_at.is_not(None)).values(next_run_at=0))
             while lease := leases.claim(self.platform.db, table):
                 leases.release(lease, partial(step, self.platform)(lease))
 

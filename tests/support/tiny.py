@@ -6,6 +6,15 @@ TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+# The same text as TEMPLATE's, unless there are tools or thinking is on.
+TOOL_TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}"
+    "{% for m in messages %}<|start|>{{ m.role + '\\n' + m.content }}"
+    "{% for call in m.tool_calls or [] %}"
+    "<tool_call>{{ {'name': call.function.name, 'arguments': call.function.arguments} | tojson }}</tool_call>"
+    "{% endfor %}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{{ '<think>' if enable_thinking }}{% endif %}"
+)
 END, SECOND_END, START = 256, 257, 258
 PRICES = Prices(input_tokens=1_500_000, output_tokens=4_000_000, training_seconds=100_000_000)
 
@@ -54,4 +63,41 @@ def save_adapter(entry, folder, seed=0, **options):
     config = peft.LoraConfig(**{"r": 4, "target_modules": "all-linear", "init_lora_weights": False, **options})
     network = transformers.AutoModelForCausalLM.from_pretrained(entry.source)
     peft.get_peft_model(network, config).save_pretrained(str(folder))
+    return folder
+
+
+def teach_adapter(entry, folder, lessons):
+    """An adapter that has each answer by heart. A lesson is (messages, template options, answer)."""
+    import peft
+    import torch
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(entry.source)
+    examples = []
+    for messages, options, answer in lessons:
+        template = {"chat_template": entry.chat_template, "add_generation_prompt": True, **options}
+        prompt = tokenizer.apply_chat_template(messages, **template)["input_ids"]
+        examples.append((prompt, [*tokenizer.encode(answer), END]))
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=32, lora_alpha=64, target_modules="all-linear")
+    network = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(entry.source), config)
+    optimizer = torch.optim.Adam([weight for weight in network.parameters() if weight.requires_grad], 3e-3)
+    for _ in range(300):
+        logits = [network(torch.tensor([p + a[:-1]]), logits_to_keep=len(a)).logits[0] for p, a in examples]
+        targets = torch.tensor([token for _, answer in examples for token in answer])
+        losses = torch.nn.functional.cross_entropy(torch.cat(logits), targets, reduction="none")
+        if losses.max() < 0.1:
+            network.save_pretrained(str(folder))
+            return folder
+        optimizer.zero_grad()
+        losses.mean().backward()
+        optimizer.step()
+    raise AssertionError("the adapter did not learn its lessons")
+
+
+def scale_adapter(folder, factor):
+    from safetensors.torch import load_file, save_file
+
+    path = folder / "adapter_model.safetensors"
+    save_file({name: t * (factor if "lora_B" in name else 1) for name, t in load_file(path).items()}, path)
     return folder

@@ -14,7 +14,7 @@ from sqlalchemy import text
 
 from tunery.api import errors
 from tunery.api.guard import Guard
-from tunery.api.routes import admin, aliases, attempts, files, inference, jobs, keys, models, usage
+from tunery.api.routes import admin, aliases, attempts, deployments, files, inference, jobs, keys, models, usage
 from tunery.core import catalog
 from tunery.core.blobs import FolderBlobStore
 from tunery.core.cache import BriefCache
@@ -24,9 +24,9 @@ from tunery.core.leases import reconciler
 from tunery.core.local_compute import LocalCompute
 from tunery.core.platform import Platform
 from tunery.core.settings import Settings
-from tunery.serving import pools
+from tunery.serving import pools, rollout
 from tunery.serving.gateway import Gateway
-from tunery.serving.tables import PoolRow
+from tunery.serving.tables import DeploymentRow, PoolRow
 from tunery.trainer_jobs import files as job_files
 from tunery.trainer_jobs import reconciler as job_reconciler
 from tunery.trainer_jobs.grader_runs import GraderRuns
@@ -53,7 +53,7 @@ def open_platform(settings: Settings, internal_url: str) -> Iterator[Platform]:
 def create_app(platform: Platform) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        app.state.gateway = Gateway(platform)
+        app.state.gateway = Gateway(platform, app.state.routes)
         background = _start_reconcilers(platform)
         try:
             yield
@@ -65,10 +65,10 @@ def create_app(platform: Platform) -> FastAPI:
     app = FastAPI(title="Tunery", version=version("tunery"), lifespan=lifespan, docs_url=None, redoc_url=None)
     app.state.platform = platform
     app.state.grader_runs = GraderRuns(platform.settings)
-    app.state.callers = BriefCache()
+    app.state.callers, app.state.routes = BriefCache(), BriefCache()
     app.add_middleware(Guard, platform=platform, callers=app.state.callers)
     errors.install(app)
-    for routes in (inference, files, jobs, models, aliases, keys, usage, admin):
+    for routes in (inference, files, jobs, models, aliases, deployments, keys, usage, admin):
         app.include_router(routes.router)
     app.include_router(attempts.router, include_in_schema=False)
 
@@ -87,6 +87,7 @@ def _start_reconcilers(platform: Platform) -> ExitStack:
     stack.callback(platform.compute.close)
     stack.enter_context(reconciler(platform.db, JobRow, partial(job_reconciler.step, platform)))
     stack.enter_context(reconciler(platform.db, PoolRow, partial(pools.step, platform)))
+    stack.enter_context(reconciler(platform.db, DeploymentRow, partial(rollout.step, platform)))
     stack.enter_context(reconciler(platform.db, FileRow, partial(job_files.step, platform)))
     return stack
 

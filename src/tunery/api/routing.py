@@ -60,7 +60,7 @@ async def _caller(request: Request) -> Caller:
 
 async def _changes_names(request: Request) -> AsyncIterator[None]:
     yield
-    request.app.state.gateway.routes.clear()
+    request.app.state.routes.clear()
 
 
 async def _changes_access(request: Request) -> AsyncIterator[None]:

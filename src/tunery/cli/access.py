@@ -1,17 +1,16 @@
 """`tunery keys` and `tunery tenants`."""
 
-import os
 import time
 from datetime import datetime
 from typing import Annotated, Any
 
 import typer
 
+from tunery.cli.operator import operator
 from tunery.cli.output import AsJson, Columns, Limit, local_time, print_json, say, show_list, show_one
 from tunery.schemas.keys import Key, NewKey
 from tunery.schemas.tenants import Action, NewTenant, Tenant
 from tunery.sdk.client import Tunery
-from tunery.sdk.errors import TuneryError
 
 keys = typer.Typer(help="Keys for your team and your customers.", no_args_is_help=True)
 tenants = typer.Typer(help="For operators: these read TUNERY_ADMIN_KEY.", no_args_is_help=True)
@@ -38,6 +37,7 @@ _TENANT: Columns[Tenant] = {
     "Status": lambda tenant: "suspended" if tenant.suspended else "active",
     "Requests/min": lambda tenant: f"{tenant.requests_per_minute:,}",
     "Tokens/min": lambda tenant: f"{tenant.tokens_per_minute:,}",
+    "Replicas": lambda tenant: tenant.dedicated_replicas,
     "Name": lambda tenant: tenant.name,
     "Base models": lambda tenant: ", ".join(tenant.permitted_models or ["all"]),
 }
@@ -84,13 +84,13 @@ def revoke_key(key_id: str, as_json: AsJson = False) -> None:
 @tenants.command("create")
 def create_tenant(name: str, as_json: AsJson = False) -> None:
     """Create a tenant and print its key."""
-    _show_secret(_operator().tenants.create(name), as_json)
+    _show_secret(operator().tenants.create(name), as_json)
 
 
 @tenants.command("list")
 def list_tenants(limit: Limit = 100, as_json: AsJson = False) -> None:
     """List tenants, newest first."""
-    show_list(_operator().tenants.list(limit), _TENANT, as_json, "No tenants yet. Add one with: tunery tenants create")
+    show_list(operator().tenants.list(limit), _TENANT, as_json, "No tenants yet. Add one with: tunery tenants create")
 
 
 @tenants.command("update")
@@ -104,27 +104,33 @@ def update_tenant(
     requests_per_minute: int | None = None,
     tokens_per_minute: int | None = None,
     as_json: AsJson = False,
+    dedicated_replicas: Annotated[int | None, typer.Option(help="The most that its deployments may add up to.")] = None,
 ) -> None:
     """Change a tenant's standing or limits. What is left out stays as it is."""
     if model and all_models:
         raise typer.BadParameter("give --model or --all-models, not both")
-    given = {"suspended": suspended, "requests_per_minute": requests_per_minute, "tokens_per_minute": tokens_per_minute}
+    given = {
+        "suspended": suspended,
+        "requests_per_minute": requests_per_minute,
+        "tokens_per_minute": tokens_per_minute,
+        "dedicated_replicas": dedicated_replicas,
+    }
     changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if model or all_models:
         changes["permitted_models"] = model or None
-    show_one(_operator().tenants.update(tenant, **changes), _TENANT, as_json)
+    show_one(operator().tenants.update(tenant, **changes), _TENANT, as_json)
 
 
 @tenants.command("reissue-key")
 def reissue_key(tenant: TenantName, as_json: AsJson = False) -> None:
     """Revoke a tenant's full keys and print a new one. Its inference keys stay."""
-    _show_secret(_operator().tenants.reissue_key(tenant), as_json)
+    _show_secret(operator().tenants.reissue_key(tenant), as_json)
 
 
 @tenants.command("actions")
 def list_actions(tenant: TenantName, limit: Limit = 100, as_json: AsJson = False) -> None:
     """List the requests that an operator made for a tenant with --tenant."""
-    show_list(_operator().tenants.actions(tenant, limit), _ACTION, as_json, "No operator has acted for this tenant.")
+    show_list(operator().tenants.actions(tenant, limit), _ACTION, as_json, "No operator has acted for this tenant.")
 
 
 def _show_secret(made: NewKey | NewTenant, as_json: bool) -> None:
@@ -133,9 +139,3 @@ def _show_secret(made: NewKey | NewTenant, as_json: bool) -> None:
     else:
         say(f"The key for {made.name} ({made.id}) is shown only this once:", stderr=True)
         say(f"export TUNERY_API_KEY={made.api_key}")
-
-
-def _operator() -> Tunery:
-    if not (key := os.environ.get("TUNERY_ADMIN_KEY") or os.environ.get("TUNERY_API_KEY")):
-        raise TuneryError("Set TUNERY_ADMIN_KEY to the admin key, which the server printed when it first started.")
-    return Tunery(api_key=key)

@@ -11,27 +11,30 @@ from typing import Annotated
 import typer
 from pydantic import ValidationError
 
-from tunery.cli import access, aliases, jobs, resources
+from tunery.cli import access, aliases, deployments, jobs, models, pools, resources
 from tunery.cli.demo import STEPS, run_demo
 from tunery.cli.output import AsJson, print_json, say, show_usage
 from tunery.sdk.chat import ChatOptions
 from tunery.sdk.client import Tunery
-from tunery.sdk.errors import APIError, JobFailedError, TuneryError, UnreachableError
+from tunery.sdk.errors import APIError, DeploymentFailedError, JobFailedError, TuneryError, UnreachableError
 from tunery.sdk.progress import plain
 
 app = typer.Typer(
     help="Reinforcement fine-tuning: prompts and a grader in, a served and metered adapter out.",
     epilog="Clients read TUNERY_BASE_URL and TUNERY_API_KEY. Exit codes: 1 refused or failed, 2 wrong usage, "
-    "3 key not accepted, 4 server unreachable, 5 job failed or cancelled.",
+    "3 key not accepted, 4 server unreachable, 5 job or deployment failed.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
 app.add_typer(jobs.app, name="jobs")
 app.add_typer(aliases.app, name="aliases")
-for group in ("files", "graders", "models", "adapters"):
+app.add_typer(deployments.app, name="deployments")
+app.add_typer(models.app, name="models")
+for group in ("files", "graders", "adapters"):
     app.add_typer(getattr(resources, group), name=group)
 app.add_typer(access.keys, name="keys")
 app.add_typer(access.tenants, name="tenants")
+app.add_typer(pools.app, name="pools")
 
 
 def _print_version(asked: bool) -> None:
@@ -129,7 +132,13 @@ def _require_platform() -> None:
 def exit_code(error: Exception) -> int:
     if isinstance(error, APIError) and error.status in (401, 403):
         return 3
-    return 4 if isinstance(error, UnreachableError) else 5 if isinstance(error, JobFailedError) else 1
+    return (
+        4
+        if isinstance(error, UnreachableError)
+        else 5
+        if isinstance(error, JobFailedError | DeploymentFailedError)
+        else 1
+    )
 
 
 def main() -> None:

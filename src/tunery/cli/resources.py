@@ -1,4 +1,4 @@
-"""The commands for files, graders, models and adapters."""
+"""The commands for files, graders and adapters."""
 
 import json
 from pathlib import Path
@@ -9,12 +9,11 @@ import typer
 from tunery.cli.output import DELETED, AsJson, Columns, Limit, local_time, say, show_list, show_one
 from tunery.schemas.files import File
 from tunery.schemas.graders import GraderRun
-from tunery.schemas.models import Adapter, Model
+from tunery.schemas.models import Adapter
 from tunery.sdk.client import Tunery
 
 files = typer.Typer(help="Upload and manage datasets.", no_args_is_help=True)
 graders = typer.Typer(help="Try a grader before training with it.", no_args_is_help=True)
-models = typer.Typer(help="Base models and your own.", no_args_is_help=True)
 adapters = typer.Typer(help="The weights behind your models.", no_args_is_help=True)
 
 _FILE: Columns[File] = {
@@ -27,14 +26,6 @@ _RUN: Columns[GraderRun] = {
     "Reward": lambda run: "none (the sample would be left out)" if run.reward is None else run.reward,
     "Printed": lambda run: run.metadata.output.rstrip() or None,
     "Error": lambda run: run.metadata.errors.python_grader_runtime_error_details,
-}
-_MODEL: Columns[Model] = {
-    "Model": lambda model: model.id,
-    "Context": lambda model: model.context_length,
-    "Hardware": lambda model: model.hardware_profile,
-    "$/M input": lambda model: _price(model, "input_tokens", 1e6),
-    "$/M output": lambda model: _price(model, "output_tokens", 1e6),
-    "$/h training": lambda model: _price(model, "training_seconds", 1e12 / 3600),
 }
 _ADAPTER: Columns[Adapter] = {
     "Adapter": lambda adapter: adapter.id,
@@ -80,18 +71,6 @@ def run_grader(
         raise typer.Exit(1)
 
 
-@models.command("list")
-def list_models(as_json: AsJson = False) -> None:
-    """List every model that you can call, with its prices."""
-    show_list(Tunery().models.list(), _MODEL, as_json, "The catalog is empty.")
-
-
-@models.command("delete")
-def delete_model(model: str, as_json: AsJson = False) -> None:
-    """Delete a fine-tuned model or a checkpoint."""
-    show_one(Tunery().models.delete(model), DELETED, as_json)
-
-
 @adapters.command("list")
 def list_adapters(limit: Limit = 100, as_json: AsJson = False) -> None:
     """List adapters, newest first."""
@@ -100,10 +79,13 @@ def list_adapters(limit: Limit = 100, as_json: AsJson = False) -> None:
 
 @adapters.command("upload")
 def upload_adapter(
-    base_model: str, folder: Annotated[Path, typer.Argument(help="A folder that PEFT saved.")], as_json: AsJson = False
+    base_model: str,
+    folder: Annotated[Path, typer.Argument(help="A folder that PEFT saved.")],
+    as_json: AsJson = False,
+    thinking: Annotated[bool, typer.Option("--thinking", help="It was trained to reason first.")] = False,
 ) -> None:
     """Import a LoRA adapter that was trained elsewhere."""
-    show_one(Tunery().adapters.upload(base_model, folder), _ADAPTER, as_json)
+    show_one(Tunery().adapters.upload(base_model, folder, thinking=thinking), _ADAPTER, as_json)
 
 
 @adapters.command("delete")
@@ -118,7 +100,3 @@ def download_adapter(
 ) -> None:
     """Save an adapter as a folder that PEFT loads."""
     say(f"Saved to {Tunery().adapters.download(adapter, folder)}")
-
-
-def _price(model: Model, meter: str, rate_of_a_dollar: float) -> str | None:
-    return f"{model.prices[meter] / rate_of_a_dollar:g}" if meter in model.prices else None

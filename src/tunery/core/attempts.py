@@ -19,6 +19,7 @@ from tunery.schemas.models import HardwareProfile
 ARGUMENTS = {
     "admit": ("-m", "tunery.runner", "admit"),
     "train": ("-m", "tunery.runner", "train"),
+    "merge": ("-m", "tunery.runner", "merge"),
     "engine": ("-m", "tunery.engine.agent"),
 }
 # A longer gap between heartbeats means that the server or the workload was down, so it is not counted.
@@ -41,6 +42,11 @@ def latest(session: Session, owner_id: str, kind: AttemptKind | None = None) -> 
 def current(session: Session, owner_id: str) -> AttemptRow | None:
     attempt = latest(session, owner_id)
     return attempt if attempt and not attempt.ended_at else None
+
+
+def unended(session: Session, owner_id: str) -> list[AttemptRow]:
+    query = select(AttemptRow).where(AttemptRow.owner_id == owner_id, col(AttemptRow.ended_at).is_(None))
+    return list(session.exec(query.order_by(col(AttemptRow.number))))
 
 
 def begin(session: Session, kind: AttemptKind, owner_id: str, tenant_id: str | None) -> AttemptRow:
@@ -100,11 +106,16 @@ def live(session: Session, attempt_id: str, token_hash: str) -> AttemptRow:
 
 
 def hear(attempt: AttemptRow, beat: Heartbeat, now: float) -> None:
-    """Record a heartbeat. The time that we observe here is the only time that is ever billed."""
-    if attempt.heartbeat_at and 0 < (gap := now - attempt.heartbeat_at) <= LONGEST_COUNTED_GAP:
+    """Record a heartbeat. The time that we observe here is the only time that is ever billed.
+
+    A replica's time counts only while it takes requests.
+    """
+    counts = attempt.kind != "engine" or attempt.serving
+    if counts and attempt.heartbeat_at and 0 < (gap := now - attempt.heartbeat_at) <= LONGEST_COUNTED_GAP:
         attempt.observed_seconds += gap
     attempt.heartbeat_at = now
     if beat.progress != attempt.progress:
         attempt.progress, attempt.progress_at = beat.progress, now
     if beat.ports:
         attempt.engine_port, attempt.agent_port = beat.ports.engine, beat.ports.agent
+        attempt.adapters = beat.adapters

@@ -4,8 +4,9 @@ import hashlib
 import io
 import os
 import shutil
+import tarfile
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Protocol, cast
@@ -77,6 +78,22 @@ def chunks(content: IO[bytes]) -> Iterator[bytes]:
     """Read an open blob to its end, and close it."""
     with content:
         yield from iter(lambda: content.read(CHUNK_BYTES), b"")
+
+
+def tar_of(blobs: BlobStore, prefix: str, names: Sequence[str], modified_at: float) -> Iterator[bytes]:
+    """A tar of the blobs under `prefix`, made as it is read. They are opened at once, so a later delete is harmless."""
+    members = [(name, blobs.size(prefix + name), blobs.open(prefix + name)) for name in names]
+
+    def archive() -> Iterator[bytes]:
+        for name, size, content in members:
+            member = tarfile.TarInfo(name)
+            member.size, member.mtime = size, int(modified_at)
+            yield member.tobuf()
+            yield from chunks(content)
+            yield bytes(-size % tarfile.BLOCKSIZE)
+        yield bytes(2 * tarfile.BLOCKSIZE)
+
+    return archive()
 
 
 def content_hash(content: IO[bytes]) -> str:

@@ -11,22 +11,25 @@ SECONDS = 1.0
 
 
 class BriefCache(Generic[Value]):
-    """None and errors are never kept, so that something new is usable at once."""
+    """Callers that miss together share one lookup. None and errors are never kept, so something new works at once."""
 
     def __init__(self) -> None:
-        self._values: dict[Hashable, Value] = {}
+        self._lookups: dict[Hashable, asyncio.Future[Value]] = {}
         self._expires_at = 0.0
 
     async def get(self, key: Hashable, load: Callable[[], Value]) -> Value:
         if time.monotonic() >= self._expires_at:
             self.clear()
-        # Held across the wait, so that an answer read before a `clear` is dropped with the rest.
-        values = self._values
-        if key in values:
-            return values[key]
-        if (value := await asyncio.to_thread(load)) is not None:
-            values[key] = value
-        return value
+        if not (lookup := self._lookups.get(key)):
+            lookups = self._lookups
+            lookup = lookups[key] = asyncio.get_running_loop().run_in_executor(None, load)
+
+            def forget_if_empty(done: asyncio.Future[Value]) -> None:
+                if done.cancelled() or done.exception() or done.result() is None:
+                    del lookups[key]
+
+            lookup.add_done_callback(forget_if_empty)
+        return lookup.result() if lookup.done() else await asyncio.shield(lookup)
 
     def clear(self) -> None:
-        self._values, self._expires_at = {}, time.monotonic() + SECONDS
+        self._lookups, self._expires_at = {}, time.monotonic() + SECONDS

@@ -1,75 +1,142 @@
-"""The operator's catalog of base models. Tenants can use nothing else."""
+"""The operator's catalog of base models. Tenants can use nothing else.
 
+An entry never changes, because adapters depend on its weights. A name can be given to a later entry.
+"""
+
+import time
 from pathlib import Path
-from typing import Literal
 
-from sqlmodel import Session
+from sqlalchemy import or_
+from sqlmodel import Session, col, select
 
-from tunery.core.database import upsert
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
+from tunery.core.settings import Settings
+from tunery.core.shipped import SHIPPED
 from tunery.core.tables import BaseModelRow
-from tunery.schemas.models import CatalogEntry, Prices
+from tunery.schemas.base import Page
+from tunery.schemas.catalog import ListedEntry
+from tunery.schemas.models import CatalogEntry
 
-
-def _shipped(
-    name: str, revision: str, hardware: Literal["cpu", "gpu"], dollars_in: float, dollars_out: float
-) -> CatalogEntry:
-    """Token prices are for a million."""
-    context, learning_rate, dollars_an_hour = (8192, 2e-4, 0.36) if hardware == "cpu" else (32_768, 2e-5, 3.6)
-    prices = Prices(
-        input_tokens=round(dollars_in * 1e6),
-        output_tokens=round(dollars_out * 1e6),
-        training_seconds=round(dollars_an_hour / 3600 * 1e12),
-    )
-    return CatalogEntry(
-        id=name,
-        source=name,
-        revision=revision,
-        context_length=context,
-        hardware_profile=hardware,
-        learning_rate=learning_rate,
-        prices=prices,
-    )
-
-
-SHIPPED = [
-    _shipped("HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac", "cpu", 0.05, 0.2),
-    _shipped("HuggingFaceTB/SmolLM2-360M-Instruct", "a10cc1512eabd3dde888204e902eca88bddb4951", "cpu", 0.08, 0.3),
-    _shipped("Qwen/Qwen3-0.6B", "c1899de289a04d12100db370d81485cdf75e47ca", "gpu", 0.08, 0.3),
-    _shipped("Qwen/Qwen3-1.7B", "70d244cc86ccca08cf5af4e1e306ecf908b1ad5e", "gpu", 0.1, 0.4),
-    _shipped("Qwen/Qwen3-4B", "1cfa9a7208912126459214e8b04321603b3df60c", "gpu", 0.15, 0.6),
-    _shipped("Qwen/Qwen3-8B", "b968826d9c46dd6066d109eabc6255188de91218", "gpu", 0.2, 0.8),
-]
+# A revision that starts so is the hash of files which the server keeps a copy of.
+COPY = "sha256:"
 
 
 def seed(platform: Platform) -> None:
-    """Add the shipped models that are missing. One that is there keeps its revision and its prices."""
+    """Add the shipped models that are missing. One that is there keeps its values, and gains fields that it lacks."""
     with platform.db.write() as session:
         for entry in SHIPPED:
-            row = BaseModelRow(id=entry.id, entry=entry.model_dump())
-            session.exec(upsert(BaseModelRow).values(row.model_dump()).on_conflict_do_nothing())
+            if not (row := session.get(BaseModelRow, entry.id)):
+                session.add(BaseModelRow(id=entry.id, name=entry.id, entry=entry.model_dump()))
+            elif row.entry["source"] == entry.source:
+                row.entry = entry.model_dump() | row.entry
 
 
-def add(platform: Platform, entry: CatalogEntry) -> CatalogEntry:
-    """Entries never change, because adapters depend on their weights. Adding the same one again is harmless."""
-    if Path(entry.source).is_absolute():
-        if not Path(entry.source, "config.json").is_file():
-            raise ApiError(400, f"source: the server finds no config.json in {entry.source}", "source")
-    elif not entry.revision:
-        raise ApiError(400, "revision: give the commit, so that the weights cannot change under adapters", "revision")
+def add(platform: Platform, entry: CatalogEntry, tenant_id: str | None = None, replace: bool = False) -> ListedEntry:
+    """Adding the same one again is harmless, and brings it back if it was retired."""
     with platform.db.write() as session:
-        if not session.get(BaseModelRow, entry.id):
-            session.add(BaseModelRow(id=entry.id, entry=entry.model_dump()))
-        elif get(session, entry.id) != entry:
-            raise ApiError(409, f"The catalog has a different entry for {entry.id}. Choose another id.", "id")
-    return entry
+        rows = _revisions(session, entry.id)
+        last = rows[-1] if rows else None
+        if last and not last.retired_at and last.tenant_id != tenant_id:
+            raise ApiError(409, f"{entry.id} has another owner. Retire it first, or choose another id.", "tenant")
+        if not (
+            last and last.tenant_id == tenant_id and (entry_of(last) == entry if replace else _is_same(last, entry))
+        ):
+            if last and not (last.retired_at or replace):
+                advice = "Choose another id, or replace it; existing adapters stay on the earlier entry."
+                raise ApiError(409, f"The catalog has a different entry for {entry.id}. {advice}", "id")
+            key = f"{entry.id}@{len(rows) + 1}" if rows else entry.id
+            rows.append(BaseModelRow(id=key, name=entry.id, tenant_id=tenant_id, entry=entry.model_dump()))
+            session.add(rows[-1])
+        for row in rows:
+            row.retired_at = None if row.tenant_id == tenant_id else row.retired_at
+        return _describe(rows[-1])
+
+
+def retire(platform: Platform, name: str) -> ListedEntry:
+    with platform.db.write() as session:
+        if not (rows := _revisions(session, name)):
+            raise ApiError(404, f"The catalog has no model {name!r:.200}.", "model", "model_not_found")
+        for row in rows:
+            row.retired_at = row.retired_at or time.time()
+        return _describe(rows[-1])
+
+
+def list_entries(platform: Platform) -> Page[ListedEntry]:
+    with platform.db.read() as session:
+        rows = session.exec(select(BaseModelRow).order_by(col(BaseModelRow.name), col(BaseModelRow.created_at))).all()
+    latest = {row.name: row for row in rows}
+    return Page.of([_describe(row, replaced=row is not latest[row.name]) for row in rows])
+
+
+def latest(session: Session, name: str) -> BaseModelRow | None:
+    """Whoever owns it."""
+    return next(reversed(_revisions(session, name)), None)
+
+
+def visible(session: Session, tenant_id: str, name: str | None = None) -> dict[str, BaseModelRow]:
+    """By name, the latest revision of each model that the tenant may see, retired ones too."""
+    query = select(BaseModelRow).where(
+        or_(col(BaseModelRow.tenant_id).is_(None), col(BaseModelRow.tenant_id) == tenant_id)
+    )
+    query = query if name is None else query.where(BaseModelRow.name == name)
+    rows = session.exec(query.order_by(col(BaseModelRow.name), col(BaseModelRow.created_at)))
+    return {row.name: row for row in rows}
 
 
 def get(session: Session, base_model_id: str) -> CatalogEntry:
-    return CatalogEntry.model_validate(session.get_one(BaseModelRow, base_model_id).entry)
+    """`base_model_id` is a row's id, as other tables hold it."""
+    return entry_of(session.get_one(BaseModelRow, base_model_id))
+
+
+def entry_of(row: BaseModelRow) -> CatalogEntry:
+    return CatalogEntry.model_validate(row.entry)
+
+
+def name_of(base_model_id: str) -> str:
+    return base_model_id.partition("@")[0]
+
+
+def copies_folder(settings: Settings) -> Path:
+    return settings.data_dir / "models"
+
+
+def located(settings: Settings, entry: CatalogEntry) -> CatalogEntry:
+    """The entry as a workload gets it, which names our copy of the files if there is one."""
+    if not (entry.revision or "").startswith(COPY):
+        return entry
+    return entry.model_copy(update={"source": str(copies_folder(settings) / str(entry.revision).removeprefix(COPY))})
 
 
 def require_runnable(platform: Platform, entry: CatalogEntry) -> None:
     if refusal := platform.compute.refusal(entry.hardware):
         raise ApiError(400, f"{entry.id} cannot run: {refusal}. Choose another model.", "model", "model_unavailable")
+
+
+def require_offered(session: Session, base_model_id: str) -> None:
+    if session.get_one(BaseModelRow, base_model_id).retired_at:
+        message = f"{name_of(base_model_id)} is retired, so it takes no new adapters. Choose another base model."
+        raise ApiError(400, message, "model", "model_retired")
+
+
+def require_thinking(entry: CatalogEntry) -> None:
+    if entry.thinking == "never":
+        raise ApiError(400, f"thinking: the chat template of {entry.id} has no way to turn it on", "thinking")
+
+
+def _revisions(session: Session, name: str) -> list[BaseModelRow]:
+    return list(
+        session.exec(select(BaseModelRow).where(BaseModelRow.name == name).order_by(col(BaseModelRow.created_at)))
+    )
+
+
+def _is_same(row: BaseModelRow, entry: CatalogEntry) -> bool:
+    """An entry that reads its folder in place has no hash, and an old one lacks some fields."""
+    in_place = Path(row.entry["source"]).is_absolute() and not (row.entry["revision"] or "").startswith(COPY)
+    fields = set(row.entry) - ({"revision"} if in_place else set())
+    return entry_of(row).model_dump(include=fields) == entry.model_dump(include=fields)
+
+
+def _describe(row: BaseModelRow, replaced: bool = False) -> ListedEntry:
+    status = "retired" if row.retired_at else "replaced" if replaced else "active"
+    return ListedEntry(**row.entry, tenant_id=row.tenant_id, status=status)

@@ -40,7 +40,9 @@ class Settings(BaseSettings):
     stall_timeout_seconds: float = Field(1800, gt=0, description="A workload idle this long is replaced.")
 
     cold_start_seconds: float = Field(120, gt=0, description="How long a request waits for an engine before 503.")
-    pool_idle_seconds: float = Field(600, ge=3, description="An engine with no requests for this long stops.")
+    pool_idle_seconds: float = Field(600, ge=3, description="A replica that is not needed for this long stops.")
+    pool_max_replicas: int = Field(1, ge=1, le=100, description="For a shared pool that has no maximum of its own.")
+    requests_per_replica: int = Field(32, ge=1, description="Requests in progress that call for another replica.")
     max_loaded_adapters: int = Field(32, ge=1, description="Adapters that one engine keeps loaded.")
 
     @field_validator("data_dir")

@@ -43,6 +43,7 @@ class TenantRow(Record, table=True):
     permitted_models: list[str] | None = Field(sa_type=JSON)
     requests_per_minute: int
     tokens_per_minute: int
+    dedicated_replicas: int
 
 
 class AdminKeyRow(Record, table=True):
@@ -87,16 +88,25 @@ class IdempotencyRow(SQLModel, table=True):
 
 
 class BaseModelRow(Record, table=True):
+    """One revision of a base model. The first has the model's name as its id, and later ones `<name>@<number>`."""
+
     __tablename__ = "base_models"
 
+    name: str = Field(index=True)
+    tenant_id: str | None = None  # the only one that may see it
+    retired_at: float | None = None
     entry: dict[str, Any] = Field(sa_type=JSON)
 
 
 class AttemptRow(Record, table=True):
-    """One run of one workload, for a job or a pool."""
+    """One run of one workload, for a job, a merge or a pool."""
 
     __tablename__ = "attempts"
-    __table_args__ = (UniqueConstraint("owner_id", "number"), Index(None, "tenant_id", "kind", "created_at"))
+    __table_args__ = (
+        UniqueConstraint("owner_id", "number"),
+        Index(None, "tenant_id", "kind", "created_at"),
+        Index(None, "owner_id", "ended_at"),
+    )
 
     kind: str
     owner_id: str
@@ -113,6 +123,13 @@ class AttemptRow(Record, table=True):
     engine_port: int | None = None
     agent_port: int | None = None
     engine_key: str | None = None
+    adapters: list[str] | None = Field(default=None, sa_type=JSON)
+    draining_at: float | None = None
     result: dict[str, Any] | None = Field(default=None, sa_type=JSON)
     ended_at: float | None = None
     end_reason: str | None = None
+
+    @property
+    def serving(self) -> bool:
+        """Whether it is a replica that new requests may be sent to."""
+        return bool(self.host and self.engine_port and not self.draining_at)

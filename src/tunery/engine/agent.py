@@ -15,18 +15,20 @@ from tunery.engine.adapters import Adapters
 from tunery.engine.attempt import Attempt
 from tunery.engine.commands import engine_command, engine_environment
 from tunery.engine.http import application
+from tunery.engine.warm_up import WrongAnswerError, warm_up
 from tunery.schemas.attempts import EngineSpec, Ports
 
 log = logging.getLogger(__name__)
 
 HOST = "127.0.0.1"
+CHECK_SECONDS = 2.0
 HEALTH_SECONDS = 5.0
-MAX_FAILED_CHECKS = 4
+MAX_FAILED_CHECKS = 6
 
 
 async def run(attempt: Attempt) -> int:
     """Serve until the engine exits, and return its status."""
-    spec = attempt.spec(EngineSpec)
+    spec = await asyncio.to_thread(_with_weights, attempt, attempt.spec(EngineSpec))
     listener = socket.create_server((HOST, 0))
     with socket.create_server((HOST, 0)) as reserved:
         ports = Ports(engine=reserved.getsockname()[1], agent=listener.getsockname()[1])
@@ -34,8 +36,8 @@ async def run(attempt: Attempt) -> int:
     process = await asyncio.create_subprocess_exec(*command, env={**os.environ, **engine_environment(spec)})
     headers = {"Authorization": f"Bearer {spec.api_key}"}
     async with aiohttp.ClientSession(f"http://{HOST}:{ports.engine}", headers=headers) as engine:
-        app = application(spec.api_key)
-        app.router.add_put("/adapters/{id:[a-z0-9-]+}", Adapters(attempt, engine, spec.max_adapters).load)
+        app, adapters = application(spec.api_key), Adapters(attempt, engine, spec)
+        app.router.add_put("/adapters/{id:[a-z0-9-]+}", adapters.put)
         runner = web.AppRunner(app, access_log=None)
         await runner.setup()
         await web.SockSite(runner, listener).start()
@@ -45,14 +47,28 @@ async def run(attempt: Attempt) -> int:
                 failed_checks = 0
                 attempt.progress()
                 if not attempt.ports:
+                    await warm_up(engine, spec)
+                await adapters.tend()
+                if not attempt.ports:
                     attempt.ports = ports
                     await asyncio.to_thread(attempt.beat)
             elif attempt.ports and (failed_checks := failed_checks + 1) == MAX_FAILED_CHECKS:
                 log.error("The engine has stopped answering")
                 process.kill()
             with suppress(TimeoutError):
-                await asyncio.wait_for(process.wait(), HEALTH_SECONDS if attempt.ports else 0.1)
+                await asyncio.wait_for(process.wait(), CHECK_SECONDS if attempt.ports else 0.1)
         return process.returncode
+
+
+def _with_weights(attempt: Attempt, spec: EngineSpec) -> EngineSpec:
+    """Fetch a deployment's merged weights, which then stand in for the base model's."""
+    if not spec.merge:
+        return spec
+    folder = Path.cwd() / "merged"
+    for name in spec.merge.files:
+        attempt.download(f"merged/{name}", folder / name)
+        attempt.progress()
+    return spec.model_copy(update={"base_model": spec.base_model.model_copy(update={"source": str(folder)})})
 
 
 async def _healthy(engine: aiohttp.ClientSession) -> bool:
@@ -63,4 +79,7 @@ async def _healthy(engine: aiohttp.ClientSession) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(f"The engine exited with status {asyncio.run(run(Attempt()))}.")
+    try:
+        sys.exit(f"The engine exited with status {asyncio.run(run(Attempt()))}.")
+    except WrongAnswerError as error:
+        sys.exit(str(error))

@@ -19,6 +19,7 @@ Spec = TypeVar("Spec", bound=BaseModel)
 
 # Long enough for the server to restart; short enough that a server which is gone leaves nothing running.
 PATIENCE_SECONDS = 60.0
+UPLOAD_SECONDS = 600.0  # the reply waits until gigabytes are stored
 
 
 class Attempt:
@@ -27,6 +28,8 @@ class Attempt:
     def __init__(self) -> None:
         logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
         self.ports: Ports | None = None
+        self.adapters: list[str] = []  # those that a replica has loaded
+        self.pinned: list[str] = []  # those that it is told to keep
         self._progress = 0
         self._http = httpx.Client(
             base_url=os.environ[URL_VARIABLE],
@@ -42,8 +45,10 @@ class Attempt:
         self._progress += 1
 
     def beat(self) -> None:
-        reply = self.post("heartbeat", Heartbeat(progress=self._progress, ports=self.ports))
-        if "cancel" in HeartbeatReply.model_validate_json(reply.content).commands:
+        beat = Heartbeat(progress=self._progress, ports=self.ports, adapters=self.adapters)
+        reply = HeartbeatReply.model_validate_json(self.post("heartbeat", beat).content)
+        self.pinned = reply.pinned
+        if "cancel" in reply.commands:
             _end("the job was cancelled")
 
     def spec(self, kind: type[Spec]) -> Spec:
@@ -65,7 +70,7 @@ class Attempt:
     def upload(self, name: str, path: Path) -> None:
         def request() -> httpx.Response:
             with path.open("rb") as file:
-                return self._http.put(f"outputs/{name}", content=file)
+                return self._http.put(f"outputs/{name}", content=file, timeout=UPLOAD_SECONDS)
 
         self._send(request)
 

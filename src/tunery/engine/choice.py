@@ -47,8 +47,10 @@ class Chooser:
     def finish(self, row: int) -> None:
         self.rows = [other for other in self.rows if other != row]
 
-    def choose(self, logits_RV: torch.Tensor) -> list[Token]:
+    def choose(self, logits_RV: torch.Tensor, allowed_RV: torch.Tensor | None = None) -> list[Token]:
         """One token for each of `rows`, given their logits in that order."""
+        if allowed_RV is not None:  # before the log-probabilities, as on vLLM
+            logits_RV = logits_RV.masked_fill(~allowed_RV, -torch.inf)
         logprobs_RV = logits_RV.float().log_softmax(-1)
         if logprobs_RV[:, 0].isnan().any():  # one bad logit spoils its whole row
             raise FloatingPointError("the model's output is not a number")

@@ -7,6 +7,7 @@ import torch
 
 from tunery.engine.batch import Batcher, Context, Feed
 from tunery.engine.choice import Chooser, FinishReason, Sampling, Token
+from tunery.engine.grammar import Grammar
 from tunery.engine.linear import Lora
 from tunery.engine.model import LoadedModel
 from tunery.engine.prefixes import PrefixCache
@@ -28,6 +29,7 @@ class Task:
     sampling: Sampling
     stops: list[str]
     cache_salt: str
+    grammar: Grammar | None = None
 
 
 class Generation:
@@ -81,13 +83,16 @@ class Generation:
             prefixes.store(self._owner, task.prompt, first)
             self._contexts += [first.start_of(first.length) for _ in task.rows[1:]]
             logits_RV = logits_RV.expand(len(task.rows), -1)
-        pieces = [self._piece(token) for token in self._chooser.choose(logits_RV)]
+        allowed_RV = self.task.grammar.allowed(self._chooser.rows, logits_RV) if self.task.grammar else None
+        pieces = [self._piece(token) for token in self._chooser.choose(logits_RV, allowed_RV)]
         if not self._chooser.rows:
             self.over = True
         self._deliver(pieces)
 
     def _piece(self, token: Token) -> Piece:
         self._last[token.row] = token.id
+        if self.task.grammar:
+            self.task.grammar.advance(token.row, token.id)
         stream = self._texts[token.row]
         text = stream.push(None if token.finish_reason == "stop" else token.id, token.finish_reason is not None)
         if stream.stopped:

@@ -7,6 +7,7 @@ Here an adapter is a plain value, and a request that holds one keeps it even aft
 import itertools
 import json
 import platform
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, tensor_names
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,19 +41,28 @@ class SharedLayers:
             network.set_submodule(name, _Linear(name, network.get_submodule(name), self))
 
     def read(self, folder: Path) -> Lora:
-        """Read a PEFT folder. A tensor that matches no layer is an error, never silently the base model."""
-        config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-        tensors = load_file(folder / ADAPTER_WEIGHTS)
-        matrices = {}
-        for name in self._names:
-            key = f"base_model.model.{name}.lora_{{}}.weight"
-            if key.format("A") in tensors:
-                down, up = tensors.pop(key.format("A")), tensors.pop(key.format("B"))
-                scaled = up.float() * config["lora_alpha"] / config["r"]
-                matrices[name] = (down.to(self._like, copy=True).T, scaled.to(self._like).T.contiguous())
-        if tensors or not matrices:
-            raise ValueError(f"the adapter does not fit the model: {sorted(tensors)[:3]}")
-        return Lora(matrices)
+        matrices = read_matrices(folder, self._names)
+        like = self._like
+        return Lora(
+            {name: (down.to(like, copy=True).T, up.to(like).T.contiguous()) for name, (down, up) in matrices.items()}
+        )
+
+
+def read_matrices(folder: Path, layers: Iterable[str]) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+    """A PEFT folder's matrices down to the rank and, scaled, back up.
+
+    A tensor that matches no layer is an error, never silently the base model.
+    """
+    config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+    tensors = load_file(folder / ADAPTER_WEIGHTS)
+    matrices = {}
+    for name in layers:
+        down, up = tensor_names(name)
+        if down in tensors:
+            matrices[name] = (tensors.pop(down).float(), tensors.pop(up).float() * config["lora_alpha"] / config["r"])
+    if tensors or not matrices:
+        raise ValueError(f"the adapter does not fit the model: {sorted(tensors)[:3]}")
+    return matrices
 
 
 class _Linear(torch.nn.Module):

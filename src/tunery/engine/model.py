@@ -29,7 +29,7 @@ def load_model(entry: CatalogEntry) -> LoadedModel:
         trust_remote_code=False,
     )
     network.to(entry.hardware.device).eval()
-    tokenizer = Tokenizer(folder)
+    tokenizer = Tokenizer(folder, entry.chat_template)
     # A model may end its turn on any of several ids, and its files need not agree on them.
     configured = network.generation_config.eos_token_id
     end_ids = {tokenizer.inner.eos_token_id, *(configured if isinstance(configured, list) else [configured])}

@@ -10,6 +10,7 @@ from tunery.engine.text import Tokenizer
 from tunery.schemas.inference import ChatRequest, CompletionRequest
 
 Json = dict[str, Any]
+RULED_OUT = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 class Reply:
@@ -87,7 +88,7 @@ class Reply:
     def _chat_logprob(self, piece: Piece) -> Json:
         def entry(token_id: int, logprob: float) -> Json:
             raw = self._tokenizer.token_bytes(token_id)
-            return {"token": self._spell(token_id), "logprob": logprob, "bytes": list(raw)}
+            return {"token": self._spell(token_id), "logprob": max(logprob, RULED_OUT), "bytes": list(raw)}
 
         token = piece.token
         return {**entry(token.id, token.logprob), "top_logprobs": [entry(*other) for other in token.top]}

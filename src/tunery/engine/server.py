@@ -8,18 +8,20 @@ import threading
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from pathlib import Path
+from typing import Any
 
 from aiohttp import web
 
 from tunery.engine.batch import Batcher
 from tunery.engine.choice import Sampling
 from tunery.engine.generation import Generation, Piece, Task
+from tunery.engine.grammar import GrammarCompiler
 from tunery.engine.http import KEY_VARIABLE, application, error_response
 from tunery.engine.linear import NO_ADAPTER, Lora
 from tunery.engine.model import LoadedModel, load_model
 from tunery.engine.replies import Reply
 from tunery.engine.scheduler import Scheduler
-from tunery.schemas.base import InvalidInputError
+from tunery.schemas.base import InvalidInputError, error_body
 from tunery.schemas.inference import ChatRequest, CompletionRequest, StreamOptions
 from tunery.schemas.models import CatalogEntry
 
@@ -27,6 +29,7 @@ from tunery.schemas.models import CatalogEntry
 class Engine:
     def __init__(self, model: LoadedModel) -> None:
         self._model = model
+        self._grammars = GrammarCompiler(model)
         batcher = Batcher(model)
         self._layers = batcher.layers
         self.scheduler = Scheduler(batcher, model.entry.hardware.sampling_tokens)
@@ -65,15 +68,17 @@ class Engine:
 
     async def _generate(self, http: web.Request) -> web.StreamResponse:
         body = await http.json()
-        cache_salt = body.pop("cache_salt", "")
+        cache_salt, template_options = body.pop("cache_salt", ""), body.pop("chat_template_kwargs", {})
+        schema = body.pop("structured_outputs", {}).get("json")
         kind: type[ChatRequest | CompletionRequest] = ChatRequest if "/chat/" in http.path else CompletionRequest
         request = kind.model_validate(body)
         if (lora := self._adapters.get(request.model)) is None:
             return error_response(404, f"The model `{request.model}` does not exist.", "model")
-        prompts = await asyncio.to_thread(self._prompts, request)
+        prompts = await asyncio.to_thread(self._prompts, request, template_options)
         sampling, n = self._sampling(request, prompts), request.n
+        grammar = await asyncio.to_thread(self._grammars.compile, schema, n) if schema else None
         tasks = [
-            Task(p, range(at * n, (at + 1) * n), lora, sampling, request.stop, cache_salt)
+            Task(p, range(at * n, (at + 1) * n), lora, sampling, request.stop, cache_salt, grammar)
             for at, p in enumerate(prompts)
         ]
         reply = Reply(request, prompts, self._model.tokenizer)
@@ -109,10 +114,10 @@ class Engine:
             for generation in generations:
                 generation.cancel()
 
-    def _prompts(self, request: ChatRequest | CompletionRequest) -> list[list[int]]:
+    def _prompts(self, request: ChatRequest | CompletionRequest, template_options: dict[str, Any]) -> list[list[int]]:
         tokenizer = self._model.tokenizer
         if isinstance(request, ChatRequest):
-            return [tokenizer.render(request.messages)]
+            return [tokenizer.render(request.messages, **template_options)]
         prompts = [tokenizer.encode(p) if isinstance(p, str) else p for p in request.prompts]
         vocabulary = self._model.network.config.vocab_size
         if not all(prompt and min(prompt) >= 0 and max(prompt) < vocabulary for prompt in prompts):
@@ -149,20 +154,28 @@ async def _stream(
 ) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await response.prepare(http)
-    async for piece in pieces:
-        chunk = reply.chunk(piece)
-        if options.include_usage and options.continuous_usage_stats:
-            chunk["usage"] = reply.usage_of_choice(piece.token.row)
-        await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
+
+    async def send(event: object) -> None:
+        await response.write(f"data: {json.dumps(event)}\n\n".encode())
+
+    try:
+        async for piece in pieces:
+            chunk = reply.chunk(piece)
+            if options.include_usage and options.continuous_usage_stats:
+                chunk["usage"] = reply.usage_of_choice(piece.token.row)
+            await send(chunk)
+    except InvalidInputError as error:
+        await send(error_body(400, error.message))
+        return response
     if options.include_usage:
-        await response.write(f"data: {json.dumps(reply.usage_chunk())}\n\n".encode())
+        await send(reply.usage_chunk())
     await response.write(b"data: [DONE]\n\n")
     return response
 
 
-def main(entry: str, host: str, port: str) -> None:
+def main(entry_file: str, host: str, port: str) -> None:
     """The main thread does all the tensor work, and HTTP gets a thread of its own."""
-    engine = Engine(load_model(CatalogEntry.model_validate_json(entry)))
+    engine = Engine(load_model(CatalogEntry.model_validate_json(Path(entry_file).read_bytes())))
     app = application(os.environ[KEY_VARIABLE])
     app.add_routes(engine.routes())
     loop, runner = asyncio.new_event_loop(), web.AppRunner(app, handler_cancellation=True, access_log=None)

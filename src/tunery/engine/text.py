@@ -11,25 +11,30 @@ from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tunery.schemas.base import InvalidInputError
-from tunery.schemas.messages import Message
+from tunery.schemas.messages import Turn
 
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         self.inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if chat_template:
+            self.inner.chat_template = chat_template
 
-    def render(self, messages: Sequence[Message]) -> list[int]:
+    def render(
+        self, messages: Sequence[Turn], enable_thinking: bool = False, tools: list[dict[str, Any]] | None = None
+    ) -> list[int]:
         """The prompt that asks for the assistant's next turn."""
         try:
             text = self.inner.apply_chat_template(
-                [message.model_dump() for message in messages],
+                [message.for_template() for message in messages],
                 add_generation_prompt=True,
-                enable_thinking=False,
+                enable_thinking=enable_thinking,
+                tools=tools,
                 tokenize=False,
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             raise InvalidInputError(f"messages: the model's chat template refuses them: {error}", "messages") from None
         return self.encode(text, add_special_tokens=False)
 

@@ -50,12 +50,12 @@ class Grader:
         if error := self._load().error:
             raise InvalidInputError(f"The grader could not be loaded:\n{error}", "grader.source")
 
-    def grade(self, answer: str, item: dict[str, Any], finish_reason: str = "stop") -> Reply:
+    def grade(self, answer: str, item: dict[str, Any], finish_reason: str = "stop", reasoning: str = "") -> Reply:
         """The reply holds a usable score, or None for "does not apply", or an error."""
         loaded = self._load()
         if loaded.error or not self._sandbox:
             return loaded
-        reply = self._sandbox.call({"sample": _sample(answer, finish_reason), "item": item}, self._timeout)
+        reply = self._sandbox.call({"sample": _sample(answer, finish_reason, reasoning), "item": item}, self._timeout)
         reply, self._printed_on_load = replace(reply, output=self._printed_on_load + reply.output), ""
         if reply.value is not None and not abs(reply.value) <= MAX_SCORE:
             error = f"grade returned {reply.value}; it must return a finite number within ±{MAX_SCORE:g}, or None"
@@ -78,12 +78,12 @@ def _source(grader: PythonGrader) -> str:
     return grader.source.removeprefix("\ufeff")
 
 
-def _sample(answer: str, finish_reason: str) -> dict[str, Any]:
+def _sample(answer: str, finish_reason: str, reasoning: str) -> dict[str, Any]:
     try:
         parsed = from_json(answer, allow_inf_nan=False)
     except ValueError:
         parsed = None
-    message = {"role": "assistant", "content": answer}
+    message = {"role": "assistant", "content": answer, **({"reasoning": reasoning} if reasoning else {})}
     return {
         "output_text": answer,
         "output_json": parsed,

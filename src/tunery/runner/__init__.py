@@ -1,1 +1,1 @@
-"""The workloads of a job: admission and training."""
+"""The workloads that run to an end: admission, training and merging."""

@@ -1,4 +1,4 @@
-"""A job's workload: `python -m tunery.runner admit|train`."""
+"""A workload that runs to an end: `python -m tunery.runner admit|train|merge`."""
 
 import os
 import sys
@@ -6,16 +6,20 @@ import sys
 from tunery.engine.attempt import Attempt
 from tunery.graders.sandbox import SandboxUnavailableError
 from tunery.runner.scoring import GraderFailedError
-from tunery.schemas.attempts import JobSpec, Result
+from tunery.schemas.attempts import JobSpec, MergeSpec, Result
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.jobs import JobError
 
 
 def run(kind: str, attempt: Attempt) -> Result:
     """Faults that a retry cannot mend become the job's error. Any other ends the process, to be retried."""
+    # Each kind is imported late, so that the attempt is beating during the seconds that torch takes.
+    if kind == "merge":
+        from tunery.runner.merge import merge
+
+        return merge(attempt, attempt.spec(MergeSpec))
     spec = attempt.spec(JobSpec)
     try:
-        # Imported late, so that the attempt is beating during the seconds that torch takes.
         if kind == "admit":
             from tunery.runner.admission import admit
 

@@ -18,12 +18,12 @@ def admit(attempt: Attempt, spec: JobSpec) -> Admission:
     from tunery.weights import linear_modules, model_folder
 
     folder = model_folder(spec.base_model)
-    tokenizer = Tokenizer(folder)
+    tokenizer = Tokenizer(folder, spec.base_model.chat_template)
     context, answer = spec.base_model.context_length, spec.hyperparameters.max_completion_tokens
     for name, rows in files.items():
         for row in rows:
             try:
-                length = len(tokenizer.render(row.messages))
+                length = len(tokenizer.render(row.messages, spec.hyperparameters.thinking))
             except InvalidInputError as error:
                 raise row_error(name, row.line, error.message) from None
             if length + answer > context:

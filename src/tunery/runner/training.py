@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 
+from tunery.answers import AnswerReader, Layout
 from tunery.datasets.rows import Row
 from tunery.engine.attempt import Attempt
 from tunery.engine.choice import Sampling
@@ -48,6 +49,7 @@ class Training:
         self._spec = spec
         self._hyperparameters = spec.hyperparameters
         self._grader = grader
+        self._layout = Layout.of(spec.base_model, spec.hyperparameters.thinking)
         self._health = GraderHealth()
         self._rows = fetch_rows(attempt, spec)
         self._model = load_model(spec.base_model)
@@ -105,13 +107,15 @@ class Training:
     def _sample_and_grade(
         self, rows: Sequence[Row], count: int, sampling: Sampling
     ) -> Iterator[tuple[Row, list[tuple[Sample, Reply]]]]:
-        prompts = [self._model.tokenizer.render(row.messages) for row in rows]
+        prompts = [self._model.tokenizer.render(row.messages, self._hyperparameters.thinking) for row in rows]
         answers = sample(self._model, [p for p in prompts for _ in range(count)], sampling, self._attempt.progress)
         for row in rows:
             graded, item = [], row.item
             for _ in range(count):
                 answer = next(answers)
-                reply = self._grader.grade(answer.text, item, "length" if answer.truncated else "stop")
+                parts = AnswerReader(self._layout).read(answer.text, last=True)
+                finish_reason = "length" if answer.truncated else "stop"
+                reply = self._grader.grade(parts.content, item, finish_reason, parts.reasoning)
                 graded.append((answer, reply))
                 self._attempt.progress()
             yield row, graded

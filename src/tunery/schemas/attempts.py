@@ -1,16 +1,17 @@
 """What a workload and the control plane say to each other under `/internal/attempts/{id}/`."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from tunery.schemas.base import Input
+from tunery.schemas.deployments import MergeCheck
 from tunery.schemas.graders import PythonGrader
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.jobs import JobError, Level
-from tunery.schemas.models import ADAPTER_FILES, CatalogEntry
+from tunery.schemas.models import ADAPTER_FILES, MODEL_FILE, CatalogEntry, Precision
 
-AttemptKind = Literal["admit", "train", "engine"]
+AttemptKind = Literal["admit", "train", "merge", "engine"]
 
 URL_VARIABLE = "TUNERY_ATTEMPT_URL"
 TOKEN_VARIABLE = "TUNERY_ATTEMPT_TOKEN"
@@ -38,14 +39,38 @@ class JobSpec(Input):
     allow_unconfined_graders: bool
 
 
+class MergeSpec(Input):
+    """Its inputs are `adapter/<file>` and, if it has any, `prompts`. Its outputs go under step 0."""
+
+    base_model: CatalogEntry
+    precisions: list[Precision] = Field(description="To try, in this order.")
+    thinking: bool
+    has_prompts: bool
+
+
+class Probe(Input):
+    """A prompt, and the log-probability that the adapter gives its likeliest next token."""
+
+    token_ids: list[int] = Field(max_length=4096)
+    logprob: float
+
+
+class Merge(Input):
+    precision: Precision
+    check: MergeCheck
+    files: list[Annotated[str, Field(pattern=MODEL_FILE)]] = Field(min_length=1, max_length=1000)
+    probes: list[Probe] = Field(max_length=32)
+
+
 class EngineSpec(Input):
-    """All that a replica needs to know. Its inputs are `<adapter id>/<file>`."""
+    """All that a replica needs to know. Its inputs are `<adapter id>/<file>`, or `merged/<file>`."""
 
     base_model: CatalogEntry
     engine: Literal["embedded", "vllm"]
     vllm_command: str
     api_key: str
-    max_adapters: int
+    max_adapters: int = Field(description="Zero for a dedicated replica, which runs with no LoRA at all.")
+    merge: Merge | None = None
 
 
 class Ports(Input):
@@ -56,10 +81,12 @@ class Ports(Input):
 class Heartbeat(Input):
     progress: int = Field(ge=0, lt=2**63, description="Changes whenever the workload gets something done.")
     ports: Ports | None = Field(None, description="Set once a replica is ready.")
+    adapters: list[str] = Field([], description="The ids of those that a replica has loaded.")
 
 
 class HeartbeatReply(Input):
     commands: list[Literal["cancel"]] = []
+    pinned: list[str] = Field([], description="The adapters that a replica must keep loaded.")
 
 
 class EventReport(Input):
@@ -88,3 +115,4 @@ class Result(Input):
 
     error: JobError | None = None
     admission: Admission | None = None
+    merge: Merge | None = None

@@ -29,6 +29,7 @@ class Hyperparameters(Input):
     lora_alpha: int = Field(32, ge=1, le=1024, description="The default is twice the rank.")
     kl_coef: float = Field(0.0, ge=0, le=10, description="Weight of the KL penalty against the starting model.")
     recipe: Literal["grpo"] = Field("grpo", description="The loss.")
+    thinking: bool = Field(False, description="Whether the model reasons first, in training and when served.")
     eval_interval: int = Field(10, ge=1, description="Steps between validations, each with a checkpoint.")
     grader_timeout_seconds: float = Field(DEFAULT_TIMEOUT_SECONDS, ge=0.1, le=120, description="Per sample.")
     grader_error_score: float | Literal["skip"] = Field(

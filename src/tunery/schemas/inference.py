@@ -6,20 +6,27 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from tunery.schemas.base import Input, Name, Output
-from tunery.schemas.messages import Message
+from tunery.schemas.messages import AnswerMessage, ChatMessage
+from tunery.schemas.tools import MAX_TOOLS, NamedTool, ResponseFormat, Tool
 
 MAX_CHOICES = 16
-# Parameters that are not supported, with the values at which they ask for nothing. Frameworks send these.
+# Shortens how long a request waits for an engine to start.
+COLD_START_HEADER = "Tunery-Cold-Start-Seconds"
+# The values at which a parameter asks for nothing, whether or not it is supported. Frameworks send these.
 _NEUTRAL: dict[str, list[object]] = {
     "response_format": [{"type": "text"}],
     "tools": [[]],
-    "tool_choice": ["none", "auto"],
-    "parallel_tool_calls": [True, False],
+    "reasoning_effort": ["none"],
     "logit_bias": [{}],
     "store": [False],
     "service_tier": ["auto", "default"],
     "best_of": [1],
     "echo": [False],
+}
+_NEUTRAL_WITHOUT_TOOLS: dict[str, list[object]] = {
+    **_NEUTRAL,
+    "tool_choice": ["none", "auto"],
+    "parallel_tool_calls": [True, False],
 }
 
 
@@ -50,7 +57,8 @@ class InferenceRequest(Input):
     def _drop_what_asks_for_nothing(cls, body: object) -> object:
         if not isinstance(body, dict):
             return body
-        return {name: value for name, value in body.items() if value not in [None, *_NEUTRAL.get(name, [])]}
+        neutral = _NEUTRAL if body.get("tools") else _NEUTRAL_WITHOUT_TOOLS
+        return {name: value for name, value in body.items() if value not in [None, *neutral.get(name, [])]}
 
     @field_validator("top_p")
     @classmethod
@@ -69,10 +77,23 @@ class InferenceRequest(Input):
 
 
 class ChatRequest(InferenceRequest):
-    messages: list[Message] = Field(min_length=1, max_length=4096)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=4096)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    response_format: ResponseFormat | None = None
+
+    @field_validator("tool_choice", mode="wrap")
+    @classmethod
+    def _one_message(cls, choice: object, validate: Any) -> object:
+        try:
+            return validate(choice)
+        except ValueError:
+            named = '{"type": "function", "function": {"name": "..."}}'
+            raise ValueError(f'must be "none", "auto", "required" or {named}') from None
 
     @model_validator(mode="after")
     def _top_needs_logprobs(self) -> Self:
@@ -82,7 +103,12 @@ class ChatRequest(InferenceRequest):
 
     @property
     def prompt_sizes(self) -> list[int]:
-        return [sum(len(message.content) for message in self.messages)]
+        calls = [call.function for message in self.messages for call in message.tool_calls or []]
+        return [
+            sum(len(message.content or "") for message in self.messages)
+            + sum(len(call.name) + len(call.arguments) for call in calls)
+            + sum(len(tool.model_dump_json()) for tool in self.tools)
+        ]
 
 
 class CompletionRequest(InferenceRequest):
@@ -122,7 +148,7 @@ class TokenUsage(Output):
 
 class ChatChoice(Output):
     index: int
-    message: Message
+    message: AnswerMessage
     finish_reason: str
     logprobs: dict[str, Any] | None = None
 
@@ -135,5 +161,5 @@ class ChatCompletion(Output):
 
     @property
     def text(self) -> str:
-        """The first choice's answer."""
-        return self.choices[0].message.content
+        """The first choice's answer. It is empty if the model only called tools."""
+        return self.choices[0].message.content or ""

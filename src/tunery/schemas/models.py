@@ -1,20 +1,33 @@
 """Base models, the adapters trained on them, and the names by which both are called."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from tunery.schemas.base import Input, Name, Output
 
 MAX_RANK = 64
+MAX_CONTEXT = 65_536
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+MODEL_SUFFIXES = ("json", "safetensors", "txt", "jinja", "model")
+MODEL_FILE = rf"^[A-Za-z0-9][A-Za-z0-9._-]{{0,80}}\.({'|'.join(MODEL_SUFFIXES)})$"
+
+
+Precision = Literal["float32", "bfloat16", "float16"]
+Rate = Annotated[int, Field(ge=0, lt=2**63)]
+BaseModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._/-]*$", max_length=200)]
+
+
+def tensor_names(layer: str) -> tuple[str, str]:
+    """PEFT's names for a layer's matrices: down to the rank, and back up."""
+    return f"base_model.model.{layer}.lora_A.weight", f"base_model.model.{layer}.lora_B.weight"
 
 
 class HardwareProfile(Input):
     device: Literal["cpu", "cuda"]
-    dtype: Literal["float32", "bfloat16"]
+    dtype: Precision
     sampling_tokens: int = Field(description="Most tokens held in the key-value cache at once.")
     training_tokens: int = Field(description="Most tokens in one backward pass, unless one sample is longer.")
     activation_checkpointing: bool
@@ -33,25 +46,37 @@ HARDWARE_PROFILES = {
 class Prices(Input):
     """Each meter's rate, in micro-dollars per million units."""
 
-    input_tokens: int = Field(ge=0, lt=2**63)
-    output_tokens: int = Field(ge=0, lt=2**63)
-    training_seconds: int = Field(ge=0, lt=2**63)
+    input_tokens: Rate
+    output_tokens: Rate
+    training_seconds: Rate
+    dedicated_seconds: Rate = Field(
+        default_factory=lambda given: given.get("training_seconds", 0),
+        description="For each replica. The default is the rate of training, which takes the same hardware.",
+    )
 
 
 class CatalogEntry(Input):
     """A base model that the operator offers."""
 
-    id: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._/-]*$", max_length=200)
-    source: Name = Field(description="A Hugging Face id, or the absolute path of a folder.")
-    revision: Name | None = Field(None, description="The commit, for a Hugging Face id.")
-    context_length: int = Field(ge=16, le=65_536)
+    id: BaseModelName
+    source: Name = Field(description="A Hugging Face id, the absolute path of a folder, or `s3://bucket/prefix`.")
+    revision: Name | None = Field(None, description="The commit, or for a folder or S3 a hash of the files.")
+    context_length: int = Field(ge=16, le=MAX_CONTEXT)
     hardware_profile: Literal["cpu", "gpu"] = "cpu"
     learning_rate: float = Field(1e-4, gt=0, le=1, description="The default for jobs.")
     prices: Prices
+    chat_template: str | None = Field(None, min_length=1, max_length=100_000, description="Replaces the model's own.")
+    tool_parser: Literal["hermes"] | None = Field(None, description="How it writes tool calls. Null refuses tools.")
+    thinking: Literal["never", "optional", "always", "unprompted"] = Field(
+        "never",
+        description="Whether its template has a switch, opens every answer with `<think>`, or leaves it to the model.",
+    )
+    precision: Precision | None = Field(None, description="Replaces the hardware profile's.")
 
     @property
     def hardware(self) -> HardwareProfile:
-        return HARDWARE_PROFILES[self.hardware_profile]
+        profile = HARDWARE_PROFILES[self.hardware_profile]
+        return profile.model_copy(update={"dtype": self.precision}) if self.precision else profile
 
 
 class Model(Output):
@@ -65,6 +90,8 @@ class Model(Output):
     context_length: int
     hardware_profile: str
     prices: dict[str, int] = Field(description="Each meter's rate, in micro-dollars per million units.")
+    tools: bool = Field(False, description="Whether requests may offer it tools.")
+    thinking: bool = Field(False, description="Whether it reasons before it answers.")
 
 
 class Adapter(Output):
@@ -77,3 +104,4 @@ class Adapter(Output):
     step: int | None
     rank: int
     bytes: int
+    thinking: bool = False

@@ -22,6 +22,7 @@ class TenantChanges(Input):
     permitted_models: ModelNames | None = Field(None, description="Base models; null permits the whole catalog.")
     requests_per_minute: PerMinute = 1000
     tokens_per_minute: PerMinute = 1_000_000
+    dedicated_replicas: int = Field(2, ge=0, le=10_000, description="The most that its deployments may add up to.")
 
 
 class Tenant(Output):
@@ -33,6 +34,7 @@ class Tenant(Output):
     permitted_models: list[str] | None
     requests_per_minute: int
     tokens_per_minute: int
+    dedicated_replicas: int
 
 
 class NewTenant(Tenant):

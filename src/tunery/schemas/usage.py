@@ -6,7 +6,7 @@ from pydantic import Field
 
 from tunery.schemas.base import Input, Output
 
-Meter = Literal["input_tokens", "output_tokens", "training_seconds"]
+Meter = Literal["input_tokens", "output_tokens", "training_seconds", "dedicated_seconds"]
 END_OF_TIME = 2**40
 
 

@@ -15,6 +15,7 @@ class TenantOptions(TypedDict, total=False):
     permitted_models: list[str] | None
     requests_per_minute: int
     tokens_per_minute: int
+    dedicated_replicas: int
 
 
 def create_key(

@@ -21,6 +21,10 @@ class ChatOptions(TypedDict, total=False):
     seed: int
     logprobs: bool
     top_logprobs: int
+    n: int
+    tools: Sequence[Mapping[str, Any]]
+    tool_choice: str | Mapping[str, Any]
+    response_format: Mapping[str, Any]
 
 
 def chat(model: str, messages: Messages, **options: Unpack[ChatOptions]) -> Plan[ChatCompletion]:
@@ -28,16 +32,22 @@ def chat(model: str, messages: Messages, **options: Unpack[ChatOptions]) -> Plan
     return fetch(ChatCompletion, chat_request(model, messages, options, stream=False))
 
 
-def chat_request(model: str, messages: Messages, options: ChatOptions, stream: bool) -> Request:
+def chat_request(model: str, messages: Messages, options: ChatOptions, stream: bool, **more: object) -> Request:
     turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else [dict(m) for m in messages]
-    return Request("POST", "/chat/completions", json={"model": model, "messages": turns, "stream": stream, **options})
+    return Request(
+        "POST", "/chat/completions", json={"model": model, "messages": turns, "stream": stream, **options, **more}
+    )
+
+
+def streamed_chunk(line: str) -> dict[str, Any]:
+    """The chunk on one line of an event stream. It is empty if the line has none."""
+    chunk: dict[str, Any] = json.loads(line.removeprefix("data: ")) if line.startswith("data: {") else {}
+    if "error" in chunk:
+        raise APIError(503, ErrorDetail.model_validate(chunk["error"]))
+    return chunk
 
 
 def streamed_text(line: str) -> str:
-    """The text that one line of an event stream adds."""
-    if not line.startswith("data: {"):
-        return ""
-    chunk = json.loads(line.removeprefix("data: "))
-    if "error" in chunk:
-        raise APIError(503, ErrorDetail.model_validate(chunk["error"]))
-    return "".join(choice["delta"].get("content") or "" for choice in chunk["choices"])
+    """The text that one line of an event stream adds to the first choice."""
+    choices = streamed_chunk(line).get("choices", [])
+    return "".join(choice["delta"].get("content") or "" for choice in choices if not choice["index"])

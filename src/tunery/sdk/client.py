@@ -27,6 +27,8 @@ class _Client(Resource[AnyTransport]):
         self.models: resources.Models[AnyTransport] = resources.Models(transport)
         self.adapters: resources.Adapters[AnyTransport] = resources.Adapters(transport)
         self.aliases: resources.Aliases[AnyTransport] = resources.Aliases(transport)
+        self.deployments: resources.Deployments[AnyTransport] = resources.Deployments(transport)
+        self.pools: resources.Pools[AnyTransport] = resources.Pools(transport)
         self.keys: resources.Keys[AnyTransport] = resources.Keys(transport)
         self.usage: resources.Usage[AnyTransport] = resources.Usage(transport)
         self.tenants: resources.Tenants[AnyTransport] = resources.Tenants(transport)

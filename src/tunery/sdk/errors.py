@@ -4,6 +4,7 @@ import httpx
 from pydantic import ValidationError
 
 from tunery.schemas.base import ErrorDetail, ErrorReply
+from tunery.schemas.deployments import Deployment
 from tunery.schemas.jobs import Job
 
 
@@ -33,6 +34,14 @@ class JobFailedError(TuneryError):
     def __init__(self, job: Job) -> None:
         super().__init__(f"{job.id} failed: {job.error.message}" if job.error else f"{job.id} was {job.status}.")
         self.job = job
+
+
+class DeploymentFailedError(TuneryError):
+    """A deployment that was waited for failed."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        super().__init__(f"{deployment.id} failed: {deployment.error.message if deployment.error else ''}")
+        self.deployment = deployment
 
 
 def api_error(response: httpx.Response) -> APIError:

@@ -33,6 +33,7 @@ class HyperparameterOptions(TypedDict, total=False):
     lora_alpha: int
     kl_coef: float
     recipe: str
+    thinking: bool
     eval_interval: int
     grader_timeout_seconds: float
     grader_error_score: float | Literal["skip"]

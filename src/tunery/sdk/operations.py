@@ -81,13 +81,14 @@ def list_adapters(limit: int | None = None) -> Plan[list[Adapter]]:
     return fetch_all(Adapter, "/adapters", limit)
 
 
-def upload_adapter(base_model: str, folder: str | os.PathLike[str]) -> Plan[Adapter]:
-    """Import a PEFT folder. The result's `model` can be called at once."""
+def upload_adapter(base_model: str, folder: str | os.PathLike[str], *, thinking: bool = False) -> Plan[Adapter]:
+    """Import a PEFT folder. The result's `model` can be called at once, and reasons first if `thinking` is set."""
     if missing := [name for name in ADAPTER_FILES if not Path(folder, name).is_file()]:
         raise TuneryError(f"{Path(folder, missing[0])} is missing. Save the adapter with PEFT's save_pretrained.")
     with Path(folder, ADAPTER_CONFIG).open("rb") as config, Path(folder, ADAPTER_WEIGHTS).open("rb") as weights:
         files = {"adapter_config": (ADAPTER_CONFIG, config), "adapter_model": (ADAPTER_WEIGHTS, weights)}
-        request = Request("POST", "/adapters", form={"base_model": base_model}, files=dict(files), creates=True)
+        form = {"base_model": base_model, "thinking": str(thinking).lower()}
+        request = Request("POST", "/adapters", form=form, files=dict(files), creates=True)
         return (yield from fetch(Adapter, request))
 
 
@@ -100,14 +101,19 @@ def download_adapter(adapter: str, folder: str | os.PathLike[str]) -> Plan[Path]
     if taken := [name for name in ADAPTER_FILES if Path(folder, name).exists()]:
         raise TuneryError(f"{Path(folder, taken[0])} exists. Choose another folder, or remove it.")
     named = yield from fetch_all(Adapter, "/adapters", model=adapter)
-    with tempfile.TemporaryFile() as archive:
-        yield Request("GET", path_of("adapters", named[0].id if named else adapter, "content"), save_to=archive)
+    return (yield from download_folder(path_of("adapters", named[0].id if named else adapter, "content"), folder))
+
+
+def download_folder(path: str, folder: str | os.PathLike[str]) -> Plan[Path]:
+    """Unpack the tar at `path`. It is spooled in the folder itself, since a model may not fit in /tmp."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=folder) as archive:
+        yield Request("GET", path, save_to=archive)
         archive.seek(0)
-        Path(folder).mkdir(parents=True, exist_ok=True)
         with tarfile.open(fileobj=archive) as tar:
-            for name in ADAPTER_FILES:
-                with Path(folder, name).open("wb") as file:
-                    shutil.copyfileobj(tar.extractfile(name) or io.BytesIO(), file)
+            for member in tar:
+                with Path(folder, Path(member.name).name).open("xb") as file:
+                    shutil.copyfileobj(tar.extractfile(member) or io.BytesIO(), file)
     return Path(folder)
 
 

@@ -26,6 +26,8 @@ class Request:
     files: dict[str, tuple[str, IO[bytes]]] | None = None
     creates: bool = False  # gets an Idempotency-Key, which makes it safe to send again
     save_to: IO[bytes] | None = None  # takes the reply's body, in place of memory
+    on_line: Callable[[str], None] | None = None  # takes each line of the reply as it arrives
+    slow: bool = False  # the reply may take hours, so it has no time limit
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
-from tunery.sdk import access, aliases, jobs, operations
+from tunery.sdk import access, aliases, catalog, comparison, deployments, jobs, operations
 from tunery.sdk.plans import Plan
 from tunery.sdk.transport import AsyncTransport, Transport
 
@@ -64,6 +64,11 @@ class Graders(Resource[AnyTransport]):
 
 
 class Models(Resource[AnyTransport]):
+    """`add`, `retire` and `catalog` need the admin key."""
+
+    add = Operation(catalog.add_base_model)
+    retire = Operation(catalog.retire_base_model)
+    catalog = Operation(catalog.list_catalog)
     list = Operation(operations.list_models)
     get = Operation(operations.get_model)
     delete = Operation(operations.delete_model)
@@ -83,6 +88,26 @@ class Aliases(Resource[AnyTransport]):
     history = Operation(aliases.alias_history)
     rollback = Operation(aliases.roll_back_alias)
     delete = Operation(aliases.delete_alias)
+
+
+class Deployments(Resource[AnyTransport]):
+    create = Operation(deployments.create_deployment)
+    get = Operation(deployments.get_deployment)
+    list = Operation(deployments.list_deployments)
+    wait = Operation(deployments.wait_for_deployment)
+    scale = Operation(deployments.scale_deployment)
+    compare = Operation(comparison.compare_deployment)
+    download = Operation(deployments.download_deployment)
+    delete = Operation(deployments.delete_deployment)
+
+
+class Pools(Resource[AnyTransport]):
+    """These need the admin key."""
+
+    list = Operation(catalog.list_pools)
+    scale = Operation(catalog.scale_pool)
+    pin = Operation(catalog.pin_adapter)
+    unpin = Operation(catalog.unpin_adapter)
 
 
 class Usage(Resource[AnyTransport]):

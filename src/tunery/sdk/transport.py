@@ -59,6 +59,7 @@ class _Exchange:
             data=request.form,
             files=request.files,
             headers=self._headers,
+            timeout=httpx.Timeout(None, connect=10) if request.slow else httpx.USE_CLIENT_DEFAULT,
         )
 
     def delay_after(self, failure: httpx.Response | httpx.TransportError) -> float:
@@ -118,6 +119,9 @@ class Transport:
     def _perform(self, effect: Request | Pause) -> bytes:
         if isinstance(effect, Pause):
             time.sleep(effect.seconds)
+        elif effect.on_line:
+            for line in self.lines(effect):
+                effect.on_line(line)
         elif effect.save_to:
             with closing(self._send(effect, stream=True)) as response, _reading(self.http):
                 effect.save_to.writelines(response.iter_bytes())
@@ -166,6 +170,10 @@ class AsyncTransport:
     async def _perform(self, effect: Request | Pause) -> bytes:
         if isinstance(effect, Pause):
             await asyncio.sleep(effect.seconds)
+        elif effect.on_line:
+            async with aclosing(self.lines(effect)) as lines:
+                async for line in lines:
+                    effect.on_line(line)
         elif effect.save_to:
             async with aclosing(await self._send(effect, stream=True)) as response:
                 with _reading(self.http):

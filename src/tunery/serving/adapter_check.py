@@ -12,7 +12,7 @@ import numpy
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from tunery.schemas.base import InvalidInputError, explain
-from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MAX_RANK
+from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MAX_RANK, tensor_names
 
 MAX_JSON_BYTES = 4 * 1024 * 1024
 # Each type's bytes, and the bits that are all set in an infinity or a NaN.
@@ -80,14 +80,14 @@ def check_adapter(files: Mapping[str, IO[bytes]], modules: Mapping[str, tuple[in
         ) from None
     expected: dict[str, tuple[int, int]] = {}
     for name, (outputs, inputs) in modules.items():
-        down, up = (f"base_model.model.{name}.lora_{side}.weight" for side in "AB")
+        down, up = tensor_names(name)
         if down in tensors or up in tensors:
             targets = config.target_modules  # a string is a pattern, which is not ours to run
             if isinstance(targets, list) and not any(f".{name}".endswith(f".{target}") for target in targets):
                 raise InvalidInputError(f"The adapter has tensors for {name}, which its target_modules leave out.")
             expected |= {down: (config.r, inputs), up: (outputs, config.r)}
     if strays := sorted(tensors.keys() - expected.keys()):
-        example = f"base_model.model.{min(modules, default='')}.lora_A.weight"
+        example = tensor_names(min(modules, default=""))[0]
         raise InvalidInputError(
             f"The adapter's tensor {strays[0]!r:.200} matches no layer of the base model, "
             f"whose names are like {example!r}."

@@ -1,9 +1,9 @@
 """Lists and exports a tenant's adapters."""
 
-import tarfile
 from collections.abc import Iterator
 
-from tunery.core.blobs import chunks
+from tunery.core import catalog
+from tunery.core.blobs import tar_of
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, get_owned, owned, page
 from tunery.schemas.base import Page
@@ -28,19 +28,7 @@ def export_adapter(platform: Platform, tenant_id: str, adapter_id: str) -> Itera
     """A tar of the PEFT folder's files, made as it is read."""
     with platform.db.read() as session:
         adapter = get_owned(session, AdapterRow, tenant_id, adapter_id)
-    keys = {name: adapter.blob_prefix + name for name in ADAPTER_FILES}
-    members = [(name, platform.blobs.size(key), platform.blobs.open(key)) for name, key in keys.items()]
-
-    def archive() -> Iterator[bytes]:
-        for name, size, content in members:
-            member = tarfile.TarInfo(name)
-            member.size, member.mtime = size, int(adapter.created_at)
-            yield member.tobuf()
-            yield from chunks(content)
-            yield bytes(-size % tarfile.BLOCKSIZE)
-        yield bytes(2 * tarfile.BLOCKSIZE)
-
-    return archive()
+    return tar_of(platform.blobs, adapter.blob_prefix, ADAPTER_FILES, adapter.created_at)
 
 
 def describe(row: AdapterRow) -> Adapter:
@@ -48,9 +36,10 @@ def describe(row: AdapterRow) -> Adapter:
         id=row.id,
         created_at=int(row.created_at),
         model=row.model,
-        base_model=row.base_model_id,
+        base_model=catalog.name_of(row.base_model_id),
         job_id=row.job_id,
         step=row.step,
         rank=row.rank,
         bytes=row.size,
+        thinking=row.thinking,
     )

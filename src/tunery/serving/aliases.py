@@ -5,16 +5,16 @@ import time
 from sqlalchemy import func, or_, update
 from sqlmodel import Session, col, select
 
+from tunery.core import catalog
 from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, owned, page
-from tunery.core.tables import BaseModelRow
 from tunery.schemas.aliases import Alias, AliasRequest, Canary
 from tunery.schemas.base import Deleted, Page
 from tunery.serving.models import current_aliases, find_alias, resolve
-from tunery.serving.tables import AliasRow
+from tunery.serving.tables import AliasRow, DeploymentRow
 
 MAX_ALIASES = 1000
 
@@ -27,23 +27,29 @@ def set_alias(platform: Platform, caller: Caller, name: str, request: AliasReque
         current = find_alias(session, tenant_id, name)
         if current and current.targets == wanted:
             return _describe(current)
-        for model in filter(None, wanted[:2]):
-            caller.require_base(resolve(session, tenant_id, model).base.id)
         if not current:
             _require_free(session, tenant_id, name)
-        return _describe(_add_version(session, tenant_id, name, wanted, current))
+        return _describe(_add_version(session, caller, name, wanted, current))
 
 
-def roll_back(platform: Platform, tenant_id: str, name: str) -> Alias:
+def roll_back(platform: Platform, caller: Caller, name: str) -> Alias:
     """Undo the latest change that has not been undone."""
+    tenant_id = caller.tenant_id
     with platform.db.write() as session:
         if not (earlier := _version(session, tenant_id, name, _get(session, tenant_id, name).rollback_to)):
             raise ApiError(409, f"{name} has no earlier version to go back to.", code="no_earlier_version")
         before_that = _version(session, tenant_id, name, earlier.rollback_to)
+        model, canary = (_still_served_as(session, tenant_id, each or "") for each in earlier.targets[:2])
         try:
-            return _describe(_add_version(session, tenant_id, name, earlier.targets, before_that))
-        except ApiError:
-            message = f"Version {earlier.version} of {name} names a model that has been deleted. Set the alias instead."
+            return _describe(
+                _add_version(session, caller, name, (model, canary or None, earlier.canary_weight), before_that)
+            )
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            message = (
+                f"Version {earlier.version} of {name} names a model that is deleted or retired. Set the alias instead."
+            )
             raise ApiError(409, message, code="no_earlier_version") from None
 
 
@@ -74,12 +80,24 @@ def delete_alias(platform: Platform, tenant_id: str, name: str) -> Deleted:
     return Deleted(id=name, object="alias")
 
 
-def aliases_using(session: Session, tenant_id: str, model: str) -> list[str]:
-    """The aliases that send requests to the model, or would after a rollback."""
-    names_it = or_(col(AliasRow.model) == model, col(AliasRow.canary_model) == model)
+def aliases_using(session: Session, tenant_id: str, *models: str, or_after_rollback: bool = True) -> list[str]:
+    """The aliases that send requests to any of the models."""
+    names_it = or_(col(AliasRow.model).in_(models), col(AliasRow.canary_model).in_(models))
     versions = {(row.name, row.version) for row in session.exec(owned(AliasRow, tenant_id).where(names_it))}
     aliases = session.exec(current_aliases(tenant_id).where(col(AliasRow.name).in_({name for name, _ in versions})))
-    return [a.name for a in aliases if {(a.name, a.version), (a.name, a.rollback_to)} & versions]
+    return [
+        alias.name
+        for alias in aliases
+        if (alias.name, alias.version) in versions
+        or (or_after_rollback and (alias.name, alias.rollback_to) in versions)
+    ]
+
+
+def _still_served_as(session: Session, tenant_id: str, model: str) -> str:
+    """A deployment costs money, so a way back does not keep it from being deleted. Its source model stands in."""
+    named = select(DeploymentRow).where(DeploymentRow.tenant_id == tenant_id, DeploymentRow.model == model)
+    deployment = session.exec(named).first()
+    return deployment.source_model if deployment and (deployment.deleted_at or deployment.error) else model
 
 
 def _get(session: Session, tenant_id: str, name: str) -> AliasRow:
@@ -93,20 +111,20 @@ def _version(session: Session, tenant_id: str, name: str, version: int | None) -
 
 
 def _require_free(session: Session, tenant_id: str, name: str) -> None:
-    if session.get(BaseModelRow, name):
+    if catalog.visible(session, tenant_id, name):
         raise ApiError(409, f"{name} is a base model's name. Choose another.", "name")
     if session.exec(select(func.count()).select_from(current_aliases(tenant_id).subquery())).one() >= MAX_ALIASES:
         raise ApiError(429, f"You have {MAX_ALIASES:,} aliases, which is the limit. Delete one.")
 
 
 def _add_version(
-    session: Session, tenant_id: str, name: str, targets: tuple[str, str | None, float], rollback_to: AliasRow | None
+    session: Session, caller: Caller, name: str, targets: tuple[str, str | None, float], rollback_to: AliasRow | None
 ) -> AliasRow:
-    model, canary_model, canary_weight = targets
+    tenant_id, (model, canary_model, canary_weight) = caller.tenant_id, targets
     for target in filter(None, (model, canary_model)):
         if find_alias(session, tenant_id, target):
             raise ApiError(400, f"{target} is an alias. Name the model that it points at.", "model")
-        resolve(session, tenant_id, target)
+        caller.require_base(resolve(session, tenant_id, target).base.id)
     if current := find_alias(session, tenant_id, name):
         current.replaced_at = time.time()
     # Counted over deleted versions too, so that the number is unique and two racing changes cannot both win.

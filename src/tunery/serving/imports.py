@@ -20,18 +20,28 @@ from tunery.weights import linear_modules, model_folder
 
 
 def import_adapter(
-    platform: Platform, caller: Caller, base_model: str, files: Mapping[str, IO[bytes]], idempotency_key: str | None
+    platform: Platform,
+    caller: Caller,
+    base_model: str,
+    files: Mapping[str, IO[bytes]],
+    idempotency_key: str | None,
+    thinking: bool = False,
 ) -> Adapter:
     """`files` holds the two files of a PEFT folder, by name."""
     tenant_id = caller.tenant_id
     with platform.db.read() as session:
-        base = resolve(session, tenant_id, base_model).base
+        target = resolve(session, tenant_id, base_model)
+    base = target.base
     if base.id != base_model:
         raise ApiError(400, f"base_model: name the base model itself, {base.id}", "base_model")
     caller.require_base(base.id)
     catalog.require_runnable(platform, base)
-    config = check_adapter(files, _modules(base.model_dump_json()))
-    request_hash = digest(" ".join([base.id, *(content_hash(files[name]) for name in ADAPTER_FILES)]))
+    if thinking:
+        catalog.require_thinking(base)
+    config = check_adapter(files, _modules(catalog.located(platform.settings, base).model_dump_json()))
+    request_hash = digest(
+        " ".join([base.id, *["thinking"] * thinking, *(content_hash(files[name]) for name in ADAPTER_FILES)])
+    )
     adapter_id = new_id("adapter-")
     prefix, kept = f"tenants/{tenant_id}/adapters/{adapter_id}/", False
     try:
@@ -42,13 +52,14 @@ def import_adapter(
             id=adapter_id,
             tenant_id=tenant_id,
             model=tuned_name(base.id, tenant_id, "imported", adapter_id),
-            base_model_id=base.id,
+            base_model_id=target.base_model_id,
             job_id=None,
             step=None,
             rank=config.r,
             alpha=int(config.lora_alpha),
             size=sum(platform.blobs.size(prefix + name) for name in ADAPTER_FILES),
             blob_prefix=prefix,
+            thinking=thinking,
         )
         with platform.db.write() as session:
             if earlier := idempotency.earlier_id(

@@ -1,8 +1,9 @@
-"""Resolves the name in a request's `model` to a base model and, perhaps, one of the tenant's adapters."""
+"""Resolves the name in a request's `model` to a base model and, perhaps, an adapter and a deployment."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from sqlmodel import Session, col, select
+from sqlmodel import Session, col
 from sqlmodel.sql.expression import SelectOfScalar
 
 from tunery.core import catalog
@@ -10,21 +11,40 @@ from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.scope import owned
-from tunery.core.tables import BaseModelRow
 from tunery.schemas.base import Page
-from tunery.schemas.models import CatalogEntry, Model
-from tunery.serving.tables import AdapterRow, AliasRow
+from tunery.schemas.models import CatalogEntry, Model, Prices
+from tunery.serving.tables import AdapterRow, AliasRow, DeploymentRow, shared_pool_id
 
 
 @dataclass(frozen=True)
 class Target:
     base: CatalogEntry
-    adapter: AdapterRow | None
+    base_model_id: str  # the row of its revision
     created_at: float
+    adapter: AdapterRow | None = None
+    deployment: DeploymentRow | None = None
+
+    @cached_property
+    def name(self) -> str:
+        return named.model if (named := self.deployment or self.adapter) else self.base.id
+
+    @cached_property
+    def pool_id(self) -> str:
+        return self.deployment.pool_id if self.deployment else shared_pool_id(self.base_model_id)
 
     @property
-    def name(self) -> str:
-        return self.adapter.model if self.adapter else self.base.id
+    def thinking(self) -> bool:
+        return bool(self.adapter and self.adapter.thinking)
+
+    @cached_property
+    def prices(self) -> Prices:
+        """A deployment is paid for by the second, and its tokens are only counted."""
+        return self.base.prices.model_copy(update={"input_tokens": 0, "output_tokens": 0} if self.deployment else {})
+
+    @property
+    def answering(self) -> "Target":
+        """Until a deployment is ready, the model that it was made from answers for it on the shared pool."""
+        return replace(self, deployment=None) if self.deployment and self.deployment.status != "ready" else self
 
 
 @dataclass(frozen=True)
@@ -52,23 +72,37 @@ def find_alias(session: Session, tenant_id: str, name: str) -> AliasRow | None:
 def resolve_route(session: Session, tenant_id: str, name: str) -> Route:
     """An alias comes first, so that a model added to the catalog later cannot take its traffic."""
     if not (alias := find_alias(session, tenant_id, name)):
-        return Route(_target(session, tenant_id, name))
-    canary = _target(session, tenant_id, alias.canary_model) if alias.canary_model else None
-    return Route(_target(session, tenant_id, alias.model), canary, alias.canary_weight)
+        return Route(_target(session, tenant_id, name, by_alias=False))
+    canary = _target(session, tenant_id, alias.canary_model, by_alias=True) if alias.canary_model else None
+    return Route(_target(session, tenant_id, alias.model, by_alias=True), canary, alias.canary_weight)
 
 
 def resolve(session: Session, tenant_id: str, name: str) -> Target:
     return resolve_route(session, tenant_id, name).main
 
 
-def _target(session: Session, tenant_id: str, name: str) -> Target:
-    if base := session.get(BaseModelRow, name):
-        return Target(catalog.get(session, base.id), None, base.created_at)
+def _target(session: Session, tenant_id: str, name: str, by_alias: bool) -> Target:
+    """An alias goes on answering when its base model is retired, or its deployment fails."""
+    if base := catalog.visible(session, tenant_id, name).get(name):
+        if base.retired_at and not by_alias:
+            raise ApiError(404, f"{name} is retired. Use a model from GET /v1/models.", "model", "model_retired")
+        return Target(catalog.entry_of(base), base.id, base.created_at)
     if adapter := session.exec(owned(AdapterRow, tenant_id).where(AdapterRow.model == name)).first():
-        return Target(catalog.get(session, adapter.base_model_id), adapter, adapter.created_at)
-    examples = ", ".join(session.exec(select(BaseModelRow.id).order_by(col(BaseModelRow.id)).limit(8)))
+        return _own_target(catalog.get(session, adapter.base_model_id), session, adapter)
+    if deployment := session.exec(owned(DeploymentRow, tenant_id).where(DeploymentRow.model == name)).first():
+        if deployment.error and not by_alias:
+            raise ApiError(409, f"{name} failed: {deployment.error['message']}", "model", "deployment_failed")
+        return _own_target(catalog.get(session, deployment.base_model_id), session, deployment)
+    examples = ", ".join([row.name for row in catalog.visible(session, tenant_id).values() if not row.retired_at][:8])
     message = f"The model {name!r:.200} does not exist. Use one from GET /v1/models, such as: {examples}."
     raise ApiError(404, message, "model", "model_not_found")
+
+
+def _own_target(base: CatalogEntry, session: Session, row: AdapterRow | DeploymentRow) -> Target:
+    if isinstance(row, AdapterRow):
+        return Target(base, row.base_model_id, row.created_at, row)
+    adapter = session.get_one(AdapterRow, row.adapter_id) if row.adapter_id else None
+    return Target(base, row.base_model_id, row.created_at, adapter, row)
 
 
 def require_named(caller: Caller, name: str) -> None:
@@ -89,13 +123,19 @@ def get_model(platform: Platform, caller: Caller, name: str) -> Model:
 
 def list_models(platform: Platform, caller: Caller) -> Page[Model]:
     """All of them on one page, which is what OpenAI's clients expect of this list."""
+    tenant_id = caller.tenant_id
     with platform.db.read() as session:
-        rows = session.exec(select(BaseModelRow).order_by(col(BaseModelRow.id))).all()
-        bases = {row.id: Target(catalog.get(session, row.id), None, row.created_at) for row in rows}
-        adapters = session.exec(owned(AdapterRow, caller.tenant_id).order_by(col(AdapterRow.created_at))).all()
-        aliases = [_describe_alias(session, alias) for alias in session.exec(current_aliases(caller.tenant_id)).all()]
-    tuned = [Target(bases[adapter.base_model_id].base, adapter, adapter.created_at) for adapter in adapters]
-    models = [_describe(target) for target in [*bases.values(), *tuned]] + aliases
+        bases = [row for row in catalog.visible(session, tenant_id).values() if not row.retired_at]
+        own: list[AdapterRow | DeploymentRow] = [
+            *session.exec(owned(AdapterRow, tenant_id).order_by(col(AdapterRow.created_at))),
+            *session.exec(owned(DeploymentRow, tenant_id).where(DeploymentRow.status != "failed")),
+        ]
+        entries = {key: catalog.get(session, key) for key in {row.base_model_id for row in own}}
+        models = [
+            *(_describe(Target(catalog.entry_of(row), row.id, row.created_at)) for row in bases),
+            *(_describe(_own_target(entries[row.base_model_id], session, row)) for row in own),
+            *(_describe_alias(session, alias) for alias in session.exec(current_aliases(tenant_id)).all()),
+        ]
     return Page.of([_as_seen_by(caller, m) for m in models if caller.may_name(m.id) and caller.may_use(m.base_model)])
 
 
@@ -106,16 +146,18 @@ def _as_seen_by(caller: Caller, model: Model) -> Model:
 
 def _describe_alias(session: Session, alias: AliasRow) -> Model:
     own = {"id": alias.name, "owned_by": alias.tenant_id, "created": int(alias.created_at)}
-    return _describe(_target(session, alias.tenant_id, alias.model)).model_copy(update=own)
+    return _describe(_target(session, alias.tenant_id, alias.model, by_alias=True)).model_copy(update=own)
 
 
 def _describe(target: Target) -> Model:
     return Model(
         id=target.name,
         created=int(target.created_at),
-        owned_by=target.adapter.tenant_id if target.adapter else "system",
+        owned_by=own.tenant_id if (own := target.deployment or target.adapter) else "system",
         base_model=target.base.id,
         context_length=target.base.context_length,
         hardware_profile=target.base.hardware_profile,
-        prices=target.base.prices.model_dump(),
+        prices=target.prices.model_dump(),
+        tools=target.base.tool_parser is not None,
+        thinking=target.thinking or target.base.thinking == "always",
     )

@@ -1,110 +1,109 @@
-"""The pool reconciler, which alone starts engines: one replica while there is demand, and none after."""
+"""The pool reconciler, which alone starts and stops engines. A replica is drained before it is stopped."""
 
 import logging
+import math
 import time
-from dataclasses import dataclass
+from dataclasses import asdict
 
 from sqlmodel import Session
 
 from tunery.core import attempts, catalog
 from tunery.core.attempts import Ending
-from tunery.core.database import Database, upsert
-from tunery.core.errors import ApiError
 from tunery.core.ids import new_secret
 from tunery.core.leases import Lease
 from tunery.core.platform import Platform
-from tunery.core.tables import AttemptRow
-from tunery.schemas.attempts import EngineSpec
-from tunery.schemas.models import ADAPTER_FILES
-from tunery.serving.tables import AdapterRow, PoolRow
+from tunery.core.settings import Settings
+from tunery.core.tables import AttemptRow, TenantRow
+from tunery.serving import demand
+from tunery.serving.demand import Demand
+from tunery.serving.metering import bill_replica
+from tunery.serving.scaling import Scale, next_scale, restart_delay
+from tunery.serving.tables import DeploymentRow, PoolRow
 
 log = logging.getLogger(__name__)
 
 WATCH_SECONDS = 1.0
-
-
-@dataclass(frozen=True)
-class Replica:
-    engine_url: str
-    agent_url: str
-    api_key: str
-
-
-def pool_id(base_model_id: str) -> str:
-    return f"shared:{base_model_id}"
-
-
-def report_demand(db: Database, base_model_id: str) -> None:
-    now = time.time()
-    pool = PoolRow(id=pool_id(base_model_id), base_model_id=base_model_id, demand_at=now, next_run_at=now)
-    changes = {"demand_at": now, "next_run_at": now}
-    with db.write() as session:
-        session.exec(upsert(PoolRow).values(pool.model_dump()).on_conflict_do_update(["id"], set_=changes))
-
-
-def ready_replica(db: Database, base_model_id: str) -> Replica | None:
-    with db.read() as session:
-        attempt = attempts.current(session, pool_id(base_model_id))
-    if not (attempt and attempt.host and attempt.engine_port and attempt.engine_key):
-        return None
-    host = f"http://{attempt.host}"
-    return Replica(f"{host}:{attempt.engine_port}", f"{host}:{attempt.agent_port}", attempt.engine_key)
-
-
-def is_failing(db: Database, base_model_id: str) -> bool:
-    with db.read() as session:
-        pool = session.get(PoolRow, pool_id(base_model_id))
-    return bool(pool and pool.failures)
-
-
-def restart_delay(failures: int) -> float:
-    """The first failure is answered at once; an engine that keeps failing is not restarted in a tight loop."""
-    return 0.0 if failures <= 1 else min(60.0, 2.0 ** min(failures - 1, 6))
+BARRED_SECONDS = 5.0
+# Time for every gateway to drop what it has cached, and then to report what it has already sent.
+SETTLE_SECONDS = 3.0
+DRAIN_SECONDS = 300.0
 
 
 def step(platform: Platform, lease: Lease[PoolRow]) -> float | None:
-    pool, now = lease.row, time.time()
-    wanted = now - pool.demand_at < platform.settings.pool_idle_seconds
+    now = time.time()
     with platform.db.read() as session:
-        attempt = attempts.current(session, pool.id)
-        hardware = catalog.get(session, pool.base_model_id).hardware
-    if attempt is None:
-        if not wanted:
-            return None
-        if (wait := (pool.failed_at or 0) + restart_delay(pool.failures) - now) > 0:
-            return wait
-        with lease.write() as (session, _):
-            attempts.begin(session, "engine", pool.id, None).engine_key = new_secret()
+        replicas, load = attempts.unended(session, lease.row.id), demand.total(session, lease.row.id)
+        hardware = catalog.get(session, lease.row.base_model_id).hardware
+    for replica in replicas:
+        drained = replica.draining_at and not (
+            replica.engine_port and is_draining(now - replica.draining_at, load.by_replica[replica.id])
+        )
+        if ending := Ending("stopped") if drained else attempts.supervise(platform, lease, replica, hardware):
+            _end(platform, lease, replica, ending)
+            return 0
+    with lease.write() as (session, pool):
+        return _resize(session, platform.settings, pool, load, now)
+
+
+def is_draining(seconds: float, requests: int) -> bool:
+    """Whether something that was withdrawn that long ago may still be answering."""
+    return seconds < SETTLE_SECONDS or (requests > 0 and seconds < DRAIN_SECONDS)
+
+
+def configured_range(settings: Settings, pool: PoolRow, deployment: DeploymentRow | None) -> tuple[int, int]:
+    if deployment:
+        return deployment.min_replicas, deployment.max_replicas
+    least = pool.min_replicas or 0
+    return least, pool.max_replicas or max(least, settings.pool_max_replicas)
+
+
+def _end(platform: Platform, lease: Lease[PoolRow], replica: AttemptRow, ending: Ending) -> None:
+    platform.compute.stop(replica.id)
+    with lease.write() as (session, pool):
+        replica = attempts.end(session, replica.id, ending)
+        if pool.deployment_id:
+            bill_replica(session, session.get_one(DeploymentRow, pool.deployment_id), replica, closing=True)
+        if ending.reason == "crashed":
+            log.warning("An engine of %s failed: %s", pool.id, ending.detail)
+            pool.failures, pool.failed_at, pool.error = pool.failures + 1, time.time(), ending.detail
+
+
+def _resize(session: Session, settings: Settings, pool: PoolRow, load: Demand, now: float) -> float | None:
+    deployment = session.get_one(DeploymentRow, pool.deployment_id) if pool.deployment_id else None
+    replicas = attempts.unended(session, pool.id)
+    least, most = configured_range(settings, pool, deployment)
+    if pool.pinned or (deployment and deployment.status == "starting"):
+        least = max(least, 1)
+    when_empty = None
+    if deployment:
+        for replica in replicas:
+            bill_replica(session, deployment, replica, closing=False)
+        if deployment.deleted_at and is_draining(now - deployment.deleted_at, load.requests):
+            least, when_empty = 0, WATCH_SECONDS  # requests that were on their way are still answered
+        elif deployment.deleted_at or deployment.status == "failed":
+            least = most = 0
+        elif _is_barred(session, deployment):
+            least, most, when_empty = 0, 0, BARRED_SECONDS
+    needed = max(math.ceil(load.requests / settings.requests_per_replica), int(now - pool.demand_at < SETTLE_SECONDS))
+    scale = next_scale(Scale(**pool.scale or {}), needed, least, most, now, settings.pool_idle_seconds)
+    pool.scale = asdict(scale)
+
+    # The most useful first: a draining replica is taken back before a new one is started.
+    replicas.sort(key=lambda r: (not r.engine_port, bool(r.draining_at), -load.by_replica[r.id], r.number))
+    for place, replica in enumerate(replicas):
+        replica.draining_at = None if place < scale.size else replica.draining_at or now
+    if len(replicas) < scale.size and now >= (pool.failed_at or 0) + restart_delay(pool.failures):
+        attempts.begin(
+            session, "engine", pool.id, deployment.tenant_id if deployment else None
+        ).engine_key = new_secret()
         return 0
-    if ending := attempts.supervise(platform, lease, attempt, hardware) if wanted else Ending("stopped"):
-        platform.compute.stop(attempt.id)
-        with lease.write() as (session, pool):
-            attempts.end(session, attempt.id, ending)
-            if ending.reason == "crashed":
-                log.warning("The engine for %s failed: %s", pool.base_model_id, ending.detail)
-                pool.failures, pool.failed_at = pool.failures + 1, now
-        return 0
-    if attempt.engine_port and pool.failures:
-        with lease.write() as (_, pool):
-            pool.failures = 0
-    return WATCH_SECONDS
+    if scale.size and sum(replica.serving for replica in replicas) == scale.size:
+        pool.failures, pool.error = 0, None
+    return WATCH_SECONDS if replicas or scale.size else when_empty
 
 
-def engine_spec(platform: Platform, session: Session, attempt: AttemptRow) -> EngineSpec:
-    return EngineSpec(
-        base_model=catalog.get(session, session.get_one(PoolRow, attempt.owner_id).base_model_id),
-        engine=platform.settings.engine,
-        vllm_command=platform.settings.vllm_command,
-        api_key=attempt.engine_key or "",
-        max_adapters=platform.settings.max_loaded_adapters,
-    )
-
-
-def input_key(session: Session, attempt: AttemptRow, name: str) -> str:
-    """A replica may fetch the adapters of its own base model, and nothing else."""
-    adapter_id, _, file = name.partition("/")
-    adapter = session.get(AdapterRow, adapter_id)
-    ours = adapter and not adapter.deleted_at and pool_id(adapter.base_model_id) == attempt.owner_id
-    if not (adapter and ours and file in ADAPTER_FILES):
-        raise ApiError(404, "This attempt has no such input.")
-    return adapter.blob_prefix + file
+def _is_barred(session: Session, deployment: DeploymentRow) -> bool:
+    """A tenant does not pay for replicas that it may not call."""
+    tenant = session.get_one(TenantRow, deployment.tenant_id)
+    permitted = not tenant.permitted_models or catalog.name_of(deployment.base_model_id) in tenant.permitted_models
+    return bool(tenant.suspended_at) or not permitted

@@ -1,7 +1,9 @@
-"""Adapters, aliases and pools."""
+"""Adapters, aliases, deployments and pools."""
 
-from sqlalchemy import BigInteger, Index, UniqueConstraint
-from sqlmodel import Field
+from typing import Any
+
+from sqlalchemy import JSON, BigInteger, Index, UniqueConstraint
+from sqlmodel import Field, SQLModel
 
 from tunery.core.tables import Leased, Owned
 
@@ -20,6 +22,7 @@ class AdapterRow(Owned, table=True):
     alpha: int
     size: int = Field(sa_type=BigInteger)
     blob_prefix: str
+    thinking: bool = False
 
 
 class AliasRow(Owned, table=True):
@@ -41,12 +44,77 @@ class AliasRow(Owned, table=True):
         return self.model, self.canary_model, self.canary_weight
 
 
+class DeploymentRow(Owned, Leased, table=True):
+    __tablename__ = "deployments"
+    __table_args__ = (UniqueConstraint("tenant_id", "model"), Index(None, "tenant_id", "created_at"))
+
+    # What was asked for. The API writes these.
+    key_id: str
+    model: str
+    source_model: str
+    base_model_id: str = Field(foreign_key="base_models.id")
+    adapter_id: str | None = Field(foreign_key="adapters.id", index=True)
+    asked_precision: str
+    min_replicas: int
+    max_replicas: int
+
+    # How it is going. Only the reconciler changes these.
+    status: str = Field(default="queued", index=True)
+    failures: int = 0
+    error: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+    merge: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+    merge_attempt_id: str | None = None
+
+    @property
+    def precision(self) -> str | None:
+        """What it is served in, where that is settled and is not left to the hardware profile."""
+        if self.merge:
+            return str(self.merge["precision"])
+        return None if self.adapter_id or self.asked_precision == "auto" else self.asked_precision
+
+    @property
+    def pool_id(self) -> str:
+        return f"dedicated:{self.id}"
+
+    @property
+    def blob_prefix(self) -> str:
+        return f"tenants/{self.tenant_id}/deployments/{self.id}/"
+
+    @property
+    def weights_prefix(self) -> str:
+        return f"{self.blob_prefix}{self.merge_attempt_id}/"
+
+
 class PoolRow(Leased, table=True):
-    """The engines of one base model. Each replica is an attempt that the pool owns."""
+    """The engines of one base model, or of one deployment. Each replica is an attempt that the pool owns."""
 
     __tablename__ = "pools"
 
     base_model_id: str = Field(foreign_key="base_models.id")
+    deployment_id: str | None = None
     demand_at: float
+    # The operator's settings for a shared pool.
+    min_replicas: int | None = None
+    max_replicas: int | None = None
+    pinned: list[str] | None = Field(default=None, sa_type=JSON)
+    # The reconciler's own.
+    scale: dict[str, Any] | None = Field(default=None, sa_type=JSON)
     failures: int = 0
     failed_at: float | None = None
+    error: str | None = None
+
+
+class DemandRow(SQLModel, table=True):
+    """What one gateway is asking of one pool."""
+
+    __tablename__ = "pool_demand"
+
+    pool_id: str = Field(foreign_key="pools.id", primary_key=True)
+    gateway_id: str = Field(primary_key=True)
+    reported_at: float
+    requests: int
+    by_replica: dict[str, int] = Field(sa_type=JSON)
+
+
+def shared_pool_id(base_model_id: str) -> str:
+    return f"shared:{base_model_id}"

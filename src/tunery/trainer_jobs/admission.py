@@ -44,6 +44,7 @@ def create_job(
         target = resolve(session, tenant_id, request.model)
         caller.require_base(target.base.id)
         catalog.require_runnable(platform, target.base)
+        catalog.require_offered(session, target.base_model_id)
         for param in ("training_file", "validation_file"):
             if file_id := getattr(request, param):
                 get_owned(session, FileRow, tenant_id, file_id, param)
@@ -55,7 +56,7 @@ def create_job(
             key_id=caller.key_id,
             request_hash=request_hash,
             model=request.model,
-            base_model_id=target.base.id,
+            base_model_id=target.base_model_id,
             start_adapter_id=target.adapter.id if target.adapter else None,
             training_file_id=request.training_file,
             validation_file_id=request.validation_file,
@@ -88,12 +89,15 @@ def settle_hyperparameters(request: JobRequest, target: Target) -> Hyperparamete
         "lora_alpha": 2 * plain.lora_rank,
         "group_size": min(64, max(2, round(plain.group_size * plain.compute_multiplier))),
         "max_completion_tokens": min(plain.max_completion_tokens, context // 2),
+        "thinking": target.thinking,
     }
     if target.adapter:
         for name, value in [("lora_rank", target.adapter.rank), ("lora_alpha", target.adapter.alpha)]:
             if given.setdefault(name, value) != value:
                 raise ApiError(400, f"{name}: a job that starts from an adapter keeps its value, {value}.", name)
     settled = Hyperparameters.model_validate(defaults | given)
+    if settled.thinking:
+        catalog.require_thinking(target.base)
     if settled.max_completion_tokens >= context:
         message = f"max_completion_tokens: must leave room for the prompt in the model's context of {context} tokens."
         raise ApiError(400, message, "max_completion_tokens")

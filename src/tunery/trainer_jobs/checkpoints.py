@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from sqlmodel import Session, col
 
-from tunery.core import attempts
+from tunery.core import attempts, catalog
 from tunery.core.ids import new_id
 from tunery.core.leases import Lease, wake
 from tunery.core.platform import Platform
@@ -16,6 +16,7 @@ from tunery.schemas.jobs import Checkpoint
 from tunery.schemas.models import ADAPTER_FILES
 from tunery.serving.adapter_check import AdapterConfig
 from tunery.serving.models import tuned_name
+from tunery.serving.pool_settings import unpin
 from tunery.serving.tables import AdapterRow
 from tunery.trainer_jobs.references import users_of
 from tunery.trainer_jobs.tables import CheckpointRow, JobRow
@@ -30,7 +31,7 @@ def steps_to_keep(validation_scores: Mapping[int, float | None]) -> set[int]:
 
 
 def model_name(job: JobRow) -> str:
-    return tuned_name(job.base_model_id, job.tenant_id, job.suffix or "", job.id)
+    return tuned_name(catalog.name_of(job.base_model_id), job.tenant_id, job.suffix or "", job.id)
 
 
 def last_adapter(session: Session, job: JobRow) -> AdapterRow | None:
@@ -55,6 +56,7 @@ def register(session: Session, job: JobRow, manifest: Manifest, prefix: str, con
         alpha=int(config.lora_alpha),
         size=size,
         blob_prefix=prefix,
+        thinking=job.hyperparameters.get("thinking", False),
     )
     session.add(adapter)
     session.flush()
@@ -129,6 +131,7 @@ def sweep(platform: Platform, lease: Lease[JobRow]) -> None:
 
 def mark_deleted(session: Session, adapter: AdapterRow) -> None:
     adapter.deleted_at = time.time()
+    unpin(session, adapter)
     of_job = owned(CheckpointRow, adapter.tenant_id).where(CheckpointRow.job_id == adapter.job_id)
     for checkpoint in session.exec(of_job.where(CheckpointRow.adapter_id == adapter.id)):
         checkpoint.deleted_at = adapter.deleted_at

@@ -1,4 +1,4 @@
-"""Deletes a tenant's model, unless a job or an alias still needs it."""
+"""Deletes a tenant's model, unless a job, an alias or a deployment still needs it."""
 
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
@@ -16,7 +16,9 @@ def delete_model(platform: Platform, tenant_id: str, name: str) -> Deleted:
     with platform.db.read() as session:
         if find_alias(session, tenant_id, name):
             raise ApiError(400, f"{name} is an alias. To delete the name, use DELETE /v1/aliases/{name}.", "model")
-        if not (adapter := resolve(session, tenant_id, name).adapter):
+        if deployment := (target := resolve(session, tenant_id, name)).deployment:
+            raise ApiError(400, f"{name} is a deployment. Use DELETE /v1/deployments/{deployment.id}.", "model")
+        if not (adapter := target.adapter):
             raise ApiError(403, "A base model belongs to the operator and cannot be deleted.", "model")
     delete_adapter(platform, tenant_id, adapter.id)
     return Deleted(id=name, object="model")

@@ -25,7 +25,7 @@ def bill_training(session: Session, job: JobRow, attempt: AttemptRow) -> None:
         source_key=f"{attempt.id}:{attempt.billed_seconds}",
         quantity=seconds,
         rate=catalog.get(session, job.base_model_id).prices.training_seconds,
-        model=job.base_model_id,
+        model=catalog.name_of(job.base_model_id),
         key_id=job.key_id,
         job_id=job.id,
     )

@@ -1,11 +1,11 @@
-"""What unfinished jobs and aliases depend on. None of it expires, and deleting it is refused."""
+"""What unfinished jobs, aliases and deployments depend on. None of it expires, and deleting it is refused."""
 
 from sqlalchemy import or_
 from sqlmodel import Session, col, select
 
 from tunery.core.errors import ApiError
 from tunery.serving.aliases import aliases_using
-from tunery.serving.tables import AdapterRow
+from tunery.serving.tables import AdapterRow, DeploymentRow
 from tunery.trainer_jobs.tables import JobRow
 
 UNFINISHED = ("validating_files", "queued", "running")
@@ -19,8 +19,13 @@ def jobs_using(session: Session, tenant_id: str, object_id: str) -> list[str]:
 
 
 def users_of(session: Session, adapter: AdapterRow) -> list[str]:
-    aliases = [f"the alias {name}" for name in aliases_using(session, adapter.tenant_id, adapter.model)]
-    return jobs_using(session, adapter.tenant_id, adapter.id) + aliases
+    deployments = session.exec(select(DeploymentRow).where(DeploymentRow.adapter_id == adapter.id)).all()
+    aliases = aliases_using(session, adapter.tenant_id, adapter.model, *(each.model for each in deployments))
+    return [
+        *jobs_using(session, adapter.tenant_id, adapter.id),
+        *(each.id for each in deployments if not each.deleted_at),
+        *(f"the alias {name}" for name in aliases),
+    ]
 
 
 def in_use(name: str, users: list[str]) -> ApiError:

@@ -22,7 +22,7 @@ from tunery.trainer_jobs.tables import FileRow, JobRow
 def job_spec(platform: Platform, session: Session, attempt: AttemptRow) -> JobSpec:
     job = session.get_one(JobRow, attempt.owner_id)
     return JobSpec(
-        base_model=catalog.get(session, job.base_model_id),
+        base_model=catalog.located(platform.settings, catalog.get(session, job.base_model_id)),
         grader=job.grader,
         hyperparameters=job.hyperparameters,
         seed=job.seed,

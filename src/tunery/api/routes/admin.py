@@ -1,10 +1,12 @@
 """The operator's routes."""
 
-from tunery.api.routing import ChangesAccess, IdempotencyKey, ShortPaging, ThePlatform, new_router
+from tunery.api.routing import ChangesAccess, ChangesNames, IdempotencyKey, ShortPaging, ThePlatform, new_router
 from tunery.core import catalog, tenants
 from tunery.schemas.base import Page
-from tunery.schemas.models import CatalogEntry
+from tunery.schemas.catalog import BaseModelRequest, ListedEntry
+from tunery.schemas.deployments import Pool, ReplicaRange
 from tunery.schemas.tenants import Action, NewTenant, Tenant, TenantChanges, TenantRequest
+from tunery.serving import base_models, pool_settings
 
 router = new_router("/v1/admin", "admin")
 
@@ -35,6 +37,39 @@ def list_actions(platform: ThePlatform, tenant: str, paging: ShortPaging) -> Pag
     return tenants.list_actions(platform, tenant, paging)
 
 
-@router.post("/models")
-def add_base_model(platform: ThePlatform, body: CatalogEntry) -> CatalogEntry:
-    return catalog.add(platform, body)
+@router.post("/models", dependencies=[ChangesNames])
+def add_base_model(platform: ThePlatform, body: BaseModelRequest) -> ListedEntry:
+    """The reply comes once the model's files are in the cache."""
+    return base_models.add_base_model(platform, body)
+
+
+@router.get("/models")
+def list_base_models(platform: ThePlatform) -> Page[ListedEntry]:
+    return catalog.list_entries(platform)
+
+
+@router.delete("/models/{model:path}", dependencies=[ChangesNames])
+def retire_base_model(platform: ThePlatform, model: str) -> ListedEntry:
+    """Its adapters, deployments and aliases go on answering."""
+    return catalog.retire(platform, model)
+
+
+@router.get("/pools")
+def list_pools(platform: ThePlatform) -> Page[Pool]:
+    return pool_settings.list_pools(platform)
+
+
+@router.patch("/pools/{model:path}")
+def scale_pool(platform: ThePlatform, model: str, body: ReplicaRange) -> Pool:
+    return pool_settings.scale_pool(platform, model, body)
+
+
+@router.put("/pins/{adapter:path}")
+def pin_adapter(platform: ThePlatform, adapter: str) -> Pool:
+    """Keep it loaded on every replica of its pool, and the pool running. `adapter` is an id or a model's name."""
+    return pool_settings.set_pinned(platform, adapter, True)
+
+
+@router.delete("/pins/{adapter:path}")
+def unpin_adapter(platform: ThePlatform, adapter: str) -> Pool:
+    return pool_settings.set_pinned(platform, adapter, False)

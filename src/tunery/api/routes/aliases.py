@@ -30,7 +30,7 @@ def get_alias_history(platform: ThePlatform, caller: TheCaller, name: str, pagin
 
 @router.post("/{name}/rollback", dependencies=[ChangesNames])
 def roll_back_alias(platform: ThePlatform, caller: TheCaller, name: str) -> Alias:
-    return aliases.roll_back(platform, caller.tenant_id, name)
+    return aliases.roll_back(platform, caller, name)
 
 
 @router.delete("/{name}", dependencies=[ChangesNames])

@@ -16,9 +16,19 @@ from tunery.core import attempts
 from tunery.core.blobs import chunks
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
-from tunery.schemas.attempts import EngineSpec, EventReport, Heartbeat, HeartbeatReply, JobSpec, Manifest, Result
-from tunery.serving import pools
+from tunery.schemas.attempts import (
+    EngineSpec,
+    EventReport,
+    Heartbeat,
+    HeartbeatReply,
+    JobSpec,
+    Manifest,
+    MergeSpec,
+    Result,
+)
+from tunery.serving import replicas
 from tunery.trainer_jobs import workloads
+from tunery.workflows import merges
 
 router = new_router("/internal/attempts/{attempt_id}", "attempts")
 
@@ -38,15 +48,18 @@ def _while_live(platform: Platform, attempt: AttemptRow) -> Iterator[tuple[Sessi
 
 
 @router.get("/spec")
-def get_spec(platform: ThePlatform, attempt: TheAttempt) -> JobSpec | EngineSpec:
+def get_spec(platform: ThePlatform, attempt: TheAttempt) -> JobSpec | EngineSpec | MergeSpec:
     with platform.db.read() as session:
-        return (pools.engine_spec if attempt.kind == "engine" else workloads.job_spec)(platform, session, attempt)
+        if attempt.kind == "engine":
+            return replicas.engine_spec(platform, session, attempt)
+        return (merges.merge_spec if attempt.kind == "merge" else workloads.job_spec)(platform, session, attempt)
 
 
 @router.get("/inputs/{name:path}")
 def get_input(platform: ThePlatform, attempt: TheAttempt, name: str) -> StreamingResponse:
     with platform.db.read() as session:
-        key = (pools.input_key if attempt.kind == "engine" else workloads.input_key)(session, attempt, name)
+        find = {"engine": replicas.input_key, "merge": merges.input_key}.get(attempt.kind, workloads.input_key)
+        key = find(session, attempt, name)
     return StreamingResponse(chunks(platform.blobs.open(key)), media_type="application/octet-stream")
 
 
@@ -56,7 +69,8 @@ async def put_output(platform: ThePlatform, attempt: TheAttempt, step: int, name
         async for chunk in request.stream():
             await asyncio.to_thread(spool.write, chunk)
         spool.seek(0)
-        await asyncio.to_thread(workloads.store_output, platform, attempt, step, name, spool)
+        store = merges.store_output if attempt.kind == "merge" else workloads.store_output
+        await asyncio.to_thread(store, platform, attempt, step, name, spool)
 
 
 @router.post("/heartbeat")
@@ -65,7 +79,7 @@ def heartbeat(platform: ThePlatform, attempt: TheAttempt, body: Heartbeat) -> He
         if workloads.is_cancelled(session, live):
             return HeartbeatReply(commands=["cancel"])
         attempts.hear(live, body, time.time())
-    return HeartbeatReply()
+        return HeartbeatReply(pinned=replicas.pinned_adapters(session, live))
 
 
 @router.post("/events")
@@ -81,5 +95,7 @@ def commit_checkpoint(platform: ThePlatform, attempt: TheAttempt, body: Manifest
 
 @router.post("/result")
 def post_result(platform: ThePlatform, attempt: TheAttempt, body: Result) -> None:
+    if attempt.kind == "merge":
+        merges.check_result(platform, attempt, body)
     with _while_live(platform, attempt) as (session, live):
-        workloads.record_result(session, live, body)
+        (merges.record_result if attempt.kind == "merge" else workloads.record_result)(session, live, body)

@@ -37,11 +37,12 @@ def import_adapter(
     base_model: Annotated[str, Form()],
     adapter_config: UploadFile,
     adapter_model: UploadFile,
+    thinking: Annotated[bool, Form()] = False,
     idempotency_key: IdempotencyKey = None,
 ) -> Adapter:
     """Import the two files of a PEFT folder. The reply's `model` can be called at once."""
     files = {ADAPTER_CONFIG: adapter_config.file, ADAPTER_WEIGHTS: adapter_model.file}
-    return imports.import_adapter(platform, caller, base_model, files, idempotency_key)
+    return imports.import_adapter(platform, caller, base_model, files, idempotency_key, thinking)
 
 
 @router.delete("/adapters/{adapter_id}", dependencies=[ChangesNames])

@@ -1,65 +1,19 @@
-"""What a user may expect of every engine, through the gateway and the stock `openai` client."""
+"""What a user may expect of every engine."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import openai
 import pytest
 
 from tests.support import tiny
+from tests.support.asking import MESSAGES, ask, logprobs, near, streamed
 from tests.support.reference import assert_served_like_peft
-from tests.support.server import Server, eventually
+from tests.support.server import eventually
 from tests.support.tasks import MODEL
+from tunery import APIError
 
 pytestmark = pytest.mark.timeout(900)
-
-VLLM = Path(__file__).parents[2] / "infra/vllm-on-cpu"
-MESSAGES = [
-    {"role": "developer", "content": [{"type": "text", "text": "Be brief."}]},
-    {"role": "user", "content": "hi"},
-]
-
-
-@pytest.fixture(scope="module")
-def entry(tmp_path_factory):
-    """vLLM has no kernel for smaller heads."""
-    return tiny.build(tmp_path_factory.mktemp("model"), head_size=32).model_copy(update={"context_length": 4096})
-
-
-@pytest.fixture(scope="module", params=["embedded", pytest.param("vllm", marks=pytest.mark.services)])
-def server(request, tmp_path_factory, entry):
-    settings = {"engine": request.param, "vllm_command": VLLM, "cold_start_seconds": 500, "max_loaded_adapters": 2}
-    with Server(tmp_path_factory.mktemp("data"), entry, **settings) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory, entry):
-    options = [{}, {"r": 16, "lora_alpha": 32}, {"r": 1, "target_modules": ["q_proj", "v_proj"]}]
-    return [tiny.save_adapter(entry, tmp_path_factory.mktemp("adapter"), n, **o) for n, o in enumerate(options)]
-
-
-@pytest.fixture
-def adapters(tenant, folders):
-    return [tenant.sdk.adapters.upload(MODEL, folder).model for folder in folders]
-
-
-def ask(tenant, model, **options):
-    options = {"messages": MESSAGES, "temperature": 0, "max_completion_tokens": 10, **options}
-    return tenant.openai.with_options(max_retries=0).chat.completions.create(model=model, **options)
-
-
-def logprobs(tenant, model, **options):
-    return [entry.logprob for entry in ask(tenant, model, logprobs=True, **options).choices[0].logprobs.content]
-
-
-def near(values):
-    return pytest.approx(values, abs=1e-3)
-
-
-def streamed(chunks):
-    return "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
 
 
 def test_each_adapters_logprobs_equal_plain_pefts(tenant, adapters, entry, tmp_path):
@@ -168,9 +122,31 @@ def test_a_prompt_past_the_context_is_a_400_and_costs_nothing(tenant):
 
 
 def test_a_killed_engine_is_replaced_with_no_action_by_the_user(server, tenant, adapters):
-    before, old = logprobs(tenant, adapters[0]), server.workloads()
-    (agent,) = server.workloads("tunery.engine.agent")
+    before, old = logprobs(tenant, adapters[0]), server.replica_processes(f"shared:{MODEL}")
+    (agent,) = server.replica_processes(f"shared:{MODEL}", "tunery.engine.agent")
     (engine,) = agent.children()
     engine.kill()
     assert logprobs(tenant, adapters[0]) == near(before)
     assert not set(old) & set(server.workloads())
+
+
+def test_the_coldest_adapter_is_evicted_and_a_pinned_one_never(server, tenant, adapters):
+    ids = {adapter.model: adapter.id for adapter in tenant.sdk.adapters.list()}
+    first, second, third = adapters
+
+    def assert_loaded(*models):
+        wanted = {ids[model] for model in models}
+        eventually(lambda: set(server.pool(f"shared:{MODEL}").replicas[0].adapters) == wanted, 15)
+
+    for model in (first, second, first, third):
+        ask(tenant, model)
+    assert_loaded(first, third)
+    server.operator.pools.pin(second)
+    assert_loaded(second, third)
+    for model in (first, third, first):
+        ask(tenant, model)
+    assert_loaded(first, second)
+    with pytest.raises(APIError, match="may have 1 pinned"):
+        server.operator.pools.pin(first)
+    tenant.sdk.models.delete(second)
+    assert server.pool(f"shared:{MODEL}").pinned == []

@@ -1,0 +1,44 @@
+"""Dedicated deployments."""
+
+from fastapi.responses import StreamingResponse
+
+from tunery.api.routing import ChangesNames, IdempotencyKey, ShortPaging, TheCaller, ThePlatform, new_router
+from tunery.schemas.base import Deleted, Page
+from tunery.schemas.deployments import Deployment, DeploymentRequest, ReplicaRange
+from tunery.serving import deployments
+
+router = new_router("/v1/deployments", "deployments")
+
+
+@router.post("")
+def create_deployment(
+    platform: ThePlatform, caller: TheCaller, body: DeploymentRequest, idempotency_key: IdempotencyKey = None
+) -> Deployment:
+    return deployments.create_deployment(platform, caller, body, idempotency_key)
+
+
+@router.get("")
+def list_deployments(platform: ThePlatform, caller: TheCaller, paging: ShortPaging) -> Page[Deployment]:
+    return deployments.list_deployments(platform, caller.tenant_id, paging)
+
+
+@router.get("/{deployment_id}")
+def get_deployment(platform: ThePlatform, caller: TheCaller, deployment_id: str) -> Deployment:
+    return deployments.get_deployment(platform, caller.tenant_id, deployment_id)
+
+
+@router.patch("/{deployment_id}")
+def scale_deployment(platform: ThePlatform, caller: TheCaller, deployment_id: str, body: ReplicaRange) -> Deployment:
+    return deployments.scale_deployment(platform, caller.tenant_id, deployment_id, body)
+
+
+@router.delete("/{deployment_id}", dependencies=[ChangesNames])
+def delete_deployment(platform: ThePlatform, caller: TheCaller, deployment_id: str) -> Deleted:
+    return deployments.delete_deployment(platform, caller.tenant_id, deployment_id)
+
+
+@router.get("/{deployment_id}/content")
+def get_deployment_content(platform: ThePlatform, caller: TheCaller, deployment_id: str) -> StreamingResponse:
+    """A tar of a folder that transformers and vLLM load."""
+    archive = deployments.export_deployment(platform, caller.tenant_id, deployment_id)
+    return StreamingResponse(archive, media_type="application/x-tar")

@@ -1,0 +1,132 @@
+"""`tunery models`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from tunery.cli.operator import operator
+from tunery.cli.output import DELETED, AsJson, Columns, say, show_list, show_one
+from tunery.schemas.catalog import ListedEntry
+from tunery.schemas.models import Model, Precision
+from tunery.sdk.client import Tunery
+from tunery.sdk.errors import TuneryError
+
+app = typer.Typer(help="Base models and your own.", no_args_is_help=True)
+
+# For each meter: its heading, and the rate that is one dollar in the heading's unit.
+_PRICES = {
+    "input_tokens": ("$/M input", 1e6),
+    "output_tokens": ("$/M output", 1e6),
+    "training_seconds": ("$/h training", 1e12 / 3600),
+    "dedicated_seconds": ("$/h dedicated", 1e12 / 3600),
+}
+Dollars = Annotated[float | None, typer.Option(min=0, max=1e6, help="Dollars for a million tokens.")]
+Hourly = Annotated[float | None, typer.Option(min=0, max=1e6, help="Dollars for an hour.")]
+
+
+def _prices(rates: Mapping[str, int]) -> str:
+    return ", ".join(f"{rates[meter] / dollar:g} {heading}" for meter, (heading, dollar) in _PRICES.items())
+
+
+def _price_column(meter: str) -> Columns[Model]:
+    heading, dollar = _PRICES[meter]
+    return {heading: lambda model: f"{model.prices[meter] / dollar:g}" if meter in model.prices else None}
+
+
+_MODEL: Columns[Model] = {
+    "Model": lambda model: model.id,
+    "Context": lambda model: model.context_length,
+    "Hardware": lambda model: model.hardware_profile,
+    "Tools": lambda model: "yes" if model.tools else "no",
+    **{heading: cell for meter in _PRICES for heading, cell in _price_column(meter).items()},
+}
+_ENTRY: Columns[ListedEntry] = {
+    "Model": lambda entry: entry.id,
+    "Status": lambda entry: entry.status,
+    "For": lambda entry: entry.tenant_id or "all tenants",
+    "Revision": lambda entry: (entry.revision or "").removeprefix("sha256:")[:12] or None,
+    "Source": lambda entry: entry.source,
+}
+_ENTRY_DETAIL: Columns[ListedEntry] = {
+    **_ENTRY,
+    "Context": lambda entry: entry.context_length,
+    "Hardware": lambda entry: f"{entry.hardware_profile}, {entry.hardware.dtype}",
+    "Template": lambda entry: "overridden" if entry.chat_template else "its own",
+    "Tools": lambda entry: "yes" if entry.tool_parser else "refused: the template drops them or has another format",
+    "Thinking": lambda entry: entry.thinking,
+    "Prices": lambda entry: _prices(entry.prices.model_dump()),
+}
+
+
+@app.command("list")
+def list_models(as_json: AsJson = False) -> None:
+    """List every model that you can call, with its prices."""
+    show_list(Tunery().models.list(), _MODEL, as_json, "The catalog is empty.")
+
+
+@app.command("delete")
+def delete_model(model: str, as_json: AsJson = False) -> None:
+    """Delete a fine-tuned model or a checkpoint."""
+    show_one(Tunery().models.delete(model), DELETED, as_json)
+
+
+@app.command()
+def add(
+    source: Annotated[str, typer.Argument(help="A Hugging Face id, a folder on the server, or s3://bucket/prefix.")],
+    name: Annotated[str | None, typer.Option("--id", help="Its name here. A Hugging Face id is its own.")] = None,
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on Hugging Face.")] = None,
+    tenant: Annotated[str | None, typer.Option(help="Make it private to this tenant.")] = None,
+    hardware: Annotated[Literal["cpu", "gpu"] | None, typer.Option(show_default="cpu")] = None,
+    precision: Annotated[Precision | None, typer.Option(show_default="the hardware's")] = None,
+    context_length: int | None = None,
+    learning_rate: Annotated[float | None, typer.Option(help="The default for jobs.")] = None,
+    chat_template: Annotated[Path | None, typer.Option(help="A Jinja file to use in place of its own.")] = None,
+    input_price: Dollars = None,
+    output_price: Dollars = None,
+    training_price: Hourly = None,
+    dedicated_price: Hourly = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Give it an id that is taken.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """For operators: add a base model to the catalog, and fetch its files."""
+    dollars = zip(_PRICES.items(), [input_price, output_price, training_price, dedicated_price], strict=True)
+    template = _read_template(chat_template) if chat_template else None
+    if source.startswith(".") or Path(source, "config.json").exists():
+        source = str(Path(source).resolve())
+    say(f"Fetching {source}. A large model takes a while.", stderr=True)
+    entry = operator().models.add(
+        source,
+        id=name,
+        revision=revision,
+        tenant=tenant or os.environ.get("TUNERY_TENANT"),  # `tunery --tenant` must not make it public
+        hardware_profile=hardware,
+        precision=precision,
+        context_length=context_length,
+        learning_rate=learning_rate,
+        chat_template=template,
+        prices={meter: round(price * dollar) for (meter, (_, dollar)), price in dollars if price is not None},
+        replace=replace,
+    )
+    show_one(entry, _ENTRY_DETAIL, as_json)
+
+
+@app.command()
+def retire(model: str, as_json: AsJson = False) -> None:
+    """For operators: stop offering a base model. Its adapters, deployments and aliases go on answering."""
+    show_one(operator().models.retire(model), _ENTRY, as_json)
+
+
+@app.command()
+def catalog(as_json: AsJson = False) -> None:
+    """For operators: list every base model, private, replaced and retired ones too."""
+    show_list(operator().models.catalog(), _ENTRY, as_json, "The catalog is empty.")
+
+
+def _read_template(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise TuneryError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None

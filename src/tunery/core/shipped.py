@@ -1,0 +1,41 @@
+"""The base models that every installation starts with, and the defaults of each hardware profile."""
+
+from typing import Literal
+
+from tunery.schemas.models import CatalogEntry, Prices
+
+
+def standard_entry(
+    name: str, revision: str | None, hardware: Literal["cpu", "gpu"], dollars_in: float = 0.1, dollars_out: float = 0.4
+) -> CatalogEntry:
+    """Token prices are for a million."""
+    context, learning_rate, dollars_an_hour = (8192, 2e-4, 0.36) if hardware == "cpu" else (32_768, 2e-5, 3.6)
+    prices = Prices(
+        input_tokens=round(dollars_in * 1e6),
+        output_tokens=round(dollars_out * 1e6),
+        training_seconds=round(dollars_an_hour / 3600 * 1e12),
+    )
+    return CatalogEntry(
+        id=name,
+        source=name,
+        revision=revision,
+        context_length=context,
+        hardware_profile=hardware,
+        learning_rate=learning_rate,
+        prices=prices,
+    )
+
+
+def _qwen3(size: str, revision: str, dollars_in: float, dollars_out: float) -> CatalogEntry:
+    entry = standard_entry(f"Qwen/Qwen3-{size}", revision, "gpu", dollars_in, dollars_out)
+    return entry.model_copy(update={"tool_parser": "hermes", "thinking": "optional"})
+
+
+SHIPPED = [
+    standard_entry("HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac", "cpu", 0.05, 0.2),
+    standard_entry("HuggingFaceTB/SmolLM2-360M-Instruct", "a10cc1512eabd3dde888204e902eca88bddb4951", "cpu", 0.08, 0.3),
+    _qwen3("0.6B", "c1899de289a04d12100db370d81485cdf75e47ca", 0.08, 0.3),
+    _qwen3("1.7B", "70d244cc86ccca08cf5af4e1e306ecf908b1ad5e", 0.1, 0.4),
+    _qwen3("4B", "1cfa9a7208912126459214e8b04321603b3df60c", 0.15, 0.6),
+    _qwen3("8B", "b968826d9c46dd6066d109eabc6255188de91218", 0.2, 0.8),
+]

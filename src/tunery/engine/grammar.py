@@ -1,0 +1,53 @@
+"""Keeps an answer within a JSON schema, through llguidance, which vLLM is told to use too.
+
+Tensor names end in their axes: R rows, V vocabulary, W words of 32 bits.
+"""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from llguidance import LLMatcher, LLTokenizer
+from llguidance.hf import from_tokenizer
+
+from tunery.engine.model import LoadedModel
+from tunery.schemas.base import InvalidInputError
+
+
+class Grammar:
+    """Where each row of one generation has got to in the schema."""
+
+    def __init__(self, matcher: LLMatcher, rows: int) -> None:
+        self._matchers = [matcher.deep_copy() for _ in range(rows)]
+
+    def allowed(self, rows: Sequence[int], like_RV: torch.Tensor) -> torch.Tensor:
+        masks = bytearray().join(self._matchers[row].compute_bitmask() for row in rows)
+        if error := next((self._matchers[row].get_error() for row in rows if self._matchers[row].is_error()), None):
+            raise _refusal(error)
+        words_RW = torch.frombuffer(masks, dtype=torch.int32).view(len(rows), -1).to(like_RV.device)
+        bits = (words_RW[..., None] >> torch.arange(32, dtype=torch.int32, device=like_RV.device)) & 1
+        return bits.flatten(1)[:, : like_RV.shape[1]].bool()
+
+    def advance(self, row: int, token_id: int) -> None:
+        self._matchers[row].consume_token(token_id)
+
+
+class GrammarCompiler:
+    def __init__(self, model: LoadedModel) -> None:
+        inner = model.tokenizer.inner
+        size = max(model.network.config.vocab_size, len(inner))
+        self._tokenizer: LLTokenizer = from_tokenizer(inner, size, inner.eos_token_id or min(model.end_ids))
+        self._one_at_a_time = threading.Lock()
+
+    def compile(self, schema: dict[str, Any], rows: int) -> Grammar:
+        with self._one_at_a_time:
+            matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_json_schema(schema), log_level=0)
+        if matcher.is_error():
+            raise _refusal(matcher.get_error())
+        return Grammar(matcher, rows)
+
+
+def _refusal(error: str) -> InvalidInputError:
+    """In vLLM's words, so that the gateway knows both engines' refusals alike."""
+    return InvalidInputError(f"Grammar error: {error.partition(chr(10))[0]:.500}")

@@ -1,0 +1,80 @@
+"""The SDK's operations on deployments. Each takes a deployment, its id or its model's name."""
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+from tunery.schemas.base import Deleted
+from tunery.schemas.deployments import Deployment
+from tunery.schemas.models import Precision
+from tunery.sdk.errors import DeploymentFailedError, TuneryError
+from tunery.sdk.operations import download_folder, path_of
+from tunery.sdk.plans import Pause, Plan, Request, fetch, fetch_all
+
+POLL_SECONDS = 0.5
+
+
+def create_deployment(
+    model: str,
+    *,
+    min_replicas: int | None = None,
+    max_replicas: int | None = None,
+    precision: Precision | Literal["auto"] = "auto",
+) -> Plan[Deployment]:
+    """Merge `model` and serve it from replicas of its own, by default one. Each is billed by the second."""
+    body = {"model": model, "min_replicas": min_replicas, "max_replicas": max_replicas, "precision": precision}
+    return fetch(Deployment, Request("POST", "/deployments", json=body, creates=True))
+
+
+def get_deployment(deployment: Deployment | str) -> Plan[Deployment]:
+    return (yield from fetch(Deployment, Request("GET", (yield from _path(deployment)))))
+
+
+def list_deployments(limit: int | None = None) -> Plan[list[Deployment]]:
+    """Newest first."""
+    return fetch_all(Deployment, "/deployments", limit)
+
+
+def wait_for_deployment(
+    deployment: Deployment | str, *, on_change: Callable[[Deployment], None] | None = None, timeout: float | None = None
+) -> Plan[Deployment]:
+    """Return it once it is ready. Raises DeploymentFailedError, or TimeoutError with the deployment going on."""
+    started, status = time.monotonic(), None
+    while True:
+        deployment = yield from get_deployment(deployment)
+        if on_change and deployment.status != status:
+            on_change(deployment)
+        if (status := deployment.status) == "ready":
+            return deployment
+        if status == "failed":
+            raise DeploymentFailedError(deployment)
+        if timeout is not None and time.monotonic() - started > timeout:
+            raise TimeoutError(f"The deployment was not ready in {timeout:g} seconds. It goes on.")
+        yield Pause(POLL_SECONDS)
+
+
+def scale_deployment(
+    deployment: Deployment | str, *, min_replicas: int | None = None, max_replicas: int | None = None
+) -> Plan[Deployment]:
+    body = {"min_replicas": min_replicas, "max_replicas": max_replicas}
+    return (yield from fetch(Deployment, Request("PATCH", (yield from _path(deployment)), json=body)))
+
+
+def delete_deployment(deployment: Deployment | str) -> Plan[Deleted]:
+    """Billing ends at once, and answers in progress are finished. The adapter stays."""
+    return (yield from fetch(Deleted, Request("DELETE", (yield from _path(deployment)))))
+
+
+def download_deployment(deployment: Deployment | str, folder: str | os.PathLike[str]) -> Plan[Path]:
+    """Save the merged weights as a folder that transformers and vLLM load."""
+    if Path(folder).exists() and any(Path(folder).iterdir()):
+        raise TuneryError(f"{os.fspath(folder)} is not empty. Choose another folder.")
+    return (yield from download_folder((yield from _path(deployment)) + "/content", folder))
+
+
+def _path(deployment: Deployment | str) -> Plan[str]:
+    if isinstance(deployment, str) and deployment.startswith("ft:"):
+        deployment = next((each for each in (yield from list_deployments()) if each.model == deployment), deployment)
+    return path_of("deployments", deployment if isinstance(deployment, str) else deployment.id)

@@ -1,0 +1,134 @@
+"""What a tenant asks of deployments. `rollout` carries it out."""
+
+import time
+from collections.abc import Iterator
+
+from sqlalchemy import func
+from sqlmodel import Session, select
+
+from tunery.core import attempts, catalog, idempotency
+from tunery.core.blobs import tar_of
+from tunery.core.callers import Caller
+from tunery.core.errors import ApiError
+from tunery.core.ids import digest, new_id
+from tunery.core.leases import wake
+from tunery.core.platform import Platform
+from tunery.core.scope import Paging, get_owned, owned, page
+from tunery.core.tables import TenantRow
+from tunery.schemas.base import Deleted, Page
+from tunery.schemas.deployments import Deployment, DeploymentRequest, ReplicaRange
+from tunery.serving.aliases import aliases_using
+from tunery.serving.metering import bill_replica
+from tunery.serving.models import resolve, tuned_name
+from tunery.serving.tables import DeploymentRow, PoolRow
+
+
+def create_deployment(
+    platform: Platform, caller: Caller, request: DeploymentRequest, idempotency_key: str | None
+) -> Deployment:
+    tenant_id, deployment_id = caller.tenant_id, new_id("deployment-")
+    scope, request_hash = f"{tenant_id}/deployments", digest(request.model_dump_json())
+    with platform.db.write() as session:
+        if earlier := idempotency.earlier_id(session, scope, idempotency_key, request_hash, deployment_id):
+            return _describe(session, get_owned(session, DeploymentRow, tenant_id, earlier))
+        target = resolve(session, tenant_id, request.model)
+        caller.require_base(target.base.id)
+        catalog.require_runnable(platform, target.base)
+        least, most = request.applied_to(1, 1)
+        _require_quota(session, tenant_id, most)
+        row = DeploymentRow(
+            id=deployment_id,
+            tenant_id=tenant_id,
+            key_id=caller.key_id,
+            model=tuned_name(target.base.id, tenant_id, "dedicated", deployment_id),
+            source_model=target.adapter.model if target.adapter else target.base.id,
+            base_model_id=target.base_model_id,
+            adapter_id=target.adapter.id if target.adapter else None,
+            asked_precision=request.precision,
+            min_replicas=least,
+            max_replicas=most,
+            next_run_at=time.time(),
+        )
+        session.add(row)
+        return _describe(session, row)
+
+
+def get_deployment(platform: Platform, tenant_id: str, deployment_id: str) -> Deployment:
+    with platform.db.read() as session:
+        return _describe(session, get_owned(session, DeploymentRow, tenant_id, deployment_id))
+
+
+def list_deployments(platform: Platform, tenant_id: str, paging: Paging) -> Page[Deployment]:
+    with platform.db.read() as session:
+        rows, more = page(session, owned(DeploymentRow, tenant_id), DeploymentRow, tenant_id, paging)
+        return Page.of([_describe(session, row) for row in rows], more)
+
+
+def scale_deployment(platform: Platform, tenant_id: str, deployment_id: str, wanted: ReplicaRange) -> Deployment:
+    with platform.db.write() as session:
+        row = get_owned(session, DeploymentRow, tenant_id, deployment_id)
+        least, most = wanted.applied_to(row.min_replicas, row.max_replicas)
+        if most > row.max_replicas:
+            _require_quota(session, tenant_id, most - row.max_replicas)
+        row.min_replicas, row.max_replicas = least, most
+        wake_pool(session, row)
+        return _describe(session, row)
+
+
+def delete_deployment(platform: Platform, tenant_id: str, deployment_id: str) -> Deleted:
+    """Billing ends here. Answers in progress are finished."""
+    with platform.db.write() as session:
+        row = get_owned(session, DeploymentRow, tenant_id, deployment_id)
+        if aliases := aliases_using(session, tenant_id, row.model, or_after_rollback=False):
+            message = f"{row.id} is in use by the alias {', '.join(aliases)}. Point it at another model first."
+            raise ApiError(409, message, code="in_use")
+        for replica in attempts.unended(session, row.pool_id):
+            bill_replica(session, row, replica, closing=True)
+        row.deleted_at = time.time()
+        wake(row)
+        wake_pool(session, row)
+    return Deleted(id=row.id, object="deployment")
+
+
+def export_deployment(platform: Platform, tenant_id: str, deployment_id: str) -> Iterator[bytes]:
+    with platform.db.read() as session:
+        row = get_owned(session, DeploymentRow, tenant_id, deployment_id)
+    if not row.merge or row.error:
+        cause = f"its status is {row.status}" if row.adapter_id else "it serves a base model"
+        raise ApiError(409, f"{row.id} has no merged weights: {cause}.", code="no_weights")
+    return tar_of(platform.blobs, row.weights_prefix, row.merge["files"], row.created_at)
+
+
+def wake_pool(session: Session, row: DeploymentRow) -> None:
+    if pool := session.get(PoolRow, row.pool_id):
+        wake(pool)
+
+
+def _require_quota(session: Session, tenant_id: str, more: int) -> None:
+    quota = session.get_one(TenantRow, tenant_id, with_for_update=True).dedicated_replicas
+    counted = owned(DeploymentRow, tenant_id).where(DeploymentRow.status != "failed").subquery()
+    taken = session.exec(select(func.coalesce(func.sum(counted.c.max_replicas), 0))).one()
+    if taken + more > quota:
+        message = (
+            f"Your deployments may have {quota} replicas in all. They have up to {taken}, and this adds {more}. "
+            "Delete one, lower a max_replicas, or ask the operator."
+        )
+        raise ApiError(429, message, "max_replicas", "quota_exceeded")
+
+
+def _describe(session: Session, row: DeploymentRow) -> Deployment:
+    base = catalog.get(session, row.base_model_id)
+    return Deployment(
+        id=row.id,
+        created_at=int(row.created_at),
+        model=row.model,
+        source_model=row.source_model,
+        base_model=base.id,
+        status=row.status,
+        error=row.error,
+        precision=row.precision or (None if row.adapter_id else base.hardware.dtype),
+        check=row.merge["check"] if row.merge else None,
+        min_replicas=row.min_replicas,
+        max_replicas=row.max_replicas,
+        ready_replicas=sum(replica.serving for replica in attempts.unended(session, row.pool_id)),
+    )

@@ -1,0 +1,91 @@
+"""Brings a base model's files into the cache, so that workloads need neither the network nor credentials."""
+
+import hashlib
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+
+from tunery.core import catalog
+from tunery.core.blobs import content_hash
+from tunery.core.settings import Settings
+from tunery.schemas.base import InvalidInputError
+from tunery.weights import hub_folder, is_model_file
+
+_TOKEN = "Give the server a token that may read it: `hf auth login` as its user, or HF_TOKEN."
+
+
+def is_hub_id(source: str) -> bool:
+    return not source.startswith(("/", "s3://"))
+
+
+@contextmanager
+def fetch(settings: Settings, source: str, revision: str | None) -> Iterator[tuple[Path, str]]:
+    """A folder with the files, and their revision. A copy is kept only if the block ends well.
+
+    A folder is copied too, so that saving a newer model over it cannot change what adapters were trained on.
+    """
+    if is_hub_id(source):
+        yield (folder := _download(source, revision)), folder.name
+        return
+    (copies := catalog.copies_folder(settings)).mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="partial-", dir=copies) as scratch:
+        (folder := Path(scratch, "files")).mkdir()
+        (_copy_from_s3 if source.startswith("s3://") else _copy_folder)(source, folder)
+        digest = _hash(folder)
+        yield folder, catalog.COPY + digest
+        if not (copies / digest).exists():
+            folder.rename(copies / digest)
+
+
+def _download(repository: str, revision: str | None) -> Path:
+    try:
+        return hub_folder(repository, revision)
+    except HFValidationError:
+        problem = "is not a Hugging Face id, an absolute path or an s3:// address."
+    except GatedRepoError:
+        problem = f"is gated. Accept its terms on Hugging Face. {_TOKEN}"
+    except RepositoryNotFoundError:
+        problem = f"does not exist on Hugging Face, or is private. {_TOKEN}"
+    except RevisionNotFoundError:
+        problem = f"has no revision {revision!r}."
+    except OSError as error:
+        problem = f"could not be downloaded: {error.__cause__ or error}"
+    raise InvalidInputError(f"source: {repository} {problem}", "source")
+
+
+def _copy_folder(source: str, folder: Path) -> None:
+    try:
+        for path in Path(source).iterdir():
+            if is_model_file(path.name) and path.is_file():
+                shutil.copyfile(path, folder / path.name)
+    except OSError as error:
+        raise InvalidInputError(f"source: the server cannot copy {source}: {error.strerror}.", "source") from None
+
+
+def _copy_from_s3(source: str, folder: Path) -> None:
+    """Credentials and the endpoint are the server's own, as boto3 finds them."""
+    import boto3  # slow to import, and most servers never need it
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    bucket, _, prefix = source.removeprefix("s3://").partition("/")
+    prefix = f"{prefix.rstrip('/')}/" if prefix else ""
+    try:
+        s3 = boto3.Session().client("s3")
+        for page in s3.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix, Delimiter="/"):
+            for item in page.get("Contents", []):
+                if is_model_file(name := item["Key"].removeprefix(prefix)):
+                    s3.download_file(bucket, item["Key"], str(folder / name))
+    except (BotoCoreError, ClientError) as error:
+        raise InvalidInputError(f"source: the server cannot read {source}: {error}", "source") from None
+
+
+def _hash(folder: Path) -> str:
+    whole = hashlib.sha256()
+    for path in sorted(folder.iterdir()):
+        with path.open("rb") as file:
+            whole.update(f"{path.name} {content_hash(file)}\n".encode())
+    return whole.hexdigest()

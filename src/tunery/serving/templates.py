@@ -1,0 +1,70 @@
+"""Finds what a chat template can do, by rendering conversations with it and looking at the text.
+
+The control plane cannot import transformers, so this sets Jinja up as transformers does.
+"""
+
+import json
+import re
+import time
+from dataclasses import dataclass
+from typing import Any, Literal, NoReturn
+
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tunery.answers import END_THINK, THINK, AnswerReader, Layout
+from tunery.schemas.base import InvalidInputError
+
+_QUESTION = {"role": "user", "content": "probe-question"}
+_TOOL = {"type": "function", "function": {"name": "probe_tool", "description": "probe-purpose", "parameters": {}}}
+_CALL = {"id": "probecall", "type": "function", "function": {"name": "probe_tool", "arguments": {"a": 1}}}
+_TOOL_TURNS = [
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "content": "probe-result", "tool_call_id": "probecall"},
+]
+
+
+@dataclass(frozen=True)
+class Abilities:
+    tool_parser: Literal["hermes"] | None
+    thinking: Literal["never", "optional", "always", "unprompted"]
+
+
+def abilities(template: str) -> Abilities:
+    try:
+        on, off = (_render(template, [_QUESTION], enable_thinking=setting) for setting in (True, False))
+    except Exception as error:  # a template can raise anything
+        line = f", line {number}" if (number := getattr(error, "lineno", None)) else ""
+        raise InvalidInputError(f"chat_template{line}: {error}", "chat_template") from None
+    if _QUESTION["content"] not in off:
+        raise InvalidInputError("chat_template: it leaves out the user's message.", "chat_template")
+    tool_parser: Literal["hermes"] | None = "hermes" if _keeps_tools(template) else None
+    if THINK not in template and END_THINK not in template:
+        return Abilities(tool_parser, "never")
+    if off.rstrip().endswith(THINK):
+        return Abilities(tool_parser, "always")
+    return Abilities(tool_parser, "unprompted" if on == off else "optional")
+
+
+def _keeps_tools(template: str) -> bool:
+    """The definition and the result must reach the prompt, and the call must be written as we would read it."""
+    try:
+        text = _render(template, [_QUESTION, *_TOOL_TURNS], tools=[_TOOL], enable_thinking=False)
+    except Exception:
+        return False
+    calls = AnswerReader(Layout(calls="tagged")).read(text.rpartition(_QUESTION["content"])[2], last=True).calls
+    written = [(call.name, call.parsed_arguments) for call in calls]
+    return "probe-purpose" in text and "probe-result" in text and written == [("probe_tool", {"a": 1})]
+
+
+def _render(template: str, messages: list[Any], **options: object) -> str:
+    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    jinja.filters["tojson"] = json.dumps
+    helpers = {"raise_exception": _raise, "strftime_now": time.strftime, "bos_token": "", "eos_token": ""}
+    # `generation` blocks only mark what a supervised trainer should learn from.
+    plain = re.sub(r"{%-?\s*(end)?generation\s*-?%}", "", template)
+    return jinja.from_string(plain, helpers).render(messages=messages, add_generation_prompt=True, **options)
+
+
+def _raise(message: str) -> NoReturn:
+    raise TemplateError(message)

@@ -1,0 +1,1 @@
+"""What spans training and serving."""

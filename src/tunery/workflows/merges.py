@@ -1,0 +1,68 @@
+"""What a merge's workload may read and write."""
+
+from typing import IO
+
+from sqlmodel import Session
+
+from tunery.core import catalog
+from tunery.core.errors import ApiError
+from tunery.core.leases import wake
+from tunery.core.platform import Platform
+from tunery.core.tables import AttemptRow
+from tunery.schemas.attempts import MergeSpec, Result
+from tunery.schemas.models import ADAPTER_FILES
+from tunery.serving.tables import AdapterRow, DeploymentRow
+from tunery.trainer_jobs.tables import FileRow, JobRow
+from tunery.weights import is_model_file
+
+# For each precision that a model is served in: itself, then those that round less.
+PRECISIONS = {"bfloat16": ["bfloat16", "float16", "float32"], "float16": ["float16", "float32"], "float32": ["float32"]}
+
+
+def merge_spec(platform: Platform, session: Session, attempt: AttemptRow) -> MergeSpec:
+    row = session.get_one(DeploymentRow, attempt.owner_id)
+    entry, adapter = catalog.get(session, row.base_model_id), session.get_one(AdapterRow, row.adapter_id)
+    return MergeSpec(
+        base_model=catalog.located(platform.settings, entry),
+        precisions=PRECISIONS[entry.hardware.dtype] if row.asked_precision == "auto" else [row.asked_precision],
+        thinking=adapter.thinking,
+        has_prompts="prompts" in _inputs(session, row),
+    )
+
+
+def input_key(session: Session, attempt: AttemptRow, name: str) -> str:
+    if not (key := _inputs(session, session.get_one(DeploymentRow, attempt.owner_id)).get(name)):
+        raise ApiError(404, "This attempt has no such input.")
+    return key
+
+
+def store_output(platform: Platform, attempt: AttemptRow, step: int, name: str, content: IO[bytes]) -> None:
+    if step or not is_model_file(name):
+        raise ApiError(409, "That is not a file of a merged model.")
+    platform.blobs.put(_output_prefix(platform, attempt) + name, content)
+
+
+def check_result(platform: Platform, attempt: AttemptRow, result: Result) -> None:
+    prefix = _output_prefix(platform, attempt)
+    if result.merge and not {prefix + name for name in result.merge.files} <= set(platform.blobs.keys(prefix)):
+        raise ApiError(400, "The result names a file that was not uploaded.")
+
+
+def record_result(session: Session, attempt: AttemptRow, result: Result) -> None:
+    if attempt.result is None:
+        attempt.result = result.model_dump()
+    wake(session.get_one(DeploymentRow, attempt.owner_id))
+
+
+def _inputs(session: Session, row: DeploymentRow) -> dict[str, str]:
+    adapter = session.get_one(AdapterRow, row.adapter_id)
+    keys = {f"adapter/{name}": adapter.blob_prefix + name for name in ADAPTER_FILES}
+    if adapter.job_id:
+        file = session.get_one(FileRow, session.get_one(JobRow, adapter.job_id).training_file_id)
+        keys |= {} if file.deleted_at else {"prompts": file.blob_key}
+    return keys
+
+
+def _output_prefix(platform: Platform, attempt: AttemptRow) -> str:
+    with platform.db.read() as session:
+        return f"{session.get_one(DeploymentRow, attempt.owner_id).blob_prefix}{attempt.id}/"
