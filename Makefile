@@ -34,4 +34,6 @@ format: install
 
 bench: install
 	$(BIN)/python benchmarks/training_step.py
-	$(BIN)/python benchmarks/engine.py
+	$(BIN)/python -m benchmarks.engine
+	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.gateway

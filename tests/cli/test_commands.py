@@ -1,12 +1,14 @@
 import json
 import os
+import re
+import shutil
 import socket
 import subprocess
 import sys
 
 import pytest
 
-from tests.support import tasks
+from tests.support import tasks, tiny
 from tests.support.server import ADMIN_KEY
 
 
@@ -100,3 +102,55 @@ def test_keys_and_an_operator_acting_for_a_tenant(tunery, tenant):
 
 def test_trying_a_grader(tunery):
     assert "0.25" in tunery("graders", "run", "grader.py", "--answer", "ab1").stdout
+
+
+def test_an_operator_adds_a_private_model_with_a_template_and_retires_it(tunery, tenant, tiny_entry, tmp_path):
+    admin = {"TUNERY_ADMIN_KEY": ADMIN_KEY}
+    shutil.copytree(tiny_entry.source, tmp_path / "sft")
+    (tmp_path / "tools.jinja").write_text(tiny.TOOL_TEMPLATE, "utf-8-sig", newline="\r\n")
+    options = [
+        "--id",
+        "acme/sft",
+        "--chat-template",
+        "tools.jinja",
+        "--output-price",
+        "0.25",
+        "--training-price",
+        "1.8",
+    ]
+    entry = json.loads(tunery("--tenant", tenant.id, "models", "add", "sft", *options, "--json", **admin).stdout)
+    assert (entry["tenant_id"], entry["chat_template"], entry["tool_parser"]) == (
+        tenant.id,
+        tiny.TOOL_TEMPLATE,
+        "hermes",
+    )
+    assert re.search(r"acme/sft +8192 +cpu +yes +0.1 +0.25 +1.8 +1.8", tunery("models", "list").stdout)
+    assert "0 to 3" in tunery("pools", "scale", "acme/sft", "--max-replicas", "3", **admin).stdout
+    assert "shared:acme/sft" in tunery("pools", "list", **admin).stdout
+    tunery("models", "retire", "acme/sft", code=3)
+    tunery("models", "retire", "acme/sft", **admin)
+    assert re.search("acme/sft +retired", tunery("models", "catalog", **admin).stdout)
+
+
+@pytest.mark.services
+def test_deploying_comparing_and_a_merge_that_would_lose_the_update(tunery, tenant, tiny_entry, tmp_path):
+    faint = tiny.scale_adapter(tiny.save_adapter(tiny_entry, tmp_path / "adapter"), 0.001)
+    model = tenant.sdk.adapters.upload(tasks.MODEL, faint).model
+    assert "to bfloat16 moves them" in tunery("deployments", "create", model, "--precision", "bfloat16", code=5).stderr
+    made = json.loads(tunery("deployments", "create", model, "--json").stdout)
+    assert (made["status"], made["precision"]) == ("ready", "float32")
+    shown = tunery("deployments", "compare", made["id"], "--requests", "2").stdout
+    assert re.search(r"First token p99 .*Between tokens p50 .*\$0.360000 a replica-hour", shown, re.S)
+    tunery("deployments", "download", made["model"], "merged")
+    assert (tmp_path / "merged/model.safetensors").exists()
+    assert "of 0 to 1" in tunery("deployments", "scale", made["id"], "--min-replicas", "0").stdout
+    tunery("deployments", "delete", made["id"])
+    assert made["id"] not in tunery("deployments", "list").stdout
+
+    clear = tenant.sdk.adapters.upload(tasks.MODEL, tiny.save_adapter(tiny_entry, tmp_path / "clear")).model
+    halved = json.loads(tunery("deployments", "create", clear, "--precision", "float16", "--json").stdout)
+    assert (halved["precision"], tenant.sdk.chat(halved["model"], "hi", max_tokens=2).model) == (
+        "float16",
+        halved["model"],
+    )
+    tunery("deployments", "delete", halved["id"])

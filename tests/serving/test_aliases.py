@@ -77,7 +77,7 @@ def test_what_an_alias_or_its_rollback_needs_cannot_be_deleted(tenant, models):
         tenant.sdk.models.delete("live")
     tenant.sdk.models.delete(models[0])
     tenant.sdk.aliases.rollback("live")
-    with pytest.raises(APIError, match="has been deleted"):
+    with pytest.raises(APIError, match="is deleted"):
         tenant.sdk.aliases.rollback("live")
     assert answering(tenant) == models[1]
 

@@ -1,0 +1,94 @@
+"""Latency through a whole server on SmolLM2-135M-Instruct, with the embedded engine.
+
+Each comparison sends one request at a time to its sides in turn, and gives the medians.
+"""
+
+import itertools
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+
+from benchmarks.engine import ENTRY, prompt
+from tests.support import tiny
+from tests.support.server import Server
+from tunery.weights import model_folder
+
+LOADED, FEW, MANY = 8, 10, 1000
+
+
+def token_times(http, model, seed, tokens):
+    """Seconds from the request to each token."""
+    body = {"model": model, "prompt": prompt(seed), "max_tokens": tokens, "temperature": 0, "stream": True}
+    started = time.perf_counter()
+    with http.stream("POST", "/v1/completions", json=body) as reply:
+        return [time.perf_counter() - started for line in reply.raise_for_status().iter_lines() if '"text"' in line]
+
+
+def in_turn(sides, rounds, tokens, measure):
+    """Milliseconds. The order changes with each round, and no prompt is sent twice."""
+    found = {name: [] for name in sides}
+    for number in range(rounds):
+        for name in list(sides)[:: 1 if number % 2 else -1]:
+            found[name] += measure(token_times(*sides[name], f"{name}/{tokens}/{number}", tokens))
+    first, *others = ((name, 1000 * statistics.median(each)) for name, each in found.items())
+    return f"{first[0]} {first[1]:.1f} ms" + "".join(
+        f", {name} {ms:.1f} ms ({ms / first[1] - 1:+.1%})" for name, ms in others
+    )
+
+
+def gaps(times):
+    return [end - start for start, end in itertools.pairwise(times)]
+
+
+def adapter(folder, rank):
+    local = ENTRY.model_copy(update={"source": str(model_folder(ENTRY))})
+    return tiny.scale_adapter(tiny.save_adapter(local, folder, r=rank), 0.02)
+
+
+def unlimited_tenant(server):
+    tenant = server.tenant()
+    server.operator.tenants.update(tenant.id, requests_per_minute=10**9, tokens_per_minute=10**9)
+    return tenant
+
+
+def gateway_and_merge(folder):
+    with Server(folder / "merge") as server:
+        tenant = unlimited_tenant(server)
+        model = tenant.sdk.adapters.upload(ENTRY.id, adapter(folder / "rank-16", 16)).model
+        merged = tenant.sdk.deployments.wait(tenant.sdk.deployments.create(model)).model
+        token_times(tenant.http, model, "warm", 2)
+        sides = {"base": (tenant.http, ENTRY.id), "merged": (tenant.http, merged), "adapter": (tenant.http, model)}
+        print("Between tokens:", in_turn(sides, 40, 12, gaps))
+        (engine,) = server.replica_processes(f"shared:{ENTRY.id}", "tunery.engine.server")
+        key = {"Authorization": f"Bearer {engine.environ()['VLLM_API_KEY']}"}
+        direct = httpx.Client(base_url=f"http://127.0.0.1:{engine.cmdline()[-1]}", headers=key)
+        sides = {"engine": (direct, ENTRY.id), "gateway": (tenant.http, ENTRY.id)}
+        print("To the first token:", in_turn(sides, 100, 1, lambda times: times[:1]))
+
+
+def many_adapters(folder):
+    saved, sides = adapter(folder / "rank-2", 2), {}
+    with (
+        Server(folder / "few", max_loaded_adapters=LOADED) as few,
+        Server(folder / "many", max_loaded_adapters=LOADED) as many,
+    ):
+        for server, count in [(few, FEW), (many, MANY)]:
+            tenant = unlimited_tenant(server)
+            for _ in range(count):
+                model = tenant.sdk.adapters.upload(ENTRY.id, saved).model
+                tenant.openai.completions.create(model=model, prompt="a", max_tokens=1)
+            processes = [psutil.Process(server.process.pid), *server.workloads()]
+            memory = sum(process.memory_info().rss for process in processes) / 2**20
+            print(f"After using each of {count:,} adapters, the server and its replica hold {memory:,.0f} MB")
+            sides[f"{count:,} adapters"] = (tenant.http, model)
+        print("A warm request:", in_turn(sides, 40, 4, lambda times: times[-1:]))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        gateway_and_merge(Path(scratch))
+        many_adapters(Path(scratch))
