@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tunery.answers import AnswerReader, Layout
+from tunery.core.shipped import SHIPPED
 
 CALL = '{"name": "f", "arguments": {"a": "é"}}'
 F = ("f", '{"a": "é"}')
@@ -61,3 +62,7 @@ def test_where_the_text_is_cut_makes_no_difference(layout, text, size):
 def test_a_huge_number_in_a_call_does_not_become_invalid_json():
     text = '<tool_call>{"name": "f", "arguments": {"a": 1e999}}'
     assert read(TOOLS, text) == ("", text, [])
+
+
+def test_a_qwen3_answer_that_skips_its_reasoning_is_content():
+    assert read(Layout.of(SHIPPED[2], thinking=True, tools=True), f"4<tool_call>{CALL}") == ("", "4", [F])

@@ -33,7 +33,7 @@ class Layout:
 
     @classmethod
     def of(cls, entry: CatalogEntry, thinking: bool, tools: bool = False) -> "Layout":
-        opened = entry.thinking == "always" or (entry.thinking == "optional" and thinking)
+        opened = entry.thinking == "always" or (entry.opens_thinking and thinking)
         possible: Literal["possible"] | None = None if entry.thinking == "never" else "possible"
         return cls("opened" if opened else possible, "tagged" if tools else None)
 

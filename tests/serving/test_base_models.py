@@ -10,6 +10,10 @@ from tests.support import s3, tasks, tiny
 from tests.support.asking import logprobs, near
 from tests.support.server import Server
 from tunery import APIError
+from tunery.schemas.catalog import BaseModelRequest
+from tunery.schemas.deployments import ReplicaRange
+from tunery.serving import pool_settings
+from tunery.serving.base_models import add_base_model, retire_base_model
 
 
 @pytest.fixture
@@ -65,7 +69,21 @@ def test_a_private_model_exists_for_its_tenant_alone(server, tenant, folder):
     assert name not in stranger.http.get("/v1/models/nothing").text
     assert stranger.sdk.aliases.set(name, tasks.MODEL)
     with pytest.raises(APIError, match="another owner"):
-        server.operator.models.add(str(folder), id=name, replace=True)
+        server.operator.models.add(str(folder), id=name, replace=True, tenant=stranger.id)
+    server.operator.models.retire(name)
+    assert server.operator.models.add(str(folder), id=name).tenant_id == tenant.id
+
+
+def test_a_pools_range_follows_its_model(platform, folder):
+    def ranges():
+        return [(pool.min_replicas, pool.max_replicas) for pool in pool_settings.list_pools(platform).data]
+
+    add_base_model(platform, BaseModelRequest(source=str(folder), id="a", prices={"dedicated_seconds": 7}))
+    pool_settings.scale_pool(platform, "a", ReplicaRange(min_replicas=2, max_replicas=4))
+    dearer = BaseModelRequest(source=str(folder), id="a", prices={"training_seconds": 5}, replace=True)
+    assert (add_base_model(platform, dearer).prices.dedicated_seconds, ranges()) == (7, [(0, 4), (2, 4)])
+    retire_base_model(platform, "a")
+    assert ranges() == [(0, 4), (0, 4)]
 
 
 def test_thinking_needs_a_template_that_has_it(tenant):

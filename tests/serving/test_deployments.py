@@ -88,6 +88,7 @@ def test_a_deleted_deployment_runs_until_its_answers_end(stage, client, model, m
         for _ in range(3):
             stage.reconcile()
         assert list(stage.compute.states) == running
+        assert client.post("/v1/deployments", json={"model": model, "max_replicas": 2}).is_success is not bool(running)
 
 
 def test_a_suspended_tenants_replicas_stop_and_come_back(stage, client, model, monkeypatch):
@@ -136,6 +137,18 @@ def test_an_engine_that_never_passes_its_check_fails_the_deployment_unbilled(sta
     stage.reconcile()
     assert "0.5 away" in state(client, deployment_id)["error"]["message"]
     assert (billed(client), stage.compute.states) == (0, {})
+
+
+def test_the_shared_pool_answers_at_its_prices_while_a_ready_deployments_engines_fail(stage, client, model):
+    pool = make_ready(stage, deployment_id := create(stage, client, model))
+    path = f"/v1/models/{state(client, deployment_id)['model']}"
+    assert client.get(path).json()["prices"]["input_tokens"] == 0
+    for _ in range(3):
+        stage.change(pools.PoolRow, pool, failed_at=0)
+        stage.reconcile()
+        stage.crash(pool)
+    assert "killed by signal 9" in state(client, deployment_id)["error"]["message"]
+    assert client.get(path).json()["prices"]["input_tokens"] == 1_500_000
 
 
 def test_what_is_in_use_cannot_be_deleted(stage, client, model):

@@ -179,7 +179,7 @@ def test_completions(tenant):
         ("chat/completions", {"messages": [{"role": "user"}]}, 400, "a user message needs content"),
         ("chat/completions", {"tool_choice": "required"}, 400, "tool_choice: tools has no function"),
         ("chat/completions", {"response_format": {"type": "json_schema"}}, 400, "json_schema: this field is required"),
-        ("chat/completions", {"response_format": schema({"maxItems": 10**7})}, 400, "add up to at most 5,000"),
+        ("chat/completions", {"response_format": schema({"maxItems": 10**400})}, 400, "add up to at most 5,000"),
         ("chat/completions", {"response_format": schema({"title": "x" * 70_000})}, 400, "at most 64 kB"),
         ("completions", {"prompt": "a", "tools": [TOOL]}, 400, "tools: this parameter is not supported"),
         ("completions", {"prompt": "x" * 3_000_000}, 400, "beyond the model's context"),

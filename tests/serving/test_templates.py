@@ -24,7 +24,13 @@ REAL = Path(trl.__file__).with_name("chat_templates")
     ],
 )
 def test_what_real_templates_can_do(name, tool_parser, thinking):
-    assert abilities((REAL / f"{name}.jinja").read_text()) == Abilities(tool_parser, thinking)
+    assert abilities((REAL / f"{name}.jinja").read_text()) == Abilities(tool_parser, thinking, thinking == "always")
+
+
+def test_tags_that_are_special_tokens_cannot_be_read():
+    assert abilities(tiny.TOOL_TEMPLATE, {"<tool_call>"}) == Abilities(None, "optional", opens_thinking=True)
+    with pytest.raises(InvalidInputError, match="special tokens"):
+        abilities(tiny.TOOL_TEMPLATE, {"</think>"})
 
 
 @pytest.mark.parametrize("left_out", ["{{ tool | tojson }}", "<tool_call>", ", 'arguments': call.function.arguments"])

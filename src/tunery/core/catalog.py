@@ -35,7 +35,7 @@ def seed(platform: Platform) -> None:
 def add(platform: Platform, entry: CatalogEntry, tenant_id: str | None = None, replace: bool = False) -> ListedEntry:
     """Adding the same one again is harmless, and brings it back if it was retired."""
     with platform.db.write() as session:
-        rows = _revisions(session, entry.id)
+        rows = revisions(session, entry.id)
         last = rows[-1] if rows else None
         if last and not last.retired_at and last.tenant_id != tenant_id:
             raise ApiError(409, f"{entry.id} has another owner. Retire it first, or choose another id.", "tenant")
@@ -55,7 +55,7 @@ def add(platform: Platform, entry: CatalogEntry, tenant_id: str | None = None, r
 
 def retire(platform: Platform, name: str) -> ListedEntry:
     with platform.db.write() as session:
-        if not (rows := _revisions(session, name)):
+        if not (rows := revisions(session, name)):
             raise ApiError(404, f"The catalog has no model {name!r:.200}.", "model", "model_not_found")
         for row in rows:
             row.retired_at = row.retired_at or time.time()
@@ -71,7 +71,7 @@ def list_entries(platform: Platform) -> Page[ListedEntry]:
 
 def latest(session: Session, name: str) -> BaseModelRow | None:
     """Whoever owns it."""
-    return next(reversed(_revisions(session, name)), None)
+    return next(reversed(revisions(session, name)), None)
 
 
 def visible(session: Session, tenant_id: str, name: str | None = None) -> dict[str, BaseModelRow]:
@@ -124,7 +124,7 @@ def require_thinking(entry: CatalogEntry) -> None:
         raise ApiError(400, f"thinking: the chat template of {entry.id} has no way to turn it on", "thinking")
 
 
-def _revisions(session: Session, name: str) -> list[BaseModelRow]:
+def revisions(session: Session, name: str) -> list[BaseModelRow]:
     return list(
         session.exec(select(BaseModelRow).where(BaseModelRow.name == name).order_by(col(BaseModelRow.created_at)))
     )

@@ -1,7 +1,4 @@
-"""Merges an adapter into its base model, in the first precision that keeps what the adapter learned.
-
-The arithmetic stays in float32 throughout, so that the check sees the rounding of the weights and nothing else.
-"""
+"""Merges an adapter into its base model, in the first precision that keeps what the adapter learned."""
 
 import itertools
 import math
@@ -70,15 +67,17 @@ def _try(attempt: Attempt, spec: MergeSpec, adapter: Path, precision: Precision)
     for name, (down, up) in matrices.items():
         network.get_submodule(name).weight.data.addmm_(up, down)
     _round(network, precision)
-    check = MergeCheck(update=update, error=yardstick.distance())
-    if math.isfinite(check.error) and not keeps_update(check):
+    rounded = yardstick.distance()
+    network.to(getattr(torch, precision))
+    if math.isinf(served := yardstick.distance()):  # activations can leave float16's range although the weights fit
+        return f"The merged model overflows {precision}."
+    # Where the shared pool has 16-bit arithmetic too, its noise is no loss. Beside a float32 pool it is.
+    check = MergeCheck(update=update, error=served if spec.base_model.hardware.dtype == "float32" else rounded)
+    if not keeps_update(check):
         return (
             f"The adapter moves log-probabilities by {update:.2g}, and rounding the merged weights to {precision} "
             f"moves them {check.error:.2g} away from the adapter's."
         )
-    network.to(getattr(torch, precision))
-    if math.isinf(yardstick.distance()):  # activations can leave float16's range although the weights fit
-        return f"The merged model overflows {precision}."
     files = _save(network, spec, folder := Path("outputs"))
     for name in files:
         attempt.upload(f"0/{name}", folder / name)

@@ -28,8 +28,6 @@ class BaseModelRequest(Input):
     learning_rate: float | None = Field(None, gt=0, le=1)
     prices: PriceChanges = PriceChanges()
     chat_template: str | None = Field(None, min_length=1, max_length=100_000)
-    tool_parser: Literal["hermes"] | None = None
-    thinking: Literal["never", "optional", "always", "unprompted"] | None = None
     precision: Precision | None = None
     tenant: Name | None = Field(None, description="The id or name of the only tenant that may see it.")
     replace: bool = Field(False, description="Give an id that is taken to this model. Adapters keep the earlier one.")

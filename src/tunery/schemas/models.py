@@ -71,6 +71,7 @@ class CatalogEntry(Input):
         "never",
         description="Whether its template has a switch, opens every answer with `<think>`, or leaves it to the model.",
     )
+    opens_thinking: bool = Field(False, description="Whether a prompt with thinking on ends in `<think>`.")
     precision: Precision | None = Field(None, description="Replaces the hardware profile's.")
 
     @property

@@ -20,11 +20,15 @@ def require_small(schema: dict[str, Any]) -> dict[str, Any]:
     if len(to_json(schema)) > MAX_SCHEMA_BYTES:
         raise ValueError(f"a schema to enforce may have at most {MAX_SCHEMA_BYTES // 1024} kB")
     level: list[Any] = [schema]
-    counted = 0.0
+    counted: float = 0
     for _ in range(MAX_SCHEMA_DEPTH):
         objects = [node for node in level if isinstance(node, dict)]
         counted += sum(
-            max(abs(n) if isinstance(n := node.get(name), int | float) else 0 for name in _COUNTS) for node in objects
+            max(
+                min(abs(n), MAX_COUNTED_ITEMS + 1) if isinstance(n := node.get(name), int | float) else 0
+                for name in _COUNTS
+            )
+            for node in objects
         )
         level = [child for node in objects for child in node.values()] + [
             child for node in level if isinstance(node, list) for child in node

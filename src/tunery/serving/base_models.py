@@ -14,7 +14,7 @@ from tunery.core.tenants import find_tenant
 from tunery.schemas.base import InvalidInputError, explain
 from tunery.schemas.catalog import BaseModelRequest, ListedEntry
 from tunery.schemas.models import ADAPTER_CONFIG, CatalogEntry, Prices
-from tunery.serving import model_sources
+from tunery.serving import model_sources, pool_settings
 from tunery.serving.templates import abilities
 from tunery.weights import linear_modules
 
@@ -36,6 +36,15 @@ class _TokenizerConfig(BaseModel):
     chat_template: str | list[_NamedTemplate] | None = None
 
 
+class _AddedToken(BaseModel):
+    content: str
+    special: bool = False
+
+
+class _Tokenizer(BaseModel):
+    added_tokens: list[_AddedToken] = []
+
+
 class _Index(BaseModel):
     weight_map: dict[str, str]
 
@@ -46,16 +55,24 @@ def add_base_model(platform: Platform, request: BaseModelRequest) -> ListedEntry
         raise InvalidInputError("id: a model from a folder or S3 needs a name, such as acme/support-sft", "id")
     with platform.db.read() as session:
         row = catalog.latest(session, name)
-        tenant_id = find_tenant(session, request.tenant).id if request.tenant else None
-    earlier = catalog.entry_of(row) if row else None
-    repeat = earlier if earlier and earlier.source == request.source and not request.replace else None
-    revision = request.revision or (repeat.revision if repeat else None)
+        # Leaving the tenant out must never publish a private model.
+        tenant_id = find_tenant(session, request.tenant).id if request.tenant else row.tenant_id if row else None
+    earlier = catalog.entry_of(row) if row and row.tenant_id == tenant_id else None
+    revision = request.revision or (earlier.revision if earlier and earlier.source == request.source else None)
     with model_sources.fetch(platform.settings, request.source, revision) as (folder, revision):
         try:
             entry = _entry(request, name, folder, revision, earlier)
         except ValidationError as error:
             raise explain(error.errors()) from None
-        return catalog.add(platform, entry, tenant_id, request.replace)
+        added = catalog.add(platform, entry, tenant_id, request.replace)
+    pool_settings.follow_catalog(platform, name)
+    return added
+
+
+def retire_base_model(platform: Platform, name: str) -> ListedEntry:
+    retired = catalog.retire(platform, name)
+    pool_settings.follow_catalog(platform, name)
+    return retired
 
 
 def _entry(
@@ -67,13 +84,12 @@ def _entry(
     override = request.chat_template or (
         earlier.chat_template if earlier and earlier.source == request.source else None
     )
-    found = abilities(override or _own_template(folder))
-    if request.tool_parser and not found.tool_parser:
-        raise InvalidInputError("tool_parser: the chat template drops tools. Give one that keeps them.", "tool_parser")
+    found = abilities(override or _own_template(folder), _special_tokens(folder))
     longest = config.max_position_embeddings
     if longest and (request.context_length or 0) > longest:
         raise InvalidInputError(f"context_length: the model's own limit is {longest:,}", "context_length")
-    prices = defaults.prices.model_dump(exclude={"dedicated_seconds"} if request.prices.training_seconds else set())
+    follows_training = defaults.prices.dedicated_seconds == defaults.prices.training_seconds
+    prices = defaults.prices.model_dump(exclude={"dedicated_seconds"} if follows_training else set())
     fields: dict[str, Any] = {
         **defaults.model_dump(),
         **asdict(found),
@@ -105,6 +121,10 @@ def _check_files(folder: Path, source: str) -> _Config:
     except SafetensorError as error:
         raise refusal(f"has weights that are cut off or damaged: {error}") from None
     return config
+
+
+def _special_tokens(folder: Path) -> set[str]:
+    return {token.content for token in _read(folder / "tokenizer.json", _Tokenizer).added_tokens if token.special}
 
 
 def _own_template(folder: Path) -> str:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 from sqlalchemy import func
-from sqlmodel import Session, select
+from sqlmodel import Session, col, select
 
 from tunery.core import attempts, catalog, idempotency
 from tunery.core.blobs import tar_of
@@ -17,9 +17,12 @@ from tunery.core.scope import Paging, get_owned, owned, page
 from tunery.core.tables import TenantRow
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.deployments import Deployment, DeploymentRequest, ReplicaRange
+from tunery.schemas.jobs import JobError
+from tunery.serving import demand
 from tunery.serving.aliases import aliases_using
 from tunery.serving.metering import bill_replica
 from tunery.serving.models import resolve, tuned_name
+from tunery.serving.pools import DRAIN_SECONDS
 from tunery.serving.tables import DeploymentRow, PoolRow
 
 
@@ -108,6 +111,11 @@ def _require_quota(session: Session, tenant_id: str, more: int) -> None:
     quota = session.get_one(TenantRow, tenant_id, with_for_update=True).dedicated_replicas
     counted = owned(DeploymentRow, tenant_id).where(DeploymentRow.status != "failed").subquery()
     taken = session.exec(select(func.coalesce(func.sum(counted.c.max_replicas), 0))).one()
+    # A deleted deployment's replicas count for as long as they are finishing answers.
+    draining = select(DeploymentRow).where(
+        DeploymentRow.tenant_id == tenant_id, col(DeploymentRow.deleted_at) > time.time() - DRAIN_SECONDS
+    )
+    taken += sum(len(demand.total(session, row.pool_id).by_replica) for row in session.exec(draining).all())
     if taken + more > quota:
         message = (
             f"Your deployments may have {quota} replicas in all. They have up to {taken}, and this adds {more}. "
@@ -117,7 +125,10 @@ def _require_quota(session: Session, tenant_id: str, more: int) -> None:
 
 
 def _describe(session: Session, row: DeploymentRow) -> Deployment:
-    base = catalog.get(session, row.base_model_id)
+    base, pool = catalog.get(session, row.base_model_id), session.get(PoolRow, row.pool_id)
+    engine_error = (
+        JobError(code="engine_failed", message=f"Its engine failed: {pool.error}") if pool and pool.error else None
+    )
     return Deployment(
         id=row.id,
         created_at=int(row.created_at),
@@ -125,7 +136,7 @@ def _describe(session: Session, row: DeploymentRow) -> Deployment:
         source_model=row.source_model,
         base_model=base.id,
         status=row.status,
-        error=row.error,
+        error=row.error or engine_error,
         precision=row.precision or (None if row.adapter_id else base.hardware.dtype),
         check=row.merge["check"] if row.merge else None,
         min_replicas=row.min_replicas,

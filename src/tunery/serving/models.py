@@ -7,13 +7,14 @@ from sqlmodel import Session, col
 from sqlmodel.sql.expression import SelectOfScalar
 
 from tunery.core import catalog
+from tunery.core.attempts import unended
 from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.scope import owned
 from tunery.schemas.base import Page
 from tunery.schemas.models import CatalogEntry, Model, Prices
-from tunery.serving.tables import AdapterRow, AliasRow, DeploymentRow, shared_pool_id
+from tunery.serving.tables import AdapterRow, AliasRow, DeploymentRow, PoolRow, shared_pool_id
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Target:
     created_at: float
     adapter: AdapterRow | None = None
     deployment: DeploymentRow | None = None
+    down: bool = False  # the deployment is not ready, or its engines keep failing
 
     @cached_property
     def name(self) -> str:
@@ -43,8 +45,8 @@ class Target:
 
     @property
     def answering(self) -> "Target":
-        """Until a deployment is ready, the model that it was made from answers for it on the shared pool."""
-        return replace(self, deployment=None) if self.deployment and self.deployment.status != "ready" else self
+        """While a deployment is down, the model that it was made from answers for it on the shared pool."""
+        return replace(self, deployment=None) if self.down else self
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,11 @@ def _own_target(base: CatalogEntry, session: Session, row: AdapterRow | Deployme
     if isinstance(row, AdapterRow):
         return Target(base, row.base_model_id, row.created_at, row)
     adapter = session.get_one(AdapterRow, row.adapter_id) if row.adapter_id else None
-    return Target(base, row.base_model_id, row.created_at, adapter, row)
+    pool = session.get(PoolRow, row.pool_id)
+    down = row.status != "ready" or bool(
+        pool and pool.failing and not any(r.serving for r in unended(session, pool.id))
+    )
+    return Target(base, row.base_model_id, row.created_at, adapter, row, down)
 
 
 def require_named(caller: Caller, name: str) -> None:
@@ -157,7 +163,7 @@ def _describe(target: Target) -> Model:
         base_model=target.base.id,
         context_length=target.base.context_length,
         hardware_profile=target.base.hardware_profile,
-        prices=target.prices.model_dump(),
+        prices=target.answering.prices.model_dump(),
         tools=target.base.tool_parser is not None,
         thinking=target.thinking or target.base.thinking == "always",
     )

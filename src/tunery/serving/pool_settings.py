@@ -1,5 +1,7 @@
 """What an operator sees of pools, and sets on the shared ones."""
 
+import time
+
 from sqlalchemy import or_
 from sqlmodel import Session, col, select
 
@@ -56,6 +58,20 @@ def set_pinned(platform: Platform, name: str, pinned: bool) -> Pool:
             pool.pinned = [*(pool.pinned or []), adapter.id]
         wake(pool)
         return _describe(session, platform.settings, pool)
+
+
+def follow_catalog(platform: Platform, name: str) -> None:
+    """A pool's range passes to the entry that replaces its own, and only an entry on offer keeps a minimum."""
+    with platform.db.write() as session:
+        *earlier, latest = catalog.revisions(session, name)
+        before = session.get(PoolRow, shared_pool_id(earlier[-1].id)) if earlier else None
+        if before and before.max_replicas and not session.get(PoolRow, pool_id := shared_pool_id(latest.id)):
+            session.add(successor := PoolRow(id=pool_id, base_model_id=latest.id, demand_at=0, next_run_at=time.time()))
+            successor.min_replicas, successor.max_replicas = before.min_replicas, before.max_replicas
+            before.min_replicas = 0
+        for row in [*earlier, latest] if latest.retired_at else []:
+            if pool := session.get(PoolRow, shared_pool_id(row.id)):
+                pool.min_replicas = 0
 
 
 def unpin(session: Session, adapter: AdapterRow) -> None:

@@ -74,7 +74,7 @@ def _resize(session: Session, settings: Settings, pool: PoolRow, load: Demand, n
     least, most = configured_range(settings, pool, deployment)
     if pool.pinned or (deployment and deployment.status == "starting"):
         least = max(least, 1)
-    when_empty = None
+    when_empty, withdrawn_at = None, now
     if deployment:
         for replica in replicas:
             bill_replica(session, deployment, replica, closing=False)
@@ -82,6 +82,7 @@ def _resize(session: Session, settings: Settings, pool: PoolRow, load: Demand, n
             least, when_empty = 0, WATCH_SECONDS  # requests that were on their way are still answered
         elif deployment.deleted_at or deployment.status == "failed":
             least = most = 0
+            withdrawn_at = deployment.deleted_at or now
         elif _is_barred(session, deployment):
             least, most, when_empty = 0, 0, BARRED_SECONDS
     needed = max(math.ceil(load.requests / settings.requests_per_replica), int(now - pool.demand_at < SETTLE_SECONDS))
@@ -91,7 +92,7 @@ def _resize(session: Session, settings: Settings, pool: PoolRow, load: Demand, n
     # The most useful first: a draining replica is taken back before a new one is started.
     replicas.sort(key=lambda r: (not r.engine_port, bool(r.draining_at), -load.by_replica[r.id], r.number))
     for place, replica in enumerate(replicas):
-        replica.draining_at = None if place < scale.size else replica.draining_at or now
+        replica.draining_at = None if place < scale.size else replica.draining_at or withdrawn_at
     if len(replicas) < scale.size and now >= (pool.failed_at or 0) + restart_delay(pool.failures):
         attempts.begin(
             session, "engine", pool.id, deployment.tenant_id if deployment else None

@@ -13,11 +13,10 @@ from tunery.core.tables import AttemptRow
 from tunery.schemas.attempts import Result
 from tunery.schemas.jobs import JobError
 from tunery.serving.deployments import wake_pool
-from tunery.serving.tables import DeploymentRow, PoolRow
+from tunery.serving.tables import MAX_FAILURES, DeploymentRow, PoolRow
 
 WATCH_SECONDS = 0.5
 MAX_MERGES = 2
-MAX_FAILURES = 3
 
 
 def step(platform: Platform, lease: Lease[DeploymentRow]) -> float | None:

@@ -1,11 +1,15 @@
 """Adapters, aliases, deployments and pools."""
 
+import time
 from typing import Any
 
 from sqlalchemy import JSON, BigInteger, Index, UniqueConstraint
 from sqlmodel import Field, SQLModel
 
 from tunery.core.tables import Leased, Owned
+
+MAX_FAILURES = 3
+FAILING_SECONDS = 600
 
 
 class AdapterRow(Owned, table=True):
@@ -102,6 +106,11 @@ class PoolRow(Leased, table=True):
     failures: int = 0
     failed_at: float | None = None
     error: str | None = None
+
+    @property
+    def failing(self) -> bool:
+        """It lapses, so that a pool with no minimum gets requests again, and with them another try."""
+        return self.failures >= MAX_FAILURES and time.time() - (self.failed_at or 0) < FAILING_SECONDS
 
 
 class DemandRow(SQLModel, table=True):

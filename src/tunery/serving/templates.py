@@ -6,13 +6,14 @@ The control plane cannot import transformers, so this sets Jinja up as transform
 import json
 import re
 import time
+from collections.abc import Set
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from tunery.answers import END_THINK, THINK, AnswerReader, Layout
+from tunery.answers import CALL, END_CALL, END_THINK, THINK, AnswerReader, Layout
 from tunery.schemas.base import InvalidInputError
 
 _QUESTION = {"role": "user", "content": "probe-question"}
@@ -28,9 +29,11 @@ _TOOL_TURNS = [
 class Abilities:
     tool_parser: Literal["hermes"] | None
     thinking: Literal["never", "optional", "always", "unprompted"]
+    opens_thinking: bool = False
 
 
-def abilities(template: str) -> Abilities:
+def abilities(template: str, special_tokens: Set[str] = frozenset()) -> Abilities:
+    """Engines leave special tokens out of an answer's text, so a tag that is one cannot be read."""
     try:
         on, off = (_render(template, [_QUESTION], enable_thinking=setting) for setting in (True, False))
     except Exception as error:  # a template can raise anything
@@ -38,12 +41,17 @@ def abilities(template: str) -> Abilities:
         raise InvalidInputError(f"chat_template{line}: {error}", "chat_template") from None
     if _QUESTION["content"] not in off:
         raise InvalidInputError("chat_template: it leaves out the user's message.", "chat_template")
-    tool_parser: Literal["hermes"] | None = "hermes" if _keeps_tools(template) else None
+    tool_parser: Literal["hermes"] | None = (
+        "hermes" if _keeps_tools(template) and not {CALL, END_CALL} & special_tokens else None
+    )
     if THINK not in template and END_THINK not in template:
         return Abilities(tool_parser, "never")
+    if {THINK, END_THINK} & special_tokens:
+        problem = "marks the thinking tags as special tokens, so reasoning could not be kept out of answers"
+        raise InvalidInputError(f"source: tokenizer.json {problem}.", "source")
     if off.rstrip().endswith(THINK):
-        return Abilities(tool_parser, "always")
-    return Abilities(tool_parser, "unprompted" if on == off else "optional")
+        return Abilities(tool_parser, "always", opens_thinking=True)
+    return Abilities(tool_parser, "unprompted" if on == off else "optional", on.rstrip().endswith(THINK))
 
 
 def _keeps_tools(template: str) -> bool:

@@ -51,7 +51,7 @@ def list_base_models(platform: ThePlatform) -> Page[ListedEntry]:
 @router.delete("/models/{model:path}", dependencies=[ChangesNames])
 def retire_base_model(platform: ThePlatform, model: str) -> ListedEntry:
     """Its adapters, deployments and aliases go on answering."""
-    return catalog.retire(platform, model)
+    return base_models.retire_base_model(platform, model)
 
 
 @router.get("/pools")
