@@ -80,7 +80,9 @@ def many_adapters(folder):
             tenant = unlimited_tenant(server)
             for _ in range(count):
                 model = tenant.sdk.adapters.upload(ENTRY.id, saved).model
-                tenant.openai.completions.create(model=model, prompt="a", max_tokens=1)
+                tenant.http.post(
+                    "/v1/completions", json={"model": model, "prompt": "a", "max_tokens": 1}
+                ).raise_for_status()
             processes = [psutil.Process(server.process.pid), *server.workloads()]
             memory = sum(process.memory_info().rss for process in processes) / 2**20
             print(f"After using each of {count:,} adapters, the server and its replica hold {memory:,.0f} MB")

@@ -23,18 +23,19 @@ class _StrictRequest(Request):
             raise HTTPException(400, f"The body is not valid JSON: {error}.") from None
 
 
-class _StrictRoute(APIRoute):
+class StrictRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
         async def handle_strictly(request: Request) -> Response:
-            return await handle(_StrictRequest(request.scope, request.receive))
+            request.__class__ = _StrictRequest  # a new request would lose a body that has been read
+            return await handle(request)
 
         return handle_strictly
 
 
-def new_router(prefix: str, tag: str) -> APIRouter:
-    return APIRouter(prefix=prefix, tags=[tag], route_class=_StrictRoute, responses={"4XX": {"model": ErrorReply}})
+def new_router(prefix: str, tag: str, route_class: type[StrictRoute] = StrictRoute) -> APIRouter:
+    return APIRouter(prefix=prefix, tags=[tag], route_class=route_class, responses={"4XX": {"model": ErrorReply}})
 
 
 def paging(default: int, most: int) -> Any:

@@ -1,5 +1,6 @@
 """Runs the app on a socket."""
 
+import gc
 import logging
 import os
 import shutil
@@ -47,6 +48,12 @@ def serve(settings: Settings, host: str, port: int) -> None:
             print(f"The admin key is shown only this once:\n\n    export TUNERY_ADMIN_KEY={admin_key}\n")
         print(f"Tunery is listening on {url}", flush=True)
         config = uvicorn.Config(
-            app, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=DRAIN_SECONDS
+            app,
+            log_config=None,
+            access_log=False,
+            ws="none",
+            proxy_headers=False,
+            timeout_graceful_shutdown=DRAIN_SECONDS,
         )
+        gc.freeze()  # what is loaded by now lives for good, and collecting over it slows every request
         uvicorn.Server(config).run([listener])

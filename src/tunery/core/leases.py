@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Generic, TypeVar
 
-from sqlalchemy import case, or_, update
+from sqlalchemy import Executable, bindparam, case, or_, update
 from sqlmodel import Session, col, select
 
 from tunery.core.database import Database
@@ -51,8 +52,17 @@ def wake(row: Leased) -> None:
     row.next_run_at = time.time()
 
 
+@cache
+def _any_due(table: type[Leased]) -> Executable:
+    return select(table.id).where(col(table.next_run_at) <= bindparam("now")).limit(1)
+
+
 def claim(db: Database, table: type[Row]) -> Lease[Row] | None:
     now = time.time()
+    # Nearly every poll finds nothing, and should then neither build a statement nor hold up the ledger's writes.
+    with db.engine.connect() as connection:
+        if not connection.execute(_any_due(table), {"now": now}).first():
+            return None
     free = or_(col(table.lease_expires_at).is_(None), col(table.lease_expires_at) <= now)
     due = select(table.id).where(col(table.next_run_at) <= now, free).order_by(col(table.next_run_at)).limit(1)
     # Due again when the lease ends, in case its holder dies.

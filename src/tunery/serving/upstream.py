@@ -53,7 +53,9 @@ class Upstream:
     def __init__(self, platform: Platform) -> None:
         self._platform = platform
         self._id = new_id("gateway-")
-        self._http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=TIMEOUT)
+        self._http = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0), timeout=TIMEOUT, cookie_jar=aiohttp.DummyCookieJar()
+        )
         self._replicas: BriefCache[list[Replica] | None] = BriefCache()
         self._sizes: dict[str, int] = {}
         self._in_flight: Counter[str] = Counter()
