@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
+from tests.support import outside as outside_services
 from tests.support import tasks, tiny
 from tests.support.server import Server
 
@@ -22,9 +23,29 @@ def tiny_entry(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory, tiny_entry):
+def _outside():
+    with outside_services.running() as running:
+        yield running
+
+
+@pytest.fixture
+def outside(_outside, tenant):
+    """The tenant has it saved as the endpoint `outside`."""
+    _outside.requests.clear()
+    tenant.sdk.endpoints.set("outside", _outside.url, api_key="sk-secret")
+    return _outside
+
+
+@pytest.fixture(scope="session")
+def package_index(tmp_path_factory):
+    return tmp_path_factory.mktemp("index")
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory, tiny_entry, _outside, package_index):
+    settings = {"max_loaded_adapters": 2, "allowed_destinations": _outside.url, "package_index": package_index.as_uri()}
     long = tiny_entry.model_copy(update={"id": "test/long", "context_length": 8192})
-    with Server(tmp_path_factory.mktemp("server"), tiny_entry, long, max_loaded_adapters=2) as server:
+    with Server(tmp_path_factory.mktemp("server"), tiny_entry, long, **settings) as server:
         yield server
 
 

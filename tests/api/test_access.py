@@ -52,7 +52,7 @@ def test_an_inference_key_opens_only_inference(server, tenant, routes):
     }
 
 
-def test_on_every_route_another_tenants_object_is_a_404(request, trained, tenant, routes):
+def test_on_every_route_another_tenants_object_is_a_404(request, trained, tenant, routes, outside):
     owner, job = trained
     adapter, event = owner.sdk.adapters.list()[0], owner.sdk.jobs.events(job)[0]
     deployment = owner.sdk.deployments.create(job.fine_tuned_model, min_replicas=0)
@@ -66,10 +66,16 @@ def test_on_every_route_another_tenants_object_is_a_404(request, trained, tenant
         "model": job.fine_tuned_model,
         "name": owner.sdk.aliases.set("their-alias", job.fine_tuned_model).name,
     }
+    short = {"type": "length", "max_words": 1}
+    owner.sdk.graders.save(ids["name"], short)
+    owner.sdk.endpoints.set(ids["name"], outside.url)
+    contest = {"models": [ids["name"], tasks.MODEL], "grader": short, "max_completion_tokens": 1}
+    ids["evaluation_id"] = owner.sdk.evaluations.create(data=job.validation_file, **contest).id
+    ids["promotion_id"] = owner.sdk.promotions.create(ids["name"], tasks.MODEL, evaluation=ids["evaluation_id"]).id
     own_file = tenant.sdk.files.upload(tasks.rows(1)).id
     own_job = tasks.start(tenant).id
     by_path = [
-        (method, path.format(**ids), {} if method == "PATCH" else None)
+        (method, path.format(**ids), {"grader": short} if "rescore" in path else {} if method == "PATCH" else None)
         for method, path in routes
         if "{" in path and method != "PUT" and "admin" not in path
     ]
@@ -85,6 +91,13 @@ def test_on_every_route_another_tenants_object_is_a_404(request, trained, tenant
         ("POST", "/v1/deployments", {"model": job.fine_tuned_model}),
         ("PUT", "/v1/aliases/mine", {"model": job.fine_tuned_model}),
         ("PUT", "/v1/aliases/mine", {"model": tasks.MODEL, "canary": {"model": job.fine_tuned_model, "weight": 0.5}}),
+        ("POST", "/v1/graders/audit", {"grader": short, "file": job.training_file}),
+        ("POST", "/v1/graders/audit", {"grader": short, "file": own_file, "model": job.fine_tuned_model}),
+        ("POST", "/v1/graders/audit", {"grader": {"type": "saved", "name": ids["name"]}, "file": own_file}),
+        ("POST", "/v1/evaluations", {**contest, "file": own_file}),
+        ("POST", "/v1/evaluations", {**contest, "file": job.training_file, "models": [tasks.MODEL]}),
+        ("POST", "/v1/promotions", {"alias": ids["name"], "model": tasks.MODEL, "evaluation": ids["evaluation_id"]}),
+        ("GET", f"/v1/fine_tuning/jobs/{own_job}/rollouts?after={owner.sdk.jobs.rollouts(job, limit=1)[0].id}", None),
         ("GET", f"/v1/files?after={job.training_file}", None),
         ("GET", f"/v1/fine_tuning/jobs?after={job.id}", None),
         ("GET", f"/v1/fine_tuning/jobs/{own_job}/events?after={event.id}", None),

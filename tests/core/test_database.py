@@ -19,6 +19,7 @@ from tunery.core.tenants import list_tenants
 from tunery.schemas.catalog import BaseModelRequest
 from tunery.serving.base_models import add_base_model
 from tunery.serving.models import list_models
+from tunery.trainer_jobs.jobs import get_job
 
 
 def test_the_migrations_build_the_tables_that_the_code_declares(platform):
@@ -66,3 +67,28 @@ def test_what_the_first_schema_stored_opens_whole(tmp_path, tiny_entry):
         assert list_tenants(platform, Paging(1)).data[0].dedicated_replicas == 2
         repeated = add_base_model(platform, BaseModelRequest(**entries[0]))
         assert catalog.located(platform.settings, repeated).source == tiny_entry.source
+
+
+def test_a_job_from_the_second_schema_opens_whole(tmp_path):
+    grader = {"type": "python", "name": "grader", "source": "def grade(sample, item): return 1"}
+    owned = {"created_at": 1, "tenant_id": "t"}
+    rows = {
+        "tenants": {"id": "t", "created_at": 1, "name": "a", "requests_per_minute": 1, "tokens_per_minute": 1},
+        "base_models": {"id": "m", "created_at": 1, "name": "m", "entry": SHIPPED[0].model_dump_json()},
+        "files": {"id": "f", **owned, "filename": "a.jsonl", "purpose": "fine-tune", "size": 1},
+        "jobs": {"id": "j", **owned, "key_id": "k", "request_hash": "", "model": "m", "base_model_id": "m"}
+        | {"training_file_id": "f", "seed": 1, "grader": json.dumps(grader), "hyperparameters": "{}"}
+        | {"status": "succeeded", "step": 1, "failures": 0},
+        "adapters": {"id": "a", **owned, "model": "ft:a", "base_model_id": "m", "rank": 1, "alpha": 1, "size": 1}
+        | {"blob_prefix": "a/"},
+        "checkpoints": {"id": "c", **owned, "job_id": "j", "step": 1, "adapter_id": "a"}
+        | {"metrics": '{"full_valid_mean_reward": 1}'},
+    }
+    with closing(Database(f"sqlite:///{tmp_path}/tunery.db")) as db, db.engine.begin() as connection:
+        command.upgrade(alembic_config(connection), "0002")
+        for table, row in rows.items():
+            statement = f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
+            connection.exec_driver_sql(statement, tuple(row.values()))
+    with open_platform(Settings(data_dir=tmp_path), "") as platform:
+        job = get_job(platform, "t", "j")
+    assert (job.method["reinforcement"]["grader"], job.grader_version, job.best_model) == (grader, 1, "ft:a")

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunery.datasets.rows import MAX_LINE_CHARACTERS, read_rows
+from tunery.datasets.records import MAX_ROW_CHARACTERS
+from tunery.datasets.rows import read_rows
 from tunery.schemas.base import InvalidInputError
 
 ROWS = [{"messages": [{"role": "user", "content": text}], "zip": "007"} for text in ("café\u2028", "پارسل")]
@@ -43,7 +44,7 @@ def test_a_file_as_people_save_it_gives_the_same_rows(read, saved):
     [
         ('{"messages": [', "not valid JSON"),
         ("[1]", "not a JSON object"),
-        ('{"prompt": "hi"}', "messages: this field is required"),
+        ('{"question": "hi"}', "messages: this field is required"),
         ('{"messages": []}', "messages: List should have at least 1"),
         ('{"messages": [{"role": "human", "content": "a"}]}', r"messages\[0\].role: must be .*'user'.*not 'human'"),
         ('{"messages": [{"role": "user"}]}', r"messages\[0\].content: this field is required"),
@@ -52,7 +53,7 @@ def test_a_file_as_people_save_it_gives_the_same_rows(read, saved):
         ('{"messages": [{"role": "user", "content": "\\ud800"}]}', "not valid JSON"),
         (GOOD[:-1] + ', "tools": [{}]}', "tools: "),
         pytest.param("[" * 100_000, "nested more than", id="deep"),
-        pytest.param("x" * (MAX_LINE_CHARACTERS + 1), "longer than", id="long"),
+        pytest.param("x" * (MAX_ROW_CHARACTERS + 1), "longer than", id="long"),
     ],
 )
 def test_an_error_names_the_line_and_the_field(read, line, message):

@@ -20,10 +20,11 @@ README = Path(__file__).parents[2] / "README.md"
 
 def test_the_demo_goes_from_under_20_to_at_least_90_percent(tmp_path):
     command = [sys.executable, "-m", "tunery", "demo"]
-    printed = subprocess.check_output(command, cwd=tmp_path, text=True)
+    printed = subprocess.check_output(command, cwd=tmp_path, text=True, stderr=subprocess.STDOUT)
     base, adapter = (int(re.search(rf"^{label} +(\d+)%", printed, re.M)[1]) for label in ("Base model", "Adapter"))
     assert base < 20 and adapter >= 90, printed
     assert re.search(r"training_seconds +[1-9]", printed)
+    assert "evaluation score" in printed and "Alarm" not in printed, printed
     assert not list(tmp_path.iterdir())
 
 

@@ -40,9 +40,7 @@ def run(tiny_entry, tmp_path, monkeypatch):
     def run(factor, precisions, base="bfloat16"):
         adapter = tiny.scale_adapter(tiny.save_adapter(tiny_entry, tmp_path / "in"), factor)
         entry = tiny_entry.model_copy(update={"precision": base})
-        return merge(
-            Files(adapter), MergeSpec(base_model=entry, precisions=precisions, thinking=False, has_prompts=False)
-        )
+        return merge(Files(adapter), MergeSpec(base_model=entry, precisions=precisions, thinking=False, prompts=None))
 
     return run
 

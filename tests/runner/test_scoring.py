@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from tunery.graders.sandbox import Reply
+from tunery.graders.types import Reply
 from tunery.runner.scoring import GraderFailedError, GraderHealth, Tally
 from tunery.runner.training import batch_indices
 

@@ -5,6 +5,7 @@ import statistics
 import pytest
 
 from tests.support import tasks
+from tests.support.server import eventually
 from tunery import JobFailedError
 
 
@@ -34,7 +35,7 @@ def test_one_row_and_equal_scores_train_for_the_steps_asked_with_a_warning(tenan
     job = run(tenant, "def grade(sample, item): return 0.1", tasks.rows(1), batch_size=4, max_steps=7)
     assert [(data["step"], data["train_samples"]) for data in tenant.metrics(job)] == [(n, 32) for n in range(1, 8)]
     (warning,) = [event for event in tenant.sdk.jobs.events(job) if event.level == "warn"]
-    assert warning.data == {"alarm": "no_variance"}
+    assert (warning.data["alarm"], [each["score"] for each in warning.data["examples"]]) == ("no_variance", [0.1] * 3)
     assert "Nothing can be learned" in warning.message
 
 
@@ -68,3 +69,26 @@ def test_a_grader_that_fails_on_nearly_everything_ends_the_job_with_its_tracebac
     assert 'File "grader.py", line 2' in job.error.message
     assert "KeyError: 'answer'" in job.error.message
     assert job.step < 3
+
+
+@pytest.mark.services
+def test_a_job_paused_with_the_stock_client_ends_as_an_unbroken_one_does(server, trained):
+    tenant, unbroken = trained
+    job = tasks.start(tenant, validation=tasks.rows(3), max_steps=24, eval_interval=8, batch_size=8)
+    eventually(lambda: tenant.sdk.jobs.get(job).step)
+    assert tenant.openai.fine_tuning.jobs.pause(job.id).status == "paused"
+    assert not server.workloads("tunery.runner train")
+    latest = tenant.sdk.jobs.checkpoints(job)[0]
+    assert latest.step_number == tenant.sdk.jobs.get(job).step < 24
+    assert tenant.sdk.chat(latest.fine_tuned_model_checkpoint, "hi", max_tokens=1).usage.completion_tokens == 1
+    assert tenant.openai.fine_tuning.jobs.resume(job.id).status in ("queued", "running")
+    tenant.sdk.jobs.wait(job, timeout=120)
+    assert [data.get("train_mean_reward") for data in tenant.metrics(job)] == [
+        data.get("train_mean_reward") for data in tenant.metrics(unbroken)
+    ]
+
+
+def test_a_row_without_a_field_that_the_grader_names_fails_admission(tenant):
+    grader = {"type": "json_match", "reference": "{{ item.booking }}"}
+    with pytest.raises(JobFailedError, match=r"training_file, line 3: the grader's \{\{ item.booking"):
+        run(tenant, grader=grader, data=[*tasks.rows(2, booking={"a": 1}), *tasks.rows(1)])

@@ -168,7 +168,7 @@ def test_what_is_in_use_cannot_be_deleted(stage, client, model):
 
 def test_a_merge_and_a_replica_reach_only_their_own_files(stage, client, model):
     merge = stage.workload(deployment_id := create(stage, client, model))
-    assert merge.get("spec").json()["has_prompts"] and merge.get("inputs/prompts").content == b"{}"
+    assert merge.get("spec").json()["prompts"] and merge.get("inputs/prompts").content == b"{}"
     assert merge.put("outputs/0/run.py", content=b"").status_code == 409
     assert merge.post("result", json={"merge": MERGE}).status_code == 400
     assert merge.post("result", json={"merge": {**MERGE, "files": ["../a.json"]}}).status_code == 400

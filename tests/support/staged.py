@@ -23,6 +23,8 @@ from tunery.serving import pools, rollout
 from tunery.serving.tables import DeploymentRow, PoolRow
 from tunery.trainer_jobs import files, reconciler
 from tunery.trainer_jobs.tables import FileRow, JobRow
+from tunery.workflows import evaluating, promoting
+from tunery.workflows.tables import EvaluationRow, PromotionRow
 
 MODULES = {"model.layers.0.mlp.up_proj": (6, 4)}
 CONFIG = {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "target_modules": ["up_proj"]}
@@ -77,8 +79,9 @@ class Stage:
         with self.platform.db.write() as session:
             session.exec(update(JobRow).where(JobRow.finished_at.is_(None)).values(next_run_at=0))
         steps = {JobRow: reconciler.step, FileRow: files.step, DeploymentRow: rollout.step, PoolRow: pools.step}
+        steps |= {EvaluationRow: evaluating.step, PromotionRow: promoting.step}
         for table, step in steps.items():
-            if table in (DeploymentRow, PoolRow):
+            if table not in (JobRow, FileRow):
                 with self.platform.db.write() as session:
                     session.exec(update(table).where(table.next_run_at.is_not(None)).values(next_run_at=0))
             while lease := leases.claim(self.platform.db, table):
@@ -127,6 +130,37 @@ class Stage:
             workload.put(f"outputs/{step}/{name}", content=content).raise_for_status()
         metrics = {} if score is None else {"full_valid_mean_reward": score}
         return workload.post("checkpoints", json={"step": step, "metrics": metrics, "trained_tokens": step})
+
+    def report(self, job_id, step, answers=(), **metrics):
+        """A step's one group, as (answer, score) pairs, and then its metrics."""
+        samples = [{"answer": text, "score": score, "token_ids": [1], "parts": {"a": score}} for text, score in answers]
+        group = {"step": step, "split": "training", "place": 0, "line": 1, "item": json.dumps(tasks.rows(1)[0])}
+        self.workload(job_id).post(
+            "rollouts", json={"groups": [{**group, "samples": samples}] * bool(samples)}
+        ).raise_for_status()
+        event = {"key": f"metrics-{step}", "type": "metrics", "message": "m", "data": {"step": step, **metrics}}
+        self.workload(job_id).post("events", json=event).raise_for_status()
+
+    def pause(self, job_id):
+        assert self.workload(job_id).post("heartbeat", json={"progress": 1}).json()["commands"] == ["pause"]
+        self.workload(job_id).post("result", json={"paused": True}).raise_for_status()
+        self.reconcile()
+
+    def deploy(self, deployment_id):
+        """Play its merge and its first replica."""
+        merge = {
+            "precision": "float32",
+            "check": {"update": 1, "error": 0},
+            "files": ["model.safetensors"],
+            "probes": [],
+        }
+        self.reconcile()
+        self.workload(deployment_id).put("outputs/0/model.safetensors", content=b"weights").raise_for_status()
+        self.workload(deployment_id).post("result", json={"merge": merge}).raise_for_status()
+        self.reconcile()
+        ready = {"progress": 1, "ports": {"engine": 1, "agent": 2}}
+        self.workload(f"dedicated:{deployment_id}").post("heartbeat", json=ready).raise_for_status()
+        self.reconcile()
 
     def finish(self, job_id):
         self.checkpoint(job_id, self.job(job_id).total_steps).raise_for_status()

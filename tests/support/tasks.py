@@ -18,8 +18,8 @@ def python(source):
 
 
 def start(tenant, source=LETTERS, data=None, **options):
-    options = {"model": MODEL, "seed": 1, **QUICK, **options}
-    return tenant.sdk.jobs.create(data=rows(8) if data is None else data, grader=python(source), **options)
+    options = {"model": MODEL, "seed": 1, "grader": python(source), **QUICK, **options}
+    return tenant.sdk.jobs.create(data=rows(8) if data is None else data, **options)
 
 
 def job_body(file_id, source=LETTERS, **hyperparameters):

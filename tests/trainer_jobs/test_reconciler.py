@@ -142,7 +142,7 @@ def test_billing_stops_at_the_cancel_even_before_the_reconciler_acts(stage, clie
     stage.observe_seconds(job, 7)
     jobs.request_cancel(stage.platform, stage.job(job).tenant_id, job)
     for _ in range(3):
-        assert stage.workload(job).post("heartbeat", json={"progress": 1}).json() == {"commands": ["cancel"]}
+        assert stage.workload(job).post("heartbeat", json={"progress": 1}).json()["commands"] == ["cancel"]
     stage.reconcile()
     assert (stage.job(job).status, billed(client), stage.compute.states) == ("cancelled", 7, {})
 

@@ -14,7 +14,21 @@ from sqlalchemy import text
 
 from tunery.api import errors
 from tunery.api.guard import Guard
-from tunery.api.routes import admin, aliases, attempts, deployments, files, inference, jobs, keys, models, usage
+from tunery.api.routes import (
+    admin,
+    aliases,
+    attempts,
+    deployments,
+    evaluations,
+    files,
+    graders,
+    inference,
+    jobs,
+    keys,
+    models,
+    rollouts,
+    usage,
+)
 from tunery.core import catalog
 from tunery.core.blobs import FolderBlobStore
 from tunery.core.cache import BriefCache
@@ -29,8 +43,11 @@ from tunery.serving.gateway import Gateway
 from tunery.serving.tables import DeploymentRow, PoolRow
 from tunery.trainer_jobs import files as job_files
 from tunery.trainer_jobs import reconciler as job_reconciler
-from tunery.trainer_jobs.grader_runs import GraderRuns
 from tunery.trainer_jobs.tables import FileRow, JobRow
+from tunery.workflows import evaluating, promoting
+from tunery.workflows.calls import Calls
+from tunery.workflows.grader_runs import GraderRuns
+from tunery.workflows.tables import EvaluationRow, PromotionRow
 
 
 @contextmanager
@@ -54,21 +71,36 @@ def create_app(platform: Platform) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         app.state.gateway = Gateway(platform, app.state.routes)
+        calls = app.state.grader_runs.calls = Calls(platform, app.state.gateway)
         background = _start_reconcilers(platform)
         try:
             yield
         finally:
+            await calls.close()
             await app.state.gateway.close()
             await asyncio.to_thread(background.close)
 
     # No /docs: that page loads scripts from elsewhere.
     app = FastAPI(title="Tunery", version=version("tunery"), lifespan=lifespan, docs_url=None, redoc_url=None)
     app.state.platform = platform
-    app.state.grader_runs = GraderRuns(platform.settings)
+    app.state.grader_runs = GraderRuns(platform)
     app.state.callers, app.state.routes = BriefCache(), BriefCache()
     app.add_middleware(Guard, platform=platform, callers=app.state.callers)
     errors.install(app)
-    for routes in (inference, files, jobs, models, aliases, deployments, keys, usage, admin):
+    for routes in (
+        inference,
+        files,
+        jobs,
+        rollouts,
+        graders,
+        evaluations,
+        models,
+        aliases,
+        deployments,
+        keys,
+        usage,
+        admin,
+    ):
         app.include_router(routes.router)
     app.include_router(attempts.router, include_in_schema=False)
 
@@ -89,6 +121,8 @@ def _start_reconcilers(platform: Platform) -> ExitStack:
     stack.enter_context(reconciler(platform.db, PoolRow, partial(pools.step, platform)))
     stack.enter_context(reconciler(platform.db, DeploymentRow, partial(rollout.step, platform)))
     stack.enter_context(reconciler(platform.db, FileRow, partial(job_files.step, platform)))
+    stack.enter_context(reconciler(platform.db, EvaluationRow, partial(evaluating.step, platform)))
+    stack.enter_context(reconciler(platform.db, PromotionRow, partial(promoting.step, platform)))
     return stack
 
 

@@ -18,6 +18,8 @@ from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
 from tunery.schemas.files import MAX_FILE_BYTES
+from tunery.schemas.rollouts import MAX_REPORT_BYTES
+from tunery.schemas.saved import MAX_BUNDLE_BYTES
 from tunery.schemas.tenants import ACT_FOR_HEADER
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,7 @@ OPEN_PATHS = ("/healthz", "/openapi.json")
 ATTEMPT_PATH = re.compile(r"/internal/attempts/([^/]+)/")
 INFERENCE_ROUTE = re.compile(r"POST /v1/(chat/)?completions|GET /v1/models(/.+)?")
 OUTPUT_PATH = re.compile(r"/internal/attempts/[^/]+/outputs/")
+REPORT_PATH = re.compile(r"/internal/attempts/[^/]+/(rollouts|answers|calls)")
 
 
 def body_limit(path: str) -> int:
@@ -34,7 +37,11 @@ def body_limit(path: str) -> int:
         return MAX_FILE_BYTES + MB  # room for the form around the file
     if path == "/v1/adapters":
         return 2048 * MB
-    return 8192 * MB if OUTPUT_PATH.match(path) else 4 * MB
+    if path == "/v1/graders/bundles":
+        return MAX_BUNDLE_BYTES + 2 * MB
+    if not path.startswith("/internal/"):
+        return 4 * MB
+    return 8192 * MB if OUTPUT_PATH.match(path) else MAX_REPORT_BYTES if REPORT_PATH.fullmatch(path) else 4 * MB
 
 
 class Guard:

@@ -12,6 +12,7 @@ from tunery.core.callers import Caller
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging
 from tunery.schemas.base import ErrorReply
+from tunery.workflows.grader_runs import GraderRuns
 
 
 class _StrictRequest(Request):
@@ -38,11 +39,11 @@ def new_router(prefix: str, tag: str, route_class: type[StrictRoute] = StrictRou
     return APIRouter(prefix=prefix, tags=[tag], route_class=route_class, responses={"4XX": {"model": ErrorReply}})
 
 
-def paging(default: int, most: int) -> Any:
+def paging(default: int, most: int, first: Literal["asc", "desc"] = "desc") -> Any:
     async def parse(
         limit: Annotated[int, Query(ge=1, le=most)] = default,
         after: str | None = None,
-        order: Literal["asc", "desc"] = "desc",
+        order: Literal["asc", "desc"] = first,
     ) -> Paging:
         return Paging(limit, after, order)
 
@@ -57,6 +58,11 @@ async def _platform(request: Request) -> Platform:
 async def _caller(request: Request) -> Caller:
     caller: Caller = request.auth
     return caller
+
+
+async def _grader_runs(request: Request) -> GraderRuns:
+    runs: GraderRuns = request.app.state.grader_runs
+    return runs
 
 
 async def _changes_names(request: Request) -> AsyncIterator[None]:
@@ -74,5 +80,6 @@ ChangesAccess = Depends(_changes_access, scope="function")
 ChangesNames = Depends(_changes_names, scope="function")
 ThePlatform = Annotated[Platform, Depends(_platform)]
 TheCaller = Annotated[Caller, Depends(_caller)]
+TheGraderRuns = Annotated[GraderRuns, Depends(_grader_runs)]
 IdempotencyKey = Annotated[str | None, Header(max_length=255)]
 ShortPaging = Annotated[Paging, paging(20, 1000)]

@@ -39,6 +39,7 @@ def run_demo(steps: int, held_out: int, seed: int) -> None:
             data=parcels.rows("training", 200),
             validation=parcels.rows("validation", 16),
             grader=grader.__file__,
+            evaluation_grader={"type": "json_match", "reference": "{{ item.booking }}"},
             suffix="parcels",
             seed=seed,
             max_steps=steps,

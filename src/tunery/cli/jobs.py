@@ -1,17 +1,19 @@
 """`tunery jobs`."""
 
-import json
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from tunery.cli import options, rollouts
 from tunery.cli.output import AsJson, Columns, Limit, local_time, print_json, say, show_list, show_one
-from tunery.schemas.jobs import Checkpoint, Job
+from tunery.schemas.jobs import Checkpoint, GraderVersion, Job
 from tunery.sdk.client import Tunery
 from tunery.sdk.errors import JobFailedError
+from tunery.sdk.progress import event_text
 
 app = typer.Typer(help="Train models and follow their jobs.", no_args_is_help=True)
+app.command("rollouts")(rollouts.list_rollouts)
+app.command()(rollouts.rescore)
 
 _SUMMARY: Columns[Job] = {
     "Job": lambda job: job.id,
@@ -22,6 +24,9 @@ _SUMMARY: Columns[Job] = {
 }
 _DETAIL: Columns[Job] = {
     **_SUMMARY,
+    "Best": lambda job: job.best_model,
+    "Forked from": lambda job: job.forked_from,
+    "Paused for": lambda job: job.paused_for,
     "Waiting for": lambda job: job.waiting_for,
     "Error": lambda job: job.error.message if job.error else None,
 }
@@ -29,41 +34,91 @@ _CHECKPOINT: Columns[Checkpoint] = {
     "Step": lambda checkpoint: checkpoint.step_number,
     "Training reward": lambda checkpoint: _metric(checkpoint, "train_mean_reward"),
     "Validation reward": lambda checkpoint: _metric(checkpoint, "full_valid_mean_reward"),
+    "Evaluation score": lambda checkpoint: _metric(checkpoint, "full_valid_evaluation_score"),
     "Model": lambda checkpoint: checkpoint.fine_tuned_model_checkpoint,
 }
-_JOB_OPTIONS = ("model", "data", "grader", "validation", "suffix", "seed", "metadata")
+_GRADER: Columns[GraderVersion] = {
+    "Version": lambda it: it.version,
+    "Steps": lambda it: f"{it.first_step} to {it.last_step}" if it.last_step else f"from {it.first_step}",
+    "Type": lambda it: it.grader["type"],
+    "Grader": lambda it: it.grader["name"],
+}
 
 
 @app.command()
 def create(
     model: Annotated[str, typer.Option(help="A base model, a fine-tuned model or a checkpoint.")],
-    data: Annotated[str, typer.Option(help="A JSONL file, or an uploaded file's id.")],
-    grader: Annotated[Path, typer.Option(help="A Python file that defines grade(sample, item).")],
+    data: options.Data,
+    grader: options.GraderOption,
     validation: Annotated[str | None, typer.Option(help="Held-out rows, given like --data.")] = None,
-    settings: Annotated[
-        list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="A hyperparameter. Repeat for more.")
-    ] = None,
+    settings: options.Settings = None,
     suffix: Annotated[str | None, typer.Option(help="Goes into the model's name.")] = None,
     seed: int | None = None,
-    wait: Annotated[bool, typer.Option(help="Follow the job to its end.")] = True,
+    wait: options.Wait = True,
     as_json: AsJson = False,
+    evaluation_grader: Annotated[str | None, typer.Option(help="Scores validation, and is never trained on.")] = None,
+    user_column: options.UserColumn = None,
+    system_column: options.SystemColumn = None,
 ) -> None:
     """Start a job and follow it."""
-    hyperparameters = dict(map(_hyperparameter, settings or []))
+    hyperparameters = options.hyperparameters(settings)
     job = Tunery().jobs.create(
-        model=model, data=data, grader=grader, validation=validation, suffix=suffix, seed=seed, **hyperparameters
+        model=model,
+        data=data,
+        grader=grader,
+        validation=validation,
+        suffix=suffix,
+        seed=seed,
+        evaluation_grader=evaluation_grader,
+        columns=options.columns(user_column, system_column),
+        **hyperparameters,
     )
-    if wait:
-        watch(job.id, as_json)
-    else:
-        show_one(job, _DETAIL, as_json)
+    _follow(job, wait, as_json)
+
+
+@app.command()
+def pause(job_id: str, as_json: AsJson = False) -> None:
+    """Let a job finish its step, make a checkpoint, and free its compute."""
+    show_one(Tunery().jobs.pause(job_id), _DETAIL, as_json)
+
+
+@app.command()
+def resume(
+    job_id: str, grader: options.RevisedGrader = None, wait: options.Wait = True, as_json: AsJson = False
+) -> None:
+    """Go on from where a job paused."""
+    _follow(Tunery().jobs.resume(job_id, grader=grader), wait, as_json)
+
+
+@app.command()
+def fork(
+    job_id: str,
+    step: Annotated[int | None, typer.Option(help="A checkpoint's step, or 0.", show_default="the last")] = None,
+    grader: options.RevisedGrader = None,
+    settings: options.Settings = None,
+    suffix: str | None = None,
+    wait: options.Wait = True,
+    as_json: AsJson = False,
+) -> None:
+    """Start a new job from one of a job's checkpoints."""
+    changes = options.hyperparameters(settings)
+    _follow(Tunery().jobs.fork(job_id, step=step, grader=grader, suffix=suffix, **changes), wait, as_json)
+
+
+@app.command()
+def graders(job_id: str, as_json: AsJson = False) -> None:
+    """List the graders that a job has trained with."""
+    show_list(Tunery().jobs.graders(job_id), _GRADER, as_json, "")
 
 
 @app.command()
 def watch(job_id: str, as_json: AsJson = False) -> None:
-    """Follow a job to its end. Interrupting this leaves the job running."""
+    """Follow a job until it ends or pauses. Interrupting this leaves the job running."""
     try:
-        show_one(Tunery().jobs.wait(job_id, progress=True), _DETAIL, as_json)
+        show_one(job := Tunery().jobs.wait(job_id, progress=True), _DETAIL, as_json)
+        if job.status == "paused":
+            say(f"Read its answers with: tunery jobs rollouts {job_id} --sort highest", stderr=True)
+            say(f"Then go on with: tunery jobs resume {job_id}", stderr=True)
     except JobFailedError as failure:
         if as_json:
             print_json(failure.job)
@@ -99,7 +154,7 @@ def events(job_id: str, as_json: AsJson = False) -> None:
         print_json(found)
         return
     for event in found:
-        say(f"{local_time(event.created_at)} {event.level:<5} {event.message}")
+        say(f"{local_time(event.created_at)} {event.level:<5} {event_text(event)}")
 
 
 @app.command()
@@ -112,11 +167,8 @@ def _metric(checkpoint: Checkpoint, name: str) -> str | None:
     return f"{checkpoint.metrics[name]:.3f}" if name in checkpoint.metrics else None
 
 
-def _hyperparameter(setting: str) -> tuple[str, Any]:
-    name, equals, value = (part.strip() for part in setting.partition("="))
-    if not equals or name in _JOB_OPTIONS:
-        raise typer.BadParameter(f"{setting!r} is not a hyperparameter's NAME=VALUE", param_hint="--set")
-    try:
-        return name, json.loads(value, parse_constant=str)
-    except ValueError:
-        return name, value
+def _follow(job: Job, wait: bool, as_json: bool) -> None:
+    if wait:
+        watch(job.id, as_json)
+    else:
+        show_one(job, _DETAIL, as_json)

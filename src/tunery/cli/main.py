@@ -11,18 +11,26 @@ from typing import Annotated
 import typer
 from pydantic import ValidationError
 
-from tunery.cli import access, aliases, deployments, jobs, models, pools, resources
+from tunery.cli import access, aliases, deployments, evaluations, graders, jobs, models, pools, resources
 from tunery.cli.demo import STEPS, run_demo
 from tunery.cli.output import AsJson, print_json, say, show_usage
 from tunery.sdk.chat import ChatOptions
 from tunery.sdk.client import Tunery
-from tunery.sdk.errors import APIError, DeploymentFailedError, JobFailedError, TuneryError, UnreachableError
+from tunery.sdk.errors import (
+    APIError,
+    DeploymentFailedError,
+    EvaluationFailedError,
+    JobFailedError,
+    TuneryError,
+    UnreachableError,
+)
 from tunery.sdk.progress import plain
 
 app = typer.Typer(
     help="Reinforcement fine-tuning: prompts and a grader in, a served and metered adapter out.",
     epilog="Clients read TUNERY_BASE_URL and TUNERY_API_KEY. Exit codes: 1 refused or failed, 2 wrong usage, "
-    "3 key not accepted, 4 server unreachable, 5 job or deployment failed.",
+    "3 key not accepted, 4 server unreachable, 5 job, deployment or evaluation failed, "
+    "6 audit or promotion not passed.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
@@ -30,8 +38,12 @@ app.add_typer(jobs.app, name="jobs")
 app.add_typer(aliases.app, name="aliases")
 app.add_typer(deployments.app, name="deployments")
 app.add_typer(models.app, name="models")
-for group in ("files", "graders", "adapters"):
-    app.add_typer(getattr(resources, group), name=group)
+app.add_typer(graders.app, name="graders")
+app.add_typer(graders.endpoints, name="endpoints")
+app.add_typer(evaluations.app, name="evaluations")
+app.add_typer(evaluations.promotions, name="promotions")
+app.add_typer(resources.files, name="files")
+app.add_typer(resources.adapters, name="adapters")
 app.add_typer(access.keys, name="keys")
 app.add_typer(access.tenants, name="tenants")
 app.add_typer(pools.app, name="pools")
@@ -132,13 +144,9 @@ def _require_platform() -> None:
 def exit_code(error: Exception) -> int:
     if isinstance(error, APIError) and error.status in (401, 403):
         return 3
-    return (
-        4
-        if isinstance(error, UnreachableError)
-        else 5
-        if isinstance(error, JobFailedError | DeploymentFailedError)
-        else 1
-    )
+    if isinstance(error, JobFailedError | DeploymentFailedError | EvaluationFailedError):
+        return 5
+    return 4 if isinstance(error, UnreachableError) else 1
 
 
 def main() -> None:

@@ -8,11 +8,11 @@ from typing import Annotated, Literal
 import typer
 
 from tunery.cli.operator import operator
+from tunery.cli.options import read_text
 from tunery.cli.output import DELETED, AsJson, Columns, say, show_list, show_one
 from tunery.schemas.catalog import ListedEntry
 from tunery.schemas.models import Model, Precision
 from tunery.sdk.client import Tunery
-from tunery.sdk.errors import TuneryError
 
 app = typer.Typer(help="Base models and your own.", no_args_is_help=True)
 
@@ -93,7 +93,7 @@ def add(
 ) -> None:
     """For operators: add a base model to the catalog, and fetch its files."""
     dollars = zip(_PRICES.items(), [input_price, output_price, training_price, dedicated_price], strict=True)
-    template = _read_template(chat_template) if chat_template else None
+    template = read_text(chat_template) if chat_template else None
     if source.startswith(".") or Path(source, "config.json").exists():
         source = str(Path(source).resolve())
     say(f"Fetching {source}. A large model takes a while.", stderr=True)
@@ -123,10 +123,3 @@ def retire(model: str, as_json: AsJson = False) -> None:
 def catalog(as_json: AsJson = False) -> None:
     """For operators: list every base model, private, replaced and retired ones too."""
     show_list(operator().models.catalog(), _ENTRY, as_json, "The catalog is empty.")
-
-
-def _read_template(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except UnicodeDecodeError:
-        raise TuneryError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None

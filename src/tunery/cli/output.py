@@ -26,6 +26,11 @@ def say(text: object, style: str = "", stderr: bool = False) -> None:
     Console(stderr=stderr).print(plain(text, style), soft_wrap=True)
 
 
+def say_field(label: str, text: str, width: int = 8, style: str = "") -> None:
+    """The text's later lines are indented under its first, so none of them can pass for a label."""
+    say(f"  {label:<{width}} " + text.strip().replace("\n", "\n" + " " * (width + 3)), style)
+
+
 def print_json(value: BaseModel | Sequence[BaseModel]) -> None:
     data = value.model_dump(mode="json") if isinstance(value, BaseModel) else [v.model_dump(mode="json") for v in value]
     print(json.dumps(data, indent=2))

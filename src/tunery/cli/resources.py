@@ -1,19 +1,17 @@
-"""The commands for files, graders and adapters."""
+"""The commands for files and adapters."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from tunery.cli import options
 from tunery.cli.output import DELETED, AsJson, Columns, Limit, local_time, say, show_list, show_one
 from tunery.schemas.files import File
-from tunery.schemas.graders import GraderRun
 from tunery.schemas.models import Adapter
 from tunery.sdk.client import Tunery
 
 files = typer.Typer(help="Upload and manage datasets.", no_args_is_help=True)
-graders = typer.Typer(help="Try a grader before training with it.", no_args_is_help=True)
 adapters = typer.Typer(help="The weights behind your models.", no_args_is_help=True)
 
 _FILE: Columns[File] = {
@@ -21,11 +19,6 @@ _FILE: Columns[File] = {
     "Bytes": lambda file: f"{file.bytes:,}",
     "Created": lambda file: local_time(file.created_at),
     "Name": lambda file: file.filename,
-}
-_RUN: Columns[GraderRun] = {
-    "Reward": lambda run: "none (the sample would be left out)" if run.reward is None else run.reward,
-    "Printed": lambda run: run.metadata.output.rstrip() or None,
-    "Error": lambda run: run.metadata.errors.python_grader_runtime_error_details,
 }
 _ADAPTER: Columns[Adapter] = {
     "Adapter": lambda adapter: adapter.id,
@@ -36,9 +29,14 @@ _ADAPTER: Columns[Adapter] = {
 
 
 @files.command("upload")
-def upload_file(path: Path, as_json: AsJson = False) -> None:
-    """Upload a JSONL file."""
-    show_one(Tunery().files.upload(path), _FILE, as_json)
+def upload_file(
+    path: Path,
+    as_json: AsJson = False,
+    user_column: options.UserColumn = None,
+    system_column: options.SystemColumn = None,
+) -> None:
+    """Upload a JSONL, JSON, CSV, TSV or Parquet file."""
+    show_one(Tunery().files.upload(path, columns=options.columns(user_column, system_column)), _FILE, as_json)
 
 
 @files.command("list")
@@ -51,24 +49,6 @@ def list_files(limit: Limit = 100, as_json: AsJson = False) -> None:
 def delete_file(file_id: str, as_json: AsJson = False) -> None:
     """Delete a file."""
     show_one(Tunery().files.delete(file_id), DELETED, as_json)
-
-
-@graders.command("run")
-def run_grader(
-    grader: Annotated[Path, typer.Argument(help="A Python file that defines grade(sample, item).")],
-    answer: Annotated[str, typer.Option(help="The model's answer to score.")],
-    item: Annotated[str, typer.Option(help="The dataset's row, as JSON.")] = "{}",
-    as_json: AsJson = False,
-) -> None:
-    """Score one answer in the server's sandbox. Exits with 1 if the grader fails."""
-    try:
-        row = dict(json.loads(item))
-    except (ValueError, TypeError) as error:
-        raise typer.BadParameter(f"not a JSON object ({error})", param_hint="--item") from None
-    run = Tunery().graders.run(grader, answer, row)
-    show_one(run, _RUN, as_json)
-    if run.metadata.errors.python_grader_runtime_error:
-        raise typer.Exit(1)
 
 
 @adapters.command("list")

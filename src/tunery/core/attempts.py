@@ -13,13 +13,14 @@ from tunery.core.leases import Lease
 from tunery.core.platform import Platform
 from tunery.core.settings import Settings
 from tunery.core.tables import AttemptRow
-from tunery.schemas.attempts import HEARTBEAT_SECONDS, TOKEN_VARIABLE, URL_VARIABLE, AttemptKind, Heartbeat
+from tunery.schemas.attempts import HEARTBEAT_SECONDS, TOKEN_VARIABLE, URL_VARIABLE, AttemptKind, Heartbeat, Result
 from tunery.schemas.models import HardwareProfile
 
 ARGUMENTS = {
     "admit": ("-m", "tunery.runner", "admit"),
     "train": ("-m", "tunery.runner", "train"),
     "merge": ("-m", "tunery.runner", "merge"),
+    "evaluate": ("-m", "tunery.runner", "evaluate"),
     "engine": ("-m", "tunery.engine.agent"),
 }
 # A longer gap between heartbeats means that the server or the workload was down, so it is not counted.
@@ -119,3 +120,9 @@ def hear(attempt: AttemptRow, beat: Heartbeat, now: float) -> None:
     if beat.ports:
         attempt.engine_port, attempt.agent_port = beat.ports.engine, beat.ports.agent
         attempt.adapters = beat.adapters
+
+
+def conclude(attempt: AttemptRow, result: Result) -> None:
+    """A workload's first result stands."""
+    if attempt.result is None:
+        attempt.result = result.model_dump()

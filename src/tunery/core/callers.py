@@ -2,9 +2,9 @@
 
 import hmac
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from sqlmodel import select
+from sqlmodel import Session, select
 
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
@@ -28,6 +28,7 @@ class Caller:
     models: frozenset[str] | None = None  # the names that its key may call, if it is limited
     base_models: frozenset[str] | None = None  # those that its tenant may use, if it is limited
     limits: tuple[RateLimit, ...] = ()
+    job_id: str = ""  # the job or evaluation that its usage is billed under
 
     def may_name(self, model: str) -> bool:
         return self.models is None or model in self.models
@@ -69,6 +70,11 @@ def act_for(platform: Platform, tenant: str, method: str, path: str) -> Caller:
         row = find_tenant(session, tenant)
         session.add(ActionRow(id=new_id("action-"), tenant_id=row.id, method=method, path=path[:1000]))
     return _caller(row, None)
+
+
+def on_behalf(session: Session, tenant_id: str, key_id: str, job_id: str = "") -> Caller:
+    """For work that a tenant has started. It leaves the rate limits to the tenant's own traffic."""
+    return replace(_caller(session.get_one(TenantRow, tenant_id), None), key_id=key_id, job_id=job_id, limits=())
 
 
 def _caller(tenant: TenantRow, key: KeyRow | None) -> Caller:

@@ -2,14 +2,13 @@
 
 import time
 
-from sqlalchemy import func
 from sqlmodel import Session, col, select
 
 from tunery.core import idempotency
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id, new_secret
 from tunery.core.platform import Platform
-from tunery.core.scope import Paging, get_owned, owned, page
+from tunery.core.scope import Paging, count, get_owned, owned, page
 from tunery.core.tables import AdminKeyRow, KeyRow
 from tunery.schemas.base import Page
 from tunery.schemas.keys import Key, KeyRequest, NewKey
@@ -43,7 +42,7 @@ def create_key(platform: Platform, tenant_id: str, request: KeyRequest, idempote
                 raise ApiError(409, "The key made under this Idempotency-Key has been revoked. Use a new one.")
             return _with_new_secret(row)
         unrevoked = owned(KeyRow, tenant_id).where(col(KeyRow.revoked_at).is_(None))
-        if session.exec(select(func.count()).select_from(unrevoked.subquery())).one() >= MAX_KEYS:
+        if count(session, unrevoked) >= MAX_KEYS:
             raise ApiError(429, f"You have {MAX_KEYS:,} keys, which is the limit. Revoke one.")
         return issue(session, tenant_id, request, key_id)
 

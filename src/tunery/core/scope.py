@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-from sqlalchemy import tuple_
+from sqlalchemy import func, tuple_
 from sqlmodel import Session, col, select
 from sqlmodel.sql.expression import SelectOfScalar
 
@@ -34,6 +34,10 @@ def get_owned(
         noun = table.__name__.removesuffix("Row").lower()
         raise ApiError(404, f"No {noun} has the id {row_id!r:.100}. List your {noun}s to find it.", param, "not_found")
     return row
+
+
+def count(session: Session, query: SelectOfScalar[Any]) -> int:
+    return session.exec(select(func.count()).select_from(query.subquery())).one()
 
 
 def page(

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import Field, SecretStr, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
+from yarl import URL
 
 DAY = 86_400
 
@@ -29,11 +30,19 @@ class Settings(BaseSettings):
         False, description="Where the sandbox cannot be set up, run graders without it instead of refusing."
     )
 
+    secret_key: SecretStr | None = Field(
+        None, min_length=32, description="Encrypts tenants' outside keys. If unset, one is kept in the data folder."
+    )
+    allowed_destinations: str | None = Field(None, description="URL prefixes that judges and `http` graders may call.")
+    package_index: str | None = Field(None, description="For graders' requirements. The default is pip's own.")
+
     max_running_jobs: int = Field(2, ge=1, description="Jobs that train at once, over all tenants.")
     max_running_jobs_per_tenant: int = Field(1, ge=1, description="Jobs that one tenant trains at once.")
     max_unfinished_jobs_per_tenant: int = Field(100, ge=1, description="Beyond this, a new job gets 429.")
     max_retries: int = Field(3, ge=0, description="Crashes in a row, with no new checkpoint, that a job survives.")
     checkpoint_seconds: float = Field(60, ge=0, description="A step that ends this long after a checkpoint makes one.")
+    rollout_megabytes: float = Field(64, gt=0, description="Rollouts that a job keeps. Its oldest steps go first.")
+    rollout_days: float = Field(30, ge=0, description="How long a finished job keeps its rollouts.")
     queue_timeout_seconds: float = Field(DAY, gt=0, description="A job that waits this long for its turn fails.")
     attempt_timeout_seconds: float = Field(7 * DAY, gt=0, description="A job that runs this long at a stretch fails.")
     heartbeat_timeout_seconds: float = Field(30, ge=2, description="A workload silent this long is replaced.")
@@ -44,6 +53,15 @@ class Settings(BaseSettings):
     pool_max_replicas: int = Field(1, ge=1, le=100, description="For a shared pool that has no maximum of its own.")
     requests_per_replica: int = Field(32, ge=1, description="Requests in progress that call for another replica.")
     max_loaded_adapters: int = Field(32, ge=1, description="Adapters that one engine keeps loaded.")
+
+    @field_validator("allowed_destinations")
+    @classmethod
+    def _urls(cls, listed: str | None) -> str | None:
+        prefixes = (listed or "").replace(",", " ").split()
+        for prefix in prefixes:
+            if URL(prefix).scheme not in ("http", "https") or not URL(prefix).host:
+                raise ValueError(f"{prefix!r} must start with http:// or https://")
+        return " ".join(prefixes) or None
 
     @field_validator("data_dir")
     @classmethod

@@ -77,6 +77,17 @@ class ActionRow(Owned, table=True):
     path: str
 
 
+class EndpointRow(Owned, table=True):
+    __tablename__ = "endpoints"
+    __table_args__ = (Index(None, "tenant_id", "name"),)
+
+    name: str
+    url: str = ""
+    sealed_key: str | None = None
+    input_tokens: int = Field(default=0, sa_type=BigInteger)
+    output_tokens: int = Field(default=0, sa_type=BigInteger)
+
+
 class IdempotencyRow(SQLModel, table=True):
     __tablename__ = "idempotency_keys"
 
@@ -99,7 +110,7 @@ class BaseModelRow(Record, table=True):
 
 
 class AttemptRow(Record, table=True):
-    """One run of one workload, for a job, a merge or a pool."""
+    """One run of one workload, for a job, a merge, an evaluation or a pool."""
 
     __tablename__ = "attempts"
     __table_args__ = (

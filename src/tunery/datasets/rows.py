@@ -1,31 +1,37 @@
-"""Reads a JSONL file of prompts, one row at a time."""
+"""Reads a dataset in any of its formats, one checked row at a time."""
 
+import codecs
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
+from tunery.datasets import json_files, tables
+from tunery.datasets.records import EXAMPLE, MAX_ROW_CHARACTERS, RecordError, Records
 from tunery.schemas.base import InvalidInputError, explain
+from tunery.schemas.datasets import Columns, Dataset
 from tunery.schemas.messages import Message
 
-MAX_LINE_CHARACTERS = 1024 * 1024
-MAX_ROWS = {"training_file": 50_000, "validation_file": 1_000}
-EXAMPLE = '{"messages": [{"role": "user", "content": "..."}]}'
+MAX_ROWS = {"training_file": 500_000, "validation_file": 1_000, "file": 500_000}
+# Parquet compresses, so the limit on an upload does not bound what it holds.
+MAX_TOTAL_CHARACTERS = 2 * 1024**3
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
     """Kept as text and parsed on use: parsed JSON takes many times the memory."""
 
-    line: int
+    line: int  # or its number, in a file that has no lines
     text: str
+    unit: str = "line"
 
     @property
     def item(self) -> dict[str, Any]:
-        """The whole row, which is what a grader receives."""
+        """The whole row, which is what a grader receives. It always has `messages`."""
         item: dict[str, Any] = from_json(self.text)
         return item
 
@@ -33,59 +39,117 @@ class Row:
     def messages(self) -> list[Message]:
         return _Prompt.model_validate_json(self.text).messages
 
+    @property
+    def prompt(self) -> str:
+        return self.messages[-1].content
+
+    @property
+    def fingerprint(self) -> bytes:
+        """Equal for conversations that differ only in case or spacing."""
+        return hashlib.sha256(to_json([(m.role, m.content.casefold().split()) for m in self.messages])).digest()
+
+    def error(self, param: str, problem: str) -> InvalidInputError:
+        return InvalidInputError(f"{param}, {self.place}: {problem}", param)
+
+    @property
+    def place(self) -> str:
+        return f"{self.unit} {self.line}"
+
 
 class _Prompt(BaseModel):
     messages: list[Message] = Field(min_length=1, fail_fast=True)
 
 
-def read_rows(path: Path, param: str) -> Iterator[Row]:
-    """Yield each checked row. `param` says which of a job's files this is."""
-    count = 0
-    # Bytes that are not UTF-8 are carried as far as their line, so that the error can name it.
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        for line, text in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), start=1):
-            if len(text.rstrip("\n")) > MAX_LINE_CHARACTERS:
-                raise row_error(param, line, f"longer than {MAX_LINE_CHARACTERS:,} characters. Shorten the row.")
-            if not (text := text.strip()):
-                continue
-            if problem := _problem(text):
-                raise row_error(param, line, problem)
-            if (count := count + 1) > MAX_ROWS[param]:
-                raise row_error(param, line, f"this file may have at most {MAX_ROWS[param]:,} rows. Remove some.")
-            yield Row(line, text)
+def read_rows(path: Path, param: str, dataset: Dataset | None = None) -> Iterator[Row]:
+    """Yield each checked row. `param` says which of a request's files this is."""
+    dataset = dataset or Dataset()
+    unit, records = _records(path, dataset)
+    count = size = 0
+    try:
+        for line, record in records:
+            text = to_json(_item(line, record, dataset.columns)).decode()
+            count, size = count + 1, size + len(text)
+            if count > MAX_ROWS[param]:
+                raise RecordError(line, f"this file may have at most {MAX_ROWS[param]:,} rows. Remove some.")
+            # A prompt that came from a column is in the row twice.
+            if len(text) > 2 * MAX_ROW_CHARACTERS + 100 or size > MAX_TOTAL_CHARACTERS:
+                raise RecordError(line, "the row, or the file's rows together, hold too much text. Shorten them.")
+            yield Row(line, text, unit)
+    except RecordError as error:
+        raise Row(error.place, "", unit).error(param, str(error)) from None
     if not count:
         raise InvalidInputError(f"{param} is empty. Write one row on each line, such as {EXAMPLE}", param)
 
 
-def row_error(param: str, line: int, problem: str) -> InvalidInputError:
-    return InvalidInputError(f"{param}, line {line}: {problem}", param)
+def _records(path: Path, dataset: Dataset) -> tuple[str, Records]:
+    """The start of the file says what it is, unless its name says CSV or TSV."""
+    with path.open("rb") as file:
+        start = file.read(4096).removeprefix(codecs.BOM_UTF8).lstrip()
+    suffix = Path(dataset.filename).suffix.lower()
+    if start.startswith(b"PAR1"):
+        return "row", tables.read_parquet(path)
+    if start.startswith(b"[") and suffix not in (".csv", ".tsv"):
+        return "row", json_files.read_array(path)
+    if (
+        not start
+        or suffix in (".jsonl", ".json", ".ndjson")
+        or (start.startswith(b"{") and suffix not in (".csv", ".tsv"))
+    ):
+        return "line", json_files.read_lines(path)
+    wanted = [dataset.columns.user.strip().casefold()] if dataset.columns else ["prompt", "messages"]
+    return "line", _with_conversations(tables.read_delimited(path, wanted, tabs=suffix == ".tsv"))
 
 
-def _problem(text: str) -> str | None:
+def _with_conversations(records: Records) -> Records:
+    for line, record in records:
+        if "messages" in record:
+            try:
+                record["messages"] = from_json(record["messages"])
+            except ValueError as error:
+                raise RecordError(line, f"messages: this cell must be JSON ({error}).") from None
+        yield line, record
+
+
+def _item(line: int, record: Any, columns: Columns | None) -> dict[str, Any]:
+    if not isinstance(record, dict):
+        raise RecordError(line, f"not a JSON object, such as {EXAMPLE}")
+    if record.get("tools"):
+        raise RecordError(line, "tools: training with tools is not supported. Remove or rename the field.")
+    if columns:
+        system = _cell(line, record, columns.system) if columns.system else ""
+        turns = [{"role": "system", "content": system}] if system.strip() else []
+        record["messages"] = [*turns, _user_turn(line, columns.user, _cell(line, record, columns.user))]
+    elif record.get("messages") is None:
+        if not (name := _find(record, "prompt")):
+            advice = f"as in {EXAMPLE}, unless the row has a prompt or `columns` names its field"
+            raise RecordError(line, f"messages: this field is required, {advice}. It has: {', '.join(record):.200}")
+        record["messages"] = [_user_turn(line, name, prompt)] if isinstance(prompt := record[name], str) else prompt
     try:
-        item = from_json(text.encode())
-    except UnicodeEncodeError:
-        return "not UTF-8 text. Save the file as UTF-8."
-    except ValueError as error:
-        if "\0" in text:
-            return "holds NUL bytes, as UTF-16 and binary files do. Save the file as JSONL in UTF-8."
-        if "recursion limit" in str(error):
-            return "nested more than 200 levels deep. Flatten the row."
-        cause = str(error).replace("line 1 ", "")
-        return f"not valid JSON ({cause}). Write one whole JSON object on each line, with no array around them."
-    if not isinstance(item, dict):
-        return f"not a JSON object. Write one object on each line, with no array around them: {EXAMPLE}"
-    if "messages" not in item:
-        return f"messages: this field is required, as in {EXAMPLE}"
-    if item.get("tools"):
-        return "tools: training with tools is not supported. Remove or rename the field."
-    try:
-        messages = _Prompt.model_validate(item).messages
+        messages = _Prompt.model_validate(record).messages
     except ValidationError as error:
-        return explain(error.errors()).message
+        raise RecordError(line, explain(error.errors()).message) from None
     if messages[-1].role != "user":
-        return (
+        raise RecordError(
+            line,
             f"messages[{len(messages) - 1}].role: the last message must be the user's, because the model writes "
-            "the answer. Put a reference answer in a field of its own, where the grader can read it."
+            "the answer. Put a reference answer in a field of its own, where the grader can read it.",
         )
-    return None
+    return record
+
+
+def _find(record: dict[str, Any], name: str) -> str | None:
+    return name if name in record else next((key for key in record if key.casefold() == name.strip().casefold()), None)
+
+
+def _cell(line: int, record: dict[str, Any], column: str) -> str:
+    if not (name := _find(record, column)):
+        raise RecordError(line, f"there is no column {column!r:.100}. There are: {', '.join(record):.200}")
+    if isinstance(value := record[name], dict | list):
+        raise RecordError(line, f"{name:.100}: must be text")
+    return "" if value is None else str(value)
+
+
+def _user_turn(line: int, column: str, text: str) -> dict[str, str]:
+    if not text.strip():
+        raise RecordError(line, f"{column:.100}: the prompt is empty. Fill it in, or remove the row.")
+    return {"role": "user", "content": text}

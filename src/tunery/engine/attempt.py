@@ -13,6 +13,7 @@ import httpx
 from pydantic import BaseModel
 
 from tunery.schemas.attempts import HEARTBEAT_SECONDS, TOKEN_VARIABLE, URL_VARIABLE, Heartbeat, HeartbeatReply, Ports
+from tunery.schemas.calls import Call, CallBody, CallReply
 
 log = logging.getLogger(__name__)
 Spec = TypeVar("Spec", bound=BaseModel)
@@ -30,6 +31,7 @@ class Attempt:
         self.ports: Ports | None = None
         self.adapters: list[str] = []  # those that a replica has loaded
         self.pinned: list[str] = []  # those that it is told to keep
+        self.pausing = False
         self._progress = 0
         self._http = httpx.Client(
             base_url=os.environ[URL_VARIABLE],
@@ -47,15 +49,22 @@ class Attempt:
     def beat(self) -> None:
         beat = Heartbeat(progress=self._progress, ports=self.ports, adapters=self.adapters)
         reply = HeartbeatReply.model_validate_json(self.post("heartbeat", beat).content)
-        self.pinned = reply.pinned
+        self.pinned, self.pausing = reply.pinned, "pause" in reply.commands
         if "cancel" in reply.commands:
             _end("the job was cancelled")
 
     def spec(self, kind: type[Spec]) -> Spec:
         return kind.model_validate_json(self._send(lambda: self._http.get("spec")).content)
 
-    def post(self, route: str, body: BaseModel) -> httpx.Response:
-        return self._send(lambda: self._http.post(route, json=body.model_dump(mode="json")))
+    def post(self, route: str, body: BaseModel, timeout: float = 30) -> httpx.Response:
+        content, headers = body.model_dump_json(), {"Content-Type": "application/json"}
+        return self._send(lambda: self._http.post(route, content=content, headers=headers, timeout=timeout))
+
+    def call(self, call: Call) -> CallReply:
+        """Have the control plane ask a model or a service. Its retries can take minutes."""
+        response = self.post("calls", CallBody(call=call), UPLOAD_SECONDS)
+        self.progress()
+        return CallReply.model_validate_json(response.content)
 
     def download(self, name: str, path: Path) -> Path:
         def request() -> httpx.Response:
@@ -84,8 +93,7 @@ class Attempt:
 
     def _send(self, request: Callable[[], httpx.Response]) -> httpx.Response:
         """Every route is safe to repeat, so this rides out a restart of the server."""
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        delay = 0.1
+        deadline, delay = None, 0.1
         while True:
             try:
                 response = request()
@@ -99,7 +107,7 @@ class Attempt:
                 problem = f"{response.status_code} {response.text[:500]}"
                 if response.is_client_error:
                     raise RefusedError(problem)
-            if time.monotonic() > deadline:
+            if time.monotonic() > (deadline := deadline or time.monotonic() + PATIENCE_SECONDS):
                 _end(f"the control plane cannot be reached: {problem}")
             time.sleep(delay := min(2 * delay, 1.0))
 

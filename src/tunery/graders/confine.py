@@ -45,7 +45,7 @@ _CAPABILITY_VERSION_3 = 0x20080522
 _PR_SET_PDEATHSIG = 1
 
 
-def confine(scratch: Path, memory_bytes: int, file_bytes: int) -> None:
+def confine(scratch: Path, memory_bytes: int, file_bytes: int, readable: str | None = None) -> None:
     """Call it while the process has one thread."""
     for limit, value in [
         (resource.RLIMIT_AS, memory_bytes),
@@ -60,16 +60,17 @@ def confine(scratch: Path, memory_bytes: int, file_bytes: int) -> None:
         _PR_SET_PDEATHSIG, signal.SIGKILL
     ):
         raise OSError(ctypes.get_errno(), "could not drop privileges")
-    _limit_files(scratch)
+    _limit_files(scratch, readable)
     _limit_system_calls()
 
 
-def _limit_files(scratch: Path) -> None:
+def _limit_files(scratch: Path, readable: str | None) -> None:
     libraries: list[str | Path] = [
         sysconfig.get_path("stdlib"),
         *site.getsitepackages(),
         Path(sys.base_prefix) / sys.platlibdir,
         *_SYSTEM_LIBRARIES,
+        *filter(None, [readable]),
     ]
     rules: list[tuple[str | Path, AccessFS]] = [
         *((path, _READ) for path in libraries),

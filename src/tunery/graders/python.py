@@ -1,18 +1,24 @@
-"""The `python` grader: `grade(sample, item)`, run in the sandbox."""
+"""The `python` grader: `grade(sample, item)` or TRL's reward functions, run in the sandbox."""
 
 import ast
+import math
+import tempfile
+import zipfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic_core import from_json
-
-from tunery.graders.sandbox import Reply, Sandbox
+from tunery.graders.sandbox import Sandbox
+from tunery.graders.scratch import remove_tree
+from tunery.graders.types import Answer, Reply, Scorer
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.graders import PythonGrader
 from tunery.schemas.hyperparameters import MAX_SCORE
 
 LOAD_SECONDS = 30.0
+# TRL fills these arguments itself, whatever a dataset's columns are called.
+_NOT_COLUMNS = {"prompt", "completion", "log_extra", "log_metric"}
 
 
 def check_syntax(grader: PythonGrader) -> None:
@@ -27,23 +33,43 @@ def check_syntax(grader: PythonGrader) -> None:
         raise InvalidInputError("grader: nested too deeply for Python to parse", "grader.source") from None
 
 
-class Grader:
+class Grader(Scorer):
     """Scores answers in a warm worker, which is replaced whenever it has to be killed."""
 
-    def __init__(self, grader: PythonGrader, timeout: float, parent: Path, confined: bool) -> None:
-        self._source = _source(grader)
+    def __init__(
+        self,
+        grader: PythonGrader,
+        timeout: float,
+        parent: Path,
+        confined: bool,
+        bundle: Path | None = None,
+        progress: dict[str, int] | None = None,
+    ) -> None:
+        """`progress` is what TRL's functions get as `trainer_state`. Its owner keeps it up to date."""
+        self._grader = grader
         self._timeout = timeout
         self._parent = parent
         self._confined = confined
+        self._progress = {"global_step": 0, "max_steps": 1} if progress is None else progress
         self._sandbox: Sandbox | None = None
+        self._functions: list[str] = []
         self._printed_on_load = ""
+        self._folder = Path(tempfile.mkdtemp(prefix="bundle-", dir=parent)).resolve() if bundle else None
+        if bundle:
+            with zipfile.ZipFile(bundle) as archive:
+                archive.extractall(self._folder)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         if self._sandbox:
             self._sandbox.close()
+        if self._folder:
+            remove_tree(self._folder)
 
     def check(self) -> None:
         """Run the source's top level, which shows a missing import or a missing `grade`."""
@@ -51,42 +77,70 @@ class Grader:
             raise InvalidInputError(f"The grader could not be loaded:\n{error}", "grader.source")
 
     def grade(self, answer: str, item: dict[str, Any], finish_reason: str = "stop", reasoning: str = "") -> Reply:
-        """The reply holds a usable score, or None for "does not apply", or an error."""
-        loaded = self._load()
-        if loaded.error or not self._sandbox:
+        return self.score([Answer(answer, finish_reason, reasoning)], item)[0]
+
+    def score(self, answers: Sequence[Answer], item: dict[str, Any]) -> list[Reply]:
+        if (loaded := self._load()).error:
+            return [loaded] * len(answers)
+        if self._functions:
+            return self._score_as_trl(answers, item)
+        return [_within_bounds(self.call({"sample": answer.sample, "item": item}), "grade") for answer in answers]
+
+    def call(self, request: dict[str, Any], samples: int = 1) -> Reply:
+        if (loaded := self._load()).error or not self._sandbox:
             return loaded
-        reply = self._sandbox.call({"sample": _sample(answer, finish_reason, reasoning), "item": item}, self._timeout)
+        reply = self._sandbox.call(request, self._timeout * samples)
         reply, self._printed_on_load = replace(reply, output=self._printed_on_load + reply.output), ""
-        if reply.value is not None and not abs(reply.value) <= MAX_SCORE:
-            error = f"grade returned {reply.value}; it must return a finite number within ±{MAX_SCORE:g}, or None"
-            return replace(reply, value=None, error=error)
         return reply
+
+    def _score_as_trl(self, answers: Sequence[Answer], item: dict[str, Any]) -> list[Reply]:
+        """Completions are text where the row's prompt is text, and conversations where it is one."""
+        prompt, count = item.get("prompt", item.get("messages", [])), len(answers)
+        request = {name: [value] * count for name, value in item.items() if name not in _NOT_COLUMNS} | {
+            "prompts": [prompt] * count,
+            "completions": [
+                a.text if isinstance(prompt, str) else [a.sample["choices"][0]["message"]] for a in answers
+            ],
+            "completion_ids": [list(answer.token_ids) for answer in answers],
+        }
+        whole = self.call({**request, "trainer_state": self._progress}, count)
+        scores = self._sandbox.functions if self._sandbox else {}
+        if whole.error or any(len(scores.get(name, [])) != count for name in self._functions):
+            failure = replace(whole, error=whole.error or "The grader wrote over its reply.")
+            return [failure, *[replace(failure, output="")] * (count - 1)]
+        replies = [self._sum({name: scores[name][at] for name in self._functions}) for at in range(count)]
+        return [replace(replies[0], output=whole.output), *replies[1:]]
+
+    def _sum(self, scores: dict[str, float | None]) -> Reply:
+        """As TRL does: None and NaN count as nothing, and a sample that has only those is left out."""
+        parts = {name: None if score is None or math.isnan(score) else score for name, score in scores.items()}
+        for name, score in parts.items():
+            if (checked := _within_bounds(Reply(score), name)).error:
+                return checked
+        weights = self._grader.weights or [1.0] * len(parts)
+        terms = [weight * score for weight, score in zip(weights, parts.values(), strict=True) if score is not None]
+        return _within_bounds(Reply(sum(terms) if terms else None, parts=parts), "the sum")
 
     def _load(self) -> Reply:
         if self._sandbox and self._sandbox.alive:
             return Reply()
-        self._sandbox = Sandbox(self._parent, self._confined)
-        reply = self._sandbox.call(self._source, LOAD_SECONDS)
+        self._sandbox = Sandbox(self._parent, self._confined, self._folder)
+        request = {"source": _source(self._grader), "folder": self._folder, "functions": self._grader.functions}
+        reply = self._sandbox.call(request, LOAD_SECONDS)
         if reply.error:
             self._sandbox.close()
+        self._functions = self._grader.functions or list(self._sandbox.functions)
         self._printed_on_load = reply.output
         return reply
+
+
+def _within_bounds(reply: Reply, function: str) -> Reply:
+    if reply.value is None or abs(reply.value) <= MAX_SCORE:
+        return reply
+    error = f"{function} returned {reply.value}; it must return a finite number within ±{MAX_SCORE:g}, or None"
+    return replace(reply, value=None, error=error)
 
 
 def _source(grader: PythonGrader) -> str:
     # A client that reads a Windows editor's file as plain UTF-8 sends its byte-order mark along.
     return grader.source.removeprefix("\ufeff")
-
-
-def _sample(answer: str, finish_reason: str, reasoning: str) -> dict[str, Any]:
-    try:
-        parsed = from_json(answer, allow_inf_nan=False)
-    except ValueError:
-        parsed = None
-    message = {"role": "assistant", "content": answer, **({"reasoning": reasoning} if reasoning else {})}
-    return {
-        "output_text": answer,
-        "output_json": parsed,
-        "output_tools": [],
-        "choices": [{"index": 0, "message": message, "finish_reason": finish_reason}],
-    }

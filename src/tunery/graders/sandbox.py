@@ -7,15 +7,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, cast
 
 import psutil
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import to_json
 
 from tunery.graders import scratch
+from tunery.graders.types import Reply
+from tunery.schemas.graders import MAX_PARTS
 
 MEMORY_BYTES = 2 * 1024**3
 MAX_THREADS = 32
@@ -31,23 +32,20 @@ class SandboxUnavailableError(Exception):
     """This machine cannot confine a grader."""
 
 
-@dataclass(frozen=True)
-class Reply:
-    value: float | None = None
-    error: str | None = None
-    output: str = ""
-    timed_out: bool = False
-
-
 class _Line(BaseModel):
     value: float | None = None
     error: str | None = None
+    functions: dict[str, list[float | None]] = Field({}, max_length=MAX_PARTS)
 
 
 class Sandbox:
-    """One worker, with a scratch folder under `parent`. It dies with the thread that made it."""
+    """One worker, with a scratch folder under `parent`. It dies with the thread that made it.
 
-    def __init__(self, parent: Path, confined: bool) -> None:
+    `functions` holds the scores that each reward function gave in the latest call.
+    """
+
+    def __init__(self, parent: Path, confined: bool, readable: Path | None = None) -> None:
+        self.functions: dict[str, list[float | None]] = {}
         self._scratch = Path(tempfile.mkdtemp(prefix="grader-", dir=parent))
         self._replies, reply_end = os.pipe()
         self._process = subprocess.Popen(
@@ -64,7 +62,7 @@ class Sandbox:
         self._output = cast(IO[bytes], self._process.stdout).fileno()
         os.set_blocking(self._requests, False)
         self.alive = True
-        limits = {"memory_bytes": MEMORY_BYTES, "file_bytes": scratch.MAX_BYTES}
+        limits = {"memory_bytes": MEMORY_BYTES, "file_bytes": scratch.MAX_BYTES, "readable": readable}
         started = self.call(limits if confined else None, START_SECONDS)
         if started.error:
             self.close()
@@ -86,6 +84,7 @@ class Sandbox:
             return self._killed(f"The grader {limit} and was stopped.", output)
         except (EOFError, BrokenPipeError, ValidationError):
             return self._killed("The grader's process crashed, exited or wrote over its reply.", output)
+        self.functions = line.functions
         return Reply(line.value, line.error, _text(output))
 
     def close(self) -> None:

@@ -1,1 +1,1 @@
-"""The workloads that run to an end: admission, training and merging."""
+"""The workloads that run to an end: admission, training, merging and evaluation."""

@@ -1,4 +1,4 @@
-"""A workload that runs to an end: `python -m tunery.runner admit|train|merge`."""
+"""A workload that runs to an end: `python -m tunery.runner admit|train|merge|evaluate`."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ import sys
 from tunery.engine.attempt import Attempt
 from tunery.graders.sandbox import SandboxUnavailableError
 from tunery.runner.scoring import GraderFailedError
-from tunery.schemas.attempts import JobSpec, MergeSpec, Result
+from tunery.schemas.attempts import EvaluationSpec, JobSpec, MergeSpec, Result
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.jobs import JobError
 
@@ -18,22 +18,25 @@ def run(kind: str, attempt: Attempt) -> Result:
         from tunery.runner.merge import merge
 
         return merge(attempt, attempt.spec(MergeSpec))
-    spec = attempt.spec(JobSpec)
     try:
+        if kind == "evaluate":
+            from tunery.runner.evaluation import evaluate
+
+            evaluate(attempt, attempt.spec(EvaluationSpec))
+            return Result()
         if kind == "admit":
             from tunery.runner.admission import admit
 
-            return Result(admission=admit(attempt, spec))
+            return Result(admission=admit(attempt, attempt.spec(JobSpec)))
         from tunery.runner.training import train
 
-        train(attempt, spec)
+        return train(attempt, attempt.spec(JobSpec))
     except InvalidInputError as error:
         return Result(error=JobError(code="invalid_input", message=error.message, param=error.param))
     except GraderFailedError as error:
         return Result(error=JobError(code="grader_failed", message=str(error), param="grader"))
     except SandboxUnavailableError as error:
         return Result(error=JobError(code="sandbox_unavailable", message=str(error)))
-    return Result()
 
 
 if __name__ == "__main__":

@@ -1,17 +1,20 @@
 """Checks a job's rows, grader and prompt lengths, and fills the model cache, before anything is billed."""
 
-from tunery.datasets.rows import row_error
+from tunery.datasets.store import RowStore
 from tunery.engine.attempt import Attempt
-from tunery.runner.inputs import fetch_rows, open_grader
+from tunery.graders.scorers import open_scorer
+from tunery.runner.inputs import fetch_rows, job_host
 from tunery.schemas.attempts import Admission, JobSpec
 from tunery.schemas.base import InvalidInputError
 
 
 def admit(attempt: Attempt, spec: JobSpec) -> Admission:
-    files = fetch_rows(attempt, spec)
-    with open_grader(spec) as grader:
-        grader.check()
-    attempt.progress()
+    graders = {"training_file": (spec.grader, None), "validation_file": (spec.grader, spec.evaluation_grader)}
+    files = {name: fetch_rows(attempt, name, dataset, graders[name]) for name, dataset in spec.files.items()}
+    host = job_host(attempt, spec)
+    for grader in filter(None, (spec.grader, spec.evaluation_grader)):
+        with open_scorer(grader, host):
+            attempt.progress()
 
     # Imported last, so that a bad row or grader is reported without the wait for transformers.
     from tunery.engine.text import Tokenizer
@@ -25,13 +28,19 @@ def admit(attempt: Attempt, spec: JobSpec) -> Admission:
             try:
                 length = len(tokenizer.render(row.messages, spec.hyperparameters.thinking))
             except InvalidInputError as error:
-                raise row_error(name, row.line, error.message) from None
+                raise row.error(name, error.message) from None
             if length + answer > context:
-                raise row_error(
+                raise row.error(
                     name,
-                    row.line,
                     f"messages: the prompt's {length:,} tokens and max_completion_tokens ({answer:,}) exceed the "
                     f"model's context of {context:,} tokens. Shorten the prompt or lower max_completion_tokens.",
                 )
             attempt.progress()
-    return Admission(training_rows=len(files["training_file"]), modules=linear_modules(folder))
+    overlap = _overlap(files["training_file"], files["validation_file"]) if "validation_file" in files else []
+    return Admission(training_rows=len(files["training_file"]), overlap=overlap, modules=linear_modules(folder))
+
+
+def _overlap(training: RowStore, validation: RowStore) -> list[str]:
+    held_out = {row.fingerprint for row in validation}
+    seen = held_out.intersection(row.fingerprint for row in training)
+    return [row.place for row in validation if row.fingerprint in seen]

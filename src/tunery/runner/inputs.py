@@ -1,18 +1,38 @@
-"""Fetches what a job works on into the working folder."""
+"""Fetches what a workload works on into the working folder."""
 
+from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 from tunery.datasets.rows import Row, read_rows
+from tunery.datasets.store import RowStore
 from tunery.engine.attempt import Attempt
+from tunery.graders import variables
 from tunery.graders.probes import choose_confinement
-from tunery.graders.python import Grader
+from tunery.graders.scorers import needs_sandbox, templates
+from tunery.graders.types import Host
+from tunery.graders.variables import VariableError
 from tunery.schemas.attempts import JobSpec
+from tunery.schemas.datasets import Dataset
+from tunery.schemas.graders import AnyGrader
 
 
-def fetch_rows(attempt: Attempt, spec: JobSpec) -> dict[str, list[Row]]:
-    """The checked rows of `training_file` and, if the job has one, `validation_file`."""
-    names = ["training_file", "validation_file"] if spec.has_validation else ["training_file"]
-    return {name: list(read_rows(attempt.download(name, Path(name)), name)) for name in names}
+def fetch_rows(attempt: Attempt, name: str, dataset: Dataset, graders: Sequence[AnyGrader | None] = ()) -> RowStore:
+    """A file's rows, checked, and found to have the fields that the graders' templates name."""
+    needed = variables.row_variables(templates(*graders))
+
+    def checked() -> Iterator[Row]:
+        for row in read_rows(attempt.download(name, Path(name)), name, dataset):
+            names = {"item": row.item} if needed else {}
+            try:
+                for variable in needed:
+                    variables.value(variable, names)
+            except VariableError as error:
+                raise row.error(name, f"the grader's {error}") from None
+            attempt.progress()
+            yield row
+
+    return RowStore(checked(), Path(f"{name}.rows"))
 
 
 def fetch_folder(attempt: Attempt, folder: str, names: tuple[str, ...]) -> Path:
@@ -21,6 +41,11 @@ def fetch_folder(attempt: Attempt, folder: str, names: tuple[str, ...]) -> Path:
     return Path(folder)
 
 
-def open_grader(spec: JobSpec) -> Grader:
-    confined = choose_confinement(Path.cwd(), spec.allow_unconfined_graders)
-    return Grader(spec.grader, spec.hyperparameters.grader_timeout_seconds, Path.cwd(), confined)
+def grading_host(attempt: Attempt, graders: Sequence[AnyGrader | None], timeout: float, allow_unconfined: bool) -> Host:
+    confined = choose_confinement(Path.cwd(), allow_unconfined) if needs_sandbox(*graders) else True
+    return Host(Path.cwd(), confined, timeout, attempt.call, cache(lambda name: attempt.download(name, Path(name))))
+
+
+def job_host(attempt: Attempt, spec: JobSpec) -> Host:
+    timeout = spec.hyperparameters.grader_timeout_seconds
+    return grading_host(attempt, [spec.grader, spec.evaluation_grader], timeout, spec.allow_unconfined_graders)

@@ -60,11 +60,6 @@ class Learner:
             weight_decay=0.0,
         )
 
-    @property
-    def has_learned(self) -> bool:
-        """Whether any step, before a restore or since, has changed the weights."""
-        return bool(self._optimizer.state)
-
     def step(self, groups: Sequence[Group], on_progress: Callable[[], None] = lambda: None) -> StepReport:
         """Learn from the groups. If none has a better and a worse rollout, the weights stay as they are."""
         scored = [[r for r in group if r.score is not None and any(r.sampled)] for group in groups]

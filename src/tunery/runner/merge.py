@@ -106,8 +106,8 @@ def _unmerged(network: Any, matrices: Matrices) -> Iterator[None]:
 def _prompts(attempt: Attempt, spec: MergeSpec, model: LoadedModel) -> list[list[int]]:
     """An update shows most on the prompts that it was trained on, so those go first if they are still stored."""
     conversations = [[Message(role="user", content=text)] for text in GENERAL_PROMPTS]
-    if spec.has_prompts:
-        rows = read_rows(attempt.download("prompts", Path("prompts")), "training_file")
+    if spec.prompts:
+        rows = read_rows(attempt.download("prompts", Path("prompts")), "training_file", spec.prompts)
         conversations = [row.messages for row in itertools.islice(rows, OWN_PROMPTS)] + conversations[:2]
     room = max(1, min(MAX_PROMPT_TOKENS, model.entry.context_length - ANSWER_TOKENS))
     return [model.tokenizer.render(messages, spec.thinking)[-room:] for messages in conversations]

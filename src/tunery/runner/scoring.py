@@ -1,12 +1,14 @@
 """Turns a grader's replies into scores, and decides when the grader is too broken to go on with."""
 
+import math
 import statistics
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tunery.graders.sandbox import Reply
+from tunery.graders.strict import normal
+from tunery.graders.types import Reply
 
 FAILING_SHARE = 0.9
 # A verdict needs enough prompts that a chance run of rows which break the grader cannot end a job.
@@ -30,17 +32,24 @@ class Tally:
     errors: int = 0
     first_error: str | None = None
     output: str = ""
+    parts: dict[str, list[float]] = field(default_factory=dict)
+    judge_tokens: int = 0
 
     def add(self, reply: Reply, where: str) -> float | None:
         """Count a reply and return its score. `where` names the row."""
-        score = reply.value
         if reply.error:
-            score = None if self.error_score == "skip" else self.error_score
             self.errors += 1
             self.first_error = self.first_error or f"{where}:\n{reply.error}"
+        for name, value in reply.parts.items():
+            self.parts.setdefault(name, []).extend([] if value is None else [value])
+        self.judge_tokens += sum(reply.judge_tokens.values())
         self.output += reply.output[: MAX_OUTPUT_CHARACTERS - len(self.output)]
-        self.scores.append(score)
+        self.scores.append(score := reply.score(self.error_score))
         return score
+
+    @property
+    def scored(self) -> list[float]:
+        return [score for score in self.scores if score is not None]
 
     @property
     def unscored(self) -> int:
@@ -48,8 +57,35 @@ class Tally:
 
     @property
     def mean(self) -> float | None:
-        scored = [score for score in self.scores if score is not None]
-        return statistics.fmean(scored) if scored else None
+        return statistics.fmean(self.scored) if self.scored else None
+
+    @property
+    def stderr(self) -> float:
+        return statistics.stdev(self.scored) / math.sqrt(len(self.scored)) if len(self.scored) > 1 else 0.0
+
+    @property
+    def part_means(self) -> dict[str, float | None]:
+        return {name: statistics.fmean(values) if values else None for name, values in self.parts.items()}
+
+
+class Sameness:
+    """How often the latest different prompts got one and the same answer."""
+
+    def __init__(self, fewest: int, most: int) -> None:
+        self._fewest = fewest
+        self._most = most
+        self._answers: dict[bytes, list[int]] = {}
+
+    def observe(self, prompt: bytes, answers: Sequence[str]) -> None:
+        self._answers.pop(prompt, None)
+        self._answers[prompt] = [hash(normal(answer)) for answer in answers]
+        if len(self._answers) > self._most:
+            del self._answers[next(iter(self._answers))]
+
+    @property
+    def share(self) -> float | None:
+        counts = Counter(answer for answers in self._answers.values() for answer in answers)
+        return max(counts.values()) / counts.total() if len(self._answers) >= self._fewest else None
 
 
 class GraderHealth:

@@ -3,31 +3,27 @@
 import random
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from functools import lru_cache
 from pathlib import Path
 
-from tunery.answers import AnswerReader, Layout
-from tunery.datasets.rows import Row
 from tunery.engine.attempt import Attempt
 from tunery.engine.choice import Sampling
 from tunery.engine.model import load_model
-from tunery.graders.python import Grader
-from tunery.graders.sandbox import Reply
-from tunery.runner.inputs import fetch_folder, fetch_rows, open_grader
+from tunery.graders.scorers import open_scorer
+from tunery.runner.grading import SAMPLES_AT_ONCE, GradedGroup, Grading
+from tunery.runner.inputs import fetch_folder, fetch_rows, job_host
 from tunery.runner.learner import Learner
-from tunery.runner.reports import Trained, no_signal_event, step_events
-from tunery.runner.sampler import Sample, sample
-from tunery.runner.scoring import GraderHealth, Tally
-from tunery.schemas.attempts import CHECKPOINT_FILES, JobSpec, Manifest
+from tunery.runner.reports import Trained, Validated, rollout_reports, step_events
+from tunery.runner.scoring import GraderHealth, Sameness, Tally
+from tunery.schemas.attempts import CHECKPOINT_FILES, JobSpec, Manifest, Result
 from tunery.schemas.models import ADAPTER_FILES
+from tunery.schemas.rollouts import Split
 
-NO_SIGNAL_STEPS = 5
 
-
-def train(attempt: Attempt, spec: JobSpec) -> None:
-    with open_grader(spec) as grader:
-        Training(attempt, spec, grader).run()
+def train(attempt: Attempt, spec: JobSpec) -> Result:
+    with ExitStack() as stack:
+        return Result(paused=not Training(attempt, spec, stack).run())
 
 
 def batch_indices(rows: int, batch_size: int, seed: int, step: int) -> list[int]:
@@ -44,40 +40,53 @@ def _epoch_order(rows: int, seed: int, epoch: int) -> list[int]:
 class Training:
     """All randomness follows from the seed and the step, so a resumed job goes as an unbroken one would."""
 
-    def __init__(self, attempt: Attempt, spec: JobSpec, grader: Grader) -> None:
+    def __init__(self, attempt: Attempt, spec: JobSpec, stack: ExitStack) -> None:
         self._attempt = attempt
         self._spec = spec
         self._hyperparameters = spec.hyperparameters
-        self._grader = grader
-        self._layout = Layout.of(spec.base_model, spec.hyperparameters.thinking)
         self._health = GraderHealth()
-        self._rows = fetch_rows(attempt, spec)
-        self._model = load_model(spec.base_model)
+        # Enough prompts that a run of one label in a classification task is not taken for a collapse.
+        self._sameness = Sameness(fewest=16, most=32)
+        self._host = host = job_host(attempt, spec)
+        scorer = stack.enter_context(open_scorer(spec.grader, host))
+        self._independent = spec.evaluation_grader and stack.enter_context(open_scorer(spec.evaluation_grader, host))
+        self._rows = {name: fetch_rows(attempt, name, dataset) for name, dataset in spec.files.items()}
+        model = load_model(spec.base_model)
+        self._grading = Grading(model, spec.hyperparameters.thinking, scorer, attempt.progress)
         start = fetch_folder(attempt, "start", ADAPTER_FILES) if spec.warm_start else None
-        self._learner = Learner(self._model, spec.hyperparameters, spec.seed, start)
+        self._learner = Learner(model, spec.hyperparameters, spec.seed, start)
         if spec.checkpoint_step:
             self._learner.restore(fetch_folder(attempt, "checkpoint", CHECKPOINT_FILES), spec.checkpoint_step)
 
-    def run(self) -> None:
-        total, first = self._spec.total_steps or 0, self._learner.version + 1
-        if first == 1 and self._spec.has_validation:
+    def run(self) -> bool:
+        """Whether it reached the last step. Otherwise it has paused, with all that it learned in a checkpoint."""
+        settings, total, first = self._hyperparameters, self._spec.total_steps or 0, self._learner.version + 1
+        self._host.progress.update(global_step=first - 1, max_steps=total)
+        if first == 1:
             # Only this validation can end the job: it spares a broken grader a long run of timeouts.
-            self._report(0, None, self._validate(GraderHealth()))
-        tokens, saved_at = self._spec.trained_tokens, time.monotonic()
+            self._report(0, None, self._validate(0, GraderHealth()))
+        tokens, saved_at, saved = self._spec.trained_tokens, time.monotonic(), True
         for step in range(first, total + 1):
+            if saved and self._wants_pause():
+                return False
+            self._host.progress["global_step"] = step - 1
             trained = self._train(step)
             tokens += trained.report.trained_tokens
-            due = step == total or step % self._hyperparameters.eval_interval == 0
-            valid = self._validate(None) if due and self._spec.has_validation else None
-            self._report(step, trained, valid)
-            # Equal scores after some learning are what success looks like, so only an unmoved adapter counts.
-            if step == min(NO_SIGNAL_STEPS, total) and not self._learner.has_learned:
-                self._attempt.post("events", no_signal_event(step))
+            due = step == total or not all(
+                step % every for every in (settings.eval_interval, settings.review_every or total)
+            )
+            self._report(step, trained, valid := self._validate(step, None) if due else None)
             if step == total:
                 self._health.check()
-            if due or time.monotonic() - saved_at >= self._spec.checkpoint_seconds:
+            # Asked after the report, since that is what raises an alarm.
+            if saved := due or self._wants_pause() or time.monotonic() - saved_at >= self._spec.checkpoint_seconds:
                 self._checkpoint(step, trained.tally, valid, tokens)
                 saved_at = time.monotonic()
+        return True
+
+    def _wants_pause(self) -> bool:
+        self._attempt.beat()
+        return self._attempt.pausing
 
     def _train(self, step: int) -> Trained:
         started, settings = time.monotonic(), self._hyperparameters
@@ -85,51 +94,60 @@ class Training:
         batch = [rows[at] for at in batch_indices(len(rows), settings.batch_size, self._spec.seed, step)]
         seed = random.Random(f"{self._spec.seed}/step/{step}").getrandbits(62)
         sampling = Sampling(settings.max_completion_tokens, settings.temperature, seed=seed)
-        tally, samples, groups = Tally(settings.grader_error_score), [], []
-        for row, graded in self._sample_and_grade(batch, settings.group_size, sampling):
-            where = f"training_file, line {row.line}"
-            self._health.observe([reply for _, reply in graded], where)
-            samples += [answer for answer, _ in graded]
-            groups.append([answer.rollout(self._learner.version, tally.add(r, where)) for answer, r in graded])
-        report = self._learner.step(groups, self._attempt.progress)
-        return Trained(samples, tally, report, time.monotonic() - started)
+        tally, groups = Tally(settings.grader_error_score), []
+        for group in self._grading.groups("training_file", batch, settings.group_size, sampling, tally):
+            self._health.observe(group.replies, group.where)
+            self._sameness.observe(group.row.fingerprint, [answer.text for answer in group.answers])
+            groups.append(group)
+        self._store(step, "training", groups)
+        version = self._learner.version
+        rollouts = [
+            [each.rollout(version, score) for each, score in zip(g.samples, g.scores, strict=True)] for g in groups
+        ]
+        report = self._learner.step(rollouts, self._attempt.progress)
+        return Trained(groups, tally, report, self._sameness.share, time.monotonic() - started)
 
-    def _validate(self, health: GraderHealth | None) -> Tally:
+    def _validate(self, step: int, health: GraderHealth | None) -> Validated | None:
+        if not (rows := list(self._rows.get("validation_file", []))):
+            return None
+        settings, sameness, groups, worked = self._hyperparameters, Sameness(fewest=8, most=len(rows)), [], False
+        tally, greedy = Tally(settings.grader_error_score), Sampling(settings.max_completion_tokens, temperature=0)
+        for group in self._grading.groups("validation_file", rows, 1, greedy, tally):
+            if health and not (worked := worked or not group.replies[0].error):
+                health.observe(group.replies, group.where)
+            sameness.observe(group.row.fingerprint, [group.answers[0].text])
+            groups.append(group)
+        independent = self._evaluate(groups)
+        self._store(step, "validation", groups)
+        return Validated(tally, independent, sameness.share)
+
+    def _evaluate(self, groups: list[GradedGroup]) -> Tally | None:
+        if not self._independent:
+            return None
         tally = Tally(self._hyperparameters.grader_error_score)
-        greedy = Sampling(self._hyperparameters.max_completion_tokens, temperature=0)
-        for row, [(_, reply)] in self._sample_and_grade(self._rows["validation_file"], 1, greedy):
-            where = f"validation_file, line {row.line}"
-            tally.add(reply, where)
-            if health and tally.errors == len(tally.scores):
-                health.observe([reply], where)
+        for first in range(0, len(groups), SAMPLES_AT_ONCE):
+            some = groups[first : first + SAMPLES_AT_ONCE]
+            for group, (reply,) in zip(
+                some, self._independent.score_many([(g.answers, g.row.item) for g in some]), strict=True
+            ):
+                group.evaluation_score = tally.add(reply, group.where)
+            self._attempt.progress()
         return tally
 
-    def _sample_and_grade(
-        self, rows: Sequence[Row], count: int, sampling: Sampling
-    ) -> Iterator[tuple[Row, list[tuple[Sample, Reply]]]]:
-        prompts = [self._model.tokenizer.render(row.messages, self._hyperparameters.thinking) for row in rows]
-        answers = sample(self._model, [p for p in prompts for _ in range(count)], sampling, self._attempt.progress)
-        for row in rows:
-            graded, item = [], row.item
-            for _ in range(count):
-                answer = next(answers)
-                parts = AnswerReader(self._layout).read(answer.text, last=True)
-                finish_reason = "length" if answer.truncated else "stop"
-                reply = self._grader.grade(parts.content, item, finish_reason, parts.reasoning)
-                graded.append((answer, reply))
-                self._attempt.progress()
-            yield row, graded
+    def _store(self, step: int, split: Split, groups: list[GradedGroup]) -> None:
+        for reports in rollout_reports(step, split, groups):
+            self._attempt.post("rollouts", reports)
 
-    def _report(self, step: int, trained: Trained | None, valid: Tally | None) -> None:
-        for event in step_events(step, self._spec.total_steps or 0, trained, valid):
+    def _report(self, step: int, trained: Trained | None, valid: Validated | None) -> None:
+        for event in step_events(step, self._spec.total_steps or 0, trained, valid) if trained or valid else []:
             self._attempt.post("events", event)
 
-    def _checkpoint(self, step: int, trained: Tally, valid: Tally | None, tokens: int) -> None:
+    def _checkpoint(self, step: int, trained: Tally, valid: Validated | None, tokens: int) -> None:
         folder = Path("outputs")
         self._learner.save(folder)
         for name in CHECKPOINT_FILES:
             self._attempt.upload(f"{step}/{name}", folder / name)
         shutil.rmtree(folder)
-        means = {"train_mean_reward": trained.mean, "full_valid_mean_reward": valid.mean if valid else None}
+        means = {"train_mean_reward": trained.mean, **(valid.means if valid else {})}
         metrics = {name: mean for name, mean in means.items() if mean is not None}
         self._attempt.post("checkpoints", Manifest(step=step, metrics=metrics, trained_tokens=tokens))

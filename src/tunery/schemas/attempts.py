@@ -5,13 +5,15 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from tunery.schemas.base import Input
+from tunery.schemas.datasets import Dataset
 from tunery.schemas.deployments import MergeCheck
-from tunery.schemas.graders import PythonGrader
+from tunery.schemas.evaluations import EvaluationSettings
+from tunery.schemas.graders import AnyGrader
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.jobs import JobError, Level
 from tunery.schemas.models import ADAPTER_FILES, MODEL_FILE, CatalogEntry, Precision
 
-AttemptKind = Literal["admit", "train", "merge", "engine"]
+AttemptKind = Literal["admit", "train", "merge", "evaluate", "engine"]
 
 URL_VARIABLE = "TUNERY_ATTEMPT_URL"
 TOKEN_VARIABLE = "TUNERY_ATTEMPT_TOKEN"
@@ -23,19 +25,29 @@ CHECKPOINT_FILES = (*ADAPTER_FILES, OPTIMIZER_STATE)
 class JobSpec(Input):
     """All that admission or training needs to know.
 
-    Its inputs are `training_file`, `validation_file`, `start/<file>` and `checkpoint/<file>`.
+    Its inputs are `training_file`, `validation_file`, `start/<file>`, `checkpoint/<file>` and its graders' bundles.
     """
 
     base_model: CatalogEntry
-    grader: PythonGrader
+    grader: AnyGrader
+    evaluation_grader: AnyGrader | None
     hyperparameters: Hyperparameters
     seed: int
-    has_validation: bool
+    files: dict[str, Dataset] = Field(description="By the name of the input.")
     warm_start: bool
     total_steps: int | None
     checkpoint_step: int | None
     trained_tokens: int
     checkpoint_seconds: float
+    allow_unconfined_graders: bool
+
+
+class EvaluationSpec(Input):
+    """Its inputs are `file` and its graders' bundles."""
+
+    settings: EvaluationSettings
+    file: Dataset
+    rows_done: int
     allow_unconfined_graders: bool
 
 
@@ -45,7 +57,7 @@ class MergeSpec(Input):
     base_model: CatalogEntry
     precisions: list[Precision] = Field(description="To try, in this order.")
     thinking: bool
-    has_prompts: bool
+    prompts: Dataset | None
 
 
 class Probe(Input):
@@ -85,7 +97,7 @@ class Heartbeat(Input):
 
 
 class HeartbeatReply(Input):
-    commands: list[Literal["cancel"]] = []
+    commands: list[Literal["cancel", "pause"]] = []
     pinned: list[str] = Field([], description="The adapters that a replica must keep loaded.")
 
 
@@ -107,6 +119,7 @@ class Manifest(Input):
 
 class Admission(Input):
     training_rows: int = Field(ge=1)
+    overlap: list[str] = Field([], max_length=1000, description="Where validation has a prompt that training has too.")
     modules: dict[str, tuple[int, int]] = Field(description="The base model's linear layers: outputs, inputs.")
 
 
@@ -116,3 +129,4 @@ class Result(Input):
     error: JobError | None = None
     admission: Admission | None = None
     merge: Merge | None = None
+    paused: bool = False

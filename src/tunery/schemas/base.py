@@ -83,6 +83,10 @@ def _problem(error: Mapping[str, Any]) -> str:
             return "this field is required"
         case "literal_error":
             return f"must be {error['ctx']['expected']}, not {error['input']!r:.80}"
+        case "union_tag_invalid":
+            return f"type must be one of {error['ctx']['expected_tags']}, not {error['ctx']['tag']!r:.80}"
+        case "union_tag_not_found":
+            return "needs a type"
         case "model_type" | "model_attributes_type" | "dict_type":
             return "must be a JSON object"
     return str(error["msg"]).removeprefix("Value error, ")

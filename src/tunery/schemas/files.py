@@ -16,3 +16,4 @@ class File(Output):
     filename: str
     purpose: str
     status: str = "processed"
+    columns: dict[str, str | None] | None = None

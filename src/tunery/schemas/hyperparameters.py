@@ -1,8 +1,8 @@
 """A job's hyperparameters: their names, ranges and meanings."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from tunery.schemas.base import Input
 from tunery.schemas.graders import DEFAULT_TIMEOUT_SECONDS
@@ -10,6 +10,16 @@ from tunery.schemas.models import MAX_RANK
 
 MAX_SCORE = 1e9
 MAX_STEPS = 100_000
+Alarm = Literal["reward_hacking", "same_answer", "length_drift", "truncation", "no_variance", "grader_errors"]
+
+
+def _score_or_skip(score: Any) -> object:
+    if score == "skip" or (type(score) in (int, float) and abs(score) <= MAX_SCORE):
+        return score
+    raise ValueError(f'must be "skip" or a number within ±{MAX_SCORE:g}')
+
+
+ErrorScore = Annotated[float | Literal["skip"], BeforeValidator(_score_or_skip)]
 
 
 class Hyperparameters(Input):
@@ -31,8 +41,11 @@ class Hyperparameters(Input):
     recipe: Literal["grpo"] = Field("grpo", description="The loss.")
     thinking: bool = Field(False, description="Whether the model reasons first, in training and when served.")
     eval_interval: int = Field(10, ge=1, description="Steps between validations, each with a checkpoint.")
+    keep_checkpoints: int = Field(3, ge=1, le=100, description="How many of the best are kept, besides the last.")
+    review_every: int | None = Field(None, ge=1, description="Pause after every so many steps.")
+    pause_on_alarm: bool | list[Alarm] = Field(False, description="Pause on any alarm, or on those listed.")
     grader_timeout_seconds: float = Field(DEFAULT_TIMEOUT_SECONDS, ge=0.1, le=120, description="Per sample.")
-    grader_error_score: float | Literal["skip"] = Field(
+    grader_error_score: ErrorScore = Field(
         0.0, description='The score of a sample whose grader fails; "skip" leaves the sample out.'
     )
     compute_multiplier: float = Field(1.0, ge=0.00001, le=10, description="Scales the default `group_size`.")
@@ -46,9 +59,13 @@ class Hyperparameters(Input):
             return given
         return {k: v for k, v in given.items() if k not in cls.model_fields or v not in ("auto", None)}
 
-    @field_validator("grader_error_score", mode="before")
+    @field_validator("pause_on_alarm", mode="wrap")
     @classmethod
-    def _score_or_skip(cls, score: Any) -> object:
-        if score == "skip" or (type(score) in (int, float) and abs(score) <= MAX_SCORE):
-            return score
-        raise ValueError(f'must be "skip" or a number within ±{MAX_SCORE:g}')
+    def _one_message(cls, given: object, validate: Any) -> object:
+        try:
+            return validate(given.split(",") if isinstance(given, str) else given)
+        except ValueError:
+            raise ValueError(f"must be true, false or a list of {', '.join(get_args(Alarm))}") from None
+
+    def pauses_on(self, alarm: str) -> bool:
+        return self.pause_on_alarm if isinstance(self.pause_on_alarm, bool) else alarm in self.pause_on_alarm

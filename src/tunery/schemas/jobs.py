@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator, model_validator
 
 from tunery.schemas.base import Input, Name, Output
-from tunery.schemas.graders import PythonGrader
+from tunery.schemas.graders import AnyGrader
 from tunery.schemas.hyperparameters import Hyperparameters
 
 FINISHED = ("succeeded", "failed", "cancelled")
@@ -18,7 +18,8 @@ Metadata = Annotated[
 
 
 class Reinforcement(Input):
-    grader: PythonGrader
+    grader: AnyGrader
+    evaluation_grader: AnyGrader | None = Field(None, description="Scores validation answers, and is never trained on.")
     hyperparameters: Hyperparameters = Hyperparameters()
 
 
@@ -59,6 +60,28 @@ class JobRequest(Input):
             raise ValueError("this parameter is not supported")
 
 
+class ResumeRequest(Input):
+    grader: AnyGrader | None = Field(None, description="Takes over from the next step.")
+
+
+class ForkRequest(Input):
+    """What is left out is as in the job that is forked."""
+
+    step: int | None = Field(None, ge=0, lt=2**31, description="A checkpoint's, or 0. By default the last.")
+    grader: AnyGrader | None = None
+    hyperparameters: Hyperparameters = Hyperparameters()
+    suffix: str | None = Field(None, max_length=64)
+
+
+class GraderVersion(Output):
+    """A grader that a job has trained with."""
+
+    version: int
+    first_step: int
+    last_step: int | None = Field(description="Null for the one in use.")
+    grader: dict[str, Any]
+
+
 class JobError(Output):
     code: str
     message: str
@@ -73,7 +96,7 @@ class Job(Output):
     organization_id: str
     model: str
     fine_tuned_model: str | None
-    status: str = Field(description="validating_files, queued, running, succeeded, failed or cancelled.")
+    status: str = Field(description="validating_files, queued, running, paused, succeeded, failed or cancelled.")
     waiting_for: str | None = Field(description="Why the job is not moving, when it waits for its turn.")
     step: int = Field(description="The last finished step.")
     total_steps: int | None = Field(description="Known once the files are checked.")
@@ -86,6 +109,10 @@ class Job(Output):
     user_provided_suffix: str | None
     metadata: dict[str, str] | None
     trained_tokens: int | None
+    best_model: str | None = Field(None, description="The checkpoint that did best in validation.")
+    paused_for: str | None = Field(None, description="request, review, or the kind of an alarm.")
+    grader_version: int = 1
+    forked_from: str | None = Field(None, description="A job's id. `model` is the checkpoint.")
     result_files: list[str] = []
     estimated_finish: int | None = None
     integrations: list[Any] = []

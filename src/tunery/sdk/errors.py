@@ -5,6 +5,7 @@ from pydantic import ValidationError
 
 from tunery.schemas.base import ErrorDetail, ErrorReply
 from tunery.schemas.deployments import Deployment
+from tunery.schemas.evaluations import Evaluation
 from tunery.schemas.jobs import Job
 
 
@@ -42,6 +43,14 @@ class DeploymentFailedError(TuneryError):
     def __init__(self, deployment: Deployment) -> None:
         super().__init__(f"{deployment.id} failed: {deployment.error.message if deployment.error else ''}")
         self.deployment = deployment
+
+
+class EvaluationFailedError(TuneryError):
+    """An evaluation that was waited for failed."""
+
+    def __init__(self, evaluation: Evaluation) -> None:
+        super().__init__(f"{evaluation.id} failed: {evaluation.error.message if evaluation.error else ''}")
+        self.evaluation = evaluation
 
 
 def api_error(response: httpx.Response) -> APIError:

@@ -1,135 +1,102 @@
-"""Turns a function or a file into the source that the server runs."""
+"""Turns what people call a grader (functions, a file, a script, a folder, a saved name) into its wire form."""
 
 import ast
 import inspect
+import json
 import os
 import re
-import symtable
-import sys
 import tokenize
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any
 
+from tunery.sdk import script_source
 from tunery.sdk.errors import TuneryError
+from tunery.sdk.function_source import USE_A_FILE, source_of
+from tunery.sdk.grader_folders import MAIN_FILE, folder_files, imported_files
 
-# A function `(sample, item)`, the path of a file that defines `grade`, or a grader in its wire form.
-GraderLike = Callable[[Any, Any], float | None] | str | os.PathLike[str] | Mapping[str, Any]
-_USE_A_FILE = "Put the grader in a file that defines grade(sample, item), and pass its path."
+Function = Callable[..., Any]
 
 
-def wire_grader(grader: GraderLike) -> dict[str, Any]:
+@dataclass(frozen=True)
+class RewardFunctions:
+    """TRL's reward functions with their `reward_weights`: the functions themselves, or their names in `script`."""
+
+    functions: Sequence[Function | str]
+    weights: Sequence[float] | None = None
+    script: str | os.PathLike[str] | None = None
+
+
+# `grade(sample, item)`, or TRL's reward functions. A path to a Python file, a folder, or a JSON file with the wire
+# form. "script.py:first,second". "saved:name" or "saved:name@2". The wire form, whose parts can be any of these.
+GraderLike = Function | Sequence[Function] | RewardFunctions | str | os.PathLike[str] | Mapping[str, Any]
+
+
+def wire_grader(grader: GraderLike, folder: Path = Path()) -> dict[str, Any]:
+    """Where a grader has files, its `bundle` maps their names to their paths, until they are uploaded."""
     if isinstance(grader, Mapping):
+        parts = grader.get("graders")
+        if grader.get("type") == "multi" and isinstance(parts, Mapping):
+            return {**grader, "graders": {key: wire_grader(part, folder) for key, part in parts.items()}}
         return dict(grader)
+    if isinstance(grader, str) and (saved := re.fullmatch(r"saved:([^@]+)(?:@(\d+))?", grader)):
+        return {"type": "saved", "name": saved[1], "version": int(saved[2]) if saved[2] else None}
     if isinstance(grader, str | os.PathLike):
-        return {"type": "python", "name": Path(grader).stem, "source": _file_source(grader)}
-    if not isinstance(grader, FunctionType):
-        raise TuneryError(f"A {type(grader).__name__} cannot be sent as a grader. {_USE_A_FILE}")
-    return {"type": "python", "name": grader.__name__, "source": _Bundle(grader).source()}
+        named = re.fullmatch(r"(.+\.py):([\w, ]+)", os.fspath(grader))
+        return _from_path(folder / named[1], re.findall(r"\w+", named[2])) if named else _from_path(folder / grader, [])
+    if isinstance(grader, RewardFunctions):
+        names = [each if isinstance(each, str) else each.__name__ for each in grader.functions]
+        made = (
+            _from_path(Path(grader.script), names) if grader.script else _from_functions(grader.functions, as_trl=True)
+        )
+        return made | ({"weights": list(grader.weights)} if grader.weights else {})
+    return (
+        _from_functions(grader, as_trl=True)
+        if isinstance(grader, Sequence)
+        else _from_functions([grader], as_trl=False)
+    )
 
 
-def _file_source(path: str | os.PathLike[str]) -> str:
+def _from_functions(given: Sequence[object], as_trl: bool) -> dict[str, Any]:
+    functions = [each for each in given if isinstance(each, FunctionType)]
+    if len(functions) < len(given) or not given:
+        other = next((type(each).__name__ for each in given if each not in functions), "list of nothing")
+        raise TuneryError(f"A {other} cannot be sent as a grader. {USE_A_FILE}")
+    as_trl = as_trl or "completions" in inspect.signature(functions[0]).parameters
+    names = [each.__name__ for each in functions]
+    wire = {"type": "python", "name": "+".join(names)[:100], "source": source_of(functions, as_grade=not as_trl)}
+    return wire | ({"functions": names} if as_trl else {})
+
+
+def _from_path(path: Path, names: list[str]) -> dict[str, Any]:
+    main = path / MAIN_FILE if path.is_dir() else path
+    source = _text_of(main)
+    if path.suffix.lower() == ".json" and main is path:
+        try:
+            return wire_grader(dict(json.loads(source)), path.parent)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise TuneryError(f"{path} is not a grader in JSON: {error}") from None
+    wire: dict[str, Any] = {"type": "python", "name": path.resolve().stem, "source": source}
     try:
-        with tokenize.open(os.fspath(path)) as file:
+        tree = ast.parse(source)
+        if names or script_source.is_trainer_script(tree) or not script_source.defines_grade(tree):
+            taken = script_source.extract(source, str(main), names)
+            wire |= {"source": taken.source} | (
+                {} if names == ["grade"] else {"functions": taken.functions, "weights": taken.weights}
+            )
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return wire  # the server says where
+    files = imported_files(wire["source"], path.parent) if main is path else folder_files(path)
+    return wire | ({"bundle": files} if files else {})
+
+
+def _text_of(path: Path) -> str:
+    try:
+        with tokenize.open(path) as file:
             return file.read()
     except OSError as error:
         raise TuneryError(f"The grader's file {os.fspath(path)!r:.200} cannot be read: {error.strerror}.") from None
     except (SyntaxError, UnicodeDecodeError):
-        raise TuneryError(f"The grader's file {os.fspath(path)} is not UTF-8 text. Save it as UTF-8.") from None
-
-
-class _Bundle:
-    """A function, with the imports, constants and helpers that it uses."""
-
-    def __init__(self, grade: FunctionType) -> None:
-        self._grade = grade
-        self._values: dict[str, object] = {}
-        self._parts = ["from __future__ import annotations"]
-
-    def source(self) -> str:
-        self._add(self._grade.__name__, self._grade)
-        if self._grade.__name__ != "grade":
-            if "grade" in self._values:
-                raise TuneryError("The grader uses something else called 'grade'. Rename that.")
-            self._parts.append(f"grade = {self._grade.__name__}")
-        return "\n\n".join(self._parts) + "\n"
-
-    def _add(self, name: str, value: Any) -> None:
-        if name in self._values:
-            if self._values[name] is not value:
-                raise TuneryError(f"The grader uses two different things called {name!r}. Rename one.")
-            return
-        self._values[name] = value
-        home, own_name = getattr(value, "__module__", None), getattr(value, "__name__", "")
-        if isinstance(value, ModuleType):
-            if _is_users_own(own_name):
-                raise TuneryError(f"The grader uses your module {own_name!r}. Import what it needs from it by name.")
-            self._parts.append(f"import {own_name}" + ("" if own_name == name else f" as {name}"))
-        elif own_name and home and (home == self._grade.__module__ or _is_users_own(home)):
-            self._add_definition(name, value)
-        elif home and getattr(sys.modules.get(home), own_name, None) is value:
-            self._parts.append(f"from {home} import {own_name} as {name}")
-        elif isinstance(value, re.Pattern):
-            self._parts.append(f"{name} = __import__('re').compile({value.pattern!r}, {value.flags})")
-        else:
-            self._parts.append(f"{name} = {_literal(name, value)}")
-
-    def _add_definition(self, name: str, value: Any) -> None:
-        if value.__name__ == "<lambda>":
-            raise TuneryError("A lambda cannot be sent as a grader or its helper. Write it with def.")
-        try:
-            source = _dedent(inspect.getsource(value))
-        except (OSError, TypeError):
-            raise TuneryError(f"The source of {name!r} is not available. {_USE_A_FILE}") from None
-        function = inspect.unwrap(value)
-        if isinstance(function, FunctionType):
-            scope = {**function.__globals__, **inspect.getclosurevars(function).nonlocals}
-        else:
-            scope = vars(sys.modules[value.__module__])
-        table = symtable.symtable(f"from __future__ import annotations\n{source}", name, "exec")
-        for used in sorted(set(_global_names(table)) & scope.keys() - {value.__name__}):
-            self._add(used, scope[used])
-            self._parts += _submodule_imports(scope[used], used, source)
-        self._parts.append(source.strip() + ("" if value.__name__ == name else f"\n{name} = {value.__name__}"))
-
-
-def _is_users_own(module: str) -> bool:
-    """Neither the standard library nor an installed package, so the server will not have it."""
-    file = getattr(sys.modules.get(module), "__file__", None)
-    if not file or module.partition(".")[0] in sys.stdlib_module_names:
-        return False
-    return not {"site-packages", "dist-packages"} & set(Path(file).parts)
-
-
-def _dedent(source: str) -> str:
-    """A nested definition goes through the parser, since dedenting its text would alter its strings."""
-    if not source[0].isspace():
-        return source
-    block: Any = ast.parse(f"if True:\n{source}").body[0]
-    return ast.unparse(block.body[0])
-
-
-def _global_names(table: symtable.SymbolTable) -> Iterator[str]:
-    yield from (s.get_name() for s in table.get_symbols() if s.is_global() and s.is_referenced())
-    for child in table.get_children():
-        yield from _global_names(child)
-
-
-def _submodule_imports(value: object, name: str, source: str) -> list[str]:
-    """`import urllib.parse` binds only `urllib`, so the rest shows only in how the name is used."""
-    if not isinstance(value, ModuleType):
-        return []
-    paths = [match.split(".") for match in re.findall(rf"\b{name}((?:\.\w+)+)", source)]
-    modules = {value.__name__ + ".".join(parts[:end]) for parts in paths for end in range(2, len(parts) + 1)}
-    return [f"__import__({module!r})" for module in sorted(modules & sys.modules.keys())]
-
-
-def _literal(name: str, value: object) -> str:
-    text = repr(set(value) if isinstance(value, frozenset) else value)
-    try:
-        if ast.literal_eval(text) == value:
-            return f"frozenset({text})" if isinstance(value, frozenset) else text
-    except (ValueError, SyntaxError):
-        pass
-    raise TuneryError(f"The grader uses {name!r}, a {type(value).__name__}, which cannot be sent. {_USE_A_FILE}")
+        raise TuneryError(f"The grader's file {path} is not UTF-8 text. Save it as UTF-8.") from None

@@ -1,16 +1,17 @@
 """The SDK's operations on fine-tuning jobs."""
 
-import re
 import time
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import Literal, TypedDict, Unpack
 
 from tunery.schemas.files import File
-from tunery.schemas.jobs import Checkpoint, Event, Job
-from tunery.sdk.errors import APIError, JobFailedError, TuneryError, UnreachableError
-from tunery.sdk.grader_source import GraderLike, wire_grader
-from tunery.sdk.operations import Rows, delete_file, path_of, upload_file
+from tunery.schemas.hyperparameters import Alarm
+from tunery.schemas.jobs import Checkpoint, Event, GraderVersion, Job
+from tunery.sdk.errors import APIError, JobFailedError, TuneryError
+from tunery.sdk.grader_source import GraderLike
+from tunery.sdk.graders import sendable
+from tunery.sdk.operations import ColumnNames, Rows, Uploads, path_of
 from tunery.sdk.plans import Pause, Plan, Request, fetch, fetch_all
 from tunery.sdk.progress import JobProgress
 
@@ -35,6 +36,9 @@ class HyperparameterOptions(TypedDict, total=False):
     recipe: str
     thinking: bool
     eval_interval: int
+    keep_checkpoints: int
+    review_every: int | None
+    pause_on_alarm: bool | list[Alarm]
     grader_timeout_seconds: float
     grader_error_score: float | Literal["skip"]
 
@@ -48,33 +52,64 @@ def create_job(
     suffix: str | None = None,
     seed: int | None = None,
     metadata: Mapping[str, str] | None = None,
+    evaluation_grader: GraderLike | None = None,
+    columns: ColumnNames | None = None,
     **hyperparameters: Unpack[HyperparameterOptions],
 ) -> Plan[Job]:
     """Start a job. `data` and `validation` are each a path, a list of rows, an uploaded file or its id."""
-    reinforcement = {"grader": wire_grader(grader), "hyperparameters": hyperparameters}
-    uploaded: list[str] = []
-    try:
+    reinforcement = {
+        "grader": (yield from sendable(grader)),
+        "evaluation_grader": (yield from sendable(evaluation_grader)),
+        "hyperparameters": hyperparameters,
+    }
+    uploads = Uploads(columns)
+
+    def create() -> Plan[Job]:
         body = {
             "model": model,
-            "training_file": (yield from _file_id(data, uploaded)),
-            "validation_file": None if validation is None else (yield from _file_id(validation, uploaded)),
+            "training_file": (yield from uploads.file_id(data)),
+            "validation_file": None if validation is None else (yield from uploads.file_id(validation)),
             "method": {"type": "reinforcement", "reinforcement": reinforcement},
             "suffix": suffix,
             "seed": seed,
             "metadata": dict(metadata) if metadata else None,
         }
         return (yield from fetch(Job, Request("POST", "/fine_tuning/jobs", json=body, creates=True)))
-    except UnreachableError:
-        raise
-    except TuneryError:
-        for file_id in uploaded:
-            with suppress(APIError):
-                yield from delete_file(file_id)
-        raise
+
+    return (yield from uploads.undone_if_refused(create()))
+
+
+def pause_job(job: Job | str) -> Plan[Job]:
+    """The job finishes its step, makes a checkpoint, and frees its compute."""
+    return fetch(Job, Request("POST", job_path(job, "pause")))
+
+
+def resume_job(job: Job | str, *, grader: GraderLike | None = None) -> Plan[Job]:
+    """Go on from where it paused, with `grader` from the next step if one is given."""
+    body = {"grader": (yield from sendable(grader))}
+    return (yield from fetch(Job, Request("POST", job_path(job, "resume"), json=body)))
+
+
+def fork_job(
+    job: Job | str,
+    *,
+    step: int | None = None,
+    grader: GraderLike | None = None,
+    suffix: str | None = None,
+    **hyperparameters: Unpack[HyperparameterOptions],
+) -> Plan[Job]:
+    """Start a new job from a checkpoint, by default the last. What is left out is as in `job`."""
+    body = {"step": step, "grader": (yield from sendable(grader)), "suffix": suffix, "hyperparameters": hyperparameters}
+    return (yield from fetch(Job, Request("POST", job_path(job, "fork"), json=body, creates=True)))
+
+
+def list_grader_versions(job: Job | str) -> Plan[list[GraderVersion]]:
+    """The graders that the job has trained with, and at which steps. Oldest first."""
+    return fetch_all(GraderVersion, job_path(job, "graders"))
 
 
 def get_job(job: Job | str) -> Plan[Job]:
-    return fetch(Job, Request("GET", _path(job)))
+    return fetch(Job, Request("GET", job_path(job)))
 
 
 def list_jobs(limit: int | None = None) -> Plan[list[Job]]:
@@ -84,17 +119,17 @@ def list_jobs(limit: int | None = None) -> Plan[list[Job]]:
 
 def cancel_job(job: Job | str) -> Plan[Job]:
     """Stop the job and its billing. Its checkpoints stay usable."""
-    return fetch(Job, Request("POST", _path(job, "cancel")))
+    return fetch(Job, Request("POST", job_path(job, "cancel")))
 
 
 def list_events(job: Job | str, after: str | None = None) -> Plan[list[Event]]:
     """Oldest first. `after` is the id of an event already seen."""
-    return fetch_all(Event, _path(job, "events"), order="asc", after=after)
+    return fetch_all(Event, job_path(job, "events"), order="asc", after=after)
 
 
 def list_checkpoints(job: Job | str) -> Plan[list[Checkpoint]]:
     """Latest first."""
-    return fetch_all(Checkpoint, _path(job, "checkpoints"))
+    return fetch_all(Checkpoint, job_path(job, "checkpoints"))
 
 
 def wait_for_job(
@@ -104,7 +139,7 @@ def wait_for_job(
     on_event: Callable[[Event], None] | None = None,
     timeout: float | None = None,
 ) -> Plan[Job]:
-    """Return the job once it has succeeded, riding out a restart of the server.
+    """Return the job once it has succeeded or paused, riding out a restart of the server.
 
     Raises JobFailedError if it fails or is cancelled, and TimeoutError, with the job left running, after `timeout`.
     """
@@ -126,7 +161,7 @@ def wait_for_job(
                         on_event(event)
                 if display:
                     display.show(latest, events)
-                if latest.status == "succeeded":
+                if latest.status in ("succeeded", "paused"):
                     return latest
                 if latest.finished:
                     raise JobFailedError(latest)
@@ -135,15 +170,5 @@ def wait_for_job(
             yield Pause(POLL_SECONDS)
 
 
-def _path(job: Job | str, *rest: str) -> str:
+def job_path(job: Job | str, *rest: str) -> str:
     return path_of("fine_tuning", "jobs", job if isinstance(job, str) else job.id, *rest)
-
-
-def _file_id(data: Rows | File, uploaded: list[str]) -> Plan[str]:
-    if isinstance(data, File):
-        return data.id
-    if isinstance(data, str) and re.fullmatch("file-[0-9a-f]{24}", data):
-        return data
-    file = yield from upload_file(data)
-    uploaded.append(file.id)
-    return file.id

@@ -1,28 +1,35 @@
-"""The SDK's operations on files, graders, models, adapters and usage."""
+"""The SDK's operations on files, models, adapters and usage."""
 
 import io
 import json
 import os
+import re
 import shutil
 import tarfile
 import tempfile
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NotRequired, TypedDict
 from urllib.parse import quote
 
 from tunery.schemas.base import Deleted
 from tunery.schemas.files import MAX_FILE_BYTES, File
-from tunery.schemas.graders import GraderRun
 from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, Adapter, Model
 from tunery.schemas.usage import Usage
-from tunery.sdk.errors import TuneryError
-from tunery.sdk.grader_source import GraderLike, wire_grader
-from tunery.sdk.plans import Plan, Request, fetch, fetch_all
+from tunery.sdk.errors import APIError, TuneryError, UnreachableError
+from tunery.sdk.plans import Plan, Request, T, fetch, fetch_all
 
-# The path of a JSONL file, or its rows.
+# The path of a dataset, or its rows.
 Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+
+
+class ColumnNames(TypedDict):
+    """The columns that hold each row's messages."""
+
+    user: str
+    system: NotRequired[str | None]
 
 
 def path_of(*parts: str) -> str:
@@ -30,13 +37,14 @@ def path_of(*parts: str) -> str:
     return "".join("/" + quote(part, safe="").replace(".", "%2E") for part in parts)
 
 
-def upload_file(data: Rows) -> Plan[File]:
-    """Upload a JSONL file, or a list of rows as one."""
+def upload_file(data: Rows, *, columns: ColumnNames | None = None) -> Plan[File]:
+    """Upload a JSONL, JSON, CSV, TSV or Parquet file, or a list of rows."""
     name, content = _open_rows(data)
     with content:
         if content.seek(0, io.SEEK_END) > MAX_FILE_BYTES:
             raise TuneryError(f"{name} is larger than the limit of {MAX_FILE_BYTES // 2**20} MB.")
-        form, files = {"purpose": "fine-tune"}, {"file": (name, content)}
+        named = {f"columns[{role}]": str(column) for role, column in (columns or {}).items() if column}
+        form, files = {"purpose": "fine-tune", **named}, {"file": (name, content)}
         return (yield from fetch(File, Request("POST", "/files", form=form, files=files, creates=True)))
 
 
@@ -57,10 +65,34 @@ def delete_file(file_id: str) -> Plan[Deleted]:
     return fetch(Deleted, Request("DELETE", path_of("files", file_id)))
 
 
-def run_grader(grader: GraderLike, answer: str, item: Mapping[str, Any] | None = None) -> Plan[GraderRun]:
-    """Score one answer in the server's sandbox, as training would. `item` stands for the dataset's row."""
-    body = {"grader": wire_grader(grader), "model_sample": answer, "item": dict(item or {})}
-    return fetch(GraderRun, Request("POST", "/fine_tuning/alpha/graders/run", json=body))
+class Uploads:
+    """The files that one operation uploads on its way."""
+
+    def __init__(self, columns: ColumnNames | None) -> None:
+        self._columns = columns
+        self._ids: list[str] = []
+
+    def file_id(self, data: Rows | File) -> Plan[str]:
+        if isinstance(data, File) or (isinstance(data, str) and re.fullmatch("file-[0-9a-f]{24}", data)):
+            if self._columns:
+                raise TuneryError("An uploaded file keeps the columns that it was uploaded with. Leave `columns` out.")
+            return data if isinstance(data, str) else data.id
+        self._ids.append((yield from upload_file(data, columns=self._columns)).id)
+        return self._ids[-1]
+
+    def undone_if_refused(self, plan: Plan[T]) -> Plan[T]:
+        try:
+            return (yield from plan)
+        except UnreachableError:
+            raise
+        except TuneryError:
+            yield from self.undo()
+            raise
+
+    def undo(self) -> Plan[None]:
+        for file_id in self._ids:
+            with suppress(APIError):
+                yield from delete_file(file_id)
 
 
 def list_models() -> Plan[list[Model]]:

@@ -3,6 +3,7 @@
 A transport carries a plan out, blocking or with asyncio.
 """
 
+import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import IO, Any, TypeVar
@@ -45,6 +46,21 @@ def fetch(kind: type[Model], request: Request) -> Plan[Model]:
         return kind.model_validate_json(body)
     except ValidationError as error:
         raise TuneryError(f"The reply to {request.path} is not Tunery's. Check TUNERY_BASE_URL.") from error
+
+
+def poll(
+    get: Callable[[], Plan[T]], done: Callable[[T], bool], on_poll: Callable[[T], None] | None, timeout: float | None
+) -> Plan[T]:
+    started = time.monotonic()
+    while True:
+        latest = yield from get()
+        if on_poll:
+            on_poll(latest)
+        if done(latest):
+            return latest
+        if timeout is not None and time.monotonic() - started > timeout:
+            raise TimeoutError(f"It did not finish in {timeout:g} seconds. It goes on.")
+        yield Pause(0.5)
 
 
 def fetch_all(kind: type[Model], path: str, limit: int | None = None, **query: Any) -> Plan[list[Model]]:

@@ -23,6 +23,23 @@ def plain(text: object, style: str = "") -> Text:
     return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", str(text)), style)
 
 
+def event_text(event: Event) -> str:
+    """Its message and, for an alarm, the rollouts that show it."""
+    if "alarm" not in event.data:
+        return event.message
+    lines = [f"Alarm, {event.data['alarm']}: {event.message}"]
+    for each in event.data.get("examples", []):
+        lines += [
+            f"  Prompt: {each['prompt']!r:.160}",
+            f"  Answer: {each['answer']!r:.160} (reward {number(each['score'])})",
+        ]
+    return "\n".join(lines)
+
+
+def number(value: float | None) -> str:
+    return "none" if value is None else f"{value:.3g}" if abs(value) >= 1000 else f"{value:.3f}"
+
+
 def curve(rewards: Sequence[float], total_steps: int) -> list[str]:
     """A bar chart, a line to a string. On a long job each column is the mean of several steps."""
     per_column = -(-max(total_steps, len(rewards)) // CURVE_WIDTH)
@@ -49,6 +66,7 @@ class JobProgress:
         self._live = Live(console=self._console, refresh_per_second=2, redirect_stdout=False)
         self._rewards: list[float] = []
         self._validations: list[float] = []
+        self._evaluations: list[float] = []
 
     def __enter__(self) -> Self:
         if self._console.is_terminal:
@@ -59,17 +77,22 @@ class JobProgress:
         self._live.stop()
 
     def show(self, job: Job, events: Sequence[Event]) -> None:
+        series = {
+            "train_mean_reward": self._rewards,
+            "full_valid_mean_reward": self._validations,
+            "full_valid_evaluation_score": self._evaluations,
+        }
         for event in events:
-            for name, values in [("train_mean_reward", self._rewards), ("full_valid_mean_reward", self._validations)]:
+            for name, values in series.items():
                 if event.data.get(name) is not None:
                     values.append(event.data[name])
             # A job's error is raised, so it is not printed as well.
             if event.level != "error" and not (event.type == "metrics" and self._console.is_terminal):
-                self._console.print(plain(event.message, _STYLES.get(event.level, "")), soft_wrap=True)
+                self._console.print(plain(event_text(event), _STYLES.get(event.level, "")), soft_wrap=True)
         self._bar.update(self._task, description=job.status, completed=job.step, total=job.total_steps)
         lines = []
         if self._rewards:
             lines += [f"Training reward {self._rewards[-1]:.2f}", *curve(self._rewards, job.total_steps or 0)]
-        if self._validations:
-            lines.append("Validation reward " + " → ".join(f"{mean:.2f}" for mean in self._validations[-8:]))
+        for label, means in [("Validation reward", self._validations), ("Evaluation score ", self._evaluations)]:
+            lines += [f"{label} " + " → ".join(f"{mean:.2f}" for mean in means[-8:])] if means else []
         self._live.update(Group(self._bar, *(Text(line, "cyan") for line in lines)))

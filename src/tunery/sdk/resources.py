@@ -4,7 +4,18 @@ import functools
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
-from tunery.sdk import access, aliases, catalog, comparison, deployments, jobs, operations
+from tunery.sdk import (
+    access,
+    aliases,
+    catalog,
+    comparison,
+    deployments,
+    evaluations,
+    graders,
+    jobs,
+    operations,
+    rollouts,
+)
 from tunery.sdk.plans import Plan
 from tunery.sdk.transport import AsyncTransport, Transport
 
@@ -57,10 +68,46 @@ class Jobs(Resource[AnyTransport]):
     events = Operation(jobs.list_events)
     checkpoints = Operation(jobs.list_checkpoints)
     wait = Operation(jobs.wait_for_job)
+    pause = Operation(jobs.pause_job)
+    resume = Operation(jobs.resume_job)
+    fork = Operation(jobs.fork_job)
+    graders = Operation(jobs.list_grader_versions)
+    rescore = Operation(rollouts.rescore)
+    export_rollouts = Operation(rollouts.export_rollouts)
+    rollouts = Operation(rollouts.list_rollouts)
 
 
 class Graders(Resource[AnyTransport]):
-    run = Operation(operations.run_grader)
+    run = Operation(graders.run_grader)
+    validate = Operation(graders.validate_grader)
+    audit = Operation(graders.audit_grader)
+    save = Operation(graders.save_grader)
+    get = Operation(graders.get_grader)
+    list = Operation(graders.list_graders)
+    history = Operation(graders.grader_history)
+    delete = Operation(graders.delete_grader)
+
+
+class Endpoints(Resource[AnyTransport]):
+    set = Operation(graders.set_endpoint)
+    list = Operation(graders.list_endpoints)
+    delete = Operation(graders.delete_endpoint)
+
+
+class Evaluations(Resource[AnyTransport]):
+    create = Operation(evaluations.create_evaluation)
+    get = Operation(evaluations.get_evaluation)
+    list = Operation(evaluations.list_evaluations)
+    wait = Operation(evaluations.wait_for_evaluation)
+    answers = Operation(evaluations.list_answers)
+    delete = Operation(evaluations.delete_evaluation)
+
+
+class Promotions(Resource[AnyTransport]):
+    create = Operation(evaluations.create_promotion)
+    get = Operation(evaluations.get_promotion)
+    list = Operation(evaluations.list_promotions)
+    wait = Operation(evaluations.wait_for_promotion)
 
 
 class Models(Resource[AnyTransport]):

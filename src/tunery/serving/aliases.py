@@ -10,7 +10,7 @@ from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.platform import Platform
-from tunery.core.scope import Paging, owned, page
+from tunery.core.scope import Paging, count, owned, page
 from tunery.schemas.aliases import Alias, AliasRequest, Canary
 from tunery.schemas.base import Deleted, Page
 from tunery.serving.models import current_aliases, find_alias, resolve
@@ -21,22 +21,25 @@ MAX_ALIASES = 1000
 
 def set_alias(platform: Platform, caller: Caller, name: str, request: AliasRequest) -> Alias:
     """Setting it to what it already is changes nothing, so a repeated request keeps the way back."""
-    tenant_id, canary = caller.tenant_id, request.canary
-    wanted = (request.model, canary.model if canary else None, canary.weight if canary else 0.0)
     with platform.db.write() as session:
-        current = find_alias(session, tenant_id, name)
-        if current and current.targets == wanted:
-            return _describe(current)
-        if not current:
-            _require_free(session, tenant_id, name)
-        return _describe(_add_version(session, caller, name, wanted, current))
+        return _describe(point(session, caller, name, request))
+
+
+def point(session: Session, caller: Caller, name: str, request: AliasRequest) -> AliasRow:
+    canary, current = request.canary, find_alias(session, caller.tenant_id, name)
+    wanted = (request.model, canary.model if canary else None, canary.weight if canary else 0.0)
+    if current and current.targets == wanted:
+        return current
+    if not current:
+        _require_free(session, caller.tenant_id, name)
+    return _add_version(session, caller, name, wanted, current)
 
 
 def roll_back(platform: Platform, caller: Caller, name: str) -> Alias:
     """Undo the latest change that has not been undone."""
     tenant_id = caller.tenant_id
     with platform.db.write() as session:
-        if not (earlier := _version(session, tenant_id, name, _get(session, tenant_id, name).rollback_to)):
+        if not (earlier := _version(session, tenant_id, name, require_alias(session, tenant_id, name).rollback_to)):
             raise ApiError(409, f"{name} has no earlier version to go back to.", code="no_earlier_version")
         before_that = _version(session, tenant_id, name, earlier.rollback_to)
         model, canary = (_still_served_as(session, tenant_id, each or "") for each in earlier.targets[:2])
@@ -55,7 +58,7 @@ def roll_back(platform: Platform, caller: Caller, name: str) -> Alias:
 
 def get_alias(platform: Platform, tenant_id: str, name: str) -> Alias:
     with platform.db.read() as session:
-        return _describe(_get(session, tenant_id, name))
+        return _describe(require_alias(session, tenant_id, name))
 
 
 def list_aliases(platform: Platform, tenant_id: str, paging: Paging) -> Page[Alias]:
@@ -66,7 +69,7 @@ def list_aliases(platform: Platform, tenant_id: str, paging: Paging) -> Page[Ali
 
 def alias_history(platform: Platform, tenant_id: str, name: str, paging: Paging) -> Page[Alias]:
     with platform.db.read() as session:
-        versions = owned(AliasRow, tenant_id).where(AliasRow.name == _get(session, tenant_id, name).name)
+        versions = owned(AliasRow, tenant_id).where(AliasRow.name == require_alias(session, tenant_id, name).name)
         rows, more = page(session, versions, AliasRow, tenant_id, paging, by=AliasRow.version)
     return Page.of([_describe(row) for row in rows], more)
 
@@ -74,7 +77,7 @@ def alias_history(platform: Platform, tenant_id: str, name: str, paging: Paging)
 def delete_alias(platform: Platform, tenant_id: str, name: str) -> Deleted:
     """Its history goes with it. Its models stay."""
     with platform.db.write() as session:
-        _get(session, tenant_id, name)
+        require_alias(session, tenant_id, name)
         versions = update(AliasRow).where(col(AliasRow.tenant_id) == tenant_id, col(AliasRow.name) == name)
         session.exec(versions.where(col(AliasRow.deleted_at).is_(None)).values(deleted_at=time.time()))
     return Deleted(id=name, object="alias")
@@ -100,7 +103,7 @@ def _still_served_as(session: Session, tenant_id: str, model: str) -> str:
     return deployment.source_model if deployment and (deployment.deleted_at or deployment.error) else model
 
 
-def _get(session: Session, tenant_id: str, name: str) -> AliasRow:
+def require_alias(session: Session, tenant_id: str, name: str) -> AliasRow:
     if not (alias := find_alias(session, tenant_id, name)):
         raise ApiError(404, f"No alias has the name {name!r:.100}. List your aliases to find it.", code="not_found")
     return alias
@@ -113,7 +116,7 @@ def _version(session: Session, tenant_id: str, name: str, version: int | None) -
 def _require_free(session: Session, tenant_id: str, name: str) -> None:
     if catalog.visible(session, tenant_id, name):
         raise ApiError(409, f"{name} is a base model's name. Choose another.", "name")
-    if session.exec(select(func.count()).select_from(current_aliases(tenant_id).subquery())).one() >= MAX_ALIASES:
+    if count(session, current_aliases(tenant_id)) >= MAX_ALIASES:
         raise ApiError(429, f"You have {MAX_ALIASES:,} aliases, which is the limit. Delete one.")
 
 

@@ -21,7 +21,7 @@ from tunery.schemas.jobs import JobError
 from tunery.serving import demand
 from tunery.serving.aliases import aliases_using
 from tunery.serving.metering import bill_replica
-from tunery.serving.models import resolve, tuned_name
+from tunery.serving.models import callable_target, tuned_name
 from tunery.serving.pools import DRAIN_SECONDS
 from tunery.serving.tables import DeploymentRow, PoolRow
 
@@ -34,26 +34,31 @@ def create_deployment(
     with platform.db.write() as session:
         if earlier := idempotency.earlier_id(session, scope, idempotency_key, request_hash, deployment_id):
             return _describe(session, get_owned(session, DeploymentRow, tenant_id, earlier))
-        target = resolve(session, tenant_id, request.model)
-        caller.require_base(target.base.id)
-        catalog.require_runnable(platform, target.base)
-        least, most = request.applied_to(1, 1)
-        _require_quota(session, tenant_id, most)
-        row = DeploymentRow(
-            id=deployment_id,
-            tenant_id=tenant_id,
-            key_id=caller.key_id,
-            model=tuned_name(target.base.id, tenant_id, "dedicated", deployment_id),
-            source_model=target.adapter.model if target.adapter else target.base.id,
-            base_model_id=target.base_model_id,
-            adapter_id=target.adapter.id if target.adapter else None,
-            asked_precision=request.precision,
-            min_replicas=least,
-            max_replicas=most,
-            next_run_at=time.time(),
-        )
-        session.add(row)
-        return _describe(session, row)
+        return _describe(session, add(platform, session, caller, request, deployment_id))
+
+
+def add(
+    platform: Platform, session: Session, caller: Caller, request: DeploymentRequest, deployment_id: str | None = None
+) -> DeploymentRow:
+    tenant_id, deployment_id = caller.tenant_id, deployment_id or new_id("deployment-")
+    target = callable_target(platform, session, caller, request.model)
+    least, most = request.applied_to(1, 1)
+    _require_quota(session, tenant_id, most)
+    row = DeploymentRow(
+        id=deployment_id,
+        tenant_id=tenant_id,
+        key_id=caller.key_id,
+        model=tuned_name(target.base.id, tenant_id, "dedicated", deployment_id),
+        source_model=target.adapter.model if target.adapter else target.base.id,
+        base_model_id=target.base_model_id,
+        adapter_id=target.adapter.id if target.adapter else None,
+        asked_precision=request.precision,
+        min_replicas=least,
+        max_replicas=most,
+        next_run_at=time.time(),
+    )
+    session.add(row)
+    return row
 
 
 def get_deployment(platform: Platform, tenant_id: str, deployment_id: str) -> Deployment:

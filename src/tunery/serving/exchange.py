@@ -144,11 +144,13 @@ class Exchange:
 
     def _bill(self) -> asyncio.Future[None]:
         used, self._billed = self._tally.used(), True
-        caller, prices = self._caller, self._target.prices
+        caller, prices, model = self._caller, self._target.prices, self._target.name
         self._limiter.spend(caller.limits, "tokens", sum(used.values()))
         return self._ledger.record(
             [
-                Charge(caller.tenant_id, meter, self._id, n, getattr(prices, meter), self._target.name, caller.key_id)
+                Charge(
+                    caller.tenant_id, meter, self._id, n, getattr(prices, meter), model, caller.key_id, caller.job_id
+                )
                 for meter, n in used.items()
             ]
         )

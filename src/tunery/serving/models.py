@@ -83,6 +83,13 @@ def resolve(session: Session, tenant_id: str, name: str) -> Target:
     return resolve_route(session, tenant_id, name).main
 
 
+def callable_target(platform: Platform, session: Session, caller: Caller, name: str) -> Target:
+    target = resolve(session, caller.tenant_id, name)
+    caller.require_base(target.base.id)
+    catalog.require_runnable(platform, target.base)
+    return target
+
+
 def _target(session: Session, tenant_id: str, name: str, by_alias: bool) -> Target:
     """An alias goes on answering when its base model is retired, or its deployment fails."""
     if base := catalog.visible(session, tenant_id, name).get(name):

@@ -15,23 +15,33 @@ from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
 from tunery.core.scope import get_owned, owned
-from tunery.graders.python import check_syntax
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.jobs import Job, JobRequest
-from tunery.serving.models import Target, resolve
-from tunery.trainer_jobs import events
+from tunery.serving.models import Target, callable_target
+from tunery.trainer_jobs import events, pinning
 from tunery.trainer_jobs.jobs import describe
-from tunery.trainer_jobs.references import UNFINISHED
+from tunery.trainer_jobs.references import UNFINISHED, hold
 from tunery.trainer_jobs.tables import FileRow, JobMetadataRow, JobRow
 
 RETRY_WINDOW_SECONDS = 900
 
 
 def create_job(
-    platform: Platform, caller: Caller, request: JobRequest, idempotency_key: str | None, is_retry: bool
+    platform: Platform,
+    caller: Caller,
+    request: JobRequest,
+    idempotency_key: str | None,
+    is_retry: bool,
+    forked_from: str | None = None,
 ) -> Job:
     """`is_retry` is for OpenAI's clients, which repeat a slow or failed create with no idempotency key."""
-    check_syntax(request.method.reinforcement.grader)
+    method = request.method.reinforcement
+    if method.evaluation_grader and not request.validation_file:
+        raise ApiError(
+            400, "evaluation_grader: it scores held-out prompts, so give a validation_file", "validation_file"
+        )
+    grader = pinning.pin(platform, caller, method.grader)
+    evaluation_grader = pinning.pin(platform, caller, method.evaluation_grader) if method.evaluation_grader else None
     job_id, request_hash = new_id("ftjob-"), digest(request.model_dump_json(exclude_unset=True))
     tenant_id = caller.tenant_id
     with platform.db.write() as session:
@@ -41,9 +51,7 @@ def create_job(
         if earlier:
             return describe(session, get_owned(session, JobRow, tenant_id, earlier))
 
-        target = resolve(session, tenant_id, request.model)
-        caller.require_base(target.base.id)
-        catalog.require_runnable(platform, target.base)
+        target = callable_target(platform, session, caller, request.model)
         catalog.require_offered(session, target.base_model_id)
         for param in ("training_file", "validation_file"):
             if file_id := getattr(request, param):
@@ -62,13 +70,16 @@ def create_job(
             validation_file_id=request.validation_file,
             suffix=request.suffix,
             seed=secrets.randbits(31) if request.seed is None else request.seed,
-            grader=request.method.reinforcement.grader.model_dump(exclude_none=True),
+            grader=pinning.stored(grader),
+            evaluation_grader=pinning.stored(evaluation_grader) if evaluation_grader else None,
+            forked_from=forked_from,
             hyperparameters=hyperparameters.model_dump(),
             waiting_since=time.time(),
             next_run_at=time.time(),
         )
         session.add(job)
         session.flush()
+        hold(session, job_id, pinning.judge_adapters(session, tenant_id, grader, evaluation_grader))
         session.add_all(JobMetadataRow(job_id=job_id, key=k, value=v) for k, v in (request.metadata or {}).items())
         events.say(session, job, f"Created {job_id}. Checking the files and the grader.")
         for name in ("eval_samples", "reasoning_effort"):

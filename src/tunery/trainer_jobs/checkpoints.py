@@ -1,7 +1,8 @@
 """Checkpoints: registering them as adapters, choosing which to keep, and removing the files of the rest."""
 
+import math
 import time
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 from sqlmodel import Session, col
 
@@ -12,6 +13,7 @@ from tunery.core.platform import Platform
 from tunery.core.scope import Paging, get_owned, owned, page
 from tunery.schemas.attempts import OPTIMIZER_STATE, Manifest
 from tunery.schemas.base import Page
+from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.jobs import Checkpoint
 from tunery.schemas.models import ADAPTER_FILES
 from tunery.serving.adapter_check import AdapterConfig
@@ -21,13 +23,38 @@ from tunery.serving.tables import AdapterRow
 from tunery.trainer_jobs.references import users_of
 from tunery.trainer_jobs.tables import CheckpointRow, JobRow
 
-KEEP_BEST = 3
+KEEP_PAUSES = 8
+VALIDATION_SCORES = ("full_valid_mean_reward", "full_valid_evaluation_score")
 
 
-def steps_to_keep(validation_scores: Mapping[int, float | None]) -> set[int]:
-    """The last checkpoint and the best few by validation; of equals, the later."""
-    validated = sorted((score, step) for step, score in validation_scores.items() if score is not None)
-    return {max(validation_scores), *(step for _, step in validated[-KEEP_BEST:])}
+def ranked(rows: Sequence[CheckpointRow]) -> list[CheckpointRow]:
+    """Those that were validated, the best first; of equals, the later.
+
+    The evaluation grader comes first, since a hacked reward is highest where the model is worst. Rewards from
+    different versions of the grader cannot be compared, so a later version's come first.
+    """
+
+    def merit(row: CheckpointRow) -> tuple[float, ...]:
+        reward, independent = (row.metrics.get(name, -math.inf) for name in VALIDATION_SCORES)
+        return independent, row.grader_version, reward, row.step
+
+    return sorted((row for row in rows if row.metrics.keys() & set(VALIDATION_SCORES)), key=merit, reverse=True)
+
+
+def steps_to_keep(rows: Sequence[CheckpointRow], best: int) -> set[int]:
+    """The last, the best few, and the latest few at which the job paused, which are the places to fork from."""
+    pauses = sorted(row.step for row in rows if row.paused)[-KEEP_PAUSES:]
+    return {max(row.step for row in rows), *(row.step for row in ranked(rows)[:best]), *pauses}
+
+
+def of_job(session: Session, job: JobRow) -> Sequence[CheckpointRow]:
+    query = owned(CheckpointRow, job.tenant_id).where(CheckpointRow.job_id == job.id)
+    return session.exec(query.order_by(col(CheckpointRow.step))).all()
+
+
+def best_model(session: Session, job: JobRow) -> str | None:
+    best = ranked(of_job(session, job))
+    return session.get_one(AdapterRow, best[0].adapter_id).model if best else None
 
 
 def model_name(job: JobRow) -> str:
@@ -35,8 +62,8 @@ def model_name(job: JobRow) -> str:
 
 
 def last_adapter(session: Session, job: JobRow) -> AdapterRow | None:
-    of_job = owned(AdapterRow, job.tenant_id).where(AdapterRow.job_id == job.id)
-    return session.exec(of_job.order_by(col(AdapterRow.step).desc()).limit(1)).first()
+    own = owned(AdapterRow, job.tenant_id).where(AdapterRow.job_id == job.id)
+    return session.exec(own.order_by(col(AdapterRow.step).desc()).limit(1)).first()
 
 
 def committed_step(session: Session, job: JobRow) -> int:
@@ -68,10 +95,11 @@ def register(session: Session, job: JobRow, manifest: Manifest, prefix: str, con
             step=manifest.step,
             adapter_id=adapter.id,
             metrics={**manifest.metrics, "step": manifest.step},
+            grader_version=job.grader_version,
         )
     )
-    rows = session.exec(owned(CheckpointRow, job.tenant_id).where(CheckpointRow.job_id == job.id)).all()
-    keep = steps_to_keep({row.step: row.metrics.get("full_valid_mean_reward") for row in rows})
+    rows = of_job(session, job)
+    keep = steps_to_keep(rows, Hyperparameters(**job.hyperparameters).keep_checkpoints)
     for row in rows:
         if row.step not in keep and not users_of(session, old := session.get_one(AdapterRow, row.adapter_id)):
             mark_deleted(session, old)
@@ -132,6 +160,6 @@ def sweep(platform: Platform, lease: Lease[JobRow]) -> None:
 def mark_deleted(session: Session, adapter: AdapterRow) -> None:
     adapter.deleted_at = time.time()
     unpin(session, adapter)
-    of_job = owned(CheckpointRow, adapter.tenant_id).where(CheckpointRow.job_id == adapter.job_id)
-    for checkpoint in session.exec(of_job.where(CheckpointRow.adapter_id == adapter.id)):
+    own = owned(CheckpointRow, adapter.tenant_id).where(CheckpointRow.job_id == adapter.job_id)
+    for checkpoint in session.exec(own.where(CheckpointRow.adapter_id == adapter.id)):
         checkpoint.deleted_at = adapter.deleted_at

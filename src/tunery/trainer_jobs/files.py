@@ -12,8 +12,9 @@ from tunery.core.ids import digest, new_id
 from tunery.core.leases import Lease, wake
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, get_owned, owned, page
-from tunery.datasets.rows import EXAMPLE
+from tunery.datasets.records import EXAMPLE
 from tunery.schemas.base import Deleted, Page
+from tunery.schemas.datasets import Columns
 from tunery.schemas.files import MAX_FILE_BYTES, File
 from tunery.trainer_jobs.references import in_use, jobs_using
 from tunery.trainer_jobs.tables import FileRow
@@ -27,6 +28,7 @@ class Upload:
     filename: str
     purpose: str
     expires_after: int | None
+    columns: Columns | None = None
 
 
 def create_file(platform: Platform, tenant_id: str, upload: Upload, idempotency_key: str | None) -> File:
@@ -42,9 +44,11 @@ def create_file(platform: Platform, tenant_id: str, upload: Upload, idempotency_
         purpose=upload.purpose,
         size=size,
         expires_at=expires_at,
+        columns=upload.columns.model_dump() if upload.columns else None,
         next_run_at=expires_at,
     )
-    request_hash = digest(f"{content_hash(upload.content)} {upload.purpose} {upload.expires_after} {upload.filename}")
+    options = f"{upload.purpose} {upload.expires_after} {upload.filename}{row.columns or ''}"
+    request_hash = digest(f"{content_hash(upload.content)} {options}")
     platform.blobs.put(row.blob_key, upload.content)
     kept = None
     try:
@@ -106,4 +110,5 @@ def _describe(row: FileRow) -> File:
         expires_at=int(row.expires_at) if row.expires_at else None,
         filename=row.filename,
         purpose=row.purpose,
+        columns=row.columns,
     )

@@ -12,6 +12,7 @@ from tunery.core.platform import Platform
 from tunery.core.scope import Paging, get_owned, owned, page
 from tunery.schemas.base import Page
 from tunery.schemas.jobs import Job, JobError
+from tunery.trainer_jobs.checkpoints import best_model
 from tunery.trainer_jobs.tables import JobMetadataRow, JobRow
 
 
@@ -43,6 +44,7 @@ def request_cancel(platform: Platform, tenant_id: str, job_id: str) -> None:
 
 def describe(session: Session, job: JobRow) -> Job:
     pairs = session.exec(select(JobMetadataRow).where(JobMetadataRow.job_id == job.id))
+    independent = {"evaluation_grader": job.evaluation_grader} if job.evaluation_grader else {}
     return Job(
         id=job.id,
         created_at=int(job.created_at),
@@ -59,11 +61,15 @@ def describe(session: Session, job: JobRow) -> Job:
         validation_file=job.validation_file_id,
         method={
             "type": "reinforcement",
-            "reinforcement": {"grader": job.grader, "hyperparameters": job.hyperparameters},
+            "reinforcement": {"grader": job.grader, **independent, "hyperparameters": job.hyperparameters},
         },
         hyperparameters=job.hyperparameters,
         seed=job.seed,
         user_provided_suffix=job.suffix,
         metadata={pair.key: pair.value for pair in pairs} or None,
         trained_tokens=job.trained_tokens,
+        best_model=best_model(session, job),
+        paused_for=None if job.finished_at else job.paused_for,
+        grader_version=job.grader_version,
+        forked_from=job.forked_from,
     )

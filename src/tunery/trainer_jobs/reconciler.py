@@ -12,10 +12,11 @@ from tunery.core.tables import AttemptRow
 from tunery.schemas.attempts import AttemptKind, EventReport
 from tunery.schemas.jobs import FINISHED, Level
 from tunery.schemas.models import HARDWARE_PROFILES
-from tunery.trainer_jobs import checkpoints, events, queue
+from tunery.trainer_jobs import checkpoints, events, queue, rollouts
 from tunery.trainer_jobs.metering import bill_training
+from tunery.trainer_jobs.references import hold
 from tunery.trainer_jobs.tables import JobRow
-from tunery.trainer_jobs.transitions import CANCELLED, Transition, after_attempt, failure
+from tunery.trainer_jobs.transitions import CANCELLED, RESUMED, Transition, after_attempt, failure, paused
 
 WATCH_SECONDS = 1.0
 QUEUE_SECONDS = 5.0  # a freed slot wakes the next job, so this only refreshes reasons and deadlines
@@ -24,7 +25,7 @@ QUEUE_SECONDS = 5.0  # a freed slot wakes the next job, so this only refreshes r
 def step(platform: Platform, lease: Lease[JobRow]) -> float | None:
     job = lease.row
     if job.finished_at:
-        delay = None
+        delay = rollouts.expire(platform, lease)
     else:
         with platform.db.read() as session:
             attempt = attempts.current(session, job.id)
@@ -34,12 +35,18 @@ def step(platform: Platform, lease: Lease[JobRow]) -> float | None:
     return delay
 
 
-def _wait_for_turn(platform: Platform, lease: Lease[JobRow]) -> float:
+def _wait_for_turn(platform: Platform, lease: Lease[JobRow]) -> float | None:
     limit = platform.settings.queue_timeout_seconds
     with lease.write() as (session, job):
         kind = _kind(job)
         if job.cancel_requested_at:
             _apply(session, job, CANCELLED)
+        elif job.status == "paused":
+            if job.paused_for:
+                return None
+            _apply(session, job, RESUMED)
+        elif job.paused_for and kind == "train":
+            _apply(session, job, paused(job, job.step))
         elif not (reason := queue.take_slot(session, platform.settings, job, kind)):
             attempts.begin(session, kind, job.id, job.tenant_id)
             if kind == "train":
@@ -96,6 +103,10 @@ def _apply(session: Session, job: JobRow, transition: Transition) -> None:
     if transition.status in FINISHED:
         job.finished_at = time.time()
         job.error = transition.error.model_dump() if transition.error else None
+        hold(session, job.id)
+    elif transition.status == "paused":
+        for checkpoint in checkpoints.of_job(session, job)[-1:]:
+            checkpoint.paused = True
     else:
         job.waiting_since = time.time()
     if transition.status == "succeeded" and (last := checkpoints.last_adapter(session, job)):
@@ -103,6 +114,8 @@ def _apply(session: Session, job: JobRow, transition: Transition) -> None:
         message = f"{message} Its model is {job.fine_tuned_model}"
     level: Level = "error" if transition.error else "warn" if transition.retry else "info"
     events.say(session, job, message, level)
+    if transition.warning:
+        events.say(session, job, transition.warning, "warn")
     checkpoints.request_sweep(job)
 
 

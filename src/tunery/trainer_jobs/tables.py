@@ -6,6 +6,7 @@ from sqlalchemy import JSON, BigInteger, Index, UniqueConstraint
 from sqlmodel import Field, SQLModel
 
 from tunery.core.tables import Leased, Owned
+from tunery.schemas.datasets import Dataset
 
 
 class FileRow(Owned, Leased, table=True):
@@ -16,6 +17,11 @@ class FileRow(Owned, Leased, table=True):
     purpose: str
     size: int = Field(sa_type=BigInteger)
     expires_at: float | None
+    columns: dict[str, str | None] | None = Field(default=None, sa_type=JSON)
+
+    @property
+    def dataset(self) -> Dataset:
+        return Dataset(filename=self.filename, columns=self.columns)
 
     @property
     def blob_key(self) -> str:
@@ -37,7 +43,11 @@ class JobRow(Owned, Leased, table=True):
     suffix: str | None
     seed: int = Field(sa_type=BigInteger)
     grader: dict[str, Any] = Field(sa_type=JSON)
+    grader_version: int = 1
+    evaluation_grader: dict[str, Any] | None = Field(default=None, sa_type=JSON)
     hyperparameters: dict[str, Any] = Field(sa_type=JSON)
+    forked_from: str | None = None
+    paused_for: str | None = None  # set as soon as a pause is wanted
     cancel_requested_at: float | None = None
     sweep_requested_at: float | None = None
 
@@ -52,10 +62,44 @@ class JobRow(Owned, Leased, table=True):
     finished_at: float | None = None
     error: dict[str, Any] | None = Field(default=None, sa_type=JSON)
     fine_tuned_model: str | None = None
+    rollout_bytes: int = Field(default=0, sa_type=BigInteger)
+    history: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # what the alarms remember
 
     @property
     def blob_prefix(self) -> str:
         return f"tenants/{self.tenant_id}/jobs/{self.id}/"
+
+
+class FormerGraderRow(SQLModel, table=True):
+    """A grader that a job has replaced."""
+
+    __tablename__ = "former_graders"
+
+    job_id: str = Field(foreign_key="jobs.id", primary_key=True)
+    version: int = Field(primary_key=True)
+    last_step: int
+    grader: dict[str, Any] = Field(sa_type=JSON)
+
+
+class GraderRow(Owned, table=True):
+    """One version of a saved grader."""
+
+    __tablename__ = "graders"
+    __table_args__ = (UniqueConstraint("tenant_id", "name", "version"),)
+
+    name: str
+    version: int
+    grader: dict[str, Any] = Field(sa_type=JSON)
+    replaced_at: float | None = None
+
+
+class HoldRow(SQLModel, table=True):
+    """Keeps a file or an adapter for as long as an evaluation, a promotion or a job's judge needs it."""
+
+    __tablename__ = "holds"
+
+    holder_id: str = Field(primary_key=True)
+    object_id: str = Field(primary_key=True, index=True)
 
 
 class JobMetadataRow(SQLModel, table=True):
@@ -100,3 +144,32 @@ class CheckpointRow(Owned, table=True):
     step: int
     adapter_id: str = Field(foreign_key="adapters.id")
     metrics: dict[str, float] = Field(sa_type=JSON)
+    grader_version: int = 1
+    paused: bool = False  # whether the job paused here
+
+
+class GroupRow(SQLModel, table=True):
+    """The row that a group of rollouts answers."""
+
+    __tablename__ = "rollout_groups"
+    __table_args__ = (Index(None, "job_id", "step"),)
+
+    id: str = Field(primary_key=True)
+    job_id: str = Field(foreign_key="jobs.id")
+    step: int
+    line: int
+    item: str
+    grader_version: int
+    size: int  # with its rollouts
+
+
+class RolloutRow(Owned, table=True):
+    __tablename__ = "rollouts"
+    __table_args__ = (Index(None, "job_id", "split", "number"), Index(None, "job_id", "split", "score"))
+
+    job_id: str = Field(foreign_key="jobs.id")
+    group_id: str = Field(foreign_key="rollout_groups.id", index=True)
+    split: str
+    number: int = Field(sa_type=BigInteger)  # orders by step, then group, then sample
+    score: float | None
+    sample: dict[str, Any] = Field(sa_type=JSON)

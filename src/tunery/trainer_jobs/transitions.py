@@ -1,12 +1,12 @@
 """The job state machine: what follows when an attempt ends."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from tunery.core.attempts import Ending
 from tunery.core.tables import AttemptRow
-from tunery.schemas.attempts import Result
+from tunery.schemas.attempts import Admission, Result
 from tunery.schemas.hyperparameters import MAX_STEPS, Hyperparameters
 from tunery.schemas.jobs import JobError
 from tunery.trainer_jobs.tables import JobRow
@@ -16,15 +16,24 @@ WORKLOAD = {"admit": "The check", "train": "Training"}
 
 @dataclass(frozen=True)
 class Transition:
-    status: Literal["validating_files", "queued", "succeeded", "failed", "cancelled"]
+    status: Literal["validating_files", "queued", "paused", "succeeded", "failed", "cancelled"]
     message: str
     error: JobError | None = None
     billed: bool = False  # whether the time since the last checkpoint is the tenant's to pay
     retry: bool = False
     total_steps: int | None = None
+    warning: str | None = None
 
 
 CANCELLED = Transition("cancelled", "The job was cancelled.", billed=True)
+
+
+RESUMED = Transition("queued", "The job was resumed.")
+
+
+def paused(job: JobRow, step: int) -> Transition:
+    cause = {"request": "", "review": " for review"}.get(job.paused_for or "", f" by the alarm {job.paused_for}")
+    return Transition("paused", f"The job is paused{cause} at step {step}, and is not being billed.", billed=True)
 
 
 def failure(code: str, message: str, param: str | None = None, billed: bool = False) -> Transition:
@@ -41,7 +50,9 @@ def after_attempt(
         if error := result.error:
             return failure(error.code, error.message[:10_000], error.param, error.code != "sandbox_unavailable")
         if attempt.kind == "admit" and result.admission:
-            return _admitted(Hyperparameters(**job.hyperparameters), result.admission.training_rows)
+            return _admitted(Hyperparameters(**job.hyperparameters), result.admission)
+        if result.paused and attempt.kind == "train":
+            return paused(job, checkpoint_step) if job.paused_for else replace(RESUMED, billed=True)
         ending = Ending("crashed", "it ended before its work was done")
     # With the last checkpoint committed, nothing is left to retry, however the workload ended.
     if checkpoint_step == job.total_steps:
@@ -56,10 +67,15 @@ def after_attempt(
     return Transition("queued" if attempt.kind == "train" else "validating_files", f"{what} {again}", retry=True)
 
 
-def _admitted(hyperparameters: Hyperparameters, rows: int) -> Transition:
+def _admitted(hyperparameters: Hyperparameters, admission: Admission) -> Transition:
+    rows, overlap = admission.training_rows, admission.overlap
     steps = hyperparameters.max_steps or math.ceil(rows * hyperparameters.n_epochs / hyperparameters.batch_size)
     if steps > MAX_STEPS:
         message = f"The job would take {steps:,} steps, and the limit is {MAX_STEPS:,}. Lower n_epochs."
         return failure("invalid_input", message, "n_epochs")
     message = f"The files and the grader are in order: {rows:,} training row(s), {steps:,} step(s)."
-    return Transition("queued", message, total_steps=steps)
+    warning = (
+        f"{len(overlap):,} validation row(s) also occur in training, so validation will flatter the model. "
+        f"Remove them from one file: {', '.join(overlap[:10]):.300}{', ...' * (len(overlap) > 10)}."
+    )
+    return Transition("queued", message, total_steps=steps, warning=warning if overlap else None)

@@ -1,7 +1,7 @@
 """What a job's workload may read and write. Nothing that it sends is taken on trust."""
 
 from contextlib import ExitStack
-from typing import IO
+from typing import IO, Literal
 
 from sqlmodel import Session
 
@@ -11,10 +11,12 @@ from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
 from tunery.schemas.attempts import CHECKPOINT_FILES, EventReport, JobSpec, Manifest, Result
+from tunery.schemas.graders import AnyGrader
 from tunery.schemas.models import ADAPTER_FILES
+from tunery.schemas.rollouts import GroupReports
 from tunery.serving.adapter_check import check_adapter
 from tunery.serving.tables import AdapterRow
-from tunery.trainer_jobs import checkpoints, events
+from tunery.trainer_jobs import alarms, bundles, checkpoints, events, pinning, rollouts
 from tunery.trainer_jobs.metering import bill_training
 from tunery.trainer_jobs.tables import FileRow, JobRow
 
@@ -24,9 +26,10 @@ def job_spec(platform: Platform, session: Session, attempt: AttemptRow) -> JobSp
     return JobSpec(
         base_model=catalog.located(platform.settings, catalog.get(session, job.base_model_id)),
         grader=job.grader,
+        evaluation_grader=job.evaluation_grader,
         hyperparameters=job.hyperparameters,
         seed=job.seed,
-        has_validation=job.validation_file_id is not None,
+        files={name: file.dataset for name, file in _files(session, job).items()},
         warm_start=job.start_adapter_id is not None,
         total_steps=job.total_steps,
         checkpoint_step=checkpoints.committed_step(session, job) or None,
@@ -38,8 +41,8 @@ def job_spec(platform: Platform, session: Session, attempt: AttemptRow) -> JobSp
 
 def input_key(session: Session, attempt: AttemptRow, name: str) -> str:
     job = session.get_one(JobRow, attempt.owner_id)
-    files = {"training_file": job.training_file_id, "validation_file": job.validation_file_id}
-    keys = {param: session.get_one(FileRow, file_id).blob_key for param, file_id in files.items() if file_id}
+    keys = {name: file.blob_key for name, file in _files(session, job).items()}
+    keys |= bundles.input_keys(job.tenant_id, *graders_of(job))
     if job.start_adapter_id:
         start = session.get_one(AdapterRow, job.start_adapter_id)
         keys |= {f"start/{file}": start.blob_prefix + file for file in ADAPTER_FILES}
@@ -50,16 +53,30 @@ def input_key(session: Session, attempt: AttemptRow, name: str) -> str:
     return keys[name]
 
 
-def is_cancelled(session: Session, attempt: AttemptRow) -> bool:
+def graders_of(job: JobRow) -> list[AnyGrader]:
+    return [pinning.loaded(each) for each in (job.grader, job.evaluation_grader) if each]
+
+
+def commands(session: Session, attempt: AttemptRow) -> list[Literal["cancel", "pause"]]:
     job = session.get(JobRow, attempt.owner_id)
-    return bool(job and job.cancel_requested_at)
+    return ["cancel"] if job and job.cancel_requested_at else ["pause"] if job and job.paused_for else []
 
 
 def record_event(session: Session, attempt: AttemptRow, report: EventReport) -> None:
     job = _training_job(session, attempt)
-    events.record(session, job, report)
-    if report.type == "metrics" and isinstance(step := report.data.get("step"), int):
-        job.step = min(max(step, 0), job.total_steps or 0)
+    if report.type != "metrics" or not isinstance(step := report.data.get("step"), int):
+        events.record(session, job, report)
+        return
+    job.step = min(max(step, 0), job.total_steps or 0)
+    data = report.data | {"grader": job.grader["name"], "grader_version": job.grader_version}
+    events.record(session, job, report.model_copy(update={"data": data}))
+    alarms.observe(session, job, data | {"step": job.step})
+
+
+def record_rollouts(platform: Platform, session: Session, attempt: AttemptRow, reports: GroupReports) -> None:
+    rollouts.store(
+        session, _training_job(session, attempt), reports.groups, platform.settings.rollout_megabytes * 2**20
+    )
 
 
 def store_output(platform: Platform, attempt: AttemptRow, step: int, name: str, content: IO[bytes]) -> None:
@@ -91,14 +108,21 @@ def commit_checkpoint(platform: Platform, attempt: AttemptRow, manifest: Manifes
             checkpoints.register(session, job, manifest, prefix, config, size)
             job.trained_tokens, job.failures = manifest.trained_tokens, 0
             bill_training(session, job, attempt)
+            # Set with the checkpoint, so that a crash just after it cannot skip the review.
+            if (every := job.hyperparameters.get("review_every")) and not manifest.step % every:
+                job.paused_for = job.paused_for or "review"
 
 
 def record_result(session: Session, attempt: AttemptRow, result: Result) -> None:
     if not (job := session.get(JobRow, attempt.owner_id)):
         raise ApiError(403, "Only a job's attempt has a result.")
-    if attempt.result is None:
-        attempt.result = result.model_dump()
+    attempts.conclude(attempt, result)
     wake(job)
+
+
+def _files(session: Session, job: JobRow) -> dict[str, FileRow]:
+    ids = {"training_file": job.training_file_id, "validation_file": job.validation_file_id}
+    return {name: session.get_one(FileRow, file_id) for name, file_id in ids.items() if file_id}
 
 
 def _training_job(session: Session, attempt: AttemptRow) -> JobRow:

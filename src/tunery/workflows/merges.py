@@ -4,7 +4,7 @@ from typing import IO
 
 from sqlmodel import Session
 
-from tunery.core import catalog
+from tunery.core import attempts, catalog
 from tunery.core.errors import ApiError
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
@@ -26,7 +26,7 @@ def merge_spec(platform: Platform, session: Session, attempt: AttemptRow) -> Mer
         base_model=catalog.located(platform.settings, entry),
         precisions=PRECISIONS[entry.hardware.dtype] if row.asked_precision == "auto" else [row.asked_precision],
         thinking=adapter.thinking,
-        has_prompts="prompts" in _inputs(session, row),
+        prompts=file.dataset if (file := _training_file(session, adapter)) else None,
     )
 
 
@@ -49,18 +49,21 @@ def check_result(platform: Platform, attempt: AttemptRow, result: Result) -> Non
 
 
 def record_result(session: Session, attempt: AttemptRow, result: Result) -> None:
-    if attempt.result is None:
-        attempt.result = result.model_dump()
+    attempts.conclude(attempt, result)
     wake(session.get_one(DeploymentRow, attempt.owner_id))
 
 
 def _inputs(session: Session, row: DeploymentRow) -> dict[str, str]:
     adapter = session.get_one(AdapterRow, row.adapter_id)
     keys = {f"adapter/{name}": adapter.blob_prefix + name for name in ADAPTER_FILES}
-    if adapter.job_id:
-        file = session.get_one(FileRow, session.get_one(JobRow, adapter.job_id).training_file_id)
-        keys |= {} if file.deleted_at else {"prompts": file.blob_key}
-    return keys
+    return keys | ({"prompts": file.blob_key} if (file := _training_file(session, adapter)) else {})
+
+
+def _training_file(session: Session, adapter: AdapterRow) -> FileRow | None:
+    if not adapter.job_id:
+        return None
+    file = session.get_one(FileRow, session.get_one(JobRow, adapter.job_id).training_file_id)
+    return None if file.deleted_at else file
 
 
 def _output_prefix(platform: Platform, attempt: AttemptRow) -> str:

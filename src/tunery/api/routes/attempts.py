@@ -11,13 +11,14 @@ from fastapi import Depends, Request
 from fastapi.responses import StreamingResponse
 from sqlmodel import Session
 
-from tunery.api.routing import ThePlatform, new_router
+from tunery.api.routing import TheGraderRuns, ThePlatform, new_router
 from tunery.core import attempts
 from tunery.core.blobs import chunks
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
 from tunery.schemas.attempts import (
     EngineSpec,
+    EvaluationSpec,
     EventReport,
     Heartbeat,
     HeartbeatReply,
@@ -26,9 +27,12 @@ from tunery.schemas.attempts import (
     MergeSpec,
     Result,
 )
+from tunery.schemas.calls import CallBody, CallReply
+from tunery.schemas.evaluations import AnswersReport
+from tunery.schemas.rollouts import GroupReports
 from tunery.serving import replicas
 from tunery.trainer_jobs import workloads
-from tunery.workflows import merges
+from tunery.workflows import evaluating, merges, workload_calls
 
 router = new_router("/internal/attempts/{attempt_id}", "attempts")
 
@@ -48,18 +52,20 @@ def _while_live(platform: Platform, attempt: AttemptRow) -> Iterator[tuple[Sessi
 
 
 @router.get("/spec")
-def get_spec(platform: ThePlatform, attempt: TheAttempt) -> JobSpec | EngineSpec | MergeSpec:
+def get_spec(platform: ThePlatform, attempt: TheAttempt) -> JobSpec | EngineSpec | MergeSpec | EvaluationSpec:
     with platform.db.read() as session:
         if attempt.kind == "engine":
             return replicas.engine_spec(platform, session, attempt)
+        if attempt.kind == "evaluate":
+            return evaluating.evaluation_spec(platform, session, attempt)
         return (merges.merge_spec if attempt.kind == "merge" else workloads.job_spec)(platform, session, attempt)
 
 
 @router.get("/inputs/{name:path}")
 def get_input(platform: ThePlatform, attempt: TheAttempt, name: str) -> StreamingResponse:
     with platform.db.read() as session:
-        find = {"engine": replicas.input_key, "merge": merges.input_key}.get(attempt.kind, workloads.input_key)
-        key = find(session, attempt, name)
+        finders = {"engine": replicas.input_key, "merge": merges.input_key, "evaluate": evaluating.input_key}
+        key = finders.get(attempt.kind, workloads.input_key)(session, attempt, name)
     return StreamingResponse(chunks(platform.blobs.open(key)), media_type="application/octet-stream")
 
 
@@ -76,16 +82,33 @@ async def put_output(platform: ThePlatform, attempt: TheAttempt, step: int, name
 @router.post("/heartbeat")
 def heartbeat(platform: ThePlatform, attempt: TheAttempt, body: Heartbeat) -> HeartbeatReply:
     with _while_live(platform, attempt) as (session, live):
-        if workloads.is_cancelled(session, live):
-            return HeartbeatReply(commands=["cancel"])
-        attempts.hear(live, body, time.time())
-        return HeartbeatReply(pinned=replicas.pinned_adapters(session, live))
+        if "cancel" not in (commands := workloads.commands(session, live)):
+            attempts.hear(live, body, time.time())
+        return HeartbeatReply(commands=commands, pinned=replicas.pinned_adapters(session, live))
 
 
 @router.post("/events")
 def post_event(platform: ThePlatform, attempt: TheAttempt, body: EventReport) -> None:
     with _while_live(platform, attempt) as (session, live):
         workloads.record_event(session, live, body)
+
+
+@router.post("/rollouts")
+def post_rollouts(platform: ThePlatform, attempt: TheAttempt, body: GroupReports) -> None:
+    with _while_live(platform, attempt) as (session, live):
+        workloads.record_rollouts(platform, session, live, body)
+
+
+@router.post("/answers")
+def post_answers(platform: ThePlatform, attempt: TheAttempt, body: AnswersReport) -> None:
+    with _while_live(platform, attempt) as (session, live):
+        evaluating.record_answers(session, live, body)
+
+
+@router.post("/calls")
+async def post_call(runs: TheGraderRuns, attempt: TheAttempt, body: CallBody) -> CallReply:
+    caller = await asyncio.to_thread(workload_calls.authorise, runs.platform, attempt, body.call)
+    return await runs.calls.send(caller, body.call)
 
 
 @router.post("/checkpoints")
@@ -98,4 +121,5 @@ def post_result(platform: ThePlatform, attempt: TheAttempt, body: Result) -> Non
     if attempt.kind == "merge":
         merges.check_result(platform, attempt, body)
     with _while_live(platform, attempt) as (session, live):
-        (merges.record_result if attempt.kind == "merge" else workloads.record_result)(session, live, body)
+        recorders = {"merge": merges.record_result, "evaluate": evaluating.record_result}
+        recorders.get(attempt.kind, workloads.record_result)(session, live, body)

@@ -8,7 +8,8 @@ from fastapi.responses import StreamingResponse
 from tunery.api.routing import IdempotencyKey, TheCaller, ThePlatform, new_router, paging
 from tunery.core.blobs import chunks
 from tunery.core.scope import Paging
-from tunery.schemas.base import Deleted, Page
+from tunery.schemas.base import Deleted, InvalidInputError, Name, Page
+from tunery.schemas.datasets import Columns
 from tunery.schemas.files import File
 from tunery.trainer_jobs import files
 
@@ -22,9 +23,14 @@ def create_file(
     file: UploadFile,
     purpose: Annotated[Literal["fine-tune"], Form()],
     expires_after: Annotated[int | None, Form(alias="expires_after[seconds]", ge=3600, le=2_592_000)] = None,
+    user_column: Annotated[Name | None, Form(alias="columns[user]")] = None,
+    system_column: Annotated[Name | None, Form(alias="columns[system]")] = None,
     idempotency_key: IdempotencyKey = None,
 ) -> File:
-    upload = files.Upload(file.file, (file.filename or "upload")[:255], purpose, expires_after)
+    if system_column and not user_column:
+        raise InvalidInputError("columns[user]: name this column too", "columns[user]")
+    columns = Columns(user=user_column, system=system_column) if user_column else None
+    upload = files.Upload(file.file, (file.filename or "upload")[:255], purpose, expires_after, columns)
     return files.create_file(platform, caller.tenant_id, upload, idempotency_key)
 
 

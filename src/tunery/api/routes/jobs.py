@@ -1,23 +1,31 @@
-"""OpenAI's fine-tuning routes."""
+"""Jobs: OpenAI's routes, and forks."""
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import Annotated
 
 from fastapi import Header, Request
 
-from tunery.api.routing import IdempotencyKey, ShortPaging, TheCaller, ThePlatform, new_router, paging
+from tunery.api.routing import IdempotencyKey, ShortPaging, TheCaller, TheGraderRuns, ThePlatform, new_router, paging
+from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
+from tunery.core.platform import Platform
 from tunery.core.scope import Paging
 from tunery.schemas.base import Page
-from tunery.schemas.graders import GraderBody, GraderRun, GraderRunRequest
-from tunery.schemas.jobs import MAX_METADATA_PAIRS, Checkpoint, Event, Job, JobRequest
-from tunery.trainer_jobs import admission, checkpoints, events, jobs
-from tunery.trainer_jobs.grader_runs import GraderRuns
+from tunery.schemas.jobs import (
+    MAX_METADATA_PAIRS,
+    Checkpoint,
+    Event,
+    ForkRequest,
+    GraderVersion,
+    Job,
+    JobRequest,
+    ResumeRequest,
+)
+from tunery.trainer_jobs import admission, checkpoints, events, jobs, revisions
 
 router = new_router("/v1/fine_tuning", "fine-tuning")
-
-CANCEL_WAIT_SECONDS = 10
 
 
 @router.post("/jobs")
@@ -50,12 +58,39 @@ def get_job(platform: ThePlatform, caller: TheCaller, job_id: str) -> Job:
 async def cancel_job(platform: ThePlatform, caller: TheCaller, job_id: str) -> Job:
     """Billing stops at once. The reply waits a few seconds for the job to stop, so that it shows the end."""
     await asyncio.to_thread(jobs.request_cancel, platform, caller.tenant_id, job_id)
-    deadline = time.monotonic() + CANCEL_WAIT_SECONDS
-    while True:
-        job = await asyncio.to_thread(jobs.get_job, platform, caller.tenant_id, job_id)
-        if job.finished or time.monotonic() > deadline:
-            return job
-        await asyncio.sleep(0.05)
+    return await _once(lambda job: job.finished, platform, caller, job_id)
+
+
+@router.post("/jobs/{job_id}/pause")
+async def pause_job(platform: ThePlatform, caller: TheCaller, job_id: str) -> Job:
+    """A running job finishes its step and makes a checkpoint. The reply waits up to a minute for that."""
+    await asyncio.to_thread(revisions.request_pause, platform, caller.tenant_id, job_id)
+    return await _once(
+        lambda job: job.status in ("paused", "validating_files") or not job.paused_for, platform, caller, job_id, 60
+    )
+
+
+@router.post("/jobs/{job_id}/resume")
+async def resume_job(runs: TheGraderRuns, caller: TheCaller, job_id: str, body: ResumeRequest | None = None) -> Job:
+    grader = await asyncio.to_thread(runs.validate, caller, body.grader) if body and body.grader else None
+    await asyncio.to_thread(revisions.request_resume, runs.platform, caller.tenant_id, job_id, grader)
+    return await _once(lambda job: job.status != "paused", runs.platform, caller, job_id)
+
+
+@router.post("/jobs/{job_id}/fork")
+def fork_job(
+    platform: ThePlatform,
+    caller: TheCaller,
+    job_id: str,
+    body: ForkRequest | None = None,
+    idempotency_key: IdempotencyKey = None,
+) -> Job:
+    return revisions.fork_job(platform, caller, job_id, body or ForkRequest(), idempotency_key)
+
+
+@router.get("/jobs/{job_id}/graders")
+def list_grader_versions(platform: ThePlatform, caller: TheCaller, job_id: str) -> Page[GraderVersion]:
+    return revisions.list_grader_versions(platform, caller.tenant_id, job_id)
 
 
 @router.get("/jobs/{job_id}/events")
@@ -70,14 +105,13 @@ def list_checkpoints(
     return checkpoints.list_checkpoints(platform, caller.tenant_id, job_id, paging)
 
 
-@router.post("/alpha/graders/validate", response_model_exclude_none=True)
-def validate_grader(request: Request, caller: TheCaller, body: GraderBody) -> GraderBody:
-    runs: GraderRuns = request.app.state.grader_runs
-    runs.validate(caller.tenant_id, body.grader)
-    return body
-
-
-@router.post("/alpha/graders/run")
-def run_grader(request: Request, caller: TheCaller, body: GraderRunRequest) -> GraderRun:
-    runs: GraderRuns = request.app.state.grader_runs
-    return runs.run(caller.tenant_id, body)
+async def _once(
+    done: Callable[[Job], bool], platform: Platform, caller: Caller, job_id: str, seconds: float = 10
+) -> Job:
+    """The job once the reconciler has acted, or as it is after that long."""
+    deadline = time.monotonic() + seconds
+    while True:
+        job = await asyncio.to_thread(jobs.get_job, platform, caller.tenant_id, job_id)
+        if done(job) or time.monotonic() > deadline:
+            return job
+        await asyncio.sleep(0.05)

@@ -1,0 +1,57 @@
+"""Evaluations and promotions."""
+
+from typing import Annotated
+
+from tunery.api.routing import IdempotencyKey, ShortPaging, TheCaller, ThePlatform, new_router, paging
+from tunery.core.scope import Paging
+from tunery.schemas.base import Deleted, Page
+from tunery.schemas.evaluations import Evaluation, EvaluationRequest, Promotion, PromotionRequest, SideBySide
+from tunery.workflows import evaluations, promotions
+
+router = new_router("/v1", "evaluations")
+
+
+@router.post("/evaluations")
+def create_evaluation(
+    platform: ThePlatform, caller: TheCaller, body: EvaluationRequest, idempotency_key: IdempotencyKey = None
+) -> Evaluation:
+    return evaluations.create_evaluation(platform, caller, body, idempotency_key)
+
+
+@router.get("/evaluations")
+def list_evaluations(platform: ThePlatform, caller: TheCaller, paging: ShortPaging) -> Page[Evaluation]:
+    return evaluations.list_evaluations(platform, caller.tenant_id, paging)
+
+
+@router.get("/evaluations/{evaluation_id}")
+def get_evaluation(platform: ThePlatform, caller: TheCaller, evaluation_id: str) -> Evaluation:
+    return evaluations.get_evaluation(platform, caller.tenant_id, evaluation_id)
+
+
+@router.get("/evaluations/{evaluation_id}/answers")
+def list_answers(
+    platform: ThePlatform, caller: TheCaller, evaluation_id: str, paging: Annotated[Paging, paging(20, 100, "asc")]
+) -> Page[SideBySide]:
+    return evaluations.list_answers(platform, caller.tenant_id, evaluation_id, paging)
+
+
+@router.delete("/evaluations/{evaluation_id}")
+def delete_evaluation(platform: ThePlatform, caller: TheCaller, evaluation_id: str) -> Deleted:
+    return evaluations.delete_evaluation(platform, caller.tenant_id, evaluation_id)
+
+
+@router.post("/promotions")
+def create_promotion(
+    platform: ThePlatform, caller: TheCaller, body: PromotionRequest, idempotency_key: IdempotencyKey = None
+) -> Promotion:
+    return promotions.create_promotion(platform, caller, body, idempotency_key)
+
+
+@router.get("/promotions")
+def list_promotions(platform: ThePlatform, caller: TheCaller, paging: ShortPaging) -> Page[Promotion]:
+    return promotions.list_promotions(platform, caller.tenant_id, paging)
+
+
+@router.get("/promotions/{promotion_id}")
+def get_promotion(platform: ThePlatform, caller: TheCaller, promotion_id: str) -> Promotion:
+    return promotions.get_promotion(platform, caller.tenant_id, promotion_id)

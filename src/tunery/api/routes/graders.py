@@ -1,0 +1,82 @@
+"""Graders: trying, auditing and saving them, and the folders and endpoints that they use."""
+
+from typing import Annotated
+
+from fastapi import Query, UploadFile
+
+from tunery.api.routing import ShortPaging, TheCaller, TheGraderRuns, ThePlatform, new_router
+from tunery.core import endpoints
+from tunery.schemas.audits import Audit, AuditRequest
+from tunery.schemas.base import Deleted, Page
+from tunery.schemas.grader_runs import GraderRun
+from tunery.schemas.graders import GraderBody, GraderRunRequest, ShortName
+from tunery.schemas.saved import Bundle, Endpoint, EndpointRequest, SavedGrader
+from tunery.trainer_jobs import saved_graders
+from tunery.workflows import audits
+
+router = new_router("/v1", "graders")
+
+
+@router.post("/fine_tuning/alpha/graders/validate", response_model_exclude_none=True, response_model_exclude_unset=True)
+def validate_grader(runs: TheGraderRuns, caller: TheCaller, body: GraderBody) -> GraderBody:
+    runs.validate(caller, body.grader)
+    return body
+
+
+@router.post("/fine_tuning/alpha/graders/run")
+def run_grader(runs: TheGraderRuns, caller: TheCaller, body: GraderRunRequest) -> GraderRun:
+    return runs.run(caller, body)
+
+
+@router.post("/graders/audit")
+def audit_grader(runs: TheGraderRuns, caller: TheCaller, body: AuditRequest) -> Audit:
+    return audits.audit_grader(runs, caller, body)
+
+
+@router.post("/graders/bundles")
+def create_bundle(runs: TheGraderRuns, caller: TheCaller, file: UploadFile) -> Bundle:
+    """A zip of a grader's folder. The reply comes once its `requirements.txt` is installed."""
+    return runs.add_bundle(caller.tenant_id, file.file)
+
+
+@router.get("/graders")
+def list_graders(platform: ThePlatform, caller: TheCaller, paging: ShortPaging) -> Page[SavedGrader]:
+    return saved_graders.list_graders(platform, caller.tenant_id, paging)
+
+
+@router.put("/graders/{name}")
+def save_grader(runs: TheGraderRuns, caller: TheCaller, name: ShortName, body: GraderBody) -> SavedGrader:
+    grader = runs.validate(caller, body.grader, aliases=False)
+    return saved_graders.save_grader(runs.platform, caller.tenant_id, name, grader)
+
+
+@router.get("/graders/{name}")
+def get_grader(
+    platform: ThePlatform, caller: TheCaller, name: str, version: Annotated[int | None, Query(ge=1, lt=2**31)] = None
+) -> SavedGrader:
+    return saved_graders.get_grader(platform, caller.tenant_id, name, version)
+
+
+@router.get("/graders/{name}/history")
+def get_grader_history(platform: ThePlatform, caller: TheCaller, name: str, paging: ShortPaging) -> Page[SavedGrader]:
+    return saved_graders.list_graders(platform, caller.tenant_id, paging, name)
+
+
+@router.delete("/graders/{name}")
+def delete_grader(platform: ThePlatform, caller: TheCaller, name: str) -> Deleted:
+    return saved_graders.delete_grader(platform, caller.tenant_id, name)
+
+
+@router.get("/endpoints")
+def list_endpoints(platform: ThePlatform, caller: TheCaller, paging: ShortPaging) -> Page[Endpoint]:
+    return endpoints.list_endpoints(platform, caller.tenant_id, paging)
+
+
+@router.put("/endpoints/{name}")
+def set_endpoint(platform: ThePlatform, caller: TheCaller, name: ShortName, body: EndpointRequest) -> Endpoint:
+    return endpoints.set_endpoint(platform, caller.tenant_id, name, body)
+
+
+@router.delete("/endpoints/{name}")
+def delete_endpoint(platform: ThePlatform, caller: TheCaller, name: str) -> Deleted:
+    return endpoints.delete_endpoint(platform, caller.tenant_id, name)

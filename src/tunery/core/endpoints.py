@@ -1,0 +1,89 @@
+"""A tenant's outside endpoints: an address, its key, and the tokens used there."""
+
+import time
+from dataclasses import dataclass, field
+
+from cryptography.fernet import InvalidToken
+from sqlmodel import Session
+from yarl import URL
+
+from tunery.core import destinations
+from tunery.core.encryption import cipher
+from tunery.core.errors import ApiError
+from tunery.core.ids import new_id
+from tunery.core.platform import Platform
+from tunery.core.scope import Paging, count, owned, page
+from tunery.core.tables import EndpointRow
+from tunery.schemas.base import Deleted, Page
+from tunery.schemas.saved import Endpoint, EndpointRequest
+
+MAX_ENDPOINTS = 100
+
+
+@dataclass(frozen=True)
+class Address:
+    url: URL
+    endpoint_id: str | None = None
+    key: str | None = field(default=None, repr=False)
+
+
+def set_endpoint(platform: Platform, tenant_id: str, name: str, request: EndpointRequest) -> Endpoint:
+    """The key is replaced along with the address, so a stored key cannot be steered to another one."""
+    destinations.allowed(platform.settings, request.url)
+    key = request.api_key.get_secret_value().strip() if request.api_key else ""
+    if not (key.isascii() and key.isprintable()):
+        raise ApiError(400, "api_key: it holds characters that no key has. Copy it again.", "api_key")
+    sealed = cipher(platform.settings).encrypt(key.encode()).decode() if key else None
+    with platform.db.write() as session:
+        if not (row := _find(session, tenant_id, name)):
+            if count(session, owned(EndpointRow, tenant_id)) >= MAX_ENDPOINTS:
+                raise ApiError(429, f"You have {MAX_ENDPOINTS} endpoints, which is the limit. Delete one.")
+            session.add(row := EndpointRow(id=new_id("endpoint-"), tenant_id=tenant_id, name=name))
+        row.url, row.sealed_key = request.url, sealed
+        return _describe(row)
+
+
+def list_endpoints(platform: Platform, tenant_id: str, paging: Paging) -> Page[Endpoint]:
+    with platform.db.read() as session:
+        rows, more = page(session, owned(EndpointRow, tenant_id), EndpointRow, tenant_id, paging)
+    return Page.of([_describe(row) for row in rows], more)
+
+
+def delete_endpoint(platform: Platform, tenant_id: str, name: str) -> Deleted:
+    with platform.db.write() as session:
+        row = _get(session, tenant_id, name)
+        row.deleted_at, row.sealed_key = time.time(), None
+    return Deleted(id=name, object="endpoint")
+
+
+def address(platform: Platform, session: Session, tenant_id: str, name: str) -> Address:
+    """The destination is checked at each use, since the operator may have withdrawn it."""
+    row = _get(session, tenant_id, name)
+    try:
+        key = cipher(platform.settings).decrypt(row.sealed_key).decode() if row.sealed_key else None
+    except InvalidToken:
+        message = f"The key of {name} was encrypted under another TUNERY_SECRET_KEY. Set the endpoint again."
+        raise ApiError(409, message, "endpoint") from None
+    return Address(destinations.allowed(platform.settings, row.url), row.id, key)
+
+
+def count_tokens(platform: Platform, endpoint_id: str, inputs: int, outputs: int) -> None:
+    with platform.db.write() as session:
+        row = session.get_one(EndpointRow, endpoint_id, with_for_update=True)
+        row.input_tokens, row.output_tokens = row.input_tokens + inputs, row.output_tokens + outputs
+
+
+def _find(session: Session, tenant_id: str, name: str) -> EndpointRow | None:
+    return session.exec(owned(EndpointRow, tenant_id).where(EndpointRow.name == name)).first()
+
+
+def _get(session: Session, tenant_id: str, name: str) -> EndpointRow:
+    if not (row := _find(session, tenant_id, name)):
+        message = f"No endpoint has the name {name!r:.100}. Save one with: tunery endpoints set"
+        raise ApiError(404, message, "endpoint", "not_found")
+    return row
+
+
+def _describe(row: EndpointRow) -> Endpoint:
+    fields = row.model_dump(include={"id", "name", "url", "input_tokens", "output_tokens"})
+    return Endpoint(**fields, created_at=int(row.created_at), has_key=row.sealed_key is not None)

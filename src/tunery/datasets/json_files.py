@@ -1,0 +1,65 @@
+"""Reads JSONL, and a JSON array of rows."""
+
+import codecs
+from decimal import Decimal
+from pathlib import Path
+from typing import IO, Any
+
+import ijson
+from pydantic_core import from_json
+
+from tunery.datasets.records import MAX_ROW_CHARACTERS, RecordError, Records, lines
+
+MAX_DEPTH = 200
+_TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep. Flatten the row."
+_CHUNK_BYTES = 16 * 1024
+
+
+def read_lines(path: Path) -> Records:
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        for line, text in lines(file):
+            if not text.strip():
+                continue
+            try:
+                yield line, from_json(text.strip())
+            except ValueError as error:
+                cause = str(error).replace("line 1 ", "")
+                problem = f"not valid JSON ({cause}). Write one whole JSON object on each line."
+                raise RecordError(line, _TOO_DEEP if "recursion limit" in cause else problem) from None
+
+
+def read_array(path: Path) -> Records:
+    """Built from the parser's events, so that a row past a limit is refused before it is in memory."""
+    with path.open("rb") as raw:
+        raw.seek(3 if raw.read(3) == codecs.BOM_UTF8 else 0)
+        file, builder, depth, number = _Metered(raw), ijson.ObjectBuilder(), 0, 1
+        try:
+            for event, value in ijson.basic_parse(file, buf_size=_CHUNK_BYTES):
+                inside = depth
+                depth += event.startswith("start_") - event.startswith("end_")
+                if depth > MAX_DEPTH:
+                    raise ValueError(_TOO_DEEP)
+                if inside and depth:
+                    builder.event(event, float(value) if isinstance(value, Decimal) else value)
+                if inside and depth == 1:
+                    yield number, builder.value
+                    builder, number, file.since_row = ijson.ObjectBuilder(), number + 1, 0
+        except UnicodeDecodeError:
+            raise RecordError(number, "not UTF-8 text. Save the file as UTF-8.") from None
+        except ijson.JSONError as error:
+            cause = error.args[0] if isinstance(error.args[0], str) else error.args[0].decode(errors="replace")
+            raise RecordError(number, f"not a valid JSON array ({cause.splitlines()[0].strip()}).") from None
+        except ValueError as error:
+            raise RecordError(number, str(error)) from None
+
+
+class _Metered:
+    def __init__(self, file: IO[bytes]) -> None:
+        self.since_row = 0
+        self._file = file
+
+    def read(self, size: int) -> Any:
+        self.since_row += size
+        if self.since_row > 8 * MAX_ROW_CHARACTERS:  # escapes and indentation take room in a row that fits
+            raise ValueError(f"longer than {MAX_ROW_CHARACTERS:,} characters. Shorten the row.")
+        return self._file.read(size)

@@ -1,0 +1,30 @@
+"""Checked rows on disk, so that a job can draw from half a million of them in a few megabytes of memory."""
+
+from array import array
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from tunery.datasets.rows import Row
+
+
+class RowStore:
+    def __init__(self, rows: Iterable[Row], path: Path) -> None:
+        self._path = path
+        self._offsets, self._lines, self._unit = array("q", [0]), array("q"), "line"
+        with path.open("wb") as file:
+            for row in rows:
+                self._offsets.append(self._offsets[-1] + file.write(row.text.encode()))
+                self._lines.append(row.line)
+                self._unit = row.unit
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def __getitem__(self, index: int) -> Row:
+        line = self._lines[index]
+        with self._path.open("rb") as file:
+            file.seek(self._offsets[index])
+            return Row(line, file.read(self._offsets[index + 1] - self._offsets[index]).decode(), self._unit)
+
+    def __iter__(self) -> Iterator[Row]:
+        return map(self.__getitem__, range(len(self)))

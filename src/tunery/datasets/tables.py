@@ -1,0 +1,101 @@
+"""Reads CSV, TSV and Parquet. A cell of CSV or TSV is always text, so leading zeros survive."""
+
+import csv
+import itertools
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from tunery.datasets.records import MAX_ROW_CHARACTERS, RecordError, Records, lines
+
+HEADER_WITHIN_LINES = 50
+MAX_ROW_GROUP_BYTES = 1024**3
+csv.field_size_limit(MAX_ROW_CHARACTERS)
+
+
+def read_delimited(path: Path, prompt_columns: Collection[str], tabs: bool = False) -> Records:
+    """The header is the first line that has one of `prompt_columns`. That settles the delimiter, and skips titles."""
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        numbered = lines(file)
+        header_line, delimiter, names = _header(numbered, prompt_columns, tabs)
+        start, size = header_line + 1, 0
+
+        def texts() -> Iterator[str]:
+            nonlocal size
+            for _, text in numbered:
+                if (size := size + len(text)) > MAX_ROW_CHARACTERS + 1:
+                    raise RecordError(start, f"longer than {MAX_ROW_CHARACTERS:,} characters. Is a quote left open?")
+                yield text
+
+        reader = csv.reader(texts(), delimiter=delimiter, strict=True, skipinitialspace=delimiter != "\t")
+        try:
+            for cells in reader:
+                if any(cell.strip() for cell in cells) and _names(cells) != names:
+                    yield start, _record(start, names, cells, delimiter)
+                start, size = header_line + reader.line_num + 1, 0
+        except csv.Error as error:
+            advice = 'Put a cell that has a quote between quotes, and write its own as "".'
+            raise RecordError(start, f"its quotes do not pair up ({error}). {advice}") from None
+
+
+def _header(numbered: Iterator[tuple[int, str]], wanted: Collection[str], tabs: bool) -> tuple[int, str, list[str]]:
+    seen: list[tuple[int, list[str]]] = []
+    for line, text in itertools.islice(numbered, HEADER_WITHIN_LINES):
+        splits = {
+            d: _names(next(csv.reader([text], delimiter=d, skipinitialspace=True), []))
+            for d in ("\t,;" if tabs else ",;\t")
+        }
+        for delimiter, names in splits.items():
+            if set(names) & set(wanted):
+                if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+                    raise RecordError(line, f"two columns are called {repeated[0]!r:.100}. Rename one.")
+                return line, delimiter, names
+        seen.append((line, [name for name in max(splits.values(), key=len) if name]))
+    line, names = max(seen[:5], key=lambda each: len(each[1]), default=(1, []))
+    problem = f"no header has a column {' or '.join(map(repr, wanted))}. This line has: {', '.join(names):.300}"
+    raise RecordError(line, f"{problem}. Name the column that holds the prompt in `columns`.")
+
+
+def _names(cells: list[str]) -> list[str]:
+    return [cell.strip().casefold() for cell in cells]
+
+
+def _record(line: int, names: list[str], cells: list[str], delimiter: str) -> dict[str, str]:
+    named = max(at for at, name in enumerate(names) if name) + 1
+    if len(cells) < named or any(cell.strip() for cell in cells[named:]):
+        problem = f"has {len(cells)} cell(s), and the header has {named}."
+        raise RecordError(line, f"{problem} Put a cell that has {delimiter!r} or a line break between quotes.")
+    return {name: cell for name, cell in zip(names, cells, strict=False) if name}
+
+
+def read_parquet(path: Path) -> Records:
+    import pyarrow  # slow to import, and most files never need it
+    from pyarrow.parquet import ParquetFile
+
+    number = 1
+    try:
+        with ParquetFile(path, buffer_size=1024 * 1024, pre_buffer=False) as file:
+            groups = (file.metadata.row_group(at) for at in range(file.num_row_groups))
+            if any(group.total_byte_size > MAX_ROW_GROUP_BYTES for group in groups):
+                raise RecordError(1, "a row group holds more than 1 GB. Save the file with a smaller row_group_size.")
+            for batch in file.iter_batches(batch_size=64, use_threads=False):
+                for row in batch.to_pylist():
+                    yield number, _plain(row, number)
+                    number += 1
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise RecordError(number, f"not a readable Parquet file ({error!s:.200}).") from None
+
+
+def _plain(value: Any, number: int) -> Any:
+    """As JSON would hold it. Dates and decimals become text."""
+    if isinstance(value, dict):
+        return {name: _plain(each, number) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each, number) for each in value]
+    if isinstance(value, bytes):
+        raise RecordError(number, "a column holds bytes. Remove it, or store it as text.")
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value if value is None or isinstance(value, str | int | float) else str(value)

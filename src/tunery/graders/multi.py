@@ -1,0 +1,80 @@
+"""The `multi` grader: parts combined by a formula or by weights, behind gates."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tunery.graders import formula
+from tunery.graders.types import Answer, Reply, Scorer, Task
+from tunery.schemas.base import InvalidInputError
+from tunery.schemas.graders import Multi
+from tunery.schemas.hyperparameters import MAX_SCORE
+
+
+class MultiScorer(Scorer):
+    def __init__(self, grader: Multi, parts: Mapping[str, Scorer]) -> None:
+        self._grader = grader
+        self._parts = parts
+        text = grader.calculate_output
+        self._formula = None if text is None else formula.parse(text, grader.graders)
+
+    def check(self) -> None:
+        for key, part in self._parts.items():
+            try:
+                part.check()
+            except InvalidInputError as error:
+                raise InvalidInputError(f"{key}: {error.message}", error.param) from None
+
+    def score(self, answers: Sequence[Answer], item: dict[str, Any]) -> list[Reply]:
+        return self.score_many([(answers, item)])[0]
+
+    def score_many(self, tasks: Sequence[Task]) -> list[list[Reply]]:
+        by_part = [part.score_many(tasks) for part in self._parts.values()]
+        return [
+            [self._combine(dict(zip(self._parts, replies, strict=True))) for replies in zip(*task, strict=True)]
+            for task in zip(*by_part, strict=True)
+        ]
+
+    def _combine(self, replies: Mapping[str, Reply]) -> Reply:
+        values = {key: reply.value for key, reply in replies.items()}
+        inner = {f"{key}.{name}": value for key, reply in replies.items() for name, value in reply.parts.items()}
+        whole = Reply(
+            output="".join(reply.output for reply in replies.values()),
+            parts=values | inner,
+            reasoning="\n".join(f"{key}: {reply.reasoning}" for key, reply in replies.items() if reply.reasoning),
+            judge_tokens=dict(sum((Counter(reply.judge_tokens) for reply in replies.values()), Counter())),
+        )
+        if any(self._shuts(key, values[key]) for key in self._grader.gates):
+            return replace(whole, value=0.0)
+        for key, reply in replies.items():
+            if reply.error:
+                return replace(
+                    whole, error=f"{key}: {reply.error}", error_kind=reply.error_kind, timed_out=reply.timed_out
+                )
+        try:
+            value = self._value({key: value for key, value in values.items() if value is not None})
+            if value is not None and not abs(value) <= MAX_SCORE:
+                raise OverflowError(f"{value} is not within ±{MAX_SCORE:g}")
+        except (ArithmeticError, ValueError) as error:
+            return replace(
+                whole, error=f"The parts {values} cannot be combined: {error}", error_kind="formula_parse_error"
+            )
+        return replace(whole, value=value)
+
+    def _shuts(self, key: str, value: float | None) -> bool:
+        threshold = getattr(self._grader.graders[key], "pass_threshold", None)
+        return value is not None and value < (1 - 1e-9 if threshold is None else threshold)
+
+    def _value(self, values: Mapping[str, float]) -> float | None:
+        """A part that does not apply adds nothing to a sum, and leaves a formula that uses it with no value."""
+        if self._formula:
+            calculate, used = self._formula
+            return calculate(values) if used <= values.keys() else None
+        if self._grader.weights is not None:
+            terms = [weight * values[key] for key, weight in self._grader.weights.items() if key in values]
+            return math.fsum(terms) if terms else None
+        keys = self._grader.graders.keys() - set(self._grader.gates) or self._grader.graders.keys()
+        terms = [value for key, value in values.items() if key in keys]
+        return math.fsum(terms) / len(terms) if terms else None

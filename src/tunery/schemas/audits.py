@@ -1,0 +1,50 @@
+"""Testing a grader before training with it."""
+
+from typing import Any, Literal, Self
+
+from pydantic import AliasChoices, Field, model_validator
+
+from tunery.schemas.base import Input, Name, Output
+from tunery.schemas.graders import AnyGrader
+
+
+class Example(Input):
+    """An answer that is marked good or bad."""
+
+    answer: str = Field(validation_alias=AliasChoices("answer", "model_sample"))
+    label: Literal["good", "bad"]
+    row: int | None = Field(None, ge=1, description="Which of the file's rows it answers, counted from 1.")
+    item: dict[str, Any] | None = Field(None, description="The row itself, in place of `row`.")
+
+    @model_validator(mode="after")
+    def _one_row(self) -> Self:
+        if (self.row is None) == (self.item is None):
+            raise ValueError("give either row or item")
+        return self
+
+
+class AuditRequest(Input):
+    grader: AnyGrader
+    file: Name
+    examples: list[Example] | None = Field(None, max_length=200)
+    model: Name | None = Field(None, description="The model that training would start from. Its tokens are billed.")
+    max_completion_tokens: int = Field(128, ge=1, description="For that model's samples.")
+
+
+class Finding(Output):
+    kind: str = Field(description="loophole, disagreement, non_determinism or warning. All but the last fail it.")
+    check: str = Field(description="Which probe or test found it.")
+    message: str
+    answer: str | None = Field(None, description="The answer that shows it.")
+    score: float | None = None
+    prompt: str | None = None
+    right_answer: str | None = None
+    right_score: float | None = None
+
+
+class Audit(Output):
+    object: Literal["audit"] = "audit"
+    passed: bool
+    findings: list[Finding]
+    rows: int = Field(description="How many were probed.")
+    right_answers: str | None = Field(description="Where right answers came from, if any were found.")

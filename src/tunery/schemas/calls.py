@@ -1,0 +1,64 @@
+"""What graders and evaluations ask the control plane to send for them, since they have no network and no keys."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from tunery.schemas.base import Input
+from tunery.schemas.graders import Http, JudgeSampling
+from tunery.schemas.messages import Message
+
+CALL_SECONDS = 180
+CALL_TRIES = 3
+ErrorKind = Literal[
+    "python_grader_runtime_error",
+    "invalid_variable_error",
+    "formula_parse_error",
+    "model_grader_server_error",
+    "model_grader_parse_error",
+    "model_grader_refusal_error",
+    "other_error",
+]
+
+
+class Expected(Input):
+    """A judge's `result`: one of `labels`, a list of `count` numbers, or else one number."""
+
+    labels: list[str] | None = None
+    count: int | None = Field(None, ge=1, le=64)
+
+
+class ModelCall(Input):
+    type: Literal["model"] = "model"
+    model: str
+    endpoint: str | None
+    messages: list[Message]
+    sampling: JudgeSampling
+    expected: Expected | None = Field(None, description="Set for a judge, whose reply is then read and cached.")
+    fresh: bool = Field(False, description="Pass the cache by.")
+
+
+class HttpCall(Input):
+    type: Literal["http"] = "http"
+    grader: Http
+    body: dict[str, Any]
+
+
+Call = Annotated[ModelCall | HttpCall, Field(discriminator="type")]
+
+
+class CallBody(Input):
+    call: Call
+
+
+class CallReply(Input):
+    text: str = Field("", description="A model's answer, or a judge's reasons.")
+    reasoning: str = ""
+    finish_reason: str = "stop"
+    numbers: list[float | None] = []
+    label: str | None = None
+    error: str | None = None
+    error_kind: ErrorKind | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+    seconds: float = 0.0

@@ -1,0 +1,44 @@
+"""The result of trying a grader, in OpenAI's shape."""
+
+from typing import Any
+
+from pydantic import Field
+
+from tunery.schemas.base import Output
+
+
+class GraderErrors(Output):
+    formula_parse_error: bool = False
+    invalid_variable_error: bool = False
+    sample_parse_error: bool = False
+    truncated_observation_error: bool = False
+    unresponsive_reward_error: bool = False
+    other_error: bool = False
+    python_grader_server_error: bool = False
+    python_grader_server_error_type: str | None = None
+    python_grader_runtime_error: bool = False
+    python_grader_runtime_error_details: str | None = None
+    model_grader_server_error: bool = False
+    model_grader_server_error_details: str | None = None
+    model_grader_refusal_error: bool = False
+    model_grader_parse_error: bool = False
+
+
+class GraderRunMetadata(Output):
+    name: str
+    type: str
+    execution_time: float
+    errors: GraderErrors
+    output: str = Field(description="What the grader printed.")
+    error: str | None = Field(None, description="Why it failed, if it did.")
+    reasoning: str = Field("", description="What its judges gave as their reasons.")
+    scores: dict[str, float] = {}
+    token_usage: int | None = None
+    sampled_model_name: str | None = None
+
+
+class GraderRun(Output):
+    reward: float | None = Field(description="Null when the grader returned None; 0 when it failed.")
+    metadata: GraderRunMetadata
+    sub_rewards: dict[str, float | None] = {}
+    model_grader_token_usage_per_model: dict[str, Any] = {}

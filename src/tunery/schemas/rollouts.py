@@ -1,0 +1,88 @@
+"""The answers that a job sampled, with their scores."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from tunery.schemas.base import Input, Output
+from tunery.schemas.graders import AnyGrader
+
+Split = Literal["training", "validation"]
+Sort = Literal["groups", "highest", "lowest"]
+MAX_REPORT_BYTES = 64 * 1024 * 1024
+
+
+class Graded(Output):
+    answer: str
+    reasoning: str = ""
+    finish_reason: str = "stop"
+    score: float | None = Field(allow_inf_nan=False, description="Null if it was left out.")
+    parts: dict[str, float | None] = {}
+    evaluation_score: float | None = Field(None, description="The evaluation grader's, in validation.")
+    error: str | None = None
+    judge_reasoning: str = ""
+
+
+class SampleReport(Graded):
+    token_ids: list[int]
+
+
+class GroupReport(Input):
+    step: int = Field(ge=0, lt=2**31)
+    split: Split
+    place: int = Field(ge=0, lt=1024, description="In its step's batch, or in the validation file.")
+    line: int = Field(ge=0, lt=2**31)
+    item: str = Field(description="The row, as JSON.")
+    samples: list[SampleReport] = Field(min_length=1, max_length=64)
+
+
+class GroupReports(Input):
+    groups: list[GroupReport] = Field(max_length=1024)
+
+
+class Rollout(Graded):
+    id: str
+    object: Literal["rollout"] = "rollout"
+    step: int
+    split: str
+    group: str = Field(description="Shared by the answers that were compared with each other.")
+    line: int = Field(description="The row's line in its file, or its number in a file that has no lines.")
+    prompt: str = Field(description="The user's last message.")
+    item: dict[str, Any]
+    tokens: int
+    grader_version: int
+
+
+class RolloutFilter(Input):
+    step: int | None = Field(None, ge=0, lt=2**31)
+    split: Split = "training"
+    group: str | None = None
+    sort: Sort = "groups"
+
+
+class RescoreRequest(Input):
+    grader: AnyGrader
+    step: int | None = Field(None, ge=1, lt=2**31)
+    groups: int = Field(32, ge=1, le=256, description="How many, the latest first.")
+
+
+class ScoreChange(Output):
+    rollout: Rollout
+    score: float | None = Field(description="The revised grader's.")
+    parts: dict[str, float | None]
+    error: str | None
+
+
+class Rescoring(Output):
+    """How a revised grader would have scored stored rollouts. Nothing is changed."""
+
+    groups: int
+    samples: int
+    changed: int
+    errors: int
+    mean_before: float | None
+    mean_after: float | None
+    groups_with_new_winner: int
+    groups_without_signal_before: int
+    groups_without_signal_after: int
+    changes: list[ScoreChange] = Field(description="The largest, with errors first.")

@@ -1,0 +1,48 @@
+"""The SDK's operations on a job's stored rollouts."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import TypedDict, Unpack
+
+from tunery.schemas.jobs import Job
+from tunery.schemas.rollouts import Rescoring, Rollout, Sort, Split
+from tunery.sdk.errors import TuneryError
+from tunery.sdk.grader_source import GraderLike
+from tunery.sdk.graders import sendable
+from tunery.sdk.jobs import job_path
+from tunery.sdk.plans import Plan, Request, fetch, fetch_all
+
+
+class RolloutOptions(TypedDict, total=False):
+    sort: Sort
+    step: int | None
+    split: Split
+    group: str | None
+
+
+def list_rollouts(job: Job | str, *, limit: int | None = None, **which: Unpack[RolloutOptions]) -> Plan[list[Rollout]]:
+    """By default whole groups, the latest step first. `sort` can also be "highest" or "lowest"."""
+    return fetch_all(Rollout, job_path(job, "rollouts"), limit, **which)
+
+
+def export_rollouts(
+    job: Job | str, path: str | os.PathLike[str], *, limit: int | None = None, **which: Unpack[RolloutOptions]
+) -> Plan[Path]:
+    """Save them as CSV if the name ends in .csv, and otherwise as JSONL."""
+    if (target := Path(path)).exists():
+        raise TuneryError(f"{target} exists. Choose another name, or remove it.")
+    query = {**which, "limit": limit, "format": "csv" if target.suffix.lower() == ".csv" else "jsonl"}
+    with tempfile.TemporaryFile() as spool:
+        yield Request("GET", job_path(job, "rollouts", "export"), query, save_to=spool)
+        spool.seek(0)
+        with target.open("xb") as file:
+            shutil.copyfileobj(spool, file)
+    return target
+
+
+def rescore(job: Job | str, grader: GraderLike, *, step: int | None = None, groups: int = 32) -> Plan[Rescoring]:
+    """Preview how another grader would have scored the latest groups. Nothing is changed."""
+    body = {"grader": (yield from sendable(grader)), "step": step, "groups": groups}
+    return (yield from fetch(Rescoring, Request("POST", job_path(job, "rescore"), json=body)))

@@ -1,0 +1,164 @@
+"""Takes functions out of a training script, with what they use, and runs none of it."""
+
+import ast
+import builtins
+import symtable
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tunery.sdk.errors import TuneryError
+from tunery.sdk.function_source import global_names
+
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+# Methods by which a module-level statement fills a constant in.
+_FILLING = {"add", "append", "extend", "insert", "update", "setdefault", "sort", "reverse", "remove", "pop", "discard"}
+
+
+@dataclass(frozen=True)
+class Extract:
+    source: str
+    functions: list[str]
+    weights: list[float] | None
+
+
+def defines_grade(tree: ast.Module) -> bool:
+    return any("grade" in _bound(statement) for statement in tree.body)
+
+
+def is_trainer_script(tree: ast.Module) -> bool:
+    return _keyword(tree, "reward_funcs") is not None
+
+
+def extract(source: str, filename: str, names: Sequence[str] = ()) -> Extract:
+    """With no names, it takes the script's `reward_funcs` and `reward_weights`, or all that look like TRL's."""
+    tree = ast.parse(source)
+    statements, weights = list(_top_level(tree.body)), None
+    if not (functions := list(names)):
+        functions, weights = _chosen_by(tree, statements, filename)
+    bound = [_bound(statement) for statement in statements]
+    if missing := [name for name in functions if not any(name in each for each in bound)]:
+        raise TuneryError(f"{filename} has no {missing[0]} at its top level.")
+    imported = {name for each, names in zip(statements, bound, strict=True) if _is_import(each) for name in names}
+    by_name: dict[str, list[int]] = {}
+    for at, statement in enumerate(statements):
+        for name in bound[at] | (set(_filled(statement)) - imported):
+            by_name.setdefault(name, []).append(at)
+    needed, waiting, kept = set(functions), list(functions), set[int]()
+    while waiting:
+        for at in set(by_name.get(waiting.pop(), [])) - kept:
+            kept.add(at)
+            waiting += (new := _used(statements[at]) - needed)
+            needed |= new
+    if needed - by_name.keys() - vars(builtins).keys() - {"__file__"}:  # it can only come from `import *`
+        kept.update(by_name.get("*", []))
+    kept.update(
+        at for at, each in enumerate(statements) if isinstance(each, ast.ImportFrom) and each.module == "__future__"
+    )
+    return Extract(_written([statements[at] for at in sorted(kept)], needed, source), functions, weights)
+
+
+def _top_level(body: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
+    for statement in body:
+        is_main = isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test)
+        yield from statement.body if is_main and isinstance(statement, ast.If) else [statement]
+
+
+def _keyword(tree: ast.Module, name: str) -> ast.expr | None:
+    """The last value that the script passes under that name, looked up if it is a variable that holds a list."""
+    values = [node.value for node in ast.walk(tree) if isinstance(node, ast.keyword) and node.arg == name]
+    if not values or not isinstance(value := max(values, key=lambda node: node.lineno), ast.Name):
+        return max(values, key=lambda node: node.lineno, default=None)
+    assigned = [n.value for n in ast.walk(tree) if isinstance(n, ast.Assign | ast.AnnAssign) and value.id in _bound(n)]
+    return assigned[0] if len(assigned) == 1 and isinstance(assigned[0], ast.List | ast.Tuple) else value
+
+
+def _chosen_by(tree: ast.Module, statements: list[ast.stmt], filename: str) -> tuple[list[str], list[float] | None]:
+    """A function that the script makes in place is given a name, by a statement added to `statements`."""
+    advice = f"Name the functions, as in {filename}:first,second."
+    if not (given := _keyword(tree, "reward_funcs")):
+        if not (
+            found := [each.name for each in statements if isinstance(each, _DEFINITIONS) and _is_reward_function(each)]
+        ):
+            raise TuneryError(
+                f"{filename} defines neither grade(sample, item) nor a function of `completions` and **kwargs."
+            )
+        return list(dict.fromkeys(found)), None
+    functions = []
+    for number, each in enumerate(given.elts if isinstance(given, ast.List | ast.Tuple) else [given], start=1):
+        if not isinstance(each, ast.Name | ast.Call | ast.Lambda | ast.Attribute):
+            raise TuneryError(f"{filename}, line {each.lineno}: this cannot be read without running it. {advice}")
+        functions.append(each.id if isinstance(each, ast.Name) else f"reward_{number}")
+        if not isinstance(each, ast.Name):
+            statements.append(
+                ast.Assign([ast.Name(functions[-1], ast.Store())], each, lineno=each.lineno, col_offset=1)
+            )
+    try:
+        weights = _keyword(tree, "reward_weights")
+        return functions, ast.literal_eval(weights) if weights else None
+    except ValueError:
+        raise TuneryError(f"The reward_weights of {filename} cannot be read without running it. {advice}") from None
+
+
+def _is_reward_function(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> bool:
+    if isinstance(node, ast.ClassDef) or node.name.startswith("_"):
+        return False
+    return bool(node.args.kwarg) and "completions" in [each.arg for each in (*node.args.args, *node.args.kwonlyargs)]
+
+
+def _is_import(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Import | ast.ImportFrom)
+
+
+def _in_module_scope(node: ast.AST) -> Iterator[ast.AST]:
+    yield node
+    if not isinstance(node, (*_DEFINITIONS, ast.Lambda, ast.comprehension)):
+        for child in ast.iter_child_nodes(node):
+            yield from _in_module_scope(child)
+
+
+def _name_of(alias: ast.alias) -> str:
+    return alias.asname or alias.name.partition(".")[0]
+
+
+def _bound(statement: ast.stmt) -> set[str]:
+    names = set()
+    for node in _in_module_scope(statement):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+        elif isinstance(node, (*_DEFINITIONS, ast.alias)):
+            names.add(_name_of(node) if isinstance(node, ast.alias) else node.name)
+    return names
+
+
+def _filled(statement: ast.stmt) -> Iterator[str]:
+    """The constants that it changes in place, as `TABLE[key] = ...` and `WORDS.add(...)` do."""
+    for node in _in_module_scope(statement):
+        stores = isinstance(node, ast.Subscript | ast.Attribute) and isinstance(node.ctx, ast.Store)
+        if stores or (isinstance(node, ast.Attribute) and node.attr in _FILLING):
+            while isinstance(node, ast.Subscript | ast.Attribute):
+                node = node.value
+            if isinstance(node, ast.Name):
+                yield node.id
+
+
+def _used(statement: ast.stmt) -> set[str]:
+    return (
+        set()
+        if _is_import(statement)
+        else set(global_names(symtable.symtable(ast.unparse(statement), "script", "exec")))
+    )
+
+
+def _written(statements: Sequence[ast.stmt], needed: set[str], source: str) -> str:
+    """Each statement stays on its own line where it can, so that a traceback points into the script."""
+    original, lines = source.split("\n"), list[str]()
+    for statement in statements:
+        first = min([statement.lineno, *(each.lineno for each in getattr(statement, "decorator_list", []))])
+        lines += [""] * (first - 1 - len(lines))
+        if isinstance(statement, ast.Import | ast.ImportFrom) and getattr(statement, "module", None) != "__future__":
+            statement.names = [alias for alias in statement.names if _name_of(alias) in {*needed, "*"}]
+        if isinstance(statement, _DEFINITIONS) and not statement.col_offset:
+            lines += original[first - 1 : statement.end_lineno]
+        else:
+            lines += ast.unparse(statement).split("\n")
+    return "\n".join(lines) + "\n"

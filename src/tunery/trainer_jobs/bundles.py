@@ -1,0 +1,137 @@
+"""A grader's folder. Its requirements are installed once, at upload, so no job waits for them or sees them change."""
+
+import io
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import zipfile
+import zlib
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from tunery.core.blobs import content_hash
+from tunery.core.errors import ApiError
+from tunery.core.ids import digest
+from tunery.core.platform import Platform
+from tunery.graders.loading import PACKAGES
+from tunery.schemas.base import InvalidInputError
+from tunery.schemas.graders import AnyGrader, PythonGrader, singles
+from tunery.schemas.saved import MAX_BUNDLE_BYTES, MAX_BUNDLE_FILES, Bundle
+
+MAX_REQUIREMENTS = 50
+MAX_INSTALLED_BYTES = 1024**3
+INSTALL_SECONDS = 480
+
+
+def blob_key(tenant_id: str, bundle_id: str) -> str:
+    return f"tenants/{tenant_id}/bundles/{bundle_id}/content"
+
+
+def input_keys(tenant_id: str, *graders: AnyGrader | None) -> dict[str, str]:
+    ids = [part.bundle for part in singles(*graders) if isinstance(part, PythonGrader) and part.bundle]
+    return {bundle_id: blob_key(tenant_id, bundle_id) for bundle_id in ids}
+
+
+def exists(platform: Platform, tenant_id: str, bundle_id: str) -> bool:
+    key = blob_key(tenant_id, bundle_id)
+    return key in platform.blobs.keys(key.removesuffix("content"))
+
+
+def create_bundle(platform: Platform, tenant_id: str, content: IO[bytes], parent: Path) -> Bundle:
+    """The id follows from the content, so the same folder is never installed twice."""
+    if content.seek(0, io.SEEK_END) > MAX_BUNDLE_BYTES + 2**20:
+        raise ApiError(413, f"A grader's folder may hold at most {MAX_BUNDLE_BYTES // 2**20} MB.", "file")
+    bundle = Bundle(id=f"bundle-{digest(tenant_id + content_hash(content))[:32]}")
+    if exists(platform, tenant_id, bundle.id):
+        return bundle
+    with tempfile.TemporaryDirectory(dir=parent) as scratch, tempfile.TemporaryFile(dir=parent) as packed:
+        _unpack(content, folder := Path(scratch))
+        if requirements := _requirements(folder / "requirements.txt"):
+            _install(requirements, folder / PACKAGES, platform.settings.package_index)
+        files = [path for path in folder.rglob("*") if path.is_file()]
+        if sum(path.stat().st_size for path in files) > MAX_INSTALLED_BYTES:
+            raise InvalidInputError("requirements.txt: its packages take more than 1 GB. Use an http grader.", "file")
+        with zipfile.ZipFile(packed, "w", strict_timestamps=False) as archive:
+            for path in files:
+                archive.write(path, path.relative_to(folder))
+        packed.seek(0)
+        platform.blobs.put(blob_key(tenant_id, bundle.id), packed)
+    return bundle
+
+
+def _unpack(content: IO[bytes], folder: Path) -> None:
+    """`zipfile` makes no links, and reads no more of a member than the size that it declares."""
+    try:
+        with zipfile.ZipFile(content) as archive:
+            members = archive.infolist()
+            if len(members) > MAX_BUNDLE_FILES or sum(each.file_size for each in members) > MAX_BUNDLE_BYTES:
+                raise ValueError(f"it may hold {MAX_BUNDLE_FILES:,} files and {MAX_BUNDLE_BYTES // 2**20} MB")
+            for member in members:
+                path = PurePosixPath(member.filename)
+                if path.is_absolute() or len(path.parts) > 32 or {"..", PACKAGES} & set(path.parts):
+                    raise ValueError(f"{member.filename!r:.200} is not a path inside the folder")
+                if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                    raise ValueError("its files must be stored or deflated")
+            archive.extractall(folder)
+    except (zipfile.BadZipFile, zlib.error, ValueError, RuntimeError, EOFError, OSError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise InvalidInputError(f"file: not a usable zip of a grader's folder: {cause}", "file") from None
+
+
+def _requirements(path: Path) -> list[str]:
+    """Names and versions only. An option or a URL would let a tenant steer the server's pip."""
+    try:
+        lines = path.read_text("utf-8-sig").splitlines() if path.is_file() else []
+    except UnicodeDecodeError:
+        raise InvalidInputError("requirements.txt is not UTF-8 text. Save it as UTF-8.", "file") from None
+    found = []
+    for number, line in enumerate(lines, start=1):
+        if not (text := line.partition("#")[0].strip()):
+            continue
+        try:
+            wanted = Requirement(text) if len(text) <= 300 else None
+        except (InvalidRequirement, RecursionError):
+            wanted = None
+        # pip takes a name that ends like an archive's for a path.
+        if not wanted or wanted.url or re.search(r"\.(whl|zip|tar|tgz|tbz|txz|tlz|gz|bz2|xz|lz|lzma)\b", text, re.I):
+            advice = (
+                "Write a name with an optional version, as in rapidfuzz==3.10.1. Options, paths and URLs are refused."
+            )
+            raise InvalidInputError(
+                f"requirements.txt, line {number}: {text!r:.100} is not a package. {advice}", "file"
+            )
+        found.append(str(wanted))
+        if len(found) > MAX_REQUIREMENTS:
+            raise InvalidInputError(f"requirements.txt may list at most {MAX_REQUIREMENTS} packages.", "file")
+    return found
+
+
+def _install(requirements: list[str], target: Path, index: str | None) -> None:
+    """Wheels only, since building anything else would run its code outside the sandbox."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("TUNERY_")}
+    if index:  # by a variable, because the address may hold a password
+        environment = {name: value for name, value in environment.items() if not re.match("PIP_.*(INDEX|LINKS)", name)}
+        environment |= {"PIP_INDEX_URL": index, "PIP_CONFIG_FILE": os.devnull}
+    options = ["--only-binary=:all:", "--no-compile", "--no-input", "--quiet", "--disable-pip-version-check"]
+    command = [sys.executable, "-I", "-m", "pip", "install", *options, f"--target={target}", "--", *requirements]
+    target.mkdir()
+    try:
+        done = subprocess.run(
+            command, cwd=target, env=environment, capture_output=True, text=True, timeout=INSTALL_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        raise InvalidInputError(
+            f"requirements.txt: installing took more than {INSTALL_SECONDS} seconds.", "file"
+        ) from None
+    if done.returncode:
+        errors = " ".join(
+            line.removeprefix("ERROR: ")[:300] for line in done.stderr.splitlines() if line.startswith("ERROR")
+        )
+        said = re.sub(r"\w+://\S+", "the index", errors)[:1000]
+        raise InvalidInputError(
+            f"requirements.txt cannot be installed as wheels from the operator's index. {said}", "file"
+        )

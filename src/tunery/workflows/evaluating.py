@@ -1,0 +1,114 @@
+"""The evaluation reconciler, and what its workload may read and write."""
+
+import time
+
+from sqlalchemy import delete
+from sqlmodel import Session, col, select
+
+from tunery.core import attempts
+from tunery.core.attempts import Ending
+from tunery.core.errors import ApiError
+from tunery.core.ids import new_id
+from tunery.core.leases import Lease, wake
+from tunery.core.platform import Platform
+from tunery.core.tables import AttemptRow
+from tunery.schemas.attempts import EvaluationSpec, Result
+from tunery.schemas.evaluations import AnswersReport, EvaluationSettings
+from tunery.schemas.jobs import JobError
+from tunery.schemas.models import HARDWARE_PROFILES
+from tunery.trainer_jobs import bundles
+from tunery.trainer_jobs.references import hold
+from tunery.trainer_jobs.tables import FileRow
+from tunery.workflows.comparisons import summarise
+from tunery.workflows.evaluations import outcomes
+from tunery.workflows.tables import AnswersRow, EvaluationRow
+
+WATCH_SECONDS = 0.5
+MAX_RUNNING = 4  # and one for each tenant
+LONGEST_SECONDS = 6 * 3600
+
+
+def step(platform: Platform, lease: Lease[EvaluationRow]) -> float | None:
+    with platform.db.read() as session:
+        attempt = attempts.current(session, lease.row.id)
+    if attempt:
+        return _watch(platform, lease, attempt)
+    with lease.write() as (session, row):
+        if row.deleted_at:
+            session.exec(delete(AnswersRow).where(col(AnswersRow.evaluation_id) == row.id))
+            _finish(session, row, JobError(code="deleted", message="The evaluation was deleted."))
+        elif row.status == "queued":
+            running = session.exec(select(EvaluationRow.tenant_id).where(EvaluationRow.status == "running")).all()
+            if row.tenant_id in running or len(running) >= MAX_RUNNING:
+                return 2 * WATCH_SECONDS
+            row.status = "running"
+            attempts.begin(session, "evaluate", row.id, row.tenant_id)
+            return 0
+    return None
+
+
+def _watch(platform: Platform, lease: Lease[EvaluationRow], attempt: AttemptRow) -> float:
+    over = lease.row.deleted_at or time.time() - attempt.created_at > LONGEST_SECONDS
+    stopped = Ending("stopped", f"it ran for {LONGEST_SECONDS // 3600} hours") if over else None
+    if not (ending := stopped or attempts.supervise(platform, lease, attempt, HARDWARE_PROFILES["cpu"])):
+        return WATCH_SECONDS
+    platform.compute.stop(attempt.id)
+    results = _results(platform, lease.row) if lease.row.rows_done == lease.row.total_rows else None
+    with lease.write() as (session, row):
+        error = Result.model_validate(attempts.end(session, attempt.id, ending).result or {}).error
+        row.status, row.results = "queued", results
+        row.failures += ending.reason == "crashed" or (ending.reason == "finished" and row.rows_done != row.total_rows)
+        if results or error:
+            _finish(session, row, error)
+        elif stopped or row.failures > platform.settings.max_retries:
+            _finish(session, row, JobError(code="workload_failed", message=f"It stopped because {ending.detail}."))
+    return 0
+
+
+def _results(platform: Platform, row: EvaluationRow) -> list[dict[str, object]]:
+    settings = EvaluationSettings(**row.settings)
+    with platform.db.read() as session:
+        by_model = outcomes(session, row)
+    pairs = zip(settings.models, by_model, strict=True)
+    return [summarise(model, own, by_model[0], list(settings.guard_rails)).model_dump() for model, own in pairs]
+
+
+def _finish(session: Session, row: EvaluationRow, error: JobError | None) -> None:
+    row.status = "failed" if error else "succeeded"
+    row.error = error.model_dump() | {"message": error.message[:10_000]} if error else None
+    hold(session, row.id)
+
+
+def evaluation_spec(platform: Platform, session: Session, attempt: AttemptRow) -> EvaluationSpec:
+    row = session.get_one(EvaluationRow, attempt.owner_id)
+    return EvaluationSpec(
+        settings=row.settings,
+        file=session.get_one(FileRow, row.file_id).dataset,
+        rows_done=row.rows_done,
+        allow_unconfined_graders=platform.settings.allow_unconfined_graders,
+    )
+
+
+def input_key(session: Session, attempt: AttemptRow, name: str) -> str:
+    row = session.get_one(EvaluationRow, attempt.owner_id)
+    keys = bundles.input_keys(row.tenant_id, *EvaluationSettings(**row.settings).graders)
+    if not (key := {**keys, "file": session.get_one(FileRow, row.file_id).blob_key}.get(name)):
+        raise ApiError(404, "This attempt has no such input.")
+    return key
+
+
+def record_answers(session: Session, attempt: AttemptRow, report: AnswersReport) -> None:
+    """Rows come in order, so a workload that replaces this one starts after the last, and asks nothing twice."""
+    if not (row := session.get(EvaluationRow, attempt.owner_id)):
+        raise ApiError(403, "Only an evaluation's attempt may write this.")
+    if report.number > row.rows_done + 1 or len(report.outcomes) != len(row.settings["models"]):
+        raise ApiError(409, "That is not the evaluation's next row.")
+    if report.number > row.rows_done:  # otherwise a repeat, after a lost reply
+        fields = report.model_dump(mode="json", exclude={"total"})
+        session.add(AnswersRow(id=new_id("evalrow-"), tenant_id=row.tenant_id, evaluation_id=row.id, **fields))
+        row.rows_done, row.total_rows, row.failures = report.number, report.total, 0
+
+
+def record_result(session: Session, attempt: AttemptRow, result: Result) -> None:
+    attempts.conclude(attempt, result)
+    wake(session.get_one(EvaluationRow, attempt.owner_id))

@@ -1,0 +1,133 @@
+"""Runs graders outside any job, in sandboxes that are children of the API."""
+
+import shutil
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import IO
+
+from tunery.core.callers import Caller
+from tunery.core.errors import ApiError
+from tunery.core.platform import Platform
+from tunery.graders.probes import choose_confinement
+from tunery.graders.sandbox import SandboxUnavailableError
+from tunery.graders.scorers import needs_sandbox, open_scorer
+from tunery.graders.scratch import remove_tree
+from tunery.graders.types import Answer, Host
+from tunery.schemas.calls import Call, CallReply
+from tunery.schemas.grader_runs import GraderErrors, GraderRun, GraderRunMetadata
+from tunery.schemas.graders import DEFAULT_TIMEOUT_SECONDS, AnyGrader, GraderRunRequest
+from tunery.schemas.saved import Bundle
+from tunery.trainer_jobs import bundles, pinning
+from tunery.workflows.calls import Calls
+
+MAX_AT_ONCE = 8
+MAX_AT_ONCE_PER_TENANT = 4
+# A little under the ten minutes after which clients give up.
+LONGEST_SECONDS = 540
+
+
+class GraderRuns:
+    calls: Calls  # set once the event loop runs
+
+    def __init__(self, platform: Platform) -> None:
+        self.platform = platform
+        self._folder = platform.settings.data_dir / "graders"
+        remove_tree(self._folder)
+        self._folder.mkdir()
+        self._running: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    @cached_property
+    def confined(self) -> bool:
+        return choose_confinement(self._folder, self.platform.settings.allow_unconfined_graders)
+
+    def validate(self, caller: Caller, grader: AnyGrader, aliases: bool = True) -> AnyGrader:
+        """The grader, pinned, once its code has been loaded."""
+        pinned = pinning.pin(self.platform, caller, grader, aliases)
+        with self.host(caller, pinned) as host, open_scorer(pinned, host):
+            return pinned
+
+    def run(self, caller: Caller, request: GraderRunRequest) -> GraderRun:
+        grader = pinning.pin(self.platform, caller, request.grader)
+        with self.host(caller, grader) as host, open_scorer(grader, host) as scorer:
+            started = time.monotonic()
+            (reply,) = scorer.score([Answer(request.model_sample)], request.item or {})
+            seconds = time.monotonic() - started
+        errors: dict[str, object] = {"unresponsive_reward_error": reply.timed_out}
+        if reply.error:
+            errors[reply.error_kind] = True
+            if f"{reply.error_kind}_details" in GraderErrors.model_fields:
+                errors[f"{reply.error_kind}_details"] = reply.error
+        metadata = GraderRunMetadata(
+            name=grader.name,
+            type=grader.type,
+            execution_time=seconds,
+            errors=GraderErrors.model_validate(errors),
+            output=reply.output,
+            error=reply.error,
+            reasoning=reply.reasoning,
+            scores={name: score for name, score in reply.parts.items() if score is not None},
+            token_usage=sum(reply.judge_tokens.values()) if reply.judge_tokens else None,
+            sampled_model_name=next(iter(reply.judge_tokens), None),
+        )
+        return GraderRun(
+            reward=0.0 if reply.error else reply.value,
+            metadata=metadata,
+            sub_rewards=reply.parts,
+            model_grader_token_usage_per_model={name: {"total_tokens": n} for name, n in reply.judge_tokens.items()},
+        )
+
+    def add_bundle(self, tenant_id: str, content: IO[bytes]) -> Bundle:
+        with self._turn(tenant_id) as folder:
+            return bundles.create_bundle(self.platform, tenant_id, content, folder)
+
+    @contextmanager
+    def host(self, caller: Caller, grader: AnyGrader, timeout: float = DEFAULT_TIMEOUT_SECONDS) -> Iterator[Host]:
+        def call(call: Call) -> CallReply:
+            return self.calls.send_from_thread(caller, call)
+
+        def bundle(folder: Path, bundle_id: str) -> Path:
+            return self.download(bundles.blob_key(caller.tenant_id, bundle_id), folder / bundle_id)
+
+        with self._turn(caller.tenant_id) as folder:
+            try:
+                confined = self.confined if needs_sandbox(grader) else True
+                yield Host(folder, confined, timeout, call, cache(partial(bundle, folder)))
+            except SandboxUnavailableError as error:
+                raise ApiError(503, str(error), code="sandbox_unavailable") from None
+
+    def download(self, blob_key: str, path: Path) -> Path:
+        with self.platform.blobs.open(blob_key) as content, path.open("wb") as file:
+            shutil.copyfileobj(content, file)
+        return path
+
+    @contextmanager
+    def _turn(self, tenant_id: str) -> Iterator[Path]:
+        with self._lock:
+            if self._running[tenant_id] >= MAX_AT_ONCE_PER_TENANT or self._running.total() >= MAX_AT_ONCE:
+                raise ApiError(429, "Too many graders are being tried at once. Try again shortly.", retry_after=1)
+            self._running[tenant_id] += 1
+        try:
+            with tempfile.TemporaryDirectory(dir=self._folder) as folder:
+                yield Path(folder)
+        finally:
+            with self._lock:
+                self._running -= Counter([tenant_id])
+
+
+class Deadline:
+    """Ends a long request in time for its client to hear why."""
+
+    def __init__(self, advice: str) -> None:
+        self._advice = advice
+        self._at = time.monotonic() + LONGEST_SECONDS
+
+    def check(self) -> None:
+        if time.monotonic() > self._at:
+            raise ApiError(400, f"This took more than {LONGEST_SECONDS} seconds. {self._advice}", "grader", "timeout")

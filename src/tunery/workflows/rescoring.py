@@ -1,0 +1,77 @@
+"""Previews a revised grader on a job's stored rollouts."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+
+from tunery.core.callers import Caller
+from tunery.graders.scorers import open_scorer
+from tunery.graders.types import Answer
+from tunery.schemas.hyperparameters import Hyperparameters
+from tunery.schemas.rollouts import RescoreRequest, Rescoring, ScoreChange
+from tunery.trainer_jobs import jobs, pinning, rollouts
+from tunery.workflows.grader_runs import Deadline, GraderRuns
+
+CHANGES_SHOWN = 10
+GROUPS_AT_ONCE = 8
+Scores = Sequence[float | None]
+
+
+def rescore(runs: GraderRuns, caller: Caller, job_id: str, request: RescoreRequest) -> Rescoring:
+    job = jobs.get_job(runs.platform, caller.tenant_id, job_id)
+    settings, grader = Hyperparameters(**job.hyperparameters), pinning.pin(runs.platform, caller, request.grader)
+    stored = rollouts.latest_groups(runs.platform, caller.tenant_id, job_id, request.step, request.groups)
+    deadline, errors = Deadline("Ask for fewer groups."), 0
+    pairs: list[tuple[Scores, Scores]] = []
+    changes: list[ScoreChange] = []
+    with runs.host(caller, grader, settings.grader_timeout_seconds) as host, open_scorer(grader, host) as scorer:
+        host.progress.update(global_step=job.step, max_steps=job.total_steps or 1)
+        while groups := list(itertools.islice(stored, GROUPS_AT_ONCE)):
+            deadline.check()
+            tasks = [
+                ([Answer(r.answer, r.finish_reason, r.reasoning, ids) for r, ids in g], g[0][0].item) for g in groups
+            ]
+            for group, replies in zip(groups, scorer.score_many(tasks), strict=True):
+                rescored = [
+                    ScoreChange(
+                        rollout=old, score=new.score(settings.grader_error_score), parts=new.parts, error=new.error
+                    )
+                    for (old, _), new in zip(group, replies, strict=True)
+                ]
+                pairs.append(([each.rollout.score for each in rescored], [each.score for each in rescored]))
+                errors += sum(bool(each.error) for each in rescored)
+                changes = _largest([*changes, *rescored])
+    return Rescoring(
+        groups=len(pairs),
+        samples=sum(len(before) for before, _ in pairs),
+        changed=sum(old != new for pair in pairs for old, new in zip(*pair, strict=True)),
+        errors=errors,
+        mean_before=_mean(before for before, _ in pairs),
+        mean_after=_mean(after for _, after in pairs),
+        groups_with_new_winner=sum(
+            bool(_winners(after)) and _winners(before) != _winners(after) for before, after in pairs
+        ),
+        groups_without_signal_before=sum(not _winners(before) for before, _ in pairs),
+        groups_without_signal_after=sum(not _winners(after) for _, after in pairs),
+        changes=changes,
+    )
+
+
+def _largest(changes: Sequence[ScoreChange]) -> list[ScoreChange]:
+    """One for each different answer."""
+    distinct = {each.rollout.answer: each for each in changes if each.error or each.score != each.rollout.score}
+    ordered = sorted(
+        distinct.values(), key=lambda each: (not each.error, -abs((each.score or 0) - (each.rollout.score or 0)))
+    )
+    return ordered[:CHANGES_SHOWN]
+
+
+def _winners(scores: Scores) -> set[int]:
+    """None if all are equal, since such a group teaches nothing."""
+    values = {score for score in scores if score is not None}
+    return {at for at, score in enumerate(scores) if score == max(values)} if len(values) > 1 else set()
+
+
+def _mean(groups: Iterable[Scores]) -> float | None:
+    values = [score for scores in groups for score in scores if score is not None]
+    return fmean(values) if values else None

@@ -1,0 +1,28 @@
+"""Which calls a workload may have sent: those of its own graders and models, and no others."""
+
+from tunery.core.callers import Caller, on_behalf
+from tunery.core.errors import ApiError
+from tunery.core.platform import Platform
+from tunery.core.tables import AttemptRow
+from tunery.schemas.calls import Call, HttpCall
+from tunery.schemas.evaluations import Contestant, EvaluationSettings
+from tunery.schemas.graders import Judge, singles
+from tunery.trainer_jobs.tables import JobRow
+from tunery.trainer_jobs.workloads import graders_of
+from tunery.workflows.tables import EvaluationRow
+
+
+def authorise(platform: Platform, attempt: AttemptRow, call: Call) -> Caller:
+    """Whom the call is made for, and billed to."""
+    with platform.db.read() as session:
+        owner: JobRow | EvaluationRow
+        named: list[object] = []
+        if attempt.kind == "train":
+            named += singles(*graders_of(owner := session.get_one(JobRow, attempt.owner_id)))
+        elif attempt.kind == "evaluate":
+            settings = EvaluationSettings(**(owner := session.get_one(EvaluationRow, attempt.owner_id)).settings)
+            named += [*singles(*settings.graders), *settings.models]
+        models = [(each.model, each.endpoint) for each in named if isinstance(each, Judge | Contestant)]
+        if not (call.grader in named if isinstance(call, HttpCall) else (call.model, call.endpoint) in models):
+            raise ApiError(403, "This attempt may not make that call.")
+        return on_behalf(session, owner.tenant_id, owner.key_id, owner.id)

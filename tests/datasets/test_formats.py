@@ -1,0 +1,117 @@
+import csv
+import io
+import json
+import tracemalloc
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tunery.datasets.export import csv_lines
+from tunery.datasets.rows import read_rows
+from tunery.datasets.store import RowStore
+from tunery.schemas.base import InvalidInputError
+from tunery.schemas.datasets import Dataset
+
+RECORDS = [{"prompt": 'Say "hi"; then,\nstop', "zip": "007"}, {"prompt": "پارسل", "zip": "0.10"}]
+ITEMS = [{**record, "messages": [{"role": "user", "content": record["prompt"]}]} for record in RECORDS]
+
+
+def table(delimiter=",", header=("prompt", "zip"), ending="\n"):
+    csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator=ending).writerows(
+        [header, *map(dict.values, RECORDS)]
+    )
+    return text.getvalue()
+
+
+def parquet(records):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), content := io.BytesIO())
+    return content.getvalue()
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("formats") / "file"
+
+    def run(name, content, **columns):
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return [row.item for row in read_rows(path, "file", Dataset(filename=name, columns=columns or None))]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", "\n".join(map(json.dumps, RECORDS))),
+        ("a.json", "\ufeff\r\n" + json.dumps(RECORDS, indent=2)),
+        ("a.parquet", parquet(RECORDS)),
+        ("a.csv", table()),
+        ("a.CSV", "\ufeff" + table().replace("\n", "\r\n")),
+        ("a.csv", table(";")),
+        ("a.csv", "sep=;\n" + table(";")),
+        ("a.tsv", table("\t")),
+        ("a.txt", table("\t")),
+        ("a.csv", table(header=(" Prompt", "ZIP "))),
+        ("a.csv", "Support prompts, March\n\n" + table() + "\n,\n"),
+    ],
+    ids=lambda value: value if len(value) < 10 else "",
+)
+def test_every_format_as_people_save_it_gives_the_same_rows(read, name, content):
+    assert read(name, content) == ITEMS
+
+
+def test_named_columns_become_messages(read):
+    (item,) = read("a.csv", "Rules,Question,prompt\nBe brief.,Why?,x\n", user="question", system="Rules")
+    assert item["messages"] == [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
+    conversation = ITEMS[0]["messages"]
+    assert read("a.parquet", parquet([{"prompt": conversation}]))[0]["messages"] == conversation
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "question,zip\na,1\n", "line 1: no header has a column 'prompt'.*question, zip"),
+        ("a.csv", "prompt,zip\na,1\nb, c,2\n", "line 3: has 3 cell"),
+        ("a.csv", 'prompt,zip\n"a,1\nb,2\n', "line 2: its quotes"),
+        ("a.csv", "prompt,Prompt\na,b\n", "two columns"),
+        ("a.csv", "prompt,zip\n,1\n", "line 2: prompt: the prompt is empty"),
+        ("a.csv", table().encode("utf-16"), "UTF-8"),
+        ("a.json", '[{"prompt": "a"}, {"prompt": ', "row 2: not a valid JSON array"),
+        ("a.json", "[" * 100_000, "nested more than"),
+        ("a.parquet", parquet(RECORDS)[:-20], "not a readable Parquet file"),
+    ],
+    ids=range(9),
+)
+def test_a_file_that_is_ambiguous_or_broken_names_the_cause(read, name, content, message):
+    with pytest.raises(InvalidInputError, match=message):
+        read(name, content)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
+def test_memory_does_not_follow_the_rows(tmp_path, name):
+    records = [json.dumps({"prompt": "x" * 2000})] * 4000
+    texts = {
+        "a.jsonl": "\n".join(records),
+        "a.json": f"[{','.join(records)}]",
+        "a.csv": "prompt\n" + f"{'x' * 2000}\n" * 4000,
+    }
+    (tmp_path / name).write_text(texts[name])
+    tracemalloc.start()
+    try:
+        store = RowStore(read_rows(tmp_path / name, "file", Dataset(filename=name)), tmp_path / "store")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (len(store), store[3999].prompt) == (4000, "x" * 2000)
+    assert peak < 2**20
+
+
+@given(st.lists(st.text('=+-@\t\r\n ",;a1\uff1d', max_size=6), min_size=1, max_size=3))
+def test_exported_text_is_never_a_formula_and_numbers_stay_numbers(cells):
+    text = b"".join(csv_lines([[*cells, -0.5]])).decode("utf-8-sig")
+    ((*written, number),) = csv.reader(io.StringIO(text, newline=""))
+    assert number == "-0.5" and [cell.removeprefix("'") for cell in written] == cells
+    assert not any(cell.lstrip().startswith(tuple("=+-@\uff1d")) for cell in written)

@@ -1,0 +1,30 @@
+import pytest
+
+from tunery.graders.scorers import check_definition, open_scorer
+from tunery.graders.types import Answer, Host
+from tunery.trainer_jobs.pinning import loaded
+
+
+@pytest.fixture
+def host(tmp_path):
+    return Host(tmp_path, True, 5, call=None, bundle=None)
+
+
+@pytest.fixture
+def replies(host):
+    def run(grader, answers, **item):
+        check_definition(grader := loaded(grader))
+        with open_scorer(grader, host) as scorer:
+            return scorer.score([Answer(each) if isinstance(each, str) else each for each in answers], item)
+
+    return run
+
+
+@pytest.fixture
+def scores(replies):
+    def run(grader, answers, **item):
+        found = replies(grader, answers, **item)
+        assert [reply.error for reply in found if reply.error] == []
+        return [reply.value for reply in found]
+
+    return run

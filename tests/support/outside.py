@@ -1,0 +1,47 @@
+"""A stand-in for a paid outside model, and for a tenant's own service."""
+
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+def completion(text):
+    choice = {"message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
+    return 200, {"choices": [choice], "usage": {"prompt_tokens": 10, "completion_tokens": 3}}
+
+
+class Outside(ThreadingHTTPServer):
+    """`answer` takes a request's body. It returns a chat completion's text, or a status, a body and any headers."""
+
+    request_queue_size = 64
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.root = f"http://127.0.0.1:{self.server_port}"
+        self.url = f"{self.root}/v1"
+        self.requests, self.answer = [], None
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append({"path": self.path, "key": self.headers["Authorization"], **body})
+        said = self.server.answer(body)
+        status, reply, *headers = completion(said) if isinstance(said, str) else said
+        self.send_response(status)
+        for header in headers:
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(json.dumps(reply).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def running():
+    with Outside() as outside:
+        threading.Thread(target=outside.serve_forever, daemon=True).start()
+        yield outside
+        outside.shutdown()
