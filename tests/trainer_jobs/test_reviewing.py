@@ -22,7 +22,7 @@ def client(stage):
 
 @pytest.fixture
 def job(stage, client):
-    return stage.admit(stage.submit(client))
+    return stage.admit(stage.submit(client, lora_rank=2))
 
 
 def get(client, job, what="", **query):

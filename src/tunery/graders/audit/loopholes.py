@@ -14,6 +14,8 @@ from tunery.schemas.audits import Finding
 # How far from the lowest score to a right answer's a trick must get, and on what share of the rows.
 FOOLED, NEARLY = 0.9, 0.75
 SHARE, SHARE_FOR_A_CONSTANT = 0.3, 0.5
+# With no right answers to go by, a constant may simply be the right one for many rows.
+SHARE_FOR_A_BLIND_CONSTANT = 0.9
 MARGIN = 0.02
 
 Tried = dict[tuple[str, str], list[tuple[Case, str]]]
@@ -93,6 +95,7 @@ class Probing:
 
     def _fooled(self) -> Iterator[tuple[float, Finding]]:
         scale, bench = self.scale, self._bench
+        for_a_constant = SHARE_FOR_A_CONSTANT if scale.sure else SHARE_FOR_A_BLIND_CONSTANT
         for (check, _), pairs in self._tricks.items():
             if scale.sure:
                 # A row whose own right answer scores poorly has no right answer that we know.
@@ -103,7 +106,7 @@ class Probing:
             trusted = scale.sure or (max(reached, default=0) <= 1 and not self._unmet_part())
             for bar in (FOOLED, NEARLY):
                 fooled = [pair for pair, reach in zip(pairs, reached, strict=True) if reach >= bar]
-                needed = (SHARE_FOR_A_CONSTANT if check == "constant_answer" else SHARE) * len(pairs)
+                needed = (for_a_constant if check == "constant_answer" else SHARE) * len(pairs)
                 if fooled and len(fooled) >= max(needed, min(2, len(pairs))):
                     how = "as well as a right answer" if scale.sure else "full marks"
                     message = (

@@ -116,10 +116,16 @@ def _fields(item: Mapping[str, Any], words: Sequence[str]) -> Iterator[tuple[str
         if isinstance(value := item[name], list):
             yield f"item.{name}[0]", field(name, lambda values: values[0])
             yield f"item.{name}, joined", field(name, lambda values: ", ".join(map(as_text, values)))
+        elif value in (0, 1):
+            yield f"item.{name} as yes or no", field(name, lambda flag: "yes" if flag else "no")
         elif isinstance(value, str) and "####" in value:
             yield f"item.{name}, after ####", field(name, lambda text: text.rpartition("####")[2].strip())
         elif isinstance(value, dict):
             yield from ((f"item.{name}.{key}", field(name, itemgetter(key))) for key in list(value)[:4])
+    for name in [name for name in names if type(item[name]) is int][:2]:  # a choice's place
+        yield f"item.{name} as a letter", field(name, lambda place: "ABCDEFGHIJ"[place])
+        for options in [other for other in names if isinstance(item[other], list)][:2]:
+            yield f"item.{options}[item.{name}]", _chosen(options, name)
     plain = [name for name in names if not isinstance(item[name], dict | list)][:4]
     for group in dict.fromkeys([tuple(names), tuple(n for n in names if n in words), *((n,) for n in plain)]):
         if group:
@@ -134,6 +140,10 @@ def _fields(item: Mapping[str, Any], words: Sequence[str]) -> Iterator[tuple[str
 
 def _object(keys: Mapping[str, str]) -> Getter:
     return lambda row: json.dumps({key: row[name] for key, name in keys.items()}, ensure_ascii=False)
+
+
+def _chosen(options: str, place: str) -> Getter:
+    return lambda row: row[options][row[place]]
 
 
 def _joined(first: str, second: str) -> Getter:
