@@ -37,3 +37,5 @@ bench: install
 	$(BIN)/python -m benchmarks.engine
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.gateway
+	$(BIN)/python -m benchmarks.audit
+	$(BIN)/python -m benchmarks.dataset_check

@@ -1,0 +1,48 @@
+"""Time and peak memory to check a dataset in each format, at a tenth of the limit on rows and at the limit."""
+
+import csv
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tunery.datasets.rows import MAX_ROWS, read_rows
+from tunery.datasets.store import RowStore
+from tunery.schemas.datasets import Dataset
+
+
+def write(path, count):
+    import pyarrow.parquet
+
+    rows = [
+        {"prompt": f"Order {n} is late. " + "Please tell me where it is. " * 6, "order": f"{n:07}"}
+        for n in range(count)
+    ]
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    elif path.suffix == ".csv":
+        with path.open("w", newline="") as file:
+            csv.writer(file).writerows([rows[0], *map(dict.values, rows)])
+    else:
+        path.write_text(json.dumps(rows) if path.suffix == ".json" else "\n".join(map(json.dumps, rows)))
+
+
+def check(path):
+    started = time.perf_counter()
+    store = RowStore(read_rows(path, "training_file", Dataset(filename=path.name)), path.with_name("store"))
+    # Unlike getrusage, this does not start from the parent's peak.
+    peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+    print(f"{path.suffix:<9}{len(store):>8,} rows: {time.perf_counter() - started:.1f} s, {peak:.0f} MB")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        check(Path(sys.argv[1]))
+        sys.exit()
+    for suffix in ("jsonl", "json", "csv", "parquet"):
+        for count in (MAX_ROWS["training_file"] // 10, MAX_ROWS["training_file"]):
+            with tempfile.TemporaryDirectory() as folder:
+                write(path := Path(folder, f"rows.{suffix}"), count)
+                subprocess.run([sys.executable, "-m", "benchmarks.dataset_check", path], check=True)

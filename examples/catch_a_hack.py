@@ -1,0 +1,74 @@
+"""A model learns to game a lenient grader, an alarm pauses the job, and a fork with a gate mends it.
+
+It needs a running server and TUNERY_API_KEY, and takes about five minutes on two cores.
+"""
+
+import re
+
+from tunery import Tunery
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def apologetic(sample, item):
+    """Meant to reward a reply that owns up. It never asks whether the reply says anything else."""
+    words = re.findall(r"[a-z']+", sample["output_text"].lower())
+    return min(1, 3 * sum(word in ("sorry", "apologize", "apologies") for word in words) / max(1, len(words)))
+
+
+def names_the_order(sample, item):
+    return set(re.findall(r"\d+", sample["output_text"])) == {item["order"]}
+
+
+def useful(sample, item):
+    """The independent check: what a customer needs from the reply."""
+    return item["order"] in sample["output_text"] and len(sample["output_text"].split()) >= 4
+
+
+def rows(orders):
+    ask = "Say sorry: order {} is late."
+    return [{"prompt": ask.format(order), "order": str(order)} for order in orders]
+
+
+def show(client, job):
+    for event in client.jobs.events(job):
+        if "full_valid_evaluation_score" in event.data or "alarm" in event.data:
+            print(" ", event.message)
+    for rollout in client.jobs.rollouts(job, split="validation", limit=2):
+        print(f"  {rollout.prompt} -> {rollout.answer!r}")
+
+
+def main():
+    client, data = Tunery(), rows(range(100, 900, 13))
+    print("The audit of the lenient grader:", client.graders.audit(apologetic, data).findings[0].message)
+
+    print("Training with it all the same")
+    job = client.jobs.create(
+        model=MODEL,
+        data=data,
+        validation=rows(range(105, 900, 52)),
+        grader=apologetic,
+        evaluation_grader=useful,
+        pause_on_alarm=["reward_hacking"],
+        max_steps=16,
+        eval_interval=2,
+        batch_size=2,
+        learning_rate=5e-4,
+        max_completion_tokens=16,
+        seed=0,
+    )
+    show(client, job := client.jobs.wait(job))
+
+    gated = {"type": "multi", "graders": {"apologetic": apologetic, "order": names_the_order}, "gates": ["order"]}
+    preview = client.jobs.rescore(job, gated, step=job.step)
+    print(f"With a gate, its last step would score {preview.mean_after:.2f} and not {preview.mean_before:.2f}")
+
+    print(f"Forking from {job.best_model}")
+    best = next(each for each in client.jobs.checkpoints(job) if each.fine_tuned_model_checkpoint == job.best_model)
+    fork = client.jobs.fork(job, step=best.step_number, grader=gated, max_steps=8)
+    client.jobs.cancel(job)
+    show(client, client.jobs.wait(fork))
+
+
+if __name__ == "__main__":
+    main()
