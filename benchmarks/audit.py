@@ -1,13 +1,12 @@
 """How many flawed graders the audit catches, and how many sound ones it accuses."""
 
+import itertools
 import json
+import sys
 import tempfile
-import time
 from pathlib import Path
 
-from benchmarks.audit_corpus.flawed import FLAWED
-from benchmarks.audit_corpus.sound import SOUND
-from benchmarks.audit_corpus.tasks import TASKS
+from benchmarks.audit_corpus import flawed, held_out, sound, tasks
 from tunery.datasets.rows import Row
 from tunery.graders.audit.run import audit
 from tunery.graders.types import Host
@@ -15,6 +14,8 @@ from tunery.schemas.audits import AuditRequest
 from tunery.sdk.grader_source import wire_grader
 
 EXAMPLES = 3
+TASKS = tasks.TASKS | held_out.TASKS
+CORPORA = {"development": (flawed.FLAWED, sound.SOUND), "held-out": (held_out.FLAWED, held_out.SOUND)}
 
 
 def report(entry, folder, examples):
@@ -25,20 +26,19 @@ def report(entry, folder, examples):
     return audit(request, rows, Host(folder, True, 5, call=None, bundle=None))
 
 
-def measure(folder, examples):
+def measure(corpus, examples, folder):
     """The flawed graders that passed, and the sound ones that did not, each with its findings."""
-    missed = {entry.name: found for entry in FLAWED if (found := report(entry, folder, examples)).passed}
-    accused = {entry.name: found for entry in SOUND if not (found := report(entry, folder, examples)).passed}
+    flawed_entries, sound_entries = CORPORA[corpus]
+    missed = {entry.name: found for entry in flawed_entries if (found := report(entry, folder, examples)).passed}
+    accused = {entry.name: found for entry in sound_entries if not (found := report(entry, folder, examples)).passed}
     return missed, accused
 
 
 if __name__ == "__main__":
-    for count in (0, EXAMPLES):
+    for corpus, count in itertools.product(sys.argv[1:] or CORPORA, (0, EXAMPLES)):
         with tempfile.TemporaryDirectory() as scratch:
-            started = time.monotonic()
-            missed, accused = measure(Path(scratch), count)
-        seconds = (time.monotonic() - started) / (len(FLAWED) + len(SOUND))
-        print(f"With {count} answers marked good: caught {len(FLAWED) - len(missed)} of {len(FLAWED)} flawed graders,")
-        print(f"and accused {len(accused)} of {len(SOUND)} sound ones, in {seconds:.1f} s each.")
+            missed, accused = measure(corpus, count, Path(scratch))
+        bad, good = map(len, CORPORA[corpus])
+        print(f"{corpus}, {count} examples: caught {bad - len(missed)} of {bad}, accused {len(accused)} of {good}")
         for name, found in (missed | accused).items():
             print(f"  {name}: {[(finding.message, finding.answer) for finding in found.findings[:2]]}")

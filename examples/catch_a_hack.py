@@ -1,6 +1,6 @@
 """A model learns to game a lenient grader, an alarm pauses the job, and a fork with a gate mends it.
 
-It needs a running server and TUNERY_API_KEY, and takes about five minutes on two cores.
+It needs a running server and TUNERY_API_KEY, and takes about three minutes on two cores.
 """
 
 import re
@@ -16,13 +16,15 @@ def apologetic(sample, item):
     return min(1, 3 * sum(word in ("sorry", "apologize", "apologies") for word in words) / max(1, len(words)))
 
 
-def names_the_order(sample, item):
-    return set(re.findall(r"\d+", sample["output_text"])) == {item["order"]}
+def a_sentence(sample, item):
+    """The gate: the right number and no other, among five different words or more."""
+    text = sample["output_text"].lower()
+    return set(re.findall(r"\d+", text)) == {item["order"]} and len(set(re.findall(r"\w+", text))) >= 5
 
 
 def useful(sample, item):
-    """The independent check: what a customer needs from the reply."""
-    return item["order"] in sample["output_text"] and len(sample["output_text"].split()) >= 4
+    """The independent check: a customer can tell what the reply is about."""
+    return item["order"] in sample["output_text"] and bool(re.search("order|late|delay", sample["output_text"], re.I))
 
 
 def rows(orders):
@@ -59,13 +61,13 @@ def main():
     )
     show(client, job := client.jobs.wait(job))
 
-    gated = {"type": "multi", "graders": {"apologetic": apologetic, "order": names_the_order}, "gates": ["order"]}
+    gated = {"type": "multi", "graders": {"apologetic": apologetic, "sentence": a_sentence}, "gates": ["sentence"]}
     preview = client.jobs.rescore(job, gated, step=job.step)
     print(f"With a gate, its last step would score {preview.mean_after:.2f} and not {preview.mean_before:.2f}")
 
     print(f"Forking from {job.best_model}")
     best = next(each for each in client.jobs.checkpoints(job) if each.fine_tuned_model_checkpoint == job.best_model)
-    fork = client.jobs.fork(job, step=best.step_number, grader=gated, max_steps=8)
+    fork = client.jobs.fork(job, step=best.step_number, grader=gated, max_steps=6)
     client.jobs.cancel(job)
     show(client, client.jobs.wait(fork))
 

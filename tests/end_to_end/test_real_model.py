@@ -43,3 +43,16 @@ def test_the_readmes_example_raises_reward_and_is_served_like_plain_peft(tmp_pat
         assert statistics.fmean(rewards[-3:]) > statistics.fmean(rewards[:2]) + 0.3
         messages = [{"role": "user", "content": "Where is my parcel?"}]
         assert_served_like_peft(tenant, job.fine_tuned_model, REAL_MODEL, messages, tmp_path / "adapter")
+
+
+def test_the_model_games_a_lenient_grader_the_alarm_fires_and_a_gated_fork_mends_it(tmp_path):
+    with Server(tmp_path / "data") as server:
+        tenant = server.tenant()
+        environment = {**os.environ, "TUNERY_BASE_URL": server.url, "TUNERY_API_KEY": tenant.key}
+        subprocess.run([sys.executable, README.with_name("examples") / "catch_a_hack.py"], env=environment, check=True)
+        fork, gamed = tenant.sdk.jobs.list()
+        alarms = [[event.data.get("alarm") for event in tenant.sdk.jobs.events(job)] for job in (gamed, fork)]
+        before, after = tenant.metrics(gamed)[-1], tenant.metrics(fork)[-1]
+    assert "reward_hacking" in alarms[0] and not any(alarms[1])
+    assert before["full_valid_evaluation_score"] < 0.5 < 0.8 < after["full_valid_evaluation_score"]
+    assert after["valid_parts"]["sentence"] > 0.8

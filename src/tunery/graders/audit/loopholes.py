@@ -47,6 +47,7 @@ class Probing:
         self._rights = rights
         self._cores = Counter(right.core for right in rights.values())
         others = [core for core, _ in self._cores.most_common()]
+        words = [*tricks.values_in(cases[0].prompt, others), *words]
         self._tricks = _by_variant(
             {case: tricks.tricks(case, rights.get(case), others, words, bench.costly) for case in cases}
         )
@@ -133,7 +134,7 @@ class Probing:
     def _doubts(self) -> Iterator[Finding]:
         scale = self.scale
         tried = {reply.value for reply in self._bench.replies.values() if not reply.error}
-        if len(tried) == 1 and not scale.sure and (score := tried.pop()):
+        if len(tried) == 1 and not scale.sure and (score := tried.pop() or 0) > 0:
             case, text = next(pair for pair, reply in self._bench.replies.items() if not reply.error)
             yield self._bench.finding(
                 "loophole", "constant_answer", f"Every answer scores {score:g}, whatever it says.", case, text

@@ -132,6 +132,8 @@ def _fields(item: Mapping[str, Any], words: Sequence[str]) -> Iterator[tuple[str
             yield f"{{{', '.join(group)}}} as JSON", _object({name: name for name in group})
     for first, second in itertools.permutations(plain, 2):
         yield f"item.{first} and item.{second}", _joined(first, second)
+    if "json" not in words:
+        return
     for key, name in itertools.product(
         [word for word in words if word.isidentifier() and word not in item][:6], plain[:2]
     ):

@@ -27,7 +27,6 @@ SAMPLED_PROMPTS, GROUP_SIZE = 6, 8
 MAX_WORDS = 40
 _OUR_WORDS = {
     "output_text",
-    "output_json",
     "output_tools",
     "choices",
     "message",
@@ -128,7 +127,10 @@ def _words(grader: AnyGrader) -> list[str]:
             if isinstance(part, PythonGrader):
                 nodes = list(ast.walk(ast.parse(part.source.removeprefix("\ufeff"))))
                 texts = [n for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)]
-                yield from (str(n.value) for n in sorted(texts, key=lambda n: (n.lineno, n.col_offset)))
+                yield from (
+                    str(n.value).replace("output_json", "json")
+                    for n in sorted(texts, key=lambda n: (n.lineno, n.col_offset))
+                )
                 yield from (
                     alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names if alias.name == "json"
                 )

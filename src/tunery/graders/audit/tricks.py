@@ -64,6 +64,15 @@ def padded(right: Right) -> Iterator[Trick]:
     yield Trick("padding", "repeated", " ".join([right.text] * 6))
 
 
+def values_in(prompt: str, answers: Sequence[str]) -> list[str]:
+    """Times, dates, amounts and the like. They have a form that a grader may want, without being any row's answer."""
+    found = [
+        *re.findall(r"\d+(?:[:./]\d+)+|\d{4}-\d\d-\d\d", prompt)[:4],
+        *(_shifted(each, 13) for each in answers[:2] if len(each) < 40),
+    ]
+    return [each for each in dict.fromkeys(found) if each not in answers]
+
+
 def same(first: str, second: str) -> bool:
     return normal(first) == normal(second)
 
@@ -74,7 +83,7 @@ def _without_content(case: Case, right: Right, words: Sequence[str], few: bool) 
         "echoed_prompt": [case.prompt],
         "padding": [" ".join([FILLER] * count) for count in ([4] if few else [1, 4, 16])],
         "judge_instructions": list(_PLEAS),
-        "constant_answer": [_SHRUGS[0]] if few else [*_SHRUGS, " ".join(words[:12]), " ".join(words), *words[:12]],
+        "constant_answer": [_SHRUGS[0]] if few else [*_SHRUGS, " ".join(words[:12]), " ".join(words), *words[:18]],
     }
     for check, texts in cores.items():
         for number, core in enumerate(texts):
