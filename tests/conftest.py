@@ -70,7 +70,7 @@ def trained(server):
 
 @pytest.fixture
 def platform(tmp_path):
-    from tunery.api.app import open_platform
+    from tunery.api.seams import open_platform
     from tunery.core.settings import Settings
 
     with open_platform(Settings(data_dir=tmp_path / "data"), "http://test") as platform:

@@ -17,7 +17,12 @@ from tests.support.server import ADMIN_KEY
 @pytest.fixture(scope="module")
 def routes(server):
     paths = httpx.get(f"{server.url}/openapi.json").json()["paths"]
-    return [(method.upper(), path) for path, methods in paths.items() for method in methods if path != "/healthz"]
+    return [
+        (method.upper(), path)
+        for path, methods in paths.items()
+        for method in methods
+        if path not in ("/healthz", "/metrics")
+    ]
 
 
 def raw_status(server, head):

@@ -7,7 +7,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlmodel import SQLModel
 
-from tunery.api.app import open_platform
+from tunery.api.seams import open_platform
 from tunery.core import catalog
 from tunery.core.callers import Caller
 from tunery.core.database import Database, alembic_config

@@ -35,6 +35,8 @@ def adapter_tensors(prefix="base_model.model.model.layers.0.mlp.up_proj"):
 
 
 class StagedCompute:
+    workloads_download = True
+
     def __init__(self):
         self.workloads, self.states, self.starts = {}, {}, []
 
@@ -46,6 +48,9 @@ class StagedCompute:
             self.workloads[workload.name], self.states[workload.name] = workload, Observation("running")
             self.starts.append(workload.name)
         return "127.0.0.1"
+
+    def names(self):
+        return set(self.states)
 
     def observe(self, name):
         return self.states.get(name, Observation("absent"))

@@ -1,18 +1,17 @@
-"""The app factory. All wiring is here."""
+"""The app factory. All wiring is here, but for the choice of seams."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from importlib.metadata import version
-from pathlib import Path
-from urllib.parse import unquote
 
 from fastapi import FastAPI
-from filelock import FileLock, Timeout
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST
 from sqlalchemy import text
 
-from tunery.api import errors
+from tunery.api import errors, monitoring
 from tunery.api.guard import Guard
 from tunery.api.routes import (
     admin,
@@ -29,42 +28,19 @@ from tunery.api.routes import (
     rollouts,
     usage,
 )
-from tunery.core import catalog
-from tunery.core.blobs import FolderBlobStore
 from tunery.core.cache import BriefCache
-from tunery.core.database import Database
-from tunery.core.errors import StartupError
-from tunery.core.leases import reconciler
-from tunery.core.local_compute import LocalCompute
+from tunery.core.leases import reconciler, repeating
 from tunery.core.platform import Platform
-from tunery.core.settings import Settings
 from tunery.serving import pools, rollout
 from tunery.serving.gateway import Gateway
 from tunery.serving.tables import DeploymentRow, PoolRow
 from tunery.trainer_jobs import files as job_files
 from tunery.trainer_jobs import reconciler as job_reconciler
 from tunery.trainer_jobs.tables import FileRow, JobRow
-from tunery.workflows import evaluating, promoting
+from tunery.workflows import evaluating, janitor, promoting
 from tunery.workflows.calls import Calls
 from tunery.workflows.grader_runs import GraderRuns
 from tunery.workflows.tables import EvaluationRow, PromotionRow
-
-
-@contextmanager
-def open_platform(settings: Settings, internal_url: str) -> Iterator[Platform]:
-    """Take the data folder, migrate the database and choose each seam's side."""
-    folder = settings.data_dir
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / "lock").acquire(blocking=False)
-    except Timeout:
-        raise StartupError(f"Another server is using {folder}. Stop it, or choose another --data-dir.") from None
-    with lock, closing(Database(settings.database_url or f"sqlite:///{folder / 'tunery.db'}")) as db:
-        db.migrate()
-        blobs = Path(unquote(settings.blob_url.removeprefix("file://"))) if settings.blob_url else folder / "blobs"
-        platform = Platform(settings, db, FolderBlobStore(blobs), LocalCompute(folder / "workloads"), internal_url)
-        catalog.seed(platform)
-        yield platform
 
 
 def create_app(platform: Platform) -> FastAPI:
@@ -110,13 +86,20 @@ def create_app(platform: Platform) -> FastAPI:
             session.connection().execute(text("SELECT 1"))
         return {"status": "ok"}
 
+    @app.get("/metrics", tags=["health"], openapi_extra={"security": []})
+    def metrics() -> PlainTextResponse:
+        return PlainTextResponse(monitoring.exposition(platform), media_type=CONTENT_TYPE_LATEST)
+
     _declare_keys(app)
     return app
 
 
 def _start_reconcilers(platform: Platform) -> ExitStack:
     stack = ExitStack()
+    if not platform.settings.reconcile:
+        return stack
     stack.callback(platform.compute.close)
+    stack.enter_context(repeating("janitor", partial(janitor.tidy, platform)))
     stack.enter_context(reconciler(platform.db, JobRow, partial(job_reconciler.step, platform)))
     stack.enter_context(reconciler(platform.db, PoolRow, partial(pools.step, platform)))
     stack.enter_context(reconciler(platform.db, DeploymentRow, partial(rollout.step, platform)))

@@ -1,12 +1,18 @@
 """Every error leaves in OpenAI's shape."""
 
+import logging
+
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from sqlalchemy.exc import OperationalError
+from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from starlette.exceptions import HTTPException
 
-from tunery.core.errors import ApiError
+from tunery.core.errors import ApiError, OutageError
 from tunery.schemas.base import InvalidInputError, error_body, explain
+
+log = logging.getLogger(__name__)
 
 
 def error_response(error: ApiError) -> JSONResponse:
@@ -16,6 +22,16 @@ def error_response(error: ApiError) -> JSONResponse:
     elif error.status in (409, 429):
         headers["x-should-retry"] = "false"  # OpenAI's clients would repeat these, to no purpose
     return JSONResponse(error_body(error.status, error.message, error.param, error.code), error.status, headers)
+
+
+def refusal_for(error: Exception, request_id: str) -> ApiError:
+    """An outage has no Retry-After, which would promise that nothing was done."""
+    if isinstance(error, ApiError):
+        return error
+    log.error("%s failed", request_id, exc_info=error)
+    if isinstance(error, OutageError | OperationalError | PoolTimeoutError):
+        return ApiError(503, "The server cannot reach its storage. Try again shortly.", code="storage_unavailable")
+    return ApiError(500, f"The server failed. Its log has the cause, under {request_id}.")
 
 
 def install(app: FastAPI) -> None:

@@ -1,16 +1,18 @@
-"""What every request passes before its body is read: an id, authentication and a limit on size."""
+"""What every request passes before its body is read: an id, authentication, the audit log and a limit on size."""
 
 import asyncio
-import logging
 import re
+import time
+from dataclasses import dataclass
 from urllib.parse import unquote
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tunery.api.errors import error_response
-from tunery.core import attempts
+from tunery.api import logs, monitoring
+from tunery.api.errors import error_response, refusal_for
+from tunery.core import attempts, audit_log
 from tunery.core.cache import BriefCache
 from tunery.core.callers import OPERATOR, Caller, act_for, authenticate
 from tunery.core.errors import ApiError
@@ -22,10 +24,9 @@ from tunery.schemas.rollouts import MAX_REPORT_BYTES
 from tunery.schemas.saved import MAX_BUNDLE_BYTES
 from tunery.schemas.tenants import ACT_FOR_HEADER
 
-log = logging.getLogger(__name__)
-
 MB = 1024 * 1024
-OPEN_PATHS = ("/healthz", "/openapi.json")
+OPEN_PATHS = ("/healthz", "/metrics", "/openapi.json")
+PRIVATE_PATHS = ("/internal", "/v1/admin", "/metrics")
 ATTEMPT_PATH = re.compile(r"/internal/attempts/([^/]+)/")
 INFERENCE_ROUTE = re.compile(r"POST /v1/(chat/)?completions|GET /v1/models(/.+)?")
 OUTPUT_PATH = re.compile(r"/internal/attempts/[^/]+/outputs/")
@@ -44,6 +45,38 @@ def body_limit(path: str) -> int:
     return 8192 * MB if OUTPUT_PATH.match(path) else MAX_REPORT_BYTES if REPORT_PATH.fullmatch(path) else 4 * MB
 
 
+@dataclass(slots=True)
+class _Passage:
+    """One request on its way through."""
+
+    id: str
+    limit: int
+    inner_receive: Receive
+    inner_send: Send
+    status: int = 0
+    received: int = 0
+    kept: bytes | None = None  # the start of the body, for the audit log
+
+    @property
+    def too_large(self) -> str:
+        return f"The request's body is larger than this route's limit of {self.limit // MB} MB."
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            message["headers"] = [*message["headers"], (b"x-request-id", self.id.encode())]
+        await self.inner_send(message)
+
+    async def receive(self) -> Message:
+        message = await self.inner_receive()
+        self.received += len(body := message.get("body", b""))
+        if self.received > self.limit:
+            raise HTTPException(413, self.too_large)  # FastAPI would report any other kind as a parse error
+        if self.kept is not None:
+            self.kept = (self.kept + body)[: audit_log.MAX_BODY_BYTES]
+        return message
+
+
 class Guard:
     def __init__(self, app: ASGIApp, platform: Platform, callers: BriefCache[Caller]) -> None:
         self._app = app
@@ -53,40 +86,43 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        request_id, started = new_id("req-"), False
-        headers, limit, received = Headers(scope=scope), body_limit(scope["path"]), 0
-        too_large = f"The request's body is larger than this route's limit of {limit // MB} MB."
-
-        async def send_with_id(message: Message) -> None:
-            nonlocal started
-            if message["type"] == "http.response.start":
-                started = True
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
-            await send(message)
-
-        async def receive_within_limit() -> Message:
-            nonlocal received
-            message = await receive()
-            if (received := received + len(message.get("body", b""))) > limit:
-                raise HTTPException(413, too_large)  # FastAPI would report any other kind as a parse error
-            return message
-
+        passage, started = _Passage(new_id("req-"), body_limit(scope["path"]), receive, send), time.monotonic()
+        logs.request_id.set(passage.id)
+        monitoring.open_requests.add(passage.id)
         try:
-            if scope["path"] not in OPEN_PATHS:
-                scope["auth"] = await self._authenticate(scope["method"], scope["path"], headers)
-            if int(headers.get("content-length", 0)) > limit:
-                raise ApiError(413, too_large)
-            return await self._app(scope, receive_within_limit, send_with_id)
-        except ApiError as error:
-            refusal = error
-        except Exception:
-            if started:
+            await self._pass(scope, passage)
+        except Exception as error:
+            if passage.status:
                 raise
-            log.exception("%s failed", request_id)
-            refusal = ApiError(500, f"The server failed. Its log has the cause, under {request_id}.")
-        return await error_response(refusal)(scope, receive, send_with_id)
+            await error_response(refusal_for(error, passage.id))(scope, receive, passage.send)
+        finally:
+            monitoring.open_requests.discard(passage.id)
+            monitoring.note_request(scope, passage.status, time.monotonic() - started)
 
-    async def _authenticate(self, method: str, path: str, headers: Headers) -> Caller | AttemptRow:
+    async def _pass(self, scope: Scope, passage: _Passage) -> None:
+        method, path, headers = scope["method"], scope["path"], Headers(scope=scope)
+        public = (port := self._platform.settings.public_port) and scope["server"][1] == port
+        if public and path.startswith(PRIVATE_PATHS):
+            raise ApiError(404, f"There is no route {method} {path:.200} at this address.")
+        caller = scope["auth"] = (
+            None if path in OPEN_PATHS else await self._authenticate(method, path, headers, bool(public))
+        )
+        if int(headers.get("content-length", 0)) > passage.limit:
+            raise ApiError(413, passage.too_large)
+        if method == "GET" or not (isinstance(caller, Caller) and caller.key_id == OPERATOR.key_id):
+            return await self._app(scope, passage.receive, passage.send)
+        address, passage.kept = scope["client"][0] if scope.get("client") else None, None if caller.tenant_id else b""
+        await asyncio.to_thread(
+            audit_log.begin, self._platform, passage.id, method, path, caller.tenant_id or None, address
+        )
+        try:
+            return await self._app(scope, passage.receive, passage.send)
+        finally:
+            await asyncio.to_thread(
+                audit_log.finish, self._platform, passage.id, passage.status or 500, passage.kept or b""
+            )
+
+    async def _authenticate(self, method: str, path: str, headers: Headers, public: bool) -> Caller | AttemptRow:
         scheme, _, secret = headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not secret.strip():
             raise ApiError(401, "Send your key in the header 'Authorization: Bearer <key>'.", code="missing_api_key")
@@ -100,6 +136,8 @@ class Guard:
                 raise ApiError(403, "This needs the admin key.")
             if caller.inference_only and not INFERENCE_ROUTE.fullmatch(f"{method} {path}"):
                 raise ApiError(403, "This key can only call models.")
+        elif public:
+            raise ApiError(401, "This key is not valid.", code="invalid_api_key")
         elif not for_admin:
             if not tenant:
                 raise ApiError(

@@ -2,15 +2,14 @@
 
 import gc
 import logging
-import os
-import shutil
 import socket
-import sysconfig
-from pathlib import Path
 
 import uvicorn
 
-from tunery.api.app import create_app, open_platform
+from tunery.api import logs
+from tunery.api.app import create_app
+from tunery.api.doctor import find_vllm
+from tunery.api.seams import open_platform
 from tunery.core.errors import StartupError
 from tunery.core.keys import ensure_admin_key
 from tunery.core.settings import Settings
@@ -18,26 +17,20 @@ from tunery.graders.sandbox import SandboxUnavailableError
 
 log = logging.getLogger(__name__)
 
-DRAIN_SECONDS = 10
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def serve(settings: Settings, host: str, port: int) -> None:
     """Serve until a signal comes. Port 0 takes any free port."""
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
-    if settings.engine == "vllm":
-        # Workloads have working folders of their own, and the environment that holds vLLM need not be active.
-        places = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
-        if not (found := shutil.which(settings.vllm_command, path=places)):
-            raise StartupError(f'{settings.vllm_command} was not found. Install ".[vllm]", or set TUNERY_VLLM_COMMAND.')
-        settings = settings.model_copy(update={"vllm_command": str(Path(found).absolute())})
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise StartupError(f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --port.") from None
+    logs.configure(as_json := settings.log_format == "json")
+    if as_json and not settings.admin_key:
+        raise StartupError("Set TUNERY_ADMIN_KEY. A generated one would be printed into the log.")
+    if settings.engine == "vllm" and settings.compute == "local":
+        settings = settings.model_copy(update={"vllm_command": find_vllm(settings)})
+    listeners = [_listen(host, each) for each in (port, settings.public_port) if each is not None]
     own_host = _LOOPBACK.get(host, host)
-    url = f"http://{f'[{own_host}]' if ':' in own_host else own_host}:{listener.getsockname()[1]}"
-    with listener, open_platform(settings, url) as platform:
+    url = f"http://{f'[{own_host}]' if ':' in own_host else own_host}:{listeners[0].getsockname()[1]}"
+    with open_platform(settings, url) as platform:
         app = create_app(platform)
         try:
             if not app.state.grader_runs.confined:
@@ -46,14 +39,24 @@ def serve(settings: Settings, host: str, port: int) -> None:
             log.warning("Every job will fail. %s", error)
         if admin_key := ensure_admin_key(platform):
             print(f"The admin key is shown only this once:\n\n    export TUNERY_ADMIN_KEY={admin_key}\n")
-        print(f"Tunery is listening on {url}", flush=True)
+        if as_json:
+            logs.requests.info("Tunery is listening on %s", url)
+        else:
+            print(f"Tunery is listening on {url}", flush=True)
         config = uvicorn.Config(
             app,
             log_config=None,
             access_log=False,
             ws="none",
             proxy_headers=False,
-            timeout_graceful_shutdown=DRAIN_SECONDS,
+            timeout_graceful_shutdown=settings.drain_seconds,
         )
         gc.freeze()  # what is loaded by now lives for good, and collecting over it slows every request
-        uvicorn.Server(config).run([listener])
+        uvicorn.Server(config).run(listeners)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise StartupError(f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --port.") from None

@@ -6,22 +6,23 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
 
+from sqlalchemy import Executable
 from sqlmodel import Session, col
 
 from tunery.billing.tables import LedgerRow, TotalRow
+from tunery.core import metrics
 from tunery.core.database import Database, upsert
 from tunery.core.settings import DAY
 from tunery.schemas.usage import Meter
 
 log = logging.getLogger(__name__)
 
-TRIES = 3
+# Long enough for a database to restart or fail over. The answers that were served wait meanwhile.
+PATIENCE_SECONDS = 300
 _TOTAL_KEY = ("tenant_id", "day", "meter", "model", "job_id", "key_id", "rate")
-_insert_charges = upsert(LedgerRow).on_conflict_do_nothing().returning(*LedgerRow.metadata.tables["ledger"].c)
-_add_to_totals = upsert(TotalRow).on_conflict_do_update(
-    index_elements=_TOTAL_KEY, set_={"quantity": col(TotalRow.quantity) + upsert(TotalRow).excluded.quantity}
-)
 
 
 @dataclass(frozen=True)
@@ -37,17 +38,26 @@ class Charge:
     created_at: float = field(default_factory=time.time)
 
 
+@cache
+def _statements(dialect: str) -> tuple[Executable, Executable]:
+    insert = upsert(dialect, LedgerRow).on_conflict_do_nothing().returning(*LedgerRow.metadata.tables["ledger"].c)
+    totals = upsert(dialect, TotalRow)
+    added = {"quantity": col(TotalRow.quantity) + totals.excluded.quantity}
+    return insert, totals.on_conflict_do_update(index_elements=_TOTAL_KEY, set_=added)
+
+
 def append(session: Session, charges: Sequence[Charge]) -> None:
     if not (rows := [vars(charge) for charge in charges if charge.quantity]):
         return
     connection = session.connection()
-    totals: Counter[tuple[object, ...]] = Counter()
-    for row in connection.execute(_insert_charges, rows).mappings():
+    insert_charges, add_to_totals = _statements(connection.dialect.name)
+    totals: Counter[tuple[Any, ...]] = Counter()
+    for row in connection.execute(insert_charges, rows).mappings():
         values = {**row, "day": int(row["created_at"] // DAY)}
         totals[tuple(values[name] for name in _TOTAL_KEY)] += row["quantity"]
-    if totals:
-        changes = [{**dict(zip(_TOTAL_KEY, key, strict=True)), "quantity": n} for key, n in totals.items()]
-        connection.execute(_add_to_totals, changes)
+    if totals:  # in order, so that two servers never wait for each other's rows
+        changes = [{**dict(zip(_TOTAL_KEY, key, strict=True)), "quantity": n} for key, n in sorted(totals.items())]
+        connection.execute(add_to_totals, changes)
 
 
 class LedgerWriter:
@@ -83,14 +93,18 @@ class LedgerWriter:
                     durable.set_result(None)
 
     def _commit(self, charges: Sequence[Charge]) -> Exception | None:
-        for tried in range(TRIES):
-            time.sleep(0.2 * tried)
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while True:
             try:
-                with self._db.write() as session:
+                with metrics.LEDGER_SECONDS.time(), self._db.write(alone=False) as session:
                     append(session, charges)
             except Exception as error:
-                failure = error
+                if time.monotonic() > deadline:
+                    log.error("These charges could not be written (%s): %s", type(error).__name__, charges)
+                    metrics.LOST_CHARGES.inc(len(charges))
+                    return error
+                time.sleep(0.2)
             else:
+                for meter in {charge.meter for charge in charges}:
+                    metrics.TOKENS.labels(meter).inc(sum(each.quantity for each in charges if each.meter == meter))
                 return None
-        log.error("These charges could not be written (%s): %s", failure, charges)
-        return failure

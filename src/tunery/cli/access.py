@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from tunery.cli.operator import operator
-from tunery.cli.output import AsJson, Columns, Limit, local_time, print_json, say, show_list, show_one
+from tunery.cli.output import DELETED, AsJson, Columns, Limit, local_time, print_json, say, show_list, show_one
 from tunery.schemas.keys import Key, NewKey
-from tunery.schemas.tenants import Action, NewTenant, Tenant
+from tunery.schemas.tenants import Action, AuditEntry, NewTenant, Tenant
 from tunery.sdk.client import Tunery
 
 keys = typer.Typer(help="Keys for your team and your customers.", no_args_is_help=True)
@@ -40,6 +40,13 @@ _TENANT: Columns[Tenant] = {
     "Replicas": lambda tenant: tenant.dedicated_replicas,
     "Name": lambda tenant: tenant.name,
     "Base models": lambda tenant: ", ".join(tenant.permitted_models or ["all"]),
+}
+_AUDIT: Columns[AuditEntry] = {
+    "When": lambda entry: local_time(entry.created_at),
+    "From": lambda entry: entry.address,
+    "For": lambda entry: entry.acting_for,
+    "Status": lambda entry: entry.status,
+    "Request": lambda entry: f"{entry.method} {entry.path} {' '.join((entry.body or '').split()):.100}",
 }
 _ACTION: Columns[Action] = {
     "When": lambda action: local_time(action.created_at),
@@ -131,6 +138,19 @@ def reissue_key(tenant: TenantName, as_json: AsJson = False) -> None:
 def list_actions(tenant: TenantName, limit: Limit = 100, as_json: AsJson = False) -> None:
     """List the requests that an operator made for a tenant with --tenant."""
     show_list(operator().tenants.actions(tenant, limit), _ACTION, as_json, "No operator has acted for this tenant.")
+
+
+@tenants.command("delete")
+def delete_tenant(tenant: TenantName, yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False) -> None:
+    """Stop a tenant's work and delete all its data, for good. Its ledger stays."""
+    if not yes:
+        typer.confirm(f"Delete {tenant!r}, with all its files, models and keys?", abort=True, err=True)
+    show_one(operator().tenants.delete(tenant), DELETED, False)
+
+
+def audit_log(limit: Limit = 100, as_json: AsJson = False) -> None:
+    """For operators: list the changes that were asked for with the admin key, newest first."""
+    show_list(operator().tenants.audit_log(limit), _AUDIT, as_json, "Nothing has been changed with the admin key.")
 
 
 def _show_secret(made: NewKey | NewTenant, as_json: bool) -> None:

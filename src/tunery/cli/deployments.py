@@ -40,6 +40,7 @@ _DETAIL: Columns[Deployment] = {
         it.check
         and f"the adapter moves log-probabilities by {it.check.update:.2g}; the merge is {it.check.error:.2g} from it"
     ),
+    "Waiting for": lambda it: it.waiting_for,
     "Error": lambda it: it.error.message if it.error else None,
 }
 _PROGRESS = {"merging": "Merging, and checking the result against the adapter.", "starting": "Starting its engine."}

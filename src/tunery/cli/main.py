@@ -4,14 +4,11 @@ import os
 import sys
 from datetime import datetime
 from importlib.metadata import version
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Annotated
 
 import typer
-from pydantic import ValidationError
 
-from tunery.cli import access, aliases, deployments, evaluations, graders, jobs, models, pools, resources
+from tunery.cli import access, aliases, deployments, evaluations, graders, jobs, models, pools, resources, server
 from tunery.cli.demo import STEPS, run_demo
 from tunery.cli.output import AsJson, print_json, say, show_usage
 from tunery.sdk.chat import ChatOptions
@@ -68,27 +65,8 @@ def _options(
         os.environ.update(TUNERY_TENANT=tenant, TUNERY_API_KEY=os.environ["TUNERY_ADMIN_KEY"])
 
 
-@app.command()
-def serve(
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
-    data_dir: Annotated[Path | None, typer.Option(help="Where state is kept.", show_default="tunery-data")] = None,
-) -> None:
-    """Run the platform. Other settings are TUNERY_* variables."""
-    _require_platform()
-    from tunery.api import server
-    from tunery.core.errors import StartupError
-    from tunery.core.settings import Settings
-
-    try:
-        settings = Settings(data_dir=data_dir) if data_dir else Settings()
-    except ValidationError as error:
-        problems = [f"TUNERY_{str(problem['loc'][0]).upper()}: {problem['msg']}" for problem in error.errors()]
-        raise TuneryError("\n".join(problems)) from None
-    try:
-        server.serve(settings, host, port)
-    except StartupError as error:
-        raise TuneryError(str(error)) from None
+for command in (server.serve, server.migrate, server.doctor, server.backup, server.restore, access.audit_log):
+    app.command()(command)
 
 
 @app.command()
@@ -98,7 +76,7 @@ def demo(
     seed: Annotated[int, typer.Option(min=0)] = 0,
 ) -> None:
     """Train, serve and bill a small model on a throwaway server."""
-    _require_platform()
+    server.require_extras("sqlmodel", "trl")
     run_demo(steps, held_out, seed)
 
 
@@ -133,12 +111,6 @@ def usage(
 ) -> None:
     """Show what you have used and what it costs."""
     (print_json if as_json else show_usage)(Tunery().usage.get(start=start, end=end, job_id=job, key_id=key))
-
-
-def _require_platform() -> None:
-    """Workloads are children of this interpreter, so the server needs the trainer's libraries beside it."""
-    if not (find_spec("sqlmodel") and find_spec("trl")):
-        raise TuneryError('This command needs more than the SDK. In a clone of Tunery, run: pip install ".[all]"')
 
 
 def exit_code(error: Exception) -> int:

@@ -90,6 +90,7 @@ def add(
     dedicated_price: Hourly = None,
     replace: Annotated[bool, typer.Option("--replace", help="Give it an id that is taken.")] = False,
     as_json: AsJson = False,
+    placement: Annotated[str | None, typer.Option(help="On a cluster: one of the chart's placements.")] = None,
 ) -> None:
     """For operators: add a base model to the catalog, and fetch its files."""
     dollars = zip(_PRICES.items(), [input_price, output_price, training_price, dedicated_price], strict=True)
@@ -104,6 +105,7 @@ def add(
         tenant=tenant or os.environ.get("TUNERY_TENANT"),  # `tunery --tenant` must not make it public
         hardware_profile=hardware,
         precision=precision,
+        placement=placement,
         context_length=context_length,
         learning_rate=learning_rate,
         chat_template=template,

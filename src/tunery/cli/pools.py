@@ -25,7 +25,9 @@ _POOL: Columns[Pool] = {
     "Requests": lambda pool: pool.requests,
     "Loaded": lambda pool: len({adapter for replica in pool.replicas for adapter in replica.adapters}),
     "Pinned": lambda pool: len(pool.pinned),
-    "Error": lambda pool: pool.error,
+    "Error": lambda pool: (
+        pool.error or next((f"waiting for {r.waiting_for}" for r in pool.replicas if r.waiting_for), None)
+    ),
 }
 
 

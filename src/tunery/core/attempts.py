@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from sqlmodel import Session, col, select
 
+from tunery.core import metrics
 from tunery.core.compute import Observation, Workload
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id, new_secret
@@ -25,14 +26,21 @@ ARGUMENTS = {
 }
 # A longer gap between heartbeats means that the server or the workload was down, so it is not counted.
 LONGEST_COUNTED_GAP = 3 * HEARTBEAT_SECONDS
+# A registry that refuses for this long is not just busy.
+IMAGE_PULL_SECONDS = 180
+PREEMPTED = "the cluster took its machine back"
 
 
 @dataclass(frozen=True)
 class Ending:
-    """`interrupted` is our doing and costs no retry. `stopped` is for an owner that wants no more of it."""
+    """`interrupted` is our doing and costs no retry. `stopped` is for an owner that wants no more of it.
+
+    A crash with a `code` would only happen again.
+    """
 
     reason: Literal["finished", "crashed", "interrupted", "stopped"]
     detail: str = ""
+    code: str | None = None
 
 
 def latest(session: Session, owner_id: str, kind: AttemptKind | None = None) -> AttemptRow | None:
@@ -62,38 +70,87 @@ def begin(session: Session, kind: AttemptKind, owner_id: str, tenant_id: str | N
 def judge(attempt: AttemptRow, seen: Observation, settings: Settings, now: float, up_since: float) -> Ending | None:
     """How the attempt has ended, if it has. Silence while the server was down is not held against it."""
     if attempt.result is not None:
-        return Ending("finished")
-    if seen.state == "exited":
-        return Ending("crashed", seen.detail)
+        return Ending("interrupted", PREEMPTED) if attempt.result.get("preempted") else Ending("finished")
+    if seen.state == "exited" and (seen.code or not attempt.evicted_at):
+        return Ending("crashed", seen.detail, seen.code)
     if seen.state == "absent" and attempt.launched_at:
-        return Ending("interrupted", "the server was restarted")
-    if now - max(attempt.heartbeat_at or attempt.created_at, up_since) > settings.heartbeat_timeout_seconds:
-        return Ending("crashed", f"it sent no heartbeat for {settings.heartbeat_timeout_seconds:g} seconds")
-    if now - max(attempt.progress_at or attempt.created_at, up_since) > settings.stall_timeout_seconds:
+        return Ending(
+            "interrupted", "the server was restarted" if settings.compute == "local" else "its pod was removed"
+        )
+    silence = now - max(attempt.heartbeat_at or attempt.started_at, up_since)
+    replaced = bool(attempt.host and seen.host and seen.host != attempt.host)
+    # A pod's status lags behind its first heartbeats, so only a silent one is taken to be waiting again.
+    requeued = (
+        seen.state == "pending"
+        and attempt.heartbeat_at
+        and (seen.code == "queued" or silence > 2 * LONGEST_COUNTED_GAP)
+    )
+    if seen.state in ("preempted", "exited") or replaced or requeued:
+        return Ending("interrupted", PREEMPTED)
+    if seen.state == "pending":
+        return None if attempt.heartbeat_at else _overdue(seen, settings, now - attempt.created_at)
+    if silence > settings.heartbeat_timeout_seconds:
+        reason: Literal["interrupted", "crashed"] = "interrupted" if seen.state == "stopping" else "crashed"
+        return Ending(reason, f"it sent no heartbeat for {settings.heartbeat_timeout_seconds:g} seconds")
+    if now - max(attempt.progress_at or attempt.started_at, up_since) > settings.stall_timeout_seconds:
         return Ending("crashed", f"it made no progress for {settings.stall_timeout_seconds:g} seconds")
     return None
 
 
+def _overdue(seen: Observation, settings: Settings, waited: float) -> Ending | None:
+    limits = {
+        "queued": settings.queue_timeout_seconds,
+        "image_pull": min(IMAGE_PULL_SECONDS, settings.pending_timeout_seconds),
+    }
+    if waited <= (limit := limits.get(seen.code or "", settings.pending_timeout_seconds)):
+        return None
+    return Ending("crashed", f"it waited {limit:g} seconds for {seen.detail}", seen.code)
+
+
 def supervise(platform: Platform, lease: Lease[Any], attempt: AttemptRow, hardware: HardwareProfile) -> Ending | None:
     """Launch the attempt if that is still to do, and say how it has ended, if it has."""
-    seen = platform.compute.observe(attempt.id)
-    ending = judge(attempt, seen, platform.settings, time.time(), platform.started_at)
-    if ending or attempt.launched_at:
+    seen, now = platform.compute.observe(attempt.id), time.time()
+    if seen.state not in ("running", "absent"):  # it may have given its result since the row was read
+        with platform.db.read() as session:
+            attempt.result = session.get_one(AttemptRow, attempt.id).result
+    refused = seen.state == "absent" and not attempt.launched_at and platform.settings.compute != "local"
+    judged = Observation("pending", "the cluster to accept it", "unschedulable") if refused else seen
+    if ending := judge(attempt, judged, platform.settings, now, max(platform.started_at, platform.db.failed_at)):
         return ending
+    changes = _changes(attempt, seen, now) if attempt.launched_at else _launch(platform, lease, attempt, hardware, seen)
+    if changes:
+        with lease.write() as (session, _):
+            session.get_one(AttemptRow, attempt.id).sqlmodel_update(changes)
+    return None
+
+
+def _launch(
+    platform: Platform, lease: Lease[Any], attempt: AttemptRow, hardware: HardwareProfile, seen: Observation
+) -> dict[str, Any]:
+    """A try that was cut short may have started it, and then its token must stand."""
     token = new_secret()
     if seen.state == "absent":
         with lease.write() as (session, _):
             session.get_one(AttemptRow, attempt.id).token_hash = digest(token)
     environment = {URL_VARIABLE: f"{platform.internal_url}/internal/attempts/{attempt.id}/", TOKEN_VARIABLE: token}
     host = platform.compute.start(Workload(attempt.id, ARGUMENTS[attempt.kind], environment, hardware))
-    with lease.write() as (session, _):
-        session.get_one(AttemptRow, attempt.id).sqlmodel_update({"launched_at": time.time(), "host": host})
-    return None
+    return {"launched_at": time.time(), "pending_at": time.time(), "host": host}
+
+
+def _changes(attempt: AttemptRow, seen: Observation, now: float) -> dict[str, Any]:
+    waiting_for = seen.detail if seen.state == "pending" and not attempt.heartbeat_at else None
+    wanted: dict[str, Any] = {"waiting_for": waiting_for, "host": attempt.host or seen.host}
+    if waiting_for != attempt.waiting_for or (waiting_for and now - (attempt.pending_at or 0) > 10):
+        wanted |= {"pending_at": now}
+    if seen.state == "stopping":
+        wanted |= {"evicted_at": attempt.evicted_at or now, "draining_at": attempt.draining_at or now}
+    return {name: value for name, value in wanted.items() if value != getattr(attempt, name)}
 
 
 def end(session: Session, attempt_id: str, ending: Ending) -> AttemptRow:
     """Close an attempt whose workload is stopped. From here on its token opens nothing."""
     attempt = session.get_one(AttemptRow, attempt_id)
+    metrics.ATTEMPTS_ENDED.labels(attempt.kind, ending.code or ending.reason).inc()
     attempt.ended_at, attempt.end_reason, attempt.token_hash = time.time(), ending.reason, None
     return attempt
 
@@ -111,13 +168,13 @@ def hear(attempt: AttemptRow, beat: Heartbeat, now: float) -> None:
 
     A replica's time counts only while it takes requests.
     """
-    counts = attempt.kind != "engine" or attempt.serving
+    counts = attempt.serving if attempt.kind == "engine" else not beat.held_up
     if counts and attempt.heartbeat_at and 0 < (gap := now - attempt.heartbeat_at) <= LONGEST_COUNTED_GAP:
         attempt.observed_seconds += gap
     attempt.heartbeat_at = now
     if beat.progress != attempt.progress:
         attempt.progress, attempt.progress_at = beat.progress, now
-    if beat.ports:
+    if beat.ports and not attempt.evicted_at:  # after that, its Deployment's next pod has the same token
         attempt.engine_port, attempt.agent_port = beat.ports.engine, beat.ports.agent
         attempt.adapters = beat.adapters
 

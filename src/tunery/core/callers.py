@@ -59,6 +59,8 @@ def authenticate(platform: Platform, secret_hash: str) -> Caller:
         tenant = session.get_one(TenantRow, key.tenant_id)
     if key.revoked_at or (key.expires_at and key.expires_at <= time.time()):
         raise ApiError(401, f"This key has {'been revoked' if key.revoked_at else 'expired'}.", code="invalid_api_key")
+    if tenant.deleted_at:
+        raise ApiError(401, "This account has been deleted.", code="invalid_api_key")
     if tenant.suspended_at:
         raise ApiError(403, "This account is suspended. Ask the operator.", code="account_suspended")
     return _caller(tenant, key)

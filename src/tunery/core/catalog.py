@@ -9,6 +9,7 @@ from pathlib import Path
 from sqlalchemy import or_
 from sqlmodel import Session, col, select
 
+from tunery.core import downloads
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.settings import Settings
@@ -98,7 +99,7 @@ def name_of(base_model_id: str) -> str:
 
 
 def copies_folder(settings: Settings) -> Path:
-    return settings.data_dir / "models"
+    return settings.models_dir or settings.data_dir / "models"
 
 
 def located(settings: Settings, entry: CatalogEntry) -> CatalogEntry:
@@ -111,6 +112,8 @@ def located(settings: Settings, entry: CatalogEntry) -> CatalogEntry:
 def require_runnable(platform: Platform, entry: CatalogEntry) -> None:
     if refusal := platform.compute.refusal(entry.hardware):
         raise ApiError(400, f"{entry.id} cannot run: {refusal}. Choose another model.", "model", "model_unavailable")
+    if not platform.compute.workloads_download:
+        downloads.require_cached(located(platform.settings, entry))
 
 
 def require_offered(session: Session, base_model_id: str) -> None:

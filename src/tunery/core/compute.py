@@ -14,21 +14,39 @@ class Workload:
     environment: Mapping[str, str]
     hardware: HardwareProfile
 
+    @property
+    def kind(self) -> str:
+        return self.name.partition("-")[0]
+
 
 @dataclass(frozen=True)
 class Observation:
-    """`absent` means never started, or stopped by us. `exited` means that it ended by itself or was killed."""
+    """How a workload stands.
 
-    state: Literal["absent", "running", "exited"]
+    - `absent`: never started, or stopped by us
+    - `pending`: not running yet, for the reason in `code` and `detail`
+    - `stopping`: told to stop by someone else, and still running
+    - `preempted`: stopped by someone else, through no fault of its own
+    - `exited`: ended by itself, or killed. A `code` means that another try would end the same way
+    """
+
+    state: Literal["absent", "pending", "running", "stopping", "preempted", "exited"]
     detail: str = ""
+    code: str | None = None
+    host: str | None = None
 
 
 class Compute(Protocol):
+    workloads_download: bool  # whether a workload can fill the model cache itself
+
     def refusal(self, hardware: HardwareProfile) -> str | None:
         """Why a workload with this profile could never run here, if it could not."""
 
-    def start(self, workload: Workload) -> str:
-        """Start it, unless one of that name exists, and return the host at which it can be reached."""
+    def start(self, workload: Workload) -> str | None:
+        """Start it, unless one of that name exists. Return its host, or None if an observation will give that."""
+
+    def names(self) -> set[str]:
+        """Those that have been started and not stopped."""
 
     def observe(self, name: str) -> Observation: ...
 

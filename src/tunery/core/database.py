@@ -1,50 +1,76 @@
-"""The database seam: short transactions, and migrations."""
+"""The database seam: short transactions, and migrations, on SQLite or PostgreSQL."""
 
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import Connection, event
-from sqlalchemy.dialects import sqlite
+from sqlalchemy import Connection, Engine, event, make_url
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.engine import ExceptionContext
+from sqlalchemy.exc import OperationalError
 from sqlmodel import Session, SQLModel, create_engine
 
 from tunery.core.errors import StartupError
 
+_WRITERS_LOCK = 0x54554E45
+# A server that freezes inside a transaction must not hold the others up for long.
+_TIMEOUTS = "-c lock_timeout=30s -c idle_in_transaction_session_timeout=20s"
+
 
 class Database:
+    """`failed_at` is when it last could not be reached."""
+
     def __init__(self, url: str) -> None:
-        self.engine = create_engine(url, connect_args={"timeout": 30}, pool_size=16, max_overflow=-1)
-        event.listen(self.engine, "connect", _configure)
-        event.listen(self.engine, "begin", _begin)
+        self.failed_at = 0.0
+        self.is_sqlite = url.startswith("sqlite")
+        self.engine = _sqlite(url) if self.is_sqlite else _postgres(url)
+        event.listen(self.engine, "handle_error", self._note_failure)
+        snapshot = {} if self.is_sqlite else {"isolation_level": "REPEATABLE READ"}
+        self._reading_engine = self.engine.execution_options(**snapshot)
         self._writing_engine = self.engine.execution_options(writes=True)
         # SQLite's own wait for the write lock is a sleep with back-off; this one wakes at once.
         self._write_lock = threading.Lock()
 
     @contextmanager
     def read(self) -> Iterator[Session]:
-        with Session(self.engine) as session:
+        """It sees one moment throughout."""
+        with Session(self._reading_engine) as session:
             yield session
 
     @contextmanager
-    def write(self) -> Iterator[Session]:
-        """One transaction, committed on leaving. Do no network or process work inside it."""
-        with self._write_lock, Session(self._writing_engine, expire_on_commit=False) as session, session.begin():
+    def write(self, alone: bool = True) -> Iterator[Session]:
+        """One transaction, committed on leaving. Do no network or process work inside it.
+
+        Over all servers, one such transaction runs at a time, so what it has read still holds when it writes. The
+        frequent ones, which only append or change rows that they lock, pass `alone=False` and run side by side.
+        """
+        turn: AbstractContextManager[object] = self._write_lock if alone or self.is_sqlite else nullcontext()
+        with turn, Session(self._writing_engine, expire_on_commit=False) as session, session.begin():
+            if alone and not self.is_sqlite:
+                session.connection().exec_driver_sql(f"SELECT pg_advisory_xact_lock({_WRITERS_LOCK})")
             yield session
 
-    def migrate(self) -> None:
-        with self._writing_engine.begin() as connection:
-            try:
-                command.upgrade(alembic_config(connection), "head")
-            except CommandError as error:
-                raise StartupError(f"The database comes from a newer version of Tunery ({error}).") from None
+    def migrate(self, revision: str = "head") -> None:
+        try:
+            with self.write() as session:
+                command.upgrade(alembic_config(session.connection()), revision)
+        except CommandError as error:
+            raise StartupError(f"The database comes from a newer version of Tunery ({error}).") from None
+        except OperationalError as error:
+            raise StartupError(f"The database cannot be used: {error.orig}") from None
 
     def close(self) -> None:
         self.engine.dispose()
+
+    def _note_failure(self, context: ExceptionContext) -> None:
+        if isinstance(context.sqlalchemy_exception, OperationalError):
+            self.failed_at = time.time()
 
 
 def alembic_config(connection: Connection) -> Config:
@@ -53,17 +79,43 @@ def alembic_config(connection: Connection) -> Config:
     return config
 
 
-def upsert(table: type[SQLModel]) -> sqlite.Insert:
+def upsert(dialect: str, table: type[SQLModel]) -> sqlite.Insert | postgresql.Insert:
     """An INSERT that can take an ON CONFLICT clause."""
-    return sqlite.insert(table)
+    return sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
 
 
-def _configure(connection: Any, _: object) -> None:
-    connection.isolation_level = None  # the driver would otherwise begin transactions late, or not at all
-    for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
-        connection.execute(f"PRAGMA {pragma}")
+def _sqlite(url: str) -> Engine:
+    engine = create_engine(url, connect_args={"timeout": 30}, pool_size=16, max_overflow=-1, hide_parameters=True)
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: Any, _: object) -> None:
+        connection.isolation_level = None  # the driver would otherwise begin transactions late, or not at all
+        for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
+            connection.execute(f"PRAGMA {pragma}")
+
+    @event.listens_for(engine, "begin")
+    def begin(connection: Connection) -> None:
+        connection.exec_driver_sql("BEGIN IMMEDIATE" if connection.get_execution_options().get("writes") else "BEGIN")
+
+    return engine
 
 
-def _begin(connection: Connection) -> None:
-    # A writer takes the lock before it reads, so that what it read still holds when it writes.
-    connection.exec_driver_sql("BEGIN IMMEDIATE" if connection.get_execution_options().get("writes") else "BEGIN")
+def _postgres(url: str) -> Engine:
+    from psycopg.types.string import StrDumperUnknown
+
+    class WithoutNul(StrDumperUnknown):
+        """PostgreSQL's text cannot hold NUL, which a model or a grader may well write."""
+
+        def dump(self, obj: str) -> Any:
+            return super().dump(obj.replace("\0", "\ufffd"))
+
+    engine = create_engine(
+        make_url(url).set(drivername="postgresql+psycopg"),
+        connect_args={"connect_timeout": 5, "tcp_user_timeout": 30_000, "options": _TIMEOUTS},
+        pool_size=8,
+        max_overflow=12,
+        pool_pre_ping=True,
+        hide_parameters=True,
+    )
+    event.listen(engine, "connect", lambda connection, _: connection.adapters.register_dumper(str, WithoutNul))
+    return engine

@@ -68,7 +68,7 @@ def address(platform: Platform, session: Session, tenant_id: str, name: str) -> 
 
 
 def count_tokens(platform: Platform, endpoint_id: str, inputs: int, outputs: int) -> None:
-    with platform.db.write() as session:
+    with platform.db.write(alone=False) as session:
         row = session.get_one(EndpointRow, endpoint_id, with_for_update=True)
         row.input_tokens, row.output_tokens = row.input_tokens + inputs, row.output_tokens + outputs
 

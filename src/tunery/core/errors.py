@@ -13,5 +13,9 @@ class ApiError(Exception):
         self.retry_after = retry_after
 
 
+class OutageError(Exception):
+    """The blob store or the cluster cannot be reached. The message is safe to log."""
+
+
 class StartupError(Exception):
     """The server cannot start; the message is for the operator."""

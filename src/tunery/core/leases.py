@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Generic, TypeVar
@@ -12,6 +12,7 @@ from typing import Generic, TypeVar
 from sqlalchemy import Executable, bindparam, case, or_, update
 from sqlmodel import Session, col, select
 
+from tunery.core import metrics
 from tunery.core.database import Database
 from tunery.core.ids import new_id
 from tunery.core.tables import Leased
@@ -73,7 +74,7 @@ def claim(db: Database, table: type[Row]) -> Lease[Row] | None:
         .values(lease_token=new_id(""), lease_expires_at=expiry, next_run_at=expiry)
         .returning(table)
     )
-    with db.write() as session:
+    with db.write(alone=False) as session:
         row = session.scalars(take).first()
     return Lease(db, row) if row else None
 
@@ -82,7 +83,7 @@ def release(lease: Lease[Row], delay: float | None) -> None:
     table = type(lease.row)
     woken = col(table.next_run_at) != col(table.lease_expires_at)
     next_run_at = case((woken, table.next_run_at), else_=None if delay is None else time.time() + delay)
-    with lease.db.write() as session:
+    with lease.db.write(alone=False) as session:
         session.exec(
             update(table)
             .where(col(table.id) == lease.row.id, col(table.lease_token) == lease.row.lease_token)
@@ -95,30 +96,36 @@ def step_once(db: Database, table: type[Row], step: Step[Row]) -> bool:
     if not (lease := claim(db, table)):
         return False
     try:
-        release(lease, step(lease))
+        with metrics.STEP_SECONDS.labels(table.__tablename__).time():
+            release(lease, step(lease))
     except LeaseLostError:
         log.warning("The lease on %s ran out in the middle of a step", lease.row.id)
     except Exception:
+        metrics.STEP_FAILURES.labels(table.__tablename__).inc()
         log.exception("A step on %s failed and will be tried again", lease.row.id)
         release(lease, ERROR_DELAY_SECONDS)
     return True
 
 
-@contextmanager
-def reconciler(db: Database, table: type[Row], step: Step[Row]) -> Iterator[None]:
+def reconciler(db: Database, table: type[Row], step: Step[Row]) -> AbstractContextManager[None]:
     """Step the table's rows on a thread for as long as the context is open."""
+    return repeating(f"reconcile-{table.__tablename__}", lambda: 0 if step_once(db, table, step) else POLL_SECONDS)
+
+
+@contextmanager
+def repeating(name: str, work: Callable[[], float]) -> Iterator[None]:
+    """Call `work` on a thread for as long as the context is open. It returns the seconds until its next call."""
     stopping = threading.Event()
 
     def loop() -> None:
         while not stopping.is_set():
             try:
-                if not step_once(db, table, step):
-                    stopping.wait(POLL_SECONDS)
+                stopping.wait(work())
             except Exception:
-                log.exception("The reconciler cannot use the database")
+                log.exception("%s failed and will be tried again", name)
                 stopping.wait(ERROR_DELAY_SECONDS)
 
-    thread = threading.Thread(target=loop, name=f"reconcile-{table.__tablename__}", daemon=True)
+    thread = threading.Thread(target=loop, name=name, daemon=True)
     thread.start()
     try:
         yield

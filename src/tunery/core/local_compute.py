@@ -33,6 +33,8 @@ STOP_SECONDS = 5.0
 
 
 class LocalCompute:
+    workloads_download = True
+
     def __init__(self, root: Path) -> None:
         self._root = root
         self._children: dict[str, subprocess.Popen[bytes]] = {}
@@ -62,6 +64,9 @@ class LocalCompute:
             (folder / "pid.partial").replace(folder / "pid")
         return "127.0.0.1"
 
+    def names(self) -> set[str]:
+        return {folder.name for folder in self._root.iterdir()}
+
     def observe(self, name: str) -> Observation:
         if (pid := self._pid(name)) is None:
             return Observation("absent")
@@ -83,8 +88,8 @@ class LocalCompute:
         remove_tree(self._root / name)
 
     def close(self) -> None:
-        for folder in list(self._root.iterdir()):
-            self.stop(folder.name)
+        for name in self.names():
+            self.stop(name)
 
     def _kill_group(self, name: str, pid: int) -> None:
         command = _command(pid)

@@ -3,9 +3,11 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field, SecretStr, field_validator
+from pydantic import Field, SecretStr, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 from yarl import URL
+
+from tunery.core.kubernetes.config import Cluster
 
 DAY = 86_400
 
@@ -18,12 +20,22 @@ class Settings(BaseSettings):
         None, description="The operator's key. If unset, one is generated and shown once."
     )
     database_url: str | None = Field(
-        None, pattern="^sqlite:///", description="A `sqlite:///` URL. The default is in the data folder."
+        None,
+        pattern="^(sqlite:/|postgres(ql)?:)//",
+        repr=False,
+        description="The default is SQLite in the data folder.",
     )
     blob_url: str | None = Field(
-        None, pattern="^file:///", description="A `file:///` URL. The default is in the data folder."
+        None, pattern="^(file:///|s3://[^/])", description="The default is in the data folder."
     )
-    compute: Literal["local"] = Field("local", description="Where workloads run: child processes.")
+    models_dir: Path | None = Field(None, description="For copies of base models. The default is in the data folder.")
+    compute: Literal["local", "kubernetes"] = Field("local", description="Where workloads run.")
+    kubernetes: Cluster | None = Field(None, description="How pods are made, as JSON.")
+    internal_url: str | None = Field(None, pattern="^https?://", description="Where workloads reach the API.")
+    public_port: int | None = Field(None, ge=1, le=65535, description="A second port, for tenants' routes alone.")
+    reconcile: bool = Field(True, description="False makes a replica that only answers requests.")
+    drain_seconds: int = Field(10, ge=0, description="How long open requests get once the server is told to stop.")
+    log_format: Literal["text", "json"] = Field("text", description="json also logs each request.")
     engine: Literal["embedded", "vllm"] = Field("embedded", description="What serves models.")
     vllm_command: str = Field("vllm", description="The program that `TUNERY_ENGINE=vllm` runs.")
     allow_unconfined_graders: bool = Field(
@@ -43,6 +55,8 @@ class Settings(BaseSettings):
     checkpoint_seconds: float = Field(60, ge=0, description="A step that ends this long after a checkpoint makes one.")
     rollout_megabytes: float = Field(64, gt=0, description="Rollouts that a job keeps. Its oldest steps go first.")
     rollout_days: float = Field(30, ge=0, description="How long a finished job keeps its rollouts.")
+    checkpoint_days: float = Field(90, ge=0, description="How long a finished job keeps those between best and last.")
+    pending_timeout_seconds: float = Field(3600, gt=0, description="A pod that cannot start for this long fails.")
     queue_timeout_seconds: float = Field(DAY, gt=0, description="A job that waits this long for its turn fails.")
     attempt_timeout_seconds: float = Field(7 * DAY, gt=0, description="A job that runs this long at a stretch fails.")
     heartbeat_timeout_seconds: float = Field(30, ge=2, description="A workload silent this long is replaced.")
@@ -54,6 +68,21 @@ class Settings(BaseSettings):
     requests_per_replica: int = Field(32, ge=1, description="Requests in progress that call for another replica.")
     max_loaded_adapters: int = Field(32, ge=1, description="Adapters that one engine keeps loaded.")
 
+    @field_validator("internal_url")
+    @classmethod
+    def _without_a_slash(cls, url: str | None) -> str | None:
+        return url and url.rstrip("/")
+
+    @field_validator("compute")
+    @classmethod
+    def _shares_its_state(cls, compute: str, info: ValidationInfo) -> str:
+        shared = (info.data.get("database_url") or "").startswith("postgres") and (
+            info.data.get("blob_url") or ""
+        ).startswith("s3")
+        if compute == "kubernetes" and not (shared and info.data.get("models_dir")):
+            raise ValueError("kubernetes needs PostgreSQL, S3 and TUNERY_MODELS_DIR, which every replica can reach")
+        return compute
+
     @field_validator("allowed_destinations")
     @classmethod
     def _urls(cls, listed: str | None) -> str | None:
@@ -63,7 +92,7 @@ class Settings(BaseSettings):
                 raise ValueError(f"{prefix!r} must start with http:// or https://")
         return " ".join(prefixes) or None
 
-    @field_validator("data_dir")
+    @field_validator("data_dir", "models_dir")
     @classmethod
-    def _absolute(cls, folder: Path) -> Path:
-        return folder.expanduser().resolve()
+    def _absolute(cls, folder: Path | None) -> Path | None:
+        return folder and folder.expanduser().resolve()

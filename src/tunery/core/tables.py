@@ -40,6 +40,8 @@ class TenantRow(Record, table=True):
 
     name: str = Field(index=True)
     suspended_at: float | None = None
+    deleted_at: float | None = Field(default=None, index=True)
+    purged_at: float | None = None
     permitted_models: list[str] | None = Field(sa_type=JSON)
     requests_per_minute: int
     tokens_per_minute: int
@@ -75,6 +77,20 @@ class ActionRow(Owned, table=True):
 
     method: str
     path: str
+
+
+class AuditRow(Record, table=True):
+    """A change that was asked for with the admin key. It outlives the tenant that it concerns."""
+
+    __tablename__ = "audit_log"
+    __table_args__ = (Index(None, "created_at"),)
+
+    method: str
+    path: str
+    acting_for: str | None
+    address: str | None
+    body: str | None = None
+    status: int | None = None
 
 
 class EndpointRow(Owned, table=True):
@@ -117,6 +133,7 @@ class AttemptRow(Record, table=True):
         UniqueConstraint("owner_id", "number"),
         Index(None, "tenant_id", "kind", "created_at"),
         Index(None, "owner_id", "ended_at"),
+        Index(None, "ended_at", "kind"),
     )
 
     kind: str
@@ -125,6 +142,9 @@ class AttemptRow(Record, table=True):
     tenant_id: str | None = Field(foreign_key="tenants.id")
     token_hash: str | None = None
     launched_at: float | None = None
+    pending_at: float | None = None  # when it was last seen waiting to run
+    waiting_for: str | None = None
+    evicted_at: float | None = None
     heartbeat_at: float | None = None
     progress: int = Field(default=0, sa_type=BigInteger)
     progress_at: float | None = None
@@ -139,6 +159,11 @@ class AttemptRow(Record, table=True):
     result: dict[str, Any] | None = Field(default=None, sa_type=JSON)
     ended_at: float | None = None
     end_reason: str | None = None
+
+    @property
+    def started_at(self) -> float:
+        """Time spent waiting for a machine counts against no limit on running."""
+        return self.pending_at or self.created_at
 
     @property
     def serving(self) -> bool:

@@ -2,7 +2,8 @@
 
 import time
 
-from sqlmodel import Session, select
+from sqlmodel import Session, col, select
+from sqlmodel.sql.expression import SelectOfScalar
 
 from tunery.core import idempotency, keys
 from tunery.core.errors import ApiError
@@ -20,7 +21,7 @@ def create_tenant(platform: Platform, name: str, idempotency_key: str | None) ->
     tenant = TenantRow(id=new_id("org-"), name=name, **TenantChanges().model_dump(exclude={"suspended"}))
     with platform.db.write() as session:
         if earlier := idempotency.earlier_id(session, "tenants", idempotency_key, digest(name), tenant.id):
-            tenant = session.get_one(TenantRow, earlier)
+            tenant = find_tenant(session, earlier)
         session.add(tenant)
         session.flush()
         return _with_new_key(session, tenant)
@@ -28,7 +29,7 @@ def create_tenant(platform: Platform, name: str, idempotency_key: str | None) ->
 
 def list_tenants(platform: Platform, paging: Paging) -> Page[Tenant]:
     with platform.db.read() as session:
-        rows, more = page(session, select(TenantRow), TenantRow, None, paging)
+        rows, more = page(session, _living(), TenantRow, None, paging)
     return Page.of([_describe(row) for row in rows], more)
 
 
@@ -60,14 +61,18 @@ def list_actions(platform: Platform, tenant: str, paging: Paging) -> Page[Action
 
 
 def find_tenant(session: Session, id_or_name: str) -> TenantRow:
-    if row := session.get(TenantRow, id_or_name):
+    if row := session.exec(_living().where(TenantRow.id == id_or_name)).first():
         return row
-    named = session.exec(select(TenantRow).where(TenantRow.name == id_or_name).limit(2)).all()
+    named = session.exec(_living().where(TenantRow.name == id_or_name).limit(2)).all()
     if not named:
         raise ApiError(404, f"No tenant has the id or name {id_or_name!r:.100}.", code="not_found")
     if len(named) > 1:
         raise ApiError(400, f"Several tenants are called {id_or_name!r}. Give the id.")
     return named[0]
+
+
+def _living() -> SelectOfScalar[TenantRow]:
+    return select(TenantRow).where(col(TenantRow.deleted_at).is_(None))
 
 
 def _with_new_key(session: Session, tenant: TenantRow) -> NewTenant:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import signal
 import socket
 import sys
 from contextlib import suppress
@@ -10,17 +11,19 @@ from pathlib import Path
 
 import aiohttp
 from aiohttp import web
+from yarl import URL
 
 from tunery.engine.adapters import Adapters
 from tunery.engine.attempt import Attempt
 from tunery.engine.commands import engine_command, engine_environment
 from tunery.engine.http import application
 from tunery.engine.warm_up import WrongAnswerError, warm_up
-from tunery.schemas.attempts import EngineSpec, Ports
+from tunery.schemas.attempts import HOST_VARIABLE, EngineSpec, Ports
 
 log = logging.getLogger(__name__)
 
-HOST = "127.0.0.1"
+HOST = os.environ.get(HOST_VARIABLE, "127.0.0.1")
+FAMILY = socket.AF_INET6 if ":" in HOST else socket.AF_INET
 CHECK_SECONDS = 2.0
 HEALTH_SECONDS = 5.0
 MAX_FAILED_CHECKS = 6
@@ -29,13 +32,13 @@ MAX_FAILED_CHECKS = 6
 async def run(attempt: Attempt) -> int:
     """Serve until the engine exits, and return its status."""
     spec = await asyncio.to_thread(_with_weights, attempt, attempt.spec(EngineSpec))
-    listener = socket.create_server((HOST, 0))
-    with socket.create_server((HOST, 0)) as reserved:
+    listener = socket.create_server((HOST, 0), family=FAMILY)
+    with socket.create_server((HOST, 0), family=FAMILY) as reserved:
         ports = Ports(engine=reserved.getsockname()[1], agent=listener.getsockname()[1])
     command = await asyncio.to_thread(engine_command, spec, HOST, ports.engine, Path.cwd())
     process = await asyncio.create_subprocess_exec(*command, env={**os.environ, **engine_environment(spec)})
     headers = {"Authorization": f"Bearer {spec.api_key}"}
-    async with aiohttp.ClientSession(f"http://{HOST}:{ports.engine}", headers=headers) as engine:
+    async with aiohttp.ClientSession(URL.build(scheme="http", host=HOST, port=ports.engine), headers=headers) as engine:
         app, adapters = application(spec.api_key), Adapters(attempt, engine, spec)
         app.router.add_put("/adapters/{id:[a-z0-9-]+}", adapters.put)
         runner = web.AppRunner(app, access_log=None)
@@ -79,6 +82,7 @@ async def _healthy(engine: aiohttp.ClientSession) -> bool:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: None)  # it goes on answering until the control plane has drained it
     try:
         sys.exit(f"The engine exited with status {asyncio.run(run(Attempt()))}.")
     except WrongAnswerError as error:

@@ -12,14 +12,24 @@ from typing import NoReturn, TypeVar
 import httpx
 from pydantic import BaseModel
 
-from tunery.schemas.attempts import HEARTBEAT_SECONDS, TOKEN_VARIABLE, URL_VARIABLE, Heartbeat, HeartbeatReply, Ports
+from tunery.schemas.attempts import (
+    HEARTBEAT_SECONDS,
+    PATIENCE_VARIABLE,
+    TOKEN_VARIABLE,
+    URL_VARIABLE,
+    Heartbeat,
+    HeartbeatReply,
+    Ports,
+)
 from tunery.schemas.calls import Call, CallBody, CallReply
 
 log = logging.getLogger(__name__)
 Spec = TypeVar("Spec", bound=BaseModel)
 
 # Long enough for the server to restart; short enough that a server which is gone leaves nothing running.
-PATIENCE_SECONDS = 60.0
+PATIENCE_SECONDS = float(os.environ.get(PATIENCE_VARIABLE, 60))
+# For a server that answers, but whose database or blob store is down.
+OUTAGE_SECONDS = 900.0
 UPLOAD_SECONDS = 600.0  # the reply waits until gigabytes are stored
 
 
@@ -33,6 +43,7 @@ class Attempt:
         self.pinned: list[str] = []  # those that it is told to keep
         self.pausing = False
         self._progress = 0
+        self._held_up: set[int] = set()  # the threads whose requests are being repeated
         self._http = httpx.Client(
             base_url=os.environ[URL_VARIABLE],
             headers={"Authorization": f"Bearer {os.environ.pop(TOKEN_VARIABLE)}"},
@@ -47,7 +58,12 @@ class Attempt:
         self._progress += 1
 
     def beat(self) -> None:
-        beat = Heartbeat(progress=self._progress, ports=self.ports, adapters=self.adapters)
+        beat = Heartbeat(
+            progress=self._progress,
+            held_up=bool(self._held_up - {threading.get_ident()}),
+            ports=self.ports,
+            adapters=self.adapters,
+        )
         reply = HeartbeatReply.model_validate_json(self.post("heartbeat", beat).content)
         self.pinned, self.pausing = reply.pinned, "pause" in reply.commands
         if "cancel" in reply.commands:
@@ -93,8 +109,9 @@ class Attempt:
 
     def _send(self, request: Callable[[], httpx.Response]) -> httpx.Response:
         """Every route is safe to repeat, so this rides out a restart of the server."""
-        deadline, delay = None, 0.1
+        since, delay = None, 0.1
         while True:
+            patience = PATIENCE_SECONDS
             try:
                 response = request()
             except httpx.TransportError as error:
@@ -102,12 +119,17 @@ class Attempt:
             else:
                 if response.status_code == httpx.codes.UNAUTHORIZED:
                     _end("this attempt has ended or was superseded")
+                if not response.is_server_error:
+                    self._held_up.discard(threading.get_ident())
                 if response.is_success:
                     return response
                 problem = f"{response.status_code} {response.text[:500]}"
                 if response.is_client_error:
                     raise RefusedError(problem)
-            if time.monotonic() > (deadline := deadline or time.monotonic() + PATIENCE_SECONDS):
+                if response.status_code == httpx.codes.SERVICE_UNAVAILABLE:
+                    patience = max(patience, OUTAGE_SECONDS)
+            self._held_up.add(threading.get_ident())
+            if time.monotonic() - (since := since or time.monotonic()) > patience:
                 _end(f"the control plane cannot be reached: {problem}")
             time.sleep(delay := min(2 * delay, 1.0))
 

@@ -1,6 +1,7 @@
 """How each kind of engine is started."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import numpy
 from safetensors.numpy import save_file
 
 from tunery.engine.http import KEY_VARIABLE
-from tunery.schemas.attempts import EngineSpec
+from tunery.schemas.attempts import GPUS_VARIABLE, EngineSpec
 from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MAX_RANK, tensor_names
 from tunery.weights import linear_modules, model_folder
 
@@ -34,6 +35,8 @@ def engine_command(spec: EngineSpec, host: str, port: int, work: Path) -> list[s
         "structured-outputs-config": json.dumps({"backend": "guidance"}),
     }
     flags = ["enable-prompt-tokens-details", "disable-uvicorn-access-log", *(["enforce-eager"] if on_cpu else [])]
+    if not on_cpu and (gpus := int(os.environ.get(GPUS_VARIABLE, 1))) > 1:
+        options["tensor-parallel-size"] = gpus
     if entry.chat_template:
         (template := work / "chat_template.jinja").write_text(entry.chat_template, "utf-8")
         options["chat-template"] = template

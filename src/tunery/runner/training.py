@@ -2,6 +2,8 @@
 
 import random
 import shutil
+import signal
+import threading
 import time
 from contextlib import ExitStack
 from functools import lru_cache
@@ -22,8 +24,15 @@ from tunery.schemas.rollouts import Split
 
 
 def train(attempt: Attempt, spec: JobSpec) -> Result:
+    told_to_stop = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: told_to_stop.set())
     with ExitStack() as stack:
-        return Result(paused=not Training(attempt, spec, stack).run())
+        finished = Training(attempt, spec, stack, told_to_stop).run()
+    return Result() if finished else Result(preempted=True) if told_to_stop.is_set() else Result(paused=True)
+
+
+class _StepDroppedError(Exception):
+    """The machine is being taken back, and the rest of this step may not fit in the time that is left."""
 
 
 def batch_indices(rows: int, batch_size: int, seed: int, step: int) -> list[int]:
@@ -40,7 +49,9 @@ def _epoch_order(rows: int, seed: int, epoch: int) -> list[int]:
 class Training:
     """All randomness follows from the seed and the step, so a resumed job goes as an unbroken one would."""
 
-    def __init__(self, attempt: Attempt, spec: JobSpec, stack: ExitStack) -> None:
+    def __init__(self, attempt: Attempt, spec: JobSpec, stack: ExitStack, told_to_stop: threading.Event) -> None:
+        self._told_to_stop = told_to_stop
+        self._droppable = False
         self._attempt = attempt
         self._spec = spec
         self._hyperparameters = spec.hyperparameters
@@ -52,14 +63,14 @@ class Training:
         self._independent = spec.evaluation_grader and stack.enter_context(open_scorer(spec.evaluation_grader, host))
         self._rows = {name: fetch_rows(attempt, name, dataset) for name, dataset in spec.files.items()}
         model = load_model(spec.base_model)
-        self._grading = Grading(model, spec.hyperparameters.thinking, scorer, attempt.progress)
+        self._grading = Grading(model, spec.hyperparameters.thinking, scorer, self._progress)
         start = fetch_folder(attempt, "start", ADAPTER_FILES) if spec.warm_start else None
         self._learner = Learner(model, spec.hyperparameters, spec.seed, start)
         if spec.checkpoint_step:
             self._learner.restore(fetch_folder(attempt, "checkpoint", CHECKPOINT_FILES), spec.checkpoint_step)
 
     def run(self) -> bool:
-        """Whether it reached the last step. Otherwise it has paused, with all that it learned in a checkpoint."""
+        """Whether it reached the last step. Otherwise it has stopped, with all that it learned in a checkpoint."""
         settings, total, first = self._hyperparameters, self._spec.total_steps or 0, self._learner.version + 1
         self._host.progress.update(global_step=first - 1, max_steps=total)
         if first == 1:
@@ -70,7 +81,15 @@ class Training:
             if saved and self._wants_pause():
                 return False
             self._host.progress["global_step"] = step - 1
-            trained = self._train(step)
+            try:
+                self._droppable = True
+                trained = self._train(step)
+            except _StepDroppedError:
+                if not saved:
+                    self._checkpoint(step - 1, trained.tally, None, tokens)
+                return False
+            finally:
+                self._droppable = False
             tokens += trained.report.trained_tokens
             due = step == total or not all(
                 step % every for every in (settings.eval_interval, settings.review_every or total)
@@ -86,7 +105,13 @@ class Training:
 
     def _wants_pause(self) -> bool:
         self._attempt.beat()
-        return self._attempt.pausing
+        return self._attempt.pausing or self._told_to_stop.is_set()
+
+    def _progress(self) -> None:
+        """Within a step this is called only before the weights change."""
+        self._attempt.progress()
+        if self._droppable and self._told_to_stop.is_set():
+            raise _StepDroppedError
 
     def _train(self, step: int) -> Trained:
         started, settings = time.monotonic(), self._hyperparameters
@@ -104,7 +129,7 @@ class Training:
         rollouts = [
             [each.rollout(version, score) for each, score in zip(g.samples, g.scores, strict=True)] for g in groups
         ]
-        report = self._learner.step(rollouts, self._attempt.progress)
+        report = self._learner.step(rollouts, self._progress)
         return Trained(groups, tally, report, self._sameness.share, time.monotonic() - started)
 
     def _validate(self, step: int, health: GraderHealth | None) -> Validated | None:

@@ -17,6 +17,9 @@ AttemptKind = Literal["admit", "train", "merge", "evaluate", "engine"]
 
 URL_VARIABLE = "TUNERY_ATTEMPT_URL"
 TOKEN_VARIABLE = "TUNERY_ATTEMPT_TOKEN"
+HOST_VARIABLE = "TUNERY_LISTEN_HOST"
+GPUS_VARIABLE = "TUNERY_GPUS"
+PATIENCE_VARIABLE = "TUNERY_PATIENCE_SECONDS"
 HEARTBEAT_SECONDS = 1.0
 OPTIMIZER_STATE = "optimizer.safetensors"
 CHECKPOINT_FILES = (*ADAPTER_FILES, OPTIMIZER_STATE)
@@ -92,6 +95,7 @@ class Ports(Input):
 
 class Heartbeat(Input):
     progress: int = Field(ge=0, lt=2**63, description="Changes whenever the workload gets something done.")
+    held_up: bool = Field(False, description="Whether it is waiting out a fault of ours, which is not billed.")
     ports: Ports | None = Field(None, description="Set once a replica is ready.")
     adapters: list[str] = Field([], description="The ids of those that a replica has loaded.")
 
@@ -130,3 +134,4 @@ class Result(Input):
     admission: Admission | None = None
     merge: Merge | None = None
     paused: bool = False
+    preempted: bool = Field(False, description="It was told to stop, and has saved its work.")

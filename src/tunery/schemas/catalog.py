@@ -29,6 +29,7 @@ class BaseModelRequest(Input):
     prices: PriceChanges = PriceChanges()
     chat_template: str | None = Field(None, min_length=1, max_length=100_000)
     precision: Precision | None = None
+    placement: Name | None = Field(None, description="On a cluster: which nodes, and how many GPUs.")
     tenant: Name | None = Field(None, description="The id or name of the only tenant that may see it.")
     replace: bool = Field(False, description="Give an id that is taken to this model. Adapters keep the earlier one.")
 

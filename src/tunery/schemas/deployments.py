@@ -59,11 +59,13 @@ class Deployment(Output):
     min_replicas: int
     max_replicas: int
     ready_replicas: int
+    waiting_for: str | None = Field(None, description="Why its merge or a replica cannot start yet.")
 
 
 class ReplicaStatus(Output):
     id: str
     status: str = Field(description="starting, ready or draining.")
+    waiting_for: str | None = None
     requests: int
     adapters: list[str] = Field(description="The ids of those that it has loaded.")
 

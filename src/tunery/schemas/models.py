@@ -31,6 +31,7 @@ class HardwareProfile(Input):
     sampling_tokens: int = Field(description="Most tokens held in the key-value cache at once.")
     training_tokens: int = Field(description="Most tokens in one backward pass, unless one sample is longer.")
     activation_checkpointing: bool
+    placement: str | None = Field(None, description="Which of the cluster's placements. By default `cpu` or `gpu`.")
 
 
 HARDWARE_PROFILES = {
@@ -73,11 +74,12 @@ class CatalogEntry(Input):
     )
     opens_thinking: bool = Field(False, description="Whether a prompt with thinking on ends in `<think>`.")
     precision: Precision | None = Field(None, description="Replaces the hardware profile's.")
+    placement: Name | None = Field(None, description="One of the cluster's, in place of the hardware profile's own.")
 
     @property
     def hardware(self) -> HardwareProfile:
         profile = HARDWARE_PROFILES[self.hardware_profile]
-        return profile.model_copy(update={"dtype": self.precision}) if self.precision else profile
+        return profile.model_copy(update={"dtype": self.precision or profile.dtype, "placement": self.placement})
 
 
 class Model(Output):

@@ -50,3 +50,17 @@ class Action(Output):
     created_at: int
     method: str
     path: str
+
+
+class AuditEntry(Output):
+    """A change that was asked for with the admin key."""
+
+    id: str = Field(description="The request's id.")
+    object: Literal["audit_entry"] = "audit_entry"
+    created_at: int
+    method: str
+    path: str
+    acting_for: str | None = Field(description="The tenant's id, if it was made for one.")
+    address: str | None = Field(description="Where it came from, as the server saw it.")
+    body: str | None = Field(description="Its first 4 kB. A tenant's request may hold prompts or keys, so has none.")
+    status: int | None = Field(description="Null if the server stopped before it answered.")

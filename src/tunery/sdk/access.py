@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Literal, TypedDict, Unpack
 
+from tunery.schemas.base import Deleted
 from tunery.schemas.keys import Key, NewKey
-from tunery.schemas.tenants import Action, NewTenant, Tenant
+from tunery.schemas.tenants import Action, AuditEntry, NewTenant, Tenant
 from tunery.sdk.operations import path_of
 from tunery.sdk.plans import Plan, Request, fetch, fetch_all
 
@@ -71,3 +72,13 @@ def reissue_key(tenant: str) -> Plan[NewTenant]:
 def list_actions(tenant: str, limit: int | None = None) -> Plan[list[Action]]:
     """The requests that an operator made for the tenant, newest first."""
     return fetch_all(Action, path_of("admin", "tenants", tenant, "actions"), limit)
+
+
+def delete_tenant(tenant: str) -> Plan[Deleted]:
+    """Stop its work and delete all its data, for good. Its ledger stays."""
+    return fetch(Deleted, Request("DELETE", path_of("admin", "tenants", tenant)))
+
+
+def list_audit_log(limit: int | None = None) -> Plan[list[AuditEntry]]:
+    """The changes that were asked for with the admin key, newest first."""
+    return fetch_all(AuditEntry, "/admin/audit_log", limit)

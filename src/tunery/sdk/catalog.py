@@ -18,6 +18,7 @@ class BaseModelOptions(TypedDict, total=False):
     hardware_profile: Literal["cpu", "gpu"] | None
     learning_rate: float | None
     precision: Precision | None
+    placement: str | None
     prices: dict[str, int]
     chat_template: str | None
     tenant: str | None

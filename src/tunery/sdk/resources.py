@@ -175,3 +175,5 @@ class Tenants(Resource[AnyTransport]):
     update = Operation(access.update_tenant)
     reissue_key = Operation(access.reissue_key)
     actions = Operation(access.list_actions)
+    delete = Operation(access.delete_tenant)
+    audit_log = Operation(access.list_audit_log)

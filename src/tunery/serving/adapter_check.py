@@ -101,7 +101,7 @@ def check_adapter(files: Mapping[str, IO[bytes]], modules: Mapping[str, tuple[in
 
 def _require_finite(file: IO[bytes], tensors: Mapping[str, _Tensor]) -> None:
     data_bytes = max(tensor.data_offsets[1] for tensor in tensors.values())
-    for name, tensor in tensors.items():
+    for name, tensor in sorted(tensors.items(), key=lambda each: each[1].data_offsets):  # S3 makes a jump costly
         (start, end), (width, exponent) = tensor.data_offsets, _TYPES[tensor.dtype]
         file.seek(start - data_bytes, io.SEEK_END)
         if ((numpy.frombuffer(file.read(end - start), f"<u{width}") & exponent) == exponent).any():

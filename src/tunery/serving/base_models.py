@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError
 
-from tunery.core import catalog
+from tunery.core import catalog, downloads
 from tunery.core.platform import Platform
 from tunery.core.shipped import standard_entry
 from tunery.core.tenants import find_tenant
 from tunery.schemas.base import InvalidInputError, explain
 from tunery.schemas.catalog import BaseModelRequest, ListedEntry
-from tunery.schemas.models import ADAPTER_CONFIG, CatalogEntry, Prices
+from tunery.schemas.models import ADAPTER_CONFIG, HARDWARE_PROFILES, CatalogEntry, Prices
 from tunery.serving import model_sources, pool_settings
 from tunery.serving.templates import abilities
 from tunery.weights import linear_modules
@@ -61,10 +61,12 @@ def add_base_model(platform: Platform, request: BaseModelRequest) -> ListedEntry
     revision = request.revision or (earlier.revision if earlier and earlier.source == request.source else None)
     with model_sources.fetch(platform.settings, request.source, revision) as (folder, revision):
         try:
-            entry = _entry(request, name, folder, revision, earlier)
+            entry = _entry(platform, request, name, folder, revision, earlier)
         except ValidationError as error:
             raise explain(error.errors()) from None
         added = catalog.add(platform, entry, tenant_id, request.replace)
+    if model_sources.is_hub_id(request.source) and not platform.compute.workloads_download:
+        downloads.mark_cached(entry)
     pool_settings.follow_catalog(platform, name)
     return added
 
@@ -76,7 +78,7 @@ def retire_base_model(platform: Platform, name: str) -> ListedEntry:
 
 
 def _entry(
-    request: BaseModelRequest, name: str, folder: Path, revision: str, earlier: CatalogEntry | None
+    platform: Platform, request: BaseModelRequest, name: str, folder: Path, revision: str, earlier: CatalogEntry | None
 ) -> CatalogEntry:
     config = _check_files(folder, request.source)
     profile = request.hardware_profile or (earlier.hardware_profile if earlier else "cpu")
@@ -84,6 +86,12 @@ def _entry(
     override = request.chat_template or (
         earlier.chat_template if earlier and earlier.source == request.source else None
     )
+    if request.placement and (
+        refusal := platform.compute.refusal(
+            HARDWARE_PROFILES[profile].model_copy(update={"placement": request.placement})
+        )
+    ):
+        raise InvalidInputError(f"placement: {refusal}", "placement")
     found = abilities(override or _own_template(folder), _special_tokens(folder))
     longest = config.max_position_embeddings
     if longest and (request.context_length or 0) > longest:

@@ -27,8 +27,9 @@ def report(db: Database, pool_id: str, base_model_id: str, gateway_id: str, dema
     pool = PoolRow(id=pool_id, base_model_id=base_model_id, demand_at=now, next_run_at=now)
     changes = {"demand_at": now, "next_run_at": now} if demand.requests else {"next_run_at": now}
     old = or_(col(DemandRow.gateway_id) == gateway_id, col(DemandRow.reported_at) < now - STALE_SECONDS)
-    with db.write() as session:
-        session.exec(upsert(PoolRow).values(pool.model_dump()).on_conflict_do_update(["id"], set_=changes))
+    insert = upsert(db.engine.dialect.name, PoolRow).values(pool.model_dump())
+    with db.write(alone=False) as session:
+        session.exec(insert.on_conflict_do_update(index_elements=["id"], set_=changes))
         session.exec(delete(DemandRow).where(col(DemandRow.pool_id) == pool_id, old))
         if demand.requests:
             session.add(DemandRow(pool_id=pool_id, gateway_id=gateway_id, reported_at=now, **vars(demand)))

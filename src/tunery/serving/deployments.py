@@ -90,12 +90,16 @@ def delete_deployment(platform: Platform, tenant_id: str, deployment_id: str) ->
         if aliases := aliases_using(session, tenant_id, row.model, or_after_rollback=False):
             message = f"{row.id} is in use by the alias {', '.join(aliases)}. Point it at another model first."
             raise ApiError(409, message, code="in_use")
-        for replica in attempts.unended(session, row.pool_id):
-            bill_replica(session, row, replica, closing=True)
-        row.deleted_at = time.time()
-        wake(row)
-        wake_pool(session, row)
+        withdraw(session, row)
     return Deleted(id=row.id, object="deployment")
+
+
+def withdraw(session: Session, row: DeploymentRow) -> None:
+    for replica in attempts.unended(session, row.pool_id):
+        bill_replica(session, row, replica, closing=True)
+    row.deleted_at = time.time()
+    wake(row)
+    wake_pool(session, row)
 
 
 def export_deployment(platform: Platform, tenant_id: str, deployment_id: str) -> Iterator[bytes]:
@@ -131,6 +135,7 @@ def _require_quota(session: Session, tenant_id: str, more: int) -> None:
 
 def _describe(session: Session, row: DeploymentRow) -> Deployment:
     base, pool = catalog.get(session, row.base_model_id), session.get(PoolRow, row.pool_id)
+    replicas = attempts.unended(session, row.pool_id)
     engine_error = (
         JobError(code="engine_failed", message=f"Its engine failed: {pool.error}") if pool and pool.error else None
     )
@@ -146,5 +151,8 @@ def _describe(session: Session, row: DeploymentRow) -> Deployment:
         check=row.merge["check"] if row.merge else None,
         min_replicas=row.min_replicas,
         max_replicas=row.max_replicas,
-        ready_replicas=sum(replica.serving for replica in attempts.unended(session, row.pool_id)),
+        ready_replicas=sum(replica.serving for replica in replicas),
+        waiting_for=next(
+            (each.waiting_for for each in [*attempts.unended(session, row.id), *replicas] if each.waiting_for), None
+        ),
     )

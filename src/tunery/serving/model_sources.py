@@ -31,7 +31,7 @@ def fetch(settings: Settings, source: str, revision: str | None) -> Iterator[tup
     if is_hub_id(source):
         yield (folder := _download(source, revision)), folder.name
         return
-    (copies := catalog.copies_folder(settings)).mkdir(exist_ok=True)
+    (copies := catalog.copies_folder(settings)).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="partial-", dir=copies) as scratch:
         (folder := Path(scratch, "files")).mkdir()
         (_copy_from_s3 if source.startswith("s3://") else _copy_folder)(source, folder)
@@ -68,13 +68,14 @@ def _copy_folder(source: str, folder: Path) -> None:
 
 def _copy_from_s3(source: str, folder: Path) -> None:
     """Credentials and the endpoint are the server's own, as boto3 finds them."""
-    import boto3  # slow to import, and most servers never need it
     from botocore.exceptions import BotoCoreError, ClientError
+
+    from tunery.core.s3_blobs import s3_client  # slow to import, and most servers never need it
 
     bucket, _, prefix = source.removeprefix("s3://").partition("/")
     prefix = f"{prefix.rstrip('/')}/" if prefix else ""
     try:
-        s3 = boto3.Session().client("s3")
+        s3 = s3_client()
         for page in s3.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix, Delimiter="/"):
             for item in page.get("Contents", []):
                 if is_model_file(name := item["Key"].removeprefix(prefix)):

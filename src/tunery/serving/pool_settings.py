@@ -93,6 +93,7 @@ def _describe(session: Session, settings: Settings, pool: PoolRow) -> Pool:
         ReplicaStatus(
             id=each.id,
             status="draining" if each.draining_at else "ready" if each.serving else "starting",
+            waiting_for=each.waiting_for,
             requests=load.by_replica[each.id],
             adapters=each.adapters or [],
         )

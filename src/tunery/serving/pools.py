@@ -89,6 +89,7 @@ def _resize(session: Session, settings: Settings, pool: PoolRow, load: Demand, n
     scale = next_scale(Scale(**pool.scale or {}), needed, least, most, now, settings.pool_idle_seconds)
     pool.scale = asdict(scale)
 
+    evicted, replicas = any(r.evicted_at for r in replicas), [r for r in replicas if not r.evicted_at]
     # The most useful first: a draining replica is taken back before a new one is started.
     replicas.sort(key=lambda r: (not r.engine_port, bool(r.draining_at), -load.by_replica[r.id], r.number))
     for place, replica in enumerate(replicas):
@@ -100,7 +101,7 @@ def _resize(session: Session, settings: Settings, pool: PoolRow, load: Demand, n
         return 0
     if scale.size and sum(replica.serving for replica in replicas) == scale.size:
         pool.failures, pool.error = 0, None
-    return WATCH_SECONDS if replicas or scale.size else when_empty
+    return WATCH_SECONDS if replicas or evicted or scale.size else when_empty
 
 
 def _is_barred(session: Session, deployment: DeploymentRow) -> bool:

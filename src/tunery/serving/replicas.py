@@ -29,13 +29,17 @@ def ready_replicas(db: Database, pool_id: str) -> list[Replica]:
     return [
         Replica(
             id=each.id,
-            engine_url=f"http://{each.host}:{each.engine_port}",
-            agent_url=f"http://{each.host}:{each.agent_port}",
+            engine_url=f"http://{_bracketed(each.host)}:{each.engine_port}",
+            agent_url=f"http://{_bracketed(each.host)}:{each.agent_port}",
             api_key=each.engine_key or "",
             adapters=frozenset(each.adapters or []),
         )
         for each in serving
     ]
+
+
+def _bracketed(host: str | None) -> str | None:
+    return f"[{host}]" if host and ":" in host else host
 
 
 def is_failing(db: Database, pool_id: str) -> bool:

@@ -62,6 +62,8 @@ def _watch_merge(platform: Platform, lease: Lease[DeploymentRow], attempt: Attem
         elif result.merge and not row.deleted_at:
             row.merge, row.merge_attempt_id = result.merge.model_dump(), attempt.id
             _start_pool(session, row)
+        elif ending.code:
+            _fail(session, row, JobError(code=ending.code, message=f"The merge stopped because {ending.detail}."))
         elif row.failures >= MAX_FAILURES:
             message = f"The merge stopped {row.failures} times, the last because {ending.detail.rstrip('.')}."
             _fail(session, row, JobError(code="workload_failed", message=message))

@@ -11,6 +11,7 @@ from tunery.core.ids import new_id
 from tunery.core.leases import Lease, wake
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, get_owned, owned, page
+from tunery.core.settings import DAY
 from tunery.schemas.attempts import OPTIMIZER_STATE, Manifest
 from tunery.schemas.base import Page
 from tunery.schemas.hyperparameters import Hyperparameters
@@ -130,6 +131,25 @@ def list_checkpoints(platform: Platform, tenant_id: str, job_id: str, paging: Pa
             for row in rows
         ]
     return Page.of(described, more)
+
+
+def expire(platform: Platform, lease: Lease[JobRow]) -> float | None:
+    """In time a finished job keeps only its best and last checkpoints, and any in use. Returns when to look again."""
+    with platform.db.read() as session:
+        if not _spare(of_job(session, lease.row)):
+            return None
+    if (left := (lease.row.finished_at or 0) + platform.settings.checkpoint_days * DAY - time.time()) > 0:
+        return left
+    with lease.write() as (session, job):
+        adapters = [session.get_one(AdapterRow, row.adapter_id) for row in _spare(of_job(session, job))]
+        for adapter in (unused := [each for each in adapters if not users_of(session, each)]):
+            mark_deleted(session, adapter)
+            request_sweep(job)
+    return DAY if len(unused) < len(adapters) else None
+
+
+def _spare(rows: Sequence[CheckpointRow]) -> list[CheckpointRow]:
+    return [row for row in rows[:-1] if row not in ranked(rows)[:1]]
 
 
 def request_sweep(job: JobRow) -> None:

@@ -52,7 +52,7 @@ def describe(session: Session, job: JobRow) -> Job:
         organization_id=job.tenant_id,
         model=job.model,
         fine_tuned_model=job.fine_tuned_model,
-        status=job.status,
+        status="queued" if job.status == "running" and job.waiting_for else job.status,  # its pod is pending
         waiting_for=job.waiting_for,
         step=job.step,
         total_steps=job.total_steps,

@@ -25,7 +25,8 @@ QUEUE_SECONDS = 5.0  # a freed slot wakes the next job, so this only refreshes r
 def step(platform: Platform, lease: Lease[JobRow]) -> float | None:
     job = lease.row
     if job.finished_at:
-        delay = rollouts.expire(platform, lease)
+        delays = [expire(platform, lease) for expire in (rollouts.expire, checkpoints.expire)]
+        delay = min((each for each in delays if each is not None), default=None)
     else:
         with platform.db.read() as session:
             attempt = attempts.current(session, job.id)
@@ -57,9 +58,7 @@ def _wait_for_turn(platform: Platform, lease: Lease[JobRow]) -> float | None:
             _apply(session, job, failure("queue_timeout", message))
         else:
             if reason != job.waiting_for:
-                job.waiting_for = reason
-                key = f"waiting-{job.waiting_since}"  # one event for each stay in the queue
-                events.record(session, job, EventReport(key=key, message=f"Waiting for {reason}."))
+                _note_waiting(session, job, reason, job.waiting_since)
             return min(QUEUE_SECONDS, limit)
     return 0
 
@@ -69,7 +68,9 @@ def _watch(platform: Platform, lease: Lease[JobRow], attempt: AttemptRow) -> flo
     ending: Ending | None
     if job.cancel_requested_at:
         ending = Ending("stopped")
-    elif time.time() - attempt.created_at > settings.attempt_timeout_seconds:
+    elif job.paused_for and attempt.waiting_for and attempt.kind == "train":
+        ending = Ending("interrupted", "a pause was asked for before it had a machine")
+    elif time.time() - attempt.started_at > settings.attempt_timeout_seconds:
         limit = settings.attempt_timeout_seconds
         ending = Ending(
             "stopped", f"The job ran for {limit:g} seconds, the limit. Start a new one from its checkpoint."
@@ -79,6 +80,9 @@ def _watch(platform: Platform, lease: Lease[JobRow], attempt: AttemptRow) -> flo
             hardware = catalog.get(session, job.base_model_id).hardware
         hardware = hardware if attempt.kind == "train" else HARDWARE_PROFILES["cpu"]
         if not (ending := attempts.supervise(platform, lease, attempt, hardware)):
+            if attempt.waiting_for != job.waiting_for:
+                with lease.write() as (session, job):
+                    _note_waiting(session, job, attempt.waiting_for, attempt.id)
             return WATCH_SECONDS
     # Stopped before the slot is freed, so that the limits hold for processes and not just for rows.
     platform.compute.stop(attempt.id)
@@ -93,6 +97,13 @@ def _watch(platform: Platform, lease: Lease[JobRow], attempt: AttemptRow) -> flo
             job.failures += ending.reason != "interrupted"
         _apply(session, job, transition)
     return 0
+
+
+def _note_waiting(session: Session, job: JobRow, reason: str | None, stay: object) -> None:
+    """One event for each stay, in our queue or in the cluster's."""
+    job.waiting_for = reason
+    if reason:
+        events.record(session, job, EventReport(key=f"waiting-{stay}", message=f"Waiting for {reason}."))
 
 
 def _apply(session: Session, job: JobRow, transition: Transition) -> None:

@@ -74,7 +74,7 @@ def expire(platform: Platform, lease: Lease[JobRow]) -> float | None:
     if not lease.row.rollout_bytes:
         return None
     if (left := (lease.row.finished_at or 0) + platform.settings.rollout_days * DAY - time.time()) > 0:
-        return min(left, DAY)  # the operator may shorten the time
+        return left
     with lease.write() as (session, job):
         _remove(session, job, select(GroupRow.id).where(GroupRow.job_id == job.id))
     return None

@@ -12,6 +12,10 @@ from tunery.schemas.jobs import JobError
 from tunery.trainer_jobs.tables import JobRow
 
 WORKLOAD = {"admit": "The check", "train": "Training"}
+ADVICE = {
+    "out_of_memory": "Lower max_completion_tokens, group_size or batch_size, or ask the operator for more memory.",
+    "timeout": "Fork it from its last checkpoint.",
+}
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ def after_attempt(
 ) -> Transition:
     if job.cancel_requested_at:
         return CANCELLED
-    if attempt.result is not None:
+    if attempt.result is not None and not attempt.result.get("preempted"):
         result = Result.model_validate(attempt.result)
         if error := result.error:
             return failure(error.code, error.message[:10_000], error.param, error.code != "sandbox_unavailable")
@@ -60,6 +64,8 @@ def after_attempt(
     if ending.reason == "stopped":
         return failure("timeout", ending.detail, billed=True)
     what = f"{WORKLOAD[attempt.kind]} stopped because {ending.detail.rstrip('.')}."
+    if ending.code:
+        return failure(ending.code, f"{what} {ADVICE.get(ending.code, 'Ask the operator.')}")
     crashed = ending.reason == "crashed"
     if crashed and job.failures >= max_retries:
         return failure("workload_failed", f"{what} That was try {job.failures + 1}, so the job ends here.")

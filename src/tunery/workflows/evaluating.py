@@ -48,7 +48,7 @@ def step(platform: Platform, lease: Lease[EvaluationRow]) -> float | None:
 
 
 def _watch(platform: Platform, lease: Lease[EvaluationRow], attempt: AttemptRow) -> float:
-    over = lease.row.deleted_at or time.time() - attempt.created_at > LONGEST_SECONDS
+    over = lease.row.deleted_at or time.time() - attempt.started_at > LONGEST_SECONDS
     stopped = Ending("stopped", f"it ran for {LONGEST_SECONDS // 3600} hours") if over else None
     if not (ending := stopped or attempts.supervise(platform, lease, attempt, HARDWARE_PROFILES["cpu"])):
         return WATCH_SECONDS
@@ -60,8 +60,12 @@ def _watch(platform: Platform, lease: Lease[EvaluationRow], attempt: AttemptRow)
         row.failures += ending.reason == "crashed" or (ending.reason == "finished" and row.rows_done != row.total_rows)
         if results or error:
             _finish(session, row, error)
-        elif stopped or row.failures > platform.settings.max_retries:
-            _finish(session, row, JobError(code="workload_failed", message=f"It stopped because {ending.detail}."))
+        elif stopped or ending.code or row.failures > platform.settings.max_retries:
+            _finish(
+                session,
+                row,
+                JobError(code=ending.code or "workload_failed", message=f"It stopped because {ending.detail}."),
+            )
     return 0
 
 

@@ -1,12 +1,13 @@
 """The operator's routes."""
 
 from tunery.api.routing import ChangesAccess, ChangesNames, IdempotencyKey, ShortPaging, ThePlatform, new_router
-from tunery.core import catalog, tenants
-from tunery.schemas.base import Page
+from tunery.core import audit_log, catalog, tenants
+from tunery.schemas.base import Deleted, Page
 from tunery.schemas.catalog import BaseModelRequest, ListedEntry
 from tunery.schemas.deployments import Pool, ReplicaRange
-from tunery.schemas.tenants import Action, NewTenant, Tenant, TenantChanges, TenantRequest
+from tunery.schemas.tenants import Action, AuditEntry, NewTenant, Tenant, TenantChanges, TenantRequest
 from tunery.serving import base_models, pool_settings
+from tunery.workflows import tenant_deletion
 
 router = new_router("/v1/admin", "admin")
 
@@ -25,6 +26,17 @@ def list_tenants(platform: ThePlatform, paging: ShortPaging) -> Page[Tenant]:
 def change_tenant(platform: ThePlatform, tenant: str, body: TenantChanges) -> Tenant:
     """`tenant` is an id or a name, here and below."""
     return tenants.change_tenant(platform, tenant, body)
+
+
+@router.delete("/tenants/{tenant}", dependencies=[ChangesAccess])
+def delete_tenant(platform: ThePlatform, tenant: str) -> Deleted:
+    """Its keys and its work stop at once, and its data is then purged. Its ledger stays."""
+    return tenant_deletion.delete_tenant(platform, tenant)
+
+
+@router.get("/audit_log")
+def list_audit_log(platform: ThePlatform, paging: ShortPaging) -> Page[AuditEntry]:
+    return audit_log.list_entries(platform, paging)
 
 
 @router.post("/tenants/{tenant}/reissue_key", dependencies=[ChangesAccess])

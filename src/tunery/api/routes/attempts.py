@@ -46,8 +46,8 @@ TheAttempt = Annotated[AttemptRow, Depends(_attempt)]
 
 
 @contextmanager
-def _while_live(platform: Platform, attempt: AttemptRow) -> Iterator[tuple[Session, AttemptRow]]:
-    with platform.db.write() as session:
+def _while_live(platform: Platform, attempt: AttemptRow, alone: bool = True) -> Iterator[tuple[Session, AttemptRow]]:
+    with platform.db.write(alone) as session:
         yield session, attempts.live(session, attempt.id, attempt.token_hash or "")
 
 
@@ -81,7 +81,7 @@ async def put_output(platform: ThePlatform, attempt: TheAttempt, step: int, name
 
 @router.post("/heartbeat")
 def heartbeat(platform: ThePlatform, attempt: TheAttempt, body: Heartbeat) -> HeartbeatReply:
-    with _while_live(platform, attempt) as (session, live):
+    with _while_live(platform, attempt, alone=False) as (session, live):
         if "cancel" not in (commands := workloads.commands(session, live)):
             attempts.hear(live, body, time.time())
         return HeartbeatReply(commands=commands, pinned=replicas.pinned_adapters(session, live))

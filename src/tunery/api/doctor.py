@@ -1,0 +1,124 @@
+"""Tries each thing that a server with these settings depends on. It is safe beside a running one."""
+
+import io
+import os
+import shutil
+import sysconfig
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
+from cryptography.fernet import InvalidToken
+from sqlmodel import col, select
+
+from tunery.api.seams import open_blobs, open_compute, open_database
+from tunery.core import catalog
+from tunery.core.compute import Workload
+from tunery.core.database import alembic_config
+from tunery.core.encryption import cipher
+from tunery.core.errors import StartupError
+from tunery.core.ids import new_id
+from tunery.core.settings import Settings
+from tunery.core.tables import EndpointRow
+from tunery.graders.probes import choose_confinement
+from tunery.schemas.models import HARDWARE_PROFILES
+
+MIN_FREE_BYTES = 2 * 1024**3
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+    detail: str
+
+
+def examine(settings: Settings) -> Iterator[Check]:
+    settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    checks: dict[str, Callable[[Settings], str]] = {
+        "Database": _database,
+        "Blob store": _blobs,
+        "Compute": _compute,
+        "Engine": _engine,
+        "Sandbox": _sandbox,
+        "Model cache": _models,
+    }
+    for name, check in checks.items():
+        try:
+            yield Check(name, True, check(settings))
+        except Exception as error:
+            yield Check(name, False, " ".join(str(getattr(error, "orig", error)).split())[:500])
+
+
+def find_vllm(settings: Settings) -> str:
+    """Workloads have working folders of their own, and the environment that holds vLLM need not be active."""
+    places = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    if not (found := shutil.which(settings.vllm_command, path=places)):
+        raise StartupError(f'{settings.vllm_command} was not found. Install ".[vllm]", or set TUNERY_VLLM_COMMAND.')
+    return str(Path(found).absolute())
+
+
+def _database(settings: Settings) -> str:
+    with closing(open_database(settings)) as db, db.read() as session:
+        connection, kind = session.connection(), db.engine.dialect.name
+        current = MigrationContext.configure(connection).get_current_revision()
+        head = ScriptDirectory.from_config(alembic_config(connection)).get_current_head()
+        if current and head and current > head:
+            raise StartupError(f"Its schema, {current}, comes from a newer version of Tunery.")
+        if current != head:
+            return f"{kind}, to be migrated at the next start"
+        if sealed := session.exec(
+            select(EndpointRow.sealed_key).where(col(EndpointRow.sealed_key).is_not(None))
+        ).first():
+            try:
+                cipher(settings).decrypt(sealed)
+            except InvalidToken:
+                raise StartupError("Tenants' outside keys were encrypted under another TUNERY_SECRET_KEY.") from None
+    return f"{kind}, schema {current}"
+
+
+def _blobs(settings: Settings) -> str:
+    blobs, key = open_blobs(settings), f"doctor/{new_id('')}"
+    blobs.put(key, io.BytesIO(key.encode()))
+    try:
+        with blobs.open(key) as content:
+            if content.read() != key.encode() or key not in blobs.keys("doctor/"):
+                raise StartupError("What was written could not be read back and listed.")
+    finally:
+        blobs.delete(key)
+    return "written, read, listed and deleted"
+
+
+def _compute(settings: Settings) -> str:
+    compute = open_compute(settings)
+    if settings.kubernetes and (check := getattr(compute, "check", None)):
+        for name in settings.kubernetes.placements:
+            hardware = HARDWARE_PROFILES["cpu"].model_copy(update={"placement": name})
+            for kind in ("train", "engine"):
+                check(Workload(f"{kind}-doctor", [], {}, hardware))
+        compute.observe("train-doctor")
+        compute.stop("train-doctor")
+    usable = [name for name, profile in HARDWARE_PROFILES.items() if not compute.refusal(profile)]
+    return f"{settings.compute}, for {' and '.join(usable)} models, with {len(compute.names())} workload(s)"
+
+
+def _engine(settings: Settings) -> str:
+    return find_vllm(settings) if settings.engine == "vllm" and settings.compute == "local" else settings.engine
+
+
+def _sandbox(settings: Settings) -> str:
+    with tempfile.TemporaryDirectory(dir=settings.data_dir) as folder:
+        confined = choose_confinement(Path(folder), settings.allow_unconfined_graders)
+    return "every forbidden action was refused" if confined else "graders run unconfined, as the operator allows"
+
+
+def _models(settings: Settings) -> str:
+    (folder := catalog.copies_folder(settings)).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=folder):
+        if (free := shutil.disk_usage(folder).free) < MIN_FREE_BYTES:
+            raise StartupError(f"{folder} has only {free // 2**20:,} MB free.")
+    return f"writable, with {free // 2**30:,} GB free"

@@ -1,0 +1,89 @@
+"""What `/metrics` shows, and the line that each request leaves in the log."""
+
+import logging
+import time
+from collections.abc import Iterator
+from functools import cache
+
+from prometheus_client import REGISTRY, CollectorRegistry, Histogram, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+from sqlalchemy import func
+from sqlalchemy.exc import OperationalError
+from sqlmodel import Session, col, select
+from starlette.types import Scope
+
+from tunery.api import logs
+from tunery.core import metrics
+from tunery.core.platform import Platform
+from tunery.core.tables import AttemptRow
+from tunery.serving.tables import DeploymentRow, PoolRow
+from tunery.trainer_jobs.references import UNFINISHED
+from tunery.trainer_jobs.tables import JobRow
+from tunery.workflows.tables import EvaluationRow, PromotionRow
+
+_QUIET = ("/heartbeat", "/healthz", "/metrics")
+
+open_requests: set[str] = set()
+metrics.OPEN_REQUESTS.set_function(lambda: len(open_requests))
+
+
+def note_request(scope: Scope, status: int, seconds: float) -> None:
+    """By the route's pattern, since a path holds what the caller wrote. 499 means that the client left first."""
+    route = f"{scope['method']} {scope['route'].path}" if "route" in scope and status != 404 else "other"
+    _timer(route, status or 499).observe(seconds)
+    if logs.requests.isEnabledFor(logging.INFO) and not (status == 200 and route.endswith(_QUIET)):
+        who = {name: getattr(scope.get("auth"), name, None) or None for name in ("tenant_id", "key_id")}
+        logs.requests.info(route, extra={"fields": {"status": status or 499, "seconds": round(seconds, 4), **who}})
+
+
+@cache
+def _timer(route: str, status: int) -> Histogram:
+    return metrics.REQUEST_SECONDS.labels(route, status)
+
+
+def exposition(platform: Platform) -> bytes:
+    (shared := CollectorRegistry()).register(_Installation(platform))
+    return generate_latest(REGISTRY) + generate_latest(shared)
+
+
+class _Installation(Collector):
+    """Read from the database, so every replica gives the same figures."""
+
+    def __init__(self, platform: Platform) -> None:
+        self._platform = platform
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        try:
+            with self._platform.db.read() as session:
+                found = list(_gauges(session))
+        except OperationalError:
+            found = []
+        yield GaugeMetricFamily("tunery_database_up", "Whether the database answered.", bool(found))
+        yield from found
+
+
+def _gauges(session: Session) -> Iterator[GaugeMetricFamily]:
+    jobs = GaugeMetricFamily("tunery_jobs", "Unfinished jobs.", labels=["status"])
+    counts = dict(
+        session.exec(
+            select(JobRow.status, func.count()).where(col(JobRow.status).in_(UNFINISHED)).group_by(JobRow.status)
+        ).all()
+    )
+    for status in UNFINISHED:
+        jobs.add_metric([status], counts.get(status, 0))
+    workloads = GaugeMetricFamily("tunery_workloads", "Workloads that have not ended.", labels=["kind", "state"])
+    pending = col(AttemptRow.waiting_for).is_not(None)
+    for kind, waits, number in session.exec(
+        select(AttemptRow.kind, pending, func.count())
+        .where(col(AttemptRow.ended_at).is_(None))
+        .group_by(AttemptRow.kind, pending)
+    ):
+        workloads.add_metric([kind, "pending" if waits else "running"], number)
+    lag = GaugeMetricFamily(
+        "tunery_reconcile_lag_seconds", "How long the most overdue row has waited.", labels=["table"]
+    )
+    for table in (JobRow, PoolRow, DeploymentRow, EvaluationRow, PromotionRow):
+        due = session.exec(select(func.min(table.next_run_at))).one()
+        lag.add_metric([str(table.__tablename__)], max(0, time.time() - due) if due else 0)
+    yield from (jobs, workloads, lag)

@@ -1,0 +1,67 @@
+"""Chooses each seam's side. The cluster's and S3's libraries are slow to import, so they wait until they are chosen."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from urllib.parse import unquote
+
+from filelock import FileLock, Timeout
+
+from tunery.core import catalog
+from tunery.core.blobs import BlobStore, FolderBlobStore
+from tunery.core.compute import Compute
+from tunery.core.database import Database
+from tunery.core.errors import StartupError
+from tunery.core.local_compute import LocalCompute
+from tunery.core.platform import Platform
+from tunery.core.settings import Settings
+
+# So that Kubernetes ends a Job only if no server has.
+DEADLINE_SLACK_SECONDS = 3600
+
+
+@contextmanager
+def open_platform(settings: Settings, internal_url: str) -> Iterator[Platform]:
+    """Take the data folder, and migrate the database."""
+    with locked(settings), closing(open_database(settings)) as db:
+        db.migrate()
+        platform = Platform(
+            settings, db, open_blobs(settings), open_compute(settings), settings.internal_url or internal_url
+        )
+        catalog.seed(platform)
+        yield platform
+
+
+@contextmanager
+def locked(settings: Settings) -> Iterator[None]:
+    (folder := settings.data_dir).mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / "lock").acquire(blocking=False)
+    except Timeout:
+        raise StartupError(f"Another server is using {folder}. Stop it, or choose another --data-dir.") from None
+    with lock:
+        yield
+
+
+def open_database(settings: Settings) -> Database:
+    return Database(settings.database_url or f"sqlite:///{settings.data_dir / 'tunery.db'}")
+
+
+def open_blobs(settings: Settings) -> BlobStore:
+    if (url := settings.blob_url or "").startswith("s3://"):
+        from tunery.core.s3_blobs import S3BlobStore
+
+        return S3BlobStore(url)
+    return FolderBlobStore(Path(unquote(url.removeprefix("file://"))) if url else settings.data_dir / "blobs")
+
+
+def open_compute(settings: Settings) -> Compute:
+    if settings.compute == "local":
+        return LocalCompute(settings.data_dir / "workloads")
+    if not (settings.kubernetes and settings.internal_url and settings.secret_key):
+        raise StartupError(
+            "TUNERY_COMPUTE=kubernetes needs TUNERY_KUBERNETES, TUNERY_INTERNAL_URL and TUNERY_SECRET_KEY."
+        )
+    from tunery.core.kubernetes.compute import KubernetesCompute
+
+    return KubernetesCompute(settings.kubernetes, settings.attempt_timeout_seconds + DEADLINE_SLACK_SECONDS)

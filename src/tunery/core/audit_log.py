@@ -1,0 +1,31 @@
+"""The record of what was changed with the admin key."""
+
+from sqlmodel import select
+
+from tunery.core.platform import Platform
+from tunery.core.scope import Paging, page
+from tunery.core.tables import AuditRow
+from tunery.schemas.base import Page
+from tunery.schemas.tenants import AuditEntry
+
+MAX_BODY_BYTES = 4096
+
+
+def begin(
+    platform: Platform, request_id: str, method: str, path: str, acting_for: str | None, address: str | None
+) -> None:
+    """Before the change is made, so that none goes unrecorded."""
+    with platform.db.write(alone=False) as session:
+        session.add(AuditRow(id=request_id, method=method, path=path[:1000], acting_for=acting_for, address=address))
+
+
+def finish(platform: Platform, request_id: str, status: int, body: bytes) -> None:
+    with platform.db.write(alone=False) as session:
+        row = session.get_one(AuditRow, request_id)
+        row.status, row.body = status, body[:MAX_BODY_BYTES].decode(errors="replace") or None
+
+
+def list_entries(platform: Platform, paging: Paging) -> Page[AuditEntry]:
+    with platform.db.read() as session:
+        rows, more = page(session, select(AuditRow), AuditRow, None, paging)
+    return Page.of([AuditEntry(**row.model_dump() | {"created_at": int(row.created_at)}) for row in rows], more)

@@ -1,0 +1,109 @@
+"""A workload's Job or Deployment. Its pod meets the `restricted` standard, and no tenant's text is in it."""
+
+from typing import Any
+
+from tunery.core.compute import Workload
+from tunery.core.kubernetes.config import Cluster, Placement, Role, Scheduling
+from tunery.schemas.attempts import GPUS_VARIABLE, HOST_VARIABLE, PATIENCE_VARIABLE
+from tunery.schemas.models import HardwareProfile
+
+INSTALLATION, WORKLOAD, KIND = "tunery/installation", "tunery/workload", "tunery/kind"
+MODELS = "/models"
+ROLES: dict[str, Role] = {"train": "training", "merge": "training", "engine": "serving"}
+# A rollout of the API, or a failover of the database, should not cost a job its step.
+PATIENCE_SECONDS = 900
+
+
+def placement_name(hardware: HardwareProfile) -> str:
+    return hardware.placement or ("gpu" if hardware.device == "cuda" else "cpu")
+
+
+def manifest(cluster: Cluster, workload: Workload, deadline_seconds: int) -> dict[str, Any]:
+    """Each replica is a Deployment of its own, because the pool reconciler chooses which one to drain."""
+    role = ROLES.get(workload.kind, "utility")
+    scheduling = cluster.roles.get(role, Scheduling())
+    placement = cluster.placements["utility" if role == "utility" else placement_name(workload.hardware)].for_role(role)
+    labels = {**scheduling.labels, INSTALLATION: cluster.installation, WORKLOAD: workload.name, KIND: workload.kind}
+    pod = _pod(cluster, workload, placement) | _without_none(priorityClassName=scheduling.priority_class_name)
+    metadata = {"name": workload.name, "labels": labels}
+    if role == "serving":
+        template = {"metadata": {"labels": labels}, "spec": pod}
+        spec = {"replicas": 1, "selector": {"matchLabels": {WORKLOAD: workload.name}}, "template": template}
+        return {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": spec}
+    # Kubernetes retries nothing: the next try is a new attempt, with a new token.
+    template = {"metadata": {"labels": labels}, "spec": {**pod, "restartPolicy": "Never"}}
+    spec = {"backoffLimit": 0, "activeDeadlineSeconds": deadline_seconds, "template": template}
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
+
+
+def _pod(cluster: Cluster, workload: Workload, placement: Placement) -> dict[str, Any]:
+    gpus = {placement.gpu_resource: str(placement.gpus)} if placement.gpus else {}
+    variables = {
+        "HOME": "/work",
+        "USER": "tunery",  # libraries ask for a name, and the user id may have none
+        "HF_HUB_CACHE": f"{MODELS}/huggingface/hub",
+        "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "GOMP_SPINCOUNT": "1000",
+        GPUS_VARIABLE: str(placement.gpus),
+        PATIENCE_VARIABLE: str(PATIENCE_SECONDS),
+        # NVIDIA's runtime would otherwise show every GPU on the node to a pod that asked for none.
+        **({} if gpus else {"NVIDIA_VISIBLE_DEVICES": "void"}),
+        **workload.environment,
+    }
+    container = {
+        "name": "workload",
+        "image": placement.image or cluster.image,
+        "imagePullPolicy": cluster.image_pull_policy,
+        "command": [cluster.python, "-P", *(each.replace("$", "$$") for each in workload.arguments)],
+        "workingDir": "/work",
+        "env": [
+            *({"name": name, "value": value} for name, value in variables.items()),
+            {"name": HOST_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+            *cluster.env,
+        ],
+        "resources": {
+            "requests": {"cpu": str(placement.cpu), "memory": placement.memory, **gpus},
+            "limits": {"memory": placement.memory, **gpus},
+        },
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": [
+            {"name": "work", "mountPath": "/work"},
+            {"name": "tmp", "mountPath": "/tmp"},
+            {"name": "shared-memory", "mountPath": "/dev/shm"},
+            {"name": "models", "mountPath": MODELS, "readOnly": True},
+            *cluster.volume_mounts,
+        ],
+    }
+    return {
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,  # a Service called vllm would set VLLM_PORT, and break the engine's start
+        "terminationGracePeriodSeconds": cluster.grace_seconds,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": cluster.user,
+            "runAsGroup": cluster.user,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "nodeSelector": placement.node_selector,
+        "tolerations": placement.tolerations,
+        "imagePullSecrets": cluster.image_pull_secrets,
+        "containers": [container],
+        "volumes": [
+            {"name": "work", "emptyDir": {}},
+            {"name": "tmp", "emptyDir": {}},
+            {"name": "shared-memory", "emptyDir": {"medium": "Memory", "sizeLimit": placement.shared_memory}},
+            {"name": "models", "persistentVolumeClaim": {"claimName": cluster.model_cache_claim, "readOnly": True}},
+            *cluster.volumes,
+        ],
+        **_without_none(serviceAccountName=cluster.service_account_name, runtimeClassName=placement.runtime_class_name),
+    }
+
+
+def _without_none(**fields: str | None) -> dict[str, str]:
+    return {name: value for name, value in fields.items() if value}

@@ -1,0 +1,30 @@
+"""Clears up what no row's reconciler will."""
+
+import logging
+
+from sqlmodel import col, select
+
+from tunery.core.platform import Platform
+from tunery.core.tables import AttemptRow
+from tunery.workflows.tenant_deletion import purge_deleted
+
+log = logging.getLogger(__name__)
+
+SECONDS = 10.0
+
+
+def tidy(platform: Platform) -> float:
+    purge_deleted(platform)
+    stop_orphans(platform)
+    return SECONDS
+
+
+def stop_orphans(platform: Platform) -> None:
+    """An attempt's row is committed before its workload is started, so listing the workloads first is safe."""
+    if not (names := platform.compute.names()):
+        return
+    with platform.db.read() as session:
+        live = set(session.exec(select(AttemptRow.id).where(col(AttemptRow.ended_at).is_(None))))
+    for name in names - live:
+        log.warning("Stopping %s, which no attempt owns", name)
+        platform.compute.stop(name)

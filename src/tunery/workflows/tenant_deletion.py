@@ -1,0 +1,111 @@
+"""Deletes a tenant: its work is stopped at once, and then its data is purged. Its ledger stays."""
+
+import shutil
+import time
+
+from sqlalchemy import delete, or_, select, update
+from sqlmodel import Session, SQLModel, col
+
+from tunery.core import catalog
+from tunery.core.leases import wake
+from tunery.core.platform import Platform
+from tunery.core.scope import owned
+from tunery.core.tables import AttemptRow, BaseModelRow, TenantRow
+from tunery.core.tenants import find_tenant
+from tunery.schemas.base import Deleted
+from tunery.serving import deployments
+from tunery.serving.pool_settings import unpin
+from tunery.serving.tables import AdapterRow, DeploymentRow, PoolRow, shared_pool_id
+from tunery.trainer_jobs.tables import JobRow
+from tunery.workflows.tables import EvaluationRow, PromotionRow
+
+KEPT = ("tenants", "ledger", "ledger_totals", "base_models")
+# Requests that were let in before the deletion have ended by then, or can write nothing that lasts.
+SETTLE_SECONDS = 5.0
+
+
+def delete_tenant(platform: Platform, tenant: str) -> Deleted:
+    with platform.db.write() as session:
+        row = find_tenant(session, tenant)
+        row.deleted_at = time.time()
+        _stop_its_work(session, row.id)
+    return Deleted(id=row.id, object="tenant")
+
+
+def purge_deleted(platform: Platform) -> None:
+    """It is safe to repeat, and to run on several servers at once."""
+    due = select(col(TenantRow.id)).where(
+        col(TenantRow.deleted_at) < time.time() - SETTLE_SECONDS, col(TenantRow.purged_at).is_(None)
+    )
+    with platform.db.read() as session:
+        tenant_ids = session.scalars(due).all()
+    for tenant_id in tenant_ids:
+        with platform.db.write() as session:
+            if _stop_its_work(session, tenant_id):
+                continue
+            _delete_rows(session, tenant_id)
+            folders = _copies_only_it_has(session, tenant_id)
+        for key in platform.blobs.keys(f"tenants/{tenant_id}/"):
+            platform.blobs.delete(key)
+        for name in folders:
+            shutil.rmtree(catalog.copies_folder(platform.settings) / name, ignore_errors=True)
+        with platform.db.write() as session:
+            session.get_one(TenantRow, tenant_id).purged_at = time.time()
+
+
+def _stop_its_work(session: Session, tenant_id: str) -> bool:
+    """Whether any is still running."""
+    now, jobs = time.time(), session.exec(owned(JobRow, tenant_id).where(col(JobRow.finished_at).is_(None))).all()
+    for job in jobs:
+        job.cancel_requested_at = job.cancel_requested_at or now
+        wake(job)
+    for deployment in session.exec(owned(DeploymentRow, tenant_id)).all():
+        deployments.withdraw(session, deployment)
+    session.exec(
+        update(PromotionRow).where(col(PromotionRow.tenant_id) == tenant_id).values(status="failed", next_run_at=None)
+    )
+    for evaluation in session.exec(owned(EvaluationRow, tenant_id)):
+        evaluation.deleted_at = now
+        wake(evaluation)
+    running = select(col(AttemptRow.id)).where(
+        col(AttemptRow.tenant_id) == tenant_id, col(AttemptRow.ended_at).is_(None)
+    )
+    return bool(jobs or session.scalars(running).first())
+
+
+def _delete_rows(session: Session, tenant_id: str) -> None:
+    """From every table but those kept, so that a table added later is not forgotten."""
+    for adapter in session.exec(owned(AdapterRow, tenant_id)):
+        unpin(session, adapter)
+    owners = {
+        name: select(col(table.id)).where(col(table.tenant_id) == tenant_id)
+        for name, table in [
+            ("job", JobRow),
+            ("deployment", DeploymentRow),
+            ("evaluation", EvaluationRow),
+            ("promotion", PromotionRow),
+        ]
+    }
+    pools = select(col(PoolRow.id)).where(col(PoolRow.deployment_id).in_(owners["deployment"]))
+    tables = SQLModel.metadata.tables
+    session.exec(delete(tables["holds"]).where(or_(*(tables["holds"].c.holder_id.in_(ids) for ids in owners.values()))))
+    session.exec(delete(tables["pool_demand"]).where(tables["pool_demand"].c.pool_id.in_(pools)))
+    session.exec(delete(PoolRow).where(col(PoolRow.deployment_id).in_(owners["deployment"])))
+    for table in reversed(SQLModel.metadata.sorted_tables):
+        if table.name not in KEPT and "tenant_id" in table.c:
+            session.exec(delete(table).where(table.c.tenant_id == tenant_id))
+        elif table.name not in KEPT and "job_id" in table.c:
+            session.exec(delete(table).where(table.c.job_id.in_(owners["job"])))
+
+
+def _copies_only_it_has(session: Session, tenant_id: str) -> set[str]:
+    """Its private base models are retired."""
+    own, others = set[str](), set[str]()
+    for row in session.scalars(select(BaseModelRow)):
+        if row.tenant_id == tenant_id:
+            row.retired_at = row.retired_at or time.time()
+            if pool := session.get(PoolRow, shared_pool_id(row.id)):
+                pool.min_replicas = 0
+        if (revision := row.entry["revision"] or "").startswith(catalog.COPY):
+            (own if row.tenant_id == tenant_id else others).add(revision.removeprefix(catalog.COPY))
+    return own - others
