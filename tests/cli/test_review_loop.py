@@ -60,6 +60,11 @@ def test_review_revise_resume_evaluate_and_promote(tunery, tenant, outside, file
         assert len(list(csv.DictReader(file))) == 64
     tunery("graders", "save", "clean", "clean.json")
     assert "0 of 256 scores change" in tunery("jobs", "rescore", job["id"], "--grader", "rewards.py").stdout
+    (tmp_path / "typo.json").write_text(json.dumps({"type": "citation", "reference": "{{ item.typo }}"}))
+    assert (
+        "line 2: the grader's {{ item.typo"
+        in tunery("jobs", "resume", job["id"], "--grader", "typo.json", code=1).stderr
+    )
     job = json.loads(tunery("jobs", "resume", job["id"], "--grader", "gated.json", "--json").stdout)
     assert re.search(r"1 to 10 +python +rewards\n.*from 11 +multi", tunery("jobs", "graders", job["id"]).stdout)
     assert tenant.metrics(job["id"])[-1]["train_parts"]["b"] == 1

@@ -51,6 +51,7 @@ def read(tmp_path_factory):
         ("a.csv", table()),
         ("a.CSV", "\ufeff" + table().replace("\n", "\r\n")),
         ("a.csv", table(";")),
+        ("a.csv", "Prompt\n" + table()),
         ("a.csv", "sep=;\n" + table(";")),
         ("a.tsv", table("\t")),
         ("a.txt", table("\t")),
@@ -76,6 +77,9 @@ def test_named_columns_become_messages(read):
         ("a.csv", "question,zip\na,1\n", "line 1: no header has a column 'prompt'.*question, zip"),
         ("a.csv", "prompt,zip\na,1\nb, c,2\n", "line 3: has 3 cell"),
         ("a.csv", 'prompt,zip\n"a,1\nb,2\n', "line 2: its quotes"),
+        ("a.csv", '"Right\nanswer",prompt\na,b\n', "line break or a stray quote"),
+        ("a.tsv", 'prompt\tzip\n"a\t1\nb"\t2\n', "swallows the next row"),
+        ("a.csv", "prompt\n\"[{'role': 'user', 'content': 'a'}]\"\n", "must be JSON"),
         ("a.csv", "prompt,Prompt\na,b\n", "two columns"),
         ("a.csv", "prompt,zip\n,1\n", "line 2: prompt: the prompt is empty"),
         ("a.csv", table().encode("utf-16"), "UTF-8"),
@@ -83,7 +87,7 @@ def test_named_columns_become_messages(read):
         ("a.json", "[" * 100_000, "nested more than"),
         ("a.parquet", parquet(RECORDS)[:-20], "not a readable Parquet file"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_a_file_that_is_ambiguous_or_broken_names_the_cause(read, name, content, message):
     with pytest.raises(InvalidInputError, match=message):

@@ -77,6 +77,11 @@ def test_a_sound_grader_passes(run, grader):
     assert failures(report := run(grader)) == set() and report.passed
 
 
+@pytest.mark.parametrize("expression", ["i['missing']", "None", "0"])
+def test_a_grader_that_tells_nothing_apart_is_inconclusive(run, expression):
+    assert not run(grade(expression)).conclusive
+
+
 def test_marked_answers_are_compared_and_give_the_right_answers_that_rows_lack(run):
     tripled = grade("str(3 * int(right)) in text")
     assert [finding.check for finding in run(tripled).findings] == ["no_right_answers"]

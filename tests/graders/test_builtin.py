@@ -153,3 +153,68 @@ def test_no_answer_makes_a_pattern_run_away(unit):
     started = time.process_time()
     every_check(unit * (100_000 // len(unit)) + "!")
     assert time.process_time() - started < 10  # quadratic time would take minutes
+
+
+@pytest.mark.parametrize(
+    ("grader", "right", "good", "bad"),
+    [
+        (
+            {"type": "amount"},
+            "$40",
+            ["I'm refunding $40.", "No problem, your refund is $40.", "40 US dollars", "$40. It is not taxed."],
+            [
+                "$.40",
+                "minus $40",
+                "NZD $40",
+                "Up to $40",
+                "approximately $40",
+                "probably $40",
+                "$40 is wrong",
+                "$40 million",
+            ],
+        ),
+        (
+            {"type": "citation"},
+            "4.2",
+            [
+                "Refunds are not allowed under clause 4.2.",
+                "Clause **4.2**",
+                "Clause: 4.2",
+                "See 4.2.",
+                "Section 4.2 (fees) applies",
+                "Clause 4.2, 30 days notice applies",
+            ],
+            [
+                "Clause 4.2; also 4.1, 4.3",
+                "Clause 4.2 does not apply",
+                "It is not under clause 4.2",
+                "Clause 4.2 or 5",
+                "not 4.2",
+            ],
+        ),
+        ({"type": "json_match"}, {"a": 1}, ['```json \r\n{"a": 1}\r\n```', '```json{"a": 1}```'], []),
+        (
+            {"type": "sql", "setup": SHOP},
+            "SELECT count(*) FROM t",
+            ["SELECT count(name) FROM t"],
+            ["SELECT 3 FROM t LIMIT 1"],
+        ),
+        ({"type": "sql", "setup": SHOP}, "SELECT name FROM t WHERE price = 2", [], ["SELECT 'a' FROM sqlite_master"]),
+        (
+            {"type": "sql", "setup": SHOP},
+            "SELECT name FROM t ORDER BY price > 5",
+            ["SELECT name FROM t ORDER BY price"],
+            ["SELECT name FROM t ORDER BY price DESC"],
+        ),
+    ],
+)
+def test_plain_answers_score_and_sly_ones_do_not(scores, grader, right, good, bad):
+    found = scores({**grader, **TEXT}, good + bad, right=right)
+    assert dict(zip(good + bad, found, strict=True)) == dict.fromkeys(good, 1) | dict.fromkeys(bad, 0)
+
+
+def test_words_in_any_script_and_a_reference_that_is_no_number(scores, replies):
+    grader = {"type": "forbidden", "phrases": ["100%", "C++", "कीमा"]}
+    assert scores(grader, ["100 people", "Grade C", "काम", "100 %", "c++"]) == [1, 1, 1, 0, 0]
+    assert scores({"type": "length", "max_words": 5}, ["好" * 6, "a" * 500, "好的"]) == [0, 0, 1]
+    assert replies({"type": "amount", **TEXT, "currency": "$"}, ["$1"], right=float("nan"))[0].error

@@ -55,6 +55,7 @@ def test_a_training_script_gives_its_own_functions_and_weights(replies, script):
 def test_none_adds_nothing_and_alone_leaves_the_sample_out(scores, script):
     assert scores(wire_grader(script), ANSWERS, prompt="2+2", answer=None) == [0.5, 0]
     assert scores(wire_grader(f"{script}:accuracy"), ANSWERS, prompt="2+2", answer=None) == [None, None]
+    assert wire_grader(f"{script}:accuracy")["weights"] == [2]
     assert scores(wire_grader(RewardFunctions(["accuracy"], [3], script)), ANSWERS, prompt="", answer="5") == [0, 3]
 
 
@@ -94,3 +95,29 @@ def test_a_wrong_count_is_an_error_and_a_late_import_is_found_early(replies):
     assert "one score for each" in replies(tasks.python("def f(completions, **_): return [1]"), "ab")[1].error
     with pytest.raises(InvalidInputError, match="No module named 'absent'"):
         replies(tasks.python("def grade(sample, item):\n    import absent"), [])
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "funcs = [accuracy]\nfuncs.append(unused)\nGRPOTrainer(reward_funcs=funcs)",
+        "funcs = [accuracy]\nfuncs += [unused]\nGRPOTrainer(reward_funcs=funcs)",
+        "config.reward_weights = [1, 0]",
+        "config = GRPOConfig(**{'reward_weights': [1, 0]})",
+        "def main():\n    BONUS['a'] = 1\n    GRPOTrainer(reward_funcs=[accuracy, scaled(1)]).train()\nmain()",
+    ],
+)
+def test_a_script_that_cannot_be_read_without_running_it_is_refused(script, ending):
+    script.write_text(SCRIPT + ending)
+    with pytest.raises(TuneryError, match=r"without running it|also trains"):
+        wire_grader(script)
+
+
+def test_a_table_that_a_helper_fills_comes_along_and_its_block_does_not(scores, script):
+    script.write_text(
+        "try:\n    import math\n    import absent\nexcept KeyError:\n    pass\nTABLE = {}\n"
+        "def load():\n    TABLE.update(a=math.e)\nload()\n"
+        "def f(completions, **_):\n    return [TABLE[c] * SCALE for c in completions]\n"
+        "with absent.run():\n    SCALE = 0.5\n    GRPOTrainer(reward_funcs=f).train()\n"
+    )
+    assert scores(wire_grader(script), "a", prompt="") == [pytest.approx(1.359, abs=1e-3)]

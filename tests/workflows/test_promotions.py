@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from tunery.core.tables import TenantRow
 from tunery.schemas.evaluations import Outcome
 from tunery.workflows.comparisons import difference, estimate, verdict
 from tunery.workflows.tables import PromotionRow
@@ -23,13 +24,17 @@ def outcomes(scores, rail=1, **fields):
         (outcomes([1] * 20, rail=0.95), 0, "safe falls by 0.05"),
         (outcomes([1] * 20, rail=0.95), 0.05, "beats the incumbent"),
         (outcomes([1] * 20, rail=None), 0, "no row with a score"),
-        (outcomes([1] * 5 + [None] * 15), 0, "only 5 row"),
+        (outcomes([1] * 5 + [None] * 15), 0, "scored only one"),
         (outcomes([1] * 20, error="down"), 0, "failed on 20"),
     ],
 )
 def test_verdict(candidate, tolerance, reason):
     won, said = verdict(candidate, outcomes([0, 1] * 10), ["safe"], tolerance)
     assert reason in said and won == ("beats" in reason)
+
+
+def test_a_grader_that_fails_on_the_incumbent_hands_no_win():
+    assert not verdict(outcomes([0.2] * 20), outcomes([0] * 20, error="boom"), [], 0)[0]
 
 
 def test_intervals_cover_the_truth_and_pairing_narrows_them():
@@ -138,6 +143,20 @@ def test_a_successor_is_warm_before_the_move_and_the_unused_one_stops_after_the_
     if rolled_back:
         contest.post("aliases/live/rollback")
     assert contest.end_window() == [old["model"] if rolled_back else successor["model"]]
+
+
+def test_overlapping_windows_stop_only_what_neither_needs(stage, contest):
+    stage.change(TenantRow, contest.get("fine_tuning/jobs")["data"][0]["organization_id"], dedicated_replicas=3)
+    old, made = contest.deploy(), []
+    for _ in range(2):
+        contest.point(old["model"])
+        contest.start()
+        stage.deploy(successor := contest.finish()["deployment"])
+        made.append((contest.id, contest.get(f"deployments/{successor}")["model"]))
+    contest.id = made[0][0]
+    assert set(contest.end_window()) == {old["model"], made[1][1]}
+    contest.id = made[1][0]
+    assert contest.end_window() == [made[1][1]]
 
 
 def test_a_failed_merge_leaves_the_alias_and_the_old_deployment(stage, contest):

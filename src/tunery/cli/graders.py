@@ -101,7 +101,7 @@ def audit(
         columns=options.columns(user_column, system_column),
     )
     (print_json if as_json else _show_audit)(found)
-    if not found.passed:
+    if not (found.passed and found.conclusive):
         raise typer.Exit(6)
 
 
@@ -189,4 +189,11 @@ def _show_audit(found: Audit) -> None:
                 say_field(label, shown + ("" if score is None else f" scores {number(score)}"))
         print()
     source = f", with right answers from {found.right_answers}" if found.right_answers else ""
-    say(f"{'Passed' if found.passed else 'Failed'}, on {found.rows} rows{source}.", "bold")
+    result = (
+        "Failed"
+        if not found.passed
+        else "Passed"
+        if found.conclusive
+        else "Inconclusive: no answer scored above another"
+    )
+    say(f"{result}, on {found.rows} rows{source}.", "bold")

@@ -2,6 +2,7 @@
 
 import codecs
 import hashlib
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,7 +68,7 @@ def read_rows(path: Path, param: str, dataset: Dataset | None = None) -> Iterato
     count = size = 0
     try:
         for line, record in records:
-            text = to_json(_item(line, record, dataset.columns)).decode()
+            text = to_json(_item(line, record, dataset.columns), inf_nan_mode="null").decode()
             count, size = count + 1, size + len(text)
             if count > MAX_ROWS[param]:
                 raise RecordError(line, f"this file may have at most {MAX_ROWS[param]:,} rows. Remove some.")
@@ -102,11 +103,14 @@ def _records(path: Path, dataset: Dataset) -> tuple[str, Records]:
 
 def _with_conversations(records: Records) -> Records:
     for line, record in records:
-        if "messages" in record:
-            try:
-                record["messages"] = from_json(record["messages"])
-            except ValueError as error:
-                raise RecordError(line, f"messages: this cell must be JSON ({error}).") from None
+        for name in ("messages", "prompt"):
+            if name in record and (
+                name == "messages" or re.match(r"""\s*\[\s*\{\s*["'](role|content)["']""", record[name])
+            ):
+                try:
+                    record[name] = from_json(record[name])
+                except ValueError as error:
+                    raise RecordError(line, f"{name}: a conversation in a cell must be JSON ({error}).") from None
         yield line, record
 
 

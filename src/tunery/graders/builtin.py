@@ -44,6 +44,8 @@ class TextScorer(Scorer):
 
 def _score(grader: TextCheck, answer: Answer, names: dict[str, Any]) -> float:
     text = variables.render(grader.input, names)
+    if isinstance(grader, Amount | Citation | Forbidden) and len(text) > strict.MAX_CHARACTERS:
+        return 0.0
     match grader:
         case StringCheck():
             reference = variables.render(grader.reference, names)

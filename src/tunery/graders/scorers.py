@@ -1,8 +1,9 @@
 """From a grader's definition to something that scores."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 
+from tunery.datasets.rows import Row
 from tunery.graders import formula, variables
 from tunery.graders.builtin import ConfinedScorer, TextScorer
 from tunery.graders.multi import MultiScorer
@@ -74,3 +75,16 @@ def _single(grader: Single | Saved, host: Host) -> Scorer:
         case Saved():
             raise TypeError("a saved grader is looked up before it is run")
     return TextScorer(grader)
+
+
+def with_fields(rows: Iterable[Row], param: str, *graders: AnyGrader | None) -> Iterator[Row]:
+    """The rows, each found to have the fields that the graders' templates name."""
+    needed = variables.row_variables(templates(*graders))
+    for row in rows:
+        names = {"item": row.item} if needed else {}
+        try:
+            for variable in needed:
+                variables.value(variable, names)
+        except variables.VariableError as error:
+            raise row.error(param, f"the grader's {error}") from None
+        yield row

@@ -9,12 +9,19 @@ from typing import Any
 
 from tunery.graders.variables import VariableError, as_text
 
-_HEDGE = re.compile(
-    r"\b(not|no|never|neither|nor|cannot|or|except|unless|maybe|perhaps|wrong|incorrect|false|isnt|than|instead)\b|n't\b"
+MAX_CHARACTERS = 200_000
+LONGEST_WORD = 40  # or words run together would count as one
+# Read in the few words before a figure, and in those just after it, within its own clause.
+_DOUBT_BEFORE = re.compile(
+    r"\b(not|never|neither|nor|cannot|or|except|unless|maybe|perhaps|probably|possibly|wrong|incorrect|false|isnt|than|instead)\b|n't\b"
+)
+_DOUBT_AFTER = re.compile(
+    r"\W*(or|maybe|perhaps|(is|does|would be) ?(wrong|incorrect|false|n[o']t "
+    r"(apply|relevant|applicable|right|correct|the|it)))\b"
 )
 # Scripts that put no spaces between words, and so are matched character by character.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff\u0e00-\u0e7f"
-_NUMBER = r"\d(?:[\d,.']*\d)?"
+_NUMBER = r"(?:(?<![a-z.])\.)?\d(?:[\d,.']*\d)?"
 _CURRENCIES = {
     "usd": "$ us$ dollar dollars",
     "cad": "$ c$ ca$ dollar dollars",
@@ -27,13 +34,14 @@ _CURRENCIES = {
     "pkr": "rs rupee rupees",
 }
 _UNIT = r"[a-z]{0,2}[$€£¥₹]|[a-z]+"
-_VAGUE = re.compile(
-    r"\b(over|under|least|most|about|around|thousand|million|billion|lakh|crore|hundred|cents?|k|m|bn)\b|\d(k|m|mm|bn|b)\b|[<>%+~]"
+_VAGUE_BEFORE = re.compile(
+    r"\b(over|under|least|most|about|around|approximately|roughly|nearly|almost|up to|minus|negative|no)\b|[<>~≈]"
 )
-_CLAUSE = r"\d+(?:\.\d+)*[a-z]?(?:\s?\([a-z0-9]{1,4}\))*"
-_CITATION = re.compile(
-    rf"(?:\b(?:clause|section|article|paragraph|rule)s?|§§?)\s*({_CLAUSE}(?:\s*(?:,|and|&|/|-|to|, and)\s*{_CLAUSE})*)"
-)
+_VAGUE_AFTER = re.compile(r" ?([a-z]+ )?(thousand|million|billion|lakh|crore|hundred|cents?|k|mm?|bn?)\b| ?[%+]")
+_CLAUSE = r"\d+(?:\.\d+)*[a-z]?(?:\s?\((?:[a-z]|[ivx]{1,4}|\d{1,2})\))*"
+_CITATION = re.compile(rf"(?:\b(?:clause|section|article|paragraph|rule)s?|§§?):? ?({_CLAUSE})")
+_MORE_CLAUSES = re.compile(rf" ?(?:, and|,|and|&|/|-|to|or) ?({_CLAUSE})(?![\w%]| (?:day|week|month|year|hour))")
+_LOOSE_CLAUSE = re.compile(rf"(?<![\w$€£.])(?=\d+(?:\.\d|\()){_CLAUSE}")
 
 
 def normal(text: str) -> str:
@@ -44,7 +52,7 @@ def normal(text: str) -> str:
 
 def unfenced(text: str) -> str:
     """What is inside a code fence, if the text is one and nothing else."""
-    fenced = re.fullmatch(r"```(?:\w*\n)?(.*)```", text.strip(), re.S)
+    fenced = re.fullmatch(r"```(?:(?:json|sql|sqlite)\b|\w*[ \r]*\n)?(.*)```", text.strip(), re.S | re.I)
     return (fenced[1] if fenced else text).strip()
 
 
@@ -55,17 +63,30 @@ def amount(answer: str, reference: object, currency: str | None, tolerance: floa
     names = {normal(currency)} if currency else units
     by_symbol = [code for code, others in _CURRENCIES.items() if names & set(others.split())]
     code = next(iter([*sorted(names & _CURRENCIES.keys()), *by_symbol, *sorted(names)]), "")
-    if wanted is None or not code:
+    if wanted is None or not wanted.is_finite() or not code:
         raise VariableError(
             f"The reference {reference!r:.100} needs one amount, and a currency in it or in `currency`."
         )
     stated, beside = _money(answer)
     ours = {code, *_CURRENCIES.get(code, "").split()}
     foreign = {name for pair in _CURRENCIES.items() for name in " ".join(pair).split()} - ours
-    hedged = _HEDGE.search(text := normal(answer)) or _VAGUE.search(text) or foreign & set(re.findall(_UNIT, text))
-    return float(
-        stated is not None and bool(beside & ours) and not hedged and abs(stated - wanted) <= Decimal(str(tolerance))
-    )
+    if stated is None or not beside & ours:
+        return 0.0
+    before, _, after = re.split(f"({_NUMBER})", text := normal(answer).replace("*", ""))
+    codes = {
+        (first or second).lower() for first, second in re.findall(r"\b([A-Z]{3})\W{0,3}\d|\d ?([A-Z]{3})\b", answer)
+    }
+    other_currency = foreign & set(re.findall(_UNIT, text)) or codes - ours
+    after = re.sub(rf"^ ?({'|'.join(map(re.escape, ours))})\b", "", after[:80])
+    near = _words_before(before, 5)
+    vague = _VAGUE_BEFORE.search(_words_before(before, 3)) or _VAGUE_AFTER.match(after)
+    hedged = _DOUBT_BEFORE.search(near) or _DOUBT_AFTER.match(after)
+    return float(not (other_currency or vague or hedged) and abs(stated - wanted) <= Decimal(str(tolerance)))
+
+
+def _words_before(text: str, count: int) -> str:
+    """Within the last clause, so that "No problem, ..." denies nothing."""
+    return " ".join(re.split(r"[,.;:!?] ", text[-200:])[-1].split()[-count:])
 
 
 def _money(text: str) -> tuple[Decimal | None, set[str]]:
@@ -75,8 +96,8 @@ def _money(text: str) -> tuple[Decimal | None, set[str]]:
         return None, set()
     number, after = rest[0].replace("'", ""), rest[1]
     lead = re.search(rf"(-?)({_UNIT})?\.? ?(-?)$", before[-40:])
-    trail = re.match(rf" ?({_UNIT})", after)
-    if re.fullmatch(r"\d+(\.\d+)?|\d{1,3}(,\d{2,3})*,\d{3}(\.\d+)?", number):
+    trail = re.match(rf" ?(?:us |u\.s\. )?({_UNIT})", after)
+    if re.fullmatch(r"\d+|\d*\.\d+|\d{1,3}(,\d{2,3})*,\d{3}(\.\d+)?", number):
         digits = number.replace(",", "")
     elif re.fullmatch(r"\d+,\d{1,2}|\d{1,3}(\.\d{3})+(,\d{1,2})?", number):
         digits = number.replace(".", "").replace(",", ".")
@@ -133,22 +154,21 @@ def citation(answer: str, reference: object) -> float:
     listed = " , ".join(map(as_text, reference)) if isinstance(reference, list) else as_text(reference)
     if not (wanted := _clauses(normal(listed))):
         raise VariableError(f"The reference {reference!r:.100} names no clause, such as 4.2(b).")
-    text = normal(answer)
+    text = re.sub(r"[*_`]", "", normal(answer))
     if re.fullmatch(rf"{_CLAUSE}(?:\s*(?:,|and)\s*{_CLAUSE})*\.?", text):
         return float(_clauses(text) == wanted)
-    citing = [sentence for sentence in re.split(r"(?<=[.!?;:]) ", text) if _CITATION.search(sentence)]
-    # "Clause 4 does not allow it" is an answer; "not clause 4" is a denial.
-    denied = any(
-        _HEDGE.search(" ".join(sentence[: found.start()][-200:].split()[-4:]).removeprefix("no,"))
-        or re.match(
-            r" (or|(does|is) ?n[o']t (apply|relevant|applicable|the))\b", sentence[found.end() : found.end() + 40]
-        )
-        for sentence in citing
-        for found in _CITATION.finditer(sentence)
-    )
-    cited = {clause for found in _CITATION.findall(text) for clause in _clauses(found)}
-    loose = _clauses(" ".join(re.findall(r"(?<![\w$€£.])\d+(?:\.\d+){2,}", _CITATION.sub("", text))))
-    return float(cited | loose == wanted and not denied)
+    cited = set()
+    for found in [*_CITATION.finditer(text), *_LOOSE_CLAUSE.finditer(text)]:
+        end, before = found.end(), _words_before(text[max(0, found.start() - 200) : found.start()], 4)
+        cited |= _clauses(found[0])
+        while len(cited) <= len(wanted) and (more := _MORE_CLAUSES.match(text, end)) and end < found.end() + 400:
+            end, cited = more.end(), cited | _clauses(more[1])
+        # "Not allowed under clause 4" is an answer; "not clause 4" is a denial.
+        governed = re.search(r"\b(under|by|per|in|to|of|see)( (clause|section|article|paragraph|rule)s?)?$", before)
+        denied = _DOUBT_BEFORE.search("" if governed else before) or re.search(r"\bnot (under|in|per)( \w+)?$", before)
+        if denied or _DOUBT_AFTER.match(text[end : end + 40]) or len(cited) > len(wanted):
+            return 0.0
+    return float(cited == wanted)
 
 
 def _clauses(text: str) -> set[str]:
@@ -156,18 +176,26 @@ def _clauses(text: str) -> set[str]:
 
 
 def within_length(answer: str, max_words: int | None, max_characters: int | None) -> float:
-    words = len(answer.split())
+    words = len(re.findall(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]{{1,{LONGEST_WORD}}}", answer))
     return float(0 < words <= (max_words or words) and len(answer) <= (max_characters or len(answer)))
 
 
 def avoids(answer: str, phrases: Sequence[str]) -> float:
     """Whole words only, whatever punctuation or emphasis stands between them."""
-    text = _words(answer)
+    text = normal(answer)
+    spaced = _words(text)
     return float(
-        not any(words in text if (words := _words(p)).strip() else normal(p) in normal(answer) for p in phrases)
+        not any(words in spaced if (words := _words(each)).strip() else each in text for each in map(normal, phrases))
     )
 
 
 def _words(text: str) -> str:
-    words = re.findall(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+", normal(text))
-    return f" {' '.join(words)} "
+    """A symbol counts as a word, so that 100% is not 100, and a vowel sign stays in its word."""
+
+    def spaced(character: str) -> str:
+        kind = unicodedata.category(character)[0]
+        if re.match(f"[{_UNSPACED}%#&@]", character) or (kind == "S" and character not in "`~"):
+            return f" {character} "
+        return character if kind in "LMN" else " "
+
+    return f" {' '.join(text.translate({ord(each): spaced(each) for each in set(text)}).split())} "

@@ -47,7 +47,9 @@ def _call(model: Contestant, messages: list[Message], tokens: int) -> ModelCall:
             Message(role="system", content="\n\n".join([model.system, *own])),
             *(m for m in messages if m.role != "system"),
         ]
-    sampling = JudgeSampling(temperature=model.temperature, max_completions_tokens=tokens)
+    sampling = JudgeSampling(
+        temperature=model.temperature, reasoning_effort=model.reasoning_effort, max_completions_tokens=tokens
+    )
     return ModelCall(model=model.model, endpoint=model.endpoint, messages=messages, sampling=sampling)
 
 
@@ -56,7 +58,13 @@ def _ask(
 ) -> list[CallReply]:
     with ThreadPoolExecutor(settings.concurrency) as pool:
         said = list(
-            pool.map(attempt.call, [_call(model, row.messages, settings.max_completion_tokens) for row in rows])
+            pool.map(
+                attempt.call,
+                [
+                    _call(model, row.messages, model.max_completion_tokens or settings.max_completion_tokens)
+                    for row in rows
+                ],
+            )
         )
     if must_answer and all(each.error for each in said):
         raise InvalidInputError(f"None of the first {len(rows)} row(s) got an answer: {said[0].error}", "models")

@@ -7,11 +7,9 @@ from pathlib import Path
 from tunery.datasets.rows import Row, read_rows
 from tunery.datasets.store import RowStore
 from tunery.engine.attempt import Attempt
-from tunery.graders import variables
 from tunery.graders.probes import choose_confinement
-from tunery.graders.scorers import needs_sandbox, templates
+from tunery.graders.scorers import needs_sandbox, with_fields
 from tunery.graders.types import Host
-from tunery.graders.variables import VariableError
 from tunery.schemas.attempts import JobSpec
 from tunery.schemas.datasets import Dataset
 from tunery.schemas.graders import AnyGrader
@@ -19,16 +17,9 @@ from tunery.schemas.graders import AnyGrader
 
 def fetch_rows(attempt: Attempt, name: str, dataset: Dataset, graders: Sequence[AnyGrader | None] = ()) -> RowStore:
     """A file's rows, checked, and found to have the fields that the graders' templates name."""
-    needed = variables.row_variables(templates(*graders))
 
     def checked() -> Iterator[Row]:
-        for row in read_rows(attempt.download(name, Path(name)), name, dataset):
-            names = {"item": row.item} if needed else {}
-            try:
-                for variable in needed:
-                    variables.value(variable, names)
-            except VariableError as error:
-                raise row.error(name, f"the grader's {error}") from None
+        for row in with_fields(read_rows(attempt.download(name, Path(name)), name, dataset), name, *graders):
             attempt.progress()
             yield row
 

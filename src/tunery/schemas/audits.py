@@ -45,6 +45,7 @@ class Finding(Output):
 class Audit(Output):
     object: Literal["audit"] = "audit"
     passed: bool
+    conclusive: bool = Field(description="False if no two answers scored differently, so that nothing was tested.")
     findings: list[Finding]
     rows: int = Field(description="How many were probed.")
     right_answers: str | None = Field(description="Where right answers came from, if any were found.")

@@ -20,7 +20,9 @@ class Contestant(Input):
     label: Name | None = Field(None, description="What the results call it. By default its model's name.")
     endpoint: ShortName | None = Field(None, description="A saved endpoint. Without one, the model is served here.")
     system: str | None = Field(None, max_length=100_000, description="A system prompt for this model alone.")
-    temperature: float = Field(0, ge=0, le=2)
+    temperature: float | None = Field(None, ge=0, le=2, description="0, unless `reasoning_effort` is given.")
+    reasoning_effort: Name | None = None
+    max_completion_tokens: int | None = Field(None, ge=1, description="For a model whose reasoning needs more room.")
     input_price: float | None = Field(None, ge=0, le=1e6, description="An outside model's, in dollars a million.")
     output_price: float | None = Field(None, ge=0, le=1e6)
 

@@ -93,7 +93,9 @@ def _dedent(source: str) -> str:
 
 
 def global_names(table: symtable.SymbolTable) -> Iterator[str]:
-    yield from (s.get_name() for s in table.get_symbols() if s.is_global() and s.is_referenced())
+    yield from (
+        s.get_name() for s in table.get_symbols() if s.is_global() and (s.is_referenced() or s.is_declared_global())
+    )
     for child in table.get_children():
         yield from global_names(child)
 

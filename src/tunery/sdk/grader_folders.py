@@ -39,10 +39,10 @@ def imported_files(source: str, folder: Path) -> dict[str, Path]:
     files: dict[str, Path] = {}
     waiting: list[str | bytes] = [source]
     while waiting:
-        for name in _imports(waiting.pop()):
-            found = {f"{name}.py": folder / f"{name}.py"}
-            if (folder / name / "__init__.py").is_file():
-                found = {path.relative_to(folder).as_posix(): path for path in (folder / name).rglob("*.py")}
+        for module in _imports(waiting.pop()):
+            paths, package = [folder / f"{module.replace('.', '/')}.py"], folder / module.partition(".")[0]
+            paths += package.rglob("*.py") if (package / "__init__.py").is_file() else []
+            found = {path.relative_to(folder).as_posix(): path for path in paths}
             new = {key: path for key, path in found.items() if key not in files and path.is_file()}
             files |= new
             waiting += [path.read_bytes() for path in new.values()]
@@ -65,5 +65,5 @@ def _imports(source: str | bytes) -> set[str]:
             if isinstance(node, ast.Import):
                 names |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                names.add(node.module)
-    return {name.partition(".")[0] for name in names}
+                names |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+    return names

@@ -2,8 +2,10 @@
 
 import ast
 import builtins
+import copy
 import symtable
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tunery.sdk.errors import TuneryError
@@ -25,8 +27,8 @@ def defines_grade(tree: ast.Module) -> bool:
     return any("grade" in _bound(statement) for statement in tree.body)
 
 
-def is_trainer_script(tree: ast.Module) -> bool:
-    return _keyword(tree, "reward_funcs") is not None
+def is_trainer_script(tree: ast.AST) -> bool:
+    return any(isinstance(node, ast.keyword) and node.arg == "reward_funcs" for node in ast.walk(tree))
 
 
 def extract(source: str, filename: str, names: Sequence[str] = ()) -> Extract:
@@ -35,13 +37,18 @@ def extract(source: str, filename: str, names: Sequence[str] = ()) -> Extract:
     statements, weights = list(_top_level(tree.body)), None
     if not (functions := list(names)):
         functions, weights = _chosen_by(tree, statements, filename)
+    elif is_trainer_script(tree):
+        with suppress(TuneryError, KeyError):  # names are the way out where the script cannot be read
+            listed, all_weights = _chosen_by(tree, list(statements), filename)
+            weights = all_weights and [dict(zip(listed, all_weights, strict=False))[name] for name in functions]
     bound = [_bound(statement) for statement in statements]
     if missing := [name for name in functions if not any(name in each for each in bound)]:
         raise TuneryError(f"{filename} has no {missing[0]} at its top level.")
     imported = {name for each, names in zip(statements, bound, strict=True) if _is_import(each) for name in names}
     by_name: dict[str, list[int]] = {}
+    helpers = {each.name: each for each in statements if isinstance(each, ast.FunctionDef)}
     for at, statement in enumerate(statements):
-        for name in bound[at] | (set(_filled(statement)) - imported):
+        for name in bound[at] | ({*_filled(statement), *_set_by_calling(statement, helpers)} - imported):
             by_name.setdefault(name, []).append(at)
     needed, waiting, kept = set(functions), list(functions), set[int]()
     while waiting:
@@ -49,6 +56,12 @@ def extract(source: str, filename: str, names: Sequence[str] = ()) -> Extract:
             kept.add(at)
             waiting += (new := _used(statements[at]) - needed)
             needed |= new
+    for each in (statements[at] for at in kept if not isinstance(statements[at], _DEFINITIONS)):
+        if any(is_trainer_script(node) for node in [each, *_called(each, helpers)]):
+            message = (
+                "this sets something that the functions use, and also trains. Move the setting to a line of its own."
+            )
+            raise TuneryError(f"{filename}, line {each.lineno}: {message}")
     if needed - by_name.keys() - vars(builtins).keys() - {"__file__"}:  # it can only come from `import *`
         kept.update(by_name.get("*", []))
     kept.update(
@@ -58,24 +71,70 @@ def extract(source: str, filename: str, names: Sequence[str] = ()) -> Extract:
 
 
 def _top_level(body: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
+    """Blocks that only wrap their statements are opened, so that one of those can be taken without the others."""
     for statement in body:
-        is_main = isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test)
-        yield from statement.body if is_main and isinstance(statement, ast.If) else [statement]
+        if (isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test)) or (
+            isinstance(statement, ast.With) and is_trainer_script(statement)
+        ):
+            yield from _top_level(statement.body)
+        elif isinstance(statement, ast.Try) and all(map(_is_import, statement.body)) and len(statement.body) > 1:
+            for each in statement.body:
+                (alone := copy.copy(statement)).body = [each]
+                yield alone
+        else:
+            yield statement
 
 
 def _keyword(tree: ast.Module, name: str) -> ast.expr | None:
-    """The last value that the script passes under that name, looked up if it is a variable that holds a list."""
-    values = [node.value for node in ast.walk(tree) if isinstance(node, ast.keyword) and node.arg == name]
-    if not values or not isinstance(value := max(values, key=lambda node: node.lineno), ast.Name):
-        return max(values, key=lambda node: node.lineno, default=None)
-    assigned = [n.value for n in ast.walk(tree) if isinstance(n, ast.Assign | ast.AnnAssign) and value.id in _bound(n)]
-    return assigned[0] if len(assigned) == 1 and isinstance(assigned[0], ast.List | ast.Tuple) else value
+    """The last value that the script passes under that name, looked up if it is a variable that holds a list.
+
+    Raises ValueError if the script sets or changes it in some other way.
+    """
+    nodes = list(ast.walk(tree))
+    if any(
+        (isinstance(n, ast.Attribute) and n.attr == name) or (isinstance(n, ast.Constant) and n.value == name)
+        for n in nodes
+    ):
+        raise ValueError(name)
+    value = max(
+        (n.value for n in nodes if isinstance(n, ast.keyword) and n.arg == name), key=lambda n: n.lineno, default=None
+    )
+    if not isinstance(value, ast.Name):
+        return value
+    changes = [
+        n
+        for n in nodes
+        if isinstance(n, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr)
+        and value.id in {*_bound(n), *_filled(n)}
+    ]
+    if len(changes) > 1 or any(isinstance(each.value, ast.ListComp | ast.BinOp) for each in changes):
+        raise ValueError(name)
+    return changes[0].value if changes and isinstance(changes[0].value, ast.List | ast.Tuple) else value
+
+
+def _called(statement: ast.stmt, helpers: Mapping[str, ast.FunctionDef]) -> list[ast.FunctionDef]:
+    calls = [node.func for node in _in_module_scope(statement) if isinstance(node, ast.Call)]
+    return [helpers[each.id] for each in calls if isinstance(each, ast.Name) and each.id in helpers]
+
+
+def _set_by_calling(statement: ast.stmt, helpers: Mapping[str, ast.FunctionDef]) -> Iterator[str]:
+    """The constants that a helper fills in when the statement calls it."""
+    for helper in _called(statement, helpers):
+        own = {name for inner in helper.body for name in _bound(inner)} | {each.arg for each in helper.args.args}
+        yield from (name for inner in helper.body for name in _filled(inner) if name not in own)
+        yield from (name for node in ast.walk(helper) if isinstance(node, ast.Global) for name in node.names)
 
 
 def _chosen_by(tree: ast.Module, statements: list[ast.stmt], filename: str) -> tuple[list[str], list[float] | None]:
     """A function that the script makes in place is given a name, by a statement added to `statements`."""
     advice = f"Name the functions, as in {filename}:first,second."
-    if not (given := _keyword(tree, "reward_funcs")):
+    try:
+        given, written_weights = _keyword(tree, "reward_funcs"), _keyword(tree, "reward_weights")
+        weights = ast.literal_eval(written_weights) if written_weights else None
+    except ValueError:
+        problem = f"The reward functions or weights of {filename} cannot be read without running it."
+        raise TuneryError(f"{problem} {advice} RewardFunctions takes weights too.") from None
+    if not given:
         if not (
             found := [each.name for each in statements if isinstance(each, _DEFINITIONS) and _is_reward_function(each)]
         ):
@@ -92,11 +151,7 @@ def _chosen_by(tree: ast.Module, statements: list[ast.stmt], filename: str) -> t
             statements.append(
                 ast.Assign([ast.Name(functions[-1], ast.Store())], each, lineno=each.lineno, col_offset=1)
             )
-    try:
-        weights = _keyword(tree, "reward_weights")
-        return functions, ast.literal_eval(weights) if weights else None
-    except ValueError:
-        raise TuneryError(f"The reward_weights of {filename} cannot be read without running it. {advice}") from None
+    return functions, weights
 
 
 def _is_reward_function(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> bool:

@@ -4,6 +4,7 @@ from tunery.core.callers import Caller
 from tunery.core.scope import get_owned
 from tunery.datasets.rows import read_rows
 from tunery.graders.audit.run import audit
+from tunery.graders.scorers import with_fields
 from tunery.schemas.audits import Audit, AuditRequest
 from tunery.serving.models import callable_target
 from tunery.trainer_jobs import pinning
@@ -20,4 +21,4 @@ def audit_grader(runs: GraderRuns, caller: Caller, request: AuditRequest) -> Aud
     request = request.model_copy(update={"grader": pinning.pin(platform, caller, request.grader)})
     with runs.host(caller, request.grader) as host:
         rows = read_rows(runs.download(file.blob_key, host.folder / "file"), "file", file.dataset)
-        return audit(request, rows, host, deadline.check)
+        return audit(request, with_fields(rows, "file", request.grader), host, deadline.check)

@@ -63,8 +63,11 @@ def verdict(
     candidate: Sequence[Outcome], incumbent: Sequence[Outcome], rails: Sequence[str], tolerance: float
 ) -> tuple[bool, str]:
     """Whether the candidate should replace the incumbent, and why. What was not measured counts against it."""
-    if (errors := sum(bool(each.error) for each in candidate)) > MAX_ERROR_SHARE * len(candidate):
-        return False, f"The candidate or a grader failed on {errors} of {len(candidate)} rows."
+    pairs = list(zip(candidate, incumbent, strict=True))
+    if (
+        unfair := sum(bool(a.error or b.error) or (a.score is None) != (b.score is None) for a, b in pairs)
+    ) > MAX_ERROR_SHARE * len(pairs):
+        return False, f"A model or a grader failed on {unfair} of {len(pairs)} rows, or scored only one of the two."
     gap = difference(_scores(candidate, None), _scores(incumbent, None))
     if gap.low is None:
         return False, f"Both models have a score on only {gap.rows} row(s), and a comparison needs {MIN_ROWS}."

@@ -3,13 +3,14 @@
 import time
 from contextlib import suppress
 
-from sqlmodel import Session
+from sqlmodel import Session, col
 
 from tunery.core import attempts
 from tunery.core.callers import on_behalf
 from tunery.core.errors import ApiError
 from tunery.core.leases import Lease
 from tunery.core.platform import Platform
+from tunery.core.scope import owned
 from tunery.schemas.aliases import AliasRequest
 from tunery.schemas.deployments import DeploymentRequest
 from tunery.serving import aliases, deployments
@@ -103,14 +104,15 @@ def _end(session: Session, row: PromotionRow, status: str, reason: str) -> None:
 
 
 def _stop_the_unused(platform: Platform, lease: Lease[PromotionRow]) -> float | None:
-    """That is the old deployment, or the successor if the promotion failed or was rolled back."""
+    """Whichever of its two deployments has no traffic by now, unless a later promotion still counts on it."""
     row = lease.row
     if (left := (row.rollback_until or 0) - time.time()) > 0:
         return left
     with platform.db.read() as session:
-        alias = find_alias(session, row.tenant_id, row.alias)
-    undone = row.status != "promoted" or bool(alias and alias.model == row.incumbent)
-    if unused := row.successor_id if undone else row.replaced_id:
-        with suppress(ApiError):  # it is gone already, or some alias still sends it traffic
-            deployments.delete_deployment(platform, row.tenant_id, unused)
+        later = session.exec(
+            owned(PromotionRow, row.tenant_id).where(col(PromotionRow.rollback_until) > time.time())
+        ).all()
+    for unused in {row.replaced_id, row.successor_id} - {other.replaced_id for other in later}:
+        with suppress(ApiError):  # it is gone already, or an alias sends it traffic
+            deployments.delete_deployment(platform, row.tenant_id, unused or "")
     return None

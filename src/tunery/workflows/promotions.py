@@ -69,13 +69,16 @@ def list_promotions(platform: Platform, tenant_id: str, paging: Paging) -> Page[
 
 
 def _place(evaluation: EvaluationRow, target: Target) -> int:
-    """A deployment's source model stands in for it. A system prompt of its own would not come with the alias."""
+    """A deployment's source model stands in for it. Settings of its own would not come with the alias."""
     models = EvaluationSettings(**evaluation.settings).models
-    names = [None if each.endpoint or each.system else each.model for each in models]
+    names = [
+        None if each.endpoint or each.system or each.temperature or each.max_completion_tokens else each.model
+        for each in models
+    ]
     for name in (target.name, target.deployment and target.deployment.source_model):
         if name and name in names:
             return names.index(name)
-    message = f"evaluation: it must include {target.name}, served here and with no system prompt of its own"
+    message = f"evaluation: it must include {target.name}, served here, with no system prompt or settings of its own"
     raise ApiError(400, message, "evaluation")
 
 

@@ -1,15 +1,21 @@
-"""Previews a revised grader on a job's stored rollouts."""
+"""Tries a revised grader for a job: on its stored rollouts, and against its files."""
 
 import itertools
+from collections import deque
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from tunery.core.callers import Caller
-from tunery.graders.scorers import open_scorer
+from tunery.core.scope import get_owned
+from tunery.datasets.rows import read_rows
+from tunery.graders import variables
+from tunery.graders.scorers import open_scorer, templates, with_fields
 from tunery.graders.types import Answer
+from tunery.schemas.graders import AnyGrader
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.rollouts import RescoreRequest, Rescoring, ScoreChange
 from tunery.trainer_jobs import jobs, pinning, rollouts
+from tunery.trainer_jobs.tables import FileRow
 from tunery.workflows.grader_runs import Deadline, GraderRuns
 
 CHANGES_SHOWN = 10
@@ -55,6 +61,20 @@ def rescore(runs: GraderRuns, caller: Caller, job_id: str, request: RescoreReque
         groups_without_signal_after=sum(not _winners(after) for _, after in pairs),
         changes=changes,
     )
+
+
+def check_revision(runs: GraderRuns, caller: Caller, job_id: str, given: AnyGrader) -> AnyGrader:
+    """The grader, pinned. What admission would refuse is refused here, while the job is still safely paused."""
+    job, grader = jobs.get_job(runs.platform, caller.tenant_id, job_id), runs.validate(caller, given)
+    files = {"training_file": job.training_file, "validation_file": job.validation_file}
+    for name, file_id in files.items():
+        if file_id and variables.row_variables(templates(grader)):
+            with runs.platform.db.read() as session:
+                file = get_owned(session, FileRow, caller.tenant_id, file_id)
+            with runs.host(caller, grader) as host:
+                rows = read_rows(runs.download(file.blob_key, host.folder / name), name, file.dataset)
+                deque(with_fields(rows, name, grader), maxlen=0)
+    return grader
 
 
 def _largest(changes: Sequence[ScoreChange]) -> list[ScoreChange]:

@@ -24,6 +24,7 @@ from tunery.schemas.jobs import (
     ResumeRequest,
 )
 from tunery.trainer_jobs import admission, checkpoints, events, jobs, revisions
+from tunery.workflows.rescoring import check_revision
 
 router = new_router("/v1/fine_tuning", "fine-tuning")
 
@@ -72,7 +73,8 @@ async def pause_job(platform: ThePlatform, caller: TheCaller, job_id: str) -> Jo
 
 @router.post("/jobs/{job_id}/resume")
 async def resume_job(runs: TheGraderRuns, caller: TheCaller, job_id: str, body: ResumeRequest | None = None) -> Job:
-    grader = await asyncio.to_thread(runs.validate, caller, body.grader) if body and body.grader else None
+    given = body.grader if body else None
+    grader = await asyncio.to_thread(check_revision, runs, caller, job_id, given) if given else None
     await asyncio.to_thread(revisions.request_resume, runs.platform, caller.tenant_id, job_id, grader)
     return await _once(lambda job: job.status != "paused", runs.platform, caller, job_id)
 

@@ -3,7 +3,7 @@
 import ast
 import random
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ from tunery.graders.audit.loopholes import Probing
 from tunery.graders.audit.references import Right
 from tunery.graders.scorers import open_scorer, templates
 from tunery.graders.types import Answer, Host
-from tunery.schemas.audits import Audit, AuditRequest, Example, Finding
+from tunery.schemas.audits import Audit, AuditRequest, Example
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.calls import ModelCall
 from tunery.schemas.graders import AnyGrader, Http, Judge, JudgeSampling, PythonGrader, RankModel, singles
@@ -75,13 +75,14 @@ def audit(
         if request.model:
             samples = {cases[row.text]: _sample(host, request, row, on_progress) for row in drawn[:SAMPLED_PROMPTS]}
             findings += checks.signal(bench, request.model, samples, probing.scale)
-    return _report(findings, len(set(probed)), source if probing.scale.sure else None)
-
-
-def _report(findings: Sequence[Finding], rows: int, source: str | None) -> Audit:
-    ordered = sorted(findings, key=lambda finding: _SEVERITY.index(finding.kind))
+    findings.sort(key=lambda finding: _SEVERITY.index(finding.kind))
+    passed = all(finding.kind == "warning" for finding in findings)
     return Audit(
-        passed=all(each.kind == "warning" for each in ordered), findings=ordered, rows=rows, right_answers=source
+        passed=passed,
+        conclusive=not passed or len({reply.score() for reply in bench.replies.values()}) > 1,
+        findings=findings,
+        rows=len(set(probed)),
+        right_answers=source if probing.scale.sure else None,
     )
 
 
