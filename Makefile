@@ -20,7 +20,9 @@ test: install
 test-services: install
 	infra/vllm-on-cpu --install
 	infra/seaweedfs --install
-	$(BIN)/pytest -m services
+	infra/postgres --install
+	infra/with-cluster --install
+	$(BIN)/pytest -m services --numprocesses 2 --dist loadfile
 
 check: install
 	$(BIN)/ruff check .
@@ -39,3 +41,4 @@ bench: install
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.audit
 	$(BIN)/python -m benchmarks.dataset_check
+	$(BIN)/python -m benchmarks.scale

@@ -68,12 +68,43 @@ def trained(server):
     return tenant, tenant.sdk.jobs.wait(job, timeout=120)
 
 
+@pytest.fixture(scope="session")
+def postgres():
+    from tests.support.postgres import server
+
+    with server() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def _s3(tmp_path_factory):
+    from tests.support.s3 import server
+
+    with server(tmp_path_factory.mktemp("s3") / "data") as running:
+        yield running
+
+
 @pytest.fixture
-def platform(tmp_path):
+def s3(_s3, monkeypatch):
+    for name, value in _s3.variables.items():
+        monkeypatch.setenv(name, value)
+    return _s3
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.services)])
+def database_url(request, tmp_path):
+    """Whatever uses it is part of the database seam's contract."""
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/tunery.db"
+    return request.getfixturevalue("postgres").new_database()
+
+
+@pytest.fixture
+def platform(tmp_path, database_url):
     from tunery.api.seams import open_platform
     from tunery.core.settings import Settings
 
-    with open_platform(Settings(data_dir=tmp_path / "data"), "http://test") as platform:
+    with open_platform(Settings(data_dir=tmp_path / "data", database_url=database_url), "http://test") as platform:
         yield platform
 
 

@@ -1,11 +1,12 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from sqlmodel import SQLModel
+from sqlmodel import SQLModel, select
 
 from tunery.api.seams import open_platform
 from tunery.core import catalog
@@ -15,7 +16,8 @@ from tunery.core.errors import StartupError
 from tunery.core.scope import Paging
 from tunery.core.settings import Settings
 from tunery.core.shipped import SHIPPED
-from tunery.core.tenants import list_tenants
+from tunery.core.tables import TenantRow
+from tunery.core.tenants import create_tenant, list_tenants
 from tunery.schemas.catalog import BaseModelRequest
 from tunery.serving.base_models import add_base_model
 from tunery.serving.models import list_models
@@ -27,6 +29,7 @@ def test_the_migrations_build_the_tables_that_the_code_declares(platform):
         assert compare_metadata(MigrationContext.configure(connection), SQLModel.metadata) == []
 
 
+@pytest.mark.parametrize("database_url", [None])
 def test_commits_are_durable(platform):
     with platform.db.engine.connect() as connection:
         pragmas = [connection.exec_driver_sql(f"PRAGMA {name}").scalar() for name in ("journal_mode", "synchronous")]
@@ -92,3 +95,28 @@ def test_a_job_from_the_second_schema_opens_whole(tmp_path):
     with open_platform(Settings(data_dir=tmp_path), "") as platform:
         job = get_job(platform, "t", "j")
     assert (job.method["reinforcement"]["grader"], job.grader_version, job.best_model) == (grader, 1, "ft:a")
+
+
+def test_writers_on_different_servers_take_turns_and_a_reader_sees_one_moment(platform, database_url):
+    tenant_id = create_tenant(platform, "acme", None).id
+
+    def add(_):
+        with closing(Database(database_url)) as db:
+            for _ in range(20):
+                with db.write() as session:
+                    session.get_one(TenantRow, tenant_id).dedicated_replicas += 1
+
+    with platform.db.read() as earlier:
+        before = earlier.exec(select(TenantRow.dedicated_replicas)).one()
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(add, range(4)))
+        assert earlier.exec(select(TenantRow.dedicated_replicas)).one() == before
+    assert list_tenants(platform, Paging(1)).data[0].dedicated_replicas == before + 80
+
+
+def test_a_nul_in_users_text_is_no_fault(stage):
+    client = stage.tenant()
+    job = stage.admit(stage.submit(client))
+    stage.workload(job).post("events", json={"key": "k", "message": "a\0b", "data": {"a": "\0"}}).raise_for_status()
+    assert client.get(f"/v1/fine_tuning/jobs/{job}/events").json()["data"][0]["data"] == {"a": "\0"}
+    assert client.get("/v1/files/%00").status_code == 404

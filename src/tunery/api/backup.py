@@ -42,7 +42,7 @@ def back_up(settings: Settings, folder: Path) -> Manifest:
     (folder / "tables").mkdir(parents=True)
     folder.chmod(0o700)
     blobs, copy = open_blobs(settings), FolderBlobStore(folder / "blobs")
-    # Blobs never change. The first pass has those deleted just after the snapshot, and the second those made just before.
+    # Blobs never change. The first pass has those deleted just after the snapshot; the second, those made just before.
     _copy_blobs(blobs, copy)
     with closing(open_database(settings)) as db:
         revision, rows = _dump(db, folder / "tables")

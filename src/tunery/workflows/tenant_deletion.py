@@ -77,17 +77,12 @@ def _delete_rows(session: Session, tenant_id: str) -> None:
     """From every table but those kept, so that a table added later is not forgotten."""
     for adapter in session.exec(owned(AdapterRow, tenant_id)):
         unpin(session, adapter)
+    tables = SQLModel.metadata.tables
     owners = {
-        name: select(col(table.id)).where(col(table.tenant_id) == tenant_id)
-        for name, table in [
-            ("job", JobRow),
-            ("deployment", DeploymentRow),
-            ("evaluation", EvaluationRow),
-            ("promotion", PromotionRow),
-        ]
+        name: select(tables[f"{name}s"].c.id).where(tables[f"{name}s"].c.tenant_id == tenant_id)
+        for name in ("job", "deployment", "evaluation", "promotion")
     }
     pools = select(col(PoolRow.id)).where(col(PoolRow.deployment_id).in_(owners["deployment"]))
-    tables = SQLModel.metadata.tables
     session.exec(delete(tables["holds"]).where(or_(*(tables["holds"].c.holder_id.in_(ids) for ids in owners.values()))))
     session.exec(delete(tables["pool_demand"]).where(tables["pool_demand"].c.pool_id.in_(pools)))
     session.exec(delete(PoolRow).where(col(PoolRow.deployment_id).in_(owners["deployment"])))

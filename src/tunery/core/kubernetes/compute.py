@@ -6,13 +6,14 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from kubernetes import client, config
 from urllib3.exceptions import HTTPError
 
 from tunery.core.compute import Observation, Workload
-from tunery.core.errors import OutageError, StartupError
+from tunery.core.errors import OutageError
 from tunery.core.kubernetes import manifests, statuses
 from tunery.core.kubernetes.config import Cluster
 from tunery.core.kubernetes.statuses import Object
@@ -33,6 +34,10 @@ class KubernetesCompute:
         self._ours = f"{manifests.INSTALLATION}={cluster.installation}"
         self._lock = threading.Lock()
         self._listed: tuple[float, dict[str, list[Object]]] = (-LISTING_SECONDS, {})
+
+    @cached_property
+    def _api(self) -> client.ApiClient:
+        """Made on first use, because a gateway has no rights in the cluster and never needs any."""
         configuration = client.Configuration()
         try:
             if path := os.environ.get("KUBECONFIG"):
@@ -40,9 +45,8 @@ class KubernetesCompute:
             else:
                 config.load_incluster_config(configuration)
         except config.ConfigException as error:
-            raise StartupError(f"The cluster cannot be reached ({error}). Run in a pod, or set KUBECONFIG.") from None
-        api = client.ApiClient(configuration)
-        self._core, self._batch, self._apps = client.CoreV1Api(api), client.BatchV1Api(api), client.AppsV1Api(api)
+            raise OutageError(f"The cluster cannot be reached ({error}). Run in a pod, or set KUBECONFIG.") from None
+        return client.ApiClient(configuration)
 
     def refusal(self, hardware: HardwareProfile) -> str | None:
         name = manifests.placement_name(hardware)
@@ -86,14 +90,16 @@ class KubernetesCompute:
         with self._lock:
             if fresh or time.monotonic() - self._listed[0] >= LISTING_SECONDS:
                 pods = defaultdict(list)
-                for pod in self._call(self._core.list_namespaced_pod, label_selector=self._ours)["items"]:
+                for pod in self._call(client.CoreV1Api(self._api).list_namespaced_pod, label_selector=self._ours)[
+                    "items"
+                ]:
                     pods[pod["metadata"]["labels"][manifests.WORKLOAD]].append(pod)
                 self._listed = time.monotonic(), pods
             return self._listed[1]
 
     def _method(self, verb: str, name: str) -> Any:
-        api, kind = (self._apps, "deployment") if name.startswith("engine") else (self._batch, "job")
-        return getattr(api, f"{verb}_namespaced_{kind}")
+        api, kind = (client.AppsV1Api, "deployment") if name.startswith("engine") else (client.BatchV1Api, "job")
+        return getattr(api(self._api), f"{verb}_namespaced_{kind}")
 
     def _call(self, method: Callable[..., Any], fine: int = 0, **arguments: object) -> Object:
         """Plain JSON, which is many times quicker to read than the client's models. `fine` gives an empty object."""

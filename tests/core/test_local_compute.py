@@ -1,8 +1,7 @@
-"""What every compute backend must do."""
-
 import psutil
 import pytest
 
+from tests.support.compute_contract import ComputeContract
 from tests.support.server import eventually
 from tunery.core.compute import Workload
 from tunery.core.local_compute import LocalCompute
@@ -11,11 +10,15 @@ from tunery.schemas.models import HARDWARE_PROFILES
 WITH_CHILD = "import subprocess, time; subprocess.Popen(['sleep', '60']); time.sleep(60)"
 
 
-@pytest.fixture(params=["local"])
+@pytest.fixture
 def connect(tmp_path):
     """Each call stands for a freshly started server."""
     yield lambda: LocalCompute(tmp_path)
     LocalCompute(tmp_path).close()
+
+
+class TestLocal(ComputeContract):
+    pass
 
 
 def workload(code, **environment):
@@ -36,7 +39,7 @@ def gone(process):
     return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
 
 
-def test_a_new_server_adopts_a_workload_starts_no_twin_and_stops_all_of_it(connect):
+def test_an_adopted_workload_is_stopped_with_all_that_it_started(connect):
     first, second = connect(), connect()
     assert first.observe("train-1").state == "absent"
     first.start(workload(WITH_CHILD))
@@ -58,11 +61,3 @@ def test_what_a_killed_workload_started_is_stopped_too(connect):
     assert "signal 9" in ended(compute)
     compute.stop("train-1")
     eventually(lambda: gone(child), 5)
-
-
-def test_a_workload_gets_its_own_variables_and_none_of_the_servers_secrets(connect, monkeypatch):
-    for name in ("TUNERY_ADMIN_KEY", "TUNERY_DATABASE_URL", "AWS_SECRET_ACCESS_KEY", "STRIPE_API_KEY"):
-        monkeypatch.setenv(name, "secret")
-    compute = connect()
-    compute.start(workload("import os; e = os.environ; exit(e['OWN'] + str('secret' in e.values()))", OWN="leak="))
-    assert ended(compute) == "it exited: leak=False"

@@ -1,0 +1,98 @@
+# Build both from infra/docker, and push them where the cluster can pull them.
+images:
+  server: ""
+  workload: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+  python: python
+
+# A Secret that you make first. It holds TUNERY_DATABASE_URL, TUNERY_ADMIN_KEY and TUNERY_SECRET_KEY, and where they
+# are needed AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and HF_TOKEN. Workloads never see it.
+existingSecret: ""
+
+blobs:
+  url: "" # s3://bucket/prefix
+  endpoint: "" # for a store other than AWS
+  region: us-east-1
+
+engine: vllm
+
+# Any other of the server's settings, by its variable's name.
+settings:
+  TUNERY_COLD_START_SECONDS: "600"
+  TUNERY_MAX_RUNNING_JOBS: "8"
+
+# Every replica answers every route and runs the reconcilers.
+api:
+  replicas: 2
+  resources:
+    requests: {cpu: 500m, memory: 1Gi}
+    limits: {memory: 8Gi} # graders that are tried or audited run here
+  serviceAccountAnnotations: {} # for a cloud's workload identity
+  clusterIP: "" # set it where pods have no DNS
+
+# These take only chat and completions, and have no rights in the cluster. With 0, the API takes those too.
+gateway:
+  replicas: 2
+  resources:
+    requests: {cpu: "1", memory: 512Mi}
+    limits: {memory: 2Gi}
+
+# For both of those.
+drainSeconds: 300
+nodeSelector: {}
+tolerations: []
+
+# Base weights. Servers write here and workloads read, so it must be ReadWriteMany on more than one node.
+modelCache:
+  existingClaim: ""
+  storageClassName: ""
+  size: 200Gi
+  accessMode: ReadWriteMany
+
+# A base model uses the placement named after its hardware profile, unless its catalog entry names another.
+# `utility` is for checking jobs and running evaluations. Set one to null to remove it.
+placements:
+  gpu:
+    gpus: 1
+    cpu: 4
+    memory: 48Gi
+    sharedMemory: 8Gi
+    tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+  cpu: {cpu: 2, memory: 8Gi}
+  utility: {cpu: 500m, memory: 4Gi}
+
+# Labels go on both the Job or Deployment and its pod, as in kueue.x-k8s.io/queue-name.
+roles:
+  training: {labels: {}, priorityClassName: ""}
+  serving: {labels: {}, priorityClassName: ""}
+  utility: {labels: {}, priorityClassName: ""}
+
+# Makes classes by which the servers outrank serving, and serving outranks training. A role that names one keeps it.
+priorityClasses: true
+
+workloads:
+  graceSeconds: 120 # to save a checkpoint, or finish answers, when a pod is taken away
+  env: []
+
+# For every pod.
+extraVolumes: []
+extraVolumeMounts: []
+
+networkPolicies:
+  enabled: true
+  # Who may reach the private port, with its admin routes and metrics, besides workloads. `kubectl port-forward` can.
+  privateFrom: []
+
+ingress:
+  enabled: false
+  className: nginx
+  host: ""
+  tlsSecret: ""
+  # These are ingress-nginx's. With another controller, give its own for the same effect.
+  annotations:
+    nginx.ingress.kubernetes.io/proxy-buffering: "off"
+    nginx.ingress.kubernetes.io/proxy-request-buffering: "off"
+    nginx.ingress.kubernetes.io/proxy-body-size: 2050m
+    nginx.ingress.kubernetes.io/proxy-read-timeout: "900"
+    nginx.ingress.kubernetes.io/proxy-send-timeout: "900"
