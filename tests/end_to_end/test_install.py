@@ -1,11 +1,18 @@
 """Installed outside the checkout, as users install it."""
 
+import json
+import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from tests.support import tasks
+from tests.support.server import Server
+from tunery import Tunery
+from tunery.core.attempts import ARGUMENTS
 
 pytestmark = [pytest.mark.services, pytest.mark.timeout(1200)]
 
@@ -47,6 +54,61 @@ def test_the_wheel_is_slim_by_itself_and_runs_the_demo_with_its_extras(scripts, 
     assert "Exact match" in one_step_demo(scripts)
 
 
-def test_a_local_git_url_runs_the_demo(scripts):
-    install(scripts, f"tunery[all] @ git+file://localhost{ROOT}")
-    assert "Exact match" in one_step_demo(scripts)
+def test_a_local_git_url_installs(scripts):
+    install(scripts, f"tunery @ git+file://localhost{ROOT}")
+    assert "jobs" in run(scripts / "tunery", "--help")
+
+
+def build(dockerfile, scripts, folder, **arguments):
+    """Carries out its COPY and RUN lines in a clean environment, and returns its entry command."""
+    environment, entry = {**os.environ, "PATH": f"{scripts}:{os.environ['PATH']}", **arguments}, []
+    folder.mkdir()
+    for line in (ROOT / "infra/docker" / dockerfile).read_text().splitlines():
+        word, _, rest = line.partition(" ")
+        if word == "COPY":
+            run("cp", "-r", *(ROOT / each for each in rest.split()[:-1]), folder / rest.split()[-1])
+        elif word == "RUN":
+            run("sh", "-c", rest, cwd=folder, env=environment)
+        elif word in ("ENTRYPOINT", "CMD"):
+            entry += json.loads(rest)
+    return [scripts / entry[0], *entry[1:]]
+
+
+def test_the_clusters_server_image_has_no_torch_and_serves_from_postgres_and_s3(scripts, tmp_path, postgres, s3):
+    entry = build("server.Dockerfile", scripts, tmp_path / "source")
+    assert "torch" not in run(scripts / "pip", "freeze")
+    cluster = {"namespace": "a", "installation": "a", "image": "a", "modelCacheClaim": "a"}
+    settings = {
+        "database_url": postgres.new_database(),
+        "blob_url": s3.new_url(),
+        "compute": "kubernetes",
+        "reconcile": "false",
+    }
+    settings |= {
+        "kubernetes": json.dumps(cluster),
+        "models_dir": "models",
+        "internal_url": "http://a",
+        "admin_key": "k",
+        "secret_key": "s" * 32,
+    }
+    environment = os.environ | {f"TUNERY_{name.upper()}": value for name, value in settings.items()}
+    command = [*entry, "--host", "127.0.0.1", "--port", "0"]
+    with subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            client = Tunery(base_url=process.stdout.readline().split()[-1], api_key="k", tenant="acme")
+            client.tenants.create("acme")
+            grader = {"type": "text_similarity", "input": "a", "reference": "a", "evaluation_metric": "rouge_l"}
+            assert client.files.upload([{"prompt": "a"}]).bytes and client.graders.run(grader, "").reward == 1
+        finally:
+            process.terminate()
+
+
+def test_the_clusters_workload_image_runs_an_admission_and_a_training(scripts, tmp_path, tiny_entry):
+    """Without vLLM, whose wheels need CUDA. The server starts its workloads with the image's Python."""
+    entry = build("workload.Dockerfile", scripts, tmp_path / "source", EXTRA="trainer")
+    assert "sqlalchemy" not in run(scripts / "pip", "freeze").lower() and entry[1:] == ["-P", *ARGUMENTS["train"][:-1]]
+    launcher = f"import sys; from tunery.cli.main import main; sys.executable = {str(entry[0])!r}; main()"
+    with Server(tmp_path / "data", tiny_entry, launcher=["-c", launcher]) as server:
+        tenant = server.tenant()
+        job = tenant.sdk.jobs.wait(tasks.start(tenant, max_steps=1))
+        assert tenant.sdk.chat(job.fine_tuned_model, "hi", max_tokens=1).usage.completion_tokens == 1

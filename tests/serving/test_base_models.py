@@ -3,7 +3,6 @@ import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
-import boto3
 import pytest
 
 from tests.support import s3, tasks, tiny
@@ -159,10 +158,10 @@ def test_a_hub_model_is_pinned_to_a_commit_and_then_served_offline(tmp_path, mon
 
 @pytest.mark.services
 def test_a_model_in_s3_is_copied_and_served_without_it(tmp_path, folder, monkeypatch):
-    with s3.server(tmp_path / "s3") as environment:
-        for name, value in environment.items():
+    with s3.server(tmp_path / "s3") as store:
+        for name, value in store.variables.items():
             monkeypatch.setenv(name, value)
-        client = boto3.Session().client("s3")
+        client = store.client
         client.create_bucket(Bucket="models")
         for path in folder.iterdir():
             client.upload_file(path, "models", f"team/sft/{path.name}")

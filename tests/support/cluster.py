@@ -63,7 +63,8 @@ def joined(folder):
         command = [ROOT / "infra/with-cluster", "bash", "-c", report]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True)
     with process, pytest.MonkeyPatch.context() as patch, Path("/proc/thread-self/ns/net").open() as home:
-        assert (line := process.stdout.readline()), (folder / "log").read_text()
+        line = process.stdout.readline()
+        assert line, (folder / "log").read_text()
         config, address, path = line.strip().split(" ", 2)
         patch.setenv("KUBECONFIG", config)
         patch.setenv("PATH", path)

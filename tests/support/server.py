@@ -42,7 +42,8 @@ class Tenant:
 
 
 class Server:
-    def __init__(self, folder, *models, **settings):
+    def __init__(self, folder, *models, launcher=("-m", "tunery"), **settings):
+        self.launcher = launcher
         self.folder = folder
         self.port = 0
         self.environment = {
@@ -57,7 +58,7 @@ class Server:
             self.admin.post("/v1/admin/models", json=entry.model_dump(exclude_defaults=True)).raise_for_status()
 
     def start(self):
-        command = [sys.executable, "-m", "tunery", "serve", "--port", str(self.port), "--data-dir", self.folder]
+        command = [sys.executable, *self.launcher, "serve", "--port", str(self.port), "--data-dir", self.folder]
         self.process = subprocess.Popen(command, env=self.environment, stdout=subprocess.PIPE, text=True)
         self.url = self.process.stdout.readline().split()[-1]
         self.port = int(self.url.rpartition(":")[2])
@@ -84,11 +85,11 @@ class Server:
 
     def tenant(self, name="acme"):
         made = self.admin.post("/v1/admin/tenants", json={"name": name}).raise_for_status().json()
-        key = made["api_key"]
+        return self.clients(made["id"], made["api_key"], made["api_key_id"])
+
+    def clients(self, tenant_id, key, key_id):
         stock = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key)
-        return Tenant(
-            made["id"], key, made["api_key_id"], Tunery(base_url=self.url, api_key=key), stock, self.client(key)
-        )
+        return Tenant(tenant_id, key, key_id, Tunery(base_url=self.url, api_key=key), stock, self.client(key))
 
     def pool(self, pool_id):
         return next(pool for pool in self.operator.pools.list() if pool.id == pool_id)
