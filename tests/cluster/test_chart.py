@@ -138,7 +138,9 @@ def query(site, statement):
 
 
 def step_of(site):
-    return query(site, "SELECT step FROM jobs")[0][0]
+    ((step, error),) = query(site, "SELECT step, error FROM jobs")
+    assert not error, error
+    return step
 
 
 def moves_on(site, steps=2):

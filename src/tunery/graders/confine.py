@@ -1,6 +1,7 @@
 """Takes from the calling process all that a grader must not do. Linux only, and it cannot be undone."""
 
 import ctypes
+import ctypes.util
 import errno
 import fcntl
 import mmap
@@ -60,6 +61,8 @@ def confine(scratch: Path, memory_bytes: int, file_bytes: int, readable: str | N
         _PR_SET_PDEATHSIG, signal.SIGKILL
     ):
         raise OSError(ctypes.get_errno(), "could not drop privileges")
+    # Both libraries would look libc up by running programs, which is slow, and once files are limited can fail.
+    ctypes.util.find_library = lambda name: None
     _limit_files(scratch, readable)
     _limit_system_calls()
 

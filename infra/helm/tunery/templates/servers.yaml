@@ -75,8 +75,8 @@ spec:
             - {name: public, containerPort: 8080}
           startupProbe: {httpGet: {path: /healthz, port: private}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 150}
           readinessProbe: {httpGet: {path: /healthz, port: private}, periodSeconds: 3, timeoutSeconds: 5}
-          # This one answers with the database down, which a restart would not mend.
-          livenessProbe: {httpGet: {path: /openapi.json, port: private}, periodSeconds: 30, timeoutSeconds: 15}
+          # Not /healthz, which fails with the database down. A restart would not mend that.
+          livenessProbe: {httpGet: {path: /metrics, port: private}, periodSeconds: 30, timeoutSeconds: 20}
           lifecycle:
             preStop: {sleep: {seconds: 5}} # until no proxy sends it anything new
           resources: {{ toJson $values.resources }}
