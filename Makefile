@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/tunery demo
 
 test: install
-	$(BIN)/pytest -m "not services" --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not services" --numprocesses 2 --dist loadfile
 
 test-services: install
 	infra/vllm-on-cpu --install

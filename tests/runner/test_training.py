@@ -21,7 +21,8 @@ def test_reward_rises_and_each_step_has_one_event(trained):
     assert [data["step"] for data in metrics if "full_valid_mean_reward" in data] == [0, 8, 16, 24]
     assert statistics.fmean(rewards[-4:]) > statistics.fmean(rewards[:4]) + 0.2
     assert steps[-1]["full_valid_mean_reward"] > start["full_valid_mean_reward"]
-    assert not [event for event in tenant.sdk.jobs.events(job) if event.level != "info"]
+    (warning,) = [event.message for event in tenant.sdk.jobs.events(job) if event.level != "info"]
+    assert warning.startswith("3 validation row(s) also occur in training") and "line 1, line 2, line 3." in warning
     assert 0 < tenant.used("training_seconds", job_id=job.id) <= job.finished_at - job.created_at
 
 
