@@ -72,7 +72,7 @@ def trained(server):
 def postgres():
     from tests.support.postgres import server
 
-    with server() as running:
+    with server(durable=False) as running:
         yield running
 
 

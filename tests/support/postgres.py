@@ -15,8 +15,8 @@ PROGRAM = Path(__file__).parents[2] / "infra/postgres"
 
 
 class Postgres:
-    def __init__(self, folder, host):
-        self.folder, self.host = folder, host
+    def __init__(self, folder, host, durable):
+        self.folder, self.host, self.durable = folder, host, durable
         with socket.create_server((host, 0)) as held:
             self.port = held.getsockname()[1]
         self._run("initdb", "--username=tunery", "--encoding=UTF8", "--no-sync")
@@ -25,7 +25,7 @@ class Postgres:
         self.start()
 
     def start(self):
-        options = f"-h {self.host} -p {self.port} -k {self.folder} -N 300"
+        options = f"-h {self.host} -p {self.port} -k {self.folder} -N 300 -c fsync={self.durable}"
         self._run("pg_ctl", "start", "--wait", "--log", self.folder / "log", "--options", options)
 
     def stop(self):
@@ -43,13 +43,13 @@ class Postgres:
 
 
 @contextmanager
-def server(host="127.0.0.1"):
+def server(host="127.0.0.1", durable=True):
     # Not in pytest's folder, which its user could not enter.
     with tempfile.TemporaryDirectory() as folder:
         if not os.geteuid():
             subprocess.run([PROGRAM, "--install"], check=True)
             shutil.chown(folder, "postgres")
-        running = Postgres(Path(folder), host)
+        running = Postgres(Path(folder), host, durable)
         try:
             yield running
         finally:

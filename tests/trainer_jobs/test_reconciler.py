@@ -133,7 +133,7 @@ def test_a_workload_cannot_claim_success_without_its_last_checkpoint(stage, job)
 
 
 def test_a_job_that_runs_too_long_fails(stage, job):
-    stage.change(AttemptRow, stage.attempt(job).id, created_at=1)
+    stage.change(AttemptRow, stage.attempt(job).id, pending_at=1)
     stage.reconcile()
     assert stage.job(job).error["code"] == "timeout"
 
