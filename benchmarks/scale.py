@@ -14,7 +14,10 @@ from tests.support.trivial import TrivialCompute
 from tunery.api.seams import open_platform
 from tunery.billing import ledger
 from tunery.core import leases
+from tunery.core.callers import authenticate
+from tunery.core.ids import digest
 from tunery.core.settings import Settings
+from tunery.serving.models import resolve_route
 from tunery.trainer_jobs import reconciler
 from tunery.trainer_jobs.tables import JobRow
 
@@ -86,6 +89,8 @@ def costs(installation):
     job = stage.admit(stage.submit(installation.client))
     workload, tenant = stage.workload(job), stage.job(job).tenant_id
 
+    model = stage.job(installation.first).fine_tuned_model
+
     def charge_100_requests():
         keys = [str(time.perf_counter_ns() + n) for n in range(100)]
         with db.write(alone=False) as session:
@@ -98,12 +103,18 @@ def costs(installation):
         with db.write() as session:
             session.get_one(JobRow, job).step += 1
 
+    def look_up():
+        authenticate(stage.platform, digest(installation.client.headers["Authorization"].removeprefix("Bearer ")))
+        with db.read() as session:
+            resolve_route(session, tenant, model)
+
     def watch():
         stage.change(JobRow, job, next_run_at=0)
         leases.step_once(db, JobRow, partial(reconciler.step, stage.platform))
 
     actions = {
         "Committing the charges of 100 requests": charge_100_requests,
+        "Looking up a key and an adapter": look_up,
         "An exclusive write": exclusive_write,
         "A heartbeat, through the API": lambda: workload.post("heartbeat", json={"progress": 1}).raise_for_status(),
         "A reconciler's look at a running job, and one such write": watch,

@@ -8,6 +8,8 @@ WORKDIR /source
 COPY pyproject.toml constraints.txt README.md ./
 COPY src src
 RUN pip install --no-cache-dir --constraint constraints.txt ".[$EXTRA]"
+# Where some clouds mount NVIDIA's driver.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001:10001
 WORKDIR /tmp
 ENTRYPOINT ["python", "-P", "-m", "tunery.runner"]

@@ -56,8 +56,8 @@ def values(store, volumes, mounts):
         "modelCache": {"existingClaim": "models"},
         "placements": {
             "gpu": None,
-            "cpu": {"cpu": "10m", "memory": "5Gi", "training": {"gpus": 1, "memory": "2Gi"}},
-            "utility": {"cpu": "10m", "memory": "2Gi"},
+            "cpu": {"cpu": "10m", "memory": "5Gi", "disk": "1Gi", "training": {"gpus": 1, "memory": "2Gi"}},
+            "utility": {"cpu": "10m", "memory": "2Gi", "disk": "1Gi"},
         },
         "workloads": {
             "env": [
@@ -75,7 +75,7 @@ def values(store, volumes, mounts):
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
-    entry = tiny.build(folder / "model", head_size=32)
+    entry = tiny.build(folder / "model", head_size=32).model_copy(update={"context_length": 1024})
     with (
         cluster.joined(folder) as address,
         postgres.server(address) as database,
@@ -124,7 +124,7 @@ def site(tmp_path_factory):
                 operator=operator, tenant=tenant, database=database, store=store, url=secrets["TUNERY_DATABASE_URL"]
             )
         finally:
-            print(kubectl("get", "pods,jobs,deployments,events"), logs(SERVERS, 60), logs("tunery/kind", 40))
+            print(kubectl("get", "pods,jobs,deployments"), logs(SERVERS, 20), logs("tunery/kind", 20))
 
 
 def logs(selector, lines=-1):
@@ -245,7 +245,13 @@ def test_in_the_cluster_an_adapter_and_its_merge_are_served_by_vllm_through_lost
         tenant.used("output_tokens"),
         next(p for p in site.operator.pools.list() if not p.deployment_id).replicas,
     )
-    options = {"max_completion_tokens": 200, "n": 16, "stream": True, "stream_options": {"include_usage": True}}
+    options = {
+        "max_completion_tokens": 900,
+        "n": 8,
+        "temperature": 1,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
     next(stream := ask(tenant, model, **options))
     kubectl("delete", "pods", "--selector", f"tunery/workload={replica.id}", "--wait=false")
     kubectl("delete", "pods", "--selector", "app.kubernetes.io/component=gateway", "--wait=false")

@@ -13,7 +13,7 @@ from tunery.core.kubernetes.config import Cluster
 
 pytestmark = pytest.mark.services
 
-SMALL = {"cpu": "10m", "memory": "256Mi"}
+SMALL = {"cpu": "10m", "memory": "256Mi", "disk": "1Gi"}
 PLACEMENTS = {
     "cpu": SMALL,
     "gpus": {**SMALL, "gpus": 2},

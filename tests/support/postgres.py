@@ -19,7 +19,7 @@ class Postgres:
         self.folder, self.host, self.durable = folder, host, durable
         with socket.create_server((host, 0)) as held:
             self.port = held.getsockname()[1]
-        self._run("initdb", "--username=tunery", "--encoding=UTF8", "--no-sync")
+        self._run("initdb", "--username=tunery", "--encoding=UTF8", "--no-sync", "--auth=trust")
         with (folder / "pg_hba.conf").open("a") as rules:
             rules.write("host all all 0.0.0.0/0 trust\n")
         self.start()

@@ -123,7 +123,7 @@ class Stage:
         self.reconcile()
         return job_id
 
-    def checkpoint(self, job_id, step, score=None, tensors=None):
+    def checkpoint(self, job_id, step, score=None, tensors=None, **more):
         workload = self.workload(job_id)
         weights = safetensors.numpy.save(tensors or adapter_tensors())
         contents = {
@@ -134,7 +134,7 @@ class Stage:
         for name, content in contents.items():
             workload.put(f"outputs/{step}/{name}", content=content).raise_for_status()
         metrics = {} if score is None else {"full_valid_mean_reward": score}
-        return workload.post("checkpoints", json={"step": step, "metrics": metrics, "trained_tokens": step})
+        return workload.post("checkpoints", json={"step": step, "metrics": metrics, "trained_tokens": step, **more})
 
     def report(self, job_id, step, answers=(), **metrics):
         """A step's one group, as (answer, score) pairs, and then its metrics."""

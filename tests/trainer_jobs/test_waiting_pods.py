@@ -1,9 +1,11 @@
 """What a cluster does to a job, staged. `tests/cluster` shows that a real one is read so."""
 
+import threading
 import time
 
 import pytest
 
+from tests.support.server import eventually
 from tunery.core.compute import Observation
 from tunery.core.tables import AttemptRow
 from tunery.trainer_jobs.tables import JobRow
@@ -25,8 +27,8 @@ def job(stage, client):
 def see(stage, client, job, observation, age=0):
     attempt = stage.attempt(job).id
     stage.compute.states[attempt] = observation
-    stage.change(AttemptRow, attempt, created_at=time.time() - age)
     stage.reconcile()
+    stage.change(AttemptRow, attempt, created_at=time.time() - age, waiting_since=time.time() - age)
     stage.reconcile()
     return client.get(f"/v1/fine_tuning/jobs/{job}").json()
 
@@ -35,6 +37,8 @@ def test_a_pending_pod_shows_as_queued_outlasts_the_heartbeat_limit_and_is_not_b
     stage.platform.settings.heartbeat_timeout_seconds = 2
     shown = see(stage, client, job, NO_GPU, age=3000)
     assert (shown["status"], shown["waiting_for"]) == ("queued", NO_GPU.detail)
+    see(stage, client, job, Observation("pending", "its turn", "queued"), age=7200)
+    assert see(stage, client, job, Observation("pending", "its image", "image_pull"))["error"] is None
     assert see(stage, client, job, Observation("running"), age=3000)["status"] == "running"
     stage.finish(job)
     assert (stage.job(job).status, client.get("/v1/usage").json()["data"]) == ("succeeded", [])
@@ -72,6 +76,22 @@ def test_preemption_costs_no_retry_however_it_shows(stage, client, job):
     stage.workload(job).post("result", json={"preempted": True})
     stage.reconcile()
     assert (stage.job(job).status, stage.attempt(job).number) == ("running", 6)
+
+
+def test_a_workload_waits_for_a_model_that_the_cache_lacks(stage, job, monkeypatch, tmp_path):
+    fetched = threading.Event()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HOME", tmp_path)
+    monkeypatch.setattr("tunery.core.downloads.hub_folder", lambda *_: fetched.wait(60))
+    stage.compute.workloads_download = False
+    assert "being downloaded" in stage.workload(job).get("spec").json()["error"]["message"]
+    fetched.set()
+    eventually(lambda: stage.workload(job).get("spec").is_success)
+
+
+def test_a_step_that_is_dropped_is_not_billed(stage, client, job):
+    stage.observe_seconds(job, 30)
+    stage.checkpoint(job, 1, dropped_seconds=8)
+    assert client.get("/v1/usage").json()["data"][0]["quantity"] == 22
 
 
 def test_a_workload_that_no_attempt_owns_is_stopped(stage, job):

@@ -20,6 +20,7 @@ engine: vllm
 # Any other of the server's settings, by its variable's name.
 settings:
   TUNERY_COLD_START_SECONDS: "600"
+  TUNERY_HEARTBEAT_TIMEOUT_SECONDS: "90" # longer than the cluster takes to notice a lost node, which costs no retry
   TUNERY_MAX_RUNNING_JOBS: "8"
 
 # Every replica answers every route and runs the reconcilers.
@@ -58,9 +59,10 @@ placements:
     cpu: 4
     memory: 48Gi
     sharedMemory: 8Gi
+    disk: 60Gi # for checkpoints, adapters and merged weights
     tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
-  cpu: {cpu: 2, memory: 8Gi}
-  utility: {cpu: 500m, memory: 4Gi}
+  cpu: {cpu: 2, memory: 8Gi, disk: 10Gi}
+  utility: {cpu: 500m, memory: 4Gi, disk: 5Gi}
 
 # Labels go on both the Job or Deployment and its pod, as in kueue.x-k8s.io/queue-name.
 roles:
@@ -83,6 +85,8 @@ networkPolicies:
   enabled: true
   # Who may reach the private port, with its admin routes and metrics, besides workloads. `kubectl port-forward` can.
   privateFrom: []
+  # Where workloads may send DNS queries. With a cache on each node, add its ipBlock.
+  dnsTo: [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: kube-system}}}]
 
 ingress:
   enabled: false

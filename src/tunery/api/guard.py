@@ -148,4 +148,4 @@ class Guard:
 
     def _attempt(self, attempt_id: str, token_hash: str) -> AttemptRow:
         with self._platform.db.read() as session:
-            return attempts.live(session, attempt_id, token_hash)
+            return attempts.live(session, attempt_id, token_hash, lock=False)

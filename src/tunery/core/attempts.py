@@ -88,7 +88,7 @@ def judge(attempt: AttemptRow, seen: Observation, settings: Settings, now: float
     if seen.state in ("preempted", "exited") or replaced or requeued:
         return Ending("interrupted", PREEMPTED)
     if seen.state == "pending":
-        return None if attempt.heartbeat_at else _overdue(seen, settings, now - attempt.created_at)
+        return None if attempt.heartbeat_at else _overdue(attempt, seen, settings, now)
     if silence > settings.heartbeat_timeout_seconds:
         reason: Literal["interrupted", "crashed"] = "interrupted" if seen.state == "stopping" else "crashed"
         return Ending(reason, f"it sent no heartbeat for {settings.heartbeat_timeout_seconds:g} seconds")
@@ -97,7 +97,10 @@ def judge(attempt: AttemptRow, seen: Observation, settings: Settings, now: float
     return None
 
 
-def _overdue(seen: Observation, settings: Settings, waited: float) -> Ending | None:
+def _overdue(attempt: AttemptRow, seen: Observation, settings: Settings, now: float) -> Ending | None:
+    """Each reason has its own limit, so hours in a queue do not count against the container's start."""
+    same_reason = attempt.waiting_since if seen.detail == attempt.waiting_for else None
+    waited = now - ((same_reason or now) if attempt.launched_at else attempt.created_at)
     limits = {
         "queued": settings.queue_timeout_seconds,
         "image_pull": min(IMAGE_PULL_SECONDS, settings.pending_timeout_seconds),
@@ -142,6 +145,8 @@ def _changes(attempt: AttemptRow, seen: Observation, now: float) -> dict[str, An
     wanted: dict[str, Any] = {"waiting_for": waiting_for, "host": attempt.host or seen.host}
     if waiting_for != attempt.waiting_for or (waiting_for and now - (attempt.pending_at or 0) > 10):
         wanted |= {"pending_at": now}
+    if waiting_for != attempt.waiting_for:
+        wanted |= {"waiting_since": now}
     if seen.state == "stopping":
         wanted |= {"evicted_at": attempt.evicted_at or now, "draining_at": attempt.draining_at or now}
     return {name: value for name, value in wanted.items() if value != getattr(attempt, name)}
@@ -155,9 +160,9 @@ def end(session: Session, attempt_id: str, ending: Ending) -> AttemptRow:
     return attempt
 
 
-def live(session: Session, attempt_id: str, token_hash: str) -> AttemptRow:
+def live(session: Session, attempt_id: str, token_hash: str, lock: bool = True) -> AttemptRow:
     """The attempt that a workload speaks for. Every write checks this inside its own transaction."""
-    attempt = session.get(AttemptRow, attempt_id, with_for_update=True)
+    attempt = session.get(AttemptRow, attempt_id, with_for_update=lock or None)
     if attempt is None or attempt.token_hash != token_hash:
         raise ApiError(401, "This attempt has ended, or the token is not its own.", code="invalid_token")
     return attempt

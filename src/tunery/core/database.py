@@ -69,7 +69,7 @@ class Database:
         self.engine.dispose()
 
     def _note_failure(self, context: ExceptionContext) -> None:
-        if isinstance(context.sqlalchemy_exception, OperationalError):
+        if context.is_disconnect or context.connection is None:
             self.failed_at = time.time()
 
 

@@ -144,6 +144,7 @@ class AttemptRow(Record, table=True):
     launched_at: float | None = None
     pending_at: float | None = None  # when it was last seen waiting to run
     waiting_for: str | None = None
+    waiting_since: float | None = None  # for that reason
     evicted_at: float | None = None
     heartbeat_at: float | None = None
     progress: int = Field(default=0, sa_type=BigInteger)

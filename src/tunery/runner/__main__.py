@@ -39,7 +39,17 @@ def run(kind: str, attempt: Attempt) -> Result:
         return Result(error=JobError(code="sandbox_unavailable", message=str(error)))
 
 
+def run_within_memory(kind: str, attempt: Attempt) -> Result:
+    try:
+        return run(kind, attempt)
+    except RuntimeError as error:
+        if not isinstance(error, getattr(sys.modules.get("torch"), "OutOfMemoryError", ())):
+            raise
+    advice = "Lower max_completion_tokens, shorten the prompts, or ask the operator for a larger GPU."
+    return Result(error=JobError(code="out_of_memory", message=f"The GPU ran out of memory. {advice}"))
+
+
 if __name__ == "__main__":
     link = Attempt()
-    link.post("result", run(sys.argv[1], link))
+    link.post("result", run_within_memory(sys.argv[1], link))
     os._exit(0)  # tearing torch down takes seconds

@@ -82,11 +82,11 @@ class Training:
                 return False
             self._host.progress["global_step"] = step - 1
             try:
-                self._droppable = True
+                self._droppable, began = True, time.monotonic()
                 trained = self._train(step)
             except _StepDroppedError:
                 if not saved:
-                    self._checkpoint(step - 1, trained.tally, None, tokens)
+                    self._checkpoint(step - 1, trained.tally, None, tokens, time.monotonic() - began)
                 return False
             finally:
                 self._droppable = False
@@ -167,7 +167,7 @@ class Training:
         for event in step_events(step, self._spec.total_steps or 0, trained, valid) if trained or valid else []:
             self._attempt.post("events", event)
 
-    def _checkpoint(self, step: int, trained: Tally, valid: Validated | None, tokens: int) -> None:
+    def _checkpoint(self, step: int, trained: Tally, valid: Validated | None, tokens: int, dropped: float = 0) -> None:
         folder = Path("outputs")
         self._learner.save(folder)
         for name in CHECKPOINT_FILES:
@@ -175,4 +175,6 @@ class Training:
         shutil.rmtree(folder)
         means = {"train_mean_reward": trained.mean, **(valid.means if valid else {})}
         metrics = {name: mean for name, mean in means.items() if mean is not None}
-        self._attempt.post("checkpoints", Manifest(step=step, metrics=metrics, trained_tokens=tokens))
+        self._attempt.post(
+            "checkpoints", Manifest(step=step, metrics=metrics, trained_tokens=tokens, dropped_seconds=dropped)
+        )

@@ -119,6 +119,7 @@ class Manifest(Input):
     step: int = Field(ge=1, lt=2**31)
     metrics: dict[str, float]
     trained_tokens: int = Field(ge=0, lt=2**63)
+    dropped_seconds: float = Field(0, ge=0, description="Spent on a later step, which will be run again.")
 
 
 class Admission(Input):

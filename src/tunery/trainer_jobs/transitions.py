@@ -12,6 +12,7 @@ from tunery.schemas.jobs import JobError
 from tunery.trainer_jobs.tables import JobRow
 
 WORKLOAD = {"admit": "The check", "train": "Training"}
+UNBILLED = ("sandbox_unavailable", "out_of_memory")
 ADVICE = {
     "out_of_memory": "Lower max_completion_tokens, group_size or batch_size, or ask the operator for more memory.",
     "timeout": "Fork it from its last checkpoint.",
@@ -52,7 +53,7 @@ def after_attempt(
     if attempt.result is not None and not attempt.result.get("preempted"):
         result = Result.model_validate(attempt.result)
         if error := result.error:
-            return failure(error.code, error.message[:10_000], error.param, error.code != "sandbox_unavailable")
+            return failure(error.code, error.message[:10_000], error.param, error.code not in UNBILLED)
         if attempt.kind == "admit" and result.admission:
             return _admitted(Hyperparameters(**job.hyperparameters), result.admission)
         if result.paused and attempt.kind == "train":

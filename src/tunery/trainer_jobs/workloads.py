@@ -107,6 +107,7 @@ def commit_checkpoint(platform: Platform, attempt: AttemptRow, manifest: Manifes
         if manifest.step > checkpoints.committed_step(session, job):  # otherwise a repeat, after a lost reply
             checkpoints.register(session, job, manifest, prefix, config, size)
             job.trained_tokens, job.failures = manifest.trained_tokens, 0
+            attempt.observed_seconds -= min(manifest.dropped_seconds, attempt.observed_seconds)
             bill_training(session, job, attempt)
             # Set with the checkpoint, so that a crash just after it cannot skip the review.
             if (every := job.hyperparameters.get("review_every")) and not manifest.step % every:

@@ -20,8 +20,9 @@ from tunery.trainer_jobs.tables import JobRow
 from tunery.workflows.tables import EvaluationRow, PromotionRow
 
 KEPT = ("tenants", "ledger", "ledger_totals", "base_models")
-# Requests that were let in before the deletion have ended by then, or can write nothing that lasts.
 SETTLE_SECONDS = 5.0
+# An upload that was let in before the deletion can end long after it, so the purge is done again.
+AGAIN_SECONDS = 3600.0
 
 
 def delete_tenant(platform: Platform, tenant: str) -> Deleted:
@@ -34,8 +35,10 @@ def delete_tenant(platform: Platform, tenant: str) -> Deleted:
 
 def purge_deleted(platform: Platform) -> None:
     """It is safe to repeat, and to run on several servers at once."""
+    now, deleted, purged = time.time(), col(TenantRow.deleted_at), col(TenantRow.purged_at)
+    first = (deleted < now - SETTLE_SECONDS) & purged.is_(None)
     due = select(col(TenantRow.id)).where(
-        col(TenantRow.deleted_at) < time.time() - SETTLE_SECONDS, col(TenantRow.purged_at).is_(None)
+        first | ((deleted < now - AGAIN_SECONDS) & (purged < deleted + AGAIN_SECONDS))
     )
     with platform.db.read() as session:
         tenant_ids = session.scalars(due).all()

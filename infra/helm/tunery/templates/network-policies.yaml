@@ -16,7 +16,7 @@ spec:
     - to: [{podSelector: {{ $servers }}}]
       ports: [{port: 8000}]
     {{- if not .Values.api.clusterIP }}
-    - to: [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: kube-system}}}]
+    - to: {{ toJson .Values.networkPolicies.dnsTo }}
       ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]
     {{- end }}
 ---

@@ -12,7 +12,7 @@ from fastapi.responses import StreamingResponse
 from sqlmodel import Session
 
 from tunery.api.routing import TheGraderRuns, ThePlatform, new_router
-from tunery.core import attempts
+from tunery.core import attempts, downloads
 from tunery.core.blobs import chunks
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
@@ -53,12 +53,18 @@ def _while_live(platform: Platform, attempt: AttemptRow, alone: bool = True) -> 
 
 @router.get("/spec")
 def get_spec(platform: ThePlatform, attempt: TheAttempt) -> JobSpec | EngineSpec | MergeSpec | EvaluationSpec:
+    """A workload waits here, unbilled, for a model that the cache lacks, as after a restore."""
+    spec: JobSpec | EngineSpec | MergeSpec
     with platform.db.read() as session:
-        if attempt.kind == "engine":
-            return replicas.engine_spec(platform, session, attempt)
         if attempt.kind == "evaluate":
             return evaluating.evaluation_spec(platform, session, attempt)
-        return (merges.merge_spec if attempt.kind == "merge" else workloads.job_spec)(platform, session, attempt)
+        if attempt.kind == "engine":
+            spec = replicas.engine_spec(platform, session, attempt)
+        else:
+            spec = (merges.merge_spec if attempt.kind == "merge" else workloads.job_spec)(platform, session, attempt)
+    if not platform.compute.workloads_download:
+        downloads.require_cached(spec.base_model)
+    return spec
 
 
 @router.get("/inputs/{name:path}")

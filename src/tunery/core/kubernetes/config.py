@@ -21,6 +21,7 @@ class Placement(_Section):
     cpu: str | float = 1
     memory: str = "4Gi"
     shared_memory: str = "1Gi"
+    disk: str | None = None
     node_selector: dict[str, str] = {}
     tolerations: Objects = []
     runtime_class_name: str | None = None

@@ -38,6 +38,7 @@ def manifest(cluster: Cluster, workload: Workload, deadline_seconds: int) -> dic
 
 def _pod(cluster: Cluster, workload: Workload, placement: Placement) -> dict[str, Any]:
     gpus = {placement.gpu_resource: str(placement.gpus)} if placement.gpus else {}
+    fixed = {"memory": placement.memory, **gpus, **({"ephemeral-storage": placement.disk} if placement.disk else {})}
     variables = {
         "HOME": "/work",
         "USER": "tunery",  # libraries ask for a name, and the user id may have none
@@ -62,10 +63,7 @@ def _pod(cluster: Cluster, workload: Workload, placement: Placement) -> dict[str
             {"name": HOST_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
             *cluster.env,
         ],
-        "resources": {
-            "requests": {"cpu": str(placement.cpu), "memory": placement.memory, **gpus},
-            "limits": {"memory": placement.memory, **gpus},
-        },
+        "resources": {"requests": {"cpu": str(placement.cpu), **fixed}, "limits": fixed},
         "securityContext": {
             "allowPrivilegeEscalation": False,
             "readOnlyRootFilesystem": True,

@@ -1,9 +1,12 @@
 """What a pod's or its owner's status means, in words for a tenant. They name no node, image or other workload."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 from tunery.core.compute import Observation
+
+log = logging.getLogger(__name__)
 
 Object = dict[str, Any]
 
@@ -37,11 +40,14 @@ def of_pods(pods: Sequence[Object]) -> Observation | None:
     if "deletionTimestamp" in pod["metadata"] or _condition(pod, "DisruptionTarget"):
         return Observation("stopping", host=host) if "running" in state else None if _is_job(pod) else PREEMPTED
     if ended:
+        if not _is_job(pod):  # its log is about to go with it
+            log.warning("The last output of %s:\n%s", pod["metadata"]["name"], ended.get("message", ""))
         last_line = ended.get("message", "").strip().rpartition("\n")[2][:500]
         return Observation(
             "exited", f"it exited: {last_line}" if last_line else f"it exited with status {ended['exitCode']}"
         )
-    if status.get("phase") == "Failed":  # the node refused it, or shut down
+    node_lost = _condition(pod, "ContainersReady") and _condition(pod, "Ready", "False")
+    if node_lost or status.get("phase") == "Failed":  # or the node refused it, or shut down
         return PREEMPTED
     return (
         Observation("running", host=host)

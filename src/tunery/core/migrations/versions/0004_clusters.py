@@ -26,6 +26,7 @@ def upgrade() -> None:
     with op.batch_alter_table("attempts") as batch_op:
         batch_op.add_column(sa.Column("pending_at", sa.Float(), nullable=True))
         batch_op.add_column(sa.Column("waiting_for", sa.String(), nullable=True))
+        batch_op.add_column(sa.Column("waiting_since", sa.Float(), nullable=True))
         batch_op.add_column(sa.Column("evicted_at", sa.Float(), nullable=True))
         batch_op.create_index(batch_op.f("ix_attempts_ended_at_kind"), ["ended_at", "kind"], unique=False)
 
