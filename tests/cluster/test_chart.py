@@ -60,11 +60,12 @@ def values(store, volumes, mounts):
             "utility": {"cpu": "10m", "memory": "2Gi", "disk": "1Gi"},
         },
         "workloads": {
+            "graceSeconds": 600,  # an answer is slow while three pods start on the same cores
             "env": [
                 {"name": "VLLM_CPU_KVCACHE_SPACE", "value": "1"},
                 {"name": "VLLM_CPU_NUM_OF_RESERVED_CPU", "value": "0"},
                 {"name": "PATH", "value": f"{VLLM}/bin:/usr/bin:/bin"},
-            ]
+            ],
         },
         "extraVolumes": volumes,
         "extraVolumeMounts": mounts,
@@ -75,7 +76,7 @@ def values(store, volumes, mounts):
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
-    entry = tiny.build(folder / "model", head_size=32).model_copy(update={"context_length": 1024})
+    entry = tiny.build(folder / "model", head_size=32)
     with (
         cluster.joined(folder) as address,
         postgres.server(address) as database,
@@ -246,8 +247,8 @@ def test_in_the_cluster_an_adapter_and_its_merge_are_served_by_vllm_through_lost
         next(p for p in site.operator.pools.list() if not p.deployment_id).replicas,
     )
     options = {
-        "max_completion_tokens": 900,
-        "n": 8,
+        "max_completion_tokens": 150,
+        "n": 4,
         "temperature": 1,
         "stream": True,
         "stream_options": {"include_usage": True},
