@@ -15,8 +15,10 @@ from tunery.api import errors, monitoring
 from tunery.api.guard import Guard
 from tunery.api.routes import (
     admin,
+    admin_billing,
     aliases,
     attempts,
+    billing,
     deployments,
     evaluations,
     files,
@@ -27,10 +29,15 @@ from tunery.api.routes import (
     models,
     rollouts,
     usage,
+    webhooks,
 )
+from tunery.billing.stripe import export, inbox
+from tunery.billing.stripe.tables import CustomerRow, NoticeRow
+from tunery.core import deliveries
 from tunery.core.cache import BriefCache
 from tunery.core.leases import reconciler, repeating
 from tunery.core.platform import Platform
+from tunery.core.tables import WebhookRow
 from tunery.serving import pools, rollout
 from tunery.serving.gateway import Gateway
 from tunery.serving.tables import DeploymentRow, PoolRow
@@ -75,7 +82,10 @@ def create_app(platform: Platform) -> FastAPI:
         deployments,
         keys,
         usage,
+        billing,
+        webhooks,
         admin,
+        admin_billing,
     ):
         app.include_router(routes.router)
     app.include_router(attempts.router, include_in_schema=False)
@@ -106,6 +116,11 @@ def _start_reconcilers(platform: Platform) -> ExitStack:
     stack.enter_context(reconciler(platform.db, FileRow, partial(job_files.step, platform)))
     stack.enter_context(reconciler(platform.db, EvaluationRow, partial(evaluating.step, platform)))
     stack.enter_context(reconciler(platform.db, PromotionRow, partial(promoting.step, platform)))
+    for _ in range(deliveries.SENDERS):
+        stack.enter_context(reconciler(platform.db, WebhookRow, partial(deliveries.step, platform), poll=1))
+    if platform.settings.stripe_key:
+        stack.enter_context(reconciler(platform.db, CustomerRow, partial(export.step, platform), poll=1))
+        stack.enter_context(reconciler(platform.db, NoticeRow, partial(inbox.step, platform), poll=1))
     return stack
 
 

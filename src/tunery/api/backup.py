@@ -14,6 +14,7 @@ from sqlalchemy import MetaData, Table, func, select
 from sqlalchemy.exc import SQLAlchemyError
 
 from tunery.api.seams import locked, open_blobs, open_database
+from tunery.billing.stripe.batches import note_restore
 from tunery.core import catalog
 from tunery.core.blobs import BlobStore, FolderBlobStore, content_hash
 from tunery.core.database import Database
@@ -83,6 +84,8 @@ def restore(settings: Settings, folder: Path) -> Manifest:
             _copy(folder / name, path)
         _load(db, folder / "tables")
         db.migrate()
+        with db.write() as session:
+            note_restore(session)
     return manifest
 
 

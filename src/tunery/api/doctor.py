@@ -16,6 +16,7 @@ from cryptography.fernet import InvalidToken
 from sqlmodel import col, select
 
 from tunery.api.seams import open_blobs, open_compute, open_database
+from tunery.billing.stripe import client, setup
 from tunery.core import catalog
 from tunery.core.compute import Workload
 from tunery.core.database import alembic_config
@@ -46,6 +47,7 @@ def examine(settings: Settings) -> Iterator[Check]:
         "Engine": _engine,
         "Sandbox": _sandbox,
         "Model cache": _models,
+        **({"Stripe": _stripe} if settings.stripe_key else {}),
     }
     for name, check in checks.items():
         try:
@@ -122,3 +124,8 @@ def _models(settings: Settings) -> str:
         if (free := shutil.disk_usage(folder).free) < MIN_FREE_BYTES:
             raise StartupError(f"{folder} has only {free // 2**20:,} MB free.")
     return f"writable, with {free // 2**30:,} GB free"
+
+
+def _stripe(settings: Settings) -> str:
+    with client.asking(settings) as stripe:
+        return f"{len(setup.meter_ids(stripe))} meters and {len(setup.price_ids(stripe))} prices"

@@ -25,7 +25,7 @@ from tunery.schemas.saved import MAX_BUNDLE_BYTES
 from tunery.schemas.tenants import ACT_FOR_HEADER
 
 MB = 1024 * 1024
-OPEN_PATHS = ("/healthz", "/metrics", "/openapi.json")
+OPEN_PATHS = ("/healthz", "/metrics", "/openapi.json", "/v1/stripe/webhook")
 PRIVATE_PATHS = ("/internal", "/v1/admin", "/metrics")
 ATTEMPT_PATH = re.compile(r"/internal/attempts/([^/]+)/")
 INFERENCE_ROUTE = re.compile(r"POST /v1/(chat/)?completions|GET /v1/models(/.+)?")

@@ -14,9 +14,10 @@ from sqlmodel import Session, col, select
 from starlette.types import Scope
 
 from tunery.api import logs
+from tunery.billing.stripe.tables import BatchRow, CustomerRow
 from tunery.core import metrics
 from tunery.core.platform import Platform
-from tunery.core.tables import AttemptRow
+from tunery.core.tables import AttemptRow, WebhookRow
 from tunery.serving.tables import DeploymentRow, PoolRow
 from tunery.trainer_jobs.references import UNFINISHED
 from tunery.trainer_jobs.tables import JobRow
@@ -83,7 +84,10 @@ def _gauges(session: Session) -> Iterator[GaugeMetricFamily]:
     lag = GaugeMetricFamily(
         "tunery_reconcile_lag_seconds", "How long the most overdue row has waited.", labels=["table"]
     )
-    for table in (JobRow, PoolRow, DeploymentRow, EvaluationRow, PromotionRow):
+    for table in (JobRow, PoolRow, DeploymentRow, EvaluationRow, PromotionRow, WebhookRow, CustomerRow):
         due = session.exec(select(func.min(table.next_run_at))).one()
         lag.add_metric([str(table.__tablename__)], max(0, time.time() - due) if due else 0)
-    yield from (jobs, workloads, lag)
+    batches = GaugeMetricFamily("tunery_stripe_batches", "Batches that Stripe is not known to have.", labels=["status"])
+    for status in ("pending", "in_doubt", "rejected", "uninvoiced"):
+        batches.add_metric([status], session.exec(select(func.count()).where(BatchRow.status == status)).one())
+    yield from (jobs, workloads, lag, batches)

@@ -1,1 +1,1 @@
-"""The ledger and what is read from it."""
+"""The ledger, prices, caps, and what goes to Stripe."""

@@ -12,23 +12,25 @@ from typing import Any
 from sqlalchemy import Executable
 from sqlmodel import Session, col
 
-from tunery.billing.tables import LedgerRow, TotalRow
+from tunery.billing.months import month_of
+from tunery.billing.tables import MILLION, LedgerRow, SpendRow, TotalRow
 from tunery.core import metrics
 from tunery.core.database import Database, upsert
 from tunery.core.settings import DAY
-from tunery.schemas.usage import Meter
+from tunery.schemas.usage import LedgerMeter
 
 log = logging.getLogger(__name__)
 
 # Long enough for a database to restart or fail over. The answers that were served wait meanwhile.
 PATIENCE_SECONDS = 300
 _TOTAL_KEY = ("tenant_id", "day", "meter", "model", "job_id", "key_id", "rate")
+_SPEND_KEY = ("tenant_id", "owner_id", "month")
 
 
 @dataclass(frozen=True)
 class Charge:
     tenant_id: str
-    meter: Meter
+    meter: LedgerMeter
     source_key: str  # names what was used; a second charge with the same one is dropped
     quantity: int
     rate: int
@@ -36,28 +38,41 @@ class Charge:
     key_id: str = ""
     job_id: str = ""
     created_at: float = field(default_factory=time.time)
+    note: str | None = None
 
 
 @cache
-def _statements(dialect: str) -> tuple[Executable, Executable]:
+def _statements(dialect: str) -> tuple[Executable, Executable, Executable]:
     insert = upsert(dialect, LedgerRow).on_conflict_do_nothing().returning(*LedgerRow.metadata.tables["ledger"].c)
-    totals = upsert(dialect, TotalRow)
-    added = {"quantity": col(TotalRow.quantity) + totals.excluded.quantity}
-    return insert, totals.on_conflict_do_update(index_elements=_TOTAL_KEY, set_=added)
+    spending, totals = upsert(dialect, SpendRow), upsert(dialect, TotalRow)
+    spent = {"micros": col(SpendRow.micros) + spending.excluded.micros}
+    used = {"quantity": col(TotalRow.quantity) + totals.excluded.quantity}
+    return (
+        insert,
+        spending.on_conflict_do_update(index_elements=_SPEND_KEY, set_=spent),
+        totals.on_conflict_do_update(index_elements=_TOTAL_KEY, set_=used),
+    )
 
 
 def append(session: Session, charges: Sequence[Charge]) -> None:
     if not (rows := [vars(charge) for charge in charges if charge.quantity]):
         return
     connection = session.connection()
-    insert_charges, add_to_totals = _statements(connection.dialect.name)
+    insert_charges, add_to_spending, add_to_totals = _statements(connection.dialect.name)
     totals: Counter[tuple[Any, ...]] = Counter()
     for row in connection.execute(insert_charges, rows).mappings():
         values = {**row, "day": int(row["created_at"] // DAY)}
         totals[tuple(values[name] for name in _TOTAL_KEY)] += row["quantity"]
-    if totals:  # in order, so that two servers never wait for each other's rows
-        changes = [{**dict(zip(_TOTAL_KEY, key, strict=True)), "quantity": n} for key, n in sorted(totals.items())]
-        connection.execute(add_to_totals, changes)
+    spending: Counter[tuple[str, str, str]] = Counter()
+    for (tenant_id, day, _, _, job_id, key_id, rate), quantity in totals.items():
+        month = month_of(day * DAY)
+        for owner in {("", month), (key_id, month), (job_id, "") if job_id else ("", month)}:
+            spending[tenant_id, *owner] += quantity * rate
+    if totals:  # in order, and a tenant's own row first, so that two servers never wait for each other
+        spent = [dict(zip(_SPEND_KEY, key, strict=True), micros=n / MILLION) for key, n in sorted(spending.items())]
+        connection.execute(add_to_spending, spent)
+        used = [dict(zip(_TOTAL_KEY, key, strict=True), quantity=n) for key, n in sorted(totals.items())]
+        connection.execute(add_to_totals, used)
 
 
 class LedgerWriter:

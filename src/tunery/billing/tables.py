@@ -1,18 +1,24 @@
-"""The ledger and its running totals. A rate is in micro-dollars per million units."""
+"""The ledger, its running totals and the price book. A rate is in micro-dollars per million units."""
 
 import time
 
-from sqlalchemy import BigInteger, Index
+from sqlalchemy import JSON, BigInteger, Index, text
 from sqlmodel import Field, SQLModel
 
-import tunery.core.tables  # noqa: F401 - the naming convention, and the table of tenants
+from tunery.core.tables import Record
+
+MILLION = 1_000_000
+_UNSENT = text("batch_id IS NULL")
 
 
 class LedgerRow(SQLModel, table=True):
-    """Append-only. `job_id` and `key_id` are empty where they do not apply."""
+    """Append-only, but for `batch_id`, which is set once. `job_id` and `key_id` are empty where they do not apply."""
 
     __tablename__ = "ledger"
-    __table_args__ = (Index(None, "tenant_id", "created_at"),)
+    __table_args__ = (
+        Index(None, "tenant_id", "created_at"),
+        Index("ix_ledger_unsent", "tenant_id", "meter", "created_at", sqlite_where=_UNSENT, postgresql_where=_UNSENT),
+    )
 
     tenant_id: str = Field(foreign_key="tenants.id", primary_key=True)
     meter: str = Field(primary_key=True)
@@ -23,6 +29,8 @@ class LedgerRow(SQLModel, table=True):
     key_id: str
     rate: int = Field(sa_type=BigInteger)
     quantity: int = Field(sa_type=BigInteger)
+    note: str | None = None
+    batch_id: str | None = None
 
 
 class TotalRow(SQLModel, table=True):
@@ -38,3 +46,29 @@ class TotalRow(SQLModel, table=True):
     key_id: str = Field(primary_key=True)
     rate: int = Field(sa_type=BigInteger, primary_key=True)
     quantity: int = Field(sa_type=BigInteger)
+
+
+class SpendRow(SQLModel, table=True):
+    """What a limit is checked against: a month of a tenant's or a key's spending, or all of a job's.
+
+    A float is exact enough to compare with a limit. No bill is made from it.
+    """
+
+    __tablename__ = "spending"
+
+    tenant_id: str = Field(foreign_key="tenants.id", primary_key=True)
+    owner_id: str = Field(primary_key=True)  # empty for the tenant
+    month: str = Field(primary_key=True)  # empty for a job
+    micros: float
+    announced_micros: float | None = None  # the last threshold that a webhook was sent for
+
+
+class PriceRow(Record, table=True):
+    """An entry of the price book. One that has taken effect never changes."""
+
+    __tablename__ = "prices"
+
+    effective_at: float
+    model: str | None
+    hardware_profile: str | None
+    rates: dict[str, int] = Field(sa_type=JSON)

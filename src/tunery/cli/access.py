@@ -6,16 +6,19 @@ from typing import Annotated, Any
 
 import typer
 
+from tunery.cli import money
 from tunery.cli.operator import operator
 from tunery.cli.output import DELETED, AsJson, Columns, Limit, local_time, print_json, say, show_list, show_one
 from tunery.schemas.keys import Key, NewKey
 from tunery.schemas.tenants import Action, AuditEntry, NewTenant, Tenant
+from tunery.schemas.usage import money as in_dollars
 from tunery.sdk.client import Tunery
 
 keys = typer.Typer(help="Keys for your team and your customers.", no_args_is_help=True)
 tenants = typer.Typer(help="For operators: these read TUNERY_ADMIN_KEY.", no_args_is_help=True)
 
 TenantName = Annotated[str, typer.Argument(help="Its id or its name.")]
+MonthlyCap = Annotated[str | None, typer.Option(metavar="DOLLARS", help="The most that it may spend in a month.")]
 
 
 def _status(key: Key) -> str:
@@ -24,11 +27,16 @@ def _status(key: Key) -> str:
     return f"until {local_time(key.expires_at)}" if key.expires_at > time.time() else "expired"
 
 
+def _cap(owner: Key | Tenant) -> str:
+    return "none" if owner.monthly_cap_micros is None else in_dollars(owner.monthly_cap_micros)
+
+
 _KEY: Columns[Key] = {
     "Key": lambda key: key.id,
     "Secret": lambda key: f"…{key.ends_with}",
     "Scope": lambda key: key.scope,
     "Status": _status,
+    "Cap": _cap,
     "Name": lambda key: key.name,
     "Models": lambda key: ", ".join(key.models or ["all"]),
 }
@@ -38,6 +46,7 @@ _TENANT: Columns[Tenant] = {
     "Requests/min": lambda tenant: f"{tenant.requests_per_minute:,}",
     "Tokens/min": lambda tenant: f"{tenant.tokens_per_minute:,}",
     "Replicas": lambda tenant: tenant.dedicated_replicas,
+    "Cap": _cap,
     "Name": lambda tenant: tenant.name,
     "Base models": lambda tenant: ", ".join(tenant.permitted_models or ["all"]),
 }
@@ -63,6 +72,7 @@ def create_key(
     requests_per_minute: int | None = None,
     tokens_per_minute: int | None = None,
     as_json: AsJson = False,
+    monthly_cap: MonthlyCap = None,
 ) -> None:
     """Create a key and print it."""
     key = Tunery().keys.create(
@@ -72,6 +82,7 @@ def create_key(
         expires_at=expires,
         requests_per_minute=requests_per_minute,
         tokens_per_minute=tokens_per_minute,
+        monthly_cap_micros=money.limit(monthly_cap),
     )
     _show_secret(key, as_json)
 
@@ -80,6 +91,12 @@ def create_key(
 def list_keys(limit: Limit = 100, as_json: AsJson = False) -> None:
     """List keys, newest first."""
     show_list(Tunery().keys.list(limit), _KEY, as_json, "No keys.")
+
+
+@keys.command("cap")
+def set_key_cap(key_id: str, amount: money.Limit, as_json: AsJson = False) -> None:
+    """Set the most that a key may spend in a month."""
+    show_one(Tunery().keys.set_cap(key_id, money.limit(amount)), _KEY, as_json)
 
 
 @keys.command("revoke")
@@ -112,6 +129,8 @@ def update_tenant(
     tokens_per_minute: int | None = None,
     as_json: AsJson = False,
     dedicated_replicas: Annotated[int | None, typer.Option(help="The most that its deployments may add up to.")] = None,
+    monthly_cap: MonthlyCap = None,
+    payment_exempt: Annotated[bool | None, typer.Option(help="Never suspend it for want of payment.")] = None,
 ) -> None:
     """Change a tenant's standing or limits. What is left out stays as it is."""
     if model and all_models:
@@ -121,8 +140,11 @@ def update_tenant(
         "requests_per_minute": requests_per_minute,
         "tokens_per_minute": tokens_per_minute,
         "dedicated_replicas": dedicated_replicas,
+        "payment_exempt": payment_exempt,
     }
     changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    if monthly_cap is not None:
+        changes["monthly_cap_micros"] = money.limit(monthly_cap)
     if model or all_models:
         changes["permitted_models"] = model or None
     show_one(operator().tenants.update(tenant, **changes), _TENANT, as_json)

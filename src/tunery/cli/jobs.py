@@ -4,9 +4,12 @@ from typing import Annotated
 
 import typer
 
-from tunery.cli import options, rollouts
+from tunery.cli import money, options, rollouts
 from tunery.cli.output import AsJson, Columns, Limit, local_time, print_json, say, show_list, show_one
+from tunery.schemas.estimates import Estimate
 from tunery.schemas.jobs import Checkpoint, GraderVersion, Job
+from tunery.schemas.usage import duration
+from tunery.schemas.usage import money as in_dollars
 from tunery.sdk.client import Tunery
 from tunery.sdk.errors import JobFailedError
 from tunery.sdk.progress import event_text
@@ -26,9 +29,23 @@ _DETAIL: Columns[Job] = {
     **_SUMMARY,
     "Best": lambda job: job.best_model,
     "Forked from": lambda job: job.forked_from,
+    "Cost": lambda job: in_dollars(job.spent_micros),
+    "Estimate": lambda job: _summary(job.estimate) if job.estimate and not job.finished else None,
+    "Budget": lambda job: None if job.budget_micros is None else in_dollars(job.budget_micros),
     "Paused for": lambda job: job.paused_for,
     "Waiting for": lambda job: job.waiting_for,
     "Error": lambda job: job.error.message if job.error else None,
+}
+_ESTIMATE: Columns[Estimate] = {
+    "Time": lambda it: f"about {duration(it.seconds)}, for {it.steps:,} step(s)",
+    "Cost": lambda it: f"about {in_dollars(it.amount_micros, 2)}",
+    "High": lambda it: (
+        f"about {in_dollars(it.high_micros, 2)}, if every answer runs to max_completion_tokens"
+        if it.high_micros > 1.1 * it.amount_micros
+        else None
+    ),
+    "Tokens": lambda it: f"{it.prompt_tokens:,.0f} in a prompt, and {it.completion_tokens:,.0f} expected in an answer",
+    "Note": lambda it: " ".join(it.notes) or None,
 }
 _CHECKPOINT: Columns[Checkpoint] = {
     "Step": lambda checkpoint: checkpoint.step_number,
@@ -59,6 +76,7 @@ def create(
     evaluation_grader: Annotated[str | None, typer.Option(help="Scores validation, and is never trained on.")] = None,
     user_column: options.UserColumn = None,
     system_column: options.SystemColumn = None,
+    budget: options.Budget = None,
 ) -> None:
     """Start a job and follow it."""
     hyperparameters = options.hyperparameters(settings)
@@ -71,9 +89,41 @@ def create(
         seed=seed,
         evaluation_grader=evaluation_grader,
         columns=options.columns(user_column, system_column),
+        budget_micros=money.limit(budget),
         **hyperparameters,
     )
     _follow(job, wait, as_json)
+
+
+@app.command()
+def estimate(
+    model: Annotated[str, typer.Option(help="A base model, a fine-tuned model or a checkpoint.")],
+    data: options.Data,
+    grader: options.GraderOption,
+    validation: Annotated[str | None, typer.Option(help="Held-out rows, given like --data.")] = None,
+    settings: options.Settings = None,
+    evaluation_grader: Annotated[str | None, typer.Option(help="Scores validation, and is never trained on.")] = None,
+    user_column: options.UserColumn = None,
+    system_column: options.SystemColumn = None,
+    as_json: AsJson = False,
+) -> None:
+    """Estimate a job's time and cost, without starting it."""
+    found = Tunery().jobs.estimate(
+        model=model,
+        data=data,
+        grader=grader,
+        validation=validation,
+        evaluation_grader=evaluation_grader,
+        columns=options.columns(user_column, system_column),
+        **options.hyperparameters(settings),
+    )
+    show_one(found, _ESTIMATE, as_json)
+
+
+@app.command("budget")
+def set_budget(job_id: str, amount: money.Limit, as_json: AsJson = False) -> None:
+    """Set the cost at which a job pauses."""
+    show_one(Tunery().jobs.set_budget(job_id, money.limit(amount)), _DETAIL, as_json)
 
 
 @app.command()
@@ -84,9 +134,15 @@ def pause(job_id: str, as_json: AsJson = False) -> None:
 
 @app.command()
 def resume(
-    job_id: str, grader: options.RevisedGrader = None, wait: options.Wait = True, as_json: AsJson = False
+    job_id: str,
+    grader: options.RevisedGrader = None,
+    wait: options.Wait = True,
+    as_json: AsJson = False,
+    budget: options.Budget = None,
 ) -> None:
     """Go on from where a job paused."""
+    if budget is not None:
+        Tunery().jobs.set_budget(job_id, money.limit(budget))
     _follow(Tunery().jobs.resume(job_id, grader=grader), wait, as_json)
 
 
@@ -99,10 +155,14 @@ def fork(
     suffix: str | None = None,
     wait: options.Wait = True,
     as_json: AsJson = False,
+    budget: options.Budget = None,
 ) -> None:
     """Start a new job from one of a job's checkpoints."""
     changes = options.hyperparameters(settings)
-    _follow(Tunery().jobs.fork(job_id, step=step, grader=grader, suffix=suffix, **changes), wait, as_json)
+    job = Tunery().jobs.fork(
+        job_id, step=step, grader=grader, suffix=suffix, budget_micros=money.limit(budget), **changes
+    )
+    _follow(job, wait, as_json)
 
 
 @app.command()
@@ -116,7 +176,7 @@ def watch(job_id: str, as_json: AsJson = False) -> None:
     """Follow a job until it ends or pauses. Interrupting this leaves the job running."""
     try:
         show_one(job := Tunery().jobs.wait(job_id, progress=True), _DETAIL, as_json)
-        if job.status == "paused":
+        if job.status == "paused" and job.paused_for not in ("budget", "monthly_cap", "payment"):
             say(f"Read its answers with: tunery jobs rollouts {job_id} --sort highest", stderr=True)
             say(f"Then go on with: tunery jobs resume {job_id}", stderr=True)
     except JobFailedError as failure:
@@ -161,6 +221,10 @@ def events(job_id: str, as_json: AsJson = False) -> None:
 def checkpoints(job_id: str, as_json: AsJson = False) -> None:
     """List the checkpoints that a job keeps."""
     show_list(Tunery().jobs.checkpoints(job_id), _CHECKPOINT, as_json, "This job has no checkpoint.")
+
+
+def _summary(estimate: Estimate) -> str:
+    return f"{in_dollars(estimate.amount_micros, 2)} in all, with {duration(estimate.remaining_seconds)} left"
 
 
 def _metric(checkpoint: Checkpoint, name: str) -> str | None:

@@ -2,15 +2,28 @@
 
 import os
 import sys
-from datetime import datetime
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from tunery.cli import access, aliases, deployments, evaluations, graders, jobs, models, pools, resources, server
+from tunery.cli import (
+    access,
+    aliases,
+    billing,
+    deployments,
+    evaluations,
+    graders,
+    jobs,
+    models,
+    pools,
+    prices,
+    resources,
+    server,
+    webhooks,
+)
 from tunery.cli.demo import STEPS, run_demo
-from tunery.cli.output import AsJson, print_json, say, show_usage
+from tunery.cli.output import AsJson, print_json, say
 from tunery.sdk.chat import ChatOptions
 from tunery.sdk.client import Tunery
 from tunery.sdk.errors import (
@@ -27,7 +40,7 @@ app = typer.Typer(
     help="Reinforcement fine-tuning: prompts and a grader in, a served and metered adapter out.",
     epilog="Clients read TUNERY_BASE_URL and TUNERY_API_KEY. Exit codes: 1 refused or failed, 2 wrong usage, "
     "3 key not accepted, 4 server unreachable, 5 job, deployment or evaluation failed, "
-    "6 audit or promotion not passed.",
+    "6 audit, promotion or reconciliation not passed.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
@@ -44,6 +57,9 @@ app.add_typer(resources.adapters, name="adapters")
 app.add_typer(access.keys, name="keys")
 app.add_typer(access.tenants, name="tenants")
 app.add_typer(pools.app, name="pools")
+app.add_typer(billing.app, name="billing")
+app.add_typer(prices.app, name="prices")
+app.add_typer(webhooks.app, name="webhooks")
 
 
 def _print_version(asked: bool) -> None:
@@ -101,16 +117,7 @@ def chat(
     print()
 
 
-@app.command()
-def usage(
-    start: Annotated[datetime | None, typer.Option(help="In local time, included.")] = None,
-    end: Annotated[datetime | None, typer.Option(help="In local time, not included.")] = None,
-    job: Annotated[str | None, typer.Option(help="Only this job's training.")] = None,
-    key: Annotated[str | None, typer.Option(help="Only what the key with this id used.")] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Show what you have used and what it costs."""
-    (print_json if as_json else show_usage)(Tunery().usage.get(start=start, end=end, job_id=job, key_id=key))
+app.command()(billing.usage)
 
 
 def exit_code(error: Exception) -> int:

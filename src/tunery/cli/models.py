@@ -1,39 +1,24 @@
 """`tunery models`."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
+from tunery.cli import money
 from tunery.cli.operator import operator
 from tunery.cli.options import read_text
 from tunery.cli.output import DELETED, AsJson, Columns, say, show_list, show_one
 from tunery.schemas.catalog import ListedEntry
-from tunery.schemas.models import Model, Precision
+from tunery.schemas.models import Model, Precision, Prices
 from tunery.sdk.client import Tunery
 
 app = typer.Typer(help="Base models and your own.", no_args_is_help=True)
 
-# For each meter: its heading, and the rate that is one dollar in the heading's unit.
-_PRICES = {
-    "input_tokens": ("$/M input", 1e6),
-    "output_tokens": ("$/M output", 1e6),
-    "training_seconds": ("$/h training", 1e12 / 3600),
-    "dedicated_seconds": ("$/h dedicated", 1e12 / 3600),
-}
-Dollars = Annotated[float | None, typer.Option(min=0, max=1e6, help="Dollars for a million tokens.")]
-Hourly = Annotated[float | None, typer.Option(min=0, max=1e6, help="Dollars for an hour.")]
-
-
-def _prices(rates: Mapping[str, int]) -> str:
-    return ", ".join(f"{rates[meter] / dollar:g} {heading}" for meter, (heading, dollar) in _PRICES.items())
-
 
 def _price_column(meter: str) -> Columns[Model]:
-    heading, dollar = _PRICES[meter]
-    return {heading: lambda model: f"{model.prices[meter] / dollar:g}" if meter in model.prices else None}
+    return {money.PRICES[meter][0]: lambda model: money.price(model.prices, meter)}
 
 
 _MODEL: Columns[Model] = {
@@ -41,7 +26,7 @@ _MODEL: Columns[Model] = {
     "Context": lambda model: model.context_length,
     "Hardware": lambda model: model.hardware_profile,
     "Tools": lambda model: "yes" if model.tools else "no",
-    **{heading: cell for meter in _PRICES for heading, cell in _price_column(meter).items()},
+    **{heading: cell for meter in Prices.model_fields for heading, cell in _price_column(meter).items()},
 }
 _ENTRY: Columns[ListedEntry] = {
     "Model": lambda entry: entry.id,
@@ -57,7 +42,7 @@ _ENTRY_DETAIL: Columns[ListedEntry] = {
     "Template": lambda entry: "overridden" if entry.chat_template else "its own",
     "Tools": lambda entry: "yes" if entry.tool_parser else "refused: the template drops them or has another format",
     "Thinking": lambda entry: entry.thinking,
-    "Prices": lambda entry: _prices(entry.prices.model_dump()),
+    "Prices": lambda entry: money.prices(entry.prices.model_dump()),
 }
 
 
@@ -84,16 +69,15 @@ def add(
     context_length: int | None = None,
     learning_rate: Annotated[float | None, typer.Option(help="The default for jobs.")] = None,
     chat_template: Annotated[Path | None, typer.Option(help="A Jinja file to use in place of its own.")] = None,
-    input_price: Dollars = None,
-    output_price: Dollars = None,
-    training_price: Hourly = None,
-    dedicated_price: Hourly = None,
+    input_price: money.PerMillion = None,
+    output_price: money.PerMillion = None,
+    training_price: money.Hourly = None,
+    dedicated_price: money.Hourly = None,
     replace: Annotated[bool, typer.Option("--replace", help="Give it an id that is taken.")] = False,
     as_json: AsJson = False,
     placement: Annotated[str | None, typer.Option(help="On a cluster: one of the chart's placements.")] = None,
 ) -> None:
     """For operators: add a base model to the catalog, and fetch its files."""
-    dollars = zip(_PRICES.items(), [input_price, output_price, training_price, dedicated_price], strict=True)
     template = read_text(chat_template) if chat_template else None
     if source.startswith(".") or Path(source, "config.json").exists():
         source = str(Path(source).resolve())
@@ -109,7 +93,7 @@ def add(
         context_length=context_length,
         learning_rate=learning_rate,
         chat_template=template,
-        prices={meter: round(price * dollar) for (meter, (_, dollar)), price in dollars if price is not None},
+        prices=money.rates(input_price, output_price, training_price, dedicated_price),
         replace=replace,
     )
     show_one(entry, _ENTRY_DETAIL, as_json)

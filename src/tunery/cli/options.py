@@ -20,6 +20,7 @@ SystemColumn = Annotated[str | None, typer.Option(help="The column with a system
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="A hyperparameter. Repeat for more.")
 ]
+Budget = Annotated[str | None, typer.Option(metavar="DOLLARS", help="The job pauses once it has cost this much.")]
 Wait = Annotated[bool, typer.Option(help="Follow it until it ends or pauses.")]
 
 _NOT_HYPERPARAMETERS = (
@@ -34,6 +35,7 @@ _NOT_HYPERPARAMETERS = (
     "columns",
     "step",
     "job",
+    "budget_micros",
 )
 
 

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 from tunery.schemas.base import Deleted
-from tunery.schemas.usage import Usage
+from tunery.schemas.usage import Usage, UsageLine
 from tunery.sdk.progress import plain
 
 Item = TypeVar("Item", bound=BaseModel)
@@ -66,12 +66,30 @@ def show_one(item: Item, fields: Columns[Item], as_json: bool) -> None:
 
 
 def show_usage(usage: Usage) -> None:
-    lines = [(line.model, line.meter, f"{line.quantity:,}", dollars(line.amount_micros)) for line in usage.data]
-    print_table(["Model", "Meter", "Quantity", "Amount"], [*lines, ("Total", "", "", dollars(usage.total_micros))])
+    """A column that is empty throughout is left out."""
+    extra: Columns[UsageLine] = {
+        "Day": lambda line: line.day,
+        "Key": lambda line: line.key_id,
+        "Name": lambda line: line.key_name,
+        "Job": lambda line: line.job_id,
+    }
+    extra = {heading: cell for heading, cell in extra.items() if any(map(cell, usage.data))}
+    rows = [
+        [
+            *(cell(line) for cell in extra.values()),
+            line.model,
+            line.meter,
+            f"{line.quantity:,}" * (line.meter != "adjustments"),
+            dollars(line.amount_micros),
+        ]
+        for line in usage.data
+    ]
+    total = ["Total", *[""] * (len(extra) + 2), dollars(usage.total_micros)]
+    print_table([*extra, "Model", "Meter", "Quantity", "Amount"], [*rows, total])
 
 
 def dollars(micros: int) -> str:
-    return f"${micros // 1_000_000:,}.{micros % 1_000_000:06d}"
+    return f"{'-' * (micros < 0)}${abs(micros) // 1_000_000:,}.{abs(micros) % 1_000_000:06d}"
 
 
 def local_time(seconds: int | None) -> str | None:

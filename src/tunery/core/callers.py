@@ -21,6 +21,28 @@ class RateLimit:
 
 
 @dataclass(frozen=True)
+class Cap:
+    key_id: str  # empty for the whole tenant
+    micros: int
+    operators: bool = False
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """What limits a caller's spending."""
+
+    caps: tuple[Cap, ...] = ()
+    stops_at: float | None = None  # for want of payment
+
+    @classmethod
+    def of(cls, tenant: TenantRow, key: KeyRow | None) -> "Allowance":
+        given = [("", tenant.monthly_cap_micros, True), ("", tenant.own_cap_micros, False)]
+        given += [(key.id, key.monthly_cap_micros, False)] if key else []
+        caps = tuple(Cap(owner, micros, operators) for owner, micros, operators in given if micros is not None)
+        return cls(caps, None if tenant.payment_exempt else tenant.payment_stops_at)
+
+
+@dataclass(frozen=True)
 class Caller:
     tenant_id: str
     key_id: str
@@ -29,6 +51,7 @@ class Caller:
     base_models: frozenset[str] | None = None  # those that its tenant may use, if it is limited
     limits: tuple[RateLimit, ...] = ()
     job_id: str = ""  # the job or evaluation that its usage is billed under
+    allowance: Allowance = Allowance()
 
     def may_name(self, model: str) -> bool:
         return self.models is None or model in self.models
@@ -75,8 +98,12 @@ def act_for(platform: Platform, tenant: str, method: str, path: str) -> Caller:
 
 
 def on_behalf(session: Session, tenant_id: str, key_id: str, job_id: str = "") -> Caller:
-    """For work that a tenant has started. It leaves the rate limits to the tenant's own traffic."""
-    return replace(_caller(session.get_one(TenantRow, tenant_id), None), key_id=key_id, job_id=job_id, limits=())
+    """For work that a tenant has started. It leaves the rate limits to the tenant's own traffic.
+
+    At a cap the work's reconciler stops it. A judge that was refused meanwhile would spoil a step's scores.
+    """
+    caller = _caller(session.get_one(TenantRow, tenant_id), None)
+    return replace(caller, key_id=key_id, job_id=job_id, limits=(), allowance=Allowance())
 
 
 def _caller(tenant: TenantRow, key: KeyRow | None) -> Caller:
@@ -94,4 +121,5 @@ def _caller(tenant: TenantRow, key: KeyRow | None) -> Caller:
         models=frozenset(key.models) if key and key.models else None,
         base_models=frozenset(tenant.permitted_models) if tenant.permitted_models else None,
         limits=tuple(limits),
+        allowance=Allowance.of(tenant, key),
     )

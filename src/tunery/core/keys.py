@@ -53,6 +53,13 @@ def list_keys(platform: Platform, tenant_id: str, paging: Paging) -> Page[Key]:
     return Page.of([_describe(row) for row in rows], more)
 
 
+def set_cap(platform: Platform, tenant_id: str, key_id: str, micros: int | None) -> Key:
+    with platform.db.write() as session:
+        row = get_owned(session, KeyRow, tenant_id, key_id)
+        row.monthly_cap_micros = micros
+        return _describe(row)
+
+
 def revoke_key(platform: Platform, tenant_id: str, key_id: str) -> Key:
     """The key stays listed, since the ledger names it."""
     with platform.db.write() as session:

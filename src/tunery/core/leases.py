@@ -107,9 +107,11 @@ def step_once(db: Database, table: type[Row], step: Step[Row]) -> bool:
     return True
 
 
-def reconciler(db: Database, table: type[Row], step: Step[Row]) -> AbstractContextManager[None]:
+def reconciler(
+    db: Database, table: type[Row], step: Step[Row], poll: float = POLL_SECONDS
+) -> AbstractContextManager[None]:
     """Step the table's rows on a thread for as long as the context is open."""
-    return repeating(f"reconcile-{table.__tablename__}", lambda: 0 if step_once(db, table, step) else POLL_SECONDS)
+    return repeating(f"reconcile-{table.__tablename__}", lambda: 0 if step_once(db, table, step) else poll)
 
 
 @contextmanager

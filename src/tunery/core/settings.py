@@ -9,7 +9,8 @@ from yarl import URL
 
 from tunery.core.kubernetes.config import Cluster
 
-DAY = 86_400
+HOUR = 3600
+DAY = 24 * HOUR
 
 
 class Settings(BaseSettings):
@@ -45,8 +46,14 @@ class Settings(BaseSettings):
     secret_key: SecretStr | None = Field(
         None, min_length=32, description="Encrypts tenants' outside keys. If unset, one is kept in the data folder."
     )
-    allowed_destinations: str | None = Field(None, description="URL prefixes that judges and `http` graders may call.")
+    allowed_destinations: str | None = Field(None, description="URL prefixes for judges, graders and webhooks.")
     package_index: str | None = Field(None, description="For graders' requirements. The default is pip's own.")
+
+    stripe_key: SecretStr | None = Field(None, description="Without it, no payment is collected.")
+    stripe_webhook_secrets: SecretStr | None = Field(None, description="Divided by commas.")
+    stripe_return_url: str | None = Field(None, pattern="^https?://", description="Where Stripe's pages lead back to.")
+    stripe_api_url: str | None = Field(None, pattern="^https?://", description="For a proxy in front of Stripe's API.")
+    payment_grace_days: float = Field(7, ge=0, le=365, description="From a failed payment to suspension.")
 
     max_running_jobs: int = Field(2, ge=1, description="Jobs that train at once, over all tenants.")
     max_running_jobs_per_tenant: int = Field(1, ge=1, description="Jobs that one tenant trains at once.")
@@ -72,6 +79,13 @@ class Settings(BaseSettings):
     @classmethod
     def _without_a_slash(cls, url: str | None) -> str | None:
         return url and url.rstrip("/")
+
+    @field_validator("stripe_webhook_secrets", "stripe_return_url")
+    @classmethod
+    def _needed_with_stripe(cls, value: object, info: ValidationInfo) -> object:
+        if info.data.get("stripe_key") and not value:
+            raise ValueError("it is needed where TUNERY_STRIPE_KEY is set")
+        return value
 
     @field_validator("compute")
     @classmethod

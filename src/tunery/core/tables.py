@@ -46,6 +46,12 @@ class TenantRow(Record, table=True):
     requests_per_minute: int
     tokens_per_minute: int
     dedicated_replicas: int
+    monthly_cap_micros: int | None = Field(default=None, sa_type=BigInteger)  # the operator's
+    own_cap_micros: int | None = Field(default=None, sa_type=BigInteger)
+    payment_stops_at: float | None = None
+    payment_exempt: bool = False
+    storage_metered_at: float | None = None  # the end of the last hour that was
+    storage_carry: float = 0.0  # the part of a megabyte-hour that is not charged yet
 
 
 class AdminKeyRow(Record, table=True):
@@ -67,6 +73,7 @@ class KeyRow(Owned, table=True):
     revoked_at: float | None = None
     requests_per_minute: int | None
     tokens_per_minute: int | None
+    monthly_cap_micros: int | None = Field(default=None, sa_type=BigInteger)
 
 
 class ActionRow(Owned, table=True):
@@ -102,6 +109,29 @@ class EndpointRow(Owned, table=True):
     sealed_key: str | None = None
     input_tokens: int = Field(default=0, sa_type=BigInteger)
     output_tokens: int = Field(default=0, sa_type=BigInteger)
+
+
+class WebhookRow(Owned, Leased, table=True):
+    __tablename__ = "webhooks"
+    __table_args__ = (Index(None, "tenant_id", "created_at"),)
+
+    url: str
+    events: list[str] | None = Field(sa_type=JSON)
+    sealed_secret: str
+
+
+class DeliveryRow(Owned, table=True):
+    """One event for one webhook. It is pending for as long as it has a `due_at`."""
+
+    __tablename__ = "webhook_deliveries"
+    __table_args__ = (Index(None, "webhook_id", "created_at"), Index(None, "webhook_id", "due_at"))
+
+    webhook_id: str = Field(foreign_key="webhooks.id")
+    type: str
+    data: dict[str, Any] = Field(sa_type=JSON)
+    due_at: float | None
+    tries: int = 0
+    error: str | None = None
 
 
 class IdempotencyRow(SQLModel, table=True):

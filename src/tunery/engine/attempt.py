@@ -42,6 +42,8 @@ class Attempt:
         self.adapters: list[str] = []  # those that a replica has loaded
         self.pinned: list[str] = []  # those that it is told to keep
         self.pausing = False
+        self.unbilled = False  # while it makes up for a fault of ours
+        self.started = time.monotonic()
         self._progress = 0
         self._held_up: set[int] = set()  # the threads whose requests are being repeated
         self._http = httpx.Client(
@@ -60,7 +62,7 @@ class Attempt:
     def beat(self) -> None:
         beat = Heartbeat(
             progress=self._progress,
-            held_up=bool(self._held_up - {threading.get_ident()}),
+            held_up=self.unbilled or bool(self._held_up - {threading.get_ident()}),
             ports=self.ports,
             adapters=self.adapters,
         )

@@ -28,9 +28,10 @@ def run(kind: str, attempt: Attempt) -> Result:
             from tunery.runner.admission import admit
 
             return Result(admission=admit(attempt, attempt.spec(JobSpec)))
+        attempt.unbilled = (spec := attempt.spec(JobSpec)).restarted
         from tunery.runner.training import train
 
-        return train(attempt, attempt.spec(JobSpec))
+        return train(attempt, spec)
     except InvalidInputError as error:
         return Result(error=JobError(code="invalid_input", message=error.message, param=error.param))
     except GraderFailedError as error:

@@ -6,6 +6,7 @@ from tunery.graders.scorers import open_scorer
 from tunery.runner.inputs import fetch_rows, job_host
 from tunery.schemas.attempts import Admission, JobSpec
 from tunery.schemas.base import InvalidInputError
+from tunery.schemas.estimates import Prompts, Shape
 
 
 def admit(attempt: Attempt, spec: JobSpec) -> Admission:
@@ -18,11 +19,12 @@ def admit(attempt: Attempt, spec: JobSpec) -> Admission:
 
     # Imported last, so that a bad row or grader is reported without the wait for transformers.
     from tunery.engine.text import Tokenizer
-    from tunery.weights import linear_modules, model_folder
+    from tunery.weights import linear_modules, model_folder, model_size
 
     folder = model_folder(spec.base_model)
     tokenizer = Tokenizer(folder, spec.base_model.chat_template)
     context, answer = spec.base_model.context_length, spec.hyperparameters.max_completion_tokens
+    lengths: dict[str, list[int]] = {name: [] for name in files}
     for name, rows in files.items():
         for row in rows:
             try:
@@ -35,9 +37,13 @@ def admit(attempt: Attempt, spec: JobSpec) -> Admission:
                     f"messages: the prompt's {length:,} tokens and max_completion_tokens ({answer:,}) exceed the "
                     f"model's context of {context:,} tokens. Shorten the prompt or lower max_completion_tokens.",
                 )
+            lengths[name].append(length)
             attempt.progress()
     overlap = _overlap(files["training_file"], files["validation_file"]) if "validation_file" in files else []
-    return Admission(training_rows=len(files["training_file"]), overlap=overlap, modules=linear_modules(folder))
+    shape = Shape(
+        size=model_size(folder), **{name.removesuffix("_file"): Prompts.of(each) for name, each in lengths.items()}
+    )
+    return Admission(training_rows=shape.training.rows, overlap=overlap, modules=linear_modules(folder), shape=shape)
 
 
 def _overlap(training: RowStore, validation: RowStore) -> list[str]:

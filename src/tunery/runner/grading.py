@@ -11,6 +11,7 @@ from tunery.engine.model import LoadedModel
 from tunery.graders.types import Answer, Reply, Scorer
 from tunery.runner.sampler import Sample, sample
 from tunery.runner.scoring import Tally
+from tunery.runner.stopwatch import Stopwatch
 
 # Enough to keep a judge busy, and few enough that a grader which always times out is found out soon.
 SAMPLES_AT_ONCE = 16
@@ -28,7 +29,10 @@ class GradedGroup:
 
 
 class Grading:
-    def __init__(self, model: LoadedModel, thinking: bool, scorer: Scorer, on_progress: Callable[[], None]) -> None:
+    def __init__(
+        self, model: LoadedModel, thinking: bool, scorer: Scorer, on_progress: Callable[[], None], stopwatch: Stopwatch
+    ) -> None:
+        self._stopwatch = stopwatch
         self._model = model
         self._thinking = thinking
         self._layout = Layout.of(model.entry, thinking)
@@ -43,11 +47,12 @@ class Grading:
         size = max(4, SAMPLES_AT_ONCE // count)
         for first in range(0, len(rows), size):
             some = rows[first : first + size]
-            sampled = [list(itertools.islice(stream, count)) for _ in some]
+            with self._stopwatch.timing("sampling"):
+                sampled = [list(itertools.islice(stream, count)) for _ in some]
             tasks = [(list(map(self._answer, samples)), row.item) for row, samples in zip(some, sampled, strict=True)]
-            for row, samples, (answers, _), replies in zip(
-                some, sampled, tasks, self._scorer.score_many(tasks), strict=True
-            ):
+            with self._stopwatch.timing("grading"):
+                scored = self._scorer.score_many(tasks)
+            for row, samples, (answers, _), replies in zip(some, sampled, tasks, scored, strict=True):
                 where = f"{file}, {row.place}"
                 self._on_progress()
                 yield GradedGroup(row, where, samples, answers, replies, [tally.add(reply, where) for reply in replies])

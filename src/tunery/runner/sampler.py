@@ -7,8 +7,7 @@ from tunery.engine.choice import Sampling, Token
 from tunery.engine.model import LoadedModel
 from tunery.runner.decoder import decode
 from tunery.runner.types import Rollout
-
-MAX_ROWS = 256
+from tunery.schemas.models import MAX_SAMPLED_ROWS
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ def sample(
 ) -> Iterator[Sample]:
     """One answer to each prompt, in order, decoded in batches that fit the hardware's cache."""
     longest = max(map(len, prompts)) + sampling.max_tokens
-    size = max(1, min(MAX_ROWS, model.entry.hardware.sampling_tokens // longest))
+    size = max(1, min(MAX_SAMPLED_ROWS, model.entry.hardware.sampling_tokens // longest))
     for first in range(0, len(prompts), size):
         batch = prompts[first : first + size]
         seed = None if sampling.seed is None else sampling.seed + first

@@ -18,6 +18,7 @@ from tunery.runner.inputs import fetch_folder, fetch_rows, job_host
 from tunery.runner.learner import Learner
 from tunery.runner.reports import Trained, Validated, rollout_reports, step_events
 from tunery.runner.scoring import GraderHealth, Sameness, Tally
+from tunery.runner.stopwatch import Stopwatch
 from tunery.schemas.attempts import CHECKPOINT_FILES, JobSpec, Manifest, Result
 from tunery.schemas.models import ADAPTER_FILES
 from tunery.schemas.rollouts import Split
@@ -53,6 +54,7 @@ class Training:
         self._told_to_stop = told_to_stop
         self._droppable = False
         self._attempt = attempt
+        self._stopwatch = Stopwatch(attempt.started)
         self._spec = spec
         self._hyperparameters = spec.hyperparameters
         self._health = GraderHealth()
@@ -63,7 +65,7 @@ class Training:
         self._independent = spec.evaluation_grader and stack.enter_context(open_scorer(spec.evaluation_grader, host))
         self._rows = {name: fetch_rows(attempt, name, dataset) for name, dataset in spec.files.items()}
         model = load_model(spec.base_model)
-        self._grading = Grading(model, spec.hyperparameters.thinking, scorer, self._progress)
+        self._grading = Grading(model, spec.hyperparameters.thinking, scorer, self._progress, self._stopwatch)
         start = fetch_folder(attempt, "start", ADAPTER_FILES) if spec.warm_start else None
         self._learner = Learner(model, spec.hyperparameters, spec.seed, start)
         if spec.checkpoint_step:
@@ -73,6 +75,7 @@ class Training:
         """Whether it reached the last step. Otherwise it has stopped, with all that it learned in a checkpoint."""
         settings, total, first = self._hyperparameters, self._spec.total_steps or 0, self._learner.version + 1
         self._host.progress.update(global_step=first - 1, max_steps=total)
+        self._attempt.unbilled = False
         if first == 1:
             # Only this validation can end the job: it spares a broken grader a long run of timeouts.
             self._report(0, None, self._validate(0, GraderHealth()))
@@ -129,7 +132,10 @@ class Training:
         rollouts = [
             [each.rollout(version, score) for each, score in zip(g.samples, g.scores, strict=True)] for g in groups
         ]
-        report = self._learner.step(rollouts, self._progress)
+        with self._stopwatch.timing("learning"):
+            report = self._learner.step(rollouts, self._progress)
+        learned = len(groups) - (0 if settings.kl_coef and report.updated else report.groups_without_signal)
+        self._stopwatch.end_round("training", [group.samples for group in groups], learned)
         return Trained(groups, tally, report, self._sameness.share, time.monotonic() - started)
 
     def _validate(self, step: int, health: GraderHealth | None) -> Validated | None:
@@ -142,7 +148,9 @@ class Training:
                 health.observe(group.replies, group.where)
             sameness.observe(group.row.fingerprint, [group.answers[0].text])
             groups.append(group)
-        independent = self._evaluate(groups)
+        with self._stopwatch.timing("grading"):
+            independent = self._evaluate(groups)
+        self._stopwatch.end_round("validation", [group.samples for group in groups])
         self._store(step, "validation", groups)
         return Validated(tally, independent, sameness.share)
 
@@ -165,16 +173,18 @@ class Training:
 
     def _report(self, step: int, trained: Trained | None, valid: Validated | None) -> None:
         for event in step_events(step, self._spec.total_steps or 0, trained, valid) if trained or valid else []:
+            event.work = self._stopwatch.report() if event.type == "metrics" else None
             self._attempt.post("events", event)
 
     def _checkpoint(self, step: int, trained: Tally, valid: Validated | None, tokens: int, dropped: float = 0) -> None:
         folder = Path("outputs")
-        self._learner.save(folder)
-        for name in CHECKPOINT_FILES:
-            self._attempt.upload(f"{step}/{name}", folder / name)
+        with self._stopwatch.timing("saving"):
+            self._learner.save(folder)
+            for name in CHECKPOINT_FILES:
+                self._attempt.upload(f"{step}/{name}", folder / name)
         shutil.rmtree(folder)
         means = {"train_mean_reward": trained.mean, **(valid.means if valid else {})}
         metrics = {name: mean for name, mean in means.items() if mean is not None}
-        self._attempt.post(
-            "checkpoints", Manifest(step=step, metrics=metrics, trained_tokens=tokens, dropped_seconds=dropped)
-        )
+        seconds = self._stopwatch.take("saving")
+        manifest = Manifest(step=step, metrics=metrics, trained_tokens=tokens, dropped_seconds=dropped, seconds=seconds)
+        self._attempt.post("checkpoints", manifest)

@@ -7,6 +7,7 @@ from pydantic import Field
 from tunery.schemas.base import Input
 from tunery.schemas.datasets import Dataset
 from tunery.schemas.deployments import MergeCheck
+from tunery.schemas.estimates import Seconds, Shape, Work
 from tunery.schemas.evaluations import EvaluationSettings
 from tunery.schemas.graders import AnyGrader
 from tunery.schemas.hyperparameters import Hyperparameters
@@ -43,6 +44,7 @@ class JobSpec(Input):
     trained_tokens: int
     checkpoint_seconds: float
     allow_unconfined_graders: bool
+    restarted: bool = Field(False, description="Whether it replaces an attempt that was lost, so its start is free.")
 
 
 class EvaluationSpec(Input):
@@ -111,6 +113,7 @@ class EventReport(Input):
     level: Level = "info"
     type: Literal["message", "metrics"] = "message"
     data: dict[str, Any] = {}
+    work: Work | None = None
 
 
 class Manifest(Input):
@@ -120,12 +123,14 @@ class Manifest(Input):
     metrics: dict[str, float]
     trained_tokens: int = Field(ge=0, lt=2**63)
     dropped_seconds: float = Field(0, ge=0, description="Spent on a later step, which will be run again.")
+    seconds: Seconds = Field(0, description="Spent on saving it.")
 
 
 class Admission(Input):
     training_rows: int = Field(ge=1)
     overlap: list[str] = Field([], max_length=1000, description="Where validation has a prompt that training has too.")
     modules: dict[str, tuple[int, int]] = Field(description="The base model's linear layers: outputs, inputs.")
+    shape: Shape | None = None
 
 
 class Result(Input):

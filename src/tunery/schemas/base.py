@@ -94,7 +94,7 @@ def _problem(error: Mapping[str, Any]) -> str:
 
 def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> dict[str, Any]:
     """An error in OpenAI's shape."""
-    kind = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}.get(
+    kind = {401: "authentication_error", 402: "billing_error", 403: "permission_error", 429: "rate_limit_error"}.get(
         status, "invalid_request_error" if status < 500 else "server_error"
     )
     return ErrorReply(error=ErrorDetail(message=message, type=kind, param=param, code=code)).model_dump()

@@ -1,5 +1,6 @@
 """A job's hyperparameters: their names, ranges and meanings."""
 
+import math
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
@@ -66,6 +67,9 @@ class Hyperparameters(Input):
             return validate(given.split(",") if isinstance(given, str) else given)
         except ValueError:
             raise ValueError(f"must be true, false or a list of {', '.join(get_args(Alarm))}") from None
+
+    def steps_for(self, rows: int) -> int:
+        return self.max_steps or math.ceil(rows * self.n_epochs / self.batch_size)
 
     def pauses_on(self, alarm: str) -> bool:
         return self.pause_on_alarm if isinstance(self.pause_on_alarm, bool) else alarm in self.pause_on_alarm

@@ -5,8 +5,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator, model_validator
 
 from tunery.schemas.base import Input, Name, Output
+from tunery.schemas.estimates import Estimate
 from tunery.schemas.graders import AnyGrader
 from tunery.schemas.hyperparameters import Hyperparameters
+from tunery.schemas.usage import Micros
 
 FINISHED = ("succeeded", "failed", "cancelled")
 MAX_METADATA_PAIRS = 16
@@ -45,6 +47,7 @@ class JobRequest(Input):
     seed: int | None = Field(None, ge=0, lt=2**63)
     metadata: Metadata | None = None
     integrations: list[Any] | None = None
+    budget_micros: Micros | None = Field(None, description="The job pauses once it has cost this much.")
 
     @field_validator("suffix")
     @classmethod
@@ -60,6 +63,10 @@ class JobRequest(Input):
             raise ValueError("this parameter is not supported")
 
 
+class BudgetChange(Input):
+    budget_micros: Micros | None = Field(description="Null removes it.")
+
+
 class ResumeRequest(Input):
     grader: AnyGrader | None = Field(None, description="Takes over from the next step.")
 
@@ -71,6 +78,7 @@ class ForkRequest(Input):
     grader: AnyGrader | None = None
     hyperparameters: Hyperparameters = Hyperparameters()
     suffix: str | None = Field(None, max_length=64)
+    budget_micros: Micros | None = None
 
 
 class GraderVersion(Output):
@@ -110,9 +118,14 @@ class Job(Output):
     metadata: dict[str, str] | None
     trained_tokens: int | None
     best_model: str | None = Field(None, description="The checkpoint that did best in validation.")
-    paused_for: str | None = Field(None, description="request, review, or the kind of an alarm.")
+    paused_for: str | None = Field(
+        None, description="request, review, budget, monthly_cap, payment, or an alarm's kind."
+    )
     grader_version: int = 1
     forked_from: str | None = Field(None, description="A job's id. `model` is the checkpoint.")
+    budget_micros: int | None = None
+    spent_micros: int = Field(0, description="What the ledger holds for it so far.")
+    estimate: Estimate | None = Field(None, description="Of the whole job. It is refined at each step.")
     result_files: list[str] = []
     estimated_finish: int | None = None
     integrations: list[Any] = []

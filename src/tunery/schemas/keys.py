@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from tunery.schemas.base import Input, Name, Output
-from tunery.schemas.usage import END_OF_TIME
+from tunery.schemas.usage import END_OF_TIME, Micros
 
 PerMinute = Annotated[int, Field(ge=1, lt=2**31)]
 ModelNames = Annotated[list[Name], Field(min_length=1, max_length=100)]
@@ -18,6 +18,7 @@ class KeyRequest(Input):
     expires_at: int | None = Field(None, le=END_OF_TIME)
     requests_per_minute: PerMinute | None = None
     tokens_per_minute: PerMinute | None = None
+    monthly_cap_micros: Micros | None = None
 
     @model_validator(mode="after")
     def _models_need_inference(self) -> Self:
@@ -38,6 +39,7 @@ class Key(Output):
     revoked_at: int | None
     requests_per_minute: int | None
     tokens_per_minute: int | None
+    monthly_cap_micros: int | None = None
 
 
 class NewKey(Key):

@@ -8,6 +8,7 @@ from tunery.schemas.base import Input, Name, Output
 
 MAX_RANK = 64
 MAX_CONTEXT = 65_536
+MAX_SAMPLED_ROWS = 256  # in one batch, in training
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from tunery.schemas.base import Input, Name, Output
 from tunery.schemas.keys import ModelNames, PerMinute
+from tunery.schemas.usage import Micros
 
 # With the admin key, this header names the tenant to act for. Its value is percent-encoded.
 ACT_FOR_HEADER = "Tunery-Tenant"
@@ -23,6 +24,8 @@ class TenantChanges(Input):
     requests_per_minute: PerMinute = 1000
     tokens_per_minute: PerMinute = 1_000_000
     dedicated_replicas: int = Field(2, ge=0, le=10_000, description="The most that its deployments may add up to.")
+    monthly_cap_micros: Micros | None = None
+    payment_exempt: bool = Field(False, description="Never suspend it for a failed payment or a cancellation.")
 
 
 class Tenant(Output):
@@ -35,6 +38,8 @@ class Tenant(Output):
     requests_per_minute: int
     tokens_per_minute: int
     dedicated_replicas: int
+    monthly_cap_micros: int | None = None
+    payment_exempt: bool = False
 
 
 class NewTenant(Tenant):

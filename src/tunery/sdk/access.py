@@ -17,6 +17,8 @@ class TenantOptions(TypedDict, total=False):
     requests_per_minute: int
     tokens_per_minute: int
     dedicated_replicas: int
+    monthly_cap_micros: int | None
+    payment_exempt: bool
 
 
 def create_key(
@@ -27,6 +29,7 @@ def create_key(
     expires_at: datetime | None = None,
     requests_per_minute: int | None = None,
     tokens_per_minute: int | None = None,
+    monthly_cap_micros: int | None = None,
 ) -> Plan[NewKey]:
     """An "inference" key, limited to `models`, is safe to hand to a customer. The secret is returned only here."""
     body = {
@@ -36,6 +39,7 @@ def create_key(
         "expires_at": int(expires_at.timestamp()) if expires_at else None,
         "requests_per_minute": requests_per_minute,
         "tokens_per_minute": tokens_per_minute,
+        "monthly_cap_micros": monthly_cap_micros,
     }
     return fetch(NewKey, Request("POST", "/keys", json=body, creates=True))
 
@@ -43,6 +47,11 @@ def create_key(
 def list_keys(limit: int | None = None) -> Plan[list[Key]]:
     """Newest first, revoked ones too."""
     return fetch_all(Key, "/keys", limit)
+
+
+def set_key_cap(key_id: str, monthly_cap_micros: int | None) -> Plan[Key]:
+    """None removes it."""
+    return fetch(Key, Request("PATCH", path_of("keys", key_id), json={"monthly_cap_micros": monthly_cap_micros}))
 
 
 def revoke_key(key_id: str) -> Plan[Key]:

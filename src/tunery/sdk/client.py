@@ -34,6 +34,9 @@ class _Client(Resource[AnyTransport]):
         self.pools: resources.Pools[AnyTransport] = resources.Pools(transport)
         self.keys: resources.Keys[AnyTransport] = resources.Keys(transport)
         self.usage: resources.Usage[AnyTransport] = resources.Usage(transport)
+        self.billing: resources.Billing[AnyTransport] = resources.Billing(transport)
+        self.prices: resources.Prices[AnyTransport] = resources.Prices(transport)
+        self.webhooks: resources.Webhooks[AnyTransport] = resources.Webhooks(transport)
         self.tenants: resources.Tenants[AnyTransport] = resources.Tenants(transport)
 
 

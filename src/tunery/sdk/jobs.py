@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Literal, TypedDict, Unpack
 
+from tunery.schemas.estimates import Estimate
 from tunery.schemas.files import File
 from tunery.schemas.hyperparameters import Alarm
 from tunery.schemas.jobs import Checkpoint, Event, GraderVersion, Job
@@ -54,29 +55,72 @@ def create_job(
     metadata: Mapping[str, str] | None = None,
     evaluation_grader: GraderLike | None = None,
     columns: ColumnNames | None = None,
+    budget_micros: int | None = None,
     **hyperparameters: Unpack[HyperparameterOptions],
 ) -> Plan[Job]:
     """Start a job. `data` and `validation` are each a path, a list of rows, an uploaded file or its id."""
+    uploads = Uploads(columns)
+
+    def create() -> Plan[Job]:
+        body = yield from _job_body(uploads, model, data, validation, grader, evaluation_grader, hyperparameters)
+        body |= {
+            "suffix": suffix,
+            "seed": seed,
+            "metadata": dict(metadata) if metadata else None,
+            "budget_micros": budget_micros,
+        }
+        return (yield from fetch(Job, Request("POST", "/fine_tuning/jobs", json=body, creates=True)))
+
+    return (yield from uploads.undone_if_refused(create()))
+
+
+def estimate_job(
+    *,
+    model: str,
+    data: Rows | File,
+    grader: GraderLike,
+    validation: Rows | File | None = None,
+    evaluation_grader: GraderLike | None = None,
+    columns: ColumnNames | None = None,
+    **hyperparameters: Unpack[HyperparameterOptions],
+) -> Plan[Estimate]:
+    """The time and cost of the job that `create` would start. What it uploads is deleted again."""
+    uploads = Uploads(columns)
+
+    def estimate() -> Plan[Estimate]:
+        body = yield from _job_body(uploads, model, data, validation, grader, evaluation_grader, hyperparameters)
+        return (yield from fetch(Estimate, Request("POST", "/fine_tuning/estimates", json=body)))
+
+    found = yield from uploads.undone_if_refused(estimate())
+    yield from uploads.undo()
+    return found
+
+
+def _job_body(
+    uploads: Uploads,
+    model: str,
+    data: Rows | File,
+    validation: Rows | File | None,
+    grader: GraderLike,
+    evaluation_grader: GraderLike | None,
+    hyperparameters: HyperparameterOptions,
+) -> Plan[dict[str, object]]:
     reinforcement = {
         "grader": (yield from sendable(grader)),
         "evaluation_grader": (yield from sendable(evaluation_grader)),
         "hyperparameters": hyperparameters,
     }
-    uploads = Uploads(columns)
+    return {
+        "model": model,
+        "training_file": (yield from uploads.file_id(data)),
+        "validation_file": None if validation is None else (yield from uploads.file_id(validation)),
+        "method": {"type": "reinforcement", "reinforcement": reinforcement},
+    }
 
-    def create() -> Plan[Job]:
-        body = {
-            "model": model,
-            "training_file": (yield from uploads.file_id(data)),
-            "validation_file": None if validation is None else (yield from uploads.file_id(validation)),
-            "method": {"type": "reinforcement", "reinforcement": reinforcement},
-            "suffix": suffix,
-            "seed": seed,
-            "metadata": dict(metadata) if metadata else None,
-        }
-        return (yield from fetch(Job, Request("POST", "/fine_tuning/jobs", json=body, creates=True)))
 
-    return (yield from uploads.undone_if_refused(create()))
+def set_budget(job: Job | str, budget_micros: int | None) -> Plan[Job]:
+    """None removes it. A job that its budget has paused must then be resumed."""
+    return fetch(Job, Request("PATCH", job_path(job), json={"budget_micros": budget_micros}))
 
 
 def pause_job(job: Job | str) -> Plan[Job]:
@@ -96,10 +140,12 @@ def fork_job(
     step: int | None = None,
     grader: GraderLike | None = None,
     suffix: str | None = None,
+    budget_micros: int | None = None,
     **hyperparameters: Unpack[HyperparameterOptions],
 ) -> Plan[Job]:
     """Start a new job from a checkpoint, by default the last. What is left out is as in `job`."""
     body = {"step": step, "grader": (yield from sendable(grader)), "suffix": suffix, "hyperparameters": hyperparameters}
+    body |= {} if budget_micros is None else {"budget_micros": budget_micros}
     return (yield from fetch(Job, Request("POST", job_path(job, "fork"), json=body, creates=True)))
 
 

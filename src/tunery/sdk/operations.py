@@ -1,4 +1,4 @@
-"""The SDK's operations on files, models, adapters and usage."""
+"""The SDK's operations on files, models and adapters."""
 
 import io
 import json
@@ -9,7 +9,6 @@ import tarfile
 import tempfile
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from datetime import datetime
 from pathlib import Path
 from typing import IO, Any, NotRequired, TypedDict
 from urllib.parse import quote
@@ -17,7 +16,6 @@ from urllib.parse import quote
 from tunery.schemas.base import Deleted
 from tunery.schemas.files import MAX_FILE_BYTES, File
 from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, Adapter, Model
-from tunery.schemas.usage import Usage
 from tunery.sdk.errors import APIError, TuneryError, UnreachableError
 from tunery.sdk.plans import Plan, Request, T, fetch, fetch_all
 
@@ -147,14 +145,6 @@ def download_folder(path: str, folder: str | os.PathLike[str]) -> Plan[Path]:
                 with Path(folder, Path(member.name).name).open("xb") as file:
                     shutil.copyfileobj(tar.extractfile(member) or io.BytesIO(), file)
     return Path(folder)
-
-
-def get_usage(
-    *, start: datetime | None = None, end: datetime | None = None, job_id: str | None = None, key_id: str | None = None
-) -> Plan[Usage]:
-    """Quantities and amounts by meter and model. `end` is not included."""
-    times = {name: int(time.timestamp()) for name, time in [("start_time", start), ("end_time", end)] if time}
-    return fetch(Usage, Request("GET", "/usage", {**times, "job_id": job_id, "key_id": key_id}))
 
 
 def _open_rows(data: Rows) -> tuple[str, IO[bytes]]:

@@ -11,6 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.text import Text
 
 from tunery.schemas.jobs import Event, Job
+from tunery.schemas.usage import duration, money
 
 CURVE_HEIGHT = 6
 CURVE_WIDTH = 60
@@ -95,4 +96,9 @@ class JobProgress:
             lines += [f"Training reward {self._rewards[-1]:.2f}", *curve(self._rewards, job.total_steps or 0)]
         for label, means in [("Validation reward", self._validations), ("Evaluation score ", self._evaluations)]:
             lines += [f"{label} " + " → ".join(f"{mean:.2f}" for mean in means[-8:])] if means else []
+        if job.estimate and job.status == "running":
+            lines.append(
+                f"About {duration(job.estimate.remaining_seconds)} left, "
+                f"and {money(job.estimate.amount_micros, 2)} in all"
+            )
         self._live.update(Group(self._bar, *(Text(line, "cyan") for line in lines)))

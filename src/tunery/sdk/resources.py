@@ -7,6 +7,7 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 from tunery.sdk import (
     access,
     aliases,
+    billing,
     catalog,
     comparison,
     deployments,
@@ -15,6 +16,7 @@ from tunery.sdk import (
     jobs,
     operations,
     rollouts,
+    webhooks,
 )
 from tunery.sdk.plans import Plan
 from tunery.sdk.transport import AsyncTransport, Transport
@@ -62,6 +64,8 @@ class Files(Resource[AnyTransport]):
 
 class Jobs(Resource[AnyTransport]):
     create = Operation(jobs.create_job)
+    estimate = Operation(jobs.estimate_job)
+    set_budget = Operation(jobs.set_budget)
     get = Operation(jobs.get_job)
     list = Operation(jobs.list_jobs)
     cancel = Operation(jobs.cancel_job)
@@ -158,12 +162,48 @@ class Pools(Resource[AnyTransport]):
 
 
 class Usage(Resource[AnyTransport]):
-    get = Operation(operations.get_usage)
+    get = Operation(billing.get_usage)
+    export = Operation(billing.export_usage)
+
+
+class Billing(Resource[AnyTransport]):
+    """From `adjust` on, these need the admin key."""
+
+    get = Operation(billing.get_account)
+    set_cap = Operation(billing.set_cap)
+    statement = Operation(billing.get_statement)
+    export_statement = Operation(billing.export_statement)
+    prices = Operation(billing.list_quotes)
+    checkout = Operation(billing.open_checkout)
+    portal = Operation(billing.open_portal)
+    adjust = Operation(billing.adjust)
+    statements = Operation(billing.list_statements)
+    export_statements = Operation(billing.export_statements)
+    setup = Operation(billing.set_up_stripe)
+    reconcile = Operation(billing.reconcile)
+    resend = Operation(billing.resend)
+
+
+class Prices(Resource[AnyTransport]):
+    """These need the admin key."""
+
+    set = Operation(billing.set_price)
+    list = Operation(billing.list_prices)
+    delete = Operation(billing.withdraw_price)
+
+
+class Webhooks(Resource[AnyTransport]):
+    create = Operation(webhooks.create_webhook)
+    list = Operation(webhooks.list_webhooks)
+    delete = Operation(webhooks.delete_webhook)
+    test = Operation(webhooks.send_test)
+    deliveries = Operation(webhooks.list_deliveries)
 
 
 class Keys(Resource[AnyTransport]):
     create = Operation(access.create_key)
     list = Operation(access.list_keys)
+    set_cap = Operation(access.set_key_cap)
     revoke = Operation(access.revoke_key)
 
 

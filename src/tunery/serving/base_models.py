@@ -92,7 +92,7 @@ def _entry(
         )
     ):
         raise InvalidInputError(f"placement: {refusal}", "placement")
-    found = abilities(override or _own_template(folder), _special_tokens(folder))
+    found = abilities(override or own_template(folder), _special_tokens(folder))
     longest = config.max_position_embeddings
     if longest and (request.context_length or 0) > longest:
         raise InvalidInputError(f"context_length: the model's own limit is {longest:,}", "context_length")
@@ -135,7 +135,7 @@ def _special_tokens(folder: Path) -> set[str]:
     return {token.content for token in _read(folder / "tokenizer.json", _Tokenizer).added_tokens if token.special}
 
 
-def _own_template(folder: Path) -> str:
+def own_template(folder: Path) -> str:
     if (path := folder / "chat_template.jinja").exists():
         return path.read_text("utf-8", "replace")
     path = folder / "tokenizer_config.json"

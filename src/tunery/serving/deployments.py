@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from sqlalchemy import func
 from sqlmodel import Session, col, select
 
+from tunery.billing import caps
 from tunery.core import attempts, catalog, idempotency
 from tunery.core.blobs import tar_of
 from tunery.core.callers import Caller
@@ -43,6 +44,7 @@ def add(
     tenant_id, deployment_id = caller.tenant_id, deployment_id or new_id("deployment-")
     target = callable_target(platform, session, caller, request.model)
     least, most = request.applied_to(1, 1)
+    caps.require_room(session, tenant_id, caller.key_id)
     _require_quota(session, tenant_id, most)
     row = DeploymentRow(
         id=deployment_id,
@@ -139,6 +141,9 @@ def _describe(session: Session, row: DeploymentRow) -> Deployment:
     engine_error = (
         JobError(code="engine_failed", message=f"Its engine failed: {pool.error}") if pool and pool.error else None
     )
+    capped = caps.refusal(session, row.tenant_id, row.key_id)
+    waits = [f"leave to spend. {capped.message}"] if capped and row.status != "failed" else []
+    waits += [each.waiting_for for each in [*attempts.unended(session, row.id), *replicas] if each.waiting_for]
     return Deployment(
         id=row.id,
         created_at=int(row.created_at),
@@ -152,7 +157,5 @@ def _describe(session: Session, row: DeploymentRow) -> Deployment:
         min_replicas=row.min_replicas,
         max_replicas=row.max_replicas,
         ready_replicas=sum(replica.serving for replica in replicas),
-        waiting_for=next(
-            (each.waiting_for for each in [*attempts.unended(session, row.id), *replicas] if each.waiting_for), None
-        ),
+        waiting_for=next(iter(waits), None),
     )

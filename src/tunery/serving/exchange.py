@@ -10,7 +10,6 @@ import aiohttp
 from pydantic_core import from_json, to_json
 
 from tunery.answers import PLAIN
-from tunery.billing.ledger import Charge, LedgerWriter
 from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
@@ -20,6 +19,7 @@ from tunery.serving import chat
 from tunery.serving.choices import ChoiceWriter
 from tunery.serving.models import Target
 from tunery.serving.rate_limits import RateLimiter
+from tunery.serving.tab import Tab
 from tunery.serving.tally import TokenTally
 from tunery.serving.upstream import Upstream
 
@@ -36,7 +36,7 @@ class Exchange:
     def __init__(
         self,
         upstream: Upstream,
-        ledger: LedgerWriter,
+        tab: Tab,
         limiter: RateLimiter,
         caller: Caller,
         target: Target,
@@ -50,7 +50,7 @@ class Exchange:
                 self._writer = ChoiceWriter(self._asking.layout, request.parallel_tool_calls)
         self._place = upstream.enter(caller, target)
         self._upstream = upstream
-        self._ledger = ledger
+        self._tab = tab
         self._limiter = limiter
         self._caller = caller
         self._target = target
@@ -62,7 +62,7 @@ class Exchange:
 
     async def start(self, cold_start_seconds: float | None = None) -> bytes | AsyncIterator[bytes]:
         """The whole answer, or its server-sent events."""
-        request = self._request
+        await self._tab.reserve(request := self._request)
         body = request.model_dump(exclude=_NOT_FOR_ENGINES, exclude_unset=True) | self._asking.fields
         body |= {"stream": request.stream, "temperature": request.temperature}
         if request.stream:
@@ -93,6 +93,7 @@ class Exchange:
             self._response.close()
         if self._response and not self._billed:
             self._bill()
+        self._tab.close()
         self._upstream.leave(self._place)
 
     async def _first_line(self, response: aiohttp.ClientResponse) -> bytes:
@@ -144,16 +145,8 @@ class Exchange:
 
     def _bill(self) -> asyncio.Future[None]:
         used, self._billed = self._tally.used(), True
-        caller, prices, model = self._caller, self._target.prices, self._target.name
-        self._limiter.spend(caller.limits, "tokens", sum(used.values()))
-        return self._ledger.record(
-            [
-                Charge(
-                    caller.tenant_id, meter, self._id, n, getattr(prices, meter), model, caller.key_id, caller.job_id
-                )
-                for meter, n in used.items()
-            ]
-        )
+        self._limiter.spend(self._caller.limits, "tokens", sum(used.values()))
+        return self._tab.charge(self._id, used)
 
 
 def _error_message(line: bytes) -> str:

@@ -3,6 +3,7 @@
 import random
 
 from tunery.billing.ledger import LedgerWriter
+from tunery.billing.reservations import Reservations
 from tunery.core import catalog
 from tunery.core.cache import BriefCache
 from tunery.core.callers import Caller
@@ -12,6 +13,7 @@ from tunery.schemas.inference import InferenceRequest
 from tunery.serving.exchange import Exchange
 from tunery.serving.models import Route, require_named, resolve_route
 from tunery.serving.rate_limits import RateLimiter
+from tunery.serving.tab import Tab
 from tunery.serving.upstream import Upstream
 
 # Far more than real text has. A longer prompt is refused here, since tokenising it would tie an engine up.
@@ -25,6 +27,7 @@ class Gateway:
         self._upstream = Upstream(platform)
         self._ledger = LedgerWriter(platform.db)
         self._limiter = RateLimiter()
+        self._reservations = Reservations(platform.db)
 
     async def close(self) -> None:
         await self._upstream.close()
@@ -33,6 +36,7 @@ class Gateway:
     async def open(self, caller: Caller, request: InferenceRequest) -> Exchange:
         """Whoever opens an exchange must close it."""
         require_named(caller, request.model)
+        await self._reservations.check(caller)
         self._limiter.admit(caller.limits)
         route = await self.routes.get(
             (caller.tenant_id, request.model), lambda: self._resolve(caller.tenant_id, request.model)
@@ -44,7 +48,8 @@ class Gateway:
                 f"The prompt's length of {size:,} is beyond the model's context of {target.base.context_length} tokens."
             )
             raise ApiError(400, message, code="context_length_exceeded")
-        return Exchange(self._upstream, self._ledger, self._limiter, caller, target, request)
+        tab = Tab(self._ledger, self._reservations, caller, target)
+        return Exchange(self._upstream, tab, self._limiter, caller, target, request)
 
     def _resolve(self, tenant_id: str, name: str) -> Route:
         with self._platform.db.read() as session:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import IO
 
+from tunery.billing import caps
 from tunery.core import catalog, idempotency
 from tunery.core.blobs import content_hash
 from tunery.core.callers import Caller
@@ -29,6 +30,7 @@ def import_adapter(
 ) -> Adapter:
     """`files` holds the two files of a PEFT folder, by name."""
     tenant_id = caller.tenant_id
+    caps.require_paid(caller.allowance)
     with platform.db.read() as session:
         target = resolve(session, tenant_id, base_model)
     base = target.base

@@ -4,7 +4,7 @@ import math
 
 from sqlmodel import Session
 
-from tunery.billing import ledger
+from tunery.billing import ledger, tariffs
 from tunery.core import catalog
 from tunery.core.tables import AttemptRow
 from tunery.serving.tables import DeploymentRow
@@ -18,14 +18,14 @@ def bill_replica(session: Session, deployment: DeploymentRow, replica: AttemptRo
     due = closing or seconds >= min(BILL_EVERY_SECONDS, replica.billed_seconds)
     if deployment.deleted_at or seconds <= 0 or not due:
         return
-    charge = ledger.Charge(
-        tenant_id=deployment.tenant_id,
-        meter="dedicated_seconds",
-        source_key=f"{replica.id}:{replica.billed_seconds}",
-        quantity=seconds,
-        rate=catalog.get(session, deployment.base_model_id).prices.dedicated_seconds,
-        model=deployment.model,
-        key_id=deployment.key_id,
+    tariff = tariffs.for_model(session, catalog.get(session, deployment.base_model_id))
+    runs = tariff.last_seconds("dedicated_seconds", replica.billed_seconds, replica.billed_seconds + seconds)
+    tenant_id, model, key_id = deployment.tenant_id, deployment.model, deployment.key_id
+    ledger.append(
+        session,
+        [
+            ledger.Charge(tenant_id, "dedicated_seconds", f"{replica.id}:{first}", n, rate, model, key_id)
+            for first, n, rate in runs
+        ],
     )
-    ledger.append(session, [charge])
     replica.billed_seconds += seconds

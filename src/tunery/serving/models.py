@@ -1,19 +1,22 @@
 """Resolves the name in a request's `model` to a base model and, perhaps, an adapter and a deployment."""
 
+import time
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from sqlmodel import Session, col
 from sqlmodel.sql.expression import SelectOfScalar
 
+from tunery.billing import caps, tariffs
 from tunery.core import catalog
 from tunery.core.attempts import unended
 from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.scope import owned
+from tunery.core.tables import BaseModelRow
 from tunery.schemas.base import Page
-from tunery.schemas.models import CatalogEntry, Model, Prices
+from tunery.schemas.models import CatalogEntry, Model
 from tunery.serving.tables import AdapterRow, AliasRow, DeploymentRow, PoolRow, shared_pool_id
 
 
@@ -22,9 +25,10 @@ class Target:
     base: CatalogEntry
     base_model_id: str  # the row of its revision
     created_at: float
+    tariff: tariffs.Tariff
     adapter: AdapterRow | None = None
     deployment: DeploymentRow | None = None
-    down: bool = False  # the deployment is not ready, or its engines keep failing
+    down: bool = False  # the deployment is not ready, its engines keep failing, or a cap has stopped them
 
     @cached_property
     def name(self) -> str:
@@ -38,10 +42,10 @@ class Target:
     def thinking(self) -> bool:
         return bool(self.adapter and self.adapter.thinking)
 
-    @cached_property
-    def prices(self) -> Prices:
+    @property
+    def rates(self) -> dict[str, int]:
         """A deployment is paid for by the second, and its tokens are only counted."""
-        return self.base.prices.model_copy(update={"input_tokens": 0, "output_tokens": 0} if self.deployment else {})
+        return self.tariff.at(time.time()) | ({"input_tokens": 0, "output_tokens": 0} if self.deployment else {})
 
     @property
     def answering(self) -> "Target":
@@ -95,7 +99,7 @@ def _target(session: Session, tenant_id: str, name: str, by_alias: bool) -> Targ
     if base := catalog.visible(session, tenant_id, name).get(name):
         if base.retired_at and not by_alias:
             raise ApiError(404, f"{name} is retired. Use a model from GET /v1/models.", "model", "model_retired")
-        return Target(catalog.entry_of(base), base.id, base.created_at)
+        return _base_target(session, base)
     if adapter := session.exec(owned(AdapterRow, tenant_id).where(AdapterRow.model == name)).first():
         return _own_target(catalog.get(session, adapter.base_model_id), session, adapter)
     if deployment := session.exec(owned(DeploymentRow, tenant_id).where(DeploymentRow.model == name)).first():
@@ -107,15 +111,28 @@ def _target(session: Session, tenant_id: str, name: str, by_alias: bool) -> Targ
     raise ApiError(404, message, "model", "model_not_found")
 
 
+def _base_target(session: Session, row: BaseModelRow) -> Target:
+    return Target(entry := catalog.entry_of(row), row.id, row.created_at, tariffs.for_model(session, entry))
+
+
 def _own_target(base: CatalogEntry, session: Session, row: AdapterRow | DeploymentRow) -> Target:
+    tariff = tariffs.for_model(session, base)
     if isinstance(row, AdapterRow):
-        return Target(base, row.base_model_id, row.created_at, row)
+        return Target(base, row.base_model_id, row.created_at, tariff, row)
     adapter = session.get_one(AdapterRow, row.adapter_id) if row.adapter_id else None
     pool = session.get(PoolRow, row.pool_id)
     down = row.status != "ready" or bool(
         pool and pool.failing and not any(r.serving for r in unended(session, pool.id))
     )
-    return Target(base, row.base_model_id, row.created_at, adapter, row, down)
+    return Target(
+        base,
+        row.base_model_id,
+        row.created_at,
+        tariff,
+        adapter,
+        row,
+        down or bool(caps.refusal(session, row.tenant_id, row.key_id)),
+    )
 
 
 def require_named(caller: Caller, name: str) -> None:
@@ -145,7 +162,7 @@ def list_models(platform: Platform, caller: Caller) -> Page[Model]:
         ]
         entries = {key: catalog.get(session, key) for key in {row.base_model_id for row in own}}
         models = [
-            *(_describe(Target(catalog.entry_of(row), row.id, row.created_at)) for row in bases),
+            *(_describe(_base_target(session, row)) for row in bases),
             *(_describe(_own_target(entries[row.base_model_id], session, row)) for row in own),
             *(_describe_alias(session, alias) for alias in session.exec(current_aliases(tenant_id)).all()),
         ]
@@ -170,7 +187,7 @@ def _describe(target: Target) -> Model:
         base_model=target.base.id,
         context_length=target.base.context_length,
         hardware_profile=target.base.hardware_profile,
-        prices=target.answering.prices.model_dump(),
+        prices=target.answering.rates,
         tools=target.base.tool_parser is not None,
         thinking=target.thinking or target.base.thinking == "always",
     )

@@ -7,6 +7,7 @@ from dataclasses import asdict
 
 from sqlmodel import Session
 
+from tunery.billing import caps
 from tunery.core import attempts, catalog
 from tunery.core.attempts import Ending
 from tunery.core.ids import new_secret
@@ -105,7 +106,7 @@ def _resize(session: Session, settings: Settings, pool: PoolRow, load: Demand, n
 
 
 def _is_barred(session: Session, deployment: DeploymentRow) -> bool:
-    """A tenant does not pay for replicas that it may not call."""
+    """A tenant does not pay for replicas that it may not call, or past a cap."""
     tenant = session.get_one(TenantRow, deployment.tenant_id)
     permitted = not tenant.permitted_models or catalog.name_of(deployment.base_model_id) in tenant.permitted_models
-    return bool(tenant.suspended_at) or not permitted
+    return bool(tenant.suspended_at) or not permitted or bool(caps.refusal(session, tenant.id, deployment.key_id))

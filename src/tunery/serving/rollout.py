@@ -53,6 +53,7 @@ def _watch_merge(platform: Platform, lease: Lease[DeploymentRow], attempt: Attem
     result = Result.model_validate(attempt.result or {})
     if not result.merge:
         _delete_blobs(platform, lease.row)
+    size = sum(map(platform.blobs.size, platform.blobs.keys(f"{lease.row.blob_prefix}{attempt.id}/")))
     with lease.write() as (session, row):
         attempts.end(session, attempt.id, ending)
         row.status = "queued"
@@ -61,6 +62,7 @@ def _watch_merge(platform: Platform, lease: Lease[DeploymentRow], attempt: Attem
             _fail(session, row, result.error)
         elif result.merge and not row.deleted_at:
             row.merge, row.merge_attempt_id = result.merge.model_dump(), attempt.id
+            row.merged_at, row.size = time.time(), size
             _start_pool(session, row)
         elif ending.code:
             _fail(session, row, JobError(code=ending.code, message=f"The merge stopped because {ending.detail}."))
@@ -92,6 +94,7 @@ def _watch_start(session: Session, row: DeploymentRow) -> float | None:
 
 
 def _fail(session: Session, row: DeploymentRow, error: JobError) -> None:
+    row.size = 0
     row.status, row.error = "failed", error.model_dump() | {"message": error.message[:10_000]}
     wake_pool(session, row)
 

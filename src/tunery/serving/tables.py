@@ -68,6 +68,8 @@ class DeploymentRow(Owned, Leased, table=True):
     error: dict[str, Any] | None = Field(default=None, sa_type=JSON)
     merge: dict[str, Any] | None = Field(default=None, sa_type=JSON)
     merge_attempt_id: str | None = None
+    merged_at: float | None = None
+    size: int = Field(default=0, sa_type=BigInteger)  # of the merged weights
 
     @property
     def precision(self) -> str | None:

@@ -8,9 +8,10 @@ import re
 import time
 from collections.abc import Set
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal, NoReturn
 
-from jinja2 import TemplateError
+from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tunery.answers import CALL, END_CALL, END_THINK, THINK, AnswerReader, Layout
@@ -35,7 +36,7 @@ class Abilities:
 def abilities(template: str, special_tokens: Set[str] = frozenset()) -> Abilities:
     """Engines leave special tokens out of an answer's text, so a tag that is one cannot be read."""
     try:
-        on, off = (_render(template, [_QUESTION], enable_thinking=setting) for setting in (True, False))
+        on, off = (render(template, [_QUESTION], enable_thinking=setting) for setting in (True, False))
     except Exception as error:  # a template can raise anything
         line = f", line {number}" if (number := getattr(error, "lineno", None)) else ""
         raise InvalidInputError(f"chat_template{line}: {error}", "chat_template") from None
@@ -57,7 +58,7 @@ def abilities(template: str, special_tokens: Set[str] = frozenset()) -> Abilitie
 def _keeps_tools(template: str) -> bool:
     """The definition and the result must reach the prompt, and the call must be written as we would read it."""
     try:
-        text = _render(template, [_QUESTION, *_TOOL_TURNS], tools=[_TOOL], enable_thinking=False)
+        text = render(template, [_QUESTION, *_TOOL_TURNS], tools=[_TOOL], enable_thinking=False)
     except Exception:
         return False
     calls = AnswerReader(Layout(calls="tagged")).read(text.rpartition(_QUESTION["content"])[2], last=True).calls
@@ -65,13 +66,18 @@ def _keeps_tools(template: str) -> bool:
     return "probe-purpose" in text and "probe-result" in text and written == [("probe_tool", {"a": 1})]
 
 
-def _render(template: str, messages: list[Any], **options: object) -> str:
+def render(template: str, messages: list[Any], **options: object) -> str:
+    return _compiled(template).render(messages=messages, add_generation_prompt=True, **options)
+
+
+@lru_cache(maxsize=32)
+def _compiled(template: str) -> Template:
     jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     jinja.filters["tojson"] = json.dumps
     helpers = {"raise_exception": _raise, "strftime_now": time.strftime, "bos_token": "", "eos_token": ""}
     # `generation` blocks only mark what a supervised trainer should learn from.
     plain = re.sub(r"{%-?\s*(end)?generation\s*-?%}", "", template)
-    return jinja.from_string(plain, helpers).render(messages=messages, add_generation_prompt=True, **options)
+    return jinja.from_string(plain, helpers)
 
 
 def _raise(message: str) -> NoReturn:

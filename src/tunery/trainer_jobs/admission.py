@@ -9,6 +9,7 @@ import time
 from sqlalchemy import func
 from sqlmodel import Session, col, select
 
+from tunery.billing import caps
 from tunery.core import catalog, idempotency
 from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
@@ -57,6 +58,7 @@ def create_job(
             if file_id := getattr(request, param):
                 get_owned(session, FileRow, tenant_id, file_id, param)
         hyperparameters = settle_hyperparameters(request, target)
+        caps.require_room(session, tenant_id, caller.key_id)
         _require_room(session, tenant_id, platform.settings.max_unfinished_jobs_per_tenant)
         job = JobRow(
             id=job_id,
@@ -73,6 +75,7 @@ def create_job(
             grader=pinning.stored(grader),
             evaluation_grader=pinning.stored(evaluation_grader) if evaluation_grader else None,
             forked_from=forked_from,
+            budget_micros=request.budget_micros,
             hyperparameters=hyperparameters.model_dump(),
             waiting_since=time.time(),
             next_run_at=time.time(),

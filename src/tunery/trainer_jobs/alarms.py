@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 from sqlmodel import Session
 
+from tunery.core import webhooks
 from tunery.schemas.attempts import EventReport
 from tunery.schemas.base import explain
 from tunery.schemas.hyperparameters import Alarm, Hyperparameters
@@ -39,6 +40,8 @@ def observe(session: Session, job: JobRow, metrics: dict[str, Any]) -> None:
         }
         key = f"alarm-{alarm}-{job.grader_version}"
         events.record(session, job, EventReport(key=key, level="warn", message=message, data=data))
+        told = {"id": job.id, "step": step.step, "alarm": alarm, "message": message}
+        webhooks.emit(session, job.tenant_id, "fine_tuning.job.alarm", told)
         if Hyperparameters(**job.hyperparameters).pauses_on(alarm):
             job.paused_for = job.paused_for or alarm
     job.history = history.model_dump()

@@ -14,12 +14,11 @@ from tunery.trainer_jobs.tables import EventRow, JobRow
 
 def record(session: Session, job: JobRow, report: EventReport) -> None:
     """An event that is replaced keeps its id and its place, so that a follower does not see it twice."""
-    of_job = EventRow.job_id == job.id
+    of_job, fields = EventRow.job_id == job.id, report.model_dump(exclude={"work"})
     if earlier := session.exec(select(EventRow).where(of_job, EventRow.key == report.key)).first():
-        earlier.sqlmodel_update(report.model_dump())
+        earlier.sqlmodel_update(fields)
         return
     number = (session.exec(select(func.max(EventRow.number)).where(of_job)).one() or 0) + 1
-    fields = report.model_dump()
     session.add(EventRow(id=new_id("ftevent-"), tenant_id=job.tenant_id, job_id=job.id, number=number, **fields))
 
 

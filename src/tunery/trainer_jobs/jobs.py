@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from sqlalchemy import exists
 from sqlmodel import Session, col, select
 
+from tunery.billing import caps
 from tunery.core.errors import ApiError
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
@@ -72,4 +73,8 @@ def describe(session: Session, job: JobRow) -> Job:
         paused_for=None if job.finished_at else job.paused_for,
         grader_version=job.grader_version,
         forked_from=job.forked_from,
+        budget_micros=job.budget_micros,
+        spent_micros=round(caps.spent(session, job.tenant_id, job.id)),
+        estimate=job.estimate,
+        estimated_finish=int(job.finishes_at) if job.finishes_at and job.status == "running" else None,
     )

@@ -1,12 +1,16 @@
-"""Bills a job's training time."""
+"""Bills a job's training time, and gives back what a lost attempt had spent on judges."""
 
 import math
 
-from sqlmodel import Session
+from sqlalchemy import func
+from sqlmodel import Session, col, select
 
-from tunery.billing import ledger
+from tunery.billing import adjustments, ledger, tariffs
+from tunery.billing.tables import MILLION, LedgerRow
 from tunery.core import catalog
 from tunery.core.tables import AttemptRow
+from tunery.schemas.billing import AdjustmentRequest
+from tunery.trainer_jobs import checkpoints
 from tunery.trainer_jobs.tables import JobRow
 
 
@@ -16,18 +20,29 @@ def bill_training(session: Session, job: JobRow, attempt: AttemptRow) -> None:
     This is called at each checkpoint and when the job ends, but not after a crash: the steps since the
     last checkpoint will be run again, and must not be paid for twice.
     """
-    seconds = math.ceil(attempt.observed_seconds) - attempt.billed_seconds
-    if attempt.kind != "train" or seconds <= 0:
+    end = math.ceil(attempt.observed_seconds)
+    if attempt.kind != "train" or end <= attempt.billed_seconds:
         return
-    charge = ledger.Charge(
-        tenant_id=job.tenant_id,
-        meter="training_seconds",
-        source_key=f"{attempt.id}:{attempt.billed_seconds}",
-        quantity=seconds,
-        rate=catalog.get(session, job.base_model_id).prices.training_seconds,
-        model=catalog.name_of(job.base_model_id),
-        key_id=job.key_id,
-        job_id=job.id,
+    entry = catalog.get(session, job.base_model_id)
+    runs = tariffs.for_model(session, entry).last_seconds("training_seconds", attempt.billed_seconds, end)
+    charges = [
+        ledger.Charge(job.tenant_id, "training_seconds", f"{attempt.id}:{first}", n, rate, entry.id, job.key_id, job.id)
+        for first, n, rate in runs
+    ]
+    ledger.append(session, charges)
+    attempt.billed_seconds = end
+
+
+def refund_judges(session: Session, job: JobRow, attempt: AttemptRow) -> None:
+    """Their tokens were charged as they were used, for steps that are now lost."""
+    last = checkpoints.last_adapter(session, job)
+    lost = select(LedgerRow.rate, func.sum(LedgerRow.quantity)).where(
+        LedgerRow.tenant_id == job.tenant_id,
+        LedgerRow.created_at >= max(attempt.created_at, last.created_at if last else 0),
+        LedgerRow.job_id == job.id,
+        col(LedgerRow.meter).like("%tokens"),  # an IN would make the database read the whole meter
     )
-    ledger.append(session, [charge])
-    attempt.billed_seconds += seconds
+    exact = sum(rate * int(quantity) for rate, quantity in session.exec(lost.group_by(col(LedgerRow.rate))))
+    reason = "Judges' tokens for steps that were lost when training was interrupted"
+    request = AdjustmentRequest(amount_micros=-exact // MILLION, reason=reason, job_id=job.id)
+    adjustments.record(session, job.tenant_id, f"refund-{attempt.id}", request, job.key_id)

@@ -4,7 +4,7 @@ import time
 
 from sqlmodel import Session
 
-from tunery.core import attempts, catalog
+from tunery.core import attempts, catalog, webhooks
 from tunery.core.attempts import Ending
 from tunery.core.leases import Lease
 from tunery.core.platform import Platform
@@ -12,14 +12,21 @@ from tunery.core.tables import AttemptRow
 from tunery.schemas.attempts import AttemptKind, EventReport
 from tunery.schemas.jobs import FINISHED, Level
 from tunery.schemas.models import HARDWARE_PROFILES
-from tunery.trainer_jobs import checkpoints, events, queue, rollouts
-from tunery.trainer_jobs.metering import bill_training
+from tunery.schemas.webhooks import EventType
+from tunery.trainer_jobs import budgets, checkpoints, estimates, events, queue, rollouts
+from tunery.trainer_jobs.metering import bill_training, refund_judges
 from tunery.trainer_jobs.references import hold
 from tunery.trainer_jobs.tables import JobRow
 from tunery.trainer_jobs.transitions import CANCELLED, RESUMED, Transition, after_attempt, failure, paused
 
 WATCH_SECONDS = 1.0
 QUEUE_SECONDS = 5.0  # a freed slot wakes the next job, so this only refreshes reasons and deadlines
+WEBHOOKS: dict[str, EventType] = {
+    "succeeded": "fine_tuning.job.succeeded",
+    "failed": "fine_tuning.job.failed",
+    "cancelled": "fine_tuning.job.cancelled",
+    "paused": "fine_tuning.job.paused",
+}
 
 
 def step(platform: Platform, lease: Lease[JobRow]) -> float | None:
@@ -39,7 +46,8 @@ def step(platform: Platform, lease: Lease[JobRow]) -> float | None:
 def _wait_for_turn(platform: Platform, lease: Lease[JobRow]) -> float | None:
     limit = platform.settings.queue_timeout_seconds
     with lease.write() as (session, job):
-        kind = _kind(job)
+        if (kind := _kind(job)) == "train" and job.status != "paused":
+            budgets.pause_if_spent(session, job)
         if job.cancel_requested_at:
             _apply(session, job, CANCELLED)
         elif job.status == "paused":
@@ -52,6 +60,7 @@ def _wait_for_turn(platform: Platform, lease: Lease[JobRow]) -> float | None:
             attempts.begin(session, kind, job.id, job.tenant_id)
             if kind == "train":
                 job.status = "running"
+                job.finishes_at = time.time() + job.estimate["remaining_seconds"] if job.estimate else None
                 events.say(session, job, "Training started.")
         elif time.time() - (job.waiting_since or 0) > limit:
             message = f"The job waited {limit:g} seconds for {reason}. Submit it again, or ask the operator for room."
@@ -78,6 +87,10 @@ def _watch(platform: Platform, lease: Lease[JobRow], attempt: AttemptRow) -> flo
     else:
         with platform.db.read() as session:
             hardware = catalog.get(session, job.base_model_id).hardware
+            spent = attempt.kind == "train" and not job.paused_for and budgets.refusal(session, job, attempt)
+        if spent:
+            with lease.write() as (session, row):
+                budgets.pause_if_spent(session, row, session.get_one(AttemptRow, attempt.id))
         hardware = hardware if attempt.kind == "train" else HARDWARE_PROFILES["cpu"]
         if not (ending := attempts.supervise(platform, lease, attempt, hardware)):
             if attempt.waiting_for != job.waiting_for:
@@ -92,10 +105,14 @@ def _watch(platform: Platform, lease: Lease[JobRow], attempt: AttemptRow) -> flo
         transition = after_attempt(job, attempt, ending, checkpoint_step, settings.max_retries)
         if transition.billed:
             bill_training(session, job, attempt)
+        elif transition.status != "succeeded":
+            refund_judges(session, job, attempt)
         if transition.retry:
             job.step = checkpoint_step
             job.failures += ending.reason != "interrupted"
         _apply(session, job, transition)
+        if transition.total_steps:
+            estimates.announce(platform.settings, session, job)
     return 0
 
 
@@ -127,6 +144,9 @@ def _apply(session: Session, job: JobRow, transition: Transition) -> None:
     events.say(session, job, message, level)
     if transition.warning:
         events.say(session, job, transition.warning, "warn")
+    if kind := WEBHOOKS.get(job.status):
+        paused_for = {"paused_for": job.paused_for} if job.status == "paused" else {}
+        webhooks.emit(session, job.tenant_id, kind, {"id": job.id, "step": job.step, **paused_for})
     checkpoints.request_sweep(job)
 
 

@@ -3,7 +3,7 @@
 from pydantic import ValidationError
 from sqlmodel import Session, col, select
 
-from tunery.core import catalog
+from tunery.core import attempts, catalog
 from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.leases import wake
@@ -13,7 +13,7 @@ from tunery.schemas.base import Page, explain
 from tunery.schemas.graders import AnyGrader
 from tunery.schemas.jobs import ForkRequest, GraderVersion, Job, JobRequest
 from tunery.serving.tables import AdapterRow
-from tunery.trainer_jobs import admission, checkpoints, events, pinning
+from tunery.trainer_jobs import admission, budgets, checkpoints, events, pinning
 from tunery.trainer_jobs.jobs import describe
 from tunery.trainer_jobs.references import hold
 from tunery.trainer_jobs.tables import FormerGraderRow, JobRow
@@ -36,8 +36,18 @@ def request_resume(platform: Platform, tenant_id: str, job_id: str, grader: AnyG
                     409, f"The job is {job.status}. Its grader can change only while it is paused.", "grader"
                 )
             _revise(session, job, grader)
+        if job.paused_for and (error := budgets.refusal(session, job, attempts.current(session, job.id))):
+            raise error
         job.paused_for = None
         wake(job)
+
+
+def set_budget(platform: Platform, tenant_id: str, job_id: str, micros: int | None) -> Job:
+    """A job that it had paused stays so until it is resumed."""
+    with platform.db.write() as session:
+        job = _unfinished(session, tenant_id, job_id, "take a budget")
+        job.budget_micros = micros
+        return describe(session, job)
 
 
 def fork_job(platform: Platform, caller: Caller, job_id: str, request: ForkRequest, idempotency_key: str | None) -> Job:
@@ -63,6 +73,7 @@ def fork_job(platform: Platform, caller: Caller, job_id: str, request: ForkReque
             suffix=request.suffix or job.suffix,
             seed=(job.seed + step) % 2**63,  # the same seed would replay the job's first batches
             metadata=metadata,
+            budget_micros=request.budget_micros if "budget_micros" in request.model_fields_set else job.budget_micros,
         )
     except ValidationError as error:
         raise explain(error.errors()) from None

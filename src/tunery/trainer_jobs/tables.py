@@ -30,7 +30,11 @@ class FileRow(Owned, Leased, table=True):
 
 class JobRow(Owned, Leased, table=True):
     __tablename__ = "jobs"
-    __table_args__ = (Index(None, "tenant_id", "created_at"), Index(None, "status", "tenant_id"))
+    __table_args__ = (
+        Index(None, "tenant_id", "created_at"),
+        Index(None, "status", "tenant_id"),
+        Index(None, "base_model_id", "paced_at"),
+    )
 
     # What was asked for. The API writes these.
     key_id: str
@@ -47,6 +51,7 @@ class JobRow(Owned, Leased, table=True):
     evaluation_grader: dict[str, Any] | None = Field(default=None, sa_type=JSON)
     hyperparameters: dict[str, Any] = Field(sa_type=JSON)
     forked_from: str | None = None
+    budget_micros: int | None = Field(default=None, sa_type=BigInteger)
     paused_for: str | None = None  # set as soon as a pause is wanted
     cancel_requested_at: float | None = None
     sweep_requested_at: float | None = None
@@ -64,6 +69,10 @@ class JobRow(Owned, Leased, table=True):
     fine_tuned_model: str | None = None
     rollout_bytes: int = Field(default=0, sa_type=BigInteger)
     history: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # what the alarms remember
+    pace: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+    paced_at: float | None = None
+    estimate: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+    finishes_at: float | None = None
 
     @property
     def blob_prefix(self) -> str:

@@ -1,6 +1,5 @@
 """The job state machine: what follows when an attempt ends."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -13,6 +12,13 @@ from tunery.trainer_jobs.tables import JobRow
 
 WORKLOAD = {"admit": "The check", "train": "Training"}
 UNBILLED = ("sandbox_unavailable", "out_of_memory")
+CAUSES = {
+    "request": "",
+    "review": " for review",
+    "budget": " by its budget",
+    "monthly_cap": " by a monthly cap",
+    "payment": " for want of payment",
+}
 ADVICE = {
     "out_of_memory": "Lower max_completion_tokens, group_size or batch_size, or ask the operator for more memory.",
     "timeout": "Fork it from its last checkpoint.",
@@ -37,7 +43,7 @@ RESUMED = Transition("queued", "The job was resumed.")
 
 
 def paused(job: JobRow, step: int) -> Transition:
-    cause = {"request": "", "review": " for review"}.get(job.paused_for or "", f" by the alarm {job.paused_for}")
+    cause = CAUSES.get(job.paused_for or "", f" by the alarm {job.paused_for}")
     return Transition("paused", f"The job is paused{cause} at step {step}, and is not being billed.", billed=True)
 
 
@@ -76,8 +82,7 @@ def after_attempt(
 
 def _admitted(hyperparameters: Hyperparameters, admission: Admission) -> Transition:
     rows, overlap = admission.training_rows, admission.overlap
-    steps = hyperparameters.max_steps or math.ceil(rows * hyperparameters.n_epochs / hyperparameters.batch_size)
-    if steps > MAX_STEPS:
+    if (steps := hyperparameters.steps_for(rows)) > MAX_STEPS:
         message = f"The job would take {steps:,} steps, and the limit is {MAX_STEPS:,}. Lower n_epochs."
         return failure("invalid_input", message, "n_epochs")
     message = f"The files and the grader are in order: {rows:,} training row(s), {steps:,} step(s)."

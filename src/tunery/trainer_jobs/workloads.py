@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from typing import IO, Literal
 
-from sqlmodel import Session
+from sqlmodel import Session, select
 
 from tunery.core import attempts, catalog
 from tunery.core.errors import ApiError
@@ -16,13 +16,15 @@ from tunery.schemas.models import ADAPTER_FILES
 from tunery.schemas.rollouts import GroupReports
 from tunery.serving.adapter_check import check_adapter
 from tunery.serving.tables import AdapterRow
-from tunery.trainer_jobs import alarms, bundles, checkpoints, events, pinning, rollouts
+from tunery.trainer_jobs import alarms, bundles, checkpoints, estimates, events, pinning, rollouts
 from tunery.trainer_jobs.metering import bill_training
 from tunery.trainer_jobs.tables import FileRow, JobRow
 
 
 def job_spec(platform: Platform, session: Session, attempt: AttemptRow) -> JobSpec:
     job = session.get_one(JobRow, attempt.owner_id)
+    before = select(AttemptRow).where(AttemptRow.owner_id == job.id, AttemptRow.number == attempt.number - 1)
+    previous = session.exec(before).first()
     return JobSpec(
         base_model=catalog.located(platform.settings, catalog.get(session, job.base_model_id)),
         grader=job.grader,
@@ -36,6 +38,7 @@ def job_spec(platform: Platform, session: Session, attempt: AttemptRow) -> JobSp
         trained_tokens=job.trained_tokens or 0,
         checkpoint_seconds=platform.settings.checkpoint_seconds,
         allow_unconfined_graders=platform.settings.allow_unconfined_graders,
+        restarted=bool(previous and previous.end_reason in ("crashed", "interrupted")),
     )
 
 
@@ -62,7 +65,7 @@ def commands(session: Session, attempt: AttemptRow) -> list[Literal["cancel", "p
     return ["cancel"] if job and job.cancel_requested_at else ["pause"] if job and job.paused_for else []
 
 
-def record_event(session: Session, attempt: AttemptRow, report: EventReport) -> None:
+def record_event(platform: Platform, session: Session, attempt: AttemptRow, report: EventReport) -> None:
     job = _training_job(session, attempt)
     if report.type != "metrics" or not isinstance(step := report.data.get("step"), int):
         events.record(session, job, report)
@@ -71,6 +74,8 @@ def record_event(session: Session, attempt: AttemptRow, report: EventReport) -> 
     data = report.data | {"grader": job.grader["name"], "grader_version": job.grader_version}
     events.record(session, job, report.model_copy(update={"data": data}))
     alarms.observe(session, job, data | {"step": job.step})
+    if report.work:
+        estimates.refine(platform.settings, session, job, attempt, report.work)
 
 
 def record_rollouts(platform: Platform, session: Session, attempt: AttemptRow, reports: GroupReports) -> None:
@@ -109,6 +114,7 @@ def commit_checkpoint(platform: Platform, attempt: AttemptRow, manifest: Manifes
             job.trained_tokens, job.failures = manifest.trained_tokens, 0
             attempt.observed_seconds -= min(manifest.dropped_seconds, attempt.observed_seconds)
             bill_training(session, job, attempt)
+            estimates.note_checkpoint(job, manifest.seconds)
             # Set with the checkpoint, so that a crash just after it cannot skip the review.
             if (every := job.hyperparameters.get("review_every")) and not manifest.step % every:
                 job.paused_for = job.paused_for or "review"

@@ -5,6 +5,7 @@ import time
 from sqlalchemy import delete
 from sqlmodel import Session, col, select
 
+from tunery.billing import caps
 from tunery.core import attempts
 from tunery.core.attempts import Ending
 from tunery.core.errors import ApiError
@@ -50,6 +51,9 @@ def step(platform: Platform, lease: Lease[EvaluationRow]) -> float | None:
 def _watch(platform: Platform, lease: Lease[EvaluationRow], attempt: AttemptRow) -> float:
     over = lease.row.deleted_at or time.time() - attempt.started_at > LONGEST_SECONDS
     stopped = Ending("stopped", f"it ran for {LONGEST_SECONDS // 3600} hours") if over else None
+    with platform.db.read() as session:
+        if capped := caps.refusal(session, lease.row.tenant_id, lease.row.key_id):
+            stopped = Ending("stopped", f"it may spend no more. {capped.message.rstrip('.')}", capped.code)
     if not (ending := stopped or attempts.supervise(platform, lease, attempt, HARDWARE_PROFILES["cpu"])):
         return WATCH_SECONDS
     platform.compute.stop(attempt.id)

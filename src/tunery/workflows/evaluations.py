@@ -4,6 +4,7 @@ import time
 
 from sqlmodel import Session, col, select
 
+from tunery.billing import caps
 from tunery.core import endpoints, idempotency
 from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
@@ -41,6 +42,7 @@ def create_evaluation(
     with platform.db.write() as session:
         if earlier := idempotency.earlier_id(session, scope, idempotency_key, request_hash, evaluation_id):
             return _describe(get_owned(session, EvaluationRow, tenant_id, earlier))
+        caps.require_room(session, tenant_id, caller.key_id)
         needed = [get_owned(session, FileRow, tenant_id, request.file, "file").id]
         settings.models = [_pin(platform, session, caller, each, needed) for each in request.models]
         if (
@@ -116,7 +118,7 @@ def _pin(platform: Platform, session: Session, caller: Caller, contestant: Conte
     target = callable_target(platform, session, caller, contestant.model)
     needed += [target.adapter.id] if target.adapter else []
     prices = (
-        (None, None) if target.deployment else (target.prices.input_tokens / 1e6, target.prices.output_tokens / 1e6)
+        (None, None) if target.deployment else (target.rates["input_tokens"] / 1e6, target.rates["output_tokens"] / 1e6)
     )
     pinned.model, (pinned.input_price, pinned.output_price) = target.name, prices
     return pinned

@@ -84,7 +84,7 @@ class GraderRuns:
         )
 
     def add_bundle(self, tenant_id: str, content: IO[bytes]) -> Bundle:
-        with self._turn(tenant_id) as folder:
+        with self.turn(tenant_id) as folder:
             return bundles.create_bundle(self.platform, tenant_id, content, folder)
 
     @contextmanager
@@ -95,7 +95,7 @@ class GraderRuns:
         def bundle(folder: Path, bundle_id: str) -> Path:
             return self.download(bundles.blob_key(caller.tenant_id, bundle_id), folder / bundle_id)
 
-        with self._turn(caller.tenant_id) as folder:
+        with self.turn(caller.tenant_id) as folder:
             try:
                 confined = self.confined if needs_sandbox(grader) else True
                 yield Host(folder, confined, timeout, call, cache(partial(bundle, folder)))
@@ -108,10 +108,10 @@ class GraderRuns:
         return path
 
     @contextmanager
-    def _turn(self, tenant_id: str) -> Iterator[Path]:
+    def turn(self, tenant_id: str) -> Iterator[Path]:
         with self._lock:
             if self._running[tenant_id] >= MAX_AT_ONCE_PER_TENANT or self._running.total() >= MAX_AT_ONCE:
-                raise ApiError(429, "Too many graders are being tried at once. Try again shortly.", retry_after=1)
+                raise ApiError(429, "Too many graders or estimates are in progress. Try again shortly.", retry_after=1)
             self._running[tenant_id] += 1
         try:
             with tempfile.TemporaryDirectory(dir=self._folder) as folder:

@@ -1,4 +1,4 @@
-"""Clears up what no row's reconciler will."""
+"""Does what no row's reconciler will."""
 
 import logging
 
@@ -6,7 +6,9 @@ from sqlmodel import col, select
 
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
+from tunery.workflows.storage import meter_storage
 from tunery.workflows.tenant_deletion import purge_deleted
+from tunery.workflows.thresholds import announce
 
 log = logging.getLogger(__name__)
 
@@ -14,8 +16,11 @@ SECONDS = 10.0
 
 
 def tidy(platform: Platform) -> float:
-    purge_deleted(platform)
-    stop_orphans(platform)
+    for chore in (purge_deleted, stop_orphans, meter_storage, announce):
+        try:
+            chore(platform)
+        except Exception:
+            log.exception("%s failed and will be tried again", chore.__name__)
     return SECONDS
 
 

@@ -19,7 +19,7 @@ from tunery.serving.tables import AdapterRow, DeploymentRow, PoolRow, shared_poo
 from tunery.trainer_jobs.tables import JobRow
 from tunery.workflows.tables import EvaluationRow, PromotionRow
 
-KEPT = ("tenants", "ledger", "ledger_totals", "base_models")
+KEPT = ("tenants", "base_models", "ledger", "ledger_totals", "spending", "stripe_customers", "batches", "batch_carries")
 SETTLE_SECONDS = 5.0
 # An upload that was let in before the deletion can end long after it, so the purge is done again.
 AGAIN_SECONDS = 3600.0

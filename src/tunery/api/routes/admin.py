@@ -22,7 +22,7 @@ def list_tenants(platform: ThePlatform, paging: ShortPaging) -> Page[Tenant]:
     return tenants.list_tenants(platform, paging)
 
 
-@router.patch("/tenants/{tenant}", dependencies=[ChangesAccess])
+@router.patch("/tenants/{tenant}", dependencies=[ChangesAccess, ChangesNames])
 def change_tenant(platform: ThePlatform, tenant: str, body: TenantChanges) -> Tenant:
     """`tenant` is an id or a name, here and below."""
     return tenants.change_tenant(platform, tenant, body)

@@ -96,7 +96,7 @@ def heartbeat(platform: ThePlatform, attempt: TheAttempt, body: Heartbeat) -> He
 @router.post("/events")
 def post_event(platform: ThePlatform, attempt: TheAttempt, body: EventReport) -> None:
     with _while_live(platform, attempt) as (session, live):
-        workloads.record_event(session, live, body)
+        workloads.record_event(platform, session, live, body)
 
 
 @router.post("/rollouts")

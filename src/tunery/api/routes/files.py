@@ -6,6 +6,7 @@ from fastapi import Form, UploadFile
 from fastapi.responses import StreamingResponse
 
 from tunery.api.routing import IdempotencyKey, TheCaller, ThePlatform, new_router, paging
+from tunery.billing import caps
 from tunery.core.blobs import chunks
 from tunery.core.scope import Paging
 from tunery.schemas.base import Deleted, InvalidInputError, Name, Page
@@ -27,6 +28,7 @@ def create_file(
     system_column: Annotated[Name | None, Form(alias="columns[system]")] = None,
     idempotency_key: IdempotencyKey = None,
 ) -> File:
+    caps.require_paid(caller.allowance)
     if system_column and not user_column:
         raise InvalidInputError("columns[user]: name this column too", "columns[user]")
     columns = Columns(user=user_column, system=system_column) if user_column else None

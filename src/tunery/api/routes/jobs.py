@@ -1,4 +1,4 @@
-"""Jobs: OpenAI's routes, and forks."""
+"""Jobs: OpenAI's routes, and forks, estimates and budgets."""
 
 import asyncio
 import time
@@ -13,8 +13,10 @@ from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging
 from tunery.schemas.base import Page
+from tunery.schemas.estimates import Estimate
 from tunery.schemas.jobs import (
     MAX_METADATA_PAIRS,
+    BudgetChange,
     Checkpoint,
     Event,
     ForkRequest,
@@ -24,6 +26,7 @@ from tunery.schemas.jobs import (
     ResumeRequest,
 )
 from tunery.trainer_jobs import admission, checkpoints, events, jobs, revisions
+from tunery.workflows.estimating import estimate_job
 from tunery.workflows.rescoring import check_revision
 
 router = new_router("/v1/fine_tuning", "fine-tuning")
@@ -40,6 +43,11 @@ def create_job(
     return admission.create_job(platform, caller, body, idempotency_key, x_stainless_retry_count > 0)
 
 
+@router.post("/estimates")
+def create_estimate(runs: TheGraderRuns, caller: TheCaller, body: JobRequest) -> Estimate:
+    return estimate_job(runs, caller, body)
+
+
 @router.get("/jobs")
 def list_jobs(platform: ThePlatform, caller: TheCaller, paging: ShortPaging, request: Request) -> Page[Job]:
     """Filter with `metadata[key]=value`, or with `metadata=null` for jobs that have none."""
@@ -53,6 +61,11 @@ def list_jobs(platform: ThePlatform, caller: TheCaller, paging: ShortPaging, req
 @router.get("/jobs/{job_id}")
 def get_job(platform: ThePlatform, caller: TheCaller, job_id: str) -> Job:
     return jobs.get_job(platform, caller.tenant_id, job_id)
+
+
+@router.patch("/jobs/{job_id}")
+def set_budget(platform: ThePlatform, caller: TheCaller, job_id: str, body: BudgetChange) -> Job:
+    return revisions.set_budget(platform, caller.tenant_id, job_id, body.budget_micros)
 
 
 @router.post("/jobs/{job_id}/cancel")

@@ -1,8 +1,17 @@
 """A tenant's keys."""
 
-from tunery.api.routing import ChangesAccess, IdempotencyKey, ShortPaging, TheCaller, ThePlatform, new_router
+from tunery.api.routing import (
+    ChangesAccess,
+    ChangesNames,
+    IdempotencyKey,
+    ShortPaging,
+    TheCaller,
+    ThePlatform,
+    new_router,
+)
 from tunery.core import keys
 from tunery.schemas.base import Page
+from tunery.schemas.billing import CapChange
 from tunery.schemas.keys import Key, KeyRequest, NewKey
 
 router = new_router("/v1/keys", "keys")
@@ -18,6 +27,11 @@ def create_key(
 @router.get("")
 def list_keys(platform: ThePlatform, caller: TheCaller, paging: ShortPaging) -> Page[Key]:
     return keys.list_keys(platform, caller.tenant_id, paging)
+
+
+@router.patch("/{key_id}", dependencies=[ChangesAccess, ChangesNames])
+def set_key_cap(platform: ThePlatform, caller: TheCaller, key_id: str, body: CapChange) -> Key:
+    return keys.set_cap(platform, caller.tenant_id, key_id, body.monthly_cap_micros)
 
 
 @router.delete("/{key_id}", dependencies=[ChangesAccess])

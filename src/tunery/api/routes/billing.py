@@ -1,0 +1,59 @@
+"""A tenant's account, statements and prices, and Stripe's way in."""
+
+import asyncio
+from typing import Annotated
+
+from fastapi import Header, Request, Response
+
+from tunery.api.routing import ChangesAccess, ChangesNames, TheCaller, ThePlatform, new_router
+from tunery.billing import accounts, prices, statements
+from tunery.billing.stripe import inbox, subscriptions
+from tunery.schemas.base import Page
+from tunery.schemas.billing import Account, CapChange, Link, Month, Quote, Statement
+
+router = new_router("/v1", "billing")
+
+
+@router.get("/billing")
+def get_account(platform: ThePlatform, caller: TheCaller) -> Account:
+    return accounts.get_account(platform, caller.tenant_id)
+
+
+@router.patch("/billing", dependencies=[ChangesAccess, ChangesNames])
+def set_cap(platform: ThePlatform, caller: TheCaller, body: CapChange) -> Account:
+    return accounts.set_cap(platform, caller.tenant_id, body.monthly_cap_micros)
+
+
+@router.get("/billing/statements/{month}")
+def get_statement(platform: ThePlatform, caller: TheCaller, month: Month) -> Statement:
+    with platform.db.read() as session:
+        return statements.statement(session, caller.tenant_id, month)
+
+
+@router.get("/billing/statements/{month}/export")
+def export_statement(platform: ThePlatform, caller: TheCaller, month: Month) -> Response:
+    return Response(b"".join(statements.as_csv([get_statement(platform, caller, month)])), media_type="text/csv")
+
+
+@router.get("/billing/prices")
+def list_quotes(platform: ThePlatform, caller: TheCaller) -> Page[Quote]:
+    return prices.quotes(platform, caller)
+
+
+@router.post("/billing/checkout")
+def open_checkout(platform: ThePlatform, caller: TheCaller) -> Link:
+    return subscriptions.checkout(platform, caller.tenant_id)
+
+
+@router.post("/billing/portal")
+def open_portal(platform: ThePlatform, caller: TheCaller) -> Link:
+    return subscriptions.portal(platform, caller.tenant_id)
+
+
+@router.post("/stripe/webhook", openapi_extra={"security": []})
+async def receive_from_stripe(
+    platform: ThePlatform, request: Request, stripe_signature: Annotated[str | None, Header()] = None
+) -> dict[str, bool]:
+    """Its signature stands in for a key."""
+    await asyncio.to_thread(inbox.receive, platform, await request.body(), stripe_signature)
+    return {"received": True}

@@ -1,0 +1,31 @@
+"""Where a tenant stands this month."""
+
+from tunery.billing import caps
+from tunery.billing.months import this_month
+from tunery.billing.statements import statement
+from tunery.billing.stripe.subscriptions import customer_of
+from tunery.core.callers import Allowance
+from tunery.core.platform import Platform
+from tunery.core.tables import TenantRow
+from tunery.schemas.billing import Account
+
+
+def get_account(platform: Platform, tenant_id: str) -> Account:
+    with platform.db.read() as session:
+        tenant, customer = session.get_one(TenantRow, tenant_id), customer_of(session, tenant_id)
+        stops_at, refusal = Allowance.of(tenant, None).stops_at, caps.refusal(session, tenant_id, "")
+        return Account(
+            month=(month := this_month()),
+            spent_micros=statement(session, tenant_id, month).total_micros,
+            monthly_cap_micros=tenant.own_cap_micros,
+            operator_cap_micros=tenant.monthly_cap_micros,
+            subscription=customer.status if customer else "none" if platform.settings.stripe_key else None,
+            suspends_at=int(stops_at) if stops_at else None,
+            blocked=refusal.message if refusal else None,
+        )
+
+
+def set_cap(platform: Platform, tenant_id: str, micros: int | None) -> Account:
+    with platform.db.write() as session:
+        session.get_one(TenantRow, tenant_id).own_cap_micros = micros
+    return get_account(platform, tenant_id)

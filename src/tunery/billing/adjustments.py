@@ -1,0 +1,64 @@
+"""Credits and corrections. Each is a new row of the ledger, dated when it is made."""
+
+from sqlmodel import Session, col, select
+
+from tunery.billing import ledger
+from tunery.billing.tables import MILLION, LedgerRow, TotalRow
+from tunery.core import idempotency
+from tunery.core.errors import ApiError
+from tunery.core.ids import digest, new_id
+from tunery.core.platform import Platform
+from tunery.core.tenants import find_tenant
+from tunery.schemas.billing import Adjustment, AdjustmentRequest
+
+
+def adjust(platform: Platform, tenant: str, request: AdjustmentRequest, idempotency_key: str | None) -> Adjustment:
+    """One for a job counts against that job's budget, and its key's cap."""
+    if not request.amount_micros:
+        raise ApiError(400, "amount_micros: must not be zero", "amount_micros")
+    own_id, request_hash, key_id = new_id("adjustment-"), digest(request.model_dump_json()), ""
+    with platform.db.write() as session:
+        tenant_id = find_tenant(session, tenant).id
+        if request.job_id:
+            charged = select(TotalRow).where(TotalRow.tenant_id == tenant_id, TotalRow.job_id == request.job_id)
+            if not (total := session.exec(charged.limit(1)).first()):
+                raise ApiError(404, f"This tenant has no charges for {request.job_id!r:.100}.", "job_id", "not_found")
+            key_id = total.key_id
+        own_id = (
+            idempotency.earlier_id(session, f"{tenant_id}/adjustments", idempotency_key, request_hash, own_id) or own_id
+        )
+        record(session, tenant_id, own_id, request, key_id)
+        return _describe(session.get_one(LedgerRow, (tenant_id, "adjustments", own_id)))
+
+
+def record(session: Session, tenant_id: str, own_id: str, request: AdjustmentRequest, key_id: str) -> None:
+    charge = ledger.Charge(
+        tenant_id=tenant_id,
+        meter="adjustments",
+        source_key=own_id,
+        quantity=request.amount_micros,
+        rate=MILLION,
+        model="",
+        key_id=key_id,
+        job_id=request.job_id or "",
+        note=request.reason,
+    )
+    ledger.append(session, [charge])
+
+
+def between(session: Session, tenant_id: str, start: int, end: int) -> list[Adjustment]:
+    # The times are compared here, or the database might choose their index and read the whole month.
+    rows = session.exec(
+        select(LedgerRow).where(LedgerRow.tenant_id == tenant_id, col(LedgerRow.meter) == "adjustments")
+    )
+    return [_describe(row) for row in sorted(rows, key=lambda row: row.created_at) if start <= row.created_at < end]
+
+
+def _describe(row: LedgerRow) -> Adjustment:
+    return Adjustment(
+        id=row.source_key,
+        created_at=int(row.created_at),
+        amount_micros=row.quantity,
+        reason=row.note or "",
+        job_id=row.job_id or None,
+    )

@@ -1,0 +1,58 @@
+"""Whether a tenant and its key may spend any more."""
+
+import time
+from collections.abc import Mapping
+
+from sqlmodel import Session
+
+from tunery.billing.months import this_month
+from tunery.billing.tables import SpendRow
+from tunery.core.callers import Allowance
+from tunery.core.errors import ApiError
+from tunery.core.tables import KeyRow, TenantRow
+from tunery.schemas.usage import money
+
+
+def spent(session: Session, tenant_id: str, owner_id: str, month: str = "") -> float:
+    """Micro-dollars, from one row whatever the ledger's size. For a job, leave the month out."""
+    row = session.get(SpendRow, (tenant_id, owner_id, month), populate_existing=True)
+    return row.micros if row else 0.0
+
+
+def spent_this_month(session: Session, tenant_id: str, allowance: Allowance) -> dict[str, float]:
+    return {owner: spent(session, tenant_id, owner, this_month()) for owner in {cap.key_id for cap in allowance.caps}}
+
+
+def refusal(session: Session, tenant_id: str, key_id: str, unbilled: float = 0) -> ApiError | None:
+    allowance = Allowance.of(session.get_one(TenantRow, tenant_id), session.get(KeyRow, key_id))
+    spending = spent_this_month(session, tenant_id, allowance)
+    return judge(allowance, {owner: micros + unbilled for owner, micros in spending.items()})
+
+
+def require_room(session: Session, tenant_id: str, key_id: str) -> None:
+    if error := refusal(session, tenant_id, key_id):
+        raise error
+
+
+def require_paid(allowance: Allowance) -> None:
+    if error := judge(Allowance(stops_at=allowance.stops_at), {}):
+        raise error
+
+
+def judge(allowance: Allowance, spending: Mapping[str, float]) -> ApiError | None:
+    if allowance.stops_at and allowance.stops_at <= time.time():
+        message = (
+            "This account is suspended, because a payment failed or its subscription ended. Its data is kept. "
+            "To go on, see: tunery billing status"
+        )
+        return ApiError(402, message, code="payment_required")
+    for cap in allowance.caps:
+        if round(spending[cap.key_id]) >= cap.micros:
+            command = f"tunery keys cap {cap.key_id}" if cap.key_id else "tunery billing cap"
+            advice = "Ask the operator to raise it" if cap.operators else f"Raise it with `{command}`"
+            message = (
+                f"This {'key' if cap.key_id else 'account'} has reached its monthly cap of {money(cap.micros)}. "
+                f"{advice}, or wait for the first of next month (UTC)."
+            )
+            return ApiError(402, message, code="monthly_cap_reached")
+    return None

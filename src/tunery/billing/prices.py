@@ -1,0 +1,76 @@
+"""The operator's price book, and the prices that a tenant is quoted from it."""
+
+import time
+
+from sqlmodel import select
+
+from tunery.billing import tariffs
+from tunery.billing.tables import PriceRow
+from tunery.core import catalog, idempotency
+from tunery.core.callers import Caller
+from tunery.core.errors import ApiError
+from tunery.core.ids import digest, new_id
+from tunery.core.platform import Platform
+from tunery.core.scope import Paging, page
+from tunery.schemas.base import Deleted, Page
+from tunery.schemas.billing import Price, PriceRequest, Quote
+
+# A client's "now" has passed by the time that it arrives.
+LEEWAY_SECONDS = 60
+
+
+def set_price(platform: Platform, request: PriceRequest, idempotency_key: str | None) -> Price:
+    if not (rates := request.rates.model_dump(exclude_none=True)):
+        raise ApiError(400, "rates: give at least one", "rates")
+    if "storage_mb_hours" in rates and (request.model or request.hardware_profile):
+        raise ApiError(400, "rates: storage has one price, so set it with no model or hardware profile", "rates")
+    own_id = new_id("price-")
+    with platform.db.write() as session:
+        earlier = idempotency.earlier_id(session, "prices", idempotency_key, digest(request.model_dump_json()), own_id)
+        if earlier and (first := session.get(PriceRow, earlier)):
+            return _describe(first)
+        if request.effective_at is not None and request.effective_at < time.time() - LEEWAY_SECONDS:
+            message = "effective_at: a price cannot be set for the past. Leave it out for now, or give a credit."
+            raise ApiError(400, message, "effective_at")
+        if request.model and not catalog.latest(session, request.model):
+            raise ApiError(404, f"The catalog has no model {request.model!r:.200}.", "model", "model_not_found")
+        settled = {"id": own_id, "rates": rates, "effective_at": max(request.effective_at or 0, time.time())}
+        session.add(row := PriceRow(**request.model_dump() | settled))
+    return _describe(row)
+
+
+def list_prices(platform: Platform, paging: Paging) -> Page[Price]:
+    with platform.db.read() as session:
+        rows, more = page(session, select(PriceRow), PriceRow, None, paging, by=PriceRow.effective_at)
+    return Page.of([_describe(row) for row in rows], more)
+
+
+def withdraw_price(platform: Platform, price_id: str) -> Deleted:
+    with platform.db.write() as session:
+        if not (row := session.get(PriceRow, price_id)):
+            raise ApiError(404, f"No price has the id {price_id!r:.100}.", code="not_found")
+        if row.effective_at <= time.time():
+            raise ApiError(409, "This price has taken effect, so it stays in the book. Set a new one.")
+        session.delete(row)
+    return Deleted(id=price_id, object="price")
+
+
+def quotes(platform: Platform, caller: Caller) -> Page[Quote]:
+    """Today's rates, and each change that is to come."""
+    with platform.db.read() as session:
+        rows = [row for row in catalog.visible(session, caller.tenant_id).values() if caller.may_use(row.name)]
+        found: dict[str | None, tariffs.Tariff] = {
+            r.name: tariffs.for_model(session, catalog.entry_of(r)) for r in rows
+        }
+        found[None] = tariffs.for_storage(session)
+    now, quoted = time.time(), []
+    for model, tariff in found.items():
+        quoted.append(Quote(model=model, effective_at=None, rates=tariff.at(now)))
+        for moment in tariff.moments(now):
+            if (rates := tariff.at(moment)) != quoted[-1].rates:
+                quoted.append(Quote(model=model, effective_at=int(moment), rates=rates))
+    return Page.of(quoted)
+
+
+def _describe(row: PriceRow) -> Price:
+    return Price(**row.model_dump(exclude={"created_at"}) | {"effective_at": int(row.effective_at)})

@@ -1,0 +1,47 @@
+"""The official SDK, set up from the settings."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import stripe
+
+from tunery.core.errors import ApiError
+from tunery.core.settings import Settings
+
+TIMEOUT_SECONDS = 10  # less than a lease
+
+
+def connect(settings: Settings) -> stripe.StripeClient:
+    if not settings.stripe_key:
+        raise ApiError(400, "This installation collects no payment: TUNERY_STRIPE_KEY is not set.", code="no_stripe")
+    return _client(settings.stripe_key.get_secret_value().strip(), settings.stripe_api_url)
+
+
+@contextmanager
+def asking(settings: Settings) -> Iterator[stripe.StripeClient]:
+    """For a route, whose caller should hear that the fault is Stripe's."""
+    try:
+        yield connect(settings)
+    except stripe.StripeError as error:
+        raise ApiError(502, f"Stripe {complaint(error)}", code="stripe_error") from None
+
+
+def complaint(error: stripe.StripeError) -> str:
+    if isinstance(error, stripe.AuthenticationError):  # its message quotes part of the key
+        return "does not accept TUNERY_STRIPE_KEY."
+    if not error.http_status:
+        return "could not be reached, or did not answer in time."
+    return f"answered {error.http_status}: {error.user_message!s:.500}"
+
+
+def name_of(meter: str) -> str:
+    """The event name of its Stripe meter, its product's id and its price's lookup key."""
+    return f"tunery_{meter}"
+
+
+@cache
+def _client(key: str, url: str | None) -> stripe.StripeClient:
+    """It never retries by itself, since the export has to know of every try."""
+    http = stripe.HTTPXClient(timeout=TIMEOUT_SECONDS, allow_sync_methods=True)
+    return stripe.StripeClient(key, base_addresses={"api": url} if url else {}, max_network_retries=0, http_client=http)

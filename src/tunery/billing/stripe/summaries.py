@@ -1,0 +1,29 @@
+"""What Stripe's meters have counted. They lag behind what was sent."""
+
+from collections import Counter
+
+import stripe
+
+from tunery.core.settings import HOUR
+
+# After this long, what the summaries lack is taken never to have arrived.
+SETTLE_SECONDS = 6 * HOUR
+
+
+def hour_of(timestamp: int) -> int:
+    return timestamp // HOUR * HOUR
+
+
+def total(client: stripe.StripeClient, meter_id: str, customer_id: str, start: int, end: int) -> int:
+    found = client.v1.billing.meters.event_summaries.list(
+        meter_id, {"customer": customer_id, "start_time": start, "end_time": end}
+    )
+    return sum(round(each.aggregated_value) for each in found.auto_paging_iter())
+
+
+def by_hour(client: stripe.StripeClient, meter_id: str, customer_id: str, start: int, end: int) -> Counter[int]:
+    found = client.v1.billing.meters.event_summaries.list(
+        meter_id,
+        {"customer": customer_id, "start_time": start, "end_time": end, "value_grouping_window": "hour", "limit": 100},
+    )
+    return Counter({each.start_time: round(each.aggregated_value) for each in found.auto_paging_iter()})

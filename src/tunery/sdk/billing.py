@@ -1,0 +1,144 @@
+"""The SDK's operations on usage and billing. Amounts are in micro-dollars, and months, as in 2026-03, are UTC's."""
+
+import os
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal, TypedDict, Unpack
+
+from tunery.schemas.base import Deleted, Page
+from tunery.schemas.billing import (
+    Account,
+    Adjustment,
+    Batch,
+    Link,
+    Price,
+    Quote,
+    Reconciliation,
+    Statement,
+    StripeObject,
+)
+from tunery.schemas.usage import Grouping, Usage
+from tunery.sdk.operations import path_of
+from tunery.sdk.plans import Plan, Request, fetch, fetch_all
+
+
+class UsageOptions(TypedDict, total=False):
+    start: datetime | None
+    end: datetime | None  # not included
+    job_id: str | None
+    key_id: str | None
+    model: str | None
+    meter: str | None
+    group_by: Sequence[Grouping]
+
+
+def get_usage(**options: Unpack[UsageOptions]) -> Plan[Usage]:
+    """Quantities and amounts by meter and model, and by whatever else `group_by` names."""
+    return fetch(Usage, Request("GET", "/usage", _query(options)))
+
+
+def export_usage(path: str | os.PathLike[str], **options: Unpack[UsageOptions]) -> Plan[Path]:
+    """Save the same lines as CSV."""
+    return _save(Request("GET", "/usage/export", _query(options)), path)
+
+
+def get_account() -> Plan[Account]:
+    return fetch(Account, Request("GET", "/billing"))
+
+
+def set_cap(monthly_cap_micros: int | None) -> Plan[Account]:
+    """The account's own monthly cap. None removes it."""
+    return fetch(Account, Request("PATCH", "/billing", json={"monthly_cap_micros": monthly_cap_micros}))
+
+
+def get_statement(month: str | None = None) -> Plan[Statement]:
+    return fetch(Statement, Request("GET", path_of("billing", "statements", _month(month))))
+
+
+def export_statement(path: str | os.PathLike[str], month: str | None = None) -> Plan[Path]:
+    return _save(Request("GET", path_of("billing", "statements", _month(month), "export")), path)
+
+
+def list_quotes() -> Plan[list[Quote]]:
+    """What you pay now, and each change that is to come."""
+    return fetch_all(Quote, "/billing/prices")
+
+
+def open_checkout() -> Plan[Link]:
+    """Stripe's page for starting a subscription."""
+    return fetch(Link, Request("POST", "/billing/checkout"))
+
+
+def open_portal() -> Plan[Link]:
+    """Stripe's page for invoices, the payment method and cancelling."""
+    return fetch(Link, Request("POST", "/billing/portal"))
+
+
+def adjust(tenant: str, amount_micros: int, reason: str, *, job_id: str | None = None) -> Plan[Adjustment]:
+    """A negative amount is a credit."""
+    body = {"amount_micros": amount_micros, "reason": reason, "job_id": job_id}
+    return fetch(
+        Adjustment, Request("POST", path_of("admin", "tenants", tenant, "adjustments"), json=body, creates=True)
+    )
+
+
+def list_statements(month: str | None = None) -> Plan[list[Statement]]:
+    """Every tenant's."""
+    return fetch_all(Statement, path_of("admin", "statements", _month(month)))
+
+
+def export_statements(path: str | os.PathLike[str], month: str | None = None) -> Plan[Path]:
+    return _save(Request("GET", path_of("admin", "statements", _month(month), "export")), path)
+
+
+def set_up_stripe() -> Plan[list[StripeObject]]:
+    return (yield from fetch(Page[StripeObject], Request("POST", "/admin/stripe/setup"))).data
+
+
+def reconcile(month: str | None = None, *, tenant: str | None = None) -> Plan[Reconciliation]:
+    path = path_of("admin", "stripe", "reconcile", _month(month))
+    return fetch(Reconciliation, Request("POST", path, {"tenant": tenant}, slow=True))
+
+
+def resend(batch_id: str) -> Plan[Batch]:
+    """It is refused unless Stripe is short of the batch."""
+    return fetch(Batch, Request("POST", path_of("admin", "stripe", "batches", batch_id, "resend")))
+
+
+def set_price(
+    rates: Mapping[str, int],
+    *,
+    model: str | None = None,
+    hardware_profile: Literal["cpu", "gpu"] | None = None,
+    effective_at: datetime | None = None,
+) -> Plan[Price]:
+    """`rates` are by meter, in micro-dollars per million units."""
+    when = int(effective_at.timestamp()) if effective_at else None
+    body = {"rates": dict(rates), "model": model, "hardware_profile": hardware_profile, "effective_at": when}
+    return fetch(Price, Request("POST", "/admin/prices", json=body, creates=True))
+
+
+def list_prices() -> Plan[list[Price]]:
+    """The price book, latest first."""
+    return fetch_all(Price, "/admin/prices")
+
+
+def withdraw_price(price_id: str) -> Plan[Deleted]:
+    """Only one that has yet to take effect."""
+    return fetch(Deleted, Request("DELETE", path_of("admin", "prices", price_id)))
+
+
+def _query(options: Mapping[str, Any]) -> dict[str, Any]:
+    times = {f"{name}_time": int(options[name].timestamp()) for name in ("start", "end") if options.get(name)}
+    return {name: value for name, value in options.items() if name not in ("start", "end")} | times
+
+
+def _month(month: str | None) -> str:
+    return month or datetime.now(UTC).strftime("%Y-%m")
+
+
+def _save(request: Request, path: str | os.PathLike[str]) -> Plan[Path]:
+    content = yield request
+    Path(path).write_bytes(content)
+    return Path(path)

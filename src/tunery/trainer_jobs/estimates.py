@@ -1,0 +1,140 @@
+"""A job's estimate: made from earlier jobs before it starts, and from its own steps once it runs."""
+
+import math
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sqlalchemy import func
+from sqlmodel import Session, col, select
+
+from tunery.billing import caps
+from tunery.core import attempts, catalog
+from tunery.core.settings import Settings
+from tunery.core.tables import AttemptRow
+from tunery.schemas.attempts import Result
+from tunery.schemas.estimates import Estimate, Shape, Work
+from tunery.schemas.graders import Judge, singles
+from tunery.schemas.hyperparameters import Hyperparameters
+from tunery.schemas.usage import duration, money
+from tunery.trainer_jobs import events, pinning
+from tunery.trainer_jobs.budgets import micros_a_second
+from tunery.trainer_jobs.forecast import Evidence, Forecast
+from tunery.trainer_jobs.pace import Pace
+from tunery.trainer_jobs.tables import JobRow
+
+LOOKED_AT = 30
+POOLED = 5
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """What an estimate needs of a job that has not been created."""
+
+    tenant_id: str
+    base_model_id: str
+    training_file_id: str
+    grader: dict[str, Any]
+    evaluation_grader: dict[str, Any] | None
+    hyperparameters: dict[str, Any]
+
+
+def before_start(settings: Settings, session: Session, job: JobRow | Proposal, shape: Shape) -> Estimate:
+    forecast = _forecast(settings, session, job, shape, evidence := _evidence(session, job))
+    notes = []
+    if not evidence.speed:
+        notes.append("No job has run on this base model here yet, so this is a rough guess from its size.")
+    if _judges(job):
+        notes.append(
+            "Judges' tokens are added once the job runs" + ("." if evidence.grader else ", and so is their time.")
+        )
+    estimate = _estimate(forecast, None, {}, micros_a_second(session, job.base_model_id), 0, 0)
+    return estimate.model_copy(update={"basis": "earlier_jobs" if evidence.speed else "model_size", "notes": notes})
+
+
+def announce(settings: Settings, session: Session, job: JobRow) -> None:
+    if not (shape := _shape(session, job)):
+        return
+    job.estimate = (estimate := before_start(settings, session, job, shape)).model_dump()
+    said = [
+        f"It should take about {duration(estimate.seconds)} and cost about {money(estimate.amount_micros, 2)}.",
+        *estimate.notes,
+    ]
+    if over := job.budget_micros is not None and estimate.amount_micros > job.budget_micros:
+        said.append(f"That is over its budget of {money(job.budget_micros or 0)}, at which it will pause.")
+    events.say(session, job, " ".join(said), "warn" if over else "info")
+
+
+def refine(settings: Settings, session: Session, job: JobRow, attempt: AttemptRow, work: Work) -> None:
+    if not (shape := _shape(session, job)):
+        return
+    own = Pace.model_validate(job.pace or {})
+    forecast = _forecast(settings, session, job, shape, Evidence([own], [own], [own]))
+    own.observe(work, shape.size, forecast.hardware, forecast.settings.max_completion_tokens)
+    job.pace, job.paced_at = own.model_dump(mode="json"), time.time()
+    if not work.training:
+        return
+    rate, spent = micros_a_second(session, job.base_model_id), caps.spent(session, job.tenant_id, job.id)
+    billed = session.exec(select(func.sum(AttemptRow.billed_seconds)).where(AttemptRow.owner_id == job.id)).one()
+    unbilled = max(0, attempt.observed_seconds - attempt.billed_seconds)
+    judges_to_come = (
+        max(0, spent - billed * rate) * (forecast.steps - job.step) / max(1, job.step) if _judges(job) else 0
+    )
+    estimate = _estimate(
+        forecast, job.step, own.lately, rate, billed + unbilled, spent + unbilled * rate + judges_to_come
+    )
+    job.estimate, job.finishes_at = estimate.model_dump(), time.time() + estimate.remaining_seconds
+
+
+def note_checkpoint(job: JobRow, seconds: float) -> None:
+    if job.pace:
+        (own := Pace.model_validate(job.pace)).add("saving", seconds)
+        job.pace = own.model_dump(mode="json")
+
+
+def _estimate(
+    forecast: Forecast, done: int | None, lately: dict[str, float], rate: float, seconds: float, micros: float
+) -> Estimate:
+    """`seconds` and `micros` are what is certain already."""
+    left = forecast.remaining_seconds(done, lately)
+    longest = replace(forecast, evidence=replace(forecast.evidence, answers=())).remaining_seconds(done, {})
+    return Estimate(
+        amount_micros=math.ceil(micros + left * rate),
+        high_micros=math.ceil(micros + max(left, longest) * rate),
+        seconds=math.ceil(seconds + left),
+        remaining_seconds=math.ceil(left),
+        steps=forecast.steps,
+        prompt_tokens=round(forecast.shape.training.mean, 1),
+        completion_tokens=round(lately.get("training tokens") or forecast.load("training").mean_answer, 1),
+        basis="this_job",
+    )
+
+
+def _forecast(
+    settings: Settings, session: Session, job: JobRow | Proposal, shape: Shape, evidence: Evidence
+) -> Forecast:
+    hardware = catalog.get(session, job.base_model_id).hardware
+    return Forecast(shape, Hyperparameters(**job.hyperparameters), hardware, settings.checkpoint_seconds, evidence)
+
+
+def _evidence(session: Session, job: JobRow | Proposal) -> Evidence:
+    """Speed is the installation's. What another tenant's answers and graders were like is not used."""
+    paced = select(JobRow).where(JobRow.base_model_id == job.base_model_id, col(JobRow.paced_at).is_not(None))
+    latest = paced.order_by(col(JobRow.paced_at).desc())
+    own = session.exec(latest.where(JobRow.tenant_id == job.tenant_id).limit(LOOKED_AT)).all()
+    same_grader = [each for each in own if each.grader == job.grader]
+    alike = [each for each in own if each.training_file_id == job.training_file_id] or same_grader or own
+    kinds = (session.exec(latest.limit(POOLED)).all(), alike, same_grader)
+    return Evidence(*([Pace.model_validate(each.pace) for each in jobs[:POOLED]] for jobs in kinds))
+
+
+def _shape(session: Session, job: JobRow) -> Shape | None:
+    """A job that an earlier version admitted has none."""
+    admitted = attempts.latest(session, job.id, "admit")
+    admission = Result.model_validate(admitted.result).admission if admitted else None
+    return admission.shape if admission else None
+
+
+def _judges(job: JobRow | Proposal) -> bool:
+    graders = [pinning.loaded(each) for each in (job.grader, job.evaluation_grader) if each]
+    return any(isinstance(each, Judge) for each in singles(*graders))

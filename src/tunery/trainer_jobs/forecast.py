@@ -1,0 +1,81 @@
+"""Works out how many seconds a job has left."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tunery.schemas.estimates import Prompts, Shape
+from tunery.schemas.hyperparameters import Hyperparameters
+from tunery.schemas.models import HardwareProfile
+from tunery.trainer_jobs import effort, pace
+from tunery.trainer_jobs.effort import Load
+from tunery.trainer_jobs.pace import Pace, ratio
+
+GRADING_SECONDS = 0.002
+SAVING_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Earlier jobs on the same base model."""
+
+    speed: Sequence[Pace] = ()
+    answers: Sequence[Pace] = ()  # those whose answers are likeliest to be like this job's
+    grader: Sequence[Pace] = ()  # those with the same grader
+
+
+@dataclass(frozen=True)
+class Forecast:
+    shape: Shape
+    settings: Hyperparameters
+    hardware: HardwareProfile
+    checkpoint_seconds: float
+    evidence: Evidence
+
+    @property
+    def steps(self) -> int:
+        return self.settings.steps_for(self.shape.training.rows)
+
+    def load(self, split: str) -> Load:
+        prompts: Prompts = getattr(self.shape, split)
+        count = self.settings.batch_size if split == "training" else prompts.rows
+        samples = count * (self.settings.group_size if split == "training" else 1)
+        answers = pace.answer_lengths(self.evidence.answers, split, self.settings.max_completion_tokens)
+        longest_prompt = pace.longest([(length, 1) for length in prompts.quantiles], count)
+        return Load(count, samples, prompts.mean, longest_prompt, pace.mean(answers), pace.longest(answers, samples))
+
+    def round_seconds(self, split: str) -> float:
+        load, size, evidence = self.load(split), self.shape.size, self.evidence
+        slowness = ratio(evidence.speed, "sampling", 1)
+        seconds = slowness * effort.sampling_seconds(size, self.hardware, load, self.settings.max_completion_tokens)
+        seconds += load.samples * ratio(
+            evidence.grader, f"{split} grading", ratio(evidence.grader, "training grading", GRADING_SECONDS)
+        )
+        if split == "training":
+            groups = load.prompts * ratio(evidence.grader, "learned groups", 1)
+            seconds += (
+                groups
+                * ratio(evidence.speed, "learning", slowness)
+                * effort.learning_seconds(size, self.hardware, load)
+            )
+        return seconds
+
+    def remaining_seconds(self, done: int | None, lately: dict[str, float]) -> float:
+        """`done` is None before the job has begun. Its own recent steps, where it has any, replace the arithmetic."""
+        settings, speed, first = self.settings, self.evidence.speed, (done or 0) + 1
+        every = (settings.eval_interval, settings.review_every or self.steps)
+        both = math.lcm(*every)
+        stops = sum(
+            sign * ((self.steps - 1) // n - (first - 1) // n) for sign, n in [(1, every[0]), (1, every[1]), (-1, both)]
+        )
+        stops = stops + 1 if first <= self.steps else 0
+        step = (lately.get("training seconds") or self.round_seconds("training")) + ratio(speed, "other", 0.02)
+        seconds = (left := self.steps - first + 1) * step
+        saves = max(stops, min(left, seconds / max(self.checkpoint_seconds, 1e-3)))
+        seconds += saves * ratio(speed, "saving", SAVING_SECONDS)
+        if self.shape.validation:
+            seconds += (stops + (done is None)) * (lately.get("validation seconds") or self.round_seconds("validation"))
+        starts = (done is None) + (
+            (self.steps - 1) // every[1] - (first - 1) // every[1] if left else 0
+        )  # after reviews
+        return seconds + starts * ratio(speed, "start", effort.MACHINES[self.hardware.device].start_seconds)

@@ -1,0 +1,52 @@
+"""Tells a tenant's webhooks when its spending passes a share of a cap or a budget."""
+
+from collections.abc import Iterator
+
+from sqlmodel import Session, col, select
+
+from tunery.billing.months import this_month
+from tunery.billing.tables import SpendRow
+from tunery.core import webhooks
+from tunery.core.callers import Allowance
+from tunery.core.platform import Platform
+from tunery.core.tables import KeyRow, TenantRow, WebhookRow
+from tunery.trainer_jobs.references import UNFINISHED
+from tunery.trainer_jobs.tables import JobRow
+
+PERCENTS = (50, 80, 100)
+
+
+def announce(platform: Platform) -> None:
+    """Each once for a month and a limit. Of several that are passed at once, only the highest."""
+    with platform.db.read() as session:
+        due = [(kind, row, limit) for kind, row, limit in _limited(session) if _newly_passed(row, limit)]
+    for kind, seen, limit in due:
+        with platform.db.write() as session:
+            row = session.get_one(SpendRow, (seen.tenant_id, seen.owner_id, seen.month))
+            if percent := _newly_passed(row, limit):
+                row.announced_micros = limit * percent / 100
+                data = {"id": row.owner_id or row.tenant_id, "scope": kind, "month": row.month or None}
+                amounts = {"percent": percent, "limit_micros": limit, "spent_micros": round(row.micros)}
+                webhooks.emit(session, row.tenant_id, "spending.threshold", data | amounts)
+
+
+def _newly_passed(row: SpendRow, limit: int) -> int | None:
+    percent = max((each for each in PERCENTS if round(row.micros) >= limit * each / 100), default=None)
+    return percent if percent and limit * percent / 100 != row.announced_micros else None
+
+
+def _limited(session: Session) -> Iterator[tuple[str, SpendRow, int]]:
+    listening = col(SpendRow.tenant_id).in_(select(WebhookRow.tenant_id).where(col(WebhookRow.deleted_at).is_(None)))
+    monthly = col(SpendRow.month) == this_month()
+    tenants = select(SpendRow, TenantRow).join(TenantRow).where(listening, monthly, SpendRow.owner_id == "")
+    for row, tenant in session.exec(tenants):
+        if caps := Allowance.of(tenant, None).caps:
+            yield "account", row, min(cap.micros for cap in caps)
+    keys = select(SpendRow, KeyRow.monthly_cap_micros).join(KeyRow, col(KeyRow.id) == SpendRow.owner_id).where(monthly)
+    jobs = select(SpendRow, JobRow.budget_micros).join(JobRow, col(JobRow.id) == SpendRow.owner_id)
+    for kind, query, limit in [
+        ("key", keys, KeyRow.monthly_cap_micros),
+        ("job", jobs.where(col(JobRow.status).in_(UNFINISHED)), JobRow.budget_micros),
+    ]:
+        for row, micros in session.exec(query.where(listening, col(limit) <= 2 * col(SpendRow.micros) + 1)):
+            yield kind, row, micros or 0
