@@ -42,3 +42,5 @@ bench: install
 	$(BIN)/python -m benchmarks.audit
 	$(BIN)/python -m benchmarks.dataset_check
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.ledger
+	$(BIN)/python -m benchmarks.estimates

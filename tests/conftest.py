@@ -113,3 +113,10 @@ def stage(platform):
     from tests.support.staged import Stage
 
     return Stage(platform)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    from tests.support.shop import Clock
+
+    return Clock(monkeypatch)

@@ -21,7 +21,7 @@ def routes(server):
         (method.upper(), path)
         for path, methods in paths.items()
         for method in methods
-        if path not in ("/healthz", "/metrics")
+        if path not in ("/healthz", "/metrics", "/v1/stripe/webhook")
     ]
 
 
@@ -68,6 +68,7 @@ def test_on_every_route_another_tenants_object_is_a_404(request, trained, tenant
         "adapter_id": adapter.id,
         "deployment_id": deployment.id,
         "key_id": owner.key_id,
+        "webhook_id": owner.sdk.webhooks.create(outside.url, events=["subscription.changed"]).id,
         "model": job.fine_tuned_model,
         "name": owner.sdk.aliases.set("their-alias", job.fine_tuned_model).name,
     }
@@ -79,12 +80,20 @@ def test_on_every_route_another_tenants_object_is_a_404(request, trained, tenant
     ids["promotion_id"] = owner.sdk.promotions.create(ids["name"], tasks.MODEL, evaluation=ids["evaluation_id"]).id
     own_file = tenant.sdk.files.upload(tasks.rows(1)).id
     own_job = tasks.start(tenant).id
+    bodies = {
+        "rescore": {"grader": short},
+        "{job_id}": {"budget_micros": 1},
+        "{key_id}": {"monthly_cap_micros": 1},
+        "{deployment_id}": {},
+    }
     by_path = [
-        (method, path.format(**ids), {"grader": short} if "rescore" in path else {} if method == "PATCH" else None)
+        (method, path.format(**ids), bodies.get(path.rpartition("/")[2]))
         for method, path in routes
-        if "{" in path and method != "PUT" and "admin" not in path
+        if "{" in path and method != "PUT" and "admin" not in path and "{month}" not in path
     ]
     by_body_or_query = [
+        ("POST", "/v1/fine_tuning/estimates", tasks.job_body(job.training_file)),
+        ("POST", "/v1/fine_tuning/estimates", {**tasks.job_body(own_file), "model": job.fine_tuned_model}),
         ("POST", "/v1/fine_tuning/jobs", tasks.job_body(job.training_file)),
         ("POST", "/v1/fine_tuning/jobs", {**tasks.job_body(own_file), "validation_file": job.validation_file}),
         ("POST", "/v1/fine_tuning/jobs", {**tasks.job_body(own_file), "model": job.fine_tuned_model}),

@@ -1,11 +1,12 @@
 import asyncio
 import itertools
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tunery.billing import ledger
+from tunery.billing import caps, ledger
 from tunery.billing.ledger import Charge, LedgerWriter
 from tunery.billing.usage import usage
 from tunery.core.settings import DAY
@@ -57,6 +58,15 @@ def test_usage_is_the_sum_of_first_charges_in_range(platform, used, start, end, 
     found = read(platform, tenant_id, start_time=start, end_time=end, key_id=key_id)
     assert sum(line.quantity for line in found.data) == sum(charge.quantity for charge in counted)
     assert found.total_micros == (sum(charge.quantity * charge.rate for charge in counted) + 500_000) // 10**6
+    divided = read(platform, tenant_id, start_time=start, end_time=end, key_id=key_id, group_by=["day", "key"])
+    expected = Counter()
+    for charge in counted:
+        expected[f"1970-01-0{1 + charge.created_at // DAY}", charge.key_id] += charge.quantity
+    assert {(line.day, line.key_id): line.quantity for line in divided.data} == expected
+    assert divided.total_micros == found.total_micros
+    with platform.db.read() as session:
+        spent = caps.spent(session, tenant_id, key_id or "", "1970-01")
+    assert spent == pytest.approx(read(platform, tenant_id, key_id=key_id).total_micros, abs=0.51)
 
 
 def test_waiting_charges_share_a_commit_that_survives_a_fault_and_a_departed_caller(platform, tenant_id, monkeypatch):

@@ -9,6 +9,7 @@ from alembic.migration import MigrationContext
 from sqlmodel import SQLModel, select
 
 from tunery.api.seams import open_platform
+from tunery.billing import caps
 from tunery.core import catalog
 from tunery.core.callers import Caller
 from tunery.core.database import Database, alembic_config
@@ -86,6 +87,8 @@ def test_a_job_from_the_second_schema_opens_whole(tmp_path):
         | {"blob_prefix": "a/"},
         "checkpoints": {"id": "c", **owned, "job_id": "j", "step": 1, "adapter_id": "a"}
         | {"metrics": '{"full_valid_mean_reward": 1}'},
+        "ledger_totals": {"tenant_id": "t", "day": 40, "meter": "training_seconds", "model": "m", "job_id": "j"}
+        | {"key_id": "k", "rate": 2_000_000, "quantity": 3},
     }
     with closing(Database(f"sqlite:///{tmp_path}/tunery.db")) as db, db.engine.begin() as connection:
         command.upgrade(alembic_config(connection), "0002")
@@ -94,6 +97,13 @@ def test_a_job_from_the_second_schema_opens_whole(tmp_path):
             connection.exec_driver_sql(statement, tuple(row.values()))
     with open_platform(Settings(data_dir=tmp_path), "") as platform:
         job = get_job(platform, "t", "j")
+        with platform.db.read() as session:
+            assert (
+                caps.spent(session, "t", "", "1970-02")
+                == caps.spent(session, "t", "k", "1970-02")
+                == job.spent_micros
+                == 6
+            )
     assert (job.method["reinforcement"]["grader"], job.grader_version, job.best_model) == (grader, 1, "ft:a")
 
 

@@ -20,12 +20,13 @@ class Outside(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.root = f"http://127.0.0.1:{self.server_port}"
         self.url = f"{self.root}/v1"
-        self.requests, self.answer = [], None
+        self.requests, self.raw, self.answer = [], [], None
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        body = json.loads(raw := self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.raw.append((self.path, raw, dict(self.headers)))
         self.server.requests.append({"path": self.path, "key": self.headers["Authorization"], **body})
         said = self.server.answer(body)
         status, reply, *headers = completion(said) if isinstance(said, str) else said
@@ -42,6 +43,6 @@ class _Handler(BaseHTTPRequestHandler):
 @contextmanager
 def running():
     with Outside() as outside:
-        threading.Thread(target=outside.serve_forever, daemon=True).start()
+        threading.Thread(target=outside.serve_forever, args=[0.02], daemon=True).start()
         yield outside
         outside.shutdown()

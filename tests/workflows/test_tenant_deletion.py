@@ -41,6 +41,6 @@ def test_its_work_stops_its_data_goes_its_ledger_stays_and_others_keep_theirs(st
         janitor.tidy(stage.platform)
         stage.reconcile()
     left = {name for name, rows in everything(stage).items() if any(each in row for row in rows for each in ids)}
-    assert left == {"tenants", "ledger", "ledger_totals"}
+    assert left == {"tenants", "ledger", "ledger_totals", "spending"}
     assert stage.platform.blobs.keys("tenants/") == kept_blobs and len(stage.compute.names()) == 3
     assert other.get(f"/v1/fine_tuning/jobs/{others_ids[1]}/rollouts").json()["data"][0]["answer"] == "an answer"

@@ -37,7 +37,7 @@ class Charge:
     model: str
     key_id: str = ""
     job_id: str = ""
-    created_at: float = field(default_factory=time.time)
+    created_at: float = field(default_factory=lambda: time.time())
     note: str | None = None
 
 

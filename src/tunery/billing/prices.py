@@ -35,7 +35,7 @@ def set_price(platform: Platform, request: PriceRequest, idempotency_key: str | 
         if request.model and not catalog.latest(session, request.model):
             raise ApiError(404, f"The catalog has no model {request.model!r:.200}.", "model", "model_not_found")
         settled = {"id": own_id, "rates": rates, "effective_at": max(request.effective_at or 0, time.time())}
-        session.add(row := PriceRow(**request.model_dump() | settled))
+        session.add(row := PriceRow.model_validate(request.model_dump() | settled))
     return _describe(row)
 
 

@@ -85,4 +85,4 @@ def _sums(session: Session, tenant_id: str, wanted: UsageFilter) -> Iterator[tup
             .execution_options(yield_per=10_000)
         )
         for row in session.connection().execute(query):
-            yield cast(_Cell, row[:5]), row[5], int(row[6])
+            yield cast(_Cell, row[:5]), int(row[5]), int(row[6])

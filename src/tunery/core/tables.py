@@ -17,7 +17,7 @@ SQLModel.metadata.naming_convention = {
 
 class Record(SQLModel):
     id: str = Field(primary_key=True)
-    created_at: float = Field(default_factory=time.time)
+    created_at: float = Field(default_factory=lambda: time.time())
 
 
 class Owned(Record):
@@ -141,7 +141,7 @@ class IdempotencyRow(SQLModel, table=True):
     key: str = Field(primary_key=True)
     request_hash: str
     object_id: str
-    created_at: float = Field(default_factory=time.time, index=True)
+    created_at: float = Field(default_factory=lambda: time.time(), index=True)
 
 
 class BaseModelRow(Record, table=True):

@@ -81,7 +81,6 @@ def _stamp(session: Session, tenant_id: str, meter: str, month: str, rows: list[
         session.add(row)
     batch = BatchRow(
         id=batch_id,
-        created_at=time.time(),
         tenant_id=tenant_id,
         meter=meter,
         month=month,

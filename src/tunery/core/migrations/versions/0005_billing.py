@@ -170,7 +170,7 @@ def upgrade() -> None:
             postgresql_where=sa.text("batch_id IS NULL"),
         )
 
-    with op.batch_alter_table("tenants") as batch_op:
+    with op.batch_alter_table("tenants", recreate="never") as batch_op:
         batch_op.add_column(sa.Column("monthly_cap_micros", sa.BigInteger(), nullable=True))
         batch_op.add_column(sa.Column("own_cap_micros", sa.BigInteger(), nullable=True))
         batch_op.add_column(sa.Column("payment_stops_at", sa.Float(), nullable=True))
