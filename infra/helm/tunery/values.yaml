@@ -7,7 +7,8 @@ images:
   python: python
 
 # A Secret that you make first. It holds TUNERY_DATABASE_URL, TUNERY_ADMIN_KEY and TUNERY_SECRET_KEY, and where they
-# are needed AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and HF_TOKEN. Workloads never see it.
+# are needed AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, HF_TOKEN and the TUNERY_STRIPE_* settings.
+# Workloads never see it.
 existingSecret: ""
 
 blobs:

@@ -21,7 +21,7 @@ class Machine:
 
 # The first is fitted to two cores. The second is from an H100's data sheet, and has never been measured.
 MACHINES = {
-    "cpu": Machine(flops=1e11, weight_bytes=1.2e10, cache_bytes=1.5e9, layer_seconds=1e-3, start_seconds=15),
+    "cpu": Machine(flops=7.5e10, weight_bytes=6e9, cache_bytes=4e9, layer_seconds=1.5e-3, start_seconds=15),
     "cuda": Machine(flops=3e14, weight_bytes=2e12, cache_bytes=3e11, layer_seconds=1.5e-3, start_seconds=60),
 }
 
