@@ -44,14 +44,13 @@ def fill(platform, size):
     """One tenant and one month hold every row, which is the hardest case."""
     tenant_id = tenants.create_tenant(platform, "acme", None).id
     tenants.change_tenant(platform, tenant_id, TenantChanges(monthly_cap_micros=10**15))
+    expected = sum(1 + n % 97 for n in range(size))
     with platform.db.write() as session:
         keys.issue(session, tenant_id, KeyRequest(name="capped", monthly_cap_micros=10**15), "key-0")
         for template in FILL:
             sql = template.format(**globals(), size=size, gap=(END - START) / size)
             session.connection().execute(text(sql), {"tenant": tenant_id, "month": MONTH})
-        assert sum(line.quantity for line in statement(session, tenant_id, MONTH).lines) == sum(
-            1 + n % 97 for n in range(size)
-        )
+        assert sum(line.quantity for line in statement(session, tenant_id, MONTH).lines) == expected
     return platform, tenant_id
 
 
