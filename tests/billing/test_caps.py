@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import tasks, tiny
 from tests.support.asking import ask
+from tests.support.server import eventually
 from tunery import APIError
 
 
@@ -76,3 +77,15 @@ def test_a_request_that_fails_or_is_dropped_frees_what_it_reserved(tenant):
     with ask(tenant, tasks.MODEL, stream=True, max_completion_tokens=20) as stream:
         next(stream)
     assert ask(tenant, tasks.MODEL).choices
+
+
+def test_a_judge_served_here_gives_402_at_the_cap_rather_than_a_score_or_a_pass(tenant):
+    prompt = [{"role": "user", "content": "Rate {{sample.output_text}}"}]
+    judge = {"type": "score_model", "name": "judge", "model": tasks.MODEL, "input": prompt}
+    rows = b'{"prompt": "a", "answer": "b"}\n{"prompt": "c", "answer": "d"}'
+    file = tenant.http.post("/v1/files", data={"purpose": "fine-tune"}, files={"file": ("a.jsonl", rows)}).json()
+    tenant.http.patch("/v1/billing", json={"monthly_cap_micros": 0})
+    run = {"grader": judge, "model_sample": "b", "item": {}}
+    eventually(lambda: tenant.http.post("/v1/fine_tuning/alpha/graders/run", json=run).status_code == 402, 10)
+    audit = tenant.http.post("/v1/graders/audit", json={"grader": judge, "file": file["id"]})
+    assert audit.json()["error"]["code"] == "monthly_cap_reached"

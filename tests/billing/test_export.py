@@ -5,11 +5,12 @@ from collections import Counter
 from contextlib import contextmanager, suppress
 
 import pytest
-from sqlalchemy import update
+from sqlalchemy import delete, update
 
 from tunery.billing import months
 from tunery.billing.stripe import batches
-from tunery.billing.stripe.tables import CustomerRow
+from tunery.billing.stripe.tables import BatchRow, CustomerRow
+from tunery.billing.tables import LedgerRow
 from tunery.core.database import Database
 from tunery.core.settings import DAY, HOUR
 
@@ -120,6 +121,37 @@ def test_an_event_that_stripe_takes_and_then_drops_is_named_and_can_be_sent_agai
     assert (stripe.counted("output_tokens"), shop.differences()) == ({JANUARY: 40}, [])
 
 
+def test_of_an_hours_batches_only_those_that_add_up_to_the_gap_are_sent_again(shop, stripe):
+    shop.subscribe()
+    for quantity, fault in [(15, None), (10, "dropped"), (8, "dropped")]:
+        shop.use(quantity)
+        stripe.faults = [fault]
+        shop.settle(300)
+        stripe.outbox.clear()
+    shop.settle(7 * HOUR)
+    counted = stripe.events[0]["identifier"].partition(".")[0]
+    assert shop.admin.post(f"/v1/admin/stripe/batches/{counted}/resend").status_code == 409
+    assert shop.resend() == [200, 200]
+    shop.settle()
+    assert (stripe.counted("output_tokens"), shop.differences()) == ({JANUARY: 132}, [])
+
+
+@pytest.mark.parametrize("fault", [400, 500, "unsent"])
+def test_a_credit_that_fails_holds_up_no_usage_and_arrives_once(shop, stripe, fault):
+    shop.subscribe()
+    shop.adjust(-50_000)
+    stripe.faults = [fault]
+    shop.settle(300)
+    shop.use(10)
+    stripe.faults = [None, fault]
+    shop.settle(300)
+    assert stripe.counted("output_tokens") == {JANUARY: 40}
+    stripe.faults = []
+    assert shop.resend() == [200] * (fault == 400)
+    shop.settle(30)
+    assert ([it["amount"] for it in stripe.all("customer_balance_transaction")], shop.differences()) == ([-5], [])
+
+
 def test_usage_that_missed_its_invoice_goes_on_the_next(shop, stripe, clock):
     shop.subscribe()
     clock.now = MONTH_END - 10
@@ -145,6 +177,12 @@ def test_what_no_subscription_covers_is_named_and_not_sent(shop, stripe):
     assert stripe.counted("output_tokens") == {JANUARY: 40}
 
 
+def test_a_fraction_used_before_subscribing_is_not_taken_for_an_edited_ledger(shop):
+    shop.admin.post("/v1/admin/prices", json={"rates": {"output_tokens": 137_000}}).raise_for_status()
+    shop.use(3), shop.settle(10), shop.subscribe(), shop.use(10), shop.settle(300)
+    assert shop.differences() == [("unsubscribed", 1)]
+
+
 def test_lag_a_surplus_and_a_part_of_a_cent_are_told_apart(shop, stripe):
     shop.subscribe()
     shop.use(10), shop.adjust(-12_000)
@@ -165,6 +203,24 @@ def test_what_a_backup_holds_as_unsent_is_not_sent_by_itself(shop, stripe):
     shop.use(1)
     shop.settle(300)
     assert (stripe.counted("output_tokens"), shop.differences()) == ({JANUARY: 4}, [("in_doubt", 40)])
+
+
+@pytest.mark.parametrize("sent_since", [False, True])
+def test_what_a_backup_holds_as_unsent_can_be_resent_only_if_it_never_went(shop, stripe, clock, sent_since):
+    shop.subscribe()
+    clock.now += HOUR - 10
+    shop.use(10), shop.adjust(250_000)
+    if sent_since:  # with a row that the backup lacks, and so under the next hour
+        clock.now += 20
+        shop.use(1), shop.settle(300)
+    with shop.platform.db.write() as session:
+        session.exec(delete(LedgerRow).where(LedgerRow.quantity == 1))
+        session.exec(update(LedgerRow).values(batch_id=None)), session.exec(delete(BatchRow))
+        batches.note_restore(session)
+    shop.settle(7 * HOUR)
+    assert shop.resend() == [409 if sent_since else 200] * 2
+    shop.settle()
+    assert (len(stripe.events), len(stripe.all("customer_balance_transaction"))) == (1, 1)
 
 
 def test_a_deleted_tenants_last_usage_is_still_sent(shop, stripe):

@@ -51,6 +51,7 @@ def test_a_failed_payment_gives_grace_then_suspends_and_keeps_the_data_until_it_
     upload = shop.http.post("/v1/files", data={"purpose": "fine-tune"}, files={"file": b"{}"})
     refused = [
         upload,
+        shop.http.post("/v1/graders/bundles", files={"file": b""}),
         shop.http.post("/v1/deployments", json={"model": tasks.MODEL}),
         shop.http.post(f"/v1/fine_tuning/jobs/{job}/resume"),
     ]
@@ -95,12 +96,29 @@ def test_a_lost_webhook_is_made_up_for_and_a_cancelled_tenant_can_return_or_be_e
     assert (shop.account()["subscription"], shop.account()["blocked"]) == ("active", None)
 
 
+def test_subscribing_again_does_not_escape_an_unpaid_invoice(shop, stripe):
+    shop.subscribe()
+    invoice = stripe.fail_payment(shop.subscription)
+    stripe.change(shop.subscription, "canceled")
+    assert invoice["hosted_invoice_url"] in shop.http.post("/v1/billing/checkout").json()["error"]["message"]
+    invoice["status"] = "paid"
+    assert shop.http.post("/v1/billing/checkout").is_success
+
+
+def test_one_fault_of_stripes_blocks_checkout_for_a_minute_at_most(shop, stripe):
+    stripe.faults = [500]
+    assert shop.http.post("/v1/billing/checkout").status_code == 502
+    shop.settle(60)
+    assert shop.http.post("/v1/billing/checkout").is_success
+
+
 def test_a_webhook_needs_a_fresh_signature_over_its_own_bytes(shop):
     sign, body = sdk.WebhookSignature.generate_signature_header, '{"id": "evt_1", "type": "ping"}'
     right = stand_in.SECRETS[1]
     cases = [
         (body, ""),
         (body, "t=x"),
+        (body, "t=1,v1=é".encode()),
         (body, sign(body, "whsec_other")),
         (body + " ", sign(body, right)),
         (b"\xff", sign(body, right)),
@@ -110,7 +128,7 @@ def test_a_webhook_needs_a_fresh_signature_over_its_own_bytes(shop):
         shop.public.post("/v1/stripe/webhook", content=text, headers={"Stripe-Signature": header})
         for text, header in cases
     ]
-    assert [reply.status_code for reply in replies] == [400] * 7 + [200]
+    assert [reply.status_code for reply in replies] == [400] * 8 + [200]
 
 
 def test_when_stripe_is_down_or_not_set_up_the_caller_is_told_so(shop, stripe):

@@ -6,9 +6,11 @@ import openai
 import pytest
 
 from tests.support import outside as listeners
+from tunery.billing.adjustments import adjust
 from tunery.core import deliveries, leases
 from tunery.core.settings import DAY
 from tunery.core.tables import WebhookRow
+from tunery.schemas.billing import AdjustmentRequest
 from tunery.trainer_jobs import revisions
 from tunery.workflows.thresholds import announce
 
@@ -80,6 +82,18 @@ def test_a_threshold_is_sent_once_for_each_share_of_each_limit(stage, client, re
         stage.observe_seconds(job, seconds), stage.checkpoint(job, step), announce(stage.platform), send(stage)
     told = [(it["data"]["scope"], it["data"]["percent"], it["data"]["spent_micros"]) for it in receiver.requests]
     assert told == [("job", 50, 500), ("key", 50, 1000), ("job", 100, 1000)]
+
+
+def test_a_lowered_cap_is_announced_and_falling_spending_is_not(stage, client, receiver):
+    add(client, receiver.url, events=["spending.threshold"])
+    stage.observe_seconds(job := stage.admit(stage.submit(client)), 10), stage.checkpoint(job, 1)
+    for cap in (2000, 1000):
+        client.patch("/v1/billing", json={"monthly_cap_micros": cap}), announce(stage.platform), send(stage)
+    for micros in (-100, -300, 400):
+        adjust(stage.platform, stage.job(job).tenant_id, AdjustmentRequest(amount_micros=micros, reason="a"), None)
+        announce(stage.platform), send(stage)
+    told = [(it["data"]["percent"], it["data"]["limit_micros"]) for it in receiver.requests]
+    assert told == [(50, 2000), (100, 1000), (100, 1000)]
 
 
 def test_a_failure_is_tried_again_under_the_same_id_and_given_up_in_the_end(clock, stage, client, receiver):

@@ -20,9 +20,9 @@ HOUR, DAY = 3600, 86_400
 
 
 class Stripe:
-    """`faults` is for the next meter events and balance transactions, and `lag` is that of the summaries.
+    """`faults` is for the next meter events, balance transactions and sessions, and `lag` is that of the summaries.
 
-    A fault is 429, 500, `500 after` (it is stored all the same), `lost` (stored, with no reply), `unsent`, or
+    A fault is 400, 429, 500, `500 after` (it is stored all the same), `lost` (stored, with no reply), `unsent`, or
     `dropped` (200, and later an error report).
     """
 
@@ -63,6 +63,11 @@ class Stripe:
         subscription |= {"status": status, "ended_at": int(time.time()) if status == "canceled" else None}
         self._notify(f"customer.subscription.{'deleted' if status == 'canceled' else 'updated'}", subscription)
 
+    def fail_payment(self, subscription):
+        self.change(subscription, "past_due")
+        unpaid = {"status": "open", "attempted": True, "hosted_invoice_url": "https://stripe.example/invoice"}
+        return self._add("invoice", unpaid, customer=subscription["customer"])
+
     def deliver(self, client, order=list):
         waiting, self.outbox = self.outbox, []
         for body, secret in order(waiting):
@@ -98,11 +103,11 @@ class Stripe:
             )
         fault = (
             self.faults.pop(0)
-            if self.faults and method == "POST" and path.endswith(("_events", "_transactions"))
+            if self.faults and method == "POST" and path.endswith(("_events", "_transactions", "/sessions"))
             else None
         )
-        if fault in (429, "unsent"):
-            return _error(429, "Too many requests.") if fault == 429 else None
+        if fault in (400, 429, "unsent"):
+            return None if fault == "unsent" else _error(fault, "Refused.")
         try:
             reply = None if fault == 500 else self._route(method, path, form, key, fault == "dropped")
         except InvalidError as error:
@@ -130,7 +135,8 @@ class Stripe:
         given |= {"customer": owner} if owner else {}
         if method == "POST":
             return 200, self._create(kind, given)
-        found = self.all(kind, **{name: given[name] for name in ("customer", "active") if name in given})
+        filters = ("customer", "active", *["status"] * (kind == "invoice"))
+        found = self.all(kind, **{name: given[name] for name in filters if name in given})
         for plural, name in [("ids", "id"), ("lookup_keys", "lookup_key")]:
             found = [it for it in found if plural not in given or it[name] in given[plural]]
         return _page([it for it in found if it.get("status") != "canceled" or given.get("status") == "all"], given)
@@ -221,6 +227,7 @@ _COLLECTIONS = {
     "products": ("product", params, "Product"),
     "prices": ("price", params, "Price"),
     "customers": ("customer", params, "Customer"),
+    "invoices": ("invoice", params, "Invoice"),
     "subscriptions": ("subscription", params, "Subscription"),
     "customers/*/balance_transactions": ("customer_balance_transaction", params, "CustomerBalanceTransaction"),
     "checkout/sessions": ("checkout.session", params.checkout, "Session"),

@@ -60,7 +60,9 @@ class SpendRow(SQLModel, table=True):
     owner_id: str = Field(primary_key=True)  # empty for the tenant
     month: str = Field(primary_key=True)  # empty for a job
     micros: float
-    announced_micros: float | None = None  # the last threshold that a webhook was sent for
+    # The threshold that webhooks have been told of.
+    announced_limit: int | None = Field(default=None, sa_type=BigInteger)
+    announced_percent: int = Field(default=0, sa_column_kwargs={"server_default": "0"})
 
 
 class PriceRow(Record, table=True):

@@ -77,6 +77,8 @@ class Training:
         self._host.progress.update(global_step=first - 1, max_steps=total)
         self._attempt.unbilled = False
         if first == 1:
+            if self._wants_pause():
+                return False
             # Only this validation can end the job: it spares a broken grader a long run of timeouts.
             self._report(0, None, self._validate(0, GraderHealth()))
         tokens, saved_at, saved = self._spec.trained_tokens, time.monotonic(), True

@@ -62,7 +62,7 @@ class _Completion(BaseModel):
 
 
 class Calls:
-    """Make it on the event loop. A failure comes back as a reply with an error, and is never cached."""
+    """Make it on the event loop. A failure, unless it is a 402, comes back as a reply, and is never cached."""
 
     def __init__(self, platform: Platform, gateway: Gateway) -> None:
         self._platform = platform
@@ -172,6 +172,8 @@ class Calls:
         except ValidationError as error:
             raise _refusal(400, explain(error.errors()).message) from None
         except ApiError as error:
+            if error.status == 402:  # no verdict on the grader, so whoever asked to run it hears of it
+                raise
             raise _refusal(error.status, error.message, error.retry_after) from None
         except TimeoutError:
             raise _Failure(f"did not answer in {CALL_SECONDS} seconds.") from None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from sqlmodel import Session, col, select
+from sqlmodel import Session, col, or_, select
 
 from tunery.billing.months import this_month
 from tunery.billing.tables import SpendRow
@@ -17,22 +17,27 @@ PERCENTS = (50, 80, 100)
 
 
 def announce(platform: Platform) -> None:
-    """Each once for a month and a limit. Of several that are passed at once, only the highest."""
+    """Each once for a month and a limit, unless a credit undoes it. Of several passed at once, only the highest."""
     with platform.db.read() as session:
-        due = [(kind, row, limit) for kind, row, limit in _limited(session) if _newly_passed(row, limit)]
+        due = [(kind, row, limit) for kind, row, limit in _limited(session) if _moved(row, limit)]
     for kind, seen, limit in due:
         with platform.db.write() as session:
             row = session.get_one(SpendRow, (seen.tenant_id, seen.owner_id, seen.month))
-            if percent := _newly_passed(row, limit):
-                row.announced_micros = limit * percent / 100
+            before = row.announced_percent if row.announced_limit == limit else 0
+            row.announced_limit, row.announced_percent = limit, (percent := _passed(row, limit))
+            if percent > before:
                 data = {"id": row.owner_id or row.tenant_id, "scope": kind, "month": row.month or None}
                 amounts = {"percent": percent, "limit_micros": limit, "spent_micros": round(row.micros)}
                 webhooks.emit(session, row.tenant_id, "spending.threshold", data | amounts)
 
 
-def _newly_passed(row: SpendRow, limit: int) -> int | None:
-    percent = max((each for each in PERCENTS if round(row.micros) >= limit * each / 100), default=None)
-    return percent if percent and limit * percent / 100 != row.announced_micros else None
+def _passed(row: SpendRow, limit: int) -> int:
+    return max((each for each in PERCENTS if round(row.micros) >= limit * each / 100), default=0)
+
+
+def _moved(row: SpendRow, limit: int) -> bool:
+    percent = _passed(row, limit)
+    return percent != row.announced_percent or (percent > 0 and limit != row.announced_limit)
 
 
 def _limited(session: Session) -> Iterator[tuple[str, SpendRow, int]]:
@@ -48,5 +53,6 @@ def _limited(session: Session) -> Iterator[tuple[str, SpendRow, int]]:
         ("key", keys, KeyRow.monthly_cap_micros),
         ("job", jobs.where(col(JobRow.status).in_(UNFINISHED)), JobRow.budget_micros),
     ]:
-        for row, micros in session.exec(query.where(listening, col(limit) <= 2 * col(SpendRow.micros) + 1)):
+        near = or_(col(limit) <= 2 * col(SpendRow.micros) + 1, col(SpendRow.announced_percent) > 0)
+        for row, micros in session.exec(query.where(listening, col(limit).is_not(None), near)):
             yield kind, row, micros or 0

@@ -5,6 +5,7 @@ from typing import Annotated
 from fastapi import Query, UploadFile
 
 from tunery.api.routing import ShortPaging, TheCaller, TheGraderRuns, ThePlatform, new_router
+from tunery.billing import caps
 from tunery.core import endpoints
 from tunery.schemas.audits import Audit, AuditRequest
 from tunery.schemas.base import Deleted, Page
@@ -36,6 +37,7 @@ def audit_grader(runs: TheGraderRuns, caller: TheCaller, body: AuditRequest) -> 
 @router.post("/graders/bundles")
 def create_bundle(runs: TheGraderRuns, caller: TheCaller, file: UploadFile) -> Bundle:
     """A zip of a grader's folder. The reply comes once its `requirements.txt` is installed."""
+    caps.require_paid(caller.allowance)
     return runs.add_bundle(caller.tenant_id, file.file)
 
 

@@ -19,6 +19,7 @@ CENT = 10_000
 ROWS_AT_ONCE = 10_000
 # By default Stripe finalises an invoice an hour after its month, and takes some minutes to add events up.
 CLOSING_SECONDS = 45 * 60
+FROM_BACKUP = "It comes from a backup, and may have been sent after that was made."
 
 
 def freeze(session: Session, customer: CustomerRow) -> bool:
@@ -31,9 +32,10 @@ def freeze(session: Session, customer: CustomerRow) -> bool:
             if (first := session.exec(times.limit(1)).first()) is None:
                 continue
             month, doubted = months.month_of(first), first < (customer.restored_at or 0)
-            cut = min(months.bounds(month)[1], (doubted and customer.restored_at) or end)
+            month_start, month_end = months.bounds(month)
+            cut = min(month_end, (doubted and customer.restored_at) or end)
             last = session.exec(times.offset(ROWS_AT_ONCE - 1).limit(1)).first()
-            rows += [col(LedgerRow.created_at) < cut, col(LedgerRow.created_at) <= (last or cut)]
+            rows += [col(LedgerRow.created_at).between(month_start, last or cut), col(LedgerRow.created_at) < cut]
             batch = _stamp(session, customer.tenant_id, meter, month, rows)
             if doubted and batch.micros:
                 doubt(batch, customer.restored_at or now)
@@ -61,8 +63,7 @@ def note_restore(session: Session) -> None:
 
 
 def doubt(batch: BatchRow, restored_at: float) -> None:
-    batch.status, batch.last_try_at = "in_doubt", restored_at
-    batch.error = "It comes from a backup, and may have been sent after that was made."
+    batch.status, batch.last_try_at, batch.error = "in_doubt", restored_at, FROM_BACKUP
 
 
 def _stamp(session: Session, tenant_id: str, meter: str, month: str, rows: list[ColumnElement[bool]]) -> BatchRow:

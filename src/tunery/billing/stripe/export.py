@@ -46,15 +46,17 @@ def _advance(platform: Platform, client: stripe.StripeClient, lease: Lease[Custo
     pending = select(BatchRow).where(BatchRow.tenant_id == row.tenant_id, BatchRow.status == "pending")
     with platform.db.read() as session:
         batch = session.exec(pending.order_by(*order).limit(1)).first()
-    if batch:
-        (_send_adjustment if batch.meter == "adjustments" else _send_usage)(client, lease, batch)
-        return 0
-    if (wait := row.frozen_at + EXPORT_SECONDS - time.time()) > 0:
+    if batch and batch.meter != "adjustments":
+        _send_usage(client, lease, batch)
+    elif (wait := row.frozen_at + EXPORT_SECONDS - time.time()) <= 0:
+        with lease.write() as (session, row):
+            row.error = None
+            if not batches.freeze(session, row):
+                row.frozen_at = time.time()
+    elif batch:  # last, since it has no invoice to catch and must not hold up what has
+        _send_adjustment(client, lease, batch)
+    else:
         return wait
-    with lease.write() as (session, row):
-        row.error = None
-        if not batches.freeze(session, row):
-            row.frozen_at = time.time()
     return 0
 
 
@@ -108,20 +110,28 @@ def _send_adjustment(client: stripe.StripeClient, lease: Lease[CustomerRow], bat
 
     That list does not lag, so a repeat can look there first, however late it is.
     """
-    balance = client.v1.customers.balance_transactions
     _note(lease, batch, tries=batch.tries + 1)
-    if not (batch.tries and batch.id in adjustments_in_stripe(client, lease.row.id)):
-        balance.create(
-            lease.row.id,
-            {
-                "amount": batch.micros // batches.CENT,
-                "currency": "usd",
-                "description": f"Credits and corrections, {batch.month}",
-                "metadata": {BATCH_MARK: batch.id, "month": batch.month},
-            },
-            {"idempotency_key": batch.identifier},
-        )
-    _note(lease, batch, status="sent")
+    arrived = batch.tries and batch.id in adjustments_in_stripe(client, lease.row.id)
+    try:
+        if not arrived:
+            client.v1.customers.balance_transactions.create(
+                lease.row.id,
+                {
+                    "amount": batch.micros // batches.CENT,
+                    "currency": "usd",
+                    "description": f"Credits and corrections, {batch.month}",
+                    "metadata": {BATCH_MARK: batch.id, "month": batch.month},
+                },
+                {"idempotency_key": batch.identifier},
+            )
+    except stripe.InvalidRequestError as error:
+        _note(lease, batch, status="rejected", error=f"Stripe {complaint(error)}")
+    except stripe.APIError as error:
+        if error.http_status == 500:  # Stripe would replay it for a day
+            _note(lease, batch, round=batch.round + 1)
+        raise
+    else:
+        _note(lease, batch, status="sent")
 
 
 def adjustments_in_stripe(client: stripe.StripeClient, customer_id: str) -> dict[str, tuple[str, int]]:

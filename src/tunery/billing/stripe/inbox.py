@@ -80,7 +80,7 @@ def _verify(settings: Settings, body: bytes, signature: str | None) -> None:
     connect(settings)
     listed = settings.stripe_webhook_secrets.get_secret_value() if settings.stripe_webhook_secrets else ""
     for secret in listed.replace(",", " ").split():
-        with suppress(stripe.SignatureVerificationError, UnicodeError):
+        with suppress(stripe.SignatureVerificationError, UnicodeError, TypeError):  # the last if it is not ASCII
             stripe.WebhookSignature.verify_header(body, signature, secret, stripe.Webhook.DEFAULT_TOLERANCE)
             return
     raise ApiError(400, "The Stripe-Signature header is missing, too old or wrong.", code="invalid_signature")

@@ -20,7 +20,7 @@ from tunery.core.platform import Platform
 from tunery.core.settings import HOUR
 from tunery.core.tenants import find_tenant
 from tunery.schemas.billing import Difference, MeterTotals, Reconciliation
-from tunery.schemas.usage import UsageFilter
+from tunery.schemas.usage import UsageFilter, UsageLine
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class _Books:
     month: str
     customer: CustomerRow | None
     ledger: int
-    unsubscribed: int  # used while there was no subscription
+    unsubscribed: Sequence[UsageLine]  # used while there was no subscription
     unfrozen_since: float | None  # the oldest row that a batch should take and has not
     batches: Sequence[BatchRow]  # of this month's usage, or on this month's invoice
 
@@ -125,12 +125,12 @@ def _clear_doubts(platform: Platform, books: _Books, held: Counter[object]) -> N
 
 
 def _read(session: Session, tenant_id: str, meter: str, month: str) -> _Books:
-    def used(start: int, end: int) -> int:
+    def used(start: int, end: int) -> list[UsageLine]:
         wanted = UsageFilter(start_time=start, end_time=end, meter=meter)
-        return usage(session, tenant_id, wanted).total_micros if start < end else 0
+        return usage(session, tenant_id, wanted).data if start < end else []
 
     (start, end), customer = months.bounds(month), customer_of(session, tenant_id)
-    unsubscribed, reached, oldest = 0, start, list[float]()
+    unsubscribed, reached, oldest = list[UsageLine](), start, list[float]()
     for first, last in [*(customer.periods if customer else []), [end, end]]:
         unsubscribed, reached = unsubscribed + used(reached, min(first, end)), max(reached, last)
         rows = batches.unsent(tenant_id, meter, max(first, start), min(last, end))
@@ -138,7 +138,13 @@ def _read(session: Session, tenant_id: str, meter: str, month: str) -> _Books:
     own = select(BatchRow).where(BatchRow.tenant_id == tenant_id, BatchRow.meter == meter)
     concerned = or_(col(BatchRow.month) == month, col(BatchRow.timestamp).between(start, end - 1))
     found = session.exec(own.where(concerned).order_by(col(BatchRow.created_at))).all()
-    return _Books(tenant_id, meter, month, customer, used(start, end), unsubscribed, min(oldest, default=None), found)
+    return _Books(
+        tenant_id, meter, month, customer, _cost(used(start, end)), unsubscribed, min(oldest, default=None), found
+    )
+
+
+def _cost(lines: Sequence[UsageLine]) -> int:
+    return sum(line.amount_micros for line in lines)
 
 
 def _differences(books: _Books, held: Counter[object]) -> Iterator[Difference]:
@@ -156,7 +162,7 @@ def _differences(books: _Books, held: Counter[object]) -> Iterator[Difference]:
 
 def _not_sent(books: _Books, own: Sequence[BatchRow]) -> Iterator[Difference]:
     unfrozen = books.ledger - sum(each.micros for each in own)
-    outside = unfrozen if books.unsubscribed and books.unfrozen_since is None else books.unsubscribed
+    outside = unfrozen if books.unsubscribed and books.unfrozen_since is None else _cost(books.unsubscribed)
     yield books.difference("unsubscribed", outside, "It was used while the tenant had no subscription.", act=False)
     pending = [each for each in own if each.status == "pending"]
     waiting = sum(each.micros for each in pending)
@@ -189,7 +195,14 @@ def _not_counted(books: _Books, held: Counter[object]) -> Iterator[Difference]:
         elif time.time() - max(each.last_try_at or each.created_at for each in rows) < summaries.SETTLE_SECONDS:
             yield books.difference("lagging", lacking, f"Stripe has yet to count all of {where}.", act=False)
         else:
-            yield books.difference("missing", lacking, f"Stripe took more for {where} than it has counted.", rows)
+            named = [
+                row
+                for row in rows
+                if not isinstance(slot, int)
+                or summaries.may_lack(lacking, row.micros, (other.micros for other in rows if other is not row))
+            ]
+            detail = f"Stripe took more for {where} than it has counted."
+            yield books.difference("missing", lacking, detail, named or rows)
 
 
 def _not_invoiced(books: _Books, periods: Sequence[Sequence[int]]) -> Iterator[Difference]:

@@ -28,12 +28,8 @@ def resend(platform: Platform, batch_id: str) -> Batch:
             raise ApiError(409, f"{batch_id} is {batch.status}, so there is nothing to do.")
         if time.time() >= batches.closes_at(customer.periods, time.time()):
             raise ApiError(409, "The tenant has no subscription now, so no invoice would take it.")
-        if batch.meter == "adjustments":
-            short = not held
-        else:
-            short = not batch.last_try_at or _sent_in_its_hour(session, batch) - held >= batch.micros
-        if not short:
-            raise ApiError(409, f"Stripe does not lack as much as {batch_id} holds, so it could be billed twice.")
+        if not (_balance_lacks if batch.meter == "adjustments" else _meter_lacks)(session, batch, held):
+            raise ApiError(409, f"Stripe does not seem to lack {batch_id}, so it could be billed twice.")
         batch.status, batch.round, batch.timestamp = "pending", batch.round + 1, int(time.time())
         batch.first_try_at = batch.last_try_at = batch.error = None
         wake(customer)
@@ -46,19 +42,33 @@ def _find(session: Session, batch_id: str) -> tuple[BatchRow, CustomerRow]:
     return batch, customer
 
 
-def _held(client: stripe.StripeClient, customer: CustomerRow, batch: BatchRow) -> int:
+def _held(client: stripe.StripeClient, customer: CustomerRow, batch: BatchRow) -> dict[str, int]:
+    """The month's adjustments by batch, or the meter's total."""
     if batch.meter == "adjustments":
-        return export.adjustments_in_stripe(client, customer.id).get(batch.id, ("", 0))[1]
-    hour = summaries.hour_of(batch.timestamp)
-    return summaries.total(client, setup.meter_ids(client)[batch.meter], customer.id, hour, hour + HOUR)
+        found = export.adjustments_in_stripe(client, customer.id)
+        return {batch_id: micros for batch_id, (month, micros) in found.items() if month == batch.month}
+    return {batch.meter: summaries.total(client, setup.meter_ids(client)[batch.meter], customer.id, *_hours(batch))}
 
 
-def _sent_in_its_hour(session: Session, batch: BatchRow) -> int:
-    """All that Stripe may have counted for that hour."""
-    hour = summaries.hour_of(batch.timestamp)
+def _hours(batch: BatchRow) -> tuple[int, int]:
+    """Where Stripe may hold it. What a backup has as unsent may have gone with later rows, under their time."""
+    latest = batch.last_try_at if batch.error == batches.FROM_BACKUP else None
+    return summaries.hour_of(batch.timestamp), summaries.hour_of(int(latest or batch.timestamp)) + HOUR
+
+
+def _balance_lacks(session: Session, batch: BatchRow, held: dict[str, int]) -> bool:
+    forgotten = batch.error == batches.FROM_BACKUP and any(not session.get(BatchRow, each) for each in held)
+    return batch.id not in held and not forgotten
+
+
+def _meter_lacks(session: Session, batch: BatchRow, held: dict[str, int]) -> bool:
+    if not batch.last_try_at:
+        return True
+    start, end = _hours(batch)
     own = select(BatchRow).where(BatchRow.tenant_id == batch.tenant_id, BatchRow.meter == batch.meter)
-    tried = own.where(col(BatchRow.timestamp).between(hour, hour + HOUR - 1), col(BatchRow.last_try_at).is_not(None))
+    tried = own.where(col(BatchRow.timestamp).between(start, end - 1), col(BatchRow.last_try_at).is_not(None))
     rows = session.exec(tried).all()
     if (wait := max(row.last_try_at or 0 for row in rows) + summaries.SETTLE_SECONDS - time.time()) > 0:
         raise ApiError(409, f"Stripe's summaries may not show {batch.id} yet. Try again in {wait / HOUR:.1f} hours.")
-    return sum(row.micros for row in rows)
+    gap = sum(row.micros for row in rows) - held[batch.meter]
+    return summaries.may_lack(gap, batch.micros, (row.micros for row in rows if row.id != batch.id))

@@ -36,6 +36,7 @@ def checkout(platform: Platform, tenant_id: str) -> Link:
         last = next((each for each in sessions if each.client_reference_id == tenant_id), None)
         if any(not each.ended_at for each in _subscriptions(client, customer_id, unconfirmed=True)):
             raise ApiError(409, "You have a subscription. To manage it: tunery billing portal", code="subscribed")
+        _require_no_debt(client, customer_id)
         if not last or last.status != "open":
             last = client.v1.checkout.sessions.create(
                 {
@@ -50,7 +51,8 @@ def checkout(platform: Platform, tenant_id: str) -> Link:
                     "success_url": platform.settings.stripe_return_url or "",
                     "cancel_url": platform.settings.stripe_return_url or "",
                 },
-                {"idempotency_key": f"checkout-{customer_id}-after-{last.id if last else 'none'}"},
+                # The same for requests that race, and new each minute, or Stripe would replay a 500 for a day.
+                {"idempotency_key": f"checkout-{customer_id}-{last and last.id}-{time.time() // 60:.0f}"},
             )
         return Link(url=last.url)
 
@@ -117,6 +119,13 @@ def _subscriptions(
     listed = client.v1.subscriptions.list({"customer": customer_id, "status": "all", "limit": 100}).auto_paging_iter()
     left_out = {"incomplete_expired"} if unconfirmed else {"incomplete_expired", "incomplete"}
     return [each for each in listed if MARK in each.metadata and each.status not in left_out]
+
+
+def _require_no_debt(client: stripe.StripeClient, customer_id: str) -> None:
+    """A new subscription takes no payment at its start, and would lift a suspension."""
+    for invoice in client.v1.invoices.list({"customer": customer_id, "status": "open"}).auto_paging_iter():
+        if invoice.attempted:
+            raise ApiError(409, f"Pay your open invoice first: {invoice.hosted_invoice_url}", code="unpaid_invoice")
 
 
 def _ensure_customer(platform: Platform, client: stripe.StripeClient, tenant_id: str) -> str:

@@ -40,7 +40,7 @@ class BatchRow(Record, table=True):
     micros: int = Field(sa_type=BigInteger)
     timestamp: int = Field(sa_type=BigInteger)  # decides which invoice it is on
     status: str  # pending, sent, empty, in_doubt, rejected or uninvoiced
-    round: int = 0  # how often an operator has had it sent again
+    round: int = 0  # how often it has been given a new identifier
     tries: int = 0
     # The first and the last try that Stripe may have recorded.
     first_try_at: float | None = None

@@ -74,7 +74,8 @@ def upgrade() -> None:
         sa.Column("owner_id", sa.String(), nullable=False),
         sa.Column("month", sa.String(), nullable=False),
         sa.Column("micros", sa.Float(), nullable=False),
-        sa.Column("announced_micros", sa.Float(), nullable=True),
+        sa.Column("announced_limit", sa.BigInteger(), nullable=True),
+        sa.Column("announced_percent", sa.Integer(), server_default="0", nullable=False),
         sa.ForeignKeyConstraint(["tenant_id"], ["tenants.id"], name=op.f("fk_spending_tenant_id")),
         sa.PrimaryKeyConstraint("tenant_id", "owner_id", "month", name=op.f("pk_spending")),
     )
