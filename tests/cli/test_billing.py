@@ -47,7 +47,7 @@ def test_an_operator_and_a_tenant_go_from_setup_to_a_reconciled_month(tunery, tm
             )
 
         assert "created" in run("billing setup").stdout
-        assert "2 $/M output" in run(f"prices set --model {tasks.MODEL} --output-price 2").stdout
+        assert "$2.00/M output" in run(f"prices set --model {tasks.MODEL} --output-price 2").stdout
         assert run("webhooks create", _outside.url).stdout.startswith("whsec_")
         subscription = stripe.pay(run("billing checkout").stdout.strip())
         used = tenant.sdk.chat(tasks.MODEL, "hi", max_tokens=5).usage
@@ -59,6 +59,7 @@ def test_an_operator_and_a_tenant_go_from_setup_to_a_reconciled_month(tunery, tm
         stripe.events.append(stripe.events[0])
         assert "surplus (!)" in run("billing reconcile", code=6).stdout
         assert "welcome" in run("billing statement").stdout
+        assert "as in 2026-03" in run("billing statement 2026-3", code=1).stderr
         assert tenant.key_id in run("usage --by key --by day").stdout
         run("billing statements --csv all.csv")
         assert "-0.500000" in (tmp_path / "all.csv").read_text()

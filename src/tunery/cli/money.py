@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from tunery.schemas.usage import money
+
 # For each meter: its heading, and the rate that is one dollar in the heading's unit. A month is 730 hours.
 PRICES = {
     "input_tokens": ("$/M input", 1e6),
@@ -40,12 +42,10 @@ def rates(*dollars: float | None) -> dict[str, int]:
 
 
 def price(rates: Mapping[str, int], meter: str) -> str | None:
-    return (
-        f"{round(rates[meter] / PRICES[meter][1], 4 if meter == 'storage_mb_hours' else 6):g}"
-        if meter in rates
-        else None
-    )
+    if meter not in rates:
+        return None
+    return money(1e6 * round(rates[meter] / PRICES[meter][1], 4 if meter == "storage_mb_hours" else 6))
 
 
 def prices(rates: Mapping[str, int]) -> str:
-    return ", ".join(f"{price(rates, meter)} {heading}" for meter, (heading, _) in PRICES.items() if meter in rates)
+    return ", ".join(f"{price(rates, meter)}{unit[1:]}" for meter, (unit, _) in PRICES.items() if meter in rates)

@@ -7,7 +7,10 @@ from pydantic import BaseModel, ConfigDict, Field
 
 T = TypeVar("T")
 
-Name = Annotated[str, Field(min_length=1, max_length=512, pattern=r"^[^\x00-\x1f\x7f]*$")]
+ONE_LINE = r"^[^\x00-\x1f\x7f]*$"
+MONTH = r"^2[0-9]{3}-(0[1-9]|1[0-2])$"
+_IN_WORDS = {ONE_LINE: "must be one line, without control characters", MONTH: "must be written as in 2026-03"}
+Name = Annotated[str, Field(min_length=1, max_length=512, pattern=ONE_LINE)]
 
 
 class Input(BaseModel):
@@ -85,6 +88,8 @@ def _problem(error: Mapping[str, Any]) -> str:
             return f"must be {error['ctx']['expected']}, not {error['input']!r:.80}"
         case "union_tag_invalid":
             return f"type must be one of {error['ctx']['expected_tags']}, not {error['ctx']['tag']!r:.80}"
+        case "string_pattern_mismatch" if error["ctx"]["pattern"] in _IN_WORDS:
+            return _IN_WORDS[error["ctx"]["pattern"]]
         case "union_tag_not_found":
             return "needs a type"
         case "model_type" | "model_attributes_type" | "dict_type":

@@ -4,12 +4,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from tunery.schemas.base import Input, Name, Output
+from tunery.schemas.base import MONTH, Input, Name, Output
 from tunery.schemas.catalog import PriceChanges
 from tunery.schemas.models import Rate
 from tunery.schemas.usage import END_OF_TIME, Micros, UsageLine
 
-Month = Annotated[str, Field(pattern=r"^2[0-9]{3}-(0[1-9]|1[0-2])$", description="In UTC, as in 2026-03.")]
+Month = Annotated[str, Field(pattern=MONTH, description="In UTC, as in 2026-03.")]
 
 
 class CapChange(Input):
