@@ -104,7 +104,7 @@ def test_an_operator_adds_a_private_model_with_a_template_and_retires_it(tunery,
         tiny.TOOL_TEMPLATE,
         "hermes",
     )
-    assert re.search(r"acme/sft +8192 +cpu +yes +0.1 +0.25 +1.8 +1.8", tunery("models", "list").stdout)
+    assert re.search(r"acme/sft +8192 +cpu +yes +\$0.10 +\$0.25 +\$1.80 +\$1.80", tunery("models", "list").stdout)
     assert "0 to 3" in tunery("pools", "scale", "acme/sft", "--max-replicas", "3", **admin).stdout
     assert "shared:acme/sft" in tunery("pools", "list", **admin).stdout
     tunery("models", "retire", "acme/sft", code=3)

@@ -92,10 +92,8 @@ def refresh(settings: Settings, client: stripe.StripeClient, lease: Lease[Custom
                 "subscription.changed",
                 {"id": tenant.id, "status": status, "suspends_at": suspends_at},
             )
-        periods = sorted([each.start_date, each.ended_at or END_OF_TIME] for each in found)
-        if periods != row.periods:  # the last usage of one that has ended has little time to get onto its invoice
-            row.frozen_at = 0
-        row.status, row.periods = status, periods
+        row.status, row.periods = status, sorted([each.start_date, each.ended_at or END_OF_TIME] for each in found)
+        row.frozen_at = 0  # at once, since what has changed may be about to close an invoice
         row.refreshed_at, row.notices_seen = time.time(), lease.row.notices
 
 
