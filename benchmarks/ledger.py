@@ -14,7 +14,7 @@ from tunery.billing import caps, months
 from tunery.billing.statements import statement
 from tunery.billing.usage import usage
 from tunery.core import keys, tenants
-from tunery.core.settings import Settings
+from tunery.core.settings import DAY, Settings
 from tunery.schemas.keys import KeyRequest
 from tunery.schemas.tenants import TenantChanges
 from tunery.schemas.usage import UsageFilter
@@ -48,7 +48,7 @@ def fill(platform, size):
     with platform.db.write() as session:
         keys.issue(session, tenant_id, KeyRequest(name="capped", monthly_cap_micros=10**15), "key-0")
         for template in FILL:
-            sql = template.format(**globals(), size=size, gap=(END - START) / size)
+            sql = template.format(START=START, DAY=DAY, KEYS=KEYS, MODELS=MODELS, size=size, gap=(END - START) / size)
             session.connection().execute(text(sql), {"tenant": tenant_id, "month": MONTH})
         assert sum(line.quantity for line in statement(session, tenant_id, MONTH).lines) == expected
     return platform, tenant_id
