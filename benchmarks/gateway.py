@@ -25,7 +25,7 @@ from tests.support.server import Server
 
 ROUTE = "/v1/chat/completions"
 ENGINE = Path(__file__).with_name("instant_engine.py")
-SECONDS, ROUNDS, TENANTS = 4, 5, 4
+SECONDS, ROUNDS, TENANTS = 3, 15, 4
 
 
 def serve_bare(descriptor, engine_port):

@@ -1,5 +1,7 @@
-"""Monthly caps on inference, against a real server and engine."""
+"""Monthly caps on inference."""
 
+import asyncio
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -9,6 +11,15 @@ from tests.support import tasks, tiny
 from tests.support.asking import ask
 from tests.support.server import eventually
 from tunery import APIError
+from tunery.billing import caps
+from tunery.billing.ledger import Charge, LedgerWriter
+from tunery.billing.months import this_month
+from tunery.billing.reservations import Reservations
+from tunery.core import tenants
+from tunery.core.callers import authenticate
+from tunery.core.errors import ApiError
+from tunery.core.ids import digest
+from tunery.schemas.tenants import TenantChanges
 
 
 def customer_of(server, tenant, **options):
@@ -89,3 +100,25 @@ def test_a_judge_served_here_gives_402_at_the_cap_rather_than_a_score_or_a_pass(
     eventually(lambda: tenant.http.post("/v1/fine_tuning/alpha/graders/run", json=run).status_code == 402, 10)
     audit = tenant.http.post("/v1/graders/audit", json={"grader": judge, "file": file["id"]})
     assert audit.json()["error"]["code"] == "monthly_cap_reached"
+
+
+def test_each_further_gateway_adds_at_most_what_was_left_and_one_request(platform):
+    cap, cost, gateways = 1000, 70, 3
+    made = tenants.create_tenant(platform, "acme", None)
+    tenants.change_tenant(platform, made.id, TenantChanges(monthly_cap_micros=cap))
+    caller, numbers = authenticate(platform, digest(made.api_key)), itertools.count()
+
+    async def until_refused(reservations, writer):
+        with pytest.raises(ApiError, match="monthly cap"):
+            while True:
+                await reservations.reserve(caller, 2 * cost)
+                await writer.record([Charge(made.id, "output_tokens", str(next(numbers)), cost, 10**6, "a")])
+                reservations.settle(caller, 2 * cost, cost)
+
+    async def load():
+        each = [(Reservations(platform.db), LedgerWriter(platform.db)) for _ in range(gateways)]
+        await asyncio.gather(*(until_refused(*gateway) for gateway in each * 16))
+
+    asyncio.run(load())
+    with platform.db.read() as session:
+        assert cap <= caps.spent(session, made.id, "", this_month()) < gateways * (cap + cost)
