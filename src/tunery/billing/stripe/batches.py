@@ -19,6 +19,7 @@ CENT = 10_000
 ROWS_AT_ONCE = 10_000
 # By default Stripe finalises an invoice an hour after its month, and takes some minutes to add events up.
 CLOSING_SECONDS = 45 * 60
+# Resending knows stored batches by these words, so changing them needs a migration.
 FROM_BACKUP = "It comes from a backup, and may have been sent after that was made."
 
 

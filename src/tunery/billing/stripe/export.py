@@ -6,6 +6,7 @@ is never sent again by itself once that day is nearly over.
 
 import logging
 import time
+from collections import Counter
 
 import stripe
 from sqlmodel import col, select
@@ -111,7 +112,7 @@ def _send_adjustment(client: stripe.StripeClient, lease: Lease[CustomerRow], bat
     That list does not lag, so a repeat can look there first, however late it is.
     """
     _note(lease, batch, tries=batch.tries + 1)
-    arrived = batch.tries and batch.id in adjustments_in_stripe(client, lease.row.id)
+    arrived = batch.tries and batch.id in adjustments_in_stripe(client, lease.row.id, batch.month)
     try:
         if not arrived:
             client.v1.customers.balance_transactions.create(
@@ -134,13 +135,12 @@ def _send_adjustment(client: stripe.StripeClient, lease: Lease[CustomerRow], bat
         _note(lease, batch, status="sent")
 
 
-def adjustments_in_stripe(client: stripe.StripeClient, customer_id: str) -> dict[str, tuple[str, int]]:
-    """By batch: the month, and micro-dollars."""
-    found: dict[str, tuple[str, int]] = {}
+def adjustments_in_stripe(client: stripe.StripeClient, customer_id: str, month: str) -> Counter[str]:
+    """Micro-dollars, by batch."""
+    found: Counter[str] = Counter()
     for each in client.v1.customers.balance_transactions.list(customer_id, {"limit": 100}).auto_paging_iter():
-        if each.metadata and BATCH_MARK in each.metadata:
-            _, earlier = found.get(batch_id := each.metadata[BATCH_MARK], ("", 0))
-            found[batch_id] = each.metadata["month"], earlier + each.amount * batches.CENT
+        if each.metadata and BATCH_MARK in each.metadata and each.metadata["month"] == month:
+            found[each.metadata[BATCH_MARK]] += each.amount * batches.CENT
     return found
 
 

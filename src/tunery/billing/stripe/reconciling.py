@@ -92,8 +92,7 @@ def _compare(
         return books, held
     customer_id, (start, end) = books.customer.id, months.bounds(month)
     if not meter_id:
-        found = export.adjustments_in_stripe(client, customer_id)
-        held.update({batch_id: micros for batch_id, (its_month, micros) in found.items() if its_month == month})
+        held.update(export.adjustments_in_stripe(client, customer_id, month))
     elif summaries.total(client, meter_id, customer_id, start, end) != sum(
         each.micros for each in books.landing("sent")
     ):
@@ -198,8 +197,7 @@ def _not_counted(books: _Books, held: Counter[object]) -> Iterator[Difference]:
             named = [
                 row
                 for row in rows
-                if not isinstance(slot, int)
-                or summaries.may_lack(lacking, row.micros, (other.micros for other in rows if other is not row))
+                if summaries.may_lack(lacking, row.micros, (other.micros for other in rows if other is not row))
             ]
             detail = f"Stripe took more for {where} than it has counted."
             yield books.difference("missing", lacking, detail, named or rows)

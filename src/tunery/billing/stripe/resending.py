@@ -45,8 +45,7 @@ def _find(session: Session, batch_id: str) -> tuple[BatchRow, CustomerRow]:
 def _held(client: stripe.StripeClient, customer: CustomerRow, batch: BatchRow) -> dict[str, int]:
     """The month's adjustments by batch, or the meter's total."""
     if batch.meter == "adjustments":
-        found = export.adjustments_in_stripe(client, customer.id)
-        return {batch_id: micros for batch_id, (month, micros) in found.items() if month == batch.month}
+        return export.adjustments_in_stripe(client, customer.id, batch.month)
     return {batch.meter: summaries.total(client, setup.meter_ids(client)[batch.meter], customer.id, *_hours(batch))}
 
 
