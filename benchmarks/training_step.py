@@ -1,7 +1,10 @@
 """Seconds a step and peak memory of Tunery's sampler and learner, beside stock TRL's GRPOTrainer.
 
-Both train the same LoRA on SmolLM2-135M-Instruct in float32, each in a process of its own, on 2 prompts x 8
-samples of up to 32 tokens. The reward is random, so that no group is skipped. The first step is not timed.
+Both train the same LoRA on SmolLM2-135M-Instruct in float32, each in a process of its own, on 2 prompts x 8 samples
+of 32 tokens. No answer ends early, the prompts share only the chat template's opening, and the reward is random, so
+that no group is skipped. The first step is not timed. TRL is tried with several sizes of backward pass.
+
+    python benchmarks/training_step.py [short] [long]
 """
 
 import itertools
@@ -14,42 +17,54 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 
-STEPS, PROMPTS, GROUP, TOKENS = 5, 2, 8, 32
+PROMPTS, GROUP, TOKENS = 2, 8, 32
+# Prompt tokens, TRL's steps, and the samples in one of its backward passes. Sixteen long ones need over 40 GB.
+CASES = {"short": (70, 4, (16, 8, 4, 2)), "long": (700, 2, (2, 1))}
+OWN_STEPS = 6
 
 
-def setting():
+def setting(length, steps):
     from tunery.core.shipped import SHIPPED
     from tunery.demo import parcels
     from tunery.engine.model import load_model
+    from tunery.schemas.messages import Message
 
-    return load_model(SHIPPED[0]), [row["messages"] for row in parcels.rows("training", STEPS * PROMPTS)]
+    model, conversations = load_model(SHIPPED[0]), []
+    orders = (row["messages"][0]["content"].splitlines()[0] for row in parcels.rows("training", 1800))
+    room = length - len(model.tokenizer.render([Message(role="user", content="")]))
+    for _ in range(steps * PROMPTS):
+        text = " ".join(itertools.islice(orders, length // 7))
+        content = model.tokenizer.decode(model.tokenizer.encode(text)[:room])
+        conversations.append([{"role": "user", "content": content}])
+    return replace(model, end_ids=frozenset()), conversations
 
 
-def tunery_step_ends():
+def tunery_step_ends(length, steps):
     from tunery.engine.choice import Sampling
     from tunery.runner.learner import Learner
     from tunery.runner.sampler import sample
     from tunery.schemas.hyperparameters import Hyperparameters
     from tunery.schemas.messages import Message
 
-    model, conversations = setting()
-    learner = Learner(model, Hyperparameters(learning_rate=1e-6, max_completion_tokens=TOKENS), seed=0)
+    model, conversations = setting(length, steps)
+    learner = Learner(model, Hyperparameters(recipe="grpo", learning_rate=1e-6, max_completion_tokens=TOKENS), seed=0)
     prompts = [model.tokenizer.render([Message(**turn) for turn in turns]) for turns in conversations]
-    for step in range(STEPS):
+    for step in range(steps):
         batch = [prompt for prompt in prompts[step * PROMPTS : (step + 1) * PROMPTS] for _ in range(GROUP)]
         rollouts = [answer.rollout(step, random.random()) for answer in sample(model, batch, Sampling(TOKENS))]
         learner.step([rollouts[at : at + GROUP] for at in range(0, len(rollouts), GROUP)])
         yield time.perf_counter()
 
 
-def trl_step_ends():
+def trl_step_ends(length, steps, at_once):
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    model, conversations = setting()
+    model, conversations = setting(length, steps)
     ends = []
 
     class Clock(TrainerCallback):
@@ -61,10 +76,12 @@ def trl_step_ends():
         lambda completions, **_: [random.random() for _ in completions],
         GRPOConfig(
             loss_type="grpo",
-            max_steps=STEPS,
-            per_device_train_batch_size=PROMPTS * GROUP,
+            max_steps=steps,
+            per_device_train_batch_size=at_once,
+            gradient_accumulation_steps=PROMPTS * GROUP // at_once,
             num_generations=GROUP,
             max_completion_length=TOKENS,
+            generation_kwargs={"min_new_tokens": TOKENS},
             use_cpu=True,
             bf16=False,
             activation_checkpointing=False,
@@ -79,25 +96,38 @@ def trl_step_ends():
     return ends
 
 
-SIDES = {"stock TRL": trl_step_ends, "Tunery": tunery_step_ends}
-
-
-def measure(side):
-    seconds = statistics.median(end - start for start, end in itertools.pairwise(SIDES[side]()))
+def measure(side, *numbers):
+    ends = {"trl": trl_step_ends, "tunery": tunery_step_ends}[side](*map(int, numbers))
+    seconds = statistics.median(end - start for start, end in itertools.pairwise(ends))
     print(json.dumps([seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20]))
 
 
-def compare():
-    results = {}
-    for side in SIDES:
-        with tempfile.TemporaryDirectory() as folder:
-            environment = {**os.environ, "TQDM_DISABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-            printed = subprocess.check_output([sys.executable, __file__, side], cwd=folder, env=environment)
-        results[side] = seconds, gigabytes = json.loads(printed.splitlines()[-1])
-        print(f"{side:<10} {seconds:5.1f} s a step  {gigabytes:4.1f} GB at the peak")
-    (their_time, their_memory), (our_time, our_memory) = results.values()
-    print(f"Tunery is {their_time / our_time:.1f}x as fast, in {our_memory / their_memory:.0%} of the memory.")
+def run(label, *arguments):
+    with tempfile.TemporaryDirectory() as folder:
+        environment = {**os.environ, "TQDM_DISABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        command = [sys.executable, __file__, *map(str, arguments)]
+        printed = subprocess.check_output(command, cwd=folder, env=environment)
+    seconds, gigabytes = json.loads(printed.splitlines()[-1])
+    print(f"  {label:<32} {seconds:6.1f} s a step  {gigabytes:4.1f} GB at the peak", flush=True)
+    return seconds, gigabytes
+
+
+def compare(length, steps, sizes):
+    print(f"Prompts of {length} tokens")
+    theirs = [run(f"stock TRL, {size} sample(s) a pass", "trl", length, steps, size) for size in sizes]
+    seconds, gigabytes = run("Tunery", "tunery", length, OWN_STEPS)
+    for name, (their_seconds, their_gigabytes) in [("fastest", min(theirs)), ("leanest", min(theirs, key=_memory))]:
+        ratios = f"{their_seconds / seconds:.1f}x as fast, in {gigabytes / their_gigabytes:.0%} of the memory"
+        print(f"  Against TRL's {name}: {ratios}")
+
+
+def _memory(result):
+    return result[1]
 
 
 if __name__ == "__main__":
-    measure(sys.argv[1]) if len(sys.argv) > 1 else compare()
+    if sys.argv[1:2] in (["trl"], ["tunery"]):
+        measure(*sys.argv[1:])
+    else:
+        for case in sys.argv[1:] or CASES:
+            compare(*CASES[case])

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         UnreachableError,
     )
     from tunery.sdk.grader_source import RewardFunctions
+    from tunery.sdk.job_bodies import Task
 
 __all__ = [
     "APIError",
@@ -22,6 +23,7 @@ __all__ = [
     "EvaluationFailedError",
     "JobFailedError",
     "RewardFunctions",
+    "Task",
     "Tunery",
     "TuneryError",
     "UnreachableError",
@@ -32,5 +34,6 @@ def __getattr__(name: str) -> object:
     # Lazy, because every sandbox worker imports this package and needs none of the SDK.
     if name not in __all__:
         raise AttributeError(f"module 'tunery' has no attribute {name!r}")
-    module = "errors" if name.endswith("Error") else "client" if name.endswith("Tunery") else "grader_source"
+    others = {"RewardFunctions": "grader_source", "Task": "job_bodies"}
+    module = "errors" if name.endswith("Error") else others.get(name, "client")
     return getattr(import_module(f"tunery.sdk.{module}"), name)

@@ -10,7 +10,9 @@ from tests.support import tiny
 from tunery.engine.choice import Sampling
 from tunery.engine.model import load_model
 from tunery.engine.text import TextStream
+from tunery.runner.fused import not_covered
 from tunery.runner.sampler import sample
+from tunery.schemas.models import HARDWARE_PROFILES
 
 
 @pytest.fixture(scope="module")
@@ -22,17 +24,40 @@ def ids(answer):
     return [token.id for token in answer.tokens]
 
 
-def test_a_ragged_batch_equals_transformers_one_at_a_time(model):
-    prompts = [[5], [9, 8, 7, 6, 5, 4], [5], [1, 2]]
+@pytest.mark.parametrize(
+    ("architecture", "options", "obstacle"),
+    [
+        ("llama", {}, None),
+        ("qwen3", {"tie_word_embeddings": True}, None),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}, None),
+        ("llama", {"attention_bias": True}, "biases in its layers"),
+        ("mistral", {}, "the mistral architecture"),
+    ],
+)
+def test_a_ragged_batch_equals_transformers_one_at_a_time(tmp_path, monkeypatch, architecture, options, obstacle):
+    monkeypatch.setitem(HARDWARE_PROFILES, "cpu", HARDWARE_PROFILES["cpu"].model_copy(update={"training_tokens": 8}))
+    model = load_model(tiny.build(tmp_path, architecture, **options))
+    assert not_covered(model.network.config) == obstacle
+    prompts = [[5], [9, 8, 7, 6, 5, 4], [5], [1, 2], [9, 8, 3], [9, 8], [1, 2], [7]]
     # Ending on ordinary bytes too makes rows leave the batch at different steps.
     model = replace(model, end_ids=frozenset(range(0, 259, 12)))
-    answers = list(sample(model, prompts, Sampling(30, temperature=0)))
+    answers = list(sample(model, prompts, Sampling(40, temperature=0)))
     assert len({len(answer.tokens) for answer in answers}) > 1
     for prompt, answer in zip(prompts, answers, strict=True):
         expected = model.network.generate(
-            torch.tensor([prompt]), do_sample=False, max_new_tokens=30, eos_token_id=list(model.end_ids)
+            torch.tensor([prompt]), do_sample=False, max_new_tokens=40, eos_token_id=list(model.end_ids)
         )
         assert prompt + ids(answer) == expected[0].tolist()
+
+
+def test_rows_of_one_prompt_that_part_ways_and_end_apart_get_transformers_logprobs(model):
+    model = replace(model, end_ids=frozenset(range(0, 259, 20)))
+    for answer in sample(model, [[1, 2]] * 5 + [[3, 4, 5]] * 4 + [[6]], Sampling(50, seed=0)):
+        logits = model.network(torch.tensor([answer.prompt_ids + ids(answer)])).logits[
+            0, len(answer.prompt_ids) - 1 : -1
+        ]
+        expected = logits.log_softmax(-1)[range(len(logits)), ids(answer)]
+        assert [token.logprob for token in answer.tokens] == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def test_ending_on_the_second_end_id_is_not_truncation(model):

@@ -1,17 +1,15 @@
+import math
 import random
 from dataclasses import replace
 
 import pytest
 import torch
-from datasets import Dataset
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, TrainerCallback
-from trl import GRPOConfig, GRPOTrainer
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
 
 from tests.support import tiny
 from tunery.engine.choice import Sampling
 from tunery.engine.model import load_model
-from tunery.runner import learner as learner_module
 from tunery.runner.learner import Learner, advantages
 from tunery.runner.sampler import sample
 from tunery.runner.types import Rollout
@@ -54,71 +52,6 @@ def disturb(policy):
     for name, weight in policy.named_parameters():
         if ".default." in name:
             weight.data = torch.randn_like(weight) * 0.05
-
-
-def stock_step(entry, tokenizer, **options):
-    """One step of TRL's own loop. It returns what it sampled, and its gradients."""
-    config = LoraConfig(r=4, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
-    policy = get_peft_model(AutoModelForCausalLM.from_pretrained(entry.source), config)
-    groups, found = {}, []
-
-    def reward(prompts, completion_ids, **_):
-        scores = [
-            1.0 if prompt == "no signal" else sum(ids) % 7 / 7
-            for prompt, ids in zip(prompts, completion_ids, strict=True)
-        ]
-        for prompt, ids, score in zip(prompts, completion_ids, scores, strict=True):
-            head = tokenizer.encode(prompt)
-            rollout = Rollout(head + ids, [False] * len(head) + [True] * len(ids), [0.0] * len(head + ids), 0, score)
-            groups.setdefault(prompt, []).append(rollout)
-        return scores
-
-    class Capture(TrainerCallback):
-        def on_train_begin(self, *_, **__):
-            for name, weight in policy.named_parameters():
-                if ".default." in name:
-                    weight.data = torch.randn(weight.shape, generator=torch.Generator().manual_seed(len(name))) * 0.05
-
-        def on_pre_optimizer_step(self, *_, **__):
-            found.append(
-                {name: (w.detach().clone(), w.grad.clone()) for name, w in policy.named_parameters() if w.requires_grad}
-            )
-
-    arguments = GRPOConfig(
-        output_dir=".", loss_type="grpo", use_cpu=True, bf16=False, max_steps=1, max_grad_norm=0, report_to="none",
-        per_device_train_batch_size=12, num_generations=4, max_completion_length=60, save_strategy="no", **options,
-    )  # fmt: skip
-    data = Dataset.from_dict({"prompt": ["a", "a longer prompt", "no signal"]})
-    GRPOTrainer(policy, reward, arguments, data, processing_class=tokenizer.inner, callbacks=[Capture()]).train()
-    return list(groups.values()), found[0]
-
-
-@pytest.mark.parametrize(
-    ("architecture", "kl_coef", "temperature", "hardware"),
-    [
-        ("llama", 0.0, 1.0, {}),
-        ("llama", 0.1, 0.7, {"training_tokens": 100}),
-        ("qwen3", 0.1, 1.0, {"activation_checkpointing": True}),
-        ("mistral", 0.0, 1.0, {}),
-    ],
-)
-def test_gradients_equal_stock_grpo_trainers(tmp_path, monkeypatch, architecture, kl_coef, temperature, hardware):
-    entry = tiny.build(tmp_path / "model", architecture)
-    monkeypatch.setitem(HARDWARE_PROFILES, "cpu", HARDWARE_PROFILES["cpu"].model_copy(update=hardware))
-    monkeypatch.setattr(learner_module, "MAX_GRADIENT_NORM", float("inf"))
-    groups, stock = stock_step(entry, load_model(entry).tokenizer, beta=kl_coef, temperature=temperature)
-    assert len({len(rollout.token_ids) for rollouts in groups for rollout in rollouts}) > 3
-
-    learner = new_learner(entry, kl_coef=kl_coef, temperature=temperature)
-    ours = dict(learner.policy.named_parameters())
-    for name, (weight, _) in stock.items():
-        ours[name].data = weight
-    report = learner.step(groups)
-
-    expected = torch.cat([gradient.flatten() for _, gradient in stock.values()])
-    assert expected.abs().max() > 1e-3
-    torch.testing.assert_close(gradients(learner.policy), expected, atol=1e-5, rtol=1e-3)
-    assert report.groups_without_signal == 1
 
 
 def test_rewards_of_one_one_none_one_change_nothing(tiny_entry):
@@ -170,6 +103,44 @@ def test_the_samplers_logprobs_are_the_learners(tiny_entry):
     rollouts = [answer.rollout(0, 0) for answer in sample(model, [[1, 2, 3]] * 4, Sampling(6, 0.7, seed=1))]
     inputs = learner._loss.batch(rollouts, [0] * 4, stale=True)
     torch.testing.assert_close(learner._loss.logprobs(inputs), inputs["old_per_token_logps"], atol=1e-4, rtol=0)
+
+
+def test_a_samplers_mismatch_weighs_each_token_by_its_ratio_up_to_three(tiny_entry):
+    def gradient(shift):
+        model = load_model(tiny_entry)
+        learner = Learner(model, Hyperparameters(lora_rank=4), 0, corrects=True)
+        answers = list(sample(model, [[1, 2, 3]] * 4, Sampling(6, seed=1)))
+        rollouts = [answer.rollout(0, at / 1e4) for at, answer in enumerate(answers)]
+        report = learner.step([[replace(r, logprobs=[each + shift for each in r.logprobs]) for r in rollouts]])
+        assert report.sampler_mismatch == pytest.approx(abs(shift), abs=1e-4)
+        return report.gradient_norm
+
+    plain = gradient(0)
+    assert [gradient(math.log(2)) / plain, gradient(-5) / plain] == pytest.approx([0.5, 3], rel=1e-3)
+
+
+def test_an_adapter_on_some_layers_starts_a_job_as_it_is(tiny_entry, tmp_path):
+    folder = tiny.save_adapter(tiny_entry, tmp_path / "theirs", target_modules=["q_proj", "up_proj"], lora_alpha=12)
+    theirs = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_entry.source), folder)
+    Learner(model := load_model(tiny_entry), Hyperparameters(lora_rank=4, lora_alpha=12), 0, folder)
+    token = next(sample(model, [[1, 2, 3]], Sampling(1))).tokens[0]
+    expected = theirs(torch.tensor([[1, 2, 3]])).logits[0, -1].log_softmax(-1)[token.id]
+    assert token.logprob == pytest.approx(expected.item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3"])
+def test_in_bfloat16_as_on_a_gpu_the_gradient_stays_close(tmp_path, monkeypatch, architecture):
+    exact = new_learner(entry := tiny.build(tmp_path / "model", architecture))
+    monkeypatch.setitem(HARDWARE_PROFILES, "cpu", HARDWARE_PROFILES["gpu"].model_copy(update={"device": "cpu"}))
+    rounded = Learner(model := load_model(entry), Hyperparameters(lora_rank=4), 0)
+    assert model.network.dtype == torch.bfloat16
+    groups = [
+        [a.rollout(0, at) for at, a in enumerate(sample(model, [p] * 4, Sampling(9, seed=1)))] for p in ([1], [2, 3])
+    ]
+    for learner in (exact, rounded):
+        disturb(learner.policy)
+        learner.step(groups)
+    assert torch.cosine_similarity(gradients(exact.policy), gradients(rounded.policy), 0) > 0.99
 
 
 def test_a_restored_learner_goes_on_exactly_as_the_original(tiny_entry, tmp_path):

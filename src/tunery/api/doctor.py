@@ -109,7 +109,8 @@ def _compute(settings: Settings) -> str:
 
 
 def _engine(settings: Settings) -> str:
-    return find_vllm(settings) if settings.engine == "vllm" and settings.compute == "local" else settings.engine
+    needed = "vllm" in (settings.engine, settings.rollouts) and settings.compute == "local"
+    return find_vllm(settings) if needed else settings.engine
 
 
 def _sandbox(settings: Settings) -> str:

@@ -54,6 +54,13 @@ _CHECKPOINT: Columns[Checkpoint] = {
     "Evaluation score": lambda checkpoint: _metric(checkpoint, "full_valid_evaluation_score"),
     "Model": lambda checkpoint: checkpoint.fine_tuned_model_checkpoint,
 }
+_SUPERVISED_CHECKPOINT: Columns[Checkpoint] = {
+    "Step": _CHECKPOINT["Step"],
+    "Training loss": lambda checkpoint: _metric(checkpoint, "train_loss"),
+    "Validation loss": lambda checkpoint: _metric(checkpoint, "full_valid_loss"),
+    "Token accuracy": lambda checkpoint: _metric(checkpoint, "full_valid_mean_token_accuracy"),
+    "Model": _CHECKPOINT["Model"],
+}
 _GRADER: Columns[GraderVersion] = {
     "Version": lambda it: it.version,
     "Steps": lambda it: f"{it.first_step} to {it.last_step}" if it.last_step else f"from {it.first_step}",
@@ -65,8 +72,8 @@ _GRADER: Columns[GraderVersion] = {
 @app.command()
 def create(
     model: Annotated[str, typer.Option(help="A base model, a fine-tuned model or a checkpoint.")],
-    data: options.Data,
-    grader: options.GraderOption,
+    data: options.JobData = None,
+    grader: options.JobGrader = None,
     validation: Annotated[str | None, typer.Option(help="Held-out rows, given like --data.")] = None,
     settings: options.Settings = None,
     suffix: Annotated[str | None, typer.Option(help="Goes into the model's name.")] = None,
@@ -77,6 +84,9 @@ def create(
     user_column: options.UserColumn = None,
     system_column: options.SystemColumn = None,
     budget: options.Budget = None,
+    method: options.Method = "reinforcement",
+    assistant_column: options.AssistantColumn = None,
+    tasks: options.Tasks = None,
 ) -> None:
     """Start a job and follow it."""
     hyperparameters = options.hyperparameters(settings)
@@ -88,7 +98,9 @@ def create(
         suffix=suffix,
         seed=seed,
         evaluation_grader=evaluation_grader,
-        columns=options.columns(user_column, system_column),
+        columns=options.columns(user_column, system_column, assistant_column),
+        method=method,
+        tasks=[options.task(each) for each in tasks or []],
         budget_micros=money.limit(budget),
         **hyperparameters,
     )
@@ -98,14 +110,17 @@ def create(
 @app.command()
 def estimate(
     model: Annotated[str, typer.Option(help="A base model, a fine-tuned model or a checkpoint.")],
-    data: options.Data,
-    grader: options.GraderOption,
+    data: options.JobData = None,
+    grader: options.JobGrader = None,
     validation: Annotated[str | None, typer.Option(help="Held-out rows, given like --data.")] = None,
     settings: options.Settings = None,
     evaluation_grader: Annotated[str | None, typer.Option(help="Scores validation, and is never trained on.")] = None,
     user_column: options.UserColumn = None,
     system_column: options.SystemColumn = None,
     as_json: AsJson = False,
+    method: options.Method = "reinforcement",
+    assistant_column: options.AssistantColumn = None,
+    tasks: options.Tasks = None,
 ) -> None:
     """Estimate a job's time and cost, without starting it."""
     found = Tunery().jobs.estimate(
@@ -114,7 +129,9 @@ def estimate(
         grader=grader,
         validation=validation,
         evaluation_grader=evaluation_grader,
-        columns=options.columns(user_column, system_column),
+        columns=options.columns(user_column, system_column, assistant_column),
+        method=method,
+        tasks=[options.task(each) for each in tasks or []],
         **options.hyperparameters(settings),
     )
     show_one(found, _ESTIMATE, as_json)
@@ -139,11 +156,12 @@ def resume(
     wait: options.Wait = True,
     as_json: AsJson = False,
     budget: options.Budget = None,
+    task: options.WhichTask = None,
 ) -> None:
     """Go on from where a job paused."""
     if budget is not None:
         Tunery().jobs.set_budget(job_id, money.limit(budget))
-    _follow(Tunery().jobs.resume(job_id, grader=grader), wait, as_json)
+    _follow(Tunery().jobs.resume(job_id, grader=grader, task=task), wait, as_json)
 
 
 @app.command()
@@ -156,11 +174,12 @@ def fork(
     wait: options.Wait = True,
     as_json: AsJson = False,
     budget: options.Budget = None,
+    task: options.WhichTask = None,
 ) -> None:
     """Start a new job from one of a job's checkpoints."""
     changes = options.hyperparameters(settings)
     job = Tunery().jobs.fork(
-        job_id, step=step, grader=grader, suffix=suffix, budget_micros=money.limit(budget), **changes
+        job_id, step=step, grader=grader, task=task, suffix=suffix, budget_micros=money.limit(budget), **changes
     )
     _follow(job, wait, as_json)
 
@@ -168,7 +187,7 @@ def fork(
 @app.command()
 def graders(job_id: str, as_json: AsJson = False) -> None:
     """List the graders that a job has trained with."""
-    show_list(Tunery().jobs.graders(job_id), _GRADER, as_json, "")
+    show_list(Tunery().jobs.graders(job_id), _GRADER, as_json, "A supervised job has no grader.")
 
 
 @app.command()
@@ -177,8 +196,9 @@ def watch(job_id: str, as_json: AsJson = False) -> None:
     try:
         show_one(job := Tunery().jobs.wait(job_id, progress=True), _DETAIL, as_json)
         if job.status == "paused" and job.paused_for not in ("budget", "monthly_cap", "payment"):
-            say(f"Read its answers with: tunery jobs rollouts {job_id} --sort highest", stderr=True)
-            say(f"Then go on with: tunery jobs resume {job_id}", stderr=True)
+            if job.method["type"] != "supervised":
+                say(f"Read its answers with: tunery jobs rollouts {job_id} --sort highest", stderr=True)
+            say(f"Go on with: tunery jobs resume {job_id}", stderr=True)
     except JobFailedError as failure:
         if as_json:
             print_json(failure.job)
@@ -220,7 +240,13 @@ def events(job_id: str, as_json: AsJson = False) -> None:
 @app.command()
 def checkpoints(job_id: str, as_json: AsJson = False) -> None:
     """List the checkpoints that a job keeps."""
-    show_list(Tunery().jobs.checkpoints(job_id), _CHECKPOINT, as_json, "This job has no checkpoint.")
+    found = Tunery().jobs.checkpoints(job_id)
+    show_list(
+        found,
+        _SUPERVISED_CHECKPOINT if found and "train_loss" in found[0].metrics else _CHECKPOINT,
+        as_json,
+        "This job has no checkpoint.",
+    )
 
 
 def _summary(estimate: Estimate) -> str:

@@ -1,20 +1,40 @@
 """The options that several commands share."""
 
 import json
+import math
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from tunery.schemas.jobs import MethodType
 from tunery.sdk.errors import TuneryError
+from tunery.sdk.job_bodies import Task
 from tunery.sdk.operations import ColumnNames
 
 GRADER_HELP = "A Python file, script.py:first,second, a folder, a JSON file, or saved:NAME[@VERSION]."
 GraderArgument = Annotated[str, typer.Argument(help=GRADER_HELP)]
 GraderOption = Annotated[str, typer.Option(help=GRADER_HELP)]
 RevisedGrader = Annotated[str | None, typer.Option(help=f"A revised grader. {GRADER_HELP}")]
-Data = Annotated[str, typer.Option(help="A JSONL, JSON, CSV, TSV or Parquet file, or an uploaded file's id.")]
+DATA_HELP = "A JSONL, JSON, CSV, TSV or Parquet file, or an uploaded file's id."
+Data = Annotated[str, typer.Option(help=DATA_HELP)]
+JobData = Annotated[str | None, typer.Option(help=DATA_HELP)]
+JobGrader = Annotated[str | None, typer.Option(help=GRADER_HELP)]
+Method = Annotated[MethodType, typer.Option(help="supervised learns the answers in the rows, with no grader.")]
+Tasks = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--task",
+        metavar="'NAME data=FILE grader=GRADER ...'",
+        help="One of several for one adapter. It also takes weight, validation, evaluation_grader and the columns.",
+    ),
+]
+WhichTask = Annotated[str | None, typer.Option(help="Which one, in a job of several tasks.")]
+AssistantColumn = Annotated[
+    str | None, typer.Option(help="The column with a supervised job's answer, if it is not `completion`.")
+]
 UserColumn = Annotated[str | None, typer.Option(help="The column with the user's message, if it is not `prompt`.")]
 SystemColumn = Annotated[str | None, typer.Option(help="The column with a system message.")]
 Settings = Annotated[
@@ -36,11 +56,34 @@ _NOT_HYPERPARAMETERS = (
     "step",
     "job",
     "budget_micros",
+    "method",
+    "tasks",
+    "task",
 )
 
 
-def columns(user: str | None, system: str | None) -> ColumnNames | None:
-    return ColumnNames(user=user or "prompt", system=system) if user or system else None
+def columns(user: str | None, system: str | None, assistant: str | None = None) -> ColumnNames | None:
+    if not (user or system or assistant):
+        return None
+    return ColumnNames(user=user or ("prompt" if system else None), system=system, assistant=assistant)
+
+
+def task(text: str) -> Task:
+    try:
+        name, *rest = shlex.split(text)
+        fields = {field.replace("-", "_"): value for field, value in pairs(rest, "--task").items()}
+        weight = float(fields.pop("weight", 1))
+    except ValueError:
+        raise typer.BadParameter(
+            f"{text!r} is not like 'sums data=sums.jsonl grader=sums.py weight=2'", param_hint="--task"
+        ) from None
+    named = columns(fields.pop("user_column", None), fields.pop("system_column", None))
+    if fields.keys() - {"validation", "evaluation_grader"} != {"data", "grader"} or not math.isfinite(weight):
+        others = "a weight, validation, evaluation_grader, user_column and system_column"
+        raise typer.BadParameter(
+            f"{text!r} needs a name, data and a grader, and may have {others}", param_hint="--task"
+        )
+    return Task(name, weight=weight, columns=named, **fields)
 
 
 def pairs(given: Sequence[str] | None, option: str) -> dict[str, str]:

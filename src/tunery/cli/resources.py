@@ -34,9 +34,14 @@ def upload_file(
     as_json: AsJson = False,
     user_column: options.UserColumn = None,
     system_column: options.SystemColumn = None,
+    assistant_column: options.AssistantColumn = None,
 ) -> None:
     """Upload a JSONL, JSON, CSV, TSV or Parquet file."""
-    show_one(Tunery().files.upload(path, columns=options.columns(user_column, system_column)), _FILE, as_json)
+    show_one(
+        Tunery().files.upload(path, columns=options.columns(user_column, system_column, assistant_column)),
+        _FILE,
+        as_json,
+    )
 
 
 @files.command("list")

@@ -24,9 +24,10 @@ def list_rollouts(
     limit: Annotated[int | None, typer.Option(min=1, show_default="16, or all for --export")] = None,
     export: Annotated[Path | None, typer.Option(help="Save them to this .csv or .jsonl file.")] = None,
     as_json: AsJson = False,
+    task: options.WhichTask = None,
 ) -> None:
     """Read the answers that a job sampled, with their scores."""
-    which = RolloutOptions(sort=sort, step=step, split=split, group=group)
+    which = RolloutOptions(sort=sort, step=step, split=split, group=group, task=task)
     if export:
         say(f"Saved to {Tunery().jobs.export_rollouts(job_id, export, limit=limit, **which)}")
         return
@@ -51,9 +52,10 @@ def rescore(
     step: int | None = None,
     groups: Annotated[int, typer.Option(help="How many, the latest first.")] = 32,
     as_json: AsJson = False,
+    task: options.WhichTask = None,
 ) -> None:
     """Preview how a revised grader would have scored a job's rollouts."""
-    found = Tunery().jobs.rescore(job_id, grader, step=step, groups=groups)
+    found = Tunery().jobs.rescore(job_id, grader, step=step, groups=groups, task=task)
     if as_json:
         print_json(found)
         return
@@ -72,7 +74,10 @@ def rescore(
 
 
 def _show_prompt(rollout: Rollout) -> None:
-    say(f"Step {rollout.step}, line {rollout.line}, {rollout.group}", "bold")
+    say(
+        f"Step {rollout.step}, {f'{rollout.task}, ' if rollout.task else ''}line {rollout.line}, {rollout.group}",
+        "bold",
+    )
     say_field("Prompt", rollout.prompt, style="cyan")
 
 

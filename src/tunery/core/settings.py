@@ -38,7 +38,10 @@ class Settings(BaseSettings):
     drain_seconds: int = Field(10, ge=0, description="How long open requests get once the server is told to stop.")
     log_format: Literal["text", "json"] = Field("text", description="json also logs each request.")
     engine: Literal["embedded", "vllm"] = Field("embedded", description="What serves models.")
-    vllm_command: str = Field("vllm", description="The program that `TUNERY_ENGINE=vllm` runs.")
+    rollouts: Literal["auto", "embedded", "vllm"] = Field(
+        "auto", description="What samples in training. auto is `engine` on a GPU."
+    )
+    vllm_command: str = Field("vllm", description="The program that is run for vLLM.")
     allow_unconfined_graders: bool = Field(
         False, description="Where the sandbox cannot be set up, run graders without it instead of refusing."
     )
@@ -110,3 +113,7 @@ class Settings(BaseSettings):
     @classmethod
     def _absolute(cls, folder: Path | None) -> Path | None:
         return folder and folder.expanduser().resolve()
+
+    def samples_with_vllm(self, device: str) -> bool:
+        """On a CPU, vLLM takes longer to start than a short job does to run, and samples no faster."""
+        return self.rollouts == "vllm" or (self.rollouts == "auto" and self.engine == "vllm" and device == "cuda")

@@ -12,12 +12,14 @@ from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import from_json, to_json
 
 from tunery.datasets import json_files, tables
+from tunery.datasets.conversations import Conversation
 from tunery.datasets.records import EXAMPLE, MAX_ROW_CHARACTERS, RecordError, Records
 from tunery.schemas.base import InvalidInputError, explain
 from tunery.schemas.datasets import Columns, Dataset
+from tunery.schemas.estimates import MAX_VALIDATION_ROWS
 from tunery.schemas.messages import Message
 
-MAX_ROWS = {"training_file": 500_000, "validation_file": 1_000, "file": 500_000}
+MAX_ROWS = {"training_file": 500_000, "validation_file": MAX_VALIDATION_ROWS, "file": 500_000}
 # Parquet compresses, so the limit on an upload does not bound what it holds.
 MAX_TOTAL_CHARACTERS = 2 * 1024**3
 
@@ -39,6 +41,11 @@ class Row:
     @property
     def messages(self) -> list[Message]:
         return _Prompt.model_validate_json(self.text).messages
+
+    @property
+    def conversation(self) -> Conversation:
+        """A supervised job's rows have this in place of `messages`."""
+        return Conversation.model_validate(self.item)
 
     @property
     def prompt(self) -> str:
@@ -65,13 +72,13 @@ def read_rows(path: Path, param: str, dataset: Dataset | None = None) -> Iterato
     """Yield each checked row. `param` says which of a request's files this is."""
     dataset = dataset or Dataset()
     unit, records = _records(path, dataset)
-    count = size = 0
+    count, size, most = 0, 0, MAX_ROWS[param.rpartition(".")[2]]
     try:
         for line, record in records:
-            text = to_json(_item(line, record, dataset.columns), inf_nan_mode="null").decode()
+            text = to_json(_item(line, record, dataset), inf_nan_mode="null").decode()
             count, size = count + 1, size + len(text)
-            if count > MAX_ROWS[param]:
-                raise RecordError(line, f"this file may have at most {MAX_ROWS[param]:,} rows. Remove some.")
+            if count > most:
+                raise RecordError(line, f"this file may have at most {most:,} rows. Remove some.")
             # A prompt that came from a column is in the row twice.
             if len(text) > 2 * MAX_ROW_CHARACTERS + 100 or size > MAX_TOTAL_CHARACTERS:
                 raise RecordError(line, "the row, or the file's rows together, hold too much text. Shorten them.")
@@ -97,13 +104,14 @@ def _records(path: Path, dataset: Dataset) -> tuple[str, Records]:
         or (start.startswith(b"{") and suffix not in (".csv", ".tsv"))
     ):
         return "line", json_files.read_lines(path)
-    wanted = [dataset.columns.user.strip().casefold()] if dataset.columns else ["prompt", "messages"]
-    return "line", _with_conversations(tables.read_delimited(path, wanted, tabs=suffix == ".tsv"))
+    wanted = [user.strip().casefold()] if (user := dataset.columns and dataset.columns.user) else ["prompt", "messages"]
+    names = ("messages", "prompt", *(["completion"] if dataset.supervised else []))
+    return "line", _with_conversations(tables.read_delimited(path, wanted, tabs=suffix == ".tsv"), names)
 
 
-def _with_conversations(records: Records) -> Records:
+def _with_conversations(records: Records, names: tuple[str, ...]) -> Records:
     for line, record in records:
-        for name in ("messages", "prompt"):
+        for name in names:
             if name in record and (
                 name == "messages" or re.match(r"""\s*\[\s*\{\s*["'](role|content)["']""", record[name])
             ):
@@ -114,12 +122,13 @@ def _with_conversations(records: Records) -> Records:
         yield line, record
 
 
-def _item(line: int, record: Any, columns: Columns | None) -> dict[str, Any]:
+def _item(line: int, record: Any, dataset: Dataset) -> dict[str, Any]:
+    columns = dataset.columns or Columns()
     if not isinstance(record, dict):
         raise RecordError(line, f"not a JSON object, such as {EXAMPLE}")
-    if record.get("tools"):
-        raise RecordError(line, "tools: training with tools is not supported. Remove or rename the field.")
-    if columns:
+    if record.get("tools") and not dataset.supervised:
+        raise RecordError(line, "tools: only a supervised job trains with tools. Remove or rename the field.")
+    if columns.user:
         system = _cell(line, record, columns.system) if columns.system else ""
         turns = [{"role": "system", "content": system}] if system.strip() else []
         record["messages"] = [*turns, _user_turn(line, columns.user, _cell(line, record, columns.user))]
@@ -128,17 +137,33 @@ def _item(line: int, record: Any, columns: Columns | None) -> dict[str, Any]:
             advice = f"as in {EXAMPLE}, unless the row has a prompt or `columns` names its field"
             raise RecordError(line, f"messages: this field is required, {advice}. It has: {', '.join(record):.200}")
         record["messages"] = [_user_turn(line, name, prompt)] if isinstance(prompt := record[name], str) else prompt
+    if dataset.supervised and isinstance(turns := record["messages"], list):
+        record = {"messages": [*turns, *_answer(line, record, columns.assistant)], "tools": record.get("tools")}
     try:
-        messages = _Prompt.model_validate(record).messages
+        messages = (Conversation if dataset.supervised else _Prompt).model_validate(record).messages
     except ValidationError as error:
         raise RecordError(line, explain(error.errors()).message) from None
-    if messages[-1].role != "user":
+    if not dataset.supervised and messages[-1].role != "user":
         raise RecordError(
             line,
             f"messages[{len(messages) - 1}].role: the last message must be the user's, because the model writes "
             "the answer. Put a reference answer in a field of its own, where the grader can read it.",
         )
-    return record
+    return dict(record)
+
+
+def _answer(line: int, record: dict[str, Any], column: str | None) -> list[Any]:
+    """The turns that a column adds to the conversation: the one that is named, or else TRL's `completion`."""
+    match record["messages"]:
+        case [*_, {"role": "assistant"}] if not column:
+            return []
+    if not (name := column or _find(record, "completion")):
+        return []
+    if not column and isinstance(turns := record[name], list):
+        return turns
+    if not (text := _cell(line, record, name)).strip():
+        raise RecordError(line, f"{name:.100}: the answer is empty. Fill it in, or remove the row.")
+    return [{"role": "assistant", "content": text}]
 
 
 def _find(record: dict[str, Any], name: str) -> str | None:

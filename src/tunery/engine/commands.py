@@ -10,10 +10,11 @@ from safetensors.numpy import save_file
 
 from tunery.engine.http import KEY_VARIABLE
 from tunery.schemas.attempts import GPUS_VARIABLE, EngineSpec
-from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MAX_RANK, tensor_names
+from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MAX_RANK, CatalogEntry, tensor_names
 from tunery.weights import linear_modules, model_folder
 
 ADAPTERS_IN_A_BATCH = 8
+ROLLOUT_MEMORY_SHARE = 0.45  # both hold the weights; the learner has the rest for its activations
 
 
 def engine_command(spec: EngineSpec, host: str, port: int, work: Path) -> list[str]:
@@ -51,13 +52,39 @@ def engine_command(spec: EngineSpec, host: str, port: int, work: Path) -> list[s
         # vLLM's CPU kernels give a request with no adapter whichever adapter is in the last slot, another
         # tenant's perhaps. So there the base model's name belongs to an adapter that changes nothing.
         options |= {"served-model-name": ":bare", "lora-modules": f"{entry.id}={_blank_adapter(folder, work)}"}
+    return _vllm(spec.vllm_command, folder, options, flags)
+
+
+def rollout_command(program: str, entry: CatalogEntry, rank: int, port: int) -> list[str]:
+    """A vLLM for one job's rollouts, on the device that it shares with the learner."""
+    on_cpu = entry.hardware.device == "cpu"
+    options: dict[str, object] = {
+        "host": "127.0.0.1",
+        "port": port,
+        "served-model-name": "base",
+        "dtype": entry.hardware.dtype,
+        "max-model-len": entry.context_length,
+        "generation-config": "vllm",
+        "logprobs-mode": "processed_logprobs",  # after temperature, as the learner's are
+        "max-lora-rank": next(ceiling for ceiling in (8, 16, 32, MAX_RANK) if rank <= ceiling),
+        **({} if on_cpu else {"gpu-memory-utilization": ROLLOUT_MEMORY_SHARE}),
+    }
+    flags = ["enable-lora", "disable-uvicorn-access-log", *(["enforce-eager"] if on_cpu else [])]
+    return _vllm(program, model_folder(entry), options, flags)
+
+
+def _vllm(program: str, folder: Path, options: dict[str, object], flags: list[str]) -> list[str]:
     arguments = [part for name, value in options.items() for part in (f"--{name}", str(value))]
-    return [spec.vllm_command, "serve", str(folder), *arguments, *(f"--{flag}" for flag in flags)]
+    return [program, "serve", str(folder), *arguments, *(f"--{flag}" for flag in flags)]
 
 
 def engine_environment(spec: EngineSpec) -> dict[str, str]:
+    return keyed_environment(spec.api_key)
+
+
+def keyed_environment(api_key: str) -> dict[str, str]:
     return {
-        KEY_VARIABLE: spec.api_key,
+        KEY_VARIABLE: api_key,
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
         "VLLM_NO_USAGE_STATS": "1",
         # Its workers talk to each other over sockets, which must not face the network.

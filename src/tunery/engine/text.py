@@ -26,17 +26,22 @@ class Tokenizer:
         self, messages: Sequence[Turn], enable_thinking: bool = False, tools: list[dict[str, Any]] | None = None
     ) -> list[int]:
         """The prompt that asks for the assistant's next turn."""
+        return self.encode(self.write(messages, enable_thinking, tools, asking=True), add_special_tokens=False)
+
+    def write(
+        self, messages: Sequence[Turn], enable_thinking: bool, tools: list[dict[str, Any]] | None, asking: bool
+    ) -> str:
         try:
-            text = self.inner.apply_chat_template(
+            text: str = self.inner.apply_chat_template(
                 [message.for_template() for message in messages],
-                add_generation_prompt=True,
+                add_generation_prompt=asking,
                 enable_thinking=enable_thinking,
                 tools=tools,
                 tokenize=False,
             )
         except (TemplateError, TypeError) as error:
             raise InvalidInputError(f"messages: the model's chat template refuses them: {error}", "messages") from None
-        return self.encode(text, add_special_tokens=False)
+        return text
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, this lets other threads run meanwhile.

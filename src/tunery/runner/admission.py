@@ -1,52 +1,75 @@
-"""Checks a job's rows, grader and prompt lengths, and fills the model cache, before anything is billed."""
+"""Checks a job's rows, graders and prompt lengths, and fills the model cache, before anything is billed."""
 
+from tunery.datasets.rows import Row
 from tunery.datasets.store import RowStore
 from tunery.engine.attempt import Attempt
 from tunery.graders.scorers import open_scorer
 from tunery.runner.inputs import fetch_rows, job_host
 from tunery.schemas.attempts import Admission, JobSpec
 from tunery.schemas.base import InvalidInputError
-from tunery.schemas.estimates import Prompts, Shape
+from tunery.schemas.estimates import Lengths, Shape
 
 
 def admit(attempt: Attempt, spec: JobSpec) -> Admission:
-    graders = {"training_file": (spec.grader, None), "validation_file": (spec.grader, spec.evaluation_grader)}
-    files = {name: fetch_rows(attempt, name, dataset, graders[name]) for name, dataset in spec.files.items()}
+    graders = {task.param("training_file"): [task.grader] for task in spec.tasks}
+    graders |= {task.param("validation_file"): task.graders for task in spec.tasks}
+    files = {name: fetch_rows(attempt, name, dataset, graders.get(name, [])) for name, dataset in spec.files.items()}
     host = job_host(attempt, spec)
-    for grader in filter(None, (spec.grader, spec.evaluation_grader)):
-        with open_scorer(grader, host):
-            attempt.progress()
+    for task in spec.tasks:
+        for grader in task.graders:
+            try:
+                with open_scorer(grader, host):
+                    attempt.progress()
+            except InvalidInputError as error:
+                raise InvalidInputError(f"tasks.{task.name}: " * bool(task.name) + error.message, error.param) from None
 
     # Imported last, so that a bad row or grader is reported without the wait for transformers.
     from tunery.engine.text import Tokenizer
+    from tunery.runner.lessons import lessons
     from tunery.weights import linear_modules, model_folder, model_size
 
-    folder = model_folder(spec.base_model)
-    tokenizer = Tokenizer(folder, spec.base_model.chat_template)
-    context, answer = spec.base_model.context_length, spec.hyperparameters.max_completion_tokens
-    lengths: dict[str, list[int]] = {name: [] for name in files}
+    entry, settings = spec.base_model, spec.hyperparameters
+    tokenizer = Tokenizer(folder := model_folder(entry), entry.chat_template)
+
+    def measure(row: Row) -> tuple[list[int], int]:
+        if not spec.tasks:
+            taught = lessons(row.conversation, tokenizer, entry, settings.thinking)
+            return taught[-1].token_ids, sum(sum(each.sampled) for each in taught)
+        prompt, answer = tokenizer.render(row.messages, settings.thinking), settings.max_completion_tokens
+        if len(prompt) + answer > entry.context_length:
+            raise InvalidInputError(
+                f"messages: the prompt's {len(prompt):,} tokens and max_completion_tokens ({answer:,}) exceed the "
+                f"model's context of {entry.context_length:,} tokens. "
+                "Shorten the prompt or lower max_completion_tokens."
+            )
+        return prompt, 0
+
+    lengths = {name: Lengths() for name in files}
     for name, rows in files.items():
         for row in rows:
             try:
-                length = len(tokenizer.render(row.messages, spec.hyperparameters.thinking))
+                lengths[name].add(*measure(row))
             except InvalidInputError as error:
                 raise row.error(name, error.message) from None
-            if length + answer > context:
-                raise row.error(
-                    name,
-                    f"messages: the prompt's {length:,} tokens and max_completion_tokens ({answer:,}) exceed the "
-                    f"model's context of {context:,} tokens. Shorten the prompt or lower max_completion_tokens.",
-                )
-            lengths[name].append(length)
             attempt.progress()
-    overlap = _overlap(files["training_file"], files["validation_file"]) if "validation_file" in files else []
-    shape = Shape(
-        size=model_size(folder), **{name.removesuffix("_file"): Prompts.of(each) for name, each in lengths.items()}
-    )
+    prompts = {name: each.prompts() for name, each in lengths.items()}
+    shape = Shape.of(model_size(folder), prompts, [task.weight for task in spec.tasks])
+    overlap = _overlap(files, supervised=not spec.tasks)
     return Admission(training_rows=shape.training.rows, overlap=overlap, modules=linear_modules(folder), shape=shape)
 
 
-def _overlap(training: RowStore, validation: RowStore) -> list[str]:
-    held_out = {row.fingerprint for row in validation}
-    seen = held_out.intersection(row.fingerprint for row in training)
-    return [row.place for row in validation if row.fingerprint in seen]
+def _overlap(files: dict[str, RowStore], supervised: bool) -> list[str]:
+    """Where a validation file has a prompt that any training file has too."""
+
+    def fingerprint(row: Row) -> bytes:
+        return (row.conversation if supervised else row).fingerprint
+
+    held_out = [
+        (fingerprint(row), row.place if name == "validation_file" else f"{name}, {row.place}")
+        for name, rows in files.items()
+        if name.endswith("validation_file")
+        for row in rows
+    ]
+    training = (row for name, rows in files.items() if held_out and name.endswith("training_file") for row in rows)
+    seen = {each for each, _ in held_out}.intersection(map(fingerprint, training))
+    return [place for each, place in held_out if each in seen]

@@ -1,4 +1,4 @@
-"""Decodes a padded batch on the network that is being trained, which the engine's batcher cannot share.
+"""Decodes a padded batch through transformers, for a model that the fast path does not cover.
 
 Tensor names end in their axes: R rows, T tokens, V vocabulary.
 """

@@ -2,62 +2,102 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass, field
 
 from tunery.answers import AnswerReader, Layout
 from tunery.datasets.rows import Row
+from tunery.datasets.store import RowStore
 from tunery.engine.choice import Sampling
 from tunery.engine.model import LoadedModel
 from tunery.graders.types import Answer, Reply, Scorer
-from tunery.runner.sampler import Sample, sample
-from tunery.runner.scoring import Tally
+from tunery.runner.sampler import Sample
+from tunery.runner.scoring import GraderHealth, Sameness
 from tunery.runner.stopwatch import Stopwatch
+from tunery.schemas.tasks import Task
 
 # Enough to keep a judge busy, and few enough that a grader which always times out is found out soon.
 SAMPLES_AT_ONCE = 16
+Sampler = Callable[[Sequence[list[int]], Sampling, Callable[[], None]], Iterator[Sample]]
+
+
+@dataclass(eq=False)
+class OpenTask:
+    """A task with its rows fetched and its graders loaded."""
+
+    task: Task
+    training: RowStore
+    validation: RowStore | None
+    scorer: Scorer
+    independent: Scorer | None
+    health: GraderHealth = field(default_factory=GraderHealth)
+    # Enough prompts that a run of one label in a classification task is not taken for a collapse.
+    sameness: Sameness = field(default_factory=lambda: Sameness(fewest=16, most=32))
 
 
 @dataclass
 class GradedGroup:
+    task: OpenTask
     row: Row
     where: str
     samples: list[Sample]
     answers: list[Answer]
-    replies: list[Reply]
-    scores: list[float | None]
+    replies: list[Reply] = field(default_factory=list)
+    scores: list[float | None] = field(default_factory=list)
+    evaluation: Reply | None = None  # the evaluation grader's, in validation
     evaluation_score: float | None = None
 
 
+@dataclass(frozen=True)
 class Grading:
-    def __init__(
-        self, model: LoadedModel, thinking: bool, scorer: Scorer, on_progress: Callable[[], None], stopwatch: Stopwatch
-    ) -> None:
-        self._stopwatch = stopwatch
-        self._model = model
-        self._thinking = thinking
-        self._layout = Layout.of(model.entry, thinking)
-        self._scorer = scorer
-        self._on_progress = on_progress
+    model: LoadedModel
+    sampler: Sampler
+    thinking: bool
+    grader_thread: Executor
+    stopwatch: Stopwatch
+    on_progress: Callable[[], None]
 
     def groups(
-        self, file: str, rows: Sequence[Row], count: int, sampling: Sampling, tally: Tally
+        self, file: str, rows: Sequence[tuple[OpenTask, Row]], count: int, sampling: Sampling
     ) -> Iterator[GradedGroup]:
-        prompts = [self._model.tokenizer.render(row.messages, self._thinking) for row in rows]
-        stream = sample(self._model, [prompt for prompt in prompts for _ in range(count)], sampling, self._on_progress)
-        size = max(4, SAMPLES_AT_ONCE // count)
+        """In order, with their replies. A few groups are graded while the next few are sampled."""
+        prompts = [self.model.tokenizer.render(row.messages, self.thinking) for _, row in rows]
+        stream = self.sampler([prompt for prompt in prompts for _ in range(count)], sampling, self.on_progress)
+        size, grading = max(4, SAMPLES_AT_ONCE // count), None
         for first in range(0, len(rows), size):
-            some = rows[first : first + size]
-            with self._stopwatch.timing("sampling"):
-                sampled = [list(itertools.islice(stream, count)) for _ in some]
-            tasks = [(list(map(self._answer, samples)), row.item) for row, samples in zip(some, sampled, strict=True)]
-            with self._stopwatch.timing("grading"):
-                scored = self._scorer.score_many(tasks)
-            for row, samples, (answers, _), replies in zip(some, sampled, tasks, scored, strict=True):
-                where = f"{file}, {row.place}"
-                self._on_progress()
-                yield GradedGroup(row, where, samples, answers, replies, [tally.add(reply, where) for reply in replies])
+            with self.stopwatch.timing("sampling"):
+                some = [
+                    self._group(*each, file, list(itertools.islice(stream, count)))
+                    for each in rows[first : first + size]
+                ]
+            yield from self._await(grading)
+            grading = self.grader_thread.submit(_grade, some, independent=file == "validation_file")
+        yield from self._await(grading)
+
+    def _await(self, grading: Future[list[GradedGroup]] | None) -> list[GradedGroup]:
+        with self.stopwatch.timing("grading"):
+            groups = grading.result() if grading else []
+        self.on_progress()
+        return groups
+
+    def _group(self, task: OpenTask, row: Row, file: str, samples: list[Sample]) -> GradedGroup:
+        return GradedGroup(
+            task, row, f"{task.task.param(file)}, {row.place}", samples, list(map(self._answer, samples))
+        )
 
     def _answer(self, sample: Sample) -> Answer:
-        parts = AnswerReader(self._layout).read(sample.text, last=True)
+        parts = AnswerReader(Layout.of(self.model.entry, self.thinking)).read(sample.text, last=True)
         finish_reason = "length" if sample.truncated else "stop"
         return Answer(parts.content, finish_reason, parts.reasoning, [token.id for token in sample.tokens])
+
+
+def _grade(groups: list[GradedGroup], independent: bool) -> list[GradedGroup]:
+    for task in dict.fromkeys(group.task for group in groups):
+        own = [group for group in groups if group.task is task]
+        for group, replies in zip(own, task.scorer.score_many([(g.answers, g.row.item) for g in own]), strict=True):
+            group.replies = replies
+        if independent and task.independent:
+            scored = task.independent.score_many([(g.answers, g.row.item) for g in own])
+            for group, (reply,) in zip(own, scored, strict=True):
+                group.evaluation = reply
+    return groups

@@ -39,4 +39,6 @@ def grading_host(attempt: Attempt, graders: Sequence[AnyGrader | None], timeout:
 
 def job_host(attempt: Attempt, spec: JobSpec) -> Host:
     timeout = spec.hyperparameters.grader_timeout_seconds
-    return grading_host(attempt, [spec.grader, spec.evaluation_grader], timeout, spec.allow_unconfined_graders)
+    return grading_host(
+        attempt, [grader for task in spec.tasks for grader in task.graders], timeout, spec.allow_unconfined_graders
+    )

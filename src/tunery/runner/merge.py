@@ -5,6 +5,7 @@ import math
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -105,12 +106,18 @@ def _unmerged(network: Any, matrices: Matrices) -> Iterator[None]:
 
 def _prompts(attempt: Attempt, spec: MergeSpec, model: LoadedModel) -> list[list[int]]:
     """An update shows most on the prompts that it was trained on, so those go first if they are still stored."""
-    conversations = [[Message(role="user", content=text)] for text in GENERAL_PROMPTS]
+    render = partial(model.tokenizer.render, enable_thinking=spec.thinking)
+    prompts = [render([Message(role="user", content=text)]) for text in GENERAL_PROMPTS]
     if spec.prompts:
         rows = read_rows(attempt.download("prompts", Path("prompts")), "training_file", spec.prompts)
-        conversations = [row.messages for row in itertools.islice(rows, OWN_PROMPTS)] + conversations[:2]
+        prompts = [
+            render(row.conversation.opening, tools=row.conversation.offered)
+            if spec.prompts.supervised
+            else render(row.messages)
+            for row in itertools.islice(rows, OWN_PROMPTS)
+        ] + prompts[:2]
     room = max(1, min(MAX_PROMPT_TOKENS, model.entry.context_length - ANSWER_TOKENS))
-    return [model.tokenizer.render(messages, spec.thinking)[-room:] for messages in conversations]
+    return [prompt[-room:] for prompt in prompts]
 
 
 def _save(network: Any, spec: MergeSpec, folder: Path) -> list[str]:

@@ -1,84 +1,102 @@
-"""What training reports. Keys are made from the step, so a replayed step replaces its events."""
+"""What a reinforcement job reports. Keys are made from the step, so a replayed step replaces its events."""
 
-import statistics
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from statistics import fmean
 from typing import Any
 
 from tunery.runner.grading import GradedGroup
-from tunery.runner.scoring import Tally
-from tunery.runner.types import StepReport
+from tunery.runner.recipes import has_signal
+from tunery.runner.scoring import Sameness, Tally
+from tunery.runner.types import Outcome, StepReport
 from tunery.schemas.attempts import EventReport
+from tunery.schemas.hyperparameters import ErrorScore
 from tunery.schemas.rollouts import MAX_REPORT_BYTES, GroupReport, GroupReports, SampleReport, Split
 
 BATCH_BYTES = 1024 * 1024
+_VALIDATION_SCORES = {"full_valid_mean_reward": "validation reward", "full_valid_evaluation_score": "evaluation score"}
+Groups = Sequence[GradedGroup]
 
 
-@dataclass(frozen=True)
-class Trained:
-    groups: list[GradedGroup]
-    tally: Tally
-    report: StepReport
-    same_answer_share: float | None
-    seconds: float
-
-
-@dataclass(frozen=True)
-class Validated:
-    tally: Tally
-    independent: Tally | None  # the evaluation grader's
-    same_answer_share: float | None
-
-    @property
-    def means(self) -> dict[str, float | None]:
-        independent = {"full_valid_evaluation_score": self.independent.mean} if self.independent else {}
-        return {"full_valid_mean_reward": self.tally.mean, **independent}
-
-
-def step_events(step: int, total: int, trained: Trained | None, valid: Validated | None) -> Iterator[EventReport]:
-    """What the graders printed and how they failed, then the step's one `metrics` event."""
-    data: dict[str, Any] = {"step": step, "total_steps": total}
-    summary, tallies = [], {}
-    if trained:
-        samples = [sample for group in trained.groups for sample in group.samples]
-        tallies["training"] = trained.tally
-        summary.append(f"reward {_number(trained.tally.mean)}")
-        data |= {
-            "train_mean_reward": trained.tally.mean,
-            "train_max_reward": max(trained.tally.scored, default=None),
-            "train_parts": trained.tally.part_means,
-            "train_groups": len(trained.groups),
+def trained(step: int, groups: Groups, error_score: ErrorScore, report: StepReport, seconds: float) -> Outcome:
+    def measure(own: Groups) -> dict[str, Any]:
+        tally, samples = _tally(own, error_score), [sample for group in own for sample in group.samples]
+        without_signal = sum(not has_signal(group.scores) for group in own)
+        return {
+            "train_mean_reward": tally.mean,
+            "train_max_reward": max(tally.scored, default=None),
+            "train_parts": tally.part_means,
+            "train_groups": len(own),
             "train_samples": len(samples),
-            "train_grader_errors": trained.tally.errors,
-            "train_unscored": trained.tally.unscored,
+            "train_grader_errors": tally.errors,
+            "train_unscored": tally.unscored,
             "train_truncated": sum(sample.truncated for sample in samples),
-            "completion_tokens_mean": statistics.fmean(len(sample.tokens) for sample in samples),
-            "same_answer_share": trained.same_answer_share,
-            "groups_without_signal": trained.report.groups_without_signal,
-            "updated": trained.report.updated,
-            "gradient_norm": trained.report.gradient_norm,
-            "seconds": round(trained.seconds, 3),
+            "completion_tokens_mean": fmean(len(sample.tokens) for sample in samples),
+            "entropy": -fmean(token.sampled_logprob for sample in samples for token in sample.tokens),
+            "same_answer_share": own[0].task.sameness.share if len({group.task for group in own}) == 1 else None,
+            "groups_without_signal": without_signal,
+            "no_signal_share": without_signal / len(own),
         }
-    if valid:
-        tallies["validation"] = valid.tally
-        summary.append(f"validation reward {_number(valid.tally.mean)}")
-        data |= {
-            **valid.means,
-            "valid_parts": valid.tally.part_means,
-            "valid_samples": len(valid.tally.scores),
-            "valid_grader_errors": valid.tally.errors,
-            "valid_unscored": valid.tally.unscored,
-            "valid_same_answer_share": valid.same_answer_share,
+
+    tally = _tally(groups, error_score)
+    data = _with_tasks(groups, measure) | {"judge_tokens": tally.judge_tokens, "seconds": round(seconds, 3)}
+    data |= {
+        name: getattr(report, name) for name in ("updated", "gradient_norm", "kl", "clipped_share", "sampler_mismatch")
+    }
+    names = {"train_mean_reward": "reward"}
+    return _outcome(data, names, list(_grader_events(step, "training", tally)), report.trained_tokens)
+
+
+def validated(step: int, groups: Groups, error_score: ErrorScore) -> Outcome:
+    def measure(own: Groups) -> dict[str, Any]:
+        tally, independent = _tally(own, error_score), _tally(own, error_score, evaluation=True)
+        sameness = Sameness(fewest=8, most=len(own))
+        for group in own:
+            sameness.observe(group.row.fingerprint, [group.answers[0].text])
+        evaluated = {"full_valid_evaluation_score": independent.mean, "valid_evaluation_stderr": independent.stderr}
+        return {
+            "full_valid_mean_reward": tally.mean,
+            "valid_parts": tally.part_means,
+            "valid_samples": len(tally.scores),
+            "valid_grader_errors": tally.errors,
+            "valid_unscored": tally.unscored,
+            "valid_same_answer_share": sameness.share,
+            **(evaluated if independent.scores else {}),
         }
-        if valid.independent:
-            tallies["evaluation"] = valid.independent
-            summary.append(f"evaluation score {_number(valid.independent.mean)}")
-            data["valid_evaluation_stderr"] = valid.independent.stderr
-    for phase, tally in tallies.items():
-        yield from _grader_events(step, phase, tally)
+
+    data, weights = _with_tasks(groups, measure), {group.task.task.name: group.task.task.weight for group in groups}
+    for name in _VALIDATION_SCORES:  # a task counts by its weight, however long its file is
+        if means := {task: own[name] for task, own in data.get("tasks", {}).items() if own.get(name) is not None}:
+            data[name] = fmean(means.values(), [weights[task] for task in means])
+    tallies = {"validation": _tally(groups, error_score), "evaluation": _tally(groups, error_score, evaluation=True)}
     data["judge_tokens"] = sum(tally.judge_tokens for tally in tallies.values())
-    yield EventReport(
-        key=f"metrics-{step}", type="metrics", message=f"Step {step}/{total}: {', '.join(summary)}", data=data
+    events = [event for phase, tally in tallies.items() for event in _grader_events(step, phase, tally)]
+    return _outcome(data, _VALIDATION_SCORES, events)
+
+
+def _tally(groups: Groups, error_score: ErrorScore, evaluation: bool = False) -> Tally:
+    tally = Tally(error_score)
+    for group in groups:
+        for reply in filter(None, [group.evaluation] if evaluation else group.replies):
+            tally.add(reply, group.where)
+    return tally
+
+
+def _with_tasks(groups: Groups, measure: Callable[[Groups], dict[str, Any]]) -> dict[str, Any]:
+    names = dict.fromkeys(group.task.task.name for group in groups if group.task.task.name)
+    apart = {name: measure([group for group in groups if group.task.task.name == name]) for name in names}
+    return measure(groups) | ({"tasks": apart} if apart else {})
+
+
+def _outcome(data: dict[str, Any], scores: dict[str, str], events: list[EventReport], tokens: int = 0) -> Outcome:
+    """`scores` are the fields that go into the summary and the checkpoint, with their names in words."""
+    said, metrics = list[str](), dict[str, float | None]()
+    for name in (name for name in scores if name in data):
+        apart = {task: own[name] for task, own in data.get("tasks", {}).items() if name in own}
+        each = ", ".join(f"{task} {_number(mean)}" for task, mean in apart.items())
+        said.append(f"{scores[name]} {_number(data[name])}" + (f" ({each})" if each else ""))
+        metrics |= {name: data[name]} | {f"tasks.{task}.{name}": mean for task, mean in apart.items()}
+    return Outcome(
+        ", ".join(said), data, {name: mean for name, mean in metrics.items() if mean is not None}, events, tokens
     )
 
 
@@ -102,7 +120,13 @@ def rollout_reports(step: int, split: Split, groups: Iterable[GradedGroup]) -> I
             for answer, reply, score in zip(group.answers, group.replies, group.scores, strict=True)
         ]
         report = GroupReport(
-            step=step, split=split, place=place, line=group.row.line, item=group.row.text, samples=samples
+            step=step,
+            split=split,
+            place=place,
+            line=group.row.line,
+            item=group.row.text,
+            samples=samples,
+            task=group.task.task.name,
         )
         if (own := len(report.model_dump_json().encode())) < MAX_REPORT_BYTES - 2 * BATCH_BYTES:
             batch, size = [*batch, report], size + own

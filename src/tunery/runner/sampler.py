@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
-from tunery.engine.choice import Sampling, Token
+from tunery.engine.choice import Chooser, Sampling, Token
 from tunery.engine.model import LoadedModel
-from tunery.runner.decoder import decode
+from tunery.runner import decoder, fused_decoder
+from tunery.runner.fused import fused
 from tunery.runner.types import Rollout
 from tunery.schemas.models import MAX_SAMPLED_ROWS
 
@@ -15,6 +17,10 @@ class Sample:
     prompt_ids: list[int]
     tokens: list[Token]
     text: str
+
+    @classmethod
+    def of(cls, model: LoadedModel, prompt_ids: list[int], tokens: list[Token]) -> Self:
+        return cls(prompt_ids, tokens, model.tokenizer.decode([t.id for t in tokens if t.finish_reason != "stop"]))
 
     @property
     def truncated(self) -> bool:
@@ -27,6 +33,7 @@ class Sample:
             logprobs=[0.0] * len(self.prompt_ids) + [token.sampled_logprob for token in self.tokens],
             policy_version=policy_version,
             score=score,
+            truncated=self.truncated,
         )
 
 
@@ -40,10 +47,18 @@ def sample(
         batch = prompts[first : first + size]
         seed = None if sampling.seed is None else sampling.seed + first
         answers: list[list[Token]] = [[] for _ in batch]
-        for step in decode(model, batch, replace(sampling, seed=seed)):
+        for step in _decode(model, batch, replace(sampling, seed=seed), on_progress):
             for token in step:
                 answers[token.row].append(token)
             on_progress()
         for prompt, tokens in zip(batch, answers, strict=True):
-            text = model.tokenizer.decode([token.id for token in tokens if token.finish_reason != "stop"])
-            yield Sample(prompt, tokens, text)
+            yield Sample.of(model, prompt, tokens)
+
+
+def _decode(
+    model: LoadedModel, prompts: Sequence[list[int]], sampling: Sampling, on_progress: Callable[[], None]
+) -> Iterator[list[Token]]:
+    if not (network := fused(model)):
+        return decoder.decode(model, prompts, sampling)
+    chooser = Chooser(len(prompts), sampling, model.end_ids)
+    return fused_decoder.decode(network, prompts, chooser, model.entry.hardware.training_tokens, on_progress)

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from tunery.runner.sampler import Sample
-from tunery.schemas.estimates import Round, Work
+from tunery.runner.types import Marked
+from tunery.schemas.estimates import Round, Work, shared_length
 
 
 class Stopwatch:
@@ -26,15 +27,33 @@ class Stopwatch:
         self._since += (seconds := self._seconds.pop(part, 0.0))
         return seconds
 
-    def end_round(self, split: str, groups: Sequence[Sequence[Sample]], learned_groups: int = 0) -> None:
+    def end_round(
+        self, split: str, groups: Sequence[Sequence[Sample]], learned: Sequence[Sequence[Sample]] = ()
+    ) -> None:
+        tokens = sum(len(each.tokens) for group in learned for each in group)
         self._rounds[split] = Round(
             prompts=[len(group[0].prompt_ids) for group in groups],
             answers=[len(each.tokens) * (-1 if each.truncated else 1) for group in groups for each in group],
-            learned_groups=learned_groups,
+            learned_groups=len(learned),
+            distinct_share=sum(map(_distinct_tokens, learned)) / tokens if tokens else 1,
             **{f"{part}_seconds": self.take(part) for part in ("sampling", "grading", "learning")},
+        )
+
+    def end_lessons(self, split: str, rows: Sequence[Sequence[Marked]]) -> None:
+        self._rounds[split] = Round(
+            prompts=[max(len(each.token_ids) for each in row) for row in rows],
+            answers=[sum(sum(each.sampled) for each in row) for row in rows],
+            sampling_seconds=0,
+            grading_seconds=0,
+            learning_seconds=self.take("learning"),
         )
 
     def report(self) -> Work:
         work = Work(**self._rounds, other_seconds=max(0, time.monotonic() - self._since), first=self._first)
         self._since, self._first, self._rounds = time.monotonic(), False, {}
         return work
+
+
+def _distinct_tokens(group: Sequence[Sample]) -> int:
+    answers = sorted([token.id for token in each.tokens] for each in group)
+    return sum(len(pair[1]) - shared_length(pair) for pair in zip([[], *answers], answers, strict=False))

@@ -9,10 +9,10 @@ from tunery.schemas.datasets import Dataset
 from tunery.schemas.deployments import MergeCheck
 from tunery.schemas.estimates import Seconds, Shape, Work
 from tunery.schemas.evaluations import EvaluationSettings
-from tunery.schemas.graders import AnyGrader
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.jobs import JobError, Level
 from tunery.schemas.models import ADAPTER_FILES, MODEL_FILE, CatalogEntry, Precision
+from tunery.schemas.tasks import Task
 
 AttemptKind = Literal["admit", "train", "merge", "evaluate", "engine"]
 
@@ -29,12 +29,11 @@ CHECKPOINT_FILES = (*ADAPTER_FILES, OPTIMIZER_STATE)
 class JobSpec(Input):
     """All that admission or training needs to know.
 
-    Its inputs are `training_file`, `validation_file`, `start/<file>`, `checkpoint/<file>` and its graders' bundles.
+    Its inputs are its `files`, `start/<file>`, `checkpoint/<file>` and its graders' bundles.
     """
 
     base_model: CatalogEntry
-    grader: AnyGrader
-    evaluation_grader: AnyGrader | None
+    tasks: list[Task] = Field(description="None for a supervised job.")
     hyperparameters: Hyperparameters
     seed: int
     files: dict[str, Dataset] = Field(description="By the name of the input.")
@@ -45,6 +44,7 @@ class JobSpec(Input):
     checkpoint_seconds: float
     allow_unconfined_graders: bool
     restarted: bool = Field(False, description="Whether it replaces an attempt that was lost, so its start is free.")
+    vllm_command: str | None = Field(None, description="Set if rollouts come from a vLLM of the job's own.")
 
 
 class EvaluationSpec(Input):

@@ -9,7 +9,12 @@ T = TypeVar("T")
 
 ONE_LINE = r"^[^\x00-\x1f\x7f]*$"
 MONTH = r"^2[0-9]{3}-(0[1-9]|1[0-2])$"
-_IN_WORDS = {ONE_LINE: "must be one line, without control characters", MONTH: "must be written as in 2026-03"}
+TASK_NAME = r"^[A-Za-z0-9_-]{0,40}$"
+_IN_WORDS = {
+    ONE_LINE: "must be one line, without control characters",
+    MONTH: "must be written as in 2026-03",
+    TASK_NAME: "may hold up to 40 letters, digits, '-' and '_'",
+}
 Name = Annotated[str, Field(min_length=1, max_length=512, pattern=ONE_LINE)]
 
 

@@ -6,8 +6,9 @@ from tunery.schemas.base import Input, Name
 class Columns(Input):
     """The columns that hold each row's messages. Case makes no difference."""
 
-    user: Name
+    user: Name | None = None
     system: Name | None = None
+    assistant: Name | None = None  # read by supervised jobs alone
 
 
 class Dataset(Input):
@@ -15,3 +16,4 @@ class Dataset(Input):
 
     filename: str = "rows.jsonl"
     columns: Columns | None = None
+    supervised: bool = False

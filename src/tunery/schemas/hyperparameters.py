@@ -11,7 +11,16 @@ from tunery.schemas.models import MAX_RANK
 
 MAX_SCORE = 1e9
 MAX_STEPS = 100_000
+Recipe = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo"]
 Alarm = Literal["reward_hacking", "same_answer", "length_drift", "truncation", "no_variance", "grader_errors"]
+
+# Those that apply to a supervised job.
+SUPERVISED = frozenset(
+    """
+    batch_size n_epochs max_steps learning_rate learning_rate_multiplier lora_rank lora_alpha thinking eval_interval
+    keep_checkpoints review_every
+    """.split()  # noqa: SIM905
+)
 
 
 def _score_or_skip(score: Any) -> object:
@@ -39,7 +48,13 @@ class Hyperparameters(Input):
     lora_rank: int = Field(16, ge=1, le=MAX_RANK, description="On every linear layer but the output head.")
     lora_alpha: int = Field(32, ge=1, le=1024, description="The default is twice the rank.")
     kl_coef: float = Field(0.0, ge=0, le=10, description="Weight of the KL penalty against the starting model.")
-    recipe: Literal["grpo"] = Field("grpo", description="The loss.")
+    recipe: Recipe = Field("grpo", description="The loss, and the defaults of the next two.")
+    sampling_rounds: int = Field(
+        1, ge=1, le=4, description="Batches that a step may sample to replace groups with no signal."
+    )
+    overlong_tokens: int = Field(0, ge=0, description="Over so many last tokens, an answer's score falls by up to 1.")
+    mask_truncated: bool = Field(False, description="Whether answers that were cut off are left out of the loss.")
+    updates_per_step: int = Field(1, ge=1, le=8, description="Times that each step's answers are learned from.")
     thinking: bool = Field(False, description="Whether the model reasons first, in training and when served.")
     eval_interval: int = Field(10, ge=1, description="Steps between validations, each with a checkpoint.")
     keep_checkpoints: int = Field(3, ge=1, le=100, description="How many of the best are kept, besides the last.")

@@ -1,17 +1,19 @@
 """Fine-tuning jobs, their events and their checkpoints."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from tunery.schemas.base import Input, Name, Output
 from tunery.schemas.estimates import Estimate
 from tunery.schemas.graders import AnyGrader
 from tunery.schemas.hyperparameters import Hyperparameters
+from tunery.schemas.tasks import MAX_TASKS, Task
 from tunery.schemas.usage import Micros
 
 FINISHED = ("succeeded", "failed", "cancelled")
 MAX_METADATA_PAIRS = 16
+MethodType = Literal["reinforcement", "supervised"]
 Level = Literal["info", "warn", "error"]
 Metadata = Annotated[
     dict[Annotated[Name, Field(max_length=64)], Annotated[str, Field(max_length=512)]],
@@ -20,34 +22,92 @@ Metadata = Annotated[
 
 
 class Reinforcement(Input):
-    grader: AnyGrader
+    tasks: list[Task] | None = Field(None, min_length=1, max_length=MAX_TASKS, description="In place of one grader.")
+    grader: AnyGrader | None = Field(None, validate_default=True)
     evaluation_grader: AnyGrader | None = Field(None, description="Scores validation answers, and is never trained on.")
+    hyperparameters: Hyperparameters = Hyperparameters()
+
+    @field_validator("tasks")
+    @classmethod
+    def _named_apart(cls, tasks: list[Task] | None) -> list[Task] | None:
+        if tasks and len({task.name for task in tasks} - {""}) < len(tasks):
+            raise ValueError("each needs a name of its own")
+        return tasks
+
+    @field_validator("grader", "evaluation_grader")
+    @classmethod
+    def _here_or_in_tasks(cls, grader: AnyGrader | None, info: ValidationInfo) -> AnyGrader | None:
+        if grader and info.data.get("tasks"):
+            raise ValueError("each of the tasks has its own, so leave this out")
+        if not grader and info.field_name == "grader" and info.data.get("tasks", "refused already") is None:
+            raise ValueError("this field is required")
+        return grader
+
+
+class Supervised(Input):
     hyperparameters: Hyperparameters = Hyperparameters()
 
 
 class Method(Input):
-    type: Literal["reinforcement"]
-    reinforcement: Reinforcement
+    type: MethodType
+    reinforcement: Reinforcement | None = None
+    supervised: Supervised | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _only_reinforcement(cls, method: object) -> object:
-        if isinstance(method, dict) and method.get("type") in ("supervised", "dpo"):
-            raise ValueError(f'the type "{method["type"]}" is not supported; use "reinforcement", with a grader')
-        return method
+    def _one_kind(cls, method: object) -> object:
+        if not isinstance(method, dict):
+            return method
+        if (kind := method.get("type")) == "dpo":
+            raise ValueError('the type "dpo" is not supported; use "reinforcement" or "supervised"')
+        if kind not in get_args(MethodType):
+            return method
+        if others := [other for other in get_args(MethodType) if other != kind and method.get(other) is not None]:
+            raise ValueError(f'the type is "{kind}", so leave `{others[0]}` out')
+        return method | {kind: method.get(kind) or {}}
+
+    @property
+    def hyperparameters(self) -> Hyperparameters:
+        return (self.reinforcement or self.supervised or Supervised()).hyperparameters
 
 
 class JobRequest(Input):
     model: Name
-    training_file: Name
+    training_file: Name = Field(description="With `tasks`, the first one's, and it can be left out.")
     validation_file: Name | None = None
-    method: Method
+    method: Method = Method(type="supervised")
     hyperparameters: Hyperparameters | None = Field(None, description="Those in `method` take precedence.")
     suffix: str | None = Field(None, max_length=64)
     seed: int | None = Field(None, ge=0, lt=2**63)
     metadata: Metadata | None = None
     integrations: list[Any] | None = None
     budget_micros: Micros | None = Field(None, description="The job pauses once it has cost this much.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _file_of_the_first_task(cls, request: object) -> object:
+        match request:
+            case {"method": {"reinforcement": {"tasks": [{"training_file": file_id}, *_]}}} if isinstance(
+                request, dict
+            ):
+                return {"training_file": file_id} | request
+        return request
+
+    @model_validator(mode="after")
+    def _no_file_beside_the_tasks(self) -> Self:
+        for task in self.tasks[:1]:
+            for name in ("training_file", "validation_file"):
+                if getattr(self, name) not in (None, getattr(task, name)):
+                    raise ValueError(f"{name}: each of the tasks has its own, so leave this out")
+        return self
+
+    @property
+    def tasks(self) -> list[Task]:
+        """None for a supervised job."""
+        if not (method := self.method.reinforcement) or not method.grader:
+            return (method and method.tasks) or []
+        files = {"training_file": self.training_file, "validation_file": self.validation_file}
+        return [Task(name="", grader=method.grader, evaluation_grader=method.evaluation_grader, **files)]
 
     @field_validator("suffix")
     @classmethod
@@ -69,6 +129,7 @@ class BudgetChange(Input):
 
 class ResumeRequest(Input):
     grader: AnyGrader | None = Field(None, description="Takes over from the next step.")
+    task: Name | None = Field(None, description="Whose grader it is, in a job of several tasks.")
 
 
 class ForkRequest(Input):
@@ -76,6 +137,7 @@ class ForkRequest(Input):
 
     step: int | None = Field(None, ge=0, lt=2**31, description="A checkpoint's, or 0. By default the last.")
     grader: AnyGrader | None = None
+    task: Name | None = Field(None, description="Whose grader it is, in a job of several tasks.")
     hyperparameters: Hyperparameters = Hyperparameters()
     suffix: str | None = Field(None, max_length=64)
     budget_micros: Micros | None = None

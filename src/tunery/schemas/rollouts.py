@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from tunery.schemas.base import Input, Output
+from tunery.schemas.base import TASK_NAME, Input, Name, Output
 from tunery.schemas.graders import AnyGrader
 
 Split = Literal["training", "validation"]
@@ -34,6 +34,7 @@ class GroupReport(Input):
     line: int = Field(ge=0, lt=2**31)
     item: str = Field(description="The row, as JSON.")
     samples: list[SampleReport] = Field(min_length=1, max_length=64)
+    task: str = Field("", pattern=TASK_NAME)
 
 
 class GroupReports(Input):
@@ -51,6 +52,7 @@ class Rollout(Graded):
     item: dict[str, Any]
     tokens: int
     grader_version: int
+    task: str | None = None
 
 
 class RolloutFilter(Input):
@@ -58,12 +60,14 @@ class RolloutFilter(Input):
     split: Split = "training"
     group: str | None = None
     sort: Sort = "groups"
+    task: Name | None = None
 
 
 class RescoreRequest(Input):
     grader: AnyGrader
     step: int | None = Field(None, ge=1, lt=2**31)
     groups: int = Field(32, ge=1, le=256, description="How many, the latest first.")
+    task: Name | None = Field(None, description="Whose rollouts, in a job of several tasks.")
 
 
 class ScoreChange(Output):

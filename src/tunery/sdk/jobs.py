@@ -1,17 +1,18 @@
 """The SDK's operations on fine-tuning jobs."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Literal, TypedDict, Unpack
 
 from tunery.schemas.estimates import Estimate
 from tunery.schemas.files import File
 from tunery.schemas.hyperparameters import Alarm
-from tunery.schemas.jobs import Checkpoint, Event, GraderVersion, Job
+from tunery.schemas.jobs import Checkpoint, Event, GraderVersion, Job, MethodType
 from tunery.sdk.errors import APIError, JobFailedError, TuneryError
 from tunery.sdk.grader_source import GraderLike
 from tunery.sdk.graders import sendable
+from tunery.sdk.job_bodies import Task, job_body
 from tunery.sdk.operations import ColumnNames, Rows, Uploads, path_of
 from tunery.sdk.plans import Pause, Plan, Request, fetch, fetch_all
 from tunery.sdk.progress import JobProgress
@@ -35,6 +36,10 @@ class HyperparameterOptions(TypedDict, total=False):
     lora_alpha: int
     kl_coef: float
     recipe: str
+    sampling_rounds: int
+    overlong_tokens: int
+    mask_truncated: bool
+    updates_per_step: int
     thinking: bool
     eval_interval: int
     keep_checkpoints: int
@@ -47,8 +52,10 @@ class HyperparameterOptions(TypedDict, total=False):
 def create_job(
     *,
     model: str,
-    data: Rows | File,
-    grader: GraderLike,
+    data: Rows | File | None = None,
+    grader: GraderLike | None = None,
+    method: MethodType = "reinforcement",
+    tasks: Sequence[Task] | None = None,
     validation: Rows | File | None = None,
     suffix: str | None = None,
     seed: int | None = None,
@@ -60,9 +67,10 @@ def create_job(
 ) -> Plan[Job]:
     """Start a job. `data` and `validation` are each a path, a list of rows, an uploaded file or its id."""
     uploads = Uploads(columns)
+    own = Task("", data=data, grader=grader, validation=validation, evaluation_grader=evaluation_grader)
 
     def create() -> Plan[Job]:
-        body = yield from _job_body(uploads, model, data, validation, grader, evaluation_grader, hyperparameters)
+        body = yield from job_body(uploads, model, method, own, tasks, hyperparameters)
         body |= {
             "suffix": suffix,
             "seed": seed,
@@ -77,8 +85,10 @@ def create_job(
 def estimate_job(
     *,
     model: str,
-    data: Rows | File,
-    grader: GraderLike,
+    data: Rows | File | None = None,
+    grader: GraderLike | None = None,
+    method: MethodType = "reinforcement",
+    tasks: Sequence[Task] | None = None,
     validation: Rows | File | None = None,
     evaluation_grader: GraderLike | None = None,
     columns: ColumnNames | None = None,
@@ -86,36 +96,15 @@ def estimate_job(
 ) -> Plan[Estimate]:
     """The time and cost of the job that `create` would start. What it uploads is deleted again."""
     uploads = Uploads(columns)
+    own = Task("", data=data, grader=grader, validation=validation, evaluation_grader=evaluation_grader)
 
     def estimate() -> Plan[Estimate]:
-        body = yield from _job_body(uploads, model, data, validation, grader, evaluation_grader, hyperparameters)
+        body = yield from job_body(uploads, model, method, own, tasks, hyperparameters)
         return (yield from fetch(Estimate, Request("POST", "/fine_tuning/estimates", json=body)))
 
     found = yield from uploads.undone_if_refused(estimate())
     yield from uploads.undo()
     return found
-
-
-def _job_body(
-    uploads: Uploads,
-    model: str,
-    data: Rows | File,
-    validation: Rows | File | None,
-    grader: GraderLike,
-    evaluation_grader: GraderLike | None,
-    hyperparameters: HyperparameterOptions,
-) -> Plan[dict[str, object]]:
-    reinforcement = {
-        "grader": (yield from sendable(grader)),
-        "evaluation_grader": (yield from sendable(evaluation_grader)),
-        "hyperparameters": hyperparameters,
-    }
-    return {
-        "model": model,
-        "training_file": (yield from uploads.file_id(data)),
-        "validation_file": None if validation is None else (yield from uploads.file_id(validation)),
-        "method": {"type": "reinforcement", "reinforcement": reinforcement},
-    }
 
 
 def set_budget(job: Job | str, budget_micros: int | None) -> Plan[Job]:
@@ -128,9 +117,9 @@ def pause_job(job: Job | str) -> Plan[Job]:
     return fetch(Job, Request("POST", job_path(job, "pause")))
 
 
-def resume_job(job: Job | str, *, grader: GraderLike | None = None) -> Plan[Job]:
+def resume_job(job: Job | str, *, grader: GraderLike | None = None, task: str | None = None) -> Plan[Job]:
     """Go on from where it paused, with `grader` from the next step if one is given."""
-    body = {"grader": (yield from sendable(grader))}
+    body = {"grader": (yield from sendable(grader)), "task": task}
     return (yield from fetch(Job, Request("POST", job_path(job, "resume"), json=body)))
 
 
@@ -139,12 +128,19 @@ def fork_job(
     *,
     step: int | None = None,
     grader: GraderLike | None = None,
+    task: str | None = None,
     suffix: str | None = None,
     budget_micros: int | None = None,
     **hyperparameters: Unpack[HyperparameterOptions],
 ) -> Plan[Job]:
     """Start a new job from a checkpoint, by default the last. What is left out is as in `job`."""
-    body = {"step": step, "grader": (yield from sendable(grader)), "suffix": suffix, "hyperparameters": hyperparameters}
+    body = {
+        "step": step,
+        "grader": (yield from sendable(grader)),
+        "task": task,
+        "suffix": suffix,
+        "hyperparameters": hyperparameters,
+    }
     body |= {} if budget_micros is None else {"budget_micros": budget_micros}
     return (yield from fetch(Job, Request("POST", job_path(job, "fork"), json=body, creates=True)))
 

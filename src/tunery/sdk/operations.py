@@ -26,8 +26,9 @@ Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 class ColumnNames(TypedDict):
     """The columns that hold each row's messages."""
 
-    user: str
+    user: NotRequired[str | None]
     system: NotRequired[str | None]
+    assistant: NotRequired[str | None]
 
 
 def path_of(*parts: str) -> str:
@@ -70,12 +71,13 @@ class Uploads:
         self._columns = columns
         self._ids: list[str] = []
 
-    def file_id(self, data: Rows | File) -> Plan[str]:
+    def file_id(self, data: Rows | File, columns: ColumnNames | None = None) -> Plan[str]:
+        columns = columns or self._columns
         if isinstance(data, File) or (isinstance(data, str) and re.fullmatch("file-[0-9a-f]{24}", data)):
-            if self._columns:
+            if columns:
                 raise TuneryError("An uploaded file keeps the columns that it was uploaded with. Leave `columns` out.")
             return data if isinstance(data, str) else data.id
-        self._ids.append((yield from upload_file(data, columns=self._columns)).id)
+        self._ids.append((yield from upload_file(data, columns=columns)).id)
         return self._ids[-1]
 
     def undone_if_refused(self, plan: Plan[T]) -> Plan[T]:

@@ -2,6 +2,7 @@
 
 import re
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Self
 
@@ -68,6 +69,7 @@ class JobProgress:
         self._rewards: list[float] = []
         self._validations: list[float] = []
         self._evaluations: list[float] = []
+        self._by_task: defaultdict[str, list[float]] = defaultdict(list)
 
     def __enter__(self) -> Self:
         if self._console.is_terminal:
@@ -78,23 +80,31 @@ class JobProgress:
         self._live.stop()
 
     def show(self, job: Job, events: Sequence[Event]) -> None:
+        measure = "loss" if job.method["type"] == "supervised" else "reward"
         series = {
-            "train_mean_reward": self._rewards,
-            "full_valid_mean_reward": self._validations,
+            "train_loss" if measure == "loss" else "train_mean_reward": self._rewards,
+            "full_valid_loss" if measure == "loss" else "full_valid_mean_reward": self._validations,
             "full_valid_evaluation_score": self._evaluations,
         }
         for event in events:
             for name, values in series.items():
                 if event.data.get(name) is not None:
                     values.append(event.data[name])
+            for task, own in event.data.get("tasks", {}).items():
+                if (mean := own.get("full_valid_mean_reward")) is not None:
+                    self._by_task[f"  {task:<15}"].append(mean)
             # A job's error is raised, so it is not printed as well.
             if event.level != "error" and not (event.type == "metrics" and self._console.is_terminal):
                 self._console.print(plain(event_text(event), _STYLES.get(event.level, "")), soft_wrap=True)
         self._bar.update(self._task, description=job.status, completed=job.step, total=job.total_steps)
         lines = []
         if self._rewards:
-            lines += [f"Training reward {self._rewards[-1]:.2f}", *curve(self._rewards, job.total_steps or 0)]
-        for label, means in [("Validation reward", self._validations), ("Evaluation score ", self._evaluations)]:
+            lines += [f"Training {measure} {self._rewards[-1]:.2f}", *curve(self._rewards, job.total_steps or 0)]
+        for label, means in [
+            (f"Validation {measure}", self._validations),
+            *self._by_task.items(),
+            ("Evaluation score ", self._evaluations),
+        ]:
             lines += [f"{label} " + " → ".join(f"{mean:.2f}" for mean in means[-8:])] if means else []
         if job.estimate and job.status == "running":
             lines.append(

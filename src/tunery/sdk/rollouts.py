@@ -20,6 +20,7 @@ class RolloutOptions(TypedDict, total=False):
     step: int | None
     split: Split
     group: str | None
+    task: str | None
 
 
 def list_rollouts(job: Job | str, *, limit: int | None = None, **which: Unpack[RolloutOptions]) -> Plan[list[Rollout]]:
@@ -42,7 +43,9 @@ def export_rollouts(
     return target
 
 
-def rescore(job: Job | str, grader: GraderLike, *, step: int | None = None, groups: int = 32) -> Plan[Rescoring]:
+def rescore(
+    job: Job | str, grader: GraderLike, *, step: int | None = None, groups: int = 32, task: str | None = None
+) -> Plan[Rescoring]:
     """Preview how another grader would have scored the latest groups. Nothing is changed."""
-    body = {"grader": (yield from sendable(grader)), "step": step, "groups": groups}
+    body = {"grader": (yield from sendable(grader)), "step": step, "groups": groups, "task": task}
     return (yield from fetch(Rescoring, Request("POST", job_path(job, "rescore"), json=body)))

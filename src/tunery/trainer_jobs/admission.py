@@ -16,15 +16,16 @@ from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
 from tunery.core.scope import get_owned, owned
-from tunery.schemas.hyperparameters import Hyperparameters
+from tunery.schemas.hyperparameters import SUPERVISED, Hyperparameters
 from tunery.schemas.jobs import Job, JobRequest
 from tunery.serving.models import Target, callable_target
-from tunery.trainer_jobs import events, pinning
+from tunery.trainer_jobs import events, tasks
 from tunery.trainer_jobs.jobs import describe
-from tunery.trainer_jobs.references import UNFINISHED, hold
-from tunery.trainer_jobs.tables import FileRow, JobMetadataRow, JobRow
+from tunery.trainer_jobs.references import UNFINISHED
+from tunery.trainer_jobs.tables import JobMetadataRow, JobRow
 
 RETRY_WINDOW_SECONDS = 900
+SUPERVISED_PACE = 5  # times the catalog's learning rate, since its gradients are far less noisy than a reward's
 
 
 def create_job(
@@ -36,13 +37,7 @@ def create_job(
     forked_from: str | None = None,
 ) -> Job:
     """`is_retry` is for OpenAI's clients, which repeat a slow or failed create with no idempotency key."""
-    method = request.method.reinforcement
-    if method.evaluation_grader and not request.validation_file:
-        raise ApiError(
-            400, "evaluation_grader: it scores held-out prompts, so give a validation_file", "validation_file"
-        )
-    grader = pinning.pin(platform, caller, method.grader)
-    evaluation_grader = pinning.pin(platform, caller, method.evaluation_grader) if method.evaluation_grader else None
+    pinned = tasks.pinned(platform, caller, request)
     job_id, request_hash = new_id("ftjob-"), digest(request.model_dump_json(exclude_unset=True))
     tenant_id = caller.tenant_id
     with platform.db.write() as session:
@@ -54,9 +49,7 @@ def create_job(
 
         target = callable_target(platform, session, caller, request.model)
         catalog.require_offered(session, target.base_model_id)
-        for param in ("training_file", "validation_file"):
-            if file_id := getattr(request, param):
-                get_owned(session, FileRow, tenant_id, file_id, param)
+        tasks.files(session, tenant_id, request)
         hyperparameters = settle_hyperparameters(request, target)
         caps.require_room(session, tenant_id, caller.key_id)
         _require_room(session, tenant_id, platform.settings.max_unfinished_jobs_per_tenant)
@@ -69,22 +62,21 @@ def create_job(
             base_model_id=target.base_model_id,
             start_adapter_id=target.adapter.id if target.adapter else None,
             training_file_id=request.training_file,
-            validation_file_id=request.validation_file,
+            validation_file_id=pinned[0].validation_file if pinned else request.validation_file,
             suffix=request.suffix,
             seed=secrets.randbits(31) if request.seed is None else request.seed,
-            grader=pinning.stored(grader),
-            evaluation_grader=pinning.stored(evaluation_grader) if evaluation_grader else None,
+            **tasks.columns(pinned),
             forked_from=forked_from,
             budget_micros=request.budget_micros,
-            hyperparameters=hyperparameters.model_dump(),
+            hyperparameters=hyperparameters.model_dump(include=None if pinned else set(SUPERVISED)),
             waiting_since=time.time(),
             next_run_at=time.time(),
         )
         session.add(job)
         session.flush()
-        hold(session, job_id, pinning.judge_adapters(session, tenant_id, grader, evaluation_grader))
+        tasks.hold_inputs(session, job)
         session.add_all(JobMetadataRow(job_id=job_id, key=k, value=v) for k, v in (request.metadata or {}).items())
-        events.say(session, job, f"Created {job_id}. Checking the files and the grader.")
+        events.say(session, job, f"Created {job_id}. Checking the files{' and the grader' * bool(pinned)}.")
         for name in ("eval_samples", "reasoning_effort"):
             if getattr(hyperparameters, name) != getattr(Hyperparameters(), name):
                 events.say(session, job, f"{name} is accepted for OpenAI's clients but has no effect.", "warn")
@@ -95,7 +87,7 @@ def settle_hyperparameters(request: JobRequest, target: Target) -> Hyperparamete
     """Fill in the defaults that depend on the model or on other hyperparameters."""
     given = {
         **(request.hyperparameters or Hyperparameters()).model_dump(exclude_unset=True),
-        **request.method.reinforcement.hyperparameters.model_dump(exclude_unset=True),
+        **request.method.hyperparameters.model_dump(exclude_unset=True),
     }
     plain, context = Hyperparameters(**given), target.base.context_length
     defaults = {
@@ -105,6 +97,13 @@ def settle_hyperparameters(request: JobRequest, target: Target) -> Hyperparamete
         "max_completion_tokens": min(plain.max_completion_tokens, context // 2),
         "thinking": target.thinking,
     }
+    if request.method.supervised:
+        if foreign := sorted(given.keys() - SUPERVISED):
+            raise ApiError(400, f"{foreign[0]}: a supervised job has no such hyperparameter.", foreign[0])
+        defaults |= {"batch_size": 8, "learning_rate": min(1, SUPERVISED_PACE * target.base.learning_rate)}
+    elif plain.recipe == "dapo":
+        longest = given.get("max_completion_tokens", defaults["max_completion_tokens"])
+        defaults |= {"sampling_rounds": 3, "overlong_tokens": longest // 5}
     if target.adapter:
         for name, value in [("lora_rank", target.adapter.rank), ("lora_alpha", target.adapter.alpha)]:
             if given.setdefault(name, value) != value:
@@ -115,6 +114,8 @@ def settle_hyperparameters(request: JobRequest, target: Target) -> Hyperparamete
     if settled.max_completion_tokens >= context:
         message = f"max_completion_tokens: must leave room for the prompt in the model's context of {context} tokens."
         raise ApiError(400, message, "max_completion_tokens")
+    if settled.overlong_tokens > settled.max_completion_tokens:
+        raise ApiError(400, "overlong_tokens: must be at most max_completion_tokens.", "overlong_tokens")
     return settled
 
 

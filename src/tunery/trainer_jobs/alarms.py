@@ -21,8 +21,27 @@ EXAMPLE_CHARACTERS = 1000
 
 
 def observe(session: Session, job: JobRow, metrics: dict[str, Any]) -> None:
+    """Each of several tasks is watched apart, or a sound one would hide another's trouble."""
+    if not job.tasks:
+        job.history = _observe(session, job, None, job.history, metrics) if job.grader else None
+        return
+    histories, apart = dict(job.history or {}), metrics.get("tasks")
+    for name in (task["name"] for task in job.tasks):
+        if isinstance(apart, dict) and isinstance(own := apart.get(name), dict):
+            histories[name] = _observe(session, job, name, histories.get(name), own | {"step": metrics["step"]})
+    job.history = histories
+
+
+def forget(job: JobRow, task: str) -> None:
+    """What was seen under one grader says nothing of the next."""
+    job.history = {name: history for name, history in (job.history or {}).items() if name != task} if task else None
+
+
+def _observe(
+    session: Session, job: JobRow, task: str | None, remembered: dict[str, Any] | None, metrics: dict[str, Any]
+) -> dict[str, Any]:
     try:
-        history, step = History(**job.history or {}), Step(**metrics)
+        history, step = History(**remembered or {}), Step(**metrics)
     except ValidationError as error:
         raise explain(error.errors()) from None
     history.add(step)
@@ -30,21 +49,23 @@ def observe(session: Session, job: JobRow, metrics: dict[str, Any]) -> None:
         if alarm in history.raised or not (message := rule(history, step, step.step == job.total_steps)):
             continue
         history.raised.append(alarm)
+        message, whose = (f"In the task {task}: {message}", {"task": task}) if task else (message, {})
         held_out = alarm == "reward_hacking" or (alarm == "same_answer" and (step.valid_same_answer_share or 0) >= 0.9)
-        wanted = RolloutFilter(step=step.step, split="validation" if held_out else "training")
+        wanted = RolloutFilter(step=step.step, split="validation" if held_out else "training", task=task)
         stored = rollouts.describe(session, session.exec(rollouts.matching(job, wanted).limit(1000)).all())
         data = {
             "alarm": alarm,
             "step": step.step,
+            **whose,
             "examples": [_brief(each) for each in _telling(alarm, stored, history)],
         }
-        key = f"alarm-{alarm}-{job.grader_version}"
+        key = f"alarm-{alarm}-{job.grader_version}{f'-{task}' if task else ''}"
         events.record(session, job, EventReport(key=key, level="warn", message=message, data=data))
-        told = {"id": job.id, "step": step.step, "alarm": alarm, "message": message}
+        told = {"id": job.id, "step": step.step, "alarm": alarm, "message": message, **whose}
         webhooks.emit(session, job.tenant_id, "fine_tuning.job.alarm", told)
         if Hyperparameters(**job.hyperparameters).pauses_on(alarm):
             job.paused_for = job.paused_for or alarm
-    job.history = history.model_dump()
+    return history.model_dump()
 
 
 def _telling(alarm: Alarm, stored: Sequence[Rollout], history: History) -> list[Rollout]:

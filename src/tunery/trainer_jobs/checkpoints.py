@@ -26,6 +26,7 @@ from tunery.trainer_jobs.tables import CheckpointRow, JobRow
 
 KEEP_PAUSES = 8
 VALIDATION_SCORES = ("full_valid_mean_reward", "full_valid_evaluation_score")
+VALIDATION_LOSS = "full_valid_loss"  # a supervised job's
 
 
 def ranked(rows: Sequence[CheckpointRow]) -> list[CheckpointRow]:
@@ -37,9 +38,11 @@ def ranked(rows: Sequence[CheckpointRow]) -> list[CheckpointRow]:
 
     def merit(row: CheckpointRow) -> tuple[float, ...]:
         reward, independent = (row.metrics.get(name, -math.inf) for name in VALIDATION_SCORES)
-        return independent, row.grader_version, reward, row.step
+        return independent, row.grader_version, reward, -row.metrics.get(VALIDATION_LOSS, 0), row.step
 
-    return sorted((row for row in rows if row.metrics.keys() & set(VALIDATION_SCORES)), key=merit, reverse=True)
+    return sorted(
+        (row for row in rows if row.metrics.keys() & {*VALIDATION_SCORES, VALIDATION_LOSS}), key=merit, reverse=True
+    )
 
 
 def steps_to_keep(rows: Sequence[CheckpointRow], best: int) -> set[int]:

@@ -36,32 +36,53 @@ class Load:
     longest_prompt: float
     mean_answer: float
     longest_answer: float
+    shared: float = 0  # with which all the prompts begin
+    distinct_share: float = 1  # of a group's answers, what is left once equal beginnings count once
 
 
 def sampling_seconds(size: ModelSize, hardware: HardwareProfile, load: Load, max_tokens: int) -> float:
     machine, width = MACHINES[hardware.device], load.longest_prompt
     batches = math.ceil(load.samples / max(1, min(MAX_SAMPLED_ROWS, hardware.sampling_tokens // (width + max_tokens))))
-    reading = (
-        max(load.prompts, batches) * width * (2 * size.body_weights + 4 * size.layers * size.attention_width * width)
-    )
+    reading = _tree_seconds(size, hardware, max(load.prompts, batches), load.mean_prompt, load.shared, heads=1)
     decoded = load.samples * (load.mean_answer - 1)
     writing = decoded * 2 * (size.body_weights + size.head_weights)
-    cached = decoded * (width + load.mean_answer / 2) * 2 * size.layers * size.cache_width * _bytes(hardware)
-    passes = batches * load.longest_answer
-    return passes * _pass_seconds(size, hardware) + (reading + writing) / machine.flops + cached / machine.cache_bytes
+    held = width * load.prompts / load.samples + load.mean_answer / 2
+    cached = decoded * held * 2 * size.layers * size.cache_width * _bytes(hardware)
+    passes = batches * (load.longest_answer - 1)
+    return reading + passes * _pass_seconds(size, hardware) + writing / machine.flops + cached / machine.cache_bytes
 
 
-def learning_seconds(size: ModelSize, hardware: HardwareProfile, load: Load) -> float:
-    """For one group. The base's weights take no gradient, so the way back costs what the way forward does."""
-    group, prompt = load.samples / load.prompts, load.mean_prompt
-    parts = min(group, max(1, math.ceil(group * load.mean_answer / max(1, hardware.training_tokens - prompt))))
-    answers = group * load.mean_answer / parts
-    length, passes = prompt + answers, 3 if hardware.activation_checkpointing else 2
-    flops = (
-        length * (2 * size.body_weights + 6 * size.layers * size.attention_width * length)
-        + answers * 2 * size.head_weights
+def learning_seconds(size: ModelSize, hardware: HardwareProfile, load: Load, groups: float) -> float:
+    """For one update on so many groups."""
+    answers = load.samples / load.prompts * load.mean_answer * load.distinct_share
+    parts = math.ceil(
+        answers / max(hardware.training_tokens - load.mean_prompt, load.mean_prompt / 2, load.mean_answer)
     )
-    return parts * passes * (flops / MACHINES[hardware.device].flops + _pass_seconds(size, hardware))
+    length = load.mean_prompt + answers / parts
+    return _ways(hardware) * _tree_seconds(size, hardware, groups * parts, length, load.shared, heads=answers / parts)
+
+
+def imitating_seconds(size: ModelSize, hardware: HardwareProfile, load: Load, learning: bool) -> float:
+    """For a supervised job's step or validation. A prompt here is a whole conversation."""
+    seconds = _tree_seconds(size, hardware, load.prompts, load.mean_prompt, load.shared, heads=load.mean_answer)
+    return seconds * (_ways(hardware) if learning else 1)
+
+
+def _ways(hardware: HardwareProfile) -> float:
+    """The base's weights take no gradient, so the way back costs little more than the way forward."""
+    return 3.3 if hardware.activation_checkpointing else 2.3
+
+
+def _tree_seconds(
+    size: ModelSize, hardware: HardwareProfile, count: float, length: float, shared: float, heads: float
+) -> float:
+    """A forward pass over sequences that begin alike, with so many tokens of each going through the output head."""
+    own = max(1, length - shared)
+    passes = math.ceil(count / max(1, (hardware.training_tokens - shared) // own))
+    tokens = passes * shared + count * own
+    attention = 2 * size.layers * size.attention_width * tokens / max(1, passes)
+    flops = tokens * (2 * size.body_weights + attention) + count * heads * 2 * size.head_weights
+    return flops / MACHINES[hardware.device].flops + passes * _pass_seconds(size, hardware)
 
 
 def _pass_seconds(size: ModelSize, hardware: HardwareProfile) -> float:

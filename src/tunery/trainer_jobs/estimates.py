@@ -2,8 +2,7 @@
 
 import math
 import time
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 from sqlalchemy import func
 from sqlmodel import Session, col, select
@@ -17,7 +16,7 @@ from tunery.schemas.estimates import Estimate, Shape, Work
 from tunery.schemas.graders import Judge, singles
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.usage import duration, money
-from tunery.trainer_jobs import events, pinning
+from tunery.trainer_jobs import events, tasks
 from tunery.trainer_jobs.budgets import micros_a_second
 from tunery.trainer_jobs.forecast import Evidence, Forecast
 from tunery.trainer_jobs.pace import Pace
@@ -27,19 +26,7 @@ LOOKED_AT = 30
 POOLED = 5
 
 
-@dataclass(frozen=True)
-class Proposal:
-    """What an estimate needs of a job that has not been created."""
-
-    tenant_id: str
-    base_model_id: str
-    training_file_id: str
-    grader: dict[str, Any]
-    evaluation_grader: dict[str, Any] | None
-    hyperparameters: dict[str, Any]
-
-
-def before_start(settings: Settings, session: Session, job: JobRow | Proposal, shape: Shape) -> Estimate:
+def before_start(settings: Settings, session: Session, job: JobRow, shape: Shape) -> Estimate:
     forecast = _forecast(settings, session, job, shape, evidence := _evidence(session, job))
     notes = []
     if not evidence.speed:
@@ -70,7 +57,7 @@ def refine(settings: Settings, session: Session, job: JobRow, attempt: AttemptRo
         return
     own = Pace.model_validate(job.pace or {})
     forecast = _forecast(settings, session, job, shape, Evidence([own], [own], [own]))
-    own.observe(work, shape.size, forecast.hardware, forecast.settings.max_completion_tokens)
+    own.observe(work, shape, forecast.hardware, forecast.settings, forecast.supervised)
     job.pace, job.paced_at = own.model_dump(mode="json"), time.time()
     if not work.training:
         return
@@ -110,18 +97,24 @@ def _estimate(
     )
 
 
-def _forecast(
-    settings: Settings, session: Session, job: JobRow | Proposal, shape: Shape, evidence: Evidence
-) -> Forecast:
+def _forecast(settings: Settings, session: Session, job: JobRow, shape: Shape, evidence: Evidence) -> Forecast:
     hardware = catalog.get(session, job.base_model_id).hardware
-    return Forecast(shape, Hyperparameters(**job.hyperparameters), hardware, settings.checkpoint_seconds, evidence)
+    return Forecast(
+        shape,
+        Hyperparameters(**job.hyperparameters),
+        hardware,
+        settings.checkpoint_seconds,
+        evidence,
+        job.method == "supervised",
+    )
 
 
-def _evidence(session: Session, job: JobRow | Proposal) -> Evidence:
+def _evidence(session: Session, job: JobRow) -> Evidence:
     """Speed is the installation's. What another tenant's answers and graders were like is not used."""
     paced = select(JobRow).where(JobRow.base_model_id == job.base_model_id, col(JobRow.paced_at).is_not(None))
     latest = paced.order_by(col(JobRow.paced_at).desc())
     own = session.exec(latest.where(JobRow.tenant_id == job.tenant_id).limit(LOOKED_AT)).all()
+    own = [each for each in own if each.method == job.method]
     same_grader = [each for each in own if each.grader == job.grader]
     alike = [each for each in own if each.training_file_id == job.training_file_id] or same_grader or own
     kinds = (session.exec(latest.limit(POOLED)).all(), alike, same_grader)
@@ -135,6 +128,5 @@ def _shape(session: Session, job: JobRow) -> Shape | None:
     return admission.shape if admission else None
 
 
-def _judges(job: JobRow | Proposal) -> bool:
-    graders = [pinning.loaded(each) for each in (job.grader, job.evaluation_grader) if each]
-    return any(isinstance(each, Judge) for each in singles(*graders))
+def _judges(job: JobRow) -> bool:
+    return any(isinstance(each, Judge) for each in singles(*tasks.graders(job)))

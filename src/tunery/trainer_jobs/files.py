@@ -44,7 +44,9 @@ def create_file(platform: Platform, tenant_id: str, upload: Upload, idempotency_
         purpose=upload.purpose,
         size=size,
         expires_at=expires_at,
-        columns=upload.columns.model_dump() if upload.columns else None,
+        columns=upload.columns.model_dump(exclude=set() if upload.columns.assistant else {"assistant"})
+        if upload.columns
+        else None,
         next_run_at=expires_at,
     )
     options = f"{upload.purpose} {upload.expires_after} {upload.filename}{row.columns or ''}"

@@ -31,6 +31,7 @@ class Forecast:
     hardware: HardwareProfile
     checkpoint_seconds: float
     evidence: Evidence
+    supervised: bool = False
 
     @property
     def steps(self) -> int:
@@ -39,26 +40,30 @@ class Forecast:
     def load(self, split: str) -> Load:
         prompts: Prompts = getattr(self.shape, split)
         count = self.settings.batch_size if split == "training" else prompts.rows
+        if self.supervised:
+            return Load(count, count, prompts.mean, prompts.mean, prompts.taught, prompts.taught, prompts.shared)
         samples = count * (self.settings.group_size if split == "training" else 1)
         answers = pace.answer_lengths(self.evidence.answers, split, self.settings.max_completion_tokens)
         longest_prompt = pace.longest([(length, 1) for length in prompts.quantiles], count)
-        return Load(count, samples, prompts.mean, longest_prompt, pace.mean(answers), pace.longest(answers, samples))
+        lengths = prompts.mean, longest_prompt, pace.mean(answers), pace.longest(answers, samples)
+        return Load(count, samples, *lengths, prompts.shared, ratio(self.evidence.answers, "distinct", 1))
 
     def round_seconds(self, split: str) -> float:
-        load, size, evidence = self.load(split), self.shape.size, self.evidence
-        slowness = ratio(evidence.speed, "sampling", 1)
-        seconds = slowness * effort.sampling_seconds(size, self.hardware, load, self.settings.max_completion_tokens)
+        load, size, evidence, settings = self.load(split), self.shape.size, self.evidence, self.settings
+        slowness = ratio(evidence.speed, "sampling", ratio(evidence.speed, "learning", 1))
+        learning = ratio(evidence.speed, "learning", slowness)
+        if self.supervised:
+            return learning * effort.imitating_seconds(size, self.hardware, load, split == "training")
+        seconds = slowness * effort.sampling_seconds(size, self.hardware, load, settings.max_completion_tokens)
         seconds += load.samples * ratio(
             evidence.grader, f"{split} grading", ratio(evidence.grader, "training grading", GRADING_SECONDS)
         )
-        if split == "training":
-            groups = load.prompts * ratio(evidence.grader, "learned groups", 1)
-            seconds += (
-                groups
-                * ratio(evidence.speed, "learning", slowness)
-                * effort.learning_seconds(size, self.hardware, load)
-            )
-        return seconds
+        if split == "validation":
+            return seconds
+        signal = ratio(evidence.grader, "learned groups", 1)
+        rounds = min(settings.sampling_rounds, math.ceil(1 / signal) if signal else math.inf)
+        once = effort.learning_seconds(size, self.hardware, load, load.prompts * min(1, signal * rounds))
+        return rounds * seconds + learning * once * pace.updates(settings)
 
     def remaining_seconds(self, done: int | None, lately: dict[str, float]) -> float:
         """`done` is None before the job has begun. Its own recent steps, where it has any, replace the arithmetic."""

@@ -13,6 +13,7 @@ from tunery.core.platform import Platform
 from tunery.core.scope import Paging, get_owned, owned, page
 from tunery.schemas.base import Page
 from tunery.schemas.jobs import Job, JobError
+from tunery.trainer_jobs import tasks
 from tunery.trainer_jobs.checkpoints import best_model
 from tunery.trainer_jobs.tables import JobMetadataRow, JobRow
 
@@ -45,7 +46,6 @@ def request_cancel(platform: Platform, tenant_id: str, job_id: str) -> None:
 
 def describe(session: Session, job: JobRow) -> Job:
     pairs = session.exec(select(JobMetadataRow).where(JobMetadataRow.job_id == job.id))
-    independent = {"evaluation_grader": job.evaluation_grader} if job.evaluation_grader else {}
     return Job(
         id=job.id,
         created_at=int(job.created_at),
@@ -60,10 +60,7 @@ def describe(session: Session, job: JobRow) -> Job:
         error=JobError.model_validate(job.error) if job.error else None,
         training_file=job.training_file_id,
         validation_file=job.validation_file_id,
-        method={
-            "type": "reinforcement",
-            "reinforcement": {"grader": job.grader, **independent, "hyperparameters": job.hyperparameters},
-        },
+        method=tasks.method(job),
         hyperparameters=job.hyperparameters,
         seed=job.seed,
         user_provided_suffix=job.suffix,

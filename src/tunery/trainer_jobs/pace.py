@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from pydantic import BaseModel
 
-from tunery.schemas.estimates import ModelSize, Round, Work
+from tunery.schemas.estimates import Round, Shape, Work
+from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.models import HardwareProfile
 from tunery.trainer_jobs import effort
 from tunery.trainer_jobs.effort import Load
@@ -22,27 +23,43 @@ class Pace(BaseModel):
         top, bottom = self.ratios.get(name, (0, 0))
         self.ratios[name] = top + measured, bottom + against
 
-    def observe(self, work: Work, size: ModelSize, hardware: HardwareProfile, max_tokens: int) -> None:
+    def observe(
+        self, work: Work, shape: Shape, hardware: HardwareProfile, settings: Hyperparameters, supervised: bool = False
+    ) -> None:
         self.add("start" if work.first else "other", work.other_seconds)
-        for split, done in [("training", work.training), ("validation", work.validation)]:
+        for split, done, prompts in [
+            ("training", work.training, shape.training),
+            ("validation", work.validation, shape.validation),
+        ]:
             if not done:
                 continue
-            load, counts = _load(done), self.lengths.setdefault(split, {})
-            self.add("sampling", done.sampling_seconds, effort.sampling_seconds(size, hardware, load, max_tokens))
-            self.add(f"{split} grading", done.grading_seconds, load.samples)
-            for length in done.answers:
-                rounded = int(float(f"{max(-max_tokens, min(length, max_tokens)):.2g}"))
-                counts[rounded] = counts.get(rounded, 0) + 1
+            load = _load(done, prompts.shared if prompts else 0)
             for name, value in [(f"{split} seconds", done.seconds), (f"{split} tokens", load.mean_answer)]:
                 self.lately[name] = RECENCY * value + (1 - RECENCY) * self.lately.get(name, value)
-            if split == "training":
-                self.add("learned groups", done.learned_groups, load.prompts)
-            if done.learned_groups:
+            if supervised:
                 self.add(
                     "learning",
                     done.learning_seconds,
-                    done.learned_groups * effort.learning_seconds(size, hardware, load),
+                    effort.imitating_seconds(shape.size, hardware, load, split == "training"),
                 )
+                continue
+            counts, longest = self.lengths.setdefault(split, {}), settings.max_completion_tokens
+            self.add("sampling", done.sampling_seconds, effort.sampling_seconds(shape.size, hardware, load, longest))
+            self.add(f"{split} grading", done.grading_seconds, load.samples)
+            for length in done.answers:
+                rounded = int(float(f"{max(-longest, min(length, longest)):.2g}"))
+                counts[rounded] = counts.get(rounded, 0) + 1
+            if split == "training":
+                self.add("learned groups", done.learned_groups, load.prompts)
+            if done.learned_groups:
+                once = effort.learning_seconds(shape.size, hardware, load, done.learned_groups)
+                self.add("learning", done.learning_seconds, once * updates(settings))
+                self.add("distinct", done.distinct_share)
+
+
+def updates(settings: Hyperparameters) -> float:
+    """The KL penalty takes one more pass forward."""
+    return settings.updates_per_step + 0.45 * bool(settings.kl_coef)
 
 
 def ratio(paces: Iterable[Pace], name: str, default: float) -> float:
@@ -75,7 +92,7 @@ def longest(lengths: Sequence[tuple[float, int]], draws: int) -> float:
     return expected
 
 
-def _load(done: Round) -> Load:
+def _load(done: Round, shared: float) -> Load:
     answers = [max(1, abs(length)) for length in done.answers]
     return Load(
         len(done.prompts),
@@ -84,4 +101,6 @@ def _load(done: Round) -> Load:
         max(done.prompts),
         statistics.fmean(answers),
         max(answers),
+        min(shared, *done.prompts),
+        done.distinct_share,
     )

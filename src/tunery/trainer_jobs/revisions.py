@@ -13,9 +13,8 @@ from tunery.schemas.base import Page, explain
 from tunery.schemas.graders import AnyGrader
 from tunery.schemas.jobs import ForkRequest, GraderVersion, Job, JobRequest
 from tunery.serving.tables import AdapterRow
-from tunery.trainer_jobs import admission, budgets, checkpoints, events, pinning
+from tunery.trainer_jobs import admission, alarms, budgets, checkpoints, events, pinning, tasks
 from tunery.trainer_jobs.jobs import describe
-from tunery.trainer_jobs.references import hold
 from tunery.trainer_jobs.tables import FormerGraderRow, JobRow
 
 
@@ -26,16 +25,18 @@ def request_pause(platform: Platform, tenant_id: str, job_id: str) -> None:
         wake(job)
 
 
-def request_resume(platform: Platform, tenant_id: str, job_id: str, grader: AnyGrader | None) -> None:
+def request_resume(
+    platform: Platform, tenant_id: str, job_id: str, grader: AnyGrader | None, task: str | None = None
+) -> None:
     """`grader` is pinned, and has been loaded once. Resuming a job that is not paused is harmless."""
     with platform.db.write() as session:
         job = _unfinished(session, tenant_id, job_id, "resume")
-        if grader and pinning.stored(grader) != job.grader:
+        if grader and pinning.stored(grader) != pinning.stored(tasks.named(job, task).grader):
             if job.status != "paused":
                 raise ApiError(
                     409, f"The job is {job.status}. Its grader can change only while it is paused.", "grader"
                 )
-            _revise(session, job, grader)
+            _revise(session, job, grader, task)
         if job.paused_for and (error := budgets.refusal(session, job, attempts.current(session, job.id))):
             raise error
         job.paused_for = None
@@ -59,17 +60,17 @@ def fork_job(platform: Platform, caller: Caller, job_id: str, request: ForkReque
     # It takes the steps that were left, or from a job's end as many again.
     left = None if "n_epochs" in given or not job.total_steps else job.total_steps - step or job.total_steps
     inherited = job.hyperparameters | ({"max_steps": left} if job.total_steps or "n_epochs" in given else {})
-    reinforcement = {
-        "grader": request.grader or job.grader,
-        "evaluation_grader": job.evaluation_grader,
-        "hyperparameters": inherited | given,
-    }
+    if given.get("recipe", inherited.get("recipe")) != inherited.get("recipe"):
+        inherited |= {"sampling_rounds": "auto", "overlong_tokens": "auto"}
+    if request.grader:
+        job.grader = tasks.columns(tasks.revised(job, request.task, request.grader))["grader"]  # on a copy of its row
+    job.hyperparameters = inherited | given
     try:
         forked = JobRequest(
             model=model,
             training_file=job.training_file_id,
             validation_file=job.validation_file_id,
-            method={"type": "reinforcement", "reinforcement": reinforcement},
+            method=tasks.method(job),
             suffix=request.suffix or job.suffix,
             seed=(job.seed + step) % 2**63,  # the same seed would replay the job's first batches
             metadata=metadata,
@@ -92,9 +93,8 @@ def list_grader_versions(platform: Platform, tenant_id: str, job_id: str) -> Pag
                     GraderVersion(version=row.version, first_step=first, last_step=row.last_step, grader=row.grader)
                 )
             first = row.last_step + 1
-    return Page.of(
-        [*versions, GraderVersion(version=job.grader_version, first_step=first, last_step=None, grader=job.grader)]
-    )
+    in_use = GraderVersion(version=job.grader_version, first_step=first, last_step=None, grader=job.grader)
+    return Page.of([*versions, in_use] if job.grader else [])
 
 
 def _unfinished(session: Session, tenant_id: str, job_id: str, action: str) -> JobRow:
@@ -105,13 +105,14 @@ def _unfinished(session: Session, tenant_id: str, job_id: str, action: str) -> J
     return job
 
 
-def _revise(session: Session, job: JobRow, grader: AnyGrader) -> None:
+def _revise(session: Session, job: JobRow, grader: AnyGrader, task: str | None) -> None:
     step = checkpoints.committed_step(session, job)
     session.add(FormerGraderRow(job_id=job.id, version=job.grader_version, last_step=step, grader=job.grader))
-    job.grader, job.grader_version, job.history = pinning.stored(grader), job.grader_version + 1, None
-    independent = pinning.loaded(job.evaluation_grader) if job.evaluation_grader else None
-    hold(session, job.id, pinning.judge_adapters(session, job.tenant_id, grader, independent))
-    events.say(session, job, f"From step {step + 1} the grader is version {job.grader_version}, {grader.name}.")
+    job.grader, job.grader_version = tasks.columns(tasks.revised(job, task, grader))["grader"], job.grader_version + 1
+    alarms.forget(job, tasks.named(job, task).name)
+    tasks.hold_inputs(session, job)
+    which = f"the grader of {task}" if task else "the grader"
+    events.say(session, job, f"From step {step + 1} {which} is version {job.grader_version}, {grader.name}.")
 
 
 def _starting_point(session: Session, job: JobRow, step: int | None) -> tuple[int, str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from sqlalchemy import delete, func
+from sqlalchemy import delete, exists, func
 from sqlmodel import Session, col, select
 from sqlmodel.sql.expression import SelectOfScalar
 
@@ -50,7 +50,7 @@ def store(session: Session, job: JobRow, reports: Sequence[GroupReport], allowan
         if not _make_room(session, job, allowance - size, report.step):
             continue
         job.rollout_bytes += size
-        fields = report.model_dump(include={"step", "line", "item"})
+        fields = report.model_dump(include={"step", "line", "item", "task"}, exclude_defaults=True)
         session.add(GroupRow(id=group_id, job_id=job.id, grader_version=job.grader_version, size=size, **fields))
         rollouts += [
             RolloutRow(
@@ -83,6 +83,8 @@ def expire(platform: Platform, lease: Lease[JobRow]) -> float | None:
 def matching(job: JobRow, wanted: RolloutFilter) -> SelectOfScalar[RolloutRow]:
     query = owned(RolloutRow, job.tenant_id).where(RolloutRow.job_id == job.id)
     query = query.where(RolloutRow.group_id == wanted.group if wanted.group else RolloutRow.split == wanted.split)
+    if wanted.task:
+        query = query.where(exists().where(col(GroupRow.id) == RolloutRow.group_id, col(GroupRow.task) == wanted.task))
     if wanted.step is not None:
         query = query.where(col(RolloutRow.number).between(wanted.step * _PER_STEP, (wanted.step + 1) * _PER_STEP - 1))
     return query if wanted.sort == "groups" else query.where(col(RolloutRow.score).is_not(None))
@@ -110,8 +112,10 @@ def export_rollouts(
         "lowest": col(RolloutRow.score).asc(),
     }
     with platform.db.read() as session:
-        query = (
-            matching(get_owned(session, JobRow, tenant_id, job_id), wanted).order_by(order[wanted.sort]).limit(limit)
+        job = get_owned(session, JobRow, tenant_id, job_id)
+        query, columns = (
+            matching(job, wanted).order_by(order[wanted.sort]).limit(limit),
+            (*_COLUMNS, *["task"] * bool(job.tasks)),
         )
         found = [(row.id, tuple(row.sample["parts"])) for row in session.exec(query.execution_options(yield_per=200))]
     ids, parts = [each for each, _ in found], sorted({name for _, names in found for name in names})
@@ -125,19 +129,19 @@ def export_rollouts(
             yield from described
 
     def cells() -> Iterator[list[object]]:
-        yield [*_COLUMNS, *(f"part:{name}" for name in parts), "error"]
+        yield [*columns, *(f"part:{name}" for name in parts), "error"]
         for each in rollouts():
-            yield [*(getattr(each, name) for name in _COLUMNS), *map(each.parts.get, parts), each.error]
+            yield [*(getattr(each, name) for name in columns), *map(each.parts.get, parts), each.error]
 
     return csv_lines(cells()) if as_csv else (each.model_dump_json().encode() + b"\n" for each in rollouts())
 
 
 def latest_groups(
-    platform: Platform, tenant_id: str, job_id: str, step: int | None, most: int
+    platform: Platform, tenant_id: str, job_id: str, step: int | None, most: int, task: str | None = None
 ) -> Iterator[list[tuple[Rollout, list[int]]]]:
     """Training groups, the latest first, with each answer's token ids."""
     with platform.db.read() as session:
-        query = matching(get_owned(session, JobRow, tenant_id, job_id), RolloutFilter(step=step))
+        query = matching(get_owned(session, JobRow, tenant_id, job_id), RolloutFilter(step=step, task=task))
         firsts = query.where(col(RolloutRow.number) % _PER_GROUP == 0).order_by(col(RolloutRow.number).desc())
         if not (ids := [row.group_id for row in session.exec(firsts.limit(most))]):
             raise ApiError(
@@ -157,7 +161,7 @@ def latest_groups(
 def describe(session: Session, rows: Sequence[RolloutRow]) -> list[Rollout]:
     shared = {}
     for group in session.exec(select(GroupRow).where(col(GroupRow.id).in_({row.group_id for row in rows}))):
-        fields = group.model_dump(include={"step", "line", "grader_version"})
+        fields = group.model_dump(include={"step", "line", "grader_version", "task"})
         shared[group.id] = fields | {"item": json.loads(group.item), "prompt": Row(group.line, group.item).prompt}
     return [
         Rollout(

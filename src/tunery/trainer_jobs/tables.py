@@ -46,9 +46,12 @@ class JobRow(Owned, Leased, table=True):
     validation_file_id: str | None = Field(foreign_key="files.id")
     suffix: str | None
     seed: int = Field(sa_type=BigInteger)
+    method: str = "reinforcement"
+    # These three are read and written through `trainer_jobs.tasks`.
+    tasks: list[dict[str, Any]] | None = Field(default=None, sa_type=JSON)
     grader: dict[str, Any] = Field(sa_type=JSON)
-    grader_version: int = 1
     evaluation_grader: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+    grader_version: int = 1
     hyperparameters: dict[str, Any] = Field(sa_type=JSON)
     forked_from: str | None = None
     budget_micros: int | None = Field(default=None, sa_type=BigInteger)
@@ -170,6 +173,7 @@ class GroupRow(SQLModel, table=True):
     item: str
     grader_version: int
     size: int  # with its rollouts
+    task: str | None = None
 
 
 class RolloutRow(Owned, table=True):

@@ -61,7 +61,7 @@ def after_attempt(
         if error := result.error:
             return failure(error.code, error.message[:10_000], error.param, error.code not in UNBILLED)
         if attempt.kind == "admit" and result.admission:
-            return _admitted(Hyperparameters(**job.hyperparameters), result.admission)
+            return _admitted(job, result.admission)
         if result.paused and attempt.kind == "train":
             return paused(job, checkpoint_step) if job.paused_for else replace(RESUMED, billed=True)
         ending = Ending("crashed", "it ended before its work was done")
@@ -80,12 +80,13 @@ def after_attempt(
     return Transition("queued" if attempt.kind == "train" else "validating_files", f"{what} {again}", retry=True)
 
 
-def _admitted(hyperparameters: Hyperparameters, admission: Admission) -> Transition:
+def _admitted(job: JobRow, admission: Admission) -> Transition:
     rows, overlap = admission.training_rows, admission.overlap
-    if (steps := hyperparameters.steps_for(rows)) > MAX_STEPS:
+    if (steps := Hyperparameters(**job.hyperparameters).steps_for(rows)) > MAX_STEPS:
         message = f"The job would take {steps:,} steps, and the limit is {MAX_STEPS:,}. Lower n_epochs."
         return failure("invalid_input", message, "n_epochs")
-    message = f"The files and the grader are in order: {rows:,} training row(s), {steps:,} step(s)."
+    checked = "The files" if job.method == "supervised" else "The files and the grader"
+    message = f"{checked} are in order: {rows:,} training row(s), {steps:,} step(s)."
     warning = (
         f"{len(overlap):,} validation row(s) also occur in training, so validation will flatter the model. "
         f"Remove them from one file: {', '.join(overlap[:10]):.300}{', ...' * (len(overlap) > 10)}."

@@ -11,12 +11,12 @@ from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
 from tunery.schemas.attempts import CHECKPOINT_FILES, EventReport, JobSpec, Manifest, Result
-from tunery.schemas.graders import AnyGrader
+from tunery.schemas.datasets import Dataset
 from tunery.schemas.models import ADAPTER_FILES
 from tunery.schemas.rollouts import GroupReports
 from tunery.serving.adapter_check import check_adapter
 from tunery.serving.tables import AdapterRow
-from tunery.trainer_jobs import alarms, bundles, checkpoints, estimates, events, pinning, rollouts
+from tunery.trainer_jobs import alarms, bundles, checkpoints, estimates, events, rollouts, tasks
 from tunery.trainer_jobs.metering import bill_training
 from tunery.trainer_jobs.tables import FileRow, JobRow
 
@@ -24,28 +24,31 @@ from tunery.trainer_jobs.tables import FileRow, JobRow
 def job_spec(platform: Platform, session: Session, attempt: AttemptRow) -> JobSpec:
     job = session.get_one(JobRow, attempt.owner_id)
     before = select(AttemptRow).where(AttemptRow.owner_id == job.id, AttemptRow.number == attempt.number - 1)
-    previous = session.exec(before).first()
+    previous, settings = session.exec(before).first(), platform.settings
+    entry = catalog.located(settings, catalog.get(session, job.base_model_id))
     return JobSpec(
-        base_model=catalog.located(platform.settings, catalog.get(session, job.base_model_id)),
-        grader=job.grader,
-        evaluation_grader=job.evaluation_grader,
+        base_model=entry,
+        tasks=tasks.of(job),
         hyperparameters=job.hyperparameters,
         seed=job.seed,
-        files={name: file.dataset for name, file in _files(session, job).items()},
+        files={name: dataset for name, (_, dataset) in _files(session, job).items()},
         warm_start=job.start_adapter_id is not None,
         total_steps=job.total_steps,
         checkpoint_step=checkpoints.committed_step(session, job) or None,
         trained_tokens=job.trained_tokens or 0,
-        checkpoint_seconds=platform.settings.checkpoint_seconds,
-        allow_unconfined_graders=platform.settings.allow_unconfined_graders,
+        checkpoint_seconds=settings.checkpoint_seconds,
+        allow_unconfined_graders=settings.allow_unconfined_graders,
         restarted=bool(previous and previous.end_reason in ("crashed", "interrupted")),
+        vllm_command=settings.vllm_command
+        if job.method == "reinforcement" and settings.samples_with_vllm(entry.hardware.device)
+        else None,
     )
 
 
 def input_key(session: Session, attempt: AttemptRow, name: str) -> str:
     job = session.get_one(JobRow, attempt.owner_id)
-    keys = {name: file.blob_key for name, file in _files(session, job).items()}
-    keys |= bundles.input_keys(job.tenant_id, *graders_of(job))
+    keys = {name: file.blob_key for name, (file, _) in _files(session, job).items()}
+    keys |= bundles.input_keys(job.tenant_id, *tasks.graders(job))
     if job.start_adapter_id:
         start = session.get_one(AdapterRow, job.start_adapter_id)
         keys |= {f"start/{file}": start.blob_prefix + file for file in ADAPTER_FILES}
@@ -54,10 +57,6 @@ def input_key(session: Session, attempt: AttemptRow, name: str) -> str:
     if name not in keys:
         raise ApiError(404, "This attempt has no such input.")
     return keys[name]
-
-
-def graders_of(job: JobRow) -> list[AnyGrader]:
-    return [pinning.loaded(each) for each in (job.grader, job.evaluation_grader) if each]
 
 
 def commands(session: Session, attempt: AttemptRow) -> list[Literal["cancel", "pause"]]:
@@ -71,7 +70,7 @@ def record_event(platform: Platform, session: Session, attempt: AttemptRow, repo
         events.record(session, job, report)
         return
     job.step = min(max(step, 0), job.total_steps or 0)
-    data = report.data | {"grader": job.grader["name"], "grader_version": job.grader_version}
+    data = report.data | ({"grader": job.grader["name"], "grader_version": job.grader_version} if job.grader else {})
     events.record(session, job, report.model_copy(update={"data": data}))
     alarms.observe(session, job, data | {"step": job.step})
     if report.work:
@@ -127,9 +126,8 @@ def record_result(session: Session, attempt: AttemptRow, result: Result) -> None
     wake(job)
 
 
-def _files(session: Session, job: JobRow) -> dict[str, FileRow]:
-    ids = {"training_file": job.training_file_id, "validation_file": job.validation_file_id}
-    return {name: session.get_one(FileRow, file_id) for name, file_id in ids.items() if file_id}
+def _files(session: Session, job: JobRow) -> dict[str, tuple[FileRow, Dataset]]:
+    return tasks.files(session, job.tenant_id, tasks.request_of(job))
 
 
 def _training_job(session: Session, attempt: AttemptRow) -> JobRow:

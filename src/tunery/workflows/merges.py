@@ -10,6 +10,7 @@ from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
 from tunery.schemas.attempts import MergeSpec, Result
+from tunery.schemas.datasets import Dataset
 from tunery.schemas.models import ADAPTER_FILES
 from tunery.serving.tables import AdapterRow, DeploymentRow
 from tunery.trainer_jobs.tables import FileRow, JobRow
@@ -26,7 +27,7 @@ def merge_spec(platform: Platform, session: Session, attempt: AttemptRow) -> Mer
         base_model=catalog.located(platform.settings, entry),
         precisions=PRECISIONS[entry.hardware.dtype] if row.asked_precision == "auto" else [row.asked_precision],
         thinking=adapter.thinking,
-        prompts=file.dataset if (file := _training_file(session, adapter)) else None,
+        prompts=file[1] if (file := _training_file(session, adapter)) else None,
     )
 
 
@@ -56,14 +57,16 @@ def record_result(session: Session, attempt: AttemptRow, result: Result) -> None
 def _inputs(session: Session, row: DeploymentRow) -> dict[str, str]:
     adapter = session.get_one(AdapterRow, row.adapter_id)
     keys = {f"adapter/{name}": adapter.blob_prefix + name for name in ADAPTER_FILES}
-    return keys | ({"prompts": file.blob_key} if (file := _training_file(session, adapter)) else {})
+    return keys | ({"prompts": file[0].blob_key} if (file := _training_file(session, adapter)) else {})
 
 
-def _training_file(session: Session, adapter: AdapterRow) -> FileRow | None:
+def _training_file(session: Session, adapter: AdapterRow) -> tuple[FileRow, Dataset] | None:
     if not adapter.job_id:
         return None
-    file = session.get_one(FileRow, session.get_one(JobRow, adapter.job_id).training_file_id)
-    return None if file.deleted_at else file
+    file = session.get_one(FileRow, (job := session.get_one(JobRow, adapter.job_id)).training_file_id)
+    return (
+        None if file.deleted_at else (file, file.dataset.model_copy(update={"supervised": job.method == "supervised"}))
+    )
 
 
 def _output_prefix(platform: Platform, attempt: AttemptRow) -> str:

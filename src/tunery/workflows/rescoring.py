@@ -14,8 +14,8 @@ from tunery.graders.types import Answer
 from tunery.schemas.graders import AnyGrader
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.rollouts import RescoreRequest, Rescoring, ScoreChange
-from tunery.trainer_jobs import jobs, pinning, rollouts
-from tunery.trainer_jobs.tables import FileRow
+from tunery.trainer_jobs import pinning, rollouts, tasks
+from tunery.trainer_jobs.tables import FileRow, JobRow
 from tunery.workflows.grader_runs import Deadline, GraderRuns
 
 CHANGES_SHOWN = 10
@@ -24,9 +24,12 @@ Scores = Sequence[float | None]
 
 
 def rescore(runs: GraderRuns, caller: Caller, job_id: str, request: RescoreRequest) -> Rescoring:
-    job = jobs.get_job(runs.platform, caller.tenant_id, job_id)
+    with runs.platform.db.read() as session:
+        task = tasks.named(job := get_owned(session, JobRow, caller.tenant_id, job_id), request.task)
     settings, grader = Hyperparameters(**job.hyperparameters), pinning.pin(runs.platform, caller, request.grader)
-    stored = rollouts.latest_groups(runs.platform, caller.tenant_id, job_id, request.step, request.groups)
+    stored = rollouts.latest_groups(
+        runs.platform, caller.tenant_id, job_id, request.step, request.groups, task.name or None
+    )
     deadline, errors = Deadline("Ask for fewer groups."), 0
     pairs: list[tuple[Scores, Scores]] = []
     changes: list[ScoreChange] = []
@@ -34,10 +37,10 @@ def rescore(runs: GraderRuns, caller: Caller, job_id: str, request: RescoreReque
         host.progress.update(global_step=job.step, max_steps=job.total_steps or 1)
         while groups := list(itertools.islice(stored, GROUPS_AT_ONCE)):
             deadline.check()
-            tasks = [
+            answered = [
                 ([Answer(r.answer, r.finish_reason, r.reasoning, ids) for r, ids in g], g[0][0].item) for g in groups
             ]
-            for group, replies in zip(groups, scorer.score_many(tasks), strict=True):
+            for group, replies in zip(groups, scorer.score_many(answered), strict=True):
                 rescored = [
                     ScoreChange(
                         rollout=old, score=new.score(settings.grader_error_score), parts=new.parts, error=new.error
@@ -63,12 +66,15 @@ def rescore(runs: GraderRuns, caller: Caller, job_id: str, request: RescoreReque
     )
 
 
-def check_revision(runs: GraderRuns, caller: Caller, job_id: str, given: AnyGrader) -> AnyGrader:
+def check_revision(
+    runs: GraderRuns, caller: Caller, job_id: str, given: AnyGrader, task: str | None = None
+) -> AnyGrader:
     """The grader, pinned. What admission would refuse is refused here, while the job is still safely paused."""
-    job, grader = jobs.get_job(runs.platform, caller.tenant_id, job_id), runs.validate(caller, given)
-    files = {"training_file": job.training_file, "validation_file": job.validation_file}
+    with runs.platform.db.read() as session:
+        files = tasks.named(get_owned(session, JobRow, caller.tenant_id, job_id), task).files
+    grader = runs.validate(caller, given)
     for name, file_id in files.items():
-        if file_id and variables.row_variables(templates(grader)):
+        if variables.row_variables(templates(grader)):
             with runs.platform.db.read() as session:
                 file = get_owned(session, FileRow, caller.tenant_id, file_id)
             with runs.host(caller, grader) as host:

@@ -7,8 +7,8 @@ from tunery.core.tables import AttemptRow
 from tunery.schemas.calls import Call, HttpCall
 from tunery.schemas.evaluations import Contestant, EvaluationSettings
 from tunery.schemas.graders import Judge, singles
+from tunery.trainer_jobs import tasks
 from tunery.trainer_jobs.tables import JobRow
-from tunery.trainer_jobs.workloads import graders_of
 from tunery.workflows.tables import EvaluationRow
 
 
@@ -18,7 +18,7 @@ def authorise(platform: Platform, attempt: AttemptRow, call: Call) -> Caller:
         owner: JobRow | EvaluationRow
         named: list[object] = []
         if attempt.kind == "train":
-            named += singles(*graders_of(owner := session.get_one(JobRow, attempt.owner_id)))
+            named += singles(*tasks.graders(owner := session.get_one(JobRow, attempt.owner_id)))
         elif attempt.kind == "evaluate":
             settings = EvaluationSettings(**(owner := session.get_one(EvaluationRow, attempt.owner_id)).settings)
             named += [*singles(*settings.graders), *settings.models]

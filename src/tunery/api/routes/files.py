@@ -27,11 +27,16 @@ def create_file(
     user_column: Annotated[Name | None, Form(alias="columns[user]")] = None,
     system_column: Annotated[Name | None, Form(alias="columns[system]")] = None,
     idempotency_key: IdempotencyKey = None,
+    assistant_column: Annotated[Name | None, Form(alias="columns[assistant]")] = None,
 ) -> File:
     caps.require_paid(caller.allowance)
     if system_column and not user_column:
         raise InvalidInputError("columns[user]: name this column too", "columns[user]")
-    columns = Columns(user=user_column, system=system_column) if user_column else None
+    columns = (
+        Columns(user=user_column, system=system_column, assistant=assistant_column)
+        if user_column or assistant_column
+        else None
+    )
     upload = files.Upload(file.file, (file.filename or "upload")[:255], purpose, expires_after, columns)
     return files.create_file(platform, caller.tenant_id, upload, idempotency_key)
 

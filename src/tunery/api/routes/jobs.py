@@ -86,9 +86,9 @@ async def pause_job(platform: ThePlatform, caller: TheCaller, job_id: str) -> Jo
 
 @router.post("/jobs/{job_id}/resume")
 async def resume_job(runs: TheGraderRuns, caller: TheCaller, job_id: str, body: ResumeRequest | None = None) -> Job:
-    given = body.grader if body else None
-    grader = await asyncio.to_thread(check_revision, runs, caller, job_id, given) if given else None
-    await asyncio.to_thread(revisions.request_resume, runs.platform, caller.tenant_id, job_id, grader)
+    given, task = (body.grader, body.task) if body else (None, None)
+    grader = await asyncio.to_thread(check_revision, runs, caller, job_id, given, task) if given else None
+    await asyncio.to_thread(revisions.request_resume, runs.platform, caller.tenant_id, job_id, grader, task)
     return await _once(lambda job: job.status != "paused", runs.platform, caller, job_id)
 
 

@@ -1,0 +1,103 @@
+"""A supervised job's steps: the cross-entropy of the assistant's tokens."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from tunery.datasets.rows import Row
+from tunery.datasets.store import RowStore
+from tunery.engine.model import LoadedModel
+from tunery.runner.batches import batch_indices
+from tunery.runner.fused import fused
+from tunery.runner.lessons import lessons
+from tunery.runner.likelihood import likelihood
+from tunery.runner.stopwatch import Stopwatch
+from tunery.runner.trainee import Trainee
+from tunery.runner.trees import passes
+from tunery.runner.types import Marked, Outcome
+from tunery.schemas.attempts import JobSpec
+
+
+@dataclass
+class Fit:
+    """Means over the tokens that are taught."""
+
+    tokens: int
+    loss: float = 0
+    accuracy: float = 0
+    gradient_norm: float = 0
+
+
+class Imitator(Trainee):
+    def step(self, sequences: Sequence[Marked], on_progress: Callable[[], None] = lambda: None) -> Fit:
+        self._optimizer.zero_grad()
+        self.policy.train()
+        fit = self.measure(sequences, on_progress)
+        self.policy.eval()
+        fit.gradient_norm = self._update()
+        self.version += 1
+        return fit
+
+    def measure(self, sequences: Sequence[Marked], on_progress: Callable[[], None]) -> Fit:
+        """Where gradients are on, it adds the loss's."""
+        fit, ordered = (
+            Fit(sum(sum(each.sampled) for each in sequences)),
+            sorted(sequences, key=lambda each: each.token_ids),
+        )
+        most, shares = self._entry.hardware.training_tokens, bool(fused(self._model))
+        for numbers in passes(([each.token_ids] for each in ordered), most, shares):
+            logprobs, hits = likelihood(self._model, [ordered[number] for number in numbers])
+            if (loss := -logprobs.sum() / fit.tokens).requires_grad:
+                loss.backward()
+            fit.loss += loss.item()
+            fit.accuracy += hits.sum().item() / fit.tokens
+            on_progress()
+        return fit
+
+
+class Supervision:
+    def __init__(
+        self,
+        spec: JobSpec,
+        model: LoadedModel,
+        start: Path | None,
+        files: dict[str, RowStore],
+        stopwatch: Stopwatch,
+        on_progress: Callable[[], None],
+    ) -> None:
+        self.trainee = Imitator(model, spec.hyperparameters, spec.seed, start)
+        self._spec, self._model, self._files = spec, model, files
+        self._stopwatch, self._on_progress = stopwatch, on_progress
+
+    def train(self, step: int) -> Outcome:
+        started, rows, size = time.monotonic(), self._files["training_file"], self._spec.hyperparameters.batch_size
+        taught = self._lessons(rows[at] for at in batch_indices(len(rows), size, self._spec.seed, step))
+        with self._stopwatch.timing("learning"):
+            fit = self.trainee.step([each for row in taught for each in row], self._on_progress)
+        self._stopwatch.end_lessons("training", taught)
+        metrics = {"train_loss": fit.loss, "train_mean_token_accuracy": fit.accuracy}
+        data = {
+            "train_tokens": fit.tokens,
+            "gradient_norm": fit.gradient_norm,
+            "seconds": round(time.monotonic() - started, 3),
+        }
+        return Outcome(f"loss {fit.loss:.3f}", metrics | data, metrics, tokens=fit.tokens)
+
+    def validate(self, step: int) -> Outcome | None:
+        if not (taught := self._lessons(self._files.get("validation_file", []))):
+            return None
+        with self._stopwatch.timing("learning"), torch.no_grad():
+            fit = self.trainee.measure([each for row in taught for each in row], self._on_progress)
+        self._stopwatch.end_lessons("validation", taught)
+        metrics = {"full_valid_loss": fit.loss, "full_valid_mean_token_accuracy": fit.accuracy}
+        return Outcome(f"validation loss {fit.loss:.3f}", metrics, metrics)
+
+    def finish(self) -> None:
+        """It has no grader whose failure could end it."""
+
+    def _lessons(self, rows: Iterable[Row]) -> list[list[Marked]]:
+        model, thinking = self._model, self._spec.hyperparameters.thinking
+        return [lessons(row.conversation, model.tokenizer, model.entry, thinking) for row in rows]

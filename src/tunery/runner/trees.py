@@ -1,0 +1,80 @@
+"""Lays sequences out as a tree, so that the tokens with which several of them begin are read once.
+
+Tensor names end in their axes: L tokens, H query heads, K key heads, D head size.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from tunery.runner.fused import Fused
+from tunery.schemas.estimates import shared_length
+
+Tokens = Sequence[int]
+
+
+class Tree:
+    """`places` says, for each sequence, where each of its tokens is."""
+
+    def __init__(self, network: Fused, sequences: Sequence[Tokens]) -> None:
+        ids, positions, ends, path = list[int](), list[int](), dict[int, int](), list[int]()
+        self.places: list[list[int]] = [[] for _ in sequences]
+        before: Tokens = []
+        for row, tokens in sorted(enumerate(sequences), key=lambda each: tuple(each[1])):
+            shared = shared_length([before, tokens])
+            ends |= dict.fromkeys(path[shared:], len(ids))
+            self.places[row] = path = path[:shared] + list(range(len(ids), len(ids) + len(tokens) - shared))
+            ids += tokens[shared:]
+            positions += range(shared, len(tokens))
+            before = tokens
+        self.ids_L, self.positions_L = network.tensor(ids), network.tensor(positions)
+        # The first sequence is laid down whole, and needs no mask. Any later token sees those whose subtree it is in.
+        self._trunk = next((at for at, position in enumerate(positions) if position != at), len(ids))
+        index_L = torch.arange(len(ids), device=self.ids_L.device)
+        later = index_L[self._trunk :, None].repeat_interleave(network.repeats, 0)
+        hidden = (index_L > later) | (network.tensor([ends.get(at, len(ids)) for at in range(len(ids))]) <= later)
+        self._mask = network.head_VM.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+
+    def attend(
+        self, _: int, queries_LHD: torch.Tensor, keys_LKD: torch.Tensor, values_LKD: torch.Tensor
+    ) -> torch.Tensor:
+        trunk, keys, values = self._trunk, keys_LKD.transpose(0, 1)[None], values_LKD.transpose(0, 1)[None]
+        first, later = queries_LHD.split([trunk, len(queries_LHD) - trunk])
+        read_LHD = scaled_dot_product_attention(
+            first.transpose(0, 1)[None], keys[:, :, :trunk], values[:, :, :trunk], is_causal=True, enable_gqa=True
+        )[0].transpose(0, 1)
+        if not len(later):
+            return read_LHD
+        # The heads that share a key are passed as more queries, since CUDA's kernels for masks do not group heads.
+        folded = later.unflatten(1, (keys.shape[1], -1)).transpose(0, 1).flatten(1, 2)
+        read = scaled_dot_product_attention(folded[None], keys, values, self._mask)[0]
+        return torch.cat([read_LHD, read.unflatten(1, (len(later), -1)).transpose(0, 1).flatten(1, 2)])
+
+
+def passes(groups: Iterable[Sequence[Tokens]], most: int, shares: bool = True) -> Iterator[list[int]]:
+    """Divides sequences, numbered through all the groups, into passes of about `most` tokens.
+
+    A group is split only if it must be. However long a prompt is, half as much again is allowed for its answers, or it
+    would be read anew for each. Without `shares`, each sequence counts in full.
+    """
+    chosen, size, first = list[int](), 0, 0
+    last: Tokens = []
+
+    def added(before: Tokens, tokens: Tokens) -> int:
+        return len(tokens) - shares * shared_length([before, tokens])
+
+    for group in groups:
+        ordered = sorted(enumerate(group, first), key=lambda each: tuple(each[1]))
+        first += len(group)
+        sequences = [tokens for _, tokens in ordered]
+        costs = list(map(added, [last, *sequences], sequences))
+        room = max(most, shares * max(map(len, sequences), default=0) * 3 // 2 * (len(group) > 1))
+        for at, ((number, last), cost) in enumerate(zip(ordered, costs, strict=True)):
+            if chosen and (size + cost > room if at else size + sum(costs) > most):
+                yield chosen
+                chosen, size, cost = [], 0, len(last)
+            chosen.append(number)
+            size += cost
+    if chosen:
+        yield chosen

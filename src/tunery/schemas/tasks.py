@@ -1,0 +1,30 @@
+"""One of the datasets that a job trains on, with its grader."""
+
+from pydantic import Field
+
+from tunery.schemas.base import TASK_NAME, Input, Name
+from tunery.schemas.graders import AnyGrader
+
+MAX_TASKS = 8
+
+
+class Task(Input):
+    name: str = Field(pattern=TASK_NAME, description="Empty only for the one task of an ordinary job.")
+    training_file: Name
+    validation_file: Name | None = None
+    grader: AnyGrader
+    evaluation_grader: AnyGrader | None = None
+    weight: float = Field(1.0, ge=0.001, le=1000, description="Its share of the prompts, relative to the others'.")
+
+    def param(self, field: str) -> str:
+        """What errors call one of its fields, and a workload one of its files."""
+        return f"tasks.{self.name}.{field}" if self.name else field
+
+    @property
+    def files(self) -> dict[str, str]:
+        ids = {"training_file": self.training_file, "validation_file": self.validation_file}
+        return {self.param(field): file_id for field, file_id in ids.items() if file_id}
+
+    @property
+    def graders(self) -> list[AnyGrader]:
+        return [self.grader, *([self.evaluation_grader] if self.evaluation_grader else [])]
