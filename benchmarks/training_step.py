@@ -2,7 +2,8 @@
 
 Both train the same LoRA on SmolLM2-135M-Instruct in float32, each in a process of its own, on 2 prompts x 8 samples
 of 32 tokens. No answer ends early, the prompts share only the chat template's opening, and the reward is random, so
-that no group is skipped. The first step is not timed. TRL is tried with several sizes of backward pass.
+that no group is skipped. The first step is not timed, unless it takes minutes and is the only one. TRL is tried with
+two sizes of backward pass.
 
     python benchmarks/training_step.py [short] [long]
 """
@@ -21,8 +22,8 @@ from dataclasses import replace
 
 PROMPTS, GROUP, TOKENS = 2, 8, 32
 # Prompt tokens, TRL's steps, and the samples in one of its backward passes. Sixteen long ones need over 40 GB.
-CASES = {"short": (70, 4, (16, 8, 4, 2)), "long": (700, 2, (2, 1))}
-OWN_STEPS = 6
+CASES = {"short": (70, 4, (16, 2)), "long": (700, 1, (2, 1))}
+OWN_STEPS = 5
 
 
 def setting(length, steps):
@@ -68,6 +69,9 @@ def trl_step_ends(length, steps, at_once):
     ends = []
 
     class Clock(TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            ends.extend([time.perf_counter()] if steps == 1 else [])
+
         def on_step_end(self, *_, **__):
             ends.append(time.perf_counter())
 

@@ -85,7 +85,8 @@ class Chooser:
     def _draw(self, scores_RV: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         if self._sampling.temperature < GREEDY_BELOW:
             return scores_RV.argmax(-1, keepdim=True), scores_RV
-        logprobs_RV = (scores_RV / self._sampling.temperature).log_softmax(-1)
+        changed = self._sampling.temperature != 1 or self._sampling.presence_penalty or self._sampling.frequency_penalty
+        logprobs_RV = (scores_RV / self._sampling.temperature).log_softmax(-1) if changed else scores_RV
         weights_RV = logprobs_RV.exp().double()
         if self._sampling.top_p < 1:
             sorted_RV, order_RV = weights_RV.sort(descending=True)

@@ -10,7 +10,7 @@ import platform
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors.torch import load_file
@@ -65,23 +65,29 @@ def read_matrices(folder: Path, layers: Iterable[str]) -> dict[str, tuple[torch.
     return matrices
 
 
+def packed(weight: torch.Tensor) -> torch.Tensor:
+    """A copy laid out for oneDNN, which is faster at few rows than the default, or elsewhere the weight itself."""
+    packs = weight.is_cpu and weight.dtype == torch.float32 and platform.machine() == "x86_64"
+    return cast(torch.Tensor, torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 16)) if packs else weight
+
+
+def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """With a packed weight it takes no gradient."""
+    if weight.is_mkldnn:
+        return cast(torch.Tensor, torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], ""))
+    return torch.nn.functional.linear(inputs, weight, bias)
+
+
 class _Linear(torch.nn.Module):
     def __init__(self, name: str, plain: torch.nn.Linear, shared: SharedLayers) -> None:
         super().__init__()
-        weight = plain.weight.detach()
-        # oneDNN on weights laid out for it in advance is several times faster than the default at few rows.
-        self._packed = weight.is_cpu and weight.dtype == torch.float32 and platform.machine() == "x86_64"
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, 16) if self._packed else weight
+        self._weight = packed(plain.weight.detach())
         self._bias = None if plain.bias is None else plain.bias.detach()
         self._name = name
         self._shared = shared
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        outputs: torch.Tensor
-        if self._packed:
-            outputs = torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self._bias, "none", [], "")
-        else:
-            outputs = torch.nn.functional.linear(inputs, self._weight, self._bias)
+        outputs = linear(inputs, self._weight, self._bias)
         if not self._shared.spans:
             return outputs
         flat_inputs, flat_outputs = inputs.flatten(0, -2), outputs.view(-1, outputs.shape[-1])

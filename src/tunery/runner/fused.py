@@ -6,18 +6,23 @@ Tensor names end in their axes: L tokens, M the model's width, H query heads, K 
 I inputs, O outputs, A the adapter's rank.
 """
 
+import copy
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch.nn.functional import rms_norm, silu
 from torch.utils.checkpoint import checkpoint
 
+from tunery.engine.linear import linear, packed
 from tunery.engine.model import LoadedModel
+from tunery.runner.pointwise import rms_norm, swiglu
 
 # Takes a layer's number and its queries, keys and values, and gives what each query read.
 Attend = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 Lora = tuple[torch.Tensor, torch.Tensor] | None
+Adapter = list[list[Lora]]  # by layer, then as in _SIDE_BY_SIDE
 _SIDE_BY_SIDE = (
     ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     ("self_attn.o_proj",),
@@ -50,52 +55,78 @@ def fused(model: LoadedModel) -> "Fused | None":
     return found
 
 
+@dataclass(frozen=True, slots=True)
+class _Layer:
+    """Plain fields, since a decoding step is short enough for looking things up in modules to show."""
+
+    weights_OI: list[torch.Tensor]
+    before_attention_M: torch.Tensor
+    before_mlp_M: torch.Tensor
+    on_heads: torch.Tensor | None  # Qwen3 normalises each query and key
+
+
 class Fused:
     """The network's own layers become views of the fused weights, so it still works and nothing is held twice."""
 
     def __init__(self, network: Any, checkpointing: bool) -> None:
-        self._body = network.model
-        self._config = network.config
-        self._checkpointing = checkpointing
-        self._weights = [[_fuse(_modules(layer, names)) for names in _SIDE_BY_SIDE] for layer in self._body.layers]
+        config, self._body, self._checkpointing = network.config, network.model, checkpointing
         self.head_VM: torch.Tensor = network.lm_head.weight.detach()
-        self.layers, self.key_heads, self.head_size = (
-            len(self._weights),
-            self._config.num_key_value_heads,
-            self._config.head_dim,
-        )
-        self.repeats: int = self._config.num_attention_heads // self.key_heads
+        self.layers: int = config.num_hidden_layers
+        self.heads: int = config.num_attention_heads
+        self.key_heads: int = config.num_key_value_heads
+        self.head_size: int = config.head_dim
+        self._epsilon: float = config.rms_norm_eps
+        self._layers = list(map(self._take, self._body.layers))
+
+    @cached_property
+    def for_decoding(self) -> "Fused":
+        """One that takes no gradient, and is faster at a token a row. On a CPU it holds a second copy of the weights."""
+        twin = copy.copy(self)
+        twin.head_VM = packed(self.head_VM)
+        twin._layers = [replace(each, weights_OI=list(map(packed, each.weights_OI))) for each in self._layers]
+        return twin
 
     def tensor(self, values: Sequence[object]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.head_VM.device)
 
-    def adapter(self) -> list[list[Lora]]:
+    def adapter(self) -> Adapter:
         """PEFT's active adapter as it is now, laid out like the weights. Gradients flow back to it."""
         dtype = self.head_VM.dtype
         return [[_lora(_modules(layer, names), dtype) for names in _SIDE_BY_SIDE] for layer in self._body.layers]
 
     def hidden(
         self,
-        adapter: list[list[Lora]],
+        adapter: Adapter,
         ids_L: torch.Tensor,
         positions_L: torch.Tensor,
         attend: Attend,
-        wanted: torch.Tensor,
+        wanted: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """What the output head is given, for the tokens whose places are `wanted`."""
         state_LM = self._body.embed_tokens.weight.detach()[ids_L]
         cos_L1D, sin_L1D = (each[0, :, None] for each in self._body.rotary_emb(state_LM, positions_L[None]))
         sin_L1D[..., : self.head_size // 2].neg_()
+        run = (
+            partial(checkpoint, self._run, use_reentrant=False)
+            if self._checkpointing and torch.is_grad_enabled()
+            else self._run
+        )
         for number, loras in enumerate(adapter):
-            kept = wanted if number == self.layers - 1 else None
-            arguments = (number, loras, state_LM, cos_L1D, sin_L1D, attend, kept)
-            recomputed = self._checkpointing and torch.is_grad_enabled()
-            state_LM = (
-                checkpoint(self._layer, *arguments, use_reentrant=False) if recomputed else self._layer(*arguments)
+            state_LM = run(
+                number, loras, state_LM, cos_L1D, sin_L1D, attend, wanted if number == self.layers - 1 else None
             )
-        return _normed(state_LM, self._body.norm)
+        return rms_norm(state_LM, self._body.norm.weight.detach(), self._epsilon)
 
-    def _layer(
+    def _take(self, layer: Any) -> _Layer:
+        attention, on_heads = layer.self_attn, None
+        if hasattr(attention, "q_norm"):
+            on_heads = torch.stack(
+                [attention.q_norm.weight] * self.heads + [attention.k_norm.weight] * self.key_heads
+            ).detach()
+        norms = (norm.weight.detach() for norm in (layer.input_layernorm, layer.post_attention_layernorm))
+        return _Layer([_fuse(_modules(layer, names)) for names in _SIDE_BY_SIDE], next(norms), next(norms), on_heads)
+
+    def _run(
         self,
         number: int,
         loras: list[Lora],
@@ -105,24 +136,22 @@ class Fused:
         attend: Attend,
         kept: torch.Tensor | None,
     ) -> torch.Tensor:
-        layer, heads = self._body.layers[number], self._config.num_attention_heads
-        into_heads, out_of_heads, widen, narrow = zip(self._weights[number], loras, strict=True)
-        projected = _project(_normed(state_LM, layer.input_layernorm), *into_heads).unflatten(1, (-1, self.head_size))
-        turned, values_LKD = projected.split([heads + self.key_heads, self.key_heads], 1)
-        if self._config.model_type == "qwen3":
-            queries_LHD, keys_LKD = turned.split([heads, self.key_heads], 1)
-            turned = torch.cat(
-                [_normed(queries_LHD, layer.self_attn.q_norm), _normed(keys_LKD, layer.self_attn.k_norm)], 1
-            )
-        turned = torch.addcmul(turned * cos_L1D, turned.roll(self.head_size // 2, -1), sin_L1D)
-        queries_LHD, keys_LKD = turned.split([heads, self.key_heads], 1)
-        # A view of the values would keep the whole projection until the way back.
-        read_LHD = attend(number, queries_LHD, keys_LKD, values_LKD.contiguous())
+        layer, epsilon = self._layers[number], self._epsilon
+        into_heads, out_of_heads, widen, narrow = zip(layer.weights_OI, loras, strict=True)
+        projected = _project(rms_norm(state_LM, layer.before_attention_M, epsilon), *into_heads)
+        turned, values_LKD = projected.view(len(state_LM), -1, self.head_size).split_with_sizes(
+            [self.heads + self.key_heads, self.key_heads], 1
+        )
+        if layer.on_heads is not None:
+            turned = rms_norm(turned, layer.on_heads, epsilon)
+        turned = (turned * cos_L1D).addcmul_(turned.roll(self.head_size // 2, -1), sin_L1D)
+        queries_LHD, keys_LKD = turned.split_with_sizes([self.heads, self.key_heads], 1)
+        read_LHD = attend(number, queries_LHD, keys_LKD, values_LKD)
         if kept is not None:
             state_LM, read_LHD = state_LM[kept], read_LHD[kept]
-        state_LM = state_LM + _project(read_LHD.flatten(1), *out_of_heads)
-        gate, up = _project(_normed(state_LM, layer.post_attention_layernorm), *widen).chunk(2, 1)
-        return state_LM + _project(silu(gate) * up, *narrow)
+        state_LM = _project(read_LHD.flatten(1), *out_of_heads).add_(state_LM)
+        widened = _project(rms_norm(state_LM, layer.before_mlp_M, epsilon), *widen)
+        return _project(swiglu(widened), *narrow).add_(state_LM)
 
 
 def _modules(layer: Any, names: Sequence[str]) -> list[Any]:
@@ -130,11 +159,10 @@ def _modules(layer: Any, names: Sequence[str]) -> list[Any]:
 
 
 def _fuse(modules: Sequence[Any]) -> torch.Tensor:
-    """With inputs as its rows, a CPU multiplies a few tokens by it over twice as fast."""
-    weight_IO = torch.cat([module.weight.detach().T for module in modules], 1).contiguous()
-    for module, part_IO in zip(modules, weight_IO.split([module.out_features for module in modules], 1), strict=True):
-        module.weight.data = part_IO.T
-    return weight_IO
+    weight_OI = torch.cat([module.weight.detach() for module in modules])
+    for module, part_OI in zip(modules, weight_OI.split([module.out_features for module in modules]), strict=True):
+        module.weight.data = part_OI
+    return weight_OI
 
 
 def _lora(modules: Sequence[Any], dtype: torch.dtype) -> Lora:
@@ -146,11 +174,7 @@ def _lora(modules: Sequence[Any], dtype: torch.dtype) -> Lora:
     return down_IA.to(dtype), up_AO.to(dtype)
 
 
-def _project(inputs_LI: torch.Tensor, weight_IO: torch.Tensor, lora: Lora) -> torch.Tensor:
-    """The adapter is not merged in: that would round it to the base's precision, and take a second set of weights."""
-    outputs_LO = inputs_LI @ weight_IO
-    return outputs_LO.addmm_(inputs_LI @ lora[0], lora[1]) if lora else outputs_LO
-
-
-def _normed(values: torch.Tensor, norm: Any) -> torch.Tensor:
-    return rms_norm(values, values.shape[-1:], norm.weight, norm.variance_epsilon)
+def _project(inputs_LI: torch.Tensor, weight_OI: torch.Tensor, lora: Lora) -> torch.Tensor:
+    """The adapter is not merged in: that would round it to the base's precision, and mean packing at every step."""
+    outputs_LO = linear(inputs_LI, weight_OI)
+    return outputs_LO.addmm_(inputs_LI.mm(lora[0]), lora[1]) if lora else outputs_LO

@@ -1,116 +1,127 @@
-"""The fast path's sampling. A prompt is read once and held once, however many rows answer it.
+"""The fast path's sampling. A prompt is read once, however many rows answer it.
 
-Tensor names end in their axes: R rows, U different prompts, G rows of one prompt, P a prompt's tokens, T an answer's,
-H query heads, K key heads, Q query heads of one key, D head size, M the model's width, V vocabulary.
+Rows sit on benches. A bench holds one copy of a prompt's keys and values, followed by those of its rows' answers, a
+token from each seat in turn. One call of attention then serves every row, and a mask keeps the seats apart.
+
+Tensor names end in their axes: R rows, B benches, S seats, L tokens on a bench, H query heads, K key heads, D head
+size, M the model's width.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
+from torch.nn.functional import pad, scaled_dot_product_attention
 
-from tunery.engine.choice import Chooser, Token
-from tunery.runner.fused import Fused, Lora
+from tunery.engine.choice import Chooser, Sampling, Token
+from tunery.engine.linear import linear
+from tunery.engine.model import LoadedModel
+from tunery.runner.fused import Adapter, Fused
 from tunery.runner.trees import Tree, passes
 
+# A row's attention passes over its neighbours' tokens too, so the longer the answers, the fewer the seats.
+ANSWER_TOKENS_ON_A_BENCH = 1024
 
-@torch.no_grad()
+
+@torch.inference_mode()
 def decode(
-    network: Fused, prompts: Sequence[list[int]], chooser: Chooser, tokens_at_once: int, on_progress: Callable[[], None]
+    model: LoadedModel,
+    network: Fused,
+    prompts: Sequence[list[int]],
+    sampling: Sampling,
+    on_progress: Callable[[], None],
 ) -> Iterator[list[Token]]:
-    """Each step's tokens. Finished rows cost nothing."""
-    adapter, distinct = network.adapter(), sorted(set(map(tuple, prompts)))
-    numbers = {prompt: number for number, prompt in enumerate(distinct)}
-    memory = _Memory(network, [len(prompt) for prompt in distinct], [numbers[tuple(prompt)] for prompt in prompts])
-    read = []
-    for some in passes(([prompt] for prompt in distinct), tokens_at_once):
-        read.append(memory.read(adapter, some, [distinct[number] for number in some]))
+    """Each step's tokens. Finished rows leave the matrix products."""
+    chooser, adapter = Chooser(len(prompts), sampling, model.end_ids), network.adapter()
+    benches = _Benches(network, list(map(tuple, prompts)), max(1, ANSWER_TOKENS_ON_A_BENCH // sampling.max_tokens))
+    distinct, after = sorted(set(benches.prompts)), {}
+    for numbers in passes(([prompt] for prompt in distinct), model.entry.hardware.training_tokens):
+        some = [distinct[number] for number in numbers]
+        after |= dict(zip(some, benches.read(adapter, some), strict=True))
         on_progress()
-    hidden_RM = torch.cat(read)[memory.prompt_R]
+    hidden_RM = torch.stack([after[tuple(prompt)] for prompt in prompts])
     while True:
-        yield (tokens := chooser.choose((network.head_VM @ hidden_RM.T).T.contiguous()))
-        if not (going := {token.row: token.id for token in tokens if not token.finish_reason}):
+        yield (tokens := chooser.choose(linear(hidden_RM, network.for_decoding.head_VM)))
+        if not (going := [token for token in tokens if not token.finish_reason]):
             return
-        hidden_RM = memory.extend(adapter, going)
+        hidden_RM = benches.extend(adapter, going)
 
 
-class _Memory:
-    """The keys and values of the prompts, and of each unfinished row's answer. Rows are held in no set order."""
+class _Benches:
+    def __init__(self, network: Fused, prompts: list[tuple[int, ...]], most_seats: int) -> None:
+        self._network, like = network, network.head_VM
+        self._seats = seats = min(most_seats, max(Counter(prompts).values()))
+        seated, benches, places = Counter[tuple[int, ...]](), dict[tuple[tuple[int, ...], int], int](), []
+        for prompt in prompts:
+            copy, seat = divmod(seated[prompt], seats)
+            places.append((benches.setdefault((prompt, copy), len(benches)), seat, len(prompt)))
+            seated[prompt] += 1
+        self.prompts = [prompt for prompt, _ in benches]
+        self._places = network.tensor(places)  # for each row: its bench, its seat and its prompt's length
+        self._width, self._written = max(map(len, prompts)), 0
+        self._memory = like.new_zeros(
+            network.layers, 2, len(benches), network.key_heads, self._width, network.head_size
+        )
+        beyond_BL = torch.arange(self._width, device=like.device) >= network.tensor([[len(p)] for p in self.prompts])
+        self._mask_B1SL = like.new_zeros(len(benches), 1, seats, self._width).masked_fill_(
+            beyond_BL[:, None, None], -torch.inf
+        )
+        self._own_SS = like.new_full((seats, seats), -torch.inf).fill_diagonal_(0)
 
-    def __init__(self, network: Fused, lengths: list[int], prompt_of: list[int]) -> None:
-        self._network = network
-        like, outer = network.head_VM, (network.layers, 2)
-        self._prompts = like.new_zeros(*outer, len(lengths), network.key_heads, max(lengths), network.head_size)
-        self._answers = like.new_empty(*outer, len(prompt_of), network.key_heads, 0, network.head_size)
-        beyond_UP = torch.arange(max(lengths), device=like.device) >= network.tensor(lengths)[:, None]
-        self._padding_U11P = like.new_zeros(beyond_UP.shape).masked_fill_(beyond_UP, -torch.inf)[:, None, None]
-        seen, seats = Counter[int](), []
-        for prompt in prompt_of:
-            seats.append(seen[prompt])
-            seen[prompt] += 1
-        self._group_size, self._rows, self._written = max(seen.values()), list(range(len(prompt_of))), 0
-        self.prompt_R, self._seat_R = network.tensor(prompt_of), network.tensor(seats)
-        self._start_R = network.tensor(lengths)[self.prompt_R]
-
-    def read(self, adapter: list[list[Lora]], numbers: list[int], prompts: Sequence[Sequence[int]]) -> torch.Tensor:
-        """Keeps the prompts, and gives the state after each."""
+    def read(self, adapter: Adapter, prompts: Sequence[tuple[int, ...]]) -> torch.Tensor:
+        """Puts these prompts on their benches, and gives the state after each."""
         network, tree = self._network, Tree(self._network, prompts)
-        places = network.tensor([place for path in tree.places for place in path])
-        owners = network.tensor([number for number, path in zip(numbers, tree.places, strict=True) for _ in path])
+        path_of = dict(zip(prompts, tree.places, strict=True))
+        pairs = [(bench, place) for bench, prompt in enumerate(self.prompts) for place in path_of.get(prompt, [])]
+        benches, places = network.tensor(pairs).T
         positions = tree.positions_L[places]
 
         def attend(layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-            for held_UKPD, new in zip(self._prompts[layer], (keys, values), strict=True):
-                held_UKPD[owners, :, positions] = new[places]
+            for held_BKLD, new in zip(self._memory[layer], (keys, values), strict=True):
+                held_BKLD[benches, :, positions] = new[places]
             return tree.attend(layer, queries, keys, values)
 
         return network.hidden(
             adapter, tree.ids_L, tree.positions_L, attend, network.tensor([path[-1] for path in tree.places])
         )
 
-    def extend(self, adapter: list[list[Lora]], token_of: dict[int, int]) -> torch.Tensor:
-        """Adds a token to each of these rows and forgets the others. The states come in the rows' order."""
-        if len(token_of) < len(self._rows):
-            self._keep(token_of)
-        if self._written == self._answers.shape[4]:
-            self._answers = torch.nn.functional.pad(self._answers, (0, 0, 0, max(32, self._written // 2)))
-        network, positions_R = self._network, self._start_R + self._written
+    def extend(self, adapter: Adapter, tokens: Sequence[Token]) -> torch.Tensor:
+        """Gives the state after each of these tokens. The other rows have finished."""
+        network, seats, rows_R = self._network, self._seats, self._network.tensor([token.row for token in tokens])
+        self._make_room(rows_R, end := self._width + (self._written + 1) * seats)
+        bench_R, seat_R, length_R = self._places[rows_R].T
+        mask_B1SL, shape = self._mask_B1SL[..., :end], (len(self._mask_B1SL), seats, -1, network.head_size)
+        mask_B1SL[..., -seats:] = self._own_SS
+        held = [(*layer[..., :end, :], *layer[..., end - seats : end, :].transpose(2, 3)) for layer in self._memory]
+        # An empty seat is given the first row's token, and what it reads is thrown away.
+        place_R, row_BS = bench_R * seats + seat_R, rows_R.new_zeros(shape[0] * seats)
+        row_BS[place_R] = torch.arange(len(tokens), device=rows_R.device)
+        full = place_R.tolist() == list(range(len(row_BS)))
+
+        def attend(layer: int, *new: torch.Tensor) -> torch.Tensor:
+            queries_BSHD, keys_BSKD, values_BSKD = (
+                (each if full else each.index_select(0, row_BS)).view(shape) for each in new
+            )
+            keys_BKLD, values_BKLD, newest_keys_BSKD, newest_values_BSKD = held[layer]
+            newest_keys_BSKD.copy_(keys_BSKD)
+            newest_values_BSKD.copy_(values_BSKD)
+            read = scaled_dot_product_attention(
+                queries_BSHD.transpose(1, 2), keys_BKLD, values_BKLD, mask_B1SL, enable_gqa=True
+            )
+            read = read.transpose(1, 2).flatten(0, 1)
+            return read if full else read.index_select(0, place_R)
+
         self._written += 1
-        ids_R, order_R = network.tensor([token_of[row] for row in self._rows]), network.tensor(self._rows).argsort()
-        return network.hidden(adapter, ids_R, positions_R, self._attend, order_R)
+        return network.for_decoding.hidden(
+            adapter, network.tensor([token.id for token in tokens]), length_R + self._written - 1, attend
+        )
 
-    def _keep(self, rows: dict[int, int]) -> None:
-        """The last rows move into the gaps, so that the rest are not copied."""
-        gaps = [at for at, row in enumerate(self._rows[: len(rows)]) if row not in rows]
-        movers = [at for at, row in enumerate(self._rows) if at >= len(rows) and row in rows]
-        moved = dict(zip(gaps, movers, strict=True))
-        order = [moved.get(at, at) for at in range(len(rows))]
-        self._answers[:, :, gaps] = self._answers[:, :, movers]
-        self._answers, self._rows = self._answers[:, :, : len(rows)], [self._rows[at] for at in order]
-        self.prompt_R, self._seat_R, self._start_R = self.prompt_R[order], self._seat_R[order], self._start_R[order]
-        needed, renumbered_R = self.prompt_R.unique(return_inverse=True)
-        if 2 * len(needed) <= len(self._padding_U11P):
-            self._prompts, self._padding_U11P = self._prompts[:, :, needed], self._padding_U11P[needed]
-            self.prompt_R = renumbered_R
-
-    def _attend(
-        self, layer: int, queries_RHD: torch.Tensor, keys_RKD: torch.Tensor, values_RKD: torch.Tensor
-    ) -> torch.Tensor:
-        keys_RKTD, values_RKTD = self._answers[layer, :, :, :, : self._written]
-        keys_RKTD[:, :, -1], values_RKTD[:, :, -1] = keys_RKD, values_RKD
-        keys_UKPD, values_UKPD = self._prompts[layer]
-        queries_RKQD = (queries_RHD * self._network.head_size**-0.5).unflatten(1, (self._network.key_heads, -1))
-        on_prompt = self._by_row((self._by_prompt(queries_RKQD) @ keys_UKPD.mT).add_(self._padding_U11P))
-        weights = torch.cat([on_prompt, queries_RKQD @ keys_RKTD.mT], -1).softmax(-1)
-        weights_RKQP, weights_RKQT = weights.split([on_prompt.shape[-1], self._written], -1)
-        return self._by_row(self._by_prompt(weights_RKQP) @ values_UKPD).add_(weights_RKQT @ values_RKTD).flatten(1, 2)
-
-    def _by_prompt(self, each_RKQ: torch.Tensor) -> torch.Tensor:
-        """A prompt's rows side by side, so that one product serves them all."""
-        _, key_heads, *rest = each_RKQ.shape
-        each_UKGQ = each_RKQ.new_zeros(len(self._padding_U11P), key_heads, self._group_size, *rest)
-        each_UKGQ[self.prompt_R, :, self._seat_R] = each_RKQ
-        return each_UKGQ.flatten(2, 3)
-
-    def _by_row(self, each: torch.Tensor) -> torch.Tensor:
-        return torch.unflatten(each, 2, (self._group_size, -1))[self.prompt_R, :, self._seat_R]
+    def _make_room(self, rows_R: torch.Tensor, tokens: int) -> None:
+        """Both changes copy the memory, so it grows by half and is cleared once a quarter of the benches are empty."""
+        taken, renumbered_R = self._places[rows_R, 0].unique(return_inverse=True)
+        if 4 * len(taken) <= 3 * len(self._mask_B1SL):
+            self._memory, self._mask_B1SL = self._memory[:, :, taken], self._mask_B1SL[taken]
+            self._places[rows_R, 0] = renumbered_R
+        if tokens > self._mask_B1SL.shape[-1]:
+            more = self._seats * max(16, self._written // 2)
+            self._memory, self._mask_B1SL = pad(self._memory, (0, 0, 0, more)), pad(self._mask_B1SL, (0, more))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from tunery.engine.choice import Chooser, Sampling, Token
+from tunery.engine.choice import Sampling, Token
 from tunery.engine.model import LoadedModel
 from tunery.runner import decoder, fused_decoder
 from tunery.runner.fused import fused
@@ -60,5 +60,4 @@ def _decode(
 ) -> Iterator[list[Token]]:
     if not (network := fused(model)):
         return decoder.decode(model, prompts, sampling)
-    chooser = Chooser(len(prompts), sampling, model.end_ids)
-    return fused_decoder.decode(network, prompts, chooser, model.entry.hardware.training_tokens, on_progress)
+    return fused_decoder.decode(model, network, prompts, sampling, on_progress)

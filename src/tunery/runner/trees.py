@@ -32,14 +32,15 @@ class Tree:
         # The first sequence is laid down whole, and needs no mask. Any later token sees those whose subtree it is in.
         self._trunk = next((at for at, position in enumerate(positions) if position != at), len(ids))
         index_L = torch.arange(len(ids), device=self.ids_L.device)
-        later = index_L[self._trunk :, None].repeat_interleave(network.repeats, 0)
+        later = index_L[self._trunk :, None].repeat_interleave(network.heads // network.key_heads, 0)
         hidden = (index_L > later) | (network.tensor([ends.get(at, len(ids)) for at in range(len(ids))]) <= later)
         self._mask = network.head_VM.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
 
     def attend(
         self, _: int, queries_LHD: torch.Tensor, keys_LKD: torch.Tensor, values_LKD: torch.Tensor
     ) -> torch.Tensor:
-        trunk, keys, values = self._trunk, keys_LKD.transpose(0, 1)[None], values_LKD.transpose(0, 1)[None]
+        # The values are a view, which would keep their whole projection until the way back.
+        trunk, keys, values = self._trunk, keys_LKD.transpose(0, 1)[None], values_LKD.transpose(0, 1).contiguous()[None]
         first, later = queries_LHD.split([trunk, len(queries_LHD) - trunk])
         read_LHD = scaled_dot_product_attention(
             first.transpose(0, 1)[None], keys[:, :, :trunk], values[:, :, :trunk], is_causal=True, enable_gqa=True

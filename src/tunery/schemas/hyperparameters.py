@@ -23,6 +23,13 @@ SUPERVISED = frozenset(
 )
 
 
+def recipe_defaults(recipe: Recipe, max_completion_tokens: int) -> dict[str, int]:
+    if recipe == "dapo":
+        return {"sampling_rounds": 3, "overlong_tokens": max_completion_tokens // 5}
+    # What sets these apart is how they clip, and a step's first update clips nothing.
+    return {"updates_per_step": 2} if recipe in ("gspo", "cispo") else {}
+
+
 def _score_or_skip(score: Any) -> object:
     if score == "skip" or (type(score) in (int, float) and abs(score) <= MAX_SCORE):
         return score
@@ -48,13 +55,13 @@ class Hyperparameters(Input):
     lora_rank: int = Field(16, ge=1, le=MAX_RANK, description="On every linear layer but the output head.")
     lora_alpha: int = Field(32, ge=1, le=1024, description="The default is twice the rank.")
     kl_coef: float = Field(0.0, ge=0, le=10, description="Weight of the KL penalty against the starting model.")
-    recipe: Recipe = Field("grpo", description="The loss, and the defaults of the next two.")
+    recipe: Recipe = Field("grpo", description="The loss, and the defaults of the next three.")
     sampling_rounds: int = Field(
         1, ge=1, le=4, description="Batches that a step may sample to replace groups with no signal."
     )
     overlong_tokens: int = Field(0, ge=0, description="Over so many last tokens, an answer's score falls by up to 1.")
-    mask_truncated: bool = Field(False, description="Whether answers that were cut off are left out of the loss.")
     updates_per_step: int = Field(1, ge=1, le=8, description="Times that each step's answers are learned from.")
+    mask_truncated: bool = Field(False, description="Whether answers that were cut off are left out of the loss.")
     thinking: bool = Field(False, description="Whether the model reasons first, in training and when served.")
     eval_interval: int = Field(10, ge=1, description="Steps between validations, each with a checkpoint.")
     keep_checkpoints: int = Field(3, ge=1, le=100, description="How many of the best are kept, besides the last.")

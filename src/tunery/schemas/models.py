@@ -37,7 +37,7 @@ class HardwareProfile(Input):
 
 HARDWARE_PROFILES = {
     "cpu": HardwareProfile(
-        device="cpu", dtype="float32", sampling_tokens=65_536, training_tokens=1024, activation_checkpointing=False
+        device="cpu", dtype="float32", sampling_tokens=65_536, training_tokens=512, activation_checkpointing=False
     ),
     "gpu": HardwareProfile(
         device="cuda", dtype="bfloat16", sampling_tokens=65_536, training_tokens=4096, activation_checkpointing=True

@@ -16,7 +16,7 @@ from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
 from tunery.core.scope import get_owned, owned
-from tunery.schemas.hyperparameters import SUPERVISED, Hyperparameters
+from tunery.schemas.hyperparameters import SUPERVISED, Hyperparameters, recipe_defaults
 from tunery.schemas.jobs import Job, JobRequest
 from tunery.serving.models import Target, callable_target
 from tunery.trainer_jobs import events, tasks
@@ -101,9 +101,8 @@ def settle_hyperparameters(request: JobRequest, target: Target) -> Hyperparamete
         if foreign := sorted(given.keys() - SUPERVISED):
             raise ApiError(400, f"{foreign[0]}: a supervised job has no such hyperparameter.", foreign[0])
         defaults |= {"batch_size": 8, "learning_rate": min(1, SUPERVISED_PACE * target.base.learning_rate)}
-    elif plain.recipe == "dapo":
-        longest = given.get("max_completion_tokens", defaults["max_completion_tokens"])
-        defaults |= {"sampling_rounds": 3, "overlong_tokens": longest // 5}
+    else:
+        defaults |= recipe_defaults(plain.recipe, given.get("max_completion_tokens", defaults["max_completion_tokens"]))
     if target.adapter:
         for name, value in [("lora_rank", target.adapter.rank), ("lora_alpha", target.adapter.alpha)]:
             if given.setdefault(name, value) != value:

@@ -61,7 +61,7 @@ def fork_job(platform: Platform, caller: Caller, job_id: str, request: ForkReque
     left = None if "n_epochs" in given or not job.total_steps else job.total_steps - step or job.total_steps
     inherited = job.hyperparameters | ({"max_steps": left} if job.total_steps or "n_epochs" in given else {})
     if given.get("recipe", inherited.get("recipe")) != inherited.get("recipe"):
-        inherited |= {"sampling_rounds": "auto", "overlong_tokens": "auto"}
+        inherited |= {"sampling_rounds": "auto", "overlong_tokens": "auto", "updates_per_step": "auto"}
     if request.grader:
         job.grader = tasks.columns(tasks.revised(job, request.task, request.grader))["grader"]  # on a copy of its row
     job.hyperparameters = inherited | given

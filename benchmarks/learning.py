@@ -1,0 +1,171 @@
+"""Held-out scores after equal steps: against stock TRL, by recipe, and for two tasks in one adapter.
+
+Each run trains SmolLM2-135M-Instruct with a job's own code, on one core. A score is the mean likeness of the greedy
+answer to the right one, over 32 prompts that training never saw.
+
+    python -m benchmarks.learning [trl] [recipes] [tasks]
+"""
+
+import inspect
+import multiprocessing
+import os
+import sys
+import tempfile
+from contextlib import ExitStack, chdir
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple, get_args
+
+from pydantic_core import to_json
+
+from tunery.core.shipped import SHIPPED
+from tunery.datasets.rows import Row
+from tunery.datasets.store import RowStore
+from tunery.demo import parcels
+from tunery.schemas.attempts import JobSpec
+from tunery.schemas.hyperparameters import Hyperparameters, Recipe, recipe_defaults
+from tunery.schemas.tasks import Task
+
+STEPS, PROMPTS, GROUP, TOKENS, RATE, HELD_OUT = 10, 2, 8, 12, 5e-4, 32
+TASKS, SEEDS = ("order", "city"), (1, 2, 3)
+
+
+class Run(NamedTuple):
+    tasks: tuple[str, ...]
+    seed: int
+    recipe: str = "grpo"
+    rank: int = 16
+
+
+def grade(sample, item):
+    from difflib import SequenceMatcher
+
+    return SequenceMatcher(None, sample["output_text"].strip(), item["answer"]).ratio()
+
+
+def rows(task, held_out):
+    if task == "order":
+        numbers = range(1137, 9999, 277)[:HELD_OUT] if held_out else range(1000, 9000, 110)
+        pairs = [(f"Order {n} is late. Repeat the order number, digits only.", str(n)) for n in numbers]
+    else:
+        bookings = parcels.rows(*(("held_out", HELD_OUT) if held_out else ("training", 72)))
+        pairs = [
+            (f"{b['messages'][0]['content'].splitlines()[0]} Name the city only.", b["booking"]["city"])
+            for b in bookings
+        ]
+    return [{"messages": [{"role": "user", "content": prompt}], "answer": answer} for prompt, answer in pairs]
+
+
+class NoControlPlane:
+    def call(self, *_):
+        pass
+
+    post = progress = call
+
+
+def score(model, task):
+    from tunery.engine.choice import Sampling
+    from tunery.runner.sampler import sample
+    from tunery.schemas.messages import Message
+
+    prompts = [model.tokenizer.render([Message(**row["messages"][0])]) for row in rows(task, True)]
+    answers = sample(model, prompts, Sampling(TOKENS, temperature=0))
+    return fmean(grade({"output_text": a.text}, row) for a, row in zip(answers, rows(task, True), strict=True))
+
+
+def train_as_a_job(model, run):
+    """With two tasks it takes twice the steps, so that each has as many prompts as it would alone."""
+    from tunery.runner.reinforcement import Reinforcement
+    from tunery.runner.stopwatch import Stopwatch
+
+    grader, steps = {"type": "python", "source": inspect.getsource(grade)}, STEPS * len(run.tasks)
+    tasks = [Task(name=name, training_file=name, grader=grader) for name in run.tasks]
+    settings = Hyperparameters(
+        recipe=run.recipe, batch_size=PROMPTS, group_size=GROUP, max_completion_tokens=TOKENS, learning_rate=RATE,
+        lora_rank=run.rank, lora_alpha=32, **recipe_defaults(run.recipe, TOKENS),
+    )  # fmt: skip
+    spec = JobSpec(
+        base_model=model.entry, tasks=tasks, hyperparameters=settings, seed=run.seed, files={}, warm_start=False,
+        total_steps=steps, checkpoint_step=None, trained_tokens=0, checkpoint_seconds=0, allow_unconfined_graders=True,
+    )  # fmt: skip
+    files = {
+        task.param("training_file"): RowStore(
+            (Row(0, to_json(r).decode()) for r in rows(task.name, False)), Path(task.name)
+        )
+        for task in tasks
+    }
+    with ExitStack() as stack:
+        job = Reinforcement(NoControlPlane(), spec, stack, model, None, files, Stopwatch(0), lambda: None)
+        return sum(job.train(step).data["train_samples"] for step in range(1, steps + 1))
+
+
+def train_with_trl(model, run):
+    from datasets import Dataset
+    from peft import LoraConfig
+    from transformers import PrinterCallback, set_seed
+    from trl import GRPOConfig, GRPOTrainer
+
+    def reward(completions, answer, **_):
+        return [
+            grade({"output_text": c[0]["content"]}, {"answer": a}) for c, a in zip(completions, answer, strict=True)
+        ]
+
+    arguments = GRPOConfig(
+        loss_type="grpo", max_steps=STEPS, per_device_train_batch_size=PROMPTS * GROUP, num_generations=GROUP,
+        max_completion_length=TOKENS, learning_rate=RATE, lr_scheduler_type="constant", seed=run.seed, use_cpu=True,
+        bf16=False, activation_checkpointing=False, save_strategy="no", report_to="none", disable_tqdm=True,
+    )  # fmt: skip
+    data = Dataset.from_list([{"prompt": row["messages"], "answer": row["answer"]} for row in rows(*run.tasks, False)])
+    config = LoraConfig(r=run.rank, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+    set_seed(run.seed)
+    trainer = GRPOTrainer(
+        model.network, reward, arguments, data, processing_class=model.tokenizer.inner, peft_config=config
+    )
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+    return STEPS * PROMPTS * GROUP
+
+
+def measure(run):
+    from tunery.engine.model import load_model
+
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        model = load_model(SHIPPED[0])
+        samples = {"untrained": lambda *_: 0, "trl": train_with_trl}.get(run.recipe, train_as_a_job)(model, run)
+        return {task: score(model, task) for task in run.tasks}, samples
+
+
+def lines(part):
+    """Each line's label, and its runs."""
+    if part == "trl":
+        return {name: [Run(TASKS[:1], seed, name) for seed in SEEDS] for name in ("grpo", "trl")}
+    if part == "recipes":
+        trained = {name: [Run((task,), seed, name) for task in TASKS for seed in SEEDS] for name in get_args(Recipe)}
+        return {"untrained": [Run(TASKS, 0, "untrained")], **trained}
+    return {
+        f"rank {rank}, {label}": [Run(tasks, seed, rank=rank) for tasks in together for seed in SEEDS]
+        for rank in (16, 1)
+        for label, together in [("an adapter each", [TASKS[:1], TASKS[1:]]), ("one adapter", [TASKS])]
+    }
+
+
+def compare(parts):
+    os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    plan = {part: lines(part) for part in parts}
+    with multiprocessing.get_context("spawn").Pool(min(4, os.cpu_count())) as pool:
+        runs = dict.fromkeys(run for part in plan.values() for line in part.values() for run in line)
+        pending = {run: pool.apply_async(measure, [run]) for run in runs}
+        for part, labelled in plan.items():
+            print(part)
+            for label, line in labelled.items():
+                results, said = [pending[run].get() for run in line], []
+                for task in TASKS:
+                    if found := [scores[task] for scores, _ in results if task in scores]:
+                        said.append(f"{task} {fmean(found):.2f} ({', '.join(f'{each:.2f}' for each in found)})")
+                print(
+                    f"  {label:<26} {'   '.join(said)}   {fmean(n for _, n in results):.0f} samples a run", flush=True
+                )
+
+
+if __name__ == "__main__":
+    compare(sys.argv[1:] or ["trl", "recipes", "tasks"])
