@@ -1,7 +1,7 @@
 """Held-out scores after equal steps: against stock TRL, by recipe, and for two tasks in one adapter.
 
 Each run trains SmolLM2-135M-Instruct with a job's own code, on one core. A score is the mean likeness of the greedy
-answer to the right one, over 32 prompts that training never saw.
+answer to the right one, over 32 prompts that training never saw, half way and at the end.
 
     python -m benchmarks.learning [trl] [recipes] [tasks]
 """
@@ -27,7 +27,7 @@ from tunery.schemas.hyperparameters import Hyperparameters, Recipe, recipe_defau
 from tunery.schemas.tasks import Task
 
 STEPS, PROMPTS, GROUP, TOKENS, RATE, HELD_OUT = 10, 2, 8, 12, 5e-4, 32
-TASKS, SEEDS = ("order", "city"), (1, 2, 3)
+TASKS, SEEDS = ("order", "booking"), (1, 2, 3)
 
 
 class Run(NamedTuple):
@@ -49,8 +49,9 @@ def rows(task, held_out):
         pairs = [(f"Order {n} is late. Repeat the order number, digits only.", str(n)) for n in numbers]
     else:
         bookings = parcels.rows(*(("held_out", HELD_OUT) if held_out else ("training", 72)))
+        asked = "Give only the city and the number."
         pairs = [
-            (f"{b['messages'][0]['content'].splitlines()[0]} Name the city only.", b["booking"]["city"])
+            (f"{b['messages'][0]['content'].splitlines()[0]} {asked}", "{city}, {parcels}".format(**b["booking"]))
             for b in bookings
         ]
     return [{"messages": [{"role": "user", "content": prompt}], "answer": answer} for prompt, answer in pairs]
@@ -73,7 +74,7 @@ def score(model, task):
     return fmean(grade({"output_text": a.text}, row) for a, row in zip(answers, rows(task, True), strict=True))
 
 
-def train_as_a_job(model, run):
+def train_as_a_job(model, run, look):
     """With two tasks it takes twice the steps, so that each has as many prompts as it would alone."""
     from tunery.runner.reinforcement import Reinforcement
     from tunery.runner.stopwatch import Stopwatch
@@ -96,19 +97,29 @@ def train_as_a_job(model, run):
     }
     with ExitStack() as stack:
         job = Reinforcement(NoControlPlane(), spec, stack, model, None, files, Stopwatch(0), lambda: None)
-        return sum(job.train(step).data["train_samples"] for step in range(1, steps + 1))
+        samples = 0
+        for step in range(1, steps + 1):
+            samples += job.train(step).data["train_samples"]
+            if step in (steps // 2, steps):
+                look()
+    return samples
 
 
-def train_with_trl(model, run):
+def train_with_trl(model, run, look):
     from datasets import Dataset
     from peft import LoraConfig
-    from transformers import PrinterCallback, set_seed
+    from transformers import PrinterCallback, TrainerCallback, set_seed
     from trl import GRPOConfig, GRPOTrainer
 
     def reward(completions, answer, **_):
         return [
             grade({"output_text": c[0]["content"]}, {"answer": a}) for c, a in zip(completions, answer, strict=True)
         ]
+
+    class Looking(TrainerCallback):
+        def on_step_end(self, _, state, *__, **___):
+            if state.global_step in (STEPS // 2, STEPS):
+                look()
 
     arguments = GRPOConfig(
         loss_type="grpo", max_steps=STEPS, per_device_train_batch_size=PROMPTS * GROUP, num_generations=GROUP,
@@ -122,6 +133,7 @@ def train_with_trl(model, run):
         model.network, reward, arguments, data, processing_class=model.tokenizer.inner, peft_config=config
     )
     trainer.remove_callback(PrinterCallback)
+    trainer.add_callback(Looking())
     trainer.train()
     return STEPS * PROMPTS * GROUP
 
@@ -130,9 +142,14 @@ def measure(run):
     from tunery.engine.model import load_model
 
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        model = load_model(SHIPPED[0])
-        samples = {"untrained": lambda *_: 0, "trl": train_with_trl}.get(run.recipe, train_as_a_job)(model, run)
-        return {task: score(model, task) for task in run.tasks}, samples
+        model, scores = load_model(SHIPPED[0]), {task: [] for task in run.tasks}
+
+        def look():
+            for task in run.tasks:
+                scores[task].append(score(model, task))
+
+        train = {"untrained": lambda *_: look() or 0, "trl": train_with_trl}.get(run.recipe, train_as_a_job)
+        return scores, train(model, run, look)
 
 
 def lines(part):
@@ -140,10 +157,12 @@ def lines(part):
     if part == "trl":
         return {name: [Run(TASKS[:1], seed, name) for seed in SEEDS] for name in ("grpo", "trl")}
     if part == "recipes":
-        trained = {name: [Run((task,), seed, name) for task in TASKS for seed in SEEDS] for name in get_args(Recipe)}
+        trained = {
+            name: [Run((task,), seed, name) for task in TASKS for seed in SEEDS[:2]] for name in get_args(Recipe)
+        }
         return {"untrained": [Run(TASKS, 0, "untrained")], **trained}
     return {
-        f"rank {rank}, {label}": [Run(tasks, seed, rank=rank) for tasks in together for seed in SEEDS]
+        f"rank {rank}, {label}": [Run(tasks, seed, rank=rank) for tasks in together for seed in SEEDS[:2]]
         for rank in (16, 1)
         for label, together in [("an adapter each", [TASKS[:1], TASKS[1:]]), ("one adapter", [TASKS])]
     }
@@ -161,7 +180,9 @@ def compare(parts):
                 results, said = [pending[run].get() for run in line], []
                 for task in TASKS:
                     if found := [scores[task] for scores, _ in results if task in scores]:
-                        said.append(f"{task} {fmean(found):.2f} ({', '.join(f'{each:.2f}' for each in found)})")
+                        means = " -> ".join(f"{fmean(each):.2f}" for each in zip(*found, strict=True))
+                        seeds = "; ".join(" ".join(f"{each:.2f}" for each in own) for own in found)
+                        said.append(f"{task} {means} ({seeds})")
                 print(
                     f"  {label:<26} {'   '.join(said)}   {fmean(n for _, n in results):.0f} samples a run", flush=True
                 )

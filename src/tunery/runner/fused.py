@@ -80,7 +80,7 @@ class Fused:
 
     @cached_property
     def for_decoding(self) -> "Fused":
-        """One that takes no gradient, and is faster at a token a row. On a CPU it holds a second copy of the weights."""
+        """One that takes no gradient and is faster at a token a row. On a CPU it holds the weights a second time."""
         twin = copy.copy(self)
         twin.head_VM = packed(self.head_VM)
         twin._layers = [replace(each, weights_OI=list(map(packed, each.weights_OI))) for each in self._layers]
