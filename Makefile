@@ -36,6 +36,7 @@ format: install
 
 bench: install
 	$(BIN)/python benchmarks/training_step.py
+	$(BIN)/python -m benchmarks.learning
 	$(BIN)/python -m benchmarks.engine
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.gateway

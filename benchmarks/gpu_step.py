@@ -1,0 +1,105 @@
+"""On a GPU: samples trained on in a second, beside TRL's AsyncGRPOTrainer. It has never been run on one.
+
+Each side has a process and a vLLM of its own, both on the first GPU, and sends vLLM only the adapter. Both train a rank-16
+LoRA in bfloat16 on 8 prompts x 8 samples of up to 256 tokens, with a random reward. The first three steps are not timed.
+TRL also samples while it learns, from weights up to four steps old, and downloads its attention kernel from the Hub.
+
+    pip install ".[vllm]" kernels && python -m benchmarks.gpu_step [a shipped model's id]
+"""
+
+import multiprocessing
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import chdir
+
+from tunery.core.shipped import SHIPPED
+from tunery.demo import parcels
+from tunery.engine.commands import keyed_environment, rollout_command
+from tunery.weights import model_folder
+
+WARM_UP, STEPS, PROMPTS, GROUP, TOKENS, PORT = 3, 13, 8, 8, 256, 8765
+ROWS = [row["messages"] for row in parcels.rows("training", 1800)]
+
+
+def reward(completions, **_):
+    return [random.random() for _ in completions]
+
+
+def tunery_steps(entry, vllm):
+    """When each step ended, and its samples."""
+    from tunery.engine.choice import Sampling
+    from tunery.engine.model import load_model
+    from tunery.runner.learner import Learner
+    from tunery.runner.vllm_sampler import running
+    from tunery.schemas.hyperparameters import Hyperparameters
+    from tunery.schemas.messages import Message
+
+    model, steps = load_model(entry), []
+    settings = Hyperparameters(recipe="grpo", learning_rate=1e-6, max_completion_tokens=TOKENS)
+    learner = Learner(model, settings, seed=0, corrects=True)
+    with running(vllm, model, learner, settings, lambda: None) as sampler:
+        for step in range(STEPS):
+            prompts = [model.tokenizer.render([Message(**turns[0])]) for turns in ROWS[step * PROMPTS :][:PROMPTS]]
+            answers = sampler.sample(
+                [p for p in prompts for _ in range(GROUP)], Sampling(TOKENS, seed=step), lambda: None
+            )
+            rollouts = [answer.rollout(step, random.random()) for answer in answers]
+            learner.step([rollouts[at : at + GROUP] for at in range(0, len(rollouts), GROUP)])
+            steps.append((time.perf_counter(), len(rollouts)))
+    return steps
+
+
+def trl_steps(entry, vllm):
+    from datasets import Dataset
+    from peft import LoraConfig
+    from transformers import TrainerCallback
+    from trl import AsyncGRPOConfig, AsyncGRPOTrainer
+
+    folder, steps = str(model_folder(entry)), []
+
+    class Clock(TrainerCallback):
+        def on_log(self, *_, logs, **__):
+            if "batch/samples_per_step" in logs:
+                steps.append((time.perf_counter(), logs["batch/samples_per_step"]))
+
+    command = [*rollout_command(vllm, entry, 16, PORT), "--served-model-name", folder, "--max-loras", "6"]
+    server = subprocess.Popen(command, env={**os.environ, **keyed_environment(""), "VLLM_SERVER_DEV_MODE": "1"})
+    try:
+        arguments = AsyncGRPOConfig(
+            output_dir=os.path.realpath("."), dtype="bfloat16", max_steps=STEPS, per_device_train_batch_size=PROMPTS * GROUP,
+            num_generations=GROUP, max_completion_length=TOKENS, chat_template_kwargs={"enable_thinking": False},
+            vllm_server_base_url=f"http://127.0.0.1:{PORT}", save_strategy="no", report_to="none",
+        )  # fmt: skip
+        config = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+        data = Dataset.from_dict({"prompt": ROWS})
+        AsyncGRPOTrainer(folder, reward, arguments, data, peft_config=config, callbacks=[Clock()]).train()
+    finally:
+        server.terminate()
+        server.wait()
+    return steps
+
+
+def samples_a_second(side, entry, vllm="vllm"):
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        (start, _), *timed = side(entry, vllm)[WARM_UP - 1 :]
+    return sum(samples for _, samples in timed) / (timed[-1][0] - start)
+
+
+def compare(model_id=None):
+    entry = next(each for each in SHIPPED if each.hardware_profile == "gpu" and model_id in (None, each.id))
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    rates = []
+    for name, side in [("TRL's AsyncGRPOTrainer", trl_steps), ("Tunery", tunery_steps)]:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            rates.append(process.submit(samples_a_second, side, entry).result())
+        print(f"{name:<24} {rates[-1]:7.1f} samples a second on {entry.id}", flush=True)
+    print(f"Tunery is {rates[1] / rates[0]:.2f}x as fast.")
+
+
+if __name__ == "__main__":
+    compare(*sys.argv[1:])
