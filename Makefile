@@ -22,7 +22,7 @@ test-services: install
 	infra/seaweedfs --install
 	infra/postgres --install
 	infra/with-cluster --install
-	$(BIN)/pytest -m services --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m services --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 check: install
 	$(BIN)/ruff check .

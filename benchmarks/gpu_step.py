@@ -1,8 +1,9 @@
 """On a GPU: samples trained on in a second, beside TRL's AsyncGRPOTrainer. It has never been run on one.
 
-Each side has a process and a vLLM of its own, both on the first GPU, and sends vLLM only the adapter. Both train a rank-16
-LoRA in bfloat16 on 8 prompts x 8 samples of up to 256 tokens, with a random reward. The first three steps are not timed.
-TRL also samples while it learns, from weights up to four steps old, and downloads its attention kernel from the Hub.
+Each side has a process and a vLLM of its own, both on the first GPU, and sends vLLM only the adapter. Both train
+a rank-16 LoRA in bfloat16 on 8 prompts x 8 samples of up to 256 tokens, with a random reward. The first three steps
+are not timed. TRL also samples while it learns, from weights up to four steps old, and downloads its attention
+kernel from the Hub.
 
     pip install ".[vllm]" kernels && python -m benchmarks.gpu_step [a shipped model's id]
 """
@@ -71,7 +72,7 @@ def trl_steps(entry, vllm):
     server = subprocess.Popen(command, env={**os.environ, **keyed_environment(""), "VLLM_SERVER_DEV_MODE": "1"})
     try:
         arguments = AsyncGRPOConfig(
-            output_dir=os.path.realpath("."), dtype="bfloat16", max_steps=STEPS, per_device_train_batch_size=PROMPTS * GROUP,
+            output_dir=".", dtype="bfloat16", max_steps=STEPS, per_device_train_batch_size=PROMPTS * GROUP,
             num_generations=GROUP, max_completion_length=TOKENS, chat_template_kwargs={"enable_thinking": False},
             vllm_server_base_url=f"http://127.0.0.1:{PORT}", save_strategy="no", report_to="none",
         )  # fmt: skip

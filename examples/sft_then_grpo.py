@@ -2,7 +2,7 @@
 
     python examples/sft_then_grpo.py train.csv test.csv
 
-Each file has the columns `text` and `label`. It needs a running server and TUNERY_API_KEY.
+Each file has the columns `text` and `queue`. It needs a running server and TUNERY_API_KEY.
 """
 
 import csv
@@ -24,9 +24,9 @@ def grade(sample, item):
 
 
 training, held_out = map(read, sys.argv[1:])
-instruction = f"Name the queue for this message, in one word: {', '.join(sorted({row['label'] for row in training}))}."
+instruction = f"Name the queue for this message, in one word: {', '.join(sorted({row['queue'] for row in training}))}."
 training, held_out = (
-    [{"prompt": f"{instruction}\n\n{row['text']}", "completion": row["label"]} for row in rows]
+    [{"prompt": f"{instruction}\n\n{row['text']}", "completion": row["queue"]} for row in rows]
     for rows in (training, held_out)
 )
 client = Tunery()
@@ -36,7 +36,9 @@ def report(name, model):
     evaluation = client.evaluations.create(
         models=[model], data=held_out, grader=grade, max_completion_tokens=6, concurrency=16
     )
-    print(f"{name}: {client.evaluations.wait(evaluation).results[0].mean:.1%} of {len(held_out)} held-out messages")
+    print(
+        f"{name}: {client.evaluations.wait(evaluation).results[0].score.mean:.1%} of {len(held_out)} held-out messages"
+    )
 
 
 taught = client.jobs.create(model=BASE, data=training[:SUPERVISED_ROWS], method="supervised", seed=1)
