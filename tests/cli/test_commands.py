@@ -134,3 +134,22 @@ def test_deploying_comparing_and_a_merge_that_would_lose_the_update(tunery, tena
         halved["model"],
     )
     tunery("deployments", "delete", halved["id"])
+
+
+def test_tasks_and_supervised_jobs_are_asked_for_on_the_command_line(tunery, tenant, tmp_path):
+    (tmp_path / "my table.csv").write_text("Text,Label\nhello,yes\n")
+    create = ["jobs", "create", "--model", tasks.MODEL, "--no-wait"]
+    assert "needs a name, data and a grader" in " ".join(
+        tunery(*create, "--task", "a data=rows.jsonl", code=2).stderr.replace("│", "").split()
+    )
+    assert "Give a grader" in tunery(*create, "--data", "rows.jsonl", code=1).stderr
+    second = "b data='my table.csv' grader=grader.py user-column=text weight=2"
+    tunery(*create, "--task", "a data=rows.jsonl grader=grader.py", "--task", second)
+    (job,) = tenant.sdk.jobs.list()
+    tenant.sdk.jobs.cancel(job)
+    assert [(each["name"], each["weight"]) for each in job.method["reinforcement"]["tasks"]] == [("a", 1), ("b", 2)]
+    columns = ["--user-column", "text", "--assistant-column", "label"]
+    estimated = tunery(
+        "jobs", "estimate", "--model", tasks.MODEL, "--method", "supervised", "--data", "my table.csv", *columns
+    )
+    assert "1 step(s)" in estimated.stdout

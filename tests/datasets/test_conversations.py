@@ -1,5 +1,7 @@
 import json
 
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from tunery.datasets.rows import read_rows
@@ -24,7 +26,7 @@ def read(tmp_path):
     ("content", "options"),
     [
         ({"messages": [ASKED, ANSWERED], "parallel_tool_calls": False, "tools": []}, {}),
-        ({"messages": [ASKED, ANSWERED], "completion": "a note of the user's"}, {}),
+        ({"messages": [ASKED, ANSWERED], "completion": "7"}, {}),
         ({"prompt": "Où?", "completion": "7"}, {}),
         ({"prompt": [ASKED], "completion": [ANSWERED]}, {}),
         ({"messages": [ASKED], "label": 7}, {"assistant": "label"}),
@@ -38,6 +40,24 @@ def test_the_ways_that_people_write_an_answer_read_alike(read, content, options)
 
 def calling(arguments):
     return {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+
+
+def read_back(path):
+    return [row.conversation.messages for row in read_rows(path, "file", Dataset(supervised=True))]
+
+
+def test_a_prompts_own_assistant_turns_are_not_taught(tmp_path):
+    (tmp_path / "rows").write_text(json.dumps({"prompt": [ASKED, ANSWERED, ASKED], "completion": [ANSWERED]}))
+    assert [turn.taught for turn in read_back(tmp_path / "rows")[0]] == [False, False, False, True]
+
+
+def test_in_parquet_a_call_does_not_gain_the_arguments_of_others(tmp_path):
+    rows = [{"messages": [ASKED, calling(arguments)]} for arguments in ({"id": 7}, {"city": "Oslo"})]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows")
+    assert [turns[1].tool_calls[0].function.arguments for turns in read_back(tmp_path / "rows")] == [
+        '{"id":7}',
+        '{"city":"Oslo"}',
+    ]
 
 
 def test_a_calls_arguments_are_text_or_an_object(read):
@@ -55,6 +75,9 @@ def test_a_calls_arguments_are_text_or_an_object(read):
         ({"messages": [ASKED, ANSWERED | {"content": " "}]}, "needs content or tool_calls"),
         ({"messages": [ASKED, calling("{'a': 1}")]}, r"messages\[1\]: the arguments of tool_calls\[0\]"),
         ({"messages": [ASKED, ANSWERED], "tools": "[{"}, "tools: "),
+        ({"messages": [ASKED, ANSWERED], "completion": "8"}, "already ends with another answer"),
+        ({"messages": [ASKED, ANSWERED | {"function_call": {"name": "f"}}]}, "write it as tool_calls"),
+        ({"messages": [ASKED, ANSWERED], "functions": [{"name": "f"}]}, "write them as tools"),
         ({"messages": 7}, "messages: "),
         ({"prompt": "Où?", "completion": ""}, "completion: the answer is empty"),
     ],

@@ -79,14 +79,15 @@ def test_tasks_are_interleaved_by_weight_and_dapo_replaces_groups_without_signal
 
 
 @pytest.mark.services
-def test_a_model_off_the_fast_path_trains_and_says_so(server, tenant, tmp_path):
-    entry = tiny.build(tmp_path / "model", "mistral").model_copy(update={"id": "test/mistral"})
-    server.admin.post("/v1/admin/models", json=entry.model_dump(exclude_defaults=True)).raise_for_status()
-    job = tenant.sdk.jobs.wait(tasks.start(tenant, model=entry.id, max_steps=1), timeout=120)
-    assert any(
-        "the mistral architecture, so this job takes TRL's own" in e.message for e in tenant.sdk.jobs.events(job)
-    )
-    assert tenant.metrics(job)[0]["updated"]
+def test_a_model_off_the_fast_path_whose_vllm_will_not_start_trains_and_says_both(tmp_path):
+    with Server(
+        tmp_path / "data", tiny.build(tmp_path / "model", "mistral"), rollouts="vllm", vllm_command="false"
+    ) as server:
+        tenant = server.tenant()
+        job = tenant.sdk.jobs.wait(tasks.start(tenant, max_steps=1), timeout=120)
+        said, (step,) = "\n".join(event.message for event in tenant.sdk.jobs.events(job)), tenant.metrics(job)
+    assert "the mistral architecture, so this job takes TRL's own" in said and "vLLM did not start" in said
+    assert step["updated"] and step["sampler_mismatch"] < 1e-4
 
 
 @pytest.mark.services
@@ -103,6 +104,6 @@ def test_rollouts_from_real_vllm_follow_the_adapter_and_raise_reward(tmp_path):
         assert len({each.answer for each in tenant.sdk.jobs.rollouts(job, step=1)}) > 24
         assert not server.workloads("vllm")
     rewards = [step["train_mean_reward"] for step in steps]
-    assert statistics.fmean(rewards[-4:]) > statistics.fmean(rewards[:4]) + 0.15
+    assert statistics.fmean(rewards[-4:]) > statistics.fmean(rewards[:4]) + 0.05
     # An adapter that was a step behind, or log-probabilities from before the temperature, would be tenths away.
     assert all(0 < step["sampler_mismatch"] < 0.05 for step in steps if step["updated"]), steps

@@ -35,5 +35,9 @@ def test_passes_hold_each_sequence_once_and_fit(groups, most):
 
 def test_a_prompt_longer_than_a_pass_is_still_shared():
     group = [[0] * 100 + [answer] * 10 for answer in range(1, 9)]
-    assert list(map(len, passes([group], 50))) == [6, 2]
+    assert list(map(len, passes([group], 50))) == [5, 3]
     assert list(map(len, passes([group], 50, shares=False))) == [1] * 8
+
+
+def test_long_answers_to_a_short_prompt_are_not_put_under_one_mask():
+    assert list(passes([[[0, 1] + [1] * 70, [0, 1] + [2] * 160]], 50)) == [[0], [1]]

@@ -31,7 +31,9 @@ def paced(answers=(-10,) * 8, learned=2):
         learning_seconds=learned,
         learned_groups=learned,
     )
-    (own := Pace()).observe(Work(training=done, other_seconds=20, first=True), SIZE, CPU, 10)
+    (own := Pace()).observe(
+        Work(training=done, other_seconds=20, first=True), forecast().shape, CPU, forecast().settings
+    )
     own.add("other", 0), own.add("saving", 2)
     return Pace.model_validate(own.model_dump(mode="json"))
 
@@ -66,6 +68,14 @@ def test_more_of_anything_takes_longer_and_groups_with_nothing_to_learn_take_les
     ]
     assert min(each.round_seconds("training") for each in others) > plain.round_seconds("training")
     assert forecast([paced(learned=1)]).round_seconds("training") == pytest.approx(5)
+
+
+def test_a_shared_opening_costs_less_and_further_rounds_and_updates_cost_more():
+    plain = forecast([paced(learned=1)])
+    shared = replace(plain, shape=Shape(size=SIZE, training=Prompts.of([50], shared=40)))
+    dearer = [forecast([paced(learned=1)], **{name: 2}) for name in ("sampling_rounds", "updates_per_step", "kl_coef")]
+    seconds = [each.round_seconds("training") for each in (shared, plain, *dearer)]
+    assert seconds[0] < seconds[1] < min(seconds[2:])
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,8 @@ def test_a_recipe_brings_its_defaults_and_a_fork_to_another_leaves_them(stage, c
     job = stage.submit(client, recipe="dapo", max_completion_tokens=50)
     assert own(client.get(f"{JOBS}/{job}").json()) == [3, 10, 1]
     assert own(client.post(f"{JOBS}/{job}/fork", json={"hyperparameters": {"recipe": "gspo"}}).json()) == [1, 0, 2]
+    chosen = stage.submit(client, recipe="gspo", updates_per_step=4)
+    assert own(client.post(f"{JOBS}/{chosen}/fork", json={"hyperparameters": {"recipe": "grpo"}}).json()) == [1, 0, 4]
     refused = client.post(f"{JOBS}/{job}/fork", json={"hyperparameters": {"max_completion_tokens": 5}})
     assert refused.json()["error"]["param"] == "overlong_tokens"
 
@@ -105,6 +107,9 @@ def test_each_task_has_its_own_files_alarms_rollouts_and_revisions(stage, client
     (alarm,) = [each for each in client.get(f"{JOBS}/{job}/events").json()["data"] if "alarm" in each["data"]]
     assert (alarm["data"]["task"], [each["answer"] for each in alarm["data"]["examples"]]) == ("b", ["by b"])
     assert [each["answer"] for each in client.get(f"{JOBS}/{job}/rollouts?task=a").json()["data"]] == ["by a"]
+    assert client.get(f"{JOBS}/{job}/rollouts?task=c").json()["error"]["param"] == "task"
+    workload.post("rollouts", json={"groups": groups[:1]}).raise_for_status()  # the step is run again, with fewer
+    assert len(client.get(f"{JOBS}/{job}/rollouts").json()["data"]) == 1
     assert "name one of the job's: a, b" in client.post(f"{JOBS}/{job}/rescore", json={"grader": LONG}).text
     assert client.post(f"{JOBS}/{job}/rescore", json={"grader": LONG, "task": "a"}).json()["samples"] == 1
 

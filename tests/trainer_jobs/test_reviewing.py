@@ -80,7 +80,7 @@ def test_an_alarm_shows_examples_and_pauses_once_for_each_version_of_the_grader(
     (alarm,) = [event["data"] for event in get(client, job, "events") if event["level"] == "warn"]
     assert (alarm["alarm"], {each["answer"] for each in alarm["examples"]}) == ("no_variance", {"same", "alike"})
     resume(stage, job, Length(**SHORT))
-    assert stage.workload(job).get("spec").json()["grader"]["type"] == "length"
+    assert stage.workload(job).get("spec").json()["tasks"][0]["grader"]["type"] == "length"
     for step in range(6, 11):
         assert not stage.job(job).paused_for
         stage.report(job, step, **FLAT)

@@ -23,6 +23,8 @@ class TaughtTurn(ChatMessage):
         """Hugging Face's datasets give calls no ids, and their arguments as objects."""
         if not isinstance(turn, dict):
             return turn
+        if turn.get("function_call"):
+            raise ValueError("function_call is not supported; write it as tool_calls")
         if isinstance(calls := turn.get("tool_calls"), list):
             turn = turn | {"tool_calls": [_call(each, at) for at, each in enumerate(calls)]}
         return turn | {"tool_call_id": turn.get("tool_call_id") or "call00000"}
@@ -44,6 +46,13 @@ class TaughtTurn(ChatMessage):
 class Conversation(BaseModel):
     messages: list[TaughtTurn] = Field(min_length=1, fail_fast=True)
     tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS, fail_fast=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_functions(cls, row: object) -> object:
+        if isinstance(row, dict) and row.get("functions"):
+            raise ValueError("functions: this is not supported; write them as tools")
+        return row
 
     @field_validator("tools", mode="before")
     @classmethod

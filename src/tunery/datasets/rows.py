@@ -95,7 +95,8 @@ def _records(path: Path, dataset: Dataset) -> tuple[str, Records]:
         start = file.read(4096).removeprefix(codecs.BOM_UTF8).lstrip()
     suffix = Path(dataset.filename).suffix.lower()
     if start.startswith(b"PAR1"):
-        return "row", tables.read_parquet(path)
+        records = tables.read_parquet(path)
+        return "row", ((line, _without_nulls(record)) for line, record in records) if dataset.supervised else records
     if start.startswith(b"[") and suffix not in (".csv", ".tsv"):
         return "row", json_files.read_array(path)
     if (
@@ -107,6 +108,13 @@ def _records(path: Path, dataset: Dataset) -> tuple[str, Records]:
     wanted = [user.strip().casefold()] if (user := dataset.columns and dataset.columns.user) else ["prompt", "messages"]
     names = ("messages", "prompt", *(["completion"] if dataset.supervised else []))
     return "line", _with_conversations(tables.read_delimited(path, wanted, tabs=suffix == ".tsv"), names)
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object the fields of all the others, so one tool's call would have another's arguments."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(each) for name, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _with_conversations(records: Records, names: tuple[str, ...]) -> Records:
@@ -137,8 +145,9 @@ def _item(line: int, record: Any, dataset: Dataset) -> dict[str, Any]:
             advice = f"as in {EXAMPLE}, unless the row has a prompt or `columns` names its field"
             raise RecordError(line, f"messages: this field is required, {advice}. It has: {', '.join(record):.200}")
         record["messages"] = [_user_turn(line, name, prompt)] if isinstance(prompt := record[name], str) else prompt
-    if dataset.supervised and isinstance(turns := record["messages"], list):
-        record = {"messages": [*turns, *_answer(line, record, columns.assistant)], "tools": record.get("tools")}
+    if dataset.supervised and isinstance(record["messages"], list):
+        offered = {name: record.get(name) for name in ("tools", "functions")}
+        record = {"messages": _with_answer(line, record, columns.assistant), **offered}
     try:
         messages = (Conversation if dataset.supervised else _Prompt).model_validate(record).messages
     except ValidationError as error:
@@ -152,18 +161,24 @@ def _item(line: int, record: Any, dataset: Dataset) -> dict[str, Any]:
     return dict(record)
 
 
-def _answer(line: int, record: dict[str, Any], column: str | None) -> list[Any]:
-    """The turns that a column adds to the conversation: the one that is named, or else TRL's `completion`."""
-    match record["messages"]:
-        case [*_, {"role": "assistant"}] if not column:
-            return []
+def _with_answer(line: int, record: dict[str, Any], column: str | None) -> list[Any]:
+    """An answer in a column, the one that is named or else TRL's `completion`, is all that is taught."""
+    turns: list[Any] = record["messages"]
     if not (name := column or _find(record, "completion")):
-        return []
-    if not column and isinstance(turns := record[name], list):
         return turns
-    if not (text := _cell(line, record, name)).strip():
+    answer = record[name] if not column and isinstance(record[name], list) else None
+    text = "" if answer is not None else _cell(line, record, name)
+    match turns:
+        case [*_, {"role": "assistant"} as last]:
+            if (answer or text.strip()) and answer != [last] and text != last.get("content"):
+                raise RecordError(
+                    line, f"{name:.100}: `messages` already ends with another answer. Remove one of them."
+                )
+            return turns
+    if not (answer or text.strip()):
         raise RecordError(line, f"{name:.100}: the answer is empty. Fill it in, or remove the row.")
-    return [{"role": "assistant", "content": text}]
+    prompt = [turn | {"weight": 0} if isinstance(turn, dict) else turn for turn in turns]
+    return [*prompt, *(answer or [{"role": "assistant", "content": text}])]
 
 
 def _find(record: dict[str, Any], name: str) -> str | None:

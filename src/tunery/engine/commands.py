@@ -55,15 +55,18 @@ def engine_command(spec: EngineSpec, host: str, port: int, work: Path) -> list[s
     return _vllm(spec.vllm_command, folder, options, flags)
 
 
-def rollout_command(program: str, entry: CatalogEntry, rank: int, port: int) -> list[str]:
-    """A vLLM for one job's rollouts, on the device that it shares with the learner."""
+def rollout_command(program: str, entry: CatalogEntry, rank: int, port: int, tokens: int | None = None) -> list[str]:
+    """A vLLM for one job's rollouts, on the device that it shares with the learner.
+
+    It will not start without room for one sequence of `tokens`, so that is kept to what the job needs.
+    """
     on_cpu = entry.hardware.device == "cpu"
     options: dict[str, object] = {
         "host": "127.0.0.1",
         "port": port,
         "served-model-name": "base",
         "dtype": entry.hardware.dtype,
-        "max-model-len": entry.context_length,
+        "max-model-len": min(entry.context_length, max(256, tokens or entry.context_length)),
         "generation-config": "vllm",
         "logprobs-mode": "processed_logprobs",  # after temperature, as the learner's are
         "max-lora-rank": next(ceiling for ceiling in (8, 16, 32, MAX_RANK) if rank <= ceiling),

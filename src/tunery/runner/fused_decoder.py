@@ -34,7 +34,7 @@ def decode(
     """Each step's tokens. Finished rows leave the matrix products."""
     chooser, adapter = Chooser(len(prompts), sampling, model.end_ids), network.adapter()
     benches = _Benches(network, list(map(tuple, prompts)), max(1, ANSWER_TOKENS_ON_A_BENCH // sampling.max_tokens))
-    distinct, after = sorted(set(benches.prompts)), {}
+    distinct, after = sorted(set(benches.prompts)), dict[tuple[int, ...], torch.Tensor]()
     for numbers in passes(([prompt] for prompt in distinct), model.entry.hardware.training_tokens):
         some = [distinct[number] for number in numbers]
         after |= dict(zip(some, benches.read(adapter, some), strict=True))
@@ -63,10 +63,12 @@ class _Benches:
             network.layers, 2, len(benches), network.key_heads, self._width, network.head_size
         )
         beyond_BL = torch.arange(self._width, device=like.device) >= network.tensor([[len(p)] for p in self.prompts])
-        self._mask_B1SL = like.new_zeros(len(benches), 1, seats, self._width).masked_fill_(
+        # As in a tree, the heads that share a key are passed as more queries.
+        repeats = network.heads // network.key_heads
+        self._mask_B1SL = like.new_zeros(len(benches), 1, seats * repeats, self._width).masked_fill_(
             beyond_BL[:, None, None], -torch.inf
         )
-        self._own_SS = like.new_full((seats, seats), -torch.inf).fill_diagonal_(0)
+        self._own_SS = like.new_full((seats, seats), -torch.inf).fill_diagonal_(0).repeat_interleave(repeats, 0)
 
     def read(self, adapter: Adapter, prompts: Sequence[tuple[int, ...]]) -> torch.Tensor:
         """Puts these prompts on their benches, and gives the state after each."""
@@ -105,10 +107,9 @@ class _Benches:
             keys_BKLD, values_BKLD, newest_keys_BSKD, newest_values_BSKD = held[layer]
             newest_keys_BSKD.copy_(keys_BSKD)
             newest_values_BSKD.copy_(values_BSKD)
-            read = scaled_dot_product_attention(
-                queries_BSHD.transpose(1, 2), keys_BKLD, values_BKLD, mask_B1SL, enable_gqa=True
-            )
-            read = read.transpose(1, 2).flatten(0, 1)
+            folded = queries_BSHD.unflatten(2, (network.key_heads, -1)).transpose(1, 2).flatten(2, 3)
+            read: torch.Tensor = scaled_dot_product_attention(folded, keys_BKLD, values_BKLD, mask_B1SL)
+            read = read.unflatten(2, (seats, -1)).transpose(1, 2).reshape(len(row_BS), -1, network.head_size)
             return read if full else read.index_select(0, place_R)
 
         self._written += 1

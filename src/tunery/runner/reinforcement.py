@@ -25,7 +25,7 @@ from tunery.runner.sampler import sample
 from tunery.runner.scoring import GraderHealth
 from tunery.runner.stopwatch import Stopwatch
 from tunery.runner.types import Outcome
-from tunery.schemas.attempts import JobSpec
+from tunery.schemas.attempts import EventReport, JobSpec
 from tunery.schemas.rollouts import Split
 
 
@@ -55,11 +55,7 @@ class Reinforcement:
             for task in spec.tasks
         ]
         self.trainee = Learner(model, self._settings, spec.seed, start, corrects=bool(spec.vllm_command))
-        sampler: Sampler = partial(sample, model)
-        if spec.vllm_command:
-            sampler = stack.enter_context(
-                vllm_sampler.running(spec.vllm_command, model, self.trainee, self._settings, on_progress)
-            ).sample
+        sampler = self._open_sampler(stack, model)
         # One thread for the whole job, since a grader's worker dies with the thread that started it.
         grader_thread = stack.enter_context(ThreadPoolExecutor(1))
         self._grading = Grading(model, sampler, self._settings.thinking, grader_thread, stopwatch, on_progress)
@@ -80,7 +76,11 @@ class Reinforcement:
         ]
         with self._stopwatch.timing("learning"):
             report = self.trainee.step(rollouts, self._on_progress)
-        learned = [g.samples for g in chosen if report.updated and (settings.kl_coef or has_signal(g.scores))]
+        learned = [
+            g.samples
+            for g in chosen
+            if report.updated and (settings.kl_coef or settings.overlong_tokens or has_signal(g.scores))
+        ]
         self._stopwatch.end_round("training", [group.samples for group in sampled], learned)
         return reports.trained(step, sampled, settings.grader_error_score, report, time.monotonic() - started)
 
@@ -104,6 +104,18 @@ class Reinforcement:
     def finish(self) -> None:
         for task in self._tasks:
             task.health.check()
+
+    def _open_sampler(self, stack: ExitStack, model: LoadedModel) -> Sampler:
+        if program := self._spec.vllm_command:
+            engine = vllm_sampler.running(
+                program, model, self.trainee, self._settings, self._on_progress, self._spec.longest_prompt
+            )
+            try:
+                return stack.enter_context(engine).sample
+            except (vllm_sampler.NotStartedError, FileNotFoundError):
+                message = "The job's vLLM did not start, perhaps for want of memory. The slower sampler is used."
+                self._attempt.post("events", EventReport(key="no-vllm", level="warn", message=message))
+        return partial(sample, model)
 
     def _sample(self, rows: Sequence[tuple[OpenTask, Row]], draw: random.Random) -> list[GradedGroup]:
         settings, groups = self._settings, []

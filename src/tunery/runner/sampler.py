@@ -40,19 +40,21 @@ class Sample:
 def sample(
     model: LoadedModel, prompts: Sequence[list[int]], sampling: Sampling, on_progress: Callable[[], None] = lambda: None
 ) -> Iterator[Sample]:
-    """One answer to each prompt, in order, decoded in batches that fit the hardware's cache."""
+    """One answer to each prompt, in order and as soon as it can be, from batches that fit the hardware's cache."""
     longest = max(map(len, prompts)) + sampling.max_tokens
     size = max(1, min(MAX_SAMPLED_ROWS, model.entry.hardware.sampling_tokens // longest))
     for first in range(0, len(prompts), size):
         batch = prompts[first : first + size]
         seed = None if sampling.seed is None else sampling.seed + first
         answers: list[list[Token]] = [[] for _ in batch]
+        given = 0
         for step in _decode(model, batch, replace(sampling, seed=seed), on_progress):
             for token in step:
                 answers[token.row].append(token)
             on_progress()
-        for prompt, tokens in zip(batch, answers, strict=True):
-            yield Sample.of(model, prompt, tokens)
+            while given < len(batch) and answers[given][-1].finish_reason:
+                yield Sample.of(model, batch[given], answers[given])
+                given += 1
 
 
 def _decode(

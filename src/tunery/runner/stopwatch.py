@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from tunery.runner.sampler import Sample
-from tunery.runner.types import Marked
 from tunery.schemas.estimates import Round, Work, shared_length
 
 
@@ -39,10 +38,11 @@ class Stopwatch:
             **{f"{part}_seconds": self.take(part) for part in ("sampling", "grading", "learning")},
         )
 
-    def end_lessons(self, split: str, rows: Sequence[Sequence[Marked]]) -> None:
+    def end_lessons(self, split: str, rows: Sequence[tuple[int, int]]) -> None:
+        """Each row is given by its tokens, and those of them that are taught."""
         self._rounds[split] = Round(
-            prompts=[max(len(each.token_ids) for each in row) for row in rows],
-            answers=[sum(sum(each.sampled) for each in row) for row in rows],
+            prompts=[tokens for tokens, _ in rows],
+            answers=[taught for _, taught in rows],
             sampling_seconds=0,
             grading_seconds=0,
             learning_seconds=self.take("learning"),

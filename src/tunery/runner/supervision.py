@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 
 import torch
 
@@ -19,6 +20,9 @@ from tunery.runner.trainee import Trainee
 from tunery.runner.trees import passes
 from tunery.runner.types import Marked, Outcome
 from tunery.schemas.attempts import JobSpec
+from tunery.schemas.estimates import shared_length
+
+ROWS_AT_ONCE = 64  # in validation
 
 
 @dataclass
@@ -43,12 +47,11 @@ class Imitator(Trainee):
 
     def measure(self, sequences: Sequence[Marked], on_progress: Callable[[], None]) -> Fit:
         """Where gradients are on, it adds the loss's."""
-        fit, ordered = (
-            Fit(sum(sum(each.sampled) for each in sequences)),
-            sorted(sequences, key=lambda each: each.token_ids),
-        )
-        most, shares = self._entry.hardware.training_tokens, bool(fused(self._model))
-        for numbers in passes(([each.token_ids] for each in ordered), most, shares):
+        fit, groups = Fit(sum(sum(each.sampled) for each in sequences)), _alike(sequences)
+        ordered, shares = [each for group in groups for each in group], bool(fused(self._model))
+        for numbers in passes(
+            ([each.token_ids for each in g] for g in groups), self._entry.hardware.training_tokens, shares
+        ):
             logprobs, hits = likelihood(self._model, [ordered[number] for number in numbers])
             if (loss := -logprobs.sum() / fit.tokens).requires_grad:
                 loss.backward()
@@ -56,6 +59,16 @@ class Imitator(Trainee):
             fit.accuracy += hits.sum().item() / fit.tokens
             on_progress()
         return fit
+
+
+def _alike(sequences: Sequence[Marked]) -> list[list[Marked]]:
+    """Groups those that are mostly the same, as a conversation's answers or questions on one document are."""
+    groups: list[list[Marked]] = []
+    for each in sorted(sequences, key=lambda each: each.token_ids):
+        if not groups or 2 * shared_length([groups[-1][-1].token_ids, each.token_ids]) < len(each.token_ids):
+            groups.append([])
+        groups[-1].append(each)
+    return groups
 
 
 class Supervision:
@@ -77,7 +90,7 @@ class Supervision:
         taught = self._lessons(rows[at] for at in batch_indices(len(rows), size, self._spec.seed, step))
         with self._stopwatch.timing("learning"):
             fit = self.trainee.step([each for row in taught for each in row], self._on_progress)
-        self._stopwatch.end_lessons("training", taught)
+        self._stopwatch.end_lessons("training", list(map(_size, taught)))
         metrics = {"train_loss": fit.loss, "train_mean_token_accuracy": fit.accuracy}
         data = {
             "train_tokens": fit.tokens,
@@ -87,13 +100,18 @@ class Supervision:
         return Outcome(f"loss {fit.loss:.3f}", metrics | data, metrics, tokens=fit.tokens)
 
     def validate(self, step: int) -> Outcome | None:
-        if not (taught := self._lessons(self._files.get("validation_file", []))):
+        if not (rows := list(self._files.get("validation_file", []))):
             return None
-        with self._stopwatch.timing("learning"), torch.no_grad():
-            fit = self.trainee.measure([each for row in taught for each in row], self._on_progress)
-        self._stopwatch.end_lessons("validation", taught)
-        metrics = {"full_valid_loss": fit.loss, "full_valid_mean_token_accuracy": fit.accuracy}
-        return Outcome(f"validation loss {fit.loss:.3f}", metrics, metrics)
+        fits, sizes = [], list[tuple[int, int]]()
+        for first in range(0, len(rows), ROWS_AT_ONCE):
+            sizes += map(_size, taught := self._lessons(rows[first : first + ROWS_AT_ONCE]))
+            with self._stopwatch.timing("learning"), torch.no_grad():
+                fits.append(self.trainee.measure([each for row in taught for each in row], self._on_progress))
+        self._stopwatch.end_lessons("validation", sizes)
+        tokens = [fit.tokens for fit in fits]
+        loss, accuracy = fmean([fit.loss for fit in fits], tokens), fmean([fit.accuracy for fit in fits], tokens)
+        metrics = {"full_valid_loss": loss, "full_valid_mean_token_accuracy": accuracy}
+        return Outcome(f"validation loss {loss:.3f}", metrics, metrics)
 
     def finish(self) -> None:
         """It has no grader whose failure could end it."""
@@ -101,3 +119,7 @@ class Supervision:
     def _lessons(self, rows: Iterable[Row]) -> list[list[Marked]]:
         model, thinking = self._model, self._spec.hyperparameters.thinking
         return [lessons(row.conversation, model.tokenizer, model.entry, thinking) for row in rows]
+
+
+def _size(row: Sequence[Marked]) -> tuple[int, int]:
+    return len(row[-1].token_ids), sum(sum(each.sampled) for each in row)

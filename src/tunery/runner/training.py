@@ -87,20 +87,15 @@ class Training:
             due = step == total or not all(
                 step % every for every in (settings.eval_interval, settings.review_every or total)
             )
-            began = time.monotonic()
             try:
+                self._droppable, began = True, time.monotonic()
                 trained = method.train(step)
-                tokens, unsaved = tokens + trained.tokens, [trained]
-                self._droppable = bool(self._spec.vllm_command)  # which the signal has stopped too
-                unsaved.append(method.validate(step) if due else None)
             except _StepDroppedError:
-                if method.trainee.version == step:
-                    self._report(step, unsaved)
-                    began = time.monotonic()
                 if unsaved:
-                    self._checkpoint(method.trainee.version, unsaved, tokens, time.monotonic() - began)
+                    self._checkpoint(step - 1, unsaved, tokens, time.monotonic() - began)
                 return False
-            self._droppable = True
+            self._droppable = False
+            tokens, unsaved = tokens + trained.tokens, [trained, method.validate(step) if due else None]
             self._report(step, unsaved)
             if step == total:
                 method.finish()

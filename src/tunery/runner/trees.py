@@ -21,7 +21,10 @@ class Tree:
         ids, positions, ends, path = list[int](), list[int](), dict[int, int](), list[int]()
         self.places: list[list[int]] = [[] for _ in sequences]
         before: Tokens = []
-        for row, tokens in sorted(enumerate(sequences), key=lambda each: tuple(each[1])):
+        longest = max(sequences, key=len)
+        for row, tokens in sorted(
+            enumerate(sequences), key=lambda each: (-shared_length([longest, each[1]]), *each[1])
+        ):
             shared = shared_length([before, tokens])
             ends |= dict.fromkeys(path[shared:], len(ids))
             self.places[row] = path = path[:shared] + list(range(len(ids), len(ids) + len(tokens) - shared))
@@ -29,12 +32,13 @@ class Tree:
             positions += range(shared, len(tokens))
             before = tokens
         self.ids_L, self.positions_L = network.tensor(ids), network.tensor(positions)
-        # The first sequence is laid down whole, and needs no mask. Any later token sees those whose subtree it is in.
+        # The longest is laid down first, and needs no mask. Any later token sees those whose subtree it is in.
         self._trunk = next((at for at, position in enumerate(positions) if position != at), len(ids))
         index_L = torch.arange(len(ids), device=self.ids_L.device)
-        later = index_L[self._trunk :, None].repeat_interleave(network.heads // network.key_heads, 0)
+        later = index_L[self._trunk :, None]
         hidden = (index_L > later) | (network.tensor([ends.get(at, len(ids)) for at in range(len(ids))]) <= later)
-        self._mask = network.head_VM.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+        mask = network.head_VM.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+        self._mask = mask.repeat_interleave(network.heads // network.key_heads, 0)
 
     def attend(
         self, _: int, queries_LHD: torch.Tensor, keys_LKD: torch.Tensor, values_LKD: torch.Tensor
@@ -70,7 +74,8 @@ def passes(groups: Iterable[Sequence[Tokens]], most: int, shares: bool = True) -
         first += len(group)
         sequences = [tokens for _, tokens in ordered]
         costs = list(map(added, [last, *sequences], sequences))
-        room = max(most, shares * max(map(len, sequences), default=0) * 3 // 2 * (len(group) > 1))
+        common = max((len(tokens) - cost for tokens, cost in zip(sequences[1:], costs[1:], strict=True)), default=0)
+        room = max(most, common * 3 // 2)
         for at, ((number, last), cost) in enumerate(zip(ordered, costs, strict=True)):
             if chosen and (size + cost > room if at else size + sum(costs) > most):
                 yield chosen

@@ -27,13 +27,23 @@ REPLY_SECONDS = 1800
 REQUESTS_AT_ONCE = 128
 
 
+class NotStartedError(Exception):
+    pass
+
+
 @contextmanager
 def running(
-    program: str, model: LoadedModel, trainee: Trainee, settings: Hyperparameters, on_progress: Callable[[], None]
+    program: str,
+    model: LoadedModel,
+    trainee: Trainee,
+    settings: Hyperparameters,
+    on_progress: Callable[[], None],
+    longest_prompt: int | None = None,
 ) -> Iterator["VllmSampler"]:
     with socket.create_server(("127.0.0.1", 0)) as reserved:
         port, key = reserved.getsockname()[1], secrets.token_urlsafe()
-    command = rollout_command(program, model.entry, settings.lora_rank, port)
+    tokens = longest_prompt and longest_prompt + settings.max_completion_tokens
+    command = rollout_command(program, model.entry, settings.lora_rank, port, tokens)
     http = httpx.Client(
         base_url=f"http://127.0.0.1:{port}",
         headers={"Authorization": f"Bearer {key}"},
@@ -59,7 +69,7 @@ def _wait_until_ready(process: psutil.Popen, http: httpx.Client, on_progress: Ca
     while True:
         on_progress()
         if process.poll() is not None or time.monotonic() > deadline:
-            raise RuntimeError("The job's vLLM did not start.")
+            raise NotStartedError
         with suppress(httpx.TransportError):
             if http.get("/health", timeout=5).is_success:
                 return

@@ -45,6 +45,7 @@ class JobSpec(Input):
     allow_unconfined_graders: bool
     restarted: bool = Field(False, description="Whether it replaces an attempt that was lost, so its start is free.")
     vllm_command: str | None = Field(None, description="Set if rollouts come from a vLLM of the job's own.")
+    longest_prompt: int | None = None
 
 
 class EvaluationSpec(Input):

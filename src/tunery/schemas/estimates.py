@@ -47,6 +47,7 @@ class Prompts(Input):
     rows: Count
     mean: float = Field(ge=0, le=2**31)
     quantiles: list[Annotated[int, Field(ge=0, le=2**31)]] = Field(min_length=1, max_length=QUANTILES)
+    longest: int | None = Field(None, ge=0, le=2**31)
     shared: float = Field(0, ge=0, le=2**31, description="Those that they all begin with.")
     taught: float = Field(0, ge=0, le=2**31, description="In a supervised job, those of a row that are trained on.")
 
@@ -56,7 +57,9 @@ class Prompts(Input):
         ordered = sorted(lengths)
         quantiles = [ordered[int((at + 0.5) * len(ordered) / QUANTILES)] for at in range(QUANTILES)]
         mean = sum(ordered) / len(ordered)
-        return cls(rows=rows or len(ordered), mean=mean, quantiles=quantiles, shared=shared, taught=taught)
+        return cls(
+            rows=rows or len(ordered), mean=mean, quantiles=quantiles, longest=ordered[-1], shared=shared, taught=taught
+        )
 
     @classmethod
     def mixed(cls, files: Sequence["Prompts"], weights: Sequence[float]) -> "Prompts":
@@ -64,7 +67,8 @@ class Prompts(Input):
             return files[0]
         copies = [max(1, round(100 * weight / sum(weights))) for weight in weights]
         lengths = [length for file, count in zip(files, copies, strict=True) for length in file.quantiles * count]
-        return cls.of(lengths, sum(file.rows for file in files), fmean([file.shared for file in files], weights))
+        mixture = cls.of(lengths, sum(file.rows for file in files), fmean([file.shared for file in files], weights))
+        return mixture.model_copy(update={"longest": max(file.longest or 0 for file in files)})
 
 
 class Lengths:

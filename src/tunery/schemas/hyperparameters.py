@@ -14,6 +14,7 @@ MAX_STEPS = 100_000
 Recipe = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo"]
 Alarm = Literal["reward_hacking", "same_answer", "length_drift", "truncation", "no_variance", "grader_errors"]
 
+RECIPE_SETTINGS = ("sampling_rounds", "overlong_tokens", "updates_per_step")
 # Those that apply to a supervised job.
 SUPERVISED = frozenset(
     """

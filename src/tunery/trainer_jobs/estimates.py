@@ -40,7 +40,7 @@ def before_start(settings: Settings, session: Session, job: JobRow, shape: Shape
 
 
 def announce(settings: Settings, session: Session, job: JobRow) -> None:
-    if not (shape := _shape(session, job)):
+    if not (shape := shape_of(session, job)):
         return
     job.estimate = (estimate := before_start(settings, session, job, shape)).model_dump()
     said = [
@@ -53,7 +53,7 @@ def announce(settings: Settings, session: Session, job: JobRow) -> None:
 
 
 def refine(settings: Settings, session: Session, job: JobRow, attempt: AttemptRow, work: Work) -> None:
-    if not (shape := _shape(session, job)):
+    if not (shape := shape_of(session, job)):
         return
     own = Pace.model_validate(job.pace or {})
     forecast = _forecast(settings, session, job, shape, Evidence([own], [own], [own]))
@@ -121,7 +121,7 @@ def _evidence(session: Session, job: JobRow) -> Evidence:
     return Evidence(*([Pace.model_validate(each.pace) for each in jobs[:POOLED]] for jobs in kinds))
 
 
-def _shape(session: Session, job: JobRow) -> Shape | None:
+def shape_of(session: Session, job: JobRow) -> Shape | None:
     """A job that an earlier version admitted has none."""
     admitted = attempts.latest(session, job.id, "admit")
     admission = Result.model_validate(admitted.result).admission if admitted else None

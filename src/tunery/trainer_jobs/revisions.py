@@ -11,6 +11,7 @@ from tunery.core.platform import Platform
 from tunery.core.scope import get_owned
 from tunery.schemas.base import Page, explain
 from tunery.schemas.graders import AnyGrader
+from tunery.schemas.hyperparameters import RECIPE_SETTINGS, Hyperparameters, recipe_defaults
 from tunery.schemas.jobs import ForkRequest, GraderVersion, Job, JobRequest
 from tunery.serving.tables import AdapterRow
 from tunery.trainer_jobs import admission, alarms, budgets, checkpoints, events, pinning, tasks
@@ -61,7 +62,15 @@ def fork_job(platform: Platform, caller: Caller, job_id: str, request: ForkReque
     left = None if "n_epochs" in given or not job.total_steps else job.total_steps - step or job.total_steps
     inherited = job.hyperparameters | ({"max_steps": left} if job.total_steps or "n_epochs" in given else {})
     if given.get("recipe", inherited.get("recipe")) != inherited.get("recipe"):
-        inherited |= {"sampling_rounds": "auto", "overlong_tokens": "auto", "updates_per_step": "auto"}
+        before = Hyperparameters(**job.hyperparameters)  # what came with the old recipe goes with it
+        defaults = Hyperparameters.model_validate(recipe_defaults(before.recipe, before.max_completion_tokens))
+        inherited |= {
+            name: "auto"
+            for name in RECIPE_SETTINGS
+            if getattr(before, name) == getattr(defaults, name) and name in inherited
+        }
+    if request.task:
+        tasks.named(job, request.task)
     if request.grader:
         job.grader = tasks.columns(tasks.revised(job, request.task, request.grader))["grader"]  # on a copy of its row
     job.hyperparameters = inherited | given

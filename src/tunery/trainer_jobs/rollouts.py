@@ -20,6 +20,7 @@ from tunery.datasets.export import csv_lines
 from tunery.datasets.rows import Row
 from tunery.schemas.base import Page
 from tunery.schemas.rollouts import GroupReport, Rollout, RolloutFilter
+from tunery.trainer_jobs import tasks
 from tunery.trainer_jobs.tables import GroupRow, JobRow, RolloutRow
 
 _PER_GROUP = 64
@@ -44,6 +45,13 @@ def store(session: Session, job: JobRow, reports: Sequence[GroupReport], allowan
     """Ids follow from the step, so a step that is run again replaces its rollouts."""
     groups = {f"group-{digest(f'{job.id} {r.step} {r.split} {r.place}')[:24]}": r for r in reports}
     _remove(session, job, select(GroupRow.id).where(col(GroupRow.id).in_(groups)))
+    for first in (report for report in reports if not report.place):  # the lost run may have had more groups
+        earlier = matching(job, RolloutFilter(step=first.step, split=first.split)).subquery()
+        _remove(
+            session,
+            job,
+            select(GroupRow.id).where(col(GroupRow.id).in_(list(session.exec(select(earlier.c.group_id).distinct())))),
+        )
     rollouts = []
     for group_id, report in groups.items():
         size = len(report.model_dump_json().encode()) + _ROW_BYTES * (1 + len(report.samples))
@@ -84,6 +92,7 @@ def matching(job: JobRow, wanted: RolloutFilter) -> SelectOfScalar[RolloutRow]:
     query = owned(RolloutRow, job.tenant_id).where(RolloutRow.job_id == job.id)
     query = query.where(RolloutRow.group_id == wanted.group if wanted.group else RolloutRow.split == wanted.split)
     if wanted.task:
+        tasks.named(job, wanted.task)
         query = query.where(exists().where(col(GroupRow.id) == RolloutRow.group_id, col(GroupRow.task) == wanted.task))
     if wanted.step is not None:
         query = query.where(col(RolloutRow.number).between(wanted.step * _PER_STEP, (wanted.step + 1) * _PER_STEP - 1))

@@ -26,7 +26,9 @@ def job_spec(platform: Platform, session: Session, attempt: AttemptRow) -> JobSp
     before = select(AttemptRow).where(AttemptRow.owner_id == job.id, AttemptRow.number == attempt.number - 1)
     previous, settings = session.exec(before).first(), platform.settings
     entry = catalog.located(settings, catalog.get(session, job.base_model_id))
+    shape = estimates.shape_of(session, job)
     return JobSpec(
+        longest_prompt=shape and max(each.longest or 0 for each in (shape.training, shape.validation) if each),
         base_model=entry,
         tasks=tasks.of(job),
         hyperparameters=job.hyperparameters,
