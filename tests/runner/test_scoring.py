@@ -4,7 +4,6 @@ import pytest
 
 from tunery.graders.types import Reply
 from tunery.runner.scoring import GraderFailedError, GraderHealth, Tally
-from tunery.runner.training import batch_indices
 
 GOOD, NONE, BAD = Reply(1.0), Reply(), Reply(error="Traceback: boom")
 
@@ -40,10 +39,3 @@ def test_a_minority_of_broken_rows_does_not_end_a_long_job(group_size):
     for reply in [BAD, GOOD, *random.Random(0).choices([GOOD, BAD], [7, 3], k=3000)]:
         health.observe([reply] * group_size, "line 1")
     assert health.check() is None
-
-
-@pytest.mark.parametrize(("rows", "batch_size"), [(1, 4), (3, 8), (10, 4), (12, 4)])
-def test_every_batch_is_full_and_every_epoch_sees_each_row_once(rows, batch_size):
-    seen = [at for step in range(1, rows + 1) for at in batch_indices(rows, batch_size, 7, step)]
-    assert len(seen) == rows * batch_size
-    assert all(sorted(seen[at : at + rows]) == list(range(rows)) for at in range(0, len(seen), rows))

@@ -122,9 +122,9 @@ def _evidence(session: Session, job: JobRow) -> Evidence:
 
 
 def shape_of(session: Session, job: JobRow) -> Shape | None:
-    """A job that an earlier version admitted has none."""
+    """There is none until admission has ended, or if an earlier version admitted the job."""
     admitted = attempts.latest(session, job.id, "admit")
-    admission = Result.model_validate(admitted.result).admission if admitted else None
+    admission = Result.model_validate(admitted.result).admission if admitted and admitted.result else None
     return admission.shape if admission else None
 
 
