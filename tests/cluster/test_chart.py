@@ -95,7 +95,8 @@ def site(tmp_path_factory):
             "tunery",
             *(f"--from-literal={name}={value}" for name, value in secrets.items()),
         )
-        (folder / "values.json").write_text(json.dumps(values(store, *cluster.python_volumes(VLLM))))
+        volumes = cluster.python_volumes(VLLM, (VLLM / "bin/python").resolve().parents[1])
+        (folder / "values.json").write_text(json.dumps(values(store, *volumes)))
         install = [
             "helm",
             "install",

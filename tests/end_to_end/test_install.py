@@ -26,7 +26,8 @@ def run(*command, **options):
 
 
 @pytest.fixture
-def scripts(tmp_path):
+def scripts(tmp_path, monkeypatch):
+    monkeypatch.setenv("PIP_COMPILE", "0")  # it would take longer than the rest, for modules that are never imported
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     yield tmp_path / "venv/bin"
     shutil.rmtree(tmp_path / "venv")

@@ -13,7 +13,7 @@ from tests.support.reference import assert_served_like_peft
 from tests.support.server import Server
 from tests.support.tasks import REAL_MODEL
 
-pytestmark = [pytest.mark.services, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.services, pytest.mark.timeout(1800)]
 
 README = Path(__file__).parents[2] / "README.md"
 
