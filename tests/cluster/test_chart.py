@@ -21,11 +21,12 @@ from tests.support.cluster import kubectl, objects
 from tests.support.server import ADMIN_KEY, Tenant, eventually
 from tunery import Tunery
 
-pytestmark = [pytest.mark.services, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.services, pytest.mark.timeout(1800)]
 
 CHART = cluster.ROOT / "infra/helm/tunery"
 API = "198.51.100.50"
 VLLM = cluster.HELM.parents[2] / "vllm-0.32.0"
+PATIENCE = 1200  # seconds for vLLM to start, on cores that the cluster shares with other tests
 SMALL = {"requests": {"cpu": "10m", "memory": "64Mi"}}
 SERVERS = "app.kubernetes.io/component in (api, gateway)"
 # Slow enough that faults land in mid-job. It fails if the sandbox does not hold in the pod.
@@ -50,6 +51,7 @@ def values(store, volumes, mounts):
             "TUNERY_VLLM_COMMAND": str(VLLM / "bin/vllm"),
             "TUNERY_CHECKPOINT_SECONDS": 3600,
             "TUNERY_MAX_RETRIES": 0,
+            "TUNERY_COLD_START_SECONDS": PATIENCE,
         },
         "api": {"clusterIP": API, "resources": SMALL},
         "gateway": {"replicas": 1, "resources": SMALL},
@@ -118,10 +120,10 @@ def site(tmp_path_factory):
             made, public = operator.tenants.create("acme"), f"http://{API}:8080"
             (gateway,) = objects("services", "app.kubernetes.io/component=gateway")
             stock = openai.OpenAI(base_url=f"http://{gateway['spec']['clusterIP']}:8080/v1", api_key=made.api_key)
+            stock = stock.with_options(timeout=PATIENCE)
             http = httpx.Client(base_url=public, headers={"Authorization": f"Bearer {made.api_key}"})
-            tenant = Tenant(
-                made.id, made.api_key, made.api_key_id, Tunery(base_url=public, api_key=made.api_key), stock, http
-            )
+            sdk = Tunery(base_url=public, api_key=made.api_key, timeout=PATIENCE)
+            tenant = Tenant(made.id, made.api_key, made.api_key_id, sdk, stock, http)
             yield SimpleNamespace(
                 operator=operator, tenant=tenant, database=database, store=store, url=secrets["TUNERY_DATABASE_URL"]
             )
@@ -239,7 +241,7 @@ def test_in_the_cluster_an_adapter_and_its_merge_are_served_by_vllm_through_lost
     deployment = tenant.sdk.deployments.create(model)
     expected = logprobs(tenant, model)
     assert expected != near(logprobs(tenant, tasks.MODEL))
-    assert logprobs(tenant, tenant.sdk.deployments.wait(deployment, timeout=400).model) == near(expected)
+    assert logprobs(tenant, tenant.sdk.deployments.wait(deployment, timeout=PATIENCE).model) == near(expected)
     assert len(objects("deployments", "tunery/kind=engine")) == 2
     tenant.sdk.deployments.delete(deployment)
 

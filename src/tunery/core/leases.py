@@ -22,6 +22,7 @@ Row = TypeVar("Row", bound=Leased)
 
 LEASE_SECONDS = 15.0
 POLL_SECONDS = 0.1
+IDLE_AFTER_SECONDS, IDLE_POLL_SECONDS = 5.0, 0.5  # or a server with nothing to do takes a tenth of a slow core
 ERROR_DELAY_SECONDS = 2.0
 
 
@@ -111,7 +112,16 @@ def reconciler(
     db: Database, table: type[Row], step: Step[Row], poll: float = POLL_SECONDS
 ) -> AbstractContextManager[None]:
     """Step the table's rows on a thread for as long as the context is open."""
-    return repeating(f"reconcile-{table.__tablename__}", lambda: 0 if step_once(db, table, step) else poll)
+    stepped_at = time.monotonic()
+
+    def work() -> float:
+        nonlocal stepped_at
+        if step_once(db, table, step):
+            stepped_at = time.monotonic()
+            return 0
+        return max(poll, IDLE_POLL_SECONDS) if time.monotonic() - stepped_at > IDLE_AFTER_SECONDS else poll
+
+    return repeating(f"reconcile-{table.__tablename__}", work)
 
 
 @contextmanager

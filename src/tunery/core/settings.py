@@ -115,5 +115,5 @@ class Settings(BaseSettings):
         return folder and folder.expanduser().resolve()
 
     def samples_with_vllm(self, device: str) -> bool:
-        """On a CPU, vLLM takes longer to start than a short job does to run, and samples no faster."""
+        """On a CPU, vLLM takes longer to start than a short job does to run."""
         return self.rollouts == "vllm" or (self.rollouts == "auto" and self.engine == "vllm" and device == "cuda")
