@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-services check format bench
+.PHONY: install demo test test-services test-long check format bench
 
 install: $(INSTALLED)
 
@@ -22,7 +22,10 @@ test-services: install
 	infra/seaweedfs --install
 	infra/postgres --install
 	infra/with-cluster --install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m services --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "services and not long" --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+test-long: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m long --numprocesses 2
 
 check: install
 	$(BIN)/ruff check .

@@ -54,6 +54,7 @@ def main():
         pause_on_alarm=["reward_hacking"],
         max_steps=16,
         eval_interval=2,
+        keep_checkpoints=8,
         batch_size=2,
         learning_rate=5e-4,
         max_completion_tokens=16,
@@ -65,8 +66,9 @@ def main():
     preview = client.jobs.rescore(job, gated, step=job.step)
     print(f"With a gate, its last step would score {preview.mean_after:.2f} and not {preview.mean_before:.2f}")
 
-    print(f"Forking from {job.best_model}")
-    best = next(each for each in client.jobs.checkpoints(job) if each.fine_tuned_model_checkpoint == job.best_model)
+    # Of those that the independent check likes best, the earliest has learned the least of the trick.
+    best = max(client.jobs.checkpoints(job), key=lambda c: (c.metrics["full_valid_evaluation_score"], -c.step_number))
+    print(f"Forking from step {best.step_number}")
     fork = client.jobs.fork(job, step=best.step_number, grader=gated, max_steps=6)
     client.jobs.cancel(job)
     show(client, client.jobs.wait(fork))

@@ -37,13 +37,14 @@ def install(scripts, requirement):
     run(scripts / "pip", "install", "--constraint", ROOT / "constraints.txt", requirement)
 
 
-def one_step_demo(scripts):
-    return run(scripts / "tunery", "demo", "--steps", "1", "--held-out", "2", cwd=scripts.parents[1])
-
-
-def test_the_wheel_is_slim_by_itself_and_runs_the_demo_with_its_extras(scripts, tmp_path):
+@pytest.fixture
+def wheel(tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
-    (wheel,) = tmp_path.glob("*.whl")
+    (built,) = tmp_path.glob("*.whl")
+    return built
+
+
+def test_the_wheel_is_slim_by_itself(scripts, wheel, tmp_path):
     install(scripts, wheel)
     installed = run(scripts / "pip", "freeze").lower()
     assert not [name for name in ("torch", "fastapi", "sqlalchemy") if name in installed]
@@ -51,8 +52,11 @@ def test_the_wheel_is_slim_by_itself_and_runs_the_demo_with_its_extras(scripts, 
     refused = subprocess.run([scripts / "tunery", "serve"], capture_output=True, text=True, cwd=tmp_path)
     assert 'pip install ".[all]"' in refused.stderr
 
+
+@pytest.mark.long
+def test_the_wheel_runs_the_demo_with_its_extras(scripts, wheel, tmp_path):
     install(scripts, f"{wheel}[all]")
-    assert "Exact match" in one_step_demo(scripts)
+    assert "Exact match" in run(scripts / "tunery", "demo", "--steps", "1", "--held-out", "2", cwd=tmp_path)
 
 
 def test_a_local_git_url_installs(scripts):

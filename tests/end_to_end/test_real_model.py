@@ -18,6 +18,13 @@ pytestmark = [pytest.mark.services, pytest.mark.timeout(1800)]
 README = Path(__file__).parents[2] / "README.md"
 
 
+def test_the_demo_runs_from_start_to_bill(tmp_path):
+    command = [sys.executable, "-m", "tunery", "demo", "--steps", "1", "--held-out", "2"]
+    printed = subprocess.check_output(command, cwd=tmp_path, text=True, stderr=subprocess.STDOUT)
+    assert "Exact match" in printed and re.search(r"training_seconds +[1-9]", printed)
+
+
+@pytest.mark.long
 def test_the_demo_goes_from_under_20_to_at_least_90_percent(tmp_path):
     command = [sys.executable, "-m", "tunery", "demo"]
     printed = subprocess.check_output(command, cwd=tmp_path, text=True, stderr=subprocess.STDOUT)

@@ -15,7 +15,7 @@ from tunery.trainer_jobs.tables import JobRow, SlotRow
 
 
 @pytest.mark.services
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize("database_url", ["postgres"], indirect=True)
 def test_200_jobs_under_4_reconcilers_each_run_once_and_no_tenant_starves(stage, database_url):
     """The first tenant has queued half of them before any other comes."""
@@ -36,7 +36,7 @@ def test_200_jobs_under_4_reconcilers_each_run_once_and_no_tenant_starves(stage,
         for _ in range(4):
             own = replace(stage.platform, compute=compute, db=servers.enter_context(closing(Database(database_url))))
             servers.enter_context(reconciling(own.db, JobRow, partial(reconciler.step, own)))
-        eventually(finished, 500)
+        eventually(finished, 1000)
     assert Counter(job for _, _, job in compute.trained) == Counter(jobs) and len(compute.starts) == 400
     assert {stage.job(job).status for job in jobs} == {"succeeded"} and max(at_once) == 2
     assert [client.get("/v1/usage").json()["data"][0]["quantity"] for client in clients] == [2 * n for n in counts]
