@@ -11,6 +11,11 @@ settings.register_profile("quick", derandomize=True, max_examples=60, deadline=N
 settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(items):
+    """Left in its place near the end, that test would keep one core busy for minutes after the rest."""
+    items.sort(key=lambda item: item.path.name != "test_many_jobs.py")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _no_outside_settings():
     for name in [name for name in os.environ if name.startswith("TUNERY_")]:
