@@ -78,6 +78,11 @@ def leave(session: Session, job: JobRow, kind: AttemptKind) -> None:
     _wake_heads(session, kind)
 
 
+def is_head(session: Session, job: JobRow, kind: AttemptKind) -> bool:
+    """Whether it is its tenant's oldest waiting job."""
+    return _heads(session, kind)[job.tenant_id][1] == job.id
+
+
 def _heads(session: Session, kind: str) -> dict[str, tuple[float, str]]:
     """When each tenant's oldest waiting job was made, and its id."""
     waiting = select(JobRow.tenant_id, JobRow.created_at, JobRow.id).where(

@@ -21,6 +21,7 @@ from tunery.trainer_jobs.transitions import CANCELLED, RESUMED, Transition, afte
 
 WATCH_SECONDS = 1.0
 QUEUE_SECONDS = 5.0  # a freed slot wakes the next job, so this only refreshes reasons and deadlines
+BEHIND_SECONDS = 60.0  # the same for a tenant's later jobs, or looking at a long queue leaves no time to move it
 WEBHOOKS: dict[str, EventType] = {
     "succeeded": "fine_tuning.job.succeeded",
     "failed": "fine_tuning.job.failed",
@@ -68,7 +69,7 @@ def _wait_for_turn(platform: Platform, lease: Lease[JobRow]) -> float | None:
         else:
             if reason != job.waiting_for:
                 _note_waiting(session, job, reason, job.waiting_since)
-            return min(QUEUE_SECONDS, limit)
+            return min(QUEUE_SECONDS if queue.is_head(session, job, kind) else BEHIND_SECONDS, limit)
     return 0
 
 
