@@ -15,7 +15,7 @@ from sqlmodel import SQLModel
 
 from tests.support import tasks
 from tests.support.asking import logprobs, near
-from tests.support.server import Server
+from tests.support.server import Server, eventually
 from tunery.api import backup, doctor, logs
 from tunery.api.seams import open_platform
 from tunery.core.errors import StartupError
@@ -60,6 +60,7 @@ def test_the_audit_log_has_each_change_by_the_operator_and_outlives_the_tenant(s
     server.admin.patch(f"/v1/admin/tenants/{tenant.id}", json={"requests_per_minute": 0})
     server.admin.post("/v1/keys", json={"name": "private"}, headers={"Tunery-Tenant": tenant.id})
     server.operator.tenants.delete(gone := server.tenant().id)
+    eventually(lambda: all(each.status for each in server.operator.tenants.audit_log(4)))  # written after the reply
     deleted, _, acted, refused = server.operator.tenants.audit_log(4)
     assert (deleted.method, deleted.status, deleted.address) == ("DELETE", 200, "127.0.0.1")
     assert (acted.acting_for, acted.body, refused.status, refused.body) == (

@@ -29,7 +29,9 @@ def check_syntax(grader: PythonGrader) -> None:
         where = f", line {error.lineno}" if error.lineno else ""
         text = f": {error.text.strip()[:200]}" if error.text else ""
         raise InvalidInputError(f"grader{where}: syntax error ({error.msg}){text}", "grader.source") from None
-    except (RecursionError, MemoryError, ValueError):
+    except ValueError as error:  # a null byte, before Python 3.11.4
+        raise InvalidInputError(f"grader: syntax error ({error})", "grader.source") from None
+    except (RecursionError, MemoryError):
         raise InvalidInputError("grader: nested too deeply for Python to parse", "grader.source") from None
 
 
