@@ -109,8 +109,7 @@ def _compute(settings: Settings) -> str:
 
 
 def _engine(settings: Settings) -> str:
-    needed = "vllm" in (settings.engine, settings.rollouts) and settings.compute == "local"
-    return find_vllm(settings) if needed else settings.engine
+    return find_vllm(settings) if settings.runs_vllm_here else settings.engine
 
 
 def _sandbox(settings: Settings) -> str:

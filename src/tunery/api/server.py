@@ -25,7 +25,7 @@ def serve(settings: Settings, host: str, port: int) -> None:
     logs.configure(as_json := settings.log_format == "json")
     if as_json and not settings.admin_key:
         raise StartupError("Set TUNERY_ADMIN_KEY. A generated one would be printed into the log.")
-    if "vllm" in (settings.engine, settings.rollouts) and settings.compute == "local":
+    if settings.runs_vllm_here:
         settings = settings.model_copy(update={"vllm_command": find_vllm(settings)})
     listeners = [_listen(host, each) for each in (port, settings.public_port) if each is not None]
     own_host = _LOOPBACK.get(host, host)

@@ -114,6 +114,10 @@ class Settings(BaseSettings):
     def _absolute(cls, folder: Path | None) -> Path | None:
         return folder and folder.expanduser().resolve()
 
+    @property
+    def runs_vllm_here(self) -> bool:
+        return "vllm" in (self.engine, self.rollouts) and self.compute == "local"
+
     def samples_with_vllm(self, device: str) -> bool:
         """On a CPU, vLLM takes longer to start than a short job does to run."""
         return self.rollouts == "vllm" or (self.rollouts == "auto" and self.engine == "vllm" and device == "cuda")
