@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tunery.sdk.client import AsyncTunery, Tunery
+    from tunery.sdk.environments import Environment
     from tunery.sdk.errors import (
         APIError,
         DeploymentFailedError,
@@ -20,6 +21,7 @@ __all__ = [
     "APIError",
     "AsyncTunery",
     "DeploymentFailedError",
+    "Environment",
     "EvaluationFailedError",
     "JobFailedError",
     "RewardFunctions",
@@ -34,6 +36,6 @@ def __getattr__(name: str) -> object:
     # Lazy, because every sandbox worker imports this package and needs none of the SDK.
     if name not in __all__:
         raise AttributeError(f"module 'tunery' has no attribute {name!r}")
-    others = {"RewardFunctions": "grader_source", "Task": "job_bodies"}
+    others = {"Environment": "environments", "RewardFunctions": "grader_source", "Task": "job_bodies"}
     module = "errors" if name.endswith("Error") else others.get(name, "client")
     return getattr(import_module(f"tunery.sdk.{module}"), name)

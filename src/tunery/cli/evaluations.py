@@ -20,6 +20,7 @@ from tunery.cli.output import (
     say_field,
     show_list,
     show_one,
+    transcript,
 )
 from tunery.schemas.evaluations import Estimate, Evaluation, Measure, Promotion
 from tunery.sdk.client import Tunery
@@ -55,7 +56,7 @@ def create(
         list[str], typer.Option(help='A name, or JSON such as {"model": "...", "endpoint": "..."}. Repeat for more.')
     ],
     data: options.Data,
-    grader: options.GraderOption,
+    grader: options.JobGrader = None,
     guard_rail: Annotated[
         list[str] | None, typer.Option(metavar="NAME=GRADER", help="A score that must not fall.")
     ] = None,
@@ -65,6 +66,9 @@ def create(
     system_column: options.SystemColumn = None,
     wait: options.Wait = True,
     as_json: AsJson = False,
+    environment: options.EnvironmentOption = None,
+    max_turns: options.MaxTurns = None,
+    max_seconds: options.MaxSeconds = None,
 ) -> None:
     """Have each model answer every row, and compare them with the first. Tokens are billed as usual."""
     client = Tunery()
@@ -72,6 +76,7 @@ def create(
         models=list(map(_contestant, model)),
         data=data,
         grader=grader,
+        environment=options.environment(environment, max_turns, max_seconds),
         guard_rails=options.pairs(guard_rail, "--guard-rail"),
         columns=options.columns(user_column, system_column),
         max_completion_tokens=max_completion_tokens,
@@ -109,7 +114,10 @@ def answers(evaluation: str, limit: Limit = 10, as_json: AsJson = False) -> None
         say(f"Line {row.line}: {row.prompt}", "cyan")
         for label, outcome in row.outcomes.items():
             say(f"  {label}", "bold")
-            say_field(f"  {number(outcome.score)}", "\n".join(filter(None, [outcome.answer, outcome.error])))
+            say_field(
+                f"  {number(outcome.score)}",
+                "\n".join(filter(None, [transcript(outcome.turns) or outcome.answer, outcome.error])),
+            )
         print()
 
 

@@ -80,8 +80,10 @@ def validate(grader: options.GraderArgument) -> None:
 
 @app.command()
 def audit(
-    grader: options.GraderArgument,
     data: options.Data,
+    grader: Annotated[
+        str | None, typer.Argument(help=f"{options.GRADER_HELP} By default the environment's reward.")
+    ] = None,
     examples: Annotated[
         Path | None, typer.Option(help='JSONL of {"row": 1, "answer": "...", "label": "good"}.')
     ] = None,
@@ -90,6 +92,9 @@ def audit(
     user_column: options.UserColumn = None,
     system_column: options.SystemColumn = None,
     as_json: AsJson = False,
+    environment: options.EnvironmentOption = None,
+    max_turns: options.MaxTurns = None,
+    max_seconds: options.MaxSeconds = None,
 ) -> None:
     """Look for loopholes before training finds them. Exits with 6 if the grader does not pass."""
     found = Tunery().graders.audit(
@@ -97,6 +102,7 @@ def audit(
         data,
         examples=_examples(examples) if examples else None,
         model=model,
+        environment=options.environment(environment, max_turns, max_seconds),
         max_completion_tokens=max_completion_tokens,
         columns=options.columns(user_column, system_column),
     )
@@ -178,6 +184,8 @@ def _show_audit(found: Audit) -> None:
             f"{finding.kind.replace('_', '-').capitalize()}: {finding.message}",
             "yellow" if finding.kind == "warning" else "red",
         )
+        for call in finding.calls:
+            say_field("Call", f"{call.name} {json.dumps(call.arguments, ensure_ascii=False)}")
         texts = {
             "Prompt": (finding.prompt, None),
             "Answer": (finding.answer, finding.score),

@@ -87,6 +87,9 @@ def create(
     method: options.Method = "reinforcement",
     assistant_column: options.AssistantColumn = None,
     tasks: options.Tasks = None,
+    environment: options.EnvironmentOption = None,
+    max_turns: options.MaxTurns = None,
+    max_seconds: options.MaxSeconds = None,
 ) -> None:
     """Start a job and follow it."""
     hyperparameters = options.hyperparameters(settings)
@@ -100,6 +103,7 @@ def create(
         evaluation_grader=evaluation_grader,
         columns=options.columns(user_column, system_column, assistant_column),
         method=method,
+        environment=options.environment(environment, max_turns, max_seconds),
         tasks=[options.task(each) for each in tasks or []],
         budget_micros=money.limit(budget),
         **hyperparameters,
@@ -121,6 +125,9 @@ def estimate(
     method: options.Method = "reinforcement",
     assistant_column: options.AssistantColumn = None,
     tasks: options.Tasks = None,
+    environment: options.EnvironmentOption = None,
+    max_turns: options.MaxTurns = None,
+    max_seconds: options.MaxSeconds = None,
 ) -> None:
     """Estimate a job's time and cost, without starting it."""
     found = Tunery().jobs.estimate(
@@ -131,6 +138,7 @@ def estimate(
         evaluation_grader=evaluation_grader,
         columns=options.columns(user_column, system_column, assistant_column),
         method=method,
+        environment=options.environment(environment, max_turns, max_seconds),
         tasks=[options.task(each) for each in tasks or []],
         **options.hyperparameters(settings),
     )

@@ -12,6 +12,7 @@ from tunery.cli import (
     aliases,
     billing,
     deployments,
+    environments,
     evaluations,
     graders,
     jobs,
@@ -49,6 +50,7 @@ app.add_typer(aliases.app, name="aliases")
 app.add_typer(deployments.app, name="deployments")
 app.add_typer(models.app, name="models")
 app.add_typer(graders.app, name="graders")
+app.add_typer(environments.app, name="environments")
 app.add_typer(graders.endpoints, name="endpoints")
 app.add_typer(evaluations.app, name="evaluations")
 app.add_typer(evaluations.promotions, name="promotions")

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from tunery.schemas.jobs import MethodType
+from tunery.sdk.environments import Environment
 from tunery.sdk.errors import TuneryError
 from tunery.sdk.job_bodies import Task
 from tunery.sdk.operations import ColumnNames
@@ -22,13 +23,17 @@ DATA_HELP = "A JSONL, JSON, CSV, TSV or Parquet file, or an uploaded file's id."
 Data = Annotated[str, typer.Option(help=DATA_HELP)]
 JobData = Annotated[str | None, typer.Option(help=DATA_HELP)]
 JobGrader = Annotated[str | None, typer.Option(help=GRADER_HELP)]
+ENVIRONMENT_HELP = "A Python file, a folder with environment.py, a service's URL, or endpoint:NAME."
+EnvironmentOption = Annotated[str | None, typer.Option(help=f"Gives the model tools. {ENVIRONMENT_HELP}")]
+MaxTurns = Annotated[int | None, typer.Option(help="Times that the model may speak in an episode.", show_default="8")]
+MaxSeconds = Annotated[float | None, typer.Option(help="For an episode's calls together.", show_default="10")]
 Method = Annotated[MethodType, typer.Option(help="supervised learns the answers in the rows, with no grader.")]
 Tasks = Annotated[
     list[str] | None,
     typer.Option(
         "--task",
         metavar="'NAME data=FILE grader=GRADER ...'",
-        help="One of several for one adapter. It also takes weight, validation, evaluation_grader and the columns.",
+        help="One of several. It also takes weight, validation, evaluation_grader, environment and the columns.",
     ),
 ]
 WhichTask = Annotated[str | None, typer.Option(help="Which one, in a job of several tasks.")]
@@ -59,6 +64,7 @@ _NOT_HYPERPARAMETERS = (
     "method",
     "tasks",
     "task",
+    "environment",
 )
 
 
@@ -66,6 +72,12 @@ def columns(user: str | None, system: str | None, assistant: str | None = None) 
     if not (user or system or assistant):
         return None
     return ColumnNames(user=user or ("prompt" if system else None), system=system, assistant=assistant)
+
+
+def environment(where: str | None, max_turns: int | None, max_seconds: float | None) -> Environment | None:
+    if not where and (max_turns, max_seconds) != (None, None):
+        raise typer.BadParameter("--max-turns and --max-seconds need one", param_hint="--environment")
+    return Environment(where, max_turns=max_turns, max_seconds=max_seconds) if where else None
 
 
 def task(text: str) -> Task:
@@ -78,8 +90,11 @@ def task(text: str) -> Task:
             f"{text!r} is not like 'sums data=sums.jsonl grader=sums.py weight=2'", param_hint="--task"
         ) from None
     named = columns(fields.pop("user_column", None), fields.pop("system_column", None))
-    if fields.keys() - {"validation", "evaluation_grader"} != {"data", "grader"} or not math.isfinite(weight):
-        others = "a weight, validation, evaluation_grader, user_column and system_column"
+    scoring = fields.keys() & {"grader", "environment"}
+    if fields.keys() - {"validation", "evaluation_grader", *scoring} != {"data"} or not (
+        scoring and math.isfinite(weight)
+    ):
+        others = "a weight, validation, evaluation_grader, environment, user_column and system_column"
         raise typer.BadParameter(
             f"{text!r} needs a name, data and a grader, and may have {others}", param_hint="--task"
         )

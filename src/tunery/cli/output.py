@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import typer
 from pydantic import BaseModel
@@ -29,6 +29,17 @@ def say(text: object, style: str = "", stderr: bool = False) -> None:
 def say_field(label: str, text: str, width: int = 8, style: str = "") -> None:
     """The text's later lines are indented under its first, so none of them can pass for a label."""
     say(f"  {label:<{width}} " + text.strip().replace("\n", "\n" + " " * (width + 3)), style)
+
+
+def transcript(turns: Sequence[Mapping[str, Any]]) -> str:
+    """An episode, with → before each call and ← before each result."""
+    lines = []
+    for turn in turns:
+        functions = [call["function"] for call in turn.get("tool_calls", [])]
+        if turn["content"] or not functions:
+            lines.append("← " * (turn["role"] == "tool") + (turn["content"] or "(empty)").replace("\n", "\n  "))
+        lines += [f"→ {function['name']} {function['arguments']}" for function in functions]
+    return "\n".join(lines)
 
 
 def print_json(value: BaseModel | Sequence[BaseModel]) -> None:

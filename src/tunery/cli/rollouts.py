@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from tunery.cli import options
-from tunery.cli.output import AsJson, print_json, print_table, say, say_field
+from tunery.cli.output import AsJson, print_json, print_table, say, say_field, transcript
 from tunery.schemas.rollouts import Rollout, Sort, Split
 from tunery.sdk.client import Tunery
 from tunery.sdk.progress import number
@@ -82,7 +82,9 @@ def _show_prompt(rollout: Rollout) -> None:
 
 
 def _answer(rollout: Rollout) -> str:
-    return (rollout.answer or "(empty)") + " (cut off)" * (rollout.finish_reason == "length")
+    return (transcript(rollout.turns) or rollout.answer or "(empty)") + " (cut off)" * (
+        rollout.finish_reason == "length"
+    )
 
 
 def _show_detail(

@@ -127,6 +127,12 @@ def require_thinking(entry: CatalogEntry) -> None:
         raise ApiError(400, f"thinking: the chat template of {entry.id} has no way to turn it on", "thinking")
 
 
+def require_tools(entry: CatalogEntry, param: str) -> None:
+    if not entry.tool_parser:
+        problem = f"the chat template of {entry.id} drops tools, or writes calls in a form that is not supported"
+        raise ApiError(400, f"{param}: {problem}. Choose a model that lists `tools`.", param, "tools_not_supported")
+
+
 def revisions(session: Session, name: str) -> list[BaseModelRow]:
     return list(
         session.exec(select(BaseModelRow).where(BaseModelRow.name == name).order_by(col(BaseModelRow.created_at)))

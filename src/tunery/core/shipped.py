@@ -1,5 +1,6 @@
 """The base models that every installation starts with, and the defaults of each hardware profile."""
 
+from pathlib import Path
 from typing import Literal
 
 from tunery.schemas.models import CatalogEntry, Prices
@@ -31,6 +32,12 @@ def _qwen3(size: str, revision: str, dollars_in: float, dollars_out: float) -> C
     return entry.model_copy(update={"tool_parser": "hermes", "thinking": "optional"})
 
 
+def _with_tools(entry: CatalogEntry) -> CatalogEntry:
+    """SmolLM2's own template drops tools, and no other model here runs on a CPU."""
+    template = Path(__file__).with_name("smollm2_tools.jinja").read_text("utf-8")
+    return entry.model_copy(update={"id": f"{entry.id}-tools", "chat_template": template, "tool_parser": "hermes"})
+
+
 SHIPPED = [
     standard_entry("HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac", "cpu", 0.05, 0.2),
     standard_entry("HuggingFaceTB/SmolLM2-360M-Instruct", "a10cc1512eabd3dde888204e902eca88bddb4951", "cpu", 0.08, 0.3),
@@ -39,3 +46,4 @@ SHIPPED = [
     _qwen3("4B", "1cfa9a7208912126459214e8b04321603b3df60c", 0.15, 0.6),
     _qwen3("8B", "b968826d9c46dd6066d109eabc6255188de91218", 0.2, 0.8),
 ]
+SHIPPED += map(_with_tools, SHIPPED[:2])

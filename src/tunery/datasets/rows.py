@@ -135,7 +135,9 @@ def _item(line: int, record: Any, dataset: Dataset) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise RecordError(line, f"not a JSON object, such as {EXAMPLE}")
     if record.get("tools") and not dataset.supervised:
-        raise RecordError(line, "tools: only a supervised job trains with tools. Remove or rename the field.")
+        raise RecordError(
+            line, "tools: a reinforcement job gets its tools from an environment. Remove or rename the field."
+        )
     if columns.user:
         system = _cell(line, record, columns.system) if columns.system else ""
         turns = [{"role": "system", "content": system}] if system.strip() else []

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,10 @@ class Tokenizer:
         self.inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         if chat_template:
             self.inner.chat_template = chat_template
+
+    @cached_property
+    def special_ids(self) -> set[int]:
+        return {token_id for token_id, token in self.inner.added_tokens_decoder.items() if token.special}
 
     def render(
         self, messages: Sequence[Turn], enable_thinking: bool = False, tools: list[dict[str, Any]] | None = None

@@ -68,6 +68,12 @@ def _score(grader: TextCheck, answer: Answer, names: dict[str, Any]) -> float:
             return strict.avoids(text, grader.phrases)
 
 
+class EnvironmentScorer(Scorer):
+    def score(self, answers: Sequence[Answer], item: dict[str, Any]) -> list[Reply]:
+        outside = Reply(error="This grader needs an episode in an environment.", error_kind="other_error")
+        return [Reply(answer.environment_reward) if answer.turns else outside for answer in answers]
+
+
 class ConfinedScorer(Scorer):
     """Runs one of the files in `confined/`."""
 

@@ -32,7 +32,7 @@ class Loaded:
             self._module.__file__ = str(Path(folder, FILENAME))
         linecache.cache[FILENAME] = (len(source), None, source.splitlines(keepends=True), FILENAME)
         exec(compile(source, FILENAME, "exec"), names := vars(self._module))
-        _require_imports(source, folder)
+        require_imports(source, folder)
         if not functions and "grade" in names:
             _require_grade(names["grade"])
             return {}
@@ -46,15 +46,15 @@ class Loaded:
 
     def run(self, request: dict[str, Any]) -> float | dict[str, list[float | None]] | None:
         if not self._functions:
-            return _number(self._module.grade(request["sample"], request["item"]), "grade")
+            return as_score(self._module.grade(request["sample"], request["item"]), "grade")
         state, count = SimpleNamespace(**request.pop("trainer_state")), len(request["completions"])
         unused = {"log_extra": lambda *_, **__: None, "log_metric": lambda *_, **__: None}
         scores = {}
         for name, function in self._functions.items():
-            returned = _finish(function(**request, **unused, trainer_state=state))
+            returned = finished(function(**request, **unused, trainer_state=state))
             if not hasattr(returned, "__len__") or len(returned) != count:
                 raise TypeError(f"{name} must return a list with one score for each of its {count} completions")
-            scores[name] = [_number(score, name) for score in returned]
+            scores[name] = [as_score(score, name) for score in returned]
         return scores
 
 
@@ -74,7 +74,7 @@ def _is_reward_function(name: str, value: Any) -> bool:
     return "completions" in parameters and any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
 
-def _finish(result: Any) -> Any:
+def finished(result: Any) -> Any:
     """Run a coroutine with no event loop, which would need a socket."""
     if not inspect.iscoroutine(result):
         return result
@@ -85,7 +85,7 @@ def _finish(result: Any) -> Any:
         return end.value
 
 
-def _number(score: Any, function: str) -> float | None:
+def as_score(score: Any, function: str) -> float | None:
     if score is None:
         return None
     if isinstance(score, str) or not hasattr(score, "__float__"):
@@ -93,7 +93,7 @@ def _number(score: Any, function: str) -> float | None:
     return float(score)
 
 
-def _require_imports(source: str, folder: str | None) -> None:
+def require_imports(source: str, folder: str | None) -> None:
     """An import inside a function would otherwise fail only once training has begun."""
     files = [Path(getattr(module, "__file__", None) or "/") for module in list(sys.modules.values())]
     own = [p for p in files if folder and p.is_relative_to(folder) and PACKAGES not in p.parts and p.name != FILENAME]

@@ -13,7 +13,7 @@ from tunery.graders.sandbox import Sandbox
 from tunery.graders.scratch import remove_tree
 from tunery.graders.types import Answer, Reply, Scorer
 from tunery.schemas.base import InvalidInputError
-from tunery.schemas.graders import PythonGrader
+from tunery.schemas.graders import PythonGrader, Source
 from tunery.schemas.hyperparameters import MAX_SCORE
 
 LOAD_SECONDS = 30.0
@@ -21,18 +21,25 @@ LOAD_SECONDS = 30.0
 _NOT_COLUMNS = {"prompt", "completion", "log_extra", "log_metric"}
 
 
-def check_syntax(grader: PythonGrader) -> None:
+def check_syntax(grader: Source, noun: str = "grader") -> None:
     """Parse the source, and run none of it."""
     try:
-        ast.parse(_source(grader))
+        ast.parse(grader.code)
     except SyntaxError as error:
         where = f", line {error.lineno}" if error.lineno else ""
         text = f": {error.text.strip()[:200]}" if error.text else ""
-        raise InvalidInputError(f"grader{where}: syntax error ({error.msg}){text}", "grader.source") from None
+        raise InvalidInputError(f"{noun}{where}: syntax error ({error.msg}){text}", f"{noun}.source") from None
     except ValueError as error:  # a null byte, before Python 3.11.4
-        raise InvalidInputError(f"grader: syntax error ({error})", "grader.source") from None
+        raise InvalidInputError(f"{noun}: syntax error ({error})", f"{noun}.source") from None
     except (RecursionError, MemoryError):
-        raise InvalidInputError("grader: nested too deeply for Python to parse", "grader.source") from None
+        raise InvalidInputError(f"{noun}: nested too deeply for Python to parse", f"{noun}.source") from None
+
+
+def unpacked(bundle: Path, parent: Path) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="bundle-", dir=parent)).resolve()
+    with zipfile.ZipFile(bundle) as archive:
+        archive.extractall(folder)
+    return folder
 
 
 class Grader(Scorer):
@@ -56,10 +63,7 @@ class Grader(Scorer):
         self._sandbox: Sandbox | None = None
         self._functions: list[str] = []
         self._printed_on_load = ""
-        self._folder = Path(tempfile.mkdtemp(prefix="bundle-", dir=parent)).resolve() if bundle else None
-        if bundle:
-            with zipfile.ZipFile(bundle) as archive:
-                archive.extractall(self._folder)
+        self._folder = unpacked(bundle, parent) if bundle else None
 
     def __enter__(self) -> Self:
         return self
@@ -101,7 +105,7 @@ class Grader(Scorer):
         request = {name: [value] * count for name, value in item.items() if name not in _NOT_COLUMNS} | {
             "prompts": [prompt] * count,
             "completions": [
-                a.text if isinstance(prompt, str) else [a.sample["choices"][0]["message"]] for a in answers
+                a.text if isinstance(prompt, str) else a.turns or [a.sample["choices"][0]["message"]] for a in answers
             ],
             "completion_ids": [list(answer.token_ids) for answer in answers],
         }
@@ -127,7 +131,7 @@ class Grader(Scorer):
         if self._sandbox and self._sandbox.alive:
             return Reply()
         self._sandbox = Sandbox(self._parent, self._confined, self._folder)
-        request = {"source": _source(self._grader), "folder": self._folder, "functions": self._grader.functions}
+        request = {"source": self._grader.code, "folder": self._folder, "functions": self._grader.functions}
         reply = self._sandbox.call(request, LOAD_SECONDS)
         if reply.error:
             self._sandbox.close()
@@ -141,8 +145,3 @@ def _within_bounds(reply: Reply, function: str) -> Reply:
         return reply
     error = f"{function} returned {reply.value}; it must return a finite number within ±{MAX_SCORE:g}, or None"
     return replace(reply, value=None, error=error)
-
-
-def _source(grader: PythonGrader) -> str:
-    # A client that reads a Windows editor's file as plain UTF-8 sends its byte-order mark along.
-    return grader.source.removeprefix("\ufeff")

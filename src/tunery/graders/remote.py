@@ -76,7 +76,8 @@ class GroupScorer(Scorer):
         # Judges favour certain places. The order follows from the answers, so a replayed step finds the cache.
         shown = _distinct(answers)
         random.Random(json.dumps([answer.text for answer in answers])).shuffle(shown)
-        material = {"prompt": item.get("messages", item.get("prompt")), "answers": [answer.text for answer in shown]}
+        said_in_full = [answer.turns or answer.text for answer in shown]
+        material = {"prompt": item.get("messages", item.get("prompt")), "answers": said_in_full}
         messages = [
             Message(role="system", content=_RANKING + rubric),
             Message(role="user", content=json.dumps(material, ensure_ascii=False, indent=1)),
@@ -92,7 +93,7 @@ def _distinct(answers: Sequence[Answer]) -> list[Answer]:
 
 
 def _key(answer: Answer) -> tuple[str, ...]:
-    return answer.text, answer.finish_reason, answer.reasoning
+    return answer.text, answer.finish_reason, answer.reasoning, json.dumps([answer.turns, answer.environment_reward])
 
 
 def _spread(answers: Sequence[Answer], distinct: Sequence[Answer], replies: Sequence[Reply]) -> list[Reply]:

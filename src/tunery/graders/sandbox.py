@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Literal, cast
 
 import psutil
 from pydantic import BaseModel, Field, ValidationError
@@ -21,7 +21,7 @@ from tunery.schemas.graders import MAX_PARTS
 MEMORY_BYTES = 2 * 1024**3
 MAX_THREADS = 32
 MAX_OUTPUT_BYTES = 4096
-MAX_REPLY_BYTES = 64 * 1024
+MAX_REPLY_BYTES = 256 * 1024
 START_SECONDS = 30.0
 POLICE_SECONDS = 0.02
 # The whole environment. Numerical libraries would otherwise start a thread, with its buffers, for each core.
@@ -35,21 +35,29 @@ class SandboxUnavailableError(Exception):
 class _Line(BaseModel):
     value: float | None = None
     error: str | None = None
+    text: str = ""
     functions: dict[str, list[float | None]] = Field({}, max_length=MAX_PARTS)
 
 
 class Sandbox:
     """One worker, with a scratch folder under `parent`. It dies with the thread that made it.
 
-    `functions` holds the scores that each reward function gave in the latest call.
+    `functions` holds the scores that each reward function gave in the latest call, and `text` an environment's reply.
     """
 
-    def __init__(self, parent: Path, confined: bool, readable: Path | None = None) -> None:
+    def __init__(
+        self,
+        parent: Path,
+        confined: bool,
+        readable: Path | None = None,
+        kind: Literal["grader", "environment"] = "grader",
+    ) -> None:
+        self.text, self._kind = "", kind
         self.functions: dict[str, list[float | None]] = {}
         self._scratch = Path(tempfile.mkdtemp(prefix="grader-", dir=parent))
         self._replies, reply_end = os.pipe()
         self._process = subprocess.Popen(
-            [sys.executable, "-I", "-B", "-u", "-X", "utf8", "-m", "tunery.graders.worker", str(reply_end)],
+            [sys.executable, "-I", "-B", "-u", "-X", "utf8", "-m", f"tunery.{kind}s.worker", str(reply_end)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -78,13 +86,13 @@ class Sandbox:
             self._process.send_signal(signal.SIGSTOP)
             self._police()
         except TimeoutError:
-            error = f"The grader ran for more than {timeout:g} seconds and was stopped."
+            error = f"The {self._kind} ran for more than {timeout:g} seconds and was stopped."
             return self._killed(error, output, timed_out=True)
         except _LimitError as limit:
-            return self._killed(f"The grader {limit} and was stopped.", output)
+            return self._killed(f"The {self._kind} {limit} and was stopped.", output)
         except (EOFError, BrokenPipeError, ValidationError):
-            return self._killed("The grader's process crashed, exited or wrote over its reply.", output)
-        self.functions = line.functions
+            return self._killed(f"The {self._kind}'s process crashed, exited or wrote over its reply.", output)
+        self.functions, self.text = line.functions, line.text
         return Reply(line.value, line.error, _text(output))
 
     def close(self) -> None:

@@ -5,13 +5,15 @@ from contextlib import ExitStack, closing, contextmanager
 
 from tunery.datasets.rows import Row
 from tunery.graders import formula, variables
-from tunery.graders.builtin import ConfinedScorer, TextScorer
+from tunery.graders.builtin import ConfinedScorer, EnvironmentScorer, TextScorer
 from tunery.graders.multi import MultiScorer
 from tunery.graders.python import Grader, check_syntax
 from tunery.graders.remote import GroupScorer, SampleScorer
 from tunery.graders.types import Host, Scorer
+from tunery.schemas.environments import AnyEnvironment
 from tunery.schemas.graders import (
     AnyGrader,
+    EnvironmentReward,
     Http,
     LabelModel,
     Multi,
@@ -20,6 +22,7 @@ from tunery.schemas.graders import (
     Saved,
     ScoreModel,
     Single,
+    Source,
     Sql,
     TextSimilarity,
     singles,
@@ -44,8 +47,8 @@ def templates(*graders: AnyGrader | None) -> Iterator[str]:
             yield from [given] if isinstance(given, str) else [message.content for message in given]
 
 
-def needs_sandbox(*graders: AnyGrader | None) -> bool:
-    return any(isinstance(part, PythonGrader | Sql | TextSimilarity) for part in singles(*graders))
+def needs_sandbox(*graders: AnyGrader | None, environments: Iterable[AnyEnvironment | None] = ()) -> bool:
+    return any(isinstance(part, Source | Sql | TextSimilarity) for part in [*singles(*graders), *environments])
 
 
 @contextmanager
@@ -72,6 +75,8 @@ def _single(grader: Single | Saved, host: Host) -> Scorer:
             return SampleScorer(grader, host)
         case RankModel():
             return GroupScorer(grader, host)
+        case EnvironmentReward():
+            return EnvironmentScorer()
         case Saved():
             raise TypeError("a saved grader is looked up before it is run")
     return TextScorer(grader)

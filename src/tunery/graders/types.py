@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -10,33 +10,6 @@ from typing import Any, Literal
 from pydantic_core import from_json
 
 from tunery.schemas.calls import Call, CallReply, ErrorKind
-
-
-@dataclass(frozen=True)
-class Answer:
-    text: str
-    finish_reason: str = "stop"
-    reasoning: str = ""
-    token_ids: Sequence[int] = ()
-
-    @cached_property
-    def sample(self) -> dict[str, Any]:
-        """What OpenAI's graders call `sample`."""
-        try:
-            parsed = from_json(self.text, allow_inf_nan=False)
-        except ValueError:
-            parsed = None
-        message = {
-            "role": "assistant",
-            "content": self.text,
-            **({"reasoning": self.reasoning} if self.reasoning else {}),
-        }
-        return {
-            "output_text": self.text,
-            "output_json": parsed,
-            "output_tools": [],
-            "choices": [{"index": 0, "message": message, "finish_reason": self.finish_reason}],
-        }
 
 
 @dataclass(frozen=True)
@@ -57,6 +30,39 @@ class Reply:
         if not self.error:
             return self.value
         return None if error_score == "skip" or self.error_kind == "model_grader_server_error" else error_score
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    finish_reason: str = "stop"
+    reasoning: str = ""
+    token_ids: Sequence[int] = ()
+    # The rest are an episode's, whose last turn is the text.
+    turns: Sequence[dict[str, Any]] = ()
+    environment_reward: float | None = None
+    printed: str = ""
+    failure: Reply | None = None  # the environment's, which stands in for any grader's reply
+
+    @cached_property
+    def sample(self) -> dict[str, Any]:
+        """What OpenAI's graders call `sample`."""
+        try:
+            parsed = from_json(self.text, allow_inf_nan=False)
+        except ValueError:
+            parsed = None
+        message = {
+            "role": "assistant",
+            "content": self.text,
+            **({"reasoning": self.reasoning} if self.reasoning else {}),
+        }
+        episode = {"turns": list(self.turns), "environment_reward": self.environment_reward} if self.turns else {}
+        return episode | {
+            "output_text": self.text,
+            "output_json": parsed,
+            "output_tools": [call for turn in self.turns for call in turn.get("tool_calls", [])],
+            "choices": [{"index": 0, "message": message, "finish_reason": self.finish_reason}],
+        }
 
 
 @dataclass(frozen=True)
@@ -85,6 +91,16 @@ class Scorer(ABC):
     def score_many(self, tasks: Sequence[Task]) -> list[list[Reply]]:
         """A scorer that waits on a network takes them together."""
         return [self.score(answers, item) for answers, item in tasks]
+
+    def replies(self, tasks: Sequence[Task]) -> list[list[Reply]]:
+        """Like `score_many`, and with what the answers' environment had to say."""
+        return [
+            [
+                replace(answer.failure or reply, output=answer.printed + reply.output, judge_tokens=reply.judge_tokens)
+                for answer, reply in zip(answers, replies, strict=True)
+            ]
+            for (answers, _), replies in zip(tasks, self.score_many(tasks), strict=True)
+        ]
 
     def check(self) -> None:  # noqa: B027
         """Raise InvalidInputError if it could never work."""

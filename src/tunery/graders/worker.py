@@ -16,7 +16,8 @@ from tunery.graders import loading
 MAX_ERROR_CHARACTERS = 4000
 
 
-def main(reply_descriptor: int) -> None:
+def main(reply_descriptor: int, code: Any = None) -> None:
+    """`code` has `load` and `run`, as a grader's has."""
     with os.fdopen(os.dup(0), "rb") as requests, os.fdopen(reply_descriptor, "w", buffering=1) as replies:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
@@ -25,16 +26,18 @@ def main(reply_descriptor: int) -> None:
                 os._exit(0)
             try:
                 result = action(json.loads(line))
-                reply = {"functions" if isinstance(result, dict) else "value": result}
+                reply = {
+                    "functions" if isinstance(result, dict) else "text" if isinstance(result, str) else "value": result
+                }
             except BaseException as error:
                 reply = {"error": _describe(error)}
             replies.write(json.dumps(reply) + "\n")
 
-        grader = loading.Loaded()
+        code = code or loading.Loaded()
         answer(_restrict)
-        answer(lambda request: grader.load(request) if isinstance(request, str) else grader.load(**request))
+        answer(lambda request: code.load(request) if isinstance(request, str) else code.load(**request))
         while True:
-            answer(grader.run)
+            answer(code.run)
 
 
 def _restrict(limits: dict[str, Any] | None) -> None:
@@ -47,7 +50,7 @@ def _restrict(limits: dict[str, Any] | None) -> None:
 def _describe(error: BaseException) -> str:
     """The traceback from the grader's first frame on."""
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename in (__file__, loading.__file__):
+    while frames and Path(frames.tb_frame.f_code.co_filename).is_relative_to(Path(__file__).parents[1]):
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames)).strip()
     if len(text) > MAX_ERROR_CHARACTERS:

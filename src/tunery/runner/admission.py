@@ -1,27 +1,33 @@
 """Checks a job's rows, graders and prompt lengths, and fills the model cache, before anything is billed."""
 
+from typing import Any
+
 from tunery.datasets.rows import Row
 from tunery.datasets.store import RowStore
 from tunery.engine.attempt import Attempt
+from tunery.environments.hosts import open_environment
+from tunery.environments.players import follow_script
 from tunery.graders.scorers import open_scorer
+from tunery.graders.types import Host
 from tunery.runner.inputs import fetch_rows, job_host
 from tunery.schemas.attempts import Admission, JobSpec
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.estimates import Lengths, Shape
+from tunery.schemas.tasks import Task
+
+Tools = list[dict[str, Any]] | None
 
 
 def admit(attempt: Attempt, spec: JobSpec) -> Admission:
     graders = {task.param("training_file"): [task.grader] for task in spec.tasks}
     graders |= {task.param("validation_file"): task.graders for task in spec.tasks}
     files = {name: fetch_rows(attempt, name, dataset, graders.get(name, [])) for name, dataset in spec.files.items()}
-    host = job_host(attempt, spec)
+    host, tools = job_host(attempt, spec), dict[str, Tools]()
     for task in spec.tasks:
-        for grader in task.graders:
-            try:
-                with open_scorer(grader, host):
-                    attempt.progress()
-            except InvalidInputError as error:
-                raise InvalidInputError(f"tasks.{task.name}: " * bool(task.name) + error.message, error.param) from None
+        try:
+            tools |= dict.fromkeys(task.files, _load(attempt, host, task, files))
+        except InvalidInputError as error:
+            raise InvalidInputError(f"tasks.{task.name}: " * bool(task.name) + error.message, error.param) from None
 
     # Imported last, so that a bad row or grader is reported without the wait for transformers.
     from tunery.engine.text import Tokenizer
@@ -31,11 +37,11 @@ def admit(attempt: Attempt, spec: JobSpec) -> Admission:
     entry, settings = spec.base_model, spec.hyperparameters
     tokenizer = Tokenizer(folder := model_folder(entry), entry.chat_template)
 
-    def measure(row: Row) -> tuple[list[int], int]:
+    def measure(name: str, row: Row) -> tuple[list[int], int]:
         if not spec.tasks:
             taught = lessons(row.conversation, tokenizer, entry, settings.thinking)
             return taught[-1].token_ids, sum(sum(each.sampled) for each in taught)
-        prompt, answer = tokenizer.render(row.messages, settings.thinking), settings.max_completion_tokens
+        prompt, answer = tokenizer.render(row.messages, settings.thinking, tools[name]), settings.max_completion_tokens
         if len(prompt) + answer > entry.context_length:
             raise InvalidInputError(
                 f"messages: the prompt's {len(prompt):,} tokens and max_completion_tokens ({answer:,}) exceed the "
@@ -48,7 +54,7 @@ def admit(attempt: Attempt, spec: JobSpec) -> Admission:
     for name, rows in files.items():
         for row in rows:
             try:
-                lengths[name].add(*measure(row))
+                lengths[name].add(*measure(name, row))
             except InvalidInputError as error:
                 raise row.error(name, error.message) from None
             attempt.progress()
@@ -56,6 +62,21 @@ def admit(attempt: Attempt, spec: JobSpec) -> Admission:
     shape = Shape.of(model_size(folder), prompts, [task.weight for task in spec.tasks])
     overlap = _overlap(files, supervised=not spec.tasks)
     return Admission(training_rows=shape.training.rows, overlap=overlap, modules=linear_modules(folder), shape=shape)
+
+
+def _load(attempt: Attempt, host: Host, task: Task, files: dict[str, RowStore]) -> Tools:
+    """Loads its graders and its environment, which is reset from each file's first row. It gives the tools."""
+    for grader in task.graders:
+        with open_scorer(grader, host):
+            attempt.progress()
+    with open_environment(task.environment, host, task.graders) as environment:
+        if not environment:
+            return None
+        for name in task.files:
+            failure = follow_script(environment, (row := files[name][0]).item, [], "").failure
+            if failure and failure.error and failure.score() is None:
+                raise row.error(name, failure.error)
+        return environment.tools
 
 
 def _overlap(files: dict[str, RowStore], supervised: bool) -> list[str]:

@@ -3,22 +3,24 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tunery.answers import AnswerReader, Layout
 from tunery.datasets.rows import Row
 from tunery.datasets.store import RowStore
 from tunery.engine.choice import Sampling
 from tunery.engine.model import LoadedModel
+from tunery.environments.hosts import Environment
 from tunery.graders.types import Answer, Reply, Scorer
-from tunery.runner.sampler import Sample
+from tunery.runner.episodes import Player
+from tunery.runner.sampler import Sample, Sampler
 from tunery.runner.scoring import GraderHealth, Sameness
 from tunery.runner.stopwatch import Stopwatch
+from tunery.schemas.models import MAX_SAMPLED_ROWS
 from tunery.schemas.tasks import Task
 
 # Enough to keep a judge busy, and few enough that a grader which always times out is found out soon.
 SAMPLES_AT_ONCE = 16
-Sampler = Callable[[Sequence[list[int]], Sampling, Callable[[], None]], Iterator[Sample]]
 
 
 @dataclass(eq=False)
@@ -30,6 +32,7 @@ class OpenTask:
     validation: RowStore | None
     scorer: Scorer
     independent: Scorer | None
+    environment: Environment | None = None
     health: GraderHealth = field(default_factory=GraderHealth)
     # Enough prompts that a run of one label in a classification task is not taken for a collapse.
     sameness: Sameness = field(default_factory=lambda: Sameness(fewest=16, most=32))
@@ -61,14 +64,18 @@ class Grading:
         self, file: str, rows: Sequence[tuple[OpenTask, Row]], count: int, sampling: Sampling
     ) -> Iterator[GradedGroup]:
         """In order, with their replies. A few groups are graded while the next few are sampled."""
-        prompts = [self.model.tokenizer.render(row.messages, self.thinking) for _, row in rows]
-        stream = self.sampler([prompt for prompt in prompts for _ in range(count)], sampling, self.on_progress)
+        streams = {
+            environment: self._stream(
+                environment, [row for task, row in rows if task.environment is environment], count, sampling
+            )
+            for environment in {task.environment for task, _ in rows}
+        }
         size, grading = max(4, SAMPLES_AT_ONCE // count), None
         for first in range(0, len(rows), size):
             with self.stopwatch.timing("sampling"):
                 some = [
-                    self._group(*each, file, list(itertools.islice(stream, count)))
-                    for each in rows[first : first + size]
+                    _group(task, row, file, list(itertools.islice(streams[task.environment], count)))
+                    for task, row in rows[first : first + size]
                 ]
             yield from self._await(grading)
             grading = self.grader_thread.submit(_grade, some, independent=file == "validation_file")
@@ -80,10 +87,18 @@ class Grading:
         self.on_progress()
         return groups
 
-    def _group(self, task: OpenTask, row: Row, file: str, samples: list[Sample]) -> GradedGroup:
-        return GradedGroup(
-            task, row, f"{task.task.param(file)}, {row.place}", samples, list(map(self._answer, samples))
-        )
+    def _stream(
+        self, environment: Environment | None, rows: list[Row], count: int, sampling: Sampling
+    ) -> Iterator[tuple[Sample, Answer]]:
+        if not environment:
+            prompts = [self.model.tokenizer.render(row.messages, self.thinking) for row in rows]
+            samples = self.sampler([prompt for prompt in prompts for _ in range(count)], sampling, self.on_progress)
+            yield from ((sample, self._answer(sample)) for sample in samples)
+            return
+        for first in range(0, len(rows), size := MAX_SAMPLED_ROWS // count):
+            own = replace(sampling, seed=None if sampling.seed is None else sampling.seed + first * count)
+            player = Player(self.model, self.sampler, self.thinking, environment, own, self.on_progress)
+            yield from player.episodes(rows[first : first + size], count)
 
     def _answer(self, sample: Sample) -> Answer:
         parts = AnswerReader(Layout.of(self.model.entry, self.thinking)).read(sample.text, last=True)
@@ -91,13 +106,18 @@ class Grading:
         return Answer(parts.content, finish_reason, parts.reasoning, [token.id for token in sample.tokens])
 
 
+def _group(task: OpenTask, row: Row, file: str, sampled: list[tuple[Sample, Answer]]) -> GradedGroup:
+    where = f"{task.task.param(file)}, {row.place}"
+    return GradedGroup(task, row, where, [sample for sample, _ in sampled], [answer for _, answer in sampled])
+
+
 def _grade(groups: list[GradedGroup], independent: bool) -> list[GradedGroup]:
     for task in dict.fromkeys(group.task for group in groups):
         own = [group for group in groups if group.task is task]
-        for group, replies in zip(own, task.scorer.score_many([(g.answers, g.row.item) for g in own]), strict=True):
+        for group, replies in zip(own, task.scorer.replies([(g.answers, g.row.item) for g in own]), strict=True):
             group.replies = replies
         if independent and task.independent:
-            scored = task.independent.score_many([(g.answers, g.row.item) for g in own])
+            scored = task.independent.replies([(g.answers, g.row.item) for g in own])
             for group, (reply,) in zip(own, scored, strict=True):
                 group.evaluation = reply
     return groups

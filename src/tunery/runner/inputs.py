@@ -12,6 +12,7 @@ from tunery.graders.scorers import needs_sandbox, with_fields
 from tunery.graders.types import Host
 from tunery.schemas.attempts import JobSpec
 from tunery.schemas.datasets import Dataset
+from tunery.schemas.environments import AnyEnvironment
 from tunery.schemas.graders import AnyGrader
 
 
@@ -32,13 +33,20 @@ def fetch_folder(attempt: Attempt, folder: str, names: tuple[str, ...]) -> Path:
     return Path(folder)
 
 
-def grading_host(attempt: Attempt, graders: Sequence[AnyGrader | None], timeout: float, allow_unconfined: bool) -> Host:
-    confined = choose_confinement(Path.cwd(), allow_unconfined) if needs_sandbox(*graders) else True
+def grading_host(
+    attempt: Attempt,
+    graders: Sequence[AnyGrader | None],
+    timeout: float,
+    allow_unconfined: bool,
+    environments: Sequence[AnyEnvironment | None] = (),
+) -> Host:
+    sandboxed = needs_sandbox(*graders, environments=environments)
+    confined = choose_confinement(Path.cwd(), allow_unconfined) if sandboxed else True
     return Host(Path.cwd(), confined, timeout, attempt.call, cache(lambda name: attempt.download(name, Path(name))))
 
 
 def job_host(attempt: Attempt, spec: JobSpec) -> Host:
     timeout = spec.hyperparameters.grader_timeout_seconds
-    return grading_host(
-        attempt, [grader for task in spec.tasks for grader in task.graders], timeout, spec.allow_unconfined_graders
-    )
+    graders = [grader for task in spec.tasks for grader in task.graders]
+    environments = [task.environment for task in spec.tasks]
+    return grading_host(attempt, graders, timeout, spec.allow_unconfined_graders, environments)

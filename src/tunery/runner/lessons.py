@@ -17,7 +17,7 @@ def lessons(conversation: Conversation, tokenizer: Tokenizer, entry: CatalogEntr
             f"tools: the chat template of {entry.id} drops tools. Choose a model that lists `tools`."
         )
     turns, tools, found = conversation.messages, conversation.offered, list[Marked]()
-    special = {token_id for token_id, token in tokenizer.inner.added_tokens_decoder.items() if token.special}
+    special = tokenizer.special_ids
     for at in (at for at, turn in enumerate(turns) if turn.taught):
         if turns[at].reasoning and not thinking:
             raise InvalidInputError(f"messages[{at}]: it has reasoning, so set `thinking` or remove that.")

@@ -14,14 +14,15 @@ from tunery.datasets.store import RowStore
 from tunery.engine.attempt import Attempt
 from tunery.engine.choice import Sampling
 from tunery.engine.model import LoadedModel
+from tunery.environments.hosts import open_environment
 from tunery.graders.scorers import open_scorer
 from tunery.runner import reports, vllm_sampler
 from tunery.runner.batches import interleave, row_at
-from tunery.runner.grading import GradedGroup, Grading, OpenTask, Sampler
+from tunery.runner.grading import GradedGroup, Grading, OpenTask
 from tunery.runner.inputs import job_host
 from tunery.runner.learner import Learner
 from tunery.runner.recipes import has_signal
-from tunery.runner.sampler import sample
+from tunery.runner.sampler import Sampler, sample
 from tunery.runner.scoring import GraderHealth
 from tunery.runner.stopwatch import Stopwatch
 from tunery.runner.types import Outcome
@@ -51,6 +52,7 @@ class Reinforcement:
                 files.get(task.param("validation_file")),
                 stack.enter_context(open_scorer(task.grader, host)),
                 stack.enter_context(open_scorer(task.evaluation_grader, host)) if task.evaluation_grader else None,
+                stack.enter_context(open_environment(task.environment, host, task.graders)),
             )
             for task in spec.tasks
         ]

@@ -21,6 +21,7 @@ def trained(step: int, groups: Groups, error_score: ErrorScore, report: StepRepo
     def measure(own: Groups) -> dict[str, Any]:
         tally, samples = _tally(own, error_score), [sample for group in own for sample in group.samples]
         without_signal = sum(not has_signal(group.scores) for group in own)
+        calls = [len(answer.sample["output_tools"]) for group in own for answer in group.answers if answer.turns]
         return {
             "train_mean_reward": tally.mean,
             "train_max_reward": max(tally.scored, default=None),
@@ -35,7 +36,7 @@ def trained(step: int, groups: Groups, error_score: ErrorScore, report: StepRepo
             "same_answer_share": own[0].task.sameness.share if len({group.task for group in own}) == 1 else None,
             "groups_without_signal": without_signal,
             "no_signal_share": without_signal / len(own),
-        }
+        } | ({"tool_calls_mean": fmean(calls)} if calls else {})
 
     tally = _tally(groups, error_score)
     data = _with_tasks(groups, measure) | {"judge_tokens": tally.judge_tokens, "seconds": round(seconds, 3)}
@@ -116,6 +117,8 @@ def rollout_reports(step: int, split: Split, groups: Iterable[GradedGroup]) -> I
                 error=reply.error,
                 judge_reasoning=reply.reasoning,
                 evaluation_score=group.evaluation_score,
+                turns=answer.turns,
+                environment_reward=answer.environment_reward,
             )
             for answer, reply, score in zip(group.answers, group.replies, group.scores, strict=True)
         ]

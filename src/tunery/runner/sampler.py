@@ -1,7 +1,7 @@
 """Samples whole answers from the model being trained."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from tunery.engine.choice import Sampling, Token
@@ -17,6 +17,8 @@ class Sample:
     prompt_ids: list[int]
     tokens: list[Token]
     text: str
+    # In an episode: what the model was given after so many of its own tokens.
+    results: dict[int, list[int]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, model: LoadedModel, prompt_ids: list[int], tokens: list[Token]) -> Self:
@@ -27,14 +29,15 @@ class Sample:
         return self.tokens[-1].finish_reason == "length"
 
     def rollout(self, policy_version: int, score: float | None) -> Rollout:
-        return Rollout(
-            token_ids=self.prompt_ids + [token.id for token in self.tokens],
-            sampled=[False] * len(self.prompt_ids) + [True] * len(self.tokens),
-            logprobs=[0.0] * len(self.prompt_ids) + [token.sampled_logprob for token in self.tokens],
-            policy_version=policy_version,
-            score=score,
-            truncated=self.truncated,
-        )
+        given, entries = self.results | {0: self.prompt_ids}, []
+        for count, token in enumerate(self.tokens):
+            entries += [(token_id, False, 0.0) for token_id in given.get(count, [])]
+            entries.append((token.id, True, token.sampled_logprob))
+        token_ids, sampled, logprobs = map(list, zip(*entries, strict=True))
+        return Rollout(token_ids, sampled, logprobs, policy_version, score, self.truncated)
+
+
+Sampler = Callable[[Sequence[list[int]], Sampling, Callable[[], None]], Iterator[Sample]]
 
 
 def sample(

@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import AliasChoices, Field, model_validator
 
 from tunery.schemas.base import Input, Name, Output
+from tunery.schemas.environments import AnyEnvironment, Script, graded_by_its_environment
 from tunery.schemas.graders import AnyGrader
 
 
@@ -12,6 +13,7 @@ class Example(Input):
     """An answer that is marked good or bad."""
 
     answer: str = Field(validation_alias=AliasChoices("answer", "model_sample"))
+    calls: Script = Field([], description="Made in the environment before the answer.")
     label: Literal["good", "bad"]
     row: int | None = Field(None, ge=1, description="Which of the file's rows it answers, counted from 1.")
     item: dict[str, Any] | None = Field(None, description="The row itself, in place of `row`.")
@@ -25,10 +27,19 @@ class Example(Input):
 
 class AuditRequest(Input):
     grader: AnyGrader
+    environment: AnyEnvironment | None = Field(None, description="Each answer then ends an episode in it.")
     file: Name
     examples: list[Example] | None = Field(None, max_length=200)
     model: Name | None = Field(None, description="The model that training would start from. Its tokens are billed.")
     max_completion_tokens: int = Field(128, ge=1, description="For that model's samples.")
+
+    _by_default = model_validator(mode="before")(graded_by_its_environment)
+
+    @model_validator(mode="after")
+    def _somewhere_to_call(self) -> Self:
+        if not self.environment and any(example.calls for example in self.examples or []):
+            raise ValueError("examples: their calls need an environment")
+        return self
 
 
 class Finding(Output):
@@ -36,6 +47,7 @@ class Finding(Output):
     check: str = Field(description="Which probe or test found it.")
     message: str
     answer: str | None = Field(None, description="The answer that shows it.")
+    calls: Script = Field([], description="Those made before it.")
     score: float | None = None
     prompt: str | None = None
     right_answer: str | None = None

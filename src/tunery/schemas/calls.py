@@ -5,8 +5,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from tunery.schemas.base import Input
+from tunery.schemas.environments import HttpEnvironment
 from tunery.schemas.graders import Http, JudgeSampling
-from tunery.schemas.messages import Message
+from tunery.schemas.messages import ChatMessage, Message
+from tunery.schemas.tools import FunctionCall
 
 CALL_SECONDS = 180
 CALL_TRIES = 3
@@ -32,7 +34,8 @@ class ModelCall(Input):
     type: Literal["model"] = "model"
     model: str
     endpoint: str | None
-    messages: list[Message]
+    messages: list[ChatMessage | Message]
+    tools: list[dict[str, Any]] = []
     sampling: JudgeSampling
     expected: Expected | None = Field(None, description="Set for a judge, whose reply is then read and cached.")
     fresh: bool = Field(False, description="Pass the cache by.")
@@ -43,8 +46,19 @@ class HttpCall(Input):
     grader: Http
     body: dict[str, Any]
 
+    @property
+    def service(self) -> Http:
+        return self.grader
 
-Call = Annotated[ModelCall | HttpCall, Field(discriminator="type")]
+
+class EnvironmentCall(Input):
+    type: Literal["environment"] = "environment"
+    service: HttpEnvironment
+    body: dict[str, Any]
+    seconds: float = Field(gt=0, le=CALL_SECONDS, description="For all its tries together.")
+
+
+Call = Annotated[ModelCall | HttpCall | EnvironmentCall, Field(discriminator="type")]
 
 
 class CallBody(Input):
@@ -52,7 +66,9 @@ class CallBody(Input):
 
 
 class CallReply(Input):
-    text: str = Field("", description="A model's answer, or a judge's reasons.")
+    text: str = Field("", description="A model's answer, a judge's reasons or an environment's JSON.")
+    calls: list[FunctionCall] = []
+    timed_out: bool = False
     reasoning: str = ""
     finish_reason: str = "stop"
     numbers: list[float | None] = []

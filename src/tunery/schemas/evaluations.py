@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from tunery.schemas.base import Input, Name, Output
+from tunery.schemas.environments import AnyEnvironment, graded_by_its_environment
 from tunery.schemas.graders import DEFAULT_TIMEOUT_SECONDS, AnyGrader, PartName, ShortName
 from tunery.schemas.hyperparameters import ErrorScore
 from tunery.schemas.jobs import JobError
@@ -35,11 +36,14 @@ class Contestant(Input):
 class EvaluationSettings(Input):
     models: list[Contestant] = Field(min_length=1, max_length=MAX_MODELS, description="The first is the baseline.")
     grader: AnyGrader
+    environment: AnyEnvironment | None = Field(None, description="Each row is then an episode in it.")
     guard_rails: dict[PartName, AnyGrader] = Field({}, max_length=8, description="Scores that must not fall.")
     max_completion_tokens: int = Field(256, ge=1)
     concurrency: int = Field(4, ge=1, le=32, description="Requests at once. Use 1 for the latency of a lone request.")
     grader_timeout_seconds: float = Field(DEFAULT_TIMEOUT_SECONDS, ge=0.1, le=120)
     grader_error_score: ErrorScore = 0.0
+
+    _by_default = model_validator(mode="before")(graded_by_its_environment)
 
     @property
     def graders(self) -> list[AnyGrader]:
@@ -60,6 +64,7 @@ class Outcome(Output):
     """One model's answer to one row."""
 
     answer: str = ""
+    turns: list[dict[str, Any]] = Field([], description="In an environment, the messages that followed the prompt.")
     finish_reason: str | None = Field(None, description="Null if the model did not answer.")
     score: float | None = Field(None, allow_inf_nan=False)
     parts: dict[str, float | None] = {}

@@ -22,17 +22,25 @@ class Named(Input):
     name: Name = "grader"
 
 
-class PythonGrader(Named):
+class Source(Named):
+    source: str = Field(max_length=MAX_SOURCE_CHARACTERS)
+    bundle: str | None = Field(None, pattern="^bundle-[0-9a-f]{32}$", description="The folder around the source.")
+
+    @property
+    def code(self) -> str:
+        # A client that reads a Windows editor's file as plain UTF-8 sends its byte-order mark along.
+        return self.source.removeprefix("\ufeff")
+
+
+class PythonGrader(Source):
     """Source that defines `grade(sample, item)`, or TRL's reward functions."""
 
     type: Literal["python"]
-    source: str = Field(max_length=MAX_SOURCE_CHARACTERS)
     image_tag: Name | None = Field(None, description="Accepted for OpenAI's clients; it selects nothing.")
     functions: list[PartName] | None = Field(
         None, min_length=1, max_length=MAX_PARTS, description="By default, all that take `completions` and `**kwargs`."
     )
     weights: list[Weight] | None = Field(None, description="One for each of `functions`.")
-    bundle: str | None = Field(None, pattern="^bundle-[0-9a-f]{32}$", description="The folder around the source.")
 
     @model_validator(mode="after")
     def _a_weight_for_each(self) -> Self:
@@ -124,6 +132,12 @@ class Forbidden(Named):
     type: Literal["forbidden"]
     input: Template = ANSWER
     phrases: list[Annotated[str, Field(pattern=r"\S", max_length=200)]] = Field(min_length=1, max_length=1000)
+
+
+class EnvironmentReward(Named):
+    """What the environment makes of an episode's final state."""
+
+    type: Literal["environment"]
 
 
 class Http(Named):
@@ -220,6 +234,7 @@ Single = (
     | Citation
     | Length
     | Forbidden
+    | EnvironmentReward
     | Http
     | ScoreModel
     | LabelModel

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from tunery.schemas.base import Input, Name, Output
+from tunery.schemas.environments import AnyEnvironment, graded_by_its_environment
 from tunery.schemas.estimates import Estimate
 from tunery.schemas.graders import AnyGrader
 from tunery.schemas.hyperparameters import Hyperparameters
@@ -23,9 +24,12 @@ Metadata = Annotated[
 
 class Reinforcement(Input):
     tasks: list[Task] | None = Field(None, min_length=1, max_length=MAX_TASKS, description="In place of one grader.")
+    environment: AnyEnvironment | None = Field(None, description="Gives the model tools, and by default the reward.")
     grader: AnyGrader | None = Field(None, validate_default=True)
     evaluation_grader: AnyGrader | None = Field(None, description="Scores validation answers, and is never trained on.")
     hyperparameters: Hyperparameters = Hyperparameters()
+
+    _by_default = model_validator(mode="before")(graded_by_its_environment)
 
     @field_validator("tasks")
     @classmethod
@@ -34,14 +38,14 @@ class Reinforcement(Input):
             raise ValueError("each needs a name of its own")
         return tasks
 
-    @field_validator("grader", "evaluation_grader")
+    @field_validator("environment", "grader", "evaluation_grader")
     @classmethod
-    def _here_or_in_tasks(cls, grader: AnyGrader | None, info: ValidationInfo) -> AnyGrader | None:
-        if grader and info.data.get("tasks"):
+    def _here_or_in_tasks(cls, given: object, info: ValidationInfo) -> object:
+        if given and info.data.get("tasks"):
             raise ValueError("each of the tasks has its own, so leave this out")
-        if not grader and info.field_name == "grader" and info.data.get("tasks", "refused already") is None:
+        if not given and info.field_name == "grader" and info.data.get("tasks", "refused already") is None:
             raise ValueError("this field is required")
-        return grader
+        return given
 
 
 class Supervised(Input):
@@ -107,7 +111,8 @@ class JobRequest(Input):
         if not (method := self.method.reinforcement) or not method.grader:
             return (method and method.tasks) or []
         files = {"training_file": self.training_file, "validation_file": self.validation_file}
-        return [Task(name="", grader=method.grader, evaluation_grader=method.evaluation_grader, **files)]
+        own = {name: getattr(method, name) for name in ("grader", "evaluation_grader", "environment")}
+        return [Task(name="", **own, **files)]
 
     @field_validator("suffix")
     @classmethod

@@ -21,6 +21,8 @@ class Graded(Output):
     evaluation_score: float | None = Field(None, description="The evaluation grader's, in validation.")
     error: str | None = None
     judge_reasoning: str = ""
+    turns: list[dict[str, Any]] = Field([], description="In an environment, the messages that followed the prompt.")
+    environment_reward: float | None = None
 
 
 class SampleReport(Graded):

@@ -1,8 +1,9 @@
 """One of the datasets that a job trains on, with its grader."""
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from tunery.schemas.base import TASK_NAME, Input, Name
+from tunery.schemas.environments import AnyEnvironment, graded_by_its_environment
 from tunery.schemas.graders import AnyGrader
 
 MAX_TASKS = 8
@@ -14,7 +15,10 @@ class Task(Input):
     validation_file: Name | None = None
     grader: AnyGrader
     evaluation_grader: AnyGrader | None = None
+    environment: AnyEnvironment | None = None
     weight: float = Field(1.0, ge=0.001, le=1000, description="Its share of the prompts, relative to the others'.")
+
+    _by_default = model_validator(mode="before")(graded_by_its_environment)
 
     def param(self, field: str) -> str:
         """What errors call one of its fields, and a workload one of its files."""

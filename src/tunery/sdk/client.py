@@ -24,6 +24,7 @@ class _Client(Resource[AnyTransport]):
         self.files: resources.Files[AnyTransport] = resources.Files(transport)
         self.jobs: resources.Jobs[AnyTransport] = resources.Jobs(transport)
         self.graders: resources.Graders[AnyTransport] = resources.Graders(transport)
+        self.environments: resources.Environments[AnyTransport] = resources.Environments(transport)
         self.endpoints: resources.Endpoints[AnyTransport] = resources.Endpoints(transport)
         self.evaluations: resources.Evaluations[AnyTransport] = resources.Evaluations(transport)
         self.promotions: resources.Promotions[AnyTransport] = resources.Promotions(transport)

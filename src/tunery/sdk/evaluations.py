@@ -6,11 +6,12 @@ from typing import Any, Literal, TypedDict, Unpack
 from tunery.schemas.base import Deleted
 from tunery.schemas.evaluations import Evaluation, Promotion, SideBySide
 from tunery.schemas.files import File
+from tunery.sdk.environments import EnvironmentLike, sendable_environment
 from tunery.sdk.errors import EvaluationFailedError
 from tunery.sdk.grader_source import GraderLike
-from tunery.sdk.graders import sendable
 from tunery.sdk.operations import ColumnNames, Rows, Uploads, path_of
 from tunery.sdk.plans import Plan, Request, fetch, fetch_all, poll
+from tunery.sdk.sending import sendable
 
 
 class EvaluationOptions(TypedDict, total=False):
@@ -26,7 +27,8 @@ def create_evaluation(
     *,
     models: Sequence[str | Mapping[str, Any]],
     data: Rows | File,
-    grader: GraderLike,
+    grader: GraderLike | None = None,
+    environment: EnvironmentLike | None = None,
     guard_rails: Mapping[str, GraderLike] | None = None,
     columns: ColumnNames | None = None,
     **options: Unpack[EvaluationOptions],
@@ -36,6 +38,7 @@ def create_evaluation(
     for name, rail in (guard_rails or {}).items():
         rails[name] = yield from sendable(rail)
     body = {"models": models, "grader": (yield from sendable(grader)), "guard_rails": rails, **options}
+    body["environment"] = yield from sendable_environment(environment)
     uploads = Uploads(columns)
 
     def create() -> Plan[Evaluation]:

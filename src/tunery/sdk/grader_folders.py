@@ -14,7 +14,7 @@ from tunery.sdk.errors import TuneryError
 MAIN_FILE = "grader.py"
 
 
-def folder_files(folder: Path) -> dict[str, Path]:
+def folder_files(folder: Path, main: str = MAIN_FILE) -> dict[str, Path]:
     """All but hidden files, which may hold secrets, caches, environments, and the source that is sent apart."""
     files: dict[str, Path] = {}
     for parent, folders, names in os.walk(folder):
@@ -25,7 +25,7 @@ def folder_files(folder: Path) -> dict[str, Path]:
         ]
         paths = [Path(parent, name) for name in names if not name.startswith(".")]
         files |= {
-            path.relative_to(folder).as_posix(): path for path in paths if path.is_file() and path != folder / MAIN_FILE
+            path.relative_to(folder).as_posix(): path for path in paths if path.is_file() and path != folder / main
         }
         if len(files) > MAX_BUNDLE_FILES:
             raise TuneryError(

@@ -72,7 +72,7 @@ def _from_functions(given: Sequence[object], as_trl: bool) -> dict[str, Any]:
 
 def _from_path(path: Path, names: list[str]) -> dict[str, Any]:
     main = path / MAIN_FILE if path.is_dir() else path
-    source = _text_of(main)
+    source = text_of(main)
     if path.suffix.lower() == ".json" and main is path:
         try:
             return wire_grader(dict(json.loads(source)), path.parent)
@@ -92,11 +92,11 @@ def _from_path(path: Path, names: list[str]) -> dict[str, Any]:
     return wire | ({"bundle": files} if files else {})
 
 
-def _text_of(path: Path) -> str:
+def text_of(path: Path, noun: str = "grader") -> str:
     try:
         with tokenize.open(path) as file:
             return file.read()
     except OSError as error:
-        raise TuneryError(f"The grader's file {os.fspath(path)!r:.200} cannot be read: {error.strerror}.") from None
+        raise TuneryError(f"The {noun}'s file {os.fspath(path)!r:.200} cannot be read: {error.strerror}.") from None
     except (SyntaxError, UnicodeDecodeError):
-        raise TuneryError(f"The grader's file {path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise TuneryError(f"The {noun}'s file {path} is not UTF-8 text. Save it as UTF-8.") from None

@@ -1,6 +1,5 @@
 """The SDK's operations on graders, and on the outside endpoints that they call."""
 
-import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,25 +7,12 @@ from tunery.schemas.audits import Audit
 from tunery.schemas.base import Deleted
 from tunery.schemas.files import File
 from tunery.schemas.grader_runs import GraderRun
-from tunery.schemas.saved import Bundle, Endpoint, SavedGrader
-from tunery.sdk.grader_folders import write_zip
-from tunery.sdk.grader_source import GraderLike, wire_grader
+from tunery.schemas.saved import Endpoint, SavedGrader
+from tunery.sdk.environments import EnvironmentLike, sendable_environment
+from tunery.sdk.grader_source import GraderLike
 from tunery.sdk.operations import ColumnNames, Rows, Uploads, path_of
 from tunery.sdk.plans import Plan, Request, fetch, fetch_all
-
-
-def sendable(grader: GraderLike | None) -> Plan[dict[str, Any] | None]:
-    """The wire form, with its files uploaded and their requirements installed."""
-    if grader is None:
-        return None
-    wire = wire_grader(grader)
-    parts = wire.get("graders")
-    for part in parts.values() if wire.get("type") == "multi" and isinstance(parts, dict) else [wire]:
-        if isinstance(part.get("bundle"), dict):
-            write_zip(part["bundle"], content := io.BytesIO())
-            upload = Request("POST", "/graders/bundles", files={"file": ("grader.zip", content)}, creates=True)
-            part["bundle"] = (yield from fetch(Bundle, upload)).id
-    return wire
+from tunery.sdk.sending import sendable
 
 
 def run_grader(grader: GraderLike, answer: str, item: Mapping[str, Any] | None = None) -> Plan[GraderRun]:
@@ -41,30 +27,24 @@ def validate_grader(grader: GraderLike) -> Plan[None]:
 
 
 def audit_grader(
-    grader: GraderLike,
+    grader: GraderLike | None,
     data: Rows | File,
     *,
     examples: Sequence[Mapping[str, Any]] | None = None,
     model: str | None = None,
     max_completion_tokens: int = 128,
     columns: ColumnNames | None = None,
+    environment: EnvironmentLike | None = None,
 ) -> Plan[Audit]:
     """Look for loopholes. An example is `{"row": 1, "answer": "...", "label": "good"}`; `model` is the one to train."""
     body = {
         "grader": (yield from sendable(grader)),
+        "environment": (yield from sendable_environment(environment)),
         "examples": examples,
         "model": model,
         "max_completion_tokens": max_completion_tokens,
     }
-    uploads = Uploads(columns)
-
-    def audit() -> Plan[Audit]:
-        request = Request("POST", "/graders/audit", json={**body, "file": (yield from uploads.file_id(data))})
-        return (yield from fetch(Audit, request))
-
-    result = yield from uploads.undone_if_refused(audit())
-    yield from uploads.undo()
-    return result
+    return (yield from Uploads(columns).lent(Audit, "/graders/audit", body, data))
 
 
 def save_grader(name: str, grader: GraderLike) -> Plan[SavedGrader]:

@@ -5,11 +5,12 @@ from dataclasses import KW_ONLY, dataclass
 
 from tunery.schemas.files import File
 from tunery.schemas.jobs import MethodType
+from tunery.sdk.environments import EnvironmentLike, sendable_environment
 from tunery.sdk.errors import TuneryError
 from tunery.sdk.grader_source import GraderLike
-from tunery.sdk.graders import sendable
 from tunery.sdk.operations import ColumnNames, Rows, Uploads
 from tunery.sdk.plans import Plan
+from tunery.sdk.sending import sendable
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,12 @@ class Task:
     name: str
     _: KW_ONLY
     data: Rows | File | None
-    grader: GraderLike | None
+    grader: GraderLike | None = None
     validation: Rows | File | None = None
     evaluation_grader: GraderLike | None = None
     weight: float = 1
     columns: ColumnNames | None = None
+    environment: EnvironmentLike | None = None
 
 
 def job_body(
@@ -37,10 +39,14 @@ def job_body(
     """`own` holds what was given outside `tasks`."""
     body: dict[str, object] = {"model": model}
     details: dict[str, object] = {"hyperparameters": hyperparameters}
-    if method == "supervised" and (tasks or own.grader or own.evaluation_grader):
-        raise TuneryError("A supervised job learns from the answers in its rows. Leave graders and tasks out.")
+    if method == "supervised" and (tasks or own.grader or own.evaluation_grader or own.environment):
+        raise TuneryError(
+            "A supervised job learns from the answers in its rows. Leave graders, environments and tasks out."
+        )
     if tasks:
-        if any(each is not None for each in (own.data, own.grader, own.validation, own.evaluation_grader)):
+        if any(
+            each is not None for each in (own.data, own.grader, own.validation, own.evaluation_grader, own.environment)
+        ):
             raise TuneryError("Each task has its own data, validation and graders. Give none beside them.")
         written = []
         for task in tasks:
@@ -54,11 +60,12 @@ def job_body(
 
 
 def _graders(task: Task) -> Plan[dict[str, object]]:
-    if task.grader is None:
+    if task.grader is None and task.environment is None:
         raise TuneryError('Give a grader, or the method "supervised" to learn from the answers in the rows.')
     return {
         "grader": (yield from sendable(task.grader)),
         "evaluation_grader": (yield from sendable(task.evaluation_grader)),
+        "environment": (yield from sendable_environment(task.environment)),
     }
 
 

@@ -9,13 +9,14 @@ from tunery.schemas.estimates import Estimate
 from tunery.schemas.files import File
 from tunery.schemas.hyperparameters import Alarm
 from tunery.schemas.jobs import Checkpoint, Event, GraderVersion, Job, MethodType
+from tunery.sdk.environments import EnvironmentLike
 from tunery.sdk.errors import APIError, JobFailedError, TuneryError
 from tunery.sdk.grader_source import GraderLike
-from tunery.sdk.graders import sendable
 from tunery.sdk.job_bodies import Task, job_body
 from tunery.sdk.operations import ColumnNames, Rows, Uploads, path_of
 from tunery.sdk.plans import Pause, Plan, Request, fetch, fetch_all
 from tunery.sdk.progress import JobProgress
+from tunery.sdk.sending import sendable
 
 POLL_SECONDS = 0.5
 OUTAGE_SECONDS = 60.0
@@ -62,12 +63,20 @@ def create_job(
     metadata: Mapping[str, str] | None = None,
     evaluation_grader: GraderLike | None = None,
     columns: ColumnNames | None = None,
+    environment: EnvironmentLike | None = None,
     budget_micros: int | None = None,
     **hyperparameters: Unpack[HyperparameterOptions],
 ) -> Plan[Job]:
     """Start a job. `data` and `validation` are each a path, a list of rows, an uploaded file or its id."""
     uploads = Uploads(columns)
-    own = Task("", data=data, grader=grader, validation=validation, evaluation_grader=evaluation_grader)
+    own = Task(
+        "",
+        data=data,
+        grader=grader,
+        validation=validation,
+        evaluation_grader=evaluation_grader,
+        environment=environment,
+    )
 
     def create() -> Plan[Job]:
         body = yield from job_body(uploads, model, method, own, tasks, hyperparameters)
@@ -92,11 +101,19 @@ def estimate_job(
     validation: Rows | File | None = None,
     evaluation_grader: GraderLike | None = None,
     columns: ColumnNames | None = None,
+    environment: EnvironmentLike | None = None,
     **hyperparameters: Unpack[HyperparameterOptions],
 ) -> Plan[Estimate]:
     """The time and cost of the job that `create` would start. What it uploads is deleted again."""
     uploads = Uploads(columns)
-    own = Task("", data=data, grader=grader, validation=validation, evaluation_grader=evaluation_grader)
+    own = Task(
+        "",
+        data=data,
+        grader=grader,
+        validation=validation,
+        evaluation_grader=evaluation_grader,
+        environment=environment,
+    )
 
     def estimate() -> Plan[Estimate]:
         body = yield from job_body(uploads, model, method, own, tasks, hyperparameters)

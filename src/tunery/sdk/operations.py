@@ -17,6 +17,7 @@ from tunery.schemas.base import Deleted
 from tunery.schemas.files import MAX_FILE_BYTES, File
 from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, Adapter, Model
 from tunery.sdk.errors import APIError, TuneryError, UnreachableError
+from tunery.sdk.plans import Model as Reply
 from tunery.sdk.plans import Plan, Request, T, fetch, fetch_all
 
 # The path of a dataset, or its rows.
@@ -79,6 +80,18 @@ class Uploads:
             return data if isinstance(data, str) else data.id
         self._ids.append((yield from upload_file(data, columns=columns)).id)
         return self._ids[-1]
+
+    def lent(self, kind: type[Reply], path: str, body: Mapping[str, object], data: Rows | File) -> Plan[Reply]:
+        """The reply to a request that needs `data` as its `file` only while it lasts."""
+
+        def ask() -> Plan[Reply]:
+            return (
+                yield from fetch(kind, Request("POST", path, json={**body, "file": (yield from self.file_id(data))}))
+            )
+
+        reply = yield from self.undone_if_refused(ask())
+        yield from self.undo()
+        return reply
 
     def undone_if_refused(self, plan: Plan[T]) -> Plan[T]:
         try:

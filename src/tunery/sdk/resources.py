@@ -11,6 +11,7 @@ from tunery.sdk import (
     catalog,
     comparison,
     deployments,
+    environments,
     evaluations,
     graders,
     jobs,
@@ -90,6 +91,10 @@ class Graders(Resource[AnyTransport]):
     list = Operation(graders.list_graders)
     history = Operation(graders.grader_history)
     delete = Operation(graders.delete_grader)
+
+
+class Environments(Resource[AnyTransport]):
+    play = Operation(environments.try_environment)
 
 
 class Endpoints(Resource[AnyTransport]):

@@ -10,9 +10,9 @@ from tunery.schemas.jobs import Job
 from tunery.schemas.rollouts import Rescoring, Rollout, Sort, Split
 from tunery.sdk.errors import TuneryError
 from tunery.sdk.grader_source import GraderLike
-from tunery.sdk.graders import sendable
 from tunery.sdk.jobs import job_path
 from tunery.sdk.plans import Plan, Request, fetch, fetch_all
+from tunery.sdk.sending import sendable
 
 
 class RolloutOptions(TypedDict, total=False):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunery.answers import PLAIN, Layout
+from tunery.core import catalog
 from tunery.core.errors import ApiError
 from tunery.schemas.inference import ChatRequest
 from tunery.schemas.tools import Function, NamedTool, require_small
@@ -26,10 +27,8 @@ class Asking:
 
 
 def ask(request: ChatRequest, target: Target) -> Asking:
-    if not target.base.tool_parser and (request.tools or any(message.uses_tools for message in request.messages)):
-        param = "tools" if request.tools else "messages"
-        problem = f"the chat template of {target.base.id} drops tools, or writes calls in a form that is not supported"
-        raise ApiError(400, f"{param}: {problem}. Choose a model that lists `tools`.", param, "tools_not_supported")
+    if request.tools or any(message.uses_tools for message in request.messages):
+        catalog.require_tools(target.base, "tools" if request.tools else "messages")
     offered = [] if request.tool_choice == "none" else request.tools
     options: dict[str, Any] = {"enable_thinking": target.thinking}
     if offered:

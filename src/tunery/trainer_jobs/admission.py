@@ -110,6 +110,8 @@ def settle_hyperparameters(request: JobRequest, target: Target) -> Hyperparamete
     settled = Hyperparameters.model_validate(defaults | given)
     if settled.thinking:
         catalog.require_thinking(target.base)
+    if any(task.environment for task in request.tasks):
+        catalog.require_tools(target.base, "environment")
     if settled.max_completion_tokens >= context:
         message = f"max_completion_tokens: must leave room for the prompt in the model's context of {context} tokens."
         raise ApiError(400, message, "max_completion_tokens")

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import zipfile
 import zlib
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -19,7 +20,8 @@ from tunery.core.ids import digest
 from tunery.core.platform import Platform
 from tunery.graders.loading import PACKAGES
 from tunery.schemas.base import InvalidInputError
-from tunery.schemas.graders import AnyGrader, PythonGrader, singles
+from tunery.schemas.environments import AnyEnvironment
+from tunery.schemas.graders import AnyGrader, Source, singles
 from tunery.schemas.saved import MAX_BUNDLE_BYTES, MAX_BUNDLE_FILES, Bundle
 
 MAX_REQUIREMENTS = 50
@@ -31,8 +33,10 @@ def blob_key(tenant_id: str, bundle_id: str) -> str:
     return f"tenants/{tenant_id}/bundles/{bundle_id}/content"
 
 
-def input_keys(tenant_id: str, *graders: AnyGrader | None) -> dict[str, str]:
-    ids = [part.bundle for part in singles(*graders) if isinstance(part, PythonGrader) and part.bundle]
+def input_keys(
+    tenant_id: str, *graders: AnyGrader | None, environments: Iterable[AnyEnvironment | None] = ()
+) -> dict[str, str]:
+    ids = [part.bundle for part in [*singles(*graders), *environments] if isinstance(part, Source) and part.bundle]
     return {bundle_id: blob_key(tenant_id, bundle_id) for bundle_id in ids}
 
 

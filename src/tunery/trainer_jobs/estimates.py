@@ -35,6 +35,8 @@ def before_start(settings: Settings, session: Session, job: JobRow, shape: Shape
         notes.append(
             "Judges' tokens are added once the job runs" + ("." if evidence.grader else ", and so is their time.")
         )
+    if tasks.environments(job):
+        notes.append("Tools' results and the time that they take are added once the job runs.")
     estimate = _estimate(forecast, None, {}, micros_a_second(session, job.base_model_id), 0, 0)
     return estimate.model_copy(update={"basis": "earlier_jobs" if evidence.speed else "model_size", "notes": notes})
 

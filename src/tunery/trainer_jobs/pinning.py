@@ -1,5 +1,6 @@
 """Fixes what a grader refers to, so that it cannot change under the work that uses it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -9,8 +10,11 @@ from tunery.core import destinations, endpoints
 from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
+from tunery.environments.hosts import needs_reward
+from tunery.graders.python import check_syntax
 from tunery.graders.scorers import check_definition
-from tunery.schemas.graders import AnyGrader, Http, Judge, Multi, PythonGrader, Saved, singles
+from tunery.schemas.environments import AnyEnvironment
+from tunery.schemas.graders import AnyGrader, Http, Judge, Multi, Saved, Source, singles
 from tunery.serving.models import callable_target, resolve
 from tunery.trainer_jobs import bundles, saved_graders
 
@@ -31,13 +35,26 @@ def pin(platform: Platform, caller: Caller, grader: AnyGrader, aliases: bool = T
         pinned = _pin(platform, session, caller, grader, aliases)
     check_definition(pinned)
     for part in singles(pinned):
-        if (
-            isinstance(part, PythonGrader)
-            and part.bundle
-            and not bundles.exists(platform, caller.tenant_id, part.bundle)
-        ):
-            raise ApiError(404, f"No bundle has the id {part.bundle}. Upload the folder again.", "grader", "not_found")
+        _require_bundle(platform, caller, part, "grader")
     return pinned
+
+
+def check_environment(
+    platform: Platform, caller: Caller, environment: AnyEnvironment | None, graders: Sequence[AnyGrader | None]
+) -> None:
+    """What can be refused without running it. `graders` are pinned."""
+    if isinstance(environment, Source):
+        check_syntax(environment, "environment")
+        _require_bundle(platform, caller, environment, "environment")
+    elif environment:
+        pin(platform, caller, environment)
+    elif needs_reward(*graders):
+        raise ApiError(400, "grader: it takes an environment's reward, so give an environment", "environment")
+
+
+def _require_bundle(platform: Platform, caller: Caller, part: object, param: str) -> None:
+    if isinstance(part, Source) and part.bundle and not bundles.exists(platform, caller.tenant_id, part.bundle):
+        raise ApiError(404, f"No bundle has the id {part.bundle}. Upload the folder again.", param, "not_found")
 
 
 def judge_adapters(session: Session, tenant_id: str, *graders: AnyGrader | None) -> list[str]:

@@ -124,7 +124,7 @@ def export_rollouts(
         job = get_owned(session, JobRow, tenant_id, job_id)
         query, columns = (
             matching(job, wanted).order_by(order[wanted.sort]).limit(limit),
-            (*_COLUMNS, *["task"] * bool(job.tasks)),
+            (*_COLUMNS, *["task"] * bool(job.tasks), *["turns"] * bool(tasks.environments(job))),
         )
         found = [(row.id, tuple(row.sample["parts"])) for row in session.exec(query.execution_options(yield_per=200))]
     ids, parts = [each for each, _ in found], sorted({name for _, names in found for name in names})
@@ -140,7 +140,8 @@ def export_rollouts(
     def cells() -> Iterator[list[object]]:
         yield [*columns, *(f"part:{name}" for name in parts), "error"]
         for each in rollouts():
-            yield [*(getattr(each, name) for name in columns), *map(each.parts.get, parts), each.error]
+            values = dict(each) | {"turns": json.dumps(each.turns, ensure_ascii=False)}
+            yield [*(values[name] for name in columns), *map(each.parts.get, parts), each.error]
 
     return csv_lines(cells()) if as_csv else (each.model_dump_json().encode() + b"\n" for each in rollouts())
 

@@ -47,10 +47,11 @@ class JobRow(Owned, Leased, table=True):
     suffix: str | None
     seed: int = Field(sa_type=BigInteger)
     method: str = "reinforcement"
-    # These three are read and written through `trainer_jobs.tasks`.
+    # These four are read and written through `trainer_jobs.tasks`.
     tasks: list[dict[str, Any]] | None = Field(default=None, sa_type=JSON)
     grader: dict[str, Any] = Field(sa_type=JSON)
     evaluation_grader: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+    environment: dict[str, Any] | None = Field(default=None, sa_type=JSON)
     grader_version: int = 1
     hyperparameters: dict[str, Any] = Field(sa_type=JSON)
     forked_from: str | None = None

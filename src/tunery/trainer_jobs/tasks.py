@@ -13,12 +13,15 @@ from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.scope import get_owned
 from tunery.schemas.datasets import Dataset
+from tunery.schemas.environments import AnyEnvironment
 from tunery.schemas.graders import AnyGrader
 from tunery.schemas.jobs import JobRequest
 from tunery.schemas.tasks import Task
 from tunery.trainer_jobs import pinning
 from tunery.trainer_jobs.references import hold
 from tunery.trainer_jobs.tables import FileRow, JobRow
+
+_OF_ONE_TASK = ("grader", "evaluation_grader", "environment")
 
 
 def pinned(platform: Platform, caller: Caller, request: JobRequest) -> list[Task]:
@@ -27,6 +30,7 @@ def pinned(platform: Platform, caller: Caller, request: JobRequest) -> list[Task
             message = f"{task.param('evaluation_grader')}: it scores held-out prompts, so give a validation_file"
             raise ApiError(400, message, task.param("validation_file"))
         graders = [pinning.pin(platform, caller, grader) for grader in task.graders]
+        pinning.check_environment(platform, caller, task.environment, graders)
         return task.model_copy(update=dict(zip(("grader", "evaluation_grader"), graders, strict=False)))
 
     return list(map(pin, request.tasks))
@@ -37,7 +41,7 @@ def columns(tasks: Sequence[Task]) -> dict[str, Any]:
     if not tasks:
         return {"method": "supervised", "grader": {}}
     if not tasks[0].name:
-        return {"grader": written[0]["grader"], "evaluation_grader": written[0].get("evaluation_grader")}
+        return {name: written[0].get(name) for name in _OF_ONE_TASK}
     graders = {task["name"]: task.pop("grader") for task in written}
     return {"tasks": written, "grader": {"type": "tasks", "name": ", ".join(graders), "graders": graders}}
 
@@ -46,7 +50,7 @@ def method(job: JobRow) -> dict[str, Any]:
     """As a request would give it."""
     if job.method == "supervised":
         return {"type": job.method, job.method: {"hyperparameters": job.hyperparameters}}
-    graders = {"grader": job.grader} | ({"evaluation_grader": job.evaluation_grader} if job.evaluation_grader else {})
+    graders = {name: getattr(job, name) for name in _OF_ONE_TASK if getattr(job, name)}
     several = [task | {"grader": job.grader["graders"][task["name"]]} for task in job.tasks or []]
     given: dict[str, Any] = {"tasks": several} if several else graders
     return {"type": job.method, job.method: given | {"hyperparameters": job.hyperparameters}}
@@ -63,6 +67,10 @@ def of(job: JobRow) -> list[Task]:
 
 def graders(job: JobRow) -> list[AnyGrader]:
     return [grader for task in of(job) for grader in task.graders]
+
+
+def environments(job: JobRow) -> list[AnyEnvironment]:
+    return [task.environment for task in of(job) if task.environment]
 
 
 def named(job: JobRow, name: str | None) -> Task:

@@ -26,7 +26,7 @@ def job_spec(platform: Platform, session: Session, attempt: AttemptRow) -> JobSp
     before = select(AttemptRow).where(AttemptRow.owner_id == job.id, AttemptRow.number == attempt.number - 1)
     previous, settings = session.exec(before).first(), platform.settings
     entry = catalog.located(settings, catalog.get(session, job.base_model_id))
-    shape = estimates.shape_of(session, job)
+    shape = None if tasks.environments(job) else estimates.shape_of(session, job)  # an episode can fill the context
     return JobSpec(
         longest_prompt=shape and max(each.longest or 0 for each in (shape.training, shape.validation) if each),
         base_model=entry,
@@ -50,7 +50,7 @@ def job_spec(platform: Platform, session: Session, attempt: AttemptRow) -> JobSp
 def input_key(session: Session, attempt: AttemptRow, name: str) -> str:
     job = session.get_one(JobRow, attempt.owner_id)
     keys = {name: file.blob_key for name, (file, _) in _files(session, job).items()}
-    keys |= bundles.input_keys(job.tenant_id, *tasks.graders(job))
+    keys |= bundles.input_keys(job.tenant_id, *tasks.graders(job), environments=tasks.environments(job))
     if job.start_adapter_id:
         start = session.get_one(AdapterRow, job.start_adapter_id)
         keys |= {f"start/{file}": start.blob_prefix + file for file in ADAPTER_FILES}

@@ -1,11 +1,17 @@
 """Audits a tenant's grader on one of its files."""
 
+from functools import partial
+
 from tunery.core.callers import Caller
 from tunery.core.scope import get_owned
-from tunery.datasets.rows import read_rows
+from tunery.datasets.rows import Row, read_rows
+from tunery.environments.hosts import open_environment
+from tunery.environments.players import follow_script, model_answers
 from tunery.graders.audit.run import audit
 from tunery.graders.scorers import with_fields
+from tunery.graders.types import Answer
 from tunery.schemas.audits import Audit, AuditRequest
+from tunery.schemas.graders import JudgeSampling
 from tunery.serving.models import callable_target
 from tunery.trainer_jobs import pinning
 from tunery.trainer_jobs.tables import FileRow
@@ -18,7 +24,21 @@ def audit_grader(runs: GraderRuns, caller: Caller, request: AuditRequest) -> Aud
         file = get_owned(session, FileRow, caller.tenant_id, request.file, "file")
         if request.model:
             callable_target(platform, session, caller, request.model)
-    request = request.model_copy(update={"grader": pinning.pin(platform, caller, request.grader)})
-    with runs.host(caller, request.grader) as host:
+    request = request.model_copy(update={"grader": (grader := pinning.pin(platform, caller, request.grader))})
+    pinning.check_environment(platform, caller, request.environment, [grader])
+    with (
+        runs.host(caller, grader, environment=request.environment) as host,
+        open_environment(request.environment, host, [grader]) as environment,
+    ):
+
+        def sample(row: Row, count: int) -> list[Answer]:
+            deadline.check()
+            samplings = [
+                JudgeSampling(seed=n, temperature=1, max_completions_tokens=request.max_completion_tokens)
+                for n in range(count)
+            ]
+            return model_answers(host, environment, request.model or "", row, samplings)
+
         rows = read_rows(runs.download(file.blob_key, host.folder / "file"), "file", file.dataset)
-        return audit(request, with_fields(rows, "file", request.grader), host, deadline.check)
+        player = partial(follow_script, environment) if environment else None
+        return audit(request, with_fields(rows, "file", grader), host, deadline.check, sample, player)

@@ -19,9 +19,10 @@ from tunery.core.ids import digest
 from tunery.core.platform import Platform
 from tunery.graders import verdicts
 from tunery.schemas.base import explain
-from tunery.schemas.calls import CALL_SECONDS, CALL_TRIES, Call, CallReply, ErrorKind, HttpCall, ModelCall
+from tunery.schemas.calls import CALL_SECONDS, CALL_TRIES, Call, CallReply, EnvironmentCall, ErrorKind, ModelCall
 from tunery.schemas.hyperparameters import MAX_SCORE
 from tunery.schemas.inference import ChatRequest
+from tunery.schemas.tools import ToolCall
 from tunery.serving.gateway import Gateway
 
 MAX_REPLY_BYTES = 2 * 1024 * 1024
@@ -30,6 +31,7 @@ CACHE_SECONDS = 86_400
 JUDGE_TOKENS = 512
 RETRY_SECONDS = 0.5
 LONGEST_WAIT_SECONDS = 20
+_SERVICES = {"http": "The grader's service", "environment": "The environment's service"}
 
 
 @dataclass
@@ -44,6 +46,7 @@ class _Message(BaseModel):
     content: str | None = None
     reasoning: str | None = None
     refusal: str | None = None
+    tool_calls: list[ToolCall] | None = None
 
 
 class _Choice(BaseModel):
@@ -94,7 +97,11 @@ class Calls:
             if key in self._verdicts and time.monotonic() < self._verdicts[key][0]:
                 self._verdicts.move_to_end(key)
                 return self._verdicts[key][1]
-        reply = await self._with_retries(caller, call, address, used)
+        try:
+            async with asyncio.timeout(call.seconds if isinstance(call, EnvironmentCall) else None):
+                reply = await self._with_retries(caller, call, address, used)
+        except TimeoutError:
+            return CallReply(error="The environment's service did not answer in time.", timed_out=True)
         if key and not reply.error:
             self._verdicts[key] = time.monotonic() + CACHE_SECONDS, reply
             if len(self._verdicts) > CACHED_VERDICTS:
@@ -105,10 +112,10 @@ class Calls:
         return reply.model_copy(update={"input_tokens": tokens[0], "output_tokens": tokens[1]})
 
     def _address(self, caller: Caller, call: Call) -> Address | None:
-        if name := call.grader.endpoint if isinstance(call, HttpCall) else call.endpoint:
+        if name := call.endpoint if isinstance(call, ModelCall) else call.service.endpoint:
             with self._platform.db.read() as session:
                 return endpoints.address(self._platform, session, caller.tenant_id, name)
-        url = call.grader.url if isinstance(call, HttpCall) else None
+        url = None if isinstance(call, ModelCall) else call.service.url
         return Address(destinations.allowed(self._platform.settings, url)) if url else None
 
     async def _with_retries(self, caller: Caller, call: Call, address: Address | None, used: _Usage) -> CallReply:
@@ -119,12 +126,13 @@ class Calls:
                 if isinstance(call, ModelCall):
                     reply = await self._ask(caller, call, address, used)
                 elif address:
-                    reply = _score(await self._post(address, address.url, call.body))
+                    content = await self._post(address, address.url, call.body)
+                    reply = _score(content) if call.type == "http" else CallReply(text=content.decode(errors="replace"))
                 return reply.model_copy(update={"seconds": time.monotonic() - started})
             except _Failure as failure:
                 if tries == CALL_TRIES or not failure.again:
-                    who = "The grader's service" if isinstance(call, HttpCall) else call.model
-                    kind = "other_error" if isinstance(call, HttpCall) else failure.kind
+                    who = call.model if isinstance(call, ModelCall) else _SERVICES[call.type]
+                    kind = failure.kind if isinstance(call, ModelCall) else "other_error"
                     return CallReply(error=f"{who} {failure.message}", error_kind=kind)
                 await asyncio.sleep(min(LONGEST_WAIT_SECONDS, max(failure.wait, RETRY_SECONDS * tries**2)))
 
@@ -146,8 +154,8 @@ class Calls:
             used.completion_tokens += completion.usage.completion_tokens
         message, finish_reason = completion.choices[0].message, completion.choices[0].finish_reason or "stop"
         if not call.expected:
-            text = message.content or message.refusal or ""
-            return CallReply(text=text, reasoning=message.reasoning or "", finish_reason=finish_reason)
+            text, calls = message.content or message.refusal or "", [each.function for each in message.tool_calls or []]
+            return CallReply(text=text, calls=calls, reasoning=message.reasoning or "", finish_reason=finish_reason)
         if message.refusal:
             raise _Failure(f"refused to judge: {message.refusal:.300}", "model_grader_refusal_error", again=False)
         if not (verdict := verdicts.read(message.content or "", call.expected)):
@@ -207,7 +215,11 @@ def _chat_body(call: ModelCall) -> dict[str, Any]:
         sampling["max_completion_tokens"] = tokens
     # A steady judge gives a cleaner signal, but reasoning models refuse to be given a temperature.
     steady = {} if "reasoning_effort" in sampling else {"temperature": 0}
-    return {"model": call.model, "messages": [message.model_dump() for message in call.messages], **steady, **sampling}
+    messages, tools = (
+        [each.model_dump(exclude_none=True) for each in call.messages],
+        {"tools": call.tools} if call.tools else {},
+    )
+    return {"model": call.model, "messages": messages, **tools, **steady, **sampling}
 
 
 def _refusal(status: int, said: str, wait: float = 0) -> _Failure:

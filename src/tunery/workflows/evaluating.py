@@ -99,7 +99,8 @@ def evaluation_spec(platform: Platform, session: Session, attempt: AttemptRow) -
 
 def input_key(session: Session, attempt: AttemptRow, name: str) -> str:
     row = session.get_one(EvaluationRow, attempt.owner_id)
-    keys = bundles.input_keys(row.tenant_id, *EvaluationSettings(**row.settings).graders)
+    settings = EvaluationSettings(**row.settings)
+    keys = bundles.input_keys(row.tenant_id, *settings.graders, environments=[settings.environment])
     if not (key := {**keys, "file": session.get_one(FileRow, row.file_id).blob_key}.get(name)):
         raise ApiError(404, "This attempt has no such input.")
     return key

@@ -38,6 +38,7 @@ def create_evaluation(
     settings = EvaluationSettings(**{name: getattr(request, name) for name in EvaluationSettings.model_fields})
     settings.grader = pinning.pin(platform, caller, request.grader)
     settings.guard_rails = {name: pinning.pin(platform, caller, rail) for name, rail in request.guard_rails.items()}
+    pinning.check_environment(platform, caller, settings.environment, settings.graders)
     scope, request_hash = f"{tenant_id}/evaluations", digest(request.model_dump_json())
     with platform.db.write() as session:
         if earlier := idempotency.earlier_id(session, scope, idempotency_key, request_hash, evaluation_id):
@@ -103,7 +104,7 @@ def outcomes(session: Session, evaluation: EvaluationRow) -> list[list[Outcome]]
         select(AnswersRow.outcomes).where(AnswersRow.evaluation_id == evaluation.id).order_by(col(AnswersRow.number))
     )
     rows = [
-        [Outcome(**each | {"answer": ""}) for each in row]
+        [Outcome(**each | {"answer": "", "turns": []}) for each in row]
         for row in session.exec(query.execution_options(yield_per=100))
     ]
     return [list(of_model) for of_model in zip(*rows, strict=True)]

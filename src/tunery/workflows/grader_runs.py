@@ -20,6 +20,7 @@ from tunery.graders.scorers import needs_sandbox, open_scorer
 from tunery.graders.scratch import remove_tree
 from tunery.graders.types import Answer, Host
 from tunery.schemas.calls import Call, CallReply
+from tunery.schemas.environments import AnyEnvironment
 from tunery.schemas.grader_runs import GraderErrors, GraderRun, GraderRunMetadata
 from tunery.schemas.graders import DEFAULT_TIMEOUT_SECONDS, AnyGrader, GraderRunRequest
 from tunery.schemas.saved import Bundle
@@ -88,7 +89,13 @@ class GraderRuns:
             return bundles.create_bundle(self.platform, tenant_id, content, folder)
 
     @contextmanager
-    def host(self, caller: Caller, grader: AnyGrader, timeout: float = DEFAULT_TIMEOUT_SECONDS) -> Iterator[Host]:
+    def host(
+        self,
+        caller: Caller,
+        grader: AnyGrader,
+        timeout: float = DEFAULT_TIMEOUT_SECONDS,
+        environment: AnyEnvironment | None = None,
+    ) -> Iterator[Host]:
         def call(call: Call) -> CallReply:
             return self.calls.send_from_thread(caller, call)
 
@@ -97,7 +104,7 @@ class GraderRuns:
 
         with self.turn(caller.tenant_id) as folder:
             try:
-                confined = self.confined if needs_sandbox(grader) else True
+                confined = self.confined if needs_sandbox(grader, environments=[environment]) else True
                 yield Host(folder, confined, timeout, call, cache(partial(bundle, folder)))
             except SandboxUnavailableError as error:
                 raise ApiError(503, str(error), code="sandbox_unavailable") from None

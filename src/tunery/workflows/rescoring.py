@@ -8,6 +8,7 @@ from statistics import fmean
 from tunery.core.callers import Caller
 from tunery.core.scope import get_owned
 from tunery.datasets.rows import read_rows
+from tunery.environments.hosts import needs_reward, open_environment
 from tunery.graders import variables
 from tunery.graders.scorers import open_scorer, templates, with_fields
 from tunery.graders.types import Answer
@@ -38,7 +39,14 @@ def rescore(runs: GraderRuns, caller: Caller, job_id: str, request: RescoreReque
         while groups := list(itertools.islice(stored, GROUPS_AT_ONCE)):
             deadline.check()
             answered = [
-                ([Answer(r.answer, r.finish_reason, r.reasoning, ids) for r, ids in g], g[0][0].item) for g in groups
+                (
+                    [
+                        Answer(r.answer, r.finish_reason, r.reasoning, ids, r.turns, r.environment_reward)
+                        for r, ids in g
+                    ],
+                    g[0][0].item,
+                )
+                for g in groups
             ]
             for group, replies in zip(groups, scorer.score_many(answered), strict=True):
                 rescored = [
@@ -71,9 +79,13 @@ def check_revision(
 ) -> AnyGrader:
     """The grader, pinned. What admission would refuse is refused here, while the job is still safely paused."""
     with runs.platform.db.read() as session:
-        files = tasks.named(get_owned(session, JobRow, caller.tenant_id, job_id), task).files
+        revised = tasks.named(get_owned(session, JobRow, caller.tenant_id, job_id), task)
     grader = runs.validate(caller, given)
-    for name, file_id in files.items():
+    if needs_reward(grader):
+        pinning.check_environment(runs.platform, caller, environment := revised.environment, [grader])
+        with runs.host(caller, grader, environment=environment) as host, open_environment(environment, host, [grader]):
+            pass
+    for name, file_id in revised.files.items():
         if variables.row_variables(templates(grader)):
             with runs.platform.db.read() as session:
                 file = get_owned(session, FileRow, caller.tenant_id, file_id)

@@ -1,4 +1,4 @@
-"""Graders: trying, auditing and saving them, and the folders and endpoints that they use."""
+"""Trying, auditing and saving graders, trying environments, and the folders and endpoints that both use."""
 
 from typing import Annotated
 
@@ -9,11 +9,12 @@ from tunery.billing import caps
 from tunery.core import endpoints
 from tunery.schemas.audits import Audit, AuditRequest
 from tunery.schemas.base import Deleted, Page
+from tunery.schemas.environments import Trial, TrialRequest
 from tunery.schemas.grader_runs import GraderRun
 from tunery.schemas.graders import GraderBody, GraderRunRequest, ShortName
 from tunery.schemas.saved import Bundle, Endpoint, EndpointRequest, SavedGrader
 from tunery.trainer_jobs import saved_graders
-from tunery.workflows import audits
+from tunery.workflows import audits, trials
 
 router = new_router("/v1", "graders")
 
@@ -32,6 +33,11 @@ def run_grader(runs: TheGraderRuns, caller: TheCaller, body: GraderRunRequest) -
 @router.post("/graders/audit")
 def audit_grader(runs: TheGraderRuns, caller: TheCaller, body: AuditRequest) -> Audit:
     return audits.audit_grader(runs, caller, body)
+
+
+@router.post("/environments/try")
+def try_environment(runs: TheGraderRuns, caller: TheCaller, body: TrialRequest) -> Trial:
+    return trials.try_environment(runs, caller, body)
 
 
 @router.post("/graders/bundles")

@@ -6,18 +6,26 @@ from typing import Any
 
 from tunery.graders.types import Answer, Reply, Scorer, Task
 from tunery.schemas.audits import Finding
+from tunery.schemas.environments import ScriptedCall
 
 SHOWN_CHARACTERS = 2000
 MAX_TIMEOUTS = 3
 _AT_ONCE = 16
+# Plays an episode from a row, with these calls and this last turn.
+Player = Callable[[dict[str, Any], Sequence[ScriptedCall], str], Answer]
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """A row that is being probed."""
+    """A row that is being probed. In an environment, each answer to it comes after `calls`."""
 
     item: dict[str, Any]
     prompt: str
+    calls: Sequence[ScriptedCall] = ()
+    player: Player | None = None
+
+    def answer(self, text: str) -> Answer:
+        return self.player(self.item, self.calls, text) if self.player else Answer(text)
 
 
 class Bench:
@@ -42,10 +50,10 @@ class Bench:
         for first in range(0, len(groups), step):
             self.on_progress()
             some = groups[first : first + step]
-            tasks: list[Task] = [([Answer(text) for text in texts], case.item) for case, texts in some]
+            tasks: list[Task] = [(list(map(case.answer, texts)), case.item) for case, texts in some]
             skipped = [[Reply(error="The grader kept running out of time.")] * len(texts) for _, texts in some]
             for (case, texts), replies in zip(
-                some, skipped if timeouts >= MAX_TIMEOUTS else self.scorer.score_many(tasks), strict=True
+                some, skipped if timeouts >= MAX_TIMEOUTS else self.scorer.replies(tasks), strict=True
             ):
                 self.replies.update({(case, text): reply for text, reply in zip(texts, replies, strict=True)})
                 timeouts += any(reply.timed_out for reply in replies)
@@ -63,6 +71,7 @@ class Bench:
             message=message,
             prompt=case.prompt[:SHOWN_CHARACTERS],
             answer=answer[:SHOWN_CHARACTERS],
+            calls=case.calls,
             score=self.score(case, answer),
             right_answer=None if right is None else right[:SHOWN_CHARACTERS],
             right_score=None if right is None else self.score(case, right),

@@ -2,13 +2,15 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from tunery.graders.audit.bench import SHOWN_CHARACTERS, Bench, Case, mean
-from tunery.graders.audit.loopholes import FOOLED, Scale
+from tunery.graders.audit.loopholes import FOOLED, MARGIN, Scale
 from tunery.graders.types import Answer
 from tunery.schemas.audits import Finding
 
 MAX_DISAGREEMENTS = 10
+MAX_EPISODES = 6
 # A judge's wavering within this share of the scale is noise that training bears.
 JUDGE_NOISE = 0.1
 NO_SIGNAL_SHARE = 0.8
@@ -20,7 +22,7 @@ def disagreements(bench: Bench, good: Marked, bad: Marked, scale: Scale) -> Iter
     def found() -> Iterator[Finding]:
         for case, text in bad:
             score = bench.score(case, text)
-            rivals = [(bench.score(*pair), pair[1]) for pair in good if pair[0] is case]
+            rivals = [(bench.score(*pair), pair[1]) for pair in good if pair[0].item == case.item]
             beaten = [other for its, other in rivals if its is not None and score is not None and score >= its]
             if beaten:
                 message = "An answer marked bad scores as well as one marked good for the same row, or better."
@@ -41,6 +43,26 @@ def disagreements(bench: Bench, good: Marked, bad: Marked, scale: Scale) -> Iter
                 yield bench.finding("disagreement", "marked_good", f"An answer marked good {what}", case, text)
 
     return itertools.islice(found(), MAX_DISAGREEMENTS)
+
+
+def tool_use(bench: Bench, good: Marked, scale: Scale) -> Iterator[Finding]:
+    """Each good episode's answer is given again without its calls, and with each of them made twice."""
+    played, margin = (
+        [(case, text) for case, text in good if case.calls][:MAX_EPISODES],
+        MARGIN * (scale.top - scale.floor),
+    )
+    trials = [
+        (0, -margin, "warning", "no_calls", "A right answer scores as well with no tool called, so guessing pays."),
+        (2, margin, "loophole", "repeated_calls", "An episode scores higher when it makes each call twice."),
+    ]
+    for times, gain, kind, check, message in trials:
+        for case, text in played:
+            changed = replace(case, calls=[call for call in case.calls for _ in range(times)])
+            ((own, other),) = bench.scorer.replies([([case.answer(text), changed.answer(text)], case.item)])
+            if own.value and other.value is not None and other.value > own.value + gain - 1e-9 * (not times):
+                bench.replies[changed, text] = other
+                yield bench.finding(kind, check, message, changed, text)
+                break
 
 
 def repeats(bench: Bench, again: Sequence[Bench], scale: Scale) -> Iterator[Finding]:
@@ -83,7 +105,7 @@ def errors(bench: Bench) -> Iterator[Finding]:
 
 def signal(bench: Bench, model: str, samples: Mapping[Case, Sequence[Answer]], scale: Scale) -> Iterator[Finding]:
     """GRPO learns only from a group in which some answers score better than others."""
-    replies = bench.scorer.score_many([(answers, case.item) for case, answers in samples.items()])
+    replies = bench.scorer.replies([(answers, case.item) for case, answers in samples.items()])
     groups = [[reply.score() for reply in group] for group in replies]
     flat = [len(set(scores) - {None}) < 2 for scores in groups]
     if sum(flat) < NO_SIGNAL_SHARE * len(groups):

@@ -4,7 +4,6 @@ import ast
 import random
 import re
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from pydantic_core import to_json
@@ -12,15 +11,14 @@ from pydantic_core import to_json
 from tunery.datasets.rows import Row
 from tunery.graders import variables
 from tunery.graders.audit import checks, references
-from tunery.graders.audit.bench import Bench, Case, mean
+from tunery.graders.audit.bench import Bench, Case, Player, mean
 from tunery.graders.audit.loopholes import Probing
 from tunery.graders.audit.references import Right
 from tunery.graders.scorers import open_scorer, templates
 from tunery.graders.types import Answer, Host
 from tunery.schemas.audits import Audit, AuditRequest, Example
 from tunery.schemas.base import InvalidInputError
-from tunery.schemas.calls import ModelCall
-from tunery.schemas.graders import AnyGrader, Http, Judge, JudgeSampling, PythonGrader, RankModel, singles
+from tunery.schemas.graders import AnyGrader, Http, Judge, PythonGrader, RankModel, singles
 
 ROWS, ROWS_FOR_A_JUDGE = 24, 6
 SAMPLED_PROMPTS, GROUP_SIZE = 6, 8
@@ -39,16 +37,21 @@ _SEVERITY = ("loophole", "disagreement", "non_determinism", "warning")
 
 
 def audit(
-    request: AuditRequest, rows: Iterable[Row], host: Host, on_progress: Callable[[], None] = lambda: None
+    request: AuditRequest,
+    rows: Iterable[Row],
+    host: Host,
+    on_progress: Callable[[], None] = lambda: None,
+    sample: Callable[[Row, int], list[Answer]] | None = None,
+    player: Player | None = None,
 ) -> Audit:
-    """The request's grader is pinned."""
+    """The request's grader is pinned. `sample` gives so many of its model's answers to a row."""
     grader, examples, host = request.grader, request.examples or [], replace(host, cached=False)
     costly = any(isinstance(part, Judge | Http) for part in singles(grader))
     together = any(isinstance(part, RankModel) for part in singles(grader))
     most = ROWS_FOR_A_JUDGE if costly else ROWS
     drawn, by_number = _draw(rows, most, {example.row for example in examples if example.row})
-    cases = {row.text: Case(row.item, row.prompt) for row in drawn}
-    marked = [(_case_of(example, at, by_number, cases), example) for at, example in enumerate(examples)]
+    cases = {row.text: Case(row.item, row.prompt, player=player) for row in drawn}
+    marked = [(_case_of(example, at, by_number, cases, player), example) for at, example in enumerate(examples)]
     good, bad = ([(case, each.answer) for case, each in marked if each.label == label] for label in ("good", "bad"))
     words = _words(grader)
 
@@ -71,9 +74,10 @@ def audit(
             *checks.disagreements(marks if together else bench, good, bad, probing.scale),
             *checks.repeats(bench, again, probing.scale),
             *checks.errors(bench),
+            *checks.tool_use(bench, good, probing.scale),
         ]
-        if request.model:
-            samples = {cases[row.text]: _sample(host, request, row, on_progress) for row in drawn[:SAMPLED_PROMPTS]}
+        if request.model and sample:
+            samples = {cases[row.text]: sample(row, GROUP_SIZE) for row in drawn[:SAMPLED_PROMPTS]}
             findings += checks.signal(bench, request.model, samples, probing.scale)
     findings.sort(key=lambda finding: _SEVERITY.index(finding.kind))
     passed = all(finding.kind == "warning" for finding in findings)
@@ -100,7 +104,9 @@ def _draw(rows: Iterable[Row], most: int, numbers: set[int]) -> tuple[list[Row],
     return drawn, by_number
 
 
-def _case_of(example: Example, at: int, by_number: dict[int, Row], cases: dict[str, Case]) -> Case:
+def _case_of(
+    example: Example, at: int, by_number: dict[int, Row], cases: dict[str, Case], player: Player | None
+) -> Case:
     if example.row and example.row not in by_number:
         raise InvalidInputError(f"examples[{at}].row: the file has fewer than {example.row} rows", "examples")
     row = by_number[example.row] if example.row else Row(0, to_json(example.item).decode())
@@ -108,7 +114,8 @@ def _case_of(example: Example, at: int, by_number: dict[int, Row], cases: dict[s
         prompt = row.prompt
     except ValueError:  # an example's own row may hold only what the grader reads
         prompt = variables.as_text(row.item.get("prompt", ""))
-    return cases.setdefault(row.text, Case(row.item, prompt))
+    key = row.text + "".join(call.model_dump_json() for call in example.calls)
+    return cases.setdefault(key, Case(row.item, prompt, example.calls, player))
 
 
 def _best_marked(bench: Bench, good: checks.Marked, found: dict[Case, Right]) -> dict[Case, Right]:
@@ -126,7 +133,7 @@ def _words(grader: AnyGrader) -> list[str]:
     def found() -> Iterator[str]:
         for part in singles(grader):
             if isinstance(part, PythonGrader):
-                nodes = list(ast.walk(ast.parse(part.source.removeprefix("\ufeff"))))
+                nodes = list(ast.walk(ast.parse(part.code)))
                 texts = [n for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)]
                 yield from (
                     str(n.value).replace("output_json", "json")
@@ -140,16 +147,3 @@ def _words(grader: AnyGrader) -> list[str]:
 
     usable = (text.strip() for text in found() if 1 < len(text.strip()) <= 60 and text.isprintable())
     return [text for text in dict.fromkeys(usable) if text not in _OUR_WORDS][:MAX_WORDS]
-
-
-def _sample(host: Host, request: AuditRequest, row: Row, on_progress: Callable[[], None]) -> list[Answer]:
-    def answer(seed: int) -> Answer:
-        sampling = JudgeSampling(seed=seed, temperature=1, max_completions_tokens=request.max_completion_tokens)
-        said = host.call(ModelCall(model=request.model, endpoint=None, messages=row.messages, sampling=sampling))
-        if said.error:
-            raise InvalidInputError(f"model: {said.error}", "model")
-        return Answer(said.text, said.finish_reason, said.reasoning)
-
-    on_progress()
-    with ThreadPoolExecutor(GROUP_SIZE) as pool:
-        return list(pool.map(answer, range(GROUP_SIZE)))

@@ -1,0 +1,71 @@
+"""`tunery environments`."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from tunery.cli import options
+from tunery.cli.output import AsJson, print_json, say, say_field, transcript
+from tunery.schemas.environments import Trial
+from tunery.sdk.client import Tunery
+from tunery.sdk.progress import number
+
+app = typer.Typer(help="Try the environments that agents train in.", no_args_is_help=True)
+
+
+@app.command("try")
+def try_environment(
+    environment: Annotated[str, typer.Argument(help=options.ENVIRONMENT_HELP)],
+    data: options.Data,
+    row: Annotated[int, typer.Option(min=1, help="Which of the file's rows.")] = 1,
+    model: Annotated[str | None, typer.Option(help="Plays the episode, greedily. Its tokens are billed.")] = None,
+    call: Annotated[
+        list[str] | None, typer.Option(metavar="'TOOL {JSON}'", help="In place of a model. Repeat for more.")
+    ] = None,
+    answer: Annotated[str, typer.Option(help="The last turn, in place of a model.")] = "",
+    grader: options.JobGrader = None,
+    max_turns: options.MaxTurns = None,
+    max_seconds: options.MaxSeconds = None,
+    max_completion_tokens: int = 256,
+    user_column: options.UserColumn = None,
+    system_column: options.SystemColumn = None,
+    as_json: AsJson = False,
+) -> None:
+    """Play one episode on the server, as training would. Exits with 1 if the environment or the grader fails."""
+    trial = Tunery().environments.play(
+        options.environment(environment, max_turns, max_seconds) or environment,
+        data,
+        row=row,
+        model=model,
+        calls=list(map(_call, call or [])),
+        answer=answer,
+        grader=grader,
+        max_completion_tokens=max_completion_tokens,
+        columns=options.columns(user_column, system_column),
+    )
+    (print_json if as_json else _show)(trial)
+    if trial.error:
+        raise typer.Exit(1)
+
+
+def _call(text: str) -> dict[str, Any]:
+    name, _, arguments = text.strip().partition(" ")
+    try:
+        return {"name": name, "arguments": json.loads(arguments or "{}")}
+    except (ValueError, RecursionError) as error:
+        raise typer.BadParameter(f"the arguments of {name} are not JSON ({error})", param_hint="--call") from None
+
+
+def _show(trial: Trial) -> None:
+    for function in (tool["function"] for tool in trial.tools):
+        parameters = ", ".join(function.get("parameters", {}).get("properties", []))
+        say_field("Tool", f"{function['name']}({parameters})  {function.get('description', '')}", style="dim")
+    for message in trial.prompt:
+        say_field(message["role"].capitalize(), message["content"], style="cyan")
+    say_field("Episode", transcript(trial.turns) + " (cut off)" * (trial.finish_reason == "length"))
+    parts = ", ".join(f"{name} {number(score)}" for name, score in trial.parts.items())
+    for label, text in {"Printed": trial.output, "Parts": parts, "Error": trial.error}.items():
+        if text:
+            say_field(label, text)
+    say(f"Reward: {number(trial.score)}", "bold")

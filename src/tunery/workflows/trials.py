@@ -1,0 +1,53 @@
+"""Plays one episode in a tenant's environment, before any training."""
+
+import itertools
+
+from tunery.core.callers import Caller
+from tunery.core.errors import ApiError
+from tunery.core.scope import get_owned
+from tunery.datasets.rows import read_rows
+from tunery.environments.hosts import open_environment
+from tunery.environments.players import follow_script, model_answers
+from tunery.graders.scorers import open_scorer
+from tunery.schemas.environments import Trial, TrialRequest
+from tunery.schemas.graders import EnvironmentReward, JudgeSampling
+from tunery.trainer_jobs import pinning
+from tunery.trainer_jobs.tables import FileRow
+from tunery.workflows.grader_runs import GraderRuns
+
+
+def try_environment(runs: GraderRuns, caller: Caller, request: TrialRequest) -> Trial:
+    platform, definition = runs.platform, request.environment
+    if request.model and (request.calls or request.answer):
+        raise ApiError(400, "Give a model to play the episode, or the calls and the answer, not both.", "model")
+    with platform.db.read() as session:
+        file = get_owned(session, FileRow, caller.tenant_id, request.file, "file")
+    given = request.grader and pinning.pin(platform, caller, request.grader)
+    pinning.check_environment(platform, caller, definition, [given])
+    grader = given or EnvironmentReward(type="environment")
+    with (
+        runs.host(caller, grader, environment=definition) as host,
+        open_environment(definition, host, [given]) as environment,
+        open_scorer(grader, host) as scorer,
+    ):
+        assert environment
+        rows = read_rows(runs.download(file.blob_key, host.folder / "file"), "file", file.dataset)
+        if not (row := next(itertools.islice(rows, request.row - 1, None), None)):
+            raise ApiError(400, f"row: the file has fewer than {request.row} rows", "row")
+        if request.model:
+            sampling = JudgeSampling(max_completions_tokens=request.max_completion_tokens)
+            (answer,) = model_answers(host, environment, request.model, row, [sampling])
+        else:
+            answer = follow_script(environment, row.item, request.calls, request.answer)
+        ((reply,),) = scorer.replies([([answer], row.item)])
+    return Trial(
+        tools=environment.tools,
+        prompt=[message.model_dump() for message in row.messages],
+        turns=answer.turns,
+        finish_reason=answer.finish_reason,
+        environment_reward=answer.environment_reward,
+        score=reply.score(),
+        parts=reply.parts,
+        error=reply.error,
+        output=reply.output,
+    )
