@@ -16,12 +16,14 @@ if TYPE_CHECKING:
     )
     from tunery.sdk.grader_source import RewardFunctions
     from tunery.sdk.job_bodies import Task
+    from tunery.sdk.trainers import Episode
 
 __all__ = [
     "APIError",
     "AsyncTunery",
     "DeploymentFailedError",
     "Environment",
+    "Episode",
     "EvaluationFailedError",
     "JobFailedError",
     "RewardFunctions",
@@ -36,6 +38,11 @@ def __getattr__(name: str) -> object:
     # Lazy, because every sandbox worker imports this package and needs none of the SDK.
     if name not in __all__:
         raise AttributeError(f"module 'tunery' has no attribute {name!r}")
-    others = {"Environment": "environments", "RewardFunctions": "grader_source", "Task": "job_bodies"}
+    others = {
+        "Environment": "environments",
+        "Episode": "trainers",
+        "RewardFunctions": "grader_source",
+        "Task": "job_bodies",
+    }
     module = "errors" if name.endswith("Error") else others.get(name, "client")
     return getattr(import_module(f"tunery.sdk.{module}"), name)

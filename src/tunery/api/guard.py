@@ -23,6 +23,7 @@ from tunery.schemas.files import MAX_FILE_BYTES
 from tunery.schemas.rollouts import MAX_REPORT_BYTES
 from tunery.schemas.saved import MAX_BUNDLE_BYTES
 from tunery.schemas.tenants import ACT_FOR_HEADER
+from tunery.schemas.trainers import MAX_ART_BYTES, MAX_STEP_BYTES
 
 MB = 1024 * 1024
 OPEN_PATHS = ("/healthz", "/metrics", "/openapi.json", "/v1/stripe/webhook")
@@ -40,6 +41,10 @@ def body_limit(path: str) -> int:
         return 2048 * MB
     if path == "/v1/graders/bundles":
         return MAX_BUNDLE_BYTES + 2 * MB
+    if path == "/v1/preview/training-jobs":
+        return MAX_ART_BYTES
+    if path.startswith("/v1/trainers/"):
+        return MAX_STEP_BYTES
     if not path.startswith("/internal/"):
         return 4 * MB
     return 8192 * MB if OUTPUT_PATH.match(path) else MAX_REPORT_BYTES if REPORT_PATH.fullmatch(path) else 4 * MB

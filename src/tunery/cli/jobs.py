@@ -195,7 +195,7 @@ def fork(
 @app.command()
 def graders(job_id: str, as_json: AsJson = False) -> None:
     """List the graders that a job has trained with."""
-    show_list(Tunery().jobs.graders(job_id), _GRADER, as_json, "A supervised job has no grader.")
+    show_list(Tunery().jobs.graders(job_id), _GRADER, as_json, "This job has no grader.")
 
 
 @app.command()
@@ -204,7 +204,7 @@ def watch(job_id: str, as_json: AsJson = False) -> None:
     try:
         show_one(job := Tunery().jobs.wait(job_id, progress=True), _DETAIL, as_json)
         if job.status == "paused" and job.paused_for not in ("budget", "monthly_cap", "payment"):
-            if job.method["type"] != "supervised":
+            if job.method["type"] == "reinforcement":
                 say(f"Read its answers with: tunery jobs rollouts {job_id} --sort highest", stderr=True)
             say(f"Go on with: tunery jobs resume {job_id}", stderr=True)
     except JobFailedError as failure:

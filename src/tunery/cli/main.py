@@ -21,6 +21,7 @@ from tunery.cli import (
     prices,
     resources,
     server,
+    trainers,
     webhooks,
 )
 from tunery.cli.demo import STEPS, run_demo
@@ -46,6 +47,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(jobs.app, name="jobs")
+app.add_typer(trainers.app, name="trainers")
 app.add_typer(aliases.app, name="aliases")
 app.add_typer(deployments.app, name="deployments")
 app.add_typer(models.app, name="models")

@@ -58,7 +58,7 @@ class Database:
 
     def migrate(self, revision: str = "head") -> None:
         try:
-            with self.write() as session:
+            with self._altering(), self.write() as session:
                 command.upgrade(alembic_config(session.connection()), revision)
         except CommandError as error:
             raise StartupError(f"The database comes from a newer version of Tunery ({error}).") from None
@@ -67,6 +67,21 @@ class Database:
 
     def close(self) -> None:
         self.engine.dispose()
+
+    @contextmanager
+    def _altering(self) -> Iterator[None]:
+        """SQLite alters a table by copying it and dropping the old one, which its foreign keys would forbid."""
+
+        def without_foreign_keys(connection: Any, *_: object) -> None:
+            if self.is_sqlite:
+                connection.execute("PRAGMA foreign_keys=OFF")
+
+        event.listen(self.engine, "checkout", without_foreign_keys)
+        try:
+            yield
+        finally:
+            event.remove(self.engine, "checkout", without_foreign_keys)
+            self.engine.dispose()
 
     def _note_failure(self, context: ExceptionContext) -> None:
         if context.is_disconnect or context.connection is None:

@@ -72,7 +72,10 @@ class Attempt:
             _end("the job was cancelled")
 
     def spec(self, kind: type[Spec]) -> Spec:
-        return kind.model_validate_json(self._send(lambda: self._http.get("spec")).content)
+        return kind.model_validate_json(self.get("spec"))
+
+    def get(self, route: str) -> bytes:
+        return self._send(lambda: self._http.get(route)).content
 
     def post(self, route: str, body: BaseModel, timeout: float = 30) -> httpx.Response:
         content, headers = body.model_dump_json(), {"Content-Type": "application/json"}

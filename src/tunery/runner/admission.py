@@ -14,11 +14,14 @@ from tunery.schemas.attempts import Admission, JobSpec
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.estimates import Lengths, Shape
 from tunery.schemas.tasks import Task
+from tunery.weights import linear_modules, model_folder, model_size
 
 Tools = list[dict[str, Any]] | None
 
 
 def admit(attempt: Attempt, spec: JobSpec) -> Admission:
+    if spec.external:
+        return Admission(training_rows=1, modules=linear_modules(model_folder(spec.base_model)))
     graders = {task.param("training_file"): [task.grader] for task in spec.tasks}
     graders |= {task.param("validation_file"): task.graders for task in spec.tasks}
     files = {name: fetch_rows(attempt, name, dataset, graders.get(name, [])) for name, dataset in spec.files.items()}
@@ -32,7 +35,6 @@ def admit(attempt: Attempt, spec: JobSpec) -> Admission:
     # Imported last, so that a bad row or grader is reported without the wait for transformers.
     from tunery.engine.text import Tokenizer
     from tunery.runner.lessons import lessons
-    from tunery.weights import linear_modules, model_folder, model_size
 
     entry, settings = spec.base_model, spec.hyperparameters
     tokenizer = Tokenizer(folder := model_folder(entry), entry.chat_template)

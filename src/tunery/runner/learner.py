@@ -11,7 +11,7 @@ from tunery.runner.recipes import advantages, group_advantages
 from tunery.runner.trainee import Trainee
 from tunery.runner.trees import passes
 from tunery.runner.types import Group, Rollout, StepReport
-from tunery.schemas.hyperparameters import Hyperparameters
+from tunery.schemas.hyperparameters import Hyperparameters, Recipe
 
 __all__ = ["Learner", "advantages"]
 
@@ -30,6 +30,14 @@ class Learner(Trainee):
         super().__init__(model, hyperparameters, seed, start)
         self._settings = hyperparameters
         self._loss = Loss(self.policy, model, hyperparameters, corrects)
+        self._scaled: bool | None = None
+
+    def adjust(self, learning_rate: float, recipe: Recipe, scaled: bool | None) -> None:
+        """For the steps from here on. The optimiser keeps its state."""
+        self._settings, self._scaled = self._settings.model_copy(update={"recipe": recipe}), scaled
+        self._loss.follow(recipe)
+        for group in self._optimizer.param_groups:
+            group["lr"] = learning_rate
 
     def step(self, groups: Sequence[Group], on_progress: Callable[[], None] = lambda: None) -> StepReport:
         """Learn from the groups. If none has a better and a worse rollout, the weights stay as they are.
@@ -38,7 +46,7 @@ class Learner(Trainee):
         """
         settings = self._settings
         scored = [[r for r in group if r.score is not None and any(r.sampled)] for group in groups]
-        relative = [group_advantages(group, settings) for group in scored]
+        relative = [group_advantages(group, settings, self._scaled) for group in scored]
         without_signal = sum(not any(group) for group in relative)
         counted = [
             [pair for pair in zip(*each, strict=True) if not (settings.mask_truncated and pair[0].truncated)]

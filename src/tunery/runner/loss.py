@@ -18,7 +18,7 @@ from tunery.runner.fused import fused
 from tunery.runner.likelihood import likelihood
 from tunery.runner.recipes import RECIPES
 from tunery.runner.types import Rollout
-from tunery.schemas.hyperparameters import Hyperparameters
+from tunery.schemas.hyperparameters import Hyperparameters, Recipe
 
 _MEASURES = {
     "kl": "kl",
@@ -58,6 +58,12 @@ class Loss(GRPOTrainer):
         self._policy, self._loaded = policy, model
         self._found: Any = None
         self.packs = bool(fused(model))
+
+    def follow(self, recipe: Recipe) -> None:
+        """Change to another recipe's loss."""
+        config: dict[str, Any] = {"epsilon": 0.2, "importance_sampling_level": "token"} | RECIPES[recipe]
+        self.loss_type, self.importance_sampling_level = config["loss_type"], config["importance_sampling_level"]
+        self.epsilon_low, self.epsilon_high = config["epsilon"], config.get("epsilon_high", config["epsilon"])
 
     def batch(self, rollouts: Sequence[Rollout], advantages: Sequence[float], stale: bool) -> dict[str, Any]:
         """TRL's inputs. All from the first sampled token on counts as completion, masked where not sampled."""

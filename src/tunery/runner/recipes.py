@@ -1,5 +1,6 @@
 """What each recipe is, in the terms of TRL's GRPOConfig, and how it turns scores into advantages."""
 
+import itertools
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -35,6 +36,8 @@ def overlong_penalty(tokens: int, settings: Hyperparameters) -> float:
     return min(1, over / settings.overlong_tokens) if settings.overlong_tokens and over > 0 else 0
 
 
-def group_advantages(group: Group, settings: Hyperparameters) -> list[float]:
-    scores = [(each.score or 0.0) - overlong_penalty(sum(each.sampled), settings) for each in group]
-    return advantages(scores, scaled=RECIPES[settings.recipe].get("scale_rewards") != "none")
+def group_advantages(group: Group, settings: Hyperparameters, scaled: bool | None = None) -> list[float]:
+    """`scaled` overrides the recipe."""
+    scores = [(each.score or 0.0) - overlong_penalty(sum(each.sampled), settings) for each in group if not each.sequel]
+    found = advantages(scores, RECIPES[settings.recipe].get("scale_rewards") != "none" if scaled is None else scaled)
+    return [found[count - 1] for count in itertools.accumulate(int(not each.sequel) for each in group)]

@@ -15,7 +15,7 @@ from tunery.runner.inputs import fetch_folder, fetch_rows
 from tunery.runner.stopwatch import Stopwatch
 from tunery.runner.supervision import Supervision
 from tunery.runner.trainee import Trainee
-from tunery.runner.types import Outcome
+from tunery.runner.types import Outcome, StepDroppedError
 from tunery.schemas.attempts import CHECKPOINT_FILES, EventReport, JobSpec, Manifest, Result
 from tunery.schemas.models import ADAPTER_FILES
 
@@ -26,13 +26,9 @@ def train(attempt: Attempt, spec: JobSpec) -> Result:
     with ExitStack() as stack:
         try:
             finished = Training(attempt, spec, stack, told_to_stop).run()
-        except _StepDroppedError:  # before the first step
+        except StepDroppedError:  # before the first step
             finished = False
     return Result() if finished else Result(preempted=True) if told_to_stop.is_set() else Result(paused=True)
-
-
-class _StepDroppedError(Exception):
-    """The machine is being taken back, and the rest of this step may not fit in the time that is left."""
 
 
 class Method(Protocol):
@@ -55,7 +51,7 @@ class Training:
         files = {name: fetch_rows(attempt, name, dataset) for name, dataset in spec.files.items()}
         model = load_model(spec.base_model)
         if obstacle := not_covered(model.network.config):
-            path = "TRL's" if spec.tasks else "transformers'"
+            path = "TRL's" if spec.tasks or spec.external else "transformers'"
             message = (
                 f"The fast path does not cover a model with {obstacle}, so this job takes {path} own, which is slower."
             )
@@ -66,6 +62,10 @@ class Training:
             from tunery.runner.reinforcement import Reinforcement  # TRL takes seconds to import
 
             self._method = Reinforcement(attempt, spec, stack, model, start, files, self._stopwatch, self._progress)
+        elif spec.external:
+            from tunery.runner.external import External
+
+            self._method = External(attempt, spec, model, start, self._progress)
         else:
             self._method = Supervision(spec, model, start, files, self._stopwatch, self._progress)
         self._trainee = self._method.trainee
@@ -90,7 +90,7 @@ class Training:
             try:
                 self._droppable, began = True, time.monotonic()
                 trained = method.train(step)
-            except _StepDroppedError:
+            except StepDroppedError:
                 if unsaved:
                     self._checkpoint(step - 1, unsaved, tokens, time.monotonic() - began)
                 return False
@@ -112,7 +112,7 @@ class Training:
     def _progress(self) -> None:
         self._attempt.progress()
         if self._told_to_stop.is_set() and self._droppable and not (self._trainee and self._trainee.changing):
-            raise _StepDroppedError
+            raise StepDroppedError
 
     def _report(self, step: int, outcomes: list[Outcome | None]) -> None:
         """What the graders printed and how they failed, then the step's one `metrics` event."""

@@ -23,6 +23,7 @@ class Rollout(Marked):
     policy_version: int
     score: float | None  # None leaves the rollout out of its group
     truncated: bool = False
+    sequel: bool = False  # a further sequence of the episode before it in its group, whose advantage it shares
 
 
 # Rollouts that are compared with each other: answers to one prompt, or episodes of one task.
@@ -51,3 +52,7 @@ class Outcome:
     metrics: dict[str, float]  # for its checkpoint
     events: list[EventReport] = field(default_factory=list)
     tokens: int = 0
+
+
+class StepDroppedError(Exception):
+    """The runner must stop without this step: its machine is being taken back, or a trainer was sent none."""

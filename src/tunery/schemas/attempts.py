@@ -46,6 +46,7 @@ class JobSpec(Input):
     restarted: bool = Field(False, description="Whether it replaces an attempt that was lost, so its start is free.")
     vllm_command: str | None = Field(None, description="Set if rollouts come from a vLLM of the job's own.")
     longest_prompt: int | None = None
+    external: bool = Field(False, description="Whether it is a trainer's, with no files or tasks.")
 
 
 class EvaluationSpec(Input):

@@ -22,6 +22,12 @@ SUPERVISED = frozenset(
     keep_checkpoints review_every
     """.split()  # noqa: SIM905
 )
+# And to a trainer.
+EXTERNAL = frozenset(
+    """
+    learning_rate lora_rank lora_alpha kl_coef recipe updates_per_step max_completion_tokens thinking keep_checkpoints
+    """.split()  # noqa: SIM905
+)
 
 
 def recipe_defaults(recipe: Recipe, max_completion_tokens: int) -> dict[str, int]:

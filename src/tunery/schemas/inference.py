@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from tunery.schemas.base import Input, Name, Output
 from tunery.schemas.messages import AnswerMessage, ChatMessage
 from tunery.schemas.tools import MAX_TOOLS, NamedTool, ResponseFormat, Tool
+from tunery.schemas.trainers import split_model
 
 MAX_CHOICES = 16
 # Shortens how long a request waits for an engine to start.
@@ -27,6 +28,12 @@ _NEUTRAL_WITHOUT_TOOLS: dict[str, list[object]] = {
     **_NEUTRAL,
     "tool_choice": ["none", "auto"],
     "parallel_tool_calls": [True, False],
+}
+# ART's client adds these for other servers' sake.
+_FROM_ART: dict[str, object] = {
+    "return_tokens_as_token_ids": True,
+    "nvext": {"extra_fields": ["engine_data"]},
+    "chat_template_kwargs": {"preserve_thinking": True},
 }
 
 
@@ -85,6 +92,14 @@ class ChatRequest(InferenceRequest):
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _what_a_trainer_needs(cls, body: object) -> object:
+        if not (isinstance(body, dict) and split_model(body.get("model"))):
+            return body
+        own = {name: value for name, value in body.items() if name not in _FROM_ART or value != _FROM_ART[name]}
+        return own | {"logprobs": True, "return_token_ids": True}
 
     @field_validator("tool_choice", mode="wrap")
     @classmethod

@@ -176,7 +176,7 @@ class Job(Output):
     step: int = Field(description="The last finished step.")
     total_steps: int | None = Field(description="Known once the files are checked.")
     error: JobError | None
-    training_file: str
+    training_file: str = Field(description="Empty for a trainer's job.")
     validation_file: str | None
     method: dict[str, Any]
     hyperparameters: dict[str, Any]
@@ -186,7 +186,7 @@ class Job(Output):
     trained_tokens: int | None
     best_model: str | None = Field(None, description="The checkpoint that did best in validation.")
     paused_for: str | None = Field(
-        None, description="request, review, budget, monthly_cap, payment, or an alarm's kind."
+        None, description="request, review, budget, monthly_cap, payment, idle, or an alarm's kind."
     )
     grader_version: int = 1
     forked_from: str | None = Field(None, description="A job's id. `model` is the checkpoint.")

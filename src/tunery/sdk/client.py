@@ -23,6 +23,7 @@ class _Client(Resource[AnyTransport]):
         self._transport = transport
         self.files: resources.Files[AnyTransport] = resources.Files(transport)
         self.jobs: resources.Jobs[AnyTransport] = resources.Jobs(transport)
+        self.trainers: resources.Trainers[AnyTransport] = resources.Trainers(transport)
         self.graders: resources.Graders[AnyTransport] = resources.Graders(transport)
         self.environments: resources.Environments[AnyTransport] = resources.Environments(transport)
         self.endpoints: resources.Endpoints[AnyTransport] = resources.Endpoints(transport)

@@ -17,6 +17,7 @@ from tunery.sdk import (
     jobs,
     operations,
     rollouts,
+    trainers,
     webhooks,
 )
 from tunery.sdk.plans import Plan
@@ -80,6 +81,14 @@ class Jobs(Resource[AnyTransport]):
     rescore = Operation(rollouts.rescore)
     export_rollouts = Operation(rollouts.export_rollouts)
     rollouts = Operation(rollouts.list_rollouts)
+
+
+class Trainers(Resource[AnyTransport]):
+    create = Operation(trainers.create_trainer)
+    step = Operation(trainers.take_step)
+    get = Operation(trainers.get_trainer)
+    list = Operation(trainers.list_trainers)
+    delete = Operation(trainers.delete_trainer)
 
 
 class Graders(Resource[AnyTransport]):

@@ -13,6 +13,7 @@ from tunery.core.platform import Platform
 from tunery.core.scope import Paging, count, owned, page
 from tunery.schemas.aliases import Alias, AliasRequest, Canary
 from tunery.schemas.base import Deleted, Page
+from tunery.schemas.trainers import split_model
 from tunery.serving.models import current_aliases, find_alias, resolve
 from tunery.serving.tables import AliasRow, DeploymentRow
 
@@ -127,6 +128,8 @@ def _add_version(
     for target in filter(None, (model, canary_model)):
         if find_alias(session, tenant_id, target):
             raise ApiError(400, f"{target} is an alias. Name the model that it points at.", "model")
+        if split_model(target):
+            raise ApiError(400, f"{target} is a trainer's, and moves or goes with it. Name its checkpoint.", "model")
         caller.require_base(resolve(session, tenant_id, target).base.id)
     if current := find_alias(session, tenant_id, name):
         current.replaced_at = time.time()

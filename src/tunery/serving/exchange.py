@@ -137,6 +137,9 @@ class Exchange:
         if self._writer:
             for choice in body["choices"]:
                 self._writer.rewrite(choice)
+        if (step := self._target.trainer_step) is not None:  # so that a choice alone can be trained on
+            prompt = {"prompt_token_ids": ids} if (ids := body.get("prompt_token_ids")) else {}
+            body["choices"] = [choice | prompt | {"trainer_step": step} for choice in body["choices"]]
         return {
             **body,
             "id": self._id,

@@ -1,6 +1,8 @@
 """The gateway: it admits a request and resolves its model's name."""
 
+import asyncio
 import random
+from functools import partial
 
 from tunery.billing.ledger import LedgerWriter
 from tunery.billing.reservations import Reservations
@@ -10,6 +12,7 @@ from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.schemas.inference import InferenceRequest
+from tunery.schemas.trainers import split_model
 from tunery.serving.exchange import Exchange
 from tunery.serving.models import Route, require_named, resolve_route
 from tunery.serving.rate_limits import RateLimiter
@@ -38,9 +41,11 @@ class Gateway:
         require_named(caller, request.model)
         await self._reservations.check(caller)
         self._limiter.admit(caller.limits)
-        route = await self.routes.get(
-            (caller.tenant_id, request.model), lambda: self._resolve(caller.tenant_id, request.model)
-        )
+        look_up = partial(self._resolve, caller.tenant_id, request.model)
+        if split_model(request.model):  # a step that any server has reported done must be the one that answers
+            route = await asyncio.to_thread(look_up)
+        else:
+            route = await self.routes.get((caller.tenant_id, request.model), look_up)
         target = route.pick(random.random()).answering
         caller.require_base(target.base.id)
         if (size := max(request.prompt_sizes)) > MAX_CHARACTERS_PER_TOKEN * target.base.context_length:

@@ -17,7 +17,8 @@ from tunery.core.scope import owned
 from tunery.core.tables import BaseModelRow
 from tunery.schemas.base import Page
 from tunery.schemas.models import CatalogEntry, Model
-from tunery.serving.tables import AdapterRow, AliasRow, DeploymentRow, PoolRow, shared_pool_id
+from tunery.schemas.trainers import split_model
+from tunery.serving.tables import AdapterRow, AliasRow, DeploymentRow, PoolRow, TrainerRow, shared_pool_id
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Target:
     adapter: AdapterRow | None = None
     deployment: DeploymentRow | None = None
     down: bool = False  # the deployment is not ready, its engines keep failing, or a cap has stopped them
+    trainer_step: int | None = None  # set if it was named as a trainer's
 
     @cached_property
     def name(self) -> str:
@@ -75,6 +77,10 @@ def find_alias(session: Session, tenant_id: str, name: str) -> AliasRow | None:
     return session.exec(current_aliases(tenant_id).where(AliasRow.name == name)).first()
 
 
+def find_trainer(session: Session, tenant_id: str, name: str) -> TrainerRow | None:
+    return session.exec(owned(TrainerRow, tenant_id).where(TrainerRow.name == name)).first()
+
+
 def resolve_route(session: Session, tenant_id: str, name: str) -> Route:
     """An alias comes first, so that a model added to the catalog later cannot take its traffic."""
     if not (alias := find_alias(session, tenant_id, name)):
@@ -96,6 +102,8 @@ def callable_target(platform: Platform, session: Session, caller: Caller, name: 
 
 def _target(session: Session, tenant_id: str, name: str, by_alias: bool) -> Target:
     """An alias goes on answering when its base model is retired, or its deployment fails."""
+    if named := split_model(name):
+        return _trainer_target(session, tenant_id, *named)
     if base := catalog.visible(session, tenant_id, name).get(name):
         if base.retired_at and not by_alias:
             raise ApiError(404, f"{name} is retired. Use a model from GET /v1/models.", "model", "model_retired")
@@ -109,6 +117,20 @@ def _target(session: Session, tenant_id: str, name: str, by_alias: bool) -> Targ
     examples = ", ".join([row.name for row in catalog.visible(session, tenant_id).values() if not row.retired_at][:8])
     message = f"The model {name!r:.200} does not exist. Use one from GET /v1/models, such as: {examples}."
     raise ApiError(404, message, "model", "model_not_found")
+
+
+def _trainer_target(session: Session, tenant_id: str, name: str, step: int | None) -> Target:
+    if not (trainer := find_trainer(session, tenant_id, name)):
+        raise ApiError(404, f"No trainer has the name {name!r:.200}.", "model", "model_not_found")
+    made = owned(AdapterRow, tenant_id).where(AdapterRow.job_id == trainer.job_id).order_by(col(AdapterRow.step).desc())
+    adapter = session.exec((made if step is None else made.where(AdapterRow.step == step)).limit(1)).first()
+    if step and not adapter:
+        raise ApiError(404, f"The trainer keeps no checkpoint of step {step}.", "model", "model_not_found")
+    step = adapter.step if adapter else 0
+    if not adapter and trainer.start_adapter_id:
+        adapter = session.get_one(AdapterRow, trainer.start_adapter_id)
+    base = _base_target(session, session.get_one(BaseModelRow, trainer.base_model_id))
+    return replace(base, adapter=adapter, trainer_step=step)
 
 
 def _base_target(session: Session, row: BaseModelRow) -> Target:

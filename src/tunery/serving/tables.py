@@ -1,4 +1,4 @@
-"""Adapters, aliases, deployments and pools."""
+"""Adapters, trainers, aliases, deployments and pools."""
 
 import time
 from typing import Any
@@ -27,6 +27,21 @@ class AdapterRow(Owned, table=True):
     size: int = Field(sa_type=BigInteger)
     blob_prefix: str
     thinking: bool = False
+
+
+class TrainerRow(Owned, table=True):
+    """A name for the checkpoints of a job that learns from the tenant's own episodes."""
+
+    __tablename__ = "trainers"
+    __table_args__ = (Index(None, "tenant_id", "name"),)
+
+    name: str
+    job_id: str = Field(unique=True)
+    base_model_id: str = Field(foreign_key="base_models.id")
+    start_adapter_id: str | None = Field(foreign_key="adapters.id")
+    idle_seconds: float
+    max_staleness: int
+    stepped_at: float = 0
 
 
 class AliasRow(Owned, table=True):

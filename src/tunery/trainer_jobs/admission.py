@@ -5,6 +5,7 @@ The rest is checked by the job's first workload (`tunery.runner.admission`), whi
 
 import secrets
 import time
+from typing import Any
 
 from sqlalchemy import func
 from sqlmodel import Session, col, select
@@ -16,7 +17,7 @@ from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
 from tunery.core.scope import get_owned, owned
-from tunery.schemas.hyperparameters import SUPERVISED, Hyperparameters, recipe_defaults
+from tunery.schemas.hyperparameters import EXTERNAL, SUPERVISED, Hyperparameters, recipe_defaults
 from tunery.schemas.jobs import Job, JobRequest
 from tunery.serving.models import Target, callable_target
 from tunery.trainer_jobs import events, tasks
@@ -26,6 +27,7 @@ from tunery.trainer_jobs.tables import JobMetadataRow, JobRow
 
 RETRY_WINDOW_SECONDS = 900
 SUPERVISED_PACE = 5  # times the catalog's learning rate, since its gradients are far less noisy than a reward's
+_ONLY = {"supervised": ("a supervised job", SUPERVISED), "external": ("a trainer", EXTERNAL)}
 
 
 def create_job(
@@ -51,8 +53,7 @@ def create_job(
         catalog.require_offered(session, target.base_model_id)
         tasks.files(session, tenant_id, request)
         hyperparameters = settle_hyperparameters(request, target)
-        caps.require_room(session, tenant_id, caller.key_id)
-        _require_room(session, tenant_id, platform.settings.max_unfinished_jobs_per_tenant)
+        require_room(platform, session, caller)
         job = JobRow(
             id=job_id,
             tenant_id=tenant_id,
@@ -84,11 +85,19 @@ def create_job(
 
 
 def settle_hyperparameters(request: JobRequest, target: Target) -> Hyperparameters:
-    """Fill in the defaults that depend on the model or on other hyperparameters."""
     given = {
         **(request.hyperparameters or Hyperparameters()).model_dump(exclude_unset=True),
         **request.method.hyperparameters.model_dump(exclude_unset=True),
     }
+    if any(task.environment for task in request.tasks):
+        catalog.require_tools(target.base, "environment")
+    return settle(given, target, request.method.type)
+
+
+def settle(given: dict[str, Any], target: Target, method: str) -> Hyperparameters:
+    """Fill in the defaults that depend on the model or on other hyperparameters."""
+    if method in _ONLY and (foreign := sorted(given.keys() - _ONLY[method][1])):
+        raise ApiError(400, f"{foreign[0]}: {_ONLY[method][0]} has no such hyperparameter.", foreign[0])
     plain, context = Hyperparameters(**given), target.base.context_length
     defaults = {
         "learning_rate": target.base.learning_rate,
@@ -97,11 +106,9 @@ def settle_hyperparameters(request: JobRequest, target: Target) -> Hyperparamete
         "max_completion_tokens": min(plain.max_completion_tokens, context // 2),
         "thinking": target.thinking,
     }
-    if request.method.supervised:
-        if foreign := sorted(given.keys() - SUPERVISED):
-            raise ApiError(400, f"{foreign[0]}: a supervised job has no such hyperparameter.", foreign[0])
+    if method == "supervised":
         defaults |= {"batch_size": 8, "learning_rate": min(1, SUPERVISED_PACE * target.base.learning_rate)}
-    else:
+    elif method == "reinforcement":
         defaults |= recipe_defaults(plain.recipe, given.get("max_completion_tokens", defaults["max_completion_tokens"]))
     if target.adapter:
         for name, value in [("lora_rank", target.adapter.rank), ("lora_alpha", target.adapter.alpha)]:
@@ -110,8 +117,6 @@ def settle_hyperparameters(request: JobRequest, target: Target) -> Hyperparamete
     settled = Hyperparameters.model_validate(defaults | given)
     if settled.thinking:
         catalog.require_thinking(target.base)
-    if any(task.environment for task in request.tasks):
-        catalog.require_tools(target.base, "environment")
     if settled.max_completion_tokens >= context:
         message = f"max_completion_tokens: must leave room for the prompt in the model's context of {context} tokens."
         raise ApiError(400, message, "max_completion_tokens")
@@ -127,7 +132,9 @@ def _recent_twin(session: Session, tenant_id: str, request_hash: str) -> str | N
     return twin.id if twin else None
 
 
-def _require_room(session: Session, tenant_id: str, limit: int) -> None:
+def require_room(platform: Platform, session: Session, caller: Caller) -> None:
+    tenant_id, limit = caller.tenant_id, platform.settings.max_unfinished_jobs_per_tenant
+    caps.require_room(session, tenant_id, caller.key_id)
     unfinished = select(func.count()).where(col(JobRow.status).in_(UNFINISHED), JobRow.tenant_id == tenant_id)
     if session.exec(unfinished).one() >= limit:
         message = f"You have {limit} unfinished jobs, which is the limit. Cancel one or let one finish."

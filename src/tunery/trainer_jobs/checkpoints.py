@@ -75,7 +75,9 @@ def committed_step(session: Session, job: JobRow) -> int:
     return (last.step or 0) if last else 0
 
 
-def register(session: Session, job: JobRow, manifest: Manifest, prefix: str, config: AdapterConfig, size: int) -> None:
+def register(
+    session: Session, job: JobRow, manifest: Manifest, prefix: str, config: AdapterConfig, size: int
+) -> AdapterRow:
     adapter = AdapterRow(
         id=new_id("adapter-"),
         tenant_id=job.tenant_id,
@@ -103,11 +105,13 @@ def register(session: Session, job: JobRow, manifest: Manifest, prefix: str, con
         )
     )
     rows = of_job(session, job)
-    keep = steps_to_keep(rows, Hyperparameters(**job.hyperparameters).keep_checkpoints)
+    count = Hyperparameters(**job.hyperparameters).keep_checkpoints
+    keep = {row.step for row in rows[-count:]} if job.method == "external" else steps_to_keep(rows, count)
     for row in rows:
         if row.step not in keep and not users_of(session, old := session.get_one(AdapterRow, row.adapter_id)):
             mark_deleted(session, old)
     request_sweep(job)
+    return adapter
 
 
 def publish(session: Session, job: JobRow, last: AdapterRow) -> None:

@@ -58,7 +58,7 @@ def describe(session: Session, job: JobRow) -> Job:
         step=job.step,
         total_steps=job.total_steps,
         error=JobError.model_validate(job.error) if job.error else None,
-        training_file=job.training_file_id,
+        training_file=job.training_file_id or "",
         validation_file=job.validation_file_id,
         method=tasks.method(job),
         hyperparameters=job.hyperparameters,

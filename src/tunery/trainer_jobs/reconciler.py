@@ -1,6 +1,7 @@
 """The job reconciler: one short step at a time, it takes a job from admission to its end."""
 
 import time
+from dataclasses import replace
 
 from sqlmodel import Session
 
@@ -13,7 +14,7 @@ from tunery.schemas.attempts import AttemptKind, EventReport
 from tunery.schemas.jobs import FINISHED, Level
 from tunery.schemas.models import HARDWARE_PROFILES
 from tunery.schemas.webhooks import EventType
-from tunery.trainer_jobs import budgets, checkpoints, estimates, events, queue, rollouts
+from tunery.trainer_jobs import budgets, checkpoints, estimates, events, queue, rollouts, steps
 from tunery.trainer_jobs.metering import bill_training, refund_judges
 from tunery.trainer_jobs.references import hold
 from tunery.trainer_jobs.tables import JobRow
@@ -38,6 +39,10 @@ def step(platform: Platform, lease: Lease[JobRow]) -> float | None:
     else:
         with platform.db.read() as session:
             attempt = attempts.current(session, job.id)
+            idle = job.method == "external" and not job.paused_for and steps.is_idle(session, job)
+        if idle:
+            with lease.write() as (session, row):
+                row.paused_for = row.paused_for or ("idle" if steps.is_idle(session, row) else None)
         delay = _watch(platform, lease, attempt) if attempt else _wait_for_turn(platform, lease)
     if job.sweep_requested_at:
         checkpoints.sweep(platform, lease)
@@ -82,8 +87,12 @@ def _watch(platform: Platform, lease: Lease[JobRow], attempt: AttemptRow) -> flo
         ending = Ending("interrupted", "a pause was asked for before it had a machine")
     elif time.time() - attempt.started_at > settings.attempt_timeout_seconds:
         limit = settings.attempt_timeout_seconds
-        ending = Ending(
-            "stopped", f"The job ran for {limit:g} seconds, the limit. Start a new one from its checkpoint."
+        ending = (
+            Ending("interrupted", f"its runner had run for {limit:g} seconds")
+            if job.method == "external"
+            else Ending(
+                "stopped", f"The job ran for {limit:g} seconds, the limit. Start a new one from its checkpoint."
+            )
         )
     else:
         with platform.db.read() as session:
@@ -126,6 +135,11 @@ def _note_waiting(session: Session, job: JobRow, reason: str | None, stay: objec
 
 def _apply(session: Session, job: JobRow, transition: Transition) -> None:
     queue.leave(session, job, _kind(job))
+    if job.method == "external" and transition.status in ("paused", *FINISHED):
+        steps.abandon(session, job, transition.message)
+        if transition.error and job.total_steps:  # a trainer outlives a step that fails
+            job.paused_for, job.failures = "idle", 0
+            transition = replace(paused(job, job.step), warning=f"A step failed. {transition.message}")
     job.status, message = transition.status, transition.message
     if transition.total_steps:
         job.total_steps, job.failures = transition.total_steps, 0

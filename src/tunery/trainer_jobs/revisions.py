@@ -55,6 +55,8 @@ def set_budget(platform: Platform, tenant_id: str, job_id: str, micros: int | No
 def fork_job(platform: Platform, caller: Caller, job_id: str, request: ForkRequest, idempotency_key: str | None) -> Job:
     with platform.db.read() as session:
         job = get_owned(session, JobRow, caller.tenant_id, job_id)
+        if job.method == "external":
+            raise ApiError(400, "A trainer's job cannot be forked. Start another trainer from one of its checkpoints.")
         step, model = _starting_point(session, job, request.step)
         metadata = describe(session, job).metadata
     given = request.hyperparameters.model_dump(exclude_unset=True)

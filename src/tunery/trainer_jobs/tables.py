@@ -42,11 +42,11 @@ class JobRow(Owned, Leased, table=True):
     model: str
     base_model_id: str = Field(foreign_key="base_models.id")
     start_adapter_id: str | None = Field(foreign_key="adapters.id")
-    training_file_id: str = Field(foreign_key="files.id")
+    training_file_id: str | None = Field(foreign_key="files.id")
     validation_file_id: str | None = Field(foreign_key="files.id")
     suffix: str | None
     seed: int = Field(sa_type=BigInteger)
-    method: str = "reinforcement"
+    method: str = "reinforcement"  # or supervised, or for a trainer's job external
     # These four are read and written through `trainer_jobs.tasks`.
     tasks: list[dict[str, Any]] | None = Field(default=None, sa_type=JSON)
     grader: dict[str, Any] = Field(sa_type=JSON)
@@ -92,6 +92,30 @@ class FormerGraderRow(SQLModel, table=True):
     version: int = Field(primary_key=True)
     last_step: int
     grader: dict[str, Any] = Field(sa_type=JSON)
+
+
+class StepRow(Owned, table=True):
+    """A step that a trainer was asked to take."""
+
+    __tablename__ = "trainer_steps"
+    __table_args__ = (Index(None, "job_id", "status"),)
+
+    job_id: str = Field(foreign_key="jobs.id")
+    status: str = "pending"
+    step: int | None = None
+    model: str | None = None
+    metrics: dict[str, float] | None = Field(default=None, sa_type=JSON)
+    error: str | None = None
+
+
+class StepContentRow(SQLModel, table=True):
+    """A pending step's request, kept apart because it is large."""
+
+    __tablename__ = "trainer_step_contents"
+
+    step_id: str = Field(foreign_key="trainer_steps.id", primary_key=True)
+    job_id: str = Field(foreign_key="jobs.id")
+    content: str
 
 
 class GraderRow(Owned, table=True):

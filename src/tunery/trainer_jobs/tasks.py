@@ -1,4 +1,4 @@
-"""How a job's row holds its tasks: one, several, or for a supervised job none.
+"""How a job's row holds its tasks: one, several, or for a supervised job or a trainer's none.
 
 With several, `grader` holds all of their graders, so that a job still has one series of grader versions.
 """
@@ -48,7 +48,7 @@ def columns(tasks: Sequence[Task]) -> dict[str, Any]:
 
 def method(job: JobRow) -> dict[str, Any]:
     """As a request would give it."""
-    if job.method == "supervised":
+    if job.method != "reinforcement":
         return {"type": job.method, job.method: {"hyperparameters": job.hyperparameters}}
     graders = {name: getattr(job, name) for name in _OF_ONE_TASK if getattr(job, name)}
     several = [task | {"grader": job.grader["graders"][task["name"]]} for task in job.tasks or []]
@@ -62,7 +62,7 @@ def request_of(job: JobRow) -> JobRequest:
 
 
 def of(job: JobRow) -> list[Task]:
-    return request_of(job).tasks
+    return request_of(job).tasks if job.method == "reinforcement" else []
 
 
 def graders(job: JobRow) -> list[AnyGrader]:
@@ -76,7 +76,9 @@ def environments(job: JobRow) -> list[AnyEnvironment]:
 def named(job: JobRow, name: str | None) -> Task:
     """The task whose grader a request is about."""
     if not (tasks := {task.name: task for task in of(job)}):
-        raise ApiError(400, "A supervised job has no grader. Start a reinforcement job from its model.", "grader")
+        raise ApiError(
+            400, f"This job is {job.method}, and has no grader. Start a reinforcement job from its model.", "grader"
+        )
     if len(tasks) == 1 and not name:
         return tasks.popitem()[1]
     if name not in tasks:

@@ -15,6 +15,7 @@ UNBILLED = ("sandbox_unavailable", "out_of_memory")
 CAUSES = {
     "request": "",
     "review": " for review",
+    "idle": " until it is sent a step",
     "budget": " by its budget",
     "monthly_cap": " by a monthly cap",
     "payment": " for want of payment",
@@ -85,6 +86,8 @@ def _admitted(job: JobRow, admission: Admission) -> Transition:
     if (steps := Hyperparameters(**job.hyperparameters).steps_for(rows)) > MAX_STEPS:
         message = f"The job would take {steps:,} steps, and the limit is {MAX_STEPS:,}. Lower n_epochs."
         return failure("invalid_input", message, "n_epochs")
+    if job.method == "external":
+        return Transition("queued", "The base model is ready.", total_steps=steps)
     checked = "The files" if job.method == "supervised" else "The files and the grader"
     message = f"{checked} are in order: {rows:,} training row(s), {steps:,} step(s)."
     warning = (

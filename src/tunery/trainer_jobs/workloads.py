@@ -16,7 +16,7 @@ from tunery.schemas.models import ADAPTER_FILES
 from tunery.schemas.rollouts import GroupReports
 from tunery.serving.adapter_check import check_adapter
 from tunery.serving.tables import AdapterRow
-from tunery.trainer_jobs import alarms, bundles, checkpoints, estimates, events, rollouts, tasks
+from tunery.trainer_jobs import alarms, bundles, checkpoints, estimates, events, rollouts, steps, tasks
 from tunery.trainer_jobs.metering import bill_training
 from tunery.trainer_jobs.tables import FileRow, JobRow
 
@@ -34,6 +34,7 @@ def job_spec(platform: Platform, session: Session, attempt: AttemptRow) -> JobSp
         hyperparameters=job.hyperparameters,
         seed=job.seed,
         files={name: dataset for name, (_, dataset) in _files(session, job).items()},
+        external=job.method == "external",
         warm_start=job.start_adapter_id is not None,
         total_steps=job.total_steps,
         checkpoint_step=checkpoints.committed_step(session, job) or None,
@@ -64,6 +65,10 @@ def input_key(session: Session, attempt: AttemptRow, name: str) -> str:
 def commands(session: Session, attempt: AttemptRow) -> list[Literal["cancel", "pause"]]:
     job = session.get(JobRow, attempt.owner_id)
     return ["cancel"] if job and job.cancel_requested_at else ["pause"] if job and job.paused_for else []
+
+
+def next_step(session: Session, attempt: AttemptRow) -> str | None:
+    return steps.next_content(session, _training_job(session, attempt))
 
 
 def record_event(platform: Platform, session: Session, attempt: AttemptRow, report: EventReport) -> None:
@@ -111,7 +116,9 @@ def commit_checkpoint(platform: Platform, attempt: AttemptRow, manifest: Manifes
         attempt = attempts.live(session, attempt.id, attempt.token_hash or "")
         job = _training_job(session, attempt)
         if manifest.step > checkpoints.committed_step(session, job):  # otherwise a repeat, after a lost reply
-            checkpoints.register(session, job, manifest, prefix, config, size)
+            adapter = checkpoints.register(session, job, manifest, prefix, config, size)
+            if job.method == "external":
+                steps.complete(session, job, adapter, manifest.metrics)
             job.trained_tokens, job.failures = manifest.trained_tokens, 0
             attempt.observed_seconds -= min(manifest.dropped_seconds, attempt.observed_seconds)
             bill_training(session, job, attempt)
@@ -129,7 +136,7 @@ def record_result(session: Session, attempt: AttemptRow, result: Result) -> None
 
 
 def _files(session: Session, job: JobRow) -> dict[str, tuple[FileRow, Dataset]]:
-    return tasks.files(session, job.tenant_id, tasks.request_of(job))
+    return tasks.files(session, job.tenant_id, tasks.request_of(job)) if job.training_file_id else {}
 
 
 def _training_job(session: Session, attempt: AttemptRow) -> JobRow:

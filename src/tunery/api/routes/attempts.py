@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated
 
-from fastapi import Depends, Request
+from fastapi import Depends, Request, Response
 from fastapi.responses import StreamingResponse
 from sqlmodel import Session
 
@@ -73,6 +73,13 @@ def get_input(platform: ThePlatform, attempt: TheAttempt, name: str) -> Streamin
         finders = {"engine": replicas.input_key, "merge": merges.input_key, "evaluate": evaluating.input_key}
         key = finders.get(attempt.kind, workloads.input_key)(session, attempt, name)
     return StreamingResponse(chunks(platform.blobs.open(key)), media_type="application/octet-stream")
+
+
+@router.get("/step")
+def get_next_step(platform: ThePlatform, attempt: TheAttempt) -> Response:
+    """Empty if a trainer has none waiting."""
+    with platform.db.read() as session:
+        return Response(workloads.next_step(session, attempt), media_type="application/json")
 
 
 @router.put("/outputs/{step}/{name}")

@@ -1,0 +1,79 @@
+"""The RL routes of ART's serverless backend. Its model is a trainer, and its training job is one step."""
+
+import asyncio
+from typing import Any
+
+from fastapi import Request
+from pydantic import ValidationError
+
+from tunery.api.routing import ShortPaging, TheCaller, ThePlatform, new_router
+from tunery.core.errors import ApiError
+from tunery.schemas.art import CheckpointSteps, ModelRequest, read_training_job
+from tunery.schemas.base import explain
+from tunery.schemas.trainers import TrainerRequest
+from tunery.trainer_jobs import checkpoints, steps, trainers
+
+router = new_router("/v1/preview", "art")
+
+ENTITY = "tunery"
+KEPT_CHECKPOINTS = 100
+_METRICS = {"train_mean_reward": "reward", "gradient_norm": "grad_norm", "train_tokens": "num_trainable_tokens"}
+Json = dict[str, Any]
+
+
+@router.post("/models")
+def create_art_model(platform: ThePlatform, caller: TheCaller, body: ModelRequest) -> Json:
+    try:
+        request = TrainerRequest(
+            name=f"{body.entity or ENTITY}/{body.project}/{body.name}",
+            model=body.base_model,
+            hyperparameters={"keep_checkpoints": KEPT_CHECKPOINTS},
+            return_existing=body.return_existing,
+        )
+    except ValidationError as error:
+        raise explain(error.errors()) from None
+    made = {"id": trainers.create_trainer(platform, caller, request, None).id, "run_id": None}
+    return body.model_dump(exclude={"return_existing"}) | made | {"entity": body.entity or ENTITY}
+
+
+@router.delete("/models/{trainer_id}")
+def delete_art_model(platform: ThePlatform, caller: TheCaller, trainer_id: str) -> None:
+    trainers.delete_trainer(platform, caller.tenant_id, trainer_id)
+
+
+@router.get("/models/{trainer_id}/checkpoints")
+def list_art_checkpoints(platform: ThePlatform, caller: TheCaller, trainer_id: str, paging: ShortPaging) -> Json:
+    job_id = trainers.get_trainer(platform, caller.tenant_id, trainer_id).job_id
+    found = checkpoints.list_checkpoints(platform, caller.tenant_id, job_id, paging)
+    listed = [{"id": each.id, "step": each.step_number, "metrics": each.metrics} for each in found.data]
+    return {"data": listed, "has_more": found.has_more}
+
+
+@router.delete("/models/{trainer_id}/checkpoints")
+def delete_art_checkpoints(platform: ThePlatform, caller: TheCaller, trainer_id: str, body: CheckpointSteps) -> Json:
+    deleted, missing = trainers.delete_checkpoints(platform, caller.tenant_id, trainer_id, set(body.steps))
+    return {"deleted_count": deleted, "not_found_steps": missing}
+
+
+@router.post("/training-jobs")
+async def create_art_training_job(platform: ThePlatform, caller: TheCaller, request: Request) -> Json:
+    """Its body is parsed on a thread, since it can be large enough to hold up inference."""
+    trainer_id, step = await asyncio.to_thread(read_training_job, await request.body())
+    return {"id": (await asyncio.to_thread(steps.submit, platform, caller, trainer_id, step, None)).id}
+
+
+@router.get("/training-jobs/{step_id}/events")
+def list_art_events(platform: ThePlatform, caller: TheCaller, step_id: str, after: str | None = None) -> Json:
+    step = steps.get_step(platform, caller.tenant_id, step_id)
+    events: dict[str, Json] = {"training_started": {"num_sequences": 1}}
+    if step.error:
+        events["training_failed"] = {"error_message": step.error}
+    elif step.step:
+        events |= {"gradient_step": {_METRICS.get(k, k): v for k, v in step.metrics.items()}, "training_ended": {}}
+    listed = [{"id": kind, "type": kind, "data": data} for kind, data in events.items()]
+    return {"data": listed[list(events).index(after) + 1 :] if after in events else listed, "has_more": False}
+
+
+@router.post("/sft-training-jobs")
+def refuse_art_sft() -> None:
+    raise ApiError(400, "ART's SFT keeps its data at W&B. Run a supervised job here, and name its model as base_model.")

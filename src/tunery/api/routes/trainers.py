@@ -1,0 +1,42 @@
+"""Trainers, and the steps that they take on the tenant's own episodes."""
+
+from tunery.api.routing import IdempotencyKey, ShortPaging, TheCaller, ThePlatform, new_router
+from tunery.schemas.base import Deleted, Page
+from tunery.schemas.trainers import StepRequest, Trainer, TrainerRequest, TrainerStep
+from tunery.trainer_jobs import steps, trainers
+
+router = new_router("/v1", "trainers")
+
+
+@router.post("/trainers")
+def create_trainer(
+    platform: ThePlatform, caller: TheCaller, body: TrainerRequest, idempotency_key: IdempotencyKey = None
+) -> Trainer:
+    return trainers.create_trainer(platform, caller, body, idempotency_key)
+
+
+@router.get("/trainers")
+def list_trainers(platform: ThePlatform, caller: TheCaller, paging: ShortPaging) -> Page[Trainer]:
+    return trainers.list_trainers(platform, caller.tenant_id, paging)
+
+
+@router.get("/trainers/{trainer_id}")
+def get_trainer(platform: ThePlatform, caller: TheCaller, trainer_id: str) -> Trainer:
+    return trainers.get_trainer(platform, caller.tenant_id, trainer_id)
+
+
+@router.delete("/trainers/{trainer_id}")
+def delete_trainer(platform: ThePlatform, caller: TheCaller, trainer_id: str) -> Deleted:
+    return trainers.delete_trainer(platform, caller.tenant_id, trainer_id)
+
+
+@router.post("/trainers/{trainer_id}/steps")
+def submit_step(
+    platform: ThePlatform, caller: TheCaller, trainer_id: str, body: StepRequest, idempotency_key: IdempotencyKey = None
+) -> TrainerStep:
+    return steps.submit(platform, caller, trainer_id, body, idempotency_key)
+
+
+@router.get("/trainer_steps/{step_id}")
+def get_step(platform: ThePlatform, caller: TheCaller, step_id: str) -> TrainerStep:
+    return steps.get_step(platform, caller.tenant_id, step_id)
