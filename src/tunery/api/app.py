@@ -29,6 +29,8 @@ from tunery.api.routes import (
     keys,
     models,
     rollouts,
+    schedules,
+    traffic,
     trainers,
     usage,
     webhooks,
@@ -46,10 +48,10 @@ from tunery.serving.tables import DeploymentRow, PoolRow
 from tunery.trainer_jobs import files as job_files
 from tunery.trainer_jobs import reconciler as job_reconciler
 from tunery.trainer_jobs.tables import FileRow, JobRow
-from tunery.workflows import evaluating, janitor, promoting
+from tunery.workflows import evaluating, janitor, promoting, scheduling
 from tunery.workflows.calls import Calls
 from tunery.workflows.grader_runs import GraderRuns
-from tunery.workflows.tables import EvaluationRow, PromotionRow
+from tunery.workflows.tables import EvaluationRow, PromotionRow, ScheduleRow
 
 
 def create_app(platform: Platform) -> FastAPI:
@@ -83,6 +85,8 @@ def create_app(platform: Platform) -> FastAPI:
         evaluations,
         models,
         aliases,
+        traffic,
+        schedules,
         deployments,
         keys,
         usage,
@@ -120,6 +124,7 @@ def _start_reconcilers(platform: Platform) -> ExitStack:
     stack.enter_context(reconciler(platform.db, FileRow, partial(job_files.step, platform)))
     stack.enter_context(reconciler(platform.db, EvaluationRow, partial(evaluating.step, platform)))
     stack.enter_context(reconciler(platform.db, PromotionRow, partial(promoting.step, platform)))
+    stack.enter_context(reconciler(platform.db, ScheduleRow, partial(scheduling.step, platform), poll=0.5))
     for _ in range(deliveries.SENDERS):
         stack.enter_context(reconciler(platform.db, WebhookRow, partial(deliveries.step, platform), poll=1))
     if platform.settings.stripe_key:

@@ -57,9 +57,7 @@ def create(
     ],
     data: options.Data,
     grader: options.JobGrader = None,
-    guard_rail: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=GRADER", help="A score that must not fall.")
-    ] = None,
+    guard_rail: options.GuardRails = None,
     max_completion_tokens: int = 256,
     concurrency: int = 4,
     user_column: options.UserColumn = None,
@@ -134,6 +132,7 @@ def create_promotion(
     evaluation: Annotated[str, typer.Option(help="One that has both the candidate and the alias's model.")],
     guard_rail_tolerance: Annotated[float, typer.Option(help="How far a guard rail's mean may fall.")] = 0,
     rollback_seconds: Annotated[int, typer.Option(help="How long a replaced deployment runs on, billed.")] = 3600,
+    canary_weight: options.CanaryWeight = None,
     wait: options.Wait = True,
     as_json: AsJson = False,
 ) -> None:
@@ -145,6 +144,7 @@ def create_promotion(
         evaluation=evaluation,
         guard_rail_tolerance=guard_rail_tolerance,
         rollback_seconds=rollback_seconds,
+        canary_weight=canary_weight,
     )
     show_one(made := client.promotions.wait(made) if wait else made, _PROMOTION_DETAIL, as_json)
     if made.status in ("rejected", "failed"):

@@ -20,7 +20,9 @@ from tunery.cli import (
     pools,
     prices,
     resources,
+    schedules,
     server,
+    traffic,
     trainers,
     webhooks,
 )
@@ -49,6 +51,8 @@ app = typer.Typer(
 app.add_typer(jobs.app, name="jobs")
 app.add_typer(trainers.app, name="trainers")
 app.add_typer(aliases.app, name="aliases")
+app.add_typer(traffic.app, name="traffic")
+app.add_typer(schedules.app, name="schedules")
 app.add_typer(deployments.app, name="deployments")
 app.add_typer(models.app, name="models")
 app.add_typer(graders.app, name="graders")

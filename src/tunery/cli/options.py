@@ -46,6 +46,8 @@ Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="A hyperparameter. Repeat for more.")
 ]
 Budget = Annotated[str | None, typer.Option(metavar="DOLLARS", help="The job pauses once it has cost this much.")]
+GuardRails = Annotated[list[str] | None, typer.Option(metavar="NAME=GRADER", help="A score that must not fall.")]
+CanaryWeight = Annotated[float | None, typer.Option(help="A winner gets this share of the requests, not the alias.")]
 Wait = Annotated[bool, typer.Option(help="Follow it until it ends or pauses.")]
 
 _NOT_HYPERPARAMETERS = (

@@ -52,6 +52,7 @@ class Caller:
     limits: tuple[RateLimit, ...] = ()
     job_id: str = ""  # the job or evaluation that its usage is billed under
     allowance: Allowance = Allowance()
+    stores_traffic: bool = False
 
     def may_name(self, model: str) -> bool:
         return self.models is None or model in self.models
@@ -122,4 +123,5 @@ def _caller(tenant: TenantRow, key: KeyRow | None) -> Caller:
         base_models=frozenset(tenant.permitted_models) if tenant.permitted_models else None,
         limits=tuple(limits),
         allowance=Allowance.of(tenant, key),
+        stores_traffic=tenant.stores_traffic,
     )

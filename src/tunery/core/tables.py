@@ -52,6 +52,8 @@ class TenantRow(Record, table=True):
     payment_exempt: bool = False
     storage_metered_at: float | None = None  # the end of the last hour that was
     storage_carry: float = 0.0  # the part of a megabyte-hour that is not charged yet
+    stores_traffic: bool = False
+    traffic_days: float | None = None  # set once it has ever stored any
 
 
 class AdminKeyRow(Record, table=True):

@@ -1,5 +1,6 @@
 """Plays episodes, a turn of each at a time, so that whoever speaks for the model can batch them."""
 
+import json
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -8,7 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 
 from tunery.answers import CALL
 from tunery.environments import MAX_RESULT_CHARACTERS
@@ -158,7 +159,7 @@ def _parsed(arguments: str) -> object:
 
 
 def _text(value: object) -> str:
-    return value if isinstance(value, str) else to_json(value).decode()
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _cut(text: str) -> str:

@@ -3,6 +3,7 @@
 Each episode runs the source anew, and has its own globals, helper modules, random numbers and folder.
 """
 
+import gc
 import inspect
 import json
 import linecache
@@ -19,7 +20,7 @@ from typing import Any, cast
 
 from pydantic import TypeAdapter, ValidationError, validate_call
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import to_json
+from pydantic_core import to_jsonable_python
 
 from tunery.environments import MAX_RESULT_CHARACTERS
 from tunery.graders import worker
@@ -58,7 +59,7 @@ class _Hosted:
 
     def __init__(self) -> None:
         self._episodes: dict[str, _Episode] = {}
-        self._scratch = Path.cwd()
+        self._scratch, self._ended = Path.cwd(), True
 
     def load(self, source: str, folder: str | None) -> str:
         sys.path[:0] = [folder, str(Path(folder, PACKAGES))] if folder else []
@@ -66,7 +67,7 @@ class _Hosted:
         self._code, self._folder = compile(source, FILENAME, "exec"), folder
         with _Episode(self._scratch, folder, 0).entered() as names:
             exec(self._code, names)
-            require_imports(source, folder)
+            require_imports(source, folder, FILENAME)
             for hook, form in _HOOKS.items():
                 if hook in names and len(inspect.signature(names[hook]).parameters) != form.count(",") + 1:
                     raise TypeError(f"write {hook} as: def {form}")
@@ -76,6 +77,9 @@ class _Hosted:
 
     def run(self, request: dict[str, Any]) -> str:
         if request["action"] == "reset":
+            if self._ended:  # a database that was left open is closed only by the collector
+                self._ended = False
+                gc.collect()
             self._episodes[request["episode"]] = _Episode(self._scratch, self._folder, request["seed"])
         with self._episodes[request["episode"]].entered() as names:
             if request["action"] == "call":
@@ -84,11 +88,10 @@ class _Hosted:
                 exec(self._code, names)
                 finished(names.get("reset", lambda _: None)(request["item"]))
                 return "{}"
-            episode = self._episodes.pop(request["episode"])
+            episode, self._ended = self._episodes.pop(request["episode"]), True
             try:
                 reward = finished(names["reward"](request["sample"], request["item"])) if "reward" in names else None
             finally:
-                names.clear()  # or its open files would wait for the collector
                 os.chdir(self._scratch)
                 shutil.rmtree(episode.scratch, ignore_errors=True)
             return json.dumps({"reward": as_score(reward, "reward")})
@@ -128,12 +131,17 @@ def _definition(tool: Callable[..., Any]) -> dict[str, Any]:
 def _call(tool: Callable[..., Any], arguments: dict[str, Any]) -> str:
     try:
         value = finished(validate_call(tool)(**arguments))
-        field, text = "result", value if isinstance(value, str) else to_json(value, fallback=str).decode()
+        field, text = "result", value if isinstance(value, str) else _as_json(value)
     except ValidationError as error:
         field, text = "error", "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
     except Exception as error:
         field, text = "error", f"{type(error).__name__}: {error}"
     return json.dumps({field: text[: MAX_RESULT_CHARACTERS + 1].encode(errors="replace").decode()})
+
+
+def _as_json(value: object) -> str:
+    """Spaced as `json.dumps` does by default, which is what a tenant's own loop will most likely send."""
+    return json.dumps(to_jsonable_python(value, fallback=str), ensure_ascii=False)
 
 
 if __name__ == "__main__":

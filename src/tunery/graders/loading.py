@@ -93,14 +93,14 @@ def as_score(score: Any, function: str) -> float | None:
     return float(score)
 
 
-def require_imports(source: str, folder: str | None) -> None:
+def require_imports(source: str, folder: str | None, main: str = FILENAME) -> None:
     """An import inside a function would otherwise fail only once training has begun."""
     files = [Path(getattr(module, "__file__", None) or "/") for module in list(sys.modules.values())]
-    own = [p for p in files if folder and p.is_relative_to(folder) and PACKAGES not in p.parts and p.name != FILENAME]
+    own = [p for p in files if folder and p.is_relative_to(folder) and PACKAGES not in p.parts and p.name != main]
     for tree in [ast.parse(source), *(ast.parse(path.read_bytes()) for path in own if path.suffix == ".py")]:
         for name in _sure_imports(tree):
             if name not in sys.modules and not find_spec(name):
-                raise ModuleNotFoundError(f"No module named {name!r}. List it in a grader folder's requirements.txt.")
+                raise ModuleNotFoundError(f"No module named {name!r}. List it in its folder's requirements.txt.")
 
 
 def _sure_imports(node: ast.AST) -> Iterator[str]:

@@ -138,13 +138,14 @@ class PromotionRequest(Input):
     evaluation: Name = Field(description="One that has the candidate and the alias's model. It may still be running.")
     guard_rail_tolerance: float = Field(0, ge=0, description="How far a guard rail's mean may fall.")
     rollback_seconds: int = Field(3600, ge=0, le=30 * 86_400, description="How long a replaced deployment runs on.")
+    canary_weight: float | None = Field(None, gt=0, lt=1, description="A winner gets this share, not the alias.")
 
 
 class Promotion(Output):
     id: str
     object: Literal["promotion"] = "promotion"
     created_at: int
-    status: str = Field(description="evaluating, deploying, promoted, rejected or failed.")
+    status: str = Field(description="evaluating, deploying, promoted, canary, rejected or failed.")
     reason: str | None
     alias: str
     model: str

@@ -19,7 +19,6 @@ _NEUTRAL: dict[str, list[object]] = {
     "tools": [[]],
     "reasoning_effort": ["none"],
     "logit_bias": [{}],
-    "store": [False],
     "service_tier": ["auto", "default"],
     "best_of": [1],
     "echo": [False],
@@ -57,6 +56,7 @@ class InferenceRequest(Input):
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
     user: str | None = Field(None, exclude=True)
+    store: bool | None = Field(None, exclude=True, description="False keeps it out of the tenant's stored traffic.")
     metadata: dict[str, str] | None = Field(None, exclude=True)
 
     @model_validator(mode="before")

@@ -12,6 +12,7 @@ EventType = Literal[
     "fine_tuning.job.cancelled",
     "fine_tuning.job.paused",
     "fine_tuning.job.alarm",
+    "schedule.cycle.ended",
     "spending.threshold",
     "subscription.changed",
 ]

@@ -25,6 +25,8 @@ class ChatOptions(TypedDict, total=False):
     tools: Sequence[Mapping[str, Any]]
     tool_choice: str | Mapping[str, Any]
     response_format: Mapping[str, Any]
+    store: bool
+    metadata: dict[str, str]
 
 
 def chat(model: str, messages: Messages, **options: Unpack[ChatOptions]) -> Plan[ChatCompletion]:

@@ -32,6 +32,8 @@ class _Client(Resource[AnyTransport]):
         self.models: resources.Models[AnyTransport] = resources.Models(transport)
         self.adapters: resources.Adapters[AnyTransport] = resources.Adapters(transport)
         self.aliases: resources.Aliases[AnyTransport] = resources.Aliases(transport)
+        self.traffic: resources.Traffic[AnyTransport] = resources.Traffic(transport)
+        self.schedules: resources.Schedules[AnyTransport] = resources.Schedules(transport)
         self.deployments: resources.Deployments[AnyTransport] = resources.Deployments(transport)
         self.pools: resources.Pools[AnyTransport] = resources.Pools(transport)
         self.keys: resources.Keys[AnyTransport] = resources.Keys(transport)

@@ -11,7 +11,7 @@ from tunery.sdk.errors import EvaluationFailedError
 from tunery.sdk.grader_source import GraderLike
 from tunery.sdk.operations import ColumnNames, Rows, Uploads, path_of
 from tunery.sdk.plans import Plan, Request, fetch, fetch_all, poll
-from tunery.sdk.sending import sendable
+from tunery.sdk.sending import sendable, sendable_each
 
 
 class EvaluationOptions(TypedDict, total=False):
@@ -34,9 +34,7 @@ def create_evaluation(
     **options: Unpack[EvaluationOptions],
 ) -> Plan[Evaluation]:
     """Compare models with the first. An outside one is `{"model": ..., "endpoint": ..., "system": ...}`."""
-    rails = {}
-    for name, rail in (guard_rails or {}).items():
-        rails[name] = yield from sendable(rail)
+    rails = yield from sendable_each(guard_rails)
     body = {"models": models, "grader": (yield from sendable(grader)), "guard_rails": rails, **options}
     body["environment"] = yield from sendable_environment(environment)
     uploads = Uploads(columns)
@@ -88,10 +86,11 @@ def create_promotion(
     evaluation: Evaluation | str,
     guard_rail_tolerance: float = 0,
     rollback_seconds: int = 3600,
+    canary_weight: float | None = None,
 ) -> Plan[Promotion]:
     """Move `alias` to `model` if, in `evaluation`, that beats the alias's model and no guard rail falls."""
     limits = {"guard_rail_tolerance": guard_rail_tolerance, "rollback_seconds": rollback_seconds}
-    body = {"alias": alias, "model": model, "evaluation": _id(evaluation), **limits}
+    body = {"alias": alias, "model": model, "evaluation": _id(evaluation), "canary_weight": canary_weight, **limits}
     return fetch(Promotion, Request("POST", "/promotions", json=body, creates=True))
 
 
@@ -105,7 +104,7 @@ def list_promotions(limit: int | None = None) -> Plan[list[Promotion]]:
 
 
 def wait_for_promotion(promotion: Promotion | str, *, timeout: float | None = None) -> Plan[Promotion]:
-    """Return it once its status is promoted, rejected or failed. Its `reason` says why."""
+    """Return it once its status is promoted, canary, rejected or failed. Its `reason` says why."""
     return poll(
         lambda: get_promotion(promotion), lambda it: it.status not in ("evaluating", "deploying"), None, timeout
     )

@@ -17,6 +17,8 @@ from tunery.sdk import (
     jobs,
     operations,
     rollouts,
+    schedules,
+    traffic,
     trainers,
     webhooks,
 )
@@ -153,6 +155,25 @@ class Aliases(Resource[AnyTransport]):
     history = Operation(aliases.alias_history)
     rollback = Operation(aliases.roll_back_alias)
     delete = Operation(aliases.delete_alias)
+
+
+class Traffic(Resource[AnyTransport]):
+    configure = Operation(traffic.configure)
+    settings = Operation(traffic.get_settings)
+    get = Operation(traffic.get_completion)
+    list = Operation(traffic.list_traffic)
+    feedback = Operation(traffic.give_feedback)
+    dataset = Operation(traffic.create_dataset)
+    delete = Operation(traffic.delete_completion)
+    delete_matching = Operation(traffic.delete_matching)
+
+
+class Schedules(Resource[AnyTransport]):
+    set = Operation(schedules.set_schedule)
+    get = Operation(schedules.get_schedule)
+    list = Operation(schedules.list_schedules)
+    cycles = Operation(schedules.list_cycles)
+    delete = Operation(schedules.delete_schedule)
 
 
 class Deployments(Resource[AnyTransport]):

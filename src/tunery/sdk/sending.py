@@ -1,6 +1,7 @@
 """Uploads the files that graders and environments bring."""
 
 import io
+from collections.abc import Mapping
 from typing import Any
 
 from tunery.schemas.saved import Bundle
@@ -18,6 +19,13 @@ def sendable(grader: GraderLike | None) -> Plan[dict[str, Any] | None]:
     for part in parts.values() if wire.get("type") == "multi" and isinstance(parts, dict) else [wire]:
         yield from with_bundle(part)
     return wire
+
+
+def sendable_each(graders: Mapping[str, GraderLike] | None) -> Plan[dict[str, object]]:
+    sent: dict[str, object] = {}
+    for name, grader in (graders or {}).items():
+        sent[name] = yield from sendable(grader)
+    return sent
 
 
 def with_bundle(wire: dict[str, Any]) -> Plan[dict[str, Any]]:

@@ -19,6 +19,7 @@ from tunery.serving import chat
 from tunery.serving.choices import ChoiceWriter
 from tunery.serving.models import Target
 from tunery.serving.rate_limits import RateLimiter
+from tunery.serving.recording import Recording
 from tunery.serving.tab import Tab
 from tunery.serving.tally import TokenTally
 from tunery.serving.upstream import Upstream
@@ -41,7 +42,9 @@ class Exchange:
         caller: Caller,
         target: Target,
         request: InferenceRequest,
+        recording: Recording | None = None,
     ) -> None:
+        self._recording = recording
         self._chat = isinstance(request, ChatRequest)
         self._asking, self._writer = chat.Asking({}), None
         if isinstance(request, ChatRequest):
@@ -84,8 +87,9 @@ class Exchange:
             return self._events(self._response, await self._first_line(self._response))
         answer = await self._response.json(loads=from_json)
         self._tally.note_whole(answer)
-        await self._bill()
-        return to_json(self._for_caller(answer))
+        answer = self._for_caller(answer)
+        await self._settle()
+        return to_json(answer)
 
     def close(self) -> None:
         """Stop the engine if it is still writing, and bill what was sent. It never waits, so it cannot be cut short."""
@@ -125,7 +129,7 @@ class Exchange:
                     if chunk["choices"] or options.include_usage:
                         yield _event(self._for_caller(chunk))
                 line = b""
-        await self._bill()
+        await self._settle()
         yield last
 
     def _schema_refusal(self, message: str) -> ApiError | None:
@@ -137,6 +141,8 @@ class Exchange:
         if self._writer:
             for choice in body["choices"]:
                 self._writer.rewrite(choice)
+        if self._recording:
+            self._recording.note(body)
         if (step := self._target.trainer_step) is not None:  # so that a choice alone can be trained on
             prompt = {"prompt_token_ids": ids} if (ids := body.get("prompt_token_ids")) else {}
             body["choices"] = [choice | prompt | {"trainer_step": step} for choice in body["choices"]]
@@ -145,6 +151,13 @@ class Exchange:
             "id": self._id,
             "model": self._request.model if self._caller.inference_only else self._target.name,
         }
+
+    async def _settle(self) -> None:
+        """It is stored before its last byte too, so that feedback can follow at once."""
+        billed = self._bill()
+        if self._recording:
+            await self._recording.save(self._id, self._tally.used()["input_tokens"])
+        await billed
 
     def _bill(self) -> asyncio.Future[None]:
         used, self._billed = self._tally.used(), True

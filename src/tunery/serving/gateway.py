@@ -11,11 +11,12 @@ from tunery.core.cache import BriefCache
 from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
-from tunery.schemas.inference import InferenceRequest
+from tunery.schemas.inference import ChatRequest, InferenceRequest
 from tunery.schemas.trainers import split_model
 from tunery.serving.exchange import Exchange
 from tunery.serving.models import Route, require_named, resolve_route
 from tunery.serving.rate_limits import RateLimiter
+from tunery.serving.recording import Recording
 from tunery.serving.tab import Tab
 from tunery.serving.upstream import Upstream
 
@@ -53,8 +54,12 @@ class Gateway:
                 f"The prompt's length of {size:,} is beyond the model's context of {target.base.context_length} tokens."
             )
             raise ApiError(400, message, code="context_length_exceeded")
-        tab = Tab(self._ledger, self._reservations, caller, target)
-        return Exchange(self._upstream, tab, self._limiter, caller, target, request)
+        tab, recording = Tab(self._ledger, self._reservations, caller, target), None
+        if caller.stores_traffic and request.store is not False and isinstance(request, ChatRequest):
+            recording = Recording(self._platform.db, caller.tenant_id, request, target.name)
+        elif request.store:
+            raise ApiError(400, "store: only chats are stored, and only after: tunery traffic enable", "store")
+        return Exchange(self._upstream, tab, self._limiter, caller, target, request, recording)
 
     def _resolve(self, tenant_id: str, name: str) -> Route:
         with self._platform.db.read() as session:

@@ -167,6 +167,7 @@ class Calls:
 
     async def _ask_here(self, caller: Caller, call: ModelCall, body: dict[str, Any]) -> bytes:
         body.pop("reasoning_effort", None)
+        body["store"] = False
         if call.expected:
             body.setdefault("max_completion_tokens", JUDGE_TOKENS)
             body["response_format"] = {"type": "json_schema", "json_schema": {"schema": verdicts.schema(call.expected)}}

@@ -6,6 +6,7 @@ from sqlmodel import col, select
 
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
+from tunery.serving import traffic
 from tunery.workflows.storage import meter_storage
 from tunery.workflows.tenant_deletion import purge_deleted
 from tunery.workflows.thresholds import announce
@@ -16,7 +17,7 @@ SECONDS = 10.0
 
 
 def tidy(platform: Platform) -> float:
-    for chore in (purge_deleted, stop_orphans, meter_storage, announce):
+    for chore in (purge_deleted, stop_orphans, meter_storage, announce, traffic.expire):
         try:
             chore(platform)
         except Exception:

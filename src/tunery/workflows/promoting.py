@@ -11,7 +11,7 @@ from tunery.core.errors import ApiError
 from tunery.core.leases import Lease
 from tunery.core.platform import Platform
 from tunery.core.scope import owned
-from tunery.schemas.aliases import AliasRequest
+from tunery.schemas.aliases import AliasRequest, CanaryRequest
 from tunery.schemas.deployments import DeploymentRequest
 from tunery.serving import aliases, deployments
 from tunery.serving.models import find_alias, resolve
@@ -67,6 +67,11 @@ def _deploy(platform: Platform, lease: Lease[PromotionRow]) -> float:
         alias, caller = find_alias(session, row.tenant_id, row.alias), on_behalf(session, row.tenant_id, row.key_id)
         if not alias or alias.version != row.alias_version:
             raise ApiError(409, f"{row.alias} was changed meanwhile, so it is left as it is.")
+        if row.canary_weight:
+            canary = CanaryRequest(model=row.model, weight=row.canary_weight)
+            aliases.point(session, caller, row.alias, AliasRequest(model=alias.model, canary=canary))
+            _end(session, row, "canary", row.reason or "")
+            return 0
         old = resolve(session, row.tenant_id, row.alias).deployment
         new = (
             session.get(DeploymentRow, row.successor_id)

@@ -39,7 +39,7 @@ def create_promotion(
         if other := session.exec(of_alias.where(col(PromotionRow.status).in_(UNFINISHED))).first():
             raise ApiError(409, f"{other.id} is still deciding on {alias.name}. Wait for it.", "alias", "in_use")
         row = PromotionRow(
-            **request.model_dump(include={"guard_rail_tolerance", "rollback_seconds"}),
+            **request.model_dump(include={"guard_rail_tolerance", "rollback_seconds", "canary_weight"}),
             id=promotion_id,
             tenant_id=tenant_id,
             key_id=caller.key_id,

@@ -11,7 +11,7 @@ from tunery.billing import ledger, tariffs
 from tunery.core.platform import Platform
 from tunery.core.settings import HOUR
 from tunery.core.tables import TenantRow
-from tunery.serving.tables import AdapterRow, DeploymentRow
+from tunery.serving.tables import AdapterRow, CompletionRow, DeploymentRow
 from tunery.trainer_jobs.tables import FileRow
 
 MEGABYTE = 1_000_000
@@ -53,4 +53,8 @@ def _megabyte_hours(session: Session, tenant_id: str, start: int, end: int) -> f
             query.where(table.tenant_id == tenant_id, since < end, there).group_by(identity)
         ):
             byte_seconds += size * max(0, min(last, end) - max(first, start))
-    return byte_seconds / MEGABYTE / HOUR
+    # These are too many to count one by one, so only those that were there throughout count.
+    throughout = select(func.sum(CompletionRow.size)).where(
+        CompletionRow.tenant_id == tenant_id, CompletionRow.created_at < start
+    )
+    return (byte_seconds / HOUR + int(session.exec(throughout).one() or 0)) / MEGABYTE

@@ -17,7 +17,7 @@ from tunery.serving import deployments
 from tunery.serving.pool_settings import unpin
 from tunery.serving.tables import AdapterRow, DeploymentRow, PoolRow, shared_pool_id
 from tunery.trainer_jobs.tables import JobRow
-from tunery.workflows.tables import EvaluationRow, PromotionRow
+from tunery.workflows.tables import EvaluationRow, PromotionRow, ScheduleRow
 
 KEPT = ("tenants", "base_models", "ledger", "ledger_totals", "spending", "stripe_customers", "batches", "batch_carries")
 SETTLE_SECONDS = 5.0
@@ -67,6 +67,9 @@ def _stop_its_work(session: Session, tenant_id: str) -> bool:
     session.exec(
         update(PromotionRow).where(col(PromotionRow.tenant_id) == tenant_id).values(status="failed", next_run_at=None)
     )
+    session.exec(
+        update(ScheduleRow).where(col(ScheduleRow.tenant_id) == tenant_id).values(deleted_at=now, next_run_at=now)
+    )
     for evaluation in session.exec(owned(EvaluationRow, tenant_id)):
         evaluation.deleted_at = now
         wake(evaluation)
@@ -83,7 +86,7 @@ def _delete_rows(session: Session, tenant_id: str) -> None:
     tables = SQLModel.metadata.tables
     owners = {
         name: select(tables[f"{name}s"].c.id).where(tables[f"{name}s"].c.tenant_id == tenant_id)
-        for name in ("job", "deployment", "evaluation", "promotion")
+        for name in ("job", "deployment", "evaluation", "promotion", "schedule")
     }
     pools = select(col(PoolRow.id)).where(col(PoolRow.deployment_id).in_(owners["deployment"]))
     session.exec(delete(tables["holds"]).where(or_(*(tables["holds"].c.holder_id.in_(ids) for ids in owners.values()))))

@@ -1,0 +1,132 @@
+"""What a tenant asks of schedules. `scheduling` carries them out."""
+
+import time
+from typing import Any
+
+from sqlmodel import Session, col
+from sqlmodel.sql.expression import SelectOfScalar
+
+from tunery.billing import caps
+from tunery.billing.months import month_of, this_month
+from tunery.core.callers import Caller
+from tunery.core.errors import ApiError
+from tunery.core.ids import new_id
+from tunery.core.leases import wake
+from tunery.core.platform import Platform
+from tunery.core.scope import Paging, count, get_owned, owned, page
+from tunery.core.settings import DAY
+from tunery.core.tables import TenantRow
+from tunery.environments.hosts import open_environment
+from tunery.schemas.base import Deleted, Page
+from tunery.schemas.jobs import JobRequest
+from tunery.schemas.schedules import Cycle, Schedule, ScheduleRequest
+from tunery.serving.aliases import require_alias
+from tunery.serving.models import callable_target
+from tunery.trainer_jobs import pinning
+from tunery.trainer_jobs.admission import settle_hyperparameters
+from tunery.trainer_jobs.references import hold
+from tunery.trainer_jobs.tables import FileRow
+from tunery.workflows.grader_runs import GraderRuns
+from tunery.workflows.tables import CycleRow, ScheduleRow
+
+MAX_SCHEDULES = 20
+
+
+def set_schedule(runs: GraderRuns, caller: Caller, alias: str, request: ScheduleRequest) -> Schedule:
+    """Its code is loaded now, since nobody is watching when a cycle starts. One that is running keeps its settings."""
+    platform, tenant_id = runs.platform, caller.tenant_id
+    with platform.db.read() as session:
+        target = callable_target(platform, session, caller, require_alias(session, tenant_id, alias).name)
+        if not session.get_one(TenantRow, tenant_id).stores_traffic:
+            raise ApiError(400, "A schedule trains on stored traffic. Turn that on with: tunery traffic enable")
+    settle_hyperparameters(job_request(request, alias, "unmade"), target)
+    given = filter(None, [request.grader, request.evaluation_grader, *request.guard_rails.values()])
+    graders, environment = [runs.validate(caller, grader) for grader in given], request.environment
+    pinning.check_environment(platform, caller, environment, graders)
+    with runs.host(caller, graders[0], environment=environment) as host, open_environment(environment, host, graders):
+        pass
+    with platform.db.write() as session:
+        file = request.evaluation_file and get_owned(
+            session, FileRow, tenant_id, request.evaluation_file, "evaluation_file"
+        )
+        if not (row := session.exec(_of_alias(tenant_id, alias)).first()):
+            if count(session, owned(ScheduleRow, tenant_id)) >= MAX_SCHEDULES:
+                raise ApiError(429, f"You have {MAX_SCHEDULES} schedules, which is the limit. Delete one.")
+            session.add(row := ScheduleRow(id=new_id("schedule-"), tenant_id=tenant_id, alias=alias))
+        row.key_id, row.settings = caller.key_id, request.model_dump(mode="json", exclude_unset=True)
+        hold(session, row.id, [file.id] if file else [])
+        wake(row)
+        return _describe(session, row)
+
+
+def job_request(settings: ScheduleRequest, model: str, file_id: str, **more: Any) -> JobRequest:
+    method: dict[str, object] = {"hyperparameters": settings.hyperparameters}
+    if settings.method == "reinforcement":
+        method |= {"grader": settings.grader, "environment": settings.environment}
+    return JobRequest(
+        model=model, training_file=file_id, method={"type": settings.method, settings.method: method}, **more
+    )
+
+
+def get_schedule(platform: Platform, tenant_id: str, alias: str) -> Schedule:
+    with platform.db.read() as session:
+        return _describe(session, _require(session, tenant_id, alias))
+
+
+def list_schedules(platform: Platform, tenant_id: str, paging: Paging) -> Page[Schedule]:
+    with platform.db.read() as session:
+        rows, more = page(session, owned(ScheduleRow, tenant_id), ScheduleRow, tenant_id, paging)
+        return Page.of([_describe(session, row) for row in rows], more)
+
+
+def delete_schedule(platform: Platform, tenant_id: str, alias: str) -> Deleted:
+    """A cycle that is running is stopped. The alias stays as it is."""
+    with platform.db.write() as session:
+        row = _require(session, tenant_id, alias)
+        row.deleted_at = time.time()
+        wake(row)
+    return Deleted(id=alias, object="schedule")
+
+
+def list_cycles(platform: Platform, tenant_id: str, alias: str, paging: Paging) -> Page[Cycle]:
+    with platform.db.read() as session:
+        query = owned(CycleRow, tenant_id).where(CycleRow.alias == require_alias(session, tenant_id, alias).name)
+        rows, more = page(session, query, CycleRow, tenant_id, paging)
+        return Page.of([describe_cycle(session, row) for row in rows], more)
+
+
+def cycles_of(schedule: ScheduleRow) -> SelectOfScalar[CycleRow]:
+    """The latest first. They go by the alias, so that making a schedule anew does not renew its budget."""
+    query = owned(CycleRow, schedule.tenant_id).where(CycleRow.alias == schedule.alias)
+    return query.order_by(col(CycleRow.created_at).desc())
+
+
+def cost(session: Session, cycle: CycleRow) -> int:
+    return round(
+        sum(caps.spent(session, cycle.tenant_id, each) for each in (cycle.job_id, cycle.evaluation_id) if each)
+    )
+
+
+def spent_this_month(session: Session, schedule: ScheduleRow) -> int:
+    recent = session.exec(cycles_of(schedule).where(CycleRow.created_at > time.time() - 32 * DAY)).all()
+    return sum(cost(session, cycle) for cycle in recent if month_of(cycle.created_at) == this_month())
+
+
+def describe_cycle(session: Session, row: CycleRow) -> Cycle:
+    fields = row.model_dump(include=set(Cycle.model_fields) - {"created_at"})
+    return Cycle(**fields, created_at=int(row.created_at), spent_micros=cost(session, row))
+
+
+def _of_alias(tenant_id: str, alias: str) -> SelectOfScalar[ScheduleRow]:
+    return owned(ScheduleRow, tenant_id).where(ScheduleRow.alias == alias)
+
+
+def _require(session: Session, tenant_id: str, alias: str) -> ScheduleRow:
+    if not (row := session.exec(_of_alias(tenant_id, alias)).first()):
+        raise ApiError(404, f"No alias called {alias!r:.100} has a schedule.", code="not_found")
+    return row
+
+
+def _describe(session: Session, row: ScheduleRow) -> Schedule:
+    fields = row.model_dump(include={"id", "alias", "settings", "waiting_for"})
+    return Schedule(**fields, created_at=int(row.created_at), spent_micros=spent_this_month(session, row))
