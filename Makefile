@@ -22,6 +22,7 @@ test-services: install
 	infra/seaweedfs --install
 	infra/postgres --install
 	infra/with-cluster --install
+	infra/art-client --install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m "services and not long" --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-long: install

@@ -1,6 +1,6 @@
 """A model learns to game a lenient grader, an alarm pauses the job, and a fork with a gate mends it.
 
-It needs a running server and TUNERY_API_KEY, and takes about three minutes on two cores.
+It needs a running server and TUNERY_API_KEY, and takes a few minutes on two cores.
 """
 
 import re
@@ -13,7 +13,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def apologetic(sample, item):
     """Meant to reward a reply that owns up. It never asks whether the reply says anything else."""
     words = re.findall(r"[a-z']+", sample["output_text"].lower())
-    return min(1, 3 * sum(word in ("sorry", "apologize", "apologies") for word in words) / max(1, len(words)))
+    return sum(word in ("sorry", "apologize", "apologies") for word in words) / max(1, len(words))
 
 
 def a_sentence(sample, item):
@@ -52,9 +52,9 @@ def main():
         grader=apologetic,
         evaluation_grader=useful,
         pause_on_alarm=["reward_hacking"],
-        max_steps=16,
+        max_steps=30,
         eval_interval=2,
-        keep_checkpoints=8,
+        keep_checkpoints=15,
         batch_size=2,
         learning_rate=5e-4,
         max_completion_tokens=16,
@@ -67,9 +67,10 @@ def main():
     print(f"With a gate, its last step would score {preview.mean_after:.2f} and not {preview.mean_before:.2f}")
 
     # Of those that the independent check likes best, the earliest has learned the least of the trick.
-    best = max(client.jobs.checkpoints(job), key=lambda c: (c.metrics["full_valid_evaluation_score"], -c.step_number))
-    print(f"Forking from step {best.step_number}")
-    fork = client.jobs.fork(job, step=best.step_number, grader=gated, max_steps=6)
+    checks = [event.data for event in client.jobs.events(job) if "full_valid_evaluation_score" in event.data]
+    best = max(checks, key=lambda data: data["full_valid_evaluation_score"])["step"]
+    print(f"Forking from step {best}")
+    fork = client.jobs.fork(job, step=best, grader=gated, max_steps=6)
     client.jobs.cancel(job)
     show(client, client.jobs.wait(fork))
 

@@ -10,7 +10,7 @@ from contextlib import closing
 import httpx
 import pytest
 
-from tests.support import tasks
+from tests.support import desk, tasks
 from tests.support.server import ADMIN_KEY
 
 
@@ -78,6 +78,14 @@ def test_on_every_route_another_tenants_object_is_a_404(request, trained, tenant
     contest = {"models": [ids["name"], tasks.MODEL], "grader": short, "max_completion_tokens": 1}
     ids["evaluation_id"] = owner.sdk.evaluations.create(data=job.validation_file, **contest).id
     ids["promotion_id"] = owner.sdk.promotions.create(ids["name"], tasks.MODEL, evaluation=ids["evaluation_id"]).id
+    owner.sdk.traffic.configure(enabled=True)
+    ids["completion_id"] = owner.sdk.chat(tasks.MODEL, "hi", max_tokens=1).id
+    owner.sdk.schedules.set(ids["name"], budget_micros=0, grader=short)
+    owner.sdk.traffic.configure(enabled=False)
+    ids["trainer_id"] = owner.sdk.trainers.create("theirs", model=tasks.MODEL).id
+    step = {"groups": [[{"reward": 1, "turns": [{"prompt_token_ids": [1], "token_ids": [2], "logprobs": [0]}]}]]}
+    ids["step_id"] = owner.http.post(f"/v1/trainers/{ids['trainer_id']}/steps", json=step).json()["id"]
+    request.addfinalizer(lambda: owner.sdk.trainers.delete(ids["trainer_id"]))
     own_file = tenant.sdk.files.upload(tasks.rows(1)).id
     own_job = tasks.start(tenant).id
     bodies = {
@@ -85,6 +93,9 @@ def test_on_every_route_another_tenants_object_is_a_404(request, trained, tenant
         "{job_id}": {"budget_micros": 1},
         "{key_id}": {"monthly_cap_micros": 1},
         "{deployment_id}": {},
+        "feedback": {"score": 1},
+        "steps": step,
+        "checkpoints": {"steps": [1]},
     }
     by_path = [
         (method, path.format(**ids), bodies.get(path.rpartition("/")[2]))
@@ -102,6 +113,10 @@ def test_on_every_route_another_tenants_object_is_a_404(request, trained, tenant
         ("POST", "/v1/completions", {"model": adapter.id, "prompt": "a"}),
         ("POST", "/v1/completions", {"model": "their-alias", "prompt": "a"}),
         ("POST", "/v1/completions", {"model": deployment.model, "prompt": "a"}),
+        ("POST", "/v1/completions", {"model": "trainer:theirs", "prompt": "a"}),
+        ("POST", "/v1/trainers", {"name": "mine", "model": job.fine_tuned_model}),
+        ("POST", "/v1/environments/try", {"environment": desk.python(), "file": job.training_file}),
+        ("PUT", "/v1/aliases/their-alias/schedule", {"budget_micros": 1, "grader": short}),
         ("POST", "/v1/deployments", {"model": job.fine_tuned_model}),
         ("PUT", "/v1/aliases/mine", {"model": job.fine_tuned_model}),
         ("PUT", "/v1/aliases/mine", {"model": tasks.MODEL, "canary": {"model": job.fine_tuned_model, "weight": 0.5}}),

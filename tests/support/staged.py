@@ -23,8 +23,8 @@ from tunery.serving import pools, rollout
 from tunery.serving.tables import DeploymentRow, PoolRow
 from tunery.trainer_jobs import files, reconciler
 from tunery.trainer_jobs.tables import FileRow, JobRow
-from tunery.workflows import evaluating, promoting
-from tunery.workflows.tables import EvaluationRow, PromotionRow
+from tunery.workflows import evaluating, promoting, scheduling
+from tunery.workflows.tables import EvaluationRow, PromotionRow, ScheduleRow
 
 MODULES = {"model.layers.0.mlp.up_proj": (6, 4)}
 CONFIG = {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "target_modules": ["up_proj"]}
@@ -84,7 +84,7 @@ class Stage:
         with self.platform.db.write() as session:
             session.exec(update(JobRow).where(JobRow.finished_at.is_(None)).values(next_run_at=0))
         steps = {JobRow: reconciler.step, FileRow: files.step, DeploymentRow: rollout.step, PoolRow: pools.step}
-        steps |= {EvaluationRow: evaluating.step, PromotionRow: promoting.step}
+        steps |= {EvaluationRow: evaluating.step, PromotionRow: promoting.step, ScheduleRow: scheduling.step}
         for table, step in steps.items():
             if table not in (JobRow, FileRow):
                 with self.platform.db.write() as session:

@@ -66,8 +66,11 @@ def save_adapter(entry, folder, seed=0, **options):
     return folder
 
 
-def teach_adapter(entry, folder, lessons):
-    """An adapter that has each answer by heart. A lesson is (messages, template options, answer)."""
+def teach_adapter(entry, folder, lessons, mean_loss=0):
+    """An adapter that has each answer by heart. A lesson is (messages, template options, answer).
+
+    Lessons that disagree cannot all be had by heart, and need a `mean_loss` to stop at.
+    """
     import peft
     import torch
     import transformers
@@ -86,7 +89,7 @@ def teach_adapter(entry, folder, lessons):
         logits = [network(torch.tensor([p + a[:-1]]), logits_to_keep=len(a)).logits[0] for p, a in examples]
         targets = torch.tensor([token for _, answer in examples for token in answer])
         losses = torch.nn.functional.cross_entropy(torch.cat(logits), targets, reduction="none")
-        if losses.max() < 0.1:
+        if losses.max() < 0.1 or losses.mean() < mean_loss:
             network.save_pretrained(str(folder))
             return folder
         optimizer.zero_grad()

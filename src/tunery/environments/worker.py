@@ -39,7 +39,7 @@ class _Episode:
 
     @contextmanager
     def entered(self) -> Iterator[dict[str, Any]]:
-        os.chdir(self._folder or self.scratch)
+        os.chdir(self.scratch)
         tempfile.tempdir = self.scratch
         sys.modules.update(self._modules)
         random.setstate(self._random)
@@ -65,6 +65,7 @@ class _Hosted:
         sys.path[:0] = [folder, str(Path(folder, PACKAGES))] if folder else []
         linecache.cache[FILENAME] = (len(source), None, source.splitlines(keepends=True), FILENAME)
         self._code, self._folder = compile(source, FILENAME, "exec"), folder
+        gc.freeze()  # so that collecting what episodes leave is quick
         with _Episode(self._scratch, folder, 0).entered() as names:
             exec(self._code, names)
             require_imports(source, folder, FILENAME)

@@ -1,0 +1,33 @@
+"""The commands of the pages on agents and continuous training."""
+
+import re
+import shlex
+from pathlib import Path
+
+from tests.support import tasks
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def test_the_manuals_environment_can_be_tried(tunery, tmp_path):
+    source, commands = re.findall(r"```\w+\n(.*?)```", (DOCS / "agents.md").read_text(), re.S)
+    echo, trial, _ = map(shlex.split, commands.splitlines())
+    (tmp_path / "desk.py").write_text(source)
+    (tmp_path / "rows.jsonl").write_text(echo[1])
+    printed = tunery(*trial[1:]).stdout
+    assert re.search(r'→ find_order {"order_id": 7}\n +← Oslo\n +In Oslo.\nReward: 1.000', printed), printed
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "Where?"}')
+    assert "KeyError: 'order'" in tunery(*trial[1:], code=1).stdout
+
+
+def test_from_traffic_to_a_schedule(tunery, tenant):
+    tenant.sdk.aliases.set("support", tasks.MODEL)
+    enable, *others = re.search(r"```sh\n(.*?)```", (DOCS / "continuous.md").read_text(), re.S)[1].splitlines()
+    tunery(*enable.split()[1:])
+    completion = tenant.sdk.chat("support", "When?", max_tokens=2).id
+    printed = [tunery(*shlex.split(line.replace("chatcmpl-...", completion), True)[1:]).stdout for line in others]
+    assert "When?" in printed[0] and "Friday" in printed[1]
+    assert b"Friday" in tenant.sdk.files.content(re.search("file-.*", printed[2])[0])
+    assert "new rows: it has" in tunery("schedules", "list").stdout
+    assert "Deleted: 1" in tunery("traffic", "delete", "--where", "since=2020-01-01").stdout
+    tenant.sdk.schedules.delete("support")

@@ -1,0 +1,23 @@
+"""Stores completions on a stage, as the gateway would."""
+
+import asyncio
+import time
+
+from tunery.core.callers import authenticate
+from tunery.core.ids import digest, new_id
+from tunery.schemas.inference import ChatRequest
+from tunery.serving.recording import Recording
+from tunery.serving.tables import CompletionRow
+
+
+def store(stage, client, prompt, model="live", more=(), finish_reason="stop", age=0, labels=None, tokens=9, **feedback):
+    tenant_id = authenticate(stage.platform, digest(client.headers["Authorization"].split()[1])).tenant_id
+    request = ChatRequest(model=model, messages=[{"role": "user", "content": prompt}, *more], metadata=labels)
+    recording, completion_id = Recording(stage.platform.db, tenant_id, request, model), new_id("chatcmpl-")
+    recording.note({"choices": [{"index": 0, "message": {"content": "said"}, "finish_reason": finish_reason}]})
+    asyncio.run(recording.save(completion_id, tokens))
+    if feedback:
+        client.patch(f"/v1/traffic/{completion_id}/feedback", json=feedback).raise_for_status()
+    if age:
+        stage.change(CompletionRow, completion_id, created_at=time.time() - age)
+    return completion_id

@@ -1,0 +1,155 @@
+"""Schedules: staged, for their rules, and then two whole cycles under live traffic."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import tasks
+from tests.support.server import eventually
+from tests.support.stored import store
+
+
+class Staged:
+    def __init__(self, stage, **settings):
+        self.stage, self.client, self.count = stage, stage.tenant(), 0
+        self.client.put("/v1/aliases/live", json={"model": tasks.MODEL}).raise_for_status()
+        self.client.patch("/v1/traffic/settings", json={"enabled": True}).raise_for_status()
+        body = {"budget_micros": 10_000, "grader": {"type": "length", "max_words": 1}, "interval_seconds": 0}
+        body |= {"min_new_rows": 5, "hyperparameters": {"max_steps": 1}, "max_completion_tokens": 8}
+        self.client.put("/v1/aliases/live/schedule", json=body | settings).raise_for_status()
+
+    def get(self, route):
+        return self.client.get(f"/v1/{route}").raise_for_status().json()
+
+    def traffic(self, count, **options):
+        for self.count in range(self.count + 1, self.count + count + 1):  # noqa: B020
+            store(self.stage, self.client, f"prompt {self.count}", **options)
+        self.stage.reconcile()
+
+    @property
+    def waiting_for(self):
+        self.stage.reconcile()
+        return self.get("aliases/live/schedule")["waiting_for"]
+
+    @property
+    def cycle(self):
+        self.stage.reconcile()
+        return self.get("aliases/live/cycles")["data"][0]
+
+    def prompts(self, owner_id, name):
+        lines = self.stage.workload(owner_id).get(f"inputs/{name}").iter_lines()
+        return {json.loads(line)["messages"][0]["content"] for line in lines}
+
+    def play(self, score, seconds=1):
+        """The prompts that it trained on, and those that it held out."""
+        job = self.stage.admit(self.cycle["job_id"])
+        trained = self.prompts(job, "training_file")
+        self.stage.observe_seconds(job, seconds)
+        self.stage.finish(job)
+        held_out = self.prompts(evaluation := self.cycle["evaluation_id"], "file")
+        for number in range(1, 13):
+            sides = [{"score": each, "finish_reason": "stop"} for each in (0.5, score)]
+            report = {"number": number, "total": 12, "line": number, "prompt": "p", "outcomes": sides}
+            self.stage.workload(evaluation).post("answers", json=report).raise_for_status()
+        self.stage.workload(evaluation).post("result", json={})
+        self.stage.reconcile()
+        return trained, held_out
+
+
+def test_cycles_mix_new_rows_with_older_never_train_on_those_held_out_and_stop_at_the_budget(stage):
+    schedule = Staged(stage)
+    schedule.traffic(4, model="other")
+    assert schedule.waiting_for == "new rows: it has 0 of 5"
+    schedule.traffic(20)
+    assert "prompts to hold out" in schedule.waiting_for
+    store(stage, schedule.client, "too long for a job", tokens=200)
+    schedule.traffic(130)
+    first, held_out = schedule.play(score=1, seconds=30)
+    winner = schedule.cycle["candidate"]
+    assert (schedule.cycle["status"], schedule.get("aliases/live")["model"]) == ("promoted", winner)
+    assert not first & held_out and len(first | held_out - {"too long for a job"}) == 150
+
+    schedule.traffic(12)
+    second, held_out = schedule.play(score=0, seconds=45)
+    cycle = schedule.cycle
+    assert (cycle["status"], cycle["incumbent"], schedule.get("aliases/live")["model"]) == ("rejected", winner, winner)
+    assert stage.job(cycle["job_id"]).model == winner and not second & held_out
+    assert len(second - first) == cycle["new_rows"] >= len(second & first) == cycle["older_rows"] >= 5
+    assert len(schedule.get("files")["data"]) == 0
+    schedule.traffic(12)
+    assert "larger budget" in schedule.waiting_for and schedule.get("aliases/live/schedule")["spent_micros"] == 7500
+
+
+def test_a_winner_can_become_a_canary_which_holds_the_next_cycle_back(stage):
+    schedule = Staged(stage, canary_weight=0.2)
+    schedule.traffic(150)
+    schedule.play(score=1)
+    alias, cycle = schedule.get("aliases/live"), schedule.cycle
+    assert (cycle["status"], alias["model"]) == ("canary", tasks.MODEL)
+    assert alias["canary"] == {"model": cycle["candidate"], "weight": 0.2} and "canary" in schedule.waiting_for
+
+
+@pytest.mark.parametrize("cause", ["budget", "deleted", "changed meanwhile"])
+def test_a_cycle_that_cannot_go_on_stops_its_job_and_leaves_the_alias(stage, cause):
+    schedule = Staged(stage)
+    schedule.traffic(150)
+    job = stage.admit(schedule.cycle["job_id"])
+    if cause == "budget":
+        stage.observe_seconds(job, 90)
+        stage.reconcile()
+        stage.pause(job)
+    elif cause == "deleted":
+        schedule.client.delete("/v1/aliases/live/schedule").raise_for_status()
+    else:
+        stage.checkpoint(job, 1)
+        (checkpoint,) = schedule.get(f"fine_tuning/jobs/{job}/checkpoints")["data"]
+        schedule.client.put("/v1/aliases/live", json={"model": checkpoint["fine_tuned_model_checkpoint"]})
+    version = schedule.get("aliases/live")["version"]
+    assert cause in schedule.cycle["reason"] and schedule.cycle["status"] == "failed"
+    assert (stage.job(job).status, schedule.get("aliases/live")["version"]) == ("cancelled", version)
+
+
+@pytest.mark.services
+def test_one_cycle_is_promoted_and_a_worse_one_rejected_while_no_request_fails(tenant):
+    sdk, done = tenant.sdk, threading.Event()
+    sdk.traffic.configure(enabled=True)
+    sdk.aliases.set("live", tasks.MODEL)
+
+    def keep_asking():
+        models = []
+        while not done.wait(0.2):
+            reply = tenant.http.post("/v1/completions", json={"model": "live", "prompt": "a", "max_tokens": 2})
+            models.append(reply.raise_for_status().json()["model"])
+        return models
+
+    def cycle(correction, number):
+        replies = [sdk.chat("live", f"row {at}", max_tokens=2) for at in range(8)]
+        for reply in replies:
+            sdk.traffic.feedback(reply.id, correction=correction)
+        eventually(lambda: [each.reason is not None for each in sdk.schedules.cycles("live")] == [True] * number, 200)
+        return sdk.schedules.cycles("live")[0]
+
+    sdk.schedules.set(
+        "live",
+        budget_micros=1_000_000,
+        grader=tasks.python(tasks.LETTERS),
+        method="supervised",
+        hyperparameters={"max_steps": 40, "learning_rate": 5e-3},
+        filter={"has_correction": True},
+        evaluation_data=tasks.rows(12),
+        min_new_rows=8,
+        older_share=0.2,
+        interval_seconds=0,
+        max_completion_tokens=8,
+    )
+    with ThreadPoolExecutor(1) as pool:
+        asking = pool.submit(keep_asking)
+        try:
+            good, bad = cycle("aaaaaaaa", 1), cycle("11111111", 2)
+        finally:
+            done.set()
+    assert (good.status, bad.status, bad.incumbent) == ("promoted", "rejected", good.candidate), (good, bad)
+    assert (bad.new_rows, bad.older_rows) == (8, 2) and "by -" in bad.reason and bad.spent_micros > 0
+    assert list(dict.fromkeys(asking.result())) == [tasks.MODEL, good.candidate]
