@@ -80,7 +80,7 @@ def test_on_every_route_another_tenants_object_is_a_404(request, trained, tenant
     ids["promotion_id"] = owner.sdk.promotions.create(ids["name"], tasks.MODEL, evaluation=ids["evaluation_id"]).id
     owner.sdk.traffic.configure(enabled=True)
     ids["completion_id"] = owner.sdk.chat(tasks.MODEL, "hi", max_tokens=1).id
-    owner.sdk.schedules.set(ids["name"], budget_micros=0, grader=short)
+    owner.sdk.schedules.set(ids["name"], budget_micros=0, grader=short, max_completion_tokens=8)
     owner.sdk.traffic.configure(enabled=False)
     ids["trainer_id"] = owner.sdk.trainers.create("theirs", model=tasks.MODEL).id
     step = {"groups": [[{"reward": 1, "turns": [{"prompt_token_ids": [1], "token_ids": [2], "logprobs": [0]}]}]]}

@@ -4,8 +4,6 @@ import re
 import shlex
 from pathlib import Path
 
-from tests.support import tasks
-
 DOCS = Path(__file__).parents[2] / "docs"
 
 
@@ -21,7 +19,7 @@ def test_the_manuals_environment_can_be_tried(tunery, tmp_path):
 
 
 def test_from_traffic_to_a_schedule(tunery, tenant):
-    tenant.sdk.aliases.set("support", tasks.MODEL)
+    tenant.sdk.aliases.set("support", "test/long")
     enable, *others = re.search(r"```sh\n(.*?)```", (DOCS / "continuous.md").read_text(), re.S)[1].splitlines()
     tunery(*enable.split()[1:])
     completion = tenant.sdk.chat("support", "When?", max_tokens=2).id

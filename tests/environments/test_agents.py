@@ -36,6 +36,8 @@ def test_a_service_gets_each_action_and_its_outage_leaves_the_episode_out(tenant
     del replies["call"]
     trial = tenant.sdk.environments.play(outside.url, [desk.ITEM], calls=[desk.add(2)])
     assert trial.score is None and "answered 404" in trial.error
+    replies["reset"] = {"error": "No such row."}
+    assert "No such row." in tenant.sdk.environments.play(outside.url, [desk.ITEM]).error
     with pytest.raises(APIError, match="operator"):
         tenant.sdk.environments.play(f"{outside.root}/elsewhere", [desk.ITEM])
 

@@ -81,6 +81,7 @@ def test_a_filter_becomes_a_file_for_either_kind_of_job(stage):
     store(stage, client, "cut", finish_reason="length")
     store(stage, client, "Where?")
     latest = store(stage, client, "where?", more=looked_up, correction="Oslo", score=0, fields={"order": 7})
+    store(stage, client, "WHERE?", finish_reason="length")
 
     def rows(**body):
         file = client.post("/v1/traffic/datasets", json=body).raise_for_status().json()

@@ -5,6 +5,7 @@ import json
 import os
 import statistics
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,9 @@ from tunery import Episode, TuneryError
 from tunery.schemas.art import read_training_job
 from tunery.schemas.base import InvalidInputError
 from tunery.serving.tables import TrainerRow
+from tunery.trainer_jobs import jobs, revisions
 from tunery.trainer_jobs.steps import staleness
+from tunery.trainer_jobs.tables import JobRow
 
 ROOT = Path(__file__).parents[2]
 CHOICE = {"prompt_token_ids": [1], "token_ids": [2], "logprobs": {"content": [{"logprob": -1}]}}
@@ -113,6 +116,32 @@ def test_a_trainer_at_its_budget_stops_and_takes_no_step(stage):
     assert "paused by its budget" in trainer.step(sent)["error"] and trainer.send().status_code == 402
 
 
+def test_a_paused_trainer_keeps_its_steps_and_a_cancelled_one_is_not_handed_out_again(stage):
+    trainer = Staged(stage)
+    sent = trainer.send(reward=7)
+    revisions.request_pause(stage.platform, tenant_id := stage.job(trainer.job).tenant_id, trainer.job)
+    stage.pause(trainer.job)
+    assert (trainer.step(sent)["status"], trainer.send().json()["error"]["code"]) == ("pending", "paused")
+    revisions.request_resume(stage.platform, tenant_id, trainer.job, None)
+    stage.reconcile()
+    assert trainer.next_reward() == 7
+    jobs.request_cancel(stage.platform, tenant_id, trainer.job)
+    again = trainer.client.post("/v1/trainers", json={"name": "t", "model": tasks.MODEL, "return_existing": True})
+    assert again.status_code == 409
+
+
+def test_a_warm_trainer_gives_its_slot_to_a_job_that_has_waited(stage):
+    trainer = Staged(stage)
+    trainer.send()
+    stage.checkpoint(trainer.job, 1).raise_for_status()
+    other = stage.admit(stage.submit(trainer.client))
+    assert (stage.running(), stage.job(trainer.job).paused_for) == ([trainer.job], None)
+    stage.change(JobRow, other, waiting_since=time.time() - 301)
+    stage.reconcile()
+    stage.pause(trainer.job)
+    assert stage.running() == [other]
+
+
 def art_job(*trajectories, **config):
     body = {"model_id": "m", "trajectory_groups": [{"trajectories": trajectories}, {}], "experimental_config": config}
     return read_training_job(json.dumps(body).encode())[1]
@@ -189,7 +218,6 @@ def test_reward_rises_with_the_stock_art_client(server, tenant, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     report = json.loads(done.stdout.splitlines()[-1])
-    print(report)
     assert report["steps"] == list(range(1, 13))
     assert statistics.fmean(report["rewards"][-2:]) > statistics.fmean(report["rewards"][:2]) + 0.05
     (job,) = tenant.sdk.jobs.list()

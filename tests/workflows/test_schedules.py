@@ -3,12 +3,16 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
-from tests.support import tasks
+from tests.support import desk, tasks
 from tests.support.server import eventually
 from tests.support.stored import store
+from tunery.core import leases
+from tunery.workflows import evaluating, scheduling
+from tunery.workflows.tables import EvaluationRow, ScheduleRow
 
 
 class Staged:
@@ -42,7 +46,7 @@ class Staged:
         lines = self.stage.workload(owner_id).get(f"inputs/{name}").iter_lines()
         return {json.loads(line)["messages"][0]["content"] for line in lines}
 
-    def play(self, score, seconds=1):
+    def play(self, score, seconds=1, before_the_verdict=lambda: None):
         """The prompts that it trained on, and those that it held out."""
         job = self.stage.admit(self.cycle["job_id"])
         trained = self.prompts(job, "training_file")
@@ -54,6 +58,7 @@ class Staged:
             report = {"number": number, "total": 12, "line": number, "prompt": "p", "outcomes": sides}
             self.stage.workload(evaluation).post("answers", json=report).raise_for_status()
         self.stage.workload(evaluation).post("result", json={})
+        before_the_verdict()
         self.stage.reconcile()
         return trained, held_out
 
@@ -91,6 +96,38 @@ def test_a_winner_can_become_a_canary_which_holds_the_next_cycle_back(stage):
     assert alias["canary"] == {"model": cycle["candidate"], "weight": 0.2} and "canary" in schedule.waiting_for
 
 
+def test_a_schedule_deleted_just_before_a_win_leaves_the_alias(stage):
+    schedule = Staged(stage)
+    schedule.traffic(150)
+
+    def delete():
+        schedule.client.delete("/v1/aliases/live/schedule").raise_for_status()
+        for table, step in [(EvaluationRow, evaluating.step), (ScheduleRow, scheduling.step)]:
+            leases.step_once(stage.platform.db, table, partial(step, stage.platform))
+
+    schedule.play(score=1, before_the_verdict=delete)
+    assert (schedule.cycle["status"], schedule.get("aliases/live")["model"]) == ("failed", tasks.MODEL)
+
+
+def test_rows_without_a_field_that_the_grader_names_are_skipped(stage):
+    schedule = Staged(stage, grader={"type": "json_match", "reference": "{{ item.city }}"}, min_new_rows=120)
+    for at in range(20):
+        store(stage, schedule.client, f"unmarked {at}")
+    schedule.traffic(150, fields={"city": "Oslo"})
+    assert {prompt.split()[0] for prompts in schedule.play(score=1) for prompt in prompts} == {"prompt"}
+
+
+def test_settings_under_which_no_cycle_could_pass_are_refused(stage):
+    client = Staged(stage).client
+    content = json.dumps(tasks.rows(1)[0]).encode()
+    file_id = client.post("/v1/files", data={"purpose": "fine-tune"}, files={"file": content}).json()["id"]
+    sound = {"budget_micros": 1, "grader": {"type": "length", "max_words": 1}, "max_completion_tokens": 8}
+    wrong = {"evaluation_file": file_id, "max_completion_tokens": 256, "environment": desk.python()}
+    for name, value in wrong.items():
+        refused = client.put("/v1/aliases/live/schedule", json=sound | {"method": "supervised", name: value})
+        assert refused.json()["error"]["param"] == name
+
+
 @pytest.mark.parametrize("cause", ["budget", "deleted", "changed meanwhile"])
 def test_a_cycle_that_cannot_go_on_stops_its_job_and_leaves_the_alias(stage, cause):
     schedule = Staged(stage)
@@ -105,7 +142,8 @@ def test_a_cycle_that_cannot_go_on_stops_its_job_and_leaves_the_alias(stage, cau
     else:
         stage.checkpoint(job, 1)
         (checkpoint,) = schedule.get(f"fine_tuning/jobs/{job}/checkpoints")["data"]
-        schedule.client.put("/v1/aliases/live", json={"model": checkpoint["fine_tuned_model_checkpoint"]})
+        canary = {"model": checkpoint["fine_tuned_model_checkpoint"], "weight": 0.3}
+        schedule.client.put("/v1/aliases/live", json={"model": tasks.MODEL, "canary": canary})
     version = schedule.get("aliases/live")["version"]
     assert cause in schedule.cycle["reason"] and schedule.cycle["status"] == "failed"
     assert (stage.job(job).status, schedule.get("aliases/live")["version"]) == ("cancelled", version)

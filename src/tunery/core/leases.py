@@ -44,6 +44,12 @@ class Lease(Generic[Row]):
                 raise LeaseLostError
             yield session, row
 
+    def extend(self, seconds: float) -> None:
+        """For a step that is known to be long. A wake meanwhile is kept."""
+        with self.write() as (_, row):
+            woken, row.lease_expires_at = row.next_run_at != row.lease_expires_at, time.time() + seconds
+            row.next_run_at = row.next_run_at if woken else row.lease_expires_at
+
 
 # Takes one short step, and returns the seconds until the next, or None to sleep until woken.
 Step = Callable[[Lease[Row]], float | None]

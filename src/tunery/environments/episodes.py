@@ -2,9 +2,8 @@
 
 import json
 import secrets
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,6 +13,7 @@ from pydantic_core import from_json
 from tunery.answers import CALL
 from tunery.environments import MAX_RESULT_CHARACTERS
 from tunery.environments.hosts import Environment, Response
+from tunery.graders.python import LOAD_SECONDS
 from tunery.graders.types import Answer, Reply
 from tunery.schemas.base import explain
 from tunery.schemas.environments import MAX_CALLS_IN_A_TURN
@@ -134,21 +134,22 @@ class _Rules:
             if response.cause == "outage" and response.error:
                 episode.fail(f"The environment failed:\n{response.error}", left_out=True)
             if response.cause != "timeout":
-                error = response.error or returned.error
-                return _cut(f"Error: {_text(error)}" if error else _text(returned.result))
+                return _cut(f"Error: {response.error}" if response.error else _text(returned.result))
         episode.seconds = limit.max_seconds
         return "Error: there is no time left."
 
-    def _send(self, episode: Episode, action: str, seconds: float = 0, **fields: object) -> tuple[Response, _Returned]:
+    def _send(
+        self, episode: Episode, action: str, seconds: float = LOAD_SECONDS, **fields: object
+    ) -> tuple[Response, _Returned]:
         self.on_progress()
-        request, started = {"action": action, "episode": episode.id, **fields}, time.monotonic()
-        response = self.environment.send(request, seconds or self.environment.limits.max_seconds)
-        episode.seconds += (time.monotonic() - started) * (action == "call")
+        response = self.environment.send({"action": action, "episode": episode.id, **fields}, seconds)
+        episode.seconds += response.seconds * (action == "call")
         episode.printed = (episode.printed + response.printed)[:MAX_PRINTED_CHARACTERS]
         try:
-            return response, _Returned() if response.error else _Returned.model_validate_json(response.text or "{}")
+            returned = _Returned() if response.error else _Returned.model_validate_json(response.text or "{}")
         except ValidationError as error:
-            return Response(error=f"Its reply cannot be used: {explain(error.errors())}"), _Returned()
+            returned = _Returned(error=f"Its reply cannot be used: {explain(error.errors())}")
+        return replace(response, error=_text(returned.error), cause="code") if returned.error else response, returned
 
 
 def _parsed(arguments: str) -> object:

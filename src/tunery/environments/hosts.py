@@ -1,5 +1,6 @@
 """Where an environment runs: in the sandbox, or at the tenant's service. Both take the same requests."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -32,6 +33,7 @@ class Response:
     error: str | None = None
     cause: Literal["code", "timeout", "outage"] = "code"
     printed: str = ""
+    seconds: float = 0
 
 
 class Environment(ABC):
@@ -69,7 +71,8 @@ class _Service(Environment):
 
     def send(self, request: Request, seconds: float) -> Response:
         said = self._host.call(EnvironmentCall(service=self._definition, body=request, seconds=seconds))
-        return Response(said.text, said.error, "timeout" if said.timed_out else "outage")
+        slow_call = said.timed_out and request["action"] == "call"  # which its arguments may have made it
+        return Response(said.text, said.error, "timeout" if slow_call else "outage", seconds=said.seconds)
 
     def each(self, actions: Iterable[Callable[[], None]]) -> None:
         with ThreadPoolExecutor(CALLS_AT_ONCE) as pool:
@@ -123,7 +126,9 @@ class _Sandboxed(Environment):
         if worker.sandbox and self._held_by.get(episode) is not worker.sandbox:
             self._held_by[episode] = worker.sandbox
             for request in history:
-                response = response if response.error else self._ask(worker, request, self.limits.max_seconds)
+                response = (
+                    response if response.error else self._ask(worker, request, self.limits.max_seconds + LOAD_SECONDS)
+                )
         return Response(error=response.error, cause="outage")
 
     def _start(self, worker: _Worker) -> Response:
@@ -134,8 +139,9 @@ class _Sandboxed(Environment):
 
     def _ask(self, worker: _Worker, request: Request, seconds: float) -> Response:
         assert worker.sandbox
-        reply = worker.sandbox.call(request, seconds)
-        return Response(worker.sandbox.text, reply.error, "timeout" if reply.timed_out else "code", reply.output)
+        started, reply = time.monotonic(), worker.sandbox.call(request, seconds)
+        took = time.monotonic() - started
+        return Response(worker.sandbox.text, reply.error, "timeout" if reply.timed_out else "code", reply.output, took)
 
 
 @contextmanager

@@ -9,7 +9,13 @@ from tunery.schemas.trainers import StepRequest, TrainerName, turn_of
 
 # Those that would change nothing but speed or plots.
 _IGNORED = {"logprob_calculation_chunk_size", "packed_sequence_length", "plot_tensors", "precalculate_logprobs"}
-_DEFAULTS = {"importance_sampling_level": "token", "kl_penalty_source": "current_learner"}
+_DEFAULTS: dict[str, object] = {
+    "importance_sampling_level": "token",
+    "kl_penalty_source": "current_learner",
+    "kl_penalty_coef": 0,
+    "advantage_balance": 0,
+    "num_trajectories_learning_rate_multiplier_power": 0,
+}
 
 
 class ModelRequest(Input):
@@ -82,7 +88,7 @@ def read_training_job(content: bytes) -> tuple[str, StepRequest]:
     try:
         config = (job := _TrainingJob.model_validate_json(content)).experimental_config or _Config()
         for name, value in (config.model_extra or {}).items():
-            if value and name not in _IGNORED and value != _DEFAULTS.get(name):
+            if value is not None and value is not False and name not in _IGNORED and value != _DEFAULTS.get(name):
                 raise ValueError(f"experimental_config.{name:.80}: this parameter is not supported")
         groups = [
             [{"reward": each.reward, "turns": turns} for each in group.trajectories if (turns := each.turns())]

@@ -37,6 +37,11 @@ class ScheduleRequest(Input):
 
     _by_default = model_validator(mode="before")(graded_by_its_environment)
 
+    @property
+    def deciding(self) -> list[AnyGrader]:
+        """The evaluation's grader, and its guard rails."""
+        return [self.evaluation_grader or self.grader, *self.guard_rails.values()]
+
 
 class Schedule(Output):
     id: str

@@ -45,6 +45,11 @@ class Target:
         return bool(self.adapter and self.adapter.thinking)
 
     @property
+    def thinks(self) -> bool:
+        """Whether by its adapter's setting or because its template always does."""
+        return self.thinking or self.base.thinking == "always"
+
+    @property
     def rates(self) -> dict[str, int]:
         """A deployment is paid for by the second, and its tokens are only counted."""
         return self.tariff.at(time.time()) | ({"input_tokens": 0, "output_tokens": 0} if self.deployment else {})
@@ -211,5 +216,5 @@ def _describe(target: Target) -> Model:
         hardware_profile=target.base.hardware_profile,
         prices=target.answering.rates,
         tools=target.base.tool_parser is not None,
-        thinking=target.thinking or target.base.thinking == "always",
+        thinking=target.thinks,
     )

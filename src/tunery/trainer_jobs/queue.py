@@ -14,6 +14,7 @@ from tunery.schemas.attempts import AttemptKind
 from tunery.trainer_jobs.tables import JobRow, SlotRow
 
 WAITING_STATUS = {"admit": "validating_files", "train": "queued"}
+FOR_CAPACITY = "free capacity"
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def reason_to_wait(
     if own.running >= limits.per_tenant:
         return f"another of your jobs to finish: a tenant may run {limits.per_tenant} at a time"
     if running >= limits.total:
-        return f"free capacity: this installation runs {limits.total} at a time, shared fairly between tenants"
+        return f"{FOR_CAPACITY}: this installation runs {limits.total} at a time, shared fairly between tenants"
     if own.job_id != job_id:
         return "your earlier jobs to start"
     if own != min(contender for contender in contenders if contender.running < limits.per_tenant):

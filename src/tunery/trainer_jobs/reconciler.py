@@ -136,7 +136,8 @@ def _note_waiting(session: Session, job: JobRow, reason: str | None, stay: objec
 def _apply(session: Session, job: JobRow, transition: Transition) -> None:
     queue.leave(session, job, _kind(job))
     if job.method == "external" and transition.status in ("paused", *FINISHED):
-        steps.abandon(session, job, transition.message)
+        if transition.status != "paused" or job.paused_for != "request":  # then they wait for its resumption
+            steps.abandon(session, job, transition.message)
         if transition.error and job.total_steps:  # a trainer outlives a step that fails
             job.paused_for, job.failures = "idle", 0
             transition = replace(paused(job, job.step), warning=f"A step failed. {transition.message}")

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Sequence
 
-from sqlalchemy import delete
+from sqlalchemy import delete, or_
 from sqlmodel import Session, col, select
 
-from tunery.core import catalog, idempotency
+from tunery.core import attempts, catalog, idempotency
 from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
@@ -15,7 +15,7 @@ from tunery.core.platform import Platform
 from tunery.core.scope import get_owned
 from tunery.schemas.trainers import StepRequest, TrainerStep
 from tunery.serving.tables import AdapterRow, TrainerRow
-from tunery.trainer_jobs import budgets, checkpoints
+from tunery.trainer_jobs import budgets, checkpoints, queue
 from tunery.trainer_jobs.tables import JobRow, StepContentRow, StepRow
 
 MAX_PENDING = 4
@@ -41,7 +41,9 @@ def submit(
             raise ApiError(429, f"The trainer has {MAX_PENDING} steps waiting. Let one finish.", code="too_many_steps")
         if problem := staleness(versions, checkpoints.committed_step(session, job), waiting, trainer.max_staleness):
             raise ApiError(409, f"groups: {problem}", "groups", "stale_episodes")
-        if error := budgets.refusal(session, job):
+        if job.paused_for == "request":
+            raise ApiError(409, f"The trainer is paused. To go on, run: tunery jobs resume {job.id}", code="paused")
+        if error := budgets.refusal(session, job, attempts.current(session, job.id)):
             raise error
         session.add(row := StepRow(id=step_id, tenant_id=tenant_id, job_id=job.id))
         session.flush()
@@ -84,8 +86,15 @@ def abandon(session: Session, job: JobRow, reason: str) -> None:
 
 
 def is_idle(session: Session, job: JobRow) -> bool:
+    """A trainer with nothing to do also gives its slot up to a job that has waited as long as it may idle."""
     trainer = trainer_of(session, job)
-    return time.time() - trainer.stepped_at > trainer.idle_seconds and not _pending(session, job.id)
+    since = time.time() - trainer.idle_seconds
+    queued = select(JobRow.id).where(JobRow.status == "queued", col(JobRow.waiting_since) < since)
+    # Another tenant's job that waits on that tenant's own limit would gain nothing.
+    held_up = or_(col(JobRow.tenant_id) == job.tenant_id, col(JobRow.waiting_for).startswith(queue.FOR_CAPACITY))
+    return not _pending(session, job.id) and (
+        trainer.stepped_at < since or session.exec(queued.where(held_up).limit(1)).first() is not None
+    )
 
 
 def trainer_of(session: Session, job: JobRow) -> TrainerRow:

@@ -30,8 +30,11 @@ def create_trainer(platform: Platform, caller: Caller, request: TrainerRequest, 
     tenant_id, trainer_id, request_hash = caller.tenant_id, new_id("trainer-"), digest(request.model_dump_json())
     with platform.db.write() as session:
         if (same := find_trainer(session, tenant_id, request.name)) and request.return_existing:
-            if (start := session.get_one(JobRow, same.job_id).model) != request.model:
-                raise ApiError(409, f"The trainer {same.name} starts from {start}. Choose another name.", "name")
+            if (job := session.get_one(JobRow, same.job_id)).model != request.model:
+                raise ApiError(409, f"The trainer {same.name} starts from {job.model}. Choose another name.", "name")
+            if job.finished_at or job.cancel_requested_at:
+                advice = f"Choose another name, or run: tunery trainers delete {same.id}"
+                raise ApiError(409, f"The job of the trainer {same.name} has ended. {advice}", "name", "finished")
             return _describe(session, same)
         if earlier := idempotency.earlier_id(
             session, f"{tenant_id}/trainers", idempotency_key, request_hash, trainer_id

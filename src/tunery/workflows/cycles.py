@@ -8,13 +8,15 @@ from tunery.core.callers import Caller, on_behalf
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.settings import DAY
+from tunery.graders import variables
+from tunery.graders.scorers import templates
 from tunery.schemas.evaluations import EvaluationRequest, PromotionRequest
 from tunery.schemas.schedules import ScheduleRequest
 from tunery.schemas.usage import money
 from tunery.serving.aliases import require_alias
 from tunery.serving.models import Target, resolve
 from tunery.serving.tables import CompletionRow
-from tunery.trainer_jobs import admission, jobs
+from tunery.trainer_jobs import admission, jobs, pinning
 from tunery.workflows import evaluations, promotions, schedules
 from tunery.workflows.cycle_rows import CycleRows
 from tunery.workflows.tables import CycleRow, ScheduleRow
@@ -34,16 +36,19 @@ def advance(platform: Platform, schedule: ScheduleRow, cycle: CycleRow) -> Chang
         promotion = promotions.get_promotion(platform, cycle.tenant_id, cycle.promotion_id)
         if promotion.status != "evaluating":
             return {} if promotion.status == "deploying" else promotion.model_dump(include={"status", "reason"})
-    if schedule.deleted_at:
-        raise ApiError(409, "The schedule was deleted.")
-    if spent > cycle.budget_micros:
-        raise ApiError(402, f"It used the {money(cycle.budget_micros)} that was left of the schedule's budget.")
+    if schedule.deleted_at or spent > cycle.budget_micros:
+        if cycle.promotion_id and not promotions.withdraw(platform, cycle.promotion_id, "Its cycle was stopped."):
+            return {}  # it has been decided since, and stands
+        spent_all = f"It used the {money(cycle.budget_micros)} that was left of the schedule's budget."
+        raise ApiError(409, "The schedule was deleted." if schedule.deleted_at else spent_all)
+    if cycle.promotion_id:
+        return {}
     with platform.db.read() as session:
-        if not cycle.promotion_id and require_alias(session, cycle.tenant_id, cycle.alias).model != cycle.incumbent:
+        if require_alias(session, cycle.tenant_id, cycle.alias).targets[:2] != (cycle.incumbent, None):
             raise ApiError(409, f"{cycle.alias} was changed meanwhile, so it is left as it is.")
         incumbent = resolve(session, cycle.tenant_id, cycle.incumbent)
     work = _Work(platform, caller, cycle, ScheduleRequest.model_validate(cycle.settings), incumbent)
-    return {} if cycle.promotion_id else work.evaluate() if cycle.candidate else work.train()
+    return work.evaluate() if cycle.candidate else work.train()
 
 
 def stop(platform: Platform, cycle: CycleRow) -> None:
@@ -87,7 +92,7 @@ class _Work:
             request = EvaluationRequest(
                 **{name: getattr(settings, name) for name in ("environment", "guard_rails", "max_completion_tokens")},
                 models=[cycle.incumbent, cycle.candidate],
-                grader=settings.evaluation_grader or settings.grader,
+                grader=settings.deciding[0],
                 file=file_id,
             )
             return {"evaluation_id": evaluations.create_evaluation(self.platform, self.caller, request, cycle.id).id}
@@ -107,7 +112,7 @@ class _Work:
             """One row that a job refuses would fail every cycle that drew it. No token is shorter than a byte."""
             answer = {"content": stored.correction} if stored.correction else stored.content["answer"]
             if answer_tokens is None and (
-                bool(answer.get("reasoning")) != (self.incumbent.thinking or base.thinking == "always")
+                bool(answer.get("reasoning")) != self.incumbent.thinks
                 or (stored.content["tools"] and not base.tool_parser)
             ):
                 return False
@@ -117,7 +122,9 @@ class _Work:
         rows = CycleRows(cycle.tenant_id, cycle.alias, self.settings, cycle.new_since, cycle.created_at)
         with self.platform.db.read() as session:
             ids = rows.held_out(session) if held_out else rows.training(session)
-        file, counts = write_file(self.platform, cycle.tenant_id, ids, answer_tokens is None, usable, DAY)
+            given = self.settings.deciding if held_out else [self.settings.grader] if answer_tokens else []
+        needed = variables.row_variables(templates(*(pinning.pin(self.platform, self.caller, each) for each in given)))
+        file, counts = write_file(self.platform, cycle.tenant_id, ids, answer_tokens is None, usable, needed, DAY)
         if held_out:
             return {"held_out_file_id": file.id}
         return {"training_file_id": file.id, "new_rows": counts["new"], "older_rows": counts["older"]}

@@ -68,6 +68,17 @@ def list_promotions(platform: Platform, tenant_id: str, paging: Paging) -> Page[
     return Page.of([_describe(row) for row in rows], more)
 
 
+def withdraw(platform: Platform, promotion_id: str, reason: str) -> bool:
+    """False if it has been decided already."""
+    with platform.db.write() as session:
+        if (row := session.get_one(PromotionRow, promotion_id)).status != "evaluating":
+            return False
+        # Without its token, a reconciler in the middle of deciding can write nothing.
+        row.status, row.reason, row.lease_token = "failed", reason, None
+        hold(session, row.id)
+        return True
+
+
 def _place(evaluation: EvaluationRow, target: Target) -> int:
     """A deployment's source model stands in for it. Settings of its own would not come with the alias."""
     models = EvaluationSettings(**evaluation.settings).models

@@ -1,6 +1,8 @@
 """What a tenant asks of schedules. `scheduling` carries them out."""
 
+import itertools
 import time
+from pathlib import Path
 from typing import Any
 
 from sqlmodel import Session, col
@@ -8,6 +10,7 @@ from sqlmodel.sql.expression import SelectOfScalar
 
 from tunery.billing import caps
 from tunery.billing.months import month_of, this_month
+from tunery.core import catalog
 from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
@@ -16,16 +19,20 @@ from tunery.core.platform import Platform
 from tunery.core.scope import Paging, count, get_owned, owned, page
 from tunery.core.settings import DAY
 from tunery.core.tables import TenantRow
+from tunery.datasets.rows import read_rows
 from tunery.environments.hosts import open_environment
+from tunery.graders.scorers import with_fields
 from tunery.schemas.base import Deleted, Page
+from tunery.schemas.evaluations import MAX_ROWS
 from tunery.schemas.jobs import JobRequest
 from tunery.schemas.schedules import Cycle, Schedule, ScheduleRequest
 from tunery.serving.aliases import require_alias
-from tunery.serving.models import callable_target
+from tunery.serving.models import Target, callable_target
 from tunery.trainer_jobs import pinning
 from tunery.trainer_jobs.admission import settle_hyperparameters
 from tunery.trainer_jobs.references import hold
 from tunery.trainer_jobs.tables import FileRow
+from tunery.workflows.comparisons import MIN_ROWS
 from tunery.workflows.grader_runs import GraderRuns
 from tunery.workflows.tables import CycleRow, ScheduleRow
 
@@ -39,16 +46,15 @@ def set_schedule(runs: GraderRuns, caller: Caller, alias: str, request: Schedule
         target = callable_target(platform, session, caller, require_alias(session, tenant_id, alias).name)
         if not session.get_one(TenantRow, tenant_id).stores_traffic:
             raise ApiError(400, "A schedule trains on stored traffic. Turn that on with: tunery traffic enable")
-    settle_hyperparameters(job_request(request, alias, "unmade"), target)
+    _require_fit(request, target)
     given = filter(None, [request.grader, request.evaluation_grader, *request.guard_rails.values()])
     graders, environment = [runs.validate(caller, grader) for grader in given], request.environment
     pinning.check_environment(platform, caller, environment, graders)
     with runs.host(caller, graders[0], environment=environment) as host, open_environment(environment, host, graders):
-        pass
+        if request.evaluation_file:
+            _require_enough_rows(runs, caller, request, host.folder)
     with platform.db.write() as session:
-        file = request.evaluation_file and get_owned(
-            session, FileRow, tenant_id, request.evaluation_file, "evaluation_file"
-        )
+        file = request.evaluation_file and get_owned(session, FileRow, tenant_id, request.evaluation_file)
         if not (row := session.exec(_of_alias(tenant_id, alias)).first()):
             if count(session, owned(ScheduleRow, tenant_id)) >= MAX_SCHEDULES:
                 raise ApiError(429, f"You have {MAX_SCHEDULES} schedules, which is the limit. Delete one.")
@@ -57,6 +63,29 @@ def set_schedule(runs: GraderRuns, caller: Caller, alias: str, request: Schedule
         hold(session, row.id, [file.id] if file else [])
         wake(row)
         return _describe(session, row)
+
+
+def _require_fit(request: ScheduleRequest, target: Target) -> None:
+    """What would otherwise fail every cycle, some only once their training is paid for."""
+    settle_hyperparameters(job_request(request, target.name, "unmade"), target)
+    if request.environment:
+        catalog.require_tools(target.base, "environment")
+    if request.max_completion_tokens >= (context := target.base.context_length):
+        message = f"max_completion_tokens: must leave room for the prompt in the model's context of {context} tokens."
+        raise ApiError(400, message, "max_completion_tokens")
+    if request.method == "supervised" and target.thinks and request.filter.has_correction:
+        raise ApiError(
+            400, "method: a correction has no reasoning to teach a model that thinks. Use reinforcement.", "method"
+        )
+
+
+def _require_enough_rows(runs: GraderRuns, caller: Caller, request: ScheduleRequest, folder: Path) -> None:
+    with runs.platform.db.read() as session:
+        file = get_owned(session, FileRow, caller.tenant_id, request.evaluation_file or "", "evaluation_file")
+    rows = read_rows(runs.download(file.blob_key, folder / "file"), "file", file.dataset)
+    checked = with_fields(rows, "file", *(pinning.pin(runs.platform, caller, each) for each in request.deciding))
+    if not MIN_ROWS <= sum(1 for _ in itertools.islice(checked, MAX_ROWS + 1)) <= MAX_ROWS:
+        raise ApiError(400, f"evaluation_file: it needs from {MIN_ROWS} to {MAX_ROWS:,} rows.", "evaluation_file")
 
 
 def job_request(settings: ScheduleRequest, model: str, file_id: str, **more: Any) -> JobRequest:

@@ -26,6 +26,7 @@ from tunery.workflows.tables import CycleRow, ScheduleRow
 
 WATCH_SECONDS = 1.0
 WAIT_SECONDS = 10.0
+FILE_SECONDS = 300.0  # for writing a dataset
 
 
 def step(platform: Platform, lease: Lease[ScheduleRow]) -> float | None:
@@ -81,6 +82,8 @@ def _next_cycle(session: Session, schedule: ScheduleRow, alias: AliasRow, last: 
 
 
 def _advance(platform: Platform, lease: Lease[ScheduleRow], cycle: CycleRow) -> float:
+    if not cycle.training_file_id or (cycle.candidate and not cycle.evaluation_id):
+        lease.extend(FILE_SECONDS)
     try:
         changes = cycles.advance(platform, lease.row, cycle)
     except (ApiError, InvalidInputError) as error:

@@ -1,5 +1,6 @@
 """Turns stored completions into a file that a job or an evaluation can read."""
 
+import itertools
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,18 +12,23 @@ from sqlmodel import col
 
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
-from tunery.core.scope import owned
 from tunery.datasets.conversations import Conversation
 from tunery.datasets.records import MAX_ROW_CHARACTERS
 from tunery.datasets.rows import Row
+from tunery.graders import variables
 from tunery.schemas.files import MAX_FILE_BYTES, File
-from tunery.schemas.traffic import TrafficDatasetRequest
+from tunery.schemas.traffic import TrafficDatasetRequest, TrafficFilter
 from tunery.serving import traffic
 from tunery.serving.tables import CompletionRow
 from tunery.trainer_jobs.files import Upload, create_file
 
 READ_AT_ONCE = 50
 LATEST_FIRST = col(CompletionRow.changed_at).desc()
+_MARKED_FIRST = [
+    TrafficFilter(has_correction=True),
+    TrafficFilter(has_correction=False, has_feedback=True),
+    TrafficFilter(has_feedback=False),
+]
 
 
 def create_dataset(
@@ -40,15 +46,19 @@ def write_file(
     ids: Mapping[str, Sequence[str]],
     supervised: bool,
     usable: Callable[[CompletionRow], bool] = lambda _: True,
+    needed: Sequence[str] = (),
     expires_after: int | None = None,
     idempotency_key: str | None = None,
 ) -> tuple[File, Counter[str]]:
-    """The file, and how many rows each list of ids gave. Of equal prompts, a reinforcement file keeps the first."""
+    """The file, and how many rows each list of ids gave. A row must have the `needed` variables.
+
+    Of equal prompts, a reinforcement file keeps one with a correction, else one with feedback, and else the first.
+    """
     counts, seen = Counter[str](), set[bytes]()
     with tempfile.TemporaryFile(dir=platform.settings.data_dir) as content:
-        for source, some in ids.items():
-            for stored in filter(usable, _read(platform, tenant_id, some)):
-                if not (row := _lesson(stored) if supervised else _prompt(stored)):
+        for marks, (source, some) in itertools.product([None] if supervised else _MARKED_FIRST, ids.items()):
+            for stored in filter(usable, _read(platform, tenant_id, some, marks)):
+                if not (row := _lesson(stored) if supervised else _prompt(stored)) or not _has(row, needed):
                     continue
                 if len(line := to_json(row)) > MAX_ROW_CHARACTERS or content.tell() + len(line) >= MAX_FILE_BYTES:
                     continue
@@ -63,11 +73,22 @@ def write_file(
         return create_file(platform, tenant_id, upload, idempotency_key), counts
 
 
-def _read(platform: Platform, tenant_id: str, ids: Sequence[str]) -> Iterator[CompletionRow]:
+def _has(row: dict[str, Any], needed: Sequence[str]) -> bool:
+    try:
+        for variable in needed:
+            variables.value(variable, {"item": row})
+    except variables.VariableError:
+        return False
+    return True
+
+
+def _read(
+    platform: Platform, tenant_id: str, ids: Sequence[str], marks: TrafficFilter | None
+) -> Iterator[CompletionRow]:
     for first in range(0, len(ids), READ_AT_ONCE):
         some = ids[first : first + READ_AT_ONCE]
         with platform.db.read() as session:
-            query = owned(CompletionRow, tenant_id).where(col(CompletionRow.id).in_(some))
+            query = traffic.matching(tenant_id, marks or TrafficFilter()).where(col(CompletionRow.id).in_(some))
             rows = {row.id: row for row in session.exec(query)}
         yield from (rows[each] for each in some if each in rows)
 
