@@ -23,6 +23,7 @@ test-services: install
 	infra/postgres --install
 	infra/with-cluster --install
 	infra/art-client --install
+	infra/chromium
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m "services and not long" --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-long: install

@@ -48,7 +48,12 @@ def package_index(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory, tiny_entry, _outside, package_index):
-    settings = {"max_loaded_adapters": 2, "allowed_destinations": _outside.url, "package_index": package_index.as_uri()}
+    settings = {
+        "max_loaded_adapters": 2,
+        "allowed_destinations": _outside.url,
+        "package_index": package_index.as_uri(),
+        "metrics_key": "scraper",
+    }
     long = tiny_entry.model_copy(update={"id": "test/long", "context_length": 8192})
     with Server(tmp_path_factory.mktemp("server"), tiny_entry, long, **settings) as server:
         yield server

@@ -12,6 +12,7 @@ import pytest
 
 from tests.support import desk, tasks
 from tests.support.server import ADMIN_KEY
+from tunery.api.guard import OPEN_PATHS
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +22,7 @@ def routes(server):
         (method.upper(), path)
         for path, methods in paths.items()
         for method in methods
-        if path not in ("/healthz", "/metrics", "/v1/stripe/webhook")
+        if path not in ("/healthz", "/v1/stripe/webhook")
     ]
 
 
@@ -40,9 +41,15 @@ def test_every_route_needs_a_key_before_any_body_is_read(server, routes):
             )
 
 
+def test_what_is_open_is_the_health_check_the_spec_stripes_webhook_and_the_consoles_files():
+    files = {path for path in OPEN_PATHS if path.startswith("/console/") and path.endswith((".js", ".css", ".svg"))}
+    pages = {"/", "/console", "/console/", "/console/index.html"}
+    assert OPEN_PATHS - files == {"/healthz", "/openapi.json", "/v1/stripe/webhook", *pages}
+
+
 def test_tenants_and_the_operator_keep_to_their_own_routes(server, tenant, routes):
-    for method, path in routes:
-        stranger = tenant.http if path.startswith("/v1/admin") else server.admin
+    for method, path in [route for route in routes if route[1] != "/v1/sign_in"]:
+        stranger = tenant.http if path.startswith(("/v1/admin", "/metrics")) else server.admin
         assert stranger.request(method, path).status_code == 403
 
 
@@ -82,6 +89,7 @@ def test_on_every_route_another_tenants_object_is_a_404(request, trained, tenant
     ids["completion_id"] = owner.sdk.chat(tasks.MODEL, "hi", max_tokens=1).id
     owner.sdk.schedules.set(ids["name"], budget_micros=0, grader=short, max_completion_tokens=8)
     owner.sdk.traffic.configure(enabled=False)
+    ids["rollout_id"] = owner.sdk.jobs.mark(job, owner.sdk.jobs.rollouts(job, limit=1)[0].id, "good").id
     ids["trainer_id"] = owner.sdk.trainers.create("theirs", model=tasks.MODEL).id
     step = {"groups": [[{"reward": 1, "turns": [{"prompt_token_ids": [1], "token_ids": [2], "logprobs": [0]}]}]]}
     ids["step_id"] = owner.http.post(f"/v1/trainers/{ids['trainer_id']}/steps", json=step).json()["id"]
@@ -123,6 +131,8 @@ def test_on_every_route_another_tenants_object_is_a_404(request, trained, tenant
         ("POST", "/v1/graders/audit", {"grader": short, "file": job.training_file}),
         ("POST", "/v1/graders/audit", {"grader": short, "file": own_file, "model": job.fine_tuned_model}),
         ("POST", "/v1/graders/audit", {"grader": {"type": "saved", "name": ids["name"]}, "file": own_file}),
+        ("POST", "/v1/graders/audit", {"grader": short, "file": own_file, "job": job.id}),
+        *(("PUT", f"/v1/fine_tuning/jobs/{j}/marks/{ids['rollout_id']}", {"label": "bad"}) for j in (job.id, own_job)),
         ("POST", "/v1/evaluations", {**contest, "file": own_file}),
         ("POST", "/v1/evaluations", {**contest, "file": job.training_file, "models": [tasks.MODEL]}),
         ("POST", "/v1/promotions", {"alias": ids["name"], "model": tasks.MODEL, "evaluation": ids["evaluation_id"]}),

@@ -7,7 +7,6 @@ import re
 import subprocess
 import sys
 
-import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from sqlalchemy import select
@@ -38,7 +37,7 @@ def test_a_json_log_has_each_requests_id_and_no_key_or_prompt(stage, caplog, mon
 
 def test_metrics_count_requests_tokens_and_jobs_and_name_no_tenant(server, tenant):
     def read():
-        text = httpx.get(f"{server.url}/metrics").text
+        text = server.client("scraper").get("/metrics").text
         assert tenant.id not in text and "no-such-route" not in text
         return {
             (s.name, *s.labels.values()): s.value
@@ -54,6 +53,7 @@ def test_metrics_count_requests_tokens_and_jobs_and_name_no_tenant(server, tenan
     assert after[tokens] == before.get(tokens, 0) + 1
     assert after["tunery_request_seconds_count", "POST /v1/chat/completions", "200"] >= 1
     assert after["tunery_jobs", "validating_files"] == 1
+    assert server.client("scraper").get("/v1/admin/tenants").status_code == 401
 
 
 def test_the_audit_log_has_each_change_by_the_operator_and_outlives_the_tenant(server, tenant):

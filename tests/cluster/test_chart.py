@@ -281,7 +281,7 @@ def test_in_the_cluster_the_public_port_has_no_admin_and_the_doctor_is_content(s
         ("/v1/files", 401),
     ]:
         assert httpx.get(f"http://{API}:8080{path}", headers=admin).status_code == status
-    assert "tunery_database_up 1" in httpx.get(f"http://{API}:8000/metrics").text
+    assert "tunery_database_up 1" in httpx.get(f"http://{API}:8000/metrics", headers=admin).text
     assert "FAILED" not in kubectl("exec", "deploy/tunery-api", "--", sys.executable, "-m", "tunery", "doctor")
     assert all(json.loads(line)["level"] for line in logs(SERVERS).splitlines())
     assert ADMIN_KEY not in logs(SERVERS) and site.tenant.key not in logs(SERVERS)

@@ -6,10 +6,12 @@ import pytest
 
 from tests.support import tasks
 from tunery.datasets.rows import Row
+from tunery.environments.players import model_answers
 from tunery.graders.audit.run import audit
 from tunery.schemas.audits import AuditRequest
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.calls import CallReply
+from tunery.schemas.graders import JudgeSampling
 
 ROWS = [
     {"messages": [{"role": "user", "content": f"Is it {n}, {n + 1} or {n + 2}?"}], "id": f"r{n}", "answer": str(n + 1)}
@@ -29,7 +31,12 @@ def grade(expression):
 def run(host):
     def run(grader, call=None, **options):
         rows = [Row(line, json.dumps(row)) for line, row in enumerate(ROWS, start=1)]
-        return audit(AuditRequest(grader=grader, file="file", **options), rows, replace(host, call=call))
+        request, calling = AuditRequest(grader=grader, file="file", **options), replace(host, call=call)
+
+        def sample(row, count):
+            return model_answers(calling, None, request.model, row, [JudgeSampling(seed=n) for n in range(count)])
+
+        return audit(request, rows, calling, sample=sample)
 
     return run
 

@@ -11,7 +11,7 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from sqlalchemy import text
 
-from tunery.api import errors, monitoring
+from tunery.api import console, errors, monitoring
 from tunery.api.guard import Guard
 from tunery.api.routes import (
     admin,
@@ -30,6 +30,7 @@ from tunery.api.routes import (
     models,
     rollouts,
     schedules,
+    sign_in,
     traffic,
     trainers,
     usage,
@@ -92,11 +93,13 @@ def create_app(platform: Platform) -> FastAPI:
         usage,
         billing,
         webhooks,
+        sign_in,
         admin,
         admin_billing,
     ):
         app.include_router(routes.router)
     app.include_router(attempts.router, include_in_schema=False)
+    app.include_router(console.router)
 
     @app.get("/healthz", tags=["health"], openapi_extra={"security": []})
     def health() -> dict[str, str]:
@@ -104,7 +107,7 @@ def create_app(platform: Platform) -> FastAPI:
             session.connection().execute(text("SELECT 1"))
         return {"status": "ok"}
 
-    @app.get("/metrics", tags=["health"], openapi_extra={"security": []})
+    @app.get("/metrics", tags=["health"], response_class=PlainTextResponse)
     def metrics() -> PlainTextResponse:
         return PlainTextResponse(monitoring.exposition(platform), media_type=CONTENT_TYPE_LATEST)
 

@@ -8,13 +8,14 @@ from urllib.parse import unquote
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.requests import cookie_parser
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tunery.api import logs, monitoring
+from tunery.api import console, logs, monitoring
 from tunery.api.errors import error_response, refusal_for
-from tunery.core import attempts, audit_log
+from tunery.core import attempts, audit_log, sign_ins
 from tunery.core.cache import BriefCache
-from tunery.core.callers import OPERATOR, Caller, act_for, authenticate
+from tunery.core.callers import OPERATOR, Caller, act_for, authenticate, is_configured
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
@@ -22,16 +23,25 @@ from tunery.core.tables import AttemptRow
 from tunery.schemas.files import MAX_FILE_BYTES
 from tunery.schemas.rollouts import MAX_REPORT_BYTES
 from tunery.schemas.saved import MAX_BUNDLE_BYTES
+from tunery.schemas.sign_ins import COOKIE, CSRF_HEADER, SIGN_IN_PATH
 from tunery.schemas.tenants import ACT_FOR_HEADER
 from tunery.schemas.trainers import MAX_ART_BYTES, MAX_STEP_BYTES
 
 MB = 1024 * 1024
-OPEN_PATHS = ("/healthz", "/metrics", "/openapi.json", "/v1/stripe/webhook")
+OPEN_PATHS = {"/healthz", "/openapi.json", "/v1/stripe/webhook", *console.OPEN_PATHS}
 PRIVATE_PATHS = ("/internal", "/v1/admin", "/metrics")
 ATTEMPT_PATH = re.compile(r"/internal/attempts/([^/]+)/")
 INFERENCE_ROUTE = re.compile(r"POST /v1/(chat/)?completions|GET /v1/models(/.+)?")
 OUTPUT_PATH = re.compile(r"/internal/attempts/[^/]+/outputs/")
 REPORT_PATH = re.compile(r"/internal/attempts/[^/]+/(rollouts|answers|calls)")
+_NO_SNIFFING = (b"x-content-type-options", b"nosniff")
+
+
+def bearer_secret(headers: Headers) -> str:
+    scheme, _, secret = headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not secret.strip():
+        raise ApiError(401, "Send your key in the header 'Authorization: Bearer <key>'.", code="missing_api_key")
+    return secret.strip()
 
 
 def body_limit(path: str) -> int:
@@ -69,7 +79,7 @@ class _Passage:
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self.status = message["status"]
-            message["headers"] = [*message["headers"], (b"x-request-id", self.id.encode())]
+            message["headers"] = [*message["headers"], (b"x-request-id", self.id.encode()), _NO_SNIFFING]
         await self.inner_send(message)
 
     async def receive(self) -> Message:
@@ -127,15 +137,13 @@ class Guard:
                 audit_log.finish, self._platform, passage.id, passage.status or 500, passage.kept or b""
             )
 
-    async def _authenticate(self, method: str, path: str, headers: Headers, public: bool) -> Caller | AttemptRow:
-        scheme, _, secret = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not secret.strip():
-            raise ApiError(401, "Send your key in the header 'Authorization: Bearer <key>'.", code="missing_api_key")
-        secret_hash = digest(secret.strip())
+    async def _authenticate(self, method: str, path: str, headers: Headers, public: bool) -> Caller | AttemptRow | None:
         if match := ATTEMPT_PATH.match(path):
-            return await asyncio.to_thread(self._attempt, match[1], secret_hash)
-        caller = await self._callers.get(secret_hash, lambda: authenticate(self._platform, secret_hash))
-        for_admin, tenant = path.startswith("/v1/admin/"), headers.get(ACT_FOR_HEADER)
+            return await asyncio.to_thread(self._attempt, match[1], digest(bearer_secret(headers)))
+        if path == "/metrics" and is_configured(self._platform.settings.metrics_key, digest(bearer_secret(headers))):
+            return None
+        caller = await self._identify(method, path, headers)
+        for_admin, tenant = path.startswith("/v1/admin/") or path == "/metrics", headers.get(ACT_FOR_HEADER)
         if caller is not OPERATOR:
             if for_admin or tenant:
                 raise ApiError(403, "This needs the admin key.")
@@ -143,13 +151,22 @@ class Guard:
                 raise ApiError(403, "This key can only call models.")
         elif public:
             raise ApiError(401, "This key is not valid.", code="invalid_api_key")
-        elif not for_admin:
+        elif not for_admin and path != SIGN_IN_PATH:
             if not tenant:
                 raise ApiError(
                     403, "The admin key belongs to no tenant. Use a tenant's key, or name one with --tenant."
                 )
             return await asyncio.to_thread(act_for, self._platform, unquote(tenant), method, path)
         return caller
+
+    async def _identify(self, method: str, path: str, headers: Headers) -> Caller:
+        """By its key, or else by the console's cookie."""
+        if "authorization" in headers or not (cookie := cookie_parser(headers.get("cookie", "")).get(COOKIE)):
+            secret_hash = digest(bearer_secret(headers))
+            return await self._callers.get(secret_hash, lambda: authenticate(self._platform, secret_hash))
+        if (method, path) != ("GET", SIGN_IN_PATH):  # which is how the console learns the token
+            sign_ins.require_csrf_token(cookie, headers.get(CSRF_HEADER, ""))
+        return await self._callers.get((COOKIE, cookie), lambda: sign_ins.caller_of(self._platform, cookie))
 
     def _attempt(self, attempt_id: str, token_hash: str) -> AttemptRow:
         with self._platform.db.read() as session:

@@ -23,7 +23,7 @@ from tunery.trainer_jobs.references import UNFINISHED
 from tunery.trainer_jobs.tables import JobRow
 from tunery.workflows.tables import EvaluationRow, PromotionRow
 
-_QUIET = ("/heartbeat", "/healthz", "/metrics")
+_QUIET = ("/heartbeat", "/healthz", "/metrics", "/console")
 
 open_requests: set[str] = set()
 metrics.OPEN_REQUESTS.set_function(lambda: len(open_requests))

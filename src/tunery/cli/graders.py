@@ -95,12 +95,16 @@ def audit(
     environment: options.EnvironmentOption = None,
     max_turns: options.MaxTurns = None,
     max_seconds: options.MaxSeconds = None,
+    job: Annotated[str | None, typer.Option(help="Add this job's marks to the examples.")] = None,
+    task: options.WhichTask = None,
 ) -> None:
     """Look for loopholes before training finds them. Exits with 6 if the grader does not pass."""
     found = Tunery().graders.audit(
         grader,
         data,
         examples=_examples(examples) if examples else None,
+        job=job,
+        task=task,
         model=model,
         environment=options.environment(environment, max_turns, max_seconds),
         max_completion_tokens=max_completion_tokens,

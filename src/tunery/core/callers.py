@@ -4,6 +4,7 @@ import hmac
 import time
 from dataclasses import dataclass, replace
 
+from pydantic import SecretStr
 from sqlmodel import Session, select
 
 from tunery.core.errors import ApiError
@@ -70,9 +71,12 @@ class Caller:
 OPERATOR = Caller(tenant_id="", key_id="operator")
 
 
+def is_configured(key: SecretStr | None, secret_hash: str) -> bool:
+    return key is not None and hmac.compare_digest(digest(key.get_secret_value()), secret_hash)
+
+
 def authenticate(platform: Platform, secret_hash: str) -> Caller:
-    configured = platform.settings.admin_key
-    if configured and hmac.compare_digest(digest(configured.get_secret_value()), secret_hash):
+    if is_configured(configured := platform.settings.admin_key, secret_hash):
         return OPERATOR
     with platform.db.read() as session:
         # Setting TUNERY_ADMIN_KEY retires the generated key, which is how a lost or leaked one is replaced.

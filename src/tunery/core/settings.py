@@ -20,6 +20,7 @@ class Settings(BaseSettings):
     admin_key: SecretStr | None = Field(
         None, description="The operator's key. If unset, one is generated and shown once."
     )
+    metrics_key: SecretStr | None = Field(None, description="A key that opens `/metrics` alone, for Prometheus.")
     database_url: str | None = Field(
         None,
         pattern="^(sqlite:/|postgres(ql)?:)//",

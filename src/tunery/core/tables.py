@@ -78,6 +78,15 @@ class KeyRow(Owned, table=True):
     monthly_cap_micros: int | None = Field(default=None, sa_type=BigInteger)
 
 
+class SignInRow(Record, table=True):
+    """A sign-in to the console. Its id is the cookie's hash."""
+
+    __tablename__ = "sign_ins"
+
+    key_hash: str = Field(index=True)
+    tenant_id: str | None = Field(foreign_key="tenants.id")
+
+
 class ActionRow(Owned, table=True):
     """A request that an operator made for a tenant."""
 

@@ -7,6 +7,9 @@ from pydantic import AliasChoices, Field, model_validator
 from tunery.schemas.base import Input, Name, Output
 from tunery.schemas.environments import AnyEnvironment, Script, graded_by_its_environment
 from tunery.schemas.graders import AnyGrader
+from tunery.schemas.marks import Label
+
+MAX_EXAMPLES = 200
 
 
 class Example(Input):
@@ -14,7 +17,7 @@ class Example(Input):
 
     answer: str = Field(validation_alias=AliasChoices("answer", "model_sample"))
     calls: Script = Field([], description="Made in the environment before the answer.")
-    label: Literal["good", "bad"]
+    label: Label
     row: int | None = Field(None, ge=1, description="Which of the file's rows it answers, counted from 1.")
     item: dict[str, Any] | None = Field(None, description="The row itself, in place of `row`.")
 
@@ -29,7 +32,9 @@ class AuditRequest(Input):
     grader: AnyGrader
     environment: AnyEnvironment | None = Field(None, description="Each answer then ends an episode in it.")
     file: Name
-    examples: list[Example] | None = Field(None, max_length=200)
+    examples: list[Example] | None = Field(None, max_length=MAX_EXAMPLES)
+    job: Name | None = Field(None, description="Its marks join the examples. A saved grader's always do.")
+    task: Name | None = Field(None, description="Whose marks, in a job of several tasks.")
     model: Name | None = Field(None, description="The model that training would start from. Its tokens are billed.")
     max_completion_tokens: int = Field(128, ge=1, description="For that model's samples.")
 
@@ -61,3 +66,4 @@ class Audit(Output):
     findings: list[Finding]
     rows: int = Field(description="How many were probed.")
     right_answers: str | None = Field(description="Where right answers came from, if any were found.")
+    examples: int = Field(0, description="Those given, and marks.")

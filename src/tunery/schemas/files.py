@@ -1,6 +1,8 @@
 """Uploaded files."""
 
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import Field
 
 from tunery.schemas.base import Output
 
@@ -17,3 +19,8 @@ class File(Output):
     purpose: str
     status: str = "processed"
     columns: dict[str, str | None] | None = None
+
+
+class PreviewRow(Output):
+    line: int = Field(description="Or its number, in a file that has no lines.")
+    item: dict[str, Any] = Field(description="As a grader receives it.")

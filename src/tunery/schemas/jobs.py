@@ -202,6 +202,21 @@ class Job(Output):
         return self.status in FINISHED
 
 
+class QueuedJob(Output):
+    """What an operator sees of an unfinished job."""
+
+    id: str
+    object: Literal["queued_job"] = "queued_job"
+    created_at: int
+    tenant: str = Field(description="Its name.")
+    base_model: str
+    status: str
+    waiting_for: str | None
+    paused_for: str | None
+    step: int
+    total_steps: int | None
+
+
 class Event(Output):
     id: str
     object: Literal["fine_tuning.job.event"] = "fine_tuning.job.event"

@@ -70,13 +70,17 @@ class RescoreRequest(Input):
     step: int | None = Field(None, ge=1, lt=2**31)
     groups: int = Field(32, ge=1, le=256, description="How many, the latest first.")
     task: Name | None = Field(None, description="Whose rollouts, in a job of several tasks.")
+    every_score: bool = Field(False, description="Whether to fill the reply's `scores`.")
 
 
-class ScoreChange(Output):
-    rollout: Rollout
+class RevisedScore(Output):
     score: float | None = Field(description="The revised grader's.")
     parts: dict[str, float | None]
     error: str | None
+
+
+class ScoreChange(RevisedScore):
+    rollout: Rollout
 
 
 class Rescoring(Output):
@@ -92,3 +96,4 @@ class Rescoring(Output):
     groups_without_signal_before: int
     groups_without_signal_after: int
     changes: list[ScoreChange] = Field(description="The largest, with errors first.")
+    scores: dict[str, RevisedScore] = Field({}, description="By rollout id, if they were asked for.")

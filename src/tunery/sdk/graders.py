@@ -35,12 +35,19 @@ def audit_grader(
     max_completion_tokens: int = 128,
     columns: ColumnNames | None = None,
     environment: EnvironmentLike | None = None,
+    job: str | None = None,
+    task: str | None = None,
 ) -> Plan[Audit]:
-    """Look for loopholes. An example is `{"row": 1, "answer": "...", "label": "good"}`; `model` is the one to train."""
+    """Look for loopholes. `model` is the one to train.
+
+    An example is `{"row": 1, "answer": "...", "label": "good"}`. The marks of `job` join them.
+    """
     body = {
         "grader": (yield from sendable(grader)),
         "environment": (yield from sendable_environment(environment)),
         "examples": examples,
+        "job": job,
+        "task": task,
         "model": model,
         "max_completion_tokens": max_completion_tokens,
     }

@@ -81,6 +81,9 @@ class Jobs(Resource[AnyTransport]):
     fork = Operation(jobs.fork_job)
     graders = Operation(jobs.list_grader_versions)
     rescore = Operation(rollouts.rescore)
+    mark = Operation(rollouts.set_mark)
+    unmark = Operation(rollouts.delete_mark)
+    marks = Operation(rollouts.list_marks)
     export_rollouts = Operation(rollouts.export_rollouts)
     rollouts = Operation(rollouts.list_rollouts)
 

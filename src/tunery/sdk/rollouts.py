@@ -6,7 +6,9 @@ import tempfile
 from pathlib import Path
 from typing import TypedDict, Unpack
 
+from tunery.schemas.base import Deleted
 from tunery.schemas.jobs import Job
+from tunery.schemas.marks import Label, Mark
 from tunery.schemas.rollouts import Rescoring, Rollout, Sort, Split
 from tunery.sdk.errors import TuneryError
 from tunery.sdk.grader_source import GraderLike
@@ -49,3 +51,17 @@ def rescore(
     """Preview how another grader would have scored the latest groups. Nothing is changed."""
     body = {"grader": (yield from sendable(grader)), "step": step, "groups": groups, "task": task}
     return (yield from fetch(Rescoring, Request("POST", job_path(job, "rescore"), json=body)))
+
+
+def set_mark(job: Job | str, rollout_id: str, label: Label) -> Plan[Mark]:
+    """Keep a rollout as a "good" or "bad" example for audits."""
+    return fetch(Mark, Request("PUT", job_path(job, "marks", rollout_id), json={"label": label}))
+
+
+def delete_mark(job: Job | str, rollout_id: str) -> Plan[Deleted]:
+    return fetch(Deleted, Request("DELETE", job_path(job, "marks", rollout_id)))
+
+
+def list_marks(job: Job | str) -> Plan[list[Mark]]:
+    """Newest first, with those of the jobs that it was forked from."""
+    return fetch_all(Mark, job_path(job, "marks"), None)

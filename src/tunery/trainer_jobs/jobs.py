@@ -11,10 +11,12 @@ from tunery.core.errors import ApiError
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, get_owned, owned, page
+from tunery.core.tables import TenantRow
 from tunery.schemas.base import Page
-from tunery.schemas.jobs import Job, JobError
+from tunery.schemas.jobs import Job, JobError, QueuedJob
 from tunery.trainer_jobs import tasks
 from tunery.trainer_jobs.checkpoints import best_model
+from tunery.trainer_jobs.references import UNFINISHED
 from tunery.trainer_jobs.tables import JobMetadataRow, JobRow
 
 
@@ -35,6 +37,25 @@ def list_jobs(platform: Platform, tenant_id: str, paging: Paging, metadata: Mapp
         return Page.of([describe(session, row) for row in rows], more)
 
 
+def list_queue(platform: Platform, limit: int) -> Page[QueuedJob]:
+    """Every tenant's unfinished jobs: those that run, then those that wait, then those that are paused."""
+    query = select(JobRow, TenantRow.name).join(TenantRow).where(col(JobRow.status).in_(UNFINISHED))
+    query = query.order_by(col(JobRow.status) != "running", col(JobRow.status) == "paused", col(JobRow.created_at))
+    with platform.db.read() as session:
+        found = session.exec(query.limit(limit + 1)).all()
+    queued = [
+        QueuedJob(
+            **job.model_dump(include={"id", "waiting_for", "paused_for", "step", "total_steps"}),
+            created_at=int(job.created_at),
+            tenant=tenant,
+            base_model=job.base_model_id,
+            status=_status(job),
+        )
+        for job, tenant in found[:limit]
+    ]
+    return Page.of(queued, len(found) > limit)
+
+
 def request_cancel(platform: Platform, tenant_id: str, job_id: str) -> None:
     with platform.db.write() as session:
         job = get_owned(session, JobRow, tenant_id, job_id)
@@ -53,7 +74,7 @@ def describe(session: Session, job: JobRow) -> Job:
         organization_id=job.tenant_id,
         model=job.model,
         fine_tuned_model=job.fine_tuned_model,
-        status="queued" if job.status == "running" and job.waiting_for else job.status,  # its pod is pending
+        status=_status(job),
         waiting_for=job.waiting_for,
         step=job.step,
         total_steps=job.total_steps,
@@ -75,3 +96,7 @@ def describe(session: Session, job: JobRow) -> Job:
         estimate=job.estimate,
         estimated_finish=int(job.finishes_at) if job.finishes_at and job.status == "running" else None,
     )
+
+
+def _status(job: JobRow) -> str:
+    return "queued" if job.status == "running" and job.waiting_for else job.status  # its pod is pending

@@ -13,7 +13,7 @@ from tunery.core.scope import Paging, count, owned, page
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.graders import AnyGrader
 from tunery.schemas.saved import SavedGrader
-from tunery.trainer_jobs.tables import GraderRow
+from tunery.trainer_jobs.tables import GraderRow, MarkRow
 
 MAX_VERSIONS = 10_000
 
@@ -44,6 +44,12 @@ def find(session: Session, tenant_id: str, name: str, version: int | None = None
     return _describe(row)
 
 
+def origin(session: Session, tenant_id: str, pinned_name: str) -> str | None:
+    """The saved grader that a job's copy was made from, if any."""
+    name = pinned_name.rpartition("@")[0]
+    return name if session.exec(_latest(tenant_id).where(GraderRow.name == name)).first() else None
+
+
 def get_grader(platform: Platform, tenant_id: str, name: str, version: int | None) -> SavedGrader:
     with platform.db.read() as session:
         return find(session, tenant_id, name, version)
@@ -65,6 +71,8 @@ def delete_grader(platform: Platform, tenant_id: str, name: str) -> Deleted:
         find(session, tenant_id, name)
         versions = update(GraderRow).where(col(GraderRow.tenant_id) == tenant_id, col(GraderRow.name) == name)
         session.exec(versions.values(deleted_at=time.time(), grader={}))
+        marks = update(MarkRow).where(col(MarkRow.tenant_id) == tenant_id, col(MarkRow.grader) == name)
+        session.exec(marks.values(grader=None))
     return Deleted(id=name, object="grader")
 
 

@@ -13,7 +13,7 @@ from tunery.graders.types import Answer
 from tunery.schemas.audits import Audit, AuditRequest
 from tunery.schemas.graders import JudgeSampling
 from tunery.serving.models import callable_target
-from tunery.trainer_jobs import pinning
+from tunery.trainer_jobs import marks, pinning
 from tunery.trainer_jobs.tables import FileRow
 from tunery.workflows.grader_runs import Deadline, GraderRuns
 
@@ -24,7 +24,9 @@ def audit_grader(runs: GraderRuns, caller: Caller, request: AuditRequest) -> Aud
         file = get_owned(session, FileRow, caller.tenant_id, request.file, "file")
         if request.model:
             callable_target(platform, session, caller, request.model)
-    request = request.model_copy(update={"grader": (grader := pinning.pin(platform, caller, request.grader))})
+        examples = marks.examples_for(session, caller.tenant_id, request)
+    grader = pinning.pin(platform, caller, request.grader)
+    request = request.model_copy(update={"grader": grader, "examples": examples})
     pinning.check_environment(platform, caller, request.environment, [grader])
     with (
         runs.host(caller, grader, environment=request.environment) as host,
@@ -41,4 +43,5 @@ def audit_grader(runs: GraderRuns, caller: Caller, request: AuditRequest) -> Aud
 
         rows = read_rows(runs.download(file.blob_key, host.folder / "file"), "file", file.dataset)
         player = partial(follow_script, environment) if environment else None
-        return audit(request, with_fields(rows, "file", grader), host, deadline.check, sample, player)
+        found = audit(request, with_fields(rows, "file", grader), host, deadline.check, sample, player)
+    return found.model_copy(update={"examples": len(examples)})

@@ -14,7 +14,7 @@ from tunery.graders.scorers import open_scorer, templates, with_fields
 from tunery.graders.types import Answer
 from tunery.schemas.graders import AnyGrader
 from tunery.schemas.hyperparameters import Hyperparameters
-from tunery.schemas.rollouts import RescoreRequest, Rescoring, ScoreChange
+from tunery.schemas.rollouts import RescoreRequest, Rescoring, RevisedScore, ScoreChange
 from tunery.trainer_jobs import pinning, rollouts, tasks
 from tunery.trainer_jobs.tables import FileRow, JobRow
 from tunery.workflows.grader_runs import Deadline, GraderRuns
@@ -34,6 +34,7 @@ def rescore(runs: GraderRuns, caller: Caller, job_id: str, request: RescoreReque
     deadline, errors = Deadline("Ask for fewer groups."), 0
     pairs: list[tuple[Scores, Scores]] = []
     changes: list[ScoreChange] = []
+    scores: dict[str, RevisedScore] = {}
     with runs.host(caller, grader, settings.grader_timeout_seconds) as host, open_scorer(grader, host) as scorer:
         host.progress.update(global_step=job.step, max_steps=job.total_steps or 1)
         while groups := list(itertools.islice(stored, GROUPS_AT_ONCE)):
@@ -58,6 +59,10 @@ def rescore(runs: GraderRuns, caller: Caller, job_id: str, request: RescoreReque
                 pairs.append(([each.rollout.score for each in rescored], [each.score for each in rescored]))
                 errors += sum(bool(each.error) for each in rescored)
                 changes = _largest([*changes, *rescored])
+                if request.every_score:
+                    scores |= {
+                        each.rollout.id: RevisedScore(**each.model_dump(exclude={"rollout"})) for each in rescored
+                    }
     return Rescoring(
         groups=len(pairs),
         samples=sum(len(before) for before, _ in pairs),
@@ -71,6 +76,7 @@ def rescore(runs: GraderRuns, caller: Caller, job_id: str, request: RescoreReque
         groups_without_signal_before=sum(not _winners(before) for before, _ in pairs),
         groups_without_signal_after=sum(not _winners(after) for _, after in pairs),
         changes=changes,
+        scores=scores,
     )
 
 

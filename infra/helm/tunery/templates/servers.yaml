@@ -76,7 +76,7 @@ spec:
           startupProbe: {httpGet: {path: /healthz, port: private}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 150}
           readinessProbe: {httpGet: {path: /healthz, port: private}, periodSeconds: 3, timeoutSeconds: 5}
           # Not /healthz, which fails with the database down. A restart would not mend that.
-          livenessProbe: {httpGet: {path: /metrics, port: private}, periodSeconds: 30, timeoutSeconds: 20}
+          livenessProbe: {httpGet: {path: /console, port: private}, periodSeconds: 30, timeoutSeconds: 20}
           lifecycle:
             preStop: {sleep: {seconds: 5}} # until no proxy sends it anything new
           resources: {{ toJson $values.resources }}

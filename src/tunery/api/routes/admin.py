@@ -1,12 +1,18 @@
 """The operator's routes."""
 
+from typing import Annotated
+
+from fastapi import Query
+
 from tunery.api.routing import ChangesAccess, ChangesNames, IdempotencyKey, ShortPaging, ThePlatform, new_router
 from tunery.core import audit_log, catalog, tenants
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.catalog import BaseModelRequest, ListedEntry
 from tunery.schemas.deployments import Pool, ReplicaRange
+from tunery.schemas.jobs import QueuedJob
 from tunery.schemas.tenants import Action, AuditEntry, NewTenant, Tenant, TenantChanges, TenantRequest
 from tunery.serving import base_models, pool_settings
+from tunery.trainer_jobs import jobs
 from tunery.workflows import tenant_deletion
 
 router = new_router("/v1/admin", "admin")
@@ -64,6 +70,11 @@ def list_base_models(platform: ThePlatform) -> Page[ListedEntry]:
 def retire_base_model(platform: ThePlatform, model: str) -> ListedEntry:
     """Its adapters, deployments and aliases go on answering."""
     return base_models.retire_base_model(platform, model)
+
+
+@router.get("/queue")
+def list_queue(platform: ThePlatform, limit: Annotated[int, Query(ge=1, le=1000)] = 100) -> Page[QueuedJob]:
+    return jobs.list_queue(platform, limit)
 
 
 @router.get("/pools")

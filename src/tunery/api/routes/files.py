@@ -1,18 +1,19 @@
-"""OpenAI's file routes."""
+"""OpenAI's file routes, and previews."""
 
 from typing import Annotated, Literal
 
 from fastapi import Form, UploadFile
 from fastapi.responses import StreamingResponse
 
-from tunery.api.routing import IdempotencyKey, TheCaller, ThePlatform, new_router, paging
+from tunery.api.routing import IdempotencyKey, TheCaller, TheGraderRuns, ThePlatform, new_router, paging
 from tunery.billing import caps
 from tunery.core.blobs import chunks
 from tunery.core.scope import Paging
 from tunery.schemas.base import Deleted, InvalidInputError, Name, Page
 from tunery.schemas.datasets import Columns
-from tunery.schemas.files import File
+from tunery.schemas.files import File, PreviewRow
 from tunery.trainer_jobs import files
+from tunery.workflows import previews
 
 router = new_router("/v1/files", "files")
 
@@ -60,6 +61,12 @@ def get_file(platform: ThePlatform, caller: TheCaller, file_id: str) -> File:
 def get_file_content(platform: ThePlatform, caller: TheCaller, file_id: str) -> StreamingResponse:
     content = files.open_file(platform, caller.tenant_id, file_id)
     return StreamingResponse(chunks(content), media_type="application/octet-stream")
+
+
+@router.get("/{file_id}/preview")
+def preview_file(runs: TheGraderRuns, caller: TheCaller, file_id: str, supervised: bool = False) -> Page[PreviewRow]:
+    """The first five rows, as a job would read them."""
+    return previews.preview_file(runs, caller.tenant_id, file_id, supervised)
 
 
 @router.delete("/{file_id}")

@@ -1,4 +1,4 @@
-"""A job's stored rollouts."""
+"""A job's stored rollouts, and the marks on them."""
 
 from typing import Annotated, Literal
 
@@ -7,9 +7,10 @@ from fastapi.responses import StreamingResponse
 
 from tunery.api.routing import TheCaller, TheGraderRuns, ThePlatform, new_router, paging
 from tunery.core.scope import Paging
-from tunery.schemas.base import Page
+from tunery.schemas.base import Deleted, Page
+from tunery.schemas.marks import Mark, MarkRequest
 from tunery.schemas.rollouts import RescoreRequest, Rescoring, Rollout, RolloutFilter
-from tunery.trainer_jobs import rollouts
+from tunery.trainer_jobs import marks, rollouts
 from tunery.workflows import rescoring
 
 router = new_router("/v1/fine_tuning/jobs/{job_id}", "fine-tuning")
@@ -40,3 +41,19 @@ def export_rollouts(
 @router.post("/rescore")
 def rescore(runs: TheGraderRuns, caller: TheCaller, job_id: str, body: RescoreRequest) -> Rescoring:
     return rescoring.rescore(runs, caller, job_id, body)
+
+
+@router.get("/marks")
+def list_marks(platform: ThePlatform, caller: TheCaller, job_id: str) -> Page[Mark]:
+    """The latest 200, with those of the jobs that it was forked from."""
+    return marks.list_marks(platform, caller.tenant_id, job_id)
+
+
+@router.put("/marks/{rollout_id}")
+def set_mark(platform: ThePlatform, caller: TheCaller, job_id: str, rollout_id: str, body: MarkRequest) -> Mark:
+    return marks.set_mark(platform, caller.tenant_id, job_id, rollout_id, body.label)
+
+
+@router.delete("/marks/{rollout_id}")
+def delete_mark(platform: ThePlatform, caller: TheCaller, job_id: str, rollout_id: str) -> Deleted:
+    return marks.delete_mark(platform, caller.tenant_id, job_id, rollout_id)

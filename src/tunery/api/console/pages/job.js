@@ -1,0 +1,184 @@
+// One job's progress: its curves, alarms, cost and checkpoints.
+
+import { get, route, send, withQuery } from "../api.js";
+import { chart } from "../chart.js";
+import { h, redrawing } from "../dom.js";
+import { asText, count, duration, micros, money, roughMoney, score, time, words } from "../format.js";
+import { dollars, form } from "../forms.js";
+import { Progress, tasksOf } from "../progress.js";
+import { passage } from "../transcript.js";
+import { badge, code, facts, note, panel, table } from "../widgets.js";
+
+const ACCURACIES = { Training: "train_mean_token_accuracy", Validation: "full_valid_mean_token_accuracy" };
+
+export async function job({ id, signal }) {
+  const progress = await Progress.follow(id, signal);
+  const supervised = progress.job.method.type === "supervised";
+  const [header, figures, alarms, checkpoints, log, about] = Array.from({ length: 6 }, () => h("div"));
+  const [main, first, second] = [
+    chart("Scores by step", { height: 260 }),
+    chart("Detail by step"),
+    chart("Length by step"),
+  ];
+  const partsPanel = panel(supervised ? "Token accuracy" : "The grader's parts", first);
+  const budget = budgetForm(progress);
+  const show = {
+    header: redrawing(header, () => progress.header("Progress")),
+    figures: redrawing(figures, headlines),
+    alarms: redrawing(alarms, (events) => events.map((event) => alarm(id, event))),
+    checkpoints: redrawing(checkpoints, (found) => checkpointTable(found, progress.job)),
+    log: redrawing(log, logTable),
+    about: redrawing(about, () => settings(progress.job)),
+  };
+  await progress.watch(async () => {
+    const { job, events } = progress;
+    const [scores, parts] = [progress.curves(), supervised ? ACCURACIES : partReaders(progress)];
+    show.header([job.status, job.paused_for, job.waiting_for]);
+    show.figures({ job, latest: scores.series.map(({ name, points }) => [name, points.at(-1)?.[1]]) });
+    show.alarms(progress.alarms());
+    show.log(
+      events
+        .filter((event) => event.type !== "metrics" && !event.data.alarm)
+        .slice(-50)
+        .reverse(),
+    );
+    show.about([job.fine_tuned_model, job.best_model, job.grader_version]);
+    main.show(scores);
+    first.show(progress.curves(parts));
+    second.show(progress.curves({ "Tokens in an answer": "completion_tokens_mean" }));
+    partsPanel.hidden = !Object.keys(parts).length;
+    budget.hidden = Boolean(job.finished_at);
+    show.checkpoints((await get(`${progress.path}/checkpoints`, { limit: 200 })).data);
+  });
+  return [
+    h("section", header),
+    figures,
+    panel(
+      supervised ? "Loss" : "Reward, beside the independent evaluation score",
+      main,
+      !supervised && missingScore(progress.job),
+    ),
+    alarms,
+    h("div.columns", partsPanel, !supervised && panel("Length", second)),
+    panel("Checkpoints", checkpoints),
+    h("div.columns", panel("Settings", about, budget), panel("Events", log)),
+  ];
+}
+
+function headlines({ job, latest }) {
+  const { estimate, spent_micros: spent, total_steps: steps } = job;
+  const bar = (value, max, label) => h("progress", { max: Math.max(max, 1), value, "aria-label": label });
+  const left = job.status === "running" && estimate ? `, about ${duration(estimate.remaining_seconds)} left` : "";
+  return facts(
+    [
+      ["Step", [count(job.step), steps && [h("small", ` of ${count(steps)}${left}`), bar(job.step, steps, "Steps")]]],
+      ...latest.map(([name, value]) => [name, value == null ? null : score(value)]),
+      [
+        "Cost so far",
+        [
+          roughMoney(spent),
+          estimate && [
+            h("small", ` of about ${roughMoney(estimate.amount_micros)}`),
+            bar(spent, estimate.amount_micros, "Cost"),
+          ],
+        ],
+      ],
+    ],
+    "headlines",
+  );
+}
+
+function missingScore(job) {
+  const tasks = tasksOf(job);
+  const advice = "This job has no evaluation grader, so nothing shows whether a rising reward is earned or hacked.";
+  return tasks.length > 0 && !tasks.some((task) => task.evaluation_grader) && note(advice);
+}
+
+/** With several tasks, each task's reward and its own parts. */
+function partReaders(progress) {
+  return Object.fromEntries(
+    tasksOf(progress.job).flatMap(({ name: task }) => {
+      const own = (data) => (task ? data.tasks?.[task] : data);
+      const parts = new Set(progress.metrics(task).flatMap((data) => Object.keys(data.train_parts ?? {})));
+      const readers = [...parts].map((part) => [
+        task ? `${task}: ${part}` : part,
+        (data) => own(data)?.train_parts?.[part],
+      ]);
+      return task ? [[task, (data) => own(data)?.train_mean_reward], ...readers] : readers;
+    }),
+  );
+}
+
+function alarm(id, { message, data }) {
+  const split = data.examples.some((each) => each.evaluation_score != null) ? "validation" : "training";
+  const link = withQuery(route`#/jobs/${id}/review`, { step: data.step, task: data.task, split, sort: "highest" });
+  const example = (each) =>
+    h(
+      "article.card",
+      h(
+        "header",
+        h("b.score", score(each.score)),
+        each.evaluation_score != null && h("span.note", `evaluation score ${score(each.evaluation_score)}`),
+      ),
+      passage(each.prompt, "prompt"),
+      passage(each.answer),
+      each.error && h("p.notice.bad", each.error),
+    );
+  return h(
+    "section.panel.alarmed",
+    h("h2", `Alarm at step ${data.step}: ${words(data.alarm)}`),
+    h("p", message, " ", h("a", { href: link }, "Read that step's rollouts")),
+    h("div.cards", data.examples.map(example)),
+  );
+}
+
+function checkpointTable(found, job) {
+  const metric = (name) => (each) => score(each.metrics[name]);
+  const metrics =
+    job.method.type === "supervised"
+      ? { "Training loss": metric("train_loss"), "Validation loss": metric("full_valid_loss") }
+      : { "Training reward": metric("train_mean_reward"), "Evaluation score": metric("full_valid_evaluation_score") };
+  const model = ({ fine_tuned_model_checkpoint: name }) => [
+    h("a", { href: withQuery("#/playground", { model: name }) }, code(name)),
+    name === job.best_model && [" ", h("span.badge.good", "best")],
+  ];
+  return table({ Step: (each) => count(each.step_number), ...metrics, "Try it": model }, found, "No checkpoint yet.");
+}
+
+function logTable(events) {
+  const message = (event) => [event.level !== "info" && [badge(event.level), " "], event.message];
+  return table({ Time: (event) => time(event.created_at), Message: message }, events, "Nothing has happened yet.");
+}
+
+function settings(job) {
+  const link = (id) => id && h("a", { href: route`#/jobs/${id}` }, code(id));
+  const given = Object.entries(job.hyperparameters).filter(([, value]) => value != null);
+  return [
+    facts({
+      Job: code(job.id),
+      "Started from": code(job.model),
+      "Forked from": link(job.forked_from),
+      Result: job.fine_tuned_model && code(job.fine_tuned_model),
+      Grader:
+        tasksOf(job)
+          .map((task) => task.grader.name)
+          .join(", ") || null,
+    }),
+    h("details", h("summary", "Hyperparameters"), facts(given.map(([name, value]) => [name, asText(value)]))),
+  ];
+}
+
+function budgetForm(progress) {
+  const said = h("p.note", { role: "status" });
+  const save = async ({ budget }) => {
+    const { budget_micros: saved } = await send("PATCH", progress.path, { budget_micros: micros(budget) });
+    said.textContent = saved == null ? "The job has no budget." : `The job pauses once it has cost ${money(saved)}.`;
+  };
+  const given = progress.job.budget_micros;
+  return form(
+    "Set budget",
+    save,
+    dollars("Budget in dollars", "budget", { value: given == null ? "" : given / 1e6, placeholder: "None" }),
+    said,
+  );
+}

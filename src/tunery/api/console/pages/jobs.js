@@ -1,0 +1,48 @@
+// Lists of jobs: a tenant's own, and the operator's queue.
+
+import { get, keepFresh, route } from "../api.js";
+import { h, redrawing } from "../dom.js";
+import { count, roughMoney, time, words } from "../format.js";
+import { jobName } from "../progress.js";
+import { badge, code, heading, listing, note, panel, table } from "../widgets.js";
+
+const STATE = {
+  Status: (job) => [
+    badge(job.status),
+    job.paused_for && note(`for ${words(job.paused_for)}`),
+    job.waiting_for && note(`for ${job.waiting_for}`),
+  ],
+  Step: (job) => (job.total_steps ? `${count(job.step)} of ${count(job.total_steps)}` : count(job.step)),
+  Created: (job) => time(job.created_at),
+};
+
+export async function jobs({ signal }) {
+  const columns = {
+    Job: (job) => h("a", { href: route`#/jobs/${job.id}` }, jobName(job)),
+    Method: (job) => (job.forked_from ? `${job.method.type}, forked` : job.method.type),
+    Model: (job) => code(job.model),
+    ...STATE,
+    Cost: (job) => roughMoney(job.spent_micros),
+  };
+  const empty = ["No jobs yet. ", h("a", { href: "#/jobs/new" }, "Start one"), " from a file of prompts and a grader."];
+  const list = await listing(signal, "/fine_tuning/jobs", (found) => table(columns, found, empty));
+  return [heading("Jobs", h("div.buttons", h("a.button.primary", { href: "#/jobs/new" }, "New job"))), panel("", list)];
+}
+
+export async function queue({ signal }) {
+  const columns = {
+    Job: (job) => code(job.id),
+    Tenant: (job) => job.tenant,
+    Model: (job) => code(job.base_model),
+    ...STATE,
+  };
+  const list = h("div");
+  const show = redrawing(list, ({ data, has_more }) => [
+    table(columns, data, "No job is running, waiting or paused."),
+    has_more && note(`These are the first ${data.length}.`),
+  ]);
+  const refresh = async () => show(await get("/admin/queue", { limit: 200 }));
+  await refresh();
+  keepFresh(signal, refresh);
+  return [heading("Queue"), panel("", list)];
+}

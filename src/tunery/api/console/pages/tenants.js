@@ -1,0 +1,76 @@
+// The operator's tenants.
+
+import { route, send } from "../api.js";
+import { fill, h } from "../dom.js";
+import { count, micros, money, time } from "../format.js";
+import { action, dollars, fields, form, input } from "../forms.js";
+import { badge, code, heading, listing, note, panel, secret, table } from "../widgets.js";
+
+const LIMITS = {
+  requests_per_minute: "Requests a minute",
+  tokens_per_minute: "Tokens a minute",
+  dedicated_replicas: "Dedicated replicas",
+};
+
+export async function tenants() {
+  const opened = h("div", { role: "status" });
+  const open = (title, content) => fill(opened, panel(title, content)).querySelector("input").focus();
+  const showKey = (tenant) => open(`The key of ${tenant.name}`, secret(tenant.api_key));
+  const change = (tenant, body) => send("PATCH", route`/admin/tenants/${tenant.id}`, body).then(list.refresh);
+
+  function editLimits(tenant) {
+    const save = async ({ cap, ...limits }) => {
+      const numbers = Object.entries(limits).map(([name, value]) => [name, Number(value)]);
+      await change(tenant, { ...Object.fromEntries(numbers), monthly_cap_micros: micros(cap) });
+      fill(opened);
+    };
+    const cap = {
+      value: tenant.monthly_cap_micros == null ? "" : tenant.monthly_cap_micros / 1e6,
+      placeholder: "None",
+    };
+    const boxes = Object.entries(LIMITS).map(([name, label]) =>
+      input(label, name, { type: "number", min: 0, value: tenant[name], required: true }),
+    );
+    open(
+      `The limits of ${tenant.name}`,
+      form("Save", save, fields(boxes, dollars("Monthly cap in dollars", "cap", cap))),
+    );
+  }
+
+  const actions = (tenant) =>
+    h(
+      "div.buttons",
+      action("Limits", () => editLimits(tenant)),
+      action(tenant.suspended ? "Resume" : "Suspend", () => change(tenant, { suspended: !tenant.suspended }), {
+        question: !tenant.suspended && `Suspend ${tenant.name}? Its keys are refused until you resume it.`,
+      }),
+      action("Reissue key", () => send("POST", route`/admin/tenants/${tenant.id}/reissue_key`).then(showKey), {
+        question: `Revoke every full key of ${tenant.name}, and issue a new one?`,
+      }),
+    );
+  const columns = {
+    Tenant: (tenant) => [h("b", tenant.name), note(code(tenant.id))],
+    Status: (tenant) => badge(tenant.suspended ? "suspended" : "active"),
+    ...Object.fromEntries(Object.entries(LIMITS).map(([name, label]) => [label, (tenant) => count(tenant[name])])),
+    "Monthly cap": (tenant) => money(tenant.monthly_cap_micros),
+    Created: (tenant) => time(tenant.created_at),
+    Actions: actions,
+  };
+  const list = await listing(null, "/admin/tenants", (found) =>
+    table(columns, found, "No tenants yet. Create one below, and sign in with its key to train."),
+  );
+  const create = async ({ name }, node) => {
+    showKey(await send("POST", "/admin/tenants", { name: name.trim() }));
+    node.reset();
+    await list.refresh();
+  };
+  return [
+    heading("Tenants"),
+    panel("", list),
+    opened,
+    panel(
+      "New tenant",
+      form("Create the tenant", create, fields(input("Name", "name", { required: true, maxlength: 100 }))),
+    ),
+  ];
+}

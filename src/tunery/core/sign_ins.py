@@ -1,0 +1,57 @@
+"""Sign-ins to the console. A cookie stands for a key, and is good for no longer than that key is."""
+
+import hmac
+import time
+
+from sqlalchemy import delete, or_
+from sqlmodel import col, select
+
+from tunery.core.callers import Caller, authenticate
+from tunery.core.errors import ApiError
+from tunery.core.ids import digest, new_secret
+from tunery.core.platform import Platform
+from tunery.core.settings import HOUR
+from tunery.core.tables import SignInRow, TenantRow
+from tunery.schemas.sign_ins import SignIn
+
+SECONDS = 12 * HOUR
+MAX_FOR_A_KEY = 100
+
+
+def begin(platform: Platform, caller: Caller, key_hash: str) -> str:
+    """The cookie's value. Only its hash is stored."""
+    cookie, made = new_secret(), col(SignInRow.created_at)
+    surplus = select(SignInRow.id).where(SignInRow.key_hash == key_hash).order_by(made.desc()).offset(MAX_FOR_A_KEY - 1)
+    with platform.db.write() as session:
+        session.exec(delete(SignInRow).where(or_(made < time.time() - SECONDS, col(SignInRow.id).in_(surplus))))
+        session.add(SignInRow(id=digest(cookie), key_hash=key_hash, tenant_id=caller.tenant_id or None))
+    return cookie
+
+
+def end(platform: Platform, cookie: str) -> None:
+    with platform.db.write() as session:
+        session.exec(delete(SignInRow).where(col(SignInRow.id) == digest(cookie)))
+
+
+def caller_of(platform: Platform, cookie: str) -> Caller:
+    with platform.db.read() as session:
+        row = session.get(SignInRow, digest(cookie))
+    if not row or row.created_at < time.time() - SECONDS:
+        raise ApiError(401, "Your sign-in has ended. Sign in again.", code="signed_out")
+    return authenticate(platform, row.key_hash)
+
+
+def describe(platform: Platform, caller: Caller, cookie: str) -> SignIn:
+    with platform.db.read() as session:
+        tenant = session.get(TenantRow, caller.tenant_id)
+    return SignIn(tenant=tenant.name if tenant else None, csrf_token=_csrf_token(cookie))
+
+
+def require_csrf_token(cookie: str, given: str) -> None:
+    """Another site can make a browser send the cookie, but can neither read this token nor set a header."""
+    if not hmac.compare_digest(given.encode(), _csrf_token(cookie).encode()):
+        raise ApiError(403, "This page belongs to an earlier sign-in, or to another site. Reload it.", code="csrf")
+
+
+def _csrf_token(cookie: str) -> str:
+    return hmac.new(cookie.encode(), b"csrf", "sha256").hexdigest()

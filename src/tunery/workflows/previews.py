@@ -1,0 +1,21 @@
+"""Shows a file's first rows as a job would read them."""
+
+from itertools import islice
+
+from tunery.core.scope import get_owned
+from tunery.datasets.rows import read_rows
+from tunery.schemas.base import Page
+from tunery.schemas.files import PreviewRow
+from tunery.trainer_jobs.tables import FileRow
+from tunery.workflows.grader_runs import GraderRuns
+
+ROWS = 5
+
+
+def preview_file(runs: GraderRuns, tenant_id: str, file_id: str, supervised: bool) -> Page[PreviewRow]:
+    with runs.platform.db.read() as session:
+        file = get_owned(session, FileRow, tenant_id, file_id)
+    dataset = file.dataset.model_copy(update={"supervised": supervised})
+    with runs.turn(tenant_id) as scratch:
+        rows = list(islice(read_rows(runs.download(file.blob_key, scratch / "file"), "file", dataset), ROWS + 1))
+    return Page.of([PreviewRow(line=row.line, item=row.item) for row in rows[:ROWS]], len(rows) > ROWS)
