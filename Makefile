@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-services test-long check format bench
+.PHONY: install demo test test-services test-long fuzz soak check format generate bench
 
 install: $(INSTALLED)
 
@@ -28,6 +28,16 @@ test-services: install
 
 test-long: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m long --numprocesses 2
+
+fuzz: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest --hypothesis-profile thorough --timeout 3600 tests/test_parsers.py tests/api/test_spec.py
+
+soak: install
+	$(BIN)/python -m benchmarks.soak
+
+generate: install
+	$(BIN)/python docs/generate.py
+	$(BIN)/python -m tests.support.surface
 
 check: install
 	$(BIN)/ruff check .

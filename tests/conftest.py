@@ -8,6 +8,7 @@ from tests.support import tasks, tiny
 from tests.support.server import Server
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.register_profile("thorough", derandomize=False, max_examples=3000, deadline=None, database=None)
 settings.load_profile("quick")
 
 

@@ -1,20 +1,15 @@
 import re
 from pathlib import Path
 
-from tunery.core.settings import Settings
+from docs import generate
 from tunery.schemas.hyperparameters import Hyperparameters
 
 ROOT = Path(__file__).parents[1]
 
 
-def test_every_setting_is_documented_with_its_default():
-    documented = dict(
-        re.findall(r"^\| `TUNERY_(\w+)` \| `?([^`|]*?)`? \|", (ROOT / "docs/operating.md").read_text(), re.M)
-    )
-    defaults = {
-        name.upper(): "" if f.default is None else str(f.default).lower() for name, f in Settings.model_fields.items()
-    }
-    assert documented == defaults
+def test_the_references_are_up_to_date():
+    for path, text in generate.pages().items():
+        assert path.read_text() == text, "run: make generate"
 
 
 def test_every_hyperparameter_is_documented():
@@ -24,5 +19,9 @@ def test_every_hyperparameter_is_documented():
 
 def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for link in re.findall(r"\]\(([^)#:]+)[#)]", page.read_text()):
-            assert (page.parent / link).exists(), (page.name, link)
+        for name, anchor in re.findall(r"\]\(([^)#:]*)#?([\w-]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), (page.name, name)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert anchors.count(anchor) == 1, (page.name, name, anchor)

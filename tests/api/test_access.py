@@ -11,6 +11,7 @@ import httpx
 import pytest
 
 from tests.support import desk, tasks
+from tests.support.furnished import SHORT, STEP, furnish
 from tests.support.server import ADMIN_KEY
 from tunery.api.guard import OPEN_PATHS
 
@@ -66,43 +67,20 @@ def test_an_inference_key_opens_only_inference(server, tenant, routes):
 
 def test_on_every_route_another_tenants_object_is_a_404(request, trained, tenant, routes, outside):
     owner, job = trained
-    adapter, event = owner.sdk.adapters.list()[0], owner.sdk.jobs.events(job)[0]
-    deployment = owner.sdk.deployments.create(job.fine_tuned_model, min_replicas=0)
+    ids, event = furnish(owner, job, outside.url), owner.sdk.jobs.events(job)[0]
+    adapter, deployment = owner.sdk.adapters.list()[0], owner.sdk.deployments.get(ids["deployment_id"])
     request.addfinalizer(lambda: owner.sdk.deployments.delete(deployment))
-    ids = {
-        "file_id": job.training_file,
-        "job_id": job.id,
-        "adapter_id": adapter.id,
-        "deployment_id": deployment.id,
-        "key_id": owner.key_id,
-        "webhook_id": owner.sdk.webhooks.create(outside.url, events=["subscription.changed"]).id,
-        "model": job.fine_tuned_model,
-        "name": owner.sdk.aliases.set("their-alias", job.fine_tuned_model).name,
-    }
-    short = {"type": "length", "max_words": 1}
-    owner.sdk.graders.save(ids["name"], short)
-    owner.sdk.endpoints.set(ids["name"], outside.url)
-    contest = {"models": [ids["name"], tasks.MODEL], "grader": short, "max_completion_tokens": 1}
-    ids["evaluation_id"] = owner.sdk.evaluations.create(data=job.validation_file, **contest).id
-    ids["promotion_id"] = owner.sdk.promotions.create(ids["name"], tasks.MODEL, evaluation=ids["evaluation_id"]).id
-    owner.sdk.traffic.configure(enabled=True)
-    ids["completion_id"] = owner.sdk.chat(tasks.MODEL, "hi", max_tokens=1).id
-    owner.sdk.schedules.set(ids["name"], budget_micros=0, grader=short, max_completion_tokens=8)
-    owner.sdk.traffic.configure(enabled=False)
-    ids["rollout_id"] = owner.sdk.jobs.mark(job, owner.sdk.jobs.rollouts(job, limit=1)[0].id, "good").id
-    ids["trainer_id"] = owner.sdk.trainers.create("theirs", model=tasks.MODEL).id
-    step = {"groups": [[{"reward": 1, "turns": [{"prompt_token_ids": [1], "token_ids": [2], "logprobs": [0]}]}]]}
-    ids["step_id"] = owner.http.post(f"/v1/trainers/{ids['trainer_id']}/steps", json=step).json()["id"]
     request.addfinalizer(lambda: owner.sdk.trainers.delete(ids["trainer_id"]))
+    contest = {"models": [ids["name"], tasks.MODEL], "grader": SHORT}
     own_file = tenant.sdk.files.upload(tasks.rows(1)).id
     own_job = tasks.start(tenant).id
     bodies = {
-        "rescore": {"grader": short},
+        "rescore": {"grader": SHORT},
         "{job_id}": {"budget_micros": 1},
         "{key_id}": {"monthly_cap_micros": 1},
         "{deployment_id}": {},
         "feedback": {"score": 1},
-        "steps": step,
+        "steps": STEP,
         "checkpoints": {"steps": [1]},
     }
     by_path = [
@@ -124,14 +102,14 @@ def test_on_every_route_another_tenants_object_is_a_404(request, trained, tenant
         ("POST", "/v1/completions", {"model": "trainer:theirs", "prompt": "a"}),
         ("POST", "/v1/trainers", {"name": "mine", "model": job.fine_tuned_model}),
         ("POST", "/v1/environments/try", {"environment": desk.python(), "file": job.training_file}),
-        ("PUT", "/v1/aliases/their-alias/schedule", {"budget_micros": 1, "grader": short}),
+        ("PUT", "/v1/aliases/their-alias/schedule", {"budget_micros": 1, "grader": SHORT}),
         ("POST", "/v1/deployments", {"model": job.fine_tuned_model}),
         ("PUT", "/v1/aliases/mine", {"model": job.fine_tuned_model}),
         ("PUT", "/v1/aliases/mine", {"model": tasks.MODEL, "canary": {"model": job.fine_tuned_model, "weight": 0.5}}),
-        ("POST", "/v1/graders/audit", {"grader": short, "file": job.training_file}),
-        ("POST", "/v1/graders/audit", {"grader": short, "file": own_file, "model": job.fine_tuned_model}),
+        ("POST", "/v1/graders/audit", {"grader": SHORT, "file": job.training_file}),
+        ("POST", "/v1/graders/audit", {"grader": SHORT, "file": own_file, "model": job.fine_tuned_model}),
         ("POST", "/v1/graders/audit", {"grader": {"type": "saved", "name": ids["name"]}, "file": own_file}),
-        ("POST", "/v1/graders/audit", {"grader": short, "file": own_file, "job": job.id}),
+        ("POST", "/v1/graders/audit", {"grader": SHORT, "file": own_file, "job": job.id}),
         *(("PUT", f"/v1/fine_tuning/jobs/{j}/marks/{ids['rollout_id']}", {"label": "bad"}) for j in (job.id, own_job)),
         ("POST", "/v1/evaluations", {**contest, "file": own_file}),
         ("POST", "/v1/evaluations", {**contest, "file": job.training_file, "models": [tasks.MODEL]}),

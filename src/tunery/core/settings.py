@@ -25,22 +25,33 @@ class Settings(BaseSettings):
         None,
         pattern="^(sqlite:/|postgres(ql)?:)//",
         repr=False,
-        description="The default is SQLite in the data folder.",
+        description="`postgresql://...` or `sqlite:///...`. The default is SQLite in the data folder.",
     )
     blob_url: str | None = Field(
-        None, pattern="^(file:///|s3://[^/])", description="The default is in the data folder."
+        None,
+        pattern="^(file:///|s3://[^/])",
+        description="`s3://bucket/prefix` or `file:///...`. The default is in the data folder. For S3, boto3's "
+        "`AWS_*` variables give the credentials, and `AWS_ENDPOINT_URL_S3` another store.",
     )
-    models_dir: Path | None = Field(None, description="For copies of base models. The default is in the data folder.")
+    models_dir: Path | None = Field(
+        None, description="For copies of base models. The default is `models` in the data folder."
+    )
     compute: Literal["local", "kubernetes"] = Field("local", description="Where workloads run.")
-    kubernetes: Cluster | None = Field(None, description="How pods are made, as JSON.")
-    internal_url: str | None = Field(None, pattern="^https?://", description="Where workloads reach the API.")
-    public_port: int | None = Field(None, ge=1, le=65535, description="A second port, for tenants' routes alone.")
+    kubernetes: Cluster | None = Field(None, description="How pods are made, as JSON. The chart sets it.")
+    internal_url: str | None = Field(
+        None, pattern="^https?://", description="Where workloads reach the API. The default is this server."
+    )
+    public_port: int | None = Field(
+        None, ge=1, le=65535, description="A second port, without internal and admin routes, metrics or the admin key."
+    )
     reconcile: bool = Field(True, description="False makes a replica that only answers requests.")
     drain_seconds: int = Field(10, ge=0, description="How long open requests get once the server is told to stop.")
-    log_format: Literal["text", "json"] = Field("text", description="json also logs each request.")
+    log_format: Literal["text", "json"] = Field(
+        "text", description="`json` also logs each request, and needs `TUNERY_ADMIN_KEY`."
+    )
     engine: Literal["embedded", "vllm"] = Field("embedded", description="What serves models.")
     rollouts: Literal["auto", "embedded", "vllm"] = Field(
-        "auto", description="What samples in training. auto is `engine` on a GPU."
+        "auto", description="What samples in training. `auto` is vLLM on a GPU where that serves too."
     )
     vllm_command: str = Field("vllm", description="The program that is run for vLLM.")
     allow_unconfined_graders: bool = Field(
@@ -48,14 +59,28 @@ class Settings(BaseSettings):
     )
 
     secret_key: SecretStr | None = Field(
-        None, min_length=32, description="Encrypts tenants' outside keys. If unset, one is kept in the data folder."
+        None,
+        min_length=32,
+        description="32 characters or more, which encrypt tenants' outside keys and webhooks' secrets. If unset, one "
+        "is kept in `secret-key` in the data folder. After a change, tenants must set their endpoints and "
+        "webhooks again.",
     )
-    allowed_destinations: str | None = Field(None, description="URL prefixes for judges, graders and webhooks.")
+    allowed_destinations: str | None = Field(
+        None,
+        description="URL prefixes, divided by commas, that judges, `http` graders, evaluations and webhooks may call. "
+        "Any tenant can call any of them.",
+    )
     package_index: str | None = Field(None, description="For graders' requirements. The default is pip's own.")
 
-    stripe_key: SecretStr | None = Field(None, description="Without it, no payment is collected.")
-    stripe_webhook_secrets: SecretStr | None = Field(None, description="Divided by commas.")
-    stripe_return_url: str | None = Field(None, pattern="^https?://", description="Where Stripe's pages lead back to.")
+    stripe_key: SecretStr | None = Field(
+        None, description="A secret key for Stripe. Without it, no payment is collected."
+    )
+    stripe_webhook_secrets: SecretStr | None = Field(
+        None, description="The signing secrets of its event destinations, divided by commas."
+    )
+    stripe_return_url: str | None = Field(
+        None, pattern="^https?://", description="A page of yours, to which Checkout and the portal lead back."
+    )
     stripe_api_url: str | None = Field(None, pattern="^https?://", description="For a proxy in front of Stripe's API.")
     payment_grace_days: float = Field(7, ge=0, le=365, description="From a failed payment to suspension.")
 
@@ -66,7 +91,12 @@ class Settings(BaseSettings):
     checkpoint_seconds: float = Field(60, ge=0, description="A step that ends this long after a checkpoint makes one.")
     rollout_megabytes: float = Field(64, gt=0, description="Rollouts that a job keeps. Its oldest steps go first.")
     rollout_days: float = Field(30, ge=0, description="How long a finished job keeps its rollouts.")
-    checkpoint_days: float = Field(90, ge=0, description="How long a finished job keeps those between best and last.")
+    checkpoint_days: float = Field(
+        90,
+        ge=0,
+        description="After this a finished job keeps only its best and last checkpoints, and any in use. Like "
+        "`TUNERY_ROLLOUT_DAYS`, it holds for jobs that finish after it is set.",
+    )
     pending_timeout_seconds: float = Field(3600, gt=0, description="A pod that cannot start for this long fails.")
     queue_timeout_seconds: float = Field(DAY, gt=0, description="A job that waits this long for its turn fails.")
     attempt_timeout_seconds: float = Field(7 * DAY, gt=0, description="A job that runs this long at a stretch fails.")

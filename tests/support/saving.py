@@ -1,0 +1,71 @@
+"""Adds a data folder to `tests/saved_data`, with the replies that it must always give."""
+
+import json
+import shutil
+import tarfile
+import tempfile
+from pathlib import Path
+
+import httpx
+from alembic.script import ScriptDirectory
+
+from tests.support import tasks, tiny
+from tests.support.furnished import furnish
+from tests.support.server import Server, eventually
+from tunery.core import database
+
+SAVED = Path(__file__).parents[1] / "saved_data"
+ELSEWHERE = "https://outside.example/v1"  # which is never called
+# So that nothing expires, however old the folder grows.
+SETTINGS = {"secret_key": "s" * 32, "rollout_days": 1e6, "checkpoint_days": 1e6, "allowed_destinations": ELSEWHERE}
+# These depend on the date or on what is running.
+UNSTEADY = (
+    "/v1/billing",
+    "/v1/usage",
+    "/v1/deployments",
+    "/v1/schedules",
+    "/v1/models",
+    "/v1/traffic",
+    "/v1/sign_in",
+    "/v1/admin",
+)
+
+
+def answer(tenant, model):
+    return tenant.sdk.chat(model, "row 1", max_tokens=6, temperature=0).text
+
+
+def record(server):
+    tenant = server.tenant()
+    paused = tenant.sdk.jobs.wait(tasks.start(tenant, max_steps=2, review_every=1, lora_rank=1))
+    job = tenant.sdk.jobs.wait(tasks.start(tenant, validation=tasks.rows(2), max_steps=2, lora_rank=1))
+    ids = furnish(tenant, job, ELSEWHERE)
+    deployment = tenant.sdk.deployments.wait(ids["deployment_id"])
+    tenant.sdk.promotions.wait(ids["promotion_id"])
+    eventually(lambda: tenant.http.get(f"/v1/trainer_steps/{ids['step_id']}").json()["status"] != "pending")
+    tenant.sdk.jobs.pause(tenant.sdk.trainers.get(ids["trainer_id"]).job_id)
+    answers = {model: answer(tenant, model) for model in (tasks.MODEL, ids["name"], deployment.model)}
+    routes = httpx.get(f"{server.url}/openapi.json").json()["paths"]
+    paths = [path.format(**ids) for path in routes if "get" in routes[path] and not path.startswith(UNSTEADY)]
+    paths += [f"/v1/usage?meter=training_seconds&job_id={job.id}"]
+    replies = {
+        path: reply.text
+        for path in paths
+        if (reply := tenant.http.get(path)).is_success and "/v1/" in path and "adapters/" not in path
+    }
+    return {
+        "tenant": [tenant.id, tenant.key, tenant.key_id],
+        "paused": paused.id,
+        "answers": answers,
+        "replies": replies,
+    }
+
+
+if __name__ == "__main__":
+    schema = ScriptDirectory(str(Path(database.__file__).with_name("migrations"))).get_current_head()
+    with tempfile.TemporaryDirectory() as scratch:
+        with Server(folder := Path(scratch) / "data", tiny.build(Path(scratch) / "tiny"), **SETTINGS) as running:
+            (folder / "expected.json").write_text(json.dumps(record(running)))
+        shutil.rmtree(folder / "workloads")
+        with tarfile.open(SAVED / f"{schema}.tar.xz", "x:xz") as archive:
+            archive.add(folder, ".")
