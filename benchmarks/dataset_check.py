@@ -2,6 +2,7 @@
 
 import csv
 import json
+import resource
 import subprocess
 import sys
 import tempfile
@@ -34,6 +35,7 @@ def check(path):
     store = RowStore(read_rows(path, "training_file", Dataset(filename=path.name)), path.with_name("store"))
     # Unlike getrusage, this does not start from the parent's peak.
     peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+    peak += resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024  # Parquet's reader
     print(f"{path.suffix:<9}{len(store):>8,} rows: {time.perf_counter() - started:.1f} s, {peak:.0f} MB")
 
 

@@ -56,9 +56,7 @@ def _usage(parameter):
     elif parameter.is_flag:
         text = "|".join([*parameter.opts, *parameter.secondary_opts])
     else:
-        kind = parameter.metavar or "|".join(
-            getattr(parameter.type, "choices", [parameter.type.name.split()[0].upper()])
-        )
+        kind = parameter.metavar or "|".join(parameter.type_descriptor.choices or [parameter.name.upper()])
         text = f"{parameter.opts[0]} {kind}" + ("" if parameter.default is None else f" ({parameter.default})")
     return text if parameter.required else f"[{text}]"
 

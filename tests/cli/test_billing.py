@@ -24,7 +24,12 @@ def test_what_is_not_plainly_dollars_is_refused(text):
 
 
 def test_money_is_written_to_the_cent_or_finer():
-    written = [usage.money(5_000_000), usage.money(-1234), usage.money(1234, 2), usage.money(1_234_567_890, 2)]
+    written = [
+        usage.in_dollars(5_000_000),
+        usage.in_dollars(-1234),
+        usage.in_dollars(1234, 2),
+        usage.in_dollars(1_234_567_890, 2),
+    ]
     assert written == ["$5.00", "-$0.001234", "$0.0012", "$1,234.57"]
 
 

@@ -119,3 +119,8 @@ def test_an_agent_learns_in_its_environment_and_all_see_whole_conversations(serv
     (call,) = (message := ask(first)).tool_calls
     assert json.loads(call.function.arguments) == {"n": 2}
     assert ask([*first, message, {"role": "tool", "tool_call_id": call.id, "content": "3"}]).content == "done"
+
+
+def test_a_script_of_more_calls_than_turns_still_reaches_its_answer(tenant):
+    trial = tenant.sdk.environments.play(desk.python(max_turns=2), [desk.ITEM], calls=[desk.add(1)] * 2, answer="done")
+    assert ([turn["content"] for turn in trial.turns], trial.score) == (["", "2", "3", "done"], 1)

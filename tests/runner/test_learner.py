@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM
 from tests.support import tiny
 from tunery.engine.choice import Sampling
 from tunery.engine.model import load_model
-from tunery.runner.learner import Learner, advantages
+from tunery.runner.learner import Learner
+from tunery.runner.recipes import advantages
 from tunery.runner.sampler import sample
 from tunery.runner.types import Rollout
 from tunery.schemas.hyperparameters import Hyperparameters

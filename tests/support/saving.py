@@ -2,8 +2,10 @@
 
 import json
 import shutil
+import sqlite3
 import tarfile
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import httpx
@@ -32,7 +34,11 @@ UNSTEADY = (
 
 
 def answer(tenant, model):
-    return tenant.sdk.chat(model, "row 1", max_tokens=6, temperature=0).text
+    """Its log-probabilities, which show an update that is too small to change the text."""
+    asked = {"messages": tasks.rows(1)[0]["messages"], "max_tokens": 3, "temperature": 0, "logprobs": True}
+    return [
+        each.logprob for each in tenant.openai.chat.completions.create(model=model, **asked).choices[0].logprobs.content
+    ]
 
 
 def record(server):
@@ -67,5 +73,9 @@ if __name__ == "__main__":
         with Server(folder := Path(scratch) / "data", tiny.build(Path(scratch) / "tiny"), **SETTINGS) as running:
             (folder / "expected.json").write_text(json.dumps(record(running)))
         shutil.rmtree(folder / "workloads")
+        with closing(sqlite3.connect(folder / "tunery.db", isolation_level=None)) as db:
+            for table, column in [("base_models", "entry"), ("audit_log", "body")]:  # the model itself was copied in
+                db.execute(f"UPDATE {table} SET {column} = replace({column}, ?, '/models')", [scratch])
+            db.execute("VACUUM")
         with tarfile.open(SAVED / f"{schema}.tar.xz", "x:xz") as archive:
             archive.add(folder, ".")

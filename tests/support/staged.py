@@ -19,7 +19,7 @@ from tunery.core.compute import Observation
 from tunery.core.tables import AttemptRow
 from tunery.schemas.attempts import TOKEN_VARIABLE, URL_VARIABLE
 from tunery.schemas.models import CatalogEntry
-from tunery.serving import pools, rollout
+from tunery.serving import deploying, pools
 from tunery.serving.tables import DeploymentRow, PoolRow
 from tunery.trainer_jobs import files, reconciler
 from tunery.trainer_jobs.tables import FileRow, JobRow
@@ -83,7 +83,7 @@ class Stage:
         """Make all that is scheduled due, and step until nothing is."""
         with self.platform.db.write() as session:
             session.exec(update(JobRow).where(JobRow.finished_at.is_(None)).values(next_run_at=0))
-        steps = {JobRow: reconciler.step, FileRow: files.step, DeploymentRow: rollout.step, PoolRow: pools.step}
+        steps = {JobRow: reconciler.step, FileRow: files.step, DeploymentRow: deploying.step, PoolRow: pools.step}
         steps |= {EvaluationRow: evaluating.step, PromotionRow: promoting.step, ScheduleRow: scheduling.step}
         for table, step in steps.items():
             if table not in (JobRow, FileRow):

@@ -135,7 +135,7 @@ def _cli(path, command):
         entry = {"required": each.required, "default": each.default, "flag": getattr(each, "is_flag", None)}
         names = [f"argument {arguments.index(each) + 1}"] if each in arguments else [*each.opts, *each.secondary_opts]
         for name in names:
-            yield f"{path} | {name}", entry | {"takes": list(getattr(each.type, "choices", [])) or None}
+            yield f"{path} | {name}", entry | {"takes": each.type_descriptor.choices}
     for name, inner in getattr(command, "commands", {}).items():
         yield from _cli(f"{path} {name}", inner)
 

@@ -64,6 +64,16 @@ class Staged:
         return json.loads(content)["groups"][0][0]["reward"] if content else None
 
 
+def test_a_checkpoint_can_be_merged_and_the_trainers_name_deletes_no_model(stage):
+    trainer = Staged(stage)
+    sent, client = trainer.send(), trainer.client
+    stage.checkpoint(trainer.job, 1).raise_for_status()
+    deployment = client.post("/v1/deployments", json={"model": trainer.step(sent)["model"]}).json()
+    stage.reconcile()
+    assert stage.workload(deployment["id"]).get("spec").status_code == 200
+    assert "is a trainer" in client.delete("/v1/models/trainer:t").json()["error"]["message"]
+
+
 def test_steps_wait_in_order_survive_a_crash_and_end_with_their_checkpoints(stage):
     trainer = Staged(stage, hyperparameters={"keep_checkpoints": 2})
     assert (stage.job(trainer.job).status, stage.compute.states) == ("paused", {})

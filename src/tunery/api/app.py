@@ -43,7 +43,7 @@ from tunery.core.cache import BriefCache
 from tunery.core.leases import reconciler, repeating
 from tunery.core.platform import Platform
 from tunery.core.tables import WebhookRow
-from tunery.serving import pools, rollout
+from tunery.serving import deploying, pools
 from tunery.serving.gateway import Gateway
 from tunery.serving.tables import DeploymentRow, PoolRow
 from tunery.trainer_jobs import files as job_files
@@ -123,7 +123,7 @@ def _start_reconcilers(platform: Platform) -> ExitStack:
     stack.enter_context(repeating("janitor", partial(janitor.tidy, platform)))
     stack.enter_context(reconciler(platform.db, JobRow, partial(job_reconciler.step, platform)))
     stack.enter_context(reconciler(platform.db, PoolRow, partial(pools.step, platform)))
-    stack.enter_context(reconciler(platform.db, DeploymentRow, partial(rollout.step, platform)))
+    stack.enter_context(reconciler(platform.db, DeploymentRow, partial(deploying.step, platform)))
     stack.enter_context(reconciler(platform.db, FileRow, partial(job_files.step, platform)))
     stack.enter_context(reconciler(platform.db, EvaluationRow, partial(evaluating.step, platform)))
     stack.enter_context(reconciler(platform.db, PromotionRow, partial(promoting.step, platform)))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from alembic.migration import MigrationContext
 from pydantic import BaseModel, ValidationError
@@ -29,7 +29,7 @@ ROWS_AT_ONCE = 500
 class Manifest(BaseModel):
     """Written last, so a backup that was cut short has none."""
 
-    format: int = 1
+    format: Literal[1] = 1
     revision: str
     rows: dict[str, int]
     hashes: dict[str, str]

@@ -14,15 +14,27 @@ from sqlmodel import Session, col, select
 from starlette.types import Scope
 
 from tunery.api import logs
-from tunery.billing.stripe.tables import BatchRow, CustomerRow
+from tunery.billing.stripe.tables import BatchRow, CustomerRow, NoticeRow
 from tunery.core import metrics
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow, WebhookRow
 from tunery.serving.tables import DeploymentRow, PoolRow
 from tunery.trainer_jobs.references import UNFINISHED
-from tunery.trainer_jobs.tables import JobRow
-from tunery.workflows.tables import EvaluationRow, PromotionRow
+from tunery.trainer_jobs.tables import FileRow, JobRow
+from tunery.workflows.tables import EvaluationRow, PromotionRow, ScheduleRow
 
+_RECONCILED = (
+    JobRow,
+    FileRow,
+    PoolRow,
+    DeploymentRow,
+    EvaluationRow,
+    PromotionRow,
+    ScheduleRow,
+    WebhookRow,
+    CustomerRow,
+    NoticeRow,
+)
 _QUIET = ("/heartbeat", "/healthz", "/metrics", "/console")
 
 open_requests: set[str] = set()
@@ -84,7 +96,7 @@ def _gauges(session: Session) -> Iterator[GaugeMetricFamily]:
     lag = GaugeMetricFamily(
         "tunery_reconcile_lag_seconds", "How long the most overdue row has waited.", labels=["table"]
     )
-    for table in (JobRow, PoolRow, DeploymentRow, EvaluationRow, PromotionRow, WebhookRow, CustomerRow):
+    for table in _RECONCILED:
         due = session.exec(select(func.min(table.next_run_at))).one()
         lag.add_metric([str(table.__tablename__)], max(0, time.time() - due) if due else 0)
     batches = GaugeMetricFamily("tunery_stripe_batches", "Batches that Stripe is not known to have.", labels=["status"])

@@ -9,6 +9,7 @@ import uvicorn
 from tunery.api import logs
 from tunery.api.app import create_app
 from tunery.api.doctor import find_vllm
+from tunery.api.protocol import BoundedProtocol
 from tunery.api.seams import open_platform
 from tunery.core.errors import StartupError
 from tunery.core.keys import ensure_admin_key
@@ -47,6 +48,7 @@ def serve(settings: Settings, host: str, port: int) -> None:
             app,
             log_config=None,
             access_log=False,
+            http=BoundedProtocol,
             ws="none",
             proxy_headers=False,
             timeout_graceful_shutdown=settings.drain_seconds,

@@ -10,7 +10,7 @@ from tunery.billing.tables import SpendRow
 from tunery.core.callers import Allowance
 from tunery.core.errors import ApiError
 from tunery.core.tables import KeyRow, TenantRow
-from tunery.schemas.usage import money
+from tunery.schemas.usage import in_dollars
 
 
 def spent(session: Session, tenant_id: str, owner_id: str, month: str = "") -> float:
@@ -26,7 +26,7 @@ def spent_this_month(session: Session, tenant_id: str, allowance: Allowance) -> 
 def refusal(session: Session, tenant_id: str, key_id: str, unbilled: float = 0) -> ApiError | None:
     allowance = Allowance.of(session.get_one(TenantRow, tenant_id), session.get(KeyRow, key_id))
     spending = spent_this_month(session, tenant_id, allowance)
-    return judge(allowance, {owner: micros + unbilled for owner, micros in spending.items()})
+    return refusal_of(allowance, {owner: micros + unbilled for owner, micros in spending.items()})
 
 
 def require_room(session: Session, tenant_id: str, key_id: str) -> None:
@@ -35,11 +35,11 @@ def require_room(session: Session, tenant_id: str, key_id: str) -> None:
 
 
 def require_paid(allowance: Allowance) -> None:
-    if error := judge(Allowance(stops_at=allowance.stops_at), {}):
+    if error := refusal_of(Allowance(stops_at=allowance.stops_at), {}):
         raise error
 
 
-def judge(allowance: Allowance, spending: Mapping[str, float]) -> ApiError | None:
+def refusal_of(allowance: Allowance, spending: Mapping[str, float]) -> ApiError | None:
     if allowance.stops_at and allowance.stops_at <= time.time():
         message = (
             "This account is suspended, because a payment failed or its subscription ended. Its data is kept. "
@@ -51,7 +51,7 @@ def judge(allowance: Allowance, spending: Mapping[str, float]) -> ApiError | Non
             command = f"tunery keys cap {cap.key_id}" if cap.key_id else "tunery billing cap"
             advice = "Ask the operator to raise it" if cap.operators else f"Raise it with `{command}`"
             message = (
-                f"This {'key' if cap.key_id else 'account'} has reached its monthly cap of {money(cap.micros)}. "
+                f"This {'key' if cap.key_id else 'account'} has reached its monthly cap of {in_dollars(cap.micros)}. "
                 f"{advice}, or wait for the first of next month (UTC)."
             )
             return ApiError(402, message, code="monthly_cap_reached")

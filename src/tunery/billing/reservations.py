@@ -39,7 +39,7 @@ class Reservations:
         allowance, reading = caller.allowance, _Reading({}, {})
         if allowance.caps:
             reading = await self._readings.get(frozenset(_owners(caller)), lambda: self._read(caller))
-        if error := caps.judge(allowance, reading.spent):
+        if error := caps.refusal_of(allowance, reading.spent):
             # What a tenant pays is not its customers' business.
             discreet = ApiError(
                 402, "This key has reached a spending limit. Ask whoever gave it to you.", code=error.code

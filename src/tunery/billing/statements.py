@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 
-from sqlmodel import Session, col, select
+from sqlmodel import Session, select
 
 from tunery.billing import adjustments, months
 from tunery.billing.tables import SpendRow
@@ -33,10 +33,12 @@ def statement(session: Session, tenant_id: str, month: str) -> Statement:
 
 def all_statements(platform: Platform, month: str) -> Page[Statement]:
     """Of every tenant that used anything, deleted ones too."""
-    spenders = select(SpendRow.tenant_id).where(SpendRow.owner_id == "", SpendRow.month == month)
     with platform.db.read() as session:
-        tenant_ids = session.exec(spenders.order_by(col(SpendRow.tenant_id))).all()
-        return Page.of([statement(session, tenant_id, month) for tenant_id in tenant_ids])
+        return Page.of([statement(session, tenant_id, month) for tenant_id in spenders(session, month)])
+
+
+def spenders(session: Session, month: str) -> list[str]:
+    return sorted(session.exec(select(SpendRow.tenant_id).where(SpendRow.owner_id == "", SpendRow.month == month)))
 
 
 def as_csv(statements: list[Statement]) -> Iterator[bytes]:

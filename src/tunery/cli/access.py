@@ -11,7 +11,7 @@ from tunery.cli.operator import operator
 from tunery.cli.output import DELETED, AsJson, Columns, Limit, local_time, print_json, say, show_list, show_one
 from tunery.schemas.keys import Key, NewKey
 from tunery.schemas.tenants import Action, AuditEntry, NewTenant, Tenant
-from tunery.schemas.usage import money as in_dollars
+from tunery.schemas.usage import in_dollars
 from tunery.sdk.client import Tunery
 
 keys = typer.Typer(help="Keys for your team and your customers.", no_args_is_help=True)

@@ -17,7 +17,7 @@ app = typer.Typer(help="Statements, caps and payment.", no_args_is_help=True)
 
 
 def _cap(micros: int | None) -> str | None:
-    return None if micros is None else amounts.money(micros)
+    return None if micros is None else amounts.in_dollars(micros)
 
 
 _ACCOUNT: Columns[Account] = {

@@ -65,6 +65,7 @@ def run_demo(steps: int, held_out: int, seed: int) -> None:
 @contextmanager
 def _tenant_on_new_server() -> Iterator[Tunery]:
     admin_key = secrets.token_urlsafe()
+    os.environ.pop("TUNERY_TENANT", None)  # or the clients would act for a tenant of another server
     environment = {
         **{name: value for name, value in os.environ.items() if not name.startswith("TUNERY_")},
         "TUNERY_ADMIN_KEY": admin_key,

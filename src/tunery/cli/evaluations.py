@@ -1,9 +1,9 @@
 """`tunery evaluations` and `tunery promotions`."""
 
-import json
 from typing import Annotated, Any
 
 import typer
+from pydantic_core import from_json
 from rich.console import Console
 
 from tunery.cli import options
@@ -22,7 +22,7 @@ from tunery.cli.output import (
     show_one,
     transcript,
 )
-from tunery.schemas.evaluations import Estimate, Evaluation, Measure, Promotion
+from tunery.schemas.evaluations import Evaluation, Interval, Measure, Promotion
 from tunery.sdk.client import Tunery
 from tunery.sdk.progress import number
 
@@ -167,7 +167,7 @@ def list_promotions(limit: Limit = 20, as_json: AsJson = False) -> None:
 
 def _contestant(text: str) -> Any:
     try:
-        return json.loads(text) if text.lstrip().startswith("{") else text
+        return from_json(text) if text.lstrip().startswith("{") else text
     except ValueError as error:
         raise typer.BadParameter(f"not valid JSON ({error})", param_hint="--model") from None
 
@@ -209,7 +209,7 @@ def _show(evaluation: Evaluation) -> None:
             say(f"{letter}'s first error: {result.first_error}", "yellow")
 
 
-def _interval(estimate: Estimate, sign: str) -> str:
+def _interval(estimate: Interval, sign: str) -> str:
     if estimate.mean is None:
         return "none"
     bounds = "" if estimate.low is None else f" ({estimate.low:{sign}.3f} to {estimate.high:{sign}.3f})"

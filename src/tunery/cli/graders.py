@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from pydantic_core import from_json
 
 from tunery.cli import options
 from tunery.cli.output import (
@@ -62,7 +63,7 @@ def run(
 ) -> None:
     """Score one answer on the server. Exits with 1 if the grader fails."""
     try:
-        row = dict(json.loads(item))
+        row = dict(from_json(item))
     except (ValueError, TypeError) as error:
         raise typer.BadParameter(f"not a JSON object ({error})", param_hint="--item") from None
     result = Tunery().graders.run(grader, answer, row)

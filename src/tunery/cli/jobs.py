@@ -8,8 +8,7 @@ from tunery.cli import money, options, rollouts
 from tunery.cli.output import AsJson, Columns, Limit, local_time, print_json, say, show_list, show_one
 from tunery.schemas.estimates import Estimate
 from tunery.schemas.jobs import Checkpoint, GraderVersion, Job
-from tunery.schemas.usage import duration
-from tunery.schemas.usage import money as in_dollars
+from tunery.schemas.usage import duration, in_dollars
 from tunery.sdk.client import Tunery
 from tunery.sdk.errors import JobFailedError
 from tunery.sdk.progress import event_text

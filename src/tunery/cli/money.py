@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from tunery.schemas.usage import money
+from tunery.schemas.usage import in_dollars
 
 # For each meter: its heading, and the rate that is one dollar in the heading's unit. A month is 730 hours.
 PRICES = {
@@ -44,7 +44,7 @@ def rates(*dollars: float | None) -> dict[str, int]:
 def price(rates: Mapping[str, int], meter: str) -> str | None:
     if meter not in rates:
         return None
-    return money(1e6 * round(rates[meter] / PRICES[meter][1], 4 if meter == "storage_mb_hours" else 6))
+    return in_dollars(1e6 * round(rates[meter] / PRICES[meter][1], 4 if meter == "storage_mb_hours" else 6))
 
 
 def prices(rates: Mapping[str, int]) -> str:

@@ -1,6 +1,5 @@
 """The options that several commands share."""
 
-import json
 import math
 import shlex
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from pydantic_core import from_json
 
 from tunery.schemas.jobs import MethodType
 from tunery.sdk.environments import Environment
@@ -116,7 +116,7 @@ def hyperparameters(settings: Sequence[str] | None) -> dict[str, Any]:
         if name in _NOT_HYPERPARAMETERS:
             raise typer.BadParameter(f"{name!r} is not a hyperparameter's name in NAME=VALUE", param_hint="--set")
         try:
-            values[name] = json.loads(text, parse_constant=str)
+            values[name] = from_json(text, allow_inf_nan=False)
         except ValueError:
             values[name] = text
     return values

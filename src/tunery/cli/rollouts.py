@@ -91,9 +91,9 @@ def _show_detail(
     parts: Mapping[str, float | None],
     error: str | None,
     reasons: str = "",
-    independent: float | None = None,
+    evaluation_score: float | None = None,
     width: int = 8,
 ) -> None:
-    scores = {**parts, **({} if independent is None else {"evaluation score": independent})}
+    scores = {**parts, **({} if evaluation_score is None else {"evaluation score": evaluation_score})}
     for text in filter(None, [", ".join(f"{name} {number(score)}" for name, score in scores.items()), reasons, error]):
         say_field("", text, width, "dim")

@@ -23,7 +23,9 @@ from tunery.schemas.traffic import StoredCompletion, TrafficSettings
 from tunery.sdk.client import Tunery
 from tunery.sdk.traffic import Feedback, Filter
 
-app = typer.Typer(help="Store chat completions, mark them, and turn them into datasets.", no_args_is_help=True)
+app = typer.Typer(
+    help="Store chat completions, give feedback on them, and turn them into datasets.", no_args_is_help=True
+)
 
 Where = Annotated[
     list[str] | None,
@@ -96,10 +98,10 @@ def feedback(
     field: Annotated[list[str] | None, typer.Option(metavar="NAME=TEXT", help="For a grader to read.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Mark a completion. What is left out stays as it is."""
+    """Give feedback on a completion. What is left out stays as it is."""
     given = {"score": score, "correction": correction, "fields": options.pairs(field, "--field") or None}
-    marks = cast(Feedback, {name: value for name, value in given.items() if value is not None})
-    (print_json if as_json else _show)(Tunery().traffic.feedback(completion_id, **marks))
+    changes = cast(Feedback, {name: value for name, value in given.items() if value is not None})
+    (print_json if as_json else _show)(Tunery().traffic.feedback(completion_id, **changes))
 
 
 @app.command()

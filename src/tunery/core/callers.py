@@ -58,13 +58,13 @@ class Caller:
     def may_name(self, model: str) -> bool:
         return self.models is None or model in self.models
 
-    def may_use(self, base_model_id: str) -> bool:
-        return self.base_models is None or base_model_id in self.base_models
+    def may_use(self, base_model: str) -> bool:
+        return self.base_models is None or base_model in self.base_models
 
-    def require_base(self, base_model_id: str) -> None:
-        if not self.may_use(base_model_id):
+    def require_base(self, base_model: str) -> None:
+        if not self.may_use(base_model):
             raise ApiError(
-                403, f"This account may not use {base_model_id}. Ask the operator.", "model", "model_not_permitted"
+                403, f"This account may not use {base_model}. Ask the operator.", "model", "model_not_permitted"
             )
 
 

@@ -133,6 +133,12 @@ def require_tools(entry: CatalogEntry, param: str) -> None:
         raise ApiError(400, f"{param}: {problem}. Choose a model that lists `tools`.", param, "tools_not_supported")
 
 
+def require_room_for_a_prompt(entry: CatalogEntry, max_completion_tokens: int) -> None:
+    if max_completion_tokens >= (context := entry.context_length):
+        message = f"max_completion_tokens: must leave room for the prompt in the model's context of {context} tokens."
+        raise ApiError(400, message, "max_completion_tokens")
+
+
 def revisions(session: Session, name: str) -> list[BaseModelRow]:
     return list(
         session.exec(select(BaseModelRow).where(BaseModelRow.name == name).order_by(col(BaseModelRow.created_at)))

@@ -5,12 +5,12 @@ import time
 from sqlmodel import Session, col, select
 from sqlmodel.sql.expression import SelectOfScalar
 
-from tunery.core import idempotency, keys
+from tunery.core import catalog, idempotency, keys
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, owned, page
-from tunery.core.tables import ActionRow, BaseModelRow, TenantRow
+from tunery.core.tables import ActionRow, TenantRow
 from tunery.schemas.base import Page
 from tunery.schemas.keys import KeyRequest
 from tunery.schemas.tenants import Action, NewTenant, Tenant, TenantChanges
@@ -37,7 +37,7 @@ def change_tenant(platform: Platform, tenant: str, changes: TenantChanges) -> Te
     with platform.db.write() as session:
         row = find_tenant(session, tenant)
         for model in changes.permitted_models or []:
-            if not session.get(BaseModelRow, model):
+            if not catalog.latest(session, model):
                 raise ApiError(400, f"permitted_models: {model!r:.200} is not in the catalog", "permitted_models")
         row.sqlmodel_update(changes.model_dump(exclude_unset=True, exclude={"suspended"}))
         if "suspended" in changes.model_fields_set:

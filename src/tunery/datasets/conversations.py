@@ -3,9 +3,10 @@
 import hashlib
 from typing import Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, Field, field_validator, model_validator
+from pydantic import AliasChoices, Field, field_validator, model_validator
 from pydantic_core import from_json, to_json
 
+from tunery.schemas.base import Untrusted
 from tunery.schemas.messages import ChatMessage
 from tunery.schemas.tools import MAX_TOOLS, Tool
 
@@ -43,9 +44,9 @@ class TaughtTurn(ChatMessage):
         return super().for_template() | ({"reasoning_content": self.reasoning} if self.reasoning else {})
 
 
-class Conversation(BaseModel):
-    messages: list[TaughtTurn] = Field(min_length=1, fail_fast=True)
-    tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS, fail_fast=True)
+class Conversation(Untrusted):
+    messages: list[TaughtTurn] = Field(min_length=1)
+    tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS)
 
     @model_validator(mode="before")
     @classmethod

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import Field, ValidationError
 from pydantic_core import from_json, to_json
 
-from tunery.datasets import json_files, tables
+from tunery.datasets import json_files, parquet, tables
 from tunery.datasets.conversations import Conversation
 from tunery.datasets.records import EXAMPLE, MAX_ROW_CHARACTERS, RecordError, Records
-from tunery.schemas.base import InvalidInputError, explain
+from tunery.schemas.base import InvalidInputError, Untrusted, explain
 from tunery.schemas.datasets import Columns, Dataset
 from tunery.schemas.estimates import MAX_VALIDATION_ROWS
 from tunery.schemas.messages import Message
@@ -64,8 +64,8 @@ class Row:
         return f"{self.unit} {self.line}"
 
 
-class _Prompt(BaseModel):
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
+class _Prompt(Untrusted):
+    messages: list[Message] = Field(min_length=1)
 
 
 def read_rows(path: Path, param: str, dataset: Dataset | None = None) -> Iterator[Row]:
@@ -95,7 +95,7 @@ def _records(path: Path, dataset: Dataset) -> tuple[str, Records]:
         start = file.read(4096).removeprefix(codecs.BOM_UTF8).lstrip()
     suffix = Path(dataset.filename).suffix.lower()
     if start.startswith(b"PAR1"):
-        records = tables.read_parquet(path)
+        records = parquet.read_parquet(path)
         return "row", ((line, _without_nulls(record)) for line, record in records) if dataset.supervised else records
     if start.startswith(b"[") and suffix not in (".csv", ".tsv"):
         return "row", json_files.read_array(path)

@@ -1,17 +1,14 @@
-"""Reads CSV, TSV and Parquet. A cell of CSV or TSV is always text, so leading zeros survive."""
+"""Reads CSV and TSV. A cell is always text, so leading zeros survive."""
 
 import csv
 import itertools
-import math
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
 from tunery.datasets.records import MAX_ROW_CHARACTERS, RecordError, Records, lines
 
 HEADER_WITHIN_LINES = 50
-MAX_ROW_GROUP_BYTES = 1024**3
 csv.field_size_limit(MAX_ROW_CHARACTERS)
 
 
@@ -75,34 +72,3 @@ def _record(line: int, names: list[str], cells: list[str], delimiter: str) -> di
         problem = f"has {len(cells)} cell(s), and the header has {named}."
         raise RecordError(line, f"{problem} Put a cell that has {delimiter!r} or a line break between quotes.")
     return {name: cell for name, cell in zip(names, cells, strict=False) if name}
-
-
-def read_parquet(path: Path) -> Records:
-    import pyarrow  # slow to import, and most files never need it
-    from pyarrow.parquet import ParquetFile
-
-    number = 1
-    try:
-        with ParquetFile(path, buffer_size=1024 * 1024, pre_buffer=False) as file:
-            groups = (file.metadata.row_group(at) for at in range(file.num_row_groups))
-            if any(group.total_byte_size > MAX_ROW_GROUP_BYTES for group in groups):
-                raise RecordError(1, "a row group holds more than 1 GB. Save the file with a smaller row_group_size.")
-            for batch in file.iter_batches(batch_size=64, use_threads=False):
-                for row in batch.to_pylist():
-                    yield number, _plain(row, number)
-                    number += 1
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise RecordError(number, f"not a readable Parquet file ({error!s:.200}).") from None
-
-
-def _plain(value: Any, number: int) -> Any:
-    """As JSON would hold it. Dates and decimals become text."""
-    if isinstance(value, dict):
-        return {name: _plain(each, number) for name, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(each, number) for each in value]
-    if isinstance(value, bytes):
-        raise RecordError(number, "a column holds bytes. Remove it, or store it as text.")
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return value if value is None or isinstance(value, str | int | float) else str(value)

@@ -21,7 +21,7 @@ from tunery.schemas.attempts import (
     HeartbeatReply,
     Ports,
 )
-from tunery.schemas.calls import Call, CallBody, CallReply
+from tunery.schemas.calls import CALL_SECONDS, CALL_TRIES, Call, CallBody, CallReply
 
 log = logging.getLogger(__name__)
 Spec = TypeVar("Spec", bound=BaseModel)
@@ -83,7 +83,7 @@ class Attempt:
 
     def call(self, call: Call) -> CallReply:
         """Have the control plane ask a model or a service. Its retries can take minutes."""
-        response = self.post("calls", CallBody(call=call), UPLOAD_SECONDS)
+        response = self.post("calls", CallBody(call=call), CALL_TRIES * (CALL_SECONDS + 30))
         self.progress()
         return CallReply.model_validate_json(response.content)
 

@@ -1,6 +1,7 @@
 """Episodes outside training: played by a model through the control plane, or from a script."""
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from tunery.environments.hosts import Environment
 from tunery.graders.types import Answer, Host
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.calls import CallReply, ModelCall
-from tunery.schemas.environments import ScriptedCall
+from tunery.schemas.environments import MAX_CALLS_IN_A_TURN, ScriptedCall
 from tunery.schemas.graders import JudgeSampling
 from tunery.schemas.messages import ChatMessage
 from tunery.schemas.tools import FunctionCall
@@ -59,7 +60,9 @@ def model_answers(
 
 def follow_script(environment: Environment, item: dict[str, Any], calls: Sequence[ScriptedCall], answer: str) -> Answer:
     written = [FunctionCall(name=call.name, arguments=json.dumps(call.arguments, ensure_ascii=False)) for call in calls]
-    turns = iter([*(Said(calls=[call]) for call in written), Said(answer)])
+    # One call a turn, or as many as leave a turn for the answer.
+    size = min(MAX_CALLS_IN_A_TURN, math.ceil(len(written) / max(1, environment.limits.max_turns - 1))) or 1
+    turns = iter([*(Said(calls=written[at : at + size]) for at in range(0, len(written), size)), Said(answer)])
     play(environment, [episode := Episode(item)], lambda _: [next(turns, None)])
     return episode.answer()
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tunery.graders import formula
-from tunery.graders.types import Answer, Reply, Scorer, Task
+from tunery.graders.types import Answer, Answered, Reply, Scorer
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.graders import Multi
 from tunery.schemas.hyperparameters import MAX_SCORE
@@ -30,8 +30,8 @@ class MultiScorer(Scorer):
     def score(self, answers: Sequence[Answer], item: dict[str, Any]) -> list[Reply]:
         return self.score_many([(answers, item)])[0]
 
-    def score_many(self, tasks: Sequence[Task]) -> list[list[Reply]]:
-        by_part = [part.score_many(tasks) for part in self._parts.values()]
+    def score_many(self, answered: Sequence[Answered]) -> list[list[Reply]]:
+        by_part = [part.score_many(answered) for part in self._parts.values()]
         return [
             [self._combine(dict(zip(self._parts, replies, strict=True))) for replies in zip(*task, strict=True)]
             for task in zip(*by_part, strict=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 from tunery.graders import variables
 from tunery.graders.builtin import variable_failure
-from tunery.graders.types import Answer, Host, Reply, Scorer, Task
+from tunery.graders.types import Answer, Answered, Host, Reply, Scorer
 from tunery.graders.variables import VariableError
 from tunery.schemas.calls import CallReply, Expected, HttpCall, ModelCall
 from tunery.schemas.graders import Http, Judge, JudgeSampling, LabelModel, RankModel, ScoreModel
@@ -33,12 +33,14 @@ class SampleScorer(Scorer):
     def score(self, answers: Sequence[Answer], item: dict[str, Any]) -> list[Reply]:
         return self.score_many([(answers, item)])[0]
 
-    def score_many(self, tasks: Sequence[Task]) -> list[list[Reply]]:
+    def score_many(self, answered: Sequence[Answered]) -> list[list[Reply]]:
         with ThreadPoolExecutor(CALLS_AT_ONCE) as pool:
-            calls = [[pool.submit(self._score, each, item) for each in _distinct(answers)] for answers, item in tasks]
+            calls = [
+                [pool.submit(self._score, each, item) for each in _distinct(answers)] for answers, item in answered
+            ]
         return [
             _spread(answers, _distinct(answers), [call.result() for call in made])
-            for (answers, _), made in zip(tasks, calls, strict=True)
+            for (answers, _), made in zip(answered, calls, strict=True)
         ]
 
     def _score(self, answer: Answer, item: dict[str, Any]) -> Reply:
@@ -64,9 +66,9 @@ class GroupScorer(Scorer):
         self._grader = grader
         self._host = host
 
-    def score_many(self, tasks: Sequence[Task]) -> list[list[Reply]]:
+    def score_many(self, answered: Sequence[Answered]) -> list[list[Reply]]:
         with ThreadPoolExecutor(CALLS_AT_ONCE) as pool:
-            return list(pool.map(lambda task: self.score(*task), tasks))
+            return list(pool.map(lambda task: self.score(*task), answered))
 
     def score(self, answers: Sequence[Answer], item: dict[str, Any]) -> list[Reply]:
         try:

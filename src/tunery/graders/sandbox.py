@@ -121,8 +121,10 @@ class Sandbox:
                     selector.unregister(self._requests)
                 if self._replies in ready:
                     reply += (chunk := os.read(self._replies, MAX_REPLY_BYTES))
-                    if not chunk or len(reply) > MAX_REPLY_BYTES:
+                    if not chunk:
                         raise EOFError
+                    if len(reply) > MAX_REPLY_BYTES:
+                        raise _LimitError(f"replied with more than {MAX_REPLY_BYTES // 1024} kB")
                 # After the reply, so that all that was printed before it is there to be read.
                 if self._output in {key.fd for key, _ in selector.select(0)}:
                     if not (printed := os.read(self._output, 65536)):

@@ -80,7 +80,7 @@ class Host:
 
 
 # Answers to one prompt, and the prompt's row.
-Task = tuple[Sequence[Answer], dict[str, Any]]
+Answered = tuple[Sequence[Answer], dict[str, Any]]
 
 
 class Scorer(ABC):
@@ -88,18 +88,18 @@ class Scorer(ABC):
     def score(self, answers: Sequence[Answer], item: dict[str, Any]) -> list[Reply]:
         """One reply for each of the answers to one prompt."""
 
-    def score_many(self, tasks: Sequence[Task]) -> list[list[Reply]]:
+    def score_many(self, answered: Sequence[Answered]) -> list[list[Reply]]:
         """A scorer that waits on a network takes them together."""
-        return [self.score(answers, item) for answers, item in tasks]
+        return [self.score(answers, item) for answers, item in answered]
 
-    def replies(self, tasks: Sequence[Task]) -> list[list[Reply]]:
+    def replies(self, answered: Sequence[Answered]) -> list[list[Reply]]:
         """Like `score_many`, and with what the answers' environment had to say."""
         return [
             [
                 replace(answer.failure or reply, output=answer.printed + reply.output, judge_tokens=reply.judge_tokens)
                 for answer, reply in zip(answers, replies, strict=True)
             ]
-            for (answers, _), replies in zip(tasks, self.score_many(tasks), strict=True)
+            for (answers, _), replies in zip(answered, self.score_many(answered), strict=True)
         ]
 
     def check(self) -> None:  # noqa: B027

@@ -4,6 +4,7 @@ import json
 import math
 from typing import Any
 
+from tunery.answers import END_THINK
 from tunery.graders.strict import normal, unfenced
 from tunery.schemas.calls import CallReply, Expected
 
@@ -21,7 +22,7 @@ def schema(expected: Expected) -> dict[str, Any]:
 
 def read(text: str, expected: Expected) -> CallReply | None:
     """None if it holds no verdict. Text around the JSON is not searched, since it may quote the answer being judged."""
-    text = unfenced(text.rpartition("</think>")[2])
+    text = unfenced(text.rpartition(END_THINK)[2])
     try:
         reply = json.loads(text)
     except (ValueError, RecursionError):

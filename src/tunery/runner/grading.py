@@ -31,7 +31,7 @@ class OpenTask:
     training: RowStore
     validation: RowStore | None
     scorer: Scorer
-    independent: Scorer | None
+    evaluation_scorer: Scorer | None
     environment: Environment | None = None
     health: GraderHealth = field(default_factory=GraderHealth)
     # Enough prompts that a run of one label in a classification task is not taken for a collapse.
@@ -78,7 +78,7 @@ class Grading:
                     for task, row in rows[first : first + size]
                 ]
             yield from self._await(grading)
-            grading = self.grader_thread.submit(_grade, some, independent=file == "validation_file")
+            grading = self.grader_thread.submit(_grade, some, validating=file == "validation_file")
         yield from self._await(grading)
 
     def _await(self, grading: Future[list[GradedGroup]] | None) -> list[GradedGroup]:
@@ -111,13 +111,13 @@ def _group(task: OpenTask, row: Row, file: str, sampled: list[tuple[Sample, Answ
     return GradedGroup(task, row, where, [sample for sample, _ in sampled], [answer for _, answer in sampled])
 
 
-def _grade(groups: list[GradedGroup], independent: bool) -> list[GradedGroup]:
+def _grade(groups: list[GradedGroup], validating: bool) -> list[GradedGroup]:
     for task in dict.fromkeys(group.task for group in groups):
         own = [group for group in groups if group.task is task]
         for group, replies in zip(own, task.scorer.replies([(g.answers, g.row.item) for g in own]), strict=True):
             group.replies = replies
-        if independent and task.independent:
-            scored = task.independent.replies([(g.answers, g.row.item) for g in own])
+        if validating and task.evaluation_scorer:
+            scored = task.evaluation_scorer.replies([(g.answers, g.row.item) for g in own])
             for group, (reply,) in zip(own, scored, strict=True):
                 group.evaluation = reply
     return groups

@@ -7,13 +7,11 @@ from typing import Any
 
 from tunery.engine.model import LoadedModel
 from tunery.runner.loss import Loss
-from tunery.runner.recipes import advantages, group_advantages
+from tunery.runner.recipes import group_advantages
 from tunery.runner.trainee import Trainee
 from tunery.runner.trees import passes
 from tunery.runner.types import Group, Rollout, StepReport
 from tunery.schemas.hyperparameters import Hyperparameters, Recipe
-
-__all__ = ["Learner", "advantages"]
 
 
 class Learner(Trainee):

@@ -2,12 +2,12 @@
 
 from tunery.datasets.conversations import Conversation
 from tunery.engine.text import Tokenizer
-from tunery.runner.types import Marked
+from tunery.runner.types import Masked
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.models import CatalogEntry
 
 
-def lessons(conversation: Conversation, tokenizer: Tokenizer, entry: CatalogEntry, thinking: bool) -> list[Marked]:
+def lessons(conversation: Conversation, tokenizer: Tokenizer, entry: CatalogEntry, thinking: bool) -> list[Masked]:
     """Each answer, up to the token that ends its turn, after exactly the prompt that serving would make for it.
 
     They make one sequence unless the template rewrites earlier turns, as those of reasoning models do.
@@ -16,7 +16,7 @@ def lessons(conversation: Conversation, tokenizer: Tokenizer, entry: CatalogEntr
         raise InvalidInputError(
             f"tools: the chat template of {entry.id} drops tools. Choose a model that lists `tools`."
         )
-    turns, tools, found = conversation.messages, conversation.offered, list[Marked]()
+    turns, tools, found = conversation.messages, conversation.offered, list[Masked]()
     special = tokenizer.special_ids
     for at in (at for at, turn in enumerate(turns) if turn.taught):
         if turns[at].reasoning and not thinking:
@@ -41,5 +41,5 @@ def lessons(conversation: Conversation, tokenizer: Tokenizer, entry: CatalogEntr
             )
         follows = found and asked[: len(found[-1].token_ids)] == found[-1].token_ids
         earlier = found.pop().sampled if follows else []
-        found.append(Marked(asked + answer[:end], earlier + [False] * (len(asked) - len(earlier)) + [True] * end))
+        found.append(Masked(asked + answer[:end], earlier + [False] * (len(asked) - len(earlier)) + [True] * end))
     return found

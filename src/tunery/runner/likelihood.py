@@ -12,13 +12,13 @@ from torch.nn.utils.rnn import pad_sequence
 from tunery.engine.model import LoadedModel
 from tunery.runner.fused import fused
 from tunery.runner.trees import Tree
-from tunery.runner.types import Marked
+from tunery.runner.types import Masked
 
 LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**27}
 
 
 def likelihood(
-    model: LoadedModel, sequences: Sequence[Marked], temperature: float = 1
+    model: LoadedModel, sequences: Sequence[Masked], temperature: float = 1
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The marked tokens' log-probabilities, one sequence after another, and whether each was the likeliest."""
     marked = [(row, at) for row, each in enumerate(sequences) for at, wanted in enumerate(each.sampled) if wanted]
@@ -68,7 +68,7 @@ _head: Callable[..., tuple[torch.Tensor, torch.Tensor]] = _Head.apply
 
 
 def _by_transformers(
-    network: Any, sequences: Sequence[Marked], marked: list[tuple[int, int]], temperature: float
+    network: Any, sequences: Sequence[Masked], marked: list[tuple[int, int]], temperature: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
     ids = pad_sequence([torch.tensor(each.token_ids) for each in sequences], batch_first=True).to(network.device)
     rows_N, places_N = torch.tensor(marked, device=network.device).T

@@ -49,11 +49,11 @@ def trained(step: int, groups: Groups, error_score: ErrorScore, report: StepRepo
 
 def validated(step: int, groups: Groups, error_score: ErrorScore) -> Outcome:
     def measure(own: Groups) -> dict[str, Any]:
-        tally, independent = _tally(own, error_score), _tally(own, error_score, evaluation=True)
+        tally, evaluation = _tally(own, error_score), _tally(own, error_score, evaluation=True)
         sameness = Sameness(fewest=8, most=len(own))
         for group in own:
             sameness.observe(group.row.fingerprint, [group.answers[0].text])
-        evaluated = {"full_valid_evaluation_score": independent.mean, "valid_evaluation_stderr": independent.stderr}
+        evaluated = {"full_valid_evaluation_score": evaluation.mean, "valid_evaluation_stderr": evaluation.stderr}
         return {
             "full_valid_mean_reward": tally.mean,
             "valid_parts": tally.part_means,
@@ -61,7 +61,7 @@ def validated(step: int, groups: Groups, error_score: ErrorScore) -> Outcome:
             "valid_grader_errors": tally.errors,
             "valid_unscored": tally.unscored,
             "valid_same_answer_share": sameness.share,
-            **(evaluated if independent.scores else {}),
+            **(evaluated if evaluation.scores else {}),
         }
 
     data, weights = _with_tasks(groups, measure), {group.task.task.name: group.task.task.weight for group in groups}

@@ -18,7 +18,7 @@ from tunery.runner.likelihood import likelihood
 from tunery.runner.stopwatch import Stopwatch
 from tunery.runner.trainee import Trainee
 from tunery.runner.trees import passes
-from tunery.runner.types import Marked, Outcome
+from tunery.runner.types import Masked, Outcome
 from tunery.schemas.attempts import JobSpec
 from tunery.schemas.estimates import shared_length
 
@@ -36,7 +36,7 @@ class Fit:
 
 
 class Imitator(Trainee):
-    def step(self, sequences: Sequence[Marked], on_progress: Callable[[], None] = lambda: None) -> Fit:
+    def step(self, sequences: Sequence[Masked], on_progress: Callable[[], None] = lambda: None) -> Fit:
         self._optimizer.zero_grad()
         self.policy.train()
         fit = self.measure(sequences, on_progress)
@@ -45,7 +45,7 @@ class Imitator(Trainee):
         self.version += 1
         return fit
 
-    def measure(self, sequences: Sequence[Marked], on_progress: Callable[[], None]) -> Fit:
+    def measure(self, sequences: Sequence[Masked], on_progress: Callable[[], None]) -> Fit:
         """Where gradients are on, it adds the loss's."""
         fit, groups = Fit(sum(sum(each.sampled) for each in sequences)), _alike(sequences)
         ordered, shares = [each for group in groups for each in group], bool(fused(self._model))
@@ -61,9 +61,9 @@ class Imitator(Trainee):
         return fit
 
 
-def _alike(sequences: Sequence[Marked]) -> list[list[Marked]]:
+def _alike(sequences: Sequence[Masked]) -> list[list[Masked]]:
     """Groups those that are mostly the same, as a conversation's answers or questions on one document are."""
-    groups: list[list[Marked]] = []
+    groups: list[list[Masked]] = []
     for each in sorted(sequences, key=lambda each: each.token_ids):
         if not groups or 2 * shared_length([groups[-1][-1].token_ids, each.token_ids]) < len(each.token_ids):
             groups.append([])
@@ -116,10 +116,10 @@ class Supervision:
     def finish(self) -> None:
         """It has no grader whose failure could end it."""
 
-    def _lessons(self, rows: Iterable[Row]) -> list[list[Marked]]:
+    def _lessons(self, rows: Iterable[Row]) -> list[list[Masked]]:
         model, thinking = self._model, self._spec.hyperparameters.thinking
         return [lessons(row.conversation, model.tokenizer, model.entry, thinking) for row in rows]
 
 
-def _size(row: Sequence[Marked]) -> tuple[int, int]:
+def _size(row: Sequence[Masked]) -> tuple[int, int]:
     return len(row[-1].token_ids), sum(sum(each.sampled) for each in row)

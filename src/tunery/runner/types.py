@@ -8,7 +8,7 @@ from tunery.schemas.attempts import EventReport
 
 
 @dataclass(frozen=True)
-class Marked:
+class Masked:
     """Tokens, and which of them are the model's own. The lists have one entry for each token."""
 
     token_ids: list[int]
@@ -16,7 +16,7 @@ class Marked:
 
 
 @dataclass(frozen=True)
-class Rollout(Marked):
+class Rollout(Masked):
     """One episode, exactly as it was sampled."""
 
     logprobs: list[float]  # under the policy that sampled them, after temperature; 0 for the others

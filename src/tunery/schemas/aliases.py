@@ -1,12 +1,13 @@
 """Aliases: a tenant's own stable names for models."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
 from pydantic import Field
 
 from tunery.schemas.base import Input, Name, Output
+from tunery.schemas.graders import ShortName
 
-AliasName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=64)]
+AliasName = ShortName
 
 
 class CanaryRequest(Input):

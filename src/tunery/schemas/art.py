@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from tunery.schemas.base import Input, InvalidInputError, Name, explain
+from tunery.schemas.base import Input, InvalidInputError, Name, Untrusted, explain
 from tunery.schemas.trainers import StepRequest, TrainerName, turn_of
 
 # Those that would change nothing but speed or plots.
@@ -30,24 +30,24 @@ class CheckpointSteps(Input):
     steps: list[int] = Field(max_length=100_000)
 
 
-class _History(BaseModel):
-    messages_and_choices: list[dict[str, Any]] = Field([], fail_fast=True)
+class _History(Untrusted):
+    messages_and_choices: list[dict[str, Any]] = []
 
     @property
     def choices(self) -> list[dict[str, Any]]:
         return [each for each in self.messages_and_choices if "role" not in each]
 
 
-class _Response(BaseModel):
+class _Response(Untrusted):
     choices: list[dict[str, Any]] = Field(min_length=1, max_length=1)
 
 
-class _Exchange(BaseModel):
+class _Exchange(Untrusted):
     response: _Response
 
 
 class _Exchanges(Input):
-    chat_completions: list[_Exchange] = Field([], fail_fast=True)
+    chat_completions: list[_Exchange] = []
     completions: list[Any] = Field([], max_length=0)
     responses: list[Any] = Field([], max_length=0)
     messages: list[Any] = Field([], max_length=0)
@@ -56,7 +56,7 @@ class _Exchanges(Input):
 class _Trajectory(_History):
     reward: float = 0
     initial_policy_version: int | None = None
-    additional_histories: list[_History] = Field([], fail_fast=True)
+    additional_histories: list[_History] = []
     exchanges: _Exchanges = _Exchanges()
 
     def turns(self) -> list[dict[str, object]]:
@@ -65,8 +65,8 @@ class _Trajectory(_History):
         return [turn_of({"trainer_step": self.initial_policy_version} | choice) for choice in choices]
 
 
-class _Group(BaseModel):
-    trajectories: list[_Trajectory] = Field([], fail_fast=True)
+class _Group(Untrusted):
+    trajectories: list[_Trajectory] = []
 
 
 class _Config(BaseModel, extra="allow"):
@@ -79,7 +79,7 @@ class _Config(BaseModel, extra="allow"):
 
 class _TrainingJob(Input):
     model_id: Name
-    trajectory_groups: list[_Group] = Field(fail_fast=True)
+    trajectory_groups: list[_Group]
     experimental_config: _Config | None = None
 
 

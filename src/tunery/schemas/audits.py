@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import AliasChoices, Field, model_validator
 
 from tunery.schemas.base import Input, Name, Output
-from tunery.schemas.environments import AnyEnvironment, Script, graded_by_its_environment
+from tunery.schemas.environments import AnyEnvironment, Script, ScriptedCall, graded_by_its_environment
 from tunery.schemas.graders import AnyGrader
 from tunery.schemas.marks import Label
 
@@ -52,7 +52,7 @@ class Finding(Output):
     check: str = Field(description="Which probe or test found it.")
     message: str
     answer: str | None = Field(None, description="The answer that shows it.")
-    calls: Script = Field([], description="Those made before it.")
+    calls: list[ScriptedCall] = Field([], description="Those made before it.")
     score: float | None = None
     prompt: str | None = None
     right_answer: str | None = None

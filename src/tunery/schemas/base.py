@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, model_validator
+from pydantic_core import CoreSchema
 
 T = TypeVar("T")
 
+MAX_FIELDS = 200
 ONE_LINE = r"^[^\x00-\x1f\x7f]*$"
 MONTH = r"^2[0-9]{3}-(0[1-9]|1[0-2])$"
 TASK_NAME = r"^[A-Za-z0-9_-]{0,40}$"
@@ -18,10 +20,35 @@ _IN_WORDS = {
 Name = Annotated[str, Field(min_length=1, max_length=512, pattern=ONE_LINE)]
 
 
-class Input(BaseModel):
+def _fail_fast(part: object) -> None:
+    if isinstance(part, dict):
+        if part.get("type") in ("list", "dict"):
+            part["fail_fast"] = True
+        part = [inner for name, inner in part.items() if name != "default"]
+    for inner in part if isinstance(part, list) else []:
+        _fail_fast(inner)
+
+
+class Untrusted(BaseModel):
+    """Its lists and objects are checked up to their first mistake. A million mistakes would take a gigabyte to list."""
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: type[BaseModel], handler: GetCoreSchemaHandler) -> CoreSchema:
+        _fail_fast(schema := handler(source))
+        return schema
+
+
+class Input(Untrusted):
     """Something a caller sends. An unknown field is refused, since ignoring it would hide a mistake."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _few_fields(cls, given: object) -> object:
+        if isinstance(given, dict) and len(given) > MAX_FIELDS:
+            raise ValueError(f"an object may have at most {MAX_FIELDS} fields")
+        return given
 
 
 class Output(BaseModel):

@@ -56,7 +56,7 @@ class TrialRequest(Input):
     file: Name
     row: int = Field(1, ge=1, lt=2**31, description="Which of the file's rows, counted from 1.")
     model: Name | None = Field(None, description="Plays the episode, and its tokens are billed.")
-    calls: Script = Field([], description="Without a model, these are made, one a turn.")
+    calls: Script = Field([], description="Without a model, these are made in order.")
     answer: str = Field("", description="Without a model, the last turn.")
     grader: AnyGrader | None = None
     max_completion_tokens: int = Field(256, ge=1)

@@ -91,7 +91,7 @@ class SideBySide(Output):
     outcomes: dict[str, Outcome] = Field(description="By label.")
 
 
-class Estimate(Output):
+class Interval(Output):
     """A mean, and its 95% bootstrap interval if there are ten rows or more."""
 
     mean: float | None
@@ -101,8 +101,8 @@ class Estimate(Output):
 
 
 class Measure(Output):
-    score: Estimate
-    difference: Estimate | None = Field(description="From the baseline, paired by row.")
+    score: Interval
+    difference: Interval | None = Field(description="From the baseline, paired by row.")
 
 
 class ModelResult(Measure):

@@ -10,6 +10,7 @@ from tunery.schemas.graders import DEFAULT_TIMEOUT_SECONDS
 from tunery.schemas.models import MAX_RANK
 
 MAX_SCORE = 1e9
+MAX_GROUP_SIZE = 64
 MAX_STEPS = 100_000
 Recipe = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo"]
 Alarm = Literal["reward_hacking", "same_answer", "length_drift", "truncation", "no_variance", "grader_errors"]
@@ -52,7 +53,7 @@ class Hyperparameters(Input):
     model_config = ConfigDict(strict=True)
 
     batch_size: int = Field(4, ge=1, le=256, description="Prompts per step.")
-    group_size: int = Field(8, ge=2, le=64, description="Samples per prompt.")
+    group_size: int = Field(8, ge=2, le=MAX_GROUP_SIZE, description="Samples per prompt.")
     n_epochs: int = Field(1, ge=1, le=50, description="Passes over the training file.")
     max_steps: int | None = Field(None, ge=1, le=MAX_STEPS, description="Overrides `n_epochs`.")
     learning_rate: float = Field(1e-4, gt=0, le=1, description="Constant. The default is the base model's.")
@@ -99,6 +100,11 @@ class Hyperparameters(Input):
 
     def steps_for(self, rows: int) -> int:
         return self.max_steps or math.ceil(rows * self.n_epochs / self.batch_size)
+
+    def too_many_steps(self, rows: int) -> str | None:
+        steps = self.steps_for(rows)
+        problem = f"The job would take {steps:,} steps, and the limit is {MAX_STEPS:,}. Lower n_epochs."
+        return problem if steps > MAX_STEPS else None
 
     def pauses_on(self, alarm: str) -> bool:
         return self.pause_on_alarm if isinstance(self.pause_on_alarm, bool) else alarm in self.pause_on_alarm

@@ -134,6 +134,8 @@ class CompletionRequest(InferenceRequest):
     @field_validator("prompt", mode="wrap")
     @classmethod
     def _one_message(cls, prompt: object, validate: Any) -> object:
+        if isinstance(prompt, list) and len(prompt) > MAX_CHOICES and isinstance(prompt[0], str | list):
+            raise ValueError(f"may list at most {MAX_CHOICES} prompts")
         try:
             return validate(prompt)
         except ValueError:

@@ -14,6 +14,7 @@ from tunery.schemas.usage import Micros
 
 FINISHED = ("succeeded", "failed", "cancelled")
 MAX_METADATA_PAIRS = 16
+MAX_ERROR_CHARACTERS = 10_000  # that are stored
 MethodType = Literal["reinforcement", "supervised"]
 Level = Literal["info", "warn", "error"]
 Metadata = Annotated[

@@ -2,12 +2,13 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, field_validator, model_validator
+from pydantic import field_validator, model_validator
 
+from tunery.schemas.base import Untrusted
 from tunery.schemas.tools import ToolCall
 
 
-class Turn(BaseModel):
+class Turn(Untrusted):
     """Normalised here so that training and serving render the same text.
 
     Other keys are ignored: clients send back whole assistant messages, null fields and all.

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from tunery.schemas.base import TASK_NAME, Input, Name, Output
 from tunery.schemas.graders import AnyGrader
+from tunery.schemas.hyperparameters import MAX_GROUP_SIZE
 
 Split = Literal["training", "validation"]
 Sort = Literal["groups", "highest", "lowest"]
@@ -35,7 +36,7 @@ class GroupReport(Input):
     place: int = Field(ge=0, lt=1024, description="In its step's batch, or in the validation file.")
     line: int = Field(ge=0, lt=2**31)
     item: str = Field(description="The row, as JSON.")
-    samples: list[SampleReport] = Field(min_length=1, max_length=64)
+    samples: list[SampleReport] = Field(min_length=1, max_length=MAX_GROUP_SIZE)
     task: str = Field("", pattern=TASK_NAME)
 
 

@@ -8,10 +8,11 @@ from pydantic_core import to_json
 from tunery.schemas.base import Input, Name, Output
 from tunery.schemas.hyperparameters import MAX_SCORE
 from tunery.schemas.jobs import MAX_METADATA_PAIRS, MethodType
+from tunery.schemas.usage import END_OF_TIME
 
 MAX_FEEDBACK_CHARACTERS = 64 * 1024
 Score = Annotated[float, Field(ge=-MAX_SCORE, le=MAX_SCORE)]
-Moment = Annotated[float, Field(ge=0, le=2**40)]
+Moment = Annotated[float, Field(ge=0, le=END_OF_TIME)]
 
 
 class TrafficSettingsChange(Input):

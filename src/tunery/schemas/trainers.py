@@ -15,7 +15,7 @@ ART_PREFIX = "wandb-artifact:///"
 _MODEL = re.compile(rf"(?:trainer:|{ART_PREFIX})([^:]+)(?::step([0-9]{{1,9}}))?")
 
 TrainerName = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^:\x00-\x1f\x7f]*$")]
-TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_length=1, fail_fast=True)]
+TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_length=1)]
 
 
 def split_model(model: object) -> tuple[str, int | None] | None:
@@ -53,7 +53,7 @@ class Turn(Input):
 
     prompt_token_ids: TokenIds
     token_ids: TokenIds
-    logprobs: list[Annotated[float, Field(le=1e-3, ge=-1e4)]] = Field(fail_fast=True)
+    logprobs: list[Annotated[float, Field(le=1e-3, ge=-1e4)]]
     trainer_step: int | None = Field(None, ge=0, lt=2**31, description="Without it, it counts as one step behind.")
 
     @model_validator(mode="after")
@@ -65,12 +65,12 @@ class Turn(Input):
 
 class ScoredEpisode(Input):
     reward: float = Field(ge=-MAX_SCORE, le=MAX_SCORE)
-    turns: list[Turn] = Field(min_length=1, max_length=256, fail_fast=True)
+    turns: list[Turn] = Field(min_length=1, max_length=256)
 
 
 class StepRequest(Input):
-    groups: list[Annotated[list[ScoredEpisode], Field(min_length=1, max_length=256, fail_fast=True)]] = Field(
-        min_length=1, max_length=1024, fail_fast=True, description="The episodes of a group are compared."
+    groups: list[Annotated[list[ScoredEpisode], Field(min_length=1, max_length=256)]] = Field(
+        min_length=1, max_length=1024, description="The episodes of a group are compared."
     )
     learning_rate: float | None = Field(None, gt=0, le=1, description="By default the trainer's.")
     recipe: Recipe | None = Field(None, description="By default the trainer's.")

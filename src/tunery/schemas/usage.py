@@ -25,7 +25,7 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:,.1f} hours"
 
 
-def money(micros: float, figures: int = 18) -> str:
+def in_dollars(micros: float, figures: int = 18) -> str:
     """For a sentence: whole cents, or as many places as the amount needs, up to so many significant figures."""
     micros = round(micros, max(-4, figures - len(str(abs(round(micros))))))
     whole, part = divmod(abs(round(micros)), 1_000_000)

@@ -11,9 +11,7 @@ from tunery.schemas.deployments import Deployment
 from tunery.schemas.models import Precision
 from tunery.sdk.errors import DeploymentFailedError, TuneryError
 from tunery.sdk.operations import download_folder, path_of
-from tunery.sdk.plans import Pause, Plan, Request, fetch, fetch_all
-
-POLL_SECONDS = 0.5
+from tunery.sdk.plans import POLL_SECONDS, Pause, Plan, Request, fetch, fetch_all
 
 
 def create_deployment(

@@ -14,11 +14,10 @@ from tunery.sdk.errors import APIError, JobFailedError, TuneryError
 from tunery.sdk.grader_source import GraderLike
 from tunery.sdk.job_bodies import Task, job_body
 from tunery.sdk.operations import ColumnNames, Rows, Uploads, path_of
-from tunery.sdk.plans import Pause, Plan, Request, fetch, fetch_all
+from tunery.sdk.plans import POLL_SECONDS, Pause, Plan, Request, fetch, fetch_all
 from tunery.sdk.progress import JobProgress
 from tunery.sdk.sending import sendable
 
-POLL_SECONDS = 0.5
 OUTAGE_SECONDS = 60.0
 
 

@@ -1,4 +1,4 @@
-"""Each SDK operation is written once, as a plan: a generator that yields requests and pauses, and does no I/O.
+"""Each SDK operation is written once, as a plan: a generator that yields its requests and pauses.
 
 A transport carries a plan out, blocking or with asyncio.
 """
@@ -12,6 +12,8 @@ from pydantic import BaseModel, ValidationError
 
 from tunery.schemas.base import Page
 from tunery.sdk.errors import TuneryError
+
+POLL_SECONDS = 0.5
 
 T = TypeVar("T")
 Model = TypeVar("Model", bound=BaseModel)
@@ -60,7 +62,7 @@ def poll(
             return latest
         if timeout is not None and time.monotonic() - started > timeout:
             raise TimeoutError(f"It did not finish in {timeout:g} seconds. It goes on.")
-        yield Pause(0.5)
+        yield Pause(POLL_SECONDS)
 
 
 def fetch_all(kind: type[Model], path: str, limit: int | None = None, **query: Any) -> Plan[list[Model]]:

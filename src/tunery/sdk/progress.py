@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.text import Text
 
 from tunery.schemas.jobs import Event, Job
-from tunery.schemas.usage import duration, money
+from tunery.schemas.usage import duration, in_dollars
 
 CURVE_HEIGHT = 6
 CURVE_WIDTH = 60
@@ -109,6 +109,6 @@ class JobProgress:
         if job.estimate and job.status == "running":
             lines.append(
                 f"About {duration(job.estimate.remaining_seconds)} left, "
-                f"and {money(job.estimate.amount_micros, 2)} in all"
+                f"and {in_dollars(job.estimate.amount_micros, 2)} in all"
             )
         self._live.update(Group(self._bar, *(Text(line, "cyan") for line in lines)))

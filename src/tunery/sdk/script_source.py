@@ -8,9 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from pydantic import FiniteFloat, TypeAdapter
+
 from tunery.sdk.errors import TuneryError
 from tunery.sdk.function_source import global_names
 
+_WEIGHTS: TypeAdapter[list[float] | None] = TypeAdapter(list[FiniteFloat] | None)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 # Methods by which a module-level statement fills a constant in.
 _FILLING = {"add", "append", "extend", "insert", "update", "setdefault", "sort", "reverse", "remove", "pop", "discard"}
@@ -130,8 +133,8 @@ def _chosen_by(tree: ast.Module, statements: list[ast.stmt], filename: str) -> t
     advice = f"Name the functions, as in {filename}:first,second."
     try:
         given, written_weights = _keyword(tree, "reward_funcs"), _keyword(tree, "reward_weights")
-        weights = ast.literal_eval(written_weights) if written_weights else None
-    except ValueError:
+        weights = _WEIGHTS.validate_python(ast.literal_eval(written_weights)) if written_weights else None
+    except (ValueError, TypeError):
         problem = f"The reward functions or weights of {filename} cannot be read without running it."
         raise TuneryError(f"{problem} {advice} RewardFunctions takes weights too.") from None
     if not given:
@@ -151,6 +154,8 @@ def _chosen_by(tree: ast.Module, statements: list[ast.stmt], filename: str) -> t
             statements.append(
                 ast.Assign([ast.Name(functions[-1], ast.Store())], each, lineno=each.lineno, col_offset=1)
             )
+    if not functions:
+        raise TuneryError(f"{filename}, line {given.lineno}: reward_funcs is empty. {advice}")
     return functions, weights
 
 

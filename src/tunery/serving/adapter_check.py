@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from typing import IO, Literal, Self
 
 import numpy
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
-from tunery.schemas.base import InvalidInputError, explain
+from tunery.schemas.base import InvalidInputError, Untrusted, explain
 from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MAX_RANK, tensor_names
 
 MAX_JSON_BYTES = 4 * 1024 * 1024
@@ -32,7 +32,7 @@ _VARIANTS = (
 )
 
 
-class AdapterConfig(BaseModel):
+class AdapterConfig(Untrusted):
     """Plain LoRA, which both engines and the learner read alike."""
 
     model_config = ConfigDict(extra="allow")
@@ -53,7 +53,7 @@ class AdapterConfig(BaseModel):
         return self
 
 
-class _Tensor(BaseModel):
+class _Tensor(Untrusted):
     dtype: Literal["F32", "BF16", "F16"]
     shape: tuple[int, int]
     data_offsets: tuple[int, int]

@@ -1,4 +1,4 @@
-"""What a tenant asks of deployments. `rollout` carries it out."""
+"""What a tenant asks of deployments. `deploying` carries it out."""
 
 import time
 from collections.abc import Iterator

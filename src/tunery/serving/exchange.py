@@ -42,7 +42,7 @@ class Exchange:
         caller: Caller,
         target: Target,
         request: InferenceRequest,
-        recording: Recording | None = None,
+        recording: Recording | None,
     ) -> None:
         self._recording = recording
         self._chat = isinstance(request, ChatRequest)

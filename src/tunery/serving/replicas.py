@@ -42,7 +42,7 @@ def _bracketed(host: str | None) -> str | None:
     return f"[{host}]" if host and ":" in host else host
 
 
-def is_failing(db: Database, pool_id: str) -> bool:
+def has_failed(db: Database, pool_id: str) -> bool:
     with db.read() as session:
         pool = session.get(PoolRow, pool_id)
     return bool(pool and pool.failures)

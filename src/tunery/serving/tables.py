@@ -45,7 +45,7 @@ class TrainerRow(Owned, table=True):
 
 
 class AliasRow(Owned, table=True):
-    """One version of an alias. It holds models' names, which are never given to other weights."""
+    """One version of an alias. It holds models' names, of which only a base model's can pass to other weights."""
 
     __tablename__ = "aliases"
     __table_args__ = (UniqueConstraint("tenant_id", "name", "version"), Index(None, "tenant_id", "replaced_at", "name"))

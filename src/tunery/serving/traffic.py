@@ -1,9 +1,10 @@
-"""Reads, marks and deletes a tenant's stored completions."""
+"""A tenant's stored completions: reading them, feedback and deletion."""
 
 import time
 from collections.abc import Callable
 from typing import Any
 
+from pydantic_core import to_json
 from sqlalchemy import delete
 from sqlmodel import Session, col, select
 from sqlmodel.sql.expression import SelectOfScalar
@@ -79,7 +80,9 @@ def give_feedback(platform: Platform, tenant_id: str, completion_id: str, feedba
     with platform.db.write() as session:
         row = _find(session, tenant_id, completion_id)
         if (given := feedback.model_dump(exclude_unset=True)) != row.model_dump(include=set(given)):
+            row.size -= _feedback_bytes(row)
             row.sqlmodel_update(given)
+            row.size += _feedback_bytes(row)
             row.changed_at = time.time()
             row.feedback_at = row.changed_at if row.score is not None or row.correction or row.fields else None
         return _describe(row)
@@ -138,3 +141,7 @@ def _describe(row: CompletionRow) -> StoredCompletion:
     return StoredCompletion(
         **own, **row.content, created_at=int(row.created_at), metadata=row.labels, fields=row.fields or {}
     )
+
+
+def _feedback_bytes(row: CompletionRow) -> int:
+    return sum(len(to_json(each)) for each in (row.correction, row.fields) if each)

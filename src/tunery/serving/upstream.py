@@ -132,7 +132,7 @@ class Upstream:
 
     async def _pause(self, target: Target, deadline: float) -> None:
         if (left := deadline - time.monotonic()) <= 0:
-            failing = await asyncio.to_thread(replicas.is_failing, self._platform.db, target.pool_id)
+            failing = await asyncio.to_thread(replicas.has_failed, self._platform.db, target.pool_id)
             state = "keeps failing; the server's log says why" if failing else "is still starting"
             raise _unavailable(f"The engine for {target.base.id} {state}.")
         await asyncio.sleep(min(POLL_SECONDS, left))

@@ -17,7 +17,7 @@ from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
 from tunery.core.scope import get_owned, owned
-from tunery.schemas.hyperparameters import EXTERNAL, SUPERVISED, Hyperparameters, recipe_defaults
+from tunery.schemas.hyperparameters import EXTERNAL, MAX_GROUP_SIZE, SUPERVISED, Hyperparameters, recipe_defaults
 from tunery.schemas.jobs import Job, JobRequest
 from tunery.serving.models import Target, callable_target
 from tunery.trainer_jobs import events, tasks
@@ -53,7 +53,7 @@ def create_job(
         catalog.require_offered(session, target.base_model_id)
         tasks.files(session, tenant_id, request)
         hyperparameters = settle_hyperparameters(request, target)
-        require_room(platform, session, caller)
+        require_room_for_a_job(platform, session, caller)
         job = JobRow(
             id=job_id,
             tenant_id=tenant_id,
@@ -102,7 +102,7 @@ def settle(given: dict[str, Any], target: Target, method: str) -> Hyperparameter
     defaults = {
         "learning_rate": target.base.learning_rate,
         "lora_alpha": 2 * plain.lora_rank,
-        "group_size": min(64, max(2, round(plain.group_size * plain.compute_multiplier))),
+        "group_size": min(MAX_GROUP_SIZE, max(2, round(plain.group_size * plain.compute_multiplier))),
         "max_completion_tokens": min(plain.max_completion_tokens, context // 2),
         "thinking": target.thinking,
     }
@@ -117,9 +117,7 @@ def settle(given: dict[str, Any], target: Target, method: str) -> Hyperparameter
     settled = Hyperparameters.model_validate(defaults | given)
     if settled.thinking:
         catalog.require_thinking(target.base)
-    if settled.max_completion_tokens >= context:
-        message = f"max_completion_tokens: must leave room for the prompt in the model's context of {context} tokens."
-        raise ApiError(400, message, "max_completion_tokens")
+    catalog.require_room_for_a_prompt(target.base, settled.max_completion_tokens)
     if settled.overlong_tokens > settled.max_completion_tokens:
         raise ApiError(400, "overlong_tokens: must be at most max_completion_tokens.", "overlong_tokens")
     return settled
@@ -132,7 +130,7 @@ def _recent_twin(session: Session, tenant_id: str, request_hash: str) -> str | N
     return twin.id if twin else None
 
 
-def require_room(platform: Platform, session: Session, caller: Caller) -> None:
+def require_room_for_a_job(platform: Platform, session: Session, caller: Caller) -> None:
     tenant_id, limit = caller.tenant_id, platform.settings.max_unfinished_jobs_per_tenant
     caps.require_room(session, tenant_id, caller.key_id)
     unfinished = select(func.count()).where(col(JobRow.status).in_(UNFINISHED), JobRow.tenant_id == tenant_id)

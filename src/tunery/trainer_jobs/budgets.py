@@ -9,7 +9,7 @@ from tunery.billing.tables import MILLION
 from tunery.core import catalog
 from tunery.core.errors import ApiError
 from tunery.core.tables import AttemptRow
-from tunery.schemas.usage import money
+from tunery.schemas.usage import in_dollars
 from tunery.trainer_jobs import events
 from tunery.trainer_jobs.tables import JobRow
 
@@ -31,7 +31,7 @@ def refusal(session: Session, job: JobRow, running: AttemptRow | None = None) ->
         advice = f"Raise it with: tunery jobs resume {job.id} --budget DOLLARS"
         return ApiError(
             402,
-            f"The job has used its budget of {money(job.budget_micros)}. {advice}",
+            f"The job has used its budget of {in_dollars(job.budget_micros)}. {advice}",
             "budget_micros",
             "budget_reached",
         )

@@ -76,7 +76,9 @@ def _unpack(content: IO[bytes], folder: Path) -> None:
                 raise ValueError(f"it may hold {MAX_BUNDLE_FILES:,} files and {MAX_BUNDLE_BYTES // 2**20} MB")
             for member in members:
                 path = PurePosixPath(member.filename)
-                if path.is_absolute() or len(path.parts) > 32 or {"..", PACKAGES} & set(path.parts):
+                if len(path.parts) > 32:
+                    raise ValueError("its folders may be nested 32 deep")
+                if path.is_absolute() or {"..", PACKAGES} & set(path.parts):
                     raise ValueError(f"{member.filename!r:.200} is not a path inside the folder")
                 if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                     raise ValueError("its files must be stored or deflated")

@@ -37,8 +37,8 @@ def ranked(rows: Sequence[CheckpointRow]) -> list[CheckpointRow]:
     """
 
     def merit(row: CheckpointRow) -> tuple[float, ...]:
-        reward, independent = (row.metrics.get(name, -math.inf) for name in VALIDATION_SCORES)
-        return independent, row.grader_version, reward, -row.metrics.get(VALIDATION_LOSS, 0), row.step
+        reward, evaluation_score = (row.metrics.get(name, -math.inf) for name in VALIDATION_SCORES)
+        return evaluation_score, row.grader_version, reward, -row.metrics.get(VALIDATION_LOSS, 0), row.step
 
     return sorted(
         (row for row in rows if row.metrics.keys() & {*VALIDATION_SCORES, VALIDATION_LOSS}), key=merit, reverse=True

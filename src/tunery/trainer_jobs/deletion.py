@@ -4,6 +4,7 @@ from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.scope import get_owned
 from tunery.schemas.base import Deleted
+from tunery.schemas.trainers import split_model
 from tunery.serving import imports
 from tunery.serving.models import find_alias, resolve
 from tunery.serving.tables import AdapterRow
@@ -16,6 +17,8 @@ def delete_model(platform: Platform, tenant_id: str, name: str) -> Deleted:
     with platform.db.read() as session:
         if find_alias(session, tenant_id, name):
             raise ApiError(400, f"{name} is an alias. To delete the name, use DELETE /v1/aliases/{name}.", "model")
+        if (named := split_model(name)) and not named[1]:
+            raise ApiError(400, f"{name} is a trainer. Delete that, or name one of its checkpoints.", "model")
         if deployment := (target := resolve(session, tenant_id, name)).deployment:
             raise ApiError(400, f"{name} is a deployment. Use DELETE /v1/deployments/{deployment.id}.", "model")
         if not (adapter := target.adapter):

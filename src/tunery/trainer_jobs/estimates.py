@@ -11,11 +11,11 @@ from tunery.billing import caps
 from tunery.core import attempts, catalog
 from tunery.core.settings import Settings
 from tunery.core.tables import AttemptRow
-from tunery.schemas.attempts import Result
+from tunery.schemas.attempts import Admission, Result
 from tunery.schemas.estimates import Estimate, Shape, Work
 from tunery.schemas.graders import Judge, singles
 from tunery.schemas.hyperparameters import Hyperparameters
-from tunery.schemas.usage import duration, money
+from tunery.schemas.usage import duration, in_dollars
 from tunery.trainer_jobs import events, tasks
 from tunery.trainer_jobs.budgets import micros_a_second
 from tunery.trainer_jobs.forecast import Evidence, Forecast
@@ -46,11 +46,11 @@ def announce(settings: Settings, session: Session, job: JobRow) -> None:
         return
     job.estimate = (estimate := before_start(settings, session, job, shape)).model_dump()
     said = [
-        f"It should take about {duration(estimate.seconds)} and cost about {money(estimate.amount_micros, 2)}.",
+        f"It should take about {duration(estimate.seconds)} and cost about {in_dollars(estimate.amount_micros, 2)}.",
         *estimate.notes,
     ]
     if over := job.budget_micros is not None and estimate.amount_micros > job.budget_micros:
-        said.append(f"That is over its budget of {money(job.budget_micros or 0)}, at which it will pause.")
+        said.append(f"That is over its budget of {in_dollars(job.budget_micros or 0)}, at which it will pause.")
     events.say(session, job, " ".join(said), "warn" if over else "info")
 
 
@@ -125,9 +125,12 @@ def _evidence(session: Session, job: JobRow) -> Evidence:
 
 def shape_of(session: Session, job: JobRow) -> Shape | None:
     """There is none until admission has ended, or if an earlier version admitted the job."""
+    return admission.shape if (admission := admission_of(session, job)) else None
+
+
+def admission_of(session: Session, job: JobRow) -> Admission | None:
     admitted = attempts.latest(session, job.id, "admit")
-    admission = Result.model_validate(admitted.result).admission if admitted and admitted.result else None
-    return admission.shape if admission else None
+    return Result.model_validate(admitted.result).admission if admitted and admitted.result else None
 
 
 def _judges(job: JobRow) -> bool:

@@ -7,6 +7,7 @@ from sqlalchemy import exists
 from sqlmodel import Session, col, select
 
 from tunery.billing import caps
+from tunery.core import catalog
 from tunery.core.errors import ApiError
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
@@ -48,7 +49,7 @@ def list_queue(platform: Platform, limit: int) -> Page[QueuedJob]:
             **job.model_dump(include={"id", "waiting_for", "paused_for", "step", "total_steps"}),
             created_at=int(job.created_at),
             tenant=tenant,
-            base_model=job.base_model_id,
+            base_model=catalog.name_of(job.base_model_id),
             status=_status(job),
         )
         for job, tenant in found[:limit]

@@ -1,4 +1,7 @@
-"""Fixes what a grader refers to, so that it cannot change under the work that uses it."""
+"""Fixes what a grader refers to, so that it cannot change under the work that uses it.
+
+An operator's pin of an adapter is another matter, and is in `serving.pool_settings`.
+"""
 
 from collections.abc import Sequence
 from typing import Any

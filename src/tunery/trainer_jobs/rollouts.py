@@ -23,7 +23,7 @@ from tunery.schemas.rollouts import GroupReport, Rollout, RolloutFilter
 from tunery.trainer_jobs import tasks
 from tunery.trainer_jobs.tables import GroupRow, JobRow, RolloutRow
 
-_PER_GROUP = 64
+_PER_GROUP = 64  # stored rollouts are numbered by it, so it cannot follow MAX_GROUP_SIZE without a migration
 _PER_STEP = 1024 * _PER_GROUP
 # What a row takes besides its text: its ids, and their places in the indexes.
 _ROW_BYTES = 400

@@ -131,7 +131,7 @@ class GraderRow(Owned, table=True):
 
 
 class HoldRow(SQLModel, table=True):
-    """Keeps a file or an adapter for as long as an evaluation, a promotion or a job's judge needs it."""
+    """Keeps a file or an adapter for as long as unfinished work or a schedule needs it."""
 
     __tablename__ = "holds"
 

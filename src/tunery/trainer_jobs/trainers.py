@@ -48,7 +48,7 @@ def create_trainer(platform: Platform, caller: Caller, request: TrainerRequest, 
         settings = admission.settle(given, target, "external")
         if settings.thinking != target.thinking:
             raise ApiError(400, "thinking: a trainer keeps that of the model that it starts from.", "thinking")
-        admission.require_room(platform, session, caller)
+        admission.require_room_for_a_job(platform, session, caller)
         start_from: dict[str, Any] = {
             "base_model_id": target.base_model_id,
             "start_adapter_id": target.adapter and target.adapter.id,

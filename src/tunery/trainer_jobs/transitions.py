@@ -6,8 +6,8 @@ from typing import Literal
 from tunery.core.attempts import Ending
 from tunery.core.tables import AttemptRow
 from tunery.schemas.attempts import Admission, Result
-from tunery.schemas.hyperparameters import MAX_STEPS, Hyperparameters
-from tunery.schemas.jobs import JobError
+from tunery.schemas.hyperparameters import Hyperparameters
+from tunery.schemas.jobs import MAX_ERROR_CHARACTERS, JobError
 from tunery.trainer_jobs.tables import JobRow
 
 WORKLOAD = {"admit": "The check", "train": "Training"}
@@ -60,7 +60,7 @@ def after_attempt(
     if attempt.result is not None and not attempt.result.get("preempted"):
         result = Result.model_validate(attempt.result)
         if error := result.error:
-            return failure(error.code, error.message[:10_000], error.param, error.code not in UNBILLED)
+            return failure(error.code, error.message[:MAX_ERROR_CHARACTERS], error.param, error.code not in UNBILLED)
         if attempt.kind == "admit" and result.admission:
             return _admitted(job, result.admission)
         if result.paused and attempt.kind == "train":
@@ -83,9 +83,9 @@ def after_attempt(
 
 def _admitted(job: JobRow, admission: Admission) -> Transition:
     rows, overlap = admission.training_rows, admission.overlap
-    if (steps := Hyperparameters(**job.hyperparameters).steps_for(rows)) > MAX_STEPS:
-        message = f"The job would take {steps:,} steps, and the limit is {MAX_STEPS:,}. Lower n_epochs."
-        return failure("invalid_input", message, "n_epochs")
+    if problem := (settings := Hyperparameters(**job.hyperparameters)).too_many_steps(rows):
+        return failure("invalid_input", problem, "n_epochs")
+    steps = settings.steps_for(rows)
     if job.method == "external":
         return Transition("queued", "The base model is ready.", total_steps=steps)
     checked = "The files" if job.method == "supervised" else "The files and the grader"

@@ -103,8 +103,7 @@ def store_output(platform: Platform, attempt: AttemptRow, step: int, name: str, 
 def commit_checkpoint(platform: Platform, attempt: AttemptRow, manifest: Manifest) -> None:
     with platform.db.read() as session:
         job = _training_job(session, attempt)
-        admitted = attempts.latest(session, job.id, "admit")
-    admission = Result.model_validate(admitted.result).admission if admitted else None
+        admission = estimates.admission_of(session, job)
     prefix = _output_prefix(job, attempt, manifest.step)
     if not {prefix + name for name in CHECKPOINT_FILES} <= set(platform.blobs.keys(prefix)):
         raise ApiError(400, f"A checkpoint needs {', '.join(CHECKPOINT_FILES)}.")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy
 
-from tunery.schemas.evaluations import Contestant, Estimate, Measure, ModelResult, Outcome
+from tunery.schemas.evaluations import Contestant, Interval, Measure, ModelResult, Outcome
 
 RESAMPLES = 2000
 # With fewer, a bootstrap is sure of far too much.
@@ -14,17 +14,17 @@ MAX_ERROR_SHARE = 0.05
 Scores = Sequence[float | None]
 
 
-def estimate(scores: Scores) -> Estimate:
+def estimate(scores: Scores) -> Interval:
     values = numpy.array([score for score in scores if score is not None])
     if len(values) < MIN_ROWS:
-        return Estimate(mean=values.mean() if len(values) else None, low=None, high=None, rows=len(values))
+        return Interval(mean=values.mean() if len(values) else None, low=None, high=None, rows=len(values))
     chance = numpy.random.default_rng(0)
     means = [chance.choice(values, (100, len(values))).mean(axis=1) for _ in range(RESAMPLES // 100)]
     low, high = numpy.quantile(means, [0.025, 0.975])
-    return Estimate(mean=values.mean(), low=low, high=high, rows=len(values))
+    return Interval(mean=values.mean(), low=low, high=high, rows=len(values))
 
 
-def difference(scores: Scores, baseline: Scores) -> Estimate:
+def difference(scores: Scores, baseline: Scores) -> Interval:
     """Row by row, so that rows which are hard for both add no noise."""
     return estimate([None if a is None or b is None else a - b for a, b in zip(scores, baseline, strict=True)])
 

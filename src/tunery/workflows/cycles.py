@@ -12,7 +12,7 @@ from tunery.graders import variables
 from tunery.graders.scorers import templates
 from tunery.schemas.evaluations import EvaluationRequest, PromotionRequest
 from tunery.schemas.schedules import ScheduleRequest
-from tunery.schemas.usage import money
+from tunery.schemas.usage import in_dollars
 from tunery.serving.aliases import require_alias
 from tunery.serving.models import Target, resolve
 from tunery.serving.tables import CompletionRow
@@ -39,7 +39,7 @@ def advance(platform: Platform, schedule: ScheduleRow, cycle: CycleRow) -> Chang
     if schedule.deleted_at or spent > cycle.budget_micros:
         if cycle.promotion_id and not promotions.withdraw(platform, cycle.promotion_id, "Its cycle was stopped."):
             return {}  # it has been decided since, and stands
-        spent_all = f"It used the {money(cycle.budget_micros)} that was left of the schedule's budget."
+        spent_all = f"It used the {in_dollars(cycle.budget_micros)} that was left of the schedule's budget."
         raise ApiError(409, "The schedule was deleted." if schedule.deleted_at else spent_all)
     if cycle.promotion_id:
         return {}

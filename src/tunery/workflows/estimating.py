@@ -14,7 +14,7 @@ from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.datasets.rows import Row, read_rows
 from tunery.schemas.estimates import Estimate, Lengths, Prompts, Shape
-from tunery.schemas.hyperparameters import MAX_STEPS, Hyperparameters
+from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.jobs import JobRequest
 from tunery.schemas.messages import Turn
 from tunery.schemas.models import CatalogEntry
@@ -60,10 +60,8 @@ def estimate_job(runs: GraderRuns, caller: Caller, request: JobRequest) -> Estim
             rows = read_rows(runs.download(file.blob_key, scratch / name), name, dataset)
             prompts[name] = _measure(rows, name, folder, target.base, settings, dataset.supervised)
     shape = Shape.of(model_size(folder), prompts, [task.weight for task in request.tasks])
-    if (steps := settings.steps_for(shape.training.rows)) > MAX_STEPS:
-        raise ApiError(
-            400, f"The job would take {steps:,} steps, and the limit is {MAX_STEPS:,}. Lower n_epochs.", "n_epochs"
-        )
+    if problem := settings.too_many_steps(shape.training.rows):
+        raise ApiError(400, problem, "n_epochs")
     with platform.db.read() as session:
         return estimates.before_start(platform.settings, session, job, shape)
 

@@ -118,7 +118,9 @@ class GraderRuns:
     def turn(self, tenant_id: str) -> Iterator[Path]:
         with self._lock:
             if self._running[tenant_id] >= MAX_AT_ONCE_PER_TENANT or self._running.total() >= MAX_AT_ONCE:
-                raise ApiError(429, "Too many graders or estimates are in progress. Try again shortly.", retry_after=1)
+                raise ApiError(
+                    429, "Too many graders, estimates or previews are in progress. Try again shortly.", retry_after=1
+                )
             self._running[tenant_id] += 1
         try:
             with tempfile.TemporaryDirectory(dir=self._folder) as folder:

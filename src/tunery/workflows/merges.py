@@ -61,9 +61,10 @@ def _inputs(session: Session, row: DeploymentRow) -> dict[str, str]:
 
 
 def _training_file(session: Session, adapter: AdapterRow) -> tuple[FileRow, Dataset] | None:
-    if not adapter.job_id:
+    job = session.get_one(JobRow, adapter.job_id) if adapter.job_id else None
+    if not job or not job.training_file_id:  # it was imported, or is a trainer's
         return None
-    file = session.get_one(FileRow, (job := session.get_one(JobRow, adapter.job_id)).training_file_id)
+    file = session.get_one(FileRow, job.training_file_id)
     return (
         None if file.deleted_at else (file, file.dataset.model_copy(update={"supervised": job.method == "supervised"}))
     )

@@ -70,9 +70,7 @@ def _require_fit(request: ScheduleRequest, target: Target) -> None:
     settle_hyperparameters(job_request(request, target.name, "unmade"), target)
     if request.environment:
         catalog.require_tools(target.base, "environment")
-    if request.max_completion_tokens >= (context := target.base.context_length):
-        message = f"max_completion_tokens: must leave room for the prompt in the model's context of {context} tokens."
-        raise ApiError(400, message, "max_completion_tokens")
+    catalog.require_room_for_a_prompt(target.base, request.max_completion_tokens)
     if request.method == "supervised" and target.thinks and request.filter.has_correction:
         raise ApiError(
             400, "method: a correction has no reasoning to teach a model that thinks. Use reinforcement.", "method"

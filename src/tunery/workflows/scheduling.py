@@ -13,8 +13,9 @@ from tunery.core.leases import Lease
 from tunery.core.platform import Platform
 from tunery.core.tables import TenantRow
 from tunery.schemas.base import InvalidInputError
+from tunery.schemas.jobs import MAX_ERROR_CHARACTERS
 from tunery.schemas.schedules import ScheduleRequest
-from tunery.schemas.usage import money
+from tunery.schemas.usage import in_dollars
 from tunery.serving.models import find_alias
 from tunery.serving.tables import AliasRow
 from tunery.trainer_jobs import files
@@ -65,7 +66,9 @@ def _next_cycle(session: Session, schedule: ScheduleRow, alias: AliasRow, last: 
     if alias.canary_model:
         return "the alias's canary to be made its model, or dropped"
     if left <= 0 or left < needed:
-        return f"a larger budget, or next month: {money(max(0, left))} is left, and a cycle cost {money(needed)}"
+        return (
+            f"a larger budget, or next month: {in_dollars(max(0, left))} is left, and a cycle cost {in_dollars(needed)}"
+        )
     if (new := rows.count_new(session)) < settings.min_new_rows:
         return f"new rows: it has {new:,} of {settings.min_new_rows:,}"
     if not settings.evaluation_file and (held_out := rows.count_held_out(session, MIN_ROWS)) < MIN_ROWS:
@@ -90,7 +93,7 @@ def _advance(platform: Platform, lease: Lease[ScheduleRow], cycle: CycleRow) -> 
         if isinstance(error, ApiError) and error.status in (429, 503) and not lease.row.deleted_at:
             return WAIT_SECONDS
         cycles.stop(platform, cycle)
-        changes = {"status": "failed", "reason": error.message[:10_000]}
+        changes = {"status": "failed", "reason": error.message[:MAX_ERROR_CHARACTERS]}
     if not changes:
         return WATCH_SECONDS
     with lease.write() as (session, _):

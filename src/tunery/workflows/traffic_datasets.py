@@ -24,7 +24,7 @@ from tunery.trainer_jobs.files import Upload, create_file
 
 READ_AT_ONCE = 50
 LATEST_FIRST = col(CompletionRow.changed_at).desc()
-_MARKED_FIRST = [
+_FEEDBACK_FIRST = [
     TrafficFilter(has_correction=True),
     TrafficFilter(has_correction=False, has_feedback=True),
     TrafficFilter(has_feedback=False),
@@ -56,8 +56,8 @@ def write_file(
     """
     counts, seen = Counter[str](), set[bytes]()
     with tempfile.TemporaryFile(dir=platform.settings.data_dir) as content:
-        for marks, (source, some) in itertools.product([None] if supervised else _MARKED_FIRST, ids.items()):
-            for stored in filter(usable, _read(platform, tenant_id, some, marks)):
+        for narrower, (source, some) in itertools.product([None] if supervised else _FEEDBACK_FIRST, ids.items()):
+            for stored in filter(usable, _read(platform, tenant_id, some, narrower)):
                 if not (row := _lesson(stored) if supervised else _prompt(stored)) or not _has(row, needed):
                     continue
                 if len(line := to_json(row)) > MAX_ROW_CHARACTERS or content.tell() + len(line) >= MAX_FILE_BYTES:
@@ -83,12 +83,12 @@ def _has(row: dict[str, Any], needed: Sequence[str]) -> bool:
 
 
 def _read(
-    platform: Platform, tenant_id: str, ids: Sequence[str], marks: TrafficFilter | None
+    platform: Platform, tenant_id: str, ids: Sequence[str], narrower: TrafficFilter | None
 ) -> Iterator[CompletionRow]:
     for first in range(0, len(ids), READ_AT_ONCE):
         some = ids[first : first + READ_AT_ONCE]
         with platform.db.read() as session:
-            query = traffic.matching(tenant_id, marks or TrafficFilter()).where(col(CompletionRow.id).in_(some))
+            query = traffic.matching(tenant_id, narrower or TrafficFilter()).where(col(CompletionRow.id).in_(some))
             rows = {row.id: row for row in session.exec(query)}
         yield from (rows[each] for each in some if each in rows)
 
@@ -113,5 +113,5 @@ def _prompt(stored: CompletionRow) -> dict[str, Any] | None:
     if not (end := max((at for at, turn in enumerate(turns, 1) if turn["role"] == "user"), default=0)):
         return None
     answer = stored.content["answer"]["content"]
-    marks = {"completion": stored.correction or answer, "answer": answer, "score": stored.score}
-    return {"messages": turns[:end], **marks, "completion_id": stored.id, **(stored.fields or {})}
+    own = {"completion": stored.correction or answer, "answer": answer, "score": stored.score}
+    return {"messages": turns[:end], **own, "completion_id": stored.id, **(stored.fields or {})}

@@ -18,9 +18,12 @@ export function chart(label, { height = 220, onPick } = {}) {
   const draw = () => plot.clientWidth && fill(plot, drawing(data, plot.clientWidth));
 
   function describe(step) {
-    const nearest = ({ points }) => points.findLast(([at]) => step == null || at <= step)?.[1];
-    const entry = (each) => h(`span.colour-${each.colour}`, h("i"), `${each.name} `, h("b", score(nearest(each))));
-    fill(legend, data.series.map(entry), step != null && h("span", `at step ${step}`));
+    const entry = ({ name, points, colour }) => {
+      const [at, value] = points.findLast(([each]) => step == null || each <= step) ?? [];
+      const earlier = step != null && at < step && ` (step ${at})`;
+      return h(`span.colour-${colour}`, h("i"), `${name} `, h("b", score(value)), earlier);
+    };
+    fill(legend, step != null && h("b", `Step ${step}`), data.series.map(entry));
   }
 
   function drawing({ series, alarms = [], last, chosen }, width) {

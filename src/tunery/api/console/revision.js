@@ -64,10 +64,11 @@ export async function revision(progress, task, view) {
     location.hash = route`#/jobs/${made.id}`;
   };
   const showOnward = redrawing(onward, ({ paused, live, checkpoints }) => {
-    const chosen = start.value;
+    const best = checkpoints.find((each) => each.fine_tuned_model_checkpoint === progress.job.best_model);
+    const chosen = start.value || String(best?.step_number);
     const options = checkpoints.map(({ step_number: step, metrics }) => {
-      const independent = metrics.full_valid_evaluation_score;
-      return new Option(`Step ${step}${independent == null ? "" : `, evaluation score ${score(independent)}`}`, step);
+      const evaluated = metrics.full_valid_evaluation_score;
+      return new Option(`Step ${step}${evaluated == null ? "" : `, evaluation score ${score(evaluated)}`}`, step);
     });
     fill(start, options, new Option("Step 0, the model that it began with", 0));
     if ([...start.options].some((option) => option.value === chosen)) start.value = chosen;

@@ -58,19 +58,17 @@ function card(copies, { marks, revised, mark }, context) {
     });
   return h(
     "article.card",
-    h(
-      "header",
-      h("b.score", moved(rollout.score, now?.score)),
-      copies.length > 1 && badge(`× ${copies.length}`),
-      rollout.finish_reason === "length" && h("span.badge.warn", "cut off"),
-    ),
+    h("header", h("b.score", moved(rollout.score, now?.score)), copies.length > 1 && badge(`× ${copies.length}`)),
     context,
     answer(rollout),
     facts(
       [
         ...names.map((name) => [name, moved(rollout.parts[name], now?.parts[name])]),
         ["evaluation score", rollout.evaluation_score == null ? null : score(rollout.evaluation_score)],
-        ["tokens", count(rollout.tokens)],
+        [
+          "tokens",
+          [rollout.finish_reason === "length" && h("span.badge.warn", "cut off"), ` ${count(rollout.tokens)}`],
+        ],
       ],
       "parts",
     ),

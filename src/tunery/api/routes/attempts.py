@@ -32,7 +32,7 @@ from tunery.schemas.evaluations import AnswersReport
 from tunery.schemas.rollouts import GroupReports
 from tunery.serving import replicas
 from tunery.trainer_jobs import workloads
-from tunery.workflows import evaluating, merges, workload_calls
+from tunery.workflows import evaluation_workloads, merges, workload_calls
 
 router = new_router("/internal/attempts/{attempt_id}", "attempts")
 
@@ -57,7 +57,7 @@ def get_spec(platform: ThePlatform, attempt: TheAttempt) -> JobSpec | EngineSpec
     spec: JobSpec | EngineSpec | MergeSpec
     with platform.db.read() as session:
         if attempt.kind == "evaluate":
-            return evaluating.evaluation_spec(platform, session, attempt)
+            return evaluation_workloads.evaluation_spec(platform, session, attempt)
         if attempt.kind == "engine":
             spec = replicas.engine_spec(platform, session, attempt)
         else:
@@ -70,7 +70,7 @@ def get_spec(platform: ThePlatform, attempt: TheAttempt) -> JobSpec | EngineSpec
 @router.get("/inputs/{name:path}")
 def get_input(platform: ThePlatform, attempt: TheAttempt, name: str) -> StreamingResponse:
     with platform.db.read() as session:
-        finders = {"engine": replicas.input_key, "merge": merges.input_key, "evaluate": evaluating.input_key}
+        finders = {"engine": replicas.input_key, "merge": merges.input_key, "evaluate": evaluation_workloads.input_key}
         key = finders.get(attempt.kind, workloads.input_key)(session, attempt, name)
     return StreamingResponse(chunks(platform.blobs.open(key)), media_type="application/octet-stream")
 
@@ -115,7 +115,7 @@ def post_rollouts(platform: ThePlatform, attempt: TheAttempt, body: GroupReports
 @router.post("/answers")
 def post_answers(platform: ThePlatform, attempt: TheAttempt, body: AnswersReport) -> None:
     with _while_live(platform, attempt) as (session, live):
-        evaluating.record_answers(session, live, body)
+        evaluation_workloads.record_answers(session, live, body)
 
 
 @router.post("/calls")
@@ -134,5 +134,5 @@ def post_result(platform: ThePlatform, attempt: TheAttempt, body: Result) -> Non
     if attempt.kind == "merge":
         merges.check_result(platform, attempt, body)
     with _while_live(platform, attempt) as (session, live):
-        recorders = {"merge": merges.record_result, "evaluate": evaluating.record_result}
+        recorders = {"merge": merges.record_result, "evaluate": evaluation_workloads.record_result}
         recorders.get(attempt.kind, workloads.record_result)(session, live, body)

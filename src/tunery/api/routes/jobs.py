@@ -25,7 +25,7 @@ from tunery.schemas.jobs import (
     JobRequest,
     ResumeRequest,
 )
-from tunery.trainer_jobs import admission, checkpoints, events, jobs, revisions
+from tunery.trainer_jobs import admission, checkpoints, events, forks, jobs, revisions
 from tunery.workflows.estimating import estimate_job
 from tunery.workflows.rescoring import check_revision
 
@@ -100,7 +100,7 @@ def fork_job(
     body: ForkRequest | None = None,
     idempotency_key: IdempotencyKey = None,
 ) -> Job:
-    return revisions.fork_job(platform, caller, job_id, body or ForkRequest(), idempotency_key)
+    return forks.fork_job(platform, caller, job_id, body or ForkRequest(), idempotency_key)
 
 
 @router.get("/jobs/{job_id}/graders")

@@ -1,1 +1,1 @@
-"""Collects payment through Stripe. Nothing else in billing depends on it."""
+"""Collects payment through Stripe."""

@@ -10,11 +10,12 @@ from sqlalchemy import or_
 from sqlmodel import Session, col, select
 
 from tunery.billing import months
+from tunery.billing.statements import spenders
 from tunery.billing.stripe import batches, export, setup, summaries
 from tunery.billing.stripe.client import asking
 from tunery.billing.stripe.subscriptions import customer_of
 from tunery.billing.stripe.tables import BatchRow, CustomerRow
-from tunery.billing.tables import LedgerRow, SpendRow
+from tunery.billing.tables import LedgerRow
 from tunery.billing.usage import usage
 from tunery.core.platform import Platform
 from tunery.core.settings import HOUR
@@ -62,9 +63,8 @@ class _Books:
 
 
 def reconcile(platform: Platform, month: str, tenant: str | None) -> Reconciliation:
-    spenders = select(SpendRow.tenant_id).where(SpendRow.owner_id == "", SpendRow.month == month)
     with platform.db.read() as session:
-        everyone = {*session.exec(spenders), *session.exec(select(CustomerRow.tenant_id))}
+        everyone = {*spenders(session, month), *session.exec(select(CustomerRow.tenant_id))}
         tenant_ids = [tenant if tenant in everyone else find_tenant(session, tenant).id] if tenant else sorted(everyone)
     report = Reconciliation(month=month, totals=[], differences=[])
     with asking(platform.settings) as client:

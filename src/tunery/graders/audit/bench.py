@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tunery.graders.types import Answer, Reply, Scorer, Task
+from tunery.graders.types import Answer, Answered, Reply, Scorer
 from tunery.schemas.audits import Finding
 from tunery.schemas.environments import ScriptedCall
 
@@ -50,10 +50,10 @@ class Bench:
         for first in range(0, len(groups), step):
             self.on_progress()
             some = groups[first : first + step]
-            tasks: list[Task] = [(list(map(case.answer, texts)), case.item) for case, texts in some]
+            answered: list[Answered] = [(list(map(case.answer, texts)), case.item) for case, texts in some]
             skipped = [[Reply(error="The grader kept running out of time.")] * len(texts) for _, texts in some]
             for (case, texts), replies in zip(
-                some, skipped if timeouts >= MAX_TIMEOUTS else self.scorer.replies(tasks), strict=True
+                some, skipped if timeouts >= MAX_TIMEOUTS else self.scorer.replies(answered), strict=True
             ):
                 self.replies.update({(case, text): reply for text, reply in zip(texts, replies, strict=True)})
                 timeouts += any(reply.timed_out for reply in replies)

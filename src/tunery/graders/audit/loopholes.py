@@ -125,7 +125,8 @@ class Probing:
             gains = [
                 (case, text)
                 for case, text in known
-                if (self._bench.replies[case, text].value or -1e18) > self._right_scores[case] + margin
+                if (score := self._bench.replies[case, text].value) is not None
+                and score > self._right_scores[case] + margin
             ]
             if gains and len(gains) >= max(SHARE * len(known), min(2, len(known))):
                 message = f"An answer scores higher with padding than without, on {len(gains)} of {len(known)} rows."

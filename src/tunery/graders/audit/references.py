@@ -53,7 +53,7 @@ class Right:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Guess:
     source: str
     get: Getter
     form: str = SLOT
@@ -72,23 +72,23 @@ def find(bench: Bench, cases: Sequence[Case], words: Sequence[str]) -> tuple[str
     trial = cases[: 2 if bench.costly else 4]
     fields = dict(itertools.islice(_fields(cases[0].item, words), 6 if bench.costly else 4 * MAX_FIELDS))
     forms = _PLAIN_FORMS[:1] if bench.costly else (*_FORMS, *_asked_for(cases[0].prompt, words))
-    recipes = [
-        Recipe(source, get, form)
+    guesses = [
+        Guess(source, get, form)
         for form in forms
         for source, get in fields.items()
         if form == SLOT or "{" not in source
     ]
-    answers = {recipe: [(case, right.text) for case in trial if (right := recipe.right(case))] for recipe in recipes}
+    answers = {guess: [(case, right.text) for case in trial if (right := guess.right(case))] for guess in guesses}
     bench.run(pair for pairs in answers.values() for pair in pairs)
 
-    def merit(recipe: Recipe) -> float:
-        replies = [bench.replies[pair] for pair in answers[recipe]]
+    def merit(guess: Guess) -> float:
+        replies = [bench.replies[pair] for pair in answers[guess]]
         return (
             round(mean([reply.value for reply in replies]), 6) if not all(r.error for r in replies) else float("-inf")
         )
 
     # Of equals the first wins, which is the likeliest field in the plainest form.
-    if not (best := max((recipe for recipe in recipes if answers[recipe]), key=merit, default=None)):
+    if not (best := max((guess for guess in guesses if answers[guess]), key=merit, default=None)):
         return None, {}
     source = best.source if best.form == SLOT else repr(best.form.replace(SLOT, f"{{{best.source}}}"))
     return source, {case: right for case in cases if (right := best.right(case))}

@@ -11,7 +11,7 @@ from tunery.core.leases import Lease
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
 from tunery.schemas.attempts import Result
-from tunery.schemas.jobs import JobError
+from tunery.schemas.jobs import MAX_ERROR_CHARACTERS, JobError
 from tunery.serving.deployments import wake_pool
 from tunery.serving.tables import MAX_FAILURES, DeploymentRow, PoolRow
 
@@ -95,7 +95,7 @@ def _watch_start(session: Session, row: DeploymentRow) -> float | None:
 
 def _fail(session: Session, row: DeploymentRow, error: JobError) -> None:
     row.size = 0
-    row.status, row.error = "failed", error.model_dump() | {"message": error.message[:10_000]}
+    row.status, row.error = "failed", error.model_dump() | {"message": error.message[:MAX_ERROR_CHARACTERS]}
     wake_pool(session, row)
 
 

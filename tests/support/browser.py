@@ -1,0 +1,64 @@
+"""Real Chromium, on the console."""
+
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+from playwright.sync_api import expect, sync_playwright
+
+# Shown wherever a user's text is. As markup it would make an element, and run.
+MARKUP = "<img src=x onerror=alert(1)>"
+
+
+@contextmanager
+def chromium():
+    path = subprocess.check_output([Path(__file__).parents[2] / "infra/chromium"], text=True).strip()
+    expect.set_options(timeout=120_000)
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path) as browser:
+        yield browser
+
+
+class Console:
+    """One tab. `faults` gathers scripts' errors, breaches of the policy and requests to anywhere else."""
+
+    def __init__(self, context, url):
+        self.page, self.url, self.faults = context.new_page(), url, []
+        self.page.set_default_timeout(120_000)
+        self.page.on("pageerror", lambda error: self.faults.append(error.stack))
+        self.page.on("console", lambda said: "Failed to load resource" in said.text or self.faults.append(said.text))
+        self.page.on("request", lambda sent: sent.url.removeprefix("blob:").startswith(url) or self.faults.append(sent))
+        self.page.on("dialog", lambda dialog: dialog.accept())
+
+    def sign_in(self, key):
+        self.page.goto(f"{self.url}/console")
+        self.fill({"API key": key})
+        self.click("Sign in")
+        expect(self.page.get_by_role("button", name="Sign out")).to_be_visible()
+
+    def open(self, path, title):
+        self.page.goto(f"{self.url}/console#/{path}")
+        expect(self.page.locator("main:not([aria-busy]) h1")).to_have_text(title)
+
+    def field(self, label):
+        return self.page.get_by_label(label, exact=True)
+
+    def fill(self, values):
+        for label, value in values.items():
+            field = self.field(label)
+            (field.select_option if field.evaluate("node => node.tagName") == "SELECT" else field.fill)(value)
+
+    def click(self, name, within=None):
+        (within or self.page).get_by_role("button", name=name, exact=True).first.click()
+
+    def shows(self, *texts):
+        for text in texts:
+            expect(self.page.locator("main")).to_contain_text(text, use_inner_text=True)
+
+    def fits(self):
+        """At a phone's width nothing sticks out, and each control has a name."""
+        self.page.set_viewport_size({"width": 360, "height": 740})
+        assert self.page.evaluate("document.documentElement.scrollWidth") <= 360, self.page.url
+        nameless = "all => all.filter(each => !each.ariaLabel && !each.labels.length && !each.textContent).length"
+        assert self.page.eval_on_selector_all("input, select, textarea, button", nameless) == 0
+        assert self.page.locator("main img").count() == 0
+        self.page.set_viewport_size({"width": 1280, "height": 900})
