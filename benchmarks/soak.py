@@ -10,7 +10,6 @@ import statistics
 import sys
 import tempfile
 import threading
-import time
 from collections import Counter
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -96,20 +95,20 @@ class Soak:
             assert error.status == 404, error
 
     def kill(self):
-        """The server is killed only in the first third, so that a leak has the rest of the time to show."""
-        started = time.monotonic()
-        for victim in itertools.cycle(["tunery.runner", "server", "tunery.engine", "tunery.runner"]):
-            if self.over.wait(self.seconds / 24):
+        """After the first third only runners are killed, so that a leak in the others has time to show."""
+        early = ["runner", "server", "engine", "runner"] * 3
+        for victim in itertools.chain(early, itertools.cycle(["runner", None])):
+            if self.over.wait(self.seconds / 40):
                 return
-            if victim != "server":
-                for process in self.server.workloads(victim)[:1]:
-                    with suppress(psutil.NoSuchProcess):
-                        process.kill()
-                        self.counts[f"kills of {victim}"] += 1
-            elif time.monotonic() - started < self.seconds * 0.28:
+            if victim == "server":
                 self.server.stop(signal.SIGKILL)
                 self.server.start()
-                self.counts["kills of the server"] += 1
+                self.counts["servers killed"] += 1
+            elif victim:
+                for process in self.server.workloads(f"tunery.{victim}")[:1]:
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
+                        self.counts[f"{victim}s killed"] += 1
 
     def watch(self):
         while not self.over.wait(2):
@@ -149,7 +148,7 @@ class Soak:
         for key, seen in self.seen.items():
             more = {meter: billed[key, meter] - seen.tokens[meter] for meter in METERS}
             self.counts.update(
-                {"answers": seen.answered, "broken requests": seen.broke, "of them billed": any(more.values())}
+                {"answers": seen.answered, "broken requests": seen.broke, "broken requests billed": any(more.values())}
             )
             room = {"input_tokens": 64, "output_tokens": MAX_TOKENS} if seen.broke else Counter()
             if any(not 0 <= more[meter] <= room[meter] for meter in METERS):

@@ -1,14 +1,14 @@
-"""The commands of the pages on agents and continuous training."""
+"""The commands of the page on agents."""
 
 import re
 import shlex
 from pathlib import Path
 
-DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (Path(__file__).parents[2] / "docs/agents.md").read_text()
 
 
 def test_the_manuals_environment_can_be_tried(tunery, tmp_path):
-    source, commands = re.findall(r"```\w+\n(.*?)```", (DOCS / "agents.md").read_text(), re.S)
+    source, commands = re.findall(r"```\w+\n(.*?)```", PAGE, re.S)[:2]
     echo, trial, _ = map(shlex.split, commands.splitlines())
     (tmp_path / "desk.py").write_text(source)
     (tmp_path / "rows.jsonl").write_text(echo[1])
@@ -20,7 +20,7 @@ def test_the_manuals_environment_can_be_tried(tunery, tmp_path):
 
 def test_from_traffic_to_a_schedule(tunery, tenant):
     tenant.sdk.aliases.set("support", "test/long")
-    enable, *others = re.search(r"```sh\n(.*?)```", (DOCS / "continuous.md").read_text(), re.S)[1].splitlines()
+    enable, *others = re.search(r"```sh\n(tunery traffic.*?)```", PAGE, re.S)[1].splitlines()
     tunery(*enable.split()[1:])
     completion = tenant.sdk.chat("support", "When?", max_tokens=2).id
     printed = [tunery(*shlex.split(line.replace("chatcmpl-...", completion), True)[1:]).stdout for line in others]

@@ -62,7 +62,7 @@ def attack(tmp_path):
         ("os._exit(3)", "crashed, exited"),
         ("ctypes.string_at(0)", "crashed, exited"),
         ("sys.exit(0)", "SystemExit"),
-        ("while True: os.write(int(sys.argv[1]), b'x' * 4096)", "wrote over its reply"),
+        ("while True: os.write(int(sys.argv[1]), b'x' * 4096)", "more than 256 kB"),
         ("os.write(int(sys.argv[1]), b'[1]\\n')", "wrote over its reply"),
         ("for n in range(60): threading.Thread(target=time.sleep, args=[60]).start()", "more than 32 threads"),
         ("for n in range(10**6): open(str(n), 'w').close()", "more than 1,000 files"),

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tunery.engine.model import load_model
 from tunery.runner.likelihood import likelihood
 from tunery.runner.trees import passes
-from tunery.runner.types import Marked
+from tunery.runner.types import Masked
 
 SEQUENCES = st.lists(st.lists(st.integers(1, 3), min_size=2, max_size=7), min_size=1, max_size=6)
 
@@ -18,7 +18,7 @@ def model(tiny_entry):
 
 @given(sequences=SEQUENCES)
 def test_sequences_in_a_tree_are_as_likely_as_each_alone(model, sequences):
-    found, hits = likelihood(model, [Marked(each, [False] + [True] * (len(each) - 1)) for each in sequences], 0.7)
+    found, hits = likelihood(model, [Masked(each, [False] + [True] * (len(each) - 1)) for each in sequences], 0.7)
     logits = torch.cat([model.network(torch.tensor([each])).logits[0, :-1] for each in sequences])
     targets = torch.tensor([token for each in sequences for token in each[1:]])
     torch.testing.assert_close(found, (logits / 0.7).log_softmax(-1)[range(len(targets)), targets], atol=1e-4, rtol=0)

@@ -71,4 +71,4 @@ def _record(line: int, names: list[str], cells: list[str], delimiter: str) -> di
     if len(cells) < named or any(cell.strip() for cell in cells[named:]):
         problem = f"has {len(cells)} cell(s), and the header has {named}."
         raise RecordError(line, f"{problem} Put a cell that has {delimiter!r} or a line break between quotes.")
-    return {name: cell for name, cell in zip(names, cells, strict=False) if name}
+    return {name: cell if "\n" in cell else cell.strip() for name, cell in zip(names, cells, strict=False) if name}
