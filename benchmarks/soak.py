@@ -26,6 +26,7 @@ from tunery import APIError, UnreachableError
 CLIENTS = 4
 REQUESTS_FOR_A_KEY = 25
 MAX_TOKENS = 12
+EXPECTED = ("answers", "jobs", "imports", "servers killed", "engines killed", "runners killed")
 METERS = {"input_tokens": "prompt_tokens", "output_tokens": "completion_tokens"}
 # How far the last third's median may be above the middle third's: a factor, and then an amount.
 SLACK = {
@@ -51,6 +52,7 @@ class Soak:
         self.server, self.seconds, self.over = server, seconds, threading.Event()
         self.tenant, self.adapter = server.tenant(), tiny.save_adapter(entry, scratch / "adapter")
         server.operator.tenants.update(self.tenant.id, requests_per_minute=10**6, tokens_per_minute=10**9)
+        self.jobs = {}
         self.models, self.seen, self.counts, self.samples = [tasks.MODEL], {}, Counter(), []
 
     def patiently(self, call, *given, **options):
@@ -68,7 +70,8 @@ class Soak:
             with self.server.client(key.api_key) as client:
                 while seen.answered < REQUESTS_FOR_A_KEY and not seen.broke and not self.over.wait(0.1):
                     usage = _usage(client, draw.choice(self.models[-4:]), draw.random() < 0.5)
-                    seen.broke, seen.answered = not usage, seen.answered + bool(usage)
+                    seen.broke, seen.answered = usage is None, seen.answered + bool(usage)
+                    self.counts["refusals"] += usage == {}
                     seen.tokens.update({meter: usage[name] for meter, name in METERS.items() if usage})
 
     def train(self):
@@ -77,6 +80,7 @@ class Soak:
             job = self.patiently(self.tenant.sdk.jobs.wait, job)
             assert [data["step"] for data in self.patiently(self.tenant.metrics, job)] == list(range(41))
             self.counts["jobs"] += 1
+            self.jobs[job.id] = (job.spent_micros, job.finished_at - job.created_at)
             self.discard(self.tenant.sdk.models.delete, job.fine_tuned_model)
             for file in (job.training_file, job.validation_file):
                 self.discard(self.tenant.sdk.files.delete, file)
@@ -142,6 +146,10 @@ class Soak:
 
     def discrepancies(self):
         lines = self.tenant.sdk.usage.get(group_by=["key"]).data
+        for job, (micros, seconds) in self.jobs.items():
+            usage = self.tenant.sdk.usage.get(job_id=job)
+            if usage.total_micros != micros or not 0 < sum(line.quantity for line in usage.data) <= seconds + 1:
+                yield f"{job} showed {micros} micro-dollars after {seconds} seconds, and the ledger has {usage.data}"
         billed = Counter()
         for line in lines:
             billed[line.key_id, line.meter] += line.quantity
@@ -156,7 +164,7 @@ class Soak:
 
 
 def _usage(client, model, stream):
-    """None if no whole answer came."""
+    """None if the answer broke off, and empty if the request was refused, which must cost nothing."""
     body = {"model": model, "messages": tasks.rows(1)[0]["messages"], "max_tokens": MAX_TOKENS, "stream": stream}
     try:
         reply = client.post(
@@ -165,6 +173,8 @@ def _usage(client, model, stream):
     except httpx.TransportError:
         return None
     assert reply.status_code in (200, 404, 502, 503), reply.text
+    if reply.is_error:
+        return {}
     texts = [line[6:] for line in reply.text.split("\n") if line.startswith("data: {")] if stream else [reply.text]
     return json.loads(texts[-1]).get("usage") if texts else None
 
@@ -179,6 +189,7 @@ def main():
             (soak := Soak(server, entry, Path(scratch), parser.parse_args().minutes * 60)).run()
             print("Medians of each third of the run")
             problems = [*soak.growth(), *soak.discrepancies()]
+            problems += [f"there were no {name}" for name in EXPECTED if not soak.counts[name]]
     print(", ".join(f"{count:,} {name}" for name, count in sorted(soak.counts.items())))
     sys.exit("\n".join(problems) or None)
 

@@ -17,6 +17,8 @@ def test_nothing_pinned_has_broken_and_all_that_is_new_is_pinned():
         ("tunery jobs create | --model", None, True),
         ("client.jobs.wait | job", {"position": 1}, True),
         ("client.graders.audit | max_completion_tokens", {"default": "64"}, True),
+        ("ChatRequest | stream", {"default": True}, True),
+        ("tunery jobs create | --suffix", {"takes": ["a"]}, True),
         ("JobRequest | suffix", {"required": True}, True),
         ("JobRequest | suffix", {"maxLength": 10}, True),
         ("JobRequest | suffix", {"maxLength": 100, "takes": ["integer", "null", "string"]}, False),

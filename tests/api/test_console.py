@@ -103,6 +103,9 @@ def test_a_job_goes_from_a_spreadsheet_through_review_to_a_fork(console, tenant,
     console.click("Rescore")
     expect(page.locator(".card .score").first).to_have_text(f"{expected[0].score:.2f} → {-expected[0].score:.2f}")
     console.fits()
+    console.field("Grader").press("Enter")
+    expect(page.locator("main")).not_to_contain_text("Scores changed")
+    expect(page.locator(".card .score").first).to_have_text(f"{expected[0].score:.2f}")
     console.click("Resume with this grader")
     console.shows("succeeded")
     assert "/ -100" in tenant.sdk.jobs.graders(job)[-1].grader["source"]
@@ -134,6 +137,23 @@ def test_parts_reasons_and_alarms_are_shown_and_a_saved_grader_gets_its_next_ver
     console.click("Fork")
     console.shows("tone@2")
     assert tenant.sdk.graders.get("tone").grader["graders"]["flat"]["source"] == tasks.LETTERS
+
+
+def test_an_old_version_is_not_saved_over_a_later_one_and_reward_functions_can_be_added(console, tenant):
+    source = "def first(completions, **kwargs): return [1] * len(completions)\n"
+    tenant.sdk.graders.save("trl", {"type": "python", "source": source, "functions": ["first"]})
+    tenant.sdk.jobs.cancel(job := tasks.start(tenant, grader="saved:trl"))
+    tenant.sdk.graders.save("trl", tasks.python(tasks.LETTERS))
+    console.sign_in(tenant.key)
+    console.open(f"jobs/{job.id}/review", job.id)
+    console.shows("ended before its first step", "in place of its later version 2")
+    both = {"functions": ["first", "second"], "weights": [1, -2]}
+    console.fill({"Grader": source + source.replace("first", "second")})
+    console.fill({"Grader: the functions that count, and their weights": json.dumps(both)})
+    console.click("Fork")
+    console.shows("trl (edited)")
+    assert tenant.sdk.jobs.list()[0].method["reinforcement"]["grader"].items() >= both.items()
+    assert tenant.sdk.graders.get("trl").version == 2
 
 
 def test_an_episodes_calls_are_shown(console, trained):
@@ -237,6 +257,8 @@ def test_an_outage_is_announced_and_ridden_out(console, tenant):
     console.sign_in(tenant.key)
     console.shows("No jobs yet")
     console.page.context.set_offline(True)
+    console.click("Sign out")
+    console.shows("You are still signed in")
     expect(console.page.locator("#outage")).to_have_text(re.compile("did not answer"))
     job = tasks.start(tenant)
     console.page.context.set_offline(False)

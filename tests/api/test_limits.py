@@ -154,3 +154,14 @@ def test_a_head_with_no_end(server, start):
         connection.sendall(start)
         for _ in range(500):
             connection.sendall(piece)
+
+
+def test_a_long_head_a_long_body_and_a_flood(server, tenant, cheaply):
+    assert cheaply(tenant.http, "GET", "/healthz", headers={"Name": "a" * 70_000}).status_code == 400
+    for content in (bytes(100 * MB), iter([bytes(MB)] * 100)):
+        assert cheaply(tenant.http, "POST", "/v1/chat/completions", content=content).status_code == 413
+    slow, (path, body) = (
+        server.client(tenant.sdk.keys.create("slow", requests_per_minute=1).api_key),
+        chat(model="none"),
+    )
+    assert [cheaply(slow, "POST", path, json=body).status_code for _ in range(20)] == [404] + [429] * 19

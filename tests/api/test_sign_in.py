@@ -49,6 +49,14 @@ def test_signing_out_and_revoking_the_key_each_end_a_copied_cookie(browser, tena
     assert "revoked" in browser.get("/v1/keys").json()["error"]["message"]
 
 
+def test_a_suspended_tenant_can_sign_out(browser, server, tenant):
+    sign_in(browser, tenant.key)
+    server.operator.tenants.update(tenant.id, suspended=True)
+    statuses = [browser.get("/v1/keys").status_code, browser.delete("/v1/sign_in").status_code]
+    server.operator.tenants.update(tenant.id, suspended=False)
+    assert [*statuses, browser.get("/v1/keys").status_code] == [403, 204, 401]
+
+
 def test_the_operator_signs_in_and_sees_the_queue(browser, tenant):
     assert sign_in(browser, ADMIN_KEY).json()["tenant"] is None
     assert (browser.get("/v1/admin/queue").status_code, browser.get("/v1/keys").status_code) == (200, 403)

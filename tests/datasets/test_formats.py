@@ -26,6 +26,11 @@ def table(delimiter=",", header=("prompt", "zip"), ending="\n"):
     return text.getvalue()
 
 
+def test_spaces_around_a_cell_go_unless_it_has_several_lines(read):
+    (item,) = read("a.csv", 'prompt,city\n"  a\n b", Oslo \n')
+    assert (item["prompt"], item["city"]) == ("  a\n b", "Oslo")
+
+
 def parquet(records):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), content := io.BytesIO())
     return content.getvalue()

@@ -25,7 +25,7 @@ def pinned():
 
 def current():
     """A part of something is named `<whole> | <part>`."""
-    settings = {f"TUNERY_{name.upper()}": {} for name in Settings.model_fields}
+    settings = {f"TUNERY_{name.upper()}": {"default": each.default} for name, each in Settings.model_fields.items()}
     entries = dict(_api()) | dict(_sdk()) | dict(_cli("tunery", typer.main.get_command(app))) | settings
     written = {
         name: {k: v for k, v in entry.items() if v is not None and v is not False} for name, entry in entries.items()
@@ -50,7 +50,11 @@ def _changes(was, now):
         yield f"can now give {sorted(gained)}"
     if now.get("required") and not was.get("required"):
         yield "is now required"
-    for name in ("position", "default", "always", "flag"):
+    if now.get("takes") and "takes" not in was:
+        yield f"now takes only {now['takes']}"
+    if now.get("default") != was.get("default") and not was.get("required"):
+        yield f"its default was {was.get('default')}"
+    for name in ("position", "always", "flag"):
         if name in was and now.get(name) != was[name]:
             yield f"its {name} was {was[name]}"
     for name in now.keys() & {*UPPER, *LOWER, "pattern"}:

@@ -142,7 +142,8 @@ class Guard:
             return await asyncio.to_thread(self._attempt, match[1], digest(bearer_secret(headers)))
         if path == "/metrics" and is_configured(self._platform.settings.metrics_key, digest(bearer_secret(headers))):
             return None
-        caller = await self._identify(method, path, headers)
+        if not (caller := await self._identify(method, path, headers)):
+            return None
         for_admin, tenant = path.startswith("/v1/admin/") or path == "/metrics", headers.get(ACT_FOR_HEADER)
         if caller is not OPERATOR:
             if for_admin or tenant:
@@ -159,13 +160,15 @@ class Guard:
             return await asyncio.to_thread(act_for, self._platform, unquote(tenant), method, path)
         return caller
 
-    async def _identify(self, method: str, path: str, headers: Headers) -> Caller:
-        """By its key, or else by the console's cookie."""
+    async def _identify(self, method: str, path: str, headers: Headers) -> Caller | None:
+        """By its key, or else by the console's cookie, which can be given up whatever has become of its key."""
         if "authorization" in headers or not (cookie := cookie_parser(headers.get("cookie", "")).get(COOKIE)):
             secret_hash = digest(bearer_secret(headers))
             return await self._callers.get(secret_hash, lambda: authenticate(self._platform, secret_hash))
         if (method, path) != ("GET", SIGN_IN_PATH):  # which is how the console learns the token
             sign_ins.require_csrf_token(cookie, headers.get(CSRF_HEADER, ""))
+        if (method, path) == ("DELETE", SIGN_IN_PATH):
+            return None
         return await self._callers.get((COOKIE, cookie), lambda: sign_ins.caller_of(self._platform, cookie))
 
     def _attempt(self, attempt_id: str, token_hash: str) -> AttemptRow:

@@ -29,6 +29,10 @@ def begin(platform: Platform, caller: Caller, key_hash: str) -> str:
 
 
 def end(platform: Platform, cookie: str) -> None:
+    """Anyone can make up a cookie, so one that is unknown costs no write."""
+    with platform.db.read() as session:
+        if not session.get(SignInRow, digest(cookie)):
+            raise ApiError(401, "You are not signed in.", code="signed_out")
     with platform.db.write() as session:
         session.exec(delete(SignInRow).where(col(SignInRow.id) == digest(cookie)))
 

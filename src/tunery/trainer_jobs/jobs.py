@@ -46,7 +46,8 @@ def list_queue(platform: Platform, limit: int) -> Page[QueuedJob]:
         found = session.exec(query.limit(limit + 1)).all()
     queued = [
         QueuedJob(
-            **job.model_dump(include={"id", "waiting_for", "paused_for", "step", "total_steps"}),
+            **job.model_dump(include={"id", "waiting_for", "paused_for", "step"}),
+            total_steps=job.total_steps if job.training_file_id else None,
             created_at=int(job.created_at),
             tenant=tenant,
             base_model=catalog.name_of(job.base_model_id),

@@ -70,6 +70,16 @@ export async function signIn(key) {
   return found;
 }
 
+/** Another tab may have signed in since, and then this one needs that sign-in's token. */
+export async function signOut() {
+  const end = () => request("DELETE", "/sign_in");
+  try {
+    await end().catch((error) => (error.status === 403 ? signIn().then(end) : Promise.reject(error)));
+  } catch (error) {
+    if (error.status !== 401) throw new Error(`You are still signed in. ${error.message}`);
+  }
+}
+
 /** Repeats `refresh` until the page is left. It rests while the tab is hidden, and rides out an outage. */
 export async function keepFresh(signal, refresh, seconds = 2) {
   const outage = document.querySelector("#outage");

@@ -14,17 +14,24 @@ export async function fileChooser(label, { supervised = () => false, optional = 
   const choice = select([["", optional ? "None" : "Choose or upload one"], ...files], {
     onchange: () => attempt(choice, preview),
   });
-  const picker = h("input", { type: "file", onchange: () => attempt(picker, upload) });
+  let picked;
+  const pick = () => {
+    [picked] = picker.files;
+    picker.value = ""; // or choosing the same file again, once it is mended, would do nothing
+    attempt(picker, upload);
+  };
+  const picker = h("input", { type: "file", onchange: pick });
+  const onkeydown = (event) => event.key === "Enter" && (event.preventDefault(), attempt(picker, upload));
   const columns = Object.entries({ user: "Prompt column", system: "System column", assistant: "Answer column" }).map(
-    ([role, name]) => [role, input(name, null)],
+    ([role, name]) => [role, input(name, null, { onkeydown })],
   );
   const shown = h("div.preview");
 
   async function upload() {
-    if (!picker.files.length) throw new Error("Choose a file to upload.");
+    if (!picked) throw new Error("Choose a file to upload.");
     const body = new FormData();
     body.set("purpose", "fine-tune");
-    body.set("file", picker.files[0]);
+    body.set("file", picked);
     for (const [role, { control }] of columns)
       if (control.value.trim()) body.set(`columns[${role}]`, control.value.trim());
     fill(shown);

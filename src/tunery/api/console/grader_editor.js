@@ -17,13 +17,7 @@ const STARTERS = {
 
 /** An element whose `read` gives the grader as it now stands. */
 export function graderEditor(grader, label = "Grader") {
-  if (grader.type === "python") {
-    const box = textBox(label, grader.source);
-    const given = box.control.value; // a text box changes line endings
-    return Object.assign(box, {
-      read: () => (box.control.value === given ? grader : { ...grader, source: box.control.value }),
-    });
-  }
+  if (grader.type === "python") return pythonEditor(grader, label);
   if (grader.type !== "multi") return jsonBox(label, grader);
   const { graders, ...combination } = grader;
   const parts = Object.entries(graders).map(([key, part]) => [key, graderEditor(part, `Part: ${key}`)]);
@@ -55,6 +49,16 @@ export async function graderChooser(label, { optional = false, hint } = {}) {
   const read = () =>
     editor()?.read() ?? (choice.value ? { type: "saved", name: choice.value.replace("saved:", "") } : null);
   return Object.assign(h("div", field(label, choice, hint), place), { read });
+}
+
+function pythonEditor(grader, label) {
+  const box = textBox(label, grader.source);
+  const given = box.control.value; // a text box changes line endings
+  const source = () => (box.control.value === given ? grader.source : box.control.value);
+  const { functions, weights = null } = grader;
+  const chosen = functions && jsonBox(`${label}: the functions that count, and their weights`, { functions, weights });
+  const read = () => ({ ...grader, source: source(), ...chosen?.read() });
+  return Object.assign(h("div", box, chosen), { read, control: box.control });
 }
 
 function textBox(label, text) {

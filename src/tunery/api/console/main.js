@@ -1,6 +1,6 @@
 // Signs in, and shows the page that the address names.
 
-import { request, signIn } from "./api.js";
+import { signIn, signOut } from "./api.js";
 import { fill, h } from "./dom.js";
 import { action, form, input, problem } from "./forms.js";
 import { aliases } from "./pages/aliases.js";
@@ -59,13 +59,17 @@ function askForKey(reason) {
 
 function showBar(sections, current) {
   const link = (name) => h("a", { href: `#/${name}`, "aria-current": name === current && "page" }, name);
-  const signOut = () => request("DELETE", "/sign_in").then(() => location.replace("/console"), askForKey);
+  const onclick = () =>
+    signOut().then(
+      () => location.replace("/console"),
+      (error) => main.prepend(problem(error)),
+    );
   fill(
     bar,
     h("button.skip", { onclick: () => main.focus() }, "Skip to the page"),
     brand(),
     h("nav", Object.keys(sections).map(link)),
-    h("div.account", h("span", signedIn.tenant ?? "Operator"), h("button.plain", { onclick: signOut }, "Sign out")),
+    h("div.account", h("span", signedIn.tenant ?? "Operator"), h("button.plain", { onclick }, "Sign out")),
   );
 }
 

@@ -2,6 +2,7 @@
 
 import { get, getUpTo, keepFresh, route, send } from "./api.js";
 import { h } from "./dom.js";
+import { draftOf } from "./drafts.js";
 import { words } from "./format.js";
 import { action } from "./forms.js";
 import { badge, heading } from "./widgets.js";
@@ -25,6 +26,11 @@ export function jobName(job) {
   return job.user_provided_suffix || job.id;
 }
 
+/** A trainer's job, which has no file, goes on for as long as it is sent steps. */
+export function plannedSteps(job) {
+  return job.training_file === "" ? null : job.total_steps;
+}
+
 /** Each has a `grader` and a `training_file`. A job that has no grader has none. */
 export function tasksOf(job) {
   const method = job.method.reinforcement;
@@ -33,13 +39,14 @@ export function tasksOf(job) {
 
 export class Progress {
   events = [];
+  #ended = false;
   #listeners = [];
   #reading = Promise.resolve();
 
   static async follow(id, signal) {
     const progress = Object.assign(new Progress(), { path: route`/fine_tuning/jobs/${id}` });
     await progress.refresh();
-    keepFresh(signal, () => progress.job.finished_at || progress.refresh());
+    keepFresh(signal, () => progress.#ended || progress.refresh());
     return progress;
   }
 
@@ -50,6 +57,7 @@ export class Progress {
       const since = { order: "asc", after: this.events.at(-1)?.id };
       this.events = this.events.concat((await getUpTo(Infinity, `${this.path}/events`, since, 1000)).data);
       await Promise.all(this.#listeners.map((listener) => listener()));
+      this.#ended = Boolean(this.job.finished_at);
     };
     return (this.#reading = this.#reading.then(read, read));
   }
@@ -95,6 +103,9 @@ export class Progress {
     const live = !job.finished_at;
     const paused = job.status === "paused";
     const reason = PAUSES[job.paused_for] ?? `An alarm paused it: ${words(job.paused_for ?? "")}.`;
+    const question =
+      tasksOf(job).some((task) => draftOf(job, task).edited) &&
+      "Resume with the old grader? Your edit is on the Review tab.";
     return [
       heading(
         jobName(job),
@@ -109,7 +120,7 @@ export class Progress {
         h(
           "div.buttons",
           live && !job.paused_for && action("Pause", () => this.change("pause")),
-          paused && current !== "Review" && action("Resume", () => this.change("resume")),
+          paused && current !== "Review" && action("Resume", () => this.change("resume"), { question }),
           live &&
             action("Cancel job", () => this.change("cancel"), { question: "Cancel this job? It cannot be resumed." }),
         ),

@@ -61,10 +61,12 @@ export async function evaluation({ id, signal }) {
     panel("", results(found.results)),
   ]);
   show(found);
+  let ended = false;
   keepFresh(signal, async () => {
-    if (["succeeded", "failed"].includes(found.status)) return;
+    if (ended) return;
     show((found = await get(path)));
     await answers.refresh();
+    ended = ["succeeded", "failed"].includes(found.status);
   });
   return [summary, answers];
 }

@@ -5,7 +5,7 @@ import { chart } from "../chart.js";
 import { h, redrawing } from "../dom.js";
 import { asText, count, duration, micros, money, roughMoney, score, time, words } from "../format.js";
 import { dollars, form } from "../forms.js";
-import { Progress, tasksOf } from "../progress.js";
+import { Progress, plannedSteps, tasksOf } from "../progress.js";
 import { passage } from "../transcript.js";
 import { badge, code, facts, note, panel, table } from "../widgets.js";
 
@@ -21,6 +21,7 @@ export async function job({ id, signal }) {
     chart("Length by step"),
   ];
   const partsPanel = panel(supervised ? "Token accuracy" : "The grader's parts", first);
+  const evaluated = tasksOf(progress.job).some((task) => task.evaluation_grader);
   const budget = budgetForm(progress);
   const show = {
     header: redrawing(header, () => progress.header("Progress")),
@@ -54,9 +55,11 @@ export async function job({ id, signal }) {
     h("section", header),
     figures,
     panel(
-      supervised ? "Loss" : "Reward, beside the independent evaluation score",
+      supervised ? "Loss" : evaluated ? "Reward, beside the independent evaluation score" : "Reward",
       main,
-      !supervised && missingScore(progress.job),
+      !evaluated &&
+        progress.job.method.reinforcement &&
+        note("This job has no evaluation grader, so nothing shows whether a rising reward is earned or hacked."),
     ),
     alarms,
     h("div.columns", partsPanel, !supervised && panel("Length", second)),
@@ -66,7 +69,8 @@ export async function job({ id, signal }) {
 }
 
 function headlines({ job, latest }) {
-  const { estimate, spent_micros: spent, total_steps: steps } = job;
+  const { estimate, spent_micros: spent } = job;
+  const steps = plannedSteps(job);
   const bar = (value, max, label) => h("progress", { max: Math.max(max, 1), value, "aria-label": label });
   const left = job.status === "running" && estimate ? `, about ${duration(estimate.remaining_seconds)} left` : "";
   return facts(
@@ -86,12 +90,6 @@ function headlines({ job, latest }) {
     ],
     "headlines",
   );
-}
-
-function missingScore(job) {
-  const tasks = tasksOf(job);
-  const advice = "This job has no evaluation grader, so nothing shows whether a rising reward is earned or hacked.";
-  return tasks.length > 0 && !tasks.some((task) => task.evaluation_grader) && note(advice);
 }
 
 /** With several tasks, each task's reward and its own parts. */

@@ -3,7 +3,7 @@
 import { get, keepFresh, route } from "../api.js";
 import { h, redrawing } from "../dom.js";
 import { count, roughMoney, time, words } from "../format.js";
-import { jobName } from "../progress.js";
+import { jobName, plannedSteps } from "../progress.js";
 import { badge, code, heading, listing, note, panel, table } from "../widgets.js";
 
 const STATE = {
@@ -12,7 +12,7 @@ const STATE = {
     job.paused_for && note(`for ${words(job.paused_for)}`),
     job.waiting_for && note(`for ${job.waiting_for}`),
   ],
-  Step: (job) => (job.total_steps ? `${count(job.step)} of ${count(job.total_steps)}` : count(job.step)),
+  Step: (job) => (plannedSteps(job) ? `${count(job.step)} of ${count(job.total_steps)}` : count(job.step)),
   Created: (job) => time(job.created_at),
 };
 

@@ -75,11 +75,13 @@ export async function newJob() {
   }
 
   async function audit() {
-    fill(audited, auditResult(await send("POST", "/graders/audit", { grader: grader.read(), file: training.read() })));
+    const asked = () => ({ grader: grader.read(), file: training.read() });
+    const found = await unlessChanged("/graders/audit", asked);
+    fill(audited, auditResult(found));
   }
 
   async function estimate() {
-    const found = await send("POST", "/fine_tuning/estimates", request());
+    const found = await unlessChanged("/fine_tuning/estimates", request);
     const high = found.high_micros > 1.1 * found.amount_micros ? roughMoney(found.high_micros) : null;
     const figures = {
       Cost: `about ${roughMoney(found.amount_micros)}`,
@@ -129,4 +131,11 @@ export async function newJob() {
 function typed(text) {
   if (/^(true|false)$/i.test(text)) return text.toLowerCase() === "true";
   return Number.isFinite(Number(text)) ? Number(text) : text;
+}
+
+async function unlessChanged(path, read) {
+  const body = read();
+  const found = await send("POST", path, body);
+  if (JSON.stringify(body) !== JSON.stringify(read())) throw new Error("The form changed meanwhile. Try again.");
+  return found;
 }

@@ -26,6 +26,7 @@ export async function playground({ query, signal }) {
         : deployments.find((each) => each.source_model === name && each.status !== "failed")?.model,
     );
   }
+  if (query.has("model") && !ids.includes(query.get("model"))) throw new Error("That model no longer exists.");
   matchTo(query.get("model") ?? deployments[0]?.model ?? latest[0]?.model);
   adapter.choice.addEventListener("change", () => adapter.choice.value && matchTo(adapter.choice.value));
 
@@ -105,7 +106,7 @@ function column(label, ids) {
   }
 
   const choose = (id) => {
-    choice.value = ids.includes(id) ? id : "";
+    if (choice.value !== (choice.value = ids.includes(id) ? id : "")) fill(output, note("Its answer appears here."));
   };
   return { choice, choose, ask, node: panel("", field(label, choice), output) };
 }

@@ -41,8 +41,13 @@ export async function review({ id, query, signal }) {
     },
   };
 
+  const showWanted = () =>
+    Object.entries(controls).forEach(
+      ([name, control]) => (control.value = name === "task" ? task().name : wanted[name]),
+    );
   const choose = (changes) => {
     wanted = { ...wanted, group: "", ...changes };
+    showWanted();
     pages = 1;
     history.replaceState(null, "", withQuery(route`#/jobs/${id}/review`, wanted));
     return attempt(toolbar, () => Promise.all([load(), showSide()]));
@@ -83,6 +88,7 @@ export async function review({ id, query, signal }) {
       field("Show", controls.sort),
       field("Rollouts of", controls.split),
       names.length > 1 && field("Task", controls.task),
+      h("button.plain.jump", { onclick: () => aside.querySelector("textarea")?.focus() }, "To the grader"),
       tally,
     ),
   );
@@ -98,8 +104,6 @@ export async function review({ id, query, signal }) {
   }
 
   function draw() {
-    for (const [name, control] of Object.entries(controls))
-      control.value = name === "task" ? task().name : wanted[name];
     controls.step.placeholder = wanted.sort === "groups" ? "Latest" : "All";
     tally.textContent = reviewing.marks.size
       ? `${several(reviewing.marks.size, "mark")} for audits`
@@ -127,18 +131,35 @@ export async function review({ id, query, signal }) {
   function whyEmpty() {
     if (steps().length)
       return "No rollouts are stored for this step. A job keeps its latest, until some time after it ends.";
+    if (progress.job.finished_at && wanted.split === "training") return "The job ended before its first step.";
     return wanted.split === "training"
       ? "Rollouts appear when the first step ends."
       : "No validation has run. It needs a validation file.";
   }
 
+  function showRevised(scores) {
+    const before = reviewing.revised;
+    reviewing.revised = scores;
+    if (Object.keys({ ...before, ...scores }).length) draw();
+    return found.data.some((each) => each.id in scores);
+  }
+
   async function showSide() {
-    if (sideFor === (sideFor = JSON.stringify(task()))) return side?.refresh();
-    const showRevised = (scores) => ((reviewing.revised = scores), draw());
-    side = await revision(progress, task(), { step: onShow, open: reviewing.open, showRevised });
+    const which = JSON.stringify(task());
+    if (which === sideFor) return side.refresh();
+    sideFor = null;
+    aside.replaceChildren(); // another task's grader must not be edited by mistake
+    const made = await revision(progress, task(), {
+      step: () => Number(wanted.step),
+      open: reviewing.open,
+      showRevised,
+    });
+    if (which !== JSON.stringify(task())) return;
+    [side, sideFor] = [made, which];
     aside.replaceChildren(side);
   }
 
+  showWanted();
   const showHeader = redrawing(header, () => progress.header("Review"));
   // New steps do not replace what is being read.
   await progress.watch(async () => {
