@@ -34,7 +34,7 @@ SLACK = {
     "threads": (1.1, 2),
     "open files": (1.1, 5),
     "engine MB": (1.1, 0),
-    "disk MB": (1.1, 2),
+    "disk MB": (1.1, 0.1),
 }
 
 
@@ -81,7 +81,8 @@ class Soak:
             assert [data["step"] for data in self.patiently(self.tenant.metrics, job)] == list(range(41))
             self.counts["jobs"] += 1
             self.jobs[job.id] = (job.spent_micros, job.finished_at - job.created_at)
-            self.discard(self.tenant.sdk.models.delete, job.fine_tuned_model)
+            for checkpoint in self.patiently(self.tenant.sdk.jobs.checkpoints, job):
+                self.discard(self.tenant.sdk.models.delete, checkpoint.fine_tuned_model_checkpoint)
             for file in (job.training_file, job.validation_file):
                 self.discard(self.tenant.sdk.files.delete, file)
 

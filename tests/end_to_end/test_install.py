@@ -7,11 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 
 from tests.support import tasks
 from tests.support.server import Server
 from tunery import Tunery
+from tunery.api import console
 from tunery.core.attempts import ARGUMENTS
 
 pytestmark = [pytest.mark.services, pytest.mark.timeout(1200)]
@@ -100,8 +102,9 @@ def test_the_clusters_server_image_has_no_torch_and_serves_from_postgres_and_s3(
     command = [*entry, "--host", "127.0.0.1", "--port", "0"]
     with subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True) as process:
         try:
-            client = Tunery(base_url=process.stdout.readline().split()[-1], api_key="k", tenant="acme")
+            client = Tunery(base_url=(url := process.stdout.readline().split()[-1]), api_key="k", tenant="acme")
             client.tenants.create("acme")
+            assert all(httpx.get(url + path).is_success for path in console.FILES)
             grader = {"type": "text_similarity", "input": "a", "reference": "a", "evaluation_metric": "rouge_l"}
             assert client.files.upload([{"prompt": "a"}]).bytes and client.graders.run(grader, "").reward == 1
         finally:

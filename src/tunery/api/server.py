@@ -43,7 +43,7 @@ def serve(settings: Settings, host: str, port: int) -> None:
         if as_json:
             logs.requests.info("Tunery is listening on %s", url)
         else:
-            print(f"Tunery is listening on {url}", flush=True)
+            print(f"Tunery is listening on {url}\nThe console is at {url}/console", flush=True)
         config = uvicorn.Config(
             app,
             log_config=None,
