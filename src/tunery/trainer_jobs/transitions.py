@@ -45,7 +45,7 @@ RESUMED = Transition("queued", "The job was resumed.")
 
 def paused(job: JobRow, step: int) -> Transition:
     cause = CAUSES.get(job.paused_for or "", f" by the alarm {job.paused_for}")
-    return Transition("paused", f"The job is paused at step {step}{cause}, and is not being billed.", billed=True)
+    return Transition("paused", f"At step {step} the job is paused{cause}, and is not being billed.", billed=True)
 
 
 def failure(code: str, message: str, param: str | None = None, billed: bool = False) -> Transition:
