@@ -81,6 +81,7 @@ class Soak:
             assert [data["step"] for data in self.patiently(self.tenant.metrics, job)] == list(range(41))
             self.counts["jobs"] += 1
             self.jobs[job.id] = (job.spent_micros, job.finished_at - job.created_at)
+            self.discard(self.tenant.sdk.models.delete, job.fine_tuned_model)
             for checkpoint in self.patiently(self.tenant.sdk.jobs.checkpoints, job):
                 self.discard(self.tenant.sdk.models.delete, checkpoint.fine_tuned_model_checkpoint)
             for file in (job.training_file, job.validation_file):
