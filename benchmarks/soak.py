@@ -10,6 +10,7 @@ import statistics
 import sys
 import tempfile
 import threading
+import time
 from collections import Counter
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -26,6 +27,7 @@ from tunery import APIError, UnreachableError
 CLIENTS = 4
 REQUESTS_FOR_A_KEY = 25
 MAX_TOKENS = 12
+RESTART_SECONDS = 120
 EXPECTED = ("answers", "jobs", "imports", "servers killed", "engines killed", "runners killed")
 METERS = {"input_tokens": "prompt_tokens", "output_tokens": "completion_tokens"}
 # How far the last third's median may be above the middle third's: a factor, and then an amount.
@@ -57,7 +59,8 @@ class Soak:
 
     def patiently(self, call, *given, **options):
         """Rides out the server's restart."""
-        for _ in range(5):
+        deadline = time.monotonic() + RESTART_SECONDS
+        while time.monotonic() < deadline:
             with suppress(UnreachableError):
                 return call(*given, **options)
         raise TimeoutError("the server did not come back")
