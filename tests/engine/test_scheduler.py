@@ -1,5 +1,8 @@
 """Whatever shares its batch, a generation must get what plain transformers and PEFT give it alone."""
 
+import gc
+import sys
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -90,6 +93,19 @@ def test_an_adapter_full_of_nan_fails_alone(tiny_entry):
     bench.drain()
     assert [type(result) for result in failed] == [FloatingPointError]
     assert_like(AutoModelForCausalLM.from_pretrained(tiny_entry.source), *healthy)
+
+
+def test_an_adapter_that_is_dropped_leaves_nothing_behind(tiny_entry, tmp_path):
+    layers, folder = Bench(tiny_entry).batcher.layers, tiny.save_adapter(tiny_entry, tmp_path / "adapter")
+
+    def objects_after_reading():
+        for _ in range(100):
+            layers.read(folder)
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    before = objects_after_reading()
+    assert objects_after_reading() - before < 1000
 
 
 def test_a_model_with_state_other_than_attention_is_refused(tmp_path):

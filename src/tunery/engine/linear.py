@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load
 
 from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, tensor_names
 
@@ -54,7 +54,8 @@ def read_matrices(folder: Path, layers: Iterable[str]) -> dict[str, tuple[torch.
     A tensor that matches no layer is an error, never silently the base model.
     """
     config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-    tensors = load_file(folder / ADAPTER_WEIGHTS)
+    # load_file leaks two objects for each tensor (safetensors 0.8), and an engine loads adapters without end.
+    tensors = load((folder / ADAPTER_WEIGHTS).read_bytes())
     matrices = {}
     for name in layers:
         down, up = tensor_names(name)
