@@ -32,10 +32,10 @@ EXPECTED = ("answers", "jobs", "imports", "servers killed", "engines killed", "r
 METERS = {"input_tokens": "prompt_tokens", "output_tokens": "completion_tokens"}
 # How far the last third's median may be above the middle third's: a factor, and then an amount.
 SLACK = {
-    "server MB": (1.05, 0),
+    "server MB": (1.02, 0),
     "threads": (1.1, 2),
     "open files": (1.1, 5),
-    "engine MB": (1.1, 0),
+    "engine MB": (1.005, 0),
     "disk MB": (1.1, 0.1),
 }
 

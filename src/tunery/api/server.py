@@ -1,8 +1,10 @@
 """Runs the app on a socket."""
 
+import ctypes
 import gc
 import logging
 import socket
+from platform import libc_ver
 
 import uvicorn
 
@@ -19,10 +21,12 @@ from tunery.graders.sandbox import SandboxUnavailableError
 log = logging.getLogger(__name__)
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_M_ARENA_MAX = -8
 
 
 def serve(settings: Settings, host: str, port: int) -> None:
     """Serve until a signal comes. Port 0 takes any free port."""
+    _share_one_heap()
     logs.configure(as_json := settings.log_format == "json")
     if as_json and not settings.admin_key:
         raise StartupError("Set TUNERY_ADMIN_KEY. A generated one would be printed into the log.")
@@ -55,6 +59,12 @@ def serve(settings: Settings, host: str, port: int) -> None:
         )
         gc.freeze()  # what is loaded by now lives for good, and collecting over it slows every request
         uvicorn.Server(config).run(listeners)
+
+
+def _share_one_heap() -> None:
+    """glibc gives threads heaps of their own, each of which keeps what is freed in it, so memory creeps upward."""
+    if libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def _listen(host: str, port: int) -> socket.socket:
