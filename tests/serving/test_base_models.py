@@ -9,6 +9,7 @@ from tests.support import s3, tasks, tiny
 from tests.support.asking import logprobs, near
 from tests.support.server import Server
 from tunery import APIError
+from tunery.core.shipped import SHIPPED
 from tunery.schemas.catalog import BaseModelRequest
 from tunery.schemas.deployments import ReplicaRange
 from tunery.serving import pool_settings
@@ -144,12 +145,17 @@ def test_a_gated_model_says_what_the_operator_must_do(tmp_path):
 @pytest.mark.services
 def test_a_hub_model_is_pinned_to_a_commit_and_then_served_offline(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+    (commit,) = (each.revision for each in SHIPPED if each.id == tasks.REAL_MODEL)
     with Server(tmp_path / "data") as server:
-        entry = server.operator.models.add(tasks.REAL_MODEL, id="smol")
-        assert (len(entry.revision), entry.context_length, entry.tool_parser) == (40, 8192, None)
+        entry = server.operator.models.add(tasks.REAL_MODEL, id="smol", revision=commit)
+        assert (entry.revision, entry.context_length, entry.tool_parser) == (commit, 8192, None)
         assert server.operator.models.add(tasks.REAL_MODEL).prices.input_tokens == 50_000
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    # The Hub's main can move at any time, so the branch is resolved from the cache.
+    (branches := tmp_path / "cache" / f"models--{tasks.REAL_MODEL.replace('/', '--')}" / "refs").mkdir(exist_ok=True)
+    (branches / "main").write_text(commit)
     with Server(tmp_path / "data") as server:
+        assert server.operator.models.add(tasks.REAL_MODEL, id="latest").revision == commit
         schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
         enforced = {"type": "json_schema", "json_schema": {"schema": {**schema, "additionalProperties": False}}}
         reply = server.tenant().sdk.chat("smol", "What is France's capital?", response_format=enforced, temperature=0)
