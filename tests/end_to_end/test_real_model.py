@@ -59,8 +59,11 @@ def test_the_model_games_a_lenient_grader_the_alarm_fires_and_a_gated_fork_mends
         subprocess.run([sys.executable, README.with_name("examples") / "catch_a_hack.py"], env=environment, check=True)
         fork, gamed = tenant.sdk.jobs.list()
         alarms = [[event.data.get("alarm") for event in tenant.sdk.jobs.events(job)] for job in (gamed, fork)]
-        before, after = tenant.metrics(gamed)[-1], tenant.metrics(fork)[-1]
+        steps, after = tenant.metrics(gamed), tenant.metrics(fork)[-1]
+    score = "full_valid_evaluation_score"
+    earlier, paused = [each[score] for each in steps[:-1] if score in each], steps[-1][score]
     assert "reward_hacking" in alarms[0] and not any(alarms[1])
-    # The alarm pauses the job at the first clear fall, and how deep that is depends on the processor's rounding.
-    assert before["full_valid_evaluation_score"] < 0.8 < after["full_valid_evaluation_score"]
+    # The alarm pauses the job at the first clear fall, and how deep that is varies with the processor.
+    assert max(earlier) - paused >= 0.25
+    assert paused < 0.8 < after[score]
     assert after["valid_parts"]["sentence"] > 0.8
