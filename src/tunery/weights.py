@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+import huggingface_hub  # its functions load on first use, which keeps starts quick
 from safetensors import safe_open
 
 from tunery.schemas.estimates import ModelSize
@@ -33,7 +33,10 @@ def description_folder(entry: CatalogEntry) -> Path:
 def hub_folder(repository: str, revision: str | None, suffixes: tuple[str, ...] = MODEL_SUFFIXES) -> Path:
     """The folder is named after the commit."""
     patterns = [f"*.{suffix}" for suffix in suffixes]
-    return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    folder = huggingface_hub.snapshot_download(
+        repository, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+    )
+    return Path(folder)
 
 
 def linear_modules(folder: Path) -> dict[str, tuple[int, int]]:

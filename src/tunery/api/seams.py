@@ -1,5 +1,6 @@
 """Chooses each seam's side. The cluster's and S3's libraries are slow to import, so they wait until they are chosen."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -57,7 +58,7 @@ def open_blobs(settings: Settings) -> BlobStore:
 
 def open_compute(settings: Settings) -> Compute:
     if settings.compute == "local":
-        return LocalCompute(settings.data_dir / "workloads")
+        return LocalCompute(settings.data_dir / "workloads", forks=settings.fork_workloads and sys.platform == "linux")
     if not (settings.kubernetes and settings.internal_url and settings.secret_key):
         raise StartupError(
             "TUNERY_COMPUTE=kubernetes needs TUNERY_KUBERNETES, TUNERY_INTERNAL_URL and TUNERY_SECRET_KEY."

@@ -58,6 +58,7 @@ def serve(settings: Settings, host: str, port: int) -> None:
             timeout_graceful_shutdown=settings.drain_seconds,
         )
         gc.freeze()  # what is loaded by now lives for good, and collecting over it slows every request
+        gc.enable()
         uvicorn.Server(config).run(listeners)
 
 

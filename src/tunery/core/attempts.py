@@ -141,9 +141,12 @@ def _launch(
 
 
 def _changes(attempt: AttemptRow, seen: Observation, now: float) -> dict[str, Any]:
-    waiting_for = seen.detail if seen.state == "pending" and not attempt.heartbeat_at else None
+    pending = seen.state == "pending" and not attempt.heartbeat_at
+    waiting_for = seen.detail if pending and seen.detail else None  # a wait with no reason is too short to mention
     wanted: dict[str, Any] = {"waiting_for": waiting_for, "host": attempt.host or seen.host}
-    if waiting_for != attempt.waiting_for or (waiting_for and now - (attempt.pending_at or 0) > 10):
+    # A long wait's end is marked by its reason changing, so only a short one needs its time kept exactly.
+    stale = now - (attempt.pending_at or 0) > (10 if waiting_for else 0)
+    if waiting_for != attempt.waiting_for or (pending and stale):
         wanted |= {"pending_at": now}
     if waiting_for != attempt.waiting_for:
         wanted |= {"waiting_since": now}

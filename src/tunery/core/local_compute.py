@@ -5,14 +5,17 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 import psutil
 
 from tunery.core.compute import Observation, Workload
+from tunery.core.fork_client import ForkServer, ForkServerError
 from tunery.graders.scratch import remove_tree
 from tunery.schemas.models import HardwareProfile
 
@@ -30,14 +33,25 @@ DEFAULTS = {
     "GOMP_SPINCOUNT": "1000",
 }
 STOP_SECONDS = 5.0
+HOST = "127.0.0.1"
 
 
 class LocalCompute:
+    """With `forks`, a CPU workload is forked from a process that has imported torch, and starts within a second.
+
+    A GPU workload always starts afresh, because CUDA does not survive a fork.
+    """
+
     workloads_download = True
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, forks: bool = False) -> None:
         self._root = root
-        self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._forks = forks
+        self._children: dict[str, subprocess.Popen[bytes] | _Forked] = {}
+        self._fork_server: ForkServer | None = None
+        self._queued: dict[str, Workload] = {}  # until the fork server is ready
+        self._loading = False
+        self._lock = threading.Lock()
         root.mkdir(parents=True, exist_ok=True)
 
     def refusal(self, hardware: HardwareProfile) -> str | None:
@@ -47,31 +61,31 @@ class LocalCompute:
 
     def start(self, workload: Workload) -> str:
         folder = self._root / workload.name
-        if not (folder / "pid").exists():
+        with self._lock:
+            if (folder / "pid").exists() or workload.name in self._queued:
+                return HOST
             (folder / "work").mkdir(parents=True, exist_ok=True)
-            with (folder / "log").open("ab") as output:
-                # The name is on the command line, to tell the process from a later one with the same id.
-                child = self._children[workload.name] = subprocess.Popen(
-                    [sys.executable, "-P", "-X", f"workload={workload.name}", *workload.arguments],
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    cwd=folder / "work",
-                    env=_environment(workload),
-                    start_new_session=True,
-                )
-            (folder / "pid.partial").write_text(str(child.pid))
-            (folder / "pid.partial").replace(folder / "pid")
-        return "127.0.0.1"
+            if self._can_fork(workload) and not (self._loading or (self._fork_server and self._fork_server.alive)):
+                self._fork_server = ForkServer(_environment(replace(workload, environment={})))  # without its token
+                self._loading = True
+                threading.Thread(target=self._launch_when_ready, args=[self._fork_server], daemon=True).start()
+            if self._can_fork(workload) and self._loading:
+                self._queued[workload.name] = workload
+            else:
+                self._launch(workload)
+        return HOST
 
     def names(self) -> set[str]:
         return {folder.name for folder in self._root.iterdir()}
 
     def observe(self, name: str) -> Observation:
+        with self._lock:
+            if name in self._queued:
+                return Observation("pending", code="starting")
         if (pid := self._pid(name)) is None:
             return Observation("absent")
         child = self._children.get(name)
-        if child.poll() is None if child else f"workload={name}" in _command(pid):
+        if child.poll() is None if child else _is_workload(pid, name):
             return Observation("running")
         if child and child.returncode < 0:
             cause = ", perhaps for lack of memory" if child.returncode == -signal.SIGKILL else ""
@@ -80,6 +94,8 @@ class LocalCompute:
         return Observation("exited", f"it exited: {last_line}" if last_line else "it exited")
 
     def stop(self, name: str) -> None:
+        with self._lock:
+            self._queued.pop(name, None)
         if (pid := self._pid(name)) is not None:
             if self.observe(name).state == "exited" and (tail := self._log_tail(name)):
                 log.warning("The last output of %s:\n%s", name, tail)
@@ -90,19 +106,61 @@ class LocalCompute:
     def close(self) -> None:
         for name in self.names():
             self.stop(name)
+        if self._fork_server:
+            self._forks = False
+            self._fork_server.close()
+
+    def _can_fork(self, workload: Workload) -> bool:
+        return self._forks and workload.hardware.device == "cpu" and workload.arguments[0] == "-m"
+
+    def _launch_when_ready(self, fork_server: ForkServer) -> None:
+        try:
+            fork_server.wait_until_ready()
+        except ForkServerError as error:
+            if self._forks:  # otherwise it was closed
+                log.warning("Workloads will start more slowly, since the fork server failed: %s", error)
+            self._forks = False
+        with self._lock:
+            queued, self._queued = self._queued, {}
+            self._loading = False
+            for workload in queued.values():
+                self._launch(workload)
+
+    def _launch(self, workload: Workload) -> None:
+        folder, environment = self._root / workload.name, _environment(workload)
+        # The name is on the command line, to tell the process from a later one with the same id.
+        command = [sys.executable, "-P", "-X", f"workload={workload.name}", *workload.arguments]
+        child: subprocess.Popen[bytes] | _Forked | None = None
+        if self._fork_server and self._can_fork(workload):
+            with suppress(ForkServerError):
+                pid = self._fork_server.start(command, folder / "work", folder / "log", environment)
+                child = _Forked(self._fork_server, pid, workload.name)
+        if not child:
+            with (folder / "log").open("ab") as output:
+                child = subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    cwd=folder / "work",
+                    env=environment,
+                    start_new_session=True,
+                )
+        self._children[workload.name] = child
+        (folder / "pid.partial").write_text(str(child.pid))
+        (folder / "pid.partial").replace(folder / "pid")
 
     def _kill_group(self, name: str, pid: int) -> None:
-        command = _command(pid)
         from_earlier_boot = (self._root / name / "pid").stat().st_mtime < psutil.boot_time()
-        if from_earlier_boot or (command and f"workload={name}" not in command):
+        if from_earlier_boot or (_command(pid) and not _is_workload(pid, name)):
             return
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(pid, signal.SIGKILL)
-        if child := self._children.get(name):
-            child.wait(STOP_SECONDS)
         deadline = time.monotonic() + STOP_SECONDS
         while _group_lives(pid) and time.monotonic() < deadline:
             time.sleep(0.02)
+        if child := self._children.get(name):
+            child.poll()  # which reaps it
 
     def _pid(self, name: str) -> int | None:
         try:
@@ -116,9 +174,33 @@ class LocalCompute:
             return file.read().decode(errors="replace").strip()
 
 
+class _Forked:
+    """A workload that the fork server started, with the part of `Popen` that is used here."""
+
+    def __init__(self, server: ForkServer, pid: int, name: str) -> None:
+        self.pid = pid
+        self.returncode = 0
+        self._server = server
+        self._name = name
+        self._ended = False
+        self._lock = threading.Lock()
+
+    def poll(self) -> int | None:
+        with self._lock:
+            if not self._ended and not _is_workload(self.pid, self._name):
+                self.returncode = self._server.reap(self.pid) or 0
+                self._ended = True
+            return self.returncode if self._ended else None
+
+
+def _is_workload(pid: int, name: str) -> bool:
+    return f"workload={name}" in _command(pid)
+
+
 def _command(pid: int) -> list[str]:
+    """The words of a process's command line. A forked workload has them all in one string."""
     try:
-        return psutil.Process(pid).cmdline()
+        return " ".join(psutil.Process(pid).cmdline()).split()
     except psutil.Error:
         return []
 

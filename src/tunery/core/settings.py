@@ -37,6 +37,11 @@ class Settings(BaseSettings):
         None, description="For copies of base models. The default is `models` in the data folder."
     )
     compute: Literal["local", "kubernetes"] = Field("local", description="Where workloads run.")
+    fork_workloads: bool = Field(
+        True,
+        description="On one Linux machine, keep torch imported after the first CPU workload, in about 500 MB, so that "
+        "later ones start at once.",
+    )
     kubernetes: Cluster | None = Field(None, description="How pods are made, as JSON. The chart sets it.")
     internal_url: str | None = Field(
         None, pattern="^https?://", description="Where workloads reach the API. The default is this server."

@@ -16,6 +16,7 @@ from yarl import URL
 from tunery.engine.adapters import Adapters
 from tunery.engine.attempt import Attempt
 from tunery.engine.commands import engine_command, engine_environment
+from tunery.engine.forks import ReservedProcess
 from tunery.engine.http import application
 from tunery.engine.warm_up import WrongAnswerError, warm_up
 from tunery.schemas.attempts import HOST_VARIABLE, EngineSpec, Ports
@@ -29,14 +30,16 @@ HEALTH_SECONDS = 5.0
 MAX_FAILED_CHECKS = 6
 
 
-async def run(attempt: Attempt) -> int:
-    """Serve until the engine exits, and return its status."""
+async def run(attempt: Attempt, reserved: ReservedProcess | None = None) -> int:
+    """Serve until the engine exits, and return its status. The engine runs in the `reserved` process."""
+    reserved = reserved or ReservedProcess()
     spec = await asyncio.to_thread(_with_weights, attempt, attempt.spec(EngineSpec))
     listener = socket.create_server((HOST, 0), family=FAMILY)
-    with socket.create_server((HOST, 0), family=FAMILY) as reserved:
-        ports = Ports(engine=reserved.getsockname()[1], agent=listener.getsockname()[1])
+    with socket.create_server((HOST, 0), family=FAMILY) as free:
+        ports = Ports(engine=free.getsockname()[1], agent=listener.getsockname()[1])
     command = await asyncio.to_thread(engine_command, spec, HOST, ports.engine, Path.cwd())
-    process = await asyncio.create_subprocess_exec(*command, env={**os.environ, **engine_environment(spec)})
+    reserved.run(command, engine_environment(spec))
+    process = reserved.process
     headers = {"Authorization": f"Bearer {spec.api_key}"}
     async with aiohttp.ClientSession(URL.build(scheme="http", host=HOST, port=ports.engine), headers=headers) as engine:
         app, adapters = application(spec.api_key), Adapters(attempt, engine, spec)
@@ -45,7 +48,7 @@ async def run(attempt: Attempt) -> int:
         await runner.setup()
         await web.SockSite(runner, listener).start()
         failed_checks = 0
-        while process.returncode is None:
+        while process.exitcode is None:
             if await _healthy(engine):
                 failed_checks = 0
                 attempt.progress()
@@ -58,9 +61,8 @@ async def run(attempt: Attempt) -> int:
             elif attempt.ports and (failed_checks := failed_checks + 1) == MAX_FAILED_CHECKS:
                 log.error("The engine has stopped answering")
                 process.kill()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(process.wait(), CHECK_SECONDS if attempt.ports else 0.1)
-        return process.returncode
+            await asyncio.to_thread(process.join, CHECK_SECONDS if attempt.ports else 0.1)
+        return process.exitcode
 
 
 def _with_weights(attempt: Attempt, spec: EngineSpec) -> EngineSpec:
@@ -82,8 +84,9 @@ async def _healthy(engine: aiohttp.ClientSession) -> bool:
 
 
 if __name__ == "__main__":
+    engine_process = ReservedProcess()  # before the attempt's thread and the signal's handler exist
     signal.signal(signal.SIGTERM, lambda *_: None)  # it goes on answering until the control plane has drained it
     try:
-        sys.exit(f"The engine exited with status {asyncio.run(run(Attempt()))}.")
+        sys.exit(f"The engine exited with status {asyncio.run(run(Attempt(), engine_process))}.")
     except WrongAnswerError as error:
         sys.exit(str(error))

@@ -1,0 +1,63 @@
+"""Runs a command in a forked process, which keeps the modules that its parent has already imported."""
+
+import multiprocessing
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Mapping, Sequence
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+from setproctitle import setproctitle
+
+
+def run_module(module: str, arguments: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+    """Do what `python -m module arguments` would, in this process, and end the process with its status."""
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.argv = [module, *arguments]
+    sys.modules.pop(module, None)  # it runs afresh, as __main__
+    status = 0
+    try:
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
+    except SystemExit as stop:
+        if isinstance(stop.code, str):
+            print(stop.code, file=sys.stderr)
+        status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+    except BaseException:
+        traceback.print_exc()
+        status = 1
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+class ReservedProcess:
+    """A child process that is forked now and given its command later.
+
+    Forking is safe only while a process has one thread, and an agent learns its engine's command after that.
+    """
+
+    def __init__(self) -> None:
+        context = multiprocessing.get_context("fork")
+        receiver, self._sender = context.Pipe(duplex=False)
+        self.process = context.Process(target=self._await_command, args=[receiver], daemon=True)
+        self.process.start()
+        receiver.close()
+
+    def run(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        """Start the command, with these variables added to the parent's."""
+        self._sender.send((list(command), {**os.environ, **environment}))
+        self._sender.close()
+
+    def _await_command(self, receiver: Connection) -> None:
+        self._sender.close()
+        try:
+            command, environment = receiver.recv()
+        except EOFError:  # the parent ended first
+            return
+        if command[:2] != [sys.executable, "-m"]:
+            os.execvpe(command[0], command, environment)
+        setproctitle(" ".join(command))
+        run_module(command[2], command[3:], environment)

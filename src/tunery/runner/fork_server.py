@@ -1,0 +1,84 @@
+"""Imports torch and the rest once, and forks a process for each workload that a server on this machine starts.
+
+It reads one JSON request a line from its standard input, and answers each with a number on its standard output:
+
+- `{"start": {...}}` forks a workload, and gives its process id.
+- `{"reap": pid}` waits for a workload that has ended, and gives its status as `subprocess` would.
+
+It ends when its input does. The workloads go on, for the next server to adopt.
+"""
+
+import gc
+import json
+import os
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NoReturn
+
+from setproctitle import setproctitle
+
+from tunery.engine.forks import run_module
+
+# Importing these must start no computation: OpenMP's threads do not survive a fork.
+PRELOADED = """
+    tunery.engine.agent tunery.engine.server
+    tunery.runner.admission tunery.runner.evaluation tunery.runner.external tunery.runner.merge
+    tunery.runner.reinforcement tunery.runner.training
+    transformers.models.llama.modeling_llama transformers.models.qwen3.modeling_qwen3
+"""
+
+
+def preload(modules: list[str]) -> None:
+    gc.disable()
+    for module in modules:
+        import_module(module)
+    gc.freeze()  # a collection would touch every object, and so copy the pages that workloads share
+    gc.enable()
+
+
+def main(modules: list[str]) -> None:
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # what a library prints is not a reply
+    preload(modules or PRELOADED.split())
+    print(os.getpid(), file=replies)
+    for line in sys.stdin:
+        request = json.loads(line)
+        if "start" in request:
+            print(_fork(request["start"], replies.fileno()), file=replies)
+        else:
+            print(os.waitstatus_to_exitcode(os.waitpid(request["reap"], 0)[1]), file=replies)
+    os._exit(0)  # tearing torch down takes seconds
+
+
+def _fork(workload: dict[str, Any], replies: int) -> int:
+    """Return once the child leads a process group and has its title, by which the server finds and stops it."""
+    waiting, prepared = os.pipe()
+    if not (pid := os.fork()):
+        try:
+            os.close(waiting)
+            os.close(replies)
+            _become(prepared, **workload)
+        finally:
+            os._exit(1)
+    os.close(prepared)
+    os.read(waiting, 1)
+    os.close(waiting)
+    return pid
+
+
+def _become(
+    prepared: int, title: str, folder: str, log: str, module: str, arguments: list[str], environment: dict[str, str]
+) -> NoReturn:
+    os.setsid()
+    os.chdir(folder)
+    with Path(os.devnull).open("rb") as nothing, Path(log).open("ab") as output:
+        for source, descriptor in [(nothing, 0), (output, 1), (output, 2)]:
+            os.dup2(source.fileno(), descriptor)
+    setproctitle(title)
+    os.close(prepared)
+    run_module(module, arguments, environment)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
