@@ -1,4 +1,4 @@
-"""Writes the references of the settings and the commands, from the code that defines them."""
+"""Writes the references of the settings and the commands, and the table of what fits a card, from the code."""
 
 import json
 import typing
@@ -8,8 +8,16 @@ import typer
 
 from tunery.cli.main import app
 from tunery.core.settings import Settings
+from tunery.core.shipped import DIMENSIONS, SHIPPED
+from tunery.memory.budget import Capacity, DoesNotFitError
+from tunery.memory.serving import ADAPTERS_IN_A_BATCH, check_merge, plan_vllm
+from tunery.memory.training import TrainingDemand, plan_training
+from tunery.schemas.hyperparameters import Hyperparameters
+from tunery.schemas.models import MAX_RANK
 
 NOTICE = "`make generate` writes this page from the code."
+MEMORY_HEADING = "## Models and cards"
+USUAL_TOKENS = 1024
 
 
 def settings_page():
@@ -65,8 +73,52 @@ def _is_argument(parameter):
     return parameter.param_type_name == "argument"
 
 
+def memory_page():
+    """The page's text is written by hand. What follows its last heading is made here."""
+    text = Path(__file__).with_name("memory.md").read_text().partition(MEMORY_HEADING)[0]
+    lines = [
+        *text.splitlines(),
+        MEMORY_HEADING,
+        "",
+        "`make generate` works this table out from the plans, for bfloat16, one GPU and vLLM. Training is at rank 16.",
+        f"Its usual job has prompts of {USUAL_TOKENS:,} tokens, and answers of the same length.",
+        f"A merge is at rank {MAX_RANK}. A card's GB are 10^9 bytes, so 24 GB is 22.4 GiB.",
+        "",
+        "| Model | Card | Longest sequence in training | The usual job samples with | Shared pool's context "
+        "| Adapters in a batch | Merges | Deployment's context |",
+        "|---|---|---|---|---|---|---|---|",
+    ]
+    for entry in (entry for entry in SHIPPED if entry.hardware_profile == "gpu"):
+        for gigabytes in (16, 24, 40, 48, 80):
+            cells = _fits(entry, DIMENSIONS[entry.source], Capacity(gigabytes * 10**9))
+            lines.append(f"| {entry.id.partition('/')[2]} | {gigabytes} GB | {' | '.join(cells)} |")
+    return lines
+
+
+def _fits(entry, model, card):
+    def training(**sizes):
+        demand = TrainingDemand(entry, model, Hyperparameters(max_completion_tokens=USUAL_TOKENS), **sizes)
+        return plan_training(demand, card, with_vllm=True)
+
+    def cell(work_out):
+        try:
+            return work_out()
+        except DoesNotFitError:
+            return "No"
+
+    cells = [
+        lambda: f"{training(method='reinforcement', open_ended=True).context_length:,}",
+        lambda: "vLLM" if training(method="reinforcement", longest_prompt=USUAL_TOKENS).vllm else "Its own sampler",
+        lambda: f"{plan_vllm(entry, model, card, ADAPTERS_IN_A_BATCH).context_length:,}",
+        lambda: str(plan_vllm(entry, model, card, ADAPTERS_IN_A_BATCH).adapter_slots),
+        lambda: check_merge(entry, model, card, MAX_RANK) or "Yes",
+        lambda: f"{plan_vllm(entry, model, card, 0).context_length:,}",
+    ]
+    return map(cell, cells)
+
+
 def pages():
-    made = {"settings.md": settings_page(), "cli.md": commands_page()}
+    made = {"settings.md": settings_page(), "cli.md": commands_page(), "memory.md": memory_page()}
     return {Path(__file__).with_name(name): "\n".join(lines) + "\n" for name, lines in made.items()}
 
 

@@ -2,18 +2,31 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import huggingface_hub  # its functions load on first use, which keeps starts quick
 from safetensors import safe_open
 
+from tunery.memory.dimensions import Dimensions
 from tunery.schemas.estimates import ModelSize
 from tunery.schemas.models import MODEL_FILE, MODEL_SUFFIXES, CatalogEntry
+
+WEIGHTS_INDEX = "model.safetensors.index.json"
+# Mistral's repositories hold the weights a second time under this name, and vLLM would load both.
+SECOND_COPY = "consolidated"
 
 
 def is_model_file(name: str) -> bool:
     """Weights, configuration and tokenizer: never code, a pickle or a subfolder."""
-    return bool(re.fullmatch(MODEL_FILE, name))
+    return bool(re.fullmatch(MODEL_FILE, name)) and not name.startswith(SECOND_COPY)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Return the files that transformers loads the weights from."""
+    if not (index := folder / WEIGHTS_INDEX).exists():
+        return [folder / "model.safetensors"]
+    return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
 
 
 def model_folder(entry: CatalogEntry) -> Path:
@@ -34,7 +47,7 @@ def hub_folder(repository: str, revision: str | None, suffixes: tuple[str, ...] 
     """The folder is named after the commit."""
     patterns = [f"*.{suffix}" for suffix in suffixes]
     folder = huggingface_hub.snapshot_download(
-        repository, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+        repository, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*", f"{SECOND_COPY}*"]
     )
     return Path(folder)
 
@@ -52,17 +65,12 @@ def linear_modules(folder: Path) -> dict[str, tuple[int, int]]:
 
 
 def model_size(folder: Path) -> ModelSize:
-    """Roughly, taking it for a dense decoder. What its configuration leaves out is as in a small one."""
-    config = json.loads((folder / "config.json").read_bytes())
-    config |= config.get("text_config") or {}
-    hidden, heads = config.get("hidden_size") or 1024, config.get("num_attention_heads") or 16
-    layers, head = config.get("num_hidden_layers") or 24, config.get("head_dim") or hidden // heads
-    attention, cache = heads * head, (config.get("num_key_value_heads") or heads) * head
-    inner = config.get("intermediate_size") or 4 * hidden
+    """Return the sizes that a job's cost follows. Of a mixture of experts, they count one expert."""
+    model = Dimensions.read(folder)
     return ModelSize(
-        layers=layers,
-        body_weights=layers * hidden * (2 * attention + 2 * cache + 3 * inner),
-        head_weights=hidden * (config.get("vocab_size") or 50_000),
-        attention_width=attention,
-        cache_width=cache,
+        layers=model.layers,
+        body_weights=replace(model, experts=1).body_weights,
+        head_weights=model.head_weights,
+        attention_width=model.query_width,
+        cache_width=model.key_width,
     )

@@ -10,6 +10,7 @@ from tests.support import tiny
 from tunery.engine.choice import Sampling
 from tunery.engine.model import load_model
 from tunery.engine.text import TextStream
+from tunery.runner import fused_decoder
 from tunery.runner.fused import not_covered
 from tunery.runner.sampler import sample
 from tunery.schemas.models import HARDWARE_PROFILES
@@ -93,3 +94,18 @@ def test_streamed_text_is_whole_characters_up_to_the_stop(model, text, stops):
         if not stream.stopped:
             pieces.append(stream.push(token_id, last=at == len(token_ids) - 1))
     assert "".join(pieces) == (text.split(stops[0])[0] if stops else text)
+
+
+@pytest.mark.parametrize("counts", [[8, 8], [8, *[1] * 8]], ids=["groups", "one group among single rows"])
+def test_the_cache_never_outgrows_the_tokens_that_it_is_allowed(model, monkeypatch, counts):
+    allowed, held, grow = 16 * (3 + 50), [], fused_decoder._Benches._make_room
+
+    def watched(benches, *arguments):
+        grow(benches, *arguments)
+        held.append(benches._memory[0].shape[1] * benches._memory[0].shape[-2])
+
+    monkeypatch.setattr(fused_decoder._Benches, "_make_room", watched)
+    model = replace(model, end_ids=frozenset(), planned=model.hardware.model_copy(update={"sampling_tokens": allowed}))
+    prompts = [[1, 2, first] for first, count in enumerate(counts) for _ in range(count)]
+    assert {len(answer.tokens) for answer in sample(model, prompts, Sampling(50, seed=0))} == {50}
+    assert allowed * 0.8 < max(held) <= allowed

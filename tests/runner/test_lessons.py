@@ -11,6 +11,7 @@ from tunery.engine.model import load_model
 from tunery.engine.text import Tokenizer
 from tunery.runner import trainee
 from tunery.runner.lessons import lessons
+from tunery.runner.random_model import TEMPLATE
 from tunery.runner.supervision import Imitator
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.hyperparameters import Hyperparameters
@@ -65,7 +66,7 @@ def test_a_template_that_rewrites_earlier_turns_gives_each_answer_its_own_prompt
     [
         (turns("a", "b", reasoning="hm"), {"template": REWRITING}, "set `thinking`"),
         (turns("a", "b", reasoning="hm"), {"thinking": True}, "does not write this turn as it would follow"),
-        (turns("a", "b", reasoning="hm"), {"template": tiny.TEMPLATE, "thinking": True}, "leaves its reasoning out"),
+        (turns("a", "b", reasoning="hm"), {"template": TEMPLATE, "thinking": True}, "leaves its reasoning out"),
         (turns("a", "b", tool_calls=[CALL]), {"parser": None}, "drops tools"),
         (turns("a", "b" * 300), {}, r"messages\[1\]: .* context is 256"),
         (turns("a", "b"), {"template": "{% for m in messages %}{{ m.content }}{% endfor %}"}, "no end token"),

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import tiny
 from tunery.runner.merge import merge
+from tunery.runner.merge_check import Yardstick
 from tunery.schemas.attempts import MergeSpec
 
 ALL = ["bfloat16", "float16", "float32"]
@@ -69,3 +70,22 @@ def test_the_weights_are_pefts_own_merge(run, tiny_entry, tmp_path):
 
 def test_weights_past_float16s_range_are_not_served_in_it(run):
     assert "overflows float16" in run(1e6, ["float16"]).error.message
+
+
+def test_the_check_is_made_on_the_adapters_own_answers(run, tiny_entry, tmp_path, monkeypatch):
+    made = []
+    monkeypatch.setattr("tunery.runner.merge.Yardstick", lambda *given: made.append(Yardstick(*given)) or made[-1])
+    probes = run(1, ["float32"], base="float32").merge.probes
+    tuned = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_entry.source), str(tmp_path / "in"))
+    for probe, answer in zip(probes, made[0].answers, strict=True):
+        logits = tuned(torch.tensor([probe.token_ids + answer[:-1]])).logits[0, -len(answer) :]
+        assert logits.argmax(1).tolist() == answer
+        assert logits[0].log_softmax(0).max().item() == pytest.approx(probe.logprob, abs=1e-4)
+
+
+def test_a_large_model_is_written_in_shards_that_load_as_the_whole_does(run, monkeypatch):
+    run(1, ["bfloat16"])
+    whole = load_file(Path("outputs").rename("whole") / "model.safetensors")
+    monkeypatch.setattr("tunery.runner.merged_weights.SHARD_BYTES", 20_000)
+    assert sum(name.endswith(".safetensors") for name in run(1, ["bfloat16"]).merge.files) > 3
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained("outputs").state_dict(), whole, rtol=0, atol=0)

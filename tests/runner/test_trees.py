@@ -41,3 +41,9 @@ def test_a_prompt_longer_than_a_pass_is_still_shared():
 
 def test_long_answers_to_a_short_prompt_are_not_put_under_one_mask():
     assert list(passes([[[0, 1] + [1] * 70, [0, 1] + [2] * 160]], 50)) == [[0], [1]]
+
+
+def test_a_very_long_prompts_pass_has_a_bounded_number_of_answers_and_keeps_to_the_plan():
+    group = [[0] * 28_000 + [answer] * 1000 for answer in range(1, 9)]
+    assert list(map(len, passes([group], 4096))) == [2] * 4
+    assert list(map(len, passes([group], 4096, largest=29_500))) == [1] * 8

@@ -35,7 +35,7 @@ def text(reply):
 
 def engine_load(server, model):
     (engine,) = server.replica_processes(f"shared:{model}", "tunery.engine.server")
-    headers = {"Authorization": f"Bearer {engine.environ()['VLLM_API_KEY']}"}
+    headers = {"Authorization": f"Bearer {server.engine_key(f'shared:{model}')}"}
     url = f"http://127.0.0.1:{engine.cmdline()[-1]}/load"
     assert httpx.get(url).status_code == 401
     return httpx.get(url, headers=headers).json()["server_load"]

@@ -2,10 +2,11 @@
 
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 
 import httpx
@@ -97,6 +98,13 @@ class Server:
     def replica_processes(self, pool_id, module=""):
         ids = [replica.id for replica in self.pool(pool_id).replicas]
         return [process for process in self.workloads(module) if any(each in process.cwd() for each in ids)]
+
+    def engine_key(self, pool_id):
+        """The key of the pool's one replica, from a server that uses SQLite."""
+        with closing(sqlite3.connect(f"{self.folder}/tunery.db")) as database:
+            query = "SELECT engine_key FROM attempts WHERE owner_id = ? AND ended_at IS NULL"
+            ((key,),) = database.execute(query, [pool_id])
+        return key
 
     def workloads(self, module=""):
         """The live processes that work in this server's data folder, whoever their parent is now."""

@@ -2,11 +2,7 @@
 
 from tunery.schemas.models import CatalogEntry, Prices
 
-TEMPLATE = (
-    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
-    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
-)
-# The same text as TEMPLATE's, unless there are tools or thinking is on.
+# The same text as the tokenizer's own template, unless there are tools or thinking is on.
 TOOL_TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}"
     "{% for m in messages %}<|start|>{{ m.role + '\\n' + m.content }}"
@@ -20,18 +16,12 @@ PRICES = Prices(input_tokens=1_500_000, output_tokens=4_000_000, training_second
 
 
 def build(folder, architecture="llama", head_size=8, **options):
-    import tokenizers
     import torch
     import transformers
 
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    inner = tokenizers.Tokenizer(tokenizers.models.BPE({byte: at for at, byte in enumerate(alphabet)}, []))
-    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    inner.decoder = tokenizers.decoders.ByteLevel()
-    inner.add_special_tokens(["<|end|>", "<|end2|>", "<|start|>"])
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=inner, eos_token="<|end|>", pad_token="<|end|>", chat_template=TEMPLATE
-    ).save_pretrained(folder)
+    from tunery.runner.random_model import write_tokenizer
+
+    write_tokenizer(folder)
     config = transformers.AutoConfig.for_model(
         architecture,
         vocab_size=259,

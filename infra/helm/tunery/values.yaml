@@ -1,4 +1,4 @@
-# Build both from infra/docker, and push them where the cluster can pull them.
+# Build both with `make images`, and push them where the cluster can pull them.
 images:
   server: ""
   workload: ""
@@ -17,6 +17,8 @@ blobs:
   region: us-east-1
 
 engine: vllm
+# For models on the `cpu` profile. The image's vLLM is built for CUDA, and cannot start without a GPU.
+cpuEngine: embedded
 
 # Any other of the server's settings, by its variable's name.
 settings:
@@ -45,7 +47,7 @@ drainSeconds: 300
 nodeSelector: {}
 tolerations: []
 
-# Base weights. Servers write here and workloads read, so it must be ReadWriteMany on more than one node.
+# Base weights, and what vLLM compiles. Servers and workloads share it, so it must be ReadWriteMany on more than one node.
 modelCache:
   existingClaim: ""
   storageClassName: ""
@@ -57,6 +59,9 @@ modelCache:
 placements:
   gpu:
     gpus: 1
+    # Each card's memory, as in 24G or 80Gi, by which jobs and deployments that cannot fit are refused at creation.
+    # `tunery doctor` gives the value.
+    # gpuMemory: 80G
     cpu: 4
     memory: 48Gi
     sharedMemory: 8Gi

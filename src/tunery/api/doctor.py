@@ -1,9 +1,7 @@
 """Tries each thing that a server with these settings depends on. It is safe beside a running one."""
 
 import io
-import os
 import shutil
-import sysconfig
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -23,9 +21,10 @@ from tunery.core.database import alembic_config
 from tunery.core.encryption import cipher
 from tunery.core.errors import StartupError
 from tunery.core.ids import new_id
+from tunery.core.local_tools import find_vllm
 from tunery.core.settings import Settings
 from tunery.core.tables import EndpointRow
-from tunery.graders.probes import choose_confinement
+from tunery.graders.probes import describe_confinement
 from tunery.schemas.models import HARDWARE_PROFILES
 
 MIN_FREE_BYTES = 2 * 1024**3
@@ -54,14 +53,6 @@ def examine(settings: Settings) -> Iterator[Check]:
             yield Check(name, True, check(settings))
         except Exception as error:
             yield Check(name, False, " ".join(str(getattr(error, "orig", error)).split())[:500])
-
-
-def find_vllm(settings: Settings) -> str:
-    """Workloads have working folders of their own, and the environment that holds vLLM need not be active."""
-    places = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
-    if not (found := shutil.which(settings.vllm_command, path=places)):
-        raise StartupError(f'{settings.vllm_command} was not found. Install ".[vllm]", or set TUNERY_VLLM_COMMAND.')
-    return str(Path(found).absolute())
 
 
 def _database(settings: Settings) -> str:
@@ -114,8 +105,7 @@ def _engine(settings: Settings) -> str:
 
 def _sandbox(settings: Settings) -> str:
     with tempfile.TemporaryDirectory(dir=settings.data_dir) as folder:
-        confined = choose_confinement(Path(folder), settings.allow_unconfined_graders)
-    return "every forbidden action was refused" if confined else "graders run unconfined, as the operator allows"
+        return describe_confinement(Path(folder), settings.allow_unconfined_graders)
 
 
 def _models(settings: Settings) -> str:

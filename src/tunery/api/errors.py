@@ -10,6 +10,7 @@ from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from starlette.exceptions import HTTPException
 
 from tunery.core.errors import ApiError, OutageError
+from tunery.memory.budget import DoesNotFitError
 from tunery.schemas.base import InvalidInputError, error_body, explain
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,9 @@ async def _handle(request: Request, error: Exception) -> JSONResponse:
         if error.message in ("must be a JSON object", "this field is required"):
             error = InvalidInputError("The body must be a JSON object, sent as Content-Type: application/json.")
     if isinstance(error, InvalidInputError):
-        error = ApiError(400, error.message, error.param)
+        error = ApiError(
+            400, error.message, error.param, "does_not_fit" if isinstance(error, DoesNotFitError) else None
+        )
     if isinstance(error, HTTPException):
         route = f"There is no route {request.method} {request.scope['path']:.200}."
         error = ApiError(error.status_code, route if error.status_code in (404, 405) else error.detail)

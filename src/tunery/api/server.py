@@ -10,11 +10,11 @@ import uvicorn
 
 from tunery.api import logs
 from tunery.api.app import create_app
-from tunery.api.doctor import find_vllm
 from tunery.api.protocol import BoundedProtocol
 from tunery.api.seams import open_platform
 from tunery.core.errors import StartupError
 from tunery.core.keys import ensure_admin_key
+from tunery.core.local_tools import with_local_tools
 from tunery.core.settings import Settings
 from tunery.graders.sandbox import SandboxUnavailableError
 
@@ -30,8 +30,7 @@ def serve(settings: Settings, host: str, port: int) -> None:
     logs.configure(as_json := settings.log_format == "json")
     if as_json and not settings.admin_key:
         raise StartupError("Set TUNERY_ADMIN_KEY. A generated one would be printed into the log.")
-    if settings.runs_vllm_here:
-        settings = settings.model_copy(update={"vllm_command": find_vllm(settings)})
+    settings = with_local_tools(settings)
     listeners = [_listen(host, each) for each in (port, settings.public_port) if each is not None]
     own_host = _LOOPBACK.get(host, host)
     url = f"http://{f'[{own_host}]' if ':' in own_host else own_host}:{listeners[0].getsockname()[1]}"

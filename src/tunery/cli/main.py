@@ -89,7 +89,15 @@ def _options(
         os.environ.update(TUNERY_TENANT=tenant, TUNERY_API_KEY=os.environ["TUNERY_ADMIN_KEY"])
 
 
-for command in (server.serve, server.migrate, server.doctor, server.backup, server.restore, access.audit_log):
+for command in (
+    server.serve,
+    server.migrate,
+    server.doctor,
+    server.install_vllm,
+    server.backup,
+    server.restore,
+    access.audit_log,
+):
     app.command()(command)
 
 

@@ -1,6 +1,7 @@
 """The commands that work on an installation itself, with the server's own settings."""
 
 import gc
+import shlex
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from importlib.util import find_spec
@@ -44,15 +45,40 @@ def migrate(data_dir: DataDir = None) -> None:
     say("The database is up to date.")
 
 
-def doctor(data_dir: DataDir = None) -> None:
-    """Try all that the server depends on. Exits with 1 if something fails."""
+def doctor(
+    data_dir: DataDir = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Run no workloads.")] = False,
+    wait: Annotated[float, typer.Option(min=0, help="Seconds that each workload may wait for a machine.")] = 600,
+) -> None:
+    """Try all that the server depends on, and run a workload on each placement. Exits with 1 if something fails."""
     with _settings(data_dir) as settings:
         from tunery.api.doctor import examine
+        from tunery.api.doctor_placements import examine_placements
 
         checks = list(examine(settings))
+        if not quick and next(check.passed for check in checks if check.name == "Compute"):
+            checks += examine_placements(settings, wait, lambda name: say(f"{name}: running a workload", stderr=True))
     print_table(["Check", "Result", "Detail"], [(it.name, "ok" if it.passed else "FAILED", it.detail) for it in checks])
     if not all(check.passed for check in checks):
         raise typer.Exit(1)
+
+
+def install_vllm(
+    folder: Annotated[
+        Path | None, typer.Option(help="Where to put it. The default is inside Tunery's environment.")
+    ] = None,
+) -> None:
+    """Install vLLM for CUDA into an environment of its own, since it needs older libraries than Tunery."""
+    require_extras("sqlmodel")
+    from tunery.core import local_tools
+    from tunery.core.errors import StartupError
+
+    try:
+        command = local_tools.install_vllm(folder.absolute() if folder else local_tools.VLLM_FOLDER)
+    except StartupError as error:
+        raise TuneryError(str(error)) from None
+    elsewhere = f" TUNERY_CPU_ENGINE=embedded TUNERY_VLLM_COMMAND={shlex.quote(str(command))}" if folder else ""
+    say(f"vLLM is installed. Set TUNERY_ENGINE=vllm{elsewhere}, and check it with `tunery doctor`.")
 
 
 def backup(folder: Path, data_dir: DataDir = None) -> None:

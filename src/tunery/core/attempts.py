@@ -136,7 +136,9 @@ def _launch(
         with lease.write() as (session, _):
             session.get_one(AttemptRow, attempt.id).token_hash = digest(token)
     environment = {URL_VARIABLE: f"{platform.internal_url}/internal/attempts/{attempt.id}/", TOKEN_VARIABLE: token}
-    host = platform.compute.start(Workload(attempt.id, ARGUMENTS[attempt.kind], environment, hardware))
+    host = platform.compute.start(
+        Workload(attempt.id, ARGUMENTS[attempt.kind], environment, hardware, attempt.tenant_id)
+    )
     return {"launched_at": time.time(), "pending_at": time.time(), "host": host}
 
 

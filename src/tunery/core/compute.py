@@ -1,7 +1,7 @@
 """The compute seam: start, observe and stop a workload."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from tunery.schemas.models import HardwareProfile
@@ -13,6 +13,8 @@ class Workload:
     arguments: Sequence[str]  # to the Python interpreter
     environment: Mapping[str, str]
     hardware: HardwareProfile
+    tenant_id: str | None = None  # None for a shared pool's replica
+    role: Literal["training", "serving", "utility"] | None = None  # by default its kind's
 
     @property
     def kind(self) -> str:
@@ -34,6 +36,7 @@ class Observation:
     detail: str = ""
     code: str | None = None
     host: str | None = None
+    output: str = field(default="", compare=False)  # the end of what one that has exited wrote
 
 
 class Compute(Protocol):

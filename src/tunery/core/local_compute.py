@@ -16,6 +16,7 @@ import psutil
 
 from tunery.core.compute import Observation, Workload
 from tunery.core.fork_client import ForkServer, ForkServerError
+from tunery.core.local_tools import NVIDIA_DEVICE
 from tunery.graders.scratch import remove_tree
 from tunery.schemas.models import HardwareProfile
 
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 INHERITED = """
     PATH HOME LANG LC_* TMPDIR XDG_CACHE_HOME LD_LIBRARY_PATH HF_* SSL_CERT_* REQUESTS_CA_BUNDLE
     HTTP_PROXY HTTPS_PROXY NO_PROXY http_proxy https_proxy no_proxy OMP_* MKL_* OPENBLAS_* PYTORCH_* VLLM_*
+    TRITON_*
 """
 DEFAULTS = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -55,7 +57,7 @@ class LocalCompute:
         root.mkdir(parents=True, exist_ok=True)
 
     def refusal(self, hardware: HardwareProfile) -> str | None:
-        if hardware.device == "cuda" and not Path("/dev/nvidiactl").exists():
+        if hardware.device == "cuda" and not NVIDIA_DEVICE.exists():
             return "it needs a GPU, and this installation has none"
         return None
 
@@ -90,14 +92,16 @@ class LocalCompute:
         if child and child.returncode < 0:
             cause = ", perhaps for lack of memory" if child.returncode == -signal.SIGKILL else ""
             return Observation("exited", f"it was killed by signal {-child.returncode}{cause}")
-        last_line = self._log_tail(name).rpartition("\n")[2][:500]
-        return Observation("exited", f"it exited: {last_line}" if last_line else "it exited")
+        output = self._log_tail(name)
+        last_line = output.rpartition("\n")[2][:500]
+        return Observation("exited", f"it exited: {last_line}" if last_line else "it exited", output=output)
 
     def stop(self, name: str) -> None:
         with self._lock:
             self._queued.pop(name, None)
         if (pid := self._pid(name)) is not None:
-            if self.observe(name).state == "exited" and (tail := self._log_tail(name)):
+            seen, child = self.observe(name), self._children.get(name)
+            if seen.state == "exited" and not (child and child.returncode == 0) and (tail := self._log_tail(name)):
                 log.warning("The last output of %s:\n%s", name, tail)
             self._kill_group(name, pid)
         self._children.pop(name, None)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field, SecretStr, ValidationInfo, field_validator
+from pydantic import ByteSize, Field, SecretStr, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 from yarl import URL
 
@@ -42,6 +42,12 @@ class Settings(BaseSettings):
         description="On one Linux machine, keep torch imported after the first CPU workload, in about 500 MB, so that "
         "later ones start at once.",
     )
+    gpu_memory: ByteSize | None = Field(
+        None, gt=0, description="On one machine: what a workload may take of the GPU, as in `24GB`. The default is all."
+    )
+    cpu_memory: ByteSize | None = Field(
+        None, gt=0, description="On one machine: the same for a workload on the CPU, of the machine's memory."
+    )
     kubernetes: Cluster | None = Field(None, description="How pods are made, as JSON. The chart sets it.")
     internal_url: str | None = Field(
         None, pattern="^https?://", description="Where workloads reach the API. The default is this server."
@@ -55,6 +61,11 @@ class Settings(BaseSettings):
         "text", description="`json` also logs each request, and needs `TUNERY_ADMIN_KEY`."
     )
     engine: Literal["embedded", "vllm"] = Field("embedded", description="What serves models.")
+    cpu_engine: Literal["embedded", "vllm"] | None = Field(
+        None,
+        description="What serves models on the `cpu` profile. The default is `TUNERY_ENGINE`, or the embedded engine "
+        "beside the vLLM of `tunery install-vllm`, which needs a GPU.",
+    )
     rollouts: Literal["auto", "embedded", "vllm"] = Field(
         "auto", description="What samples in training. `auto` is vLLM on a GPU where that serves too."
     )
@@ -152,7 +163,10 @@ class Settings(BaseSettings):
 
     @property
     def runs_vllm_here(self) -> bool:
-        return "vllm" in (self.engine, self.rollouts) and self.compute == "local"
+        return "vllm" in (self.engine, self.cpu_engine, self.rollouts) and self.compute == "local"
+
+    def engine_on(self, device: str) -> Literal["embedded", "vllm"]:
+        return (self.cpu_engine or self.engine) if device == "cpu" else self.engine
 
     def samples_with_vllm(self, device: str) -> bool:
         """On a CPU, vLLM takes longer to start than a short job does to run."""

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
+from tunery.memory.dimensions import Dimensions
 from tunery.schemas.models import CatalogEntry, Prices
 
 
@@ -47,3 +48,13 @@ SHIPPED = [
     _qwen3("8B", "b968826d9c46dd6066d109eabc6255188de91218", 0.2, 0.8),
 ]
 SHIPPED += map(_with_tools, SHIPPED[:2])
+
+# From each one's config.json, so that what fits is known before the model is downloaded. By source.
+DIMENSIONS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": Dimensions(30, 576, 1536, 9, 3, 64, 49_152, True, "llama"),
+    "HuggingFaceTB/SmolLM2-360M-Instruct": Dimensions(32, 960, 2560, 15, 5, 64, 49_152, True, "llama"),
+    "Qwen/Qwen3-0.6B": Dimensions(28, 1024, 3072, 16, 8, 128, 151_936, True, "qwen3"),
+    "Qwen/Qwen3-1.7B": Dimensions(28, 2048, 6144, 16, 8, 128, 151_936, True, "qwen3"),
+    "Qwen/Qwen3-4B": Dimensions(36, 2560, 9728, 32, 8, 128, 151_936, True, "qwen3"),
+    "Qwen/Qwen3-8B": Dimensions(36, 4096, 12_288, 32, 8, 128, 151_936, False, "qwen3"),
+}

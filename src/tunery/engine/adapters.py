@@ -9,6 +9,7 @@ from pathlib import Path
 import aiohttp
 from aiohttp import web
 
+from tunery.engine.adapter_proof import kinds_in
 from tunery.engine.attempt import Attempt, RefusedError
 from tunery.engine.http import error_response
 from tunery.schemas.attempts import EngineSpec
@@ -20,10 +21,15 @@ log = logging.getLogger(__name__)
 KEEP_FILES_SECONDS = {"vllm": 3600, "embedded": 0}
 
 
+class IgnoredAdapterError(Exception):
+    """The engine would answer as if a part of the adapter were not there."""
+
+
 class Adapters:
     """When there are too many, the one unused for longest goes, unless it is pinned."""
 
     def __init__(self, attempt: Attempt, engine: aiohttp.ClientSession, spec: EngineSpec) -> None:
+        self.ignored_kinds: set[str] = set()  # of layers, whose adapters the engine would load and not apply
         self._attempt = attempt
         self._engine = engine
         self._capacity = spec.max_adapters
@@ -43,6 +49,8 @@ class Adapters:
             await self._load(http.match_info["id"])
         except RefusedError as error:
             return error_response(404, str(error))
+        except IgnoredAdapterError as error:
+            return error_response(500, str(error))
         except aiohttp.ClientResponseError as error:
             return error_response(500, error.message)
         return web.json_response({"loaded": list(self._used_at)})
@@ -52,7 +60,7 @@ class Adapters:
         for adapter_id in self._attempt.pinned[: self._capacity - 1]:
             try:
                 await self._load(adapter_id)
-            except (RefusedError, aiohttp.ClientError) as error:
+            except (RefusedError, IgnoredAdapterError, aiohttp.ClientError) as error:
                 log.warning("The pinned %s could not be loaded: %s", adapter_id, error)
         async with self._lock:
             await self._delete_files()
@@ -66,6 +74,8 @@ class Adapters:
             if adapter_id not in self._unloaded_at:
                 await asyncio.to_thread(self._fetch, adapter_id)
             self._unloaded_at[adapter_id] = time.monotonic()
+            if self.ignored_kinds and (ignored := self.ignored_kinds & kinds_in(self._root / adapter_id)):
+                raise IgnoredAdapterError(f"vLLM does not apply adapters to {', '.join(sorted(ignored))}")
             await self._tell_engine("load", lora_name=adapter_id, lora_path=str(self._root / adapter_id))
             del self._unloaded_at[adapter_id]
             self._used_at[adapter_id] = time.monotonic()

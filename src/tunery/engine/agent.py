@@ -15,10 +15,14 @@ from yarl import URL
 
 from tunery.engine.adapters import Adapters
 from tunery.engine.attempt import Attempt
+from tunery.engine.card import GpuUnavailableError
 from tunery.engine.commands import engine_command, engine_environment
 from tunery.engine.forks import ReservedProcess
 from tunery.engine.http import application
-from tunery.engine.warm_up import WrongAnswerError, warm_up
+from tunery.engine.sizing import size_engine
+from tunery.engine.warm_up import WrongAnswerError, check_engine
+from tunery.memory.budget import DoesNotFitError
+from tunery.memory.serving import EmbeddedPlan
 from tunery.schemas.attempts import HOST_VARIABLE, EngineSpec, Ports
 
 log = logging.getLogger(__name__)
@@ -37,11 +41,15 @@ async def run(attempt: Attempt, reserved: ReservedProcess | None = None) -> int:
     listener = socket.create_server((HOST, 0), family=FAMILY)
     with socket.create_server((HOST, 0), family=FAMILY) as free:
         ports = Ports(engine=free.getsockname()[1], agent=listener.getsockname()[1])
-    command = await asyncio.to_thread(engine_command, spec, HOST, ports.engine, Path.cwd())
-    reserved.run(command, engine_environment(spec))
+    plan, card = await asyncio.to_thread(size_engine, spec)
+    if isinstance(plan, EmbeddedPlan):
+        spec = spec.model_copy(update={"max_adapters": plan.loaded_adapters})
+    command = await asyncio.to_thread(engine_command, spec, HOST, ports.engine, Path.cwd(), plan, card)
+    reserved.run(command, engine_environment(spec, plan))
     process = reserved.process
     headers = {"Authorization": f"Bearer {spec.api_key}"}
-    async with aiohttp.ClientSession(URL.build(scheme="http", host=HOST, port=ports.engine), headers=headers) as engine:
+    url = URL.build(scheme="http", host=HOST, port=ports.engine)
+    async with aiohttp.ClientSession(url, headers=headers) as engine:
         app, adapters = application(spec.api_key), Adapters(attempt, engine, spec)
         app.router.add_put("/adapters/{id:[a-z0-9-]+}", adapters.put)
         runner = web.AppRunner(app, access_log=None)
@@ -49,11 +57,11 @@ async def run(attempt: Attempt, reserved: ReservedProcess | None = None) -> int:
         await web.SockSite(runner, listener).start()
         failed_checks = 0
         while process.exitcode is None:
-            if await _healthy(engine):
+            if await is_healthy(engine):
                 failed_checks = 0
                 attempt.progress()
                 if not attempt.ports:
-                    await warm_up(engine, spec)
+                    adapters.ignored_kinds = await check_engine(engine, str(url), spec)
                 await adapters.tend()
                 if not attempt.ports:
                     attempt.ports = ports
@@ -61,7 +69,7 @@ async def run(attempt: Attempt, reserved: ReservedProcess | None = None) -> int:
             elif attempt.ports and (failed_checks := failed_checks + 1) == MAX_FAILED_CHECKS:
                 log.error("The engine has stopped answering")
                 process.kill()
-            await asyncio.to_thread(process.join, CHECK_SECONDS if attempt.ports else 0.1)
+            await reserved.wait(CHECK_SECONDS if attempt.ports else 0.1)
         return process.exitcode
 
 
@@ -76,7 +84,7 @@ def _with_weights(attempt: Attempt, spec: EngineSpec) -> EngineSpec:
     return spec.model_copy(update={"base_model": spec.base_model.model_copy(update={"source": str(folder)})})
 
 
-async def _healthy(engine: aiohttp.ClientSession) -> bool:
+async def is_healthy(engine: aiohttp.ClientSession) -> bool:
     with suppress(aiohttp.ClientError, TimeoutError):
         async with engine.get("/health", timeout=aiohttp.ClientTimeout(total=HEALTH_SECONDS)) as response:
             return response.ok
@@ -88,5 +96,5 @@ if __name__ == "__main__":
     signal.signal(signal.SIGTERM, lambda *_: None)  # it goes on answering until the control plane has drained it
     try:
         sys.exit(f"The engine exited with status {asyncio.run(run(Attempt(), engine_process))}.")
-    except WrongAnswerError as error:
+    except (WrongAnswerError, DoesNotFitError, GpuUnavailableError) as error:
         sys.exit(str(error))

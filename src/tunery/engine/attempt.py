@@ -5,7 +5,8 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
@@ -58,6 +59,15 @@ class Attempt:
     def progress(self) -> None:
         """Say that work is getting done. A job that beats without this is taken to be hung."""
         self._progress += 1
+
+    @contextmanager
+    def not_billed(self) -> Iterator[None]:
+        """Keep the block's time off the tenant's bill. The heartbeats at its ends mark it exactly."""
+        self.beat()
+        self.unbilled = True
+        yield
+        self.beat()
+        self.unbilled = False
 
     def beat(self) -> None:
         beat = Heartbeat(

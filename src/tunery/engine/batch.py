@@ -124,13 +124,19 @@ def _attend(
         start, count = feed.context.length, tokens.stop - tokens.start
         memory = feed.context.memory[layer.layer_idx, ..., : start + count, :]
         memory[..., start:, :] = new[..., tokens, :]
-        visible = None
-        if count > 1 or sliding_window:
-            visible = new.new_ones(count, start + count, dtype=torch.bool).tril(start)
-            visible = visible.triu(start - sliding_window + 1) if sliding_window else visible
         keys, values = memory.unbind()
         queries = queries_1HTD[:, :, tokens]
-        outputs.append(scaled_dot_product_attention(queries, keys, values, visible, scale=scaling, enable_gqa=True))
+        if count == 1 and not sliding_window:
+            outputs.append(scaled_dot_product_attention(queries, keys, values, scale=scaling, enable_gqa=True))
+            continue
+        visible = new.new_ones(count, start + count, dtype=torch.bool).tril(start)
+        visible = visible.triu(start - sliding_window + 1) if sliding_window else visible
+        # The heads that share a key are passed as more queries. Given a mask and grouped heads, CUDA has no fused
+        # kernel, and holds every score at once.
+        folded = queries.unflatten(1, (keys.shape[1], -1)).flatten(2, 3)
+        visible = visible.repeat(folded.shape[2] // count, 1)
+        read = scaled_dot_product_attention(folded, keys, values, visible, scale=scaling)
+        outputs.append(read.unflatten(2, (-1, count)).flatten(1, 2))
     return torch.cat(outputs, dim=2).transpose(1, 2), None
 
 

@@ -5,37 +5,54 @@ import os
 import sys
 from pathlib import Path
 
-import numpy
-from safetensors.numpy import save_file
-
+from tunery.engine.adapter_proof import write_adapter
+from tunery.engine.card import ALLOCATOR
 from tunery.engine.http import KEY_VARIABLE
-from tunery.schemas.attempts import GPUS_VARIABLE, EngineSpec
-from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MAX_RANK, CatalogEntry, tensor_names
+from tunery.memory.serving import ADAPTERS_IN_A_BATCH, EmbeddedPlan, VllmPlan, vllm_rank
+from tunery.schemas.attempts import CACHE_TOKENS_VARIABLE, GPUS_VARIABLE, EngineSpec
+from tunery.schemas.cards import Card
+from tunery.schemas.models import MAX_RANK, CatalogEntry
 from tunery.weights import linear_modules, model_folder
 
-ADAPTERS_IN_A_BATCH = 8
-ROLLOUT_MEMORY_SHARE = 0.45  # both hold the weights; the learner has the rest for its activations
+# FlashInfer compiles its kernels with nvcc when vLLM starts, and the image has no nvcc. Operators can override these.
+WITHOUT_FLASHINFER = {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
+# By the card's generation, where vLLM would choose FlashInfer's attention.
+ATTENTION_BACKENDS = {7: "TRITON_ATTN", 10: "FLASH_ATTN"}
+# Given Mistral's own files beside transformers', vLLM would take those, whose tokenizer refuses chat_template_kwargs.
+TRANSFORMERS_FILES = {"tokenizer-mode": "hf", "config-format": "hf", "load-format": "safetensors"}
 
 
-def engine_command(spec: EngineSpec, host: str, port: int, work: Path) -> list[str]:
-    """It writes in `work`. For vLLM it fills the model cache first, which may take minutes."""
+def engine_command(
+    spec: EngineSpec,
+    host: str,
+    port: int,
+    work: Path,
+    plan: VllmPlan | EmbeddedPlan | None = None,
+    card: Card | None = None,
+) -> list[str]:
+    """Return the command for a replica's engine, after writing the files that it names into `work`.
+
+    For vLLM it fills the model cache first, which may take minutes.
+    """
     entry = spec.base_model
+    if plan:
+        entry = entry.model_copy(update={"context_length": plan.context_length})
     if spec.engine == "embedded":
         (entry_file := work / "entry.json").write_text(entry.model_dump_json(), "utf-8")
         return [sys.executable, "-m", "tunery.engine.server", str(entry_file), host, str(port)]
-    folder, on_cpu = model_folder(entry), entry.hardware.device == "cpu"
+    folder = model_folder(entry)
+    on_cpu = entry.hardware.device == "cpu"
+    sizes = plan if isinstance(plan, VllmPlan) else None
     options: dict[str, object] = {
         "host": host,
         "port": port,
         "served-model-name": entry.id,
-        "dtype": entry.hardware.dtype,
         "max-model-len": entry.context_length,
-        # These three make it sample, render and constrain as the embedded engine does.
-        "generation-config": "vllm",
+        # These two make it render and constrain as the embedded engine does.
         "chat-template-content-format": "string",
         "structured-outputs-config": json.dumps({"backend": "guidance"}),
     }
-    flags = ["enable-prompt-tokens-details", "disable-uvicorn-access-log", *(["enforce-eager"] if on_cpu else [])]
+    flags = ["enable-prompt-tokens-details"]
     if not on_cpu and (gpus := int(os.environ.get(GPUS_VARIABLE, 1))) > 1:
         options["tensor-parallel-size"] = gpus
     if entry.chat_template:
@@ -45,48 +62,83 @@ def engine_command(spec: EngineSpec, host: str, port: int, work: Path) -> list[s
         flags.append("enable-lora")
         options |= {
             "max-lora-rank": MAX_RANK,
-            "max-loras": min(ADAPTERS_IN_A_BATCH, spec.max_adapters),
+            "max-loras": sizes.adapter_slots if sizes else min(ADAPTERS_IN_A_BATCH, spec.max_adapters),
             "max-cpu-loras": spec.max_adapters + 1,
         }
     if spec.max_adapters and on_cpu:
         # vLLM's CPU kernels give a request with no adapter whichever adapter is in the last slot, another
         # tenant's perhaps. So there the base model's name belongs to an adapter that changes nothing.
-        options |= {"served-model-name": ":bare", "lora-modules": f"{entry.id}={_blank_adapter(folder, work)}"}
-    return _vllm(spec.vllm_command, folder, options, flags)
+        blank = write_adapter(work / "blank", *min(linear_modules(folder).items()), strength=0)
+        options |= {"served-model-name": ":bare", "lora-modules": f"{entry.id}={blank}"}
+    if folder.parent == Path.cwd():  # vLLM's compile cache goes by the path, which must be the same for every replica
+        folder = Path(folder.name)
+    return _vllm(spec.vllm_command, folder, entry, options, flags, sizes, card)
 
 
-def rollout_command(program: str, entry: CatalogEntry, rank: int, port: int, tokens: int | None = None) -> list[str]:
-    """A vLLM for one job's rollouts, on the device that it shares with the learner.
+def rollout_command(
+    program: str,
+    entry: CatalogEntry,
+    rank: int,
+    port: int,
+    tokens: int | None = None,
+    plan: VllmPlan | None = None,
+    card: Card | None = None,
+) -> list[str]:
+    """Return the command for one job's vLLM. On a GPU, the `plan` leaves the learner its part of the card.
 
-    It will not start without room for one sequence of `tokens`, so that is kept to what the job needs.
+    vLLM will not start without room for one sequence of its context, so that is kept to the job's `tokens`.
     """
-    on_cpu = entry.hardware.device == "cpu"
+    context = plan.context_length if plan else min(entry.context_length, max(256, tokens or entry.context_length))
     options: dict[str, object] = {
         "host": "127.0.0.1",
         "port": port,
         "served-model-name": "base",
-        "dtype": entry.hardware.dtype,
-        "max-model-len": min(entry.context_length, max(256, tokens or entry.context_length)),
-        "generation-config": "vllm",
+        "max-model-len": context,
         "logprobs-mode": "processed_logprobs",  # after temperature, as the learner's are
-        "max-lora-rank": next(ceiling for ceiling in (8, 16, 32, MAX_RANK) if rank <= ceiling),
-        **({} if on_cpu else {"gpu-memory-utilization": ROLLOUT_MEMORY_SHARE}),
+        "max-lora-rank": vllm_rank(rank),
     }
-    flags = ["enable-lora", "disable-uvicorn-access-log", *(["enforce-eager"] if on_cpu else [])]
-    return _vllm(program, model_folder(entry), options, flags)
+    return _vllm(program, model_folder(entry), entry, options, ["enable-lora"], plan, card)
 
 
-def _vllm(program: str, folder: Path, options: dict[str, object], flags: list[str]) -> list[str]:
+def _vllm(
+    program: str,
+    folder: Path,
+    entry: CatalogEntry,
+    options: dict[str, object],
+    flags: list[str],
+    plan: VllmPlan | None,
+    card: Card | None,
+) -> list[str]:
+    hardware = entry.hardware
+    # Without "generation-config", the model's own sampling defaults would fill in what a request leaves out.
+    options = options | TRANSFORMERS_FILES | {"dtype": hardware.dtype, "generation-config": "vllm"}
+    flags = [*flags, "disable-uvicorn-access-log", *(["enforce-eager"] if hardware.device == "cpu" else [])]
+    if plan:
+        options |= {
+            "gpu-memory-utilization": plan.memory_share,
+            # Left to measure this for itself, vLLM would refuse a context that the plan has promised, and would fail
+            # if a neighbour on the card freed memory meanwhile.
+            "kv-cache-memory-bytes": plan.cache_bytes,
+            "max-num-seqs": plan.sequences,
+            "max-num-batched-tokens": plan.batched_tokens,
+        }
+    if card and card.generation in ATTENTION_BACKENDS and hardware.dtype != "float32":
+        options["attention-backend"] = ATTENTION_BACKENDS[card.generation]
     arguments = [part for name, value in options.items() for part in (f"--{name}", str(value))]
     return [program, "serve", str(folder), *arguments, *(f"--{flag}" for flag in flags)]
 
 
-def engine_environment(spec: EngineSpec) -> dict[str, str]:
-    return keyed_environment(spec.api_key)
+def engine_environment(spec: EngineSpec, plan: VllmPlan | EmbeddedPlan | None = None) -> dict[str, str]:
+    if spec.engine == "vllm":
+        return keyed_environment(spec.api_key)
+    sizes = {CACHE_TOKENS_VARIABLE: str(plan.cache_tokens)} if plan else {}
+    return {**_unless_set(ALLOCATOR), **sizes, KEY_VARIABLE: spec.api_key}
 
 
 def keyed_environment(api_key: str) -> dict[str, str]:
+    """Return the variables that vLLM needs."""
     return {
+        **_unless_set(WITHOUT_FLASHINFER),
         KEY_VARIABLE: api_key,
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
         "VLLM_NO_USAGE_STATS": "1",
@@ -96,10 +148,5 @@ def keyed_environment(api_key: str) -> dict[str, str]:
     }
 
 
-def _blank_adapter(model: Path, work: Path) -> Path:
-    name, (outputs, inputs) = min(linear_modules(model).items())
-    shapes = dict(zip(tensor_names(name), [(1, inputs), (outputs, 1)], strict=True))
-    (folder := work / "blank").mkdir()
-    save_file({key: numpy.zeros(shape, numpy.float32) for key, shape in shapes.items()}, folder / ADAPTER_WEIGHTS)
-    (folder / ADAPTER_CONFIG).write_text(json.dumps({"r": 1, "lora_alpha": 1, "target_modules": [name]}))
-    return folder
+def _unless_set(defaults: dict[str, str]) -> dict[str, str]:
+    return {name: os.environ.get(name, value) for name, value in defaults.items()}

@@ -1,9 +1,11 @@
 """Runs a command in a forked process, which keeps the modules that its parent has already imported."""
 
+import asyncio
 import multiprocessing
 import os
 import runpy
 import sys
+import time
 import traceback
 from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
@@ -51,13 +53,19 @@ class ReservedProcess:
         self._sender.send((list(command), {**os.environ, **environment}))
         self._sender.close()
 
+    async def wait(self, seconds: float) -> None:
+        """Wait until the command has ended, for so long at most. `join` ignores its timeout once a child has exec'd."""
+        deadline = time.monotonic() + seconds
+        while self.process.exitcode is None and time.monotonic() < deadline:  # noqa: ASYNC110 - it has no event
+            await asyncio.sleep(0.1)
+
     def _await_command(self, receiver: Connection) -> None:
         self._sender.close()
         try:
             command, environment = receiver.recv()
         except EOFError:  # the parent ended first
             return
-        if command[:2] != [sys.executable, "-m"]:
+        if command[:2] != [sys.executable, "-m"] or "torch" not in sys.modules:  # then staying gains nothing
             os.execvpe(command[0], command, environment)
         setproctitle(" ".join(command))
         run_module(command[2], command[3:], environment)

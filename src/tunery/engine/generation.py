@@ -2,16 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 
 from tunery.engine.batch import Batcher, Context, Feed
 from tunery.engine.choice import Chooser, FinishReason, Sampling, Token
-from tunery.engine.grammar import Grammar
 from tunery.engine.linear import Lora
 from tunery.engine.model import LoadedModel
 from tunery.engine.prefixes import PrefixCache
 from tunery.engine.text import TextStream
+
+if TYPE_CHECKING:  # generating without a schema needs no llguidance
+    from tunery.engine.grammar import Grammar
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Task:
     sampling: Sampling
     stops: list[str]
     cache_salt: str
-    grammar: Grammar | None = None
+    grammar: "Grammar | None" = None
 
 
 class Generation:

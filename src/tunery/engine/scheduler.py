@@ -13,14 +13,15 @@ import torch
 from tunery.engine.batch import Batcher, Feed
 from tunery.engine.generation import Generation
 from tunery.engine.prefixes import PrefixCache
+from tunery.memory.footprints import ENGINE_MAX_RUNNING, ENGINE_PROMPT_TOKENS_A_STEP
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-MAX_RUNNING = 64
 STUCK_SECONDS = 300.0
+MAX_RUNNING = ENGINE_MAX_RUNNING
 # A long prompt is read in parts, so that it holds up the answers in progress only briefly.
-PROMPT_TOKENS_A_STEP = 512
+PROMPT_TOKENS_A_STEP = ENGINE_PROMPT_TOKENS_A_STEP
 
 
 class Scheduler:

@@ -21,6 +21,7 @@ from tunery.engine.linear import NO_ADAPTER, Lora
 from tunery.engine.model import LoadedModel, load_model
 from tunery.engine.replies import Reply
 from tunery.engine.scheduler import Scheduler
+from tunery.schemas.attempts import CACHE_TOKENS_VARIABLE
 from tunery.schemas.base import InvalidInputError, error_body
 from tunery.schemas.inference import ChatRequest, CompletionRequest, StreamOptions
 from tunery.schemas.models import CatalogEntry
@@ -32,7 +33,7 @@ class Engine:
         self._grammars = GrammarCompiler(model)
         batcher = Batcher(model)
         self._layers = batcher.layers
-        self.scheduler = Scheduler(batcher, model.entry.hardware.sampling_tokens)
+        self.scheduler = Scheduler(batcher, model.hardware.sampling_tokens)
         self._adapters: dict[str, Lora] = {model.entry.id: NO_ADAPTER}
 
     def routes(self) -> list[web.RouteDef]:
@@ -130,7 +131,7 @@ class Engine:
         else:
             asked, top, param = request.max_tokens, request.logprobs or 0, "prompt"
         entry, length, rows = self._model.entry, max(map(len, prompts)), len(prompts) * request.n
-        context = min(entry.context_length, entry.hardware.sampling_tokens // rows)
+        context = min(entry.context_length, self._model.hardware.sampling_tokens // rows)
         if length + (asked or 1) > context:
             shared = f" for each of {rows} choices" if context < entry.context_length else ""
             raise InvalidInputError(
@@ -175,7 +176,9 @@ async def _stream(
 
 def main(entry_file: str, host: str, port: str) -> None:
     """The main thread does all the tensor work, and HTTP gets a thread of its own."""
-    engine = Engine(load_model(CatalogEntry.model_validate_json(Path(entry_file).read_bytes())))
+    entry = CatalogEntry.model_validate_json(Path(entry_file).read_bytes())
+    cache_tokens = int(os.environ.get(CACHE_TOKENS_VARIABLE, entry.hardware.sampling_tokens))
+    engine = Engine(load_model(entry, entry.hardware.model_copy(update={"sampling_tokens": cache_tokens})))
     app = application(os.environ[KEY_VARIABLE])
     app.add_routes(engine.routes())
     loop, runner = asyncio.new_event_loop(), web.AppRunner(app, handler_cancellation=True, access_log=None)

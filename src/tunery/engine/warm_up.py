@@ -1,13 +1,19 @@
 """What an engine must answer before its replica is ready. The first answer is slow, and no customer should get it."""
 
+import asyncio
+from pathlib import Path
 from typing import Any
 
 import aiohttp
+import httpx
 
+from tunery.engine.adapter_proof import ignored_kinds
 from tunery.schemas.attempts import EngineSpec, Probe
+from tunery.weights import linear_modules, model_folder
 
 # How far a log-probability may be from the adapter's. In 16 bits the arithmetic alone moves one by tenths.
 TOLERANCE = {"float32": 0.02, "float16": 0.25, "bfloat16": 1.0}
+PROOF_SECONDS = 300  # the first adapter compiles kernels
 
 
 class WrongAnswerError(Exception):
@@ -20,6 +26,35 @@ async def warm_up(engine: aiohttp.ClientSession, spec: EngineSpec) -> None:
     for probe in spec.merge.probes if spec.merge else []:
         if (gap := await _gap(engine, spec, probe)) > TOLERANCE[spec.base_model.hardware.dtype]:
             raise WrongAnswerError(f"A log-probability of the merged model is {gap:.3g} away from the adapter's.")
+
+
+async def check_engine(engine: aiohttp.ClientSession, url: str, spec: EngineSpec) -> set[str]:
+    """Run every check on a new engine. Return the kinds of layer on which it would ignore an adapter."""
+    await warm_up(engine, spec)
+    await _check_chat(engine, spec)
+    if spec.engine == "embedded" or not spec.max_adapters:  # the embedded engine refuses what it cannot apply
+        return set()
+    return await asyncio.to_thread(_prove_adapters, url, spec)
+
+
+def _prove_adapters(url: str, spec: EngineSpec) -> set[str]:
+    headers = {"Authorization": f"Bearer {spec.api_key}"}
+    with httpx.Client(base_url=url, headers=headers, timeout=PROOF_SECONDS, trust_env=False) as engine:
+        return ignored_kinds(engine, linear_modules(model_folder(spec.base_model)), Path.cwd())
+
+
+async def _check_chat(engine: aiohttp.ClientSession, spec: EngineSpec) -> None:
+    """Ask as the gateway does, since an engine can complete text and still refuse every chat."""
+    body = {
+        "model": spec.base_model.id,
+        "messages": [{"role": "user", "content": "Hi"}],
+        "max_tokens": 1,
+        "chat_template_kwargs": {"enable_thinking": False},
+    }
+    async with engine.post("/v1/chat/completions", json=body) as response:
+        # The template alone can overflow a very short context.
+        if not response.ok and "context length" not in (refusal := await response.text()):
+            raise WrongAnswerError(f"The engine failed on its first chat: {refusal:.300}")
 
 
 async def _gap(engine: aiohttp.ClientSession, spec: EngineSpec, probe: Probe) -> float:

@@ -46,6 +46,12 @@ def choose_confinement(parent: Path, allow_unconfined: bool) -> bool:
     return True
 
 
+def describe_confinement(parent: Path, allow_unconfined: bool) -> str:
+    """Like `choose_confinement`, with the answer in words for an operator."""
+    confined = choose_confinement(parent, allow_unconfined)
+    return "every forbidden action was refused" if confined else "graders run unconfined, as the operator allows"
+
+
 def _probe(parent: Path) -> None:
     sandbox = Sandbox(parent, confined=True)
     try:

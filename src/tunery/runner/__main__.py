@@ -4,7 +4,9 @@ import os
 import sys
 
 from tunery.engine.attempt import Attempt
+from tunery.engine.card import ALLOCATOR, GpuUnavailableError
 from tunery.graders.sandbox import SandboxUnavailableError
+from tunery.memory.budget import DoesNotFitError
 from tunery.runner.scoring import GraderFailedError
 from tunery.schemas.attempts import EvaluationSpec, JobSpec, MergeSpec, Result
 from tunery.schemas.base import InvalidInputError
@@ -14,11 +16,11 @@ from tunery.schemas.jobs import JobError
 def run(kind: str, attempt: Attempt) -> Result:
     """Faults that a retry cannot mend become the job's error. Any other ends the process, to be retried."""
     # Each kind is imported late, so that the attempt is beating during the seconds that torch takes.
-    if kind == "merge":
-        from tunery.runner.merge import merge
-
-        return merge(attempt, attempt.spec(MergeSpec))
     try:
+        if kind == "merge":
+            from tunery.runner.merge import merge
+
+            return merge(attempt, attempt.spec(MergeSpec))
         if kind == "evaluate":
             from tunery.runner.evaluation import evaluate
 
@@ -32,6 +34,12 @@ def run(kind: str, attempt: Attempt) -> Result:
         from tunery.runner.training import train
 
         return train(attempt, spec)
+    except DoesNotFitError as error:
+        return Result(error=JobError(code="does_not_fit", message=error.message, param=error.param))
+    except GpuUnavailableError as error:
+        return Result(
+            error=JobError(code="gpu_unavailable", message=f"The GPU cannot be used. For the operator: {error}")
+        )
     except InvalidInputError as error:
         return Result(error=JobError(code="invalid_input", message=error.message, param=error.param))
     except GraderFailedError as error:
@@ -46,11 +54,15 @@ def run_within_memory(kind: str, attempt: Attempt) -> Result:
     except RuntimeError as error:
         if not isinstance(error, getattr(sys.modules.get("torch"), "OutOfMemoryError", ())):
             raise
-    advice = "Lower max_completion_tokens, shorten the prompts, or ask the operator for a larger GPU."
+    remedy = (
+        "Keep the adapter on the shared pool" if kind == "merge" else "Lower max_completion_tokens, shorten the prompts"
+    )
+    advice = f"{remedy}, or ask the operator for a larger GPU."
     return Result(error=JobError(code="out_of_memory", message=f"The GPU ran out of memory. {advice}"))
 
 
 if __name__ == "__main__":
+    os.environ.update(ALLOCATOR | os.environ)
     link = Attempt()
     link.post("result", run_within_memory(sys.argv[1], link))
     os._exit(0)  # tearing torch down takes seconds

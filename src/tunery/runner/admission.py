@@ -9,7 +9,9 @@ from tunery.environments.hosts import open_environment
 from tunery.environments.players import follow_script
 from tunery.graders.scorers import open_scorer
 from tunery.graders.types import Host
+from tunery.memory.budget import Capacity
 from tunery.runner.inputs import fetch_rows, job_host
+from tunery.runner.sizing import plan_job
 from tunery.schemas.attempts import Admission, JobSpec
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.estimates import Lengths, Shape
@@ -62,6 +64,8 @@ def admit(attempt: Attempt, spec: JobSpec) -> Admission:
             attempt.progress()
     prompts = {name: each.prompts() for name, each in lengths.items()}
     shape = Shape.of(model_size(folder), prompts, [task.weight for task in spec.tasks])
+    if spec.memory_bytes:
+        plan_job(spec, Capacity(spec.memory_bytes), shape.longest_prompt)  # which raises if the job cannot fit
     overlap = _overlap(files, supervised=not spec.tasks)
     return Admission(training_rows=shape.training.rows, overlap=overlap, modules=linear_modules(folder), shape=shape)
 

@@ -3,6 +3,7 @@
 Tensor names end in their axes: R rows, T tokens, V vocabulary.
 """
 
+import inspect
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -17,6 +18,8 @@ def decode(model: LoadedModel, prompts: Sequence[list[int]], sampling: Sampling)
     """Each step's tokens. Equal prompts are read once, and finished rows cost nothing."""
     network, cache = model.network, DynamicCache(config=model.network.config)
     chooser = Chooser(len(prompts), sampling, model.end_ids)
+    # `make gpu-check` also runs on releases of transformers that know only the older name.
+    cache_argument = "cache" if "cache" in inspect.signature(network.forward).parameters else "past_key_values"
 
     def tensor(values: Sequence[object]) -> torch.Tensor:
         return torch.tensor(values, device=network.device)
@@ -27,9 +30,9 @@ def decode(model: LoadedModel, prompts: Sequence[list[int]], sampling: Sampling)
             input_ids=ids_RT,
             attention_mask=mask_RT,
             position_ids=positions_RT,
-            cache=cache,
             use_cache=True,
             logits_to_keep=1,
+            **{cache_argument: cache},
         ).logits
         return logits_RTV[:, -1]
 

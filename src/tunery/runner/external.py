@@ -7,6 +7,7 @@ from statistics import fmean
 
 from tunery.engine.attempt import Attempt
 from tunery.engine.model import LoadedModel
+from tunery.memory.budget import DoesNotFitError
 from tunery.runner.learner import Learner
 from tunery.runner.types import Outcome, Rollout, StepDroppedError
 from tunery.schemas.attempts import JobSpec
@@ -23,6 +24,7 @@ class External:
     ) -> None:
         self._attempt, self._settings, self._on_progress = attempt, spec.hyperparameters, on_progress
         self._vocabulary = model.network.get_input_embeddings().num_embeddings
+        self._context_length = model.entry.context_length
         self.trainee = Learner(model, self._settings, spec.seed, start, corrects=True)
 
     def train(self, step: int) -> Outcome:
@@ -31,6 +33,9 @@ class External:
         groups = [[each for episode in group for each in sequences(episode, version)] for group in request.groups]
         if (highest := max(max(each.token_ids) for group in groups for each in group)) >= self._vocabulary:
             raise InvalidInputError(f"groups: the model has no token {highest}. Was it sampled from another?", "groups")
+        if (longest := max(len(each.token_ids) for group in groups for each in group)) > self._context_length:
+            problem = f"an episode has {longest:,} tokens, and the trainer has memory for {self._context_length:,}"
+            raise DoesNotFitError(f"groups: {problem}. Shorten it.", "groups")
         rate, recipe = request.learning_rate or settings.learning_rate, request.recipe or settings.recipe
         self.trainee.adjust(rate, recipe, request.scale_rewards)
         report = self.trainee.step(groups, self._on_progress)

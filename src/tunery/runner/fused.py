@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tunery.engine.linear import linear, packed
 from tunery.engine.model import LoadedModel
+from tunery.memory.dimensions import FAST_PATH_TYPES
 from tunery.runner.pointwise import rms_norm, swiglu
 
 # Takes a layer's number and its queries, keys and values, and gives what each query read.
@@ -33,7 +34,7 @@ _SIDE_BY_SIDE = (
 
 def not_covered(config: Any) -> str | None:
     """What keeps a model off the fast path, if anything does."""
-    if config.model_type not in ("llama", "qwen3"):
+    if config.model_type not in FAST_PATH_TYPES:
         return f"the {config.model_type} architecture"
     rope = config.rope_parameters["rope_type"]
     obstacles = {
@@ -48,9 +49,9 @@ def not_covered(config: Any) -> str | None:
 def fused(model: LoadedModel) -> "Fused | None":
     network = model.network
     if not hasattr(network, "fused"):
-        network.fused = (
-            None if not_covered(network.config) else Fused(network, model.entry.hardware.activation_checkpointing)
-        )
+        hardware = model.hardware
+        covered = not not_covered(network.config)
+        network.fused = Fused(network, hardware.activation_checkpointing, hardware.recompute_above) if covered else None
     found: Fused | None = network.fused
     return found
 
@@ -68,8 +69,11 @@ class _Layer:
 class Fused:
     """The network's own layers become views of the fused weights, so it still works and nothing is held twice."""
 
-    def __init__(self, network: Any, checkpointing: bool) -> None:
-        config, self._body, self._checkpointing = network.config, network.model, checkpointing
+    def __init__(self, network: Any, checkpointing: bool, recompute_above: int = 0) -> None:
+        config = network.config
+        self._body = network.model
+        self._checkpointing = checkpointing
+        self._recompute_above = recompute_above
         self.head_VM: torch.Tensor = network.lm_head.weight.detach()
         self.layers: int = config.num_hidden_layers
         self.heads: int = config.num_attention_heads
@@ -106,11 +110,8 @@ class Fused:
         state_LM = self._body.embed_tokens.weight.detach()[ids_L]
         cos_L1D, sin_L1D = (each[0, :, None] for each in self._body.rotary_emb(state_LM, positions_L[None]))
         sin_L1D[..., : self.head_size // 2].neg_()
-        run = (
-            partial(checkpoint, self._run, use_reentrant=False)
-            if self._checkpointing and torch.is_grad_enabled()
-            else self._run
-        )
+        recomputes = self._checkpointing and len(ids_L) > self._recompute_above and torch.is_grad_enabled()
+        run = partial(checkpoint, self._run, use_reentrant=False, preserve_rng_state=False) if recomputes else self._run
         for number, loras in enumerate(adapter):
             state_LM = run(
                 number, loras, state_LM, cos_L1D, sin_L1D, attend, wanted if number == self.layers - 1 else None

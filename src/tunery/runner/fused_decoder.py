@@ -17,7 +17,7 @@ from tunery.engine.choice import Chooser, Sampling, Token
 from tunery.engine.linear import linear
 from tunery.engine.model import LoadedModel
 from tunery.runner.fused import Adapter, Fused
-from tunery.runner.trees import Tree, passes
+from tunery.runner.trees import Tree, aligned, passes
 
 # A row's attention passes over its neighbours' tokens too, so the longer the answers, the fewer the seats.
 ANSWER_TOKENS_ON_A_BENCH = 1024
@@ -33,9 +33,12 @@ def decode(
 ) -> Iterator[list[Token]]:
     """Each step's tokens. Finished rows leave the matrix products."""
     chooser, adapter = Chooser(len(prompts), sampling, model.end_ids), network.adapter()
-    benches = _Benches(network, list(map(tuple, prompts)), max(1, ANSWER_TOKENS_ON_A_BENCH // sampling.max_tokens))
+    rows = list(map(tuple, prompts))
+    benches = _Benches(
+        network, rows, _seats(rows, sampling.max_tokens, model.hardware.sampling_tokens), sampling.max_tokens
+    )
     distinct, after = sorted(set(benches.prompts)), dict[tuple[int, ...], torch.Tensor]()
-    for numbers in passes(([prompt] for prompt in distinct), model.entry.hardware.training_tokens):
+    for numbers in passes(([prompt] for prompt in distinct), model.hardware.training_tokens):
         some = [distinct[number] for number in numbers]
         after |= dict(zip(some, benches.read(adapter, some), strict=True))
         on_progress()
@@ -47,10 +50,19 @@ def decode(
         hidden_RM = benches.extend(adapter, going)
 
 
+def _seats(prompts: Sequence[tuple[int, ...]], max_tokens: int, cache_tokens: int) -> int:
+    """Return how many rows may share a prompt if the full cache is to fit `cache_tokens`. Empty seats count too."""
+    counts, width = Counter(prompts).values(), max(map(len, prompts))
+    for seats in range(min(ANSWER_TOKENS_ON_A_BENCH // max_tokens, max(counts)), 1, -1):
+        if sum(-(-count // seats) for count in counts) * (width + seats * max_tokens) <= cache_tokens:
+            return seats
+    return 1
+
+
 class _Benches:
-    def __init__(self, network: Fused, prompts: list[tuple[int, ...]], most_seats: int) -> None:
+    def __init__(self, network: Fused, prompts: list[tuple[int, ...]], seats: int, max_tokens: int) -> None:
         self._network, like = network, network.head_VM
-        self._seats = seats = min(most_seats, max(Counter(prompts).values()))
+        self._seats = seats
         seated, benches, places = Counter[tuple[int, ...]](), dict[tuple[tuple[int, ...], int], int](), []
         for prompt in prompts:
             copy, seat = divmod(seated[prompt], seats)
@@ -59,13 +71,16 @@ class _Benches:
         self.prompts = [prompt for prompt, _ in benches]
         self._places = network.tensor(places)  # for each row: its bench, its seat and its prompt's length
         self._width, self._written = max(map(len, prompts)), 0
-        self._memory = like.new_zeros(
-            network.layers, 2, len(benches), network.key_heads, self._width, network.head_size
+        self._full_length = self._width + (max_tokens - 1) * seats  # an answer's last token is never read
+        # A tensor for each layer, so that growing the cache copies only one layer at a time.
+        shape = (2, len(benches), network.key_heads, self._width, network.head_size)
+        self._memory = [like.new_zeros(shape) for _ in range(network.layers)]
+        beyond_BL = torch.arange(aligned(self._width), device=like.device) >= network.tensor(
+            [[len(p)] for p in self.prompts]
         )
-        beyond_BL = torch.arange(self._width, device=like.device) >= network.tensor([[len(p)] for p in self.prompts])
         # As in a tree, the heads that share a key are passed as more queries.
         repeats = network.heads // network.key_heads
-        self._mask_B1SL = like.new_zeros(len(benches), 1, seats * repeats, self._width).masked_fill_(
+        self._mask_B1SL = like.new_zeros(len(benches), 1, seats * repeats, aligned(self._width)).masked_fill_(
             beyond_BL[:, None, None], -torch.inf
         )
         self._own_SS = like.new_full((seats, seats), -torch.inf).fill_diagonal_(0).repeat_interleave(repeats, 0)
@@ -118,11 +133,15 @@ class _Benches:
         )
 
     def _make_room(self, rows_R: torch.Tensor, tokens: int) -> None:
-        """Both changes copy the memory, so it grows by half and is cleared once a quarter of the benches are empty."""
+        """Grow the cache by half when it is full, and drop the empty benches once they are a quarter of them."""
         taken, renumbered_R = self._places[rows_R, 0].unique(return_inverse=True)
         if 4 * len(taken) <= 3 * len(self._mask_B1SL):
-            self._memory, self._mask_B1SL = self._memory[:, :, taken], self._mask_B1SL[taken]
+            for layer, memory in enumerate(self._memory):
+                self._memory[layer] = memory[:, taken]
+            self._mask_B1SL = self._mask_B1SL[taken]
             self._places[rows_R, 0] = renumbered_R
-        if tokens > self._mask_B1SL.shape[-1]:
-            more = self._seats * max(16, self._written // 2)
-            self._memory, self._mask_B1SL = pad(self._memory, (0, 0, 0, more)), pad(self._mask_B1SL, (0, more))
+        if tokens > (length := self._memory[0].shape[-2]):
+            grown = min(self._full_length, length + self._seats * max(16, self._written // 2))
+            for layer, memory in enumerate(self._memory):
+                self._memory[layer] = pad(memory, (0, 0, 0, grown - length))
+            self._mask_B1SL = pad(self._mask_B1SL, (0, aligned(grown) - aligned(length)))

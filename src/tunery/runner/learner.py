@@ -79,11 +79,11 @@ class Learner(Trainee):
     def _batches(
         self, groups: list[list[tuple[Rollout, float]]], on_progress: Callable[[], None]
     ) -> list[dict[str, Any]]:
-        batches = []
+        batches, hardware = [], self._model.hardware
         for stale in (False, True):
             alike = [[pair for pair in group if (pair[0].policy_version != self.version) == stale] for group in groups]
             pairs, sequences = [pair for group in alike for pair in group], [[r.token_ids for r, _ in g] for g in alike]
-            for numbers in passes(sequences, self._entry.hardware.training_tokens, self._loss.packs):
+            for numbers in passes(sequences, hardware.training_tokens, self._loss.packs, hardware.largest_pass):
                 batches.append(self._loss.batch([pairs[n][0] for n in numbers], [pairs[n][1] for n in numbers], stale))
                 on_progress()
         return batches

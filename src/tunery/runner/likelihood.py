@@ -10,11 +10,10 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from tunery.engine.model import LoadedModel
+from tunery.memory.footprints import LOGITS_AT_ONCE
 from tunery.runner.fused import fused
 from tunery.runner.trees import Tree
 from tunery.runner.types import Masked
-
-LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**27}
 
 
 def likelihood(
@@ -56,6 +55,8 @@ class _Head(torch.autograd.Function):
             if learning:
                 excess_NV = logits_NV.scatter_add_(1, targets_N1, -total_N1)
                 slopes.append((excess_NV.to(head_VM.dtype) @ head_VM) / (-temperature * total_N1))
+                del excess_NV
+            del logits_NV  # or two chunks would be held at once
         context.slopes, context.dtype = slopes, hidden_NM.dtype
         return torch.cat(logprobs)[:, 0], torch.cat(hits)[:, 0]
 

@@ -34,7 +34,7 @@ class Loss(GRPOTrainer):
     def __init__(
         self, policy: Any, model: LoadedModel, hyperparameters: Hyperparameters, corrects: bool = False
     ) -> None:
-        hardware = model.entry.hardware
+        hardware = model.hardware
         super().__init__(
             model=policy,
             processing_class=model.tokenizer.inner,

@@ -1,13 +1,12 @@
 """Merges an adapter into its base model, in the first precision that keeps what the adapter learned."""
 
 import itertools
+import json
 import math
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -15,17 +14,21 @@ from tunery.datasets.rows import read_rows
 from tunery.engine.attempt import Attempt
 from tunery.engine.linear import read_matrices
 from tunery.engine.model import LoadedModel, load_model
+from tunery.memory.dimensions import Dimensions
+from tunery.memory.footprints import MERGE_PROMPT_TOKENS, MERGE_PROMPTS
+from tunery.memory.serving import check_merge
 from tunery.runner.inputs import fetch_folder
 from tunery.runner.merge_check import ANSWER_TOKENS, Yardstick, keeps_update
-from tunery.schemas.attempts import Merge, MergeSpec, Result
+from tunery.runner.merged_weights import Merger, computing_with, unmerged, write_merged
+from tunery.runner.waiting import plan_when_free
+from tunery.schemas.attempts import Merge, MergeSpec, Probe, Result
 from tunery.schemas.deployments import MergeCheck
 from tunery.schemas.jobs import JobError
 from tunery.schemas.messages import Message
-from tunery.schemas.models import ADAPTER_FILES, Precision
+from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_FILES, Precision
 from tunery.weights import is_model_file, model_folder
 
-OWN_PROMPTS = 6
-MAX_PROMPT_TOKENS = 1024
+OWN_PROMPTS = MERGE_PROMPTS - 2  # the rest are general
 GENERAL_PROMPTS = (
     "Hello! What can you do?",
     "My order 4821 has not arrived. What should I do next?",
@@ -33,75 +36,71 @@ GENERAL_PROMPTS = (
     "What is 17 times 6? Explain briefly.",
 )
 
-Matrices = Mapping[str, tuple[torch.Tensor, torch.Tensor]]
-
 
 def merge(attempt: Attempt, spec: MergeSpec) -> Result:
+    entry = spec.base_model
     adapter = fetch_folder(attempt, "adapter", ADAPTER_FILES)
-    losses = []
-    for precision in spec.precisions:
-        try:
-            outcome = _try(attempt, spec, adapter, precision)
-        except FloatingPointError:
-            return Result(error=JobError(code="invalid_adapter", message="The adapter's output is not a number."))
-        if isinstance(outcome, Merge):
-            return Result(merge=outcome)
-        losses.append(outcome)
-    other = "Keep it" if "float32" in spec.precisions else "Deploy it in float32, or keep it"
-    message = f"{' '.join(losses)} {other} on the shared pool."
-    return Result(error=JobError(code="update_lost", message=message, param="precision"))
+    rank = json.loads((adapter / ADAPTER_CONFIG).read_bytes())["r"]
+    fits = partial(check_merge, entry, Dimensions.read(model_folder(entry)), rank=rank)
+    plan_when_free(entry.hardware, spec.memory_bytes, fits, attempt.progress)
+    try:
+        chosen = _choose_precision(attempt, spec, adapter)
+    except FloatingPointError:
+        return Result(error=JobError(code="invalid_adapter", message="The adapter's output is not a number."))
+    if isinstance(chosen, JobError):
+        return Result(error=chosen)
+    files = _save(attempt, spec, chosen, folder := Path("outputs"))
+    for name in files:
+        attempt.upload(f"0/{name}", folder / name)
+        attempt.progress()
+    return Result(merge=Merge(precision=chosen.precision, check=chosen.check, files=files, probes=chosen.probes))
 
 
-def _try(attempt: Attempt, spec: MergeSpec, adapter: Path, precision: Precision) -> Merge | str:
-    """The merge, or what it would lose. Rounding cannot be undone, so each try loads the base model afresh."""
-    model = load_model(spec.base_model.model_copy(update={"precision": "float32"}))
+@dataclass(frozen=True)
+class _Choice:
+    precision: Precision
+    merger: Merger
+    check: MergeCheck
+    probes: list[Probe]
+
+
+def _choose_precision(attempt: Attempt, spec: MergeSpec, adapter: Path) -> _Choice | JobError:
+    """Return the first precision that keeps the update, or what each would lose. The loaded weights never change."""
+    model = load_model(spec.base_model)
     network = model.network
-    _round(network, spec.base_model.hardware.dtype)  # the base model as it was trained on, and as pools serve it
     layers = [name for name, module in network.named_modules() if type(module) is torch.nn.Linear]
     matrices = {
         name: (down.to(network.device), up.to(network.device))
         for name, (down, up) in read_matrices(adapter, layers).items()
     }
-    with _unmerged(network, matrices):
-        yardstick = Yardstick(model, _prompts(attempt, spec, model), attempt.progress)
-    update = yardstick.distance()
-    for name, (down, up) in matrices.items():
-        network.get_submodule(name).weight.data.addmm_(up, down)
-    _round(network, precision)
-    rounded = yardstick.distance()
-    network.to(getattr(torch, precision))
-    if math.isinf(served := yardstick.distance()):  # activations can leave float16's range although the weights fit
-        return f"The merged model overflows {precision}."
-    # Where the shared pool has 16-bit arithmetic too, its noise is no loss. Beside a float32 pool it is.
-    check = MergeCheck(update=update, error=served if spec.base_model.hardware.dtype == "float32" else rounded)
-    if not keeps_update(check):
-        return (
+    base = Merger({}, torch.float32)
+    with unmerged(network, matrices):
+        in_float32 = computing_with(network, base, torch.float32)
+        yardstick = Yardstick(model, _prompts(attempt, spec, model), attempt.progress, in_float32)
+
+    def distance(merger: Merger, dtype: torch.dtype) -> float:
+        with computing_with(network, merger, dtype):
+            return yardstick.distance()
+
+    update, losses = distance(base, torch.float32), []
+    for precision in spec.precisions:
+        merger = Merger(matrices, getattr(torch, precision))
+        # Activations can leave float16's range although the weights fit.
+        if math.isinf(error := distance(merger, merger.stored)):
+            losses.append(f"The merged model overflows {precision}.")
+            continue
+        # Where the shared pool has 16-bit arithmetic too, its noise is no loss. Beside a float32 pool it is.
+        if "float32" not in (spec.base_model.hardware.dtype, precision):
+            error = distance(merger, torch.float32)
+        if keeps_update(check := MergeCheck(update=update, error=error)):
+            return _Choice(precision, merger, check, yardstick.probes)
+        losses.append(
             f"The adapter moves log-probabilities by {update:.2g}, and rounding the merged weights to {precision} "
-            f"moves them {check.error:.2g} away from the adapter's."
+            f"moves them {error:.2g} away from the adapter's."
         )
-    files = _save(network, spec, folder := Path("outputs"))
-    for name in files:
-        attempt.upload(f"0/{name}", folder / name)
-        attempt.progress()
-    return Merge(precision=precision, check=check, files=files, probes=yardstick.probes)
-
-
-def _round(network: Any, precision: Precision) -> None:
-    for weight in network.parameters():
-        weight.data.copy_(weight.data.to(getattr(torch, precision)))
-
-
-@contextmanager
-def _unmerged(network: Any, matrices: Matrices) -> Iterator[None]:
-    """The adapter as a pool applies it: beside the base weights."""
-    with ExitStack() as hooks:
-        for name, (down, up) in matrices.items():
-            hooks.enter_context(
-                network.get_submodule(name).register_forward_hook(
-                    lambda _, inputs, outputs, down=down, up=up: outputs + inputs[0] @ down.T @ up.T
-                )
-            )
-        yield
+    can_widen = spec.float32_fits and "float32" not in spec.precisions
+    advice = "Deploy it in float32, or keep it" if can_widen else "Keep it"
+    return JobError(code="update_lost", message=f"{' '.join(losses)} {advice} on the shared pool.", param="precision")
 
 
 def _prompts(attempt: Attempt, spec: MergeSpec, model: LoadedModel) -> list[list[int]]:
@@ -116,17 +115,21 @@ def _prompts(attempt: Attempt, spec: MergeSpec, model: LoadedModel) -> list[list
             else render(row.messages)
             for row in itertools.islice(rows, OWN_PROMPTS)
         ] + prompts[:2]
-    room = max(1, min(MAX_PROMPT_TOKENS, model.entry.context_length - ANSWER_TOKENS))
+    room = max(1, min(MERGE_PROMPT_TOKENS, model.entry.context_length - ANSWER_TOKENS))
     return [prompt[-room:] for prompt in prompts]
 
 
-def _save(network: Any, spec: MergeSpec, folder: Path) -> list[str]:
+def _save(attempt: Attempt, spec: MergeSpec, chosen: _Choice, folder: Path) -> list[str]:
     """The tokenizer, template and end tokens are the base model's own files, since saving them anew can change them."""
-    network.save_pretrained(folder, max_shard_size="2GB")
-    (folder / "generation_config.json").unlink(missing_ok=True)
-    for path in model_folder(spec.base_model).iterdir():
-        if is_model_file(path.name) and "safetensors" not in path.name and path.name != "config.json":
+    source = model_folder(spec.base_model)
+    folder.mkdir(exist_ok=True)
+    write_merged(source, folder, chosen.merger, getattr(torch, spec.base_model.hardware.dtype), attempt.progress)
+    for path in source.iterdir():
+        if is_model_file(path.name) and "safetensors" not in path.name:
             shutil.copyfile(path, folder / path.name)
+    config = json.loads((source / "config.json").read_bytes())
+    config.pop("torch_dtype", None)  # the older name
+    (folder / "config.json").write_text(json.dumps(config | {"dtype": chosen.precision}, indent=2))
     if template := spec.base_model.chat_template:
         (folder / "chat_template.jinja").write_text(template, "utf-8")
     return sorted(path.name for path in folder.iterdir())

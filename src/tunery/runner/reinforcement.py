@@ -16,6 +16,7 @@ from tunery.engine.choice import Sampling
 from tunery.engine.model import LoadedModel
 from tunery.environments.hosts import open_environment
 from tunery.graders.scorers import open_scorer
+from tunery.memory.serving import VllmPlan
 from tunery.runner import reports, vllm_sampler
 from tunery.runner.batches import interleave, row_at
 from tunery.runner.grading import GradedGroup, Grading, OpenTask
@@ -24,9 +25,11 @@ from tunery.runner.learner import Learner
 from tunery.runner.recipes import has_signal
 from tunery.runner.sampler import Sampler, sample
 from tunery.runner.scoring import GraderHealth
+from tunery.runner.sizing import is_open_ended
 from tunery.runner.stopwatch import Stopwatch
 from tunery.runner.types import Outcome
 from tunery.schemas.attempts import EventReport, JobSpec
+from tunery.schemas.cards import Card
 from tunery.schemas.rollouts import Split
 
 
@@ -41,6 +44,8 @@ class Reinforcement:
         files: dict[str, RowStore],
         stopwatch: Stopwatch,
         on_progress: Callable[[], None],
+        vllm_plan: VllmPlan | None = None,
+        card: Card | None = None,
     ) -> None:
         self._attempt, self._spec, self._settings = attempt, spec, spec.hyperparameters
         self._stopwatch, self._on_progress = stopwatch, on_progress
@@ -57,7 +62,7 @@ class Reinforcement:
             for task in spec.tasks
         ]
         self.trainee = Learner(model, self._settings, spec.seed, start, corrects=bool(spec.vllm_command))
-        sampler = self._open_sampler(stack, model)
+        sampler = self._open_sampler(stack, model, vllm_plan, card)
         # One thread for the whole job, since a grader's worker dies with the thread that started it.
         grader_thread = stack.enter_context(ThreadPoolExecutor(1))
         self._grading = Grading(model, sampler, self._settings.thinking, grader_thread, stopwatch, on_progress)
@@ -107,16 +112,20 @@ class Reinforcement:
         for task in self._tasks:
             task.health.check()
 
-    def _open_sampler(self, stack: ExitStack, model: LoadedModel) -> Sampler:
+    def _open_sampler(self, stack: ExitStack, model: LoadedModel, plan: VllmPlan | None, card: Card | None) -> Sampler:
         if program := self._spec.vllm_command:
+            longest_prompt = None if is_open_ended(self._spec) else self._spec.longest_prompt
             engine = vllm_sampler.running(
-                program, model, self.trainee, self._settings, self._on_progress, self._spec.longest_prompt
+                program, model, self.trainee, self._settings, self._on_progress, longest_prompt, plan, card
             )
             try:
                 return stack.enter_context(engine).sample
-            except (vllm_sampler.NotStartedError, FileNotFoundError):
-                message = "The job's vLLM did not start, perhaps for want of memory. The slower sampler is used."
-                self._attempt.post("events", EventReport(key="no-vllm", level="warn", message=message))
+            except vllm_sampler.NotStartedError as error:
+                problem = str(error)
+            except FileNotFoundError:
+                problem = "The job's vLLM did not start, because it is not installed."
+            message = f"{problem} The slower sampler is used."
+            self._attempt.post("events", EventReport(key="no-vllm", level="warn", message=message))
         return partial(sample, model)
 
     def _sample(self, rows: Sequence[tuple[OpenTask, Row]], draw: random.Random) -> list[GradedGroup]:

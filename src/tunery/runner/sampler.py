@@ -45,7 +45,7 @@ def sample(
 ) -> Iterator[Sample]:
     """One answer to each prompt, in order and as soon as it can be, from batches that fit the hardware's cache."""
     longest = max(map(len, prompts)) + sampling.max_tokens
-    size = max(1, min(MAX_SAMPLED_ROWS, model.entry.hardware.sampling_tokens // longest))
+    size = max(1, min(MAX_SAMPLED_ROWS, model.hardware.sampling_tokens // longest))
     for first in range(0, len(prompts), size):
         batch = prompts[first : first + size]
         seed = None if sampling.seed is None else sampling.seed + first

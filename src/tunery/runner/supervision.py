@@ -49,9 +49,9 @@ class Imitator(Trainee):
         """Where gradients are on, it adds the loss's."""
         fit, groups = Fit(sum(sum(each.sampled) for each in sequences)), _alike(sequences)
         ordered, shares = [each for group in groups for each in group], bool(fused(self._model))
-        for numbers in passes(
-            ([each.token_ids for each in g] for g in groups), self._entry.hardware.training_tokens, shares
-        ):
+        hardware = self._model.hardware
+        token_ids = ([each.token_ids for each in group] for group in groups)
+        for numbers in passes(token_ids, hardware.training_tokens, shares, hardware.largest_pass):
             logprobs, hits = likelihood(self._model, [ordered[number] for number in numbers])
             if (loss := -logprobs.sum() / fit.tokens).requires_grad:
                 loss.backward()

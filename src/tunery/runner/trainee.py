@@ -39,7 +39,7 @@ class Trainee:
         if start:  # the layers that it leaves out start as in a new adapter, changing nothing
             self._load_adapter(start)
         self._weights = {name: w for name, w in self.policy.named_parameters() if w.requires_grad}
-        if not fused(model) and self._entry.hardware.activation_checkpointing:
+        if not fused(model) and model.hardware.activation_checkpointing:
             model.network.activation_checkpointing_enable()
         self.policy.eval()
         self._optimizer = torch.optim.AdamW(

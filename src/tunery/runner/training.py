@@ -1,17 +1,15 @@
 """The training loop: learn, validate, report, checkpoint."""
 
-import shutil
 import signal
 import threading
 import time
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any, Protocol
 
 from tunery.engine.attempt import Attempt
-from tunery.engine.model import load_model
-from tunery.runner.fused import not_covered
+from tunery.runner.checkpointing import Checkpointer
 from tunery.runner.inputs import fetch_folder, fetch_rows
+from tunery.runner.loading import load_within_memory
 from tunery.runner.stopwatch import Stopwatch
 from tunery.runner.supervision import Supervision
 from tunery.runner.trainee import Trainee
@@ -46,28 +44,37 @@ class Training:
     def __init__(self, attempt: Attempt, spec: JobSpec, stack: ExitStack, told_to_stop: threading.Event) -> None:
         self._attempt, self._spec, self._told_to_stop = attempt, spec, told_to_stop
         self._stopwatch = Stopwatch(attempt.started)
+        self._checkpointer = Checkpointer(attempt, self._stopwatch)
         self._trainee: Trainee | None = None
         self._droppable = True
         files = {name: fetch_rows(attempt, name, dataset) for name, dataset in spec.files.items()}
-        model = load_model(spec.base_model)
-        if obstacle := not_covered(model.network.config):
-            path = "TRL's" if spec.tasks or spec.external else "transformers'"
-            message = (
-                f"The fast path does not cover a model with {obstacle}, so this job takes {path} own, which is slower."
-            )
-            attempt.post("events", EventReport(key="slow-path", message=message))
+        model, plan, card = load_within_memory(attempt, spec)
+        if plan and card and not plan.vllm:
+            spec = spec.model_copy(update={"vllm_command": None})
         start = fetch_folder(attempt, "start", ADAPTER_FILES) if spec.warm_start else None
         self._method: Method
         if spec.tasks:
             from tunery.runner.reinforcement import Reinforcement  # TRL takes seconds to import
 
-            self._method = Reinforcement(attempt, spec, stack, model, start, files, self._stopwatch, self._progress)
+            self._method = Reinforcement(
+                attempt,
+                spec,
+                stack,
+                model,
+                start,
+                files,
+                self._stopwatch,
+                self._progress,
+                plan.vllm if plan else None,
+                card,
+            )
         elif spec.external:
             from tunery.runner.external import External
 
             self._method = External(attempt, spec, model, start, self._progress)
         else:
             self._method = Supervision(spec, model, start, files, self._stopwatch, self._progress)
+        stack.callback(self._checkpointer.wait)  # however the job ends, what it has saved is committed first
         self._trainee = self._method.trainee
         if spec.checkpoint_step:
             self._trainee.restore(fetch_folder(attempt, "checkpoint", CHECKPOINT_FILES), spec.checkpoint_step)
@@ -99,9 +106,13 @@ class Training:
             self._report(step, unsaved)
             if step == total:
                 method.finish()
+            self._checkpointer.check()
             # Asked after the report, since that is what raises an alarm.
-            if due or self._wants_pause() or time.monotonic() - saved_at >= self._spec.checkpoint_seconds:
-                self._checkpoint(step, unsaved, tokens)
+            pausing = self._wants_pause()
+            if due or pausing or time.monotonic() - saved_at >= self._spec.checkpoint_seconds:
+                # A review's pause, and a trainer's next step, both follow from the commit.
+                awaited = pausing or self._spec.external or step == total or not step % (settings.review_every or total)
+                self._checkpoint(step, unsaved, tokens, in_background=not awaited)
                 saved_at, unsaved = time.monotonic(), []
         return True
 
@@ -130,17 +141,12 @@ class Training:
             "events", EventReport(key=f"metrics-{step}", type="metrics", message=message, data=data, work=work)
         )
 
-    def _checkpoint(self, step: int, outcomes: list[Outcome | None], tokens: int, dropped: float = 0) -> None:
-        folder = Path("outputs")
-        with self._stopwatch.timing("saving"):
-            self._method.trainee.save(folder)
-            for name in CHECKPOINT_FILES:
-                self._attempt.upload(f"{step}/{name}", folder / name)
-        shutil.rmtree(folder)
+    def _checkpoint(
+        self, step: int, outcomes: list[Outcome | None], tokens: int, dropped: float = 0, in_background: bool = False
+    ) -> None:
         metrics = {name: mean for outcome in filter(None, outcomes) for name, mean in outcome.metrics.items()}
-        seconds = self._stopwatch.take("saving")
-        manifest = Manifest(step=step, metrics=metrics, trained_tokens=tokens, dropped_seconds=dropped, seconds=seconds)
-        self._attempt.post("checkpoints", manifest)
+        manifest = Manifest(step=step, metrics=metrics, trained_tokens=tokens, dropped_seconds=dropped)
+        self._checkpointer.save(self._method.trainee, manifest, in_background)
 
 
 def _merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from tunery.memory.footprints import MAX_ANSWER_TOKENS_IN_A_LONG_PASS
 from tunery.runner.fused import Fused
 from tunery.schemas.estimates import shared_length
 
@@ -37,8 +38,8 @@ class Tree:
         index_L = torch.arange(len(ids), device=self.ids_L.device)
         later = index_L[self._trunk :, None]
         hidden = (index_L > later) | (network.tensor([ends.get(at, len(ids)) for at in range(len(ids))]) <= later)
-        mask = network.head_VM.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-        self._mask = mask.repeat_interleave(network.heads // network.key_heads, 0)
+        mask = network.head_VM.new_zeros(len(later), network.heads // network.key_heads, aligned(len(ids)))
+        self._mask = mask[..., : len(ids)].masked_fill_(hidden[:, None], -torch.inf).flatten(0, 1)
 
     def attend(
         self, _: int, queries_LHD: torch.Tensor, keys_LKD: torch.Tensor, values_LKD: torch.Tensor
@@ -46,9 +47,7 @@ class Tree:
         # The values are a view, which would keep their whole projection until the way back.
         trunk, keys, values = self._trunk, keys_LKD.transpose(0, 1)[None], values_LKD.transpose(0, 1).contiguous()[None]
         first, later = queries_LHD.split([trunk, len(queries_LHD) - trunk])
-        read_LHD = scaled_dot_product_attention(
-            first.transpose(0, 1)[None], keys[:, :, :trunk], values[:, :, :trunk], is_causal=True, enable_gqa=True
-        )[0].transpose(0, 1)
+        read_LHD = _causal(first.transpose(0, 1)[None], keys[:, :, :trunk], values[:, :, :trunk])[0].transpose(0, 1)
         if not len(later):
             return read_LHD
         # The heads that share a key are passed as more queries, since CUDA's kernels for masks do not group heads.
@@ -57,11 +56,26 @@ class Tree:
         return torch.cat([read_LHD, read.unflatten(1, (len(later), -1)).transpose(0, 1).flatten(1, 2)])
 
 
-def passes(groups: Iterable[Sequence[Tokens]], most: int, shares: bool = True) -> Iterator[list[int]]:
+def aligned(width: int) -> int:
+    """Round a mask's width up. CUDA's attention copies a mask whose rows are not aligned, in every layer."""
+    return -(-width // 16) * 16
+
+
+def _causal(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """On CUDA only flash attention groups heads, and it needs 16 bits and Ampere. Without it, every score is held."""
+    if queries.is_cuda and (queries.dtype == torch.float32 or torch.cuda.get_device_capability()[0] < 8):
+        keys, values = (each.repeat_interleave(queries.shape[1] // each.shape[1], 1) for each in (keys, values))
+    return scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)
+
+
+def passes(
+    groups: Iterable[Sequence[Tokens]], most: int, shares: bool = True, largest: int | None = None
+) -> Iterator[list[int]]:
     """Divides sequences, numbered through all the groups, into passes of about `most` tokens.
 
-    A group is split only if it must be. However long a prompt is, half as much again is allowed for its answers, or it
-    would be read anew for each. Without `shares`, each sequence counts in full.
+    A group is split only if it must be. A long prompt's pass may go beyond `most`, or the prompt would be read anew for
+    each answer: by half the prompt, within a fixed bound, and never past `largest`.
+    Without `shares`, each sequence counts in full.
     """
     chosen, size, first = list[int](), 0, 0
     last: Tokens = []
@@ -75,7 +89,8 @@ def passes(groups: Iterable[Sequence[Tokens]], most: int, shares: bool = True) -
         sequences = [tokens for _, tokens in ordered]
         costs = list(map(added, [last, *sequences], sequences))
         common = max((len(tokens) - cost for tokens, cost in zip(sequences[1:], costs[1:], strict=True)), default=0)
-        room = max(most, common * 3 // 2)
+        stretched = common + min(common // 2, MAX_ANSWER_TOKENS_IN_A_LONG_PASS)
+        room = max(most, min(stretched, largest or stretched))
         for at, ((number, last), cost) in enumerate(zip(ordered, costs, strict=True)):
             if chosen and (size + cost > room if at else size + sum(costs) > most):
                 yield chosen

@@ -14,13 +14,19 @@ from typing import Any
 
 import httpx
 import psutil
+import torch
 
+from tunery.engine.adapter_proof import ignored_kinds
 from tunery.engine.choice import Sampling, Token
 from tunery.engine.commands import keyed_environment, rollout_command
 from tunery.engine.model import LoadedModel
+from tunery.engine.processes import kill_tree
+from tunery.memory.serving import VllmPlan
 from tunery.runner.sampler import Sample
 from tunery.runner.trainee import Trainee
+from tunery.schemas.cards import Card
 from tunery.schemas.hyperparameters import Hyperparameters
+from tunery.weights import linear_modules, model_folder
 
 START_SECONDS = 1200
 REPLY_SECONDS = 1800
@@ -28,7 +34,7 @@ REQUESTS_AT_ONCE = 128
 
 
 class NotStartedError(Exception):
-    pass
+    """The job's vLLM cannot be used. The message is for the tenant."""
 
 
 @contextmanager
@@ -39,11 +45,14 @@ def running(
     settings: Hyperparameters,
     on_progress: Callable[[], None],
     longest_prompt: int | None = None,
+    plan: VllmPlan | None = None,
+    card: Card | None = None,
 ) -> Iterator["VllmSampler"]:
     with socket.create_server(("127.0.0.1", 0)) as reserved:
         port, key = reserved.getsockname()[1], secrets.token_urlsafe()
     tokens = longest_prompt and longest_prompt + settings.max_completion_tokens
-    command = rollout_command(program, model.entry, settings.lora_rank, port, tokens)
+    command = rollout_command(program, model.entry, settings.lora_rank, port, tokens, plan, card)
+    torch.cuda.empty_cache()  # vLLM counts what torch has freed but kept as taken
     http = httpx.Client(
         base_url=f"http://127.0.0.1:{port}",
         headers={"Authorization": f"Bearer {key}"},
@@ -55,13 +64,10 @@ def running(
         process = psutil.Popen(command, env={**os.environ, **keyed_environment(key)})
         try:
             _wait_until_ready(process, http, on_progress)
+            _require_adapters(http, model)
             yield VllmSampler(http, threads, model, trainee)
         finally:
-            with suppress(psutil.NoSuchProcess):
-                for each in [*process.children(recursive=True), process]:
-                    with suppress(psutil.NoSuchProcess):
-                        each.kill()
-            process.wait()
+            kill_tree(process)
 
 
 def _wait_until_ready(process: psutil.Popen, http: httpx.Client, on_progress: Callable[[], None]) -> None:
@@ -69,11 +75,21 @@ def _wait_until_ready(process: psutil.Popen, http: httpx.Client, on_progress: Ca
     while True:
         on_progress()
         if process.poll() is not None or time.monotonic() > deadline:
-            raise NotStartedError
+            raise NotStartedError("The job's vLLM did not start, perhaps for want of memory.")
         with suppress(httpx.TransportError):
             if http.get("/health", timeout=5).is_success:
                 return
         time.sleep(0.2)
+
+
+def _require_adapters(http: httpx.Client, model: LoadedModel) -> None:
+    """A vLLM that ignored the adapter would go on sampling from the base model, whatever the job learned."""
+    try:
+        ignored = ignored_kinds(http, linear_modules(model_folder(model.entry)), Path.cwd())
+    except httpx.HTTPError:
+        raise NotStartedError("The job's vLLM failed on its first adapter.") from None
+    if ignored:
+        raise NotStartedError(f"The job's vLLM does not apply adapters to {', '.join(sorted(ignored))}.")
 
 
 class VllmSampler:

@@ -20,10 +20,12 @@ URL_VARIABLE = "TUNERY_ATTEMPT_URL"
 TOKEN_VARIABLE = "TUNERY_ATTEMPT_TOKEN"
 HOST_VARIABLE = "TUNERY_LISTEN_HOST"
 GPUS_VARIABLE = "TUNERY_GPUS"
+CACHE_TOKENS_VARIABLE = "TUNERY_CACHE_TOKENS"
 PATIENCE_VARIABLE = "TUNERY_PATIENCE_SECONDS"
 HEARTBEAT_SECONDS = 1.0
 OPTIMIZER_STATE = "optimizer.safetensors"
 CHECKPOINT_FILES = (*ADAPTER_FILES, OPTIMIZER_STATE)
+MemoryBytes = Annotated[int | None, Field(description="What it may use of a GPU or a machine, where that is known.")]
 
 
 class JobSpec(Input):
@@ -47,6 +49,7 @@ class JobSpec(Input):
     vllm_command: str | None = Field(None, description="Set if rollouts come from a vLLM of the job's own.")
     longest_prompt: int | None = None
     external: bool = Field(False, description="Whether it is a trainer's, with no files or tasks.")
+    memory_bytes: MemoryBytes = None  # in training, whether or not this attempt is the one that trains
 
 
 class EvaluationSpec(Input):
@@ -65,6 +68,8 @@ class MergeSpec(Input):
     precisions: list[Precision] = Field(description="To try, in this order.")
     thinking: bool
     prompts: Dataset | None
+    memory_bytes: MemoryBytes = None
+    float32_fits: bool = Field(True, description="Whether a replica would have room for the model in float32.")
 
 
 class Probe(Input):
@@ -90,6 +95,7 @@ class EngineSpec(Input):
     api_key: str
     max_adapters: int = Field(description="Zero for a dedicated replica, which runs with no LoRA at all.")
     merge: Merge | None = None
+    memory_bytes: MemoryBytes = None
 
 
 class Ports(Input):
@@ -126,6 +132,9 @@ class Manifest(Input):
     trained_tokens: int = Field(ge=0, lt=2**63)
     dropped_seconds: float = Field(0, ge=0, description="Spent on a later step, which will be run again.")
     seconds: Seconds = Field(0, description="Spent on saving it.")
+    later_seconds: Seconds = Field(
+        0, description="Spent on later steps during its upload. Their checkpoint bills them."
+    )
 
 
 class Admission(Input):

@@ -92,6 +92,11 @@ class Shape(Input):
     training: Prompts
     validation: Prompts | None = None
 
+    @property
+    def longest_prompt(self) -> int:
+        """The tokens in the longest prompt of either file, or 0 if the release that admitted the job kept no count."""
+        return max(each.longest or 0 for each in (self.training, self.validation) if each)
+
     @classmethod
     def of(cls, size: ModelSize, files: Mapping[str, Prompts], weights: Sequence[float]) -> Self:
         """`files` are by the names of a job's inputs, and `weights` are its tasks'."""

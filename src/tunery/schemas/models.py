@@ -1,6 +1,6 @@
 """Base models, the adapters trained on them, and the names by which both are called."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
@@ -32,9 +32,12 @@ class HardwareProfile(Input):
     sampling_tokens: int = Field(description="Most tokens held in the key-value cache at once.")
     training_tokens: int = Field(description="Most tokens in one backward pass, unless one sample is longer.")
     activation_checkpointing: bool
+    recompute_above: int = Field(0, description="On the fast path, a pass of up to so many tokens is not checkpointed.")
+    largest_pass: int | None = Field(None, description="Most tokens in a pass that holds one long prompt's answers.")
     placement: str | None = Field(None, description="Which of the cluster's placements. By default `cpu` or `gpu`.")
 
 
+# The largest sizes that are worth using. `tunery.memory` lowers them to what a card or a machine has room for.
 HARDWARE_PROFILES = {
     "cpu": HardwareProfile(
         device="cpu", dtype="float32", sampling_tokens=65_536, training_tokens=512, activation_checkpointing=False
@@ -76,6 +79,15 @@ class CatalogEntry(Input):
     opens_thinking: bool = Field(False, description="Whether a prompt with thinking on ends in `<think>`.")
     precision: Precision | None = Field(None, description="Replaces the hardware profile's.")
     placement: Name | None = Field(None, description="One of the cluster's, in place of the hardware profile's own.")
+
+    def in_precision(self, precision: Precision | None) -> Self:
+        """Return the entry as a deployment in that precision serves it. None keeps its own."""
+        return self.model_copy(update={"precision": precision}) if precision else self
+
+    @property
+    def vllm_takes_adapters(self) -> bool:
+        """vLLM's LoRA kernels for CUDA work only in 16 bits."""
+        return self.hardware.device == "cpu" or self.hardware.dtype != "float32"
 
     @property
     def hardware(self) -> HardwareProfile:

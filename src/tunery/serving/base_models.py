@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError
 
-from tunery.core import catalog, downloads
+from tunery.core import capacity, catalog, downloads
 from tunery.core.platform import Platform
 from tunery.core.shipped import standard_entry
 from tunery.core.tenants import find_tenant
+from tunery.memory.dimensions import Dimensions
 from tunery.schemas.base import InvalidInputError, explain
 from tunery.schemas.catalog import BaseModelRequest, ListedEntry
 from tunery.schemas.models import ADAPTER_CONFIG, HARDWARE_PROFILES, CatalogEntry, Prices
@@ -64,6 +65,7 @@ def add_base_model(platform: Platform, request: BaseModelRequest) -> ListedEntry
             entry = _entry(platform, request, name, folder, revision, earlier)
         except ValidationError as error:
             raise explain(error.errors()) from None
+        capacity.plan_replica(platform.settings, entry, shared=True, model=_dimensions(folder))  # or it cannot fit
         added = catalog.add(platform, entry, tenant_id, request.replace)
     if model_sources.is_hub_id(request.source) and not platform.compute.workloads_download:
         downloads.mark_cached(entry)
@@ -129,6 +131,13 @@ def _check_files(folder: Path, source: str) -> _Config:
     except SafetensorError as error:
         raise refusal(f"has weights that are cut off or damaged: {error}") from None
     return config
+
+
+def _dimensions(folder: Path) -> Dimensions:
+    try:
+        return Dimensions.read(folder)
+    except ValueError as error:
+        raise InvalidInputError(f"source: config.json: {error}", "source") from None
 
 
 def _special_tokens(folder: Path) -> set[str]:

@@ -7,7 +7,7 @@ from sqlalchemy import func
 from sqlmodel import Session, col, select
 
 from tunery.billing import caps
-from tunery.core import attempts, catalog, idempotency
+from tunery.core import attempts, capacity, catalog, idempotency
 from tunery.core.blobs import tar_of
 from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
@@ -44,6 +44,10 @@ def add(
     tenant_id, deployment_id = caller.tenant_id, deployment_id or new_id("deployment-")
     target = callable_target(platform, session, caller, request.model)
     least, most = request.applied_to(1, 1)
+    served = target.base.in_precision(None if request.precision == "auto" else request.precision)
+    capacity.plan_replica(platform.settings, served, shared=False)  # or it cannot fit
+    if target.adapter:
+        capacity.require_merge(platform.settings, target.base, target.adapter.rank)
     caps.require_room(session, tenant_id, caller.key_id)
     _require_quota(session, tenant_id, most)
     row = DeploymentRow(

@@ -6,7 +6,7 @@ from functools import partial
 
 from tunery.billing.ledger import LedgerWriter
 from tunery.billing.reservations import Reservations
-from tunery.core import catalog
+from tunery.core import capacity, catalog
 from tunery.core.cache import BriefCache
 from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
@@ -66,4 +66,6 @@ class Gateway:
             route = resolve_route(session, tenant_id, name)
         for target in filter(None, (route.main, route.canary)):
             catalog.require_runnable(self._platform, target.base)
+            if not target.answering.deployment:
+                capacity.plan_replica(self._platform.settings, target.base, shared=True)  # or no replica could start
         return route

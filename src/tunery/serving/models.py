@@ -8,12 +8,13 @@ from sqlmodel import Session, col
 from sqlmodel.sql.expression import SelectOfScalar
 
 from tunery.billing import caps, tariffs
-from tunery.core import catalog
+from tunery.core import capacity, catalog
 from tunery.core.attempts import unended
 from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.scope import owned
+from tunery.core.settings import Settings
 from tunery.core.tables import BaseModelRow
 from tunery.schemas.base import Page
 from tunery.schemas.models import CatalogEntry, Model
@@ -171,16 +172,21 @@ def require_named(caller: Caller, name: str) -> None:
 
 def get_model(platform: Platform, caller: Caller, name: str) -> Model:
     require_named(caller, name)
+    settings = platform.settings
     with platform.db.read() as session:
         alias = find_alias(session, caller.tenant_id, name)
-        model = _describe_alias(session, alias) if alias else _describe(resolve(session, caller.tenant_id, name))
+        model = (
+            _describe_alias(settings, session, alias)
+            if alias
+            else _describe(settings, resolve(session, caller.tenant_id, name))
+        )
     caller.require_base(model.base_model)
     return _as_seen_by(caller, model)
 
 
 def list_models(platform: Platform, caller: Caller) -> Page[Model]:
     """All of them on one page, which is what OpenAI's clients expect of this list."""
-    tenant_id = caller.tenant_id
+    tenant_id, settings = caller.tenant_id, platform.settings
     with platform.db.read() as session:
         bases = [row for row in catalog.visible(session, tenant_id).values() if not row.retired_at]
         own: list[AdapterRow | DeploymentRow] = [
@@ -189,9 +195,9 @@ def list_models(platform: Platform, caller: Caller) -> Page[Model]:
         ]
         entries = {key: catalog.get(session, key) for key in {row.base_model_id for row in own}}
         models = [
-            *(_describe(_base_target(session, row)) for row in bases),
-            *(_describe(_own_target(entries[row.base_model_id], session, row)) for row in own),
-            *(_describe_alias(session, alias) for alias in session.exec(current_aliases(tenant_id)).all()),
+            *(_describe(settings, _base_target(session, row)) for row in bases),
+            *(_describe(settings, _own_target(entries[row.base_model_id], session, row)) for row in own),
+            *(_describe_alias(settings, session, alias) for alias in session.exec(current_aliases(tenant_id)).all()),
         ]
     return Page.of([_as_seen_by(caller, m) for m in models if caller.may_name(m.id) and caller.may_use(m.base_model)])
 
@@ -201,18 +207,20 @@ def _as_seen_by(caller: Caller, model: Model) -> Model:
     return model.model_copy(update={"prices": {}}) if caller.inference_only else model
 
 
-def _describe_alias(session: Session, alias: AliasRow) -> Model:
+def _describe_alias(settings: Settings, session: Session, alias: AliasRow) -> Model:
     own = {"id": alias.name, "owned_by": alias.tenant_id, "created": int(alias.created_at)}
-    return _describe(_target(session, alias.tenant_id, alias.model, by_alias=True)).model_copy(update=own)
+    return _describe(settings, _target(session, alias.tenant_id, alias.model, by_alias=True)).model_copy(update=own)
 
 
-def _describe(target: Target) -> Model:
+def _describe(settings: Settings, target: Target) -> Model:
+    deployment = target.deployment
+    served = target.base.in_precision(deployment.precision if deployment else None)
     return Model(
         id=target.name,
         created=int(target.created_at),
         owned_by=own.tenant_id if (own := target.deployment or target.adapter) else "system",
         base_model=target.base.id,
-        context_length=target.base.context_length,
+        context_length=capacity.served_context(settings, served, shared=not deployment),
         hardware_profile=target.base.hardware_profile,
         prices=target.answering.rates,
         tools=target.base.tool_parser is not None,

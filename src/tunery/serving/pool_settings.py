@@ -5,11 +5,12 @@ import time
 from sqlalchemy import or_
 from sqlmodel import Session, col, select
 
-from tunery.core import attempts, catalog
+from tunery.core import attempts, capacity, catalog
 from tunery.core.errors import ApiError
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.settings import Settings
+from tunery.memory.serving import EmbeddedPlan
 from tunery.schemas.base import Page
 from tunery.schemas.deployments import Pool, ReplicaRange, ReplicaStatus
 from tunery.serving import demand
@@ -53,11 +54,19 @@ def set_pinned(platform: Platform, name: str, pinned: bool) -> Pool:
         pool = _shared_pool(platform, session, adapter.base_model_id)
         unpin(session, adapter)
         if pinned:
-            if len(pool.pinned or []) >= (most := platform.settings.max_loaded_adapters - 1):
-                raise ApiError(409, f"A pool may have {most} pinned, one fewer than TUNERY_MAX_LOADED_ADAPTERS.")
+            _require_room_for_a_pin(platform.settings, session, pool)
             pool.pinned = [*(pool.pinned or []), adapter.id]
         wake(pool)
         return _describe(session, platform.settings, pool)
+
+
+def _require_room_for_a_pin(settings: Settings, session: Session, pool: PoolRow) -> None:
+    loaded, limit = settings.max_loaded_adapters, "TUNERY_MAX_LOADED_ADAPTERS"
+    plan = capacity.plan_replica(settings, catalog.get(session, pool.base_model_id), shared=True)
+    if isinstance(plan, EmbeddedPlan) and plan.loaded_adapters < loaded:
+        loaded, limit = plan.loaded_adapters, "the adapters that a replica has memory for"
+    if len(pool.pinned or []) >= loaded - 1:
+        raise ApiError(409, f"A pool may have {loaded - 1} pinned, one fewer than {limit}.")
 
 
 def follow_catalog(platform: Platform, name: str) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from sqlmodel import Session
 
-from tunery.core import attempts, catalog
+from tunery.core import attempts, capacity, catalog
 from tunery.core.database import Database
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
@@ -52,11 +52,11 @@ def engine_spec(platform: Platform, session: Session, attempt: AttemptRow) -> En
     pool, settings = session.get_one(PoolRow, attempt.owner_id), platform.settings
     entry = catalog.located(settings, catalog.get(session, pool.base_model_id))
     deployment = session.get_one(DeploymentRow, pool.deployment_id) if pool.deployment_id else None
-    if deployment and (precision := deployment.precision):
-        entry = entry.model_copy(update={"precision": precision})
+    entry = entry.in_precision(deployment.precision if deployment else None)
     return EngineSpec(
         base_model=entry,
-        engine=settings.engine,
+        engine=capacity.engine_for(settings, entry, shared=not deployment),
+        memory_bytes=capacity.memory_bytes(settings, entry, "serving"),
         vllm_command=settings.vllm_command,
         api_key=attempt.engine_key or "",
         max_adapters=0 if deployment else settings.max_loaded_adapters,

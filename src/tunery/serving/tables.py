@@ -1,12 +1,13 @@
 """Adapters, trainers, aliases, stored traffic, deployments and pools."""
 
 import time
-from typing import Any
+from typing import Any, cast
 
 from sqlalchemy import JSON, BigInteger, Index, UniqueConstraint
 from sqlmodel import Field, SQLModel
 
 from tunery.core.tables import Leased, Owned
+from tunery.schemas.models import Precision
 
 MAX_FAILURES = 3
 FAILING_SECONDS = 600
@@ -108,11 +109,11 @@ class DeploymentRow(Owned, Leased, table=True):
     size: int = Field(default=0, sa_type=BigInteger)  # of the merged weights
 
     @property
-    def precision(self) -> str | None:
+    def precision(self) -> Precision | None:
         """What it is served in, where that is settled and is not left to the hardware profile."""
         if self.merge:
-            return str(self.merge["precision"])
-        return None if self.adapter_id or self.asked_precision == "auto" else self.asked_precision
+            return cast(Precision, self.merge["precision"])
+        return None if self.adapter_id or self.asked_precision == "auto" else cast(Precision, self.asked_precision)
 
     @property
     def pool_id(self) -> str:

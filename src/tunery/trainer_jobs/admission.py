@@ -11,7 +11,7 @@ from sqlalchemy import func
 from sqlmodel import Session, col, select
 
 from tunery.billing import caps
-from tunery.core import catalog, idempotency
+from tunery.core import capacity, catalog, idempotency
 from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
@@ -53,6 +53,7 @@ def create_job(
         catalog.require_offered(session, target.base_model_id)
         tasks.files(session, tenant_id, request)
         hyperparameters = settle_hyperparameters(request, target)
+        capacity.plan_job(platform.settings, target.base, hyperparameters, request.method.type)  # or it cannot fit
         require_room_for_a_job(platform, session, caller)
         job = JobRow(
             id=job_id,

@@ -88,6 +88,7 @@ def register(
         rank=config.r,
         alpha=int(config.lora_alpha),
         size=size,
+        created_at=time.time() - manifest.later_seconds,  # judges' tokens from then on belong to later steps
         blob_prefix=prefix,
         thinking=job.hyperparameters.get("thinking", False),
     )

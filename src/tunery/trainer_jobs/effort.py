@@ -59,18 +59,21 @@ def learning_seconds(size: ModelSize, hardware: HardwareProfile, load: Load, gro
         answers / max(hardware.training_tokens - load.mean_prompt, load.mean_prompt / 2, load.mean_answer)
     )
     length = load.mean_prompt + answers / parts
-    return _ways(hardware) * _tree_seconds(size, hardware, groups * parts, length, load.shared, heads=answers / parts)
+    return _ways(hardware, length) * _tree_seconds(
+        size, hardware, groups * parts, length, load.shared, heads=answers / parts
+    )
 
 
 def imitating_seconds(size: ModelSize, hardware: HardwareProfile, load: Load, learning: bool) -> float:
     """For a supervised job's step or validation. A prompt here is a whole conversation."""
     seconds = _tree_seconds(size, hardware, load.prompts, load.mean_prompt, load.shared, heads=load.mean_answer)
-    return seconds * (_ways(hardware) if learning else 1)
+    return seconds * (_ways(hardware, load.mean_prompt) if learning else 1)
 
 
-def _ways(hardware: HardwareProfile) -> float:
+def _ways(hardware: HardwareProfile, length: float) -> float:
     """The base's weights take no gradient, so the way back costs little more than the way forward."""
-    return 3.3 if hardware.activation_checkpointing else 2.3
+    recomputes = hardware.activation_checkpointing and max(length, hardware.training_tokens) > hardware.recompute_above
+    return 3.3 if recomputes else 2.3
 
 
 def _tree_seconds(

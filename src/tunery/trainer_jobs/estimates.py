@@ -2,15 +2,18 @@
 
 import math
 import time
+from contextlib import suppress
 from dataclasses import replace
 
 from sqlalchemy import func
 from sqlmodel import Session, col, select
 
 from tunery.billing import caps
-from tunery.core import attempts, catalog
+from tunery.core import attempts, capacity, catalog
 from tunery.core.settings import Settings
 from tunery.core.tables import AttemptRow
+from tunery.memory.budget import DoesNotFitError
+from tunery.memory.training import Method
 from tunery.schemas.attempts import Admission, Result
 from tunery.schemas.estimates import Estimate, Shape, Work
 from tunery.schemas.graders import Judge, singles
@@ -100,10 +103,15 @@ def _estimate(
 
 
 def _forecast(settings: Settings, session: Session, job: JobRow, shape: Shape, evidence: Evidence) -> Forecast:
-    hardware = catalog.get(session, job.base_model_id).hardware
+    entry, hyperparameters = catalog.get(session, job.base_model_id), Hyperparameters(**job.hyperparameters)
+    hardware = entry.hardware
+    method: Method = "supervised" if job.method == "supervised" else "reinforcement"
+    with suppress(DoesNotFitError):  # which its runner reports, if the memory has shrunk since it was admitted
+        if plan := capacity.plan_job(settings, entry, hyperparameters, method, shape.longest_prompt):
+            hardware = plan.hardware
     return Forecast(
         shape,
-        Hyperparameters(**job.hyperparameters),
+        hyperparameters,
         hardware,
         settings.checkpoint_seconds,
         evidence,

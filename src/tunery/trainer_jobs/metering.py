@@ -14,13 +14,13 @@ from tunery.trainer_jobs import checkpoints
 from tunery.trainer_jobs.tables import JobRow
 
 
-def bill_training(session: Session, job: JobRow, attempt: AttemptRow) -> None:
-    """Bill the observed time that is not billed yet.
+def bill_training(session: Session, job: JobRow, attempt: AttemptRow, later_seconds: float = 0) -> None:
+    """Bill the observed time that is not billed yet, but for the last `later_seconds`.
 
     This is called at each checkpoint and when the job ends, but not after a crash: the steps since the
     last checkpoint will be run again, and must not be paid for twice.
     """
-    end = math.ceil(attempt.observed_seconds)
+    end = math.ceil(attempt.observed_seconds - later_seconds)
     if attempt.kind != "train" or end <= attempt.billed_seconds:
         return
     entry = catalog.get(session, job.base_model_id)

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from sqlalchemy import delete, or_
 from sqlmodel import Session, col, select
 
-from tunery.core import attempts, catalog, idempotency
+from tunery.core import attempts, capacity, catalog, idempotency
 from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.scope import get_owned
+from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.trainers import StepRequest, TrainerStep
 from tunery.serving.tables import AdapterRow, TrainerRow
 from tunery.trainer_jobs import budgets, checkpoints, queue
@@ -37,6 +38,10 @@ def submit(
         caller.require_base((entry := catalog.get(session, job.base_model_id)).id)
         if longest > entry.context_length:
             raise ApiError(400, f"groups: a turn has more than the context of {entry.context_length} tokens.", "groups")
+        plan = capacity.plan_job(platform.settings, entry, Hyperparameters(**job.hyperparameters), "external")
+        if plan and longest > plan.context_length:
+            sizes = f"a turn has {longest:,} tokens, and the trainer has memory for {plan.context_length:,}"
+            raise ApiError(400, f"groups: {sizes}. Shorten it.", "groups", "does_not_fit")
         if waiting >= MAX_PENDING:
             raise ApiError(429, f"The trainer has {MAX_PENDING} steps waiting. Let one finish.", code="too_many_steps")
         if problem := staleness(versions, checkpoints.committed_step(session, job), waiting, trainer.max_staleness):

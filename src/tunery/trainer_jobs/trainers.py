@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlmodel import Session
 
-from tunery.core import catalog, idempotency
+from tunery.core import capacity, catalog, idempotency
 from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
@@ -48,6 +48,7 @@ def create_trainer(platform: Platform, caller: Caller, request: TrainerRequest, 
         settings = admission.settle(given, target, "external")
         if settings.thinking != target.thinking:
             raise ApiError(400, "thinking: a trainer keeps that of the model that it starts from.", "thinking")
+        capacity.plan_job(platform.settings, target.base, settings, "external")  # or it cannot fit
         admission.require_room_for_a_job(platform, session, caller)
         start_from: dict[str, Any] = {
             "base_model_id": target.base_model_id,

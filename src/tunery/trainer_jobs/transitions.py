@@ -11,7 +11,7 @@ from tunery.schemas.jobs import MAX_ERROR_CHARACTERS, JobError
 from tunery.trainer_jobs.tables import JobRow
 
 WORKLOAD = {"admit": "The check", "train": "Training"}
-UNBILLED = ("sandbox_unavailable", "out_of_memory")
+UNBILLED = ("sandbox_unavailable", "out_of_memory", "does_not_fit", "gpu_unavailable")
 CAUSES = {
     "request": "",
     "review": " for review",

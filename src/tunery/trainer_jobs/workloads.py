@@ -5,7 +5,7 @@ from typing import IO, Literal
 
 from sqlmodel import Session, select
 
-from tunery.core import attempts, catalog
+from tunery.core import attempts, capacity, catalog
 from tunery.core.errors import ApiError
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
@@ -26,9 +26,10 @@ def job_spec(platform: Platform, session: Session, attempt: AttemptRow) -> JobSp
     before = select(AttemptRow).where(AttemptRow.owner_id == job.id, AttemptRow.number == attempt.number - 1)
     previous, settings = session.exec(before).first(), platform.settings
     entry = catalog.located(settings, catalog.get(session, job.base_model_id))
-    shape = None if tasks.environments(job) else estimates.shape_of(session, job)  # an episode can fill the context
+    shape = estimates.shape_of(session, job)
+    with_vllm = settings.samples_with_vllm(entry.hardware.device) and entry.vllm_takes_adapters
     return JobSpec(
-        longest_prompt=shape and max(each.longest or 0 for each in (shape.training, shape.validation) if each),
+        longest_prompt=shape.longest_prompt if shape else None,
         base_model=entry,
         tasks=tasks.of(job),
         hyperparameters=job.hyperparameters,
@@ -42,9 +43,8 @@ def job_spec(platform: Platform, session: Session, attempt: AttemptRow) -> JobSp
         checkpoint_seconds=settings.checkpoint_seconds,
         allow_unconfined_graders=settings.allow_unconfined_graders,
         restarted=bool(previous and previous.end_reason in ("crashed", "interrupted")),
-        vllm_command=settings.vllm_command
-        if job.method == "reinforcement" and settings.samples_with_vllm(entry.hardware.device)
-        else None,
+        vllm_command=settings.vllm_command if job.method == "reinforcement" and with_vllm else None,
+        memory_bytes=capacity.memory_bytes(settings, entry, "training"),
     )
 
 
@@ -120,7 +120,7 @@ def commit_checkpoint(platform: Platform, attempt: AttemptRow, manifest: Manifes
                 steps.complete(session, job, adapter, manifest.metrics)
             job.trained_tokens, job.failures = manifest.trained_tokens, 0
             attempt.observed_seconds -= min(manifest.dropped_seconds, attempt.observed_seconds)
-            bill_training(session, job, attempt)
+            bill_training(session, job, attempt, manifest.later_seconds)
             estimates.note_checkpoint(job, manifest.seconds)
             # Set with the checkpoint, so that a crash just after it cannot skip the review.
             if (every := job.hyperparameters.get("review_every")) and not manifest.step % every:

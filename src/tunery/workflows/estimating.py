@@ -9,7 +9,7 @@ from pathlib import Path
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
-from tunery.core import catalog
+from tunery.core import capacity, catalog
 from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.datasets.rows import Row, read_rows
@@ -62,6 +62,7 @@ def estimate_job(runs: GraderRuns, caller: Caller, request: JobRequest) -> Estim
     shape = Shape.of(model_size(folder), prompts, [task.weight for task in request.tasks])
     if problem := settings.too_many_steps(shape.training.rows):
         raise ApiError(400, problem, "n_epochs")
+    capacity.plan_job(platform.settings, target.base, settings, request.method.type, shape.longest_prompt)
     with platform.db.read() as session:
         return estimates.before_start(platform.settings, session, job, shape)
 

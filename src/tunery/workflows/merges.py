@@ -4,28 +4,37 @@ from typing import IO
 
 from sqlmodel import Session
 
-from tunery.core import attempts, catalog
+from tunery.core import attempts, capacity, catalog
 from tunery.core.errors import ApiError
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
 from tunery.schemas.attempts import MergeSpec, Result
 from tunery.schemas.datasets import Dataset
-from tunery.schemas.models import ADAPTER_FILES
+from tunery.schemas.models import ADAPTER_FILES, Precision
 from tunery.serving.tables import AdapterRow, DeploymentRow
 from tunery.trainer_jobs.tables import FileRow, JobRow
 from tunery.weights import is_model_file
 
 # For each precision that a model is served in: itself, then those that round less.
-PRECISIONS = {"bfloat16": ["bfloat16", "float16", "float32"], "float16": ["float16", "float32"], "float32": ["float32"]}
+PRECISIONS: dict[Precision, list[Precision]] = {
+    "bfloat16": ["bfloat16", "float16", "float32"],
+    "float16": ["float16", "float32"],
+    "float32": ["float32"],
+}
 
 
 def merge_spec(platform: Platform, session: Session, attempt: AttemptRow) -> MergeSpec:
     row = session.get_one(DeploymentRow, attempt.owner_id)
     entry, adapter = catalog.get(session, row.base_model_id), session.get_one(AdapterRow, row.adapter_id)
+    settings = platform.settings
+    own, *wider = PRECISIONS[entry.hardware.dtype]
+    automatic = [own, *(each for each in wider if capacity.fits_in(settings, entry, each))]
     return MergeSpec(
-        base_model=catalog.located(platform.settings, entry),
-        precisions=PRECISIONS[entry.hardware.dtype] if row.asked_precision == "auto" else [row.asked_precision],
+        base_model=catalog.located(settings, entry),
+        memory_bytes=capacity.memory_bytes(settings, entry, "training"),
+        float32_fits=capacity.fits_in(settings, entry, "float32"),
+        precisions=automatic if row.asked_precision == "auto" else [row.asked_precision],
         thinking=adapter.thinking,
         prompts=file[1] if (file := _training_file(session, adapter)) else None,
     )

@@ -52,6 +52,8 @@ def purge_deleted(platform: Platform) -> None:
             platform.blobs.delete(key)
         for name in folders:
             shutil.rmtree(catalog.copies_folder(platform.settings) / name, ignore_errors=True)
+        if (cluster := platform.settings.kubernetes) and cluster.compile_cache:
+            shutil.rmtree(cluster.compile_cache / tenant_id, ignore_errors=True)
         with platform.db.write() as session:
             session.get_one(TenantRow, tenant_id).purged_at = time.time()
 

@@ -35,6 +35,7 @@ app.kubernetes.io/component: {{ index . 1 }}
   "python" .Values.images.python
   "serviceAccountName" (printf "%s-unprivileged" (include "tunery.name" .))
   "modelCacheClaim" (include "tunery.claim" .)
+  "compileCache" "/models/compiled"
   "graceSeconds" .Values.workloads.graceSeconds
   "env" .Values.workloads.env
   "volumes" .Values.extraVolumes

@@ -7,6 +7,7 @@
   "TUNERY_MODELS_DIR" "/models/copies"
   "TUNERY_BLOB_URL" .Values.blobs.url
   "TUNERY_ENGINE" .Values.engine
+  "TUNERY_CPU_ENGINE" (.Values.cpuEngine | default "embedded")
   "TUNERY_COMPUTE" "kubernetes"
   "TUNERY_KUBERNETES" (include "tunery.cluster" .)
   "TUNERY_INTERNAL_URL" (printf "http://%s:8000" (.Values.api.clusterIP | default (printf "%s-api.%s.svc" $name .Release.Namespace)))

@@ -53,6 +53,11 @@ class KubernetesCompute:
         return None if name in self._cluster.placements else f"this cluster has no placement called {name}"
 
     def start(self, workload: Workload) -> None:
+        if cache := manifests.compile_cache(self._cluster, workload):
+            try:
+                cache.mkdir(parents=True, exist_ok=True)  # the kubelet would make it for root
+            except OSError as error:
+                raise OutageError(f"The model cache's volume cannot be written: {error}") from None
         self._call(
             self._method("create", workload.name),
             fine=409,
@@ -71,7 +76,9 @@ class KubernetesCompute:
         return by_owner if by_owner.code in ("timeout", "queued") or not seen else seen
 
     def names(self) -> set[str]:
-        listings = (self._call(self._method("list", kind), label_selector=self._ours) for kind in ("engine", "train"))
+        """The doctor's workloads are left out, or a server would stop them as orphans."""
+        selector = f"{self._ours},{manifests.KIND}!={manifests.EXAMINATION}"
+        listings = (self._call(self._method("list", kind), label_selector=selector) for kind in ("engine", "train"))
         return {item["metadata"]["name"] for listing in listings for item in listing["items"]}
 
     def stop(self, name: str) -> None:

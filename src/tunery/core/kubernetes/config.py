@@ -1,5 +1,6 @@
 """How the operator wants pods made. The chart writes this, with Kubernetes' own spelling of names."""
 
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -18,6 +19,7 @@ class Placement(_Section):
 
     gpus: int = Field(0, ge=0, le=16)
     gpu_resource: str = "nvidia.com/gpu"
+    gpu_memory: str | None = Field(None, pattern=r"^[1-9][0-9]*(\.[0-9]+)?(M|Mi|G|Gi)$")  # of each GPU
     cpu: str | float = 1
     memory: str = "4Gi"
     shared_memory: str = "1Gi"
@@ -51,6 +53,9 @@ class Cluster(_Section):
     service_account_name: str | None = None
     user: int = Field(10001, ge=1)
     model_cache_claim: str
+    compile_cache: Path | None = Field(
+        None, description="A folder at the top of the model cache, as servers see it, for what vLLM compiles."
+    )
     grace_seconds: int = Field(120, ge=1)
     env: Objects = []
     volumes: Objects = []

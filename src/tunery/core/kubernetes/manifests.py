@@ -1,5 +1,6 @@
 """A workload's Job or Deployment. Its pod meets the `restricted` standard, and no tenant's text is in it."""
 
+from pathlib import Path
 from typing import Any
 
 from tunery.core.compute import Workload
@@ -8,7 +9,9 @@ from tunery.schemas.attempts import GPUS_VARIABLE, HOST_VARIABLE, PATIENCE_VARIA
 from tunery.schemas.models import HardwareProfile
 
 INSTALLATION, WORKLOAD, KIND = "tunery/installation", "tunery/workload", "tunery/kind"
-MODELS = "/models"
+MODELS, COMPILED = "/models", "/compiled"
+EXAMINATION = "doctor"  # the kind of workload that `tunery doctor` runs
+EXAMINATION_SECONDS = 7200
 ROLES: dict[str, Role] = {"train": "training", "merge": "training", "engine": "serving"}
 # A rollout of the API, or a failover of the database, should not cost a job its step.
 PATIENCE_SECONDS = 900
@@ -20,25 +23,56 @@ def placement_name(hardware: HardwareProfile) -> str:
 
 def manifest(cluster: Cluster, workload: Workload, deadline_seconds: int) -> dict[str, Any]:
     """Each replica is a Deployment of its own, because the pool reconciler chooses which one to drain."""
-    role = ROLES.get(workload.kind, "utility")
-    scheduling = cluster.roles.get(role, Scheduling())
-    placement = cluster.placements["utility" if role == "utility" else placement_name(workload.hardware)].for_role(role)
+    role, placement = _role(workload), _placement(cluster, workload)
+    examines = workload.kind == EXAMINATION
+    # With serving's priority, an examination could take a job's GPU.
+    scheduling = cluster.roles.get("training" if examines and role == "serving" else role, Scheduling())
     labels = {**scheduling.labels, INSTALLATION: cluster.installation, WORKLOAD: workload.name, KIND: workload.kind}
     pod = _pod(cluster, workload, placement) | _without_none(priorityClassName=scheduling.priority_class_name)
     metadata = {"name": workload.name, "labels": labels}
-    if role == "serving":
+    if workload.kind == "engine":
         template = {"metadata": {"labels": labels}, "spec": pod}
         spec = {"replicas": 1, "selector": {"matchLabels": {WORKLOAD: workload.name}}, "template": template}
         return {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": spec}
     # Kubernetes retries nothing: the next try is a new attempt, with a new token.
     template = {"metadata": {"labels": labels}, "spec": {**pod, "restartPolicy": "Never"}}
     spec = {"backoffLimit": 0, "activeDeadlineSeconds": deadline_seconds, "template": template}
+    if examines:  # no server stops it, should the doctor be killed
+        spec |= {"activeDeadlineSeconds": EXAMINATION_SECONDS, "ttlSecondsAfterFinished": 600}
     return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
+
+
+def compile_cache(cluster: Cluster, workload: Workload) -> Path | None:
+    """Return the folder in which a workload that may run vLLM on a GPU keeps what that compiles.
+
+    Later pods run what is in it, so each tenant has its own.
+    Shared pools, which run no tenant's code, have one between them.
+    """
+    if (
+        cluster.compile_cache
+        and workload.kind in ("train", "engine", EXAMINATION)
+        and _placement(cluster, workload).gpus
+    ):
+        return cluster.compile_cache / (workload.tenant_id or "shared")
+    return None
+
+
+def _role(workload: Workload) -> Role:
+    return workload.role or ROLES.get(workload.kind, "utility")
+
+
+def _placement(cluster: Cluster, workload: Workload) -> Placement:
+    role = _role(workload)
+    return cluster.placements["utility" if role == "utility" else placement_name(workload.hardware)].for_role(role)
 
 
 def _pod(cluster: Cluster, workload: Workload, placement: Placement) -> dict[str, Any]:
     gpus = {placement.gpu_resource: str(placement.gpus)} if placement.gpus else {}
     fixed = {"memory": placement.memory, **gpus, **({"ephemeral-storage": placement.disk} if placement.disk else {})}
+    cache = compile_cache(cluster, workload)
+    cache_mounts = (
+        [{"name": "models", "mountPath": COMPILED, "subPath": f"{cache.parent.name}/{cache.name}"}] if cache else []
+    )
     variables = {
         "HOME": "/work",
         "USER": "tunery",  # libraries ask for a name, and the user id may have none
@@ -50,6 +84,7 @@ def _pod(cluster: Cluster, workload: Workload, placement: Placement) -> dict[str
         PATIENCE_VARIABLE: str(PATIENCE_SECONDS),
         # NVIDIA's runtime would otherwise show every GPU on the node to a pod that asked for none.
         **({} if gpus else {"NVIDIA_VISIBLE_DEVICES": "void"}),
+        **({"VLLM_CACHE_ROOT": f"{COMPILED}/vllm", "TRITON_CACHE_DIR": f"{COMPILED}/triton"} if cache else {}),
         **workload.environment,
     }
     container = {
@@ -75,6 +110,7 @@ def _pod(cluster: Cluster, workload: Workload, placement: Placement) -> dict[str
             {"name": "tmp", "mountPath": "/tmp"},
             {"name": "shared-memory", "mountPath": "/dev/shm"},
             {"name": "models", "mountPath": MODELS, "readOnly": True},
+            *cache_mounts,
             *cluster.volume_mounts,
         ],
     }
@@ -96,7 +132,10 @@ def _pod(cluster: Cluster, workload: Workload, placement: Placement) -> dict[str
             {"name": "work", "emptyDir": {}},
             {"name": "tmp", "emptyDir": {}},
             {"name": "shared-memory", "emptyDir": {"medium": "Memory", "sizeLimit": placement.shared_memory}},
-            {"name": "models", "persistentVolumeClaim": {"claimName": cluster.model_cache_claim, "readOnly": True}},
+            {
+                "name": "models",
+                "persistentVolumeClaim": {"claimName": cluster.model_cache_claim, "readOnly": not cache},
+            },
             *cluster.volumes,
         ],
         **_without_none(serviceAccountName=cluster.service_account_name, runtimeClassName=placement.runtime_class_name),

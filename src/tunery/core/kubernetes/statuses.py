@@ -42,10 +42,10 @@ def of_pods(pods: Sequence[Object]) -> Observation | None:
     if ended:
         if not _is_job(pod):  # its log is about to go with it
             log.warning("The last output of %s:\n%s", pod["metadata"]["name"], ended.get("message", ""))
-        last_line = ended.get("message", "").strip().rpartition("\n")[2][:500]
-        return Observation(
-            "exited", f"it exited: {last_line}" if last_line else f"it exited with status {ended['exitCode']}"
-        )
+        output = ended.get("message", "").strip()
+        last_line = output.rpartition("\n")[2][:500]
+        detail = f"it exited: {last_line}" if last_line else f"it exited with status {ended['exitCode']}"
+        return Observation("exited", detail, output=output)
     node_lost = _condition(pod, "ContainersReady") and _condition(pod, "Ready", "False")
     if node_lost or status.get("phase") == "Failed":  # or the node refused it, or shut down
         return PREEMPTED

@@ -1,0 +1,118 @@
+"""What fits the memory that this installation gives a workload, so that the rest is refused before it is billed.
+
+Where the memory or the model's sizes are unknown, nothing is refused here. The workload then measures for itself.
+"""
+
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Literal
+
+import huggingface_hub
+import psutil
+
+from tunery.core import catalog
+from tunery.core.kubernetes.manifests import placement_name
+from tunery.core.settings import Settings
+from tunery.core.shipped import DIMENSIONS
+from tunery.memory.budget import Capacity, DoesNotFitError
+from tunery.memory.dimensions import Dimensions
+from tunery.memory.serving import EmbeddedPlan, VllmPlan, check_merge, plan_serving
+from tunery.memory.training import Method, TrainingDemand, TrainingPlan, plan_training
+from tunery.schemas.hyperparameters import Hyperparameters
+from tunery.schemas.models import CatalogEntry, Precision
+
+Role = Literal["training", "serving"]
+
+
+def capacity(settings: Settings, entry: CatalogEntry, role: Role) -> Capacity | None:
+    hardware = entry.hardware
+    if settings.compute == "local":
+        size = settings.gpu_memory if hardware.device == "cuda" else settings.cpu_memory or _machine_bytes()
+        return Capacity(int(size)) if size else None
+    if not (settings.kubernetes and (whole := settings.kubernetes.placements.get(placement_name(hardware)))):
+        return None
+    placement = whole.for_role(role)
+    if hardware.device == "cpu":
+        return Capacity(quantity_bytes(placement.memory))
+    return Capacity(quantity_bytes(placement.gpu_memory), max(1, placement.gpus)) if placement.gpu_memory else None
+
+
+def memory_bytes(settings: Settings, entry: CatalogEntry, role: Role) -> int | None:
+    return found.bytes if (found := capacity(settings, entry, role)) else None
+
+
+def quantity_bytes(quantity: str) -> int:
+    """Read a size as Kubernetes writes it, such as `24Gi`."""
+    from kubernetes.utils import parse_quantity  # slow to import, and only a cluster needs it
+
+    return int(parse_quantity(quantity))
+
+
+def engine_for(settings: Settings, entry: CatalogEntry, shared: bool) -> Literal["embedded", "vllm"]:
+    return "embedded" if shared and not entry.vllm_takes_adapters else settings.engine_on(entry.hardware.device)
+
+
+def plan_job(
+    settings: Settings, entry: CatalogEntry, hyperparameters: Hyperparameters, method: Method, longest_prompt: int = 0
+) -> TrainingPlan | None:
+    """Return the job's plan, or raise `DoesNotFitError`."""
+    if not ((room := capacity(settings, entry, "training")) and (model := dimensions(settings, entry))):
+        return None
+    demand = TrainingDemand(entry, model, hyperparameters, method, longest_prompt, open_ended=method == "external")
+    return plan_training(demand, room, settings.samples_with_vllm(entry.hardware.device) and entry.vllm_takes_adapters)
+
+
+def plan_replica(
+    settings: Settings, entry: CatalogEntry, shared: bool, model: Dimensions | None = None
+) -> VllmPlan | EmbeddedPlan | None:
+    """Return the plan for a replica of a shared pool or of a deployment, or raise `DoesNotFitError`."""
+    if not ((room := capacity(settings, entry, "serving")) and (model := model or dimensions(settings, entry))):
+        return None
+    adapters = settings.max_loaded_adapters if shared else 0
+    return plan_serving(entry, model, room, engine_for(settings, entry, shared), adapters)
+
+
+def served_context(settings: Settings, entry: CatalogEntry, shared: bool) -> int:
+    """Return the context that a replica has room for."""
+    with suppress(DoesNotFitError):
+        if plan := plan_replica(settings, entry, shared):
+            return plan.context_length
+    return entry.context_length
+
+
+def fits_in(settings: Settings, entry: CatalogEntry, precision: Precision) -> bool:
+    """Whether a deployment's replica has room for the model in this precision."""
+    try:
+        plan_replica(settings, entry.in_precision(precision), shared=False)
+    except DoesNotFitError:
+        return False
+    return True
+
+
+def require_merge(settings: Settings, entry: CatalogEntry, rank: int) -> None:
+    if (room := capacity(settings, entry, "training")) and (model := dimensions(settings, entry)):
+        check_merge(entry, model, room, rank)
+
+
+def dimensions(settings: Settings, entry: CatalogEntry) -> Dimensions | None:
+    """Return the model's sizes, without the network. They are unknown while the cache lacks it, as after a restore."""
+    if entry.source in DIMENSIONS:
+        return DIMENSIONS[entry.source]
+    try:
+        return _read_dimensions(catalog.located(settings, entry).source, entry.revision)
+    except (OSError, ValueError):
+        return None
+
+
+@lru_cache(maxsize=256)
+def _read_dimensions(source: str, revision: str | None) -> Dimensions:
+    if Path(source).is_absolute():
+        return Dimensions.read(Path(source))
+    config = huggingface_hub.hf_hub_download(source, "config.json", revision=revision, local_files_only=True)
+    return Dimensions.read(Path(config).parent)
+
+
+@lru_cache(maxsize=1)
+def _machine_bytes() -> int:
+    return psutil.virtual_memory().total

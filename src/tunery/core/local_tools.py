@@ -1,0 +1,70 @@
+"""What one machine has for its workloads: vLLM, in an environment of its own, and a GPU."""
+
+import logging
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from importlib.resources import as_file, files
+from pathlib import Path
+
+from tunery.core.errors import StartupError
+from tunery.core.settings import Settings
+from tunery.schemas.cards import Card
+
+log = logging.getLogger(__name__)
+
+NVIDIA_DEVICE = Path("/dev/nvidiactl")
+# Inside Tunery's own environment, so that it is found with no setting and removed with it.
+VLLM_FOLDER = Path(sys.prefix, "vllm")
+
+
+def install_vllm(folder: Path) -> Path:
+    """Install the pinned vLLM into an environment of its own, and return its command. Repeating this is harmless."""
+    with as_file(files("tunery") / "engine/vllm.txt") as requirements:
+        steps = {
+            f"{folder} could not be made. Choose another --folder.": [sys.executable, "-m", "venv", folder],
+            "pip could not install vLLM. It needs Linux and about 15 GB of disk, and its own error is above.": [
+                folder / "bin/python",
+                "-m",
+                "pip",
+                "install",
+                "--requirement",
+                requirements,
+            ],
+        }
+        for failure, command in steps.items():
+            if subprocess.run(list(map(str, command))).returncode:
+                raise StartupError(failure)
+    return folder / "bin/vllm"
+
+
+def find_vllm(settings: Settings) -> str:
+    """Return vLLM's absolute path. Workloads have working folders of their own, and its environment is not active."""
+    places = os.pathsep.join([str(VLLM_FOLDER / "bin"), sysconfig.get_path("scripts"), *os.get_exec_path()])
+    if not (found := shutil.which(settings.vllm_command, path=places)):
+        advice = "Run `tunery install-vllm`, or set TUNERY_VLLM_COMMAND."
+        raise StartupError(f"{settings.vllm_command} was not found. {advice}")
+    return str(Path(found).absolute())
+
+
+def with_local_tools(settings: Settings) -> Settings:
+    """Fill in the settings that follow from this machine: where vLLM is, and how much memory the GPU has."""
+    found: dict[str, object] = {}
+    if settings.runs_vllm_here:
+        found["vllm_command"] = command = find_vllm(settings)
+        if Path(command).is_relative_to(VLLM_FOLDER):  # which is built for CUDA alone
+            found["cpu_engine"] = settings.cpu_engine or "embedded"
+    if settings.compute == "local" and not settings.gpu_memory and NVIDIA_DEVICE.exists():
+        found["gpu_memory"] = _gpu_bytes()
+    return settings.model_copy(update=found)
+
+
+def _gpu_bytes() -> int | None:
+    """Ask in another process, since the server never imports torch."""
+    done = subprocess.run([sys.executable, "-P", "-m", "tunery.engine.card"], capture_output=True, text=True)
+    if done.returncode:
+        log.warning("The GPU cannot be used. %s", done.stderr.strip().rpartition("\n")[2])
+        return None
+    return Card.model_validate_json(done.stdout).total_bytes

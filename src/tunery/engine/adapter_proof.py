@@ -1,0 +1,73 @@
+"""Proves that vLLM applies an adapter to each kind of layer.
+
+vLLM loads a tensor whose name matches none of its modules without complaint, and then answers as the base model.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import httpx
+import numpy
+from safetensors import safe_open
+from safetensors.numpy import save_file
+
+from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, tensor_names
+
+PROMPT = [11, 23, 5, 42, 17, 8, 31, 2]  # token ids that every vocabulary has
+# An ignored adapter adds exact zeros, so anything above rounding shows that it was applied.
+LEAST_CHANGE = 1e-4
+
+
+def layer_kind(name: str) -> str:
+    """Return a layer's name without its numbers, as in `model.layers.*.mlp.up_proj`."""
+    return re.sub(r"\.\d+(?=\.)", ".*", name)
+
+
+def ignored_kinds(engine: httpx.Client, layers: Mapping[str, tuple[int, int]], work: Path) -> set[str]:
+    """Load an adapter for one layer of each kind, and return the kinds whose adapter changed no log-probability.
+
+    Experts are left out, since vLLM loads their adapters only all together.
+    """
+    examples = {layer_kind(name): name for name in sorted(layers, reverse=True)}
+    examples = {kind: name for kind, name in examples.items() if kind.count("*") == 1}
+    ignored = set()
+    unchanged = None
+    for number, (kind, name) in enumerate(sorted(examples.items())):
+        unchanged = unchanged or _logprobs(engine, write_adapter(work / f"proof-blank-{number}", name, layers[name], 0))
+        found = _logprobs(engine, write_adapter(work / f"proof-{number}", name, layers[name], 1))
+        if not (found and unchanged) or all(abs(a - b) < LEAST_CHANGE for a, b in zip(found, unchanged, strict=False)):
+            ignored.add(kind)
+    return ignored
+
+
+def kinds_in(adapter: Path) -> set[str]:
+    """Return the kinds of layer that the adapter in this folder changes."""
+    with safe_open(adapter / ADAPTER_WEIGHTS, "numpy") as tensors:
+        names: Iterable[str] = tensors.keys()
+    return {layer_kind(name.removeprefix("base_model.model.").rpartition(".lora_")[0]) for name in names}
+
+
+def write_adapter(folder: Path, layer: str, shape: tuple[int, int], strength: float) -> Path:
+    """Write a random adapter of rank 1 for one layer. At strength 0 it changes nothing."""
+    outputs, inputs = shape
+    random = numpy.random.default_rng(0)
+    down = random.normal(0, inputs**-0.5, (1, inputs))
+    up = random.normal(0, strength, (outputs, 1))
+    folder.mkdir(parents=True)
+    tensors = dict(zip(tensor_names(layer), [down.astype(numpy.float32), up.astype(numpy.float32)], strict=True))
+    save_file(tensors, folder / ADAPTER_WEIGHTS)
+    (folder / ADAPTER_CONFIG).write_text(json.dumps({"r": 1, "lora_alpha": 1, "target_modules": [layer]}))
+    return folder
+
+
+def _logprobs(engine: httpx.Client, adapter: Path) -> list[float] | None:
+    """Return the likeliest next tokens' log-probabilities, or None if vLLM refuses the adapter."""
+    name = {"lora_name": adapter.name}
+    if not engine.post("/v1/load_lora_adapter", json=name | {"lora_path": str(adapter)}).is_success:
+        return None
+    request = {"model": adapter.name, "prompt": PROMPT, "max_tokens": 1, "logprobs": 5, "seed": 0}
+    choice = engine.post("/v1/completions", json=request).raise_for_status().json()["choices"][0]
+    engine.post("/v1/unload_lora_adapter", json=name).raise_for_status()
+    return sorted(choice["logprobs"]["top_logprobs"][0].values(), reverse=True)

@@ -1,0 +1,84 @@
+"""Finds the GPU and its memory. `python -m tunery.engine.card` prints it as JSON, for a process that has no torch."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from tunery.memory.budget import Capacity
+from tunery.memory.footprints import GIB
+from tunery.schemas.cards import MIN_DRIVER, Card
+from tunery.schemas.models import Precision
+
+DRIVER_FILE = Path("/proc/driver/nvidia/version")
+# About what CUDA's context has taken by the time that free memory can be read. The plans count it themselves.
+CONTEXT_BYTES = GIB // 2
+# Sequences of ever new lengths leave gaps between torch's blocks, unless blocks can grow. It is read when torch loads.
+ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+
+
+class GpuUnavailableError(Exception):
+    """The GPU cannot be used. The message says what the operator can do."""
+
+
+def find_card() -> Card:
+    """Describe the first GPU. This starts CUDA in the calling process."""
+    import torch
+
+    driver = driver_version()
+    if not torch.cuda.is_available():
+        raise GpuUnavailableError(why_unavailable(torch.version.cuda, driver))
+    free, total = torch.cuda.mem_get_info()
+    return Card(
+        name=torch.cuda.get_device_name(),
+        driver=driver,
+        total_bytes=total,
+        free_bytes=min(total, free + CONTEXT_BYTES),
+        generation=torch.cuda.get_device_capability()[0],
+        count=torch.cuda.device_count(),
+    )
+
+
+def find_card_apart() -> Card:
+    """Like `find_card`, in another process, so that this one holds none of the GPU's memory."""
+    done = subprocess.run([sys.executable, "-P", "-m", __spec__.name], capture_output=True, text=True)
+    if done.returncode:
+        raise GpuUnavailableError(done.stderr.strip().rpartition("\n")[2])
+    return Card.model_validate_json(done.stdout)
+
+
+def driver_version() -> str | None:
+    found = re.search(r"\s(\d{3,}\.\d+(\.\d+)?)\s", DRIVER_FILE.read_text()) if DRIVER_FILE.exists() else None
+    return found[1] if found else None
+
+
+def why_unavailable(cuda: str | None, driver: str | None) -> str:
+    """Explain why torch, built for this version of CUDA, sees no GPU."""
+    if not cuda:
+        return "This build of torch has no CUDA. Use the CUDA workload image, or install torch from PyPI."
+    if not driver:
+        return f"No NVIDIA driver was found. Install version {MIN_DRIVER} or later where the GPU is."
+    if int(cuda.split(".")[0]) >= 13 and int(driver.split(".")[0]) < MIN_DRIVER:
+        return f"NVIDIA's driver is {driver}, and CUDA {cuda} needs {MIN_DRIVER} or later. Upgrade the driver."
+    return (
+        f"NVIDIA's driver {driver} is loaded, but this process was given no GPU. On a cluster, check the device plugin "
+        "and the placement's runtimeClassName. On one machine, check CUDA_VISIBLE_DEVICES."
+    )
+
+
+def require_precision(card: Card, precision: Precision) -> None:
+    if precision == "bfloat16" and card.generation < 8:
+        advice = "Use an Ampere or later card, or add the model with --precision float16."
+        raise GpuUnavailableError(f"The {card.name} has no bfloat16. {advice}")
+
+
+def capacity_of(card: Card, allowed_bytes: int | None) -> Capacity:
+    """Return what is free on the card, or what the operator allows a workload if that is less."""
+    return Capacity(min(card.free_bytes, allowed_bytes or card.free_bytes), card.count, card.total_bytes)
+
+
+if __name__ == "__main__":
+    try:
+        print(find_card().model_dump_json())
+    except GpuUnavailableError as error:
+        sys.exit(str(error))

@@ -1,0 +1,47 @@
+"""What the plans share: the memory that there is, the search for the most that fits, and the refusal."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tunery.memory.footprints import GIB, PROCESS_BYTES, USABLE_SHARE
+from tunery.schemas.base import InvalidInputError
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The memory that a workload gets."""
+
+    bytes: int  # on each GPU, or for the whole process on a CPU
+    gpus: int = 1
+    card_bytes: int | None = None  # the card's own size, where the workload gets only a part of it
+
+
+class DoesNotFitError(InvalidInputError):
+    """A workload needs more memory than it would get. The message has the figures and what to change."""
+
+
+def refusal(
+    what: str, parts: dict[str, int], capacity: Capacity, device: str, advice: list[str], param: str
+) -> DoesNotFitError:
+    """Say that `what` needs these parts, and list the remedies. More memory is always the last of them."""
+    tensors = sum(parts.values())
+    needed = math.ceil(10 * (tensors + PROCESS_BYTES[device]) / USABLE_SHARE / GIB) * GIB // 10  # as it is shown
+    listed = ", ".join(f"{gib(size)} for {name}" for name, size in (parts | {"overhead": needed - tensors}).items())
+    place = "GPU" if device == "cuda" else "machine"
+    has = f"the {place} has {gib(capacity.bytes)}"
+    if capacity.card_bytes and capacity.card_bytes > capacity.bytes + GIB:
+        has = f"only {gib(capacity.bytes)} of the GPU's {gib(capacity.card_bytes)} is free for it"
+    remedies = ", or ".join([*advice, f"ask the operator for a {place} with {gib(needed)}"])
+    message = f"{what} needs {gib(needed)} of memory, and {has}: {listed}. {remedies[0].upper()}{remedies[1:]}."
+    return DoesNotFitError(message, param)
+
+
+def most(footprint: Callable[[int], int], room: int, limit: int) -> int:
+    """Return the largest count up to `limit` whose footprint fits in the room, or 0 if none does."""
+    return bisect_right(range(1, limit + 1), room, key=footprint)
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:.1f} GiB" if size >= GIB / 10 else f"{size / 2**20:.0f} MiB"

@@ -1,0 +1,84 @@
+"""The sizes of a decoder's layers, read from its configuration."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+FAST_PATH_TYPES = ("llama", "qwen3")
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    layers: int
+    hidden: int
+    inner: int  # the width of an MLP
+    heads: int
+    key_heads: int
+    head_size: int
+    vocabulary: int
+    tied: bool  # whether the output head shares the embedding's weights
+    model_type: str
+    experts: int = 1  # MLPs in each layer
+    fast_path: bool = True
+
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> Self:
+        """Read a `config.json`. What it leaves out is taken to be as in a small model."""
+        model_type = config.get("model_type", "")
+        config = config | (config.get("text_config") or {})
+
+        def size(*names: str, default: int) -> int:
+            name = next((name for name in names if config.get(name)), None)
+            given = config[name] if name else default
+            sizes = given if isinstance(given, list) else [given]  # some models give one for each layer
+            if not all(isinstance(each, int) and each > 0 for each in sizes):
+                raise ValueError(f"{name} must be a positive whole number")
+            return int(max(sizes))
+
+        hidden = size("hidden_size", default=1024)
+        heads = size("num_attention_heads", default=16)
+        return cls(
+            layers=size("num_hidden_layers", default=24),
+            hidden=hidden,
+            inner=size("moe_intermediate_size", "intermediate_size", default=4 * hidden),
+            heads=heads,
+            key_heads=size("num_key_value_heads", default=heads),
+            head_size=size("head_dim", default=max(1, hidden // heads)),
+            vocabulary=size("vocab_size", default=50_000),
+            tied=bool(config.get("tie_word_embeddings", True)),
+            model_type=model_type,
+            experts=size("num_experts", "num_local_experts", default=1),
+            fast_path=model_type in FAST_PATH_TYPES,
+        )
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        return cls.of(json.loads((folder / "config.json").read_bytes()))
+
+    @property
+    def query_width(self) -> int:
+        return self.heads * self.head_size
+
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.head_size
+
+    @property
+    def head_weights(self) -> int:
+        return self.hidden * self.vocabulary
+
+    @property
+    def body_weights(self) -> int:
+        attention = 2 * self.query_width + 2 * self.key_width
+        return self.layers * self.hidden * (attention + 3 * self.inner * self.experts)
+
+    @property
+    def weights(self) -> int:
+        return self.body_weights + self.head_weights * (1 if self.tied else 2)
+
+    def adapter_weights(self, rank: int) -> int:
+        """Count the weights of a LoRA on every linear layer but the output head."""
+        attention = 4 * self.hidden + 2 * self.query_width + 2 * self.key_width
+        mlp = 3 * (self.hidden + self.inner)
+        return self.layers * rank * (attention + mlp)

@@ -1,0 +1,204 @@
+"""The workload that `tunery doctor` runs on a placement: `python -m tunery.runner.examination JSON`.
+
+It serves and trains a tiny random model as real workloads would. Its last line of output is its report.
+"""
+
+import asyncio
+import os
+import re
+import secrets
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import aiohttp
+import httpx
+import psutil
+
+from tunery.engine.agent import is_healthy
+from tunery.engine.card import GpuUnavailableError, find_card_apart
+from tunery.engine.commands import engine_command, engine_environment
+from tunery.engine.processes import kill_tree
+from tunery.engine.sizing import size_engine
+from tunery.engine.warm_up import check_engine
+from tunery.graders.probes import describe_confinement
+from tunery.memory.budget import gib
+from tunery.memory.dimensions import Dimensions
+from tunery.memory.footprints import GIB
+from tunery.schemas.attempts import EngineSpec
+from tunery.schemas.cards import Card
+from tunery.schemas.examinations import MAX_DETAIL_CHARACTERS, Examination, Finding, Report
+from tunery.schemas.hyperparameters import Hyperparameters
+from tunery.schemas.models import CatalogEntry, Prices
+
+# Its heads divide among as many GPUs as a placement can have.
+MODEL = Dimensions(2, 256, 512, heads=16, key_heads=8, head_size=64, vocabulary=512, tied=False, model_type="qwen3")
+ENGINE_BYTES = 4 * GIB  # on one machine, real workloads may be using the rest of the card
+START_SECONDS = 900
+TERMINATION_LOG = Path("/dev/termination-log")
+# By words in an engine's output.
+REMEDIES = {
+    "Failed to infer device type": "This vLLM is built for CUDA. For CPU models set TUNERY_CPU_ENGINE=embedded.",
+    "C compiler": "Install gcc and Python's headers, which Triton needs.",
+    "nvcc": "Leave vLLM's FlashInfer variables unset, or install the CUDA toolkit.",
+    "free memory": "Stop whatever else is using the GPU.",
+    "/dev/shm": "Raise the placement's sharedMemory.",
+}
+GENERAL_REMEDY = "Rebuild the workload image, or on one machine run: tunery install-vllm"
+
+
+class CheckFailedError(Exception):
+    """The message says what is wrong, and what to do."""
+
+
+def examine(asked: Examination) -> Report:
+    findings: list[Finding] = []
+
+    def check(name: str, attempt: Callable[[], str]) -> None:
+        try:
+            passed, detail = True, attempt()
+        except Exception as error:
+            passed, detail = False, " ".join(str(error).split()) or repr(error)
+        findings.append(Finding(name=name, passed=passed, detail=detail[-MAX_DETAIL_CHARACTERS:]))
+
+    if api_url := asked.api_url:
+        check("API", lambda: _reach(api_url))
+    check("sandbox", lambda: describe_confinement(Path.cwd(), asked.allow_unconfined_graders))
+    if cache := os.environ.get("VLLM_CACHE_ROOT"):
+        check("compile cache", lambda: _write_in(Path(cache)))
+    card = None
+    if asked.hardware_profile == "gpu":
+        try:
+            card = find_card_apart()
+        except GpuUnavailableError as error:
+            return Report(findings=[*findings, Finding(name="driver", passed=False, detail=str(error))], card=None)
+        findings.append(Finding(name="driver", passed=True, detail=card.driver or "its version is not shown here"))
+        findings.append(Finding(name="card", passed=True, detail=_describe(card)))
+    if asked.engine or asked.trains:
+        entry = _random_model(asked, card)
+        if asked.engine:
+            spec = EngineSpec(
+                base_model=entry,
+                engine=asked.engine,
+                vllm_command=asked.vllm_command,
+                api_key=secrets.token_urlsafe(),
+                max_adapters=2,
+                memory_bytes=ENGINE_BYTES,
+            )
+            check("vLLM" if asked.engine == "vllm" else "engine", lambda: _serve(spec))
+        if asked.trains:
+            check("training", lambda: _train(entry))
+    return Report(findings=findings, card=card)
+
+
+def _reach(url: str) -> str:
+    try:
+        httpx.get(f"{url}/healthz", timeout=10, trust_env=False).raise_for_status()
+    except httpx.HTTPError as error:
+        advice = "Check the cluster's DNS, networkPolicies.dnsTo and TUNERY_INTERNAL_URL."
+        raise CheckFailedError(f"{url} cannot be reached: {error}. {advice}") from None
+    return "reached"
+
+
+def _describe(card: Card) -> str:
+    note = ". It has no bfloat16, so add models with --precision float16" * (card.generation < 8)
+    return f"{card.count} x {card.name}, with {gib(card.total_bytes)}, of which {gib(card.free_bytes)} is free{note}"
+
+
+def _write_in(folder: Path) -> str:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise CheckFailedError(f"{error}. Let workloads' user write to the model cache's volume.") from None
+    return "writable"
+
+
+def _random_model(asked: Examination, card: Card | None) -> CatalogEntry:
+    from tunery.runner.random_model import write_random_model
+
+    folder = Path.cwd() / "models" / "random"
+    entry = CatalogEntry(
+        id="doctor/random",
+        source=str(folder),
+        context_length=256,
+        hardware_profile=asked.hardware_profile,
+        precision="float16" if card and card.generation < 8 else None,
+        prices=Prices(input_tokens=0, output_tokens=0, training_seconds=0),
+    )
+    write_random_model(folder, MODEL, entry.hardware.model_copy(update={"device": "cpu"}))
+    return entry
+
+
+def _serve(spec: EngineSpec) -> str:
+    with socket.create_server(("127.0.0.1", 0)) as reserved:
+        port = reserved.getsockname()[1]
+    plan, card = size_engine(spec)
+    command = engine_command(spec, "127.0.0.1", port, Path.cwd(), plan, card)
+    began, log = time.monotonic(), Path("engine.log")
+    with log.open("wb") as output:
+        try:
+            process = psutil.Popen(
+                command, env=os.environ | engine_environment(spec, plan), stdout=output, stderr=output
+            )
+        except FileNotFoundError:
+            raise CheckFailedError(f"{command[0]} was not found. {GENERAL_REMEDY}") from None
+    try:
+        ignored = asyncio.run(_ask(spec, f"http://127.0.0.1:{port}", process))
+    except Exception as error:
+        raise CheckFailedError(explain_failure(log.read_text(errors="replace"), str(error))) from None
+    finally:
+        kill_tree(process)
+    if ignored:
+        raise CheckFailedError(f"It does not apply adapters to {', '.join(sorted(ignored))}. {GENERAL_REMEDY}")
+    return f"started in {time.monotonic() - began:.0f} s, and answered" + " with adapters" * (spec.engine == "vllm")
+
+
+async def _ask(spec: EngineSpec, url: str, process: psutil.Popen) -> set[str]:
+    deadline = time.monotonic() + START_SECONDS
+    async with aiohttp.ClientSession(url, headers={"Authorization": f"Bearer {spec.api_key}"}) as engine:
+        while not await is_healthy(engine):
+            if process.poll() is not None:
+                raise CheckFailedError(f"It exited with status {process.returncode}.")
+            if time.monotonic() > deadline:
+                raise CheckFailedError(f"It did not start within {START_SECONDS} seconds.")
+            await asyncio.sleep(0.2)
+        return await check_engine(engine, url, spec)
+
+
+def explain_failure(output: str, problem: str) -> str:
+    """Add the engine's own error, and a remedy. vLLM's first error is the cause, and the later ones follow from it."""
+    serious = "\n".join(line for line in output.splitlines() if "WARNING" not in line)  # those quote tracebacks too
+    error = re.search(r"\b\w+(Error|Exception): .{1,200}", serious)
+    cause = error[0] if error else output.strip().rpartition("\n")[2][:200]
+    remedy = next((text for words, text in REMEDIES.items() if words.lower() in cause.lower()), GENERAL_REMEDY)
+    return f"{problem[:150]} {cause.rstrip('.')}. {remedy}" if cause else f"{problem[:150]} {remedy}"
+
+
+def _train(entry: CatalogEntry) -> str:
+    from tunery.engine.choice import Sampling
+    from tunery.engine.model import load_model
+    from tunery.runner.learner import Learner
+    from tunery.runner.sampler import sample
+
+    try:
+        model = load_model(entry)
+        learner = Learner(model, Hyperparameters(), seed=0)
+        answers = sample(model, [[1, 2, 3]] * 4, Sampling(8, seed=0))
+        report = learner.step([[answer.rollout(0, score) for score, answer in enumerate(answers)]])
+    except Exception as error:
+        raise CheckFailedError(f"{error!r:.300}. Rebuild the workload image, or reinstall Tunery.") from None
+    return f"sampled and took a step, with a gradient of norm {report.gradient_norm:.2g}"
+
+
+if __name__ == "__main__":
+    last_words = examine(Examination.model_validate_json(sys.argv[1])).model_dump_json()
+    if TERMINATION_LOG.exists():
+        with suppress(OSError):
+            TERMINATION_LOG.write_text(last_words)
+    print(f"\n{last_words}", flush=True)
+    os._exit(0)  # tearing torch down takes seconds, and may print

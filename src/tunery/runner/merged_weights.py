@@ -1,0 +1,117 @@
+"""Works out merged weights a layer at a time, so that a merge needs little more memory than the base model."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from tunery.weights import WEIGHTS_INDEX, weight_files
+
+SHARD_BYTES = 2 * 10**9
+ROWS_AT_ONCE = 8192
+
+# For each layer's name: the matrix down to the rank, and the scaled matrix back up.
+Matrices = Mapping[str, tuple[torch.Tensor, torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class Merger:
+    """Adds the adapter to a weight in float32, and rounds the sum once, to the `stored` type."""
+
+    matrices: Matrices
+    stored: torch.dtype
+
+    def weight(self, name: str, base: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """Return the merged value of the parameter with this name, converted to `dtype`."""
+        if name.endswith(".weight") and (pair := self.matrices.get(name.removesuffix(".weight"))):
+            down, up = pair
+            return base.to(down, copy=True).addmm_(up, down).to(self.stored).to(dtype)
+        if self.stored in (base.dtype, dtype, torch.float32) or base.dim() < 2:
+            return base.to(self.stored).to(dtype)
+        merged = torch.empty_like(base, dtype=dtype)  # an output head is too large to hold in a third type
+        for source, target in zip(base.split(ROWS_AT_ONCE), merged.split(ROWS_AT_ONCE), strict=True):
+            target.copy_(source.to(self.stored))
+        return merged
+
+
+@contextmanager
+def computing_with(network: Any, merger: Merger, dtype: torch.dtype) -> Iterator[None]:
+    """Make the network compute in `dtype` with merged weights. Each module's exist only while that module runs."""
+
+    def swap(prefix: str, module: torch.nn.Module, hooks: ExitStack) -> None:
+        own = dict(module.named_parameters(prefix, recurse=False))
+        bases = {name: parameter.data for name, parameter in own.items()}
+
+        def put_in(*_: object) -> None:
+            for name, parameter in own.items():
+                parameter.data = merger.weight(name, bases[name], dtype)
+
+        def take_out(*_: object) -> None:
+            for name, parameter in own.items():
+                parameter.data = bases[name]
+
+        if own:
+            hooks.enter_context(module.register_forward_pre_hook(put_in))
+            hooks.enter_context(module.register_forward_hook(take_out, always_call=True))
+
+    with ExitStack() as hooks:
+        for prefix, module in network.named_modules():
+            swap(prefix, module, hooks)
+        yield
+
+
+@contextmanager
+def unmerged(network: Any, matrices: Matrices) -> Iterator[None]:
+    """Apply the adapter as a pool does: beside the base weights."""
+
+    def hook(down: torch.Tensor, up: torch.Tensor) -> Callable[..., torch.Tensor]:
+        return lambda _, inputs, outputs: outputs + inputs[0] @ down.T.to(outputs) @ up.T.to(outputs)
+
+    with ExitStack() as hooks:
+        for name, pair in matrices.items():
+            hooks.enter_context(network.get_submodule(name).register_forward_hook(hook(*pair)))
+        yield
+
+
+def write_merged(
+    source: Path, folder: Path, merger: Merger, base_dtype: torch.dtype, on_progress: Callable[[], None]
+) -> None:
+    """Write the merged weights under the names that the base model's files give them, one shard in memory at a time."""
+    shards = _shards(source, merger.stored.itemsize)
+    weight_map, total = {}, 0
+    for number, shard in enumerate(shards, 1):
+        file = "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+        tensors = {}
+        for path, name in shard:
+            with safe_open(path, "pt") as stored:
+                tensor = stored.get_tensor(name)
+            if tensor.is_floating_point():  # rounded first to what was trained on, and what pools serve
+                tensor = merger.weight(name, tensor.to(base_dtype), merger.stored)
+            tensors[name] = tensor.cpu().contiguous()
+            weight_map[name] = file
+            total += tensor.nbytes
+            on_progress()
+        save_file(tensors, folder / file, {"format": "pt"})
+    if len(shards) > 1:
+        (folder / WEIGHTS_INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}))
+
+
+def _shards(source: Path, width: int) -> list[list[tuple[Path, str]]]:
+    shards: list[list[tuple[Path, str]]] = [[]]
+    filled = 0
+    for path in weight_files(source):
+        with safe_open(path, "pt") as stored:
+            for name in stored.keys():  # noqa: SIM118 - it is not iterable
+                size = torch.Size(stored.get_slice(name).get_shape()).numel() * width
+                if filled and filled + size > SHARD_BYTES:
+                    shards.append([])
+                    filled = 0
+                shards[-1].append((path, name))
+                filled += size
+    return shards

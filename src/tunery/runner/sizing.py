@@ -1,0 +1,28 @@
+"""Sizes a job to the memory that it gets."""
+
+from dataclasses import replace
+
+from tunery.memory.budget import Capacity
+from tunery.memory.dimensions import Dimensions
+from tunery.memory.training import TrainingDemand, TrainingPlan, plan_training
+from tunery.schemas.attempts import JobSpec
+from tunery.weights import model_folder
+
+
+def is_open_ended(spec: JobSpec) -> bool:
+    """Whether the job's sequences can grow to the model's context, as episodes and a trainer's can."""
+    return spec.external or any(task.environment for task in spec.tasks)
+
+
+def plan_job(spec: JobSpec, capacity: Capacity, longest_prompt: int, fast_path: bool | None = None) -> TrainingPlan:
+    """Raise `DoesNotFitError` if the job cannot fit. `fast_path` overrides what the model's type suggests."""
+    model = Dimensions.read(model_folder(spec.base_model))
+    demand = TrainingDemand(
+        entry=spec.base_model,
+        model=model if fast_path is None else replace(model, fast_path=fast_path),
+        settings=spec.hyperparameters,
+        method="reinforcement" if spec.tasks else "external" if spec.external else "supervised",
+        longest_prompt=longest_prompt,
+        open_ended=is_open_ended(spec) or not longest_prompt,  # an earlier release may not have measured it
+    )
+    return plan_training(demand, capacity, with_vllm=bool(spec.vllm_command))

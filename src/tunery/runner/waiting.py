@@ -1,0 +1,40 @@
+"""Waits, unbilled, for other workloads on the same GPU to leave the memory that this one needs."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+from tunery.engine.sizing import measure
+from tunery.memory.budget import Capacity, DoesNotFitError
+from tunery.memory.footprints import GIB
+from tunery.schemas.cards import Card
+from tunery.schemas.models import HardwareProfile
+
+Plan = TypeVar("Plan")
+
+POLL_SECONDS = 5.0
+PATIENCE_SECONDS = 1800.0  # an idle pool stops well within this
+
+
+def plan_when_free(
+    hardware: HardwareProfile, allowed_bytes: int | None, plan: Callable[[Capacity], Plan], on_wait: Callable[[], None]
+) -> tuple[Plan | None, Card | None]:
+    """Return what `plan` makes of the workload's memory, and the GPU. There is no plan if the memory is unknown."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        capacity, card = measure(hardware, allowed_bytes)
+        try:
+            return plan(capacity) if capacity else None, card
+        except DoesNotFitError as error:
+            if not (capacity and card):
+                raise
+            whole = min(card.total_bytes, allowed_bytes or card.total_bytes)
+            if whole - capacity.bytes < GIB:  # nothing else is on the card
+                raise
+            plan(replace(capacity, bytes=whole))  # which raises if waiting would not help
+            if time.monotonic() > deadline:
+                advice = "Other workloads hold the GPU. The operator can stop a pool, or set TUNERY_GPU_MEMORY."
+                raise DoesNotFitError(f"{advice} {error.message}", error.param) from None
+        on_wait()
+        time.sleep(POLL_SECONDS)

@@ -1,0 +1,67 @@
+"""Every kind of command line that Tunery gives vLLM on a GPU, and a script that has vLLM's own parser read them."""
+
+import itertools
+import os
+from unittest.mock import patch
+
+from tunery.core.shipped import DIMENSIONS, SHIPPED
+from tunery.engine.commands import engine_command, keyed_environment, rollout_command
+from tunery.memory.budget import Capacity
+from tunery.memory.footprints import GIB
+from tunery.memory.serving import plan_vllm
+from tunery.memory.training import TrainingDemand, plan_training
+from tunery.schemas.attempts import GPUS_VARIABLE, EngineSpec
+from tunery.schemas.cards import Card
+from tunery.schemas.hyperparameters import Hyperparameters
+
+# It reads {"commands": ..., "variables": ...} as JSON. With no GPU, vLLM builds its parser only for another platform.
+PARSE = """
+import json, sys
+import vllm.envs, vllm.platforms
+from vllm.platforms.cpu import CpuPlatform
+vllm.platforms.current_platform = CpuPlatform()
+from vllm.config import AttentionConfig, LoRAConfig
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+given, parser, serve = json.load(sys.stdin), FlexibleArgumentParser(allow_abbrev=False), ServeSubcommand()
+serve.subparser_init(parser.add_subparsers(dest="subparser"))
+for command in given["commands"]:
+    serve.validate(parsed := parser.parse_args(command[1:]))
+    engine = AsyncEngineArgs.from_cli_args(parsed)
+    AttentionConfig(backend=engine.attention_backend)
+    LoRAConfig(max_lora_rank=engine.max_lora_rank, max_loras=engine.max_loras, max_cpu_loras=engine.max_cpu_loras)
+    assert 0 < engine.gpu_memory_utilization < 1 and engine.max_num_batched_tokens >= engine.max_num_seqs
+unknown = {name for name in given["variables"] if name.startswith("VLLM_")} - set(vllm.envs.environment_variables)
+assert not unknown, unknown
+print("accepted", len(given["commands"]))
+"""
+
+
+def card(gigabytes, generation=9):
+    return Card(
+        name="a", driver="580.1", total_bytes=gigabytes * GIB, free_bytes=gigabytes * GIB, generation=generation
+    )
+
+
+def for_the_parser(work):
+    return {"commands": list(_commands(work)), "variables": [*keyed_environment("key"), "VLLM_CACHE_ROOT"]}
+
+
+def _commands(work):
+    shipped = [entry for entry in SHIPPED if entry.hardware_profile == "gpu"]
+    for entry, (gigabytes, generation) in itertools.product(shipped, [(22, 8), (32, 7), (80, 9), (180, 10)]):
+        model, gpu = DIMENSIONS[entry.source], card(gigabytes, generation)
+        entry = entry.model_copy(update={"source": str(work)})
+        kinds = [(32, 1, entry), (1, 2, entry.model_copy(update={"chat_template": "{{ messages }}"}))]
+        kinds += [(0, 1, entry.in_precision(each)) for each in ["float16", *["float32"] * (gigabytes >= 80)]]
+        for adapters, gpus, served in kinds:
+            spec = EngineSpec(base_model=served, engine="vllm", vllm_command="vllm", api_key="", max_adapters=adapters)
+            plan = plan_vllm(served, model, Capacity(gpu.total_bytes, gpus), adapters)
+            with patch.dict(os.environ, {GPUS_VARIABLE: str(gpus)}):
+                yield engine_command(spec, "127.0.0.1", 8000, work, plan, gpu)
+        for rank in (1, 16, 33):
+            demand = TrainingDemand(entry, model, Hyperparameters(lora_rank=rank), "reinforcement", 700)
+            if plan := plan_training(demand, Capacity(gpu.total_bytes), with_vllm=True).vllm:
+                yield rollout_command("vllm", entry, rank, 8000, plan=plan, card=gpu)
