@@ -5,7 +5,7 @@ a rank-16 LoRA in bfloat16 on 8 prompts x 8 samples of up to 256 tokens, with a 
 are not timed. TRL also samples while it learns, from weights up to four steps old, and downloads its attention
 kernel from the Hub.
 
-    pip install ".[vllm]" kernels && python -m benchmarks.gpu_step [a shipped model's id]
+    tunery install-vllm && pip install kernels && python -m benchmarks.gpu_step [a shipped model's id]
 """
 
 import multiprocessing
@@ -18,17 +18,33 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import chdir
 
-from tunery.core.shipped import SHIPPED
+from tunery.core.local_tools import find_vllm
+from tunery.core.settings import Settings
+from tunery.core.shipped import DIMENSIONS, SHIPPED
 from tunery.demo import parcels
 from tunery.engine.commands import keyed_environment, rollout_command
+from tunery.engine.sizing import measure
+from tunery.memory.training import TrainingDemand, plan_training
+from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.weights import model_folder
 
 WARM_UP, STEPS, PROMPTS, GROUP, TOKENS, PORT = 3, 13, 8, 8, 256, 8765
+LONGEST_PROMPT = 256
+SETTINGS = Hyperparameters(learning_rate=1e-6, max_completion_tokens=TOKENS, batch_size=PROMPTS, group_size=GROUP)
 ROWS = [row["messages"] for row in parcels.rows("training", 1800)]
 
 
 def reward(completions, **_):
     return [random.random() for _ in completions]
+
+
+def planned(entry):
+    """Both sides' vLLM gets the share of the card that a job's would."""
+    capacity, card = measure(entry.hardware, None)
+    demand = TrainingDemand(entry, DIMENSIONS[entry.source], SETTINGS, "reinforcement", LONGEST_PROMPT)
+    if not (plan := plan_training(demand, capacity, with_vllm=True)).vllm:
+        sys.exit(f"The {card.name} has no room for vLLM beside {entry.id}. Name a smaller model.")
+    return plan, card
 
 
 def tunery_steps(entry, vllm):
@@ -37,13 +53,12 @@ def tunery_steps(entry, vllm):
     from tunery.engine.model import load_model
     from tunery.runner.learner import Learner
     from tunery.runner.vllm_sampler import running
-    from tunery.schemas.hyperparameters import Hyperparameters
     from tunery.schemas.messages import Message
 
-    model, steps = load_model(entry), []
-    settings = Hyperparameters(recipe="grpo", learning_rate=1e-6, max_completion_tokens=TOKENS)
-    learner = Learner(model, settings, seed=0, corrects=True)
-    with running(vllm, model, learner, settings, lambda: None) as sampler:
+    plan, card = planned(entry)
+    model, steps = load_model(entry, plan.hardware), []
+    learner = Learner(model, SETTINGS, seed=0, corrects=True)
+    with running(vllm, model, learner, SETTINGS, lambda: None, LONGEST_PROMPT, plan.vllm, card) as sampler:
         for step in range(STEPS):
             prompts = [model.tokenizer.render([Message(**turns[0])]) for turns in ROWS[step * PROMPTS :][:PROMPTS]]
             answers = sampler.sample(
@@ -68,7 +83,9 @@ def trl_steps(entry, vllm):
             if "batch/samples_per_step" in logs:
                 steps.append((time.perf_counter(), logs["batch/samples_per_step"]))
 
-    command = [*rollout_command(vllm, entry, 16, PORT), "--served-model-name", folder, "--max-loras", "6"]
+    plan, card = planned(entry)
+    command = rollout_command(vllm, entry, 16, PORT, plan=plan.vllm, card=card)
+    command += ["--served-model-name", folder, "--max-loras", "6"]
     server = subprocess.Popen(command, env={**os.environ, **keyed_environment(""), "VLLM_SERVER_DEV_MODE": "1"})
     try:
         arguments = AsyncGRPOConfig(
@@ -85,7 +102,8 @@ def trl_steps(entry, vllm):
     return steps
 
 
-def samples_a_second(side, entry, vllm="vllm"):
+def samples_a_second(side, entry):
+    vllm = find_vllm(Settings())
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         (start, _), *timed = side(entry, vllm)[WARM_UP - 1 :]
     return sum(samples for _, samples in timed) / (timed[-1][0] - start)

@@ -56,7 +56,8 @@ def unlimited_tenant(server):
 
 
 def gateway_and_merge(folder):
-    with Server(folder / "merge") as server:
+    # Forked workloads share pages, which a sum of their memory would count twice.
+    with Server(folder / "merge", fork_workloads=False) as server:
         tenant = unlimited_tenant(server)
         model = tenant.sdk.adapters.upload(ENTRY.id, adapter(folder / "rank-16", 16)).model
         merged = tenant.sdk.deployments.wait(tenant.sdk.deployments.create(model)).model
@@ -64,7 +65,7 @@ def gateway_and_merge(folder):
         sides = {"base": (tenant.http, ENTRY.id), "merged": (tenant.http, merged), "adapter": (tenant.http, model)}
         print("Between tokens:", in_turn(sides, 40, 12, gaps))
         (engine,) = server.replica_processes(f"shared:{ENTRY.id}", "tunery.engine.server")
-        key = {"Authorization": f"Bearer {engine.environ()['VLLM_API_KEY']}"}
+        key = {"Authorization": f"Bearer {server.engine_key(f'shared:{ENTRY.id}')}"}
         direct = httpx.Client(base_url=f"http://127.0.0.1:{engine.cmdline()[-1]}", headers=key)
         sides = {"engine": (direct, ENTRY.id), "gateway": (tenant.http, ENTRY.id)}
         print("To the first token:", in_turn(sides, 100, 1, lambda times: times[:1]))

@@ -1,0 +1,144 @@
+"""Runs the sampler, a learning step, the embedded engine and a merge beside plain transformers and PEFT.
+
+    python -m benchmarks.gpu_check [--cpu] [--precision bfloat16] [--model Qwen/Qwen3-1.7B]
+
+It exits with 1 if a value differs from the plain side's, or a peak is more than 15% above its prediction.
+The speed targets are printed beside the figures, and decide nothing.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tunery.engine.card import ALLOCATOR, GpuUnavailableError, capacity_of, find_card
+
+os.environ.update(
+    ALLOCATOR | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "KINETO_LOG_LEVEL": "6"} | os.environ
+)
+os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]  # TRL takes one
+
+# These read those variables as they load.
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from benchmarks.gpu_check import ours, plain
+from benchmarks.gpu_check.case import Case
+from benchmarks.gpu_check.peaks import peak_flops, release, timed
+from tunery.core.shipped import DIMENSIONS
+from tunery.memory.budget import Capacity, gib
+from tunery.memory.dimensions import Dimensions
+from tunery.memory.footprints import GIB
+
+TINY = Dimensions(3, 128, 384, heads=4, key_heads=2, head_size=32, vocabulary=2048, tied=True, model_type="qwen3")
+# By the least memory with which the plain side can run them.
+MODELS = {20 * GIB: "Qwen/Qwen3-4B", 14 * GIB: "Qwen/Qwen3-1.7B", 0: "Qwen/Qwen3-0.6B"}
+# Of the adapter's own effect on the log-probabilities, or of the gradient's length.
+TOLERANCE = {"float32": 0.001, "bfloat16": 0.25, "float16": 0.05}
+MEMORY_TOLERANCE = 0.15
+STEP_TARGET, FLOPS_TARGET = 3, 0.4
+COMPARED_ROWS = 8
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--cpu", action="store_true", help="run a tiny shape on the CPU")
+    parser.add_argument("--precision", choices=TOLERANCE)
+    parser.add_argument("--model", choices=DIMENSIONS, help="whose shape to take; by default the largest that fits")
+    options, began = parser.parse_args(), time.monotonic()
+    transformers.logging.set_verbosity_error()
+    try:
+        card = None if options.cpu else find_card()
+    except GpuUnavailableError as error:
+        sys.exit(f"{error} To try the check without a GPU: make gpu-check ARGS=--cpu")
+    with tempfile.TemporaryDirectory(prefix="gpu-check-") as folder:
+        if card:
+            name = options.model or next(name for least, name in MODELS.items() if card.free_bytes >= least)
+            precision = options.precision or ("bfloat16" if card.generation >= 8 else "float16")
+            prompts = 8 if card.free_bytes >= max(MODELS) else 2
+            case = Case(Path(folder), DIMENSIONS[name], "cuda", precision, capacity_of(card, None), prompts, 512, 128)
+        else:
+            name, shape = options.model or "a tiny Qwen3", DIMENSIONS.get(options.model, TINY)
+            case = Case(Path(folder), shape, "cpu", options.precision or "float32", Capacity(16 * GIB), 2, 96, 12)
+        device = f"{card.name}, {gib(card.total_bytes)}, driver {card.driver}" if card else "CPU"
+        print(f"{device}; torch {torch.__version__}; transformers {transformers.__version__}")
+        print(f"Random weights shaped as {name}, in {case.precision}. {case.prompt_count} prompts of ", end="")
+        print(f"{case.prompt_tokens} tokens, with {case.group_size} answers of {case.answer_tokens}.\n", flush=True)
+        failures = check(case.write(), card)
+    print(f"\n{'FAILED: ' + ', '.join(failures) if failures else 'Passed'} in {time.monotonic() - began:.0f} s.")
+    sys.exit(bool(failures))
+
+
+def check(case, card):
+    """Print the figures, and return what failed."""
+    sampler, learner = ours.train(case)
+    outcomes = {"Sampler": sampler, "Learner": learner, "Engine": ours.serve(case), "Merge": ours.merge_adapter(case)}
+    release()
+    errors, plain_seconds = compare(case, outcomes)
+    failures = []
+    print(f"{'':8}{'Error':>8}{'Tokens/s':>10}{'Plain':>9}{'Ratio':>7}{'Peak':>10}{'Predicted':>11}")
+    for part, outcome in outcomes.items():
+        speeds = f"{outcome.seconds:8.1f} s{'':16}"
+        if part in plain_seconds:
+            tokens = case.answer_tokens * (len(outcome.values) if part == "Engine" else len(case.rows))
+            speeds = f"{tokens / outcome.seconds:10,.0f}{tokens / plain_seconds[part]:9,.0f}"
+            speeds += f"{plain_seconds[part] / outcome.seconds:6.1f}x"
+        print(f"{part:8}{errors[part]:8.1e}{speeds}{gib(outcome.peak):>10}{gib(outcome.predicted):>11}")
+        if not errors[part] <= TOLERANCE[case.precision]:
+            failures.append(f"the {part.lower()}'s values")
+        if outcome.peak > outcome.predicted * (1 + MEMORY_TOLERANCE):
+            failures.append(f"the {part.lower()}'s memory")
+    ratio = (plain_seconds["Sampler"] + plain_seconds["Learner"]) / (sampler.seconds + learner.seconds)
+    peak, source = peak_flops(card, torch.empty(0, dtype=getattr(torch, case.precision), device=case.device))
+    share = learning_flops(case) / learner.seconds / peak
+    print(f"\nAn error may be {TOLERANCE[case.precision]:g} of the adapter's effect, or of the gradient.")
+    print(f"A step is {ratio:.1f}x as fast as the plain one (GPU target: {STEP_TARGET}x).")
+    print(f"The learner reaches {share:.0%} of {peak / 1e12:.3g} TFLOPs, by {source} (GPU target: {FLOPS_TARGET:.0%}).")
+    return failures
+
+
+def compare(case, outcomes):
+    """Return each part's error against the plain side, and the plain side's seconds for the same work."""
+    other, seconds, errors = plain.Plain(case), {}, {}
+    sampled = outcomes["Sampler"].values[:: max(1, len(case.rows) // COMPARED_ROWS)]
+    served = outcomes["Engine"].values
+    expected = plain.logprobs_of(other.policy, sampled)
+    with other.policy.disable_adapter():
+        effect = rms(plain.logprobs_of(other.policy, sampled) - expected)
+    for part, samples in [("Sampler", sampled), ("Engine", served[:COMPARED_ROWS])]:
+        found = torch.tensor([[token.logprob for token in each.tokens] for each in samples])
+        errors[part] = rms(found - plain.logprobs_of(other.policy, samples)) / effect
+
+    other.generate(case.rows, 2)  # to warm up, as our side did
+    seconds["Sampler"] = timed(lambda: other.generate(case.rows, case.answer_tokens))[1]
+    seconds["Engine"] = timed(lambda: other.generate([each.prompt_ids for each in served], case.answer_tokens))[1]
+    other.step(outcomes["Learner"].values[:1])
+    gradients, seconds["Learner"] = timed(lambda: other.step(outcomes["Learner"].values))
+    own = load_file(case.folder / "gradients.safetensors")
+    theirs = torch.cat([gradients[name].cpu().flatten() for name in own])
+    errors["Learner"] = rms(torch.cat([each.flatten() for each in own.values()]) - theirs) / rms(theirs)
+
+    other = gradients = None
+    release()
+    errors["Merge"] = rms(plain.logprobs_of(plain.load(case, outcomes["Merge"].values), sampled) - expected) / effect
+    return errors, seconds
+
+
+def learning_flops(case):
+    """Count a step's arithmetic with each prompt read once, no gradient for the base weights and no recomputing."""
+    model, prompt, answer = case.model, case.prompt_tokens, case.answer_tokens
+    tokens = case.prompt_count * prompt + len(case.rows) * answer
+    attended = case.prompt_count * prompt**2 / 2 + len(case.rows) * answer * (prompt + answer / 2)
+    products = tokens * model.body_weights + len(case.rows) * answer * model.head_weights
+    return 4 * products + 12 * attended * model.layers * model.query_width
+
+
+def rms(values):
+    return values.float().square().mean().sqrt().item()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,161 @@
+"""Tunery's side: the sampler, the learner, the embedded engine and a merge, each timed and with its peak memory."""
+
+import json
+import shutil
+from contextlib import chdir
+from dataclasses import dataclass, replace
+from typing import Any
+
+from safetensors.torch import save_file
+
+from benchmarks.gpu_check.case import RANK
+from benchmarks.gpu_check.peaks import measuring, timed
+from tunery.engine.batch import Batcher
+from tunery.engine.choice import Sampling
+from tunery.engine.generation import Generation, Task
+from tunery.engine.model import load_model
+from tunery.engine.scheduler import Scheduler
+from tunery.memory.footprints import MERGE_PROMPT_TOKENS, MERGE_PROMPTS
+from tunery.runner.learner import Learner
+from tunery.runner.merge import merge
+from tunery.runner.merge_check import ANSWER_TOKENS
+from tunery.runner.sampler import Sample, sample
+from tunery.runner.trees import passes
+from tunery.schemas.attempts import MergeSpec
+from tunery.schemas.datasets import Dataset
+
+ENGINE_REQUESTS = 16
+
+
+@dataclass
+class Outcome:
+    values: Any
+    seconds: float
+    peak: int
+    predicted: int
+
+
+def train(case):
+    """Return the sampler's outcome and the learner's. The learner's gradients go to `gradients.safetensors`."""
+
+    def answer():
+        return list(sample(model, case.rows, Sampling(case.answer_tokens, seed=0)))
+
+    def learn():
+        return learner.step(groups(case, samples, learner.version))
+
+    with measuring(case.device) as peaks:
+        model = load_model(case.entry, case.plan.hardware)
+        model = replace(model, end_ids=frozenset())  # so that every answer is as long as the plain side's
+        learner = Learner(model, case.settings, seed=0, start=case.adapter)
+        samples = answer()
+        learn()
+        peaks.lap("first step")  # which makes the optimiser's state
+        answer()
+        peaks.lap("sampler")
+        learn()
+        peaks.lap("learner")
+    sampling_seconds, learning_seconds = (timed(work)[1] if case.timed else 0 for work in (answer, learn))
+    gradients = {name: each.grad for name, each in learner.policy.named_parameters() if each.requires_grad}
+    save_file(gradients, case.folder / "gradients.safetensors")
+    footprints = case.footprints
+    resident = footprints.weights + footprints.sampler_weights + footprints.adapter_in_training(RANK)
+    return (
+        Outcome(samples, sampling_seconds, peaks["sampler"], resident + _predict_sampling(case)),
+        Outcome(
+            groups(case, samples, 0), learning_seconds, peaks["learner"], resident + _predict_learning(case, samples)
+        ),
+    )
+
+
+def groups(case, samples, version):
+    """Half of each group scores 1 and the rest 0, so every rollout has an advantage."""
+    rollouts = [each.rollout(version, number % 2) for number, each in enumerate(samples)]
+    return [rollouts[first : first + case.group_size] for first in range(0, len(rollouts), case.group_size)]
+
+
+def serve(case):
+    prompts = case.rows[:: max(1, len(case.rows) // ENGINE_REQUESTS)]
+
+    def answer(salt):
+        tokens = [[] for _ in prompts]
+        for number, prompt in enumerate(prompts):
+
+            def deliver(pieces, own=tokens[number]):
+                if isinstance(pieces, Exception):
+                    raise pieces
+                own += [piece.token for piece in pieces]
+
+            task = Task(prompt, range(1), lora, Sampling(case.answer_tokens, seed=number), [], f"{salt} {number}")
+            scheduler.submit(Generation(model, task, deliver))
+        while scheduler.load:
+            scheduler.step()
+        return [Sample(prompt, own, "") for prompt, own in zip(prompts, tokens, strict=True)]
+
+    cache_tokens = len(prompts) * (case.prompt_tokens + case.answer_tokens)
+    with measuring(case.device) as peaks:
+        model = replace(load_model(case.entry), end_ids=frozenset())
+        peaks.lap("loading")  # on the CPU this has the weights' file too, which is only mapped
+        batcher = Batcher(model)
+        lora, scheduler = batcher.layers.read(case.adapter), Scheduler(batcher, cache_tokens)
+        samples = answer("first")
+        peaks.lap("engine")
+    samples, seconds = timed(lambda: answer("second")) if case.timed else (samples, 0)
+    predicted = case.footprints.embedded_engine(cache_tokens, 1, RANK, case.prompt_tokens, len(prompts))
+    return Outcome(samples, seconds, peaks["engine"], predicted)
+
+
+class _Attempt:
+    """Gives a merge its inputs from the case's folder. Its outputs stay where it writes them."""
+
+    def __init__(self, case):
+        self._folder = case.folder
+
+    def download(self, name, path):
+        path.parent.mkdir(exist_ok=True)
+        return shutil.copyfile(self._folder / name, path)
+
+    def upload(self, name, path):
+        pass
+
+    def progress(self):
+        pass
+
+
+def merge_adapter(case):
+    """The outcome's value is the merged model's folder."""
+    prompt_tokens = min(MERGE_PROMPT_TOKENS, max(96, 2 * case.prompt_tokens))  # longer than the general prompts
+    template_tokens = len("user\nassistant\n") + 3
+    rows = [{"prompt": str(number) * (prompt_tokens - template_tokens)} for number in range(MERGE_PROMPTS)]
+    (case.folder / "prompts").write_text("\n".join(map(json.dumps, rows)))
+    spec = MergeSpec(base_model=case.entry, precisions=[case.precision], thinking=False, prompts=Dataset())
+    (work := case.folder / "merge").mkdir()
+    with chdir(work), measuring(case.device) as peaks:
+        result, seconds = timed(lambda: merge(_Attempt(case), spec))
+        peaks.lap("merge")
+    if result.error:
+        raise SystemExit(f"The merge failed: {result.error.message}")
+    predicted = case.footprints.merging(RANK, prompt_tokens + ANSWER_TOKENS)
+    return Outcome(work / "outputs", seconds, peaks["merge"], predicted)
+
+
+def _predict_sampling(case):
+    hardware, longest = case.plan.hardware, case.prompt_tokens + case.answer_tokens
+    rows = min(len(case.rows), hardware.sampling_tokens // longest)
+    prompts = -(-rows // case.group_size)
+    cache_tokens = prompts * case.prompt_tokens + rows * case.answer_tokens
+    prefill = case.prompt_tokens * max(1, min(prompts, hardware.training_tokens // case.prompt_tokens))
+    return case.footprints.sampling(cache_tokens, rows, prefill, prefill - case.prompt_tokens)
+
+
+def _predict_learning(case, samples):
+    """The prediction for the step's largest pass."""
+    hardware, longest = case.plan.hardware, case.prompt_tokens + case.answer_tokens
+    sequences = [[each.token_ids for each in group] for group in groups(case, samples, 0)]
+    predictions = []
+    for numbers in passes(sequences, hardware.training_tokens, largest=hardware.largest_pass):
+        scored = len(numbers) * case.answer_tokens
+        tokens = len({number // case.group_size for number in numbers}) * case.prompt_tokens + scored
+        recomputes = hardware.activation_checkpointing and tokens > hardware.recompute_above
+        predictions.append(case.footprints.learning(tokens, tokens - longest, scored, RANK, recomputes))
+    return max(predictions)

@@ -1,0 +1,24 @@
+"""`make gpu-check`, on the CPU at a tiny shape."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.services
+
+
+def gpu_check(*arguments):
+    command = ["make", "--silent", "gpu-check", f"ARGS={' '.join(arguments)}"]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
+
+
+def test_it_checks_each_part_against_plain_transformers_and_prints_its_figures():
+    done = gpu_check("--cpu")
+    assert done.returncode == 0, done.stdout + done.stderr
+    errors = dict(re.findall(r"^(Sampler|Learner|Engine|Merge) +(\S+) .*iB .*iB$", done.stdout, re.M))
+    assert len(errors) == 4 and all(float(error) < 1e-3 for error in errors.values())
+    assert re.search(r"A step is [\d.]+x as fast.*\nThe learner reaches \d+% of", done.stdout)
