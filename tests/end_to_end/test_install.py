@@ -35,8 +35,8 @@ def scripts(tmp_path, monkeypatch):
     shutil.rmtree(tmp_path / "venv")
 
 
-def install(scripts, requirement):
-    run(scripts / "pip", "install", "--constraint", ROOT / "constraints.txt", requirement)
+def install(scripts, *requirements):
+    run(scripts / "pip", "install", "--constraint", ROOT / "constraints.txt", *requirements)
 
 
 @pytest.fixture
@@ -61,28 +61,30 @@ def test_the_wheel_runs_the_demo_with_its_extras(scripts, wheel, tmp_path):
     assert "Exact match" in run(scripts / "tunery", "demo", "--steps", "1", "--held-out", "2", cwd=tmp_path)
 
 
+@pytest.mark.long
 def test_a_local_git_url_installs(scripts):
     install(scripts, f"tunery @ git+file://localhost{ROOT}")
     assert "jobs" in run(scripts / "tunery", "--help")
 
 
-def build(dockerfile, scripts, folder, **arguments):
-    """Carries out its COPY and RUN lines in a clean environment, and returns its entry command."""
-    environment, entry = {**os.environ, "PATH": f"{scripts}:{os.environ['PATH']}", **arguments}, []
-    folder.mkdir()
-    for line in (ROOT / "infra/docker" / dockerfile).read_text().splitlines():
-        word, _, rest = line.partition(" ")
-        if word == "COPY":
-            run("cp", "-r", *(ROOT / each for each in rest.split()[:-1]), folder / rest.split()[-1])
-        elif word == "RUN":
-            run("sh", "-c", rest, cwd=folder, env=environment)
-        elif word in ("ENTRYPOINT", "CMD"):
-            entry += json.loads(rest)
+def build(image, scripts):
+    """Installs the image's pinned requirements and Tunery in a clean environment, and returns its entry command.
+
+    `make test-images` builds the images themselves.
+    """
+    pins = (ROOT / f"infra/docker/{image}.txt").read_text().splitlines()
+    requirements = [each for each in pins if not each.startswith(("nvidia-", "cuda-", "triton="))]
+    install(scripts, "--no-deps", ROOT, *requirements)
+    lines = (line.partition(" ") for line in (ROOT / f"infra/docker/{image}.Dockerfile").read_text().splitlines())
+    entry = [
+        word for instruction, _, rest in lines if instruction in ("ENTRYPOINT", "CMD") for word in json.loads(rest)
+    ]
     return [scripts / entry[0], *entry[1:]]
 
 
+@pytest.mark.long
 def test_the_clusters_server_image_has_no_torch_and_serves_from_postgres_and_s3(scripts, tmp_path, postgres, s3):
-    entry = build("server.Dockerfile", scripts, tmp_path / "source")
+    entry = build("server", scripts)
     assert "torch" not in run(scripts / "pip", "freeze")
     cluster = {"namespace": "a", "installation": "a", "image": "a", "modelCacheClaim": "a"}
     settings = {
@@ -111,9 +113,10 @@ def test_the_clusters_server_image_has_no_torch_and_serves_from_postgres_and_s3(
             process.terminate()
 
 
+@pytest.mark.long
 def test_the_clusters_workload_image_runs_an_admission_and_a_training(scripts, tmp_path, tiny_entry):
     """Without vLLM, whose wheels need CUDA. The server starts its workloads with the image's Python."""
-    entry = build("workload.Dockerfile", scripts, tmp_path / "source", EXTRA="trainer")
+    entry = build("workload", scripts)
     assert "sqlalchemy" not in run(scripts / "pip", "freeze").lower() and entry[1:] == ["-P", *ARGUMENTS["train"][:-1]]
     launcher = f"import sys; from tunery.cli.main import main; sys.executable = {str(entry[0])!r}; main()"
     with Server(tmp_path / "data", tiny_entry, launcher=["-c", launcher]) as server:

@@ -1,0 +1,88 @@
+"""The chart, installed in a real cluster beside PostgreSQL and S3, with one model and one tenant."""
+
+import json
+import subprocess
+import sys
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import httpx
+import openai
+
+from tests.support import cluster, postgres, s3, tiny
+from tests.support.cluster import kubectl, objects
+from tests.support.server import ADMIN_KEY, Tenant
+from tunery import Tunery
+
+CHART = cluster.ROOT / "infra/helm/tunery"
+API = "198.51.100.50"
+PATIENCE = 1200  # seconds for vLLM to start, on cores that the cluster shares with other tests
+SERVERS = "app.kubernetes.io/component in (api, gateway)"
+_SMALL = {"requests": {"cpu": "10m", "memory": "64Mi"}}
+
+
+@contextmanager
+def installed(folder, own_values):
+    """`own_values` is called once the cluster runs, and gives the values that differ from test to test."""
+    entry = tiny.build(folder / "model", head_size=32)
+    with (
+        cluster.joined(folder) as address,
+        postgres.server(address) as database,
+        s3.server(folder / "s3", address) as store,
+    ):
+        url = database.new_database()
+        secrets = s3.KEYS | {"TUNERY_DATABASE_URL": url, "TUNERY_ADMIN_KEY": ADMIN_KEY, "TUNERY_SECRET_KEY": "s" * 32}
+        kubectl("create", "secret", "generic", "tunery", *(f"--from-literal={k}={v}" for k, v in secrets.items()))
+        (folder / "common.json").write_text(json.dumps(_common_values(store)))
+        (folder / "own.json").write_text(json.dumps(own_values()))
+        values = [f"--values={folder / name}" for name in ("common.json", "own.json")]
+        try:
+            install = ["helm", "install", "tunery", CHART, "--namespace", cluster.NAMESPACE, *values]
+            subprocess.run([*install, "--wait", "--timeout=4m"], check=True)
+            for path in (folder / "model").iterdir():
+                store.client.upload_file(str(path), "tunery", f"tiny/{path.name}")
+            operator = Tunery(base_url=f"http://{API}:8000", api_key=ADMIN_KEY)
+            fields = entry.model_dump(include={"id", "context_length", "learning_rate", "prices"})
+            operator.models.add("s3://tunery/tiny", **fields)
+            tenant = _tenant(operator)
+            yield SimpleNamespace(
+                operator=operator, tenant=tenant, database=database, store=store, url=url, models=folder / "models"
+            )
+        finally:
+            print(kubectl("get", "pods,jobs,deployments"), logs(SERVERS, 20), logs("tunery/kind", 20))
+
+
+def from_this_source(*more_paths):
+    """The values by which every pod runs this Python and this source, in place of built images."""
+    volumes, mounts = cluster.python_volumes(*more_paths)
+    images = {"server": cluster.IMAGE, "workload": cluster.IMAGE, "python": sys.executable}
+    return {"images": images, "extraVolumes": volumes, "extraVolumeMounts": mounts}
+
+
+def logs(selector, lines=-1):
+    command = ["kubectl", "--namespace", cluster.NAMESPACE, "logs", f"--selector={selector}", f"--tail={lines}"]
+    return subprocess.run(command, capture_output=True, text=True).stdout
+
+
+def _common_values(store):
+    return {
+        "images": {"pullPolicy": "Never"},
+        "existingSecret": "tunery",
+        "blobs": {"url": store.new_url(), "endpoint": store.variables["AWS_ENDPOINT_URL_S3"]},
+        "api": {"clusterIP": API, "resources": _SMALL},
+        "gateway": {"replicas": 1, "resources": _SMALL},
+        "modelCache": {"existingClaim": "models"},
+        "placements": {
+            "cpu": {"cpu": "10m", "memory": "2Gi", "disk": "1Gi"},
+            "utility": {"cpu": "10m", "memory": "2Gi", "disk": "1Gi"},
+        },
+    }
+
+
+def _tenant(operator):
+    made, public = operator.tenants.create("acme"), f"http://{API}:8080"
+    (gateway,) = objects("services", "app.kubernetes.io/component=gateway")
+    stock = openai.OpenAI(base_url=f"http://{gateway['spec']['clusterIP']}:8080/v1", api_key=made.api_key)
+    http = httpx.Client(base_url=public, headers={"Authorization": f"Bearer {made.api_key}"})
+    sdk = Tunery(base_url=public, api_key=made.api_key, timeout=PATIENCE)
+    return Tenant(made.id, made.api_key, made.api_key_id, sdk, stock.with_options(timeout=PATIENCE), http)
