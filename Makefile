@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-services test-long fuzz soak check format generate bench
+.PHONY: install demo test services test-services test-long test-images images pins gpu-check fuzz soak check format generate bench
 
 install: $(INSTALLED)
 
@@ -15,19 +15,25 @@ demo: install
 	$(BIN)/tunery demo
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not services" --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not services and not images" --numprocesses 2 --dist loadfile
 
-test-services: install
+# What the slower suites test against. Each is installed once, outside the clone.
+services:
 	infra/vllm-on-cpu --install
 	infra/seaweedfs --install
 	infra/postgres --install
 	infra/with-cluster --install
 	infra/art-client --install
 	infra/chromium
+
+test-services: install services
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m "services and not long" --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-test-long: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m long --numprocesses 2
+test-long: install services
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m long --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+test-images: install services
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m images tests/images
 
 fuzz: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --hypothesis-profile thorough --timeout 3600 tests/test_parsers.py tests/api/test_spec.py
@@ -51,6 +57,7 @@ format: install
 
 bench: install
 	$(BIN)/python benchmarks/training_step.py
+	$(BIN)/python -m benchmarks.starting
 	$(BIN)/python -m benchmarks.learning
 	$(BIN)/python -m benchmarks.engine
 	$(BIN)/python -m benchmarks.serving
@@ -60,3 +67,13 @@ bench: install
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.ledger
 	$(BIN)/python -m benchmarks.estimates
+
+images:
+	infra/build-images
+
+pins: install
+	PATH=$(CURDIR)/$(BIN):$$PATH infra/pin-requirements $(ARGS)
+
+# It installs nothing, so that it runs on a machine with no network: in .venv if there is one, or else in $(PYTHON).
+gpu-check:
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)

@@ -1,4 +1,7 @@
+import gc
 import os
+import shutil
+from contextlib import closing
 
 import pytest
 from hypothesis import settings
@@ -12,9 +15,21 @@ settings.register_profile("thorough", derandomize=False, max_examples=3000, dead
 settings.load_profile("quick")
 
 
+def pytest_configure():
+    gc.disable()  # until the test modules, and the libraries that they bring, are loaded
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Left in its place near the end, that test would keep one core busy for minutes after the rest."""
-    items.sort(key=lambda item: item.path.name != "test_many_jobs.py")
+    for item in items:
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else []
+        if any(mark.args[0] in parameters for mark in item.iter_markers("long_on")):
+            item.add_marker("long")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -102,20 +117,43 @@ def s3(_s3, monkeypatch):
     return _s3
 
 
+def _migrated(url):
+    from tunery.core.database import Database
+
+    with closing(Database(url)) as db:
+        db.migrate()
+    return url.rpartition("/")[2]
+
+
+@pytest.fixture(scope="session")
+def _sqlite_template(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("template")
+    return folder / _migrated(f"sqlite:///{folder}/tunery.db")
+
+
+@pytest.fixture(scope="session")
+def _postgres_template(postgres):
+    return _migrated(postgres.new_database())
+
+
 @pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.services)])
 def database_url(request, tmp_path):
-    """Whatever uses it is part of the database seam's contract."""
+    """Whatever uses it is part of the database seam's contract. It is a copy of one that was migrated once."""
     if request.param == "sqlite":
-        return f"sqlite:///{tmp_path}/tunery.db"
-    return request.getfixturevalue("postgres").new_database()
+        return f"sqlite:///{shutil.copy(request.getfixturevalue('_sqlite_template'), tmp_path)}"
+    return request.getfixturevalue("postgres").new_database(like=request.getfixturevalue("_postgres_template"))
 
 
 @pytest.fixture
 def platform(tmp_path, database_url):
+    from sqlalchemy import event
+
     from tunery.api.seams import open_platform
     from tunery.core.settings import Settings
 
     with open_platform(Settings(data_dir=tmp_path / "data", database_url=database_url), "http://test") as platform:
+        if database_url and platform.db.is_sqlite:  # no test cuts the power. The default database keeps its setting
+            event.listen(platform.db.engine, "checkout", lambda opened, *_: opened.execute("PRAGMA synchronous=OFF"))
         yield platform
 
 

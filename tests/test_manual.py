@@ -24,7 +24,16 @@ from tunery.cli.main import app
 pytestmark = pytest.mark.services
 
 ROOT = Path(__file__).parents[1]
-ONLY_PARSED = ("serve", "backup", "restore", "models add", "billing reconcile", "billing resend", "pools scale")
+ONLY_PARSED = (
+    "serve",
+    "install-vllm",
+    "backup",
+    "restore",
+    "models add",
+    "billing reconcile",
+    "billing resend",
+    "pools scale",
+)
 ROW = {"prompt": "Where?", "completion": "Leeds", "city": "Leeds", "parcels": 3, "refund": "$4", "policy": "Be kind."}
 GRADERS = ("grader", "strict", "revised", "facts", "orders", "cities")
 DATASETS = ("train", "valid", "test", "examples", "prompts", "orders", "orders-valid")

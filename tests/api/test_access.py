@@ -138,6 +138,7 @@ def test_keys_are_stored_only_as_hashes(server, tenant):
     assert tenant.key not in dump and ADMIN_KEY not in dump
 
 
+@pytest.mark.services
 def test_a_generated_admin_key_is_shown_once_and_keeps_working(tmp_path):
     printed = []
     for _ in range(2):

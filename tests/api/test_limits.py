@@ -47,6 +47,7 @@ def cheaply(server):
     return send
 
 
+@pytest.mark.long
 def test_a_full_body_of_mistakes_in_any_list_or_object_of_any_route(server, tenant, cheaply):
     spec = httpx.get(f"{server.url}/openapi.json").json()
     bodies = {

@@ -235,6 +235,8 @@ def test_a_deleted_tenants_last_usage_is_still_sent(shop, stripe):
     assert (stripe.counted("output_tokens"), shop.differences()) == ({JANUARY: 40}, [])
 
 
+@pytest.mark.services
+@pytest.mark.long_on("postgres")
 def test_whatever_happens_stripe_matches_the_ledger_or_the_difference_is_named(shop, stripe, clock, monkeypatch):
     kinds = Counter()
     for seed in range(4):

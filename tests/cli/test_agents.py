@@ -4,6 +4,8 @@ import re
 import shlex
 from pathlib import Path
 
+from tests.support.server import eventually
+
 PAGE = (Path(__file__).parents[2] / "docs/agents.md").read_text()
 
 
@@ -26,6 +28,6 @@ def test_from_traffic_to_a_schedule(tunery, tenant):
     printed = [tunery(*shlex.split(line.replace("chatcmpl-...", completion), True)[1:]).stdout for line in others]
     assert "When?" in printed[0] and "Friday" in printed[1]
     assert b"Friday" in tenant.sdk.files.content(re.search("file-.*", printed[2])[0])
-    assert "new rows: it has" in tunery("schedules", "list").stdout
+    eventually(lambda: "new rows: it has" in tunery("schedules", "list").stdout)
     assert "Deleted: 1" in tunery("traffic", "delete", "--where", "since=2020-01-01").stdout
     tenant.sdk.schedules.delete("support")

@@ -55,8 +55,8 @@ def test_exit_codes(tunery, tmp_path):
 
 
 def test_serve_explains_a_bad_setting_and_a_busy_port(tunery, server):
-    assert "TUNERY_MAX_RETRIES" in tunery("serve", code=1, TUNERY_MAX_RETRIES="few").stderr
-    assert "--port" in tunery("serve", "--port", str(server.port), code=1).stderr
+    assert "TUNERY_MAX_RETRIES" in tunery("serve", code=1, apart=True, TUNERY_MAX_RETRIES="few").stderr
+    assert "--port" in tunery("serve", "--port", str(server.port), code=1, apart=True).stderr
 
 
 def test_a_name_is_printed_as_text(tunery):

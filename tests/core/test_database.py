@@ -8,6 +8,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlmodel import SQLModel, select
 
+from tunery.api import app  # noqa: F401 - it brings in every table
 from tunery.api.seams import open_platform
 from tunery.billing import caps
 from tunery.core import catalog

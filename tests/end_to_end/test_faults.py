@@ -81,6 +81,7 @@ def test_runner_killed_in_mid_job(server, tenant, finish):
     assert first_billed == billed_at_crash > 0
 
 
+@pytest.mark.long
 def test_runner_frozen_in_mid_job(server, tenant, finish):
     job = start_and_reach(tenant, 6)
     (runner,) = server.workloads(RUNNER)
@@ -99,6 +100,7 @@ def test_server_killed_in_mid_job_adopts_its_runner_and_bills_no_downtime(server
     assert billed < time.time() - runner.create_time() - 10
 
 
+@pytest.mark.long
 def test_server_and_runner_killed_together(server, tenant, finish):
     job = start_and_reach(tenant, 6)
     server.stop(signal.SIGKILL)
@@ -107,6 +109,7 @@ def test_server_and_runner_killed_together(server, tenant, finish):
     assert len(finish(job)) == 2
 
 
+@pytest.mark.long
 def test_server_stopped_politely_leaves_nothing_and_resumes(server, tenant, finish):
     job = start_and_reach(tenant, 6)
     server.stop()
@@ -115,6 +118,7 @@ def test_server_stopped_politely_leaves_nothing_and_resumes(server, tenant, fini
     assert len(finish(job)) == 2
 
 
+@pytest.mark.long
 def test_server_that_never_returns_leaves_nothing_running(server, tenant):
     tenant.sdk.chat(tasks.MODEL, "start an engine", max_tokens=1)
     start_and_reach(tenant, 1)
@@ -133,6 +137,7 @@ def test_usage_reported_before_a_kill_is_in_the_ledger_after_it(server, tenant):
     assert server.workloads() == engines
 
 
+@pytest.mark.long
 def test_engine_frozen_under_a_request(server, tenant):
     before = tenant.sdk.chat(tasks.MODEL, "hello", max_tokens=5, temperature=0).text
     server.workloads("tunery.engine.server")[0].suspend()

@@ -18,6 +18,7 @@ pytestmark = [pytest.mark.services, pytest.mark.timeout(1800)]
 README = Path(__file__).parents[2] / "README.md"
 
 
+@pytest.mark.long
 def test_the_demo_runs_from_start_to_bill(tmp_path):
     command = [sys.executable, "-m", "tunery", "demo", "--steps", "1", "--held-out", "2"]
     printed = subprocess.check_output(command, cwd=tmp_path, text=True, stderr=subprocess.STDOUT)
@@ -52,6 +53,7 @@ def test_the_readmes_example_raises_reward_and_is_served_like_plain_peft(tmp_pat
         assert_served_like_peft(tenant, job.fine_tuned_model, REAL_MODEL, messages, tmp_path / "adapter")
 
 
+@pytest.mark.long
 def test_the_model_games_a_lenient_grader_the_alarm_fires_and_a_gated_fork_mends_it(tmp_path):
     with Server(tmp_path / "data") as server:
         tenant = server.tenant()

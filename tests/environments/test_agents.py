@@ -42,6 +42,7 @@ def test_a_service_gets_each_action_and_its_outage_leaves_the_episode_out(tenant
         tenant.sdk.environments.play(f"{outside.root}/elsewhere", [desk.ITEM])
 
 
+@pytest.mark.services
 @pytest.mark.parametrize(
     ("reward", "checks"),
     [

@@ -25,6 +25,7 @@ def names(tenant):
     return [model.id for model in tenant.sdk.models.list()]
 
 
+@pytest.mark.services
 def test_adapters_stay_on_their_revision_through_replacing_and_retiring(server, tenant, folder, tiny_entry, tmp_path):
     models, name = server.operator.models, "test/changing"
     first = models.add(str(folder), id=name, prices={"input_tokens": 7})
@@ -122,6 +123,7 @@ def test_a_bad_model_is_refused_and_leaves_nothing(server, folder, damage, optio
     assert set((server.folder / "models").iterdir()) == before
 
 
+@pytest.mark.services
 def test_a_gated_model_says_what_the_operator_must_do(tmp_path):
     tokens = []
 

@@ -25,6 +25,7 @@ def test_a_caller_can_shorten_the_wait_for_a_cold_start(server, tenant, tiny_ent
 
 
 @pytest.mark.services
+@pytest.mark.long
 def test_replicas_follow_load_and_no_request_is_dropped(tmp_path, tiny_entry):
     with Server(tmp_path / "data", tiny_entry, requests_per_replica=2, pool_idle_seconds=8) as server:
         tenant, done = server.tenant(), threading.Event()

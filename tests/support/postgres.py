@@ -32,10 +32,10 @@ class Postgres:
         """As a crash would, with no checkpoint."""
         self._run("pg_ctl", "stop", "--mode=immediate")
 
-    def new_database(self):
+    def new_database(self, like="template1"):
         name, server = f"test_{uuid.uuid4().hex}", f"postgresql://tunery@{self.host}:{self.port}"
         with psycopg.connect(f"{server}/postgres", autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            connection.execute(f"CREATE DATABASE {name} TEMPLATE {like}")
         return f"{server}/{name}"
 
     def _run(self, program, *arguments):

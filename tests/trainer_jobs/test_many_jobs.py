@@ -18,6 +18,7 @@ from tunery.trainer_jobs.tables import JobRow, SlotRow
 @pytest.mark.services
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("database_url", ["postgres"], indirect=True)
+@pytest.mark.long
 def test_200_jobs_under_4_reconcilers_each_run_once_and_no_tenant_starves(stage, database_url):
     """The first tenant has queued half of them before any other comes."""
     clients = [stage.tenant() for _ in range(5)]

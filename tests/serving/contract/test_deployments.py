@@ -15,7 +15,7 @@ from tests.support.asking import MESSAGES, ask, logprobs, near, streamed
 from tests.support.server import eventually
 from tests.support.tasks import MODEL
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.services, pytest.mark.long_on("vllm"), pytest.mark.timeout(900)]
 
 GRADER = """
 def grade(sample, item):

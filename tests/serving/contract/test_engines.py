@@ -121,6 +121,7 @@ def test_a_prompt_past_the_context_is_a_400_and_costs_nothing(tenant):
     assert tenant.sdk.usage.get().data == []
 
 
+@pytest.mark.long_on("vllm")
 def test_a_killed_engine_is_replaced_with_no_action_by_the_user(server, tenant, adapters):
     before, old = logprobs(tenant, adapters[0]), server.replica_processes(f"shared:{MODEL}")
     (agent,) = server.replica_processes(f"shared:{MODEL}", "tunery.engine.agent")
