@@ -56,8 +56,7 @@ def unlimited_tenant(server):
 
 
 def gateway_and_merge(folder):
-    # Forked workloads share pages, which a sum of their memory would count twice.
-    with Server(folder / "merge", fork_workloads=False) as server:
+    with Server(folder / "merge") as server:
         tenant = unlimited_tenant(server)
         model = tenant.sdk.adapters.upload(ENTRY.id, adapter(folder / "rank-16", 16)).model
         merged = tenant.sdk.deployments.wait(tenant.sdk.deployments.create(model)).model
@@ -74,8 +73,9 @@ def gateway_and_merge(folder):
 def many_adapters(folder):
     saved, sides = adapter(folder / "rank-2", 2), {}
     with (
-        Server(folder / "few", max_loaded_adapters=LOADED) as few,
-        Server(folder / "many", max_loaded_adapters=LOADED) as many,
+        # Forked workloads share pages, which a sum of their memory would count twice.
+        Server(folder / "few", max_loaded_adapters=LOADED, fork_workloads=False) as few,
+        Server(folder / "many", max_loaded_adapters=LOADED, fork_workloads=False) as many,
     ):
         for server, count in [(few, FEW), (many, MANY)]:
             tenant = unlimited_tenant(server)
