@@ -1,6 +1,7 @@
 """An engine that would serve the base model in an adapter's name, or refuse every chat, is found out."""
 
 import asyncio
+import os
 import shutil
 import socket
 from contextlib import contextmanager
@@ -71,7 +72,7 @@ def vllm(spec, work):
     with socket.create_server(("127.0.0.1", 0)) as reserved:
         port = reserved.getsockname()[1]
     command = engine_command(spec, "127.0.0.1", port, work)
-    process = psutil.Popen(command, env=psutil.Process().environ() | engine_environment(spec))
+    process = psutil.Popen(command, env=os.environ | engine_environment(spec))
     headers = {"Authorization": f"Bearer {spec.api_key}"}
     try:
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=120) as http:
