@@ -101,8 +101,12 @@ def serve(case):
         samples = answer("first")
         peaks.lap("engine")
     samples, seconds = timed(lambda: answer("second")) if case.timed else (samples, 0)
-    predicted = case.footprints.embedded_engine(cache_tokens, 1, RANK, case.prompt_tokens, len(prompts))
-    return Outcome(samples, seconds, peaks["engine"], predicted)
+    # These requests all start together, so the engine reads its prompts before the answers fill its cache.
+    reading = case.footprints.embedded_engine(
+        len(prompts) * case.prompt_tokens, 1, RANK, case.prompt_tokens, len(prompts)
+    )
+    answering = case.footprints.embedded_engine(cache_tokens, 1, RANK, 1, len(prompts))
+    return Outcome(samples, seconds, peaks["engine"], max(reading, answering))
 
 
 class _Attempt:
