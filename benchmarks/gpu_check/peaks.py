@@ -34,8 +34,8 @@ class Peaks(dict):
 @contextmanager
 def measuring(device):
     """On the CPU the peaks come from the profiler's record of allocations, and are there once the block has ended."""
+    release()  # or earlier tensors, freed in the block, would count against its peak
     if device == "cuda":
-        release()
         torch.cuda.reset_peak_memory_stats()
         yield Peaks(device)
         return
