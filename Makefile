@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/tunery demo
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not services and not images" --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not services and not images" --numprocesses 2 --dist loadgroup
 
 # What the slower suites test against. Each is installed once, outside the clone.
 services:
@@ -27,10 +27,10 @@ services:
 	infra/chromium
 
 test-services: install services
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m "services and not long" --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "services and not long" --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 test-long: install services
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m long --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m long --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 test-images: install services
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m images tests/images

@@ -41,6 +41,7 @@ def test_from_files_to_an_answer_and_a_bill(tunery, tmp_path):
     assert "Total" in tunery("usage", "--end", "2001-01-01").stdout
 
 
+@pytest.mark.services
 def test_exit_codes(tunery, tmp_path):
     assert "group_size" in tunery(*CREATE, "--set", "group_size=many", code=1).stderr
     assert "missing.jsonl" in tunery("files", "upload", "missing.jsonl", code=1).stderr
@@ -54,6 +55,7 @@ def test_exit_codes(tunery, tmp_path):
     assert "line 1" in tunery(*CREATE, code=5).stderr
 
 
+@pytest.mark.services
 def test_serve_explains_a_bad_setting_and_a_busy_port(tunery, server):
     assert "TUNERY_MAX_RETRIES" in tunery("serve", code=1, apart=True, TUNERY_MAX_RETRIES="few").stderr
     assert "--port" in tunery("serve", "--port", str(server.port), code=1, apart=True).stderr

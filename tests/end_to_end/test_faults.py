@@ -154,6 +154,7 @@ def test_cancel_stops_compute_and_billing_and_keeps_the_checkpoint(server, tenan
     assert tenant.sdk.chat(tenant.sdk.jobs.checkpoints(job)[0].fine_tuned_model_checkpoint, "hi", max_tokens=3).choices
 
 
+@pytest.mark.long
 def test_best_and_last_checkpoints_are_both_served_when_validation_peaks_mid_run(tenant):
     peaked = tasks.LETTERS.replace("    return", "    if 'valid' in item:\n        return next(VALID)\n    return")
     source = f"VALID = iter([0, 0.1, 0.9, 0.3, 0.4, 0.2, 0.1, 0])\n{peaked}"

@@ -13,6 +13,8 @@ from tunery.schemas.base import InvalidInputError
 from tunery.schemas.calls import CallReply
 from tunery.schemas.graders import JudgeSampling
 
+pytestmark = pytest.mark.services
+
 ROWS = [
     {"messages": [{"role": "user", "content": f"Is it {n}, {n + 1} or {n + 2}?"}], "id": f"r{n}", "answer": str(n + 1)}
     | {"fields": {"low": n, "high": n + 2}}

@@ -50,6 +50,7 @@ def grade(sample, item):
 
 
 @pytest.mark.parametrize(("error_score", "mean", "unscored"), [("auto", 0.25, 1), ("skip", 1, 4)])
+@pytest.mark.services
 def test_a_loop_an_exception_and_nan_are_counted_errors_in_training_and_validation(tenant, error_score, mean, unscored):
     rows = tasks.rows(5)
     options = {"grader_timeout_seconds": 0.5, "grader_error_score": error_score}

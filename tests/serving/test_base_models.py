@@ -165,6 +165,7 @@ def test_a_hub_model_is_pinned_to_a_commit_and_then_served_offline(tmp_path, mon
 
 
 @pytest.mark.services
+@pytest.mark.long
 def test_a_model_in_s3_is_copied_and_served_without_it(tmp_path, folder, monkeypatch):
     with s3.server(tmp_path / "s3") as store:
         for name, value in store.variables.items():

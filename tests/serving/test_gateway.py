@@ -197,6 +197,7 @@ def test_a_refused_request_says_why_and_costs_nothing(tenant, route, changes, st
 
 
 @pytest.mark.services
+@pytest.mark.long
 def test_a_pool_stops_when_idle_and_a_broken_one_answers_503(tmp_path, tiny_entry):
     config = Path(shutil.copytree(tiny_entry.source, tmp_path / "broken"), "config.json")
     config.write_text(json.dumps({"model_type": "unheard-of"}))

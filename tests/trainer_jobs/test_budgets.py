@@ -97,6 +97,7 @@ def test_a_cap_stops_a_deployments_replicas_and_an_evaluation(stage, monkeypatch
     assert stage.attempt(f"dedicated:{deployment}")
 
 
+@pytest.mark.services
 def test_a_real_job_checkpoints_at_its_budget_and_goes_on_with_its_estimate_refined(tenant):
     slow = "import time\ndef grade(sample, item):\n    time.sleep(0.01)\n    return len(sample['output_text'])"
     options = {

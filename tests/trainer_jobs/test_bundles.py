@@ -36,6 +36,7 @@ def _packages(package_index):
         (project / "index.html").write_text("".join(f'<a href="{each.name}">a</a>' for each in project.iterdir()))
 
 
+@pytest.mark.services
 def test_a_folder_brings_its_modules_its_wheels_and_data_that_cannot_be_changed(server, tenant, folder):
     (folder / "requirements.txt").write_text("# for the bonus\r\n\r\nbonus==1.0  # pinned\r\n", "utf-8-sig")
     wire = tenant.sdk.graders.save("rules", folder).grader

@@ -183,6 +183,7 @@ def letters(text):
 
 
 @pytest.mark.services
+@pytest.mark.long
 def test_a_trainer_learns_from_the_endpoints_samples_and_keeps_its_optimiser_over_a_rest(server, tenant):
     sdk, options = tenant.sdk, {"model": tasks.MODEL, "idle_seconds": 8, "max_staleness": 1}
     trainer = sdk.trainers.create("letters", **options)

@@ -34,6 +34,7 @@ def test_a_verdict_is_cached_counted_and_paid_with_a_key_that_is_stored_encrypte
         server.tenant().sdk.graders.run(JUDGE, "an answer")
 
 
+@pytest.mark.services
 def test_broken_json_is_retried_and_then_an_error_and_a_score_is_clamped(tenant, outside):
     outside.answer = in_turn((429, {}, ("Retry-After", "0")), '{"result": ', '{"result": 70}')
     assert tenant.sdk.graders.run({**JUDGE, "range": [1, 5]}, "a").reward == 5

@@ -14,6 +14,8 @@ from tunery.core import leases
 from tunery.workflows import evaluating, scheduling
 from tunery.workflows.tables import EvaluationRow, ScheduleRow
 
+pytestmark = [pytest.mark.services, pytest.mark.long_on("postgres")]
+
 
 class Staged:
     def __init__(self, stage, **settings):
@@ -149,7 +151,7 @@ def test_a_cycle_that_cannot_go_on_stops_its_job_and_leaves_the_alias(stage, cau
     assert (stage.job(job).status, schedule.get("aliases/live")["version"]) == ("cancelled", version)
 
 
-@pytest.mark.services
+@pytest.mark.long
 def test_one_cycle_is_promoted_and_a_worse_one_rejected_while_no_request_fails(tenant):
     sdk, done = tenant.sdk, threading.Event()
     sdk.traffic.configure(enabled=True)

@@ -109,6 +109,7 @@ def test_seed_n_and_stop(tenant):
     assert (stopped.message.content, stopped.finish_reason) == (whole.split(stop)[0], "stop")
 
 
+@pytest.mark.long_on("vllm")
 def test_either_end_id_ends_a_turn(tenant):
     options = {"temperature": 2, "n": 16, "max_completion_tokens": 200, "extra_body": {"return_token_ids": True}}
     choices = [choice for seed in (1, 100, 200) for choice in ask(tenant, MODEL, seed=seed, **options).choices]
