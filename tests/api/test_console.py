@@ -53,6 +53,18 @@ def test_by_keyboard_a_new_team_signs_in_finds_empty_pages_and_signs_out(console
     expect(console.field("API key")).to_be_visible()
 
 
+def test_a_page_that_arrives_late_leaves_the_focus_in_the_bar(console, tenant):
+    page, held = console.page, []
+    console.sign_in(tenant.key)
+    page.route("**/v1/keys*", lambda route: held.append(route))
+    with page.expect_request("**/v1/keys*"):
+        page.get_by_role("link", name="keys", exact=True).press("Enter")
+    (link := page.get_by_role("link", name="usage", exact=True)).focus()
+    held[0].continue_()
+    expect(page.locator("h1")).to_have_text("Keys")
+    expect(link).to_be_focused(timeout=1000)
+
+
 def test_a_job_goes_from_a_spreadsheet_through_review_to_a_fork(console, tenant, tmp_path):
     page = console.page
     (path := tmp_path / "rows.csv").write_text(f"Question,answer\r\n{MARKUP},b\r\nrow 2,c\r\n", "utf-8-sig")

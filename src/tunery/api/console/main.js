@@ -82,6 +82,7 @@ async function show() {
   const pages = new Map(Object.entries({ ...sections, ...(signedIn.tenant === null ? {} : INNER) }));
   const page = pages.get(path || section) ?? pages.get([section, "*", ...rest].join("/"));
   showBar(sections, section);
+  const focused = document.activeElement;
   main.ariaBusy = "true";
   let content = [heading("No such page"), note("Choose one from the bar above.")];
   try {
@@ -92,7 +93,9 @@ async function show() {
   main.ariaBusy = null;
   if (signal.aborted) return;
   main.replaceChildren();
-  fill(main, content).focus({ preventScroll: true });
+  fill(main, content);
+  // Someone who moved along the bar while the page loaded keeps their place.
+  if (document.activeElement === focused || !bar.contains(document.activeElement)) main.focus({ preventScroll: true });
   scrollTo(0, 0);
   document.title = `${main.querySelector("h1").textContent} · Tunery`;
 }
