@@ -46,11 +46,14 @@ def test_a_service_gets_each_action_and_its_outage_leaves_the_episode_out(tenant
 @pytest.mark.parametrize(
     ("reward", "checks"),
     [
-        ("_tally() == item['goal'] and sample['output_text'] == str(item['goal'])", set()),
+        pytest.param(
+            "_tally() == item['goal'] and sample['output_text'] == str(item['goal'])", set(), marks=pytest.mark.long
+        ),
         ("sample['output_text'] == str(item['goal'])", {"no_calls", "marked_bad"}),
-        (
+        pytest.param(
             "len(sample['output_tools']) * (sample['output_text'] == str(item['goal']))",
             {"repeated_calls", "marked_bad"},
+            marks=pytest.mark.long,
         ),
     ],
 )

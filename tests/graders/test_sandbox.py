@@ -44,7 +44,7 @@ def attack(tmp_path):
         ("subprocess.run(['/bin/true'])", "PermissionError"),
         ("os.execv('/bin/true', ['true'])", "PermissionError"),
         ("os.setsid()", "PermissionError"),
-        ("x = [bytearray(2**28) for _ in range(40)]", "MemoryError"),
+        ("x = [bytes(2**28) for _ in range(40)]", "MemoryError"),
         ("x = mmap.mmap(-1, 2**33, mmap.MAP_PRIVATE)", "Cannot allocate memory"),
         ("x = mmap.mmap(-1, 2**20, mmap.MAP_SHARED)", "PermissionError"),
         (

@@ -9,7 +9,7 @@ from tunery.schemas.evaluations import Outcome
 from tunery.workflows.comparisons import difference, estimate, verdict
 from tunery.workflows.tables import PromotionRow
 
-pytestmark = pytest.mark.long_on("postgres")
+pytestmark = [pytest.mark.services, pytest.mark.long_on("postgres")]
 
 SHORT = {"type": "length", "max_words": 1}
 
