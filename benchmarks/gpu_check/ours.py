@@ -4,6 +4,7 @@ import json
 import shutil
 from contextlib import chdir
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from safetensors.torch import save_file
@@ -102,11 +103,10 @@ def serve(case):
         peaks.lap("engine")
     samples, seconds = timed(lambda: answer("second")) if case.timed else (samples, 0)
     # These requests all start together, so the engine reads its prompts before the answers fill its cache.
-    reading = case.footprints.embedded_engine(
-        len(prompts) * case.prompt_tokens, 1, RANK, case.prompt_tokens, len(prompts)
-    )
-    answering = case.footprints.embedded_engine(cache_tokens, 1, RANK, 1, len(prompts))
-    return Outcome(samples, seconds, peaks["engine"], max(reading, answering))
+    predict = partial(case.footprints.embedded_engine, adapters=1, rank=RANK, sequences=len(prompts))
+    prefill = predict(cache_tokens=len(prompts) * case.prompt_tokens, longest_prompt=case.prompt_tokens)
+    decode = predict(cache_tokens=cache_tokens, longest_prompt=1)
+    return Outcome(samples, seconds, peaks["engine"], max(prefill, decode))
 
 
 class _Attempt:

@@ -40,13 +40,8 @@ def with_room_for(case, tokens):
     ("model", "precision", "prompts", "prompt_tokens", "answer_tokens"),
     [
         (QWEN, "float32", 2, 700, 6),
-        (
-            LLAMA,
-            "float32",
-            1,
-            20,
-            70,
-        ),  # the answers end soon after the engine's cache has grown, when it is at its peak
+        # These answers end soon after the engine has enlarged its KV cache, which is the moment that is predicted.
+        (LLAMA, "float32", 1, 20, 70),
         (HEAVY, "float32", 2, 40, 6),
         (QWEN, "bfloat16", 2, 200, 12),
         (HEAVY, "bfloat16", 1, 24, 4),

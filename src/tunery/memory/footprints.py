@@ -125,9 +125,10 @@ class Footprints:
         model = self.model
         packed_head = model.head_weights * self.width if self.packs_weights else 0
         held = cache_tokens + max(cache_tokens // 4, sequences * 64) + cache_tokens // 4
-        # transformers frees a layer's attention before its MLP begins.
-        widest = 5 * model.hidden + max(3 * model.inner, 4 * (model.query_width + model.key_width))
-        reading = (min(ENGINE_PROMPT_TOKENS_A_STEP, sequences * longest_prompt) + sequences) * widest * self.width
+        step_tokens = min(ENGINE_PROMPT_TOKENS_A_STEP, sequences * longest_prompt) + sequences
+        # `forward` adds attention to the MLP. Here only the larger counts: transformers frees one before the other.
+        activations_per_token = 5 * model.hidden + max(3 * model.inner, 4 * (model.query_width + model.key_width))
+        reading = step_tokens * activations_per_token * self.width
         mask = self._mask(longest_prompt, min(ENGINE_PROMPT_TOKENS_A_STEP, longest_prompt))
         step = max(reading, mask + reading // 3, sequences * model.vocabulary * self.width)
         running = adapters * self.adapter(rank) + held * self.cache_token + step

@@ -18,12 +18,12 @@ def entry(tmp_path_factory):
     return built.model_copy(update={"context_length": 4096, "chat_template": tiny.TOOL_TEMPLATE})
 
 
-def engine(name):
-    """All of an engine's tests run in one process, so that it is started once."""
+def engine_param(name):
+    """Return a fixture parameter that keeps an engine's tests in one pytest process, so that it starts once."""
     return pytest.param(name, marks=[pytest.mark.services, pytest.mark.xdist_group(name)])
 
 
-@pytest.fixture(scope="package", params=[engine("embedded"), engine("vllm")])
+@pytest.fixture(scope="package", params=[engine_param("embedded"), engine_param("vllm")])
 def server(request, tmp_path_factory, entry):
     settings = {"engine": request.param, "vllm_command": VLLM, "cold_start_seconds": 500, "max_loaded_adapters": 2}
     with Server(tmp_path_factory.mktemp("data"), entry, **settings) as server:
