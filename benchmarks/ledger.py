@@ -9,11 +9,11 @@ from pathlib import Path
 from sqlalchemy import text
 
 from tests.support import postgres
+from tunery.accounts import keys, tenants
 from tunery.api.seams import open_platform
 from tunery.billing import caps, months
 from tunery.billing.statements import statement
 from tunery.billing.usage import usage
-from tunery.core import keys, tenants
 from tunery.core.settings import DAY, Settings
 from tunery.schemas.keys import KeyRequest
 from tunery.schemas.tenants import TenantChanges

@@ -11,10 +11,10 @@ from pathlib import Path
 from tests.support import postgres
 from tests.support.staged import Stage
 from tests.support.trivial import TrivialCompute
+from tunery.accounts.callers import authenticate
 from tunery.api.seams import open_platform
 from tunery.billing import ledger
 from tunery.core import leases
-from tunery.core.callers import authenticate
 from tunery.core.ids import digest
 from tunery.core.settings import Settings
 from tunery.serving.models import resolve_route

@@ -11,12 +11,12 @@ from tests.support import tasks, tiny
 from tests.support.asking import ask
 from tests.support.server import eventually
 from tunery import APIError
+from tunery.accounts import tenants
+from tunery.accounts.callers import authenticate
 from tunery.billing import caps
 from tunery.billing.ledger import Charge, LedgerWriter
 from tunery.billing.months import this_month
 from tunery.billing.reservations import Reservations
-from tunery.core import tenants
-from tunery.core.callers import authenticate
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest
 from tunery.schemas.tenants import TenantChanges

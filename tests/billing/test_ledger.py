@@ -6,11 +6,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from tunery.accounts.tenants import create_tenant
 from tunery.billing import caps, ledger
 from tunery.billing.ledger import Charge, LedgerWriter
 from tunery.billing.usage import usage
 from tunery.core.settings import DAY
-from tunery.core.tenants import create_tenant
 from tunery.schemas.usage import UsageFilter
 
 TIMES = st.one_of(st.integers(0, 4 * DAY), st.integers(0, 4).map(lambda day: day * DAY))

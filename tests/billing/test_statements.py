@@ -7,9 +7,9 @@ import time
 import pytest
 
 from tests.support import tasks
+from tunery.accounts import keys
 from tunery.billing import adjustments, ledger, months, prices, statements
 from tunery.billing.tariffs import Tariff
-from tunery.core import keys
 from tunery.core.errors import ApiError
 from tunery.core.settings import HOUR
 from tunery.schemas.billing import AdjustmentRequest, PriceRequest

@@ -8,10 +8,11 @@ from functools import partial
 import pytest
 
 from tests.support.server import eventually
+from tunery.accounts import tenants
 from tunery.billing import ledger, months
 from tunery.billing.stripe import client, export, reconciling, setup, subscriptions
 from tunery.billing.stripe.tables import CustomerRow
-from tunery.core import leases, tenants
+from tunery.core import leases
 from tunery.core.settings import Settings
 
 KEY = os.environ.get("STRIPE_TEST_KEY", "")

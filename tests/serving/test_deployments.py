@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tunery.core import tenants
+from tunery.accounts import tenants
 from tunery.core.compute import Observation
 from tunery.core.tables import AttemptRow
 from tunery.schemas.tenants import TenantChanges

@@ -1,6 +1,6 @@
 import pytest
 
-from tunery.core.callers import RateLimit
+from tunery.accounts.callers import RateLimit
 from tunery.core.errors import ApiError
 from tunery.serving.rate_limits import RateLimiter
 

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from tunery.core.callers import authenticate
+from tunery.accounts.callers import authenticate
 from tunery.core.ids import digest, new_id
 from tunery.schemas.inference import ChatRequest
 from tunery.serving.recording import Recording

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tests.support.staged import adapter_tensors
-from tunery.core.callers import Caller
+from tunery.accounts.callers import Caller
 from tunery.core.tables import AttemptRow
 from tunery.schemas.aliases import AliasRequest
 from tunery.serving import aliases

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tunery.core.tables import TenantRow
+from tunery.accounts.tables import TenantRow
 from tunery.schemas.evaluations import Outcome
 from tunery.workflows.comparisons import difference, estimate, verdict
 from tunery.workflows.tables import PromotionRow

@@ -1,7 +1,7 @@
 from sqlalchemy import select
 from sqlmodel import SQLModel
 
-from tunery.core.tables import TenantRow
+from tunery.accounts.tables import TenantRow
 from tunery.serving.tables import DeploymentRow
 from tunery.workflows import janitor, tenant_deletion
 

@@ -11,6 +11,8 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from sqlalchemy import text
 
+from tunery.accounts.webhooks import reconciler as webhook_reconciler
+from tunery.accounts.webhooks.tables import WebhookRow
 from tunery.api import console, errors, monitoring
 from tunery.api.guard import Guard
 from tunery.api.routes import (
@@ -38,11 +40,9 @@ from tunery.api.routes import (
 )
 from tunery.billing.stripe import export, inbox
 from tunery.billing.stripe.tables import CustomerRow, NoticeRow
-from tunery.core import deliveries
 from tunery.core.cache import BriefCache
 from tunery.core.leases import reconciler, repeating
 from tunery.core.platform import Platform
-from tunery.core.tables import WebhookRow
 from tunery.serving import deploying, pools
 from tunery.serving.gateway import Gateway
 from tunery.serving.tables import DeploymentRow, PoolRow
@@ -128,8 +128,8 @@ def _start_reconcilers(platform: Platform) -> ExitStack:
     stack.enter_context(reconciler(platform.db, EvaluationRow, partial(evaluating.step, platform)))
     stack.enter_context(reconciler(platform.db, PromotionRow, partial(promoting.step, platform)))
     stack.enter_context(reconciler(platform.db, ScheduleRow, partial(scheduling.step, platform), poll=0.5))
-    for _ in range(deliveries.SENDERS):
-        stack.enter_context(reconciler(platform.db, WebhookRow, partial(deliveries.step, platform), poll=1))
+    for _ in range(webhook_reconciler.SENDERS):
+        stack.enter_context(reconciler(platform.db, WebhookRow, partial(webhook_reconciler.step, platform), poll=1))
     if platform.settings.stripe_key:
         stack.enter_context(reconciler(platform.db, CustomerRow, partial(export.step, platform), poll=1))
         stack.enter_context(reconciler(platform.db, NoticeRow, partial(inbox.step, platform), poll=1))

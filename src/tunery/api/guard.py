@@ -11,11 +11,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import cookie_parser
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tunery.accounts import audit_log, sign_ins
+from tunery.accounts.callers import OPERATOR, Caller, act_for, authenticate, is_configured
 from tunery.api import console, logs, monitoring
 from tunery.api.errors import error_response, refusal_for
-from tunery.core import attempts, audit_log, sign_ins
+from tunery.core import attempts
 from tunery.core.cache import BriefCache
-from tunery.core.callers import OPERATOR, Caller, act_for, authenticate, is_configured
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform

@@ -13,11 +13,12 @@ from sqlalchemy.exc import OperationalError
 from sqlmodel import Session, col, select
 from starlette.types import Scope
 
+from tunery.accounts.webhooks.tables import WebhookRow
 from tunery.api import logs
 from tunery.billing.stripe.tables import BatchRow, CustomerRow, NoticeRow
 from tunery.core import metrics
 from tunery.core.platform import Platform
-from tunery.core.tables import AttemptRow, WebhookRow
+from tunery.core.tables import AttemptRow
 from tunery.serving.tables import DeploymentRow, PoolRow
 from tunery.trainer_jobs.references import UNFINISHED
 from tunery.trainer_jobs.tables import FileRow, JobRow

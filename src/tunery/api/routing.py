@@ -8,7 +8,7 @@ from fastapi.routing import APIRoute
 from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 
-from tunery.core.callers import Caller
+from tunery.accounts.callers import Caller
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging
 from tunery.schemas.base import ErrorReply

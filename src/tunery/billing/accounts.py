@@ -1,12 +1,12 @@
 """Where a tenant stands this month."""
 
+from tunery.accounts.callers import Allowance
+from tunery.accounts.tables import TenantRow
 from tunery.billing import caps
 from tunery.billing.months import this_month
 from tunery.billing.statements import statement
 from tunery.billing.stripe.subscriptions import customer_of
-from tunery.core.callers import Allowance
 from tunery.core.platform import Platform
-from tunery.core.tables import TenantRow
 from tunery.schemas.billing import Account
 
 

@@ -2,13 +2,13 @@
 
 from sqlmodel import Session, col, select
 
+from tunery.accounts.tenants import find_tenant
 from tunery.billing import ledger
 from tunery.billing.tables import MILLION, LedgerRow, TotalRow
 from tunery.core import idempotency
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
-from tunery.core.tenants import find_tenant
 from tunery.schemas.billing import Adjustment, AdjustmentRequest
 
 

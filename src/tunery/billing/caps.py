@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 from sqlmodel import Session
 
+from tunery.accounts.callers import Allowance
+from tunery.accounts.tables import KeyRow, TenantRow
 from tunery.billing.months import this_month
 from tunery.billing.tables import SpendRow
-from tunery.core.callers import Allowance
 from tunery.core.errors import ApiError
-from tunery.core.tables import KeyRow, TenantRow
 from tunery.schemas.usage import in_dollars
 
 

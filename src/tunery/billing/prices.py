@@ -4,10 +4,10 @@ import time
 
 from sqlmodel import select
 
+from tunery.accounts.callers import Caller
 from tunery.billing import tariffs
 from tunery.billing.tables import PriceRow
 from tunery.core import catalog, idempotency
-from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform

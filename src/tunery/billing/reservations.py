@@ -9,9 +9,9 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
+from tunery.accounts.callers import Caller
 from tunery.billing import caps
 from tunery.core.cache import BriefCache
-from tunery.core.callers import Caller
 from tunery.core.database import Database
 from tunery.core.errors import ApiError
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 from sqlmodel import Session, select
 
+from tunery.accounts.tables import TenantRow
 from tunery.billing import adjustments, months
 from tunery.billing.tables import SpendRow
 from tunery.billing.usage import usage
 from tunery.core.platform import Platform
 from tunery.core.settings import HOUR
-from tunery.core.tables import TenantRow
 from tunery.datasets.export import csv_lines
 from tunery.schemas.base import Page
 from tunery.schemas.billing import Statement

@@ -8,11 +8,11 @@ from typing import Any, cast
 from sqlalchemy import BindParameter, func, literal, select
 from sqlmodel import Session, col
 
+from tunery.accounts.tables import KeyRow
 from tunery.billing.tables import MILLION, LedgerRow, TotalRow
 from tunery.core.errors import ApiError
 from tunery.core.scope import owned
 from tunery.core.settings import DAY
-from tunery.core.tables import KeyRow
 from tunery.datasets.export import csv_lines
 from tunery.schemas.usage import Usage, UsageFilter, UsageLine, decimal_dollars
 

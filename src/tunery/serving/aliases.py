@@ -5,8 +5,8 @@ import time
 from sqlalchemy import func, or_, update
 from sqlmodel import Session, col, select
 
+from tunery.accounts.callers import Caller
 from tunery.core import catalog
-from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.platform import Platform

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError
 
+from tunery.accounts.tenants import find_tenant
 from tunery.core import capacity, catalog, downloads
 from tunery.core.platform import Platform
 from tunery.core.shipped import standard_entry
-from tunery.core.tenants import find_tenant
 from tunery.memory.dimensions import Dimensions
 from tunery.schemas.base import InvalidInputError, explain
 from tunery.schemas.catalog import BaseModelRequest, ListedEntry

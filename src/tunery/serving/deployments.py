@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from sqlalchemy import func
 from sqlmodel import Session, col, select
 
+from tunery.accounts.callers import Caller
+from tunery.accounts.tables import TenantRow
 from tunery.billing import caps
 from tunery.core import attempts, capacity, catalog, idempotency
 from tunery.core.blobs import tar_of
-from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, get_owned, owned, page
-from tunery.core.tables import TenantRow
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.deployments import Deployment, DeploymentRequest, ReplicaRange
 from tunery.schemas.jobs import JobError

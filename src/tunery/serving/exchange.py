@@ -9,8 +9,8 @@ from typing import Any
 import aiohttp
 from pydantic_core import from_json, to_json
 
+from tunery.accounts.callers import Caller
 from tunery.answers import PLAIN
-from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.schemas.base import error_body

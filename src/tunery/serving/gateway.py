@@ -4,11 +4,11 @@ import asyncio
 import random
 from functools import partial
 
+from tunery.accounts.callers import Caller
 from tunery.billing.ledger import LedgerWriter
 from tunery.billing.reservations import Reservations
 from tunery.core import capacity, catalog
 from tunery.core.cache import BriefCache
-from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.schemas.inference import ChatRequest, InferenceRequest

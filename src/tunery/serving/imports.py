@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from functools import cache
 from typing import IO
 
+from tunery.accounts.callers import Caller
 from tunery.billing import caps
 from tunery.core import catalog, idempotency
 from tunery.core.blobs import content_hash
-from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform

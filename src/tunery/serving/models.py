@@ -7,10 +7,10 @@ from functools import cached_property
 from sqlmodel import Session, col
 from sqlmodel.sql.expression import SelectOfScalar
 
+from tunery.accounts.callers import Caller
 from tunery.billing import caps, tariffs
 from tunery.core import capacity, catalog
 from tunery.core.attempts import unended
-from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.scope import owned

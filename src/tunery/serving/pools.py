@@ -7,6 +7,7 @@ from dataclasses import asdict
 
 from sqlmodel import Session
 
+from tunery.accounts.tables import TenantRow
 from tunery.billing import caps
 from tunery.core import attempts, catalog
 from tunery.core.attempts import Ending
@@ -14,7 +15,7 @@ from tunery.core.ids import new_secret
 from tunery.core.leases import Lease
 from tunery.core.platform import Platform
 from tunery.core.settings import Settings
-from tunery.core.tables import AttemptRow, TenantRow
+from tunery.core.tables import AttemptRow
 from tunery.serving import demand
 from tunery.serving.demand import Demand
 from tunery.serving.metering import bill_replica

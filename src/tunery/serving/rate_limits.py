@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 
-from tunery.core.callers import RateLimit
+from tunery.accounts.callers import RateLimit
 from tunery.core.errors import ApiError
 
 

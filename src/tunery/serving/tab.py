@@ -4,10 +4,10 @@ import asyncio
 import math
 from collections.abc import Mapping
 
+from tunery.accounts.callers import Caller
 from tunery.billing.ledger import Charge, LedgerWriter
 from tunery.billing.reservations import Reservations
 from tunery.billing.tables import MILLION
-from tunery.core.callers import Caller
 from tunery.schemas.inference import InferenceRequest
 from tunery.schemas.usage import Meter
 from tunery.serving.models import Target

@@ -9,11 +9,11 @@ from sqlalchemy import delete
 from sqlmodel import Session, col, select
 from sqlmodel.sql.expression import SelectOfScalar
 
+from tunery.accounts.tables import TenantRow
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, owned, page
 from tunery.core.settings import DAY
-from tunery.core.tables import TenantRow
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.traffic import (
     Feedback,

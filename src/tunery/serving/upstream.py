@@ -10,8 +10,8 @@ from typing import Any
 import aiohttp
 from pydantic_core import to_json
 
+from tunery.accounts.callers import Caller
 from tunery.core.cache import BriefCache
-from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform

@@ -10,9 +10,9 @@ from typing import Any
 from sqlalchemy import func
 from sqlmodel import Session, col, select
 
+from tunery.accounts.callers import Caller
 from tunery.billing import caps
 from tunery.core import capacity, catalog, idempotency
-from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform

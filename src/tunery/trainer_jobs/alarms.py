@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 from sqlmodel import Session
 
-from tunery.core import webhooks
+from tunery.accounts.webhooks import service as webhooks
 from tunery.schemas.attempts import EventReport
 from tunery.schemas.base import explain
 from tunery.schemas.hyperparameters import Alarm, Hyperparameters

@@ -3,8 +3,8 @@
 from pydantic import ValidationError
 from sqlmodel import Session
 
+from tunery.accounts.callers import Caller
 from tunery.core import catalog
-from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.scope import get_owned

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from sqlalchemy import exists
 from sqlmodel import Session, col, select
 
+from tunery.accounts.tables import TenantRow
 from tunery.billing import caps
 from tunery.core import catalog
 from tunery.core.errors import ApiError
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, get_owned, owned, page
-from tunery.core.tables import TenantRow
 from tunery.schemas.base import Page
 from tunery.schemas.jobs import Job, JobError, QueuedJob
 from tunery.trainer_jobs import tasks

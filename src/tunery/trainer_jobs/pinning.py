@@ -9,8 +9,8 @@ from typing import Any
 from pydantic import TypeAdapter
 from sqlmodel import Session
 
+from tunery.accounts.callers import Caller
 from tunery.core import destinations, endpoints
-from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.environments.hosts import needs_reward

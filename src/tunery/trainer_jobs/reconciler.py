@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from sqlmodel import Session
 
-from tunery.core import attempts, catalog, webhooks
+from tunery.accounts.webhooks import service as webhooks
+from tunery.core import attempts, catalog
 from tunery.core.attempts import Ending
 from tunery.core.leases import Lease
 from tunery.core.platform import Platform

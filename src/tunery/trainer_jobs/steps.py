@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from sqlalchemy import delete, or_
 from sqlmodel import Session, col, select
 
+from tunery.accounts.callers import Caller
 from tunery.core import attempts, capacity, catalog, idempotency
-from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.leases import wake

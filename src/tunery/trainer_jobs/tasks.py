@@ -8,7 +8,7 @@ from typing import Any
 
 from sqlmodel import Session
 
-from tunery.core.callers import Caller
+from tunery.accounts.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.scope import get_owned

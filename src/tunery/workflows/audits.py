@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tunery.core.callers import Caller
+from tunery.accounts.callers import Caller
 from tunery.core.scope import get_owned
 from tunery.datasets.rows import Row, read_rows
 from tunery.environments.hosts import open_environment

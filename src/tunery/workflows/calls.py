@@ -11,8 +11,8 @@ from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import from_json, to_json
 from yarl import URL
 
+from tunery.accounts.callers import Caller
 from tunery.core import destinations, endpoints
-from tunery.core.callers import Caller
 from tunery.core.endpoints import Address
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tunery.core.callers import Caller, on_behalf
+from tunery.accounts.callers import Caller, on_behalf
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.settings import DAY

@@ -9,8 +9,8 @@ from pathlib import Path
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
+from tunery.accounts.callers import Caller
 from tunery.core import capacity, catalog
-from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.datasets.rows import Row, read_rows
 from tunery.schemas.estimates import Estimate, Lengths, Prompts, Shape

@@ -4,9 +4,9 @@ import time
 
 from sqlmodel import Session, col, select
 
+from tunery.accounts.callers import Caller
 from tunery.billing import caps
 from tunery.core import endpoints, idempotency
-from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.leases import wake

@@ -11,7 +11,7 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import IO
 
-from tunery.core.callers import Caller
+from tunery.accounts.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.graders.probes import choose_confinement

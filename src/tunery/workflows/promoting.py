@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from sqlmodel import Session, col
 
+from tunery.accounts.callers import on_behalf
 from tunery.core import attempts
-from tunery.core.callers import on_behalf
 from tunery.core.errors import ApiError
 from tunery.core.leases import Lease
 from tunery.core.platform import Platform

@@ -4,8 +4,8 @@ import time
 
 from sqlmodel import col
 
+from tunery.accounts.callers import Caller
 from tunery.core import idempotency
-from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform

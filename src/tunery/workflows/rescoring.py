@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
-from tunery.core.callers import Caller
+from tunery.accounts.callers import Caller
 from tunery.core.scope import get_owned
 from tunery.datasets.rows import read_rows
 from tunery.environments.hosts import needs_reward, open_environment

@@ -8,17 +8,17 @@ from typing import Any
 from sqlmodel import Session, col
 from sqlmodel.sql.expression import SelectOfScalar
 
+from tunery.accounts.callers import Caller
+from tunery.accounts.tables import TenantRow
 from tunery.billing import caps
 from tunery.billing.months import month_of, this_month
 from tunery.core import catalog
-from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, count, get_owned, owned, page
 from tunery.core.settings import DAY
-from tunery.core.tables import TenantRow
 from tunery.datasets.rows import read_rows
 from tunery.environments.hosts import open_environment
 from tunery.graders.scorers import with_fields

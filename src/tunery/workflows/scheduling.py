@@ -5,13 +5,13 @@ from contextlib import suppress
 
 from sqlmodel import Session, col
 
+from tunery.accounts.tables import TenantRow
+from tunery.accounts.webhooks import service as webhooks
 from tunery.billing import caps
-from tunery.core import webhooks
 from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.leases import Lease
 from tunery.core.platform import Platform
-from tunery.core.tables import TenantRow
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.jobs import MAX_ERROR_CHARACTERS
 from tunery.schemas.schedules import ScheduleRequest

@@ -7,10 +7,10 @@ from typing import Any
 from sqlalchemy import func, or_
 from sqlmodel import Session, col, select
 
+from tunery.accounts.tables import TenantRow
 from tunery.billing import ledger, tariffs
 from tunery.core.platform import Platform
 from tunery.core.settings import HOUR
-from tunery.core.tables import TenantRow
 from tunery.serving.tables import AdapterRow, CompletionRow, DeploymentRow
 from tunery.trainer_jobs.tables import FileRow
 

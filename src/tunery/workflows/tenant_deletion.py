@@ -6,12 +6,13 @@ import time
 from sqlalchemy import delete, or_, select, update
 from sqlmodel import Session, SQLModel, col
 
+from tunery.accounts.tables import TenantRow
+from tunery.accounts.tenants import find_tenant
 from tunery.core import catalog
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.scope import owned
-from tunery.core.tables import AttemptRow, BaseModelRow, TenantRow
-from tunery.core.tenants import find_tenant
+from tunery.core.tables import AttemptRow, BaseModelRow
 from tunery.schemas.base import Deleted
 from tunery.serving import deployments
 from tunery.serving.pool_settings import unpin

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from sqlmodel import Session, col, or_, select
 
+from tunery.accounts.callers import Allowance
+from tunery.accounts.tables import KeyRow, TenantRow
+from tunery.accounts.webhooks import service as webhooks
+from tunery.accounts.webhooks.tables import WebhookRow
 from tunery.billing.months import this_month
 from tunery.billing.tables import SpendRow
-from tunery.core import webhooks
-from tunery.core.callers import Allowance
 from tunery.core.platform import Platform
-from tunery.core.tables import KeyRow, TenantRow, WebhookRow
 from tunery.trainer_jobs.references import UNFINISHED
 from tunery.trainer_jobs.tables import JobRow
 

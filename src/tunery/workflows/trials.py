@@ -2,7 +2,7 @@
 
 import itertools
 
-from tunery.core.callers import Caller
+from tunery.accounts.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.scope import get_owned
 from tunery.datasets.rows import read_rows

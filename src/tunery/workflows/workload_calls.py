@@ -1,6 +1,6 @@
 """Which calls a workload may have sent: those of its own graders, environments and models, and no others."""
 
-from tunery.core.callers import Caller, on_behalf
+from tunery.accounts.callers import Caller, on_behalf
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow

@@ -4,8 +4,9 @@ from typing import Annotated
 
 from fastapi import Query
 
+from tunery.accounts import audit_log, tenants
 from tunery.api.routing import ChangesAccess, ChangesNames, IdempotencyKey, ShortPaging, ThePlatform, new_router
-from tunery.core import audit_log, catalog, tenants
+from tunery.core import catalog
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.catalog import BaseModelRequest, ListedEntry
 from tunery.schemas.deployments import Pool, ReplicaRange

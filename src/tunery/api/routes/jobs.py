@@ -7,8 +7,8 @@ from typing import Annotated
 
 from fastapi import Header, Request
 
+from tunery.accounts.callers import Caller
 from tunery.api.routing import IdempotencyKey, ShortPaging, TheCaller, TheGraderRuns, ThePlatform, new_router, paging
-from tunery.core.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging

@@ -1,5 +1,6 @@
 """A tenant's keys."""
 
+from tunery.accounts import keys
 from tunery.api.routing import (
     ChangesAccess,
     ChangesNames,
@@ -9,7 +10,6 @@ from tunery.api.routing import (
     ThePlatform,
     new_router,
 )
-from tunery.core import keys
 from tunery.schemas.base import Page
 from tunery.schemas.billing import CapChange
 from tunery.schemas.keys import Key, KeyRequest, NewKey

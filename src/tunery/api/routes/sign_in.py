@@ -2,9 +2,9 @@
 
 from fastapi import Request, Response
 
+from tunery.accounts import sign_ins
 from tunery.api.guard import bearer_secret
 from tunery.api.routing import ChangesAccess, TheCaller, ThePlatform, new_router
-from tunery.core import sign_ins
 from tunery.core.ids import digest
 from tunery.schemas.sign_ins import COOKIE, SIGN_IN_PATH, SignIn
 

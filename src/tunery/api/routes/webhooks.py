@@ -1,7 +1,7 @@
 """A tenant's webhooks."""
 
+from tunery.accounts.webhooks import service as webhooks
 from tunery.api.routing import IdempotencyKey, ShortPaging, TheCaller, ThePlatform, new_router
-from tunery.core import webhooks
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.webhooks import Delivery, NewWebhook, Webhook, WebhookRequest
 

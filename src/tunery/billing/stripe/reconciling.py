@@ -9,6 +9,7 @@ import stripe
 from sqlalchemy import or_
 from sqlmodel import Session, col, select
 
+from tunery.accounts.tenants import find_tenant
 from tunery.billing import months
 from tunery.billing.statements import spenders
 from tunery.billing.stripe import batches, export, setup, summaries
@@ -19,7 +20,6 @@ from tunery.billing.tables import LedgerRow
 from tunery.billing.usage import usage
 from tunery.core.platform import Platform
 from tunery.core.settings import HOUR
-from tunery.core.tenants import find_tenant
 from tunery.schemas.billing import Difference, MeterTotals, Reconciliation
 from tunery.schemas.usage import UsageFilter, UsageLine
 

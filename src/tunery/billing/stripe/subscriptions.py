@@ -9,15 +9,15 @@ from collections.abc import Sequence
 import stripe
 from sqlmodel import Session, select
 
+from tunery.accounts.tables import TenantRow
+from tunery.accounts.webhooks import service as webhooks
 from tunery.billing.stripe import setup
 from tunery.billing.stripe.client import asking
 from tunery.billing.stripe.tables import CustomerRow
-from tunery.core import webhooks
 from tunery.core.errors import ApiError
 from tunery.core.leases import Lease
 from tunery.core.platform import Platform
 from tunery.core.settings import DAY, Settings
-from tunery.core.tables import TenantRow
 from tunery.schemas.billing import Link
 from tunery.schemas.usage import END_OF_TIME
 

@@ -6,10 +6,11 @@ import openai
 import pytest
 
 from tests.support import outside as listeners
+from tunery.accounts.webhooks import reconciler as webhook_reconciler
+from tunery.accounts.webhooks.tables import WebhookRow
 from tunery.billing.adjustments import adjust
-from tunery.core import deliveries, leases
+from tunery.core import leases
 from tunery.core.settings import DAY
-from tunery.core.tables import WebhookRow
 from tunery.schemas.billing import AdjustmentRequest
 from tunery.trainer_jobs import revisions
 from tunery.workflows.thresholds import announce
@@ -33,7 +34,7 @@ def add(client, url, **options):
 
 
 def send(stage):
-    while leases.step_once(stage.platform.db, WebhookRow, partial(deliveries.step, stage.platform)):
+    while leases.step_once(stage.platform.db, WebhookRow, partial(webhook_reconciler.step, stage.platform)):
         pass
 
 

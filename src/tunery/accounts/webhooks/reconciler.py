@@ -12,13 +12,13 @@ from sqlmodel import col, select
 from standardwebhooks import Webhook
 from yarl import URL
 
+from tunery.accounts.webhooks.tables import DeliveryRow, WebhookRow
 from tunery.core import destinations
 from tunery.core.encryption import cipher
 from tunery.core.errors import ApiError
 from tunery.core.leases import Lease
 from tunery.core.platform import Platform
 from tunery.core.settings import DAY, HOUR, Settings
-from tunery.core.tables import DeliveryRow, WebhookRow
 
 SENDERS = 4
 TIMEOUT_SECONDS = 10  # less than a lease

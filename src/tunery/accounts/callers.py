@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from pydantic import SecretStr
 from sqlmodel import Session, select
 
+from tunery.accounts.tables import ActionRow, AdminKeyRow, KeyRow, TenantRow
+from tunery.accounts.tenants import find_tenant
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
-from tunery.core.tables import ActionRow, AdminKeyRow, KeyRow, TenantRow
-from tunery.core.tenants import find_tenant
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 from sqlalchemy import delete
 from sqlmodel import Session, col
 
+from tunery.accounts.webhooks.tables import DeliveryRow, WebhookRow
 from tunery.core import destinations, idempotency
 from tunery.core.encryption import cipher
 from tunery.core.errors import ApiError
@@ -15,7 +16,6 @@ from tunery.core.ids import digest, new_id
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, count, get_owned, owned, page
-from tunery.core.tables import DeliveryRow, WebhookRow
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.webhooks import Delivery, EventType, NewWebhook, Webhook, WebhookRequest
 

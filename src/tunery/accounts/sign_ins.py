@@ -6,12 +6,12 @@ import time
 from sqlalchemy import delete, or_
 from sqlmodel import col, select
 
-from tunery.core.callers import Caller, authenticate
+from tunery.accounts.callers import Caller, authenticate
+from tunery.accounts.tables import SignInRow, TenantRow
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_secret
 from tunery.core.platform import Platform
 from tunery.core.settings import HOUR
-from tunery.core.tables import SignInRow, TenantRow
 from tunery.schemas.sign_ins import SignIn
 
 SECONDS = 12 * HOUR

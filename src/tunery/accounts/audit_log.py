@@ -2,9 +2,9 @@
 
 from sqlmodel import select
 
+from tunery.accounts.tables import AuditRow
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, page
-from tunery.core.tables import AuditRow
 from tunery.schemas.base import Page
 from tunery.schemas.tenants import AuditEntry
 

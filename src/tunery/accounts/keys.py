@@ -4,12 +4,12 @@ import time
 
 from sqlmodel import Session, col, select
 
+from tunery.accounts.tables import AdminKeyRow, KeyRow
 from tunery.core import idempotency
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id, new_secret
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, count, get_owned, owned, page
-from tunery.core.tables import AdminKeyRow, KeyRow
 from tunery.schemas.base import Page
 from tunery.schemas.keys import Key, KeyRequest, NewKey
 

@@ -5,12 +5,13 @@ import time
 from sqlmodel import Session, col, select
 from sqlmodel.sql.expression import SelectOfScalar
 
-from tunery.core import catalog, idempotency, keys
+from tunery.accounts import keys
+from tunery.accounts.tables import ActionRow, TenantRow
+from tunery.core import catalog, idempotency
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, owned, page
-from tunery.core.tables import ActionRow, TenantRow
 from tunery.schemas.base import Page
 from tunery.schemas.keys import KeyRequest
 from tunery.schemas.tenants import Action, NewTenant, Tenant, TenantChanges

@@ -5,7 +5,7 @@ import pytest
 from starlette.testclient import TestClient
 
 from tests.support.server import ADMIN_KEY
-from tunery.core import sign_ins
+from tunery.accounts import sign_ins
 
 
 def sign_in(browser, key, **headers):

@@ -1,0 +1,1 @@
+"""Tenants, their keys and sign-ins, their webhooks, and the audit log of what operators did."""

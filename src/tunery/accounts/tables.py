@@ -1,0 +1,82 @@
+"""The tables of tenants, keys, sign-ins and the audit log."""
+
+from sqlalchemy import JSON, BigInteger, Index
+from sqlmodel import Field
+
+from tunery.core.tables import Owned, Record
+
+
+class TenantRow(Record, table=True):
+    __tablename__ = "tenants"
+
+    name: str = Field(index=True)
+    suspended_at: float | None = None
+    deleted_at: float | None = Field(default=None, index=True)
+    purged_at: float | None = None
+    permitted_models: list[str] | None = Field(sa_type=JSON)
+    requests_per_minute: int
+    tokens_per_minute: int
+    dedicated_replicas: int
+    monthly_cap_micros: int | None = Field(default=None, sa_type=BigInteger)  # the operator's
+    own_cap_micros: int | None = Field(default=None, sa_type=BigInteger)
+    payment_stops_at: float | None = None
+    payment_exempt: bool = False
+    storage_metered_at: float | None = None  # the end of the last hour that was
+    storage_carry: float = 0.0  # the part of a megabyte-hour that is not charged yet
+    stores_traffic: bool = False
+    traffic_days: float | None = None  # set once it has ever stored any
+
+
+class AdminKeyRow(Record, table=True):
+    """The generated admin key. Its id is the secret's hash."""
+
+    __tablename__ = "admin_keys"
+
+
+class KeyRow(Owned, table=True):
+    __tablename__ = "api_keys"
+    __table_args__ = (Index(None, "tenant_id", "created_at"),)
+
+    secret_hash: str = Field(default="", unique=True)
+    ends_with: str = ""
+    name: str
+    scope: str
+    models: list[str] | None = Field(sa_type=JSON)
+    expires_at: int | None = Field(sa_type=BigInteger)
+    revoked_at: float | None = None
+    requests_per_minute: int | None
+    tokens_per_minute: int | None
+    monthly_cap_micros: int | None = Field(default=None, sa_type=BigInteger)
+
+
+class SignInRow(Record, table=True):
+    """A sign-in to the console. Its id is the cookie's hash."""
+
+    __tablename__ = "sign_ins"
+
+    key_hash: str = Field(index=True)
+    tenant_id: str | None = Field(foreign_key="tenants.id")
+
+
+class ActionRow(Owned, table=True):
+    """A request that an operator made for a tenant."""
+
+    __tablename__ = "operator_actions"
+    __table_args__ = (Index(None, "tenant_id", "created_at"),)
+
+    method: str
+    path: str
+
+
+class AuditRow(Record, table=True):
+    """A change that was asked for with the admin key. It outlives the tenant that it concerns."""
+
+    __tablename__ = "audit_log"
+    __table_args__ = (Index(None, "created_at"),)
+
+    method: str
+    path: str
+    acting_for: str | None
+    address: str | None
+    body: str | None = None
+    status: int | None = None

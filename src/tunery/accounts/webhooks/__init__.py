@@ -1,0 +1,1 @@
+"""The webhooks through which a tenant hears of events, such as a job's end."""
