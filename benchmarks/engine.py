@@ -25,8 +25,8 @@ import psutil
 import torch
 from peft import LoraConfig, get_peft_model
 
+from tunery.catalog.shipped import SHIPPED
 from tunery.core.local_compute import DEFAULTS
-from tunery.core.shipped import SHIPPED
 from tunery.engine.commands import engine_command, engine_environment
 from tunery.engine.model import load_model
 from tunery.schemas.attempts import EngineSpec

@@ -18,9 +18,9 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import chdir
 
+from tunery.catalog.shipped import DIMENSIONS, SHIPPED
 from tunery.core.local_tools import find_vllm
 from tunery.core.settings import Settings
-from tunery.core.shipped import DIMENSIONS, SHIPPED
 from tunery.demo import parcels
 from tunery.engine.commands import keyed_environment, rollout_command
 from tunery.engine.sizing import measure

@@ -18,7 +18,7 @@ from typing import NamedTuple, get_args
 
 from pydantic_core import to_json
 
-from tunery.core.shipped import SHIPPED
+from tunery.catalog.shipped import SHIPPED
 from tunery.datasets.rows import Row
 from tunery.datasets.store import RowStore
 from tunery.demo import parcels

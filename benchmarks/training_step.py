@@ -27,7 +27,7 @@ OWN_STEPS = 5
 
 
 def setting(length, steps):
-    from tunery.core.shipped import SHIPPED
+    from tunery.catalog.shipped import SHIPPED
     from tunery.demo import parcels
     from tunery.engine.model import load_model
     from tunery.schemas.messages import Message

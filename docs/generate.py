@@ -6,9 +6,9 @@ from pathlib import Path
 
 import typer
 
+from tunery.catalog.shipped import DIMENSIONS, SHIPPED
 from tunery.cli.main import app
 from tunery.core.settings import Settings
-from tunery.core.shipped import DIMENSIONS, SHIPPED
 from tunery.memory.budget import Capacity, DoesNotFitError
 from tunery.memory.serving import ADAPTERS_IN_A_BATCH, check_merge, plan_vllm
 from tunery.memory.training import TrainingDemand, plan_training

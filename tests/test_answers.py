@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tunery.answers import AnswerReader, Layout
-from tunery.core.shipped import SHIPPED
+from tunery.catalog.shipped import SHIPPED
 
 CALL = '{"name": "f", "arguments": {"a": "é"}}'
 F = ("f", '{"a": "é"}')

@@ -28,7 +28,7 @@ from safetensors.torch import load_file
 from benchmarks.gpu_check import ours, plain
 from benchmarks.gpu_check.case import Case
 from benchmarks.gpu_check.peaks import peak_flops, release, timed
-from tunery.core.shipped import DIMENSIONS
+from tunery.catalog.shipped import DIMENSIONS
 from tunery.memory.budget import Capacity, gib
 from tunery.memory.dimensions import Dimensions
 from tunery.memory.footprints import GIB

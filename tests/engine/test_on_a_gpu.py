@@ -9,7 +9,7 @@ import torch
 
 from tests.support import gpu_commands
 from tests.support.gpu_commands import card
-from tunery.core.shipped import DIMENSIONS, SHIPPED
+from tunery.catalog.shipped import DIMENSIONS, SHIPPED
 from tunery.engine import card as cards
 from tunery.engine import sizing
 from tunery.engine.commands import engine_command, engine_environment

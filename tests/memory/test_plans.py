@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunery.core.shipped import DIMENSIONS, SHIPPED
+from tunery.catalog.shipped import DIMENSIONS, SHIPPED
 from tunery.memory.budget import Capacity, DoesNotFitError
 from tunery.memory.dimensions import Dimensions
 from tunery.memory.footprints import GIB, PROCESS_BYTES, Footprints, usable

@@ -9,9 +9,10 @@ from tests.support import tasks, tiny
 from tests.support.server import Server
 from tests.support.staged import Stage
 from tunery import APIError, JobFailedError
-from tunery.core import capacity, catalog
+from tunery.catalog import capacity
+from tunery.catalog import service as catalog
+from tunery.catalog.shipped import SHIPPED
 from tunery.core.kubernetes.config import Cluster
-from tunery.core.shipped import SHIPPED
 from tunery.memory.footprints import GIB, PROCESS_BYTES, USABLE_SHARE
 
 EIGHT = "Qwen/Qwen3-8B"

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from tests.support.gpu_commands import card
-from tunery.core.shipped import DIMENSIONS, SHIPPED
+from tunery.catalog.shipped import DIMENSIONS, SHIPPED
 from tunery.engine import sizing
 from tunery.memory.budget import DoesNotFitError
 from tunery.memory.footprints import GIB

@@ -4,7 +4,7 @@ import itertools
 import os
 from unittest.mock import patch
 
-from tunery.core.shipped import DIMENSIONS, SHIPPED
+from tunery.catalog.shipped import DIMENSIONS, SHIPPED
 from tunery.engine.commands import engine_command, keyed_environment, rollout_command
 from tunery.memory.budget import Capacity
 from tunery.memory.footprints import GIB

@@ -14,7 +14,8 @@ from tests.support.staged import Stage
 from tunery.billing import ledger, months, tariffs
 from tunery.billing.stripe import export, inbox
 from tunery.billing.stripe.tables import CustomerRow, NoticeRow
-from tunery.core import catalog, leases
+from tunery.catalog import service as catalog
+from tunery.core import leases
 from tunery.core.settings import Settings
 
 START = calendar.timegm((2031, 1, 29, 12, 0, 0))

@@ -15,7 +15,8 @@ from tests.support import tasks
 from tests.support.tiny import PRICES
 from tunery.accounts import tenants
 from tunery.api.app import create_app
-from tunery.core import attempts, catalog, leases
+from tunery.catalog import service as catalog
+from tunery.core import attempts, leases
 from tunery.core.compute import Observation
 from tunery.core.tables import AttemptRow
 from tunery.schemas.attempts import TOKEN_VARIABLE, URL_VARIABLE

@@ -81,7 +81,7 @@ def test_preemption_costs_no_retry_however_it_shows(stage, client, job):
 def test_a_workload_waits_for_a_model_that_the_cache_lacks(stage, job, monkeypatch, tmp_path):
     fetched = threading.Event()
     monkeypatch.setattr("huggingface_hub.constants.HF_HOME", tmp_path)
-    monkeypatch.setattr("tunery.core.downloads.hub_folder", lambda *_: fetched.wait(60))
+    monkeypatch.setattr("tunery.catalog.downloads.hub_folder", lambda *_: fetched.wait(60))
     stage.compute.workloads_download = False
     assert "being downloaded" in stage.workload(job).get("spec").json()["error"]["message"]
     fetched.set()

@@ -7,7 +7,8 @@ from sqlmodel.sql.expression import SelectOfScalar
 
 from tunery.accounts import keys
 from tunery.accounts.tables import ActionRow, TenantRow
-from tunery.core import catalog, idempotency
+from tunery.catalog import service as catalog
+from tunery.core import idempotency
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform

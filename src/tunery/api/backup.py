@@ -15,7 +15,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from tunery.api.seams import locked, open_blobs, open_database
 from tunery.billing.stripe.batches import note_restore
-from tunery.core import catalog
+from tunery.catalog import service as catalog
 from tunery.core.blobs import BlobStore, FolderBlobStore, content_hash
 from tunery.core.database import Database
 from tunery.core.errors import StartupError

@@ -15,7 +15,7 @@ from sqlmodel import col, select
 
 from tunery.api.seams import open_blobs, open_compute, open_database
 from tunery.billing.stripe import client, setup
-from tunery.core import catalog
+from tunery.catalog import service as catalog
 from tunery.core.compute import Workload
 from tunery.core.database import alembic_config
 from tunery.core.encryption import cipher

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from tunery.api.doctor import Check
 from tunery.api.seams import open_compute
-from tunery.core.capacity import quantity_bytes
+from tunery.catalog.capacity import quantity_bytes
 from tunery.core.compute import Compute, Observation, Workload
 from tunery.core.errors import OutageError, StartupError
 from tunery.core.ids import new_id

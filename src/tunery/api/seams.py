@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from filelock import FileLock, Timeout
 
-from tunery.core import catalog
+from tunery.catalog import service as catalog
 from tunery.core.blobs import BlobStore, FolderBlobStore
 from tunery.core.compute import Compute
 from tunery.core.database import Database

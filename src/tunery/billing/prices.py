@@ -7,7 +7,8 @@ from sqlmodel import select
 from tunery.accounts.callers import Caller
 from tunery.billing import tariffs
 from tunery.billing.tables import PriceRow
-from tunery.core import catalog, idempotency
+from tunery.catalog import service as catalog
+from tunery.core import idempotency
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform

@@ -56,17 +56,6 @@ class IdempotencyRow(SQLModel, table=True):
     created_at: float = Field(default_factory=lambda: time.time(), index=True)
 
 
-class BaseModelRow(Record, table=True):
-    """One revision of a base model. The first has the model's name as its id, and later ones `<name>@<number>`."""
-
-    __tablename__ = "base_models"
-
-    name: str = Field(index=True)
-    tenant_id: str | None = None  # the only one that may see it
-    retired_at: float | None = None
-    entry: dict[str, Any] = Field(sa_type=JSON)
-
-
 class AttemptRow(Record, table=True):
     """One run of one workload, for a job, a merge, an evaluation or a pool."""
 

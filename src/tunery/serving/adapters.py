@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tunery.core import catalog
+from tunery.catalog import service as catalog
 from tunery.core.blobs import tar_of
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, get_owned, owned, page

@@ -6,7 +6,7 @@ from sqlalchemy import func, or_, update
 from sqlmodel import Session, col, select
 
 from tunery.accounts.callers import Caller
-from tunery.core import catalog
+from tunery.catalog import service as catalog
 from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.platform import Platform

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunery.answers import PLAIN, Layout
-from tunery.core import catalog
+from tunery.catalog import service as catalog
 from tunery.core.errors import ApiError
 from tunery.schemas.inference import ChatRequest
 from tunery.schemas.tools import Function, NamedTool, require_small

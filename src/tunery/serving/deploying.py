@@ -5,7 +5,8 @@ import time
 from sqlalchemy import func
 from sqlmodel import Session, col, select
 
-from tunery.core import attempts, catalog
+from tunery.catalog import service as catalog
+from tunery.core import attempts
 from tunery.core.attempts import Ending
 from tunery.core.leases import Lease
 from tunery.core.platform import Platform

@@ -9,7 +9,9 @@ from sqlmodel import Session, col, select
 from tunery.accounts.callers import Caller
 from tunery.accounts.tables import TenantRow
 from tunery.billing import caps
-from tunery.core import attempts, capacity, catalog, idempotency
+from tunery.catalog import capacity
+from tunery.catalog import service as catalog
+from tunery.core import attempts, idempotency
 from tunery.core.blobs import tar_of
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id

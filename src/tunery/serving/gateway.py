@@ -7,7 +7,8 @@ from functools import partial
 from tunery.accounts.callers import Caller
 from tunery.billing.ledger import LedgerWriter
 from tunery.billing.reservations import Reservations
-from tunery.core import capacity, catalog
+from tunery.catalog import capacity
+from tunery.catalog import service as catalog
 from tunery.core.cache import BriefCache
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform

@@ -6,7 +6,8 @@ from typing import IO
 
 from tunery.accounts.callers import Caller
 from tunery.billing import caps
-from tunery.core import catalog, idempotency
+from tunery.catalog import service as catalog
+from tunery.core import idempotency
 from tunery.core.blobs import content_hash
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id

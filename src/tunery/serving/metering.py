@@ -5,7 +5,7 @@ import math
 from sqlmodel import Session
 
 from tunery.billing import ledger, tariffs
-from tunery.core import catalog
+from tunery.catalog import service as catalog
 from tunery.core.tables import AttemptRow
 from tunery.serving.tables import DeploymentRow
 

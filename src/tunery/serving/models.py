@@ -9,13 +9,14 @@ from sqlmodel.sql.expression import SelectOfScalar
 
 from tunery.accounts.callers import Caller
 from tunery.billing import caps, tariffs
-from tunery.core import capacity, catalog
+from tunery.catalog import capacity
+from tunery.catalog import service as catalog
+from tunery.catalog.tables import BaseModelRow
 from tunery.core.attempts import unended
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.scope import owned
 from tunery.core.settings import Settings
-from tunery.core.tables import BaseModelRow
 from tunery.schemas.base import Page
 from tunery.schemas.models import CatalogEntry, Model
 from tunery.schemas.trainers import split_model

@@ -5,7 +5,9 @@ import time
 from sqlalchemy import or_
 from sqlmodel import Session, col, select
 
-from tunery.core import attempts, capacity, catalog
+from tunery.catalog import capacity
+from tunery.catalog import service as catalog
+from tunery.core import attempts
 from tunery.core.errors import ApiError
 from tunery.core.leases import wake
 from tunery.core.platform import Platform

@@ -9,7 +9,8 @@ from sqlmodel import Session
 
 from tunery.accounts.tables import TenantRow
 from tunery.billing import caps
-from tunery.core import attempts, catalog
+from tunery.catalog import service as catalog
+from tunery.core import attempts
 from tunery.core.attempts import Ending
 from tunery.core.ids import new_secret
 from tunery.core.leases import Lease

@@ -12,7 +12,9 @@ from sqlmodel import Session, col, select
 
 from tunery.accounts.callers import Caller
 from tunery.billing import caps
-from tunery.core import capacity, catalog, idempotency
+from tunery.catalog import capacity
+from tunery.catalog import service as catalog
+from tunery.core import idempotency
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform

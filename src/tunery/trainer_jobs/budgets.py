@@ -6,7 +6,7 @@ from sqlmodel import Session
 
 from tunery.billing import caps, tariffs
 from tunery.billing.tables import MILLION
-from tunery.core import catalog
+from tunery.catalog import service as catalog
 from tunery.core.errors import ApiError
 from tunery.core.tables import AttemptRow
 from tunery.schemas.usage import in_dollars

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from sqlmodel import Session, col
 
-from tunery.core import attempts, catalog
+from tunery.catalog import service as catalog
+from tunery.core import attempts
 from tunery.core.ids import new_id
 from tunery.core.leases import Lease, wake
 from tunery.core.platform import Platform

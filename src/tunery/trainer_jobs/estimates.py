@@ -9,7 +9,9 @@ from sqlalchemy import func
 from sqlmodel import Session, col, select
 
 from tunery.billing import caps
-from tunery.core import attempts, capacity, catalog
+from tunery.catalog import capacity
+from tunery.catalog import service as catalog
+from tunery.core import attempts
 from tunery.core.settings import Settings
 from tunery.core.tables import AttemptRow
 from tunery.memory.budget import DoesNotFitError

@@ -4,7 +4,7 @@ from pydantic import ValidationError
 from sqlmodel import Session
 
 from tunery.accounts.callers import Caller
-from tunery.core import catalog
+from tunery.catalog import service as catalog
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.scope import get_owned

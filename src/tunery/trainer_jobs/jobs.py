@@ -8,7 +8,7 @@ from sqlmodel import Session, col, select
 
 from tunery.accounts.tables import TenantRow
 from tunery.billing import caps
-from tunery.core import catalog
+from tunery.catalog import service as catalog
 from tunery.core.errors import ApiError
 from tunery.core.leases import wake
 from tunery.core.platform import Platform

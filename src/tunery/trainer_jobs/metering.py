@@ -7,7 +7,7 @@ from sqlmodel import Session, col, select
 
 from tunery.billing import adjustments, ledger, tariffs
 from tunery.billing.tables import MILLION, LedgerRow
-from tunery.core import catalog
+from tunery.catalog import service as catalog
 from tunery.core.tables import AttemptRow
 from tunery.schemas.billing import AdjustmentRequest
 from tunery.trainer_jobs import checkpoints

@@ -6,7 +6,8 @@ from dataclasses import replace
 from sqlmodel import Session
 
 from tunery.accounts.webhooks import service as webhooks
-from tunery.core import attempts, catalog
+from tunery.catalog import service as catalog
+from tunery.core import attempts
 from tunery.core.attempts import Ending
 from tunery.core.leases import Lease
 from tunery.core.platform import Platform

@@ -7,7 +7,9 @@ from sqlalchemy import delete, or_
 from sqlmodel import Session, col, select
 
 from tunery.accounts.callers import Caller
-from tunery.core import attempts, capacity, catalog, idempotency
+from tunery.catalog import capacity
+from tunery.catalog import service as catalog
+from tunery.core import attempts, idempotency
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.leases import wake

@@ -8,7 +8,9 @@ from typing import Any
 from sqlmodel import Session
 
 from tunery.accounts.callers import Caller
-from tunery.core import capacity, catalog, idempotency
+from tunery.catalog import capacity
+from tunery.catalog import service as catalog
+from tunery.core import idempotency
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.leases import wake

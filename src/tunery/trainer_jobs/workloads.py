@@ -5,7 +5,9 @@ from typing import IO, Literal
 
 from sqlmodel import Session, select
 
-from tunery.core import attempts, capacity, catalog
+from tunery.catalog import capacity
+from tunery.catalog import service as catalog
+from tunery.core import attempts
 from tunery.core.errors import ApiError
 from tunery.core.leases import wake
 from tunery.core.platform import Platform

@@ -10,7 +10,9 @@ from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
 from tunery.accounts.callers import Caller
-from tunery.core import capacity, catalog
+from tunery.catalog import capacity, chat_templates
+from tunery.catalog import service as catalog
+from tunery.catalog.adding import own_template
 from tunery.core.errors import ApiError
 from tunery.datasets.rows import Row, read_rows
 from tunery.schemas.estimates import Estimate, Lengths, Prompts, Shape
@@ -18,8 +20,6 @@ from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.jobs import JobRequest
 from tunery.schemas.messages import Turn
 from tunery.schemas.models import CatalogEntry
-from tunery.serving import templates
-from tunery.serving.base_models import own_template
 from tunery.serving.gateway import MAX_CHARACTERS_PER_TOKEN
 from tunery.serving.models import callable_target
 from tunery.trainer_jobs import estimates, tasks
@@ -74,7 +74,7 @@ def _measure(
     template = entry.chat_template or own_template(folder)
 
     def tokens(turns: Sequence[Turn], tools: object = None) -> list[int]:
-        text = templates.render(
+        text = chat_templates.render(
             template, [each.for_template() for each in turns], enable_thinking=settings.thinking, tools=tools
         )
         (encoding,) = _tokenizer(folder).encode_batch(

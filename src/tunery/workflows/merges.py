@@ -4,7 +4,9 @@ from typing import IO
 
 from sqlmodel import Session
 
-from tunery.core import attempts, capacity, catalog
+from tunery.catalog import capacity
+from tunery.catalog import service as catalog
+from tunery.core import attempts
 from tunery.core.errors import ApiError
 from tunery.core.leases import wake
 from tunery.core.platform import Platform

@@ -12,7 +12,7 @@ from tunery.accounts.callers import Caller
 from tunery.accounts.tables import TenantRow
 from tunery.billing import caps
 from tunery.billing.months import month_of, this_month
-from tunery.core import catalog
+from tunery.catalog import service as catalog
 from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.leases import wake

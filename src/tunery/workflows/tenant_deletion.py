@@ -8,11 +8,12 @@ from sqlmodel import Session, SQLModel, col
 
 from tunery.accounts.tables import TenantRow
 from tunery.accounts.tenants import find_tenant
-from tunery.core import catalog
+from tunery.catalog import service as catalog
+from tunery.catalog.tables import BaseModelRow
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.scope import owned
-from tunery.core.tables import AttemptRow, BaseModelRow
+from tunery.core.tables import AttemptRow
 from tunery.schemas.base import Deleted
 from tunery.serving import deployments
 from tunery.serving.pool_settings import unpin

@@ -6,13 +6,14 @@ from fastapi import Query
 
 from tunery.accounts import audit_log, tenants
 from tunery.api.routing import ChangesAccess, ChangesNames, IdempotencyKey, ShortPaging, ThePlatform, new_router
-from tunery.core import catalog
+from tunery.catalog import adding
+from tunery.catalog import service as catalog
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.catalog import BaseModelRequest, ListedEntry
 from tunery.schemas.deployments import Pool, ReplicaRange
 from tunery.schemas.jobs import QueuedJob
 from tunery.schemas.tenants import Action, AuditEntry, NewTenant, Tenant, TenantChanges, TenantRequest
-from tunery.serving import base_models, pool_settings
+from tunery.serving import pool_settings
 from tunery.trainer_jobs import jobs
 from tunery.workflows import tenant_deletion
 
@@ -59,7 +60,7 @@ def list_actions(platform: ThePlatform, tenant: str, paging: ShortPaging) -> Pag
 @router.post("/models", dependencies=[ChangesNames])
 def add_base_model(platform: ThePlatform, body: BaseModelRequest) -> ListedEntry:
     """The reply comes once the model's files are in the cache."""
-    return base_models.add_base_model(platform, body)
+    return adding.add_base_model(platform, body)
 
 
 @router.get("/models")
@@ -70,7 +71,7 @@ def list_base_models(platform: ThePlatform) -> Page[ListedEntry]:
 @router.delete("/models/{model:path}", dependencies=[ChangesNames])
 def retire_base_model(platform: ThePlatform, model: str) -> ListedEntry:
     """Its adapters, deployments and aliases go on answering."""
-    return base_models.retire_base_model(platform, model)
+    return adding.retire_base_model(platform, model)
 
 
 @router.get("/queue")

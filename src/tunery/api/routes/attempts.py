@@ -12,7 +12,8 @@ from fastapi.responses import StreamingResponse
 from sqlmodel import Session
 
 from tunery.api.routing import TheGraderRuns, ThePlatform, new_router
-from tunery.core import attempts, downloads
+from tunery.catalog import downloads
+from tunery.core import attempts
 from tunery.core.blobs import chunks
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow

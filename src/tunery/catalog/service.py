@@ -9,12 +9,12 @@ from pathlib import Path
 from sqlalchemy import or_
 from sqlmodel import Session, col, select
 
-from tunery.core import downloads
+from tunery.catalog import downloads
+from tunery.catalog.shipped import SHIPPED
+from tunery.catalog.tables import BaseModelRow
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.settings import Settings
-from tunery.core.shipped import SHIPPED
-from tunery.core.tables import BaseModelRow
 from tunery.schemas.base import Page
 from tunery.schemas.catalog import ListedEntry
 from tunery.schemas.models import CatalogEntry

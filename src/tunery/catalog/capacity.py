@@ -11,10 +11,10 @@ from typing import Literal
 import huggingface_hub
 import psutil
 
-from tunery.core import catalog
+from tunery.catalog import service as catalog
+from tunery.catalog.shipped import DIMENSIONS
 from tunery.core.kubernetes.manifests import placement_name
 from tunery.core.settings import Settings
-from tunery.core.shipped import DIMENSIONS
 from tunery.memory.budget import Capacity, DoesNotFitError
 from tunery.memory.dimensions import Dimensions
 from tunery.memory.serving import EmbeddedPlan, VllmPlan, check_merge, plan_serving

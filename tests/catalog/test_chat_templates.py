@@ -6,8 +6,8 @@ import pytest
 import trl
 
 from tests.support import tiny
+from tunery.catalog.chat_templates import Abilities, abilities
 from tunery.schemas.base import InvalidInputError
-from tunery.serving.templates import Abilities, abilities
 
 REAL = Path(trl.__file__).with_name("chat_templates")
 

@@ -8,15 +8,17 @@ from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError
 
 from tunery.accounts.tenants import find_tenant
-from tunery.core import capacity, catalog, downloads
+from tunery.catalog import capacity, downloads
+from tunery.catalog import service as catalog
+from tunery.catalog import sources as model_sources
+from tunery.catalog.chat_templates import abilities
+from tunery.catalog.shipped import standard_entry
 from tunery.core.platform import Platform
-from tunery.core.shipped import standard_entry
 from tunery.memory.dimensions import Dimensions
 from tunery.schemas.base import InvalidInputError, explain
 from tunery.schemas.catalog import BaseModelRequest, ListedEntry
 from tunery.schemas.models import ADAPTER_CONFIG, HARDWARE_PROFILES, CatalogEntry, Prices
-from tunery.serving import model_sources, pool_settings
-from tunery.serving.templates import abilities
+from tunery.serving import pool_settings
 from tunery.weights import linear_modules
 
 Content = TypeVar("Content", bound=BaseModel)

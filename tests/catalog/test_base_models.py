@@ -9,11 +9,11 @@ from tests.support import s3, tasks, tiny
 from tests.support.asking import logprobs, near
 from tests.support.server import Server
 from tunery import APIError
-from tunery.core.shipped import SHIPPED
+from tunery.catalog.adding import add_base_model, retire_base_model
+from tunery.catalog.shipped import SHIPPED
 from tunery.schemas.catalog import BaseModelRequest
 from tunery.schemas.deployments import ReplicaRange
 from tunery.serving import pool_settings
-from tunery.serving.base_models import add_base_model, retire_base_model
 
 
 @pytest.fixture

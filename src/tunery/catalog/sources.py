@@ -9,7 +9,7 @@ from pathlib import Path
 
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
-from tunery.core import catalog
+from tunery.catalog import service as catalog
 from tunery.core.blobs import content_hash
 from tunery.core.settings import Settings
 from tunery.schemas.base import InvalidInputError
