@@ -26,7 +26,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from tunery.catalog.shipped import SHIPPED
-from tunery.core.local_compute import DEFAULTS
+from tunery.core.compute.local import DEFAULTS
 from tunery.engine.commands import engine_command, engine_environment
 from tunery.engine.model import load_model
 from tunery.schemas.attempts import EngineSpec

@@ -19,7 +19,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import chdir
 
 from tunery.catalog.shipped import DIMENSIONS, SHIPPED
-from tunery.core.local_tools import find_vllm
+from tunery.core.compute.local_tools import find_vllm
 from tunery.core.settings import Settings
 from tunery.demo import parcels
 from tunery.engine.commands import keyed_environment, rollout_command

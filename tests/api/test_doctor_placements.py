@@ -5,18 +5,18 @@ import pytest
 from tests.support.gpu_commands import card
 from tunery.api import doctor_placements
 from tunery.api.doctor_placements import check_declared_memory, examine_placements, explain_silence
-from tunery.core import local_compute, local_tools
-from tunery.core.compute import Observation
+from tunery.core.compute import local, local_tools
+from tunery.core.compute.kubernetes import manifests
+from tunery.core.compute.kubernetes.config import Cluster
+from tunery.core.compute.types import Observation
 from tunery.core.errors import StartupError
-from tunery.core.kubernetes import manifests
-from tunery.core.kubernetes.config import Cluster
 from tunery.core.settings import Settings
 from tunery.runner.examination import explain_failure
 
 
 @pytest.mark.services
 def test_a_missing_vllm_and_a_gpu_that_torch_cannot_see_each_say_what_to_do(tmp_path, monkeypatch):
-    monkeypatch.setattr(local_compute, "NVIDIA_DEVICE", tmp_path)
+    monkeypatch.setattr(local, "NVIDIA_DEVICE", tmp_path)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     settings = Settings(data_dir=tmp_path, engine="vllm", vllm_command="absent")
     checks = {check.name: check for check in examine_placements(settings, 60, print)}

@@ -8,8 +8,8 @@ import pytest
 from tests.support import cluster
 from tests.support.compute_contract import ComputeContract, reaches, workload
 from tests.support.server import eventually
-from tunery.core.kubernetes.compute import KubernetesCompute
-from tunery.core.kubernetes.config import Cluster
+from tunery.core.compute.kubernetes.compute import KubernetesCompute
+from tunery.core.compute.kubernetes.config import Cluster
 
 pytestmark = pytest.mark.services
 

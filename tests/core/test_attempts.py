@@ -1,7 +1,7 @@
 import pytest
 
 from tunery.core.attempts import hear, judge
-from tunery.core.compute import Observation
+from tunery.core.compute.types import Observation
 from tunery.core.settings import Settings
 from tunery.core.tables import AttemptRow
 from tunery.schemas.attempts import Heartbeat

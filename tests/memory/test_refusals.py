@@ -12,7 +12,7 @@ from tunery import APIError, JobFailedError
 from tunery.catalog import capacity
 from tunery.catalog import service as catalog
 from tunery.catalog.shipped import SHIPPED
-from tunery.core.kubernetes.config import Cluster
+from tunery.core.compute.kubernetes.config import Cluster
 from tunery.memory.footprints import GIB, PROCESS_BYTES, USABLE_SHARE
 
 EIGHT = "Qwen/Qwen3-8B"

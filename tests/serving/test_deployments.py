@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tunery.accounts import tenants
-from tunery.core.compute import Observation
+from tunery.core.compute.types import Observation
 from tunery.core.tables import AttemptRow
 from tunery.schemas.tenants import TenantChanges
 from tunery.serving import demand, pools

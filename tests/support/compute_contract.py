@@ -5,7 +5,7 @@ import uuid
 import pytest
 
 from tests.support.server import eventually
-from tunery.core.compute import Workload
+from tunery.core.compute.types import Workload
 from tunery.schemas.models import HARDWARE_PROFILES
 
 

@@ -17,7 +17,7 @@ from tunery.accounts import tenants
 from tunery.api.app import create_app
 from tunery.catalog import service as catalog
 from tunery.core import attempts, leases
-from tunery.core.compute import Observation
+from tunery.core.compute.types import Observation
 from tunery.core.tables import AttemptRow
 from tunery.schemas.attempts import TOKEN_VARIABLE, URL_VARIABLE
 from tunery.schemas.models import CatalogEntry

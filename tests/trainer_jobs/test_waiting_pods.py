@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.support.server import eventually
-from tunery.core.compute import Observation
+from tunery.core.compute.types import Observation
 from tunery.core.tables import AttemptRow
 from tunery.trainer_jobs.tables import JobRow
 from tunery.workflows import janitor

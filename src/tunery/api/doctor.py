@@ -16,12 +16,12 @@ from sqlmodel import col, select
 from tunery.api.seams import open_blobs, open_compute, open_database
 from tunery.billing.stripe import client, setup
 from tunery.catalog import service as catalog
-from tunery.core.compute import Workload
+from tunery.core.compute.local_tools import find_vllm
+from tunery.core.compute.types import Workload
 from tunery.core.database import alembic_config
 from tunery.core.encryption import cipher
 from tunery.core.errors import StartupError
 from tunery.core.ids import new_id
-from tunery.core.local_tools import find_vllm
 from tunery.core.settings import Settings
 from tunery.core.tables import EndpointRow
 from tunery.graders.probes import describe_confinement

@@ -13,12 +13,12 @@ from pydantic import ValidationError
 from tunery.api.doctor import Check
 from tunery.api.seams import open_compute
 from tunery.catalog.capacity import quantity_bytes
-from tunery.core.compute import Compute, Observation, Workload
+from tunery.core.compute.kubernetes.config import Cluster, Placement, Role
+from tunery.core.compute.local import LocalCompute
+from tunery.core.compute.local_tools import with_local_tools
+from tunery.core.compute.types import Compute, Observation, Workload
 from tunery.core.errors import OutageError, StartupError
 from tunery.core.ids import new_id
-from tunery.core.kubernetes.config import Cluster, Placement, Role
-from tunery.core.local_compute import LocalCompute
-from tunery.core.local_tools import with_local_tools
 from tunery.core.settings import Settings
 from tunery.memory.budget import gib
 from tunery.schemas.cards import Card

@@ -10,10 +10,10 @@ from filelock import FileLock, Timeout
 
 from tunery.catalog import service as catalog
 from tunery.core.blobs import BlobStore, FolderBlobStore
-from tunery.core.compute import Compute
+from tunery.core.compute.local import LocalCompute
+from tunery.core.compute.types import Compute
 from tunery.core.database import Database
 from tunery.core.errors import StartupError
-from tunery.core.local_compute import LocalCompute
 from tunery.core.platform import Platform
 from tunery.core.settings import Settings
 
@@ -63,6 +63,6 @@ def open_compute(settings: Settings) -> Compute:
         raise StartupError(
             "TUNERY_COMPUTE=kubernetes needs TUNERY_KUBERNETES, TUNERY_INTERNAL_URL and TUNERY_SECRET_KEY."
         )
-    from tunery.core.kubernetes.compute import KubernetesCompute
+    from tunery.core.compute.kubernetes.compute import KubernetesCompute
 
     return KubernetesCompute(settings.kubernetes, settings.attempt_timeout_seconds + DEADLINE_SLACK_SECONDS)

@@ -13,8 +13,8 @@ from tunery.api import logs
 from tunery.api.app import create_app
 from tunery.api.protocol import BoundedProtocol
 from tunery.api.seams import open_platform
+from tunery.core.compute.local_tools import with_local_tools
 from tunery.core.errors import StartupError
-from tunery.core.local_tools import with_local_tools
 from tunery.core.settings import Settings
 from tunery.graders.sandbox import SandboxUnavailableError
 

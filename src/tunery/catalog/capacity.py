@@ -13,7 +13,7 @@ import psutil
 
 from tunery.catalog import service as catalog
 from tunery.catalog.shipped import DIMENSIONS
-from tunery.core.kubernetes.manifests import placement_name
+from tunery.core.compute.kubernetes.manifests import placement_name
 from tunery.core.settings import Settings
 from tunery.memory.budget import Capacity, DoesNotFitError
 from tunery.memory.dimensions import Dimensions

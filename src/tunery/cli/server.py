@@ -70,7 +70,7 @@ def install_vllm(
 ) -> None:
     """Install vLLM for CUDA into an environment of its own, since it needs older libraries than Tunery."""
     require_extras("sqlmodel")
-    from tunery.core import local_tools
+    from tunery.core.compute import local_tools
     from tunery.core.errors import StartupError
 
     try:

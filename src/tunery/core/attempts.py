@@ -7,7 +7,7 @@ from typing import Any, Literal
 from sqlmodel import Session, col, select
 
 from tunery.core import metrics
-from tunery.core.compute import Observation, Workload
+from tunery.core.compute.types import Observation, Workload
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id, new_secret
 from tunery.core.leases import Lease

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from tunery.core.blobs import BlobStore
-from tunery.core.compute import Compute
+from tunery.core.compute.types import Compute
 from tunery.core.database import Database
 from tunery.core.settings import Settings
 

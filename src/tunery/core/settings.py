@@ -7,7 +7,7 @@ from pydantic import ByteSize, Field, SecretStr, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 from yarl import URL
 
-from tunery.core.kubernetes.config import Cluster
+from tunery.core.compute.kubernetes.config import Cluster
 
 HOUR = 3600
 DAY = 24 * HOUR

@@ -7,10 +7,10 @@ import pytest
 
 from tests.support.compute_contract import reaches
 from tests.support.server import eventually
-from tunery.core import local_compute
-from tunery.core.compute import Workload
-from tunery.core.fork_client import ForkServer
-from tunery.core.local_compute import LocalCompute
+from tunery.core.compute import local
+from tunery.core.compute.fork_client import ForkServer
+from tunery.core.compute.local import LocalCompute
+from tunery.core.compute.types import Workload
 from tunery.schemas.models import HARDWARE_PROFILES
 
 SLEEP = "import time; time.sleep(60)"
@@ -18,7 +18,7 @@ SLEEP = "import time; time.sleep(60)"
 
 @pytest.fixture
 def compute(tmp_path, monkeypatch):
-    monkeypatch.setattr(local_compute, "ForkServer", partial(ForkServer, modules=["colorsys"]))
+    monkeypatch.setattr(local, "ForkServer", partial(ForkServer, modules=["colorsys"]))
     yield (compute := LocalCompute(tmp_path, forks=True))
     compute.close()
 
@@ -88,7 +88,7 @@ def test_one_that_is_stopped_while_the_libraries_load_never_starts(compute):
 
 
 def test_where_the_fork_server_fails_workloads_start_afresh(compute, monkeypatch):
-    monkeypatch.setattr(local_compute, "ForkServer", partial(ForkServer, modules=["absent"]))
+    monkeypatch.setattr(local, "ForkServer", partial(ForkServer, modules=["absent"]))
     start(compute, "a", SLEEP)
     reaches(compute, "a", "running")
     assert process_of("a").parent() == psutil.Process()

@@ -3,8 +3,8 @@ import pytest
 
 from tests.support.compute_contract import ComputeContract
 from tests.support.server import eventually
-from tunery.core.compute import Workload
-from tunery.core.local_compute import LocalCompute
+from tunery.core.compute.local import LocalCompute
+from tunery.core.compute.types import Workload
 from tunery.schemas.models import HARDWARE_PROFILES
 
 WITH_CHILD = "import subprocess, time; subprocess.Popen(['sleep', '60']); time.sleep(60)"

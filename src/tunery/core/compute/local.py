@@ -14,9 +14,9 @@ from pathlib import Path
 
 import psutil
 
-from tunery.core.compute import Observation, Workload
-from tunery.core.fork_client import ForkServer, ForkServerError
-from tunery.core.local_tools import NVIDIA_DEVICE
+from tunery.core.compute.fork_client import ForkServer, ForkServerError
+from tunery.core.compute.local_tools import NVIDIA_DEVICE
+from tunery.core.compute.types import Observation, Workload
 from tunery.graders.scratch import remove_tree
 from tunery.schemas.models import HardwareProfile
 

@@ -12,11 +12,11 @@ from typing import Any
 from kubernetes import client, config
 from urllib3.exceptions import HTTPError
 
-from tunery.core.compute import Observation, Workload
+from tunery.core.compute.kubernetes import manifests, statuses
+from tunery.core.compute.kubernetes.config import Cluster
+from tunery.core.compute.kubernetes.statuses import Object
+from tunery.core.compute.types import Observation, Workload
 from tunery.core.errors import OutageError
-from tunery.core.kubernetes import manifests, statuses
-from tunery.core.kubernetes.config import Cluster
-from tunery.core.kubernetes.statuses import Object
 from tunery.schemas.models import HardwareProfile
 
 # One listing of all pods serves every observation for this long.

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from tunery.core.compute import Observation
+from tunery.core.compute.types import Observation
 
 log = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from tunery.core.compute import Workload
-from tunery.core.kubernetes.config import Cluster, Placement, Role, Scheduling
+from tunery.core.compute.kubernetes.config import Cluster, Placement, Role, Scheduling
+from tunery.core.compute.types import Workload
 from tunery.schemas.attempts import GPUS_VARIABLE, HOST_VARIABLE, PATIENCE_VARIABLE
 from tunery.schemas.models import HardwareProfile
 

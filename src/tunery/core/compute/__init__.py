@@ -1,0 +1,1 @@
+"""Where workloads run: as processes on this machine, or as pods on Kubernetes."""
