@@ -25,7 +25,7 @@ from tunery.schemas.base import InvalidInputError
 from tunery.schemas.calls import Expected
 from tunery.schemas.datasets import Dataset
 from tunery.sdk import script_source
-from tunery.serving.adapter_check import check_adapter
+from tunery.serving.adapters.validation import check_adapter
 from tunery.trainer_jobs import bundles
 
 AWKWARD = [

@@ -97,7 +97,8 @@ def test_storage_is_metered_once_for_each_hour_and_the_time_that_a_thing_was_the
 
 
 def test_a_jobs_model_is_stored_once_and_its_merge_counts(stage, client, clock):
-    from tunery.serving.tables import AdapterRow, DeploymentRow
+    from tunery.serving.adapters.tables import AdapterRow
+    from tunery.serving.deployments.tables import DeploymentRow
 
     stage.finish(job := stage.admit(stage.submit(client)))
     stage.deploy(

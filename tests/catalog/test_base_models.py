@@ -13,7 +13,7 @@ from tunery.catalog.adding import add_base_model, retire_base_model
 from tunery.catalog.shipped import SHIPPED
 from tunery.schemas.catalog import BaseModelRequest
 from tunery.schemas.deployments import ReplicaRange
-from tunery.serving import pool_settings
+from tunery.serving.pools import service as pools
 
 
 @pytest.fixture
@@ -77,10 +77,10 @@ def test_a_private_model_exists_for_its_tenant_alone(server, tenant, folder):
 
 def test_a_pools_range_follows_its_model(platform, folder):
     def ranges():
-        return [(pool.min_replicas, pool.max_replicas) for pool in pool_settings.list_pools(platform).data]
+        return [(pool.min_replicas, pool.max_replicas) for pool in pools.list_pools(platform).data]
 
     add_base_model(platform, BaseModelRequest(source=str(folder), id="a", prices={"dedicated_seconds": 7}))
-    pool_settings.scale_pool(platform, "a", ReplicaRange(min_replicas=2, max_replicas=4))
+    pools.scale_pool(platform, "a", ReplicaRange(min_replicas=2, max_replicas=4))
     dearer = BaseModelRequest(source=str(folder), id="a", prices={"training_seconds": 5}, replace=True)
     assert (add_base_model(platform, dearer).prices.dedicated_seconds, ranges()) == (7, [(0, 4), (2, 4)])
     retire_base_model(platform, "a")

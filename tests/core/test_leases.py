@@ -7,7 +7,7 @@ import pytest
 from tests.support.tasks import REAL_MODEL
 from tunery.core import leases
 from tunery.core.leases import LeaseLostError, claim, release, step_once, wake
-from tunery.serving.tables import PoolRow
+from tunery.serving.pools.tables import PoolRow
 
 
 @pytest.fixture

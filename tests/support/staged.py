@@ -21,8 +21,10 @@ from tunery.core.compute.types import Observation
 from tunery.core.tables import AttemptRow
 from tunery.schemas.attempts import TOKEN_VARIABLE, URL_VARIABLE
 from tunery.schemas.models import CatalogEntry
-from tunery.serving import deploying, pools
-from tunery.serving.tables import DeploymentRow, PoolRow
+from tunery.serving.deployments import reconciler as deployment_reconciler
+from tunery.serving.deployments.tables import DeploymentRow
+from tunery.serving.pools import reconciler as pool_reconciler
+from tunery.serving.pools.tables import PoolRow
 from tunery.trainer_jobs import files, reconciler
 from tunery.trainer_jobs.tables import FileRow, JobRow
 from tunery.workflows import evaluating, promoting, scheduling
@@ -85,7 +87,12 @@ class Stage:
         """Make all that is scheduled due, and step until nothing is."""
         with self.platform.db.write() as session:
             session.exec(update(JobRow).where(JobRow.finished_at.is_(None)).values(next_run_at=0))
-        steps = {JobRow: reconciler.step, FileRow: files.step, DeploymentRow: deploying.step, PoolRow: pools.step}
+        steps = {
+            JobRow: reconciler.step,
+            FileRow: files.step,
+            DeploymentRow: deployment_reconciler.step,
+            PoolRow: pool_reconciler.step,
+        }
         steps |= {EvaluationRow: evaluating.step, PromotionRow: promoting.step, ScheduleRow: scheduling.step}
         for table, step in steps.items():
             if table not in (JobRow, FileRow):

@@ -6,8 +6,8 @@ import time
 from tunery.accounts.callers import authenticate
 from tunery.core.ids import digest, new_id
 from tunery.schemas.inference import ChatRequest
-from tunery.serving.recording import Recording
-from tunery.serving.tables import CompletionRow
+from tunery.serving.traffic.recording import Recording
+from tunery.serving.traffic.tables import CompletionRow
 
 
 def store(stage, client, prompt, model="live", more=(), finish_reason="stop", age=0, labels=None, tokens=9, **feedback):

@@ -7,7 +7,7 @@ from tests.support.server import eventually
 from tunery import APIError
 from tunery.billing import ledger
 from tunery.core.tables import AttemptRow
-from tunery.serving import pools
+from tunery.serving.pools import reconciler as pool_reconciler
 from tunery.trainer_jobs import revisions
 
 
@@ -79,7 +79,7 @@ def test_after_a_crash_the_lost_steps_their_judges_and_the_restart_are_free(stag
 
 
 def test_a_cap_stops_a_deployments_replicas_and_an_evaluation(stage, monkeypatch):
-    monkeypatch.setattr(pools, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(pool_reconciler, "SETTLE_SECONDS", 0)
     client = stage.tenant()
     stage.finish(job := stage.admit(stage.submit(client)))
     model, file = stage.job(job).fine_tuned_model, stage.job(job).training_file_id

@@ -15,7 +15,7 @@ from tests.support.server import eventually
 from tunery import Episode, TuneryError
 from tunery.schemas.art import read_training_job
 from tunery.schemas.base import InvalidInputError
-from tunery.serving.tables import TrainerRow
+from tunery.serving.adapters.tables import TrainerRow
 from tunery.trainer_jobs import jobs, revisions
 from tunery.trainer_jobs.steps import staleness
 from tunery.trainer_jobs.tables import JobRow

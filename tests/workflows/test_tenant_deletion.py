@@ -2,7 +2,7 @@ from sqlalchemy import select
 from sqlmodel import SQLModel
 
 from tunery.accounts.tables import TenantRow
-from tunery.serving.tables import DeploymentRow
+from tunery.serving.deployments.tables import DeploymentRow
 from tunery.workflows import janitor, tenant_deletion
 
 

@@ -43,9 +43,11 @@ from tunery.billing.stripe.tables import CustomerRow, NoticeRow
 from tunery.core.cache import BriefCache
 from tunery.core.leases import reconciler, repeating
 from tunery.core.platform import Platform
-from tunery.serving import deploying, pools
-from tunery.serving.gateway import Gateway
-from tunery.serving.tables import DeploymentRow, PoolRow
+from tunery.serving.deployments import reconciler as deployment_reconciler
+from tunery.serving.deployments.tables import DeploymentRow
+from tunery.serving.gateway.service import Gateway
+from tunery.serving.pools import reconciler as pool_reconciler
+from tunery.serving.pools.tables import PoolRow
 from tunery.trainer_jobs import files as job_files
 from tunery.trainer_jobs import reconciler as job_reconciler
 from tunery.trainer_jobs.tables import FileRow, JobRow
@@ -122,8 +124,8 @@ def _start_reconcilers(platform: Platform) -> ExitStack:
     stack.callback(platform.compute.close)
     stack.enter_context(repeating("janitor", partial(janitor.tidy, platform)))
     stack.enter_context(reconciler(platform.db, JobRow, partial(job_reconciler.step, platform)))
-    stack.enter_context(reconciler(platform.db, PoolRow, partial(pools.step, platform)))
-    stack.enter_context(reconciler(platform.db, DeploymentRow, partial(deploying.step, platform)))
+    stack.enter_context(reconciler(platform.db, PoolRow, partial(pool_reconciler.step, platform)))
+    stack.enter_context(reconciler(platform.db, DeploymentRow, partial(deployment_reconciler.step, platform)))
     stack.enter_context(reconciler(platform.db, FileRow, partial(job_files.step, platform)))
     stack.enter_context(reconciler(platform.db, EvaluationRow, partial(evaluating.step, platform)))
     stack.enter_context(reconciler(platform.db, PromotionRow, partial(promoting.step, platform)))

@@ -18,7 +18,7 @@ from tunery.memory.dimensions import Dimensions
 from tunery.schemas.base import InvalidInputError, explain
 from tunery.schemas.catalog import BaseModelRequest, ListedEntry
 from tunery.schemas.models import ADAPTER_CONFIG, HARDWARE_PROFILES, CatalogEntry, Prices
-from tunery.serving import pool_settings
+from tunery.serving.pools import service as pools
 from tunery.weights import linear_modules
 
 Content = TypeVar("Content", bound=BaseModel)
@@ -71,13 +71,13 @@ def add_base_model(platform: Platform, request: BaseModelRequest) -> ListedEntry
         added = catalog.add(platform, entry, tenant_id, request.replace)
     if model_sources.is_hub_id(request.source) and not platform.compute.workloads_download:
         downloads.mark_cached(entry)
-    pool_settings.follow_catalog(platform, name)
+    pools.follow_catalog(platform, name)
     return added
 
 
 def retire_base_model(platform: Platform, name: str) -> ListedEntry:
     retired = catalog.retire(platform, name)
-    pool_settings.follow_catalog(platform, name)
+    pools.follow_catalog(platform, name)
     return retired
 
 

@@ -20,7 +20,10 @@ from tunery.core.settings import Settings
 from tunery.schemas.base import Page
 from tunery.schemas.models import CatalogEntry, Model
 from tunery.schemas.trainers import split_model
-from tunery.serving.tables import AdapterRow, AliasRow, DeploymentRow, PoolRow, TrainerRow, shared_pool_id
+from tunery.serving.adapters.tables import AdapterRow, TrainerRow
+from tunery.serving.aliases.tables import AliasRow
+from tunery.serving.deployments.tables import DeploymentRow
+from tunery.serving.pools.tables import PoolRow, shared_pool_id
 
 
 @dataclass(frozen=True)

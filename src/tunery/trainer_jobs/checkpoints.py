@@ -18,10 +18,10 @@ from tunery.schemas.base import Page
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.jobs import Checkpoint
 from tunery.schemas.models import ADAPTER_FILES
-from tunery.serving.adapter_check import AdapterConfig
+from tunery.serving.adapters.tables import AdapterRow
+from tunery.serving.adapters.validation import AdapterConfig
 from tunery.serving.models import tuned_name
-from tunery.serving.pool_settings import unpin
-from tunery.serving.tables import AdapterRow
+from tunery.serving.pools.service import unpin
 from tunery.trainer_jobs.references import users_of
 from tunery.trainer_jobs.tables import CheckpointRow, JobRow
 

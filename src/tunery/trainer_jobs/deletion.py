@@ -5,9 +5,9 @@ from tunery.core.platform import Platform
 from tunery.core.scope import get_owned
 from tunery.schemas.base import Deleted
 from tunery.schemas.trainers import split_model
-from tunery.serving import imports
+from tunery.serving.adapters import imports
+from tunery.serving.adapters.tables import AdapterRow
 from tunery.serving.models import find_alias, resolve
-from tunery.serving.tables import AdapterRow
 from tunery.trainer_jobs import checkpoints
 from tunery.trainer_jobs.references import in_use, users_of
 from tunery.trainer_jobs.tables import JobRow

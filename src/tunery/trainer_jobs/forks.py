@@ -11,7 +11,7 @@ from tunery.core.scope import get_owned
 from tunery.schemas.base import explain
 from tunery.schemas.hyperparameters import RECIPE_SETTINGS, Hyperparameters, recipe_defaults
 from tunery.schemas.jobs import ForkRequest, Job, JobRequest
-from tunery.serving.tables import AdapterRow
+from tunery.serving.adapters.tables import AdapterRow
 from tunery.trainer_jobs import admission, checkpoints, tasks
 from tunery.trainer_jobs.jobs import describe
 from tunery.trainer_jobs.tables import JobRow

@@ -6,8 +6,9 @@ from sqlalchemy import delete, or_
 from sqlmodel import Session, col, select
 
 from tunery.core.errors import ApiError
-from tunery.serving.aliases import aliases_using
-from tunery.serving.tables import AdapterRow, DeploymentRow
+from tunery.serving.adapters.tables import AdapterRow
+from tunery.serving.aliases.service import aliases_using
+from tunery.serving.deployments.tables import DeploymentRow
 from tunery.trainer_jobs.tables import HoldRow, JobRow
 
 UNFINISHED = ("validating_files", "queued", "running", "paused")

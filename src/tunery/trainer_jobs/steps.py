@@ -17,7 +17,7 @@ from tunery.core.platform import Platform
 from tunery.core.scope import get_owned
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.trainers import StepRequest, TrainerStep
-from tunery.serving.tables import AdapterRow, TrainerRow
+from tunery.serving.adapters.tables import AdapterRow, TrainerRow
 from tunery.trainer_jobs import budgets, checkpoints, queue
 from tunery.trainer_jobs.tables import JobRow, StepContentRow, StepRow
 

@@ -19,8 +19,8 @@ from tunery.core.scope import Paging, get_owned, owned, page
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.hyperparameters import EXTERNAL, MAX_STEPS
 from tunery.schemas.trainers import Trainer, TrainerRequest
+from tunery.serving.adapters.tables import AdapterRow, TrainerRow
 from tunery.serving.models import callable_target, find_trainer
-from tunery.serving.tables import AdapterRow, TrainerRow
 from tunery.trainer_jobs import admission, checkpoints, events
 from tunery.trainer_jobs.references import users_of
 from tunery.trainer_jobs.tables import JobRow

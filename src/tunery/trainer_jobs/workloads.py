@@ -16,8 +16,8 @@ from tunery.schemas.attempts import CHECKPOINT_FILES, EventReport, JobSpec, Mani
 from tunery.schemas.datasets import Dataset
 from tunery.schemas.models import ADAPTER_FILES
 from tunery.schemas.rollouts import GroupReports
-from tunery.serving.adapter_check import check_adapter
-from tunery.serving.tables import AdapterRow
+from tunery.serving.adapters.tables import AdapterRow
+from tunery.serving.adapters.validation import check_adapter
 from tunery.trainer_jobs import alarms, bundles, checkpoints, estimates, events, rollouts, steps, tasks
 from tunery.trainer_jobs.metering import bill_training
 from tunery.trainer_jobs.tables import FileRow, JobRow

@@ -23,7 +23,7 @@ from tunery.schemas.calls import CALL_SECONDS, CALL_TRIES, Call, CallReply, Envi
 from tunery.schemas.hyperparameters import MAX_SCORE
 from tunery.schemas.inference import ChatRequest
 from tunery.schemas.tools import ToolCall
-from tunery.serving.gateway import Gateway
+from tunery.serving.gateway.service import Gateway
 
 MAX_REPLY_BYTES = 2 * 1024 * 1024
 CACHED_VERDICTS = 20_000

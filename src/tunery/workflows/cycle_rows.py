@@ -8,8 +8,8 @@ from sqlmodel import Session, col
 
 from tunery.core.scope import count
 from tunery.schemas.schedules import ScheduleRequest
-from tunery.serving import traffic
-from tunery.serving.tables import CompletionRow
+from tunery.serving.traffic import service as traffic
+from tunery.serving.traffic.tables import CompletionRow
 from tunery.workflows.traffic_datasets import LATEST_FIRST
 
 HELD_OUT_ONE_IN = 10

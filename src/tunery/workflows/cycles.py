@@ -13,9 +13,9 @@ from tunery.graders.scorers import templates
 from tunery.schemas.evaluations import EvaluationRequest, PromotionRequest
 from tunery.schemas.schedules import ScheduleRequest
 from tunery.schemas.usage import in_dollars
-from tunery.serving.aliases import require_alias
+from tunery.serving.aliases.service import require_alias
 from tunery.serving.models import Target, resolve
-from tunery.serving.tables import CompletionRow
+from tunery.serving.traffic.tables import CompletionRow
 from tunery.trainer_jobs import admission, jobs, pinning
 from tunery.workflows import evaluations, promotions, schedules
 from tunery.workflows.cycle_rows import CycleRows

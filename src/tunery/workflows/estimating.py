@@ -20,7 +20,7 @@ from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.jobs import JobRequest
 from tunery.schemas.messages import Turn
 from tunery.schemas.models import CatalogEntry
-from tunery.serving.gateway import MAX_CHARACTERS_PER_TOKEN
+from tunery.serving.gateway.service import MAX_CHARACTERS_PER_TOKEN
 from tunery.serving.models import callable_target
 from tunery.trainer_jobs import estimates, tasks
 from tunery.trainer_jobs.admission import settle_hyperparameters

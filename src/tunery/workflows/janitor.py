@@ -6,7 +6,7 @@ from sqlmodel import col, select
 
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
-from tunery.serving import traffic
+from tunery.serving.traffic import service as traffic
 from tunery.workflows.storage import meter_storage
 from tunery.workflows.tenant_deletion import purge_deleted
 from tunery.workflows.thresholds import announce

@@ -13,9 +13,10 @@ from tunery.core.platform import Platform
 from tunery.core.scope import owned
 from tunery.schemas.aliases import AliasRequest, CanaryRequest
 from tunery.schemas.deployments import DeploymentRequest
-from tunery.serving import aliases, deployments
+from tunery.serving.aliases import service as aliases
+from tunery.serving.deployments import service as deployments
+from tunery.serving.deployments.tables import DeploymentRow
 from tunery.serving.models import find_alias, resolve
-from tunery.serving.tables import DeploymentRow
 from tunery.trainer_jobs.references import hold
 from tunery.workflows import comparisons, evaluations
 from tunery.workflows.promotions import UNFINISHED

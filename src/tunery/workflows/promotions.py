@@ -12,7 +12,7 @@ from tunery.core.platform import Platform
 from tunery.core.scope import Paging, get_owned, owned, page
 from tunery.schemas.base import Page
 from tunery.schemas.evaluations import EvaluationSettings, Promotion, PromotionRequest
-from tunery.serving.aliases import require_alias
+from tunery.serving.aliases.service import require_alias
 from tunery.serving.models import Target, callable_target, resolve
 from tunery.trainer_jobs.references import hold
 from tunery.workflows.tables import EvaluationRow, PromotionRow

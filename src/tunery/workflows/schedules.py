@@ -26,7 +26,7 @@ from tunery.schemas.base import Deleted, Page
 from tunery.schemas.evaluations import MAX_ROWS
 from tunery.schemas.jobs import JobRequest
 from tunery.schemas.schedules import Cycle, Schedule, ScheduleRequest
-from tunery.serving.aliases import require_alias
+from tunery.serving.aliases.service import require_alias
 from tunery.serving.models import Target, callable_target
 from tunery.trainer_jobs import pinning
 from tunery.trainer_jobs.admission import settle_hyperparameters

@@ -16,8 +16,8 @@ from tunery.schemas.base import InvalidInputError
 from tunery.schemas.jobs import MAX_ERROR_CHARACTERS
 from tunery.schemas.schedules import ScheduleRequest
 from tunery.schemas.usage import in_dollars
+from tunery.serving.aliases.tables import AliasRow
 from tunery.serving.models import find_alias
-from tunery.serving.tables import AliasRow
 from tunery.trainer_jobs import files
 from tunery.trainer_jobs.references import hold
 from tunery.workflows import cycles, schedules

@@ -15,9 +15,11 @@ from tunery.core.platform import Platform
 from tunery.core.scope import owned
 from tunery.core.tables import AttemptRow
 from tunery.schemas.base import Deleted
-from tunery.serving import deployments
-from tunery.serving.pool_settings import unpin
-from tunery.serving.tables import AdapterRow, DeploymentRow, PoolRow, shared_pool_id
+from tunery.serving.adapters.tables import AdapterRow
+from tunery.serving.deployments import service as deployments
+from tunery.serving.deployments.tables import DeploymentRow
+from tunery.serving.pools.service import unpin
+from tunery.serving.pools.tables import PoolRow, shared_pool_id
 from tunery.trainer_jobs.tables import JobRow
 from tunery.workflows.tables import EvaluationRow, PromotionRow, ScheduleRow
 

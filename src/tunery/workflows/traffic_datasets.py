@@ -18,8 +18,8 @@ from tunery.datasets.rows import Row
 from tunery.graders import variables
 from tunery.schemas.files import MAX_FILE_BYTES, File
 from tunery.schemas.traffic import TrafficDatasetRequest, TrafficFilter
-from tunery.serving import traffic
-from tunery.serving.tables import CompletionRow
+from tunery.serving.traffic import service as traffic
+from tunery.serving.traffic.tables import CompletionRow
 from tunery.trainer_jobs.files import Upload, create_file
 
 READ_AT_ONCE = 50

@@ -13,7 +13,7 @@ from tunery.schemas.catalog import BaseModelRequest, ListedEntry
 from tunery.schemas.deployments import Pool, ReplicaRange
 from tunery.schemas.jobs import QueuedJob
 from tunery.schemas.tenants import Action, AuditEntry, NewTenant, Tenant, TenantChanges, TenantRequest
-from tunery.serving import pool_settings
+from tunery.serving.pools import service as pools
 from tunery.trainer_jobs import jobs
 from tunery.workflows import tenant_deletion
 
@@ -81,20 +81,20 @@ def list_queue(platform: ThePlatform, limit: Annotated[int, Query(ge=1, le=1000)
 
 @router.get("/pools")
 def list_pools(platform: ThePlatform) -> Page[Pool]:
-    return pool_settings.list_pools(platform)
+    return pools.list_pools(platform)
 
 
 @router.patch("/pools/{model:path}")
 def scale_pool(platform: ThePlatform, model: str, body: ReplicaRange) -> Pool:
-    return pool_settings.scale_pool(platform, model, body)
+    return pools.scale_pool(platform, model, body)
 
 
 @router.put("/pins/{adapter:path}")
 def pin_adapter(platform: ThePlatform, adapter: str) -> Pool:
     """Keep it loaded on every replica of its pool, and the pool running. `adapter` is an id or a model's name."""
-    return pool_settings.set_pinned(platform, adapter, True)
+    return pools.set_pinned(platform, adapter, True)
 
 
 @router.delete("/pins/{adapter:path}")
 def unpin_adapter(platform: ThePlatform, adapter: str) -> Pool:
-    return pool_settings.set_pinned(platform, adapter, False)
+    return pools.set_pinned(platform, adapter, False)

@@ -3,7 +3,7 @@
 from tunery.api.routing import ChangesNames, ShortPaging, TheCaller, ThePlatform, new_router
 from tunery.schemas.aliases import Alias, AliasName, AliasRequest
 from tunery.schemas.base import Deleted, Page
-from tunery.serving import aliases
+from tunery.serving.aliases import service as aliases
 
 router = new_router("/v1/aliases", "aliases")
 

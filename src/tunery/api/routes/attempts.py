@@ -31,9 +31,10 @@ from tunery.schemas.attempts import (
 from tunery.schemas.calls import CallBody, CallReply
 from tunery.schemas.evaluations import AnswersReport
 from tunery.schemas.rollouts import GroupReports
-from tunery.serving import replicas
+from tunery.serving.deployments import workload as merge_workload
+from tunery.serving.pools import workload as pool_workload
 from tunery.trainer_jobs import workloads
-from tunery.workflows import evaluation_workloads, merges, workload_calls
+from tunery.workflows import evaluation_workloads, workload_calls
 
 router = new_router("/internal/attempts/{attempt_id}", "attempts")
 
@@ -60,9 +61,11 @@ def get_spec(platform: ThePlatform, attempt: TheAttempt) -> JobSpec | EngineSpec
         if attempt.kind == "evaluate":
             return evaluation_workloads.evaluation_spec(platform, session, attempt)
         if attempt.kind == "engine":
-            spec = replicas.engine_spec(platform, session, attempt)
+            spec = pool_workload.engine_spec(platform, session, attempt)
         else:
-            spec = (merges.merge_spec if attempt.kind == "merge" else workloads.job_spec)(platform, session, attempt)
+            spec = (merge_workload.merge_spec if attempt.kind == "merge" else workloads.job_spec)(
+                platform, session, attempt
+            )
     if not platform.compute.workloads_download:
         downloads.require_cached(spec.base_model)
     return spec
@@ -71,7 +74,11 @@ def get_spec(platform: ThePlatform, attempt: TheAttempt) -> JobSpec | EngineSpec
 @router.get("/inputs/{name:path}")
 def get_input(platform: ThePlatform, attempt: TheAttempt, name: str) -> StreamingResponse:
     with platform.db.read() as session:
-        finders = {"engine": replicas.input_key, "merge": merges.input_key, "evaluate": evaluation_workloads.input_key}
+        finders = {
+            "engine": pool_workload.input_key,
+            "merge": merge_workload.input_key,
+            "evaluate": evaluation_workloads.input_key,
+        }
         key = finders.get(attempt.kind, workloads.input_key)(session, attempt, name)
     return StreamingResponse(chunks(platform.blobs.open(key)), media_type="application/octet-stream")
 
@@ -89,7 +96,7 @@ async def put_output(platform: ThePlatform, attempt: TheAttempt, step: int, name
         async for chunk in request.stream():
             await asyncio.to_thread(spool.write, chunk)
         spool.seek(0)
-        store = merges.store_output if attempt.kind == "merge" else workloads.store_output
+        store = merge_workload.store_output if attempt.kind == "merge" else workloads.store_output
         await asyncio.to_thread(store, platform, attempt, step, name, spool)
 
 
@@ -98,7 +105,7 @@ def heartbeat(platform: ThePlatform, attempt: TheAttempt, body: Heartbeat) -> He
     with _while_live(platform, attempt, alone=False) as (session, live):
         if "cancel" not in (commands := workloads.commands(session, live)):
             attempts.hear(live, body, time.time())
-        return HeartbeatReply(commands=commands, pinned=replicas.pinned_adapters(session, live))
+        return HeartbeatReply(commands=commands, pinned=pool_workload.pinned_adapters(session, live))
 
 
 @router.post("/events")
@@ -133,7 +140,7 @@ def commit_checkpoint(platform: ThePlatform, attempt: TheAttempt, body: Manifest
 @router.post("/result")
 def post_result(platform: ThePlatform, attempt: TheAttempt, body: Result) -> None:
     if attempt.kind == "merge":
-        merges.check_result(platform, attempt, body)
+        merge_workload.check_result(platform, attempt, body)
     with _while_live(platform, attempt) as (session, live):
-        recorders = {"merge": merges.record_result, "evaluate": evaluation_workloads.record_result}
+        recorders = {"merge": merge_workload.record_result, "evaluate": evaluation_workloads.record_result}
         recorders.get(attempt.kind, workloads.record_result)(session, live, body)

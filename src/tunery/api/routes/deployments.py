@@ -5,7 +5,7 @@ from fastapi.responses import StreamingResponse
 from tunery.api.routing import ChangesNames, IdempotencyKey, ShortPaging, TheCaller, ThePlatform, new_router
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.deployments import Deployment, DeploymentRequest, ReplicaRange
-from tunery.serving import deployments
+from tunery.serving.deployments import service as deployments
 
 router = new_router("/v1/deployments", "deployments")
 

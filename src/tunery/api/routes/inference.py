@@ -12,7 +12,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from tunery.api.routing import StrictRoute, new_router
 from tunery.schemas.inference import COLD_START_HEADER, ChatCompletion, ChatRequest, CompletionRequest, InferenceRequest
-from tunery.serving.gateway import Gateway
+from tunery.serving.gateway.service import Gateway
 
 # A client that reads nothing for this long loses its answer, and its place in the pool.
 STALLED_SECONDS = 60

@@ -9,7 +9,9 @@ from tunery.api.routing import ChangesNames, IdempotencyKey, TheCaller, ThePlatf
 from tunery.core.scope import Paging
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, Model
-from tunery.serving import adapters, imports, models
+from tunery.serving import models
+from tunery.serving.adapters import imports
+from tunery.serving.adapters import service as adapters
 from tunery.trainer_jobs import deletion
 
 router = new_router("/v1", "models")

@@ -25,7 +25,7 @@ from tunery.schemas.traffic import (
     TrafficSettings,
     TrafficSettingsChange,
 )
-from tunery.serving import traffic
+from tunery.serving.traffic import service as traffic
 from tunery.workflows import traffic_datasets
 
 router = new_router("/v1", "traffic")

@@ -1,0 +1,1 @@
+"""LoRA adapters: listing, importing, validating and exporting them."""

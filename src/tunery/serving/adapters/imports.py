@@ -1,0 +1,88 @@
+"""Imports an adapter that was trained elsewhere."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import IO
+
+from tunery.accounts.callers import Caller
+from tunery.billing import caps
+from tunery.catalog import service as catalog
+from tunery.core import idempotency
+from tunery.core.blobs import content_hash
+from tunery.core.errors import ApiError
+from tunery.core.ids import digest, new_id
+from tunery.core.platform import Platform
+from tunery.core.scope import get_owned
+from tunery.schemas.models import ADAPTER_FILES, Adapter, CatalogEntry
+from tunery.serving.adapters.service import describe
+from tunery.serving.adapters.tables import AdapterRow
+from tunery.serving.adapters.validation import check_adapter
+from tunery.serving.models import resolve, tuned_name
+from tunery.weights import linear_modules, model_folder
+
+
+def import_adapter(
+    platform: Platform,
+    caller: Caller,
+    base_model: str,
+    files: Mapping[str, IO[bytes]],
+    idempotency_key: str | None,
+    thinking: bool = False,
+) -> Adapter:
+    """`files` holds the two files of a PEFT folder, by name."""
+    tenant_id = caller.tenant_id
+    caps.require_paid(caller.allowance)
+    with platform.db.read() as session:
+        target = resolve(session, tenant_id, base_model)
+    base = target.base
+    if base.id != base_model:
+        raise ApiError(400, f"base_model: name the base model itself, {base.id}", "base_model")
+    caller.require_base(base.id)
+    catalog.require_runnable(platform, base)
+    if thinking:
+        catalog.require_thinking(base)
+    config = check_adapter(files, _modules(catalog.located(platform.settings, base).model_dump_json()))
+    request_hash = digest(
+        " ".join([base.id, *["thinking"] * thinking, *(content_hash(files[name]) for name in ADAPTER_FILES)])
+    )
+    adapter_id = new_id("adapter-")
+    prefix, kept = f"tenants/{tenant_id}/adapters/{adapter_id}/", False
+    try:
+        for name in ADAPTER_FILES:
+            files[name].seek(0)
+            platform.blobs.put(prefix + name, files[name])
+        row = AdapterRow(
+            id=adapter_id,
+            tenant_id=tenant_id,
+            model=tuned_name(base.id, tenant_id, "imported", adapter_id),
+            base_model_id=target.base_model_id,
+            job_id=None,
+            step=None,
+            rank=config.r,
+            alpha=int(config.lora_alpha),
+            size=sum(platform.blobs.size(prefix + name) for name in ADAPTER_FILES),
+            blob_prefix=prefix,
+            thinking=thinking,
+        )
+        with platform.db.write() as session:
+            if earlier := idempotency.earlier_id(
+                session, f"{tenant_id}/adapters", idempotency_key, request_hash, row.id
+            ):
+                return describe(get_owned(session, AdapterRow, tenant_id, earlier))
+            session.add(row)
+        kept = True
+        return describe(row)
+    finally:
+        if not kept:
+            delete_files(platform, prefix)
+
+
+def delete_files(platform: Platform, prefix: str) -> None:
+    for name in ADAPTER_FILES:
+        platform.blobs.delete(prefix + name)
+
+
+@cache
+def _modules(entry: str) -> dict[str, tuple[int, int]]:
+    """A catalog entry never changes. The first call may download its model."""
+    return linear_modules(model_folder(CatalogEntry.model_validate_json(entry)))

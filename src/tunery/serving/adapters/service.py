@@ -1,0 +1,45 @@
+"""Lists and exports a tenant's adapters."""
+
+from collections.abc import Iterator
+
+from tunery.catalog import service as catalog
+from tunery.core.blobs import tar_of
+from tunery.core.platform import Platform
+from tunery.core.scope import Paging, get_owned, owned, page
+from tunery.schemas.base import Page
+from tunery.schemas.models import ADAPTER_FILES, Adapter
+from tunery.serving.adapters.tables import AdapterRow
+
+
+def list_adapters(platform: Platform, tenant_id: str, paging: Paging, model: str | None) -> Page[Adapter]:
+    query = owned(AdapterRow, tenant_id)
+    with platform.db.read() as session:
+        query = query.where(AdapterRow.model == model) if model else query
+        rows, more = page(session, query, AdapterRow, tenant_id, paging)
+    return Page.of([describe(row) for row in rows], more)
+
+
+def get_adapter(platform: Platform, tenant_id: str, adapter_id: str) -> Adapter:
+    with platform.db.read() as session:
+        return describe(get_owned(session, AdapterRow, tenant_id, adapter_id))
+
+
+def export_adapter(platform: Platform, tenant_id: str, adapter_id: str) -> Iterator[bytes]:
+    """A tar of the PEFT folder's files, made as it is read."""
+    with platform.db.read() as session:
+        adapter = get_owned(session, AdapterRow, tenant_id, adapter_id)
+    return tar_of(platform.blobs, adapter.blob_prefix, ADAPTER_FILES, adapter.created_at)
+
+
+def describe(row: AdapterRow) -> Adapter:
+    return Adapter(
+        id=row.id,
+        created_at=int(row.created_at),
+        model=row.model,
+        base_model=catalog.name_of(row.base_model_id),
+        job_id=row.job_id,
+        step=row.step,
+        rank=row.rank,
+        bytes=row.size,
+        thinking=row.thinking,
+    )

@@ -1,0 +1,1 @@
+"""Aliases: a tenant's stable names for models, with canaries and rollbacks."""

@@ -1,0 +1,24 @@
+"""The table of aliases."""
+
+from sqlalchemy import Index, UniqueConstraint
+
+from tunery.core.tables import Owned
+
+
+class AliasRow(Owned, table=True):
+    """One version of an alias. It holds models' names, of which only a base model's can pass to other weights."""
+
+    __tablename__ = "aliases"
+    __table_args__ = (UniqueConstraint("tenant_id", "name", "version"), Index(None, "tenant_id", "replaced_at", "name"))
+
+    name: str
+    version: int
+    model: str
+    canary_model: str | None
+    canary_weight: float
+    rollback_to: int | None
+    replaced_at: float | None = None
+
+    @property
+    def targets(self) -> tuple[str, str | None, float]:
+        return self.model, self.canary_model, self.canary_weight

@@ -1,0 +1,168 @@
+"""What a tenant asks of deployments. `deploying` carries it out."""
+
+import time
+from collections.abc import Iterator
+
+from sqlalchemy import func
+from sqlmodel import Session, col, select
+
+from tunery.accounts.callers import Caller
+from tunery.accounts.tables import TenantRow
+from tunery.billing import caps
+from tunery.catalog import capacity
+from tunery.catalog import service as catalog
+from tunery.core import attempts, idempotency
+from tunery.core.blobs import tar_of
+from tunery.core.errors import ApiError
+from tunery.core.ids import digest, new_id
+from tunery.core.leases import wake
+from tunery.core.platform import Platform
+from tunery.core.scope import Paging, get_owned, owned, page
+from tunery.schemas.base import Deleted, Page
+from tunery.schemas.deployments import Deployment, DeploymentRequest, ReplicaRange
+from tunery.schemas.jobs import JobError
+from tunery.serving.aliases.service import aliases_using
+from tunery.serving.deployments.metering import bill_replica
+from tunery.serving.deployments.tables import DeploymentRow
+from tunery.serving.models import callable_target, tuned_name
+from tunery.serving.pools import demand
+from tunery.serving.pools.reconciler import DRAIN_SECONDS
+from tunery.serving.pools.tables import PoolRow
+
+
+def create_deployment(
+    platform: Platform, caller: Caller, request: DeploymentRequest, idempotency_key: str | None
+) -> Deployment:
+    tenant_id, deployment_id = caller.tenant_id, new_id("deployment-")
+    scope, request_hash = f"{tenant_id}/deployments", digest(request.model_dump_json())
+    with platform.db.write() as session:
+        if earlier := idempotency.earlier_id(session, scope, idempotency_key, request_hash, deployment_id):
+            return _describe(session, get_owned(session, DeploymentRow, tenant_id, earlier))
+        return _describe(session, add(platform, session, caller, request, deployment_id))
+
+
+def add(
+    platform: Platform, session: Session, caller: Caller, request: DeploymentRequest, deployment_id: str | None = None
+) -> DeploymentRow:
+    tenant_id, deployment_id = caller.tenant_id, deployment_id or new_id("deployment-")
+    target = callable_target(platform, session, caller, request.model)
+    least, most = request.applied_to(1, 1)
+    served = target.base.in_precision(None if request.precision == "auto" else request.precision)
+    capacity.plan_replica(platform.settings, served, shared=False)  # or it cannot fit
+    if target.adapter:
+        capacity.require_merge(platform.settings, target.base, target.adapter.rank)
+    caps.require_room(session, tenant_id, caller.key_id)
+    _require_quota(session, tenant_id, most)
+    row = DeploymentRow(
+        id=deployment_id,
+        tenant_id=tenant_id,
+        key_id=caller.key_id,
+        model=tuned_name(target.base.id, tenant_id, "dedicated", deployment_id),
+        source_model=target.adapter.model if target.adapter else target.base.id,
+        base_model_id=target.base_model_id,
+        adapter_id=target.adapter.id if target.adapter else None,
+        asked_precision=request.precision,
+        min_replicas=least,
+        max_replicas=most,
+        next_run_at=time.time(),
+    )
+    session.add(row)
+    return row
+
+
+def get_deployment(platform: Platform, tenant_id: str, deployment_id: str) -> Deployment:
+    with platform.db.read() as session:
+        return _describe(session, get_owned(session, DeploymentRow, tenant_id, deployment_id))
+
+
+def list_deployments(platform: Platform, tenant_id: str, paging: Paging) -> Page[Deployment]:
+    with platform.db.read() as session:
+        rows, more = page(session, owned(DeploymentRow, tenant_id), DeploymentRow, tenant_id, paging)
+        return Page.of([_describe(session, row) for row in rows], more)
+
+
+def scale_deployment(platform: Platform, tenant_id: str, deployment_id: str, wanted: ReplicaRange) -> Deployment:
+    with platform.db.write() as session:
+        row = get_owned(session, DeploymentRow, tenant_id, deployment_id)
+        least, most = wanted.applied_to(row.min_replicas, row.max_replicas)
+        if most > row.max_replicas:
+            _require_quota(session, tenant_id, most - row.max_replicas)
+        row.min_replicas, row.max_replicas = least, most
+        wake_pool(session, row)
+        return _describe(session, row)
+
+
+def delete_deployment(platform: Platform, tenant_id: str, deployment_id: str) -> Deleted:
+    """Billing ends here. Answers in progress are finished."""
+    with platform.db.write() as session:
+        row = get_owned(session, DeploymentRow, tenant_id, deployment_id)
+        if aliases := aliases_using(session, tenant_id, row.model, or_after_rollback=False):
+            message = f"{row.id} is in use by the alias {', '.join(aliases)}. Point it at another model first."
+            raise ApiError(409, message, code="in_use")
+        withdraw(session, row)
+    return Deleted(id=row.id, object="deployment")
+
+
+def withdraw(session: Session, row: DeploymentRow) -> None:
+    for replica in attempts.unended(session, row.pool_id):
+        bill_replica(session, row, replica, closing=True)
+    row.deleted_at = time.time()
+    wake(row)
+    wake_pool(session, row)
+
+
+def export_deployment(platform: Platform, tenant_id: str, deployment_id: str) -> Iterator[bytes]:
+    with platform.db.read() as session:
+        row = get_owned(session, DeploymentRow, tenant_id, deployment_id)
+    if not row.merge or row.error:
+        cause = f"its status is {row.status}" if row.adapter_id else "it serves a base model"
+        raise ApiError(409, f"{row.id} has no merged weights: {cause}.", code="no_weights")
+    return tar_of(platform.blobs, row.weights_prefix, row.merge["files"], row.created_at)
+
+
+def wake_pool(session: Session, row: DeploymentRow) -> None:
+    if pool := session.get(PoolRow, row.pool_id):
+        wake(pool)
+
+
+def _require_quota(session: Session, tenant_id: str, more: int) -> None:
+    quota = session.get_one(TenantRow, tenant_id, with_for_update=True).dedicated_replicas
+    counted = owned(DeploymentRow, tenant_id).where(DeploymentRow.status != "failed").subquery()
+    taken = session.exec(select(func.coalesce(func.sum(counted.c.max_replicas), 0))).one()
+    # A deleted deployment's replicas count for as long as they are finishing answers.
+    draining = select(DeploymentRow).where(
+        DeploymentRow.tenant_id == tenant_id, col(DeploymentRow.deleted_at) > time.time() - DRAIN_SECONDS
+    )
+    taken += sum(len(demand.total(session, row.pool_id).by_replica) for row in session.exec(draining).all())
+    if taken + more > quota:
+        message = (
+            f"Your deployments may have {quota} replicas in all. They have up to {taken}, and this adds {more}. "
+            "Delete one, lower a max_replicas, or ask the operator."
+        )
+        raise ApiError(429, message, "max_replicas", "quota_exceeded")
+
+
+def _describe(session: Session, row: DeploymentRow) -> Deployment:
+    base, pool = catalog.get(session, row.base_model_id), session.get(PoolRow, row.pool_id)
+    replicas = attempts.unended(session, row.pool_id)
+    engine_error = (
+        JobError(code="engine_failed", message=f"Its engine failed: {pool.error}") if pool and pool.error else None
+    )
+    capped = caps.refusal(session, row.tenant_id, row.key_id)
+    waits = [f"leave to spend. {capped.message}"] if capped and row.status != "failed" else []
+    waits += [each.waiting_for for each in [*attempts.unended(session, row.id), *replicas] if each.waiting_for]
+    return Deployment(
+        id=row.id,
+        created_at=int(row.created_at),
+        model=row.model,
+        source_model=row.source_model,
+        base_model=base.id,
+        status=row.status,
+        error=row.error or engine_error,
+        precision=row.precision or (None if row.adapter_id else base.hardware.dtype),
+        check=row.merge["check"] if row.merge else None,
+        min_replicas=row.min_replicas,
+        max_replicas=row.max_replicas,
+        ready_replicas=sum(replica.serving for replica in replicas),
+        waiting_for=next(iter(waits), None),
+    )

@@ -1,0 +1,70 @@
+"""Stores one chat completion, for a tenant that has asked for that."""
+
+import asyncio
+import logging
+import time
+import zlib
+from typing import Any
+
+from pydantic_core import to_json
+
+from tunery.core.database import Database
+from tunery.schemas.inference import ChatRequest
+from tunery.serving.traffic.tables import CompletionRow
+
+log = logging.getLogger(__name__)
+
+
+class Recording:
+    """It keeps the first choice, as the caller got it, and only if that came to its end."""
+
+    def __init__(self, db: Database, tenant_id: str, request: ChatRequest, served_by: str) -> None:
+        self._db, self._tenant_id, self._request, self._served_by = db, tenant_id, request, served_by
+        self._texts: dict[str, list[str]] = {"content": [], "reasoning": []}
+        self._calls: list[dict[str, Any]] = []
+        self._finish_reason: str | None = None
+
+    def note(self, body: dict[str, Any]) -> None:
+        """Takes the whole reply, or a chunk."""
+        for choice in (choice for choice in body["choices"] if not choice["index"]):
+            message = choice.get("message") or choice.get("delta") or {}
+            for name, pieces in self._texts.items():
+                pieces.append(message.get(name) or "")
+            self._calls += [{k: v for k, v in call.items() if k != "index"} for call in message.get("tool_calls") or []]
+            self._finish_reason = choice.get("finish_reason") or self._finish_reason
+
+    async def save(self, completion_id: str, prompt_tokens: int) -> None:
+        """A failure costs the record, and never the answer."""
+        try:
+            if self._finish_reason:
+                await asyncio.to_thread(self._write, completion_id, self._finish_reason, prompt_tokens)
+        except Exception as error:
+            log.error("%s could not be stored (%s)", completion_id, type(error).__name__)
+
+    def _write(self, completion_id: str, finish_reason: str, prompt_tokens: int) -> None:
+        request = self._request
+        optional = {"reasoning": "".join(self._texts["reasoning"]), "tool_calls": self._calls}
+        answer = {"role": "assistant", "content": "".join(self._texts["content"])}
+        content = {
+            "messages": [message.for_engine() for message in request.messages],
+            "tools": [tool.model_dump(exclude_none=True) for tool in request.tools],
+            "answer": answer | {name: value for name, value in optional.items() if value},
+        }
+        # PostgreSQL cannot search JSON that holds a NUL.
+        labels = {k.replace("\0", ""): v.replace("\0", "") for k, v in (request.metadata or {}).items()}
+        asked = next((each.content or "" for each in reversed(request.messages) if each.role == "user"), "")
+        row = CompletionRow(
+            id=completion_id,
+            tenant_id=self._tenant_id,
+            model=request.model,
+            served_by=self._served_by,
+            content=content,
+            finish_reason=finish_reason,
+            labels=labels,
+            prompt_tokens=prompt_tokens,
+            prompt_hash=zlib.crc32(to_json(asked.casefold().split())) >> 1,
+            size=len(to_json([content, labels])),
+            changed_at=time.time(),
+        )
+        with self._db.write(alone=False) as session:
+            session.add(row)
