@@ -21,12 +21,12 @@ from tunery.answers import AnswerReader, Layout
 from tunery.cli import environments, evaluations, money, options, traffic
 from tunery.datasets.rows import read_rows
 from tunery.graders import formula, strict, variables, verdicts
+from tunery.grading import bundles
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.calls import Expected
 from tunery.schemas.datasets import Dataset
 from tunery.sdk import script_source
 from tunery.serving.adapters.validation import check_adapter
-from tunery.trainer_jobs import bundles
 
 AWKWARD = [
     "\x00",

@@ -2,7 +2,7 @@ import pytest
 
 from tunery.graders.scorers import check_definition, open_scorer
 from tunery.graders.types import Answer, Host
-from tunery.trainer_jobs.pinning import loaded
+from tunery.grading.pinning import loaded
 
 
 @pytest.fixture

@@ -19,14 +19,16 @@ from tunery.catalog import service as catalog
 from tunery.core import attempts, leases
 from tunery.core.compute.types import Observation
 from tunery.core.tables import AttemptRow
+from tunery.files import service as files
+from tunery.files.tables import FileRow
 from tunery.schemas.attempts import TOKEN_VARIABLE, URL_VARIABLE
 from tunery.schemas.models import CatalogEntry
 from tunery.serving.deployments import reconciler as deployment_reconciler
 from tunery.serving.deployments.tables import DeploymentRow
 from tunery.serving.pools import reconciler as pool_reconciler
 from tunery.serving.pools.tables import PoolRow
-from tunery.trainer_jobs import files, reconciler
-from tunery.trainer_jobs.tables import FileRow, JobRow
+from tunery.trainer_jobs import reconciler
+from tunery.trainer_jobs.tables import JobRow
 from tunery.workflows import evaluating, promoting, scheduling
 from tunery.workflows.tables import EvaluationRow, PromotionRow, ScheduleRow
 

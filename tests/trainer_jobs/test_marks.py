@@ -3,9 +3,10 @@
 import pytest
 
 from tests.support import desk, tasks
+from tunery.grading import saved_graders
 from tunery.schemas.audits import AuditRequest
 from tunery.schemas.graders import Length
-from tunery.trainer_jobs import marks, saved_graders
+from tunery.trainer_jobs import marks
 from tunery.trainer_jobs.tables import JobRow
 
 SHORT = {"type": "length", "max_words": 1}

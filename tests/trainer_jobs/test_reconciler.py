@@ -7,10 +7,10 @@ import pytest
 from tests.support.staged import adapter_tensors
 from tunery.accounts.callers import Caller
 from tunery.core.tables import AttemptRow
+from tunery.files.tables import FileRow
 from tunery.schemas.aliases import AliasRequest
 from tunery.serving.aliases import service as aliases
 from tunery.trainer_jobs import jobs
-from tunery.trainer_jobs.tables import FileRow
 
 
 @pytest.fixture

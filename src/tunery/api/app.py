@@ -43,17 +43,18 @@ from tunery.billing.stripe.tables import CustomerRow, NoticeRow
 from tunery.core.cache import BriefCache
 from tunery.core.leases import reconciler, repeating
 from tunery.core.platform import Platform
+from tunery.files import service as job_files
+from tunery.files.tables import FileRow
+from tunery.grading.grader_runs import GraderRuns
+from tunery.grading.judge_calls import Calls
 from tunery.serving.deployments import reconciler as deployment_reconciler
 from tunery.serving.deployments.tables import DeploymentRow
 from tunery.serving.gateway.service import Gateway
 from tunery.serving.pools import reconciler as pool_reconciler
 from tunery.serving.pools.tables import PoolRow
-from tunery.trainer_jobs import files as job_files
 from tunery.trainer_jobs import reconciler as job_reconciler
-from tunery.trainer_jobs.tables import FileRow, JobRow
+from tunery.trainer_jobs.tables import JobRow
 from tunery.workflows import evaluating, janitor, promoting, scheduling
-from tunery.workflows.calls import Calls
-from tunery.workflows.grader_runs import GraderRuns
 from tunery.workflows.tables import EvaluationRow, PromotionRow, ScheduleRow
 
 

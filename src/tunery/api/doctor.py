@@ -23,8 +23,8 @@ from tunery.core.encryption import cipher
 from tunery.core.errors import StartupError
 from tunery.core.ids import new_id
 from tunery.core.settings import Settings
-from tunery.core.tables import EndpointRow
 from tunery.graders.probes import describe_confinement
+from tunery.grading.tables import EndpointRow
 from tunery.schemas.models import HARDWARE_PROFILES
 
 MIN_FREE_BYTES = 2 * 1024**3

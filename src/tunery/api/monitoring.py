@@ -19,10 +19,11 @@ from tunery.billing.stripe.tables import BatchRow, CustomerRow, NoticeRow
 from tunery.core import metrics
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
+from tunery.files.tables import FileRow
 from tunery.serving.deployments.tables import DeploymentRow
 from tunery.serving.pools.tables import PoolRow
 from tunery.trainer_jobs.references import UNFINISHED
-from tunery.trainer_jobs.tables import FileRow, JobRow
+from tunery.trainer_jobs.tables import JobRow
 from tunery.workflows.tables import EvaluationRow, PromotionRow, ScheduleRow
 
 _RECONCILED = (

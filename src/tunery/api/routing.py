@@ -11,8 +11,8 @@ from starlette.exceptions import HTTPException
 from tunery.accounts.callers import Caller
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging
+from tunery.grading.grader_runs import GraderRuns
 from tunery.schemas.base import ErrorReply
-from tunery.workflows.grader_runs import GraderRuns
 
 
 class _StrictRequest(Request):

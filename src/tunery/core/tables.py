@@ -35,17 +35,6 @@ class Leased(Record):
     lease_expires_at: float | None = None
 
 
-class EndpointRow(Owned, table=True):
-    __tablename__ = "endpoints"
-    __table_args__ = (Index(None, "tenant_id", "name"),)
-
-    name: str
-    url: str = ""
-    sealed_key: str | None = None
-    input_tokens: int = Field(default=0, sa_type=BigInteger)
-    output_tokens: int = Field(default=0, sa_type=BigInteger)
-
-
 class IdempotencyRow(SQLModel, table=True):
     __tablename__ = "idempotency_keys"
 

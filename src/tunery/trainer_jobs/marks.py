@@ -9,13 +9,14 @@ from sqlmodel import Session, col
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.scope import count, get_owned, owned
+from tunery.grading import saved_graders
 from tunery.schemas.audits import MAX_EXAMPLES, AuditRequest, Example
 from tunery.schemas.base import Deleted, Page, explain
 from tunery.schemas.graders import Saved
 from tunery.schemas.marks import Label, Mark
 from tunery.schemas.rollouts import Rollout
 from tunery.schemas.tools import ToolCall
-from tunery.trainer_jobs import rollouts, saved_graders, tasks
+from tunery.trainer_jobs import rollouts, tasks
 from tunery.trainer_jobs.tables import JobRow, MarkRow, RolloutRow
 
 

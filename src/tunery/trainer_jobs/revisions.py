@@ -7,10 +7,11 @@ from tunery.core.errors import ApiError
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.scope import get_owned
+from tunery.grading import pinning
 from tunery.schemas.base import Page
 from tunery.schemas.graders import AnyGrader
 from tunery.schemas.jobs import GraderVersion, Job
-from tunery.trainer_jobs import alarms, budgets, checkpoints, events, pinning, tasks
+from tunery.trainer_jobs import alarms, budgets, checkpoints, events, tasks
 from tunery.trainer_jobs.jobs import describe
 from tunery.trainer_jobs.tables import FormerGraderRow, JobRow
 

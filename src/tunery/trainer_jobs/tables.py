@@ -6,26 +6,6 @@ from sqlalchemy import JSON, BigInteger, Index, UniqueConstraint
 from sqlmodel import Field, SQLModel
 
 from tunery.core.tables import Leased, Owned
-from tunery.schemas.datasets import Dataset
-
-
-class FileRow(Owned, Leased, table=True):
-    __tablename__ = "files"
-    __table_args__ = (Index(None, "tenant_id", "created_at"),)
-
-    filename: str
-    purpose: str
-    size: int = Field(sa_type=BigInteger)
-    expires_at: float | None
-    columns: dict[str, str | None] | None = Field(default=None, sa_type=JSON)
-
-    @property
-    def dataset(self) -> Dataset:
-        return Dataset(filename=self.filename, columns=self.columns)
-
-    @property
-    def blob_key(self) -> str:
-        return f"tenants/{self.tenant_id}/files/{self.id}/content"
 
 
 class JobRow(Owned, Leased, table=True):
@@ -116,18 +96,6 @@ class StepContentRow(SQLModel, table=True):
     step_id: str = Field(foreign_key="trainer_steps.id", primary_key=True)
     job_id: str = Field(foreign_key="jobs.id")
     content: str
-
-
-class GraderRow(Owned, table=True):
-    """One version of a saved grader."""
-
-    __tablename__ = "graders"
-    __table_args__ = (UniqueConstraint("tenant_id", "name", "version"),)
-
-    name: str
-    version: int
-    grader: dict[str, Any] = Field(sa_type=JSON)
-    replaced_at: float | None = None
 
 
 class HoldRow(SQLModel, table=True):

@@ -12,14 +12,15 @@ from tunery.accounts.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.scope import get_owned
+from tunery.files.tables import FileRow
+from tunery.grading import pinning
 from tunery.schemas.datasets import Dataset
 from tunery.schemas.environments import AnyEnvironment
 from tunery.schemas.graders import AnyGrader
 from tunery.schemas.jobs import JobRequest
 from tunery.schemas.tasks import Task
-from tunery.trainer_jobs import pinning
 from tunery.trainer_jobs.references import hold
-from tunery.trainer_jobs.tables import FileRow, JobRow
+from tunery.trainer_jobs.tables import JobRow
 
 _OF_ONE_TASK = ("grader", "evaluation_grader", "environment")
 

@@ -12,15 +12,17 @@ from tunery.core.errors import ApiError
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
+from tunery.files.tables import FileRow
+from tunery.grading import bundles
 from tunery.schemas.attempts import CHECKPOINT_FILES, EventReport, JobSpec, Manifest, Result
 from tunery.schemas.datasets import Dataset
 from tunery.schemas.models import ADAPTER_FILES
 from tunery.schemas.rollouts import GroupReports
 from tunery.serving.adapters.tables import AdapterRow
 from tunery.serving.adapters.validation import check_adapter
-from tunery.trainer_jobs import alarms, bundles, checkpoints, estimates, events, rollouts, steps, tasks
+from tunery.trainer_jobs import alarms, checkpoints, estimates, events, rollouts, steps, tasks
 from tunery.trainer_jobs.metering import bill_training
-from tunery.trainer_jobs.tables import FileRow, JobRow
+from tunery.trainer_jobs.tables import JobRow
 
 
 def job_spec(platform: Platform, session: Session, attempt: AttemptRow) -> JobSpec:

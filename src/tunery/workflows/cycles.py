@@ -10,13 +10,14 @@ from tunery.core.platform import Platform
 from tunery.core.settings import DAY
 from tunery.graders import variables
 from tunery.graders.scorers import templates
+from tunery.grading import pinning
 from tunery.schemas.evaluations import EvaluationRequest, PromotionRequest
 from tunery.schemas.schedules import ScheduleRequest
 from tunery.schemas.usage import in_dollars
 from tunery.serving.aliases.service import require_alias
 from tunery.serving.models import Target, resolve
 from tunery.serving.traffic.tables import CompletionRow
-from tunery.trainer_jobs import admission, jobs, pinning
+from tunery.trainer_jobs import admission, jobs
 from tunery.workflows import evaluations, promotions, schedules
 from tunery.workflows.cycle_rows import CycleRows
 from tunery.workflows.tables import CycleRow, ScheduleRow

@@ -15,6 +15,7 @@ from tunery.catalog import service as catalog
 from tunery.catalog.adding import own_template
 from tunery.core.errors import ApiError
 from tunery.datasets.rows import Row, read_rows
+from tunery.grading.grader_runs import GraderRuns
 from tunery.schemas.estimates import Estimate, Lengths, Prompts, Shape
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.jobs import JobRequest
@@ -26,7 +27,6 @@ from tunery.trainer_jobs import estimates, tasks
 from tunery.trainer_jobs.admission import settle_hyperparameters
 from tunery.trainer_jobs.tables import JobRow
 from tunery.weights import description_folder, model_size
-from tunery.workflows.grader_runs import GraderRuns
 
 SAMPLED_ROWS = 2000
 _NEXT_TURN_TOKENS = 5  # about what a template adds to ask for another answer

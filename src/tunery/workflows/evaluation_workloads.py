@@ -8,10 +8,10 @@ from tunery.core.ids import new_id
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
+from tunery.files.tables import FileRow
+from tunery.grading import bundles
 from tunery.schemas.attempts import EvaluationSpec, Result
 from tunery.schemas.evaluations import AnswersReport, EvaluationSettings
-from tunery.trainer_jobs import bundles
-from tunery.trainer_jobs.tables import FileRow
 from tunery.workflows.tables import AnswersRow, EvaluationRow
 
 

@@ -6,12 +6,14 @@ from sqlmodel import Session, col, select
 
 from tunery.accounts.callers import Caller
 from tunery.billing import caps
-from tunery.core import endpoints, idempotency
+from tunery.core import idempotency
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, count, get_owned, owned, page
+from tunery.files.tables import FileRow
+from tunery.grading import endpoints, pinning
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.evaluations import (
     Contestant,
@@ -22,9 +24,7 @@ from tunery.schemas.evaluations import (
     SideBySide,
 )
 from tunery.serving.models import callable_target
-from tunery.trainer_jobs import pinning
 from tunery.trainer_jobs.references import hold
-from tunery.trainer_jobs.tables import FileRow
 from tunery.workflows.tables import AnswersRow, EvaluationRow
 
 UNFINISHED = ("queued", "running")

@@ -9,15 +9,17 @@ from tunery.accounts.callers import Caller
 from tunery.core.scope import get_owned
 from tunery.datasets.rows import read_rows
 from tunery.environments.hosts import needs_reward, open_environment
+from tunery.files.tables import FileRow
 from tunery.graders import variables
 from tunery.graders.scorers import open_scorer, templates, with_fields
 from tunery.graders.types import Answer
+from tunery.grading import pinning
+from tunery.grading.grader_runs import Deadline, GraderRuns
 from tunery.schemas.graders import AnyGrader
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.rollouts import RescoreRequest, Rescoring, RevisedScore, ScoreChange
-from tunery.trainer_jobs import pinning, rollouts, tasks
-from tunery.trainer_jobs.tables import FileRow, JobRow
-from tunery.workflows.grader_runs import Deadline, GraderRuns
+from tunery.trainer_jobs import rollouts, tasks
+from tunery.trainer_jobs.tables import JobRow
 
 CHANGES_SHOWN = 10
 GROUPS_AT_ONCE = 8

@@ -21,19 +21,19 @@ from tunery.core.scope import Paging, count, get_owned, owned, page
 from tunery.core.settings import DAY
 from tunery.datasets.rows import read_rows
 from tunery.environments.hosts import open_environment
+from tunery.files.tables import FileRow
 from tunery.graders.scorers import with_fields
+from tunery.grading import pinning
+from tunery.grading.grader_runs import GraderRuns
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.evaluations import MAX_ROWS
 from tunery.schemas.jobs import JobRequest
 from tunery.schemas.schedules import Cycle, Schedule, ScheduleRequest
 from tunery.serving.aliases.service import require_alias
 from tunery.serving.models import Target, callable_target
-from tunery.trainer_jobs import pinning
 from tunery.trainer_jobs.admission import settle_hyperparameters
 from tunery.trainer_jobs.references import hold
-from tunery.trainer_jobs.tables import FileRow
 from tunery.workflows.comparisons import MIN_ROWS
-from tunery.workflows.grader_runs import GraderRuns
 from tunery.workflows.tables import CycleRow, ScheduleRow
 
 MAX_SCHEDULES = 20

@@ -12,13 +12,13 @@ from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.leases import Lease
 from tunery.core.platform import Platform
+from tunery.files import service as files
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.jobs import MAX_ERROR_CHARACTERS
 from tunery.schemas.schedules import ScheduleRequest
 from tunery.schemas.usage import in_dollars
 from tunery.serving.aliases.tables import AliasRow
 from tunery.serving.models import find_alias
-from tunery.trainer_jobs import files
 from tunery.trainer_jobs.references import hold
 from tunery.workflows import cycles, schedules
 from tunery.workflows.comparisons import MIN_ROWS

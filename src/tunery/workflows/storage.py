@@ -11,10 +11,10 @@ from tunery.accounts.tables import TenantRow
 from tunery.billing import ledger, tariffs
 from tunery.core.platform import Platform
 from tunery.core.settings import HOUR
+from tunery.files.tables import FileRow
 from tunery.serving.adapters.tables import AdapterRow
 from tunery.serving.deployments.tables import DeploymentRow
 from tunery.serving.traffic.tables import CompletionRow
-from tunery.trainer_jobs.tables import FileRow
 
 MEGABYTE = 1_000_000
 

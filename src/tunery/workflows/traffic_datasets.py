@@ -15,12 +15,12 @@ from tunery.core.platform import Platform
 from tunery.datasets.conversations import Conversation
 from tunery.datasets.records import MAX_ROW_CHARACTERS
 from tunery.datasets.rows import Row
+from tunery.files.service import Upload, create_file
 from tunery.graders import variables
 from tunery.schemas.files import MAX_FILE_BYTES, File
 from tunery.schemas.traffic import TrafficDatasetRequest, TrafficFilter
 from tunery.serving.traffic import service as traffic
 from tunery.serving.traffic.tables import CompletionRow
-from tunery.trainer_jobs.files import Upload, create_file
 
 READ_AT_ONCE = 50
 LATEST_FIRST = col(CompletionRow.changed_at).desc()

@@ -9,11 +9,11 @@ from tunery.api.routing import IdempotencyKey, TheCaller, TheGraderRuns, ThePlat
 from tunery.billing import caps
 from tunery.core.blobs import chunks
 from tunery.core.scope import Paging
+from tunery.files import previews
+from tunery.files import service as files
 from tunery.schemas.base import Deleted, InvalidInputError, Name, Page
 from tunery.schemas.datasets import Columns
 from tunery.schemas.files import File, PreviewRow
-from tunery.trainer_jobs import files
-from tunery.workflows import previews
 
 router = new_router("/v1/files", "files")
 

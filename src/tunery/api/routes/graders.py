@@ -6,15 +6,13 @@ from fastapi import Query, UploadFile
 
 from tunery.api.routing import ShortPaging, TheCaller, TheGraderRuns, ThePlatform, new_router
 from tunery.billing import caps
-from tunery.core import endpoints
+from tunery.grading import audits, endpoints, environment_trials, saved_graders
 from tunery.schemas.audits import Audit, AuditRequest
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.environments import Trial, TrialRequest
 from tunery.schemas.grader_runs import GraderRun
 from tunery.schemas.graders import GraderBody, GraderRunRequest, ShortName
 from tunery.schemas.saved import Bundle, Endpoint, EndpointRequest, SavedGrader
-from tunery.trainer_jobs import saved_graders
-from tunery.workflows import audits, trials
 
 router = new_router("/v1", "graders")
 
@@ -37,7 +35,7 @@ def audit_grader(runs: TheGraderRuns, caller: TheCaller, body: AuditRequest) -> 
 
 @router.post("/environments/try")
 def try_environment(runs: TheGraderRuns, caller: TheCaller, body: TrialRequest) -> Trial:
-    return trials.try_environment(runs, caller, body)
+    return environment_trials.try_environment(runs, caller, body)
 
 
 @router.post("/graders/bundles")

@@ -11,12 +11,13 @@ from tunery.core.errors import ApiError
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
+from tunery.files.tables import FileRow
 from tunery.schemas.attempts import MergeSpec, Result
 from tunery.schemas.datasets import Dataset
 from tunery.schemas.models import ADAPTER_FILES, Precision
 from tunery.serving.adapters.tables import AdapterRow
 from tunery.serving.deployments.tables import DeploymentRow
-from tunery.trainer_jobs.tables import FileRow, JobRow
+from tunery.trainer_jobs.tables import JobRow
 from tunery.weights import is_model_file
 
 # For each precision that a model is served in: itself, then those that round less.

@@ -4,10 +4,10 @@ from itertools import islice
 
 from tunery.core.scope import get_owned
 from tunery.datasets.rows import read_rows
+from tunery.files.tables import FileRow
+from tunery.grading.grader_runs import GraderRuns
 from tunery.schemas.base import Page
 from tunery.schemas.files import PreviewRow
-from tunery.trainer_jobs.tables import FileRow
-from tunery.workflows.grader_runs import GraderRuns
 
 ROWS = 5
 

@@ -13,11 +13,11 @@ from tunery.core.leases import Lease, wake
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, get_owned, owned, page
 from tunery.datasets.records import EXAMPLE
+from tunery.files.tables import FileRow
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.datasets import Columns
 from tunery.schemas.files import MAX_FILE_BYTES, File
 from tunery.trainer_jobs.references import in_use, jobs_using
-from tunery.trainer_jobs.tables import FileRow
 
 IN_USE_RETRY_SECONDS = 300
 

@@ -8,12 +8,12 @@ from tunery.core.scope import get_owned
 from tunery.datasets.rows import read_rows
 from tunery.environments.hosts import open_environment
 from tunery.environments.players import follow_script, model_answers
+from tunery.files.tables import FileRow
 from tunery.graders.scorers import open_scorer
+from tunery.grading import pinning
+from tunery.grading.grader_runs import GraderRuns
 from tunery.schemas.environments import Trial, TrialRequest
 from tunery.schemas.graders import EnvironmentReward, JudgeSampling
-from tunery.trainer_jobs import pinning
-from tunery.trainer_jobs.tables import FileRow
-from tunery.workflows.grader_runs import GraderRuns
 
 
 def try_environment(runs: GraderRuns, caller: Caller, request: TrialRequest) -> Trial:

@@ -10,16 +10,16 @@ from pydantic import TypeAdapter
 from sqlmodel import Session
 
 from tunery.accounts.callers import Caller
-from tunery.core import destinations, endpoints
+from tunery.core import destinations
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.environments.hosts import needs_reward
 from tunery.graders.python import check_syntax
 from tunery.graders.scorers import check_definition
+from tunery.grading import bundles, endpoints, saved_graders
 from tunery.schemas.environments import AnyEnvironment
 from tunery.schemas.graders import AnyGrader, Http, Judge, Multi, Saved, Source, singles
 from tunery.serving.models import callable_target, resolve
-from tunery.trainer_jobs import bundles, saved_graders
 
 _graders: TypeAdapter[AnyGrader] = TypeAdapter(AnyGrader)
 

@@ -7,15 +7,16 @@ from tunery.core.scope import get_owned
 from tunery.datasets.rows import Row, read_rows
 from tunery.environments.hosts import open_environment
 from tunery.environments.players import follow_script, model_answers
+from tunery.files.tables import FileRow
 from tunery.graders.audit.run import audit
 from tunery.graders.scorers import with_fields
 from tunery.graders.types import Answer
+from tunery.grading import pinning
+from tunery.grading.grader_runs import Deadline, GraderRuns
 from tunery.schemas.audits import Audit, AuditRequest
 from tunery.schemas.graders import JudgeSampling
 from tunery.serving.models import callable_target
-from tunery.trainer_jobs import marks, pinning
-from tunery.trainer_jobs.tables import FileRow
-from tunery.workflows.grader_runs import Deadline, GraderRuns
+from tunery.trainer_jobs import marks
 
 
 def audit_grader(runs: GraderRuns, caller: Caller, request: AuditRequest) -> Audit:

@@ -13,7 +13,7 @@ from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, count, owned, page
-from tunery.core.tables import EndpointRow
+from tunery.grading.tables import EndpointRow
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.saved import Endpoint, EndpointRequest
 

@@ -19,13 +19,13 @@ from tunery.graders.sandbox import SandboxUnavailableError
 from tunery.graders.scorers import needs_sandbox, open_scorer
 from tunery.graders.scratch import remove_tree
 from tunery.graders.types import Answer, Host
+from tunery.grading import bundles, pinning
+from tunery.grading.judge_calls import Calls
 from tunery.schemas.calls import Call, CallReply
 from tunery.schemas.environments import AnyEnvironment
 from tunery.schemas.grader_runs import GraderErrors, GraderRun, GraderRunMetadata
 from tunery.schemas.graders import DEFAULT_TIMEOUT_SECONDS, AnyGrader, GraderRunRequest
 from tunery.schemas.saved import Bundle
-from tunery.trainer_jobs import bundles, pinning
-from tunery.workflows.calls import Calls
 
 MAX_AT_ONCE = 8
 MAX_AT_ONCE_PER_TENANT = 4

@@ -12,12 +12,13 @@ from pydantic_core import from_json, to_json
 from yarl import URL
 
 from tunery.accounts.callers import Caller
-from tunery.core import destinations, endpoints
-from tunery.core.endpoints import Address
+from tunery.core import destinations
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest
 from tunery.core.platform import Platform
 from tunery.graders import verdicts
+from tunery.grading import endpoints
+from tunery.grading.endpoints import Address
 from tunery.schemas.base import explain
 from tunery.schemas.calls import CALL_SECONDS, CALL_TRIES, Call, CallReply, EnvironmentCall, ErrorKind, ModelCall
 from tunery.schemas.hyperparameters import MAX_SCORE

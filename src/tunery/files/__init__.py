@@ -1,0 +1,1 @@
+"""Uploaded files: the datasets that jobs, evaluations and audits read."""

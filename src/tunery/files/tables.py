@@ -1,0 +1,26 @@
+"""The table of uploaded files."""
+
+from sqlalchemy import JSON, BigInteger, Index
+from sqlmodel import Field
+
+from tunery.core.tables import Leased, Owned
+from tunery.schemas.datasets import Dataset
+
+
+class FileRow(Owned, Leased, table=True):
+    __tablename__ = "files"
+    __table_args__ = (Index(None, "tenant_id", "created_at"),)
+
+    filename: str
+    purpose: str
+    size: int = Field(sa_type=BigInteger)
+    expires_at: float | None
+    columns: dict[str, str | None] | None = Field(default=None, sa_type=JSON)
+
+    @property
+    def dataset(self) -> Dataset:
+        return Dataset(filename=self.filename, columns=self.columns)
+
+    @property
+    def blob_key(self) -> str:
+        return f"tenants/{self.tenant_id}/files/{self.id}/content"
