@@ -18,8 +18,8 @@ from tunery.core import leases
 from tunery.core.ids import digest
 from tunery.core.settings import Settings
 from tunery.serving.models import resolve_route
-from tunery.trainer_jobs import reconciler
-from tunery.trainer_jobs.tables import JobRow
+from tunery.trainer_jobs.jobs import reconciler
+from tunery.trainer_jobs.jobs.tables import JobRow
 
 SIZES = (1000, 100_000)
 ROUNDS = 30

@@ -12,7 +12,7 @@ from tunery.billing.adjustments import adjust
 from tunery.core import leases
 from tunery.core.settings import DAY
 from tunery.schemas.billing import AdjustmentRequest
-from tunery.trainer_jobs import revisions
+from tunery.trainer_jobs.review import revisions
 from tunery.workflows.thresholds import announce
 
 

@@ -23,7 +23,7 @@ from tunery.core.scope import Paging
 from tunery.core.settings import Settings
 from tunery.schemas.catalog import BaseModelRequest
 from tunery.serving.models import list_models
-from tunery.trainer_jobs.jobs import get_job
+from tunery.trainer_jobs.jobs.service import get_job
 
 
 def test_the_migrations_build_the_tables_that_the_code_declares(platform):

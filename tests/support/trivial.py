@@ -9,7 +9,7 @@ import safetensors.numpy
 from tests.support.staged import CONFIG, MODULES, StagedCompute, adapter_tensors
 from tunery.core.tables import AttemptRow
 from tunery.schemas.attempts import CHECKPOINT_FILES, Admission, Manifest, Result
-from tunery.trainer_jobs import workloads
+from tunery.trainer_jobs.jobs import workload as job_workload
 
 FILES = dict(
     zip(CHECKPOINT_FILES, [json.dumps(CONFIG).encode(), safetensors.numpy.save(adapter_tensors()), b"x"], strict=True)
@@ -30,9 +30,9 @@ class TrivialCompute(StagedCompute):
         if attempt.kind == "train":
             self.trained.append((time.monotonic(), attempt.tenant_id, attempt.owner_id))
             for name, content in FILES.items():
-                workloads.store_output(self.platform, attempt, 1, name, io.BytesIO(content))
-            workloads.commit_checkpoint(self.platform, attempt, Manifest(step=1, metrics={}, trained_tokens=1))
+                job_workload.store_output(self.platform, attempt, 1, name, io.BytesIO(content))
+            job_workload.commit_checkpoint(self.platform, attempt, Manifest(step=1, metrics={}, trained_tokens=1))
             result = Result()
         with self.platform.db.write() as session:
-            workloads.record_result(session, session.get_one(AttemptRow, workload.name), result)
+            job_workload.record_result(session, session.get_one(AttemptRow, workload.name), result)
         return host

@@ -52,8 +52,8 @@ from tunery.serving.deployments.tables import DeploymentRow
 from tunery.serving.gateway.service import Gateway
 from tunery.serving.pools import reconciler as pool_reconciler
 from tunery.serving.pools.tables import PoolRow
-from tunery.trainer_jobs import reconciler as job_reconciler
-from tunery.trainer_jobs.tables import JobRow
+from tunery.trainer_jobs.jobs import reconciler as job_reconciler
+from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.workflows import evaluating, janitor, promoting, scheduling
 from tunery.workflows.tables import EvaluationRow, PromotionRow, ScheduleRow
 

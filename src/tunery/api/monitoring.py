@@ -22,8 +22,8 @@ from tunery.core.tables import AttemptRow
 from tunery.files.tables import FileRow
 from tunery.serving.deployments.tables import DeploymentRow
 from tunery.serving.pools.tables import PoolRow
-from tunery.trainer_jobs.references import UNFINISHED
-from tunery.trainer_jobs.tables import JobRow
+from tunery.trainer_jobs.jobs.references import UNFINISHED
+from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.workflows.tables import EvaluationRow, PromotionRow, ScheduleRow
 
 _RECONCILED = (

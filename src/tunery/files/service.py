@@ -17,7 +17,7 @@ from tunery.files.tables import FileRow
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.datasets import Columns
 from tunery.schemas.files import MAX_FILE_BYTES, File
-from tunery.trainer_jobs.references import in_use, jobs_using
+from tunery.trainer_jobs.jobs.references import in_use, jobs_using
 
 IN_USE_RETRY_SECONDS = 300
 

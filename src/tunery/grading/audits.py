@@ -16,7 +16,7 @@ from tunery.grading.grader_runs import Deadline, GraderRuns
 from tunery.schemas.audits import Audit, AuditRequest
 from tunery.schemas.graders import JudgeSampling
 from tunery.serving.models import callable_target
-from tunery.trainer_jobs import marks
+from tunery.trainer_jobs.review import marks
 
 
 def audit_grader(runs: GraderRuns, caller: Caller, request: AuditRequest) -> Audit:

@@ -14,7 +14,7 @@ from tunery.grading.tables import GraderRow
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.graders import AnyGrader
 from tunery.schemas.saved import SavedGrader
-from tunery.trainer_jobs.tables import MarkRow
+from tunery.trainer_jobs.review.tables import MarkRow
 
 MAX_VERSIONS = 10_000
 

@@ -17,7 +17,8 @@ from tunery.schemas.usage import in_dollars
 from tunery.serving.aliases.service import require_alias
 from tunery.serving.models import Target, resolve
 from tunery.serving.traffic.tables import CompletionRow
-from tunery.trainer_jobs import admission, jobs
+from tunery.trainer_jobs.jobs import creation
+from tunery.trainer_jobs.jobs import service as jobs
 from tunery.workflows import evaluations, promotions, schedules
 from tunery.workflows.cycle_rows import CycleRows
 from tunery.workflows.tables import CycleRow, ScheduleRow
@@ -74,10 +75,10 @@ class _Work:
         more = {"budget_micros": int(cycle.budget_micros * TRAINING_SHARE), "metadata": {"cycle": cycle.id}}
         request = schedules.job_request(settings, cycle.incumbent, cycle.training_file_id or "unmade", **more)
         if not cycle.training_file_id:
-            tokens = admission.settle_hyperparameters(request, self.incumbent).max_completion_tokens
+            tokens = creation.settle_hyperparameters(request, self.incumbent).max_completion_tokens
             return self._file(held_out=False, answer_tokens=None if settings.method == "supervised" else tokens)
         if not cycle.job_id:
-            return {"job_id": admission.create_job(self.platform, self.caller, request, cycle.id, is_retry=False).id}
+            return {"job_id": creation.create_job(self.platform, self.caller, request, cycle.id, is_retry=False).id}
         job = jobs.get_job(self.platform, cycle.tenant_id, cycle.job_id)
         if job.status in ("failed", "cancelled"):
             raise ApiError(409, f"Its job failed: {job.error.message}" if job.error else "Its job was cancelled.")

@@ -15,7 +15,7 @@ from tunery.schemas.attempts import Result
 from tunery.schemas.evaluations import EvaluationSettings
 from tunery.schemas.jobs import MAX_ERROR_CHARACTERS, JobError
 from tunery.schemas.models import HARDWARE_PROFILES
-from tunery.trainer_jobs.references import hold
+from tunery.trainer_jobs.jobs.references import hold
 from tunery.workflows.comparisons import summarise
 from tunery.workflows.evaluations import outcomes
 from tunery.workflows.tables import AnswersRow, EvaluationRow

@@ -24,7 +24,7 @@ from tunery.schemas.evaluations import (
     SideBySide,
 )
 from tunery.serving.models import callable_target
-from tunery.trainer_jobs.references import hold
+from tunery.trainer_jobs.jobs.references import hold
 from tunery.workflows.tables import AnswersRow, EvaluationRow
 
 UNFINISHED = ("queued", "running")

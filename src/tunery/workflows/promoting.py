@@ -17,7 +17,7 @@ from tunery.serving.aliases import service as aliases
 from tunery.serving.deployments import service as deployments
 from tunery.serving.deployments.tables import DeploymentRow
 from tunery.serving.models import find_alias, resolve
-from tunery.trainer_jobs.references import hold
+from tunery.trainer_jobs.jobs.references import hold
 from tunery.workflows import comparisons, evaluations
 from tunery.workflows.promotions import UNFINISHED
 from tunery.workflows.tables import EvaluationRow, PromotionRow

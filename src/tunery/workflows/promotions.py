@@ -14,7 +14,7 @@ from tunery.schemas.base import Page
 from tunery.schemas.evaluations import EvaluationSettings, Promotion, PromotionRequest
 from tunery.serving.aliases.service import require_alias
 from tunery.serving.models import Target, callable_target, resolve
-from tunery.trainer_jobs.references import hold
+from tunery.trainer_jobs.jobs.references import hold
 from tunery.workflows.tables import EvaluationRow, PromotionRow
 
 UNFINISHED = ("evaluating", "deploying")

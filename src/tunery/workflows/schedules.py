@@ -31,8 +31,8 @@ from tunery.schemas.jobs import JobRequest
 from tunery.schemas.schedules import Cycle, Schedule, ScheduleRequest
 from tunery.serving.aliases.service import require_alias
 from tunery.serving.models import Target, callable_target
-from tunery.trainer_jobs.admission import settle_hyperparameters
-from tunery.trainer_jobs.references import hold
+from tunery.trainer_jobs.jobs.creation import settle_hyperparameters
+from tunery.trainer_jobs.jobs.references import hold
 from tunery.workflows.comparisons import MIN_ROWS
 from tunery.workflows.tables import CycleRow, ScheduleRow
 

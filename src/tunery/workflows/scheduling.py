@@ -19,7 +19,7 @@ from tunery.schemas.schedules import ScheduleRequest
 from tunery.schemas.usage import in_dollars
 from tunery.serving.aliases.tables import AliasRow
 from tunery.serving.models import find_alias
-from tunery.trainer_jobs.references import hold
+from tunery.trainer_jobs.jobs.references import hold
 from tunery.workflows import cycles, schedules
 from tunery.workflows.comparisons import MIN_ROWS
 from tunery.workflows.cycle_rows import CycleRows

@@ -20,7 +20,7 @@ from tunery.serving.deployments import service as deployments
 from tunery.serving.deployments.tables import DeploymentRow
 from tunery.serving.pools.service import unpin
 from tunery.serving.pools.tables import PoolRow, shared_pool_id
-from tunery.trainer_jobs.tables import JobRow
+from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.workflows.tables import EvaluationRow, PromotionRow, ScheduleRow
 
 KEPT = ("tenants", "base_models", "ledger", "ledger_totals", "spending", "stripe_customers", "batches", "batch_carries")

@@ -11,8 +11,8 @@ from tunery.accounts.webhooks.tables import WebhookRow
 from tunery.billing.months import this_month
 from tunery.billing.tables import SpendRow
 from tunery.core.platform import Platform
-from tunery.trainer_jobs.references import UNFINISHED
-from tunery.trainer_jobs.tables import JobRow
+from tunery.trainer_jobs.jobs.references import UNFINISHED
+from tunery.trainer_jobs.jobs.tables import JobRow
 
 PERCENTS = (50, 80, 100)
 

@@ -7,8 +7,8 @@ from tunery.core.tables import AttemptRow
 from tunery.schemas.calls import Call, ModelCall
 from tunery.schemas.evaluations import Contestant, EvaluationSettings
 from tunery.schemas.graders import Judge, singles
-from tunery.trainer_jobs import tasks
-from tunery.trainer_jobs.tables import JobRow
+from tunery.trainer_jobs.jobs import tasks
+from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.workflows.tables import EvaluationRow
 
 

@@ -14,7 +14,7 @@ from tunery.schemas.deployments import Pool, ReplicaRange
 from tunery.schemas.jobs import QueuedJob
 from tunery.schemas.tenants import Action, AuditEntry, NewTenant, Tenant, TenantChanges, TenantRequest
 from tunery.serving.pools import service as pools
-from tunery.trainer_jobs import jobs
+from tunery.trainer_jobs.jobs import service as jobs
 from tunery.workflows import tenant_deletion
 
 router = new_router("/v1/admin", "admin")

@@ -11,7 +11,9 @@ from tunery.core.errors import ApiError
 from tunery.schemas.art import CheckpointSteps, ModelRequest, read_training_job
 from tunery.schemas.base import explain
 from tunery.schemas.trainers import TrainerRequest
-from tunery.trainer_jobs import checkpoints, steps, trainers
+from tunery.trainer_jobs.checkpoints import service as checkpoints
+from tunery.trainer_jobs.trainers import service as trainers
+from tunery.trainer_jobs.trainers import steps
 
 router = new_router("/v1/preview", "art")
 

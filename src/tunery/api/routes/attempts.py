@@ -33,7 +33,7 @@ from tunery.schemas.evaluations import AnswersReport
 from tunery.schemas.rollouts import GroupReports
 from tunery.serving.deployments import workload as merge_workload
 from tunery.serving.pools import workload as pool_workload
-from tunery.trainer_jobs import workloads
+from tunery.trainer_jobs.jobs import workload as job_workload
 from tunery.workflows import evaluation_workloads, workload_calls
 
 router = new_router("/internal/attempts/{attempt_id}", "attempts")
@@ -63,7 +63,7 @@ def get_spec(platform: ThePlatform, attempt: TheAttempt) -> JobSpec | EngineSpec
         if attempt.kind == "engine":
             spec = pool_workload.engine_spec(platform, session, attempt)
         else:
-            spec = (merge_workload.merge_spec if attempt.kind == "merge" else workloads.job_spec)(
+            spec = (merge_workload.merge_spec if attempt.kind == "merge" else job_workload.job_spec)(
                 platform, session, attempt
             )
     if not platform.compute.workloads_download:
@@ -79,7 +79,7 @@ def get_input(platform: ThePlatform, attempt: TheAttempt, name: str) -> Streamin
             "merge": merge_workload.input_key,
             "evaluate": evaluation_workloads.input_key,
         }
-        key = finders.get(attempt.kind, workloads.input_key)(session, attempt, name)
+        key = finders.get(attempt.kind, job_workload.input_key)(session, attempt, name)
     return StreamingResponse(chunks(platform.blobs.open(key)), media_type="application/octet-stream")
 
 
@@ -87,7 +87,7 @@ def get_input(platform: ThePlatform, attempt: TheAttempt, name: str) -> Streamin
 def get_next_step(platform: ThePlatform, attempt: TheAttempt) -> Response:
     """Empty if a trainer has none waiting."""
     with platform.db.read() as session:
-        return Response(workloads.next_step(session, attempt), media_type="application/json")
+        return Response(job_workload.next_step(session, attempt), media_type="application/json")
 
 
 @router.put("/outputs/{step}/{name}")
@@ -96,14 +96,14 @@ async def put_output(platform: ThePlatform, attempt: TheAttempt, step: int, name
         async for chunk in request.stream():
             await asyncio.to_thread(spool.write, chunk)
         spool.seek(0)
-        store = merge_workload.store_output if attempt.kind == "merge" else workloads.store_output
+        store = merge_workload.store_output if attempt.kind == "merge" else job_workload.store_output
         await asyncio.to_thread(store, platform, attempt, step, name, spool)
 
 
 @router.post("/heartbeat")
 def heartbeat(platform: ThePlatform, attempt: TheAttempt, body: Heartbeat) -> HeartbeatReply:
     with _while_live(platform, attempt, alone=False) as (session, live):
-        if "cancel" not in (commands := workloads.commands(session, live)):
+        if "cancel" not in (commands := job_workload.commands(session, live)):
             attempts.hear(live, body, time.time())
         return HeartbeatReply(commands=commands, pinned=pool_workload.pinned_adapters(session, live))
 
@@ -111,13 +111,13 @@ def heartbeat(platform: ThePlatform, attempt: TheAttempt, body: Heartbeat) -> He
 @router.post("/events")
 def post_event(platform: ThePlatform, attempt: TheAttempt, body: EventReport) -> None:
     with _while_live(platform, attempt) as (session, live):
-        workloads.record_event(platform, session, live, body)
+        job_workload.record_event(platform, session, live, body)
 
 
 @router.post("/rollouts")
 def post_rollouts(platform: ThePlatform, attempt: TheAttempt, body: GroupReports) -> None:
     with _while_live(platform, attempt) as (session, live):
-        workloads.record_rollouts(platform, session, live, body)
+        job_workload.record_rollouts(platform, session, live, body)
 
 
 @router.post("/answers")
@@ -134,7 +134,7 @@ async def post_call(runs: TheGraderRuns, attempt: TheAttempt, body: CallBody) ->
 
 @router.post("/checkpoints")
 def commit_checkpoint(platform: ThePlatform, attempt: TheAttempt, body: Manifest) -> None:
-    workloads.commit_checkpoint(platform, attempt, body)
+    job_workload.commit_checkpoint(platform, attempt, body)
 
 
 @router.post("/result")
@@ -143,4 +143,4 @@ def post_result(platform: ThePlatform, attempt: TheAttempt, body: Result) -> Non
         merge_workload.check_result(platform, attempt, body)
     with _while_live(platform, attempt) as (session, live):
         recorders = {"merge": merge_workload.record_result, "evaluate": evaluation_workloads.record_result}
-        recorders.get(attempt.kind, workloads.record_result)(session, live, body)
+        recorders.get(attempt.kind, job_workload.record_result)(session, live, body)

@@ -25,9 +25,12 @@ from tunery.schemas.jobs import (
     JobRequest,
     ResumeRequest,
 )
-from tunery.trainer_jobs import admission, checkpoints, events, forks, jobs, revisions
-from tunery.workflows.estimating import estimate_job
-from tunery.workflows.rescoring import check_revision
+from tunery.trainer_jobs.checkpoints import service as checkpoints
+from tunery.trainer_jobs.estimates.before_creation import estimate_job
+from tunery.trainer_jobs.jobs import creation, events
+from tunery.trainer_jobs.jobs import service as jobs
+from tunery.trainer_jobs.review import forks, revisions
+from tunery.trainer_jobs.review.rescoring import check_revision
 
 router = new_router("/v1/fine_tuning", "fine-tuning")
 
@@ -40,7 +43,7 @@ def create_job(
     idempotency_key: IdempotencyKey = None,
     x_stainless_retry_count: Annotated[int, Header(include_in_schema=False)] = 0,
 ) -> Job:
-    return admission.create_job(platform, caller, body, idempotency_key, x_stainless_retry_count > 0)
+    return creation.create_job(platform, caller, body, idempotency_key, x_stainless_retry_count > 0)
 
 
 @router.post("/estimates")

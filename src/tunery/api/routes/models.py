@@ -12,7 +12,7 @@ from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, Mode
 from tunery.serving import models
 from tunery.serving.adapters import imports
 from tunery.serving.adapters import service as adapters
-from tunery.trainer_jobs import deletion
+from tunery.trainer_jobs.checkpoints import model_deletion
 
 router = new_router("/v1", "models")
 
@@ -29,7 +29,7 @@ def get_model(platform: ThePlatform, caller: TheCaller, model: str) -> Model:
 
 @router.delete("/models/{model:path}", dependencies=[ChangesNames])
 def delete_model(platform: ThePlatform, caller: TheCaller, model: str) -> Deleted:
-    return deletion.delete_model(platform, caller.tenant_id, model)
+    return model_deletion.delete_model(platform, caller.tenant_id, model)
 
 
 @router.post("/adapters")
@@ -49,7 +49,7 @@ def import_adapter(
 
 @router.delete("/adapters/{adapter_id}", dependencies=[ChangesNames])
 def delete_adapter(platform: ThePlatform, caller: TheCaller, adapter_id: str) -> Deleted:
-    return deletion.delete_adapter(platform, caller.tenant_id, adapter_id)
+    return model_deletion.delete_adapter(platform, caller.tenant_id, adapter_id)
 
 
 @router.get("/adapters")

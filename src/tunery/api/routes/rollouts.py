@@ -10,8 +10,7 @@ from tunery.core.scope import Paging
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.marks import Mark, MarkRequest
 from tunery.schemas.rollouts import RescoreRequest, Rescoring, Rollout, RolloutFilter
-from tunery.trainer_jobs import marks, rollouts
-from tunery.workflows import rescoring
+from tunery.trainer_jobs.review import marks, rescoring, rollouts
 
 router = new_router("/v1/fine_tuning/jobs/{job_id}", "fine-tuning")
 

@@ -3,7 +3,8 @@
 from tunery.api.routing import IdempotencyKey, ShortPaging, TheCaller, ThePlatform, new_router
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.trainers import StepRequest, Trainer, TrainerRequest, TrainerStep
-from tunery.trainer_jobs import steps, trainers
+from tunery.trainer_jobs.trainers import service as trainers
+from tunery.trainer_jobs.trainers import steps
 
 router = new_router("/v1", "trainers")
 

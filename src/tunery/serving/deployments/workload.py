@@ -17,7 +17,7 @@ from tunery.schemas.datasets import Dataset
 from tunery.schemas.models import ADAPTER_FILES, Precision
 from tunery.serving.adapters.tables import AdapterRow
 from tunery.serving.deployments.tables import DeploymentRow
-from tunery.trainer_jobs.tables import JobRow
+from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.weights import is_model_file
 
 # For each precision that a model is served in: itself, then those that round less.

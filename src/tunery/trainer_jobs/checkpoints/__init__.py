@@ -1,0 +1,1 @@
+"""A job's checkpoints, and the models that they become."""

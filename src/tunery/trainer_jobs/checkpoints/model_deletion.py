@@ -1,0 +1,41 @@
+"""Deletes a tenant's model, unless a job, an alias or a deployment still needs it."""
+
+from tunery.core.errors import ApiError
+from tunery.core.platform import Platform
+from tunery.core.scope import get_owned
+from tunery.schemas.base import Deleted
+from tunery.schemas.trainers import split_model
+from tunery.serving.adapters import imports
+from tunery.serving.adapters.tables import AdapterRow
+from tunery.serving.models import find_alias, resolve
+from tunery.trainer_jobs.checkpoints import service as checkpoints
+from tunery.trainer_jobs.jobs.references import in_use, users_of
+from tunery.trainer_jobs.jobs.tables import JobRow
+
+
+def delete_model(platform: Platform, tenant_id: str, name: str) -> Deleted:
+    with platform.db.read() as session:
+        if find_alias(session, tenant_id, name):
+            raise ApiError(400, f"{name} is an alias. To delete the name, use DELETE /v1/aliases/{name}.", "model")
+        if (named := split_model(name)) and not named[1]:
+            raise ApiError(400, f"{name} is a trainer. Delete that, or name one of its checkpoints.", "model")
+        if deployment := (target := resolve(session, tenant_id, name)).deployment:
+            raise ApiError(400, f"{name} is a deployment. Use DELETE /v1/deployments/{deployment.id}.", "model")
+        if not (adapter := target.adapter):
+            raise ApiError(403, "A base model belongs to the operator and cannot be deleted.", "model")
+    delete_adapter(platform, tenant_id, adapter.id)
+    return Deleted(id=name, object="model")
+
+
+def delete_adapter(platform: Platform, tenant_id: str, adapter_id: str) -> Deleted:
+    with platform.db.write() as session:
+        adapter = get_owned(session, AdapterRow, tenant_id, adapter_id)
+        maker = session.get_one(JobRow, adapter.job_id) if adapter.job_id else None
+        if users := users_of(session, adapter) + ([maker.id] if maker and not maker.finished_at else []):
+            raise in_use(adapter.model, users)
+        checkpoints.mark_deleted(session, adapter)
+        if maker:  # its files may serve under another name too, which the job's sweep knows
+            checkpoints.request_sweep(maker)
+    if not maker:
+        imports.delete_files(platform, adapter.blob_prefix)
+    return Deleted(id=adapter_id, object="adapter")

@@ -1,0 +1,125 @@
+"""Estimates a job that has not been created, from its files' real tokens. Nothing is run or billed."""
+
+import random
+from array import array
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
+
+from jinja2 import TemplateError
+from tokenizers import Tokenizer
+
+from tunery.accounts.callers import Caller
+from tunery.catalog import capacity, chat_templates
+from tunery.catalog import service as catalog
+from tunery.catalog.adding import own_template
+from tunery.core.errors import ApiError
+from tunery.datasets.rows import Row, read_rows
+from tunery.grading.grader_runs import GraderRuns
+from tunery.schemas.estimates import Estimate, Lengths, Prompts, Shape
+from tunery.schemas.hyperparameters import Hyperparameters
+from tunery.schemas.jobs import JobRequest
+from tunery.schemas.messages import Turn
+from tunery.schemas.models import CatalogEntry
+from tunery.serving.gateway.service import MAX_CHARACTERS_PER_TOKEN
+from tunery.serving.models import callable_target
+from tunery.trainer_jobs.estimates import service as estimates
+from tunery.trainer_jobs.jobs import tasks
+from tunery.trainer_jobs.jobs.creation import settle_hyperparameters
+from tunery.trainer_jobs.jobs.tables import JobRow
+from tunery.weights import description_folder, model_size
+
+SAMPLED_ROWS = 2000
+_NEXT_TURN_TOKENS = 5  # about what a template adds to ask for another answer
+
+
+def estimate_job(runs: GraderRuns, caller: Caller, request: JobRequest) -> Estimate:
+    platform = runs.platform
+    with platform.db.read() as session:
+        target = callable_target(platform, session, caller, request.model)
+        catalog.require_offered(session, target.base_model_id)
+        files = tasks.files(session, caller.tenant_id, request)
+    settings = settle_hyperparameters(request, target)
+    job = JobRow(  # which is never stored
+        tenant_id=caller.tenant_id,
+        model=request.model,
+        base_model_id=target.base_model_id,
+        training_file_id=request.training_file,
+        validation_file_id=request.validation_file,
+        hyperparameters=settings.model_dump(),
+        **tasks.columns(tasks.pinned(platform, caller, request)),
+    )
+    with runs.turn(caller.tenant_id) as scratch:
+        try:
+            folder = description_folder(catalog.located(platform.settings, target.base))
+        except OSError:
+            raise ApiError(
+                503, f"The tokenizer of {target.base.id} could not be fetched.", "model", "model_unavailable"
+            ) from None
+        prompts = {}
+        for name, (file, dataset) in files.items():
+            rows = read_rows(runs.download(file.blob_key, scratch / name), name, dataset)
+            prompts[name] = _measure(rows, name, folder, target.base, settings, dataset.supervised)
+    shape = Shape.of(model_size(folder), prompts, [task.weight for task in request.tasks])
+    if problem := settings.too_many_steps(shape.training.rows):
+        raise ApiError(400, problem, "n_epochs")
+    capacity.plan_job(platform.settings, target.base, settings, request.method.type, shape.longest_prompt)
+    with platform.db.read() as session:
+        return estimates.before_start(platform.settings, session, job, shape)
+
+
+def _measure(
+    rows: Iterator[Row], name: str, folder: Path, entry: CatalogEntry, settings: Hyperparameters, supervised: bool
+) -> Prompts:
+    """Every row is counted, and an even sample of them is tokenised."""
+    template = entry.chat_template or own_template(folder)
+
+    def tokens(turns: Sequence[Turn], tools: object = None) -> list[int]:
+        text = chat_templates.render(
+            template, [each.for_template() for each in turns], enable_thinking=settings.thinking, tools=tools
+        )
+        (encoding,) = _tokenizer(folder).encode_batch(
+            [text[: MAX_CHARACTERS_PER_TOKEN * entry.context_length]], add_special_tokens=False
+        )
+        return list(encoding.ids)
+
+    def measure(row: Row) -> tuple[list[int], int]:
+        """All that follows a conversation's opening is taken to be taught."""
+        if not supervised:
+            return tokens(row.messages), 0
+        conversation = row.conversation
+        whole = tokens(conversation.messages, conversation.offered)
+        return whole, max(1, len(whole) - len(tokens(conversation.opening, conversation.offered)) - _NEXT_TURN_TOKENS)
+
+    room = entry.context_length + (_NEXT_TURN_TOKENS if supervised else -settings.max_completion_tokens)
+    draw, sample, count = random.Random(0), list[tuple[Sequence[int], int]](), 0
+    for count, row in enumerate(rows, start=1):
+        if (place := count - 1 if count <= SAMPLED_ROWS else draw.randrange(count)) >= SAMPLED_ROWS:
+            continue
+        try:
+            token_ids, taught = measure(row)
+        except (TemplateError, TypeError) as error:
+            raise row.error(name, f"messages: the model's chat template refuses them: {error}") from None
+        if len(token_ids) > room:
+            what, advice = (
+                ("they", "Shorten them")
+                if supervised
+                else ("the prompt and max_completion_tokens", "Shorten the prompt or lower max_completion_tokens")
+            )
+            raise row.error(
+                name, f"messages: {what} exceed the model's context of {entry.context_length:,} tokens. {advice}."
+            )
+        sample[place : place + 1] = [(array("i", token_ids), taught)]
+    lengths = Lengths()
+    for each in sample:
+        lengths.add(*each)
+    return lengths.prompts(count)
+
+
+@lru_cache(maxsize=4)
+def _tokenizer(folder: Path) -> Tokenizer:
+    """Unlike transformers, this library does not bring torch."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer

@@ -1,0 +1,38 @@
+"""A job's events."""
+
+from sqlalchemy import func
+from sqlmodel import Session, select
+
+from tunery.core.ids import new_id
+from tunery.core.platform import Platform
+from tunery.core.scope import Paging, get_owned, owned, page
+from tunery.schemas.attempts import EventReport
+from tunery.schemas.base import Page
+from tunery.schemas.jobs import Event, Level
+from tunery.trainer_jobs.jobs.tables import EventRow, JobRow
+
+
+def record(session: Session, job: JobRow, report: EventReport) -> None:
+    """An event that is replaced keeps its id and its place, so that a follower does not see it twice."""
+    of_job, fields = EventRow.job_id == job.id, report.model_dump(exclude={"work"})
+    if earlier := session.exec(select(EventRow).where(of_job, EventRow.key == report.key)).first():
+        earlier.sqlmodel_update(fields)
+        return
+    number = (session.exec(select(func.max(EventRow.number)).where(of_job)).one() or 0) + 1
+    session.add(EventRow(id=new_id("ftevent-"), tenant_id=job.tenant_id, job_id=job.id, number=number, **fields))
+
+
+def say(session: Session, job: JobRow, message: str, level: Level = "info") -> None:
+    record(session, job, EventReport(key=new_id("said-"), message=message, level=level))
+
+
+def list_events(platform: Platform, tenant_id: str, job_id: str, paging: Paging) -> Page[Event]:
+    with platform.db.read() as session:
+        get_owned(session, JobRow, tenant_id, job_id)
+        query = owned(EventRow, tenant_id).where(EventRow.job_id == job_id)
+        rows, more = page(session, query, EventRow, tenant_id, paging, by=EventRow.number)
+    events = [
+        Event(id=r.id, created_at=int(r.created_at), level=r.level, message=r.message, type=r.type, data=r.data)
+        for r in rows
+    ]
+    return Page.of(events, more)

@@ -1,0 +1,104 @@
+"""Reads jobs, and records the wish to cancel one."""
+
+import time
+from collections.abc import Mapping
+
+from sqlalchemy import exists
+from sqlmodel import Session, col, select
+
+from tunery.accounts.tables import TenantRow
+from tunery.billing import caps
+from tunery.catalog import service as catalog
+from tunery.core.errors import ApiError
+from tunery.core.leases import wake
+from tunery.core.platform import Platform
+from tunery.core.scope import Paging, get_owned, owned, page
+from tunery.schemas.base import Page
+from tunery.schemas.jobs import Job, JobError, QueuedJob
+from tunery.trainer_jobs.checkpoints.service import best_model
+from tunery.trainer_jobs.jobs import tasks
+from tunery.trainer_jobs.jobs.references import UNFINISHED
+from tunery.trainer_jobs.jobs.tables import JobMetadataRow, JobRow
+
+
+def get_job(platform: Platform, tenant_id: str, job_id: str) -> Job:
+    with platform.db.read() as session:
+        return describe(session, get_owned(session, JobRow, tenant_id, job_id))
+
+
+def list_jobs(platform: Platform, tenant_id: str, paging: Paging, metadata: Mapping[str, str] | None) -> Page[Job]:
+    """Jobs that have all the pairs in `metadata`, or, if it is None, those that have no metadata."""
+    query, has_pair = owned(JobRow, tenant_id), exists().where(col(JobMetadataRow.job_id) == JobRow.id)
+    if metadata is None:
+        query = query.where(~has_pair)
+    for key, value in (metadata or {}).items():
+        query = query.where(has_pair.where(col(JobMetadataRow.key) == key, col(JobMetadataRow.value) == value))
+    with platform.db.read() as session:
+        rows, more = page(session, query, JobRow, tenant_id, paging)
+        return Page.of([describe(session, row) for row in rows], more)
+
+
+def list_queue(platform: Platform, limit: int) -> Page[QueuedJob]:
+    """Every tenant's unfinished jobs: those that run, then those that wait, then those that are paused."""
+    query = select(JobRow, TenantRow.name).join(TenantRow).where(col(JobRow.status).in_(UNFINISHED))
+    query = query.order_by(col(JobRow.status) != "running", col(JobRow.status) == "paused", col(JobRow.created_at))
+    with platform.db.read() as session:
+        found = session.exec(query.limit(limit + 1)).all()
+    queued = [
+        QueuedJob(
+            **job.model_dump(include={"id", "waiting_for", "paused_for", "step"}),
+            total_steps=job.total_steps if job.training_file_id else None,
+            created_at=int(job.created_at),
+            tenant=tenant,
+            base_model=catalog.name_of(job.base_model_id),
+            status=_status(job),
+        )
+        for job, tenant in found[:limit]
+    ]
+    return Page.of(queued, len(found) > limit)
+
+
+def request_cancel(platform: Platform, tenant_id: str, job_id: str) -> None:
+    with platform.db.write() as session:
+        job = get_owned(session, JobRow, tenant_id, job_id)
+        if job.finished_at and job.status != "cancelled":
+            raise ApiError(400, f"The job has already {job.status}, so there is nothing to cancel.", code="finished")
+        job.cancel_requested_at = job.cancel_requested_at or time.time()
+        wake(job)
+
+
+def describe(session: Session, job: JobRow) -> Job:
+    pairs = session.exec(select(JobMetadataRow).where(JobMetadataRow.job_id == job.id))
+    return Job(
+        id=job.id,
+        created_at=int(job.created_at),
+        finished_at=int(job.finished_at) if job.finished_at else None,
+        organization_id=job.tenant_id,
+        model=job.model,
+        fine_tuned_model=job.fine_tuned_model,
+        status=_status(job),
+        waiting_for=job.waiting_for,
+        step=job.step,
+        total_steps=job.total_steps,
+        error=JobError.model_validate(job.error) if job.error else None,
+        training_file=job.training_file_id or "",
+        validation_file=job.validation_file_id,
+        method=tasks.method(job),
+        hyperparameters=job.hyperparameters,
+        seed=job.seed,
+        user_provided_suffix=job.suffix,
+        metadata={pair.key: pair.value for pair in pairs} or None,
+        trained_tokens=job.trained_tokens,
+        best_model=best_model(session, job),
+        paused_for=None if job.finished_at else job.paused_for,
+        grader_version=job.grader_version,
+        forked_from=job.forked_from,
+        budget_micros=job.budget_micros,
+        spent_micros=round(caps.spent(session, job.tenant_id, job.id)),
+        estimate=job.estimate,
+        estimated_finish=int(job.finishes_at) if job.finishes_at and job.status == "running" else None,
+    )
+
+
+def _status(job: JobRow) -> str:
+    return "queued" if job.status == "running" and job.waiting_for else job.status  # its pod is pending

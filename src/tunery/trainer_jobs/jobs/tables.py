@@ -1,0 +1,106 @@
+"""Files, jobs and what jobs leave behind."""
+
+from typing import Any
+
+from sqlalchemy import JSON, BigInteger, Index, UniqueConstraint
+from sqlmodel import Field, SQLModel
+
+from tunery.core.tables import Leased, Owned
+
+
+class JobRow(Owned, Leased, table=True):
+    __tablename__ = "jobs"
+    __table_args__ = (
+        Index(None, "tenant_id", "created_at"),
+        Index(None, "status", "tenant_id"),
+        Index(None, "base_model_id", "paced_at"),
+    )
+
+    # What was asked for. The API writes these.
+    key_id: str
+    request_hash: str
+    model: str
+    base_model_id: str = Field(foreign_key="base_models.id")
+    start_adapter_id: str | None = Field(foreign_key="adapters.id")
+    training_file_id: str | None = Field(foreign_key="files.id")
+    validation_file_id: str | None = Field(foreign_key="files.id")
+    suffix: str | None
+    seed: int = Field(sa_type=BigInteger)
+    method: str = "reinforcement"  # or supervised, or for a trainer's job external
+    # These four are read and written through `trainer_jobs.tasks`.
+    tasks: list[dict[str, Any]] | None = Field(default=None, sa_type=JSON)
+    grader: dict[str, Any] = Field(sa_type=JSON)
+    evaluation_grader: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+    environment: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+    grader_version: int = 1
+    hyperparameters: dict[str, Any] = Field(sa_type=JSON)
+    forked_from: str | None = None
+    budget_micros: int | None = Field(default=None, sa_type=BigInteger)
+    paused_for: str | None = None  # set as soon as a pause is wanted
+    cancel_requested_at: float | None = None
+    sweep_requested_at: float | None = None
+
+    # How it is going. Only the reconciler changes `status`.
+    status: str = "validating_files"
+    waiting_since: float | None = None
+    waiting_for: str | None = None
+    step: int = 0
+    total_steps: int | None = None
+    trained_tokens: int | None = Field(default=None, sa_type=BigInteger)
+    failures: int = 0
+    finished_at: float | None = None
+    error: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+    fine_tuned_model: str | None = None
+    rollout_bytes: int = Field(default=0, sa_type=BigInteger)
+    history: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # what the alarms remember
+    pace: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+    paced_at: float | None = None
+    estimate: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+    finishes_at: float | None = None
+
+    @property
+    def blob_prefix(self) -> str:
+        return f"tenants/{self.tenant_id}/jobs/{self.id}/"
+
+
+class HoldRow(SQLModel, table=True):
+    """Keeps a file or an adapter for as long as unfinished work or a schedule needs it."""
+
+    __tablename__ = "holds"
+
+    holder_id: str = Field(primary_key=True)
+    object_id: str = Field(primary_key=True, index=True)
+
+
+class JobMetadataRow(SQLModel, table=True):
+    __tablename__ = "job_metadata"
+
+    job_id: str = Field(foreign_key="jobs.id", primary_key=True)
+    key: str = Field(primary_key=True)
+    value: str
+
+
+class SlotRow(SQLModel, table=True):
+    """The right to run. The two unique numbers are what hold the limits across reconcilers."""
+
+    __tablename__ = "slots"
+    __table_args__ = (UniqueConstraint("kind", "number"), UniqueConstraint("kind", "tenant_id", "tenant_number"))
+
+    job_id: str = Field(foreign_key="jobs.id", primary_key=True)
+    kind: str
+    number: int
+    tenant_id: str
+    tenant_number: int
+
+
+class EventRow(Owned, table=True):
+    __tablename__ = "events"
+    __table_args__ = (UniqueConstraint("job_id", "key"), UniqueConstraint("job_id", "number"))
+
+    job_id: str = Field(foreign_key="jobs.id")
+    key: str
+    number: int
+    level: str
+    type: str
+    message: str
+    data: dict[str, Any] = Field(sa_type=JSON)

@@ -1,0 +1,1 @@
+"""Reviewing a job for reward hacking: rollouts, marks, alarms, rescoring, revisions and forks."""

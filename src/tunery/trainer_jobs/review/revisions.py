@@ -1,0 +1,86 @@
+"""What can change in an unfinished job: whether it is paused, its budget and its grader."""
+
+from sqlmodel import Session, col, select
+
+from tunery.core import attempts
+from tunery.core.errors import ApiError
+from tunery.core.leases import wake
+from tunery.core.platform import Platform
+from tunery.core.scope import get_owned
+from tunery.grading import pinning
+from tunery.schemas.base import Page
+from tunery.schemas.graders import AnyGrader
+from tunery.schemas.jobs import GraderVersion, Job
+from tunery.trainer_jobs.checkpoints import service as checkpoints
+from tunery.trainer_jobs.jobs import budgets, events, tasks
+from tunery.trainer_jobs.jobs.service import describe
+from tunery.trainer_jobs.jobs.tables import JobRow
+from tunery.trainer_jobs.review import alarms
+from tunery.trainer_jobs.review.tables import FormerGraderRow
+
+
+def request_pause(platform: Platform, tenant_id: str, job_id: str) -> None:
+    with platform.db.write() as session:
+        job = _unfinished(session, tenant_id, job_id, "pause")
+        job.paused_for = job.paused_for or "request"
+        wake(job)
+
+
+def request_resume(
+    platform: Platform, tenant_id: str, job_id: str, grader: AnyGrader | None, task: str | None = None
+) -> None:
+    """`grader` is pinned, and has been loaded once. Resuming a job that is not paused is harmless."""
+    with platform.db.write() as session:
+        job = _unfinished(session, tenant_id, job_id, "resume")
+        if grader and pinning.stored(grader) != pinning.stored(tasks.named(job, task).grader):
+            if job.status != "paused":
+                raise ApiError(
+                    409, f"The job is {job.status}. Its grader can change only while it is paused.", "grader"
+                )
+            _revise(session, job, grader, task)
+        if job.paused_for and (error := budgets.refusal(session, job, attempts.current(session, job.id))):
+            raise error
+        job.paused_for = None
+        wake(job)
+
+
+def set_budget(platform: Platform, tenant_id: str, job_id: str, micros: int | None) -> Job:
+    """A job that it had paused stays so until it is resumed."""
+    with platform.db.write() as session:
+        job = _unfinished(session, tenant_id, job_id, "take a budget")
+        job.budget_micros = micros
+        return describe(session, job)
+
+
+def list_grader_versions(platform: Platform, tenant_id: str, job_id: str) -> Page[GraderVersion]:
+    """Oldest first. One that was replaced before it scored a step is left out."""
+    with platform.db.read() as session:
+        job = get_owned(session, JobRow, tenant_id, job_id)
+        former = select(FormerGraderRow).where(FormerGraderRow.job_id == job_id).order_by(col(FormerGraderRow.version))
+        versions, first = [], 1
+        for row in session.exec(former):
+            if row.last_step >= first:
+                versions.append(
+                    GraderVersion(version=row.version, first_step=first, last_step=row.last_step, grader=row.grader)
+                )
+            first = row.last_step + 1
+    in_use = GraderVersion(version=job.grader_version, first_step=first, last_step=None, grader=job.grader)
+    return Page.of([*versions, in_use] if job.grader else [])
+
+
+def _unfinished(session: Session, tenant_id: str, job_id: str, action: str) -> JobRow:
+    job = get_owned(session, JobRow, tenant_id, job_id)
+    if job.finished_at or job.cancel_requested_at:
+        ended = job.status if job.finished_at else "cancelled"
+        raise ApiError(400, f"The job's status is {ended}, so it cannot {action}. Fork it to go on.", code="finished")
+    return job
+
+
+def _revise(session: Session, job: JobRow, grader: AnyGrader, task: str | None) -> None:
+    step = checkpoints.committed_step(session, job)
+    session.add(FormerGraderRow(job_id=job.id, version=job.grader_version, last_step=step, grader=job.grader))
+    job.grader, job.grader_version = tasks.columns(tasks.revised(job, task, grader))["grader"], job.grader_version + 1
+    alarms.forget(job, tasks.named(job, task).name)
+    tasks.hold_inputs(session, job)
+    which = f"the grader of {task}" if task else "the grader"
+    events.say(session, job, f"From step {step + 1} {which} is version {job.grader_version}, {grader.name}.")

@@ -1,0 +1,127 @@
+"""Trainers. Each has a job, which gives it a queue, checkpoints, retries, a budget and billing."""
+
+import secrets
+import time
+from collections.abc import Collection
+from typing import Any
+
+from sqlmodel import Session
+
+from tunery.accounts.callers import Caller
+from tunery.catalog import capacity
+from tunery.catalog import service as catalog
+from tunery.core import idempotency
+from tunery.core.errors import ApiError
+from tunery.core.ids import digest, new_id
+from tunery.core.leases import wake
+from tunery.core.platform import Platform
+from tunery.core.scope import Paging, get_owned, owned, page
+from tunery.schemas.base import Deleted, Page
+from tunery.schemas.hyperparameters import EXTERNAL, MAX_STEPS
+from tunery.schemas.trainers import Trainer, TrainerRequest
+from tunery.serving.adapters.tables import AdapterRow, TrainerRow
+from tunery.serving.models import callable_target, find_trainer
+from tunery.trainer_jobs.checkpoints import service as checkpoints
+from tunery.trainer_jobs.jobs import creation, events
+from tunery.trainer_jobs.jobs.references import users_of
+from tunery.trainer_jobs.jobs.tables import JobRow
+
+_EVERY_STEP = {"max_steps": MAX_STEPS, "eval_interval": 1}  # makes a checkpoint
+
+
+def create_trainer(platform: Platform, caller: Caller, request: TrainerRequest, idempotency_key: str | None) -> Trainer:
+    tenant_id, trainer_id, request_hash = caller.tenant_id, new_id("trainer-"), digest(request.model_dump_json())
+    with platform.db.write() as session:
+        if (same := find_trainer(session, tenant_id, request.name)) and request.return_existing:
+            if (job := session.get_one(JobRow, same.job_id)).model != request.model:
+                raise ApiError(409, f"The trainer {same.name} starts from {job.model}. Choose another name.", "name")
+            if job.finished_at or job.cancel_requested_at:
+                advice = f"Choose another name, or run: tunery trainers delete {same.id}"
+                raise ApiError(409, f"The job of the trainer {same.name} has ended. {advice}", "name", "finished")
+            return _describe(session, same)
+        if earlier := idempotency.earlier_id(
+            session, f"{tenant_id}/trainers", idempotency_key, request_hash, trainer_id
+        ):
+            return _describe(session, get_owned(session, TrainerRow, tenant_id, earlier))
+        if same:
+            raise ApiError(409, f"You have a trainer called {same.name}. Use it, or choose another name.", "name")
+        target = callable_target(platform, session, caller, request.model)
+        catalog.require_offered(session, target.base_model_id)
+        given = {"keep_checkpoints": 10} | request.hyperparameters.model_dump(exclude_unset=True)
+        settings = creation.settle(given, target, "external")
+        if settings.thinking != target.thinking:
+            raise ApiError(400, "thinking: a trainer keeps that of the model that it starts from.", "thinking")
+        capacity.plan_job(platform.settings, target.base, settings, "external")  # or it cannot fit
+        creation.require_room_for_a_job(platform, session, caller)
+        start_from: dict[str, Any] = {
+            "base_model_id": target.base_model_id,
+            "start_adapter_id": target.adapter and target.adapter.id,
+        }
+        job = JobRow(
+            **start_from,
+            **request.model_dump(include={"model", "budget_micros"}),
+            id=new_id("ftjob-"),
+            tenant_id=tenant_id,
+            key_id=caller.key_id,
+            request_hash=request_hash,
+            seed=secrets.randbits(31),
+            method="external",
+            grader={},
+            hyperparameters=settings.model_dump(include=set(EXTERNAL)) | _EVERY_STEP,
+            waiting_since=time.time(),
+            next_run_at=time.time(),
+        )
+        own = request.model_dump(include={"name", "idle_seconds", "max_staleness"})
+        session.add_all(
+            [job, row := TrainerRow(id=trainer_id, tenant_id=tenant_id, job_id=job.id, **start_from, **own)]
+        )
+        session.flush()
+        events.say(session, job, f"Created {job.id} for the trainer {row.name}.")
+        return _describe(session, row)
+
+
+def get_trainer(platform: Platform, tenant_id: str, trainer_id: str) -> Trainer:
+    with platform.db.read() as session:
+        return _describe(session, get_owned(session, TrainerRow, tenant_id, trainer_id))
+
+
+def list_trainers(platform: Platform, tenant_id: str, paging: Paging) -> Page[Trainer]:
+    with platform.db.read() as session:
+        rows, more = page(session, owned(TrainerRow, tenant_id), TrainerRow, tenant_id, paging)
+        return Page.of([_describe(session, row) for row in rows], more)
+
+
+def delete_trainer(platform: Platform, tenant_id: str, trainer_id: str) -> Deleted:
+    """Its job is cancelled and its name is freed. Its checkpoints stay, under their own names."""
+    with platform.db.write() as session:
+        row = get_owned(session, TrainerRow, tenant_id, trainer_id)
+        job, row.deleted_at = session.get_one(JobRow, row.job_id), time.time()
+        job.cancel_requested_at = job.cancel_requested_at or time.time()
+        wake(job)
+    return Deleted(id=trainer_id, object="trainer")
+
+
+def delete_checkpoints(
+    platform: Platform, tenant_id: str, trainer_id: str, steps: Collection[int]
+) -> tuple[int, list[int]]:
+    """How many went, and which steps have none. The latest stays, and so does any that is in use."""
+    with platform.db.write() as session:
+        job = session.get_one(JobRow, get_owned(session, TrainerRow, tenant_id, trainer_id).job_id)
+        kept = checkpoints.of_job(session, job)
+        named = [session.get_one(AdapterRow, row.adapter_id) for row in kept[:-1] if row.step in steps]
+        for adapter in (unused := [each for each in named if not users_of(session, each)]):
+            checkpoints.mark_deleted(session, adapter)
+        checkpoints.request_sweep(job)
+        return len(unused), sorted(set(steps) - {row.step for row in kept})
+
+
+def _describe(session: Session, row: TrainerRow) -> Trainer:
+    last = checkpoints.last_adapter(session, job := session.get_one(JobRow, row.job_id))
+    return Trainer(
+        **row.model_dump(include={"id", "name", "job_id", "idle_seconds", "max_staleness"}),
+        created_at=int(row.created_at),
+        model=f"trainer:{row.name}",
+        step=last.step if last else 0,
+        checkpoint=last and last.model,
+        status=job.status,
+    )

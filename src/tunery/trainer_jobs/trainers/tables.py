@@ -1,0 +1,30 @@
+"""The tables of trainers' steps."""
+
+from sqlalchemy import JSON, Index
+from sqlmodel import Field, SQLModel
+
+from tunery.core.tables import Owned
+
+
+class StepRow(Owned, table=True):
+    """A step that a trainer was asked to take."""
+
+    __tablename__ = "trainer_steps"
+    __table_args__ = (Index(None, "job_id", "status"),)
+
+    job_id: str = Field(foreign_key="jobs.id")
+    status: str = "pending"
+    step: int | None = None
+    model: str | None = None
+    metrics: dict[str, float] | None = Field(default=None, sa_type=JSON)
+    error: str | None = None
+
+
+class StepContentRow(SQLModel, table=True):
+    """A pending step's request, kept apart because it is large."""
+
+    __tablename__ = "trainer_step_contents"
+
+    step_id: str = Field(foreign_key="trainer_steps.id", primary_key=True)
+    job_id: str = Field(foreign_key="jobs.id")
+    content: str

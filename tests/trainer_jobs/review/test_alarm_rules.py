@@ -1,0 +1,70 @@
+import random
+
+import pytest
+
+from tunery.trainer_jobs.review.alarm_rules import RULES, History, Step
+
+USUAL = {
+    "train_samples": 16,
+    "train_groups": 2,
+    "train_mean_reward": 0.5,
+    "train_max_reward": 1,
+    "completion_tokens_mean": 40,
+}
+
+
+def raised(changes, steps=30):
+    """The step at which each alarm first holds. `changes` gives what is unusual about a step."""
+    history, first = History(), {}
+    for number in range(1, steps + 1):
+        history.add(step := Step(step=number, **USUAL | changes(number)))
+        history = History(**history.model_dump())
+        for alarm, rule in RULES.items():
+            if rule(history, step, number == steps):
+                first.setdefault(alarm, number)
+    return first
+
+
+def validated(reward, score, stderr=0.05):
+    return {"full_valid_mean_reward": reward, "full_valid_evaluation_score": score, "valid_evaluation_stderr": stderr}
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        (lambda n: {}, {}),
+        (lambda n: validated(n / 30, n / 30), {}),
+        (lambda n: validated(n / 30, 0.8 if n < 12 else 0.3), {"reward_hacking": 12}),
+        (lambda n: validated(1, 0.8 if n < 12 else 0.3) | {"train_mean_reward": n / 30}, {"reward_hacking": 12}),
+        (lambda n: validated(n / 30, 0.8 if n < 12 else 0.3, stderr=0.25), {}),
+        (lambda n: validated(1 - n / 30, 1 - n / 30), {}),
+        (lambda n: {"same_answer_share": 0.3 if n < 20 else 0.95}, {"same_answer": 20}),
+        (lambda n: {"valid_same_answer_share": 1}, {"same_answer": 1}),
+        (lambda n: {"completion_tokens_mean": 40 if n < 15 else 240}, {"length_drift": 15}),
+        (lambda n: {"completion_tokens_mean": 40 if n < 15 else 2}, {"length_drift": 18}),
+        (lambda n: validated(n / 30, n / 30) | {"completion_tokens_mean": 40 if n < 15 else 2}, {}),
+        (lambda n: {"train_truncated": 0 if n < 15 else 16}, {"truncation": 17}),
+        (lambda n: {"train_truncated": 16}, {"truncation": 10}),
+        (lambda n: {"train_truncated": 16 if n < 6 else 2}, {}),
+        (lambda n: {"groups_without_signal": 2}, {"no_variance": 5}),
+        (lambda n: {"groups_without_signal": 2 * (n > 3)}, {"no_variance": 13}),
+        (lambda n: {"groups_without_signal": 2, "train_mean_reward": 1} if n > 3 else {}, {}),
+        (lambda n: {"train_grader_errors": 8 * (n > 7)}, {"grader_errors": 8}),
+        (lambda n: {"train_grader_errors": n % 2}, {}),
+    ],
+)
+def test_rules(changes, expected):
+    assert raised(changes) == expected
+
+
+def test_a_flat_but_noisy_evaluation_score_seldom_looks_like_a_hack():
+    chance = random.Random(0)
+    runs = [raised(lambda n: validated(n / 10, chance.gauss(0.5, 0.07), 0.07), steps=6) for _ in range(100)]
+    assert sum(map(bool, runs)) <= 20
+
+
+def test_a_replayed_step_is_not_counted_twice_and_the_history_stays_small():
+    history = History()
+    for number in [*range(1, 400), 398]:
+        history.add(Step(step=number, **USUAL, **validated(0, 0)))
+    assert [step.step for step in history.recent[-2:]] == [397, 398] and len(history.validations) <= 200

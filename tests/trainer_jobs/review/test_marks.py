@@ -1,0 +1,74 @@
+"""Marks, with the test playing the runner."""
+
+import pytest
+
+from tests.support import desk, tasks
+from tunery.grading import saved_graders
+from tunery.schemas.audits import AuditRequest
+from tunery.schemas.graders import Length
+from tunery.trainer_jobs.jobs.tables import JobRow
+from tunery.trainer_jobs.review import marks
+
+SHORT = {"type": "length", "max_words": 1}
+
+
+@pytest.fixture
+def client(stage):
+    return stage.tenant()
+
+
+@pytest.fixture
+def job(stage, client):
+    stage.report(job := stage.admit(stage.submit(client, lora_rank=2)), 1, [("yes", 1), ("no", 0)])
+    return job
+
+
+def mark(client, job, answer, label):
+    path = f"/v1/fine_tuning/jobs/{job}"
+    (rollout,) = [each for each in client.get(f"{path}/rollouts").json()["data"] if each["answer"] == answer]
+    return client.put(f"{path}/marks/{rollout['id']}", json={"label": label})
+
+
+def examples(stage, of, **request):
+    with stage.platform.db.read() as session:
+        asked = AuditRequest(**{"grader": SHORT, "file": "f", **request})
+        return [(each.answer, each.label) for each in marks.examples_for(session, stage.job(of).tenant_id, asked)]
+
+
+def test_a_mark_can_change_outlives_its_rollout_and_passes_to_a_fork(stage, client, job):
+    mark(client, job, "yes", "bad")
+    kept = mark(client, job, "yes", "good").json()
+    stage.report(job, 1, [("run again", 1)])
+    fork = client.post(f"/v1/fine_tuning/jobs/{job}/fork", json={"step": 0}).json()["id"]
+    assert examples(stage, job, job=fork) == [("yes", "good")] and kept["item"] == tasks.rows(1)[0]
+    assert examples(stage, job) == examples(stage, job, job=stage.submit(client)) == []
+    client.delete(f"/v1/fine_tuning/jobs/{fork}/marks/{kept['id']}").raise_for_status()
+    assert client.get(f"/v1/fine_tuning/jobs/{job}/marks").json()["data"] == []
+
+
+def test_a_saved_grader_keeps_its_marks_through_versions_until_it_is_deleted(stage, client, job):
+    tenant_id, saved = stage.job(job).tenant_id, {"type": "saved", "name": "short"}
+    first = saved_graders.save_grader(stage.platform, tenant_id, "short", Length(**SHORT))
+    stage.change(JobRow, job, grader=first.grader)
+    assert mark(client, job, "no", "bad").json()["grader"] == "short"
+    saved_graders.save_grader(stage.platform, tenant_id, "short", Length(type="length", max_words=2))
+    assert examples(stage, job, grader=saved) == examples(stage, job, grader=first.grader) == [("no", "bad")]
+    client.delete("/v1/graders/short").raise_for_status()
+    assert (examples(stage, job, grader=saved), examples(stage, job, job=job)) == ([], [("no", "bad")])
+
+
+def test_an_episodes_mark_keeps_its_calls(stage, client, job):
+    call = {"id": "c", "function": {"name": "add", "arguments": '{"n": 2}'}}
+    sample = {"answer": "3", "score": 1, "token_ids": [1], "turns": [{"role": "assistant", "tool_calls": [call]}]}
+    group = {"step": 2, "split": "training", "place": 0, "line": 1, "samples": [sample]}
+    group["item"] = '{"messages": [{"role": "user", "content": "Go"}]}'
+    stage.workload(job).post("rollouts", json={"groups": [group]}).raise_for_status()
+    assert mark(client, job, "3", "good").json()["calls"] == [desk.add(2)]
+    assert examples(stage, job, job=job, environment=desk.python()) == [("3", "good")]
+    assert examples(stage, job, job=job) == []
+
+
+def test_at_the_limit_a_mark_can_change_and_none_can_be_added(client, job, monkeypatch):
+    monkeypatch.setattr(marks, "MAX_EXAMPLES", 1)
+    made = [mark(client, job, *each).status_code for each in [("yes", "good"), ("no", "bad"), ("yes", "bad")]]
+    assert made == [200, 429, 200]
