@@ -10,11 +10,11 @@ from sqlalchemy import text
 
 from tests.support import postgres
 from tunery.accounts import keys, tenants
-from tunery.api.seams import open_platform
 from tunery.billing import caps, months
 from tunery.billing.statements import statement
 from tunery.billing.usage import usage
 from tunery.core.settings import DAY, Settings
+from tunery.operations.startup import open_platform
 from tunery.schemas.keys import KeyRequest
 from tunery.schemas.tenants import TenantChanges
 from tunery.schemas.usage import UsageFilter

@@ -12,11 +12,11 @@ from tests.support import postgres
 from tests.support.staged import Stage
 from tests.support.trivial import TrivialCompute
 from tunery.accounts.callers import authenticate
-from tunery.api.seams import open_platform
 from tunery.billing import ledger
 from tunery.core import leases
 from tunery.core.ids import digest
 from tunery.core.settings import Settings
+from tunery.operations.startup import open_platform
 from tunery.serving.models import resolve_route
 from tunery.trainer_jobs.jobs import reconciler
 from tunery.trainer_jobs.jobs.tables import JobRow

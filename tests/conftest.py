@@ -150,8 +150,8 @@ def database_url(request, tmp_path):
 def platform(tmp_path, database_url):
     from sqlalchemy import event
 
-    from tunery.api.seams import open_platform
     from tunery.core.settings import Settings
+    from tunery.operations.startup import open_platform
 
     with open_platform(Settings(data_dir=tmp_path / "data", database_url=database_url), "http://test") as platform:
         if database_url and platform.db.is_sqlite:  # no test cuts the power. The default database keeps its setting

@@ -11,9 +11,9 @@ from tunery.accounts.webhooks.tables import WebhookRow
 from tunery.billing.adjustments import adjust
 from tunery.core import leases
 from tunery.core.settings import DAY
+from tunery.operations.spending_alerts import announce
 from tunery.schemas.billing import AdjustmentRequest
 from tunery.trainer_jobs.review import revisions
-from tunery.workflows.thresholds import announce
 
 
 @pytest.fixture

@@ -224,7 +224,7 @@ def test_what_a_backup_holds_as_unsent_can_be_resent_only_if_it_never_went(shop,
 
 
 def test_a_deleted_tenants_last_usage_is_still_sent(shop, stripe):
-    from tunery.workflows.tenant_deletion import purge_deleted
+    from tunery.operations.tenant_deletion import purge_deleted
 
     shop.subscribe()
     shop.use(10)

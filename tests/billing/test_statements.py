@@ -12,10 +12,10 @@ from tunery.billing import adjustments, ledger, months, prices, statements
 from tunery.billing.tariffs import Tariff
 from tunery.core.errors import ApiError
 from tunery.core.settings import HOUR
+from tunery.operations import tenant_deletion
+from tunery.operations.storage_metering import meter_storage
 from tunery.schemas.billing import AdjustmentRequest, PriceRequest
 from tunery.schemas.keys import KeyRequest
-from tunery.workflows import tenant_deletion
-from tunery.workflows.storage import meter_storage
 
 
 @pytest.fixture

@@ -12,7 +12,6 @@ from tunery.accounts.callers import Caller
 from tunery.accounts.tables import TenantRow
 from tunery.accounts.tenants import create_tenant, list_tenants
 from tunery.api import app  # noqa: F401 - it brings in every table
-from tunery.api.seams import open_platform
 from tunery.billing import caps
 from tunery.catalog import service as catalog
 from tunery.catalog.adding import add_base_model
@@ -21,6 +20,7 @@ from tunery.core.database import Database, alembic_config
 from tunery.core.errors import StartupError
 from tunery.core.scope import Paging
 from tunery.core.settings import Settings
+from tunery.operations.startup import open_platform
 from tunery.schemas.catalog import BaseModelRequest
 from tunery.serving.models import list_models
 from tunery.trainer_jobs.jobs.service import get_job

@@ -16,9 +16,15 @@ from tests.support.tiny import PRICES
 from tunery.accounts import tenants
 from tunery.api.app import create_app
 from tunery.catalog import service as catalog
+from tunery.continuous import reconciler as schedule_reconciler
+from tunery.continuous.tables import ScheduleRow
 from tunery.core import attempts, leases
 from tunery.core.compute.types import Observation
 from tunery.core.tables import AttemptRow
+from tunery.evaluations import reconciler as evaluation_reconciler
+from tunery.evaluations.promotions import reconciler as promotion_reconciler
+from tunery.evaluations.promotions.tables import PromotionRow
+from tunery.evaluations.tables import EvaluationRow
 from tunery.files import service as files
 from tunery.files.tables import FileRow
 from tunery.schemas.attempts import TOKEN_VARIABLE, URL_VARIABLE
@@ -29,8 +35,6 @@ from tunery.serving.pools import reconciler as pool_reconciler
 from tunery.serving.pools.tables import PoolRow
 from tunery.trainer_jobs.jobs import reconciler
 from tunery.trainer_jobs.jobs.tables import JobRow
-from tunery.workflows import evaluating, promoting, scheduling
-from tunery.workflows.tables import EvaluationRow, PromotionRow, ScheduleRow
 
 MODULES = {"model.layers.0.mlp.up_proj": (6, 4)}
 CONFIG = {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "target_modules": ["up_proj"]}
@@ -95,7 +99,11 @@ class Stage:
             DeploymentRow: deployment_reconciler.step,
             PoolRow: pool_reconciler.step,
         }
-        steps |= {EvaluationRow: evaluating.step, PromotionRow: promoting.step, ScheduleRow: scheduling.step}
+        steps |= {
+            EvaluationRow: evaluation_reconciler.step,
+            PromotionRow: promotion_reconciler.step,
+            ScheduleRow: schedule_reconciler.step,
+        }
         for table, step in steps.items():
             if table not in (JobRow, FileRow):
                 with self.platform.db.write() as session:

@@ -40,13 +40,20 @@ from tunery.api.routes import (
 )
 from tunery.billing.stripe import export, inbox
 from tunery.billing.stripe.tables import CustomerRow, NoticeRow
+from tunery.continuous import reconciler as schedule_reconciler
+from tunery.continuous.tables import ScheduleRow
 from tunery.core.cache import BriefCache
 from tunery.core.leases import reconciler, repeating
 from tunery.core.platform import Platform
+from tunery.evaluations import reconciler as evaluation_reconciler
+from tunery.evaluations.promotions import reconciler as promotion_reconciler
+from tunery.evaluations.promotions.tables import PromotionRow
+from tunery.evaluations.tables import EvaluationRow
 from tunery.files import service as job_files
 from tunery.files.tables import FileRow
 from tunery.grading.grader_runs import GraderRuns
 from tunery.grading.judge_calls import Calls
+from tunery.operations import cleanup
 from tunery.serving.deployments import reconciler as deployment_reconciler
 from tunery.serving.deployments.tables import DeploymentRow
 from tunery.serving.gateway.service import Gateway
@@ -54,8 +61,6 @@ from tunery.serving.pools import reconciler as pool_reconciler
 from tunery.serving.pools.tables import PoolRow
 from tunery.trainer_jobs.jobs import reconciler as job_reconciler
 from tunery.trainer_jobs.jobs.tables import JobRow
-from tunery.workflows import evaluating, janitor, promoting, scheduling
-from tunery.workflows.tables import EvaluationRow, PromotionRow, ScheduleRow
 
 
 def create_app(platform: Platform) -> FastAPI:
@@ -123,14 +128,14 @@ def _start_reconcilers(platform: Platform) -> ExitStack:
     if not platform.settings.reconcile:
         return stack
     stack.callback(platform.compute.close)
-    stack.enter_context(repeating("janitor", partial(janitor.tidy, platform)))
+    stack.enter_context(repeating("janitor", partial(cleanup.tidy, platform)))
     stack.enter_context(reconciler(platform.db, JobRow, partial(job_reconciler.step, platform)))
     stack.enter_context(reconciler(platform.db, PoolRow, partial(pool_reconciler.step, platform)))
     stack.enter_context(reconciler(platform.db, DeploymentRow, partial(deployment_reconciler.step, platform)))
     stack.enter_context(reconciler(platform.db, FileRow, partial(job_files.step, platform)))
-    stack.enter_context(reconciler(platform.db, EvaluationRow, partial(evaluating.step, platform)))
-    stack.enter_context(reconciler(platform.db, PromotionRow, partial(promoting.step, platform)))
-    stack.enter_context(reconciler(platform.db, ScheduleRow, partial(scheduling.step, platform), poll=0.5))
+    stack.enter_context(reconciler(platform.db, EvaluationRow, partial(evaluation_reconciler.step, platform)))
+    stack.enter_context(reconciler(platform.db, PromotionRow, partial(promotion_reconciler.step, platform)))
+    stack.enter_context(reconciler(platform.db, ScheduleRow, partial(schedule_reconciler.step, platform), poll=0.5))
     for _ in range(webhook_reconciler.SENDERS):
         stack.enter_context(reconciler(platform.db, WebhookRow, partial(webhook_reconciler.step, platform), poll=1))
     if platform.settings.stripe_key:

@@ -16,15 +16,17 @@ from starlette.types import Scope
 from tunery.accounts.webhooks.tables import WebhookRow
 from tunery.api import logs
 from tunery.billing.stripe.tables import BatchRow, CustomerRow, NoticeRow
+from tunery.continuous.tables import ScheduleRow
 from tunery.core import metrics
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
+from tunery.evaluations.promotions.tables import PromotionRow
+from tunery.evaluations.tables import EvaluationRow
 from tunery.files.tables import FileRow
 from tunery.serving.deployments.tables import DeploymentRow
 from tunery.serving.pools.tables import PoolRow
 from tunery.trainer_jobs.jobs.references import UNFINISHED
 from tunery.trainer_jobs.jobs.tables import JobRow
-from tunery.workflows.tables import EvaluationRow, PromotionRow, ScheduleRow
 
 _RECONCILED = (
     JobRow,

@@ -12,11 +12,11 @@ from tunery.accounts.keys import ensure_admin_key
 from tunery.api import logs
 from tunery.api.app import create_app
 from tunery.api.protocol import BoundedProtocol
-from tunery.api.seams import open_platform
 from tunery.core.compute.local_tools import with_local_tools
 from tunery.core.errors import StartupError
 from tunery.core.settings import Settings
 from tunery.graders.sandbox import SandboxUnavailableError
+from tunery.operations.startup import open_platform
 
 log = logging.getLogger(__name__)
 

@@ -38,7 +38,7 @@ def serve(
 def migrate(data_dir: DataDir = None) -> None:
     """Bring the database up to this version. The server also does so when it starts."""
     with _settings(data_dir) as settings:
-        from tunery.api.seams import locked, open_database
+        from tunery.operations.startup import locked, open_database
 
         with locked(settings), closing(open_database(settings)) as db:
             db.migrate()
@@ -52,8 +52,8 @@ def doctor(
 ) -> None:
     """Try all that the server depends on, and run a workload on each placement. Exits with 1 if something fails."""
     with _settings(data_dir) as settings:
-        from tunery.api.doctor import examine
-        from tunery.api.doctor_placements import examine_placements
+        from tunery.operations.doctor import examine
+        from tunery.operations.doctor_placements import examine_placements
 
         checks = list(examine(settings))
         if not quick and next(check.passed for check in checks if check.name == "Compute"):
@@ -84,7 +84,7 @@ def install_vllm(
 def backup(folder: Path, data_dir: DataDir = None) -> None:
     """Copy the database, the blobs and copied base models into a new folder. The server can go on running."""
     with _settings(data_dir) as settings:
-        from tunery.api.backup import back_up
+        from tunery.operations.backup import back_up
 
         made = back_up(settings, folder)
     say(f"Saved {sum(made.rows.values()):,} rows and {len(made.hashes) - len(made.rows):,} files to {folder}")
@@ -93,7 +93,7 @@ def backup(folder: Path, data_dir: DataDir = None) -> None:
 def restore(folder: Path, data_dir: DataDir = None) -> None:
     """Fill an empty installation from a backup, with no server running."""
     with _settings(data_dir) as settings:
-        from tunery.api import backup
+        from tunery.operations import backup
 
         made = backup.restore(settings, folder)
     say(

@@ -8,8 +8,8 @@ import pytest
 from tests.support.server import eventually
 from tunery.core.compute.types import Observation
 from tunery.core.tables import AttemptRow
+from tunery.operations import cleanup
 from tunery.trainer_jobs.jobs.tables import JobRow
-from tunery.workflows import janitor
 
 NO_GPU = Observation("pending", "a machine with a free GPU", "unschedulable")
 
@@ -96,7 +96,7 @@ def test_a_step_that_is_dropped_is_not_billed(stage, client, job):
 
 def test_a_workload_that_no_attempt_owns_is_stopped(stage, job):
     stage.compute.states["train-orphan"] = Observation("running")
-    janitor.tidy(stage.platform)
+    cleanup.tidy(stage.platform)
     assert stage.compute.names() == {stage.attempt(job).id}
 
 

@@ -8,6 +8,7 @@ from tunery.accounts import audit_log, tenants
 from tunery.api.routing import ChangesAccess, ChangesNames, IdempotencyKey, ShortPaging, ThePlatform, new_router
 from tunery.catalog import adding
 from tunery.catalog import service as catalog
+from tunery.operations import tenant_deletion
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.catalog import BaseModelRequest, ListedEntry
 from tunery.schemas.deployments import Pool, ReplicaRange
@@ -15,7 +16,6 @@ from tunery.schemas.jobs import QueuedJob
 from tunery.schemas.tenants import Action, AuditEntry, NewTenant, Tenant, TenantChanges, TenantRequest
 from tunery.serving.pools import service as pools
 from tunery.trainer_jobs.jobs import service as jobs
-from tunery.workflows import tenant_deletion
 
 router = new_router("/v1/admin", "admin")
 

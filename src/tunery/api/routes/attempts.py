@@ -17,6 +17,8 @@ from tunery.core import attempts
 from tunery.core.blobs import chunks
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
+from tunery.evaluations import workload as evaluation_workload
+from tunery.evaluations import workload_calls
 from tunery.schemas.attempts import (
     EngineSpec,
     EvaluationSpec,
@@ -34,7 +36,6 @@ from tunery.schemas.rollouts import GroupReports
 from tunery.serving.deployments import workload as merge_workload
 from tunery.serving.pools import workload as pool_workload
 from tunery.trainer_jobs.jobs import workload as job_workload
-from tunery.workflows import evaluation_workloads, workload_calls
 
 router = new_router("/internal/attempts/{attempt_id}", "attempts")
 
@@ -59,7 +60,7 @@ def get_spec(platform: ThePlatform, attempt: TheAttempt) -> JobSpec | EngineSpec
     spec: JobSpec | EngineSpec | MergeSpec
     with platform.db.read() as session:
         if attempt.kind == "evaluate":
-            return evaluation_workloads.evaluation_spec(platform, session, attempt)
+            return evaluation_workload.evaluation_spec(platform, session, attempt)
         if attempt.kind == "engine":
             spec = pool_workload.engine_spec(platform, session, attempt)
         else:
@@ -77,7 +78,7 @@ def get_input(platform: ThePlatform, attempt: TheAttempt, name: str) -> Streamin
         finders = {
             "engine": pool_workload.input_key,
             "merge": merge_workload.input_key,
-            "evaluate": evaluation_workloads.input_key,
+            "evaluate": evaluation_workload.input_key,
         }
         key = finders.get(attempt.kind, job_workload.input_key)(session, attempt, name)
     return StreamingResponse(chunks(platform.blobs.open(key)), media_type="application/octet-stream")
@@ -123,7 +124,7 @@ def post_rollouts(platform: ThePlatform, attempt: TheAttempt, body: GroupReports
 @router.post("/answers")
 def post_answers(platform: ThePlatform, attempt: TheAttempt, body: AnswersReport) -> None:
     with _while_live(platform, attempt) as (session, live):
-        evaluation_workloads.record_answers(session, live, body)
+        evaluation_workload.record_answers(session, live, body)
 
 
 @router.post("/calls")
@@ -142,5 +143,5 @@ def post_result(platform: ThePlatform, attempt: TheAttempt, body: Result) -> Non
     if attempt.kind == "merge":
         merge_workload.check_result(platform, attempt, body)
     with _while_live(platform, attempt) as (session, live):
-        recorders = {"merge": merge_workload.record_result, "evaluate": evaluation_workloads.record_result}
+        recorders = {"merge": merge_workload.record_result, "evaluate": evaluation_workload.record_result}
         recorders.get(attempt.kind, job_workload.record_result)(session, live, body)

@@ -4,9 +4,10 @@ from typing import Annotated
 
 from tunery.api.routing import IdempotencyKey, ShortPaging, TheCaller, ThePlatform, new_router, paging
 from tunery.core.scope import Paging
+from tunery.evaluations import service as evaluations
+from tunery.evaluations.promotions import service as promotions
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.evaluations import Evaluation, EvaluationRequest, Promotion, PromotionRequest, SideBySide
-from tunery.workflows import evaluations, promotions
 
 router = new_router("/v1", "evaluations")
 

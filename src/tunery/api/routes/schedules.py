@@ -1,9 +1,9 @@
 """Schedules, one for an alias."""
 
 from tunery.api.routing import ShortPaging, TheCaller, TheGraderRuns, ThePlatform, new_router
+from tunery.continuous import service as schedules
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.schedules import Cycle, Schedule, ScheduleRequest
-from tunery.workflows import schedules
 
 router = new_router("/v1", "schedules")
 

@@ -13,6 +13,7 @@ from tunery.api.routing import (
     new_router,
     paging,
 )
+from tunery.continuous import traffic_datasets
 from tunery.core.scope import Paging
 from tunery.schemas.base import Deleted, Page, explain
 from tunery.schemas.files import File
@@ -26,7 +27,6 @@ from tunery.schemas.traffic import (
     TrafficSettingsChange,
 )
 from tunery.serving.traffic import service as traffic
-from tunery.workflows import traffic_datasets
 
 router = new_router("/v1", "traffic")
 

@@ -10,10 +10,13 @@ from tunery.accounts.tables import TenantRow
 from tunery.accounts.tenants import find_tenant
 from tunery.catalog import service as catalog
 from tunery.catalog.tables import BaseModelRow
+from tunery.continuous.tables import ScheduleRow
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.scope import owned
 from tunery.core.tables import AttemptRow
+from tunery.evaluations.promotions.tables import PromotionRow
+from tunery.evaluations.tables import EvaluationRow
 from tunery.schemas.base import Deleted
 from tunery.serving.adapters.tables import AdapterRow
 from tunery.serving.deployments import service as deployments
@@ -21,7 +24,6 @@ from tunery.serving.deployments.tables import DeploymentRow
 from tunery.serving.pools.service import unpin
 from tunery.serving.pools.tables import PoolRow, shared_pool_id
 from tunery.trainer_jobs.jobs.tables import JobRow
-from tunery.workflows.tables import EvaluationRow, PromotionRow, ScheduleRow
 
 KEPT = ("tenants", "base_models", "ledger", "ledger_totals", "spending", "stripe_customers", "batches", "batch_carries")
 SETTLE_SECONDS = 5.0

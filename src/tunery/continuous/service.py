@@ -13,6 +13,7 @@ from tunery.accounts.tables import TenantRow
 from tunery.billing import caps
 from tunery.billing.months import month_of, this_month
 from tunery.catalog import service as catalog
+from tunery.continuous.tables import CycleRow, ScheduleRow
 from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.leases import wake
@@ -21,6 +22,7 @@ from tunery.core.scope import Paging, count, get_owned, owned, page
 from tunery.core.settings import DAY
 from tunery.datasets.rows import read_rows
 from tunery.environments.hosts import open_environment
+from tunery.evaluations.comparisons import MIN_ROWS
 from tunery.files.tables import FileRow
 from tunery.graders.scorers import with_fields
 from tunery.grading import pinning
@@ -33,8 +35,6 @@ from tunery.serving.aliases.service import require_alias
 from tunery.serving.models import Target, callable_target
 from tunery.trainer_jobs.jobs.creation import settle_hyperparameters
 from tunery.trainer_jobs.jobs.references import hold
-from tunery.workflows.comparisons import MIN_ROWS
-from tunery.workflows.tables import CycleRow, ScheduleRow
 
 MAX_SCHEDULES = 20
 

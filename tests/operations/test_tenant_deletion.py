@@ -2,8 +2,8 @@ from sqlalchemy import select
 from sqlmodel import SQLModel
 
 from tunery.accounts.tables import TenantRow
+from tunery.operations import cleanup, tenant_deletion
 from tunery.serving.deployments.tables import DeploymentRow
-from tunery.workflows import janitor, tenant_deletion
 
 
 def everything(stage):
@@ -38,7 +38,7 @@ def test_its_work_stops_its_data_goes_its_ledger_stays_and_others_keep_theirs(st
     stage.change(TenantRow, ids[0], deleted_at=1)
     stage.change(DeploymentRow, ids[2], deleted_at=1)
     for _ in range(3):
-        janitor.tidy(stage.platform)
+        cleanup.tidy(stage.platform)
         stage.reconcile()
     left = {name for name, rows in everything(stage).items() if any(each in row for row in rows for each in ids)}
     assert left == {"tenants", "ledger", "ledger_totals", "spending"}

@@ -5,9 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunery.accounts.callers import Caller, on_behalf
+from tunery.continuous import service as schedules
+from tunery.continuous.cycle_rows import CycleRows
+from tunery.continuous.tables import CycleRow, ScheduleRow
+from tunery.continuous.traffic_datasets import write_file
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.settings import DAY
+from tunery.evaluations import service as evaluations
+from tunery.evaluations.promotions import service as promotions
 from tunery.graders import variables
 from tunery.graders.scorers import templates
 from tunery.grading import pinning
@@ -19,10 +25,6 @@ from tunery.serving.models import Target, resolve
 from tunery.serving.traffic.tables import CompletionRow
 from tunery.trainer_jobs.jobs import creation
 from tunery.trainer_jobs.jobs import service as jobs
-from tunery.workflows import evaluations, promotions, schedules
-from tunery.workflows.cycle_rows import CycleRows
-from tunery.workflows.tables import CycleRow, ScheduleRow
-from tunery.workflows.traffic_datasets import write_file
 
 DECIDED = ("promoted", "canary", "rejected")
 TRAINING_SHARE = 0.8  # of what is left of the budget; the rest is for the evaluation

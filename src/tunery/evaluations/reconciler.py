@@ -11,14 +11,14 @@ from tunery.core.attempts import Ending
 from tunery.core.leases import Lease
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
+from tunery.evaluations.comparisons import summarise
+from tunery.evaluations.service import outcomes
+from tunery.evaluations.tables import AnswersRow, EvaluationRow
 from tunery.schemas.attempts import Result
 from tunery.schemas.evaluations import EvaluationSettings
 from tunery.schemas.jobs import MAX_ERROR_CHARACTERS, JobError
 from tunery.schemas.models import HARDWARE_PROFILES
 from tunery.trainer_jobs.jobs.references import hold
-from tunery.workflows.comparisons import summarise
-from tunery.workflows.evaluations import outcomes
-from tunery.workflows.tables import AnswersRow, EvaluationRow
 
 WATCH_SECONDS = 0.5
 MAX_RUNNING = 4  # and one for each tenant

@@ -10,9 +10,11 @@ import pytest
 from tests.support import desk, tasks
 from tests.support.server import eventually
 from tests.support.stored import store
+from tunery.continuous import reconciler as schedule_reconciler
+from tunery.continuous.tables import ScheduleRow
 from tunery.core import leases
-from tunery.workflows import evaluating, scheduling
-from tunery.workflows.tables import EvaluationRow, ScheduleRow
+from tunery.evaluations import reconciler as evaluation_reconciler
+from tunery.evaluations.tables import EvaluationRow
 
 pytestmark = [pytest.mark.services, pytest.mark.long_on("postgres")]
 
@@ -104,7 +106,7 @@ def test_a_schedule_deleted_just_before_a_win_leaves_the_alias(stage):
 
     def delete():
         schedule.client.delete("/v1/aliases/live/schedule").raise_for_status()
-        for table, step in [(EvaluationRow, evaluating.step), (ScheduleRow, scheduling.step)]:
+        for table, step in [(EvaluationRow, evaluation_reconciler.step), (ScheduleRow, schedule_reconciler.step)]:
             leases.step_once(stage.platform.db, table, partial(step, stage.platform))
 
     schedule.play(score=1, before_the_verdict=delete)

@@ -13,13 +13,13 @@ from pydantic import BaseModel, ValidationError
 from sqlalchemy import MetaData, Table, func, select
 from sqlalchemy.exc import SQLAlchemyError
 
-from tunery.api.seams import locked, open_blobs, open_database
 from tunery.billing.stripe.batches import note_restore
 from tunery.catalog import service as catalog
 from tunery.core.blobs import BlobStore, FolderBlobStore, content_hash
 from tunery.core.database import Database
 from tunery.core.errors import StartupError
 from tunery.core.settings import Settings
+from tunery.operations.startup import locked, open_blobs, open_database
 from tunery.schemas.models import ADAPTER_FILES
 
 MANIFEST = "backup.json"

@@ -10,12 +10,13 @@ from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, get_owned, owned, page
+from tunery.evaluations.promotions.tables import PromotionRow
+from tunery.evaluations.tables import EvaluationRow
 from tunery.schemas.base import Page
 from tunery.schemas.evaluations import EvaluationSettings, Promotion, PromotionRequest
 from tunery.serving.aliases.service import require_alias
 from tunery.serving.models import Target, callable_target, resolve
 from tunery.trainer_jobs.jobs.references import hold
-from tunery.workflows.tables import EvaluationRow, PromotionRow
 
 UNFINISHED = ("evaluating", "deploying")
 

@@ -8,11 +8,11 @@ from tunery.core.ids import new_id
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
+from tunery.evaluations.tables import AnswersRow, EvaluationRow
 from tunery.files.tables import FileRow
 from tunery.grading import bundles
 from tunery.schemas.attempts import EvaluationSpec, Result
 from tunery.schemas.evaluations import AnswersReport, EvaluationSettings
-from tunery.workflows.tables import AnswersRow, EvaluationRow
 
 
 def evaluation_spec(platform: Platform, session: Session, attempt: AttemptRow) -> EvaluationSpec:

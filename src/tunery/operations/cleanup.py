@@ -6,10 +6,10 @@ from sqlmodel import col, select
 
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
+from tunery.operations.spending_alerts import announce
+from tunery.operations.storage_metering import meter_storage
+from tunery.operations.tenant_deletion import purge_deleted
 from tunery.serving.traffic import service as traffic
-from tunery.workflows.storage import meter_storage
-from tunery.workflows.tenant_deletion import purge_deleted
-from tunery.workflows.thresholds import announce
 
 log = logging.getLogger(__name__)
 

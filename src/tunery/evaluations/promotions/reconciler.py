@@ -11,6 +11,11 @@ from tunery.core.errors import ApiError
 from tunery.core.leases import Lease
 from tunery.core.platform import Platform
 from tunery.core.scope import owned
+from tunery.evaluations import comparisons
+from tunery.evaluations import service as evaluations
+from tunery.evaluations.promotions.service import UNFINISHED
+from tunery.evaluations.promotions.tables import PromotionRow
+from tunery.evaluations.tables import EvaluationRow
 from tunery.schemas.aliases import AliasRequest, CanaryRequest
 from tunery.schemas.deployments import DeploymentRequest
 from tunery.serving.aliases import service as aliases
@@ -18,9 +23,6 @@ from tunery.serving.deployments import service as deployments
 from tunery.serving.deployments.tables import DeploymentRow
 from tunery.serving.models import find_alias, resolve
 from tunery.trainer_jobs.jobs.references import hold
-from tunery.workflows import comparisons, evaluations
-from tunery.workflows.promotions import UNFINISHED
-from tunery.workflows.tables import EvaluationRow, PromotionRow
 
 WATCH_SECONDS = 0.5
 DEPLOYING_SECONDS = 3600

@@ -10,8 +10,6 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from tunery.api.doctor import Check
-from tunery.api.seams import open_compute
 from tunery.catalog.capacity import quantity_bytes
 from tunery.core.compute.kubernetes.config import Cluster, Placement, Role
 from tunery.core.compute.local import LocalCompute
@@ -21,6 +19,8 @@ from tunery.core.errors import OutageError, StartupError
 from tunery.core.ids import new_id
 from tunery.core.settings import Settings
 from tunery.memory.budget import gib
+from tunery.operations.doctor import Check
+from tunery.operations.startup import open_compute
 from tunery.schemas.cards import Card
 from tunery.schemas.examinations import Examination, Report
 from tunery.schemas.models import HARDWARE_PROFILES

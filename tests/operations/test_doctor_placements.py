@@ -3,14 +3,14 @@
 import pytest
 
 from tests.support.gpu_commands import card
-from tunery.api import doctor_placements
-from tunery.api.doctor_placements import check_declared_memory, examine_placements, explain_silence
 from tunery.core.compute import local, local_tools
 from tunery.core.compute.kubernetes import manifests
 from tunery.core.compute.kubernetes.config import Cluster
 from tunery.core.compute.types import Observation
 from tunery.core.errors import StartupError
 from tunery.core.settings import Settings
+from tunery.operations import doctor_placements
+from tunery.operations.doctor_placements import check_declared_memory, examine_placements, explain_silence
 from tunery.runner.examination import explain_failure
 
 

@@ -13,7 +13,6 @@ from alembic.script import ScriptDirectory
 from cryptography.fernet import InvalidToken
 from sqlmodel import col, select
 
-from tunery.api.seams import open_blobs, open_compute, open_database
 from tunery.billing.stripe import client, setup
 from tunery.catalog import service as catalog
 from tunery.core.compute.local_tools import find_vllm
@@ -25,6 +24,7 @@ from tunery.core.ids import new_id
 from tunery.core.settings import Settings
 from tunery.graders.probes import describe_confinement
 from tunery.grading.tables import EndpointRow
+from tunery.operations.startup import open_blobs, open_compute, open_database
 from tunery.schemas.models import HARDWARE_PROFILES
 
 MIN_FREE_BYTES = 2 * 1024**3

@@ -5,9 +5,9 @@ import random
 import pytest
 
 from tunery.accounts.tables import TenantRow
+from tunery.evaluations.comparisons import difference, estimate, verdict
+from tunery.evaluations.promotions.tables import PromotionRow
 from tunery.schemas.evaluations import Outcome
-from tunery.workflows.comparisons import difference, estimate, verdict
-from tunery.workflows.tables import PromotionRow
 
 pytestmark = [pytest.mark.services, pytest.mark.long_on("postgres")]
 

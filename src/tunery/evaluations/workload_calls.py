@@ -4,12 +4,12 @@ from tunery.accounts.callers import Caller, on_behalf
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
+from tunery.evaluations.tables import EvaluationRow
 from tunery.schemas.calls import Call, ModelCall
 from tunery.schemas.evaluations import Contestant, EvaluationSettings
 from tunery.schemas.graders import Judge, singles
 from tunery.trainer_jobs.jobs import tasks
 from tunery.trainer_jobs.jobs.tables import JobRow
-from tunery.workflows.tables import EvaluationRow
 
 
 def authorise(platform: Platform, attempt: AttemptRow, call: Call) -> Caller:

@@ -6,11 +6,11 @@ from typing import Any
 from sqlalchemy import func
 from sqlmodel import Session, col
 
+from tunery.continuous.traffic_datasets import LATEST_FIRST
 from tunery.core.scope import count
 from tunery.schemas.schedules import ScheduleRequest
 from tunery.serving.traffic import service as traffic
 from tunery.serving.traffic.tables import CompletionRow
-from tunery.workflows.traffic_datasets import LATEST_FIRST
 
 HELD_OUT_ONE_IN = 10
 MAX_HELD_OUT = 500

@@ -12,6 +12,7 @@ from tunery.core.ids import digest, new_id
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, count, get_owned, owned, page
+from tunery.evaluations.tables import AnswersRow, EvaluationRow
 from tunery.files.tables import FileRow
 from tunery.grading import endpoints, pinning
 from tunery.schemas.base import Deleted, Page
@@ -25,7 +26,6 @@ from tunery.schemas.evaluations import (
 )
 from tunery.serving.models import callable_target
 from tunery.trainer_jobs.jobs.references import hold
-from tunery.workflows.tables import AnswersRow, EvaluationRow
 
 UNFINISHED = ("queued", "running")
 MAX_UNFINISHED = 20

@@ -8,10 +8,15 @@ from sqlmodel import Session, col
 from tunery.accounts.tables import TenantRow
 from tunery.accounts.webhooks import service as webhooks
 from tunery.billing import caps
+from tunery.continuous import cycles
+from tunery.continuous import service as schedules
+from tunery.continuous.cycle_rows import CycleRows
+from tunery.continuous.tables import CycleRow, ScheduleRow
 from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.leases import Lease
 from tunery.core.platform import Platform
+from tunery.evaluations.comparisons import MIN_ROWS
 from tunery.files import service as files
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.jobs import MAX_ERROR_CHARACTERS
@@ -20,10 +25,6 @@ from tunery.schemas.usage import in_dollars
 from tunery.serving.aliases.tables import AliasRow
 from tunery.serving.models import find_alias
 from tunery.trainer_jobs.jobs.references import hold
-from tunery.workflows import cycles, schedules
-from tunery.workflows.comparisons import MIN_ROWS
-from tunery.workflows.cycle_rows import CycleRows
-from tunery.workflows.tables import CycleRow, ScheduleRow
 
 WATCH_SECONDS = 1.0
 WAIT_SECONDS = 10.0

@@ -15,10 +15,11 @@ from sqlmodel import SQLModel
 from tests.support import tasks
 from tests.support.asking import logprobs, near
 from tests.support.server import Server, eventually
-from tunery.api import backup, doctor, logs
-from tunery.api.seams import open_platform
+from tunery.api import logs
 from tunery.core.errors import StartupError
 from tunery.core.settings import Settings
+from tunery.operations import backup, doctor
+from tunery.operations.startup import open_platform
 
 
 def test_a_json_log_has_each_requests_id_and_no_key_or_prompt(stage, caplog, monkeypatch):

@@ -1,0 +1,1 @@
+"""Continuous training: schedules that retrain an alias on its stored traffic, in cycles."""

@@ -1,1 +1,0 @@
-"""What spans training and serving."""
