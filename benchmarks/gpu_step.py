@@ -51,8 +51,8 @@ def tunery_steps(entry, vllm):
     """When each step ended, and its samples."""
     from tunery.engine.choice import Sampling
     from tunery.engine.model import load_model
-    from tunery.runner.learner import Learner
-    from tunery.runner.vllm_sampler import running
+    from tunery.learner.grpo import Learner
+    from tunery.runner.rollouts.vllm_sampler import running
     from tunery.schemas.messages import Message
 
     plan, card = planned(entry)

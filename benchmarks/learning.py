@@ -66,7 +66,7 @@ class NoControlPlane:
 
 def score(model, task):
     from tunery.engine.choice import Sampling
-    from tunery.runner.sampler import sample
+    from tunery.runner.rollouts.sampler import sample
     from tunery.schemas.messages import Message
 
     prompts = [model.tokenizer.render([Message(**row["messages"][0])]) for row in rows(task, True)]
@@ -76,8 +76,8 @@ def score(model, task):
 
 def train_as_a_job(model, run, look):
     """With two tasks it takes twice the steps, so that each has as many prompts as it would alone."""
-    from tunery.runner.reinforcement import Reinforcement
-    from tunery.runner.stopwatch import Stopwatch
+    from tunery.runner.training.reinforcement import Reinforcement
+    from tunery.runner.training.stopwatch import Stopwatch
 
     grader, steps = {"type": "python", "source": inspect.getsource(grade)}, STEPS * len(run.tasks)
     tasks = [Task(name=name, training_file=name, grader=grader) for name in run.tasks]

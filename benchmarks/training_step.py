@@ -44,8 +44,8 @@ def setting(length, steps):
 
 def tunery_step_ends(length, steps):
     from tunery.engine.choice import Sampling
-    from tunery.runner.learner import Learner
-    from tunery.runner.sampler import sample
+    from tunery.learner.grpo import Learner
+    from tunery.runner.rollouts.sampler import sample
     from tunery.schemas.hyperparameters import Hyperparameters
     from tunery.schemas.messages import Message
 

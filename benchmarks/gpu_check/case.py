@@ -9,12 +9,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tunery.engine.model import load_model
+from tunery.learner.lora_state import Trainee
 from tunery.memory.budget import Capacity
 from tunery.memory.dimensions import Dimensions
 from tunery.memory.footprints import Footprints
 from tunery.memory.training import TrainingDemand, plan_training
 from tunery.runner.random_model import write_random_model
-from tunery.runner.trainee import Trainee
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.models import ADAPTER_WEIGHTS, CatalogEntry, Prices
 

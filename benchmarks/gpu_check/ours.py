@@ -16,12 +16,12 @@ from tunery.engine.choice import Sampling
 from tunery.engine.generation import Generation, Task
 from tunery.engine.model import load_model
 from tunery.engine.scheduler import Scheduler
+from tunery.learner.grpo import Learner
+from tunery.learner.trees import passes
 from tunery.memory.footprints import MERGE_PROMPT_TOKENS, MERGE_PROMPTS
-from tunery.runner.learner import Learner
-from tunery.runner.merge import merge
-from tunery.runner.merge_check import ANSWER_TOKENS
-from tunery.runner.sampler import Sample, sample
-from tunery.runner.trees import passes
+from tunery.runner.merge.check import ANSWER_TOKENS
+from tunery.runner.merge.workload import merge
+from tunery.runner.rollouts.sampler import Sample, sample
 from tunery.schemas.attempts import MergeSpec
 from tunery.schemas.datasets import Dataset
 

@@ -7,10 +7,10 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from benchmarks.gpu_check.case import RANK
+from tunery.learner.lora_state import MAX_GRADIENT_NORM
+from tunery.learner.recipes import advantages
 from tunery.memory.budget import most
 from tunery.memory.footprints import Footprints, usable
-from tunery.runner.recipes import advantages
-from tunery.runner.trainee import MAX_GRADIENT_NORM
 
 
 def load(case, folder):

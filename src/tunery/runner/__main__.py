@@ -18,7 +18,7 @@ def run(kind: str, attempt: Attempt) -> Result:
     # Each kind is imported late, so that the attempt is beating during the seconds that torch takes.
     try:
         if kind == "merge":
-            from tunery.runner.merge import merge
+            from tunery.runner.merge.workload import merge
 
             return merge(attempt, attempt.spec(MergeSpec))
         if kind == "evaluate":
@@ -31,7 +31,7 @@ def run(kind: str, attempt: Attempt) -> Result:
 
             return Result(admission=admit(attempt, attempt.spec(JobSpec)))
         attempt.unbilled = (spec := attempt.spec(JobSpec)).restarted
-        from tunery.runner.training import train
+        from tunery.runner.training.loop import train
 
         return train(attempt, spec)
     except DoesNotFitError as error:

@@ -36,7 +36,7 @@ def admit(attempt: Attempt, spec: JobSpec) -> Admission:
 
     # Imported last, so that a bad row or grader is reported without the wait for transformers.
     from tunery.engine.text import Tokenizer
-    from tunery.runner.lessons import lessons
+    from tunery.runner.training.sft_examples import lessons
 
     entry, settings = spec.base_model, spec.hyperparameters
     tokenizer = Tokenizer(folder := model_folder(entry), entry.chat_template)

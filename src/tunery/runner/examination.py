@@ -182,8 +182,8 @@ def explain_failure(output: str, problem: str) -> str:
 def _train(entry: CatalogEntry) -> str:
     from tunery.engine.choice import Sampling
     from tunery.engine.model import load_model
-    from tunery.runner.learner import Learner
-    from tunery.runner.sampler import sample
+    from tunery.learner.grpo import Learner
+    from tunery.runner.rollouts.sampler import sample
 
     try:
         model = load_model(entry)

@@ -23,8 +23,8 @@ from tunery.engine.forks import run_module
 # Importing these must start no computation: OpenMP's threads do not survive a fork.
 PRELOADED = """
     tunery.engine.agent tunery.engine.server
-    tunery.runner.admission tunery.runner.evaluation tunery.runner.external tunery.runner.merge
-    tunery.runner.reinforcement tunery.runner.training
+    tunery.runner.admission tunery.runner.evaluation tunery.runner.training.trainer_steps tunery.runner.merge.workload
+    tunery.runner.training.reinforcement tunery.runner.training.loop
     transformers.models.llama.modeling_llama transformers.models.qwen3.modeling_qwen3
 """
 

@@ -1,0 +1,89 @@
+"""A LoRA adapter in training: its weights, its optimiser, and saving both."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from peft.utils.save_and_load import get_peft_model_state_dict, set_peft_model_state_dict
+from safetensors.torch import load_file, save_file
+
+from tunery.engine.model import LoadedModel
+from tunery.learner.fused import fused
+from tunery.schemas.attempts import OPTIMIZER_STATE
+from tunery.schemas.base import InvalidInputError
+from tunery.schemas.hyperparameters import Hyperparameters
+from tunery.schemas.models import ADAPTER_WEIGHTS
+
+MAX_GRADIENT_NORM = 1.0
+
+
+class Trainee:
+    """Puts an adapter on `model`, in place, so that sampling from `model` follows the training."""
+
+    def __init__(
+        self, model: LoadedModel, hyperparameters: Hyperparameters, seed: int, start: Path | None = None
+    ) -> None:
+        self.version = 0
+        self.changing = False  # whether the weights are between two versions
+        self._model, self._entry = model, model.entry
+        torch.manual_seed(seed)
+        config = LoraConfig(
+            r=hyperparameters.lora_rank,
+            lora_alpha=hyperparameters.lora_alpha,
+            target_modules="all-linear",
+            task_type="CAUSAL_LM",
+        )
+        self.policy: Any = get_peft_model(model.network, config)
+        if start:  # the layers that it leaves out start as in a new adapter, changing nothing
+            self._load_adapter(start)
+        self._weights = {name: w for name, w in self.policy.named_parameters() if w.requires_grad}
+        if not fused(model) and model.hardware.activation_checkpointing:
+            model.network.activation_checkpointing_enable()
+        self.policy.eval()
+        self._optimizer = torch.optim.AdamW(
+            self._weights.values(),
+            lr=hyperparameters.learning_rate * hyperparameters.learning_rate_multiplier,
+            weight_decay=0.0,
+            fused=True,
+        )
+
+    def save_adapter(self, folder: Path) -> None:
+        """Write a PEFT adapter folder."""
+        config = copy.copy(self.policy.peft_config["default"])
+        config.base_model_name_or_path, config.revision = self._entry.id, self._entry.revision
+        config.inference_mode = True
+        config.target_modules = sorted(config.target_modules)
+        config.save_pretrained(str(folder))
+        tensors = get_peft_model_state_dict(self.policy, save_embedding_layers=False)
+        save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+
+    def save(self, folder: Path) -> None:
+        """Write the adapter, with the optimiser's state beside it."""
+        self.save_adapter(folder)
+        state = self._optimizer.state_dict()["state"]
+        flat = {f"{index}.{name}": value for index, values in state.items() for name, value in values.items()}
+        save_file(flat, folder / OPTIMIZER_STATE)
+
+    def restore(self, folder: Path, version: int) -> None:
+        """Continue from what `save` wrote."""
+        self._load_adapter(folder)
+        state: dict[int, dict[str, torch.Tensor]] = {}
+        for key, value in load_file(folder / OPTIMIZER_STATE).items():
+            index, name = key.split(".")
+            state.setdefault(int(index), {})[name] = value.clone()  # not a view of a file about to be removed
+        self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": state})
+        self.version = version
+
+    def _load_adapter(self, folder: Path) -> None:
+        set_peft_model_state_dict(self.policy, load_file(folder / ADAPTER_WEIGHTS))
+
+    def _update(self) -> float:
+        norm = torch.nn.utils.clip_grad_norm_(self._weights.values(), MAX_GRADIENT_NORM)
+        if not norm.isfinite():
+            raise InvalidInputError(
+                "Training diverged: the gradient is not finite. Lower learning_rate.", "learning_rate"
+            )
+        self._optimizer.step()
+        return norm.item()

@@ -1,0 +1,1 @@
+"""The merge workload, which folds an adapter into its base model's weights."""

@@ -1,0 +1,1 @@
+"""Sampling rollouts from the model being trained, and having them graded."""

@@ -1,0 +1,1 @@
+"""The training workload: the loop, each method's steps, and checkpoints."""

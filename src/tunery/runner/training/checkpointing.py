@@ -1,0 +1,58 @@
+"""Saves a job's checkpoints, and uploads each while the next steps run."""
+
+import shutil
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from tunery.engine.attempt import Attempt
+from tunery.learner.lora_state import Trainee
+from tunery.runner.training.stopwatch import Stopwatch
+from tunery.schemas.attempts import CHECKPOINT_FILES, Manifest
+
+
+class Checkpointer:
+    """One upload runs at a time, so checkpoints are committed in order. Time spent waiting for one is not billed."""
+
+    def __init__(self, attempt: Attempt, stopwatch: Stopwatch) -> None:
+        self._attempt = attempt
+        self._stopwatch = stopwatch
+        self._uploader = ThreadPoolExecutor(1)
+        self._upload: Future[None] | None = None
+        self._waiting_since: float | None = None
+
+    def save(self, trainee: Trainee, manifest: Manifest, in_background: bool) -> None:
+        """Write the checkpoint, and upload it. Unless that is `in_background`, it is committed on return."""
+        self.wait()
+        folder = Path("outputs")
+        with self._stopwatch.timing("saving"):
+            trainee.save(folder)
+        manifest = manifest.model_copy(update={"seconds": self._stopwatch.take("saving")})
+        self._attempt.beat()  # so that the time up to here is counted before the commit bills it
+        self._waiting_since = None
+        self._upload = self._uploader.submit(self._send, folder, manifest, time.monotonic() if in_background else None)
+        if not in_background:
+            self.wait()
+
+    def check(self) -> None:
+        """Raise the error of an upload that has failed."""
+        if self._upload and self._upload.done():
+            self.wait()
+
+    def wait(self) -> None:
+        upload, self._upload = self._upload, None
+        if upload and not upload.done():
+            self._waiting_since = time.monotonic()
+            with self._attempt.not_billed(), self._stopwatch.timing("waiting"):
+                upload.exception()
+            self._stopwatch.take("waiting")
+        if upload:
+            upload.result()
+
+    def _send(self, folder: Path, manifest: Manifest, training_since: float | None) -> None:
+        for name in CHECKPOINT_FILES:
+            self._attempt.upload(f"{manifest.step}/{name}", folder / name)
+            self._attempt.progress()
+        shutil.rmtree(folder)
+        later = (self._waiting_since or time.monotonic()) - training_since if training_since else 0
+        self._attempt.post("checkpoints", manifest.model_copy(update={"later_seconds": later}))

@@ -1,0 +1,50 @@
+"""Loads a job's base model with sizes that fit its memory, and tells the tenant what those cost the job."""
+
+from transformers import AutoConfig
+
+from tunery.engine.attempt import Attempt
+from tunery.engine.model import LoadedModel, load_model
+from tunery.learner.fused import not_covered
+from tunery.learner.types import StepDroppedError
+from tunery.memory.budget import Capacity
+from tunery.memory.training import TrainingPlan
+from tunery.runner.sizing import is_open_ended, plan_job
+from tunery.runner.waiting import plan_when_free
+from tunery.schemas.attempts import EventReport, JobSpec
+from tunery.schemas.cards import Card
+from tunery.weights import model_folder
+
+
+def load_within_memory(attempt: Attempt, spec: JobSpec) -> tuple[LoadedModel, TrainingPlan | None, Card | None]:
+    """There is no plan where the memory is unknown, and no card on a CPU."""
+
+    def tell(key: str, message: str) -> None:
+        attempt.post("events", EventReport(key=key, message=message))
+
+    entry = spec.base_model
+    if obstacle := not_covered(AutoConfig.from_pretrained(model_folder(entry), trust_remote_code=False)):
+        path = "TRL's" if spec.tasks or spec.external else "transformers'"
+        tell(
+            "slow-path",
+            f"The fast path does not cover a model with {obstacle}, so this job takes {path} own, which is slower.",
+        )
+
+    def while_waiting() -> None:
+        attempt.unbilled = True  # until training begins
+        attempt.progress()
+        tell("busy-gpu", "Waiting, unbilled, for other workloads to free the GPU's memory.")
+        if attempt.pausing:
+            raise StepDroppedError
+
+    def plan_for(capacity: Capacity) -> TrainingPlan:
+        return plan_job(spec, capacity, spec.longest_prompt or 0, fast_path=not obstacle)
+
+    plan, card = plan_when_free(entry.hardware, spec.memory_bytes, plan_for, while_waiting)
+    if not plan:
+        return load_model(entry), None, None
+    if card and spec.vllm_command and not plan.vllm:
+        tell("no-vllm", "The GPU has no room for vLLM beside the learner, so the slower sampler is used.")
+    if is_open_ended(spec) and plan.context_length < entry.context_length:
+        tell("short-context", f"To fit in memory, an episode may have at most {plan.context_length:,} tokens.")
+        entry = entry.model_copy(update={"context_length": plan.context_length})
+    return load_model(entry, plan.hardware), plan, card

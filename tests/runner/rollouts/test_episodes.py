@@ -1,0 +1,75 @@
+"""The tokens of an episode, with a sampler that says what the test wants."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from tests.support import desk, tiny
+from tunery.datasets.rows import Row
+from tunery.engine.choice import Sampling, Token
+from tunery.engine.model import load_model
+from tunery.environments.hosts import open_environment
+from tunery.graders.types import Host
+from tunery.learner.recipes import group_advantages
+from tunery.runner.rollouts.episodes import Player
+from tunery.runner.rollouts.sampler import Sample
+from tunery.runner.training.trainer_steps import sequences
+from tunery.schemas.environments import PythonEnvironment
+from tunery.schemas.hyperparameters import Hyperparameters
+from tunery.schemas.trainers import ScoredEpisode
+
+
+@pytest.fixture(scope="module")
+def model(tiny_entry):
+    return load_model(tiny_entry.model_copy(update={"chat_template": tiny.TOOL_TEMPLATE, "context_length": 1024}))
+
+
+def played(model, tmp_path, turns, tokens=200):
+    prompts, turns = [], iter(turns)
+
+    def sampler(given, sampling, _):
+        prompts.append(given[0])
+        ids = next(turns)[: sampling.max_tokens]
+        ends = [None] * (len(ids) - 1) + ["stop" if ids[-1] in model.end_ids else "length"]
+        yield Sample.of(model, given[0], [Token(0, n, -1, -0.5, [], end) for n, end in zip(ids, ends, strict=True)])
+
+    with open_environment(PythonEnvironment(**desk.python()), Host(tmp_path, True, 5, None, None)) as environment:
+        player = Player(model, sampler, False, environment, Sampling(tokens), lambda: None)
+        ((sample, answer),) = player.episodes([Row(1, json.dumps(desk.ITEM))], 1)
+    return sample, answer, prompts
+
+
+def test_only_sampled_tokens_are_trained_on_and_none_is_encoded_again(model, tmp_path):
+    encode = model.tokenizer.encode
+    half_a_character = encode("é")[:1]  # its text would not give it back
+    turns = [[*half_a_character, *encode(desk.written(2)), tiny.SECOND_END], [*encode("ok"), tiny.END]]
+    sample, answer, prompts = played(model, tmp_path, turns)
+    between = encode("<|start|>tool\n3<|end|><|start|>assistant\n")
+    rollout = sample.rollout(0, 1)
+    assert prompts[1] == prompts[0] + turns[0] + between
+    assert rollout.token_ids == prompts[1] + turns[1]
+    assert [n for n, own in zip(rollout.token_ids, rollout.sampled, strict=True) if own] == turns[0] + turns[1]
+    assert [value == -0.5 for value in rollout.logprobs] == rollout.sampled
+    assert (answer.text, answer.environment_reward, rollout.truncated) == ("ok", 1.1, False)
+
+
+@pytest.mark.parametrize(("context", "tokens", "turns", "kept"), [(1024, 150, 3, 150), (460, 150, 2, 124)])
+def test_an_episode_ends_at_its_limit_of_tokens_or_of_context(model, tmp_path, context, tokens, turns, kept):
+    model = replace(model, entry=model.entry.model_copy(update={"context_length": context}))
+    turn = [*model.tokenizer.encode(desk.written(1)), tiny.END]
+    sample, answer, prompts = played(model, tmp_path, [turn] * 8, tokens)
+    assert (len(prompts), len(sample.tokens), sample.truncated, answer.finish_reason) == (turns, kept, True, "length")
+    assert len(sample.rollout(0, 1).token_ids) <= context
+
+
+def test_outside_turns_join_while_they_extend_each_other_and_share_one_advantage():
+    def turn(prompt, said, step):
+        return {"prompt_token_ids": prompt, "token_ids": said, "logprobs": [-1] * len(said), "trainer_step": step}
+
+    turns = [turn([1], [2], 5), turn([1, 2, 3], [4], 4), turn([1, 9], [5], 5)]
+    joined, apart = sequences(ScoredEpisode(reward=1, turns=turns), 5)
+    assert (joined.token_ids, joined.sampled, joined.logprobs) == ([1, 2, 3, 4], [False, True] * 2, [0, -1] * 2)
+    assert (apart.token_ids, apart.sampled, apart.policy_version) == ([1, 9, 5], [False, False, True], 4)
+    other = sequences(ScoredEpisode(reward=0, turns=turns[:1]), 5)
+    assert group_advantages([joined, apart, *other], Hyperparameters(), scaled=False) == [0.5, 0.5, -0.5]
