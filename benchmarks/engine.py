@@ -27,8 +27,8 @@ from peft import LoraConfig, get_peft_model
 
 from tunery.catalog.shipped import SHIPPED
 from tunery.core.compute.local import DEFAULTS
-from tunery.engine.commands import engine_command, engine_environment
 from tunery.engine.model import load_model
+from tunery.engine.replica.commands import engine_command, engine_environment
 from tunery.schemas.attempts import EngineSpec
 
 ENTRY = SHIPPED[0]

@@ -22,8 +22,8 @@ from tunery.catalog.shipped import DIMENSIONS, SHIPPED
 from tunery.core.compute.local_tools import find_vllm
 from tunery.core.settings import Settings
 from tunery.demo import parcels
-from tunery.engine.commands import keyed_environment, rollout_command
-from tunery.engine.sizing import measure
+from tunery.engine.replica.commands import keyed_environment, rollout_command
+from tunery.engine.replica.sizing import measure
 from tunery.memory.training import TrainingDemand, plan_training
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.weights import model_folder
@@ -49,8 +49,8 @@ def planned(entry):
 
 def tunery_steps(entry, vllm):
     """When each step ended, and its samples."""
-    from tunery.engine.choice import Sampling
     from tunery.engine.model import load_model
+    from tunery.engine.sampling import Sampling
     from tunery.learner.grpo import Learner
     from tunery.runner.rollouts.vllm_sampler import running
     from tunery.schemas.messages import Message

@@ -65,7 +65,7 @@ class NoControlPlane:
 
 
 def score(model, task):
-    from tunery.engine.choice import Sampling
+    from tunery.engine.sampling import Sampling
     from tunery.runner.rollouts.sampler import sample
     from tunery.schemas.messages import Message
 

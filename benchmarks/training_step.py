@@ -43,7 +43,7 @@ def setting(length, steps):
 
 
 def tunery_step_ends(length, steps):
-    from tunery.engine.choice import Sampling
+    from tunery.engine.sampling import Sampling
     from tunery.learner.grpo import Learner
     from tunery.runner.rollouts.sampler import sample
     from tunery.schemas.hyperparameters import Hyperparameters

@@ -11,11 +11,11 @@ from safetensors.torch import save_file
 
 from benchmarks.gpu_check.case import RANK
 from benchmarks.gpu_check.peaks import measuring, timed
-from tunery.engine.batch import Batcher
-from tunery.engine.choice import Sampling
-from tunery.engine.generation import Generation, Task
+from tunery.engine.embedded.batch import Batcher
+from tunery.engine.embedded.generation import Generation, Task
+from tunery.engine.embedded.scheduler import Scheduler
 from tunery.engine.model import load_model
-from tunery.engine.scheduler import Scheduler
+from tunery.engine.sampling import Sampling
 from tunery.learner.grpo import Learner
 from tunery.learner.trees import passes
 from tunery.memory.footprints import MERGE_PROMPT_TOKENS, MERGE_PROMPTS

@@ -11,9 +11,9 @@ from tests.support import gpu_commands
 from tests.support.gpu_commands import card
 from tunery.catalog.shipped import DIMENSIONS, SHIPPED
 from tunery.engine import card as cards
-from tunery.engine import sizing
-from tunery.engine.commands import engine_command, engine_environment
 from tunery.engine.model import load_model
+from tunery.engine.replica import sizing
+from tunery.engine.replica.commands import engine_command, engine_environment
 from tunery.memory.budget import DoesNotFitError
 from tunery.memory.footprints import GIB
 from tunery.schemas.attempts import EngineSpec

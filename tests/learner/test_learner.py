@@ -8,8 +8,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from tests.support import tiny
-from tunery.engine.choice import Sampling
 from tunery.engine.model import load_model
+from tunery.engine.sampling import Sampling
 from tunery.learner.grpo import Learner
 from tunery.learner.recipes import advantages
 from tunery.learner.types import Rollout

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.gpu_commands import card
 from tunery.catalog.shipped import DIMENSIONS, SHIPPED
-from tunery.engine import sizing
+from tunery.engine.replica import sizing
 from tunery.memory.budget import DoesNotFitError
 from tunery.memory.footprints import GIB
 from tunery.memory.serving import check_merge

@@ -5,7 +5,7 @@ import os
 from unittest.mock import patch
 
 from tunery.catalog.shipped import DIMENSIONS, SHIPPED
-from tunery.engine.commands import engine_command, keyed_environment, rollout_command
+from tunery.engine.replica.commands import engine_command, keyed_environment, rollout_command
 from tunery.memory.budget import Capacity
 from tunery.memory.footprints import GIB
 from tunery.memory.serving import plan_vllm

@@ -13,14 +13,14 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from tunery.engine.adapters import Adapters
 from tunery.engine.attempt import Attempt
 from tunery.engine.card import GpuUnavailableError
-from tunery.engine.commands import engine_command, engine_environment
 from tunery.engine.forks import ReservedProcess
 from tunery.engine.http import application
-from tunery.engine.sizing import size_engine
-from tunery.engine.warm_up import WrongAnswerError, check_engine
+from tunery.engine.replica.adapters import Adapters
+from tunery.engine.replica.commands import engine_command, engine_environment
+from tunery.engine.replica.sizing import size_engine
+from tunery.engine.replica.warm_up import WrongAnswerError, check_engine
 from tunery.memory.budget import DoesNotFitError
 from tunery.memory.serving import EmbeddedPlan
 from tunery.schemas.attempts import HOST_VARIABLE, EngineSpec, Ports

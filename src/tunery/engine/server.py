@@ -12,15 +12,15 @@ from typing import Any
 
 from aiohttp import web
 
-from tunery.engine.batch import Batcher
-from tunery.engine.choice import Sampling
-from tunery.engine.generation import Generation, Piece, Task
-from tunery.engine.grammar import GrammarCompiler
+from tunery.engine.embedded.batch import Batcher
+from tunery.engine.embedded.generation import Generation, Piece, Task
+from tunery.engine.embedded.grammar import GrammarCompiler
+from tunery.engine.embedded.replies import Reply
+from tunery.engine.embedded.scheduler import Scheduler
 from tunery.engine.http import KEY_VARIABLE, application, error_response
 from tunery.engine.linear import NO_ADAPTER, Lora
 from tunery.engine.model import LoadedModel, load_model
-from tunery.engine.replies import Reply
-from tunery.engine.scheduler import Scheduler
+from tunery.engine.sampling import Sampling
 from tunery.schemas.attempts import CACHE_TOKENS_VARIABLE
 from tunery.schemas.base import InvalidInputError, error_body
 from tunery.schemas.inference import ChatRequest, CompletionRequest, StreamOptions

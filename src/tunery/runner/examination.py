@@ -21,10 +21,10 @@ import psutil
 
 from tunery.engine.agent import is_healthy
 from tunery.engine.card import GpuUnavailableError, find_card_apart
-from tunery.engine.commands import engine_command, engine_environment
-from tunery.engine.processes import kill_tree
-from tunery.engine.sizing import size_engine
-from tunery.engine.warm_up import check_engine
+from tunery.engine.replica.commands import engine_command, engine_environment
+from tunery.engine.replica.processes import kill_tree
+from tunery.engine.replica.sizing import size_engine
+from tunery.engine.replica.warm_up import check_engine
 from tunery.graders.probes import describe_confinement
 from tunery.memory.budget import gib
 from tunery.memory.dimensions import Dimensions
@@ -180,8 +180,8 @@ def explain_failure(output: str, problem: str) -> str:
 
 
 def _train(entry: CatalogEntry) -> str:
-    from tunery.engine.choice import Sampling
     from tunery.engine.model import load_model
+    from tunery.engine.sampling import Sampling
     from tunery.learner.grpo import Learner
     from tunery.runner.rollouts.sampler import sample
 

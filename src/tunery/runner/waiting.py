@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from tunery.engine.sizing import measure
+from tunery.engine.replica.sizing import measure
 from tunery.memory.budget import Capacity, DoesNotFitError
 from tunery.memory.footprints import GIB
 from tunery.schemas.cards import Card

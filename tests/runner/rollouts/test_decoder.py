@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import tiny
-from tunery.engine.choice import Sampling
 from tunery.engine.model import load_model
+from tunery.engine.sampling import Sampling
 from tunery.engine.text import TextStream
 from tunery.learner.fused import not_covered
 from tunery.runner.rollouts import fused_decoder

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support import desk, tiny
 from tunery.datasets.rows import Row
-from tunery.engine.choice import Sampling, Token
 from tunery.engine.model import load_model
+from tunery.engine.sampling import Sampling, Token
 from tunery.environments.hosts import open_environment
 from tunery.graders.types import Host
 from tunery.learner.recipes import group_advantages

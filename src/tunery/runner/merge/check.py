@@ -10,8 +10,8 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from tunery.engine.choice import Sampling
 from tunery.engine.model import LoadedModel
+from tunery.engine.sampling import Sampling
 from tunery.memory.footprints import MERGE_ANSWER_TOKENS, MERGE_PROMPTS_AT_ONCE
 from tunery.runner.rollouts.decoder import decode
 from tunery.schemas.attempts import Probe

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from transformers import DynamicCache
 
-from tunery.engine.choice import Chooser, Sampling, Token
 from tunery.engine.model import LoadedModel
+from tunery.engine.sampling import Chooser, Sampling, Token
 
 
 @torch.no_grad()

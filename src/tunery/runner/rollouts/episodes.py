@@ -6,8 +6,8 @@ from typing import Any
 
 from tunery.answers import AnswerReader, Layout
 from tunery.datasets.rows import Row
-from tunery.engine.choice import Sampling, Token
 from tunery.engine.model import LoadedModel
+from tunery.engine.sampling import Sampling, Token
 from tunery.engine.text import Tokenizer
 from tunery.environments.episodes import Episode, Said, play
 from tunery.environments.hosts import Environment

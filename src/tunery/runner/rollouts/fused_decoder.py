@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from tunery.engine.choice import Chooser, Sampling, Token
 from tunery.engine.linear import linear
 from tunery.engine.model import LoadedModel
+from tunery.engine.sampling import Chooser, Sampling, Token
 from tunery.learner.fused import Adapter, Fused
 from tunery.learner.trees import Tree, aligned, passes
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from tunery.answers import AnswerReader, Layout
 from tunery.datasets.rows import Row
 from tunery.datasets.store import RowStore
-from tunery.engine.choice import Sampling
 from tunery.engine.model import LoadedModel
+from tunery.engine.sampling import Sampling
 from tunery.environments.hosts import Environment
 from tunery.graders.types import Answer, Reply, Scorer
 from tunery.runner.rollouts.episodes import Player

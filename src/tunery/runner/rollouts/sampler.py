@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from tunery.engine.choice import Sampling, Token
 from tunery.engine.model import LoadedModel
+from tunery.engine.sampling import Sampling, Token
 from tunery.learner.fused import fused
 from tunery.learner.types import Rollout
 from tunery.runner.rollouts import decoder, fused_decoder

@@ -16,11 +16,11 @@ import httpx
 import psutil
 import torch
 
-from tunery.engine.adapter_proof import ignored_kinds
-from tunery.engine.choice import Sampling, Token
-from tunery.engine.commands import keyed_environment, rollout_command
 from tunery.engine.model import LoadedModel
-from tunery.engine.processes import kill_tree
+from tunery.engine.replica.adapter_proof import ignored_kinds
+from tunery.engine.replica.commands import keyed_environment, rollout_command
+from tunery.engine.replica.processes import kill_tree
+from tunery.engine.sampling import Sampling, Token
 from tunery.learner.lora_state import Trainee
 from tunery.memory.serving import VllmPlan
 from tunery.runner.rollouts.sampler import Sample

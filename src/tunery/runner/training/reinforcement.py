@@ -12,8 +12,8 @@ from pathlib import Path
 from tunery.datasets.rows import Row
 from tunery.datasets.store import RowStore
 from tunery.engine.attempt import Attempt
-from tunery.engine.choice import Sampling
 from tunery.engine.model import LoadedModel
+from tunery.engine.sampling import Sampling
 from tunery.environments.hosts import open_environment
 from tunery.graders.scorers import open_scorer
 from tunery.learner.grpo import Learner

@@ -5,7 +5,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from tunery.engine.warm_up import WrongAnswerError, warm_up
+from tunery.engine.replica.warm_up import WrongAnswerError, warm_up
 from tunery.schemas.attempts import EngineSpec
 
 

@@ -9,13 +9,13 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from tests.support import tiny
-from tunery.engine import scheduler as scheduler_module
-from tunery.engine.batch import Batcher
-from tunery.engine.choice import Sampling
-from tunery.engine.generation import Generation, Task
+from tunery.engine.embedded import scheduler as scheduler_module
+from tunery.engine.embedded.batch import Batcher
+from tunery.engine.embedded.generation import Generation, Task
+from tunery.engine.embedded.scheduler import Scheduler
 from tunery.engine.linear import NO_ADAPTER, Lora
 from tunery.engine.model import load_model
-from tunery.engine.scheduler import Scheduler
+from tunery.engine.sampling import Sampling
 
 PROMPT = list(range(40))
 

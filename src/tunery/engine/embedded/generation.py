@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from tunery.engine.batch import Batcher, Context, Feed
-from tunery.engine.choice import Chooser, FinishReason, Sampling, Token
+from tunery.engine.embedded.batch import Batcher, Context, Feed
+from tunery.engine.embedded.prefix_cache import PrefixCache
 from tunery.engine.linear import Lora
 from tunery.engine.model import LoadedModel
-from tunery.engine.prefixes import PrefixCache
+from tunery.engine.sampling import Chooser, FinishReason, Sampling, Token
 from tunery.engine.text import TextStream
 
 if TYPE_CHECKING:  # generating without a schema needs no llguidance
-    from tunery.engine.grammar import Grammar
+    from tunery.engine.embedded.grammar import Grammar
 
 
 @dataclass(frozen=True)

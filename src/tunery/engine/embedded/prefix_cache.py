@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from tunery.engine.batch import Context
+from tunery.engine.embedded.batch import Context
 
 MAX_PROMPTS = 64
 MIN_TOKENS = 16

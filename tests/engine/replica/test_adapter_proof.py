@@ -17,15 +17,15 @@ from aiohttp.test_utils import TestServer
 
 from tests.support import tiny
 from tests.support.server import eventually
-from tunery.engine.adapter_proof import ignored_kinds
-from tunery.engine.adapters import Adapters, IgnoredAdapterError
-from tunery.engine.commands import engine_command, engine_environment
-from tunery.engine.processes import kill_tree
-from tunery.engine.warm_up import WrongAnswerError, check_engine
+from tunery.engine.replica.adapter_proof import ignored_kinds
+from tunery.engine.replica.adapters import Adapters, IgnoredAdapterError
+from tunery.engine.replica.commands import engine_command, engine_environment
+from tunery.engine.replica.processes import kill_tree
+from tunery.engine.replica.warm_up import WrongAnswerError, check_engine
 from tunery.schemas.attempts import EngineSpec
 from tunery.weights import is_model_file, linear_modules
 
-VLLM = Path(__file__).parents[2] / "infra/vllm-on-cpu"
+VLLM = Path(__file__).parents[3] / "infra/vllm-on-cpu"
 
 
 def spec_of(entry, adapters):

@@ -9,9 +9,9 @@ from pathlib import Path
 import aiohttp
 from aiohttp import web
 
-from tunery.engine.adapter_proof import kinds_in
 from tunery.engine.attempt import Attempt, RefusedError
 from tunery.engine.http import error_response
+from tunery.engine.replica.adapter_proof import kinds_in
 from tunery.schemas.attempts import EngineSpec
 from tunery.schemas.models import ADAPTER_FILES
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from tunery.engine.generation import Piece
+from tunery.engine.embedded.generation import Piece
 from tunery.engine.text import Tokenizer
 from tunery.schemas.inference import ChatRequest, CompletionRequest
 

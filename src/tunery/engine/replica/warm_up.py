@@ -7,7 +7,7 @@ from typing import Any
 import aiohttp
 import httpx
 
-from tunery.engine.adapter_proof import ignored_kinds
+from tunery.engine.replica.adapter_proof import ignored_kinds
 from tunery.schemas.attempts import EngineSpec, Probe
 from tunery.weights import linear_modules, model_folder
 

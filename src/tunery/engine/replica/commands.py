@@ -5,9 +5,9 @@ import os
 import sys
 from pathlib import Path
 
-from tunery.engine.adapter_proof import write_adapter
 from tunery.engine.card import ALLOCATOR
 from tunery.engine.http import KEY_VARIABLE
+from tunery.engine.replica.adapter_proof import write_adapter
 from tunery.memory.serving import ADAPTERS_IN_A_BATCH, EmbeddedPlan, VllmPlan, vllm_rank
 from tunery.schemas.attempts import CACHE_TOKENS_VARIABLE, GPUS_VARIABLE, EngineSpec
 from tunery.schemas.cards import Card

@@ -10,9 +10,9 @@ from typing import TypeVar
 
 import torch
 
-from tunery.engine.batch import Batcher, Feed
-from tunery.engine.generation import Generation
-from tunery.engine.prefixes import PrefixCache
+from tunery.engine.embedded.batch import Batcher, Feed
+from tunery.engine.embedded.generation import Generation
+from tunery.engine.embedded.prefix_cache import PrefixCache
 from tunery.memory.footprints import ENGINE_MAX_RUNNING, ENGINE_PROMPT_TOKENS_A_STEP
 
 log = logging.getLogger(__name__)
