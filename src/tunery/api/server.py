@@ -15,7 +15,7 @@ from tunery.api.protocol import BoundedProtocol
 from tunery.core.compute.local_tools import with_local_tools
 from tunery.core.errors import StartupError
 from tunery.core.settings import Settings
-from tunery.graders.sandbox import SandboxUnavailableError
+from tunery.graders.sandbox.process import SandboxUnavailableError
 from tunery.operations.startup import open_platform
 
 log = logging.getLogger(__name__)

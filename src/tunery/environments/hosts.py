@@ -13,8 +13,8 @@ from pydantic import ValidationError
 
 from tunery.graders.python import LOAD_SECONDS, unpacked
 from tunery.graders.remote import CALLS_AT_ONCE
-from tunery.graders.sandbox import Sandbox
-from tunery.graders.scratch import remove_tree
+from tunery.graders.sandbox.process import Sandbox
+from tunery.graders.sandbox.scratch import remove_tree
 from tunery.graders.types import Host
 from tunery.schemas.base import InvalidInputError, explain
 from tunery.schemas.calls import EnvironmentCall

@@ -24,7 +24,7 @@ from pydantic_core import to_jsonable_python
 
 from tunery.environments import MAX_RESULT_CHARACTERS
 from tunery.graders import worker
-from tunery.graders.loading import PACKAGES, as_score, finished, require_imports
+from tunery.graders.sandbox.loading import PACKAGES, as_score, finished, require_imports
 
 FILENAME = "environment.py"
 _HOOKS = {"reset": "reset(item)", "reward": "reward(sample, item)"}

@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from tunery.graders.sandbox import Sandbox
-from tunery.graders.scratch import remove_tree
+from tunery.graders.sandbox.process import Sandbox
+from tunery.graders.sandbox.scratch import remove_tree
 from tunery.graders.types import Answer, Reply, Scorer
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.graders import PythonGrader, Source

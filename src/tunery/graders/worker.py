@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tunery.graders import loading
+from tunery.graders.sandbox import loading
 
 MAX_ERROR_CHARACTERS = 4000
 
@@ -42,7 +42,7 @@ def main(reply_descriptor: int, code: Any = None) -> None:
 
 def _restrict(limits: dict[str, Any] | None) -> None:
     if limits is not None:
-        from tunery.graders.confine import confine
+        from tunery.graders.sandbox.confine import confine
 
         confine(Path.cwd(), **limits)
 

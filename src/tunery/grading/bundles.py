@@ -18,7 +18,7 @@ from tunery.core.blobs import content_hash
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest
 from tunery.core.platform import Platform
-from tunery.graders.loading import PACKAGES
+from tunery.graders.sandbox.loading import PACKAGES
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.environments import AnyEnvironment
 from tunery.schemas.graders import AnyGrader, Source, singles

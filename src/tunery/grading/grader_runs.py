@@ -14,10 +14,10 @@ from typing import IO
 from tunery.accounts.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
-from tunery.graders.probes import choose_confinement
-from tunery.graders.sandbox import SandboxUnavailableError
+from tunery.graders.sandbox.probes import choose_confinement
+from tunery.graders.sandbox.process import SandboxUnavailableError
+from tunery.graders.sandbox.scratch import remove_tree
 from tunery.graders.scorers import needs_sandbox, open_scorer
-from tunery.graders.scratch import remove_tree
 from tunery.graders.types import Answer, Host
 from tunery.grading import bundles, pinning
 from tunery.grading.judge_calls import Calls

@@ -22,7 +22,7 @@ from tunery.core.encryption import cipher
 from tunery.core.errors import StartupError
 from tunery.core.ids import new_id
 from tunery.core.settings import Settings
-from tunery.graders.probes import describe_confinement
+from tunery.graders.sandbox.probes import describe_confinement
 from tunery.grading.tables import EndpointRow
 from tunery.operations.startup import open_blobs, open_compute, open_database
 from tunery.schemas.models import HARDWARE_PROFILES

@@ -5,7 +5,7 @@ import sys
 
 from tunery.engine.attempt import Attempt
 from tunery.engine.card import ALLOCATOR, GpuUnavailableError
-from tunery.graders.sandbox import SandboxUnavailableError
+from tunery.graders.sandbox.process import SandboxUnavailableError
 from tunery.memory.budget import DoesNotFitError
 from tunery.runner.scoring import GraderFailedError
 from tunery.schemas.attempts import EvaluationSpec, JobSpec, MergeSpec, Result

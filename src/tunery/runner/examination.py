@@ -25,7 +25,7 @@ from tunery.engine.replica.commands import engine_command, engine_environment
 from tunery.engine.replica.processes import kill_tree
 from tunery.engine.replica.sizing import size_engine
 from tunery.engine.replica.warm_up import check_engine
-from tunery.graders.probes import describe_confinement
+from tunery.graders.sandbox.probes import describe_confinement
 from tunery.memory.budget import gib
 from tunery.memory.dimensions import Dimensions
 from tunery.memory.footprints import GIB

@@ -7,7 +7,7 @@ from pathlib import Path
 from tunery.datasets.rows import Row, read_rows
 from tunery.datasets.store import RowStore
 from tunery.engine.attempt import Attempt
-from tunery.graders.probes import choose_confinement
+from tunery.graders.sandbox.probes import choose_confinement
 from tunery.graders.scorers import needs_sandbox, with_fields
 from tunery.graders.types import Host
 from tunery.schemas.attempts import JobSpec

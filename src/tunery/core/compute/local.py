@@ -17,7 +17,7 @@ import psutil
 from tunery.core.compute.fork_client import ForkServer, ForkServerError
 from tunery.core.compute.local_tools import NVIDIA_DEVICE
 from tunery.core.compute.types import Observation, Workload
-from tunery.graders.scratch import remove_tree
+from tunery.graders.sandbox.scratch import remove_tree
 from tunery.schemas.models import HardwareProfile
 
 log = logging.getLogger(__name__)

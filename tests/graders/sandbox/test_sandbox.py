@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from tests.support.server import eventually
-from tunery.graders import probes
 from tunery.graders.python import Grader
-from tunery.graders.sandbox import ENVIRONMENT, Sandbox, SandboxUnavailableError
+from tunery.graders.sandbox import probes
+from tunery.graders.sandbox.process import ENVIRONMENT, Sandbox, SandboxUnavailableError
 from tunery.schemas.graders import PythonGrader
 
 PRELUDE = "import ctypes, fcntl, mmap, os, resource, signal, socket, subprocess, sys, threading, time\n"
@@ -177,7 +177,7 @@ def test_the_worker_has_no_capabilities_and_is_frozen_between_calls(tmp_path):
 
 
 def test_the_worker_dies_with_its_parent(tmp_path):
-    script = "from tunery.graders.sandbox import *; s = Sandbox(Path(sys.argv[1]), True); input('ready\\n')"
+    script = "from tunery.graders.sandbox.process import *; s = Sandbox(Path(sys.argv[1]), True); input('ready\\n')"
     with subprocess.Popen([sys.executable, "-c", script, tmp_path], stdin=-1, stdout=-1) as parent:
         parent.stdout.readline()
         (worker,) = psutil.Process(parent.pid).children()

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from tunery.graders.sandbox import START_SECONDS, Sandbox, SandboxUnavailableError
+from tunery.graders.sandbox.process import START_SECONDS, Sandbox, SandboxUnavailableError
 
 _PROBES = {
     "read a file outside its folder": "open(item['file']).read()",

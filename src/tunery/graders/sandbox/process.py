@@ -14,7 +14,7 @@ import psutil
 from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import to_json
 
-from tunery.graders import scratch
+from tunery.graders.sandbox import scratch
 from tunery.graders.types import Reply
 from tunery.schemas.graders import MAX_PARTS
 

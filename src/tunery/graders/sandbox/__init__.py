@@ -1,0 +1,1 @@
+"""The sandbox in which tenants' graders and environments run."""
