@@ -18,7 +18,9 @@ from hypothesis import strategies as st
 from tests.support import staged
 from tunery import TuneryError
 from tunery.answers import AnswerReader, Layout
-from tunery.cli import environments, evaluations, money, options, traffic
+from tunery.cli import money, options
+from tunery.cli.serving import traffic
+from tunery.cli.training import environments, evaluations
 from tunery.datasets.rows import read_rows
 from tunery.graders import formula, strict, variables, verdicts
 from tunery.grading import bundles

@@ -12,8 +12,7 @@ import pytest
 
 from tests.support import tasks
 from tests.support.server import Server
-from tunery import Tunery
-from tunery.api import console
+from tunery import Tunery, console
 from tunery.core.attempts import ARGUMENTS
 
 pytestmark = [pytest.mark.services, pytest.mark.timeout(1200)]

@@ -11,33 +11,15 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from sqlalchemy import text
 
+from tunery import console
 from tunery.accounts.webhooks import reconciler as webhook_reconciler
 from tunery.accounts.webhooks.tables import WebhookRow
-from tunery.api import console, errors, monitoring
+from tunery.api import errors, monitoring
 from tunery.api.guard import Guard
-from tunery.api.routes import (
-    admin,
-    admin_billing,
-    aliases,
-    art,
-    attempts,
-    billing,
-    deployments,
-    evaluations,
-    files,
-    graders,
-    inference,
-    jobs,
-    keys,
-    models,
-    rollouts,
-    schedules,
-    sign_in,
-    traffic,
-    trainers,
-    usage,
-    webhooks,
-)
+from tunery.api.routes import admin, admin_billing, attempts
+from tunery.api.routes.accounts import billing, keys, sign_in, usage, webhooks
+from tunery.api.routes.serving import aliases, deployments, inference, models, traffic
+from tunery.api.routes.training import art, evaluations, files, graders, jobs, rollouts, schedules, trainers
 from tunery.billing.stripe import export, inbox
 from tunery.billing.stripe.tables import CustomerRow, NoticeRow
 from tunery.continuous import reconciler as schedule_reconciler

@@ -11,9 +11,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import cookie_parser
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tunery import console
 from tunery.accounts import audit_log, sign_ins
 from tunery.accounts.callers import OPERATOR, Caller, act_for, authenticate, is_configured
-from tunery.api import console, logs, monitoring
+from tunery.api import logs, monitoring
 from tunery.api.errors import error_response, refusal_for
 from tunery.core import attempts
 from tunery.core.cache import BriefCache

@@ -7,27 +7,12 @@ from typing import Annotated
 
 import typer
 
-from tunery.cli import (
-    access,
-    aliases,
-    billing,
-    deployments,
-    environments,
-    evaluations,
-    graders,
-    jobs,
-    models,
-    pools,
-    prices,
-    resources,
-    schedules,
-    server,
-    traffic,
-    trainers,
-    webhooks,
-)
+from tunery.cli import resources, server
+from tunery.cli.accounts import access, billing, prices, webhooks
 from tunery.cli.demo import STEPS, run_demo
 from tunery.cli.output import AsJson, print_json, say
+from tunery.cli.serving import aliases, deployments, models, pools, traffic
+from tunery.cli.training import environments, evaluations, graders, jobs, schedules, trainers
 from tunery.sdk.chat import ChatOptions
 from tunery.sdk.client import Tunery
 from tunery.sdk.errors import (

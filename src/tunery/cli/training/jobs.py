@@ -4,8 +4,9 @@ from typing import Annotated
 
 import typer
 
-from tunery.cli import money, options, rollouts
+from tunery.cli import money, options
 from tunery.cli.output import AsJson, Columns, Limit, local_time, print_json, say, show_list, show_one
+from tunery.cli.training import rollouts
 from tunery.schemas.estimates import Estimate
 from tunery.schemas.jobs import Checkpoint, GraderVersion, Job
 from tunery.schemas.usage import duration, in_dollars

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tunery.cli import money
-from tunery.cli.access import TenantName
+from tunery.cli.accounts.access import TenantName
 from tunery.cli.operator import operator
 from tunery.cli.output import AsJson, Columns, dollars, print_json, say, show_list, show_one
 from tunery.schemas.billing import Adjustment, Difference, MeterTotals, Statement, StripeObject

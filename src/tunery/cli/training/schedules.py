@@ -6,7 +6,7 @@ import typer
 
 from tunery.cli import money, options
 from tunery.cli.output import DELETED, AsJson, Columns, Limit, local_time, show_list, show_one
-from tunery.cli.traffic import Where, parse_filter
+from tunery.cli.serving.traffic import Where, parse_filter
 from tunery.schemas.schedules import Cycle, Schedule
 from tunery.schemas.usage import in_dollars
 from tunery.sdk.client import Tunery

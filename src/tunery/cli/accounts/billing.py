@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from tunery.cli import money, operator_billing
-from tunery.cli.operator_billing import CsvFile, Month
+from tunery.cli import money
+from tunery.cli.accounts import operator_billing
+from tunery.cli.accounts.operator_billing import CsvFile, Month
 from tunery.cli.output import AsJson, Columns, dollars, local_time, print_json, say, show_list, show_one, show_usage
 from tunery.schemas import usage as amounts
 from tunery.schemas.billing import Account, Quote

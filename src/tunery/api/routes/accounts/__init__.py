@@ -1,0 +1,1 @@
+"""The routes for an account: keys, usage, billing and webhooks."""

@@ -1,0 +1,1 @@
+"""The routes for serving a model: models, aliases, deployments and stored traffic."""

@@ -1,0 +1,1 @@
+"""The routes for making a model: graders, jobs, trainers, evaluations and schedules."""

@@ -1,0 +1,1 @@
+"""The commands for an account: keys, usage, billing and webhooks."""

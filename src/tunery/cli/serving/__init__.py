@@ -1,0 +1,1 @@
+"""The commands for serving a model: models, aliases, deployments and stored traffic."""

@@ -1,0 +1,1 @@
+"""The commands for making a model: graders, jobs, trainers, evaluations and schedules."""
