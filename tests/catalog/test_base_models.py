@@ -9,8 +9,8 @@ from tests.support import s3, tasks, tiny
 from tests.support.asking import logprobs, near
 from tests.support.server import Server
 from tunery import APIError
-from tunery.catalog.adding import add_base_model, retire_base_model
 from tunery.catalog.shipped import SHIPPED
+from tunery.operations.base_models import add_base_model, retire_base_model
 from tunery.schemas.catalog import BaseModelRequest
 from tunery.schemas.deployments import ReplicaRange
 from tunery.serving.pools import service as pools

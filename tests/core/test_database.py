@@ -14,12 +14,12 @@ from tunery.accounts.tenants import create_tenant, list_tenants
 from tunery.api import app  # noqa: F401 - it brings in every table
 from tunery.billing import caps
 from tunery.catalog import service as catalog
-from tunery.catalog.adding import add_base_model
 from tunery.catalog.shipped import SHIPPED
 from tunery.core.database import Database, alembic_config
 from tunery.core.errors import StartupError
 from tunery.core.scope import Paging
 from tunery.core.settings import Settings
+from tunery.operations.base_models import add_base_model
 from tunery.operations.startup import open_platform
 from tunery.schemas.catalog import BaseModelRequest
 from tunery.serving.models import list_models

@@ -25,7 +25,7 @@ from tunery.evaluations import reconciler as evaluation_reconciler
 from tunery.evaluations.promotions import reconciler as promotion_reconciler
 from tunery.evaluations.promotions.tables import PromotionRow
 from tunery.evaluations.tables import EvaluationRow
-from tunery.files import service as files
+from tunery.files import reconciler as file_reconciler
 from tunery.files.tables import FileRow
 from tunery.schemas.attempts import TOKEN_VARIABLE, URL_VARIABLE
 from tunery.schemas.models import CatalogEntry
@@ -34,6 +34,7 @@ from tunery.serving.deployments.tables import DeploymentRow
 from tunery.serving.pools import reconciler as pool_reconciler
 from tunery.serving.pools.tables import PoolRow
 from tunery.trainer_jobs.jobs import reconciler
+from tunery.trainer_jobs.jobs.references import jobs_using
 from tunery.trainer_jobs.jobs.tables import JobRow
 
 MODULES = {"model.layers.0.mlp.up_proj": (6, 4)}
@@ -95,11 +96,9 @@ class Stage:
             session.exec(update(JobRow).where(JobRow.finished_at.is_(None)).values(next_run_at=0))
         steps = {
             JobRow: reconciler.step,
-            FileRow: files.step,
+            FileRow: lambda platform, lease: file_reconciler.step(platform, jobs_using, lease),
             DeploymentRow: deployment_reconciler.step,
             PoolRow: pool_reconciler.step,
-        }
-        steps |= {
             EvaluationRow: evaluation_reconciler.step,
             PromotionRow: promotion_reconciler.step,
             ScheduleRow: schedule_reconciler.step,

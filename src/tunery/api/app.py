@@ -31,7 +31,7 @@ from tunery.evaluations import reconciler as evaluation_reconciler
 from tunery.evaluations.promotions import reconciler as promotion_reconciler
 from tunery.evaluations.promotions.tables import PromotionRow
 from tunery.evaluations.tables import EvaluationRow
-from tunery.files import service as job_files
+from tunery.files import reconciler as file_reconciler
 from tunery.files.tables import FileRow
 from tunery.grading.grader_runs import GraderRuns
 from tunery.grading.judge_calls import Calls
@@ -42,6 +42,7 @@ from tunery.serving.gateway.service import Gateway
 from tunery.serving.pools import reconciler as pool_reconciler
 from tunery.serving.pools.tables import PoolRow
 from tunery.trainer_jobs.jobs import reconciler as job_reconciler
+from tunery.trainer_jobs.jobs.references import jobs_using
 from tunery.trainer_jobs.jobs.tables import JobRow
 
 
@@ -114,7 +115,7 @@ def _start_reconcilers(platform: Platform) -> ExitStack:
     stack.enter_context(reconciler(platform.db, JobRow, partial(job_reconciler.step, platform)))
     stack.enter_context(reconciler(platform.db, PoolRow, partial(pool_reconciler.step, platform)))
     stack.enter_context(reconciler(platform.db, DeploymentRow, partial(deployment_reconciler.step, platform)))
-    stack.enter_context(reconciler(platform.db, FileRow, partial(job_files.step, platform)))
+    stack.enter_context(reconciler(platform.db, FileRow, partial(file_reconciler.step, platform, jobs_using)))
     stack.enter_context(reconciler(platform.db, EvaluationRow, partial(evaluation_reconciler.step, platform)))
     stack.enter_context(reconciler(platform.db, PromotionRow, partial(promotion_reconciler.step, platform)))
     stack.enter_context(reconciler(platform.db, ScheduleRow, partial(schedule_reconciler.step, platform), poll=0.5))

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError
 
-from tunery.accounts.tenants import find_tenant
 from tunery.catalog import capacity, downloads
 from tunery.catalog import service as catalog
 from tunery.catalog import sources as model_sources
@@ -18,7 +17,6 @@ from tunery.memory.dimensions import Dimensions
 from tunery.schemas.base import InvalidInputError, explain
 from tunery.schemas.catalog import BaseModelRequest, ListedEntry
 from tunery.schemas.models import ADAPTER_CONFIG, HARDWARE_PROFILES, CatalogEntry, Prices
-from tunery.serving.pools import service as pools
 from tunery.weights import linear_modules
 
 Content = TypeVar("Content", bound=BaseModel)
@@ -52,14 +50,14 @@ class _Index(BaseModel):
     weight_map: dict[str, str]
 
 
-def add_base_model(platform: Platform, request: BaseModelRequest) -> ListedEntry:
+def add_base_model(platform: Platform, request: BaseModelRequest, tenant_id: str | None) -> ListedEntry:
     """Where the name is taken, its entry gives the defaults, so naming a shipped model only fills the cache."""
     if not (name := request.id or (request.source if model_sources.is_hub_id(request.source) else None)):
         raise InvalidInputError("id: a model from a folder or S3 needs a name, such as acme/support-sft", "id")
     with platform.db.read() as session:
         row = catalog.latest(session, name)
-        # Leaving the tenant out must never publish a private model.
-        tenant_id = find_tenant(session, request.tenant).id if request.tenant else row.tenant_id if row else None
+    if row and not tenant_id:  # leaving the tenant out must never publish a private model
+        tenant_id = row.tenant_id
     earlier = catalog.entry_of(row) if row and row.tenant_id == tenant_id else None
     revision = request.revision or (earlier.revision if earlier and earlier.source == request.source else None)
     with model_sources.fetch(platform.settings, request.source, revision) as (folder, revision):
@@ -71,14 +69,7 @@ def add_base_model(platform: Platform, request: BaseModelRequest) -> ListedEntry
         added = catalog.add(platform, entry, tenant_id, request.replace)
     if model_sources.is_hub_id(request.source) and not platform.compute.workloads_download:
         downloads.mark_cached(entry)
-    pools.follow_catalog(platform, name)
     return added
-
-
-def retire_base_model(platform: Platform, name: str) -> ListedEntry:
-    retired = catalog.retire(platform, name)
-    pools.follow_catalog(platform, name)
-    return retired
 
 
 def _entry(

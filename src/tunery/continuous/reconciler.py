@@ -24,7 +24,7 @@ from tunery.schemas.schedules import ScheduleRequest
 from tunery.schemas.usage import in_dollars
 from tunery.serving.aliases.tables import AliasRow
 from tunery.serving.models import find_alias
-from tunery.trainer_jobs.jobs.references import hold
+from tunery.trainer_jobs.jobs.references import hold, jobs_using
 
 WATCH_SECONDS = 1.0
 WAIT_SECONDS = 10.0
@@ -105,5 +105,5 @@ def _advance(platform: Platform, lease: Lease[ScheduleRow], cycle: CycleRow) -> 
             webhooks.emit(session, cycle.tenant_id, "schedule.cycle.ended", told)
     for file_id in filter(None, [cycle.training_file_id, cycle.held_out_file_id] if cycle.ended_at else []):
         with suppress(ApiError):  # one that is still in use expires by itself
-            files.delete_file(platform, cycle.tenant_id, file_id)
+            files.delete_file(platform, cycle.tenant_id, file_id, jobs_using)
     return 0

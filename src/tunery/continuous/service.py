@@ -80,7 +80,7 @@ def _require_fit(request: ScheduleRequest, target: Target) -> None:
 def _require_enough_rows(runs: GraderRuns, caller: Caller, request: ScheduleRequest, folder: Path) -> None:
     with runs.platform.db.read() as session:
         file = get_owned(session, FileRow, caller.tenant_id, request.evaluation_file or "", "evaluation_file")
-    rows = read_rows(runs.download(file.blob_key, folder / "file"), "file", file.dataset)
+    rows = read_rows(runs.scratch.download(file.blob_key, folder / "file"), "file", file.dataset)
     checked = with_fields(rows, "file", *(pinning.pin(runs.platform, caller, each) for each in request.deciding))
     if not MIN_ROWS <= sum(1 for _ in itertools.islice(checked, MAX_ROWS + 1)) <= MAX_ROWS:
         raise ApiError(400, f"evaluation_file: it needs from {MIN_ROWS} to {MAX_ROWS:,} rows.", "evaluation_file")

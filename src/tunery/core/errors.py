@@ -19,3 +19,10 @@ class OutageError(Exception):
 
 class StartupError(Exception):
     """The server cannot start; the message is for the operator."""
+
+
+def in_use(name: str, users: list[str]) -> ApiError:
+    message = f"{name} is in use by {', '.join(users)}."
+    if any(user.startswith("the alias") for user in users):
+        message += " An alias needs its model, its canary and what a rollback would bring back."
+    return ApiError(409, f"{message} Delete it once nothing needs it.", code="in_use")

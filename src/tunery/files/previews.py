@@ -3,19 +3,19 @@
 from itertools import islice
 
 from tunery.core.scope import get_owned
+from tunery.core.scratch import ScratchFolders
 from tunery.datasets.rows import read_rows
 from tunery.files.tables import FileRow
-from tunery.grading.grader_runs import GraderRuns
 from tunery.schemas.base import Page
 from tunery.schemas.files import PreviewRow
 
 ROWS = 5
 
 
-def preview_file(runs: GraderRuns, tenant_id: str, file_id: str, supervised: bool) -> Page[PreviewRow]:
-    with runs.platform.db.read() as session:
+def preview_file(scratch: ScratchFolders, tenant_id: str, file_id: str, supervised: bool) -> Page[PreviewRow]:
+    with scratch.platform.db.read() as session:
         file = get_owned(session, FileRow, tenant_id, file_id)
     dataset = file.dataset.model_copy(update={"supervised": supervised})
-    with runs.turn(tenant_id) as scratch:
-        rows = list(islice(read_rows(runs.download(file.blob_key, scratch / "file"), "file", dataset), ROWS + 1))
+    with scratch.borrow(tenant_id) as folder:
+        rows = list(islice(read_rows(scratch.download(file.blob_key, folder / "file"), "file", dataset), ROWS + 1))
     return Page.of([PreviewRow(line=row.line, item=row.item) for row in rows[:ROWS]], len(rows) > ROWS)

@@ -2,14 +2,17 @@
 
 import io
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO
 
+from sqlmodel import Session
+
 from tunery.core import idempotency
 from tunery.core.blobs import content_hash
-from tunery.core.errors import ApiError
+from tunery.core.errors import ApiError, in_use
 from tunery.core.ids import digest, new_id
-from tunery.core.leases import Lease, wake
+from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, get_owned, owned, page
 from tunery.datasets.records import EXAMPLE
@@ -17,9 +20,9 @@ from tunery.files.tables import FileRow
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.datasets import Columns
 from tunery.schemas.files import MAX_FILE_BYTES, File
-from tunery.trainer_jobs.jobs.references import in_use, jobs_using
 
-IN_USE_RETRY_SECONDS = 300
+# Given a tenant's id and a file's, names the unfinished work that needs the file. That work is in the layers above.
+FindUsers = Callable[[Session, str, str], list[str]]
 
 
 @dataclass(frozen=True)
@@ -84,24 +87,14 @@ def list_files(platform: Platform, tenant_id: str, paging: Paging, purpose: str 
     return Page.of([_describe(row) for row in rows], more)
 
 
-def delete_file(platform: Platform, tenant_id: str, file_id: str) -> Deleted:
+def delete_file(platform: Platform, tenant_id: str, file_id: str, find_users: FindUsers) -> Deleted:
     with platform.db.write() as session:
         row = get_owned(session, FileRow, tenant_id, file_id)
-        if job_ids := jobs_using(session, tenant_id, file_id):
-            raise in_use(file_id, job_ids)
+        if users := find_users(session, tenant_id, file_id):
+            raise in_use(file_id, users)
         row.deleted_at = time.time()
         wake(row)
     return Deleted(id=file_id, object="file")
-
-
-def step(platform: Platform, lease: Lease[FileRow]) -> float | None:
-    """A file comes due when it is deleted or expires. Either way its content goes."""
-    with lease.write() as (session, row):
-        if jobs_using(session, row.tenant_id, row.id):
-            return IN_USE_RETRY_SECONDS
-        row.deleted_at = row.deleted_at or time.time()
-    platform.blobs.delete(row.blob_key)
-    return None
 
 
 def _describe(row: FileRow) -> File:

@@ -1,6 +1,9 @@
 """Audits a tenant's grader on one of its files."""
 
+from collections.abc import Callable
 from functools import partial
+
+from sqlmodel import Session
 
 from tunery.accounts.callers import Caller
 from tunery.core.scope import get_owned
@@ -13,19 +16,21 @@ from tunery.graders.scorers import with_fields
 from tunery.graders.types import Answer
 from tunery.grading import pinning
 from tunery.grading.grader_runs import Deadline, GraderRuns
-from tunery.schemas.audits import Audit, AuditRequest
+from tunery.schemas.audits import Audit, AuditRequest, Example
 from tunery.schemas.graders import JudgeSampling
 from tunery.serving.models import callable_target
-from tunery.trainer_jobs.review import marks
+
+# Given a tenant's id, lists the answers marked good or bad that an audit checks. It reads jobs, a layer above.
+FindExamples = Callable[[Session, str, AuditRequest], list[Example]]
 
 
-def audit_grader(runs: GraderRuns, caller: Caller, request: AuditRequest) -> Audit:
+def audit_grader(runs: GraderRuns, caller: Caller, request: AuditRequest, find_examples: FindExamples) -> Audit:
     platform, deadline = runs.platform, Deadline("Make the grader faster, or leave out the model or some examples.")
     with platform.db.read() as session:
         file = get_owned(session, FileRow, caller.tenant_id, request.file, "file")
         if request.model:
             callable_target(platform, session, caller, request.model)
-        examples = marks.examples_for(session, caller.tenant_id, request)
+        examples = find_examples(session, caller.tenant_id, request)
     grader = pinning.pin(platform, caller, request.grader)
     request = request.model_copy(update={"grader": grader, "examples": examples})
     pinning.check_environment(platform, caller, request.environment, [grader])
@@ -42,7 +47,7 @@ def audit_grader(runs: GraderRuns, caller: Caller, request: AuditRequest) -> Aud
             ]
             return model_answers(host, environment, request.model or "", row, samplings)
 
-        rows = read_rows(runs.download(file.blob_key, host.folder / "file"), "file", file.dataset)
+        rows = read_rows(runs.scratch.download(file.blob_key, host.folder / "file"), "file", file.dataset)
         player = partial(follow_script, environment) if environment else None
         found = audit(request, with_fields(rows, "file", grader), host, deadline.check, sample, player)
     return found.model_copy(update={"examples": len(examples)})

@@ -31,7 +31,7 @@ def try_environment(runs: GraderRuns, caller: Caller, request: TrialRequest) -> 
         open_scorer(grader, host) as scorer,
     ):
         assert environment
-        rows = read_rows(runs.download(file.blob_key, host.folder / "file"), "file", file.dataset)
+        rows = read_rows(runs.scratch.download(file.blob_key, host.folder / "file"), "file", file.dataset)
         if not (row := next(itertools.islice(rows, request.row - 1, None), None)):
             raise ApiError(400, f"row: the file has fewer than {request.row} rows", "row")
         if request.model:

@@ -1,10 +1,6 @@
 """Runs graders outside any job, in sandboxes that are children of the API."""
 
-import shutil
-import tempfile
-import threading
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property, partial
@@ -14,9 +10,9 @@ from typing import IO
 from tunery.accounts.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
+from tunery.core.scratch import ScratchFolders
 from tunery.graders.sandbox.probes import choose_confinement
 from tunery.graders.sandbox.process import SandboxUnavailableError
-from tunery.graders.sandbox.scratch import remove_tree
 from tunery.graders.scorers import needs_sandbox, open_scorer
 from tunery.graders.types import Answer, Host
 from tunery.grading import bundles, pinning
@@ -27,8 +23,6 @@ from tunery.schemas.grader_runs import GraderErrors, GraderRun, GraderRunMetadat
 from tunery.schemas.graders import DEFAULT_TIMEOUT_SECONDS, AnyGrader, GraderRunRequest
 from tunery.schemas.saved import Bundle
 
-MAX_AT_ONCE = 8
-MAX_AT_ONCE_PER_TENANT = 4
 # A little under the ten minutes after which clients give up.
 LONGEST_SECONDS = 540
 
@@ -38,15 +32,11 @@ class GraderRuns:
 
     def __init__(self, platform: Platform) -> None:
         self.platform = platform
-        self._folder = platform.settings.data_dir / "graders"
-        remove_tree(self._folder)
-        self._folder.mkdir()
-        self._running: Counter[str] = Counter()
-        self._lock = threading.Lock()
+        self.scratch = ScratchFolders(platform)
 
     @cached_property
     def confined(self) -> bool:
-        return choose_confinement(self._folder, self.platform.settings.allow_unconfined_graders)
+        return choose_confinement(self.scratch.root, self.platform.settings.allow_unconfined_graders)
 
     def validate(self, caller: Caller, grader: AnyGrader, aliases: bool = True) -> AnyGrader:
         """The grader, pinned, once its code has been loaded."""
@@ -85,7 +75,7 @@ class GraderRuns:
         )
 
     def add_bundle(self, tenant_id: str, content: IO[bytes]) -> Bundle:
-        with self.turn(tenant_id) as folder:
+        with self.scratch.borrow(tenant_id) as folder:
             return bundles.create_bundle(self.platform, tenant_id, content, folder)
 
     @contextmanager
@@ -100,34 +90,14 @@ class GraderRuns:
             return self.calls.send_from_thread(caller, call)
 
         def bundle(folder: Path, bundle_id: str) -> Path:
-            return self.download(bundles.blob_key(caller.tenant_id, bundle_id), folder / bundle_id)
+            return self.scratch.download(bundles.blob_key(caller.tenant_id, bundle_id), folder / bundle_id)
 
-        with self.turn(caller.tenant_id) as folder:
+        with self.scratch.borrow(caller.tenant_id) as folder:
             try:
                 confined = self.confined if needs_sandbox(grader, environments=[environment]) else True
                 yield Host(folder, confined, timeout, call, cache(partial(bundle, folder)))
             except SandboxUnavailableError as error:
                 raise ApiError(503, str(error), code="sandbox_unavailable") from None
-
-    def download(self, blob_key: str, path: Path) -> Path:
-        with self.platform.blobs.open(blob_key) as content, path.open("wb") as file:
-            shutil.copyfileobj(content, file)
-        return path
-
-    @contextmanager
-    def turn(self, tenant_id: str) -> Iterator[Path]:
-        with self._lock:
-            if self._running[tenant_id] >= MAX_AT_ONCE_PER_TENANT or self._running.total() >= MAX_AT_ONCE:
-                raise ApiError(
-                    429, "Too many graders, estimates or previews are in progress. Try again shortly.", retry_after=1
-                )
-            self._running[tenant_id] += 1
-        try:
-            with tempfile.TemporaryDirectory(dir=self._folder) as folder:
-                yield Path(folder)
-        finally:
-            with self._lock:
-                self._running -= Counter([tenant_id])
 
 
 class Deadline:

@@ -10,11 +10,10 @@ from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, count, owned, page
-from tunery.grading.tables import GraderRow
+from tunery.grading.tables import GraderRow, MarkRow
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.graders import AnyGrader
 from tunery.schemas.saved import SavedGrader
-from tunery.trainer_jobs.review.tables import MarkRow
 
 MAX_VERSIONS = 10_000
 

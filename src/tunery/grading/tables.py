@@ -1,4 +1,4 @@
-"""The tables of saved graders, and of the outside endpoints that graders call."""
+"""The tables of saved graders, the outside endpoints that they call, and the marks that audits check them against."""
 
 from typing import Any
 
@@ -29,3 +29,15 @@ class EndpointRow(Owned, table=True):
     sealed_key: str | None = None
     input_tokens: int = Field(default=0, sa_type=BigInteger)
     output_tokens: int = Field(default=0, sa_type=BigInteger)
+
+
+class MarkRow(Owned, table=True):
+    """Its id is its rollout's."""
+
+    __tablename__ = "marks"
+    __table_args__ = (Index(None, "tenant_id", "grader"),)
+
+    job_id: str = Field(foreign_key="jobs.id", index=True)
+    task: str | None
+    grader: str | None  # the name of a saved one
+    example: dict[str, Any] = Field(sa_type=JSON)

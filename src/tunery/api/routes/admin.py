@@ -6,9 +6,8 @@ from fastapi import Query
 
 from tunery.accounts import audit_log, tenants
 from tunery.api.routing import ChangesAccess, ChangesNames, IdempotencyKey, ShortPaging, ThePlatform, new_router
-from tunery.catalog import adding
 from tunery.catalog import service as catalog
-from tunery.operations import tenant_deletion
+from tunery.operations import base_models, tenant_deletion
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.catalog import BaseModelRequest, ListedEntry
 from tunery.schemas.deployments import Pool, ReplicaRange
@@ -60,7 +59,7 @@ def list_actions(platform: ThePlatform, tenant: str, paging: ShortPaging) -> Pag
 @router.post("/models", dependencies=[ChangesNames])
 def add_base_model(platform: ThePlatform, body: BaseModelRequest) -> ListedEntry:
     """The reply comes once the model's files are in the cache."""
-    return adding.add_base_model(platform, body)
+    return base_models.add_base_model(platform, body)
 
 
 @router.get("/models")
@@ -71,7 +70,7 @@ def list_base_models(platform: ThePlatform) -> Page[ListedEntry]:
 @router.delete("/models/{model:path}", dependencies=[ChangesNames])
 def retire_base_model(platform: ThePlatform, model: str) -> ListedEntry:
     """Its adapters, deployments and aliases go on answering."""
-    return adding.retire_base_model(platform, model)
+    return base_models.retire_base_model(platform, model)
 
 
 @router.get("/queue")

@@ -1,6 +1,6 @@
 """Deletes a tenant's model, unless a job, an alias or a deployment still needs it."""
 
-from tunery.core.errors import ApiError
+from tunery.core.errors import ApiError, in_use
 from tunery.core.platform import Platform
 from tunery.core.scope import get_owned
 from tunery.schemas.base import Deleted
@@ -9,7 +9,7 @@ from tunery.serving.adapters import imports
 from tunery.serving.adapters.tables import AdapterRow
 from tunery.serving.models import find_alias, resolve
 from tunery.trainer_jobs.checkpoints import service as checkpoints
-from tunery.trainer_jobs.jobs.references import in_use, users_of
+from tunery.trainer_jobs.jobs.references import users_of
 from tunery.trainer_jobs.jobs.tables import JobRow
 
 

@@ -49,7 +49,7 @@ def estimate_job(runs: GraderRuns, caller: Caller, request: JobRequest) -> Estim
         hyperparameters=settings.model_dump(),
         **tasks.columns(tasks.pinned(platform, caller, request)),
     )
-    with runs.turn(caller.tenant_id) as scratch:
+    with runs.scratch.borrow(caller.tenant_id) as scratch:
         try:
             folder = description_folder(catalog.located(platform.settings, target.base))
         except OSError:
@@ -58,7 +58,7 @@ def estimate_job(runs: GraderRuns, caller: Caller, request: JobRequest) -> Estim
             ) from None
         prompts = {}
         for name, (file, dataset) in files.items():
-            rows = read_rows(runs.download(file.blob_key, scratch / name), name, dataset)
+            rows = read_rows(runs.scratch.download(file.blob_key, scratch / name), name, dataset)
             prompts[name] = _measure(rows, name, folder, target.base, settings, dataset.supervised)
     shape = Shape.of(model_size(folder), prompts, [task.weight for task in request.tasks])
     if problem := settings.too_many_steps(shape.training.rows):

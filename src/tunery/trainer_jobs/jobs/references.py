@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from sqlalchemy import delete, or_
 from sqlmodel import Session, col, select
 
-from tunery.core.errors import ApiError
 from tunery.serving.adapters.tables import AdapterRow
 from tunery.serving.aliases.service import aliases_using
 from tunery.serving.deployments.tables import DeploymentRow
@@ -36,10 +35,3 @@ def users_of(session: Session, adapter: AdapterRow) -> list[str]:
         *(each.id for each in deployments if not each.deleted_at),
         *(f"the alias {name}" for name in aliases),
     ]
-
-
-def in_use(name: str, users: list[str]) -> ApiError:
-    message = f"{name} is in use by {', '.join(users)}."
-    if any(user.startswith("the alias") for user in users):
-        message += " An alias needs its model, its canary and what a rollback would bring back."
-    return ApiError(409, f"{message} Delete it once nothing needs it.", code="in_use")

@@ -10,6 +10,7 @@ from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.scope import count, get_owned, owned
 from tunery.grading import saved_graders
+from tunery.grading.tables import MarkRow
 from tunery.schemas.audits import MAX_EXAMPLES, AuditRequest, Example
 from tunery.schemas.base import Deleted, Page, explain
 from tunery.schemas.graders import Saved
@@ -19,7 +20,7 @@ from tunery.schemas.tools import ToolCall
 from tunery.trainer_jobs.jobs import tasks
 from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.trainer_jobs.review import rollouts
-from tunery.trainer_jobs.review.tables import MarkRow, RolloutRow
+from tunery.trainer_jobs.review.tables import RolloutRow
 
 
 def set_mark(platform: Platform, tenant_id: str, job_id: str, rollout_id: str, label: Label) -> Mark:

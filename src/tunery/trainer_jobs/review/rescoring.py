@@ -99,7 +99,7 @@ def check_revision(
             with runs.platform.db.read() as session:
                 file = get_owned(session, FileRow, caller.tenant_id, file_id)
             with runs.host(caller, grader) as host:
-                rows = read_rows(runs.download(file.blob_key, host.folder / name), name, file.dataset)
+                rows = read_rows(runs.scratch.download(file.blob_key, host.folder / name), name, file.dataset)
                 deque(with_fields(rows, name, grader), maxlen=0)
     return grader
 

@@ -1,4 +1,4 @@
-"""The tables of stored rollouts, the marks on them, and the graders that jobs have replaced."""
+"""The tables of stored rollouts, and of the graders that jobs have replaced."""
 
 from typing import Any
 
@@ -45,15 +45,3 @@ class RolloutRow(Owned, table=True):
     number: int = Field(sa_type=BigInteger)  # orders by step, then group, then sample
     score: float | None
     sample: dict[str, Any] = Field(sa_type=JSON)
-
-
-class MarkRow(Owned, table=True):
-    """Its id is its rollout's."""
-
-    __tablename__ = "marks"
-    __table_args__ = (Index(None, "tenant_id", "grader"),)
-
-    job_id: str = Field(foreign_key="jobs.id", index=True)
-    task: str | None
-    grader: str | None  # the name of a saved one
-    example: dict[str, Any] = Field(sa_type=JSON)

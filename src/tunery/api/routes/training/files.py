@@ -14,6 +14,7 @@ from tunery.files import service as files
 from tunery.schemas.base import Deleted, InvalidInputError, Name, Page
 from tunery.schemas.datasets import Columns
 from tunery.schemas.files import File, PreviewRow
+from tunery.trainer_jobs.jobs.references import jobs_using
 
 router = new_router("/v1/files", "files")
 
@@ -66,9 +67,9 @@ def get_file_content(platform: ThePlatform, caller: TheCaller, file_id: str) -> 
 @router.get("/{file_id}/preview")
 def preview_file(runs: TheGraderRuns, caller: TheCaller, file_id: str, supervised: bool = False) -> Page[PreviewRow]:
     """The first five rows, as a job would read them."""
-    return previews.preview_file(runs, caller.tenant_id, file_id, supervised)
+    return previews.preview_file(runs.scratch, caller.tenant_id, file_id, supervised)
 
 
 @router.delete("/{file_id}")
 def delete_file(platform: ThePlatform, caller: TheCaller, file_id: str) -> Deleted:
-    return files.delete_file(platform, caller.tenant_id, file_id)
+    return files.delete_file(platform, caller.tenant_id, file_id, jobs_using)

@@ -13,6 +13,7 @@ from tunery.schemas.environments import Trial, TrialRequest
 from tunery.schemas.grader_runs import GraderRun
 from tunery.schemas.graders import GraderBody, GraderRunRequest, ShortName
 from tunery.schemas.saved import Bundle, Endpoint, EndpointRequest, SavedGrader
+from tunery.trainer_jobs.review import marks
 
 router = new_router("/v1", "graders")
 
@@ -30,7 +31,7 @@ def run_grader(runs: TheGraderRuns, caller: TheCaller, body: GraderRunRequest) -
 
 @router.post("/graders/audit")
 def audit_grader(runs: TheGraderRuns, caller: TheCaller, body: AuditRequest) -> Audit:
-    return audits.audit_grader(runs, caller, body)
+    return audits.audit_grader(runs, caller, body, marks.examples_for)
 
 
 @router.post("/environments/try")

@@ -1,0 +1,48 @@
+"""Scratch folders for the slow work that the API does itself, such as trying a grader or previewing a file."""
+
+import shutil
+import tempfile
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tunery.core.errors import ApiError
+from tunery.core.platform import Platform
+from tunery.graders.sandbox.scratch import remove_tree
+
+MAX_AT_ONCE = 8
+MAX_AT_ONCE_PER_TENANT = 4
+
+
+class ScratchFolders:
+    """Lends out temporary folders. Limiting how many are out also limits the work that is done in them."""
+
+    def __init__(self, platform: Platform) -> None:
+        self.platform = platform
+        self.root = platform.settings.data_dir / "graders"
+        remove_tree(self.root)
+        self.root.mkdir()
+        self._running: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    def download(self, blob_key: str, path: Path) -> Path:
+        with self.platform.blobs.open(blob_key) as content, path.open("wb") as file:
+            shutil.copyfileobj(content, file)
+        return path
+
+    @contextmanager
+    def borrow(self, tenant_id: str) -> Iterator[Path]:
+        with self._lock:
+            if self._running[tenant_id] >= MAX_AT_ONCE_PER_TENANT or self._running.total() >= MAX_AT_ONCE:
+                raise ApiError(
+                    429, "Too many graders, estimates or previews are in progress. Try again shortly.", retry_after=1
+                )
+            self._running[tenant_id] += 1
+        try:
+            with tempfile.TemporaryDirectory(dir=self.root) as folder:
+                yield Path(folder)
+        finally:
+            with self._lock:
+                self._running -= Counter([tenant_id])

@@ -1,0 +1,20 @@
+"""The file reconciler, which removes the content of deleted and expired files."""
+
+import time
+
+from tunery.core.leases import Lease
+from tunery.core.platform import Platform
+from tunery.files.service import FindUsers
+from tunery.files.tables import FileRow
+
+IN_USE_RETRY_SECONDS = 300
+
+
+def step(platform: Platform, find_users: FindUsers, lease: Lease[FileRow]) -> float | None:
+    """A file comes due when it is deleted or expires. Either way its content goes."""
+    with lease.write() as (session, row):
+        if find_users(session, row.tenant_id, row.id):
+            return IN_USE_RETRY_SECONDS
+        row.deleted_at = row.deleted_at or time.time()
+    platform.blobs.delete(row.blob_key)
+    return None
