@@ -27,7 +27,7 @@ from tunery.grading import bundles
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.calls import Expected
 from tunery.schemas.datasets import Dataset
-from tunery.sdk import script_source
+from tunery.sdk.grader_source import script_source
 from tunery.serving.adapters.validation import check_adapter
 
 AWKWARD = [

@@ -9,8 +9,8 @@ from tests.support import tasks
 from tunery import APIError, AsyncTunery, JobFailedError, Tunery, TuneryError, UnreachableError
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.sdk import transport
+from tunery.sdk.helpers.progress import curve, plain
 from tunery.sdk.jobs import HyperparameterOptions
-from tunery.sdk.progress import curve, plain
 
 
 def length(sample, item):

@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
-from tunery.cli import resources, server
+from tunery.cli import server
 from tunery.cli.accounts import access, billing, prices, webhooks
 from tunery.cli.demo import STEPS, run_demo
 from tunery.cli.output import AsJson, print_json, say
-from tunery.cli.serving import aliases, deployments, models, pools, traffic
-from tunery.cli.training import environments, evaluations, graders, jobs, schedules, trainers
+from tunery.cli.serving import adapters, aliases, deployments, models, pools, traffic
+from tunery.cli.training import environments, evaluations, files, graders, jobs, schedules, trainers
 from tunery.sdk.chat import ChatOptions
 from tunery.sdk.client import Tunery
 from tunery.sdk.errors import (
@@ -23,7 +23,7 @@ from tunery.sdk.errors import (
     TuneryError,
     UnreachableError,
 )
-from tunery.sdk.progress import plain
+from tunery.sdk.helpers.progress import plain
 
 app = typer.Typer(
     help="Reinforcement fine-tuning: prompts and a grader in, a served and metered adapter out.",
@@ -45,8 +45,8 @@ app.add_typer(environments.app, name="environments")
 app.add_typer(graders.endpoints, name="endpoints")
 app.add_typer(evaluations.app, name="evaluations")
 app.add_typer(evaluations.promotions, name="promotions")
-app.add_typer(resources.files, name="files")
-app.add_typer(resources.adapters, name="adapters")
+app.add_typer(files.app, name="files")
+app.add_typer(adapters.app, name="adapters")
 app.add_typer(access.keys, name="keys")
 app.add_typer(access.tenants, name="tenants")
 app.add_typer(pools.app, name="pools")

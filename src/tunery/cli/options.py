@@ -12,8 +12,8 @@ from pydantic_core import from_json
 from tunery.schemas.jobs import MethodType
 from tunery.sdk.environments import Environment
 from tunery.sdk.errors import TuneryError
+from tunery.sdk.files import ColumnNames
 from tunery.sdk.job_bodies import Task
-from tunery.sdk.operations import ColumnNames
 
 GRADER_HELP = "A Python file, script.py:first,second, a folder, a JSON file, or saved:NAME[@VERSION]."
 GraderArgument = Annotated[str, typer.Argument(help=GRADER_HELP)]

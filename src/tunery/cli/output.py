@@ -13,7 +13,7 @@ from rich.table import Table
 
 from tunery.schemas.base import Deleted
 from tunery.schemas.usage import Usage, UsageLine
-from tunery.sdk.progress import plain
+from tunery.sdk.helpers.progress import plain
 
 Item = TypeVar("Item", bound=BaseModel)
 Columns = Mapping[str, Callable[[Item], object]]

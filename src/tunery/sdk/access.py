@@ -7,8 +7,7 @@ from typing import Literal, TypedDict, Unpack
 from tunery.schemas.base import Deleted
 from tunery.schemas.keys import Key, NewKey
 from tunery.schemas.tenants import Action, AuditEntry, NewTenant, Tenant
-from tunery.sdk.operations import path_of
-from tunery.sdk.plans import Plan, Request, fetch, fetch_all
+from tunery.sdk.transport.plans import Plan, Request, fetch, fetch_all, path_of
 
 
 class TenantOptions(TypedDict, total=False):

@@ -2,8 +2,7 @@
 
 from tunery.schemas.aliases import Alias
 from tunery.schemas.base import Deleted
-from tunery.sdk.operations import path_of
-from tunery.sdk.plans import Plan, Request, fetch, fetch_all
+from tunery.sdk.transport.plans import Plan, Request, fetch, fetch_all, path_of
 
 
 def set_alias(name: str, model: str, *, canary: str | None = None, canary_weight: float = 0.1) -> Plan[Alias]:

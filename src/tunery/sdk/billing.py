@@ -19,8 +19,7 @@ from tunery.schemas.billing import (
     StripeObject,
 )
 from tunery.schemas.usage import Grouping, Usage
-from tunery.sdk.operations import path_of
-from tunery.sdk.plans import Plan, Request, fetch, fetch_all
+from tunery.sdk.transport.plans import Plan, Request, fetch, fetch_all, path_of
 
 
 class UsageOptions(TypedDict, total=False):

@@ -5,8 +5,7 @@ from typing import Literal, TypedDict, Unpack
 from tunery.schemas.catalog import ListedEntry
 from tunery.schemas.deployments import Pool
 from tunery.schemas.models import Precision
-from tunery.sdk.operations import path_of
-from tunery.sdk.plans import Plan, Request, fetch, fetch_all
+from tunery.sdk.transport.plans import Plan, Request, fetch, fetch_all, path_of
 
 
 class BaseModelOptions(TypedDict, total=False):

@@ -7,7 +7,7 @@ from typing import Any, TypedDict, Unpack
 from tunery.schemas.base import ErrorDetail
 from tunery.schemas.inference import ChatCompletion
 from tunery.sdk.errors import APIError
-from tunery.sdk.plans import Plan, Request, fetch
+from tunery.sdk.transport.plans import Plan, Request, fetch
 
 # One user message, or a whole conversation.
 Messages = str | Sequence[Mapping[str, Any]]

@@ -10,8 +10,8 @@ from tunery.schemas.base import Deleted
 from tunery.schemas.deployments import Deployment
 from tunery.schemas.models import Precision
 from tunery.sdk.errors import DeploymentFailedError, TuneryError
-from tunery.sdk.operations import download_folder, path_of
-from tunery.sdk.plans import POLL_SECONDS, Pause, Plan, Request, fetch, fetch_all
+from tunery.sdk.helpers.downloads import download_folder
+from tunery.sdk.transport.plans import POLL_SECONDS, Pause, Plan, Request, fetch, fetch_all, path_of
 
 
 def create_deployment(

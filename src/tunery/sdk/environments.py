@@ -8,11 +8,13 @@ from typing import Any
 
 from tunery.schemas.environments import Trial
 from tunery.schemas.files import File
-from tunery.sdk.grader_folders import folder_files, imported_files
-from tunery.sdk.grader_source import GraderLike, text_of
-from tunery.sdk.operations import ColumnNames, Rows, Uploads
-from tunery.sdk.plans import Plan
-from tunery.sdk.sending import sendable, with_bundle
+from tunery.sdk.files import ColumnNames, Rows
+from tunery.sdk.grader_source import GraderLike
+from tunery.sdk.grader_source.folders import folder_files, imported_files
+from tunery.sdk.grader_source.sending import sendable, with_bundle
+from tunery.sdk.grader_source.wire import text_of
+from tunery.sdk.helpers.uploads import Uploads
+from tunery.sdk.transport.plans import Plan
 
 MAIN_FILE = "environment.py"
 

@@ -8,10 +8,11 @@ from tunery.schemas.evaluations import Evaluation, Promotion, SideBySide
 from tunery.schemas.files import File
 from tunery.sdk.environments import EnvironmentLike, sendable_environment
 from tunery.sdk.errors import EvaluationFailedError
+from tunery.sdk.files import ColumnNames, Rows
 from tunery.sdk.grader_source import GraderLike
-from tunery.sdk.operations import ColumnNames, Rows, Uploads, path_of
-from tunery.sdk.plans import Plan, Request, fetch, fetch_all, poll
-from tunery.sdk.sending import sendable, sendable_each
+from tunery.sdk.grader_source.sending import sendable, sendable_each
+from tunery.sdk.helpers.uploads import Uploads
+from tunery.sdk.transport.plans import Plan, Request, fetch, fetch_all, path_of, poll
 
 
 class EvaluationOptions(TypedDict, total=False):

@@ -9,10 +9,11 @@ from tunery.schemas.files import File
 from tunery.schemas.grader_runs import GraderRun
 from tunery.schemas.saved import Endpoint, SavedGrader
 from tunery.sdk.environments import EnvironmentLike, sendable_environment
+from tunery.sdk.files import ColumnNames, Rows
 from tunery.sdk.grader_source import GraderLike
-from tunery.sdk.operations import ColumnNames, Rows, Uploads, path_of
-from tunery.sdk.plans import Plan, Request, fetch, fetch_all
-from tunery.sdk.sending import sendable
+from tunery.sdk.grader_source.sending import sendable
+from tunery.sdk.helpers.uploads import Uploads
+from tunery.sdk.transport.plans import Plan, Request, fetch, fetch_all, path_of
 
 
 def run_grader(grader: GraderLike, answer: str, item: Mapping[str, Any] | None = None) -> Plan[GraderRun]:

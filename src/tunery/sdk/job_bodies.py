@@ -7,10 +7,11 @@ from tunery.schemas.files import File
 from tunery.schemas.jobs import MethodType
 from tunery.sdk.environments import EnvironmentLike, sendable_environment
 from tunery.sdk.errors import TuneryError
+from tunery.sdk.files import ColumnNames, Rows
 from tunery.sdk.grader_source import GraderLike
-from tunery.sdk.operations import ColumnNames, Rows, Uploads
-from tunery.sdk.plans import Plan
-from tunery.sdk.sending import sendable
+from tunery.sdk.grader_source.sending import sendable
+from tunery.sdk.helpers.uploads import Uploads
+from tunery.sdk.transport.plans import Plan
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,13 @@ from tunery.schemas.hyperparameters import Alarm
 from tunery.schemas.jobs import Checkpoint, Event, GraderVersion, Job, MethodType
 from tunery.sdk.environments import EnvironmentLike
 from tunery.sdk.errors import APIError, JobFailedError, TuneryError
+from tunery.sdk.files import ColumnNames, Rows
 from tunery.sdk.grader_source import GraderLike
+from tunery.sdk.grader_source.sending import sendable
+from tunery.sdk.helpers.progress import JobProgress
+from tunery.sdk.helpers.uploads import Uploads
 from tunery.sdk.job_bodies import Task, job_body
-from tunery.sdk.operations import ColumnNames, Rows, Uploads, path_of
-from tunery.sdk.plans import POLL_SECONDS, Pause, Plan, Request, fetch, fetch_all
-from tunery.sdk.progress import JobProgress
-from tunery.sdk.sending import sendable
+from tunery.sdk.transport.plans import POLL_SECONDS, Pause, Plan, Request, fetch, fetch_all, path_of
 
 OUTAGE_SECONDS = 60.0
 

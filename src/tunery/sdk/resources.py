@@ -6,24 +6,26 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 from tunery.sdk import (
     access,
+    adapters,
     aliases,
     billing,
     catalog,
-    comparison,
     deployments,
     environments,
     evaluations,
+    files,
     graders,
     jobs,
-    operations,
+    models,
     rollouts,
     schedules,
     traffic,
     trainers,
     webhooks,
 )
-from tunery.sdk.plans import Plan
+from tunery.sdk.helpers import comparison
 from tunery.sdk.transport import AsyncTransport, Transport
+from tunery.sdk.transport.plans import Plan
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -59,11 +61,11 @@ class Operation(Generic[P, T]):
 
 
 class Files(Resource[AnyTransport]):
-    upload = Operation(operations.upload_file)
-    list = Operation(operations.list_files)
-    get = Operation(operations.get_file)
-    content = Operation(operations.file_content)
-    delete = Operation(operations.delete_file)
+    upload = Operation(files.upload_file)
+    list = Operation(files.list_files)
+    get = Operation(files.get_file)
+    content = Operation(files.file_content)
+    delete = Operation(files.delete_file)
 
 
 class Jobs(Resource[AnyTransport]):
@@ -139,16 +141,16 @@ class Models(Resource[AnyTransport]):
     add = Operation(catalog.add_base_model)
     retire = Operation(catalog.retire_base_model)
     catalog = Operation(catalog.list_catalog)
-    list = Operation(operations.list_models)
-    get = Operation(operations.get_model)
-    delete = Operation(operations.delete_model)
+    list = Operation(models.list_models)
+    get = Operation(models.get_model)
+    delete = Operation(models.delete_model)
 
 
 class Adapters(Resource[AnyTransport]):
-    list = Operation(operations.list_adapters)
-    download = Operation(operations.download_adapter)
-    upload = Operation(operations.upload_adapter)
-    delete = Operation(operations.delete_adapter)
+    list = Operation(adapters.list_adapters)
+    download = Operation(adapters.download_adapter)
+    upload = Operation(adapters.upload_adapter)
+    delete = Operation(adapters.delete_adapter)
 
 
 class Aliases(Resource[AnyTransport]):

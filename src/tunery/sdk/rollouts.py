@@ -12,9 +12,9 @@ from tunery.schemas.marks import Label, Mark
 from tunery.schemas.rollouts import Rescoring, Rollout, Sort, Split
 from tunery.sdk.errors import TuneryError
 from tunery.sdk.grader_source import GraderLike
+from tunery.sdk.grader_source.sending import sendable
 from tunery.sdk.jobs import job_path
-from tunery.sdk.plans import Plan, Request, fetch, fetch_all
-from tunery.sdk.sending import sendable
+from tunery.sdk.transport.plans import Plan, Request, fetch, fetch_all
 
 
 class RolloutOptions(TypedDict, total=False):

@@ -8,12 +8,13 @@ from tunery.schemas.files import File
 from tunery.schemas.jobs import MethodType
 from tunery.schemas.schedules import Cycle, Schedule
 from tunery.sdk.environments import EnvironmentLike, sendable_environment
+from tunery.sdk.files import Rows
 from tunery.sdk.grader_source import GraderLike
+from tunery.sdk.grader_source.sending import sendable, sendable_each
+from tunery.sdk.helpers.uploads import Uploads
 from tunery.sdk.jobs import HyperparameterOptions
-from tunery.sdk.operations import Rows, Uploads, path_of
-from tunery.sdk.plans import Plan, Request, fetch, fetch_all
-from tunery.sdk.sending import sendable, sendable_each
 from tunery.sdk.traffic import Filter
+from tunery.sdk.transport.plans import Plan, Request, fetch, fetch_all, path_of
 
 
 class ScheduleOptions(TypedDict, total=False):

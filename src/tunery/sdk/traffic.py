@@ -8,8 +8,7 @@ from tunery.schemas.files import File
 from tunery.schemas.jobs import MethodType
 from tunery.schemas.traffic import StoredCompletion, TrafficDeleted, TrafficSettings
 from tunery.sdk.errors import TuneryError
-from tunery.sdk.operations import path_of
-from tunery.sdk.plans import Plan, Request, fetch, fetch_all
+from tunery.sdk.transport.plans import Plan, Request, fetch, fetch_all, path_of
 
 
 class Filter(TypedDict, total=False):

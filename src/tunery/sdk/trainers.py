@@ -9,8 +9,7 @@ from pydantic import BaseModel
 from tunery.schemas.base import Deleted
 from tunery.schemas.trainers import Trainer, TrainerStep, turn_of
 from tunery.sdk.errors import TuneryError
-from tunery.sdk.operations import path_of
-from tunery.sdk.plans import Plan, Request, fetch, fetch_all, poll
+from tunery.sdk.transport.plans import Plan, Request, fetch, fetch_all, path_of, poll
 
 
 @dataclass(frozen=True)

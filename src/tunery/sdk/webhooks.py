@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from tunery.schemas.base import Deleted
 from tunery.schemas.webhooks import Delivery, NewWebhook, Webhook
-from tunery.sdk.operations import path_of
-from tunery.sdk.plans import Plan, Request, fetch, fetch_all
+from tunery.sdk.transport.plans import Plan, Request, fetch, fetch_all, path_of
 
 
 def create_webhook(url: str, *, events: Sequence[str] | None = None) -> Plan[NewWebhook]:

@@ -19,8 +19,8 @@ from tunery.cli.output import (
 )
 from tunery.schemas.deployments import Comparison, Deployment
 from tunery.sdk.client import Tunery
-from tunery.sdk.comparison import PROMPT
 from tunery.sdk.errors import DeploymentFailedError
+from tunery.sdk.helpers.comparison import PROMPT
 
 app = typer.Typer(help="Merged models on replicas of their own, for the lowest latency.", no_args_is_help=True)
 

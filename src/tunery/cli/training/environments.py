@@ -9,7 +9,7 @@ from tunery.cli import options
 from tunery.cli.output import AsJson, print_json, say, say_field, transcript
 from tunery.schemas.environments import Trial
 from tunery.sdk.client import Tunery
-from tunery.sdk.progress import number
+from tunery.sdk.helpers.progress import number
 
 app = typer.Typer(help="Try the environments that agents train in.", no_args_is_help=True)
 

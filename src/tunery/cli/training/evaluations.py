@@ -24,7 +24,7 @@ from tunery.cli.output import (
 )
 from tunery.schemas.evaluations import Evaluation, Interval, Measure, Promotion
 from tunery.sdk.client import Tunery
-from tunery.sdk.progress import number
+from tunery.sdk.helpers.progress import number
 
 app = typer.Typer(help="Compare models on a file.", no_args_is_help=True)
 promotions = typer.Typer(help="Move an alias to a model that has beaten its own.", no_args_is_help=True)

@@ -26,7 +26,7 @@ from tunery.schemas.grader_runs import GraderRun
 from tunery.schemas.saved import Endpoint, SavedGrader
 from tunery.sdk.client import Tunery
 from tunery.sdk.errors import TuneryError
-from tunery.sdk.progress import number
+from tunery.sdk.helpers.progress import number
 
 app = typer.Typer(help="Try, audit and save graders.", no_args_is_help=True)
 endpoints = typer.Typer(help="Outside judges, models and services, with their keys.", no_args_is_help=True)

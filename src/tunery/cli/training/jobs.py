@@ -12,7 +12,7 @@ from tunery.schemas.jobs import Checkpoint, GraderVersion, Job
 from tunery.schemas.usage import duration, in_dollars
 from tunery.sdk.client import Tunery
 from tunery.sdk.errors import JobFailedError
-from tunery.sdk.progress import event_text
+from tunery.sdk.helpers.progress import event_text
 
 app = typer.Typer(help="Train models and follow their jobs.", no_args_is_help=True)
 app.command("rollouts")(rollouts.list_rollouts)

@@ -11,7 +11,7 @@ from tunery.cli import options
 from tunery.cli.output import AsJson, print_json, print_table, say, say_field, transcript
 from tunery.schemas.rollouts import Rollout, Sort, Split
 from tunery.sdk.client import Tunery
-from tunery.sdk.progress import number
+from tunery.sdk.helpers.progress import number
 from tunery.sdk.rollouts import RolloutOptions
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pydantic import FiniteFloat, TypeAdapter
 
 from tunery.sdk.errors import TuneryError
-from tunery.sdk.function_source import global_names
+from tunery.sdk.grader_source.function_source import global_names
 
 _WEIGHTS: TypeAdapter[list[float] | None] = TypeAdapter(list[FiniteFloat] | None)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import IO, Any, TypeVar
+from urllib.parse import quote
 
 from pydantic import BaseModel, ValidationError
 
@@ -40,6 +41,11 @@ class Pause:
 
 # A plan is sent the body of each reply.
 Plan = Generator[Request | Pause, bytes, T]
+
+
+def path_of(*parts: str) -> str:
+    """A route whose parts stay one part each, whatever they hold."""
+    return "".join("/" + quote(part, safe="").replace(".", "%2E") for part in parts)
 
 
 def fetch(kind: type[Model], request: Request) -> Plan[Model]:

@@ -13,7 +13,7 @@ import httpx
 
 from tunery.schemas.tenants import ACT_FOR_HEADER
 from tunery.sdk.errors import TuneryError, UnreachableError, api_error
-from tunery.sdk.plans import Pause, Plan, Request
+from tunery.sdk.transport.plans import Pause, Plan, Request
 
 T = TypeVar("T")
 

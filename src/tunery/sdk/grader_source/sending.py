@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from tunery.schemas.saved import Bundle
-from tunery.sdk.grader_folders import write_zip
-from tunery.sdk.grader_source import GraderLike, wire_grader
-from tunery.sdk.plans import Plan, Request, fetch
+from tunery.sdk.grader_source.folders import write_zip
+from tunery.sdk.grader_source.wire import GraderLike, wire_grader
+from tunery.sdk.transport.plans import Plan, Request, fetch
 
 
 def sendable(grader: GraderLike | None) -> Plan[dict[str, Any] | None]:

@@ -8,8 +8,8 @@ from tunery.schemas.deployments import Comparison, Deployment, Latency
 from tunery.sdk.chat import ChatOptions, Messages, chat_request, streamed_chunk
 from tunery.sdk.deployments import get_deployment
 from tunery.sdk.errors import TuneryError
-from tunery.sdk.operations import get_model
-from tunery.sdk.plans import Plan
+from tunery.sdk.models import get_model
+from tunery.sdk.transport.plans import Plan
 
 PROMPT = "Tell me, step by step, how a parcel gets from a shop to my door."
 _USAGE = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}

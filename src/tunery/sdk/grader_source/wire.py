@@ -12,10 +12,10 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any
 
-from tunery.sdk import script_source
 from tunery.sdk.errors import TuneryError
-from tunery.sdk.function_source import USE_A_FILE, source_of
-from tunery.sdk.grader_folders import MAIN_FILE, folder_files, imported_files
+from tunery.sdk.grader_source import script_source
+from tunery.sdk.grader_source.folders import MAIN_FILE, folder_files, imported_files
+from tunery.sdk.grader_source.function_source import USE_A_FILE, source_of
 
 Function = Callable[..., Any]
 

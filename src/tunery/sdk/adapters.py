@@ -1,0 +1,38 @@
+"""The operations of `client.adapters`. An adapter is the LoRA weights behind a fine-tuned model or a checkpoint."""
+
+import os
+from pathlib import Path
+
+from tunery.schemas.base import Deleted
+from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, Adapter
+from tunery.sdk.errors import TuneryError
+from tunery.sdk.helpers.downloads import download_folder
+from tunery.sdk.transport.plans import Plan, Request, fetch, fetch_all, path_of
+
+
+def list_adapters(limit: int | None = None) -> Plan[list[Adapter]]:
+    """Newest first."""
+    return fetch_all(Adapter, "/adapters", limit)
+
+
+def upload_adapter(base_model: str, folder: str | os.PathLike[str], *, thinking: bool = False) -> Plan[Adapter]:
+    """Import a PEFT folder. The result's `model` can be called at once, and reasons first if `thinking` is set."""
+    if missing := [name for name in ADAPTER_FILES if not Path(folder, name).is_file()]:
+        raise TuneryError(f"{Path(folder, missing[0])} is missing. Save the adapter with PEFT's save_pretrained.")
+    with Path(folder, ADAPTER_CONFIG).open("rb") as config, Path(folder, ADAPTER_WEIGHTS).open("rb") as weights:
+        files = {"adapter_config": (ADAPTER_CONFIG, config), "adapter_model": (ADAPTER_WEIGHTS, weights)}
+        form = {"base_model": base_model, "thinking": str(thinking).lower()}
+        request = Request("POST", "/adapters", form=form, files=dict(files), creates=True)
+        return (yield from fetch(Adapter, request))
+
+
+def delete_adapter(adapter_id: str) -> Plan[Deleted]:
+    return fetch(Deleted, Request("DELETE", path_of("adapters", adapter_id)))
+
+
+def download_adapter(adapter: str, folder: str | os.PathLike[str]) -> Plan[Path]:
+    """Save an adapter, given its id or its model's name, as a folder that PEFT loads."""
+    if taken := [name for name in ADAPTER_FILES if Path(folder, name).exists()]:
+        raise TuneryError(f"{Path(folder, taken[0])} exists. Choose another folder, or remove it.")
+    named = yield from fetch_all(Adapter, "/adapters", model=adapter)
+    return (yield from download_folder(path_of("adapters", named[0].id if named else adapter, "content"), folder))

@@ -1,0 +1,67 @@
+"""The operations of `client.files`. A file is an uploaded dataset."""
+
+import io
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import IO, Any, NotRequired, TypedDict
+
+from tunery.schemas.base import Deleted
+from tunery.schemas.files import MAX_FILE_BYTES, File
+from tunery.sdk.errors import TuneryError
+from tunery.sdk.transport.plans import Plan, Request, fetch, fetch_all, path_of
+
+# The path of a dataset, or its rows.
+Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+
+
+class ColumnNames(TypedDict):
+    """The columns that hold each row's messages."""
+
+    user: NotRequired[str | None]
+    system: NotRequired[str | None]
+    assistant: NotRequired[str | None]
+
+
+def upload_file(data: Rows, *, columns: ColumnNames | None = None) -> Plan[File]:
+    """Upload a JSONL, JSON, CSV, TSV or Parquet file, or a list of rows."""
+    name, content = _open_rows(data)
+    with content:
+        if content.seek(0, io.SEEK_END) > MAX_FILE_BYTES:
+            raise TuneryError(f"{name} is larger than the limit of {MAX_FILE_BYTES // 2**20} MB.")
+        named = {f"columns[{role}]": str(column) for role, column in (columns or {}).items() if column}
+        form, files = {"purpose": "fine-tune", **named}, {"file": (name, content)}
+        return (yield from fetch(File, Request("POST", "/files", form=form, files=files, creates=True)))
+
+
+def list_files(limit: int | None = None) -> Plan[list[File]]:
+    """Newest first."""
+    return fetch_all(File, "/files", limit)
+
+
+def get_file(file_id: str) -> Plan[File]:
+    return fetch(File, Request("GET", path_of("files", file_id)))
+
+
+def file_content(file_id: str) -> Plan[bytes]:
+    return (yield Request("GET", path_of("files", file_id, "content")))
+
+
+def delete_file(file_id: str) -> Plan[Deleted]:
+    return fetch(Deleted, Request("DELETE", path_of("files", file_id)))
+
+
+def _open_rows(data: Rows) -> tuple[str, IO[bytes]]:
+    if isinstance(data, str | os.PathLike):
+        try:
+            return Path(data).name, Path(data).open("rb")
+        except OSError as error:
+            raise TuneryError(f"The file {os.fspath(data)!r:.200} cannot be read: {error.strerror}.") from None
+    content = io.BytesIO()
+    for number, row in enumerate(data, start=1):
+        try:
+            content.write(json.dumps(row, ensure_ascii=False).encode() + b"\n")
+        except (TypeError, ValueError) as error:
+            raise TuneryError(f"Row {number} cannot be written as JSON: {error}.") from None
+    return "rows.jsonl", content

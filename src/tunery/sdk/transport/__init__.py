@@ -1,0 +1,8 @@
+"""Runs the SDK's operations over HTTP, for the sync client and the async client alike.
+
+Start with `plans.py`, which explains how an operation is written once for both clients.
+"""
+
+from tunery.sdk.transport.http import AsyncTransport, Transport, client_options
+
+__all__ = ["AsyncTransport", "Transport", "client_options"]
