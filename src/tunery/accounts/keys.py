@@ -35,12 +35,12 @@ def create_key(platform: Platform, tenant_id: str, request: KeyRequest, idempote
     """A repeat gives the same key a new secret, because the first cannot be read back."""
     if request.expires_at is not None and request.expires_at <= time.time():
         raise ApiError(400, "expires_at: must be in the future, in Unix seconds", "expires_at")
-    key_id, request_hash = new_id("key-"), digest(request.model_dump_json())
+    key_id = new_id("key-")
     with platform.db.write() as session:
-        if earlier := idempotency.earlier_id(session, f"{tenant_id}/keys", idempotency_key, request_hash, key_id):
-            if (row := get_owned(session, KeyRow, tenant_id, earlier)).revoked_at:
+        if earlier := idempotency.replay(session, KeyRow, tenant_id, idempotency_key, request, key_id):
+            if earlier.revoked_at:
                 raise ApiError(409, "The key made under this Idempotency-Key has been revoked. Use a new one.")
-            return _with_new_secret(row)
+            return _with_new_secret(earlier)
         unrevoked = owned(KeyRow, tenant_id).where(col(KeyRow.revoked_at).is_(None))
         if count(session, unrevoked) >= MAX_KEYS:
             raise ApiError(429, f"You have {MAX_KEYS:,} keys, which is the limit. Revoke one.")

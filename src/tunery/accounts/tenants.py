@@ -22,8 +22,8 @@ def create_tenant(platform: Platform, name: str, idempotency_key: str | None) ->
     """A repeat returns the same tenant with a further key, because the first cannot be read back."""
     tenant = TenantRow(id=new_id("org-"), name=name, **TenantChanges().model_dump(exclude={"suspended"}))
     with platform.db.write() as session:
-        if earlier := idempotency.earlier_id(session, "tenants", idempotency_key, digest(name), tenant.id):
-            tenant = find_tenant(session, earlier)
+        if earlier_id := idempotency.replay_id(session, "tenants", idempotency_key, digest(name), tenant.id):
+            tenant = find_tenant(session, earlier_id)
         session.add(tenant)
         session.flush()
         return _with_new_key(session, tenant)

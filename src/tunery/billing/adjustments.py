@@ -7,7 +7,7 @@ from tunery.billing import ledger
 from tunery.billing.tables import MILLION, LedgerRow, TotalRow
 from tunery.core import idempotency
 from tunery.core.errors import ApiError
-from tunery.core.ids import digest, new_id
+from tunery.core.ids import new_id
 from tunery.core.platform import Platform
 from tunery.schemas.billing import Adjustment, AdjustmentRequest
 
@@ -16,7 +16,8 @@ def adjust(platform: Platform, tenant: str, request: AdjustmentRequest, idempote
     """One for a job counts against that job's budget, and its key's cap."""
     if not request.amount_micros:
         raise ApiError(400, "amount_micros: must not be zero", "amount_micros")
-    own_id, request_hash, key_id = new_id("adjustment-"), digest(request.model_dump_json()), ""
+    own_id = new_id("adjustment-")
+    key_id = ""
     with platform.db.write() as session:
         tenant_id = find_tenant(session, tenant).id
         if request.job_id:
@@ -24,9 +25,7 @@ def adjust(platform: Platform, tenant: str, request: AdjustmentRequest, idempote
             if not (total := session.exec(charged.limit(1)).first()):
                 raise ApiError(404, f"This tenant has no charges for {request.job_id!r:.100}.", "job_id", "not_found")
             key_id = total.key_id
-        own_id = (
-            idempotency.earlier_id(session, f"{tenant_id}/adjustments", idempotency_key, request_hash, own_id) or own_id
-        )
+        own_id = idempotency.replay_id(session, f"{tenant_id}/adjustments", idempotency_key, request, own_id) or own_id
         record(session, tenant_id, own_id, request, key_id)
         return _describe(session.get_one(LedgerRow, (tenant_id, "adjustments", own_id)))
 

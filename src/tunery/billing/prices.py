@@ -10,7 +10,7 @@ from tunery.billing.tables import PriceRow
 from tunery.catalog import service as catalog
 from tunery.core import idempotency
 from tunery.core.errors import ApiError
-from tunery.core.ids import digest, new_id
+from tunery.core.ids import new_id
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, page
 from tunery.schemas.base import Deleted, Page
@@ -27,7 +27,7 @@ def set_price(platform: Platform, request: PriceRequest, idempotency_key: str | 
         raise ApiError(400, "rates: storage has one price, so set it with no model or hardware profile", "rates")
     own_id = new_id("price-")
     with platform.db.write() as session:
-        earlier = idempotency.earlier_id(session, "prices", idempotency_key, digest(request.model_dump_json()), own_id)
+        earlier = idempotency.replay_id(session, "prices", idempotency_key, request, own_id)
         if earlier and (first := session.get(PriceRow, earlier)):
             return _describe(first)
         if request.effective_at is not None and request.effective_at < time.time() - LEEWAY_SECONDS:

@@ -8,7 +8,7 @@ from tunery.accounts.callers import Caller
 from tunery.billing import caps
 from tunery.core import idempotency
 from tunery.core.errors import ApiError
-from tunery.core.ids import digest, new_id
+from tunery.core.ids import new_id
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, count, get_owned, owned, page
@@ -39,10 +39,9 @@ def create_evaluation(
     settings.grader = pinning.pin(platform, caller, request.grader)
     settings.guard_rails = {name: pinning.pin(platform, caller, rail) for name, rail in request.guard_rails.items()}
     pinning.check_environment(platform, caller, settings.environment, settings.graders)
-    scope, request_hash = f"{tenant_id}/evaluations", digest(request.model_dump_json())
     with platform.db.write() as session:
-        if earlier := idempotency.earlier_id(session, scope, idempotency_key, request_hash, evaluation_id):
-            return _describe(get_owned(session, EvaluationRow, tenant_id, earlier))
+        if earlier := idempotency.replay(session, EvaluationRow, tenant_id, idempotency_key, request, evaluation_id):
+            return _describe(earlier)
         caps.require_room(session, tenant_id, caller.key_id)
         needed = [get_owned(session, FileRow, tenant_id, request.file, "file").id]
         settings.models = [_pin(platform, session, caller, each, needed) for each in request.models]

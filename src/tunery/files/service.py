@@ -58,8 +58,7 @@ def create_file(platform: Platform, tenant_id: str, upload: Upload, idempotency_
     kept = None
     try:
         with platform.db.write() as session:
-            earlier = idempotency.earlier_id(session, f"{tenant_id}/files", idempotency_key, request_hash, row.id)
-            stored = get_owned(session, FileRow, tenant_id, earlier) if earlier else row
+            stored = idempotency.replay(session, FileRow, tenant_id, idempotency_key, request_hash, row.id) or row
             session.add(stored)
         kept = stored
     finally:

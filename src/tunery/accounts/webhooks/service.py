@@ -12,7 +12,7 @@ from tunery.accounts.webhooks.tables import DeliveryRow, WebhookRow
 from tunery.core import destinations, idempotency
 from tunery.core.encryption import cipher
 from tunery.core.errors import ApiError
-from tunery.core.ids import digest, new_id
+from tunery.core.ids import new_id
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, count, get_owned, owned, page
@@ -33,10 +33,9 @@ def create_webhook(
         sealed_secret=fernet.encrypt(secret).decode(),
         **request.model_dump(),
     )
-    scope, request_hash = f"{tenant_id}/webhooks", digest(request.model_dump_json())
     with platform.db.write() as session:
-        if earlier := idempotency.earlier_id(session, scope, idempotency_key, request_hash, row.id):
-            row = get_owned(session, WebhookRow, tenant_id, earlier)
+        if earlier := idempotency.replay(session, WebhookRow, tenant_id, idempotency_key, request, row.id):
+            row = earlier
         elif count(session, owned(WebhookRow, tenant_id)) >= MAX_WEBHOOKS:
             raise ApiError(429, f"You have {MAX_WEBHOOKS} webhooks, which is the limit. Delete one.")
         session.add(row)

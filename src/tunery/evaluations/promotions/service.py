@@ -7,7 +7,7 @@ from sqlmodel import col
 from tunery.accounts.callers import Caller
 from tunery.core import idempotency
 from tunery.core.errors import ApiError
-from tunery.core.ids import digest, new_id
+from tunery.core.ids import new_id
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, get_owned, owned, page
 from tunery.evaluations.promotions.tables import PromotionRow
@@ -25,10 +25,9 @@ def create_promotion(
     platform: Platform, caller: Caller, request: PromotionRequest, idempotency_key: str | None
 ) -> Promotion:
     tenant_id, promotion_id = caller.tenant_id, new_id("promotion-")
-    scope, request_hash = f"{tenant_id}/promotions", digest(request.model_dump_json())
     with platform.db.write() as session:
-        if earlier := idempotency.earlier_id(session, scope, idempotency_key, request_hash, promotion_id):
-            return _describe(get_owned(session, PromotionRow, tenant_id, earlier))
+        if earlier := idempotency.replay(session, PromotionRow, tenant_id, idempotency_key, request, promotion_id):
+            return _describe(earlier)
         evaluation = get_owned(session, EvaluationRow, tenant_id, request.evaluation, "evaluation")
         alias = require_alias(session, tenant_id, request.alias)
         incumbent = resolve(session, tenant_id, alias.name)

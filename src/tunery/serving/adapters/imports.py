@@ -12,7 +12,6 @@ from tunery.core.blobs import content_hash
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
-from tunery.core.scope import get_owned
 from tunery.schemas.models import ADAPTER_FILES, Adapter, CatalogEntry
 from tunery.serving.adapters.service import describe
 from tunery.serving.adapters.tables import AdapterRow
@@ -65,10 +64,8 @@ def import_adapter(
             thinking=thinking,
         )
         with platform.db.write() as session:
-            if earlier := idempotency.earlier_id(
-                session, f"{tenant_id}/adapters", idempotency_key, request_hash, row.id
-            ):
-                return describe(get_owned(session, AdapterRow, tenant_id, earlier))
+            if earlier := idempotency.replay(session, AdapterRow, tenant_id, idempotency_key, request_hash, row.id):
+                return describe(earlier)
             session.add(row)
         kept = True
         return describe(row)

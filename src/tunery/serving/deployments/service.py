@@ -14,7 +14,7 @@ from tunery.catalog import service as catalog
 from tunery.core import attempts, idempotency
 from tunery.core.blobs import tar_of
 from tunery.core.errors import ApiError
-from tunery.core.ids import digest, new_id
+from tunery.core.ids import new_id
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, get_owned, owned, page
@@ -34,10 +34,9 @@ def create_deployment(
     platform: Platform, caller: Caller, request: DeploymentRequest, idempotency_key: str | None
 ) -> Deployment:
     tenant_id, deployment_id = caller.tenant_id, new_id("deployment-")
-    scope, request_hash = f"{tenant_id}/deployments", digest(request.model_dump_json())
     with platform.db.write() as session:
-        if earlier := idempotency.earlier_id(session, scope, idempotency_key, request_hash, deployment_id):
-            return _describe(session, get_owned(session, DeploymentRow, tenant_id, earlier))
+        if earlier := idempotency.replay(session, DeploymentRow, tenant_id, idempotency_key, request, deployment_id):
+            return _describe(session, earlier)
         return _describe(session, add(platform, session, caller, request, deployment_id))
 
 

@@ -18,7 +18,7 @@ from tunery.core import idempotency
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
-from tunery.core.scope import get_owned, owned
+from tunery.core.scope import owned
 from tunery.schemas.hyperparameters import EXTERNAL, MAX_GROUP_SIZE, SUPERVISED, Hyperparameters, recipe_defaults
 from tunery.schemas.jobs import Job, JobRequest
 from tunery.serving.models import Target, callable_target
@@ -45,11 +45,11 @@ def create_job(
     job_id, request_hash = new_id("ftjob-"), digest(request.model_dump_json(exclude_unset=True))
     tenant_id = caller.tenant_id
     with platform.db.write() as session:
-        earlier = idempotency.earlier_id(session, f"{tenant_id}/jobs", idempotency_key, request_hash, job_id)
+        earlier = idempotency.replay(session, JobRow, tenant_id, idempotency_key, request_hash, job_id)
         if is_retry and not idempotency_key:
             earlier = _recent_twin(session, tenant_id, request_hash)
         if earlier:
-            return describe(session, get_owned(session, JobRow, tenant_id, earlier))
+            return describe(session, earlier)
 
         target = callable_target(platform, session, caller, request.model)
         catalog.require_offered(session, target.base_model_id)
@@ -126,11 +126,10 @@ def settle(given: dict[str, Any], target: Target, method: str) -> Hyperparameter
     return settled
 
 
-def _recent_twin(session: Session, tenant_id: str, request_hash: str) -> str | None:
+def _recent_twin(session: Session, tenant_id: str, request_hash: str) -> JobRow | None:
     recent = owned(JobRow, tenant_id).where(JobRow.created_at > time.time() - RETRY_WINDOW_SECONDS)
     same = recent.where(JobRow.request_hash == request_hash).order_by(col(JobRow.created_at).desc())
-    twin = session.exec(same).first()
-    return twin.id if twin else None
+    return session.exec(same).first()
 
 
 def require_room_for_a_job(platform: Platform, session: Session, caller: Caller) -> None:

@@ -30,7 +30,9 @@ _EVERY_STEP = {"max_steps": MAX_STEPS, "eval_interval": 1}  # makes a checkpoint
 
 
 def create_trainer(platform: Platform, caller: Caller, request: TrainerRequest, idempotency_key: str | None) -> Trainer:
-    tenant_id, trainer_id, request_hash = caller.tenant_id, new_id("trainer-"), digest(request.model_dump_json())
+    tenant_id = caller.tenant_id
+    trainer_id = new_id("trainer-")
+    request_hash = digest(request.model_dump_json())
     with platform.db.write() as session:
         if (same := find_trainer(session, tenant_id, request.name)) and request.return_existing:
             if (job := session.get_one(JobRow, same.job_id)).model != request.model:
@@ -39,10 +41,8 @@ def create_trainer(platform: Platform, caller: Caller, request: TrainerRequest, 
                 advice = f"Choose another name, or run: tunery trainers delete {same.id}"
                 raise ApiError(409, f"The job of the trainer {same.name} has ended. {advice}", "name", "finished")
             return _describe(session, same)
-        if earlier := idempotency.earlier_id(
-            session, f"{tenant_id}/trainers", idempotency_key, request_hash, trainer_id
-        ):
-            return _describe(session, get_owned(session, TrainerRow, tenant_id, earlier))
+        if earlier := idempotency.replay(session, TrainerRow, tenant_id, idempotency_key, request_hash, trainer_id):
+            return _describe(session, earlier)
         if same:
             raise ApiError(409, f"You have a trainer called {same.name}. Use it, or choose another name.", "name")
         target = callable_target(platform, session, caller, request.model)

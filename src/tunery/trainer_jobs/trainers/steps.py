@@ -33,8 +33,8 @@ def submit(
     request_hash, turns = digest(trainer_id + content), [t for g in request.groups for each in g for t in each.turns]
     longest, versions = max(len(t.prompt_token_ids) + len(t.token_ids) for t in turns), {t.trainer_step for t in turns}
     with platform.db.write() as session:
-        if earlier := idempotency.earlier_id(session, f"{tenant_id}/steps", idempotency_key, request_hash, step_id):
-            return _describe(get_owned(session, StepRow, tenant_id, earlier))
+        if earlier := idempotency.replay(session, StepRow, tenant_id, idempotency_key, request_hash, step_id):
+            return _describe(earlier)
         trainer = get_owned(session, TrainerRow, tenant_id, trainer_id)
         job, waiting = session.get_one(JobRow, trainer.job_id), len(_pending(session, trainer.job_id))
         if job.finished_at or job.cancel_requested_at:
