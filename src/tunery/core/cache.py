@@ -1,4 +1,4 @@
-"""Keeps a lookup's answer for a second, so that the hot path seldom reaches the database."""
+"""Caches the results of database lookups for up to a second, so that inference requests seldom reach the database."""
 
 import asyncio
 import time
@@ -11,7 +11,11 @@ SECONDS = 1.0
 
 
 class BriefCache(Generic[Value]):
-    """Callers that miss together share one lookup. None and errors are never kept, so something new works at once."""
+    """An async cache that is emptied every second. Concurrent misses on one key share one lookup, run in a thread.
+
+    None and exceptions are never cached, so a newly created key or model works at once. A lookup that began before
+    `clear` is never served after it. cachetools has no async support, so its `TTLCache` could replace only the expiry.
+    """
 
     def __init__(self) -> None:
         self._lookups: dict[Hashable, asyncio.Future[Value]] = {}
@@ -20,8 +24,9 @@ class BriefCache(Generic[Value]):
     async def get(self, key: Hashable, load: Callable[[], Value]) -> Value:
         if time.monotonic() >= self._expires_at:
             self.clear()
-        if not (lookup := self._lookups.get(key)):
-            lookups = self._lookups
+        lookups = self._lookups  # `clear` may replace the attribute before the callback below runs
+        lookup = lookups.get(key)
+        if not lookup:
             lookup = lookups[key] = asyncio.get_running_loop().run_in_executor(None, load)
 
             def forget_if_empty(done: asyncio.Future[Value]) -> None:
@@ -32,4 +37,5 @@ class BriefCache(Generic[Value]):
         return lookup.result() if lookup.done() else await asyncio.shield(lookup)
 
     def clear(self) -> None:
-        self._lookups, self._expires_at = {}, time.monotonic() + SECONDS
+        self._lookups = {}
+        self._expires_at = time.monotonic() + SECONDS
