@@ -63,7 +63,7 @@ def test_the_operator_signs_in_and_sees_the_queue(browser, tenant):
 
 
 def test_a_sign_in_ends_with_time_or_when_its_key_has_too_many(stage, monkeypatch):
-    monkeypatch.setattr(sign_ins, "MAX_FOR_A_KEY", 2)
+    monkeypatch.setattr(sign_ins, "MAX_PER_KEY", 2)
     key, browsers = stage.tenant().headers["Authorization"][7:], [TestClient(stage.app) for _ in range(3)]
     for each in browsers:
         sign_in(each, key)

@@ -1,1 +1,5 @@
-"""Tenants, their keys and sign-ins, their webhooks, and the audit log of what operators did."""
+"""Tenants (customers' accounts), their API keys, console sign-ins and webhooks, and the operator's audit log.
+
+The operator is whoever runs the installation and holds the admin key. Start with `callers`, which turns a request's
+key into a `Caller`.
+"""

@@ -1,4 +1,4 @@
-"""Who is calling, and what they may do."""
+"""Authenticates an API key, and describes who is calling and what they may do as a `Caller`."""
 
 import hmac
 import time
@@ -16,44 +16,49 @@ from tunery.core.platform import Platform
 
 @dataclass(frozen=True)
 class RateLimit:
-    owner_id: str
+    owner_id: str  # a tenant's id or a key's
     unit: str  # requests or tokens
     per_minute: int
 
 
 @dataclass(frozen=True)
 class Cap:
+    """A monthly spending limit, in millionths of a dollar."""
+
     key_id: str  # empty for the whole tenant
     micros: int
-    operators: bool = False
+    operators: bool = False  # whether the operator set the cap, so that the tenant cannot raise it
 
 
 @dataclass(frozen=True)
 class Allowance:
-    """What limits a caller's spending."""
+    """The limits on a caller's spending."""
 
     caps: tuple[Cap, ...] = ()
-    stops_at: float | None = None  # for want of payment
+    stops_at: float | None = None  # when spending stops for lack of payment
 
     @classmethod
     def of(cls, tenant: TenantRow, key: KeyRow | None) -> "Allowance":
-        given = [("", tenant.monthly_cap_micros, True), ("", tenant.own_cap_micros, False)]
-        given += [(key.id, key.monthly_cap_micros, False)] if key else []
-        caps = tuple(Cap(owner, micros, operators) for owner, micros, operators in given if micros is not None)
+        limits = [("", tenant.monthly_cap_micros, True), ("", tenant.own_cap_micros, False)]
+        if key:
+            limits.append((key.id, key.monthly_cap_micros, False))
+        caps = tuple(Cap(key_id, micros, operators) for key_id, micros, operators in limits if micros is not None)
         return cls(caps, None if tenant.payment_exempt else tenant.payment_stops_at)
 
 
 @dataclass(frozen=True)
 class Caller:
+    """The tenant and the key behind a request, with their permissions and limits."""
+
     tenant_id: str
     key_id: str
     inference_only: bool = False
-    models: frozenset[str] | None = None  # the names that its key may call, if it is limited
-    base_models: frozenset[str] | None = None  # those that its tenant may use, if it is limited
+    models: frozenset[str] | None = None  # the model names that the key may call; None allows all
+    base_models: frozenset[str] | None = None  # the base models that the tenant may use; None allows all
     limits: tuple[RateLimit, ...] = ()
-    job_id: str = ""  # the job or evaluation that its usage is billed under
+    job_id: str = ""  # the job or evaluation that the usage is billed under
     allowance: Allowance = Allowance()
-    stores_traffic: bool = False
+    stores_traffic: bool = False  # whether the tenant has its inference requests stored
 
     def may_name(self, model: str) -> bool:
         return self.models is None or model in self.models
@@ -72,17 +77,21 @@ OPERATOR = Caller(tenant_id="", key_id="operator")
 
 
 def is_configured(key: SecretStr | None, secret_hash: str) -> bool:
+    """Return whether `secret_hash` is the hash of `key`, a key from the settings. An unset key matches nothing."""
     return key is not None and hmac.compare_digest(digest(key.get_secret_value()), secret_hash)
 
 
 def authenticate(platform: Platform, secret_hash: str) -> Caller:
-    if is_configured(configured := platform.settings.admin_key, secret_hash):
+    """Return the caller whose key has this hash. Raise 401 for an unusable key, or 403 for a suspended tenant."""
+    admin_key = platform.settings.admin_key
+    if is_configured(admin_key, secret_hash):
         return OPERATOR
     with platform.db.read() as session:
-        # Setting TUNERY_ADMIN_KEY retires the generated key, which is how a lost or leaked one is replaced.
-        if not configured and session.get(AdminKeyRow, secret_hash) is not None:
+        # Setting TUNERY_ADMIN_KEY retires the generated key, which is how a lost or leaked key is replaced.
+        if not admin_key and session.get(AdminKeyRow, secret_hash) is not None:
             return OPERATOR
-        if not (key := session.exec(select(KeyRow).where(KeyRow.secret_hash == secret_hash)).first()):
+        key = session.exec(select(KeyRow).where(KeyRow.secret_hash == secret_hash)).first()
+        if not key:
             raise ApiError(401, "This key is not valid.", code="invalid_api_key")
         tenant = session.get_one(TenantRow, key.tenant_id)
     if key.revoked_at or (key.expires_at and key.expires_at <= time.time()):
@@ -95,7 +104,7 @@ def authenticate(platform: Platform, secret_hash: str) -> Caller:
 
 
 def act_for(platform: Platform, tenant: str, method: str, path: str) -> Caller:
-    """The operator as a tenant, a suspended one too. The request is recorded before it is carried out."""
+    """Return a caller with which the operator acts as a tenant, even a suspended one. Record the request first."""
     with platform.db.write() as session:
         row = find_tenant(session, tenant)
         session.add(ActionRow(id=new_id("action-"), tenant_id=row.id, method=method, path=path[:1000]))
@@ -103,9 +112,11 @@ def act_for(platform: Platform, tenant: str, method: str, path: str) -> Caller:
 
 
 def on_behalf(session: Session, tenant_id: str, key_id: str, job_id: str = "") -> Caller:
-    """For work that a tenant has started. It leaves the rate limits to the tenant's own traffic.
+    """Return the caller for requests that a tenant's background work makes, such as a job's calls to a judge model.
 
-    At a cap the work's reconciler stops it. A judge that was refused meanwhile would spoil a step's scores.
+    The caller has no rate limits, so the work does not use up those of the tenant's own traffic. It has no spending
+    caps either: the work's reconciler stops the work at a cap, and a judge refused before that would spoil a step's
+    scores.
     """
     caller = _caller(session.get_one(TenantRow, tenant_id), None)
     return replace(caller, key_id=key_id, job_id=job_id, limits=(), allowance=Allowance())

@@ -1,4 +1,4 @@
-"""Issues, lists and revokes keys. Only a key's hash is stored."""
+"""Issues, lists and revokes API keys. Only a key's hash is stored."""
 
 import time
 
@@ -21,7 +21,8 @@ def ensure_admin_key(platform: Platform) -> str | None:
     with platform.db.write() as session:
         if platform.settings.admin_key or session.exec(select(AdminKeyRow)).first():
             return None
-        session.add(AdminKeyRow(id=digest(secret := new_secret())))
+        secret = new_secret()
+        session.add(AdminKeyRow(id=digest(secret)))
     return secret
 
 
@@ -32,14 +33,16 @@ def issue(session: Session, tenant_id: str, request: KeyRequest, key_id: str | N
 
 
 def create_key(platform: Platform, tenant_id: str, request: KeyRequest, idempotency_key: str | None) -> NewKey:
-    """A repeat gives the same key a new secret, because the first cannot be read back."""
+    """Create an API key. A repeated request gives that key a new secret, since the first secret is not stored."""
     if request.expires_at is not None and request.expires_at <= time.time():
         raise ApiError(400, "expires_at: must be in the future, in Unix seconds", "expires_at")
     key_id = new_id("key-")
     with platform.db.write() as session:
         if earlier := idempotency.replay(session, KeyRow, tenant_id, idempotency_key, request, key_id):
             if earlier.revoked_at:
-                raise ApiError(409, "The key made under this Idempotency-Key has been revoked. Use a new one.")
+                raise ApiError(
+                    409, "The API key created with this Idempotency-Key has been revoked. Use a new Idempotency-Key."
+                )
             return _with_new_secret(earlier)
         unrevoked = owned(KeyRow, tenant_id).where(col(KeyRow.revoked_at).is_(None))
         if count(session, unrevoked) >= MAX_KEYS:
@@ -61,7 +64,7 @@ def set_cap(platform: Platform, tenant_id: str, key_id: str, micros: int | None)
 
 
 def revoke_key(platform: Platform, tenant_id: str, key_id: str) -> Key:
-    """The key stays listed, since the ledger names it."""
+    """Revoke a key. It stays in the list of keys, because the billing ledger refers to it."""
     with platform.db.write() as session:
         row = get_owned(session, KeyRow, tenant_id, key_id)
         row.revoked_at = row.revoked_at or time.time()
@@ -69,13 +72,15 @@ def revoke_key(platform: Platform, tenant_id: str, key_id: str) -> Key:
 
 
 def revoke_full_keys(session: Session, tenant_id: str) -> None:
+    """Revoke the tenant's keys that have full access, and leave its inference-only keys."""
     for row in session.exec(owned(KeyRow, tenant_id).where(KeyRow.scope == "full")):
         row.revoked_at = row.revoked_at or time.time()
 
 
 def _with_new_secret(row: KeyRow) -> NewKey:
     secret = new_secret()
-    row.secret_hash, row.ends_with = digest(secret), secret[-4:]
+    row.secret_hash = digest(secret)
+    row.ends_with = secret[-4:]
     return NewKey(**_describe(row).model_dump(), api_key=secret)
 
 

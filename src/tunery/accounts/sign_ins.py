@@ -1,4 +1,4 @@
-"""Sign-ins to the console. A cookie stands for a key, and is good for no longer than that key is."""
+"""Sign-ins to the web console. A cookie stands for an API key, and stops working when that key does."""
 
 import hmac
 import time
@@ -14,22 +14,24 @@ from tunery.core.platform import Platform
 from tunery.core.settings import HOUR
 from tunery.schemas.sign_ins import SignIn
 
-SECONDS = 12 * HOUR
-MAX_FOR_A_KEY = 100
+SECONDS = 12 * HOUR  # how long a sign-in lasts
+MAX_PER_KEY = 100
 
 
 def begin(platform: Platform, caller: Caller, key_hash: str) -> str:
-    """The cookie's value. Only its hash is stored."""
-    cookie, made = new_secret(), col(SignInRow.created_at)
-    surplus = select(SignInRow.id).where(SignInRow.key_hash == key_hash).order_by(made.desc()).offset(MAX_FOR_A_KEY - 1)
+    """Sign in, and return the cookie's value. Only its hash is stored. Expired and surplus sign-ins are deleted."""
+    cookie = new_secret()
+    created_at = col(SignInRow.created_at)
+    newest_first = select(SignInRow.id).where(SignInRow.key_hash == key_hash).order_by(created_at.desc())
+    surplus = newest_first.offset(MAX_PER_KEY - 1)
     with platform.db.write() as session:
-        session.exec(delete(SignInRow).where(or_(made < time.time() - SECONDS, col(SignInRow.id).in_(surplus))))
+        session.exec(delete(SignInRow).where(or_(created_at < time.time() - SECONDS, col(SignInRow.id).in_(surplus))))
         session.add(SignInRow(id=digest(cookie), key_hash=key_hash, tenant_id=caller.tenant_id or None))
     return cookie
 
 
 def end(platform: Platform, cookie: str) -> None:
-    """Anyone can make up a cookie, so one that is unknown costs no write."""
+    """Sign out. Anyone can make up a cookie, so an unknown cookie is refused before a write transaction begins."""
     with platform.db.read() as session:
         if not session.get(SignInRow, digest(cookie)):
             raise ApiError(401, "You are not signed in.", code="signed_out")
@@ -51,9 +53,12 @@ def describe(platform: Platform, caller: Caller, cookie: str) -> SignIn:
     return SignIn(tenant=tenant.name if tenant else None, csrf_token=_csrf_token(cookie))
 
 
-def require_csrf_token(cookie: str, given: str) -> None:
-    """Another site can make a browser send the cookie, but can neither read this token nor set a header."""
-    if not hmac.compare_digest(given.encode(), _csrf_token(cookie).encode()):
+def require_csrf_token(cookie: str, token: str) -> None:
+    """Raise 403 unless `token` is the cookie's CSRF token.
+
+    Another site can make a browser send the cookie, but can neither read this token nor set a header.
+    """
+    if not hmac.compare_digest(token.encode(), _csrf_token(cookie).encode()):
         raise ApiError(403, "This page belongs to an earlier sign-in, or to another site. Reload it.", code="csrf")
 
 

@@ -17,14 +17,14 @@ class TenantRow(Record, table=True):
     requests_per_minute: int
     tokens_per_minute: int
     dedicated_replicas: int
-    monthly_cap_micros: int | None = Field(default=None, sa_type=BigInteger)  # the operator's
-    own_cap_micros: int | None = Field(default=None, sa_type=BigInteger)
-    payment_stops_at: float | None = None
+    monthly_cap_micros: int | None = Field(default=None, sa_type=BigInteger)  # set by the operator
+    own_cap_micros: int | None = Field(default=None, sa_type=BigInteger)  # set by the tenant
+    payment_stops_at: float | None = None  # when spending stops for lack of payment
     payment_exempt: bool = False
-    storage_metered_at: float | None = None  # the end of the last hour that was
+    storage_metered_at: float | None = None  # the end of the last hour for which storage was metered
     storage_carry: float = 0.0  # the part of a megabyte-hour that is not charged yet
     stores_traffic: bool = False
-    traffic_days: float | None = None  # set once it has ever stored any
+    traffic_days: float | None = None  # how long stored requests are kept; None if the tenant has never stored any
 
 
 class AdminKeyRow(Record, table=True):
@@ -38,7 +38,7 @@ class KeyRow(Owned, table=True):
     __table_args__ = (Index(None, "tenant_id", "created_at"),)
 
     secret_hash: str = Field(default="", unique=True)
-    ends_with: str = ""
+    ends_with: str = ""  # the secret's last four characters, by which a user recognizes the key
     name: str
     scope: str
     models: list[str] | None = Field(sa_type=JSON)
@@ -69,7 +69,7 @@ class ActionRow(Owned, table=True):
 
 
 class AuditRow(Record, table=True):
-    """A change that was asked for with the admin key. It outlives the tenant that it concerns."""
+    """A request to change something, made with the admin key. The row outlives the tenant that it concerns."""
 
     __tablename__ = "audit_log"
     __table_args__ = (Index(None, "created_at"),)

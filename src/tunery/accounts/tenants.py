@@ -1,4 +1,4 @@
-"""What an operator does with tenants."""
+"""The operator's functions for creating, listing and changing tenants. A tenant is one customer's account."""
 
 import time
 
@@ -19,7 +19,7 @@ from tunery.schemas.tenants import Action, NewTenant, Tenant, TenantChanges
 
 
 def create_tenant(platform: Platform, name: str, idempotency_key: str | None) -> NewTenant:
-    """A repeat returns the same tenant with a further key, because the first cannot be read back."""
+    """Create a tenant with an API key. A repeated request adds another key, since the first secret is not stored."""
     tenant = TenantRow(id=new_id("org-"), name=name, **TenantChanges().model_dump(exclude={"suspended"}))
     with platform.db.write() as session:
         if earlier_id := idempotency.replay_id(session, "tenants", idempotency_key, digest(name), tenant.id):
@@ -31,7 +31,7 @@ def create_tenant(platform: Platform, name: str, idempotency_key: str | None) ->
 
 def list_tenants(platform: Platform, paging: Paging) -> Page[Tenant]:
     with platform.db.read() as session:
-        rows, more = page(session, _living(), TenantRow, None, paging)
+        rows, more = page(session, _undeleted_tenants(), TenantRow, None, paging)
     return Page.of([_describe(row) for row in rows], more)
 
 
@@ -48,7 +48,7 @@ def change_tenant(platform: Platform, tenant: str, changes: TenantChanges) -> Te
 
 
 def reissue_key(platform: Platform, tenant: str) -> NewTenant:
-    """Inference keys stay, since the tenant's customers hold them."""
+    """Replace the tenant's full-access keys with a new key. Inference keys stay, since its customers hold them."""
     with platform.db.write() as session:
         row = find_tenant(session, tenant)
         keys.revoke_full_keys(session, row.id)
@@ -56,6 +56,7 @@ def reissue_key(platform: Platform, tenant: str) -> NewTenant:
 
 
 def list_actions(platform: Platform, tenant: str, paging: Paging) -> Page[Action]:
+    """List the requests that the operator has made as this tenant."""
     with platform.db.read() as session:
         tenant_id = find_tenant(session, tenant).id
         rows, more = page(session, owned(ActionRow, tenant_id), ActionRow, tenant_id, paging)
@@ -63,17 +64,17 @@ def list_actions(platform: Platform, tenant: str, paging: Paging) -> Page[Action
 
 
 def find_tenant(session: Session, id_or_name: str) -> TenantRow:
-    if row := session.exec(_living().where(TenantRow.id == id_or_name)).first():
+    if row := session.exec(_undeleted_tenants().where(TenantRow.id == id_or_name)).first():
         return row
-    named = session.exec(_living().where(TenantRow.name == id_or_name).limit(2)).all()
+    named = session.exec(_undeleted_tenants().where(TenantRow.name == id_or_name).limit(2)).all()
     if not named:
         raise ApiError(404, f"No tenant has the id or name {id_or_name!r:.100}.", code="not_found")
     if len(named) > 1:
-        raise ApiError(400, f"Several tenants are called {id_or_name!r}. Give the id.")
+        raise ApiError(400, f"Several tenants are called {id_or_name!r}. Use the tenant's id instead.")
     return named[0]
 
 
-def _living() -> SelectOfScalar[TenantRow]:
+def _undeleted_tenants() -> SelectOfScalar[TenantRow]:
     return select(TenantRow).where(col(TenantRow.deleted_at).is_(None))
 
 

@@ -1,4 +1,4 @@
-"""What routes share: strict JSON parsing, and the values that they ask for by type."""
+"""What all routes share: a router that parses JSON strictly, and FastAPI dependencies such as `TheCaller`."""
 
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Annotated, Any, Literal
@@ -17,7 +17,7 @@ from tunery.schemas.base import ErrorReply
 
 class _StrictRequest(Request):
     async def json(self) -> Any:
-        """Unlike the standard library's parser, this refuses deep nesting and halves of surrogate pairs."""
+        """Parse the body. Unlike the standard library's parser, this refuses deep nesting and unpaired surrogates."""
         try:
             return from_json(await self.body(), allow_inf_nan=False)
         except ValueError as error:
@@ -25,6 +25,8 @@ class _StrictRequest(Request):
 
 
 class StrictRoute(APIRoute):
+    """A route whose JSON body is parsed by `_StrictRequest`."""
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
@@ -39,11 +41,13 @@ def new_router(prefix: str, tag: str, route_class: type[StrictRoute] = StrictRou
     return APIRouter(prefix=prefix, tags=[tag], route_class=route_class, responses={"4XX": {"model": ErrorReply}})
 
 
-def paging(default: int, most: int, first: Literal["asc", "desc"] = "desc") -> Any:
+def paging(default_limit: int, max_limit: int, default_order: Literal["asc", "desc"] = "desc") -> Any:
+    """Return a dependency that reads the query parameters `limit`, `after` and `order` into a `Paging`."""
+
     async def parse(
-        limit: Annotated[int, Query(ge=1, le=most)] = default,
+        limit: Annotated[int, Query(ge=1, le=max_limit)] = default_limit,
         after: str | None = None,
-        order: Literal["asc", "desc"] = first,
+        order: Literal["asc", "desc"] = default_order,
     ) -> Paging:
         return Paging(limit, after, order)
 
@@ -75,11 +79,12 @@ async def _changes_access(request: Request) -> AsyncIterator[None]:
     request.app.state.callers.clear()
 
 
-# These drop a cache once the change is committed, and before the caller hears of it.
+# A route that changes keys or permissions declares `ChangesAccess`, and one that changes how a model name is served
+# declares `ChangesNames`. Each clears this server's cache after the change is committed and before the reply is sent.
 ChangesAccess = Depends(_changes_access, scope="function")
 ChangesNames = Depends(_changes_names, scope="function")
 ThePlatform = Annotated[Platform, Depends(_platform)]
 TheCaller = Annotated[Caller, Depends(_caller)]
 TheGraderRuns = Annotated[GraderRuns, Depends(_grader_runs)]
-IdempotencyKey = Annotated[str | None, Header(max_length=255)]
+IdempotencyKey = Annotated[str | None, Header(max_length=255)]  # see `core.idempotency`
 ShortPaging = Annotated[Paging, paging(20, 1000)]

@@ -1,4 +1,4 @@
-"""The blob store seam, and its embedded side: a folder."""
+"""The blob store holds files such as datasets and checkpoints. This is its interface, and its local implementation."""
 
 import hashlib
 import io
@@ -15,23 +15,28 @@ CHUNK_BYTES = 1024 * 1024
 
 
 class BlobStore(Protocol):
-    """Keys are paths made from our own ids, never from a user's text. A missing key is FileNotFoundError."""
+    """Stores files by key. A missing key raises FileNotFoundError.
+
+    Keys are paths made from our own ids, never from a user's text.
+    """
 
     def put(self, key: str, content: IO[bytes]) -> None:
-        """Store it whole and durably, or not at all."""
+        """Store `content` atomically and durably."""
 
     def open(self, key: str) -> IO[bytes]: ...
 
     def size(self, key: str) -> int: ...
 
     def keys(self, prefix: str) -> list[str]:
-        """Every key under a prefix that ends in a slash."""
+        """Return every key under a prefix that ends in a slash."""
 
     def delete(self, key: str) -> None:
-        """Deleting what is not there is no error."""
+        """Delete a blob. A missing key is not an error."""
 
 
 class FolderBlobStore:
+    """A `BlobStore` in a local folder, with one file for each key."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
 
@@ -60,8 +65,8 @@ class FolderBlobStore:
         return self._path(key).stat().st_size
 
     def keys(self, prefix: str) -> list[str]:
-        found = (Path(folder, name) for folder, _, names in os.walk(self._path(prefix)) for name in names)
-        return sorted(path.relative_to(self._root).as_posix() for path in found)
+        paths = (Path(folder, name) for folder, _, names in os.walk(self._path(prefix)) for name in names)
+        return sorted(path.relative_to(self._root).as_posix() for path in paths)
 
     def delete(self, key: str) -> None:
         self._path(key).unlink(missing_ok=True)
@@ -81,13 +86,14 @@ def chunks(content: IO[bytes]) -> Iterator[bytes]:
 
 
 def tar_of(blobs: BlobStore, prefix: str, names: Sequence[str], modified_at: float) -> Iterator[bytes]:
-    """A tar of the blobs under `prefix`, made as it is read. They are opened at once, so a later delete is harmless."""
+    """Stream a tar of the named blobs under `prefix`. All are opened first, so deleting them later is harmless."""
     members = [(name, blobs.size(prefix + name), blobs.open(prefix + name)) for name in names]
 
     def archive() -> Iterator[bytes]:
         for name, size, content in members:
             member = tarfile.TarInfo(name)
-            member.size, member.mtime = size, int(modified_at)
+            member.size = size
+            member.mtime = int(modified_at)
             yield member.tobuf()
             yield from chunks(content)
             yield bytes(-size % tarfile.BLOCKSIZE)
@@ -97,8 +103,8 @@ def tar_of(blobs: BlobStore, prefix: str, names: Sequence[str], modified_at: flo
 
 
 def content_hash(content: IO[bytes]) -> str:
-    """It leaves the file at its start."""
+    """Return the SHA-256 of a whole file in hex, and rewind the file."""
     content.seek(0)
-    found = hashlib.file_digest(cast(io.BufferedReader, content), "sha256").hexdigest()
+    sha256 = hashlib.file_digest(cast(io.BufferedReader, content), "sha256").hexdigest()
     content.seek(0)
-    return found
+    return sha256

@@ -1,4 +1,4 @@
-"""The database seam: short transactions, and migrations, on SQLite or PostgreSQL."""
+"""Transactions and migrations, on SQLite or PostgreSQL."""
 
 import threading
 import time
@@ -18,13 +18,13 @@ from sqlmodel import Session, SQLModel, create_engine
 
 from tunery.core.errors import StartupError
 
-_WRITERS_LOCK = 0x54554E45
-# A server that freezes inside a transaction must not hold the others up for long.
+_WRITERS_LOCK = 0x54554E45  # the id of the PostgreSQL advisory lock that serializes writers
+# A server that freezes inside a transaction must not block the other servers for long.
 _TIMEOUTS = "-c lock_timeout=30s -c idle_in_transaction_session_timeout=20s"
 
 
 class Database:
-    """`failed_at` is when it last could not be reached."""
+    """The connection pool and its transactions. `failed_at` is when the database last could not be reached."""
 
     def __init__(self, url: str) -> None:
         self.failed_at = 0.0
@@ -34,31 +34,32 @@ class Database:
         snapshot = {} if self.is_sqlite else {"isolation_level": "REPEATABLE READ"}
         self._reading_engine = self.engine.execution_options(**snapshot)
         self._writing_engine = self.engine.execution_options(writes=True)
-        # SQLite's own wait for the write lock is a sleep with back-off; this one wakes at once.
+        # SQLite waits for its write lock by sleeping with back-off. A thread that waits for this lock wakes at once.
         self._write_lock = threading.Lock()
 
     @contextmanager
     def read(self) -> Iterator[Session]:
-        """It sees one moment throughout."""
+        """Open a transaction for reading, which sees one consistent snapshot throughout."""
         with Session(self._reading_engine) as session:
             yield session
 
     @contextmanager
     def write(self, alone: bool = True) -> Iterator[Session]:
-        """One transaction, committed on leaving. Do no network or process work inside it.
+        """Open a transaction that commits when the block ends. Do no network or process work inside it.
 
-        Over all servers, one such transaction runs at a time, so what it has read still holds when it writes. The
-        frequent ones, which only append or change rows that they lock, pass `alone=False` and run side by side.
+        Across all servers, one such transaction runs at a time, so what it has read still holds when it writes.
+        Frequent transactions that only append, or only change rows that they lock, pass `alone=False`. On PostgreSQL
+        those run concurrently.
         """
-        turn: AbstractContextManager[object] = self._write_lock if alone or self.is_sqlite else nullcontext()
-        with turn, Session(self._writing_engine, expire_on_commit=False) as session, session.begin():
+        lock: AbstractContextManager[object] = self._write_lock if alone or self.is_sqlite else nullcontext()
+        with lock, Session(self._writing_engine, expire_on_commit=False) as session, session.begin():
             if alone and not self.is_sqlite:
                 session.connection().exec_driver_sql(f"SELECT pg_advisory_xact_lock({_WRITERS_LOCK})")
             yield session
 
     def migrate(self, revision: str = "head") -> None:
         try:
-            with self._altering(), self.write() as session:
+            with self._foreign_keys_off(), self.write() as session:
                 command.upgrade(alembic_config(session.connection()), revision)
         except CommandError as error:
             raise StartupError(f"The database comes from a newer version of Tunery ({error}).") from None
@@ -69,8 +70,8 @@ class Database:
         self.engine.dispose()
 
     @contextmanager
-    def _altering(self) -> Iterator[None]:
-        """SQLite alters a table by copying it and dropping the old one, which its foreign keys would forbid."""
+    def _foreign_keys_off(self) -> Iterator[None]:
+        """Turn off SQLite's foreign keys, which would forbid altering a table: that copies it and drops the old one."""
 
         def without_foreign_keys(connection: Any, *_: object) -> None:
             if self.is_sqlite:
@@ -95,7 +96,7 @@ def alembic_config(connection: Connection) -> Config:
 
 
 def upsert(dialect: str, table: type[SQLModel]) -> sqlite.Insert | postgresql.Insert:
-    """An INSERT that can take an ON CONFLICT clause."""
+    """Return an INSERT that can take an ON CONFLICT clause."""
     return sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
 
 
@@ -105,7 +106,7 @@ def _sqlite(url: str) -> Engine:
     @event.listens_for(engine, "connect")
     def configure(connection: Any, _: object) -> None:
         connection.isolation_level = None  # the driver would otherwise begin transactions late, or not at all
-        # Each connection has a cache of its own, which any other's write makes stale, so a large one only takes memory.
+        # The page cache is small because each connection has its own, and a write by any other connection empties it.
         for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON", "cache_size=-256"):
             connection.execute(f"PRAGMA {pragma}")
 
@@ -120,7 +121,7 @@ def _postgres(url: str) -> Engine:
     from psycopg.types.string import StrDumperUnknown
 
     class WithoutNul(StrDumperUnknown):
-        """PostgreSQL's text cannot hold NUL, which a model or a grader may well write."""
+        """Replaces NUL characters, which PostgreSQL's text cannot hold and a model or a grader may well write."""
 
         def dump(self, obj: str) -> Any:
             return super().dump(obj.replace("\0", "\ufffd"))

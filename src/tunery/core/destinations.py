@@ -1,4 +1,7 @@
-"""Where the server will send a tenant's calls. Without this, a tenant could reach whatever the server can."""
+"""Checks a URL from a tenant against the operator's allowlist, TUNERY_ALLOWED_DESTINATIONS.
+
+Without this check, a tenant's webhook or grader could reach any host that the server can (request forgery).
+"""
 
 from yarl import URL
 
@@ -7,7 +10,10 @@ from tunery.core.settings import Settings
 
 
 def allowed(settings: Settings, text: str) -> URL:
-    """The very URL to call, so that the check and the client cannot read it differently."""
+    """Return `text` parsed as a URL if it is allowed, or raise 400.
+
+    Call the returned URL and not `text`, so that the check and the HTTP client cannot parse it differently.
+    """
     try:
         url = URL(text)
         if any(_is_under(url, URL(prefix)) for prefix in (settings.allowed_destinations or "").split()):
@@ -19,7 +25,7 @@ def allowed(settings: Settings, text: str) -> URL:
 
 
 def _is_under(url: URL, prefix: URL) -> bool:
-    # Servers differ in what they make of these, so one could lead out from under the prefix.
+    # Servers interpret credentials, dot segments and escapes differently, so such a URL could leave the prefix.
     ambiguous = url.user or url.password or any(mark in url.path for mark in ("..", "\\", "%"))
     same_server = (url.scheme, url.host, url.port) == (prefix.scheme, prefix.host, prefix.port)
     return same_server and not ambiguous and f"{url.raw_path}/".startswith(prefix.raw_path.rstrip("/") + "/")

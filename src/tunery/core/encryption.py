@@ -13,13 +13,15 @@ from tunery.core.settings import Settings
 
 
 def cipher(settings: Settings) -> Fernet:
-    secret = settings.secret_key.get_secret_value() if settings.secret_key else _generated(settings)
+    """Return the cipher for TUNERY_SECRET_KEY or, if that is unset, for a key that is kept in the data folder."""
+    secret = settings.secret_key.get_secret_value() if settings.secret_key else _generated_key(settings)
     return Fernet(base64.urlsafe_b64encode(hashlib.sha256(secret.encode()).digest()))
 
 
-def _generated(settings: Settings) -> str:
-    if not (path := settings.data_dir / "secret-key").exists():
-        # A link appears whole, and cannot replace a key that another thread has just made.
+def _generated_key(settings: Settings) -> str:
+    path = settings.data_dir / "secret-key"
+    if not path.exists():
+        # A hard link is created atomically, and cannot replace a key that another thread has just made.
         with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as file, suppress(FileExistsError):
             file.write(new_secret().encode())
             os.fsync(file.fileno())

@@ -1,7 +1,12 @@
-"""Refusals that reach a caller as an HTTP status."""
+"""The server's exceptions: a refused request, an outage of a service that it needs, and a failed start."""
 
 
 class ApiError(Exception):
+    """An error that reaches the caller as an HTTP status with an OpenAI-style body.
+
+    `param` names the request's field at fault, `code` is a stable name for programs, and `retry_after` is in seconds.
+    """
+
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None, retry_after: int = 0
     ) -> None:
@@ -22,6 +27,7 @@ class StartupError(Exception):
 
 
 def in_use(name: str, users: list[str]) -> ApiError:
+    """Return the 409 for deleting `name` while `users`, such as jobs or aliases, still need it."""
     message = f"{name} is in use by {', '.join(users)}."
     if any(user.startswith("the alias") for user in users):
         message += " An alias needs its model, its canary and what a rollback would bring back."

@@ -1,4 +1,4 @@
-"""Identifiers and secrets."""
+"""Generates random ids and secrets, and hashes text."""
 
 import hashlib
 import secrets
@@ -13,5 +13,5 @@ def new_secret() -> str:
 
 
 def digest(text: str) -> str:
-    """A fast hash is enough for secrets of 256 random bits."""
+    """Return the SHA-256 of `text` in hex. A fast hash is safe for our secrets, which have 256 random bits."""
     return hashlib.sha256(text.encode()).hexdigest()

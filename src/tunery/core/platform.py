@@ -1,4 +1,4 @@
-"""The settings and the seams, as one value to pass around."""
+"""`Platform` bundles the settings, the database, the blob store and compute as one value to pass around."""
 
 import time
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""The one place where tenant scope is applied, and paging within it."""
+"""Queries that are limited to one tenant's rows, and cursor pagination. Tenant filtering is done only here."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
@@ -16,19 +16,22 @@ Row = TypeVar("Row", bound=Record)
 
 @dataclass(frozen=True)
 class Paging:
+    """Which page of a list to return. `after` is the id of the previous page's last row."""
+
     limit: int
     after: str | None = None
     order: Literal["asc", "desc"] = "desc"
 
 
 def owned(table: type[OwnedRow], tenant_id: str) -> SelectOfScalar[OwnedRow]:
+    """Return a query for the tenant's rows that have not been deleted."""
     return select(table).where(table.tenant_id == tenant_id, col(table.deleted_at).is_(None))
 
 
 def get_owned(
     session: Session, table: type[OwnedRow], tenant_id: str, row_id: str, param: str | None = None
 ) -> OwnedRow:
-    """Another tenant's row gets the same answer as one that never existed."""
+    """Return the tenant's row, or raise 404. Another tenant's row gets the same error as one that never existed."""
     row = session.exec(owned(table, tenant_id).where(table.id == row_id)).first()
     if row is None:
         noun = table.__name__.removesuffix("Row").lower()
@@ -48,15 +51,16 @@ def page(
     paging: Paging,
     by: Any = None,
 ) -> tuple[list[Row], bool]:
-    """One page of `query`, and whether more follows. `by` replaces creation time as the order."""
+    """Return one page of `query`'s rows, and whether more follow. Rows are sorted by the column `by`, or by age."""
     by = table.created_at if by is None else by
     if paging.after:
-        # A deleted row still serves as a cursor: callers delete as they page.
+        # A deleted row still serves as a cursor, because callers delete as they page.
         cursor = session.get(table, paging.after)
         if cursor is None or getattr(cursor, "tenant_id", None) != tenant_id:
             raise ApiError(404, f"Nothing in this list has the id {paging.after!r:.100}.", "after", "not_found")
-        place, mark = tuple_(by, col(table.id)), (getattr(cursor, by.key), cursor.id)
-        query = query.where(place > mark if paging.order == "asc" else place < mark)
+        sort_key = tuple_(by, col(table.id))
+        cursor_key = (getattr(cursor, by.key), cursor.id)
+        query = query.where(sort_key > cursor_key if paging.order == "asc" else sort_key < cursor_key)
     order = [getattr(col(column), paging.order)() for column in (by, table.id)]
     rows = list(session.exec(query.order_by(*order).limit(paging.limit + 1)))
     return rows[: paging.limit], len(rows) > paging.limit

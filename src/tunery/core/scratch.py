@@ -17,7 +17,7 @@ MAX_AT_ONCE_PER_TENANT = 4
 
 
 class ScratchFolders:
-    """Lends out temporary folders. Limiting how many are out also limits the work that is done in them."""
+    """Provides temporary folders. The limit on how many exist at once also limits the work that is done in them."""
 
     def __init__(self, platform: Platform) -> None:
         self.platform = platform
@@ -34,6 +34,7 @@ class ScratchFolders:
 
     @contextmanager
     def borrow(self, tenant_id: str) -> Iterator[Path]:
+        """Yield a temporary folder, or raise 429 if the tenant or the server has too many in use."""
         with self._lock:
             if self._running[tenant_id] >= MAX_AT_ONCE_PER_TENANT or self._running.total() >= MAX_AT_ONCE:
                 raise ApiError(

@@ -1,4 +1,7 @@
-"""The server's settings. Each is read from the variable `TUNERY_<NAME>`."""
+"""The server's settings. Each is read from the environment variable `TUNERY_<NAME>`.
+
+`docs/generate.py` turns the descriptions into docs/settings.md.
+"""
 
 from pathlib import Path
 from typing import Literal
@@ -16,60 +19,84 @@ DAY = 24 * HOUR
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="TUNERY_", env_ignore_empty=True, validate_default=True)
 
-    data_dir: Path = Field(Path("tunery-data"), description="Holds the database, blobs and workloads' folders.")
-    admin_key: SecretStr | None = Field(
-        None, description="The operator's key. If unset, one is generated and shown once."
+    data_dir: Path = Field(
+        Path("tunery-data"),
+        description="The data folder, which holds the database, stored files and workloads' working folders.",
     )
-    metrics_key: SecretStr | None = Field(None, description="A key that opens `/metrics` alone, for Prometheus.")
+    admin_key: SecretStr | None = Field(
+        None, description="The operator's API key. If unset, a key is generated and shown once."
+    )
+    metrics_key: SecretStr | None = Field(
+        None, description="A key for Prometheus, which gives access only to `/metrics`."
+    )
     database_url: str | None = Field(
         None,
         pattern="^(sqlite:/|postgres(ql)?:)//",
         repr=False,
-        description="`postgresql://...` or `sqlite:///...`. The default is SQLite in the data folder.",
+        description="The database: `postgresql://...` or `sqlite:///...`. The default is SQLite in the data folder.",
     )
     blob_url: str | None = Field(
         None,
         pattern="^(file:///|s3://[^/])",
-        description="`s3://bucket/prefix` or `file:///...`. The default is in the data folder. For S3, boto3's "
-        "`AWS_*` variables give the credentials, and `AWS_ENDPOINT_URL_S3` another store.",
+        description="Where datasets and checkpoints are stored: `s3://bucket/prefix` or `file:///...`. The default is "
+        "in the data folder. For S3, boto3's `AWS_*` variables give the credentials, and `AWS_ENDPOINT_URL_S3` "
+        "selects an S3-compatible store.",
     )
     models_dir: Path | None = Field(
-        None, description="For copies of base models. The default is `models` in the data folder."
+        None, description="The folder for copies of base models. The default is `models` in the data folder."
     )
-    compute: Literal["local", "kubernetes"] = Field("local", description="Where workloads run.")
+    compute: Literal["local", "kubernetes"] = Field(
+        "local", description="Where workloads (the processes that train, serve and evaluate models) run."
+    )
     fork_workloads: bool = Field(
         True,
-        description="On one Linux machine, keep torch imported after the first CPU workload, in about 500 MB, so that "
-        "later ones start at once.",
+        description="With local compute on Linux, keep a process with torch imported after the first CPU workload, so "
+        "that later workloads start at once. That process takes about 500 MB of memory.",
     )
     gpu_memory: ByteSize | None = Field(
-        None, gt=0, description="On one machine: what a workload may take of the GPU, as in `24GB`. The default is all."
+        None,
+        gt=0,
+        description="With local compute, how much GPU memory a workload may use, such as `24GB`. The default is all.",
     )
     cpu_memory: ByteSize | None = Field(
-        None, gt=0, description="On one machine: the same for a workload on the CPU, of the machine's memory."
+        None, gt=0, description="With local compute, how much of the machine's memory a CPU workload may use."
     )
-    kubernetes: Cluster | None = Field(None, description="How pods are made, as JSON. The chart sets it.")
+    kubernetes: Cluster | None = Field(
+        None, description="The configuration of workloads' pods, as JSON. The Helm chart sets it."
+    )
     internal_url: str | None = Field(
-        None, pattern="^https?://", description="Where workloads reach the API. The default is this server."
+        None, pattern="^https?://", description="The URL at which workloads reach the API. The default is this server."
     )
     public_port: int | None = Field(
-        None, ge=1, le=65535, description="A second port, without internal and admin routes, metrics or the admin key."
+        None,
+        ge=1,
+        le=65535,
+        description="A second port for public traffic. It has no internal or admin routes or metrics, "
+        "and refuses the admin key.",
     )
-    reconcile: bool = Field(True, description="False makes a replica that only answers requests.")
-    drain_seconds: int = Field(10, ge=0, description="How long open requests get once the server is told to stop.")
+    reconcile: bool = Field(
+        True,
+        description="Whether this server does background work, such as starting jobs. If false, it only answers "
+        "requests.",
+    )
+    drain_seconds: int = Field(
+        10, ge=0, description="How long requests in progress get to finish once the server is told to stop."
+    )
     log_format: Literal["text", "json"] = Field(
-        "text", description="`json` also logs each request, and needs `TUNERY_ADMIN_KEY`."
+        "text", description="The format of the log. `json` also logs each request, and needs `TUNERY_ADMIN_KEY`."
     )
-    engine: Literal["embedded", "vllm"] = Field("embedded", description="What serves models.")
+    engine: Literal["embedded", "vllm"] = Field("embedded", description="The inference engine that serves models.")
     cpu_engine: Literal["embedded", "vllm"] | None = Field(
         None,
-        description="What serves models on the `cpu` profile. The default is `TUNERY_ENGINE`, or the embedded engine "
-        "beside the vLLM of `tunery install-vllm`, which needs a GPU.",
+        description="The inference engine for models on the `cpu` hardware profile. The default is `TUNERY_ENGINE`, or "
+        "`embedded` if vLLM came from `tunery install-vllm`, because that build needs a GPU.",
     )
     rollouts: Literal["auto", "embedded", "vllm"] = Field(
-        "auto", description="What samples in training. `auto` is vLLM on a GPU where that serves too."
+        "auto",
+        description="The engine that samples rollouts in training. `auto` uses vLLM for a job on a GPU if "
+        "`TUNERY_ENGINE` is `vllm`, and otherwise the embedded engine.",
     )
-    vllm_command: str = Field("vllm", description="The program that is run for vLLM.")
+    vllm_command: str = Field("vllm", description="The name or path of vLLM's executable.")
     allow_unconfined_graders: bool = Field(
         False, description="Where the sandbox cannot be set up, run graders without it instead of refusing."
     )
@@ -77,79 +104,112 @@ class Settings(BaseSettings):
     secret_key: SecretStr | None = Field(
         None,
         min_length=32,
-        description="32 characters or more, which encrypt tenants' outside keys and webhooks' secrets. If unset, one "
-        "is kept in `secret-key` in the data folder. After a change, tenants must set their endpoints and "
-        "webhooks again.",
+        description="A secret of 32 characters or more, which encrypts tenants' keys for outside endpoints and their "
+        "webhooks' secrets. If unset, a secret is generated and kept in `secret-key` in the data folder. If it "
+        "changes, tenants must set their endpoints and webhooks again.",
     )
     allowed_destinations: str | None = Field(
         None,
-        description="URL prefixes, divided by commas, that judges, `http` graders, evaluations and webhooks may call. "
+        description="Comma-separated URL prefixes that judges, `http` graders, evaluations and webhooks may call. "
         "Any tenant can call any of them.",
     )
-    package_index: str | None = Field(None, description="For graders' requirements. The default is pip's own.")
+    package_index: str | None = Field(
+        None, description="The package index from which graders' requirements are installed. The default is pip's."
+    )
 
     stripe_key: SecretStr | None = Field(
         None, description="A secret key for Stripe. Without it, no payment is collected."
     )
     stripe_webhook_secrets: SecretStr | None = Field(
-        None, description="The signing secrets of its event destinations, divided by commas."
+        None, description="The signing secrets of your Stripe event destinations, separated by commas."
     )
     stripe_return_url: str | None = Field(
-        None, pattern="^https?://", description="A page of yours, to which Checkout and the portal lead back."
+        None,
+        pattern="^https?://",
+        description="The page of your site to which Stripe's Checkout and customer portal send users back.",
     )
-    stripe_api_url: str | None = Field(None, pattern="^https?://", description="For a proxy in front of Stripe's API.")
-    payment_grace_days: float = Field(7, ge=0, le=365, description="From a failed payment to suspension.")
+    stripe_api_url: str | None = Field(
+        None, pattern="^https?://", description="The URL of Stripe's API, if you reach it through a proxy."
+    )
+    payment_grace_days: float = Field(
+        7, ge=0, le=365, description="How many days pass between a failed payment and suspension."
+    )
 
-    max_running_jobs: int = Field(2, ge=1, description="Jobs that train at once, over all tenants.")
-    max_running_jobs_per_tenant: int = Field(1, ge=1, description="Jobs that one tenant trains at once.")
-    max_unfinished_jobs_per_tenant: int = Field(100, ge=1, description="Beyond this, a new job gets 429.")
-    max_retries: int = Field(3, ge=0, description="Crashes in a row, with no new checkpoint, that a job survives.")
-    checkpoint_seconds: float = Field(60, ge=0, description="A step that ends this long after a checkpoint makes one.")
-    rollout_megabytes: float = Field(64, gt=0, description="Rollouts that a job keeps. Its oldest steps go first.")
+    max_running_jobs: int = Field(2, ge=1, description="How many jobs may train at once, across all tenants.")
+    max_running_jobs_per_tenant: int = Field(1, ge=1, description="How many jobs one tenant may train at once.")
+    max_unfinished_jobs_per_tenant: int = Field(
+        100, ge=1, description="How many unfinished jobs one tenant may have. Creating another returns 429."
+    )
+    max_retries: int = Field(
+        3, ge=0, description="How many times a crashed job is retried. A new checkpoint resets the count."
+    )
+    checkpoint_seconds: float = Field(
+        60,
+        ge=0,
+        description="A job saves a checkpoint after any step that ends at least this long after its last checkpoint.",
+    )
+    rollout_megabytes: float = Field(
+        64, gt=0, description="How many megabytes of rollouts a job keeps. Those of its oldest steps are deleted first."
+    )
     rollout_days: float = Field(30, ge=0, description="How long a finished job keeps its rollouts.")
     checkpoint_days: float = Field(
         90,
         ge=0,
-        description="After this a finished job keeps only its best and last checkpoints, and any in use. Like "
-        "`TUNERY_ROLLOUT_DAYS`, it holds for jobs that finish after it is set.",
+        description="After this many days, a finished job keeps only its best and last checkpoints, and any in use. "
+        "A change to this or to `TUNERY_ROLLOUT_DAYS` applies only to jobs that finish afterwards.",
     )
     pending_timeout_seconds: float = Field(3600, gt=0, description="A pod that cannot start for this long fails.")
-    queue_timeout_seconds: float = Field(DAY, gt=0, description="A job that waits this long for its turn fails.")
-    attempt_timeout_seconds: float = Field(7 * DAY, gt=0, description="A job that runs this long at a stretch fails.")
-    heartbeat_timeout_seconds: float = Field(30, ge=2, description="A workload silent this long is replaced.")
-    stall_timeout_seconds: float = Field(1800, gt=0, description="A workload idle this long is replaced.")
+    queue_timeout_seconds: float = Field(DAY, gt=0, description="A job that waits this long in the queue fails.")
+    attempt_timeout_seconds: float = Field(
+        7 * DAY, gt=0, description="A job that runs this long without a restart fails."
+    )
+    heartbeat_timeout_seconds: float = Field(
+        30, ge=2, description="A workload that sends no heartbeat for this long is replaced."
+    )
+    stall_timeout_seconds: float = Field(
+        1800, gt=0, description="A workload that makes no progress for this long is replaced."
+    )
 
-    cold_start_seconds: float = Field(120, gt=0, description="How long a request waits for an engine before 503.")
+    cold_start_seconds: float = Field(
+        120, gt=0, description="How long a request waits for an engine to start before it gets 503."
+    )
     pool_idle_seconds: float = Field(600, ge=3, description="A replica that is not needed for this long stops.")
-    pool_max_replicas: int = Field(1, ge=1, le=100, description="For a shared pool that has no maximum of its own.")
-    requests_per_replica: int = Field(32, ge=1, description="Requests in progress that call for another replica.")
-    max_loaded_adapters: int = Field(32, ge=1, description="Adapters that one engine keeps loaded.")
+    pool_max_replicas: int = Field(
+        1,
+        ge=1,
+        le=100,
+        description="The most replicas in a shared pool (the engines that serve one base model to all tenants), "
+        "unless the pool has its own maximum.",
+    )
+    requests_per_replica: int = Field(
+        32, ge=1, description="How many concurrent requests a replica should handle before the pool adds another."
+    )
+    max_loaded_adapters: int = Field(32, ge=1, description="How many LoRA adapters one engine keeps loaded.")
 
     @field_validator("internal_url")
     @classmethod
-    def _without_a_slash(cls, url: str | None) -> str | None:
+    def _strip_trailing_slash(cls, url: str | None) -> str | None:
         return url and url.rstrip("/")
 
     @field_validator("stripe_webhook_secrets", "stripe_return_url")
     @classmethod
-    def _needed_with_stripe(cls, value: object, info: ValidationInfo) -> object:
+    def _require_with_stripe(cls, value: object, info: ValidationInfo) -> object:
         if info.data.get("stripe_key") and not value:
             raise ValueError("it is needed where TUNERY_STRIPE_KEY is set")
         return value
 
     @field_validator("compute")
     @classmethod
-    def _shares_its_state(cls, compute: str, info: ValidationInfo) -> str:
-        shared = (info.data.get("database_url") or "").startswith("postgres") and (
-            info.data.get("blob_url") or ""
-        ).startswith("s3")
-        if compute == "kubernetes" and not (shared and info.data.get("models_dir")):
+    def _require_shared_storage(cls, compute: str, info: ValidationInfo) -> str:
+        has_postgres = (info.data.get("database_url") or "").startswith("postgres")
+        has_s3 = (info.data.get("blob_url") or "").startswith("s3")
+        if compute == "kubernetes" and not (has_postgres and has_s3 and info.data.get("models_dir")):
             raise ValueError("kubernetes needs PostgreSQL, S3 and TUNERY_MODELS_DIR, which every replica can reach")
         return compute
 
     @field_validator("allowed_destinations")
     @classmethod
-    def _urls(cls, listed: str | None) -> str | None:
+    def _parse_prefixes(cls, listed: str | None) -> str | None:
         prefixes = (listed or "").replace(",", " ").split()
         for prefix in prefixes:
             if URL(prefix).scheme not in ("http", "https") or not URL(prefix).host:
@@ -158,7 +218,7 @@ class Settings(BaseSettings):
 
     @field_validator("data_dir", "models_dir")
     @classmethod
-    def _absolute(cls, folder: Path | None) -> Path | None:
+    def _make_absolute(cls, folder: Path | None) -> Path | None:
         return folder and folder.expanduser().resolve()
 
     @property
@@ -169,5 +229,8 @@ class Settings(BaseSettings):
         return (self.cpu_engine or self.engine) if device == "cpu" else self.engine
 
     def samples_with_vllm(self, device: str) -> bool:
-        """On a CPU, vLLM takes longer to start than a short job does to run."""
+        """Return whether training on `device` samples its rollouts with vLLM.
+
+        `auto` never picks vLLM on a CPU, where it takes longer to start than a short job takes to run.
+        """
         return self.rollouts == "vllm" or (self.rollouts == "auto" and self.engine == "vllm" and device == "cuda")

@@ -1,4 +1,4 @@
-"""The tables that every part of the control plane uses. Times are Unix seconds."""
+"""The base classes of all tables, and the tables that every feature uses. Times are Unix seconds."""
 
 import time
 from typing import Any
@@ -21,14 +21,17 @@ class Record(SQLModel):
 
 
 class Owned(Record):
-    """A tenant's object. Callers reach these only through `scope`."""
+    """A row that belongs to a tenant. Requests reach such rows only through `core.scope`."""
 
     tenant_id: str = Field(foreign_key="tenants.id")
     deleted_at: float | None = None
 
 
 class Leased(Record):
-    """A row that a reconciler looks after. With no `next_run_at` it costs the reconciler nothing."""
+    """A row that a reconciler (a background loop) advances when `next_run_at` comes. None means there is no work.
+
+    The lease is a lock with an expiry, so that only one server works on the row at a time. See `core.leases`.
+    """
 
     next_run_at: float | None = Field(default=None, index=True)
     lease_token: str | None = None
@@ -36,6 +39,8 @@ class Leased(Record):
 
 
 class IdempotencyRow(SQLModel, table=True):
+    """An `Idempotency-Key`, and the object that was created with it. See `core.idempotency`."""
+
     __tablename__ = "idempotency_keys"
 
     scope: str = Field(primary_key=True)
@@ -46,7 +51,7 @@ class IdempotencyRow(SQLModel, table=True):
 
 
 class AttemptRow(Record, table=True):
-    """One run of one workload, for a job, a merge, an evaluation or a pool."""
+    """An attempt: one run of a workload (a process or pod). Its owner is a job, a merge, an evaluation or a pool."""
 
     __tablename__ = "attempts"
     __table_args__ = (
@@ -62,31 +67,31 @@ class AttemptRow(Record, table=True):
     tenant_id: str | None = Field(foreign_key="tenants.id")
     token_hash: str | None = None
     launched_at: float | None = None
-    pending_at: float | None = None  # when it was last seen waiting to run
+    pending_at: float | None = None  # when the workload was last seen waiting to run
     waiting_for: str | None = None
-    waiting_since: float | None = None  # for that reason
-    evicted_at: float | None = None
+    waiting_since: float | None = None  # when the wait for `waiting_for` began
+    evicted_at: float | None = None  # when the cluster began to stop the workload
     heartbeat_at: float | None = None
     progress: int = Field(default=0, sa_type=BigInteger)
     progress_at: float | None = None
-    observed_seconds: float = 0.0
-    billed_seconds: int = 0
+    observed_seconds: float = 0.0  # running time, added up from heartbeats
+    billed_seconds: int = 0  # how much of the running time is in the ledger
     host: str | None = None
     engine_port: int | None = None
     agent_port: int | None = None
     engine_key: str | None = None
     adapters: list[str] | None = Field(default=None, sa_type=JSON)
-    draining_at: float | None = None
+    draining_at: float | None = None  # when the replica stopped taking new requests
     result: dict[str, Any] | None = Field(default=None, sa_type=JSON)
     ended_at: float | None = None
     end_reason: str | None = None
 
     @property
     def started_at(self) -> float:
-        """Time spent waiting for a machine counts against no limit on running."""
+        """When the workload stopped waiting for a machine. The wait does not count against limits on running time."""
         return self.pending_at or self.created_at
 
     @property
     def serving(self) -> bool:
-        """Whether it is a replica that new requests may be sent to."""
+        """Whether this attempt is a replica that new requests may be sent to."""
         return bool(self.host and self.engine_port and not self.draining_at)

@@ -1,1 +1,4 @@
-"""The webhooks through which a tenant hears of events, such as a job's end."""
+"""Webhooks, which notify a tenant's own service of events such as the end of a job.
+
+`service` manages webhooks and queues events, and `reconciler` sends the events in the background.
+"""

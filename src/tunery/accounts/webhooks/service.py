@@ -1,9 +1,9 @@
-"""A tenant's webhooks, and the events that wait for them. `deliveries` sends those."""
+"""Manages a tenant's webhooks, and queues events for them. `reconciler` sends the queued events."""
 
 import base64
 import secrets
 import time
-from typing import Any
+from typing import Any, Literal
 
 from sqlalchemy import delete
 from sqlmodel import Session, col
@@ -26,7 +26,8 @@ def create_webhook(
     platform: Platform, tenant_id: str, request: WebhookRequest, idempotency_key: str | None
 ) -> NewWebhook:
     destinations.allowed(platform.settings, request.url)
-    fernet, secret = cipher(platform.settings), b"whsec_" + base64.b64encode(secrets.token_bytes(32))
+    fernet = cipher(platform.settings)
+    secret = b"whsec_" + base64.b64encode(secrets.token_bytes(32))
     row = WebhookRow(
         id=new_id("webhook-"),
         tenant_id=tenant_id,
@@ -51,13 +52,17 @@ def list_webhooks(platform: Platform, tenant_id: str, paging: Paging) -> Page[We
 def delete_webhook(platform: Platform, tenant_id: str, webhook_id: str) -> Deleted:
     with platform.db.write() as session:
         row = get_owned(session, WebhookRow, tenant_id, webhook_id)
-        row.deleted_at, row.sealed_secret = time.time(), ""
+        row.deleted_at = time.time()
+        row.sealed_secret = ""
         session.exec(delete(DeliveryRow).where(col(DeliveryRow.webhook_id) == row.id))
     return Deleted(id=webhook_id, object="webhook")
 
 
 def emit(session: Session, tenant_id: str, kind: EventType, data: dict[str, Any]) -> None:
-    """Call it in the transaction that makes the event true, so that the two stand or fall together."""
+    """Queue an event for each of the tenant's webhooks that subscribes to it.
+
+    Call this in the transaction that makes the change, so that the event and the change are committed together.
+    """
     for row in session.exec(owned(WebhookRow, tenant_id)).all():
         if not row.events or kind in row.events:
             _queue(session, row, kind, data)
@@ -66,10 +71,10 @@ def emit(session: Session, tenant_id: str, kind: EventType, data: dict[str, Any]
 def send_test(platform: Platform, tenant_id: str, webhook_id: str) -> Delivery:
     with platform.db.write() as session:
         row = get_owned(session, WebhookRow, tenant_id, webhook_id)
-        latest = owned(DeliveryRow, tenant_id).where(
+        tests = owned(DeliveryRow, tenant_id).where(
             DeliveryRow.webhook_id == row.id, DeliveryRow.type == "webhook.test"
         )
-        if count(session, latest.where(DeliveryRow.created_at > time.time() - 60)) >= 10:
+        if count(session, tests.where(DeliveryRow.created_at > time.time() - 60)) >= 10:
             raise ApiError(429, "A webhook can be tested ten times a minute. Try again shortly.", retry_after=10)
         return _describe_delivery(_queue(session, row, "webhook.test", {"id": row.id}))
 
@@ -96,9 +101,10 @@ def _describe(row: WebhookRow) -> Webhook:
 
 
 def _describe_delivery(row: DeliveryRow) -> Delivery:
+    final_status: Literal["failed", "delivered"] = "failed" if row.error else "delivered"
     return Delivery(
         **row.model_dump(include={"id", "type", "data", "tries", "error"}),
         created_at=int(row.created_at),
-        status="pending" if row.due_at else "failed" if row.error else "delivered",
+        status="pending" if row.due_at else final_status,
         next_try_at=int(row.due_at) if row.due_at else None,
     )

@@ -13,8 +13,8 @@ class WebhookRow(Owned, Leased, table=True):
     __table_args__ = (Index(None, "tenant_id", "created_at"),)
 
     url: str
-    events: list[str] | None = Field(sa_type=JSON)
-    sealed_secret: str
+    events: list[str] | None = Field(sa_type=JSON)  # None subscribes to every type of event
+    sealed_secret: str  # the signing secret, encrypted
 
 
 class DeliveryRow(Owned, table=True):

@@ -1,1 +1,4 @@
-"""Where workloads run: as processes on this machine, or as pods on Kubernetes."""
+"""Runs workloads: the processes that train, merge, serve or evaluate models.
+
+`types` has the interface. `local` implements it with processes on this machine, and `kubernetes` with pods.
+"""

@@ -19,14 +19,17 @@ class ForkServerError(Exception):
 
 
 class ForkServer:
-    """It imports `modules`, which by default are all that a workload needs. Call `wait_until_ready` before `start`."""
+    """A child process that imports `modules` once, and then forks a workload on each request.
+
+    By default it imports all that a workload needs. Call `wait_until_ready` before `start`.
+    """
 
     def __init__(self, environment: Mapping[str, str], modules: Sequence[str] = ()) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "tunery.runner.fork_server", *modules],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,  # a workload that then starts afresh reports the same fault
+            stderr=subprocess.DEVNULL,  # if an import fails, the workload starts without forking and reports it
             cwd="/",
             env=environment,
             start_new_session=True,
@@ -53,12 +56,12 @@ class ForkServer:
             "arguments": arguments,
             "environment": dict(environment),
         }
-        return self._ask({"start": workload})
+        return self._request({"start": workload})
 
     def reap(self, pid: int) -> int | None:
-        """Return the status of a process that has ended, once. It is None if the fork server ended first."""
+        """Return an ended process's exit status, or None if the fork server ended first. It can be read once."""
         try:
-            return self._ask({"reap": pid})
+            return self._request({"reap": pid})
         except ForkServerError:
             return None
 
@@ -68,7 +71,7 @@ class ForkServer:
         with suppress(BrokenPipeError):
             self._requests.close()
 
-    def _ask(self, request: object) -> int:
+    def _request(self, request: object) -> int:
         with self._lock:
             try:
                 self._requests.write(json.dumps(request).encode() + b"\n")
@@ -79,7 +82,8 @@ class ForkServer:
 
     def _read_reply(self, seconds: float) -> int:
         readable, _, _ = select.select([self._replies], [], [], seconds)
-        if not readable or not (line := self._replies.readline()):
+        line = self._replies.readline() if readable else b""
+        if not line:
             self.close()
             raise ForkServerError("it has ended" if readable else f"it did not answer within {seconds:g} seconds")
         return int(line)

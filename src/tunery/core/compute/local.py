@@ -1,4 +1,8 @@
-"""Workloads as child processes. Each leads a process group and has a folder, by which a new server adopts it."""
+"""Runs workloads as child processes of the server.
+
+Each workload leads its own process group, and has a folder with its pid and its log. A restarted server uses those
+folders to take over the workloads that are still running.
+"""
 
 import logging
 import os
@@ -22,7 +26,8 @@ from tunery.schemas.models import HardwareProfile
 
 log = logging.getLogger(__name__)
 
-# What a workload needs to find its libraries, the model cache and the hub. No credential of ours is in it.
+# The environment variables that a workload needs to find its libraries, the model cache and the Hugging Face Hub.
+# None of Tunery's own credentials is among them.
 INHERITED = """
     PATH HOME LANG LC_* TMPDIR XDG_CACHE_HOME LD_LIBRARY_PATH HF_* SSL_CERT_* REQUESTS_CA_BUNDLE
     HTTP_PROXY HTTPS_PROXY NO_PROXY http_proxy https_proxy no_proxy OMP_* MKL_* OPENBLAS_* PYTORCH_* VLLM_*
@@ -31,7 +36,7 @@ INHERITED = """
 DEFAULTS = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
-    # Workloads share the cores. With OpenMP's default wait, two at once each run many times slower than half speed.
+    # Workloads share the cores. With OpenMP's default busy-wait, two at once slow each other down many times over.
     "GOMP_SPINCOUNT": "1000",
 }
 STOP_SECONDS = 5.0
@@ -39,9 +44,10 @@ HOST = "127.0.0.1"
 
 
 class LocalCompute:
-    """With `forks`, a CPU workload is forked from a process that has imported torch, and starts within a second.
+    """`Compute` on this machine.
 
-    A GPU workload always starts afresh, because CUDA does not survive a fork.
+    With `forks`, a CPU workload is forked from a process that has imported torch, and starts within a second.
+    A GPU workload always starts as a new process, because CUDA does not survive a fork.
     """
 
     workloads_download = True
@@ -51,7 +57,7 @@ class LocalCompute:
         self._forks = forks
         self._children: dict[str, subprocess.Popen[bytes] | _Forked] = {}
         self._fork_server: ForkServer | None = None
-        self._queued: dict[str, Workload] = {}  # until the fork server is ready
+        self._queued: dict[str, Workload] = {}  # workloads that wait for the fork server to be ready
         self._loading = False
         self._lock = threading.Lock()
         root.mkdir(parents=True, exist_ok=True)
@@ -68,7 +74,8 @@ class LocalCompute:
                 return HOST
             (folder / "work").mkdir(parents=True, exist_ok=True)
             if self._can_fork(workload) and not (self._loading or (self._fork_server and self._fork_server.alive)):
-                self._fork_server = ForkServer(_environment(replace(workload, environment={})))  # without its token
+                # The fork server outlives this workload, so it must not get the workload's token.
+                self._fork_server = ForkServer(_environment(replace(workload, environment={})))
                 self._loading = True
                 threading.Thread(target=self._launch_when_ready, args=[self._fork_server], daemon=True).start()
             if self._can_fork(workload) and self._loading:
@@ -84,10 +91,13 @@ class LocalCompute:
         with self._lock:
             if name in self._queued:
                 return Observation("pending", code="starting")
-        if (pid := self._pid(name)) is None:
+        pid = self._pid(name)
+        if pid is None:
             return Observation("absent")
         child = self._children.get(name)
-        if child.poll() is None if child else _is_workload(pid, name):
+        # A workload that an earlier server started is not our child, so it is looked up by its pid.
+        running = child.poll() is None if child else _is_workload(pid, name)
+        if running:
             return Observation("running")
         if child and child.returncode < 0:
             cause = ", perhaps for lack of memory" if child.returncode == -signal.SIGKILL else ""
@@ -100,8 +110,10 @@ class LocalCompute:
         with self._lock:
             self._queued.pop(name, None)
         if (pid := self._pid(name)) is not None:
-            seen, child = self.observe(name), self._children.get(name)
-            if seen.state == "exited" and not (child and child.returncode == 0) and (tail := self._log_tail(name)):
+            exited = self.observe(name).state == "exited"
+            child = self._children.get(name)
+            succeeded = child and child.returncode == 0
+            if exited and not succeeded and (tail := self._log_tail(name)):
                 log.warning("The last output of %s:\n%s", name, tail)
             self._kill_group(name, pid)
         self._children.pop(name, None)
@@ -121,7 +133,7 @@ class LocalCompute:
         try:
             fork_server.wait_until_ready()
         except ForkServerError as error:
-            if self._forks:  # otherwise it was closed
+            if self._forks:  # otherwise `close` ended the fork server on purpose
                 log.warning("Workloads will start more slowly, since the fork server failed: %s", error)
             self._forks = False
         with self._lock:
@@ -131,8 +143,9 @@ class LocalCompute:
                 self._launch(workload)
 
     def _launch(self, workload: Workload) -> None:
-        folder, environment = self._root / workload.name, _environment(workload)
-        # The name is on the command line, to tell the process from a later one with the same id.
+        folder = self._root / workload.name
+        environment = _environment(workload)
+        # The name is on the command line, to tell the process from a later process with the same pid.
         command = [sys.executable, "-P", "-X", f"workload={workload.name}", *workload.arguments]
         child: subprocess.Popen[bytes] | _Forked | None = None
         if self._fork_server and self._can_fork(workload):
@@ -155,6 +168,7 @@ class LocalCompute:
         (folder / "pid.partial").replace(folder / "pid")
 
     def _kill_group(self, name: str, pid: int) -> None:
+        """Kill a workload's process group and wait for it to end, unless the pid now belongs to another process."""
         from_earlier_boot = (self._root / name / "pid").stat().st_mtime < psutil.boot_time()
         if from_earlier_boot or (_command(pid) and not _is_workload(pid, name)):
             return
@@ -164,12 +178,12 @@ class LocalCompute:
         while _group_lives(pid) and time.monotonic() < deadline:
             time.sleep(0.02)
         if child := self._children.get(name):
-            child.poll()  # which reaps it
+            child.poll()  # reaps the zombie process
 
     def _pid(self, name: str) -> int | None:
         try:
             return int((self._root / name / "pid").read_text())
-        except (FileNotFoundError, ValueError):  # a power cut can leave it empty
+        except (FileNotFoundError, ValueError):  # a power cut can leave the file empty
             return None
 
     def _log_tail(self, name: str) -> str:
@@ -202,7 +216,7 @@ def _is_workload(pid: int, name: str) -> bool:
 
 
 def _command(pid: int) -> list[str]:
-    """The words of a process's command line. A forked workload has them all in one string."""
+    """Return the words of a process's command line. A forked workload has them all in one string."""
     try:
         return " ".join(psutil.Process(pid).cmdline()).split()
     except psutil.Error:
@@ -210,7 +224,7 @@ def _command(pid: int) -> list[str]:
 
 
 def _group_lives(group: int) -> bool:
-    """A large process takes a while to die, and holds its memory until it has."""
+    """Return whether any process of the group is alive. A large process dies slowly, and holds memory until then."""
     for process in psutil.process_iter():
         with suppress(psutil.Error, ProcessLookupError):
             if os.getpgid(process.pid) == group and process.status() != psutil.STATUS_ZOMBIE:

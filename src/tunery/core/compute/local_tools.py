@@ -1,4 +1,4 @@
-"""What one machine has for its workloads: vLLM, in an environment of its own, and a GPU."""
+"""Installs and finds vLLM on this machine, in a virtual environment of its own, and measures the GPU's memory."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ from tunery.schemas.cards import Card
 log = logging.getLogger(__name__)
 
 NVIDIA_DEVICE = Path("/dev/nvidiactl")
-# Inside Tunery's own environment, so that it is found with no setting and removed with it.
+# vLLM goes inside Tunery's own environment, so that it is found with no setting and removed along with Tunery.
 VLLM_FOLDER = Path(sys.prefix, "vllm")
 
 
@@ -41,30 +41,31 @@ def install_vllm(folder: Path) -> Path:
 
 
 def find_vllm(settings: Settings) -> str:
-    """Return vLLM's absolute path. Workloads have working folders of their own, and its environment is not active."""
-    places = os.pathsep.join([str(VLLM_FOLDER / "bin"), sysconfig.get_path("scripts"), *os.get_exec_path()])
-    if not (found := shutil.which(settings.vllm_command, path=places)):
+    """Return vLLM's absolute path, since workloads run in other folders and vLLM's environment is not activated."""
+    search_path = os.pathsep.join([str(VLLM_FOLDER / "bin"), sysconfig.get_path("scripts"), *os.get_exec_path()])
+    executable = shutil.which(settings.vllm_command, path=search_path)
+    if not executable:
         advice = "Run `tunery install-vllm`, or set TUNERY_VLLM_COMMAND."
         raise StartupError(f"{settings.vllm_command} was not found. {advice}")
-    return str(Path(found).absolute())
+    return str(Path(executable).absolute())
 
 
 def with_local_tools(settings: Settings) -> Settings:
     """Fill in the settings that follow from this machine: where vLLM is, and how much memory the GPU has."""
-    found: dict[str, object] = {}
+    detected: dict[str, object] = {}
     if settings.runs_vllm_here:
-        found["vllm_command"] = command = find_vllm(settings)
-        if Path(command).is_relative_to(VLLM_FOLDER):  # which is built for CUDA alone
-            found["cpu_engine"] = settings.cpu_engine or "embedded"
+        detected["vllm_command"] = command = find_vllm(settings)
+        if Path(command).is_relative_to(VLLM_FOLDER):  # that build of vLLM runs only on CUDA
+            detected["cpu_engine"] = settings.cpu_engine or "embedded"
     if settings.compute == "local" and not settings.gpu_memory and NVIDIA_DEVICE.exists():
-        found["gpu_memory"] = _gpu_bytes()
-    return settings.model_copy(update=found)
+        detected["gpu_memory"] = _gpu_bytes()
+    return settings.model_copy(update=detected)
 
 
 def _gpu_bytes() -> int | None:
-    """Ask in another process, since the server never imports torch."""
-    done = subprocess.run([sys.executable, "-P", "-m", "tunery.engine.card"], capture_output=True, text=True)
-    if done.returncode:
-        log.warning("The GPU cannot be used. %s", done.stderr.strip().rpartition("\n")[2])
+    """Return the GPU's memory, or None if it is unusable. A subprocess asks, since the server never imports torch."""
+    probe = subprocess.run([sys.executable, "-P", "-m", "tunery.engine.card"], capture_output=True, text=True)
+    if probe.returncode:
+        log.warning("The GPU cannot be used. %s", probe.stderr.strip().rpartition("\n")[2])
         return None
-    return Card.model_validate_json(done.stdout).total_bytes
+    return Card.model_validate_json(probe.stdout).total_bytes

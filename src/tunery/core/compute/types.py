@@ -1,4 +1,4 @@
-"""The compute seam: start, observe and stop a workload."""
+"""The interface for starting, observing and stopping a workload, which is one process or pod."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,12 +9,14 @@ from tunery.schemas.models import HardwareProfile
 
 @dataclass(frozen=True)
 class Workload:
-    name: str
-    arguments: Sequence[str]  # to the Python interpreter
+    """A Python command to run, and the hardware that it needs."""
+
+    name: str  # starts with the kind and a hyphen, as in `train-...`
+    arguments: Sequence[str]  # passed to the Python interpreter
     environment: Mapping[str, str]
     hardware: HardwareProfile
     tenant_id: str | None = None  # None for a shared pool's replica
-    role: Literal["training", "serving", "utility"] | None = None  # by default its kind's
+    role: Literal["training", "serving", "utility"] | None = None  # None means the usual role for its kind
 
     @property
     def kind(self) -> str:
@@ -23,38 +25,38 @@ class Workload:
 
 @dataclass(frozen=True)
 class Observation:
-    """How a workload stands.
+    """The state that a workload was seen in.
 
     - `absent`: never started, or stopped by us
     - `pending`: not running yet, for the reason in `code` and `detail`
     - `stopping`: told to stop by someone else, and still running
     - `preempted`: stopped by someone else, through no fault of its own
-    - `exited`: ended by itself, or killed. A `code` means that another try would end the same way
+    - `exited`: ended by itself, or killed. A `code` means that a retry would end the same way
     """
 
     state: Literal["absent", "pending", "running", "stopping", "preempted", "exited"]
     detail: str = ""
     code: str | None = None
     host: str | None = None
-    output: str = field(default="", compare=False)  # the end of what one that has exited wrote
+    output: str = field(default="", compare=False)  # the last output of a workload that has exited
 
 
 class Compute(Protocol):
     workloads_download: bool  # whether a workload can fill the model cache itself
 
     def refusal(self, hardware: HardwareProfile) -> str | None:
-        """Why a workload with this profile could never run here, if it could not."""
+        """Return the reason that a workload with this profile can never run here, or None if it can."""
 
     def start(self, workload: Workload) -> str | None:
-        """Start it, unless one of that name exists. Return its host, or None if an observation will give that."""
+        """Start a workload unless its name exists. Return its host, or None if only `observe` can tell the host."""
 
     def names(self) -> set[str]:
-        """Those that have been started and not stopped."""
+        """Return the names of the workloads that have been started and not stopped."""
 
     def observe(self, name: str) -> Observation: ...
 
     def stop(self, name: str) -> None:
-        """End it and all that it started, and remove its traces. Stopping what is absent is no error."""
+        """End a workload and its child processes, and clean up after it. An absent workload is not an error."""
 
     def close(self) -> None:
-        """The server is shutting down."""
+        """Release what this server holds. Called when the server shuts down."""

@@ -1,4 +1,4 @@
-"""The compute seam on Kubernetes. It keeps no state that matters, so any number of servers can share a cluster."""
+"""`Compute` on Kubernetes. All lasting state is in the cluster, so any number of servers can share one."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from tunery.core.compute.types import Observation, Workload
 from tunery.core.errors import OutageError
 from tunery.schemas.models import HardwareProfile
 
-# One listing of all pods serves every observation for this long.
+# The list of all pods is cached for this long, and shared by every call to `observe`.
 LISTING_SECONDS = 1.0
 REQUEST_SECONDS = 10
 
@@ -28,16 +28,17 @@ class KubernetesCompute:
     workloads_download = False
 
     def __init__(self, cluster: Cluster, deadline_seconds: float) -> None:
-        """The deadline ends a Job that has outlived every server."""
+        """Kubernetes ends a Job after `deadline_seconds`, in case no server is left to stop it."""
         self._cluster = cluster
         self._deadline = int(deadline_seconds)
-        self._ours = f"{manifests.INSTALLATION}={cluster.installation}"
+        self._selector = f"{manifests.INSTALLATION}={cluster.installation}"
         self._lock = threading.Lock()
-        self._listed: tuple[float, dict[str, list[Object]]] = (-LISTING_SECONDS, {})
+        self._listed_at = -LISTING_SECONDS
+        self._listed_pods: dict[str, list[Object]] = {}
 
     @cached_property
     def _api(self) -> client.ApiClient:
-        """Made on first use, because a gateway has no rights in the cluster and never needs any."""
+        """The API client. It is made on first use, because a gateway server has no cluster rights and needs none."""
         configuration = client.Configuration()
         try:
             if path := os.environ.get("KUBECONFIG"):
@@ -55,61 +56,68 @@ class KubernetesCompute:
     def start(self, workload: Workload) -> None:
         if cache := manifests.compile_cache(self._cluster, workload):
             try:
-                cache.mkdir(parents=True, exist_ok=True)  # the kubelet would make it for root
+                cache.mkdir(parents=True, exist_ok=True)  # the kubelet would create the folder owned by root
             except OSError as error:
                 raise OutageError(f"The model cache's volume cannot be written: {error}") from None
         self._call(
             self._method("create", workload.name),
-            fine=409,
+            ignore_status=409,
             body=manifests.manifest(self._cluster, workload, self._deadline),
         )
 
     def observe(self, name: str) -> Observation:
         pods = self._pods().get(name, [])
-        if (seen := statuses.of_pods(pods)) and seen.state in ("running", "stopping"):
-            return seen
-        if not (owner := self._call(self._method("read", name), fine=404, name=name)):
+        by_pods = statuses.of_pods(pods)
+        if by_pods and by_pods.state in ("running", "stopping"):
+            return by_pods
+        owner = self._call(self._method("read", name), ignore_status=404, name=name)  # the Job or the Deployment
+        if not owner:
             return Observation("absent")
         by_owner = statuses.of_owner(owner, bool(pods))
-        if by_owner.state == "preempted" and not pods:  # the listing may be older than the pod's whole life
-            seen = statuses.of_pods(self._pods(fresh=True).get(name, []))
-        return by_owner if by_owner.code in ("timeout", "queued") or not seen else seen
+        if by_owner.state == "preempted" and not pods:  # the pod may have started and ended since the last listing
+            by_pods = statuses.of_pods(self._pods(fresh=True).get(name, []))
+        return by_owner if by_owner.code in ("timeout", "queued") or not by_pods else by_pods
 
     def names(self) -> set[str]:
-        """The doctor's workloads are left out, or a server would stop them as orphans."""
-        selector = f"{self._ours},{manifests.KIND}!={manifests.EXAMINATION}"
+        """Return our workloads' names, except those of `tunery doctor`, which a server would stop as orphans."""
+        selector = f"{self._selector},{manifests.KIND}!={manifests.DOCTOR_KIND}"
         listings = (self._call(self._method("list", kind), label_selector=selector) for kind in ("engine", "train"))
         return {item["metadata"]["name"] for listing in listings for item in listing["items"]}
 
     def stop(self, name: str) -> None:
-        """Without a policy, a Job's pods would run on."""
-        self._call(self._method("delete", name), fine=404, name=name, propagation_policy="Background")
+        """Delete the Job or Deployment. Without a propagation policy, a Job's pods would keep running."""
+        self._call(self._method("delete", name), ignore_status=404, name=name, propagation_policy="Background")
 
     def close(self) -> None:
-        """Workloads go on, for another server or the next."""
+        """Leave the workloads running, for another server to take over."""
 
     def check(self, workload: Workload) -> None:
-        """Have the cluster check a workload as if it were started."""
+        """Have the cluster validate a workload with a dry run."""
         body = manifests.manifest(self._cluster, workload, self._deadline)
         self._call(self._method("create", workload.name), body=body, dry_run="All")
 
     def _pods(self, fresh: bool = False) -> dict[str, list[Object]]:
+        """Return this installation's pods, by workload name."""
         with self._lock:
-            if fresh or time.monotonic() - self._listed[0] >= LISTING_SECONDS:
+            if fresh or time.monotonic() - self._listed_at >= LISTING_SECONDS:
                 pods = defaultdict(list)
-                for pod in self._call(client.CoreV1Api(self._api).list_namespaced_pod, label_selector=self._ours)[
-                    "items"
-                ]:
+                listing = self._call(client.CoreV1Api(self._api).list_namespaced_pod, label_selector=self._selector)
+                for pod in listing["items"]:
                     pods[pod["metadata"]["labels"][manifests.WORKLOAD]].append(pod)
-                self._listed = time.monotonic(), pods
-            return self._listed[1]
+                self._listed_at = time.monotonic()
+                self._listed_pods = pods
+            return self._listed_pods
 
     def _method(self, verb: str, name: str) -> Any:
+        """Return the client's method for `verb` on this workload. An engine is a Deployment, and any other a Job."""
         api, kind = (client.AppsV1Api, "deployment") if name.startswith("engine") else (client.BatchV1Api, "job")
         return getattr(api(self._api), f"{verb}_namespaced_{kind}")
 
-    def _call(self, method: Callable[..., Any], fine: int = 0, **arguments: object) -> Object:
-        """Plain JSON, which is many times quicker to read than the client's models. `fine` gives an empty object."""
+    def _call(self, method: Callable[..., Any], ignore_status: int = 0, **arguments: object) -> Object:
+        """Call the cluster and return its reply, or an empty dict if the HTTP status is `ignore_status`.
+
+        The reply is plain JSON, which is many times quicker to parse than the client's models.
+        """
         try:
             response = method(
                 namespace=self._cluster.namespace, _preload_content=False, _request_timeout=REQUEST_SECONDS, **arguments
@@ -119,9 +127,9 @@ class KubernetesCompute:
             status, body = error.status, error.body or error.reason
         except HTTPError as error:
             raise OutageError(f"The cluster cannot be reached: {error}") from None
-        if status == fine != 0:
+        if ignore_status and status == ignore_status:
             return {}
         if not 200 <= status < 300:
             raise OutageError(f"The cluster answered {status}: {body!s:.1000}")
-        found: Object = json.loads(body)
-        return found
+        reply: Object = json.loads(body)
+        return reply

@@ -1,4 +1,4 @@
-"""How the operator wants pods made. The chart writes this, with Kubernetes' own spelling of names."""
+"""The operator's settings for workloads' pods. The Helm chart writes them to TUNERY_KUBERNETES, in camelCase."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -15,7 +15,7 @@ class _Section(BaseModel):
 
 
 class Placement(_Section):
-    """Where a base model's pods go, and what they get. A role's section overrides the rest."""
+    """The nodes and resources for a base model's pods. `training` and `serving` override the other fields."""
 
     gpus: int = Field(0, ge=0, le=16)
     gpu_resource: str = "nvidia.com/gpu"
@@ -32,20 +32,26 @@ class Placement(_Section):
     serving: "Placement | None" = None
 
     def for_role(self, role: Role) -> "Placement":
-        """Training and merging use one GPU at most."""
-        own = {"training": self.training, "serving": self.serving}.get(role)
-        merged = self.model_copy(update=own.model_dump(exclude_unset=True) if own else {})
+        """Return this placement with the role's overrides applied. Only serving can use more than one GPU."""
+        overrides = {"training": self.training, "serving": self.serving}.get(role)
+        merged = self.model_copy(update=overrides.model_dump(exclude_unset=True) if overrides else {})
         return merged if role == "serving" else merged.model_copy(update={"gpus": min(1, merged.gpus)})
 
 
 class Scheduling(_Section):
+    """The labels and the priority of one role's pods."""
+
     labels: dict[str, str] = {}
     priority_class_name: str | None = None
 
 
 class Cluster(_Section):
+    """The whole of TUNERY_KUBERNETES."""
+
     namespace: str
-    installation: str = Field(description="Labels its workloads, so that two installations leave each other's alone.")
+    installation: str = Field(
+        description="A label on this installation's workloads, so that another installation leaves them alone."
+    )
     image: str
     image_pull_policy: str = "IfNotPresent"
     image_pull_secrets: Objects = []
@@ -54,7 +60,7 @@ class Cluster(_Section):
     user: int = Field(10001, ge=1)
     model_cache_claim: str
     compile_cache: Path | None = Field(
-        None, description="A folder at the top of the model cache, as servers see it, for what vLLM compiles."
+        None, description="The folder for vLLM's compiled kernels, at the top of the model cache as servers mount it."
     )
     grace_seconds: int = Field(120, ge=1)
     env: Objects = []

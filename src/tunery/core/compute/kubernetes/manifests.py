@@ -1,4 +1,7 @@
-"""A workload's Job or Deployment. Its pod meets the `restricted` standard, and no tenant's text is in it."""
+"""Builds the manifest of a workload's Job or Deployment.
+
+The pod meets the `restricted` Pod Security Standard, and holds no text that a tenant wrote.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -8,12 +11,18 @@ from tunery.core.compute.types import Workload
 from tunery.schemas.attempts import GPUS_VARIABLE, HOST_VARIABLE, PATIENCE_VARIABLE
 from tunery.schemas.models import HardwareProfile
 
-INSTALLATION, WORKLOAD, KIND = "tunery/installation", "tunery/workload", "tunery/kind"
-MODELS, COMPILED = "/models", "/compiled"
-EXAMINATION = "doctor"  # the kind of workload that `tunery doctor` runs
-EXAMINATION_SECONDS = 7200
+# The labels on every workload.
+INSTALLATION = "tunery/installation"
+WORKLOAD = "tunery/workload"
+KIND = "tunery/kind"
+# Where a pod mounts the model cache and the compile cache.
+MODELS = "/models"
+COMPILED = "/compiled"
+DOCTOR_KIND = "doctor"  # the kind of workload that `tunery doctor` runs
+DOCTOR_DEADLINE_SECONDS = 7200
 ROLES: dict[str, Role] = {"train": "training", "merge": "training", "engine": "serving"}
-# A rollout of the API, or a failover of the database, should not cost a job its step.
+# How long a pod keeps retrying an unreachable API. Upgrading the API, or a failover of the database, should not
+# cost a job its step.
 PATIENCE_SECONDS = 900
 
 
@@ -22,11 +31,15 @@ def placement_name(hardware: HardwareProfile) -> str:
 
 
 def manifest(cluster: Cluster, workload: Workload, deadline_seconds: int) -> dict[str, Any]:
-    """Each replica is a Deployment of its own, because the pool reconciler chooses which one to drain."""
-    role, placement = _role(workload), _placement(cluster, workload)
-    examines = workload.kind == EXAMINATION
-    # With serving's priority, an examination could take a job's GPU.
-    scheduling = cluster.roles.get("training" if examines and role == "serving" else role, Scheduling())
+    """Return a Deployment for an inference engine, and a Job for any other workload.
+
+    Each replica is a Deployment of its own, because the pool reconciler chooses which replica to drain.
+    """
+    role = _role(workload)
+    placement = _placement(cluster, workload)
+    is_doctor = workload.kind == DOCTOR_KIND
+    # With serving's priority, a workload of `tunery doctor` could take a job's GPU.
+    scheduling = cluster.roles.get("training" if is_doctor and role == "serving" else role, Scheduling())
     labels = {**scheduling.labels, INSTALLATION: cluster.installation, WORKLOAD: workload.name, KIND: workload.kind}
     pod = _pod(cluster, workload, placement) | _without_none(priorityClassName=scheduling.priority_class_name)
     metadata = {"name": workload.name, "labels": labels}
@@ -37,20 +50,20 @@ def manifest(cluster: Cluster, workload: Workload, deadline_seconds: int) -> dic
     # Kubernetes retries nothing: the next try is a new attempt, with a new token.
     template = {"metadata": {"labels": labels}, "spec": {**pod, "restartPolicy": "Never"}}
     spec = {"backoffLimit": 0, "activeDeadlineSeconds": deadline_seconds, "template": template}
-    if examines:  # no server stops it, should the doctor be killed
-        spec |= {"activeDeadlineSeconds": EXAMINATION_SECONDS, "ttlSecondsAfterFinished": 600}
+    if is_doctor:  # no server stops this workload if `tunery doctor` is killed
+        spec |= {"activeDeadlineSeconds": DOCTOR_DEADLINE_SECONDS, "ttlSecondsAfterFinished": 600}
     return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
 
 
 def compile_cache(cluster: Cluster, workload: Workload) -> Path | None:
-    """Return the folder in which a workload that may run vLLM on a GPU keeps what that compiles.
+    """Return the folder for vLLM's compiled kernels, or None if the workload cannot run vLLM on a GPU.
 
-    Later pods run what is in it, so each tenant has its own.
-    Shared pools, which run no tenant's code, have one between them.
+    Later pods execute what is in the folder, so each tenant has its own. Shared pools run no tenant's code, so they
+    all use one folder.
     """
     if (
         cluster.compile_cache
-        and workload.kind in ("train", "engine", EXAMINATION)
+        and workload.kind in ("train", "engine", DOCTOR_KIND)
         and _placement(cluster, workload).gpus
     ):
         return cluster.compile_cache / (workload.tenant_id or "shared")
@@ -68,7 +81,8 @@ def _placement(cluster: Cluster, workload: Workload) -> Placement:
 
 def _pod(cluster: Cluster, workload: Workload, placement: Placement) -> dict[str, Any]:
     gpus = {placement.gpu_resource: str(placement.gpus)} if placement.gpus else {}
-    fixed = {"memory": placement.memory, **gpus, **({"ephemeral-storage": placement.disk} if placement.disk else {})}
+    disk = {"ephemeral-storage": placement.disk} if placement.disk else {}
+    limits = {"memory": placement.memory, **gpus, **disk}
     cache = compile_cache(cluster, workload)
     cache_mounts = (
         [{"name": "models", "mountPath": COMPILED, "subPath": f"{cache.parent.name}/{cache.name}"}] if cache else []
@@ -91,14 +105,14 @@ def _pod(cluster: Cluster, workload: Workload, placement: Placement) -> dict[str
         "name": "workload",
         "image": placement.image or cluster.image,
         "imagePullPolicy": cluster.image_pull_policy,
-        "command": [cluster.python, "-P", *(each.replace("$", "$$") for each in workload.arguments)],
+        "command": [cluster.python, "-P", *(argument.replace("$", "$$") for argument in workload.arguments)],
         "workingDir": "/work",
         "env": [
             *({"name": name, "value": value} for name, value in variables.items()),
             {"name": HOST_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
             *cluster.env,
         ],
-        "resources": {"requests": {"cpu": str(placement.cpu), **fixed}, "limits": fixed},
+        "resources": {"requests": {"cpu": str(placement.cpu), **limits}, "limits": limits},
         "securityContext": {
             "allowPrivilegeEscalation": False,
             "readOnlyRootFilesystem": True,

@@ -1,4 +1,8 @@
-"""What a pod's or its owner's status means, in words for a tenant. They name no node, image or other workload."""
+"""Turns the status of a pod, or of its owner (a Job or a Deployment), into an `Observation`.
+
+Tenants read the details, so these name no node, image or other workload. A pending workload's detail says what it is
+waiting for.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -11,8 +15,8 @@ log = logging.getLogger(__name__)
 Object = dict[str, Any]
 
 PREEMPTED = Observation("preempted")
-_PULLS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "ImageInspectError")
-# By the words in the scheduler's message.
+_IMAGE_PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "ImageInspectError")
+# What a pod is waiting for, by a fragment of the scheduler's message. "olume" matches "volume" and "Volume".
 _SHORTAGES = {
     "gpu": "a machine with a free GPU",
     "Insufficient memory": "a machine with enough free memory",
@@ -22,13 +26,15 @@ _SHORTAGES = {
 
 
 def of_pods(pods: Sequence[Object]) -> Observation | None:
-    """The oldest is the workload; a later one is a Deployment's replacement. None leaves it to the owner's status."""
+    """Return the state of a workload from its pods, or None if only their owner's status can tell.
+
+    The oldest pod is the workload. A newer pod is a replacement that a Deployment made.
+    """
     if not pods:
         return None
-    pod = min(
-        pods, key=lambda each: (each["metadata"]["creationTimestamp"], "deletionTimestamp" not in each["metadata"])
-    )
-    status, host = pod["status"], pod["status"].get("podIP")
+    pod = min(pods, key=lambda pod: (pod["metadata"]["creationTimestamp"], "deletionTimestamp" not in pod["metadata"]))
+    status = pod["status"]
+    host = status.get("podIP")
     container = (status.get("containerStatuses") or [{}])[0]
     state = container.get("state", {})
     ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
@@ -38,27 +44,28 @@ def of_pods(pods: Sequence[Object]) -> Observation | None:
     if status.get("reason") == "Evicted" and "local" in status.get("message", "").lower():
         return Observation("exited", "it ran out of disk space", "out_of_disk")
     if "deletionTimestamp" in pod["metadata"] or _condition(pod, "DisruptionTarget"):
-        return Observation("stopping", host=host) if "running" in state else None if _is_job(pod) else PREEMPTED
+        if "running" in state:
+            return Observation("stopping", host=host)
+        return None if _is_job(pod) else PREEMPTED
     if ended:
-        if not _is_job(pod):  # its log is about to go with it
+        if not _is_job(pod):  # the pod is about to be deleted, and its log with it
             log.warning("The last output of %s:\n%s", pod["metadata"]["name"], ended.get("message", ""))
         output = ended.get("message", "").strip()
         last_line = output.rpartition("\n")[2][:500]
         detail = f"it exited: {last_line}" if last_line else f"it exited with status {ended['exitCode']}"
         return Observation("exited", detail, output=output)
     node_lost = _condition(pod, "ContainersReady") and _condition(pod, "Ready", "False")
-    if node_lost or status.get("phase") == "Failed":  # or the node refused it, or shut down
+    if node_lost or status.get("phase") == "Failed":  # Failed here means that the node refused the pod or shut down
         return PREEMPTED
-    return (
-        Observation("running", host=host)
-        if "running" in state
-        else _pending(pod, state.get("waiting", {}).get("reason"))
-    )
+    if "running" in state:
+        return Observation("running", host=host)
+    return _pending(pod, state.get("waiting", {}).get("reason"))
 
 
 def of_owner(owner: Object, had_pods: bool) -> Observation:
-    """A Job or a Deployment that has no pod to speak for it."""
-    reasons = {(each := _condition(owner, name)) and each.get("reason") for name in ("FailureTarget", "Failed")}
+    """Return the state of a workload from its Job or Deployment, for when its pods do not tell."""
+    failures = [_condition(owner, name) for name in ("FailureTarget", "Failed")]
+    reasons = {failure.get("reason") for failure in failures if failure}
     if "DeadlineExceeded" in reasons:
         return Observation("exited", "it ran past its deadline", "timeout")
     if owner["spec"].get("suspend"):
@@ -69,21 +76,21 @@ def of_owner(owner: Object, had_pods: bool) -> Observation:
 
 
 def _pending(pod: Object, reason: str | None) -> Observation:
-    if reason in _PULLS:
+    if reason in _IMAGE_PULL_ERRORS:
         return Observation("pending", "its container image, which cannot be pulled", "image_pull")
     if pod["spec"].get("schedulingGates"):
         return Observation("pending", "its turn in the cluster's queue", "queued")
     if refused := _condition(pod, "PodScheduled", "False"):
-        wanted = next(
+        shortage = next(
             (text for words, text in _SHORTAGES.items() if words in refused.get("message", "")), "a suitable machine"
         )
-        return Observation("pending", wanted, "unschedulable")
+        return Observation("pending", shortage, "unschedulable")
     return Observation("pending", "its container to start", "starting")
 
 
-def _condition(of: Object, name: str, status: str = "True") -> Object | None:
-    conditions = of.get("status", {}).get("conditions") or []
-    return next((each for each in conditions if (each["type"], each["status"]) == (name, status)), None)
+def _condition(resource: Object, name: str, status: str = "True") -> Object | None:
+    conditions = resource.get("status", {}).get("conditions") or []
+    return next((entry for entry in conditions if (entry["type"], entry["status"]) == (name, status)), None)
 
 
 def _is_job(pod: Object) -> bool:
