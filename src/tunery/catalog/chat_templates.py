@@ -1,6 +1,16 @@
-"""Finds what a chat template can do, by rendering conversations with it and looking at the text.
+"""Renders chat templates in the control plane, to find what a template can do and to count tokens for estimates.
 
-The control plane cannot import transformers, so this sets Jinja up as transformers does.
+This is the second renderer, and no model reads its text. Prompts for a model are rendered by `tunery.engine.text`
+through transformers, because vLLM renders through transformers too, and a model must be trained on exactly the text
+that it is served. transformers also changes how it renders between releases, so a copy would drift.
+
+The control plane does not use transformers, because of the cost. Measured with transformers 5.27, it adds 133 MB to the
+image. Importing only its template code takes 1 s and 32 MB of memory, and importing its tokenizers takes 4 s and 250 MB
+where torch is installed.
+
+So this module sets Jinja up as transformers does. `tests/catalog/test_chat_templates.py` holds the two renderers to the
+same text on the 202 real templates that TRL ships. The one known difference is that `bos_token` and `eos_token` are
+empty here unless the caller passes them, so an estimate may count a token too few for each use.
 """
 
 import json
@@ -8,7 +18,7 @@ import re
 import time
 from collections.abc import Set
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Literal, NoReturn
 
 from jinja2 import Template, TemplateError
@@ -73,7 +83,7 @@ def render(template: str, messages: list[Any], **options: object) -> str:
 @lru_cache(maxsize=32)
 def _compiled(template: str) -> Template:
     jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-    jinja.filters["tojson"] = json.dumps
+    jinja.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
     helpers = {"raise_exception": _raise, "strftime_now": time.strftime, "bos_token": "", "eos_token": ""}
     # `generation` blocks only mark what a supervised trainer should learn from.
     plain = re.sub(r"{%-?\s*(end)?generation\s*-?%}", "", template)
