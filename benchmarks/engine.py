@@ -34,15 +34,19 @@ from tunery.schemas.attempts import EngineSpec
 ENTRY = SHIPPED[0]
 VLLM = str(Path(__file__).resolve().parents[1] / "infra/vllm-on-cpu")
 ADAPTERS = [f"adapter-{number}" for number in range(8)]
-REQUESTS, PROMPT_TOKENS, ANSWER_TOKENS, ROUNDS = 16, 64, 48, 3
+REQUESTS = 16
+PROMPT_TOKENS = 64
+ANSWER_TOKENS = 48
+ROUNDS = 3
 
 
 def prompt(seed):
-    """Fresh for each seed, so that no prefix cache helps."""
+    """Return random token ids. Each seed gives a different prompt, so that no prefix cache helps."""
     return random.Random(seed).sample(range(100, 20_000), PROMPT_TOKENS)
 
 
 def save_adapters_and_time_peft(folder):
+    """Save random adapters into `folder`, and return the tokens a second that PEFT generates with them."""
     config = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     model = get_peft_model(load_model(ENTRY).network, config, ADAPTERS[0]).eval()
     for name in ADAPTERS[1:]:
@@ -51,7 +55,8 @@ def save_adapters_and_time_peft(folder):
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=1e-3)
     model.save_pretrained(str(folder))
-    tokens, started = 0, time.perf_counter()
+    tokens = 0
+    started = time.perf_counter()
     for number in range(REQUESTS):
         model.set_adapter(ADAPTERS[number % len(ADAPTERS)])
         ids = torch.tensor([prompt(f"0/{number}")])
@@ -62,6 +67,7 @@ def save_adapters_and_time_peft(folder):
 
 @asynccontextmanager
 async def engine(kind, folder):
+    """Start an engine with the adapters loaded, and yield an HTTP session for it."""
     with socket.create_server(("127.0.0.1", 0)) as reserved:
         port = reserved.getsockname()[1]
     spec = EngineSpec(base_model=ENTRY, engine=kind, vllm_command=VLLM, api_key="key", max_adapters=len(ADAPTERS))
@@ -102,7 +108,7 @@ async def tokens_streamed(http, model, seed):
 
 
 async def throughput(http, round_number):
-    """Tokens a second, and how many cores the machine kept busy."""
+    """Return the tokens a second, and how many cores the machine kept busy."""
     psutil.cpu_percent()
     started = time.perf_counter()
     requests = [tokens_streamed(http, ADAPTERS[n % len(ADAPTERS)], f"{round_number}/{n}") for n in range(REQUESTS)]
@@ -116,7 +122,7 @@ async def milliseconds_between_tokens(http):
         async with http.post("/v1/completions", json=request(model, seed)) as response:
             times = [time.perf_counter() async for line in response.content if line.startswith(b"data: {")]
         gaps[model] += [end - start for start, end in itertools.pairwise(times)]
-    return [1000 * statistics.median(each) for each in gaps.values()]
+    return [1000 * statistics.median(model_gaps) for model_gaps in gaps.values()]
 
 
 async def main(folder):
@@ -129,8 +135,11 @@ async def main(folder):
             if kind == "embedded":
                 base, adapter = await milliseconds_between_tokens(http)
                 print(f"Between tokens: base {base:.1f} ms, adapter {adapter:.1f} ms ({adapter / base - 1:+.0%})")
-    ours = speeds.pop("embedded")
-    print("The embedded engine is", " and ".join(f"{ours / speed:.1f}x {name}" for name, speed in speeds.items()))
+    embedded_speed = speeds.pop("embedded")
+    print(
+        "The embedded engine is",
+        " and ".join(f"{embedded_speed / speed:.1f}x {name}" for name, speed in speeds.items()),
+    )
 
 
 if __name__ == "__main__":

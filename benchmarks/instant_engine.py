@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""An engine that answers at once and costs next to no CPU. It takes `vllm serve`'s arguments, and heeds `--port`."""
+"""A stand-in for vLLM that answers at once and uses almost no CPU. Of `vllm serve`'s arguments it reads `--port`."""
 
 import asyncio
 import json
@@ -13,7 +13,7 @@ REPLY = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %
 
 
 async def read_message(reader):
-    """The head of an HTTP request or reply, once its body has come too."""
+    """Read a whole HTTP request or reply, and return its head."""
     head = await reader.readuntil(b"\r\n\r\n")
     if length := re.search(rb"(?i)content-length: (\d+)", head):
         await reader.readexactly(int(length[1]))

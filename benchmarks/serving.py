@@ -1,6 +1,7 @@
-"""Latency through a whole server on SmolLM2-135M-Instruct, with the embedded engine.
+"""Measures latency through a whole server on SmolLM2-135M-Instruct, with the embedded engine.
 
-Each comparison sends one request at a time to its sides in turn, and gives the medians.
+Each comparison has several sides, such as a base model and an adapter. It sends one request at a time to each side in
+turn, and prints the medians.
 """
 
 import itertools
@@ -17,24 +18,31 @@ from tests.support import tiny
 from tests.support.server import Server
 from tunery.weights import model_folder
 
-LOADED, FEW, MANY = 8, 10, 1000
+# Numbers of adapters: how many a replica keeps loaded, and how many each of two servers is given.
+LOADED = 8
+FEW = 10
+MANY = 1000
 
 
 def token_times(http, model, seed, tokens):
-    """Seconds from the request to each token."""
+    """Return the seconds from the request to each of its tokens."""
     body = {"model": model, "prompt": prompt(seed), "max_tokens": tokens, "temperature": 0, "stream": True}
     started = time.perf_counter()
     with http.stream("POST", "/v1/completions", json=body) as reply:
         return [time.perf_counter() - started for line in reply.raise_for_status().iter_lines() if '"text"' in line]
 
 
-def in_turn(sides, rounds, tokens, measure):
-    """Milliseconds. The order changes with each round, and no prompt is sent twice."""
-    found = {name: [] for name in sides}
+def compare(sides, rounds, tokens, measure):
+    """Return a line with each side's median in milliseconds. A side is an HTTP client and a model.
+
+    `measure` turns a request's token times into samples. The order of the sides changes with each round, and no prompt
+    is sent twice.
+    """
+    samples = {name: [] for name in sides}
     for number in range(rounds):
         for name in list(sides)[:: 1 if number % 2 else -1]:
-            found[name] += measure(token_times(*sides[name], f"{name}/{tokens}/{number}", tokens))
-    first, *others = ((name, 1000 * statistics.median(each)) for name, each in found.items())
+            samples[name] += measure(token_times(*sides[name], f"{name}/{tokens}/{number}", tokens))
+    first, *others = ((name, 1000 * statistics.median(seconds)) for name, seconds in samples.items())
     return f"{first[0]} {first[1]:.1f} ms" + "".join(
         f", {name} {ms:.1f} ms ({ms / first[1] - 1:+.1%})" for name, ms in others
     )
@@ -62,16 +70,17 @@ def gateway_and_merge(folder):
         merged = tenant.sdk.deployments.wait(tenant.sdk.deployments.create(model)).model
         token_times(tenant.http, model, "warm", 2)
         sides = {"base": (tenant.http, ENTRY.id), "merged": (tenant.http, merged), "adapter": (tenant.http, model)}
-        print("Between tokens:", in_turn(sides, 40, 12, gaps))
+        print("Between tokens:", compare(sides, 40, 12, gaps))
         (engine,) = server.replica_processes(f"shared:{ENTRY.id}", "tunery.engine.server")
         key = {"Authorization": f"Bearer {server.engine_key(f'shared:{ENTRY.id}')}"}
         direct = httpx.Client(base_url=f"http://127.0.0.1:{engine.cmdline()[-1]}", headers=key)
         sides = {"engine": (direct, ENTRY.id), "gateway": (tenant.http, ENTRY.id)}
-        print("To the first token:", in_turn(sides, 100, 1, lambda times: times[:1]))
+        print("To the first token:", compare(sides, 100, 1, lambda times: times[:1]))
 
 
 def many_adapters(folder):
-    saved, sides = adapter(folder / "rank-2", 2), {}
+    adapter_folder = adapter(folder / "rank-2", 2)
+    sides = {}
     with (
         # Forked workloads share pages, which a sum of their memory would count twice.
         Server(folder / "few", max_loaded_adapters=LOADED, fork_workloads=False) as few,
@@ -80,7 +89,7 @@ def many_adapters(folder):
         for server, count in [(few, FEW), (many, MANY)]:
             tenant = unlimited_tenant(server)
             for _ in range(count):
-                model = tenant.sdk.adapters.upload(ENTRY.id, saved).model
+                model = tenant.sdk.adapters.upload(ENTRY.id, adapter_folder).model
                 tenant.http.post(
                     "/v1/completions", json={"model": model, "prompt": "a", "max_tokens": 1}
                 ).raise_for_status()
@@ -88,7 +97,7 @@ def many_adapters(folder):
             memory = sum(process.memory_info().rss for process in processes) / 2**20
             print(f"After using each of {count:,} adapters, the server and its replica hold {memory:,.0f} MB")
             sides[f"{count:,} adapters"] = (tenant.http, model)
-        print("A warm request:", in_turn(sides, 40, 4, lambda times: times[-1:]))
+        print("A warm request:", compare(sides, 40, 4, lambda times: times[-1:]))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,8 @@ from tunery.schemas.attempts import GPUS_VARIABLE, EngineSpec
 from tunery.schemas.cards import Card
 from tunery.schemas.hyperparameters import Hyperparameters
 
-# It reads {"commands": ..., "variables": ...} as JSON. With no GPU, vLLM builds its parser only for another platform.
+# This script reads {"commands": ..., "variables": ...} as JSON.
+# With no GPU, vLLM can build its parser only for another platform, so the script selects the CPU's.
 PARSE = """
 import json, sys
 import vllm.envs, vllm.platforms
@@ -46,17 +47,21 @@ def card(gigabytes, generation=9):
 
 
 def for_the_parser(work):
+    """Return the input of the PARSE script."""
     return {"commands": list(_commands(work)), "variables": [*keyed_environment("key"), "VLLM_CACHE_ROOT"]}
 
 
 def _commands(work):
     shipped = [entry for entry in SHIPPED if entry.hardware_profile == "gpu"]
     for entry, (gigabytes, generation) in itertools.product(shipped, [(22, 8), (32, 7), (80, 9), (180, 10)]):
-        model, gpu = DIMENSIONS[entry.source], card(gigabytes, generation)
+        model = DIMENSIONS[entry.source]
+        gpu = card(gigabytes, generation)
         entry = entry.model_copy(update={"source": str(work)})
-        kinds = [(32, 1, entry), (1, 2, entry.model_copy(update={"chat_template": "{{ messages }}"}))]
-        kinds += [(0, 1, entry.in_precision(each)) for each in ["float16", *["float32"] * (gigabytes >= 80)]]
-        for adapters, gpus, served in kinds:
+        variants = [(32, 1, entry), (1, 2, entry.model_copy(update={"chat_template": "{{ messages }}"}))]
+        variants += [
+            (0, 1, entry.in_precision(precision)) for precision in ["float16", *["float32"] * (gigabytes >= 80)]
+        ]
+        for adapters, gpus, served in variants:
             spec = EngineSpec(base_model=served, engine="vllm", vllm_command="vllm", api_key="", max_adapters=adapters)
             plan = plan_vllm(served, model, Capacity(gpu.total_bytes, gpus), adapters)
             with patch.dict(os.environ, {GPUS_VARIABLE: str(gpus)}):

@@ -1,4 +1,9 @@
-"""A replica's workload. It starts an engine, and fetches and loads adapters for it by id."""
+"""The program that a replica runs: `python -m tunery.engine.agent`.
+
+The agent starts an engine (vLLM or the embedded engine), checks that it answers correctly, and tells the control plane
+that the replica is ready. After that it watches the engine's health, and downloads and loads adapters when the gateway
+asks for them by id. Inference requests go straight to the engine, and not through the agent.
+"""
 
 import asyncio
 import logging
@@ -34,13 +39,12 @@ HEALTH_SECONDS = 5.0
 MAX_FAILED_CHECKS = 6
 
 
-async def run(attempt: Attempt, reserved: ReservedProcess | None = None) -> int:
+async def run(attempt: Attempt, reserved: ReservedProcess) -> int:
     """Serve until the engine exits, and return its status. The engine runs in the `reserved` process."""
-    reserved = reserved or ReservedProcess()
-    spec = await asyncio.to_thread(_with_weights, attempt, attempt.spec(EngineSpec))
+    spec = await asyncio.to_thread(_with_merged_weights, attempt, attempt.spec(EngineSpec))
     listener = socket.create_server((HOST, 0), family=FAMILY)
-    with socket.create_server((HOST, 0), family=FAMILY) as free:
-        ports = Ports(engine=free.getsockname()[1], agent=listener.getsockname()[1])
+    with socket.create_server((HOST, 0), family=FAMILY) as engine_port_finder:
+        ports = Ports(engine=engine_port_finder.getsockname()[1], agent=listener.getsockname()[1])
     plan, card = await asyncio.to_thread(size_engine, spec)
     if isinstance(plan, EmbeddedPlan):
         spec = spec.model_copy(update={"max_adapters": plan.loaded_adapters})
@@ -50,31 +54,34 @@ async def run(attempt: Attempt, reserved: ReservedProcess | None = None) -> int:
     headers = {"Authorization": f"Bearer {spec.api_key}"}
     url = URL.build(scheme="http", host=HOST, port=ports.engine)
     async with aiohttp.ClientSession(url, headers=headers) as engine:
-        app, adapters = application(spec.api_key), Adapters(attempt, engine, spec)
+        app = application(spec.api_key)
+        adapters = Adapters(attempt, engine, spec)
         app.router.add_put("/adapters/{id:[a-z0-9-]+}", adapters.put)
         runner = web.AppRunner(app, access_log=None)
         await runner.setup()
         await web.SockSite(runner, listener).start()
         failed_checks = 0
-        while process.exitcode is None:
+        while process.exitcode is None:  # `attempt.ports` is set once the replica is ready
             if await is_healthy(engine):
                 failed_checks = 0
                 attempt.progress()
                 if not attempt.ports:
                     adapters.ignored_kinds = await check_engine(engine, str(url), spec)
-                await adapters.tend()
+                await adapters.maintain()
                 if not attempt.ports:
                     attempt.ports = ports
                     await asyncio.to_thread(attempt.beat)
-            elif attempt.ports and (failed_checks := failed_checks + 1) == MAX_FAILED_CHECKS:
-                log.error("The engine has stopped answering")
-                process.kill()
+            elif attempt.ports:
+                failed_checks += 1
+                if failed_checks == MAX_FAILED_CHECKS:
+                    log.error("The engine has stopped answering")
+                    process.kill()
             await reserved.wait(CHECK_SECONDS if attempt.ports else 0.1)
         return process.exitcode
 
 
-def _with_weights(attempt: Attempt, spec: EngineSpec) -> EngineSpec:
-    """Fetch a deployment's merged weights, which then stand in for the base model's."""
+def _with_merged_weights(attempt: Attempt, spec: EngineSpec) -> EngineSpec:
+    """Download a deployment's merged weights, if it has any, and return a spec that serves them as the base model."""
     if not spec.merge:
         return spec
     folder = Path.cwd() / "merged"
@@ -92,9 +99,11 @@ async def is_healthy(engine: aiohttp.ClientSession) -> bool:
 
 
 if __name__ == "__main__":
-    engine_process = ReservedProcess()  # before the attempt's thread and the signal's handler exist
-    signal.signal(signal.SIGTERM, lambda *_: None)  # it goes on answering until the control plane has drained it
+    engine_process = ReservedProcess()  # forked before the heartbeat thread and the signal handler exist
+    # SIGTERM is ignored, so that the replica keeps answering until the control plane has drained it.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     try:
-        sys.exit(f"The engine exited with status {asyncio.run(run(Attempt(), engine_process))}.")
+        status = asyncio.run(run(Attempt(), engine_process))
+        sys.exit(f"The engine exited with status {status}.")
     except (WrongAnswerError, DoesNotFitError, GpuUnavailableError) as error:
         sys.exit(str(error))

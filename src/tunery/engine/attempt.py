@@ -1,4 +1,10 @@
-"""A workload's only link to the control plane: its attempt's routes, opened by its attempt's token."""
+"""The client that a workload uses to talk to the control plane, which is the API server.
+
+A workload is a process that the control plane starts to train, merge or serve. An attempt is one run of a workload, and
+a retry is a new attempt. Each attempt gets a token that opens only its own routes under /internal/attempts. Through
+those routes the workload reads its spec and inputs, uploads its outputs and sends heartbeats. It has no other link to
+the control plane.
+"""
 
 import logging
 import os
@@ -27,26 +33,31 @@ from tunery.schemas.calls import CALL_SECONDS, CALL_TRIES, Call, CallBody, CallR
 log = logging.getLogger(__name__)
 Spec = TypeVar("Spec", bound=BaseModel)
 
-# Long enough for the server to restart; short enough that a server which is gone leaves nothing running.
+# How long a request is retried. This outlasts a restart of the server, yet a server that is gone for good leaves no
+# workload running for long.
 PATIENCE_SECONDS = float(os.environ.get(PATIENCE_VARIABLE, 60))
-# For a server that answers, but whose database or blob store is down.
+# How long a request is retried while the server answers 503, because its database or blob store is down.
 OUTAGE_SECONDS = 900.0
 UPLOAD_SECONDS = 600.0  # the reply waits until gigabytes are stored
 
 
 class Attempt:
-    """Beats from the moment it is made, and ends the process when the control plane no longer wants it."""
+    """The client for this process's attempt.
+
+    Creating it starts a thread that sends heartbeats. It ends the whole process if the attempt is cancelled or
+    superseded, or if the control plane stays unreachable.
+    """
 
     def __init__(self) -> None:
         logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
-        self.ports: Ports | None = None
-        self.adapters: list[str] = []  # those that a replica has loaded
-        self.pinned: list[str] = []  # those that it is told to keep
-        self.pausing = False
-        self.unbilled = False  # while it makes up for a fault of ours
+        self.ports: Ports | None = None  # a replica sets this once it is ready
+        self.adapters: list[str] = []  # the ids of the adapters that a replica has loaded
+        self.pinned: list[str] = []  # the ids of the adapters that a replica must keep loaded
+        self.pausing = False  # whether the control plane has asked the job to pause
+        self.unbilled = False  # true while the workload recovers from a fault of the platform's
         self.started = time.monotonic()
         self._progress = 0
-        self._held_up: set[int] = set()  # the threads whose requests are being repeated
+        self._retrying_threads: set[int] = set()  # the time that they spend retrying is not billed
         self._http = httpx.Client(
             base_url=os.environ[URL_VARIABLE],
             headers={"Authorization": f"Bearer {os.environ.pop(TOKEN_VARIABLE)}"},
@@ -54,15 +65,15 @@ class Attempt:
             trust_env=False,
         )
         self.beat()
-        threading.Thread(target=self._keep_beating, daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
     def progress(self) -> None:
-        """Say that work is getting done. A job that beats without this is taken to be hung."""
+        """Record that work is getting done. A job that sends heartbeats without progress is taken to be hung."""
         self._progress += 1
 
     @contextmanager
     def not_billed(self) -> Iterator[None]:
-        """Keep the block's time off the tenant's bill. The heartbeats at its ends mark it exactly."""
+        """Keep the block's time off the tenant's bill. A heartbeat at each end marks the period exactly."""
         self.beat()
         self.unbilled = True
         yield
@@ -70,29 +81,33 @@ class Attempt:
         self.unbilled = False
 
     def beat(self) -> None:
+        """Send one heartbeat, and act on the control plane's reply."""
         beat = Heartbeat(
             progress=self._progress,
-            held_up=self.unbilled or bool(self._held_up - {threading.get_ident()}),
+            held_up=self.unbilled or bool(self._retrying_threads - {threading.get_ident()}),
             ports=self.ports,
             adapters=self.adapters,
         )
         reply = HeartbeatReply.model_validate_json(self.post("heartbeat", beat).content)
-        self.pinned, self.pausing = reply.pinned, "pause" in reply.commands
+        self.pinned = reply.pinned
+        self.pausing = "pause" in reply.commands
         if "cancel" in reply.commands:
-            _end("the job was cancelled")
+            _exit_process("the job was cancelled")
 
     def spec(self, kind: type[Spec]) -> Spec:
+        """Fetch the description of the work that this attempt must do."""
         return kind.model_validate_json(self.get("spec"))
 
     def get(self, route: str) -> bytes:
         return self._send(lambda: self._http.get(route)).content
 
     def post(self, route: str, body: BaseModel, timeout: float = 30) -> httpx.Response:
-        content, headers = body.model_dump_json(), {"Content-Type": "application/json"}
+        content = body.model_dump_json()
+        headers = {"Content-Type": "application/json"}
         return self._send(lambda: self._http.post(route, content=content, headers=headers, timeout=timeout))
 
     def call(self, call: Call) -> CallReply:
-        """Have the control plane ask a model or a service. Its retries can take minutes."""
+        """Have the control plane call a model or a service. With its retries, this can take minutes."""
         response = self.post("calls", CallBody(call=call), CALL_TRIES * (CALL_SECONDS + 30))
         self.progress()
         return CallReply.model_validate_json(response.content)
@@ -114,47 +129,53 @@ class Attempt:
 
         self._send(request)
 
-    def _keep_beating(self) -> None:
+    def _send_heartbeats(self) -> None:
         try:
             while True:
                 time.sleep(HEARTBEAT_SECONDS)
                 self.beat()
         except Exception as error:
-            _end(f"a heartbeat was refused: {error}")
+            _exit_process(f"a heartbeat was refused: {error}")
 
     def _send(self, request: Callable[[], httpx.Response]) -> httpx.Response:
-        """Every route is safe to repeat, so this rides out a restart of the server."""
-        since, delay = None, 0.1
+        """Send a request, and retry after network and server errors. Every route is safe to repeat.
+
+        Raise `RefusedError` for a 4xx status. End the process if the token is refused or the retries run out of time.
+        """
+        failing_since = None
+        delay = 0.1
         while True:
-            patience = PATIENCE_SECONDS
+            retry_seconds = PATIENCE_SECONDS
             try:
                 response = request()
             except httpx.TransportError as error:
                 problem = repr(error)
             else:
                 if response.status_code == httpx.codes.UNAUTHORIZED:
-                    _end("this attempt has ended or was superseded")
+                    _exit_process("this attempt has ended or was superseded")
                 if not response.is_server_error:
-                    self._held_up.discard(threading.get_ident())
+                    self._retrying_threads.discard(threading.get_ident())
                 if response.is_success:
                     return response
                 problem = f"{response.status_code} {response.text[:500]}"
                 if response.is_client_error:
                     raise RefusedError(problem)
                 if response.status_code == httpx.codes.SERVICE_UNAVAILABLE:
-                    patience = max(patience, OUTAGE_SECONDS)
-            self._held_up.add(threading.get_ident())
-            if time.monotonic() - (since := since or time.monotonic()) > patience:
-                _end(f"the control plane cannot be reached: {problem}")
-            time.sleep(delay := min(2 * delay, 1.0))
+                    retry_seconds = max(retry_seconds, OUTAGE_SECONDS)
+            self._retrying_threads.add(threading.get_ident())
+            failing_since = failing_since or time.monotonic()
+            if time.monotonic() - failing_since > retry_seconds:
+                _exit_process(f"the control plane cannot be reached: {problem}")
+            delay = min(2 * delay, 1.0)
+            time.sleep(delay)
 
 
 class RefusedError(Exception):
-    """The control plane understood a request and said no."""
+    """The control plane answered a request with a 4xx status."""
 
 
-def _end(reason: str) -> NoReturn:
+def _exit_process(reason: str) -> NoReturn:
     log.warning("Stopping: %s", reason)
     if os.getpgrp() == os.getpid():
-        os.killpg(os.getpid(), signal.SIGKILL)  # takes an engine or a grader's worker along
+        os.killpg(os.getpid(), signal.SIGKILL)  # also kills children, such as an engine or a grader's worker
     os._exit(1)

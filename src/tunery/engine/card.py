@@ -1,4 +1,7 @@
-"""Finds the GPU and its memory. `python -m tunery.engine.card` prints it as JSON, for a process that has no torch."""
+"""Finds the GPU (the "card"), its driver and its free memory.
+
+`python -m tunery.engine.card` prints the result as JSON, for a caller that must not import torch or start CUDA.
+"""
 
 import re
 import subprocess
@@ -11,9 +14,10 @@ from tunery.schemas.cards import MIN_DRIVER, Card
 from tunery.schemas.models import Precision
 
 DRIVER_FILE = Path("/proc/driver/nvidia/version")
-# About what CUDA's context has taken by the time that free memory can be read. The plans count it themselves.
+# Roughly what CUDA's context has taken by the time free memory can be read. `find_card` adds it back, because the
+# plans in `tunery.memory` count the context themselves.
 CONTEXT_BYTES = GIB // 2
-# Sequences of ever new lengths leave gaps between torch's blocks, unless blocks can grow. It is read when torch loads.
+# Sequences of varying length fragment torch's GPU memory unless its blocks can grow. torch reads this when it loads.
 ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 
@@ -40,16 +44,17 @@ def find_card() -> Card:
 
 
 def find_card_apart() -> Card:
-    """Like `find_card`, in another process, so that this one holds none of the GPU's memory."""
-    done = subprocess.run([sys.executable, "-P", "-m", __spec__.name], capture_output=True, text=True)
-    if done.returncode:
-        raise GpuUnavailableError(done.stderr.strip().rpartition("\n")[2])
-    return Card.model_validate_json(done.stdout)
+    """Run `find_card` in a subprocess, so that the calling process holds none of the GPU's memory."""
+    result = subprocess.run([sys.executable, "-P", "-m", __spec__.name], capture_output=True, text=True)
+    if result.returncode:
+        raise GpuUnavailableError(result.stderr.strip().rpartition("\n")[2])
+    return Card.model_validate_json(result.stdout)
 
 
 def driver_version() -> str | None:
-    found = re.search(r"\s(\d{3,}\.\d+(\.\d+)?)\s", DRIVER_FILE.read_text()) if DRIVER_FILE.exists() else None
-    return found[1] if found else None
+    if DRIVER_FILE.exists() and (match := re.search(r"\s(\d{3,}\.\d+(\.\d+)?)\s", DRIVER_FILE.read_text())):
+        return match[1]
+    return None
 
 
 def why_unavailable(cuda: str | None, driver: str | None) -> str:
@@ -67,6 +72,7 @@ def why_unavailable(cuda: str | None, driver: str | None) -> str:
 
 
 def require_precision(card: Card, precision: Precision) -> None:
+    """Raise `GpuUnavailableError` if the GPU is too old for this precision."""
     if precision == "bfloat16" and card.generation < 8:
         advice = "Use an Ampere or later card, or add the model with --precision float16."
         raise GpuUnavailableError(f"The {card.name} has no bfloat16. {advice}")

@@ -1,4 +1,4 @@
-"""Runs a command in a forked process, which keeps the modules that its parent has already imported."""
+"""Runs a command in a forked process, so that it starts quickly with the modules that its parent has imported."""
 
 import asyncio
 import multiprocessing
@@ -19,7 +19,7 @@ def run_module(module: str, arguments: Sequence[str], environment: Mapping[str, 
     os.environ.clear()
     os.environ.update(environment)
     sys.argv = [module, *arguments]
-    sys.modules.pop(module, None)  # it runs afresh, as __main__
+    sys.modules.pop(module, None)  # the module must run afresh, as __main__
     status = 0
     try:
         runpy.run_module(module, run_name="__main__", alter_sys=True)
@@ -54,9 +54,12 @@ class ReservedProcess:
         self._sender.close()
 
     async def wait(self, seconds: float) -> None:
-        """Wait until the command has ended, for so long at most. `join` ignores its timeout once a child has exec'd."""
+        """Wait until the command has ended, or for `seconds` at most.
+
+        This polls, because `Process.join` ignores its timeout once the child has called exec.
+        """
         deadline = time.monotonic() + seconds
-        while self.process.exitcode is None and time.monotonic() < deadline:  # noqa: ASYNC110 - it has no event
+        while self.process.exitcode is None and time.monotonic() < deadline:  # noqa: ASYNC110 - no event to wait on
             await asyncio.sleep(0.1)
 
     def _await_command(self, receiver: Connection) -> None:
@@ -65,7 +68,8 @@ class ReservedProcess:
             command, environment = receiver.recv()
         except EOFError:  # the parent ended first
             return
-        if command[:2] != [sys.executable, "-m"] or "torch" not in sys.modules:  # then staying gains nothing
+        # Running in this process saves time only for a Python module, and only if torch is already imported.
+        if command[:2] != [sys.executable, "-m"] or "torch" not in sys.modules:
             os.execvpe(command[0], command, environment)
         setproctitle(" ".join(command))
         run_module(command[2], command[3:], environment)

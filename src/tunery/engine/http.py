@@ -1,4 +1,4 @@
-"""What the engine's and the agent's HTTP servers share: a key, and errors in OpenAI's shape."""
+"""What the embedded engine's and the agent's HTTP servers share: an API key, and errors in OpenAI's format."""
 
 import hmac
 
@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from tunery.schemas.base import InvalidInputError, error_body, explain
 
-# The name that vLLM reads, so that an agent starts either engine alike.
+# vLLM reads its key from this variable. The embedded engine does too, so the agent starts both in the same way.
 KEY_VARIABLE = "VLLM_API_KEY"
 MAX_BODY_BYTES = 16 * 1024 * 1024
 
@@ -18,12 +18,13 @@ def error_response(status: int, message: str, param: str | None = None, code: st
 
 
 def application(api_key: str) -> web.Application:
+    """Return an app that requires the key on every path but /health, and answers invalid input with a 400."""
     expected = f"Bearer {api_key}".encode()
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        given = request.headers.get("Authorization", "").encode(errors="replace")
-        if request.path != "/health" and not hmac.compare_digest(given, expected):
+        authorization = request.headers.get("Authorization", "").encode(errors="replace")
+        if request.path != "/health" and not hmac.compare_digest(authorization, expected):
             return error_response(401, "Wrong key.")
         try:
             return await handler(request)

@@ -1,7 +1,7 @@
-"""Linear layers that many adapters share: one product with the base weights, then each row's own LoRA.
+"""Linear layers that apply a different LoRA adapter to each sequence of a batch, over one copy of the base weights.
 
-PEFT builds an adapter into the model's modules, so loading, dropping or switching one touches every layer.
-Here an adapter is a plain value, and a request that holds one keeps it even after it is unloaded.
+PEFT builds an adapter into the model's modules, so loading, dropping or switching an adapter touches every layer. Here
+an adapter is a plain value, and a running request keeps its adapter even after the adapter is unloaded.
 """
 
 import itertools
@@ -20,10 +20,10 @@ from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, tensor_names
 
 @dataclass(frozen=True, eq=False)
 class Lora:
-    """For each layer's name: the matrix down to the rank, and the scaled matrix back up."""
+    """A LoRA adapter. `matrices` maps a layer's name to its A matrix (down to the rank) and its scaled B (back up)."""
 
     matrices: dict[str, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
-    # Unlike a name, it is never used again for other weights.
+    # Identifies these weights in this process. Unlike a name, a serial number is never reused.
     serial: int = field(default_factory=itertools.count().__next__)
 
 
@@ -31,27 +31,30 @@ NO_ADAPTER = Lora()
 
 
 class SharedLayers:
-    """Takes over a network's linear layers. `spans` says which adapter each run of tokens gets."""
+    """Replaces a network's linear layers with layers that can apply many adapters in one forward pass.
+
+    Before each pass, set `spans` to say which adapter each slice of the tokens gets.
+    """
 
     def __init__(self, network: Any) -> None:
         self.spans: list[tuple[Lora, slice]] = []
-        self._like = torch.empty(0, dtype=network.dtype, device=network.device)
+        self._like = torch.empty(0, dtype=network.dtype, device=network.device)  # carries the dtype and device
         self._names = [name for name, module in network.named_modules() if type(module) is torch.nn.Linear]
         for name in self._names:
             network.set_submodule(name, _Linear(name, network.get_submodule(name), self))
 
     def read(self, folder: Path) -> Lora:
+        """Load the adapter in a PEFT folder, in the network's precision and on its device."""
         matrices = read_matrices(folder, self._names)
-        like = self._like
-        return Lora(
-            {name: (down.to(like, copy=True).T, up.to(like).T.contiguous()) for name, (down, up) in matrices.items()}
-        )
+        for name, (down, up) in matrices.items():
+            matrices[name] = (down.to(self._like, copy=True).T, up.to(self._like).T.contiguous())
+        return Lora(matrices)
 
 
 def read_matrices(folder: Path, layers: Iterable[str]) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-    """A PEFT folder's matrices down to the rank and, scaled, back up.
+    """Return each layer's A matrix and scaled B matrix from a PEFT folder, in float32.
 
-    A tensor that matches no layer is an error, never silently the base model.
+    A tensor that matches no layer is an error, because ignoring it would silently give the base model's answers.
     """
     config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
     # load_file leaks two objects for each tensor (safetensors 0.8), and an engine loads adapters without end.
@@ -67,13 +70,16 @@ def read_matrices(folder: Path, layers: Iterable[str]) -> dict[str, tuple[torch.
 
 
 def packed(weight: torch.Tensor) -> torch.Tensor:
-    """A copy laid out for oneDNN, which is faster at few rows than the default, or elsewhere the weight itself."""
-    packs = weight.is_cpu and weight.dtype == torch.float32 and platform.machine() == "x86_64"
-    return cast(torch.Tensor, torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 16)) if packs else weight
+    """Return a copy of the weight in oneDNN's layout, which is faster for small batches.
+
+    Only float32 on an x86 CPU can be packed. Any other weight is returned as it is.
+    """
+    can_pack = weight.is_cpu and weight.dtype == torch.float32 and platform.machine() == "x86_64"
+    return cast(torch.Tensor, torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 16)) if can_pack else weight
 
 
 def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """With a packed weight it takes no gradient."""
+    """Apply a linear layer whose weight may be packed. No gradient flows through a packed weight."""
     if weight.is_mkldnn:
         return cast(torch.Tensor, torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], ""))
     return torch.nn.functional.linear(inputs, weight, bias)
@@ -91,7 +97,8 @@ class _Linear(torch.nn.Module):
         outputs = linear(inputs, self._weight, self._bias)
         if not self._shared.spans:
             return outputs
-        flat_inputs, flat_outputs = inputs.flatten(0, -2), outputs.view(-1, outputs.shape[-1])
+        flat_inputs = inputs.flatten(0, -2)
+        flat_outputs = outputs.view(-1, outputs.shape[-1])
         for lora, tokens in self._shared.spans:
             if matrices := lora.matrices.get(self._name):
                 flat_outputs[tokens].addmm_(torch.mm(flat_inputs[tokens], matrices[0]), matrices[1])

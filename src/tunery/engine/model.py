@@ -1,4 +1,4 @@
-"""Loads a base model."""
+"""Loads a base model and its tokenizer with transformers, for training or for the embedded engine."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,20 +14,20 @@ from tunery.weights import model_folder
 @dataclass(frozen=True)
 class LoadedModel:
     entry: CatalogEntry
-    network: Any
+    network: Any  # transformers' model
     tokenizer: Tokenizer
-    end_ids: frozenset[int]
-    planned: HardwareProfile | None = None
+    end_ids: frozenset[int]  # the tokens that end the assistant's turn
+    planned: HardwareProfile | None = None  # sizes that `tunery.memory` has fitted to this GPU or machine
 
     @property
     def hardware(self) -> HardwareProfile:
-        """The sizes to work with: those planned for this card or machine, or else the profile's."""
+        """The batch and cache sizes to use: the planned sizes if there are any, or else the catalog entry's."""
         return self.planned or self.entry.hardware
 
 
 def load_model(entry: CatalogEntry, planned: HardwareProfile | None = None) -> LoadedModel:
     # cuDNN's attention, which torch prefers on recent cards, takes a good part of a second to plan each new shape.
-    # Nearly every pass and every decoded token has one.
+    # Nearly every pass and every decoded token has a new shape.
     torch.backends.cuda.enable_cudnn_sdp(False)
     folder = model_folder(entry)
     network: Any = AutoModelForCausalLM.from_pretrained(
@@ -40,6 +40,6 @@ def load_model(entry: CatalogEntry, planned: HardwareProfile | None = None) -> L
     network.to(entry.hardware.device).eval()
     tokenizer = Tokenizer(folder, entry.chat_template)
     # A model may end its turn on any of several ids, and its files need not agree on them.
-    configured = network.generation_config.eos_token_id
-    end_ids = {tokenizer.inner.eos_token_id, *(configured if isinstance(configured, list) else [configured])}
+    eos_ids = network.generation_config.eos_token_id
+    end_ids = {tokenizer.inner.eos_token_id, *(eos_ids if isinstance(eos_ids, list) else [eos_ids])}
     return LoadedModel(entry, network, tokenizer, frozenset(end_ids - {None}), planned)

@@ -1,4 +1,8 @@
-"""The embedded engine: the part of vLLM's HTTP protocol that the gateway and the agent use."""
+"""The embedded engine's program: `python -m tunery.engine.server ENTRY_FILE HOST PORT`.
+
+It serves the part of vLLM's HTTP protocol that the gateway and the agent use, so they treat both engines alike. This
+module handles the requests. Batching and decoding are in `embedded/`.
+"""
 
 import asyncio
 import json
@@ -28,6 +32,8 @@ from tunery.schemas.models import CatalogEntry
 
 
 class Engine:
+    """The HTTP handlers for one base model and its loaded adapters."""
+
     def __init__(self, model: LoadedModel) -> None:
         self._model = model
         self._grammars = GrammarCompiler(model)
@@ -52,46 +58,49 @@ class Engine:
     async def _load(self, _: web.Request) -> web.Response:
         return web.json_response({"server_load": self.scheduler.load})
 
-    async def _load_adapter(self, http: web.Request) -> web.Response:
-        body = await http.json()
-        if body["lora_name"] in self._adapters:
-            return error_response(400, f"The lora adapter '{body['lora_name']}' has already been loaded.")
-        reading = self.scheduler.between_steps(lambda: self._layers.read(Path(body["lora_path"])))
-        self._adapters[body["lora_name"]] = await asyncio.wrap_future(reading)
+    async def _load_adapter(self, http_request: web.Request) -> web.Response:
+        body = await http_request.json()
+        name = body["lora_name"]
+        if name in self._adapters:
+            return error_response(400, f"The lora adapter '{name}' has already been loaded.")
+        loading = self.scheduler.between_steps(lambda: self._layers.read(Path(body["lora_path"])))
+        self._adapters[name] = await asyncio.wrap_future(loading)
         return web.Response(text="Success")
 
-    async def _unload_adapter(self, http: web.Request) -> web.Response:
-        name = (await http.json())["lora_name"]
+    async def _unload_adapter(self, http_request: web.Request) -> web.Response:
+        name = (await http_request.json())["lora_name"]
         if self._adapters.get(name, NO_ADAPTER) is NO_ADAPTER:
             return error_response(404, f"The lora adapter '{name}' cannot be found.")
         del self._adapters[name]
         return web.Response(text="Success")
 
-    async def _generate(self, http: web.Request) -> web.StreamResponse:
-        body = await http.json()
-        cache_salt, template_options = body.pop("cache_salt", ""), body.pop("chat_template_kwargs", {})
+    async def _generate(self, http_request: web.Request) -> web.StreamResponse:
+        body = await http_request.json()
+        cache_salt = body.pop("cache_salt", "")
+        template_options = body.pop("chat_template_kwargs", {})
         schema = body.pop("structured_outputs", {}).get("json")
-        kind: type[ChatRequest | CompletionRequest] = ChatRequest if "/chat/" in http.path else CompletionRequest
-        request = kind.model_validate(body)
+        is_chat = "/chat/" in http_request.path
+        request = ChatRequest.model_validate(body) if is_chat else CompletionRequest.model_validate(body)
         if (lora := self._adapters.get(request.model)) is None:
             return error_response(404, f"The model `{request.model}` does not exist.", "model")
         prompts = await asyncio.to_thread(self._prompts, request, template_options)
-        sampling, n = self._sampling(request, prompts), request.n
+        sampling = self._sampling(request, prompts)
+        n = request.n
         grammar = await asyncio.to_thread(self._grammars.compile, schema, n) if schema else None
         tasks = [
-            Task(p, range(at * n, (at + 1) * n), lora, sampling, request.stop, cache_salt, grammar)
-            for at, p in enumerate(prompts)
+            Task(prompt, range(index * n, (index + 1) * n), lora, sampling, request.stop, cache_salt, grammar)
+            for index, prompt in enumerate(prompts)
         ]
         reply = Reply(request, prompts, self._model.tokenizer)
         async with aclosing(self._pieces(tasks, reply)) as pieces:
             if request.stream:
-                return await _stream(http, pieces, reply, request.stream_options or StreamOptions())
+                return await _stream(http_request, pieces, reply, request.stream_options or StreamOptions())
             async for _ in pieces:
                 pass
             return web.json_response(reply.whole())
 
     async def _pieces(self, tasks: list[Task], reply: Reply) -> AsyncGenerator[Piece, None]:
-        """Each piece, once it has been added to the reply. Closing this stops the generations."""
+        """Run the tasks, and yield each piece after adding it to the reply. Closing the generator cancels the tasks."""
         results: asyncio.Queue[list[Piece] | Exception] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
@@ -99,16 +108,18 @@ class Engine:
             loop.call_soon_threadsafe(results.put_nowait, result)
 
         generations = [Generation(self._model, task, deliver) for task in tasks]
-        unfinished = tasks[-1].rows.stop
+        unfinished_rows = tasks[-1].rows.stop
         try:
             for generation in generations:
                 self.scheduler.submit(generation)
-            while unfinished:
-                if isinstance(result := await results.get(), Exception):
+            while unfinished_rows:
+                result = await results.get()
+                if isinstance(result, Exception):
                     raise result
                 reply.cached_tokens = sum(generation.cached_tokens for generation in generations)
                 for piece in result:
-                    unfinished -= piece.finish_reason is not None
+                    if piece.finish_reason:
+                        unfinished_rows -= 1
                     reply.add(piece)
                     yield piece
         finally:
@@ -116,45 +127,54 @@ class Engine:
                 generation.cancel()
 
     def _prompts(self, request: ChatRequest | CompletionRequest, template_options: dict[str, Any]) -> list[list[int]]:
+        """Return the token ids of each of the request's prompts."""
         tokenizer = self._model.tokenizer
         if isinstance(request, ChatRequest):
             return [tokenizer.render(request.messages, **template_options)]
-        prompts = [tokenizer.encode(p) if isinstance(p, str) else p for p in request.prompts]
+        prompts = [tokenizer.encode(prompt) if isinstance(prompt, str) else prompt for prompt in request.prompts]
         vocabulary = self._model.network.config.vocab_size
         if not all(prompt and min(prompt) >= 0 and max(prompt) < vocabulary for prompt in prompts):
             raise InvalidInputError(f"prompt: must not be empty, and token ids must be below {vocabulary}", "prompt")
         return prompts
 
     def _sampling(self, request: ChatRequest | CompletionRequest, prompts: list[list[int]]) -> Sampling:
+        """Return the request's sampling parameters, or refuse it if a prompt and its answer overflow the context."""
         if isinstance(request, ChatRequest):
-            asked, top, param = (request.max_completion_tokens or request.max_tokens, request.top_logprobs, "messages")
+            max_tokens = request.max_completion_tokens or request.max_tokens
+            top_logprobs = request.top_logprobs
+            param = "messages"
         else:
-            asked, top, param = request.max_tokens, request.logprobs or 0, "prompt"
-        entry, length, rows = self._model.entry, max(map(len, prompts)), len(prompts) * request.n
+            max_tokens = request.max_tokens
+            top_logprobs = request.logprobs or 0
+            param = "prompt"
+        entry = self._model.entry
+        prompt_length = max(map(len, prompts))
+        rows = len(prompts) * request.n
         context = min(entry.context_length, self._model.hardware.sampling_tokens // rows)
-        if length + (asked or 1) > context:
-            shared = f" for each of {rows} choices" if context < entry.context_length else ""
+        if prompt_length + (max_tokens or 1) > context:
+            per_choice = f" for each of {rows} choices" if context < entry.context_length else ""
             raise InvalidInputError(
-                f"This model's maximum context length is {context} tokens{shared}, but the prompt has {length} and "
-                f"the answer may take {asked or 1}. Shorten the prompt or lower max_tokens.",
+                f"This model's maximum context length is {context} tokens{per_choice}, but the prompt has "
+                f"{prompt_length} and the answer may take {max_tokens or 1}. Shorten the prompt or lower max_tokens.",
                 param,
             )
         return Sampling(
-            max_tokens=asked or context - length,
+            max_tokens=max_tokens or context - prompt_length,
             temperature=request.temperature,
             top_p=request.top_p,
             presence_penalty=request.presence_penalty,
             frequency_penalty=request.frequency_penalty,
             seed=request.seed,
-            top_logprobs=top,
+            top_logprobs=top_logprobs,
         )
 
 
 async def _stream(
-    http: web.Request, pieces: AsyncIterator[Piece], reply: Reply, options: StreamOptions
+    http_request: web.Request, pieces: AsyncIterator[Piece], reply: Reply, options: StreamOptions
 ) -> web.StreamResponse:
+    """Send the reply as server-sent events."""
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-    await response.prepare(http)
+    await response.prepare(http_request)
 
     async def send(event: object) -> None:
         await response.write(f"data: {json.dumps(event)}\n\n".encode())
@@ -175,13 +195,14 @@ async def _stream(
 
 
 def main(entry_file: str, host: str, port: str) -> None:
-    """The main thread does all the tensor work, and HTTP gets a thread of its own."""
+    """Serve the model until the process is killed. Tensor work runs on the main thread, and HTTP on another."""
     entry = CatalogEntry.model_validate_json(Path(entry_file).read_bytes())
     cache_tokens = int(os.environ.get(CACHE_TOKENS_VARIABLE, entry.hardware.sampling_tokens))
     engine = Engine(load_model(entry, entry.hardware.model_copy(update={"sampling_tokens": cache_tokens})))
     app = application(os.environ[KEY_VARIABLE])
     app.add_routes(engine.routes())
-    loop, runner = asyncio.new_event_loop(), web.AppRunner(app, handler_cancellation=True, access_log=None)
+    loop = asyncio.new_event_loop()
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None)
     loop.run_until_complete(runner.setup())
     loop.run_until_complete(web.TCPSite(runner, host, int(port)).start())
     threading.Thread(target=loop.run_forever, daemon=True).start()

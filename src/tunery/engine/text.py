@@ -1,4 +1,9 @@
-"""Text to tokens and back. Admission, training and serving all go through here, so they agree."""
+"""Turns messages into tokens, and tokens into text.
+
+Checking a dataset, training and the embedded engine all use this module, so they see the same tokens. Chat templates
+are rendered by transformers, as vLLM's are. `tunery.catalog.chat_templates` says why the control plane has a renderer
+of its own.
+"""
 
 import re
 from collections.abc import Sequence
@@ -14,10 +19,13 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.messages import Turn
 
+# Byte-level BPE spells each byte as a printable character.
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 class Tokenizer:
+    """A model's tokenizer and chat template. `inner` is transformers' tokenizer."""
+
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         self.inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         if chat_template:
@@ -30,12 +38,13 @@ class Tokenizer:
     def render(
         self, messages: Sequence[Turn], enable_thinking: bool = False, tools: list[dict[str, Any]] | None = None
     ) -> list[int]:
-        """The prompt that asks for the assistant's next turn."""
+        """Return the token ids of the prompt that asks for the assistant's next turn."""
         return self.encode(self.write(messages, enable_thinking, tools, asking=True), add_special_tokens=False)
 
     def write(
         self, messages: Sequence[Turn], enable_thinking: bool, tools: list[dict[str, Any]] | None, asking: bool
     ) -> str:
+        """Return the chat template's text for the messages. With `asking`, it ends by opening the assistant's turn."""
         try:
             text: str = self.inner.apply_chat_template(
                 [message.for_template() for message in messages],
@@ -49,7 +58,7 @@ class Tokenizer:
         return text
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        # Unlike `encode`, this lets other threads run meanwhile.
+        # Unlike `encode`, `encode_batch` releases the GIL.
         (encoding,) = self.inner.backend_tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
@@ -57,20 +66,20 @@ class Tokenizer:
         return str(self.inner.backend_tokenizer.decode(token_ids, skip_special_tokens=skip_special_tokens))
 
     def token_bytes(self, token_id: int) -> bytes:
-        """A token's own bytes, which may be only part of a character."""
+        """Return a token's bytes, which may be only part of a character."""
         text = self.decode([token_id], skip_special_tokens=False)
         if "\ufffd" not in text:
             return text.encode()
         spelling = self.inner.backend_tokenizer.id_to_token(token_id)
         if match := re.fullmatch("<0x(..)>", spelling):
             return bytes.fromhex(match[1])
-        return (
-            bytes(_BYTE_OF[character] for character in spelling) if set(spelling) <= _BYTE_OF.keys() else text.encode()
-        )
+        if set(spelling) <= _BYTE_OF.keys():
+            return bytes(_BYTE_OF[character] for character in spelling)
+        return text.encode()
 
 
 class TextStream:
-    """Releases an answer's text as its tokens arrive: whole characters only, and nothing of a stop string."""
+    """Decodes an answer token by token. It releases only whole characters, and no part of a stop string."""
 
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
         self.stopped = False
@@ -78,25 +87,27 @@ class TextStream:
         self._stops = stops
         self._decoder = DecodeStream(skip_special_tokens=True)
         self._token_ids: list[int] = []
-        self._decoded = 0
-        self._held = ""
+        self._decoded_length = 0
+        self._held_back = ""
 
     def push(self, token_id: int | None, last: bool) -> str:
-        """The text that this token releases. None stands for the end-of-turn token, which has no text."""
-        piece = ""
+        """Add a token, and return the text that can be released. Pass None for the end-of-turn token, which has no
+        text.
+        """
+        new_text = ""
         if token_id is not None:
             self._token_ids.append(token_id)
-            piece = self._decoder.step(self._tokenizer.inner.backend_tokenizer, token_id) or ""
+            new_text = self._decoder.step(self._tokenizer.inner.backend_tokenizer, token_id) or ""
         if last:
-            piece = self._tokenizer.decode(self._token_ids)[self._decoded :]
-        self._decoded += len(piece)
-        text = self._held + piece
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            new_text = self._tokenizer.decode(self._token_ids)[self._decoded_length :]
+        self._decoded_length += len(new_text)
+        text = self._held_back + new_text
+        if stop_positions := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped = True
-            return text[: min(found)]
-        release = len(text) if last else self._start_of_possible_stop(text)
-        self._held = text[release:]
-        return text[:release]
+            return text[: min(stop_positions)]
+        safe_length = len(text) if last else self._start_of_possible_stop(text)
+        self._held_back = text[safe_length:]
+        return text[:safe_length]
 
     def _start_of_possible_stop(self, text: str) -> int:
         starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))

@@ -20,7 +20,7 @@ from tunery.engine.sampling import Sampling
 PROMPT = list(range(40))
 
 
-class Bench:
+class Harness:
     def __init__(self, entry, cache_tokens=10_000):
         self.model = load_model(entry)
         self.batcher = Batcher(self.model)
@@ -55,48 +55,48 @@ def assert_like(network, generation, results):
 
 @pytest.mark.parametrize(("architecture", "config"), [("llama", {}), ("qwen3", {}), ("mistral", {"sliding_window": 8})])
 def test_mixed_adapters_joining_in_mid_flight_match_peft(tmp_path, monkeypatch, architecture, config):
-    monkeypatch.setattr(scheduler_module, "PROMPT_TOKENS_A_STEP", 24)
+    monkeypatch.setattr(scheduler_module, "ENGINE_PROMPT_TOKENS_A_STEP", 24)
     entry = tiny.build(tmp_path / "model", architecture, **config)
-    bench = Bench(entry)
+    harness = Harness(entry)
     variants = [(AutoModelForCausalLM.from_pretrained(entry.source), NO_ADAPTER)]
     for rank, targets in [(2, "all-linear"), (8, ["q_proj", "down_proj"])]:
         lora = LoraConfig(r=rank, lora_alpha=3, target_modules=targets, init_lora_weights=False)
         peft = get_peft_model(AutoModelForCausalLM.from_pretrained(entry.source), lora)
         peft.save_pretrained(str(tmp_path / str(rank)))
-        variants.append((peft, bench.batcher.layers.read(tmp_path / str(rank))))
+        variants.append((peft, harness.batcher.layers.read(tmp_path / str(rank))))
     runs = []
     for number, (network, lora) in enumerate(variants * 3):
         prompt = [*PROMPT[: 20 + 2 * number], number]
-        runs.append((network, *bench.submit(prompt, lora, 80 - number, n=1 + number % 2, temperature=1)))
-        bench.scheduler.step()
-    assert bench.drain() < 100
+        runs.append((network, *harness.submit(prompt, lora, 80 - number, n=1 + number % 2, temperature=1)))
+        harness.scheduler.step()
+    assert harness.drain() < 100
     for run in runs:
         assert_like(*run)
     assert [generation.cached_tokens for _, generation, _ in runs] == [0, 0, 0, 20, 22, 24, 26, 28, 30]
 
 
 def test_answers_that_outgrow_the_cache_take_turns_and_all_end(tiny_entry):
-    bench = Bench(tiny_entry, cache_tokens=100)
-    runs = [bench.submit(PROMPT[: 10 + number], max_tokens=50) for number in range(12)]
-    while bench.scheduler.load:
-        bench.scheduler.step()
-        assert sum(generation.held_tokens for generation, results in runs if results and not generation.over) <= 160
+    harness = Harness(tiny_entry, cache_tokens=100)
+    runs = [harness.submit(PROMPT[: 10 + number], max_tokens=50) for number in range(12)]
+    while harness.scheduler.load:
+        harness.scheduler.step()
+        assert sum(generation.held_tokens for generation, results in runs if results and not generation.done) <= 160
     plain = AutoModelForCausalLM.from_pretrained(tiny_entry.source)
     for run in runs:
         assert_like(plain, *run)
 
 
 def test_an_adapter_full_of_nan_fails_alone(tiny_entry):
-    bench = Bench(tiny_entry)
+    harness = Harness(tiny_entry)
     broken = Lora({"model.layers.0.self_attn.v_proj": (torch.ones(32, 1), torch.full((1, 16), torch.nan))})
-    (_, failed), healthy = bench.submit(PROMPT, broken), bench.submit(PROMPT)
-    bench.drain()
+    (_, failed), healthy = harness.submit(PROMPT, broken), harness.submit(PROMPT)
+    harness.drain()
     assert [type(result) for result in failed] == [FloatingPointError]
     assert_like(AutoModelForCausalLM.from_pretrained(tiny_entry.source), *healthy)
 
 
 def test_an_adapter_that_is_dropped_leaves_nothing_behind(tiny_entry, tmp_path):
-    layers, folder = Bench(tiny_entry).batcher.layers, tiny.save_adapter(tiny_entry, tmp_path / "adapter")
+    layers, folder = Harness(tiny_entry).batcher.layers, tiny.save_adapter(tiny_entry, tmp_path / "adapter")
 
     def objects_after_reading():
         for _ in range(100):
@@ -111,4 +111,4 @@ def test_an_adapter_that_is_dropped_leaves_nothing_behind(tiny_entry, tmp_path):
 def test_a_model_with_state_other_than_attention_is_refused(tmp_path):
     entry = tiny.build(tmp_path, "lfm2", layer_types=["conv", "full_attention"])
     with pytest.raises(ValueError, match="cannot run the lfm2 architecture"):
-        Bench(entry)
+        Harness(entry)

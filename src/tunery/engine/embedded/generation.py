@@ -1,4 +1,4 @@
-"""One prompt being answered, with a row for each choice that was asked for."""
+"""The state of one prompt while it is being answered. Each choice that was asked for (OpenAI's `n`) is a row."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from tunery.engine.embedded.batch import Batcher, Context, Feed
+from tunery.engine.embedded.batch import Batcher, KVCache, Segment
 from tunery.engine.embedded.prefix_cache import PrefixCache
 from tunery.engine.linear import Lora
 from tunery.engine.model import LoadedModel
@@ -19,6 +19,8 @@ if TYPE_CHECKING:  # generating without a schema needs no llguidance
 
 @dataclass(frozen=True)
 class Piece:
+    """One sampled token of one row, with the text that it releases to the client."""
+
     token: Token
     text: str
     finish_reason: FinishReason | None
@@ -26,80 +28,91 @@ class Piece:
 
 @dataclass(frozen=True)
 class Task:
+    """What to generate for one prompt."""
+
     prompt: list[int]
-    rows: range  # its choices' indices in the reply
+    rows: range  # the indices of this prompt's choices in the reply
     lora: Lora
     sampling: Sampling
     stops: list[str]
-    cache_salt: str
+    cache_salt: str  # only requests with the same salt share cached prefixes
     grammar: "Grammar | None" = None
 
 
 class Generation:
-    """All but `cancel` runs on the scheduler's thread, and `deliver` is called there."""
+    """A task in progress. It prefills the prompt once, and then decodes one token a step for each row.
+
+    `deliver` gets each step's pieces, or the error that ended the generation. Every method but `cancel` runs on the
+    scheduler's thread, and so does `deliver`.
+    """
 
     def __init__(self, model: LoadedModel, task: Task, deliver: Callable[[list[Piece] | Exception], None]) -> None:
         self.task = task
-        self.cached_tokens = 0
-        self.over = False
+        self.cached_tokens = 0  # how much of the prompt came from the prefix cache
+        self.done = False
         self._deliver = deliver
-        self._owner = (task.cache_salt, task.lora.serial)
+        self._cache_owner = (task.cache_salt, task.lora.serial)
         self._chooser = Chooser(len(task.rows), task.sampling, model.end_ids)
-        self._texts = [TextStream(model.tokenizer, task.stops) for _ in task.rows]
-        self._contexts: list[Context] = []
-        self._last: dict[int, int] = {}
+        self._text_streams = [TextStream(model.tokenizer, task.stops) for _ in task.rows]
+        self._caches: list[KVCache] = []
+        self._last_tokens: dict[int, int] = {}  # by row
 
     @property
     def held_tokens(self) -> int:
-        """What it has in the cache, or will have once its prompt is read."""
-        return sum(c.length for c in self._contexts) if self._last else len(self.task.rows) * len(self.task.prompt)
+        """The tokens in this generation's KV caches. During prefill, the tokens that will be there once it ends."""
+        if self.prefilling:
+            return len(self.task.rows) * len(self.task.prompt)
+        return sum(cache.length for cache in self._caches)
 
     @property
-    def reading(self) -> bool:
-        """Whether it is still on its prompt."""
-        return not self._last
+    def prefilling(self) -> bool:
+        """Whether the prompt is still being processed, so that no token has been sampled yet."""
+        return not self._last_tokens
 
     def cancel(self) -> None:
-        self.over = True
+        self.done = True
 
     def fail(self, error: Exception) -> None:
-        self.over = True
+        self.done = True
         self._deliver(error)
 
-    def feeds(self, batcher: Batcher, prefixes: PrefixCache, prompt_tokens: int) -> list[Feed]:
-        """What to run next: up to `prompt_tokens` more of the prompt, or each unfinished row's last token."""
+    def segments(self, batcher: Batcher, prefixes: PrefixCache, prompt_tokens: int) -> list[Segment]:
+        """Return the next pass's input: up to `prompt_tokens` more of the prompt, or each running row's last token."""
         task = self.task
-        if not self._contexts:
-            self._contexts = [prefixes.restore(self._owner, task.prompt) or batcher.new_context()]
-            self.cached_tokens = self._contexts[0].length
-        if self.reading:
-            read = self._contexts[0].length
-            return [Feed(self._contexts[0], task.lora, task.prompt[read : read + prompt_tokens])]
-        return [Feed(self._contexts[row], task.lora, [self._last[row]]) for row in self._chooser.rows]
+        if not self._caches:
+            self._caches = [prefixes.restore(self._cache_owner, task.prompt) or batcher.new_cache()]
+            self.cached_tokens = self._caches[0].length
+        if self.prefilling:
+            prefilled = self._caches[0].length
+            return [Segment(self._caches[0], task.lora, task.prompt[prefilled : prefilled + prompt_tokens])]
+        return [Segment(self._caches[row], task.lora, [self._last_tokens[row]]) for row in self._chooser.rows]
 
     def advance(self, logits_RV: torch.Tensor, prefixes: PrefixCache) -> None:
-        """Take the logits that its feeds gave."""
-        if self.reading:
-            task, first = self.task, self._contexts[0]
-            if first.length < len(task.prompt):
+        """Sample and deliver each running row's next token from the pass's logits, unless prefill is unfinished."""
+        task = self.task
+        if self.prefilling:
+            prompt_cache = self._caches[0]
+            if prompt_cache.length < len(task.prompt):
                 return
-            prefixes.store(self._owner, task.prompt, first)
-            self._contexts += [first.start_of(first.length) for _ in task.rows[1:]]
+            prefixes.store(self._cache_owner, task.prompt, prompt_cache)
+            self._caches += [prompt_cache.copy_prefix(prompt_cache.length) for _ in task.rows[1:]]
             logits_RV = logits_RV.expand(len(task.rows), -1)
-        allowed_RV = self.task.grammar.allowed(self._chooser.rows, logits_RV) if self.task.grammar else None
+        allowed_RV = task.grammar.allowed(self._chooser.rows, logits_RV) if task.grammar else None
         pieces = [self._piece(token) for token in self._chooser.choose(logits_RV, allowed_RV)]
         if not self._chooser.rows:
-            self.over = True
+            self.done = True
         self._deliver(pieces)
 
     def _piece(self, token: Token) -> Piece:
-        self._last[token.row] = token.id
+        self._last_tokens[token.row] = token.id
         if self.task.grammar:
             self.task.grammar.advance(token.row, token.id)
-        stream = self._texts[token.row]
-        text = stream.push(None if token.finish_reason == "stop" else token.id, token.finish_reason is not None)
+        stream = self._text_streams[token.row]
+        reason = token.finish_reason
+        text = stream.push(None if reason == "stop" else token.id, last=reason is not None)
         if stream.stopped:
+            reason = "stop"
             self._chooser.finish(token.row)
-        if reason := "stop" if stream.stopped else token.finish_reason:
-            self._contexts[token.row] = self._contexts[token.row].start_of(0)
+        if reason:  # free the finished row's KV cache
+            self._caches[token.row] = self._caches[token.row].copy_prefix(0)
         return Piece(replace(token, row=self.task.rows[token.row]), text, reason)

@@ -1,4 +1,4 @@
-"""Keeps an answer within a JSON schema, through llguidance, which vLLM is told to use too.
+"""Constrained decoding: keeps an answer within a JSON schema. It uses llguidance, as Tunery tells vLLM to do.
 
 Tensor names end in their axes: R rows, V vocabulary, W words of 32 bits.
 """
@@ -16,15 +16,17 @@ from tunery.schemas.base import InvalidInputError
 
 
 class Grammar:
-    """Where each row of one generation has got to in the schema."""
+    """Tracks how far each row of one generation has got through the schema."""
 
     def __init__(self, matcher: LLMatcher, rows: int) -> None:
         self._matchers = [matcher.deep_copy() for _ in range(rows)]
 
     def allowed(self, rows: Sequence[int], like_RV: torch.Tensor) -> torch.Tensor:
+        """Return a mask of the tokens that may come next in each row, with the shape and device of `like_RV`."""
         masks = bytearray().join(self._matchers[row].compute_bitmask() for row in rows)
-        if error := next((self._matchers[row].get_error() for row in rows if self._matchers[row].is_error()), None):
-            raise _refusal(error)
+        for row in rows:
+            if self._matchers[row].is_error():
+                raise _grammar_error(self._matchers[row].get_error())
         words_RW = torch.frombuffer(masks, dtype=torch.int32).view(len(rows), -1).to(like_RV.device)
         bits = (words_RW[..., None] >> torch.arange(32, dtype=torch.int32, device=like_RV.device)) & 1
         return bits.flatten(1)[:, : like_RV.shape[1]].bool()
@@ -38,16 +40,17 @@ class GrammarCompiler:
         inner = model.tokenizer.inner
         size = max(model.network.config.vocab_size, len(inner))
         self._tokenizer: LLTokenizer = from_tokenizer(inner, size, inner.eos_token_id or min(model.end_ids))
-        self._one_at_a_time = threading.Lock()
+        self._lock = threading.Lock()
 
     def compile(self, schema: dict[str, Any], rows: int) -> Grammar:
-        with self._one_at_a_time:
+        with self._lock:
             matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_json_schema(schema), log_level=0)
         if matcher.is_error():
-            raise _refusal(matcher.get_error())
+            raise _grammar_error(matcher.get_error())
         return Grammar(matcher, rows)
 
 
-def _refusal(error: str) -> InvalidInputError:
-    """In vLLM's words, so that the gateway knows both engines' refusals alike."""
-    return InvalidInputError(f"Grammar error: {error.partition(chr(10))[0]:.500}")
+def _grammar_error(error: str) -> InvalidInputError:
+    """Word the error as vLLM does, so that the gateway recognises it from either engine."""
+    first_line = error.partition("\n")[0]
+    return InvalidInputError(f"Grammar error: {first_line:.500}")

@@ -1,4 +1,4 @@
-"""Writes generated pieces in OpenAI's chat and completion shapes, whole or as chunks."""
+"""Formats generated tokens as OpenAI's chat and completion responses, either whole or as streamed chunks."""
 
 import secrets
 import time
@@ -10,46 +10,43 @@ from tunery.engine.text import Tokenizer
 from tunery.schemas.inference import ChatRequest, CompletionRequest
 
 Json = dict[str, Any]
-RULED_OUT = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 class Reply:
+    """Collects the pieces of one request's choices. A row is one choice: each prompt has `n` rows in turn."""
+
     def __init__(
         self, request: ChatRequest | CompletionRequest, prompts: Sequence[list[int]], tokenizer: Tokenizer
     ) -> None:
         self._request = request
-        self._chat = isinstance(request, ChatRequest)
+        self._is_chat = isinstance(request, ChatRequest)
         self._prompts = prompts
         self._tokenizer = tokenizer
         self._rows: list[list[Piece]] = [[] for _ in range(len(prompts) * request.n)]
         self.cached_tokens = 0
-        self._offsets = [0] * len(self._rows)
-        self._id = f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(12)}"
+        self._text_offsets = [0] * len(self._rows)
+        self._id = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._created = int(time.time())
 
     def add(self, piece: Piece) -> None:
         self._rows[piece.token.row].append(piece)
 
     def usage(self) -> Json:
-        prompt, completion = sum(map(len, self._prompts)), sum(map(len, self._rows))
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
-        }
+        usage = _usage(sum(map(len, self._prompts)), sum(map(len, self._rows)))
+        return {**usage, "prompt_tokens_details": {"cached_tokens": self.cached_tokens}}
 
     def usage_of_choice(self, row: int) -> Json:
-        """What vLLM puts on each chunk: the usage of that chunk's choice alone."""
-        prompt, completion = len(self._prompts[row // self._request.n]), len(self._rows[row])
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        """Return the token usage of one choice alone, which vLLM puts on each of that choice's chunks."""
+        return _usage(len(self._prompts[row // self._request.n]), len(self._rows[row]))
 
     def whole(self) -> Json:
-        choices = [self._choice(row, "message", first=True) for row in self._rows]
+        """Return the response to a request that is not streamed."""
+        choices = [self._choice(pieces, "message", first=True) for pieces in self._rows]
         return {**self._envelope("chat.completion", choices, first=True), "usage": self.usage()}
 
     def chunk(self, piece: Piece) -> Json:
-        """The chunk for the piece last added."""
+        """Return the streamed chunk for `piece`, which must be the piece that was added last."""
         choice = self._choice([piece], "delta", first=len(self._rows[piece.token.row]) == 1)
         return self._envelope("chat.completion.chunk", [choice], first=sum(map(len, self._rows)) == 1)
 
@@ -59,19 +56,20 @@ class Reply:
     def _envelope(self, chat_object: str, choices: list[Json], first: bool) -> Json:
         body = {
             "id": self._id,
-            "object": chat_object if self._chat else "text_completion",
+            "object": chat_object if self._is_chat else "text_completion",
             "created": self._created,
             "model": self._request.model,
             "choices": choices,
         }
-        if self._chat and first and self._request.return_token_ids:
+        if self._is_chat and first and self._request.return_token_ids:
             body["prompt_token_ids"] = self._prompts[0]
         return body
 
     def _choice(self, pieces: Sequence[Piece], field: str, first: bool) -> Json:
-        row, text = pieces[0].token.row, "".join(piece.text for piece in pieces)
+        row = pieces[0].token.row
+        text = "".join(piece.text for piece in pieces)
         choice: Json = {"index": row, "finish_reason": pieces[-1].finish_reason, "logprobs": None}
-        if self._chat:
+        if self._is_chat:
             choice[field] = {"role": "assistant", "content": text} if first else {"content": text}
             if self._request.logprobs:
                 choice["logprobs"] = {"content": [self._chat_logprob(piece) for piece in pieces]}
@@ -81,31 +79,38 @@ class Reply:
                 choice["logprobs"] = self._completion_logprobs(pieces)
         if self._request.return_token_ids:
             choice["token_ids"] = [piece.token.id for piece in pieces]
-            if first and not self._chat:
+            if first and not self._is_chat:
                 choice["prompt_token_ids"] = self._prompts[row // self._request.n]
         return choice
 
     def _chat_logprob(self, piece: Piece) -> Json:
         def entry(token_id: int, logprob: float) -> Json:
             raw = self._tokenizer.token_bytes(token_id)
-            return {"token": self._spell(token_id), "logprob": max(logprob, RULED_OUT), "bytes": list(raw)}
+            return {"token": self._token_text(token_id), "logprob": max(logprob, MIN_LOGPROB), "bytes": list(raw)}
 
         token = piece.token
         return {**entry(token.id, token.logprob), "top_logprobs": [entry(*other) for other in token.top]}
 
     def _completion_logprobs(self, pieces: Sequence[Piece]) -> Json:
         tokens = [piece.token for piece in pieces]
-        texts = [self._spell(token.id) for token in tokens]
+        texts = [self._token_text(token.id) for token in tokens]
         offsets = []
+        top_logprobs = []
         for token, text in zip(tokens, texts, strict=True):
-            offsets.append(self._offsets[token.row])
-            self._offsets[token.row] += len(text)
+            offsets.append(self._text_offsets[token.row])
+            self._text_offsets[token.row] += len(text)
+            candidates = [*token.top, (token.id, token.logprob)]
+            top_logprobs.append({self._token_text(token_id): logprob for token_id, logprob in candidates})
         return {
             "tokens": texts,
             "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [{self._spell(i): p for i, p in [*t.top, (t.id, t.logprob)]} for t in tokens],
+            "top_logprobs": top_logprobs,
             "text_offset": offsets,
         }
 
-    def _spell(self, token_id: int) -> str:
+    def _token_text(self, token_id: int) -> str:
         return self._tokenizer.token_bytes(token_id).decode(errors="backslashreplace")
+
+
+def _usage(prompt: int, completion: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}

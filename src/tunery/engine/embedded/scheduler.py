@@ -1,4 +1,4 @@
-"""Continuous batching: every step is one forward pass for all running generations, whatever their adapters."""
+"""Continuous batching: each step is one forward pass for all running generations, whatever their adapters."""
 
 import logging
 import queue
@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import torch
 
-from tunery.engine.embedded.batch import Batcher, Feed
+from tunery.engine.embedded.batch import Batcher, Segment
 from tunery.engine.embedded.generation import Generation
 from tunery.engine.embedded.prefix_cache import PrefixCache
 from tunery.memory.footprints import ENGINE_MAX_RUNNING, ENGINE_PROMPT_TOKENS_A_STEP
@@ -19,12 +19,14 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 STUCK_SECONDS = 300.0
-MAX_RUNNING = ENGINE_MAX_RUNNING
-# A long prompt is read in parts, so that it holds up the answers in progress only briefly.
-PROMPT_TOKENS_A_STEP = ENGINE_PROMPT_TOKENS_A_STEP
 
 
 class Scheduler:
+    """Admits generations in order of arrival, as far as `cache_tokens` of KV cache allow, and steps them together.
+
+    One thread calls `step` in a loop. Any thread may call `submit` and `between_steps`.
+    """
+
     def __init__(self, batcher: Batcher, cache_tokens: int) -> None:
         self._batcher = batcher
         self._cache_tokens = cache_tokens
@@ -41,16 +43,18 @@ class Scheduler:
 
     @property
     def stuck(self) -> bool:
+        """Whether the current step has taken so long that the engine should be restarted."""
         return bool(self._running) and time.monotonic() - self._step_began_at > STUCK_SECONDS
 
     def submit(self, generation: Generation) -> None:
-        """It starts when the cache has room for its prompt."""
+        """Queue a generation. It starts when the KV cache has room for its prompt."""
         self._arrivals.put(generation)
 
     def between_steps(self, work: Callable[[], T]) -> Future[T]:
-        """Run other tensor work on the scheduler's thread.
+        """Run other tensor work, such as loading an adapter, on the scheduler's thread.
 
-        OpenMP starts a team for each thread that computes, and with more threads than cores they all slow down.
+        OpenMP starts a team of threads for each thread that computes, and with more threads than cores they all slow
+        down.
         """
         future: Future[T] = Future()
 
@@ -65,47 +69,52 @@ class Scheduler:
         return future
 
     def step(self) -> None:
-        """Waits for a generation if there is none."""
+        """Admit the waiting generations that fit, and run one forward pass. Block while there is nothing to do."""
         while not self._arrivals.empty() or not (self._waiting or self._running):
-            if isinstance(arrival := self._arrivals.get(), Generation):
+            arrival = self._arrivals.get()
+            if isinstance(arrival, Generation):
                 self._waiting.append(arrival)
             else:
                 arrival()
         self._step_began_at = time.monotonic()
-        while self._waiting and (self._waiting[0].over or self._has_room(self._waiting[0])):
+        while self._waiting and (self._waiting[0].done or self._has_room(self._waiting[0])):
             self._running.append(self._waiting.popleft())
-        live = [generation for generation in self._running if not generation.over]
+        live = [generation for generation in self._running if not generation.done]
         try:
-            # When answers have outgrown the cache, the oldest goes on alone until its end makes room.
+            # When the answers have outgrown the KV cache, only the oldest runs, until it ends and frees its room.
             self._advance(live if self._held_tokens() <= self._cache_tokens else live[:1])
         except Exception as error:
             log.exception("A forward pass failed")
             for generation in self._running:
                 generation.fail(error)
-        self._running = [generation for generation in self._running if not generation.over]
+        self._running = [generation for generation in self._running if not generation.done]
 
     def _has_room(self, generation: Generation) -> bool:
         fits = self._held_tokens() + generation.held_tokens <= self._cache_tokens
-        return (fits and len(self._running) < MAX_RUNNING) or not self._running
+        return (fits and len(self._running) < ENGINE_MAX_RUNNING) or not self._running
 
     def _held_tokens(self) -> int:
         return sum(generation.held_tokens for generation in self._running)
 
     @torch.inference_mode()
     def _advance(self, generations: list[Generation]) -> None:
-        plan: list[tuple[Generation, list[Feed]]] = []
-        budget = PROMPT_TOKENS_A_STEP
+        batch: list[tuple[Generation, list[Segment]]] = []
+        # A long prompt is prefilled in chunks, so that it holds up the answers in progress only briefly.
+        prefill_budget = ENGINE_PROMPT_TOKENS_A_STEP
         for generation in generations:
-            if budget or not generation.reading:
-                plan.append((generation, feeds := generation.feeds(self._batcher, self._prefixes, budget)))
-                budget -= len(feeds[0].token_ids) if generation.reading else 0
-        if not plan:
+            if prefill_budget or not generation.prefilling:
+                segments = generation.segments(self._batcher, self._prefixes, prefill_budget)
+                batch.append((generation, segments))
+                if generation.prefilling:
+                    prefill_budget -= len(segments[0].token_ids)
+        if not batch:
             return
-        plan.sort(key=lambda entry: entry[0].task.lora.serial)
-        logits = self._batcher.forward([feed for _, feeds in plan for feed in feeds])
-        for (generation, _), own in zip(plan, logits.split([len(feeds) for _, feeds in plan]), strict=True):
+        batch.sort(key=lambda entry: entry[0].task.lora.serial)  # puts each adapter's segments side by side
+        logits = self._batcher.forward([segment for _, segments in batch for segment in segments])
+        row_counts = [len(segments) for _, segments in batch]
+        for (generation, _), generation_logits in zip(batch, logits.split(row_counts), strict=True):
             try:
-                generation.advance(own, self._prefixes)
+                generation.advance(generation_logits, self._prefixes)
             except Exception as error:  # one tenant's broken adapter must not end the others' answers
                 log.exception("A generation failed")
                 generation.fail(error)

@@ -1,4 +1,4 @@
-"""Proves that vLLM applies an adapter to each kind of layer.
+"""Checks that vLLM really applies an adapter to each kind of layer.
 
 vLLM loads a tensor whose name matches none of its modules without complaint, and then answers as the base model.
 """
@@ -17,7 +17,7 @@ from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, tensor_names
 
 PROMPT = [11, 23, 5, 42, 17, 8, 31, 2]  # token ids that every vocabulary has
 # An ignored adapter adds exact zeros, so anything above rounding shows that it was applied.
-LEAST_CHANGE = 1e-4
+MIN_CHANGE = 1e-4
 
 
 def layer_kind(name: str) -> str:
@@ -26,18 +26,19 @@ def layer_kind(name: str) -> str:
 
 
 def ignored_kinds(engine: httpx.Client, layers: Mapping[str, tuple[int, int]], work: Path) -> set[str]:
-    """Load an adapter for one layer of each kind, and return the kinds whose adapter changed no log-probability.
+    """Load a test adapter for one layer of each kind, and return the kinds whose adapter changed no logprob.
 
-    Experts are left out, since vLLM loads their adapters only all together.
+    The experts of a mixture of experts are left out, since vLLM loads their adapters only all together.
     """
     examples = {layer_kind(name): name for name in sorted(layers, reverse=True)}
-    examples = {kind: name for kind, name in examples.items() if kind.count("*") == 1}
+    examples = {kind: name for kind, name in examples.items() if kind.count("*") == 1}  # an expert has two
     ignored = set()
-    unchanged = None
+    baseline = None
     for number, (kind, name) in enumerate(sorted(examples.items())):
-        unchanged = unchanged or _logprobs(engine, write_adapter(work / f"proof-blank-{number}", name, layers[name], 0))
-        found = _logprobs(engine, write_adapter(work / f"proof-{number}", name, layers[name], 1))
-        if not (found and unchanged) or all(abs(a - b) < LEAST_CHANGE for a, b in zip(found, unchanged, strict=False)):
+        shape = layers[name]
+        baseline = baseline or _logprobs(engine, write_adapter(work / f"proof-blank-{number}", name, shape, 0))
+        adapted = _logprobs(engine, write_adapter(work / f"proof-{number}", name, shape, 1))
+        if not (adapted and baseline) or all(abs(a - b) < MIN_CHANGE for a, b in zip(adapted, baseline, strict=False)):
             ignored.add(kind)
     return ignored
 
@@ -52,9 +53,9 @@ def kinds_in(adapter: Path) -> set[str]:
 def write_adapter(folder: Path, layer: str, shape: tuple[int, int], strength: float) -> Path:
     """Write a random adapter of rank 1 for one layer. At strength 0 it changes nothing."""
     outputs, inputs = shape
-    random = numpy.random.default_rng(0)
-    down = random.normal(0, inputs**-0.5, (1, inputs))
-    up = random.normal(0, strength, (outputs, 1))
+    generator = numpy.random.default_rng(0)
+    down = generator.normal(0, inputs**-0.5, (1, inputs))
+    up = generator.normal(0, strength, (outputs, 1))
     folder.mkdir(parents=True)
     tensors = dict(zip(tensor_names(layer), [down.astype(numpy.float32), up.astype(numpy.float32)], strict=True))
     save_file(tensors, folder / ADAPTER_WEIGHTS)
@@ -64,10 +65,10 @@ def write_adapter(folder: Path, layer: str, shape: tuple[int, int], strength: fl
 
 def _logprobs(engine: httpx.Client, adapter: Path) -> list[float] | None:
     """Return the likeliest next tokens' log-probabilities, or None if vLLM refuses the adapter."""
-    name = {"lora_name": adapter.name}
-    if not engine.post("/v1/load_lora_adapter", json=name | {"lora_path": str(adapter)}).is_success:
+    identity = {"lora_name": adapter.name}
+    if not engine.post("/v1/load_lora_adapter", json=identity | {"lora_path": str(adapter)}).is_success:
         return None
     request = {"model": adapter.name, "prompt": PROMPT, "max_tokens": 1, "logprobs": 5, "seed": 0}
     choice = engine.post("/v1/completions", json=request).raise_for_status().json()["choices"][0]
-    engine.post("/v1/unload_lora_adapter", json=name).raise_for_status()
+    engine.post("/v1/unload_lora_adapter", json=identity).raise_for_status()
     return sorted(choice["logprobs"]["top_logprobs"][0].values(), reverse=True)

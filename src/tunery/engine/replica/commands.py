@@ -1,4 +1,4 @@
-"""How each kind of engine is started."""
+"""Builds the command lines and environment variables that start vLLM and the embedded engine."""
 
 import json
 import os
@@ -8,17 +8,18 @@ from pathlib import Path
 from tunery.engine.card import ALLOCATOR
 from tunery.engine.http import KEY_VARIABLE
 from tunery.engine.replica.adapter_proof import write_adapter
+from tunery.engine.replica.sizing import gpu_count
 from tunery.memory.serving import ADAPTERS_IN_A_BATCH, EmbeddedPlan, VllmPlan, vllm_rank
-from tunery.schemas.attempts import CACHE_TOKENS_VARIABLE, GPUS_VARIABLE, EngineSpec
+from tunery.schemas.attempts import CACHE_TOKENS_VARIABLE, EngineSpec
 from tunery.schemas.cards import Card
 from tunery.schemas.models import MAX_RANK, CatalogEntry
 from tunery.weights import linear_modules, model_folder
 
 # FlashInfer compiles its kernels with nvcc when vLLM starts, and the image has no nvcc. Operators can override these.
 WITHOUT_FLASHINFER = {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
-# By the card's generation, where vLLM would choose FlashInfer's attention.
+# The attention backend to use on each GPU generation where vLLM would otherwise choose FlashInfer.
 ATTENTION_BACKENDS = {7: "TRITON_ATTN", 10: "FLASH_ATTN"}
-# Given Mistral's own files beside transformers', vLLM would take those, whose tokenizer refuses chat_template_kwargs.
+# Where a folder has files in Mistral's format too, vLLM prefers them, and their tokenizer refuses chat_template_kwargs.
 TRANSFORMERS_FILES = {"tokenizer-mode": "hf", "config-format": "hf", "load-format": "safetensors"}
 
 
@@ -30,49 +31,52 @@ def engine_command(
     plan: VllmPlan | EmbeddedPlan | None = None,
     card: Card | None = None,
 ) -> list[str]:
-    """Return the command for a replica's engine, after writing the files that it names into `work`.
+    """Return the command for a replica's engine, after writing the files that the command names into `work`.
 
-    For vLLM it fills the model cache first, which may take minutes.
+    For vLLM this first downloads the model if it is not cached, which may take minutes.
     """
     entry = spec.base_model
     if plan:
         entry = entry.model_copy(update={"context_length": plan.context_length})
     if spec.engine == "embedded":
-        (entry_file := work / "entry.json").write_text(entry.model_dump_json(), "utf-8")
+        entry_file = work / "entry.json"
+        entry_file.write_text(entry.model_dump_json(), "utf-8")
         return [sys.executable, "-m", "tunery.engine.server", str(entry_file), host, str(port)]
     folder = model_folder(entry)
     on_cpu = entry.hardware.device == "cpu"
-    sizes = plan if isinstance(plan, VllmPlan) else None
+    vllm_plan = plan if isinstance(plan, VllmPlan) else None
     options: dict[str, object] = {
         "host": host,
         "port": port,
         "served-model-name": entry.id,
         "max-model-len": entry.context_length,
-        # These two make it render and constrain as the embedded engine does.
+        # These two options make vLLM render chats and enforce JSON schemas as the embedded engine does.
         "chat-template-content-format": "string",
         "structured-outputs-config": json.dumps({"backend": "guidance"}),
     }
     flags = ["enable-prompt-tokens-details"]
-    if not on_cpu and (gpus := int(os.environ.get(GPUS_VARIABLE, 1))) > 1:
+    if not on_cpu and (gpus := gpu_count()) > 1:
         options["tensor-parallel-size"] = gpus
     if entry.chat_template:
-        (template := work / "chat_template.jinja").write_text(entry.chat_template, "utf-8")
+        template = work / "chat_template.jinja"
+        template.write_text(entry.chat_template, "utf-8")
         options["chat-template"] = template
     if spec.max_adapters:
         flags.append("enable-lora")
         options |= {
             "max-lora-rank": MAX_RANK,
-            "max-loras": sizes.adapter_slots if sizes else min(ADAPTERS_IN_A_BATCH, spec.max_adapters),
+            "max-loras": vllm_plan.adapter_slots if vllm_plan else min(ADAPTERS_IN_A_BATCH, spec.max_adapters),
             "max-cpu-loras": spec.max_adapters + 1,
         }
-    if spec.max_adapters and on_cpu:
-        # vLLM's CPU kernels give a request with no adapter whichever adapter is in the last slot, another
-        # tenant's perhaps. So there the base model's name belongs to an adapter that changes nothing.
-        blank = write_adapter(work / "blank", *min(linear_modules(folder).items()), strength=0)
-        options |= {"served-model-name": ":bare", "lora-modules": f"{entry.id}={blank}"}
-    if folder.parent == Path.cwd():  # vLLM's compile cache goes by the path, which must be the same for every replica
+        if on_cpu:
+            # vLLM's CPU kernels give a request with no adapter whichever adapter is in the last slot, which may be
+            # another tenant's. So on a CPU the base model is served as an adapter that changes nothing.
+            blank = write_adapter(work / "blank", *min(linear_modules(folder).items()), strength=0)
+            options |= {"served-model-name": ":bare", "lora-modules": f"{entry.id}={blank}"}
+    # vLLM keys its compile cache by the model's path, so the path of merged weights must be the same on every replica.
+    if folder.parent == Path.cwd():
         folder = Path(folder.name)
-    return _vllm(spec.vllm_command, folder, entry, options, flags, sizes, card)
+    return _vllm_command(spec.vllm_command, folder, entry, options, flags, vllm_plan, card)
 
 
 def rollout_command(
@@ -84,9 +88,9 @@ def rollout_command(
     plan: VllmPlan | None = None,
     card: Card | None = None,
 ) -> list[str]:
-    """Return the command for one job's vLLM. On a GPU, the `plan` leaves the learner its part of the card.
+    """Return the command for the vLLM that samples one job's rollouts. On a GPU, `plan` leaves room for training.
 
-    vLLM will not start without room for one sequence of its context, so that is kept to the job's `tokens`.
+    vLLM will not start without room for one sequence of its full context, so the context is cut to the job's `tokens`.
     """
     context = plan.context_length if plan else min(entry.context_length, max(256, tokens or entry.context_length))
     options: dict[str, object] = {
@@ -94,13 +98,13 @@ def rollout_command(
         "port": port,
         "served-model-name": "base",
         "max-model-len": context,
-        "logprobs-mode": "processed_logprobs",  # after temperature, as the learner's are
+        "logprobs-mode": "processed_logprobs",  # after temperature, as training computes them
         "max-lora-rank": vllm_rank(rank),
     }
-    return _vllm(program, model_folder(entry), entry, options, ["enable-lora"], plan, card)
+    return _vllm_command(program, model_folder(entry), entry, options, ["enable-lora"], plan, card)
 
 
-def _vllm(
+def _vllm_command(
     program: str,
     folder: Path,
     entry: CatalogEntry,
@@ -112,7 +116,9 @@ def _vllm(
     hardware = entry.hardware
     # Without "generation-config", the model's own sampling defaults would fill in what a request leaves out.
     options = options | TRANSFORMERS_FILES | {"dtype": hardware.dtype, "generation-config": "vllm"}
-    flags = [*flags, "disable-uvicorn-access-log", *(["enforce-eager"] if hardware.device == "cpu" else [])]
+    flags = [*flags, "disable-uvicorn-access-log"]
+    if hardware.device == "cpu":
+        flags.append("enforce-eager")
     if plan:
         options |= {
             "gpu-memory-utilization": plan.memory_share,
@@ -129,6 +135,7 @@ def _vllm(
 
 
 def engine_environment(spec: EngineSpec, plan: VllmPlan | EmbeddedPlan | None = None) -> dict[str, str]:
+    """Return the environment variables for a replica's engine."""
     if spec.engine == "vllm":
         return keyed_environment(spec.api_key)
     sizes = {CACHE_TOKENS_VARIABLE: str(plan.cache_tokens)} if plan else {}
@@ -136,13 +143,13 @@ def engine_environment(spec: EngineSpec, plan: VllmPlan | EmbeddedPlan | None = 
 
 
 def keyed_environment(api_key: str) -> dict[str, str]:
-    """Return the variables that vLLM needs."""
+    """Return the environment variables that vLLM needs, with `api_key` as the key that it will require."""
     return {
         **_unless_set(WITHOUT_FLASHINFER),
         KEY_VARIABLE: api_key,
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
         "VLLM_NO_USAGE_STATS": "1",
-        # Its workers talk to each other over sockets, which must not face the network.
+        # vLLM's workers talk to each other over sockets, which must not face the network.
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
     }

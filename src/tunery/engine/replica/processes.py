@@ -8,7 +8,7 @@ import psutil
 def kill_tree(process: psutil.Popen) -> None:
     """Kill the process and all that it started. vLLM's workers would otherwise keep their GPU memory."""
     with suppress(psutil.NoSuchProcess):
-        for each in [*process.children(recursive=True), process]:
+        for member in [*process.children(recursive=True), process]:
             with suppress(psutil.NoSuchProcess):
-                each.kill()
+                member.kill()
     process.wait()

@@ -1,4 +1,4 @@
-"""Measures what a workload has been given, and sizes a replica's engine to it."""
+"""Measures the memory that a workload has been given, and sizes a replica's engine to fit it."""
 
 import os
 from dataclasses import replace
@@ -14,20 +14,29 @@ from tunery.weights import model_folder
 
 
 def measure(
-    hardware: HardwareProfile, allowed_bytes: int | None, apart: bool = False
+    hardware: HardwareProfile, allowed_bytes: int | None, in_subprocess: bool = False
 ) -> tuple[Capacity | None, Card | None]:
-    """Return the workload's memory and its GPU. With `apart`, CUDA is not started in this process."""
+    """Return the workload's memory and its GPU. On a CPU there is no GPU, and the memory is known only if it was set.
+
+    With `in_subprocess`, CUDA is not started in the calling process.
+    """
     if hardware.device == "cpu":
-        return Capacity(allowed_bytes) if allowed_bytes else None, None
-    card = find_card_apart() if apart else find_card()
+        return (Capacity(allowed_bytes) if allowed_bytes else None), None
+    card = find_card_apart() if in_subprocess else find_card()
     require_precision(card, hardware.dtype)
     return capacity_of(card, allowed_bytes), card
 
 
 def size_engine(spec: EngineSpec) -> tuple[VllmPlan | EmbeddedPlan | None, Card | None]:
+    """Return the engine's memory plan, if one can be made, and its GPU. Raise `DoesNotFitError` if it cannot fit."""
     entry = spec.base_model
-    capacity, card = measure(entry.hardware, spec.memory_bytes, apart=True)
+    capacity, card = measure(entry.hardware, spec.memory_bytes, in_subprocess=True)
     if not capacity:
         return None, None
-    capacity = replace(capacity, gpus=max(1, int(os.environ.get(GPUS_VARIABLE, 1))))
+    capacity = replace(capacity, gpus=gpu_count())
     return plan_serving(entry, Dimensions.read(model_folder(entry)), capacity, spec.engine, spec.max_adapters), card
+
+
+def gpu_count() -> int:
+    """Return how many GPUs the control plane has given this workload."""
+    return max(1, int(os.environ.get(GPUS_VARIABLE, 1)))

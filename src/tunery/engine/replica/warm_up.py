@@ -1,4 +1,7 @@
-"""What an engine must answer before its replica is ready. The first answer is slow, and no customer should get it."""
+"""Checks a new engine before its replica is marked ready.
+
+The checks also warm the engine up. Its first answer is slow, and no customer should have to wait for that one.
+"""
 
 import asyncio
 from pathlib import Path
@@ -11,20 +14,25 @@ from tunery.engine.replica.adapter_proof import ignored_kinds
 from tunery.schemas.attempts import EngineSpec, Probe
 from tunery.weights import linear_modules, model_folder
 
-# How far a log-probability may be from the adapter's. In 16 bits the arithmetic alone moves one by tenths.
+# How far a merged model's logprob may be from the adapter's. In 16 bits, rounding alone moves a logprob by tenths.
 TOLERANCE = {"float32": 0.02, "float16": 0.25, "bfloat16": 1.0}
 PROOF_SECONDS = 300  # the first adapter compiles kernels
 
 
 class WrongAnswerError(Exception):
-    pass
+    """The engine refused a check's request, or answered it wrongly."""
 
 
 async def warm_up(engine: aiohttp.ClientSession, spec: EngineSpec) -> None:
-    """For merged weights this also checks the engine's own log-probabilities against the adapter's."""
+    """Send the engine its first request. For merged weights, also check that they answer as the adapter did.
+
+    The merge recorded some prompts, called probes, with the logprob that the unmerged adapter gave each one's next
+    token.
+    """
     await _complete(engine, spec, prompt="Hello", max_tokens=2)
     for probe in spec.merge.probes if spec.merge else []:
-        if (gap := await _gap(engine, spec, probe)) > TOLERANCE[spec.base_model.hardware.dtype]:
+        gap = await _logprob_gap(engine, spec, probe)
+        if gap > TOLERANCE[spec.base_model.hardware.dtype]:
             raise WrongAnswerError(f"A log-probability of the merged model is {gap:.3g} away from the adapter's.")
 
 
@@ -44,7 +52,7 @@ def _prove_adapters(url: str, spec: EngineSpec) -> set[str]:
 
 
 async def _check_chat(engine: aiohttp.ClientSession, spec: EngineSpec) -> None:
-    """Ask as the gateway does, since an engine can complete text and still refuse every chat."""
+    """Send a chat request as the gateway does, since an engine can complete text and still refuse every chat."""
     body = {
         "model": spec.base_model.id,
         "messages": [{"role": "user", "content": "Hi"}],
@@ -52,13 +60,18 @@ async def _check_chat(engine: aiohttp.ClientSession, spec: EngineSpec) -> None:
         "chat_template_kwargs": {"enable_thinking": False},
     }
     async with engine.post("/v1/chat/completions", json=body) as response:
-        # The template alone can overflow a very short context.
-        if not response.ok and "context length" not in (refusal := await response.text()):
+        if response.ok:
+            return
+        refusal = await response.text()
+        if "context length" not in refusal:  # the chat template alone can overflow a very short context
             raise WrongAnswerError(f"The engine failed on its first chat: {refusal:.300}")
 
 
-async def _gap(engine: aiohttp.ClientSession, spec: EngineSpec, probe: Probe) -> float:
-    """Only the highest is compared, by value: engines spell tokens differently, and near ties change places."""
+async def _logprob_gap(engine: aiohttp.ClientSession, spec: EngineSpec, probe: Probe) -> float:
+    """Return how far the engine's highest logprob for the probe is from the adapter's.
+
+    The tokens themselves are not compared, because engines spell tokens differently and near ties change places.
+    """
     choice = await _complete(engine, spec, prompt=probe.token_ids, max_tokens=1, logprobs=1)
     return float(abs(choice["logprobs"]["token_logprobs"][0] - probe.logprob))
 
