@@ -1,4 +1,4 @@
-"""Finds a base model's files."""
+"""Finds a base model's files, on disk or on Hugging Face, and reads sizes from them without torch."""
 
 import json
 import re
@@ -18,33 +18,32 @@ SECOND_COPY = "consolidated"
 
 
 def is_model_file(name: str) -> bool:
-    """Weights, configuration and tokenizer: never code, a pickle or a subfolder."""
+    """Return whether a file holds weights, configuration or a tokenizer. Code, pickles and subfolders never count."""
     return bool(re.fullmatch(MODEL_FILE, name)) and not name.startswith(SECOND_COPY)
 
 
 def weight_files(folder: Path) -> list[Path]:
     """Return the files that transformers loads the weights from."""
-    if not (index := folder / WEIGHTS_INDEX).exists():
+    index = folder / WEIGHTS_INDEX
+    if not index.exists():
         return [folder / "model.safetensors"]
     return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
 
 
-def model_folder(entry: CatalogEntry) -> Path:
-    """The folder that holds the model. A commit that is in the shared cache needs no network."""
-    return Path(entry.source) if Path(entry.source).is_absolute() else hub_folder(entry.source, entry.revision)
+def model_folder(entry: CatalogEntry, suffixes: tuple[str, ...] = MODEL_SUFFIXES) -> Path:
+    """Return the model's folder, downloading it if needed. A commit that is already cached needs no network."""
+    if Path(entry.source).is_absolute():
+        return Path(entry.source)
+    return hub_folder(entry.source, entry.revision, suffixes)
 
 
 def description_folder(entry: CatalogEntry) -> Path:
-    """Like `model_folder`, but it fetches only the configuration and the tokenizer."""
-    return (
-        Path(entry.source)
-        if Path(entry.source).is_absolute()
-        else hub_folder(entry.source, entry.revision, ("json", "jinja"))
-    )
+    """Like `model_folder`, but download only the configuration and the tokenizer."""
+    return model_folder(entry, ("json", "jinja"))
 
 
 def hub_folder(repository: str, revision: str | None, suffixes: tuple[str, ...] = MODEL_SUFFIXES) -> Path:
-    """The folder is named after the commit."""
+    """Download a repository's model files into the Hugging Face cache. Return their folder, named after the commit."""
     patterns = [f"*.{suffix}" for suffix in suffixes]
     folder = huggingface_hub.snapshot_download(
         repository, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*", f"{SECOND_COPY}*"]
@@ -53,11 +52,11 @@ def hub_folder(repository: str, revision: str | None, suffixes: tuple[str, ...] 
 
 
 def linear_modules(folder: Path) -> dict[str, tuple[int, int]]:
-    """The outputs and inputs of each layer that an adapter may change."""
+    """Return the weight shape (outputs, inputs) of each linear layer that an adapter may change, by name."""
     modules = {}
     for path in folder.glob("*.safetensors"):
         with safe_open(path, "numpy") as tensors:
-            for name in tensors.keys():  # noqa: SIM118 - it is not iterable
+            for name in tensors.keys():  # noqa: SIM118 - the file is not iterable
                 shape = tensors.get_slice(name).get_shape()
                 if ".layers." in name and name.endswith(".weight") and len(shape) == 2:
                     modules[name.removesuffix(".weight")] = (shape[0], shape[1])
@@ -65,7 +64,7 @@ def linear_modules(folder: Path) -> dict[str, tuple[int, int]]:
 
 
 def model_size(folder: Path) -> ModelSize:
-    """Return the sizes that a job's cost follows. Of a mixture of experts, they count one expert."""
+    """Return the sizes that a job's cost depends on. For a mixture of experts, they count only one expert."""
     model = Dimensions.read(folder)
     return ModelSize(
         layers=model.layers,

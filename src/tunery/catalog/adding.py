@@ -17,7 +17,7 @@ from tunery.memory.dimensions import Dimensions
 from tunery.schemas.base import InvalidInputError, explain
 from tunery.schemas.catalog import BaseModelRequest, ListedEntry
 from tunery.schemas.models import ADAPTER_CONFIG, HARDWARE_PROFILES, CatalogEntry, Prices
-from tunery.weights import linear_modules
+from tunery.weights import WEIGHTS_INDEX, linear_modules
 
 Content = TypeVar("Content", bound=BaseModel)
 
@@ -51,8 +51,13 @@ class _Index(BaseModel):
 
 
 def add_base_model(platform: Platform, request: BaseModelRequest, tenant_id: str | None) -> ListedEntry:
-    """Where the name is taken, its entry gives the defaults, so naming a shipped model only fills the cache."""
-    if not (name := request.id or (request.source if model_sources.is_hub_id(request.source) else None)):
+    """Fetch and check a model, and add it to the catalog.
+
+    An existing entry of the same name supplies the defaults, so adding a shipped model only downloads it.
+    """
+    from_hub = model_sources.is_hub_id(request.source)
+    name = request.id or (request.source if from_hub else None)
+    if not name:
         raise InvalidInputError("id: a model from a folder or S3 needs a name, such as acme/support-sft", "id")
     with platform.db.read() as session:
         row = catalog.latest(session, name)
@@ -62,60 +67,67 @@ def add_base_model(platform: Platform, request: BaseModelRequest, tenant_id: str
     revision = request.revision or (earlier.revision if earlier and earlier.source == request.source else None)
     with model_sources.fetch(platform.settings, request.source, revision) as (folder, revision):
         try:
-            entry = _entry(platform, request, name, folder, revision, earlier)
+            entry = _build_entry(platform, request, name, folder, revision, earlier)
         except ValidationError as error:
             raise explain(error.errors()) from None
-        capacity.plan_replica(platform.settings, entry, shared=True, model=_dimensions(folder))  # or it cannot fit
+        # This raises if the model is too large to serve.
+        capacity.plan_replica(platform.settings, entry, shared=True, model=_dimensions(folder))
         added = catalog.add(platform, entry, tenant_id, request.replace)
-    if model_sources.is_hub_id(request.source) and not platform.compute.workloads_download:
+    if from_hub and not platform.compute.workloads_download:
         downloads.mark_cached(entry)
     return added
 
 
-def _entry(
+def _build_entry(
     platform: Platform, request: BaseModelRequest, name: str, folder: Path, revision: str, earlier: CatalogEntry | None
 ) -> CatalogEntry:
+    """Build the entry. The request's fields come first, then the model's files, then the earlier or standard entry."""
     config = _check_files(folder, request.source)
     profile = request.hardware_profile or (earlier.hardware_profile if earlier else "cpu")
     defaults = earlier if earlier and earlier.hardware_profile == profile else standard_entry(name, None, profile)
-    override = request.chat_template or (
-        earlier.chat_template if earlier and earlier.source == request.source else None
-    )
-    if request.placement and (
-        refusal := platform.compute.refusal(
-            HARDWARE_PROFILES[profile].model_copy(update={"placement": request.placement})
-        )
-    ):
-        raise InvalidInputError(f"placement: {refusal}", "placement")
-    found = abilities(override or own_template(folder), _special_tokens(folder))
-    longest = config.max_position_embeddings
-    if longest and (request.context_length or 0) > longest:
-        raise InvalidInputError(f"context_length: the model's own limit is {longest:,}", "context_length")
+    custom_template = request.chat_template or None
+    if not custom_template and earlier and earlier.source == request.source:
+        custom_template = earlier.chat_template
+    if request.placement:
+        hardware = HARDWARE_PROFILES[profile].model_copy(update={"placement": request.placement})
+        if refusal := platform.compute.refusal(hardware):
+            raise InvalidInputError(f"placement: {refusal}", "placement")
+    template = custom_template or own_template(folder)
+    added_tokens = _read_json(folder / "tokenizer.json", _Tokenizer).added_tokens
+    template_abilities = abilities(template, {token.content for token in added_tokens if token.special})
+    model_limit = config.max_position_embeddings
+    if model_limit and (request.context_length or 0) > model_limit:
+        raise InvalidInputError(f"context_length: the model's own limit is {model_limit:,}", "context_length")
+    # The price of dedicated serving follows the price of training, unless the two were set apart.
     follows_training = defaults.prices.dedicated_seconds == defaults.prices.training_seconds
     prices = defaults.prices.model_dump(exclude={"dedicated_seconds"} if follows_training else set())
     fields: dict[str, Any] = {
         **defaults.model_dump(),
-        **asdict(found),
-        "context_length": min(defaults.context_length, longest or defaults.context_length),
+        **asdict(template_abilities),
+        "context_length": min(defaults.context_length, model_limit or defaults.context_length),
         **request.model_dump(exclude_none=True, include=set(CatalogEntry.model_fields)),
         "prices": Prices(**prices | request.prices.model_dump(exclude_none=True)),
     }
-    return CatalogEntry(**fields | {"id": name, "revision": revision, "chat_template": override})
+    return CatalogEntry(**fields | {"id": name, "revision": revision, "chat_template": custom_template})
 
 
 def _check_files(folder: Path, source: str) -> _Config:
+    """Return the model's configuration, or raise `InvalidInputError` if Tunery cannot use its files."""
+
     def refusal(problem: str) -> InvalidInputError:
         return InvalidInputError(f"source: {source} {problem}", "source")
 
     if not (folder / "config.json").exists():
-        adapter = " It holds an adapter: use `tunery adapters upload`." if (folder / ADAPTER_CONFIG).exists() else ""
-        raise refusal(f"has no config.json.{adapter}")
-    if (config := _read(folder / "config.json", _Config)).quantization_config:
+        hint = " It holds an adapter: use `tunery adapters upload`." if (folder / ADAPTER_CONFIG).exists() else ""
+        raise refusal(f"has no config.json.{hint}")
+    config = _read_json(folder / "config.json", _Config)
+    if config.quantization_config:
         raise refusal("is quantised. Adapters are trained on, and merged into, unquantised weights.")
     if not (folder / "tokenizer.json").exists():
         raise refusal("has no tokenizer.json. Save the tokenizer beside the model.")
-    index = folder / "model.safetensors.index.json"
-    for name in sorted(set(_read(index, _Index).weight_map.values())) if index.exists() else ["model.safetensors"]:
+    index = folder / WEIGHTS_INDEX
+    weight_names = _read_json(index, _Index).weight_map.values() if index.exists() else ["model.safetensors"]
+    for name in sorted(set(weight_names)):
         if not (folder / name).exists():
             raise refusal(f"has no {name}. Only safetensors weights are loaded.")
     try:
@@ -133,23 +145,21 @@ def _dimensions(folder: Path) -> Dimensions:
         raise InvalidInputError(f"source: config.json: {error}", "source") from None
 
 
-def _special_tokens(folder: Path) -> set[str]:
-    return {token.content for token in _read(folder / "tokenizer.json", _Tokenizer).added_tokens if token.special}
-
-
 def own_template(folder: Path) -> str:
-    if (path := folder / "chat_template.jinja").exists():
+    """Return the chat template that comes with the model. If it has several, return the one named `default`."""
+    path = folder / "chat_template.jinja"
+    if path.exists():
         return path.read_text("utf-8", "replace")
     path = folder / "tokenizer_config.json"
-    template = _read(path, _TokenizerConfig).chat_template if path.exists() else None
+    template = _read_json(path, _TokenizerConfig).chat_template if path.exists() else None
     if isinstance(template, list):
-        template = next((each.template for each in template if each.name == "default"), None)
+        template = next((named.template for named in template if named.name == "default"), None)
     if not template:
-        raise InvalidInputError("chat_template: the model has none of its own, so give one", "chat_template")
+        raise InvalidInputError("chat_template: the model has none of its own, so supply a template", "chat_template")
     return template
 
 
-def _read(path: Path, kind: type[Content]) -> Content:
+def _read_json(path: Path, kind: type[Content]) -> Content:
     try:
         return kind.model_validate_json(path.read_bytes())
     except ValidationError as error:

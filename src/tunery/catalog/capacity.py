@@ -1,6 +1,10 @@
-"""What fits the memory that this installation gives a workload, so that the rest is refused before it is billed.
+"""Checks jobs, replicas and merges against this installation's memory, to refuse what cannot fit before it is billed.
 
-Where the memory or the model's sizes are unknown, nothing is refused here. The workload then measures for itself.
+This applies the plans of `tunery.memory` to the operator's settings. Where the memory or the model's sizes are unknown,
+nothing is refused here, and the workload measures for itself when it starts.
+
+`shared` is true for a replica of a shared pool, which serves many adapters on one base model. It is false for a replica
+of a deployment, which serves one merged model.
 """
 
 from contextlib import suppress
@@ -26,20 +30,23 @@ Role = Literal["training", "serving"]
 
 
 def capacity(settings: Settings, entry: CatalogEntry, role: Role) -> Capacity | None:
+    """Return the memory that this model's workloads get for training or serving, or None if it is unknown."""
     hardware = entry.hardware
     if settings.compute == "local":
-        size = settings.gpu_memory if hardware.device == "cuda" else settings.cpu_memory or _machine_bytes()
+        size = settings.gpu_memory if hardware.device == "cuda" else (settings.cpu_memory or _machine_bytes())
         return Capacity(int(size)) if size else None
-    if not (settings.kubernetes and (whole := settings.kubernetes.placements.get(placement_name(hardware)))):
+    placement = settings.kubernetes.placements.get(placement_name(hardware)) if settings.kubernetes else None
+    if not placement:
         return None
-    placement = whole.for_role(role)
+    placement = placement.for_role(role)
     if hardware.device == "cpu":
         return Capacity(quantity_bytes(placement.memory))
     return Capacity(quantity_bytes(placement.gpu_memory), max(1, placement.gpus)) if placement.gpu_memory else None
 
 
 def memory_bytes(settings: Settings, entry: CatalogEntry, role: Role) -> int | None:
-    return found.bytes if (found := capacity(settings, entry, role)) else None
+    room = capacity(settings, entry, role)
+    return room.bytes if room else None
 
 
 def quantity_bytes(quantity: str) -> int:
@@ -50,6 +57,7 @@ def quantity_bytes(quantity: str) -> int:
 
 
 def engine_for(settings: Settings, entry: CatalogEntry, shared: bool) -> Literal["embedded", "vllm"]:
+    """Return which engine serves the model. A shared pool is embedded if vLLM cannot apply the model's adapters."""
     return "embedded" if shared and not entry.vllm_takes_adapters else settings.engine_on(entry.hardware.device)
 
 
@@ -57,7 +65,9 @@ def plan_job(
     settings: Settings, entry: CatalogEntry, hyperparameters: Hyperparameters, method: Method, longest_prompt: int = 0
 ) -> TrainingPlan | None:
     """Return the job's plan, or raise `DoesNotFitError`."""
-    if not ((room := capacity(settings, entry, "training")) and (model := dimensions(settings, entry))):
+    room = capacity(settings, entry, "training")
+    model = dimensions(settings, entry) if room else None
+    if not (room and model):
         return None
     demand = TrainingDemand(entry, model, hyperparameters, method, longest_prompt, open_ended=method == "external")
     return plan_training(demand, room, settings.samples_with_vllm(entry.hardware.device) and entry.vllm_takes_adapters)
@@ -67,7 +77,10 @@ def plan_replica(
     settings: Settings, entry: CatalogEntry, shared: bool, model: Dimensions | None = None
 ) -> VllmPlan | EmbeddedPlan | None:
     """Return the plan for a replica of a shared pool or of a deployment, or raise `DoesNotFitError`."""
-    if not ((room := capacity(settings, entry, "serving")) and (model := model or dimensions(settings, entry))):
+    room = capacity(settings, entry, "serving")
+    if room and not model:
+        model = dimensions(settings, entry)
+    if not (room and model):
         return None
     adapters = settings.max_loaded_adapters if shared else 0
     return plan_serving(entry, model, room, engine_for(settings, entry, shared), adapters)
@@ -82,7 +95,7 @@ def served_context(settings: Settings, entry: CatalogEntry, shared: bool) -> int
 
 
 def fits_in(settings: Settings, entry: CatalogEntry, precision: Precision) -> bool:
-    """Whether a deployment's replica has room for the model in this precision."""
+    """Return whether a deployment's replica has room for the model in this precision."""
     try:
         plan_replica(settings, entry.in_precision(precision), shared=False)
     except DoesNotFitError:
@@ -91,12 +104,15 @@ def fits_in(settings: Settings, entry: CatalogEntry, precision: Precision) -> bo
 
 
 def require_merge(settings: Settings, entry: CatalogEntry, rank: int) -> None:
-    if (room := capacity(settings, entry, "training")) and (model := dimensions(settings, entry)):
+    """Raise `DoesNotFitError` if merging an adapter of this rank is known not to fit."""
+    room = capacity(settings, entry, "training")
+    model = dimensions(settings, entry) if room else None
+    if room and model:
         check_merge(entry, model, room, rank)
 
 
 def dimensions(settings: Settings, entry: CatalogEntry) -> Dimensions | None:
-    """Return the model's sizes, without the network. They are unknown while the cache lacks it, as after a restore."""
+    """Return the model's sizes without using the network, or None if its files are not cached, as after a restore."""
     if entry.source in DIMENSIONS:
         return DIMENSIONS[entry.source]
     try:

@@ -38,45 +38,57 @@ _TOOL_TURNS = [
 
 @dataclass(frozen=True)
 class Abilities:
+    """What a chat template supports. The fields mean the same as those of `CatalogEntry`."""
+
     tool_parser: Literal["hermes"] | None
     thinking: Literal["never", "optional", "always", "unprompted"]
     opens_thinking: bool = False
 
 
 def abilities(template: str, special_tokens: Set[str] = frozenset()) -> Abilities:
-    """Engines leave special tokens out of an answer's text, so a tag that is one cannot be read."""
+    """Find what a template supports, by rendering test conversations with it and looking at the text.
+
+    Engines leave special tokens out of an answer's text, so a tag in `special_tokens` could never be parsed. Such a
+    tool tag means that tools are unsupported, and such a thinking tag is an error.
+    """
     try:
-        on, off = (render(template, [_QUESTION], enable_thinking=setting) for setting in (True, False))
+        thinking_on = render(template, [_QUESTION], enable_thinking=True)
+        thinking_off = render(template, [_QUESTION], enable_thinking=False)
     except Exception as error:  # a template can raise anything
-        line = f", line {number}" if (number := getattr(error, "lineno", None)) else ""
+        number = getattr(error, "lineno", None)
+        line = f", line {number}" if number else ""
         raise InvalidInputError(f"chat_template{line}: {error}", "chat_template") from None
-    if _QUESTION["content"] not in off:
-        raise InvalidInputError("chat_template: it leaves out the user's message.", "chat_template")
+    if _QUESTION["content"] not in thinking_off:
+        raise InvalidInputError("chat_template: the template leaves out the user's message.", "chat_template")
     tool_parser: Literal["hermes"] | None = (
-        "hermes" if _keeps_tools(template) and not {CALL, END_CALL} & special_tokens else None
+        "hermes" if _supports_tools(template) and not {CALL, END_CALL} & special_tokens else None
     )
     if THINK not in template and END_THINK not in template:
         return Abilities(tool_parser, "never")
     if {THINK, END_THINK} & special_tokens:
         problem = "marks the thinking tags as special tokens, so reasoning could not be kept out of answers"
         raise InvalidInputError(f"source: tokenizer.json {problem}.", "source")
-    if off.rstrip().endswith(THINK):
+    if thinking_off.rstrip().endswith(THINK):
         return Abilities(tool_parser, "always", opens_thinking=True)
-    return Abilities(tool_parser, "unprompted" if on == off else "optional", on.rstrip().endswith(THINK))
+    return Abilities(
+        tool_parser, "unprompted" if thinking_on == thinking_off else "optional", thinking_on.rstrip().endswith(THINK)
+    )
 
 
-def _keeps_tools(template: str) -> bool:
-    """The definition and the result must reach the prompt, and the call must be written as we would read it."""
+def _supports_tools(template: str) -> bool:
+    """Return whether a tool's definition and result reach the prompt, and its call is in a form that Tunery parses."""
     try:
         text = render(template, [_QUESTION, *_TOOL_TURNS], tools=[_TOOL], enable_thinking=False)
     except Exception:
         return False
-    calls = AnswerReader(Layout(calls="tagged")).read(text.rpartition(_QUESTION["content"])[2], last=True).calls
-    written = [(call.name, call.parsed_arguments) for call in calls]
-    return "probe-purpose" in text and "probe-result" in text and written == [("probe_tool", {"a": 1})]
+    after_question = text.rpartition(_QUESTION["content"])[2]
+    calls = AnswerReader(Layout(calls="tagged")).read(after_question, last=True).calls
+    parsed_calls = [(call.name, call.parsed_arguments) for call in calls]
+    return "probe-purpose" in text and "probe-result" in text and parsed_calls == [("probe_tool", {"a": 1})]
 
 
 def render(template: str, messages: list[Any], **options: object) -> str:
+    """Return the prompt's text. `options` become the template's variables, such as `tools`."""
     return _compiled(template).render(messages=messages, add_generation_prompt=True, **options)
 
 

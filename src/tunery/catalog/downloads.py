@@ -1,6 +1,7 @@
-"""Fills the shared model cache for workloads that have no network of their own."""
+"""Downloads models into the shared cache in the background, for workloads that have no network access of their own."""
 
 import logging
+import math
 import threading
 import time
 from pathlib import Path
@@ -16,32 +17,38 @@ log = logging.getLogger(__name__)
 RETRY_SECONDS = 60
 
 _lock = threading.Lock()
-_not_before: dict[Path, float] = {}
+_retry_at: dict[Path, float] = {}  # by marker file: when a download may next start, or infinity while one runs
 
 
 def require_cached(entry: CatalogEntry) -> None:
-    """Where it is not, this starts the download and refuses for now. It never waits, so a transaction may call it."""
-    if Path(entry.source).is_absolute() or (mark := _mark(entry)).exists():
+    """Raise a 503 unless the model's files are cached, and start their download if they are not.
+
+    This never waits for the download, so it is safe to call inside a transaction.
+    """
+    marker = _marker_file(entry)
+    if Path(entry.source).is_absolute() or marker.exists():
         return
     with _lock:
-        if time.monotonic() >= _not_before.get(mark, 0):
-            _not_before[mark] = float("inf")
+        if time.monotonic() >= _retry_at.get(marker, 0):
+            _retry_at[marker] = math.inf
             threading.Thread(target=_download, args=[entry], daemon=True).start()
-        state = (
-            "is being downloaded"
-            if _not_before[mark] == float("inf")
-            else "could not be downloaded; the server's log says why"
-        )
+        downloading = _retry_at[marker] == math.inf
+    state = "is being downloaded" if downloading else "could not be downloaded; the server's log says why"
     raise ApiError(503, f"{entry.id} {state}. Try again shortly.", "model", "model_unavailable", retry_after=20)
 
 
 def mark_cached(entry: CatalogEntry) -> None:
-    (mark := _mark(entry)).parent.mkdir(parents=True, exist_ok=True)
-    mark.touch()
+    """Record that all of the model's files are in the cache."""
+    marker = _marker_file(entry)
+    marker.parent.mkdir(parents=True, exist_ok=True)
+    marker.touch()
 
 
-def _mark(entry: CatalogEntry) -> Path:
-    """The cache alone cannot tell a finished download from one that was cut off between two files."""
+def _marker_file(entry: CatalogEntry) -> Path:
+    """Return the path of the file whose existence means that the model's download is complete.
+
+    The cache alone cannot tell a finished download from one that was cut off between two files.
+    """
     return Path(constants.HF_HOME, "tunery-complete", f"{entry.source.replace('/', '--')}@{entry.revision}")
 
 
@@ -51,4 +58,4 @@ def _download(entry: CatalogEntry) -> None:
         mark_cached(entry)
     except Exception:
         log.exception("%s could not be downloaded", entry.id)
-    _not_before[_mark(entry)] = time.monotonic() + RETRY_SECONDS
+    _retry_at[_marker_file(entry)] = time.monotonic() + RETRY_SECONDS

@@ -1,6 +1,8 @@
-"""The operator's catalog of base models. Tenants can use nothing else.
+"""Stores and looks up the catalog's base models. Tenants can use no other models.
 
-An entry never changes, because adapters depend on its weights. A name can be given to a later entry.
+An entry never changes, because adapters depend on its weights. Replacing a model adds a new row under the same name,
+called a revision, and existing adapters stay on their earlier row. A model is either public or private to one tenant. A
+retired model takes no new adapters.
 """
 
 import time
@@ -19,42 +21,48 @@ from tunery.schemas.base import Page
 from tunery.schemas.catalog import ListedEntry
 from tunery.schemas.models import CatalogEntry
 
-# A revision that starts so is the hash of files which the server keeps a copy of.
+# An entry's `revision` starts with this prefix if the server keeps a copy of its files. The files' hash follows.
 COPY = "sha256:"
+_ALL_ROWS = select(BaseModelRow).order_by(col(BaseModelRow.name), col(BaseModelRow.created_at))
 
 
 def seed(platform: Platform) -> None:
-    """Add the shipped models that are missing. One that is there keeps its values, and gains fields that it lacks."""
+    """Add the shipped models that are missing. An existing entry keeps its values, and gains fields that it lacks."""
     with platform.db.write() as session:
         for entry in SHIPPED:
-            if not (row := session.get(BaseModelRow, entry.id)):
+            row = session.get(BaseModelRow, entry.id)
+            if not row:
                 session.add(BaseModelRow(id=entry.id, name=entry.id, entry=entry.model_dump()))
             elif row.entry["source"] == entry.source:
                 row.entry = entry.model_dump() | row.entry
 
 
 def add(platform: Platform, entry: CatalogEntry, tenant_id: str | None = None, replace: bool = False) -> ListedEntry:
-    """Adding the same one again is harmless, and brings it back if it was retired."""
+    """Add an entry, private to `tenant_id` if that is given. With `replace`, it may supersede a different entry.
+
+    Adding the same entry again is harmless, and brings it back if it was retired.
+    """
     with platform.db.write() as session:
         rows = revisions(session, entry.id)
         last = rows[-1] if rows else None
         if last and not last.retired_at and last.tenant_id != tenant_id:
             raise ApiError(409, f"{entry.id} has another owner. Retire it first, or choose another id.", "tenant")
-        if not (
-            last and last.tenant_id == tenant_id and (entry_of(last) == entry if replace else _is_same(last, entry))
-        ):
+        same_entry = last and (entry_of(last) == entry if replace else _is_same(last, entry))
+        if not (last and same_entry and last.tenant_id == tenant_id):
             if last and not (last.retired_at or replace):
                 advice = "Choose another id, or replace it; existing adapters stay on the earlier entry."
                 raise ApiError(409, f"The catalog has a different entry for {entry.id}. {advice}", "id")
-            key = f"{entry.id}@{len(rows) + 1}" if rows else entry.id
-            rows.append(BaseModelRow(id=key, name=entry.id, tenant_id=tenant_id, entry=entry.model_dump()))
+            row_id = f"{entry.id}@{len(rows) + 1}" if rows else entry.id
+            rows.append(BaseModelRow(id=row_id, name=entry.id, tenant_id=tenant_id, entry=entry.model_dump()))
             session.add(rows[-1])
         for row in rows:
-            row.retired_at = None if row.tenant_id == tenant_id else row.retired_at
+            if row.tenant_id == tenant_id:
+                row.retired_at = None
         return _describe(rows[-1])
 
 
 def retire(platform: Platform, name: str) -> ListedEntry:
+    """Retire every revision of a model."""
     with platform.db.write() as session:
         if not (rows := revisions(session, name)):
             raise ApiError(404, f"The catalog has no model {name!r:.200}.", "model", "model_not_found")
@@ -64,29 +72,28 @@ def retire(platform: Platform, name: str) -> ListedEntry:
 
 
 def list_entries(platform: Platform) -> Page[ListedEntry]:
+    """List every revision of every model, for the operator."""
     with platform.db.read() as session:
-        rows = session.exec(select(BaseModelRow).order_by(col(BaseModelRow.name), col(BaseModelRow.created_at))).all()
-    latest = {row.name: row for row in rows}
-    return Page.of([_describe(row, replaced=row is not latest[row.name]) for row in rows])
+        rows = session.exec(_ALL_ROWS).all()
+    latest_by_name = {row.name: row for row in rows}
+    return Page.of([_describe(row, replaced=row is not latest_by_name[row.name]) for row in rows])
 
 
 def latest(session: Session, name: str) -> BaseModelRow | None:
-    """Whoever owns it."""
+    """Return the latest revision of the model with this name, ignoring which tenant owns it."""
     return next(reversed(revisions(session, name)), None)
 
 
 def visible(session: Session, tenant_id: str, name: str | None = None) -> dict[str, BaseModelRow]:
-    """By name, the latest revision of each model that the tenant may see, retired ones too."""
-    query = select(BaseModelRow).where(
-        or_(col(BaseModelRow.tenant_id).is_(None), col(BaseModelRow.tenant_id) == tenant_id)
-    )
-    query = query if name is None else query.where(BaseModelRow.name == name)
-    rows = session.exec(query.order_by(col(BaseModelRow.name), col(BaseModelRow.created_at)))
-    return {row.name: row for row in rows}
+    """Return the latest revision of each model that the tenant may see, by name. Retired models are included."""
+    query = _ALL_ROWS.where(or_(col(BaseModelRow.tenant_id).is_(None), col(BaseModelRow.tenant_id) == tenant_id))
+    if name is not None:
+        query = query.where(BaseModelRow.name == name)
+    return {row.name: row for row in session.exec(query)}
 
 
 def get(session: Session, base_model_id: str) -> CatalogEntry:
-    """`base_model_id` is a row's id, as other tables hold it."""
+    """Return the entry of one revision. `base_model_id` is the row's id, which is what other tables store."""
     return entry_of(session.get_one(BaseModelRow, base_model_id))
 
 
@@ -95,21 +102,25 @@ def entry_of(row: BaseModelRow) -> CatalogEntry:
 
 
 def name_of(base_model_id: str) -> str:
+    """Return the model's name from a row's id, which may end in `@<revision number>`."""
     return base_model_id.partition("@")[0]
 
 
 def copies_folder(settings: Settings) -> Path:
+    """Return the folder where the server keeps its copies of models that came from a folder or from S3."""
     return settings.models_dir or settings.data_dir / "models"
 
 
 def located(settings: Settings, entry: CatalogEntry) -> CatalogEntry:
-    """The entry as a workload gets it, which names our copy of the files if there is one."""
-    if not (entry.revision or "").startswith(COPY):
+    """Return the entry to hand to a workload. If the server keeps a copy of the files, `source` points at the copy."""
+    if not (entry.revision and entry.revision.startswith(COPY)):
         return entry
-    return entry.model_copy(update={"source": str(copies_folder(settings) / str(entry.revision).removeprefix(COPY))})
+    folder = copies_folder(settings) / entry.revision.removeprefix(COPY)
+    return entry.model_copy(update={"source": str(folder)})
 
 
 def require_runnable(platform: Platform, entry: CatalogEntry) -> None:
+    """Refuse a model that this installation has no hardware for, or whose files its workloads cannot get yet."""
     if refusal := platform.compute.refusal(entry.hardware):
         raise ApiError(400, f"{entry.id} cannot run: {refusal}. Choose another model.", "model", "model_unavailable")
     if not platform.compute.workloads_download:
@@ -117,6 +128,7 @@ def require_runnable(platform: Platform, entry: CatalogEntry) -> None:
 
 
 def require_offered(session: Session, base_model_id: str) -> None:
+    """Refuse a model that is retired."""
     if session.get_one(BaseModelRow, base_model_id).retired_at:
         message = f"{name_of(base_model_id)} is retired, so it takes no new adapters. Choose another base model."
         raise ApiError(400, message, "model", "model_retired")
@@ -134,24 +146,27 @@ def require_tools(entry: CatalogEntry, param: str) -> None:
 
 
 def require_room_for_a_prompt(entry: CatalogEntry, max_completion_tokens: int) -> None:
-    if max_completion_tokens >= (context := entry.context_length):
+    context = entry.context_length
+    if max_completion_tokens >= context:
         message = f"max_completion_tokens: must leave room for the prompt in the model's context of {context} tokens."
         raise ApiError(400, message, "max_completion_tokens")
 
 
 def revisions(session: Session, name: str) -> list[BaseModelRow]:
-    return list(
-        session.exec(select(BaseModelRow).where(BaseModelRow.name == name).order_by(col(BaseModelRow.created_at)))
-    )
+    """Return every row with this name, oldest first."""
+    return list(session.exec(_ALL_ROWS.where(BaseModelRow.name == name)))
 
 
 def _is_same(row: BaseModelRow, entry: CatalogEntry) -> bool:
-    """An entry that reads its folder in place has no hash, and an old one lacks some fields."""
+    """Return whether the row already holds this entry, comparing only the fields that the row has.
+
+    An old row may lack newer fields. A row that reads its folder in place has no hash, so its revision is not compared.
+    """
     in_place = Path(row.entry["source"]).is_absolute() and not (row.entry["revision"] or "").startswith(COPY)
     fields = set(row.entry) - ({"revision"} if in_place else set())
     return entry_of(row).model_dump(include=fields) == entry.model_dump(include=fields)
 
 
 def _describe(row: BaseModelRow, replaced: bool = False) -> ListedEntry:
-    status = "retired" if row.retired_at else "replaced" if replaced else "active"
-    return ListedEntry(**row.entry, tenant_id=row.tenant_id, status=status)
+    status = "replaced" if replaced else "active"
+    return ListedEntry(**row.entry, tenant_id=row.tenant_id, status="retired" if row.retired_at else status)

@@ -10,7 +10,7 @@ from tunery.schemas.models import CatalogEntry, Prices
 def standard_entry(
     name: str, revision: str | None, hardware: Literal["cpu", "gpu"], dollars_in: float = 0.1, dollars_out: float = 0.4
 ) -> CatalogEntry:
-    """Token prices are for a million."""
+    """Return an entry with the hardware profile's defaults. The prices are for a million input or output tokens."""
     context, learning_rate, dollars_an_hour = (8192, 2e-4, 0.36) if hardware == "cpu" else (32_768, 2e-5, 3.6)
     prices = Prices(
         input_tokens=round(dollars_in * 1e6),
@@ -34,7 +34,10 @@ def _qwen3(size: str, revision: str, dollars_in: float, dollars_out: float) -> C
 
 
 def _with_tools(entry: CatalogEntry) -> CatalogEntry:
-    """SmolLM2's own template drops tools, and no other model here runs on a CPU."""
+    """Return a variant of a SmolLM2 entry whose chat template supports tools.
+
+    SmolLM2's own template drops tools, and no other shipped model runs on a CPU.
+    """
     template = Path(__file__).with_name("smollm2_tools.jinja").read_text("utf-8")
     return entry.model_copy(update={"id": f"{entry.id}-tools", "chat_template": template, "tool_parser": "hermes"})
 
@@ -49,7 +52,7 @@ SHIPPED = [
 ]
 SHIPPED += map(_with_tools, SHIPPED[:2])
 
-# From each one's config.json, so that what fits is known before the model is downloaded. By source.
+# Each shipped model's sizes from its config.json, by source, so that memory can be planned before it is downloaded.
 DIMENSIONS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": Dimensions(30, 576, 1536, 9, 3, 64, 49_152, True, "llama"),
     "HuggingFaceTB/SmolLM2-360M-Instruct": Dimensions(32, 960, 2560, 15, 5, 64, 49_152, True, "llama"),

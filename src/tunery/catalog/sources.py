@@ -1,4 +1,4 @@
-"""Brings a base model's files into the cache, so that workloads need neither the network nor credentials."""
+"""Fetches a base model's files from Hugging Face, S3 or a folder, so that workloads need no network or credentials."""
 
 import hashlib
 import shutil
@@ -15,7 +15,7 @@ from tunery.core.settings import Settings
 from tunery.schemas.base import InvalidInputError
 from tunery.weights import hub_folder, is_model_file
 
-_TOKEN = "Give the server a token that may read it: `hf auth login` as its user, or HF_TOKEN."
+_TOKEN_ADVICE = "Give the server a token that may read it: `hf auth login` as its user, or HF_TOKEN."
 
 
 def is_hub_id(source: str) -> bool:
@@ -24,17 +24,22 @@ def is_hub_id(source: str) -> bool:
 
 @contextmanager
 def fetch(settings: Settings, source: str, revision: str | None) -> Iterator[tuple[Path, str]]:
-    """A folder with the files, and their revision. A copy is kept only if the block ends well.
+    """Yield a local folder with the model's files, and their revision: a commit, or else a hash of the files.
 
-    A folder is copied too, so that saving a newer model over it cannot change what adapters were trained on.
+    Files from S3 or a folder are copied, and the copy is kept only if the block raises nothing. A local folder is
+    copied so that saving a newer model over it cannot change what adapters were trained on.
     """
     if is_hub_id(source):
-        yield (folder := _download(source, revision)), folder.name
+        folder = _download(source, revision)
+        yield folder, folder.name
         return
-    (copies := catalog.copies_folder(settings)).mkdir(parents=True, exist_ok=True)
+    copies = catalog.copies_folder(settings)
+    copies.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="partial-", dir=copies) as scratch:
-        (folder := Path(scratch, "files")).mkdir()
-        (_copy_from_s3 if source.startswith("s3://") else _copy_folder)(source, folder)
+        folder = Path(scratch, "files")
+        folder.mkdir()
+        copy = _copy_from_s3 if source.startswith("s3://") else _copy_folder
+        copy(source, folder)
         digest = _hash(folder)
         yield folder, catalog.COPY + digest
         if not (copies / digest).exists():
@@ -47,9 +52,9 @@ def _download(repository: str, revision: str | None) -> Path:
     except HFValidationError:
         problem = "is not a Hugging Face id, an absolute path or an s3:// address."
     except GatedRepoError:
-        problem = f"is gated. Accept its terms on Hugging Face. {_TOKEN}"
+        problem = f"is gated. Accept its terms on Hugging Face. {_TOKEN_ADVICE}"
     except RepositoryNotFoundError:
-        problem = f"does not exist on Hugging Face, or is private. {_TOKEN}"
+        problem = f"does not exist on Hugging Face, or is private. {_TOKEN_ADVICE}"
     except RevisionNotFoundError:
         problem = f"has no revision {revision!r}."
     except OSError as error:
@@ -67,7 +72,7 @@ def _copy_folder(source: str, folder: Path) -> None:
 
 
 def _copy_from_s3(source: str, folder: Path) -> None:
-    """Credentials and the endpoint are the server's own, as boto3 finds them."""
+    """Copy a model's files from S3, with the server's own credentials and endpoint as boto3 finds them."""
     from botocore.exceptions import BotoCoreError, ClientError
 
     from tunery.core.s3_blobs import s3_client  # slow to import, and most servers never need it
@@ -78,15 +83,16 @@ def _copy_from_s3(source: str, folder: Path) -> None:
         s3 = s3_client()
         for page in s3.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix, Delimiter="/"):
             for item in page.get("Contents", []):
-                if is_model_file(name := item["Key"].removeprefix(prefix)):
+                name = item["Key"].removeprefix(prefix)
+                if is_model_file(name):
                     s3.download_file(bucket, item["Key"], str(folder / name))
     except (BotoCoreError, ClientError) as error:
         raise InvalidInputError(f"source: the server cannot read {source}: {error}", "source") from None
 
 
 def _hash(folder: Path) -> str:
-    whole = hashlib.sha256()
+    digest = hashlib.sha256()
     for path in sorted(folder.iterdir()):
         with path.open("rb") as file:
-            whole.update(f"{path.name} {content_hash(file)}\n".encode())
-    return whole.hexdigest()
+            digest.update(f"{path.name} {content_hash(file)}\n".encode())
+    return digest.hexdigest()

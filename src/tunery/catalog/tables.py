@@ -14,6 +14,6 @@ class BaseModelRow(Record, table=True):
     __tablename__ = "base_models"
 
     name: str = Field(index=True)
-    tenant_id: str | None = None  # the only one that may see it
+    tenant_id: str | None = None  # the only tenant that may see the model, or None if it is public
     retired_at: float | None = None
     entry: dict[str, Any] = Field(sa_type=JSON)

@@ -1,1 +1,8 @@
-"""What a model needs of a card's or a machine's memory, and how workloads are sized to fit. It imports no torch."""
+"""Predicts how much memory training, serving and merging need, and picks sizes that fit a GPU (a "card") or a machine.
+
+This is arithmetic only, with no torch. So the control plane can refuse a job before it starts, and the job's own
+process can repeat the plan with the memory that it measures.
+
+Start at `training.plan_training` or `serving.plan_serving`. Both search over the formulas in `footprints.py`, which
+take a model's shape from `dimensions.py`.
+"""

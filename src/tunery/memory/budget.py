@@ -1,4 +1,4 @@
-"""What the plans share: the memory that there is, the search for the most that fits, and the refusal."""
+"""What training and serving plans share: the available memory, a search for the most that fits, and the error."""
 
 import math
 from bisect import bisect_right
@@ -15,7 +15,7 @@ class Capacity:
 
     bytes: int  # on each GPU, or for the whole process on a CPU
     gpus: int = 1
-    card_bytes: int | None = None  # the card's own size, where the workload gets only a part of it
+    card_bytes: int | None = None  # the GPU's full size, where the workload gets only a part of it
 
 
 class DoesNotFitError(InvalidInputError):
@@ -25,23 +25,33 @@ class DoesNotFitError(InvalidInputError):
 def refusal(
     what: str, parts: dict[str, int], capacity: Capacity, device: str, advice: list[str], param: str
 ) -> DoesNotFitError:
-    """Say that `what` needs these parts, and list the remedies. More memory is always the last of them."""
+    """Return the error which says that `what` does not fit.
+
+    `parts` maps each use of memory to its bytes. `advice` lists remedies, to which this adds asking for more memory.
+    """
     tensors = sum(parts.values())
-    needed = math.ceil(10 * (tensors + PROCESS_BYTES[device]) / USABLE_SHARE / GIB) * GIB // 10  # as it is shown
-    listed = ", ".join(f"{gib(size)} for {name}" for name, size in (parts | {"overhead": needed - tensors}).items())
+    needed = math.ceil(10 * (tensors + PROCESS_BYTES[device]) / USABLE_SHARE / GIB) * GIB // 10  # rounded up to 0.1 GiB
+    parts = parts | {"overhead": needed - tensors}
+    breakdown = ", ".join(f"{gib(size)} for {name}" for name, size in parts.items())
     place = "GPU" if device == "cuda" else "machine"
-    has = f"the {place} has {gib(capacity.bytes)}"
+    available = f"the {place} has {gib(capacity.bytes)}"
     if capacity.card_bytes and capacity.card_bytes > capacity.bytes + GIB:
-        has = f"only {gib(capacity.bytes)} of the GPU's {gib(capacity.card_bytes)} is free for it"
+        available = f"only {gib(capacity.bytes)} of the GPU's {gib(capacity.card_bytes)} is free for it"
     remedies = ", or ".join([*advice, f"ask the operator for a {place} with {gib(needed)}"])
-    message = f"{what} needs {gib(needed)} of memory, and {has}: {listed}. {remedies[0].upper()}{remedies[1:]}."
+    message = (
+        f"{what} needs {gib(needed)} of memory, and {available}: {breakdown}. {remedies[0].upper()}{remedies[1:]}."
+    )
     return DoesNotFitError(message, param)
 
 
 def most(footprint: Callable[[int], int], room: int, limit: int) -> int:
-    """Return the largest count up to `limit` whose footprint fits in the room, or 0 if none does."""
+    """Return the largest count up to `limit` whose footprint fits in `room` bytes, or 0 if none does.
+
+    The footprint must not shrink as the count grows.
+    """
     return bisect_right(range(1, limit + 1), room, key=footprint)
 
 
 def gib(size: float) -> str:
+    """Format a number of bytes for a message, in GiB or, if it is small, in MiB."""
     return f"{size / GIB:.1f} GiB" if size >= GIB / 10 else f"{size / 2**20:.0f} MiB"

@@ -5,34 +5,37 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+# The architectures that Tunery trains with its own fused forward pass. Others go through transformers and PEFT.
 FAST_PATH_TYPES = ("llama", "qwen3")
 
 
 @dataclass(frozen=True)
 class Dimensions:
+    """A model's shape. The `*_weights` properties count parameters, not bytes."""
+
     layers: int
     hidden: int
     inner: int  # the width of an MLP
     heads: int
-    key_heads: int
+    key_heads: int  # key-value heads, which are fewer than `heads` under grouped-query attention
     head_size: int
     vocabulary: int
     tied: bool  # whether the output head shares the embedding's weights
     model_type: str
     experts: int = 1  # MLPs in each layer
-    fast_path: bool = True
+    fast_path: bool = True  # see FAST_PATH_TYPES
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> Self:
-        """Read a `config.json`. What it leaves out is taken to be as in a small model."""
+        """Read the contents of a `config.json`. A size that is missing gets a default that suits a small model."""
         model_type = config.get("model_type", "")
         config = config | (config.get("text_config") or {})
 
         def size(*names: str, default: int) -> int:
             name = next((name for name in names if config.get(name)), None)
-            given = config[name] if name else default
-            sizes = given if isinstance(given, list) else [given]  # some models give one for each layer
-            if not all(isinstance(each, int) and each > 0 for each in sizes):
+            value = config[name] if name else default
+            sizes = value if isinstance(value, list) else [value]  # some models give a size for each layer
+            if not all(isinstance(number, int) and number > 0 for number in sizes):
                 raise ValueError(f"{name} must be a positive whole number")
             return int(max(sizes))
 
@@ -66,10 +69,12 @@ class Dimensions:
 
     @property
     def head_weights(self) -> int:
+        """The parameters of the output head."""
         return self.hidden * self.vocabulary
 
     @property
     def body_weights(self) -> int:
+        """The parameters of the decoder layers' attention and MLPs."""
         attention = 2 * self.query_width + 2 * self.key_width
         return self.layers * self.hidden * (attention + 3 * self.inner * self.experts)
 

@@ -1,6 +1,11 @@
-"""Sizes a job's passes, its sampler's batches and its vLLM to the memory that it gets."""
+"""Fits a training job to its memory: the length of its passes, its sampling batches, and whether it gets a vLLM.
+
+A pass is one forward and backward pass. A reinforcement job also samples rollouts, either in its own process or with a
+vLLM that it starts on the same GPU.
+"""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 from tunery.memory.budget import Capacity, DoesNotFitError, most, refusal
@@ -12,12 +17,12 @@ from tunery.schemas.models import CatalogEntry, HardwareProfile
 
 Method = Literal["reinforcement", "supervised", "external"]
 
-# With a smaller cache, a job's vLLM answers so few rows at once that the job's own sampler is the better use of memory.
+# With a smaller KV cache, vLLM samples so few rollouts at once that sampling in the job's own process is better.
 MIN_VLLM_CACHE_TOKENS = 16_384
 # A pass is shortened to avoid recomputing its activations, down to this share of the profile's length.
 SHORTEST_PASS_SHARE = 0.5
-# Sizes that only add speed fill no more than this share of their room, since the arithmetic is good to about 15%.
-COMFORT = 0.85
+# Sizes that only add speed fill at most this share of their room, since the formulas are accurate to about 15%.
+SAFETY_SHARE = 0.85
 VLLM_SEQUENCES = 128
 VLLM_BATCHED_TOKENS = 2048
 
@@ -26,16 +31,17 @@ VLLM_BATCHED_TOKENS = 2048
 class TrainingPlan:
     hardware: HardwareProfile  # with the sizes that fit
     context_length: int  # the most tokens that one sequence may have
-    vllm: VllmPlan | None  # None if the job samples by itself, or not at all
-    peak_bytes: int  # of the tensors, at most
+    vllm: VllmPlan | None  # None if the job samples in its own process, or not at all
+    peak_bytes: int  # the most that the job's tensors will take
 
 
 @dataclass(frozen=True)
 class TrainingDemand:
     """What a job asks for.
 
-    `longest_prompt` counts a supervised job's whole conversation. It is 0 before the rows are read.
-    An `open_ended` job's sequences can grow to the model's context, as episodes and a trainer's do.
+    For a supervised job, `longest_prompt` counts the whole conversation. It is 0 before the dataset has been read. A
+    job is `open_ended` if its sequences can grow to the model's full context, as in multi-turn episodes or when an
+    external trainer sends them.
     """
 
     entry: CatalogEntry
@@ -57,19 +63,21 @@ class TrainingDemand:
 
 def plan_training(demand: TrainingDemand, capacity: Capacity, with_vllm: bool = False) -> TrainingPlan:
     """Return the plan, or raise `DoesNotFitError`. An open-ended job gets the longest context that fits."""
-    job = _Job(demand)
+    job = _JobFootprints(demand)
     profile = demand.entry.hardware
     room = usable(capacity.bytes, profile.device) - job.resident
-    fitting = most(job.one_sequence, room, max(demand.longest, demand.entry.context_length))
-    if fitting < demand.longest:
-        raise _refusal(job, capacity, fitting)
-    longest = fitting if demand.open_ended else demand.longest
+    longest_that_fits = most(job.one_sequence, room, max(demand.longest, demand.entry.context_length))
+    if longest_that_fits < demand.longest:
+        raise _refusal(job, capacity, longest_that_fits)
+    longest = longest_that_fits if demand.open_ended else demand.longest
 
     vllm = None
     if with_vllm and demand.method == "reinforcement" and profile.device == "cuda":
         vllm = _plan_vllm(job, capacity, room, longest)
-    learner_room = int(COMFORT * (room - (vllm.bytes + PROCESS_BYTES["cuda"] if vllm else 0)))
+    vllm_bytes = vllm.bytes + PROCESS_BYTES["cuda"] if vllm else 0
+    learner_room = int(SAFETY_SHARE * (room - vllm_bytes))
 
+    # Find the largest pass that fits with activation checkpointing, and the largest that fits without it.
     ceiling = job.largest_useful_pass(longest)
     largest_pass = max(longest, most(lambda tokens: job.learning(tokens, recomputes=True), learner_room, ceiling))
     plain_pass = most(lambda tokens: job.learning(tokens, recomputes=False), learner_room, largest_pass)
@@ -81,11 +89,10 @@ def plan_training(demand: TrainingDemand, capacity: Capacity, with_vllm: bool = 
     # The job's own sampler is sized as if there were no vLLM, since it takes over when vLLM does not start.
     sampling_tokens = profile.sampling_tokens
     if demand.method == "reinforcement":
-        fits = most(
-            lambda tokens: job.sampling(tokens, max(longest, pass_tokens)), int(COMFORT * room), profile.sampling_tokens
-        )
-        sampling_tokens = max(fits, longest)
-        peak = peak if vllm else max(peak, job.sampling(sampling_tokens, max(longest, pass_tokens)))
+        sampling_peak = partial(job.sampling, prefill_tokens=max(longest, pass_tokens))
+        sampling_tokens = max(longest, most(sampling_peak, int(SAFETY_SHARE * room), sampling_tokens))
+        if not vllm:
+            peak = max(peak, sampling_peak(sampling_tokens))
     sizes = {
         "training_tokens": pass_tokens,
         "largest_pass": largest_pass,
@@ -93,22 +100,25 @@ def plan_training(demand: TrainingDemand, capacity: Capacity, with_vllm: bool = 
         "recompute_above": plain_pass,
         "sampling_tokens": sampling_tokens,
     }
-    context = min(demand.entry.context_length, fitting)
     return TrainingPlan(
-        profile.model_copy(update=sizes), context, vllm, job.resident + peak + (vllm.bytes if vllm else 0)
+        hardware=profile.model_copy(update=sizes),
+        context_length=min(demand.entry.context_length, longest_that_fits),
+        vllm=vllm,
+        peak_bytes=job.resident + peak + (vllm.bytes if vllm else 0),
     )
 
 
-class _Job:
-    """A job's footprints, each for the worst that its settings allow."""
+class _JobFootprints:
+    """One job's memory needs in bytes, each for the worst case that the job's settings allow."""
 
     def __init__(self, demand: TrainingDemand) -> None:
         self.demand = demand
+        self._usual_pass = demand.entry.hardware.training_tokens
         self.footprints = footprints = Footprints(demand.model, demand.entry.hardware)
         settings = demand.settings
         self.weights = footprints.weights + (footprints.sampler_weights if demand.method == "reinforcement" else 0)
         self.adapter = footprints.adapter_in_training(settings.lora_rank, with_reference=bool(settings.kl_coef))
-        self.resident = self.weights + self.adapter
+        self.resident = self.weights + self.adapter  # held for the whole job
 
     def learning(self, tokens: int, recomputes: bool) -> int:
         return self.footprints.learning(
@@ -121,65 +131,76 @@ class _Job:
         return self.footprints.sampling(cache_tokens, rows, prefill_tokens, self._branched(prefill_tokens))
 
     def one_sequence(self, tokens: int) -> int:
-        """The least that the job can work in, if its longest sequence has so many tokens."""
+        """Return the least working memory that the job needs if its longest sequence has `tokens` tokens."""
         learning = self.learning(tokens, recomputes=True)
         return max(learning, self.sampling(tokens, tokens)) if self.demand.method == "reinforcement" else learning
 
     def largest_useful_pass(self, longest: int) -> int:
-        return max(self.demand.entry.hardware.training_tokens, longest + MAX_ANSWER_TOKENS_IN_A_LONG_PASS)
+        return max(self._usual_pass, longest + MAX_ANSWER_TOKENS_IN_A_LONG_PASS)
 
     def _branched(self, tokens: int) -> int:
-        """A pass longer than the profile's is one sequence, or one long prompt with a bounded number of answers."""
-        usual = self.demand.entry.hardware.training_tokens
-        return min(tokens, max(usual, MAX_ANSWER_TOKENS_IN_A_LONG_PASS))
+        """Return the most tokens of a pass that can need an attention mask.
+
+        A pass longer than the profile's is one sequence, or one long prompt with a bounded number of answer tokens.
+        """
+        return min(tokens, max(self._usual_pass, MAX_ANSWER_TOKENS_IN_A_LONG_PASS))
 
 
-def _plan_vllm(job: _Job, capacity: Capacity, room: int, longest: int) -> VllmPlan | None:
-    """vLLM gets a cache for a whole step if there is room. The learner keeps enough for passes of the usual length."""
-    footprints, settings, entry = job.footprints, job.demand.settings, job.demand.entry
+def _plan_vllm(job: _JobFootprints, capacity: Capacity, room: int, longest: int) -> VllmPlan | None:
+    """Plan a vLLM on the job's GPU, or return None if it would leave too little for passes of the usual length.
+
+    Where there is room, its KV cache holds all the rollouts of one training step.
+    """
+    footprints = job.footprints
+    settings = job.demand.settings
+    entry = job.demand.entry
     # A power of two, so that jobs of about the same length share what vLLM has compiled.
     context = min(entry.context_length, max(256, 1 << (longest - 1).bit_length()))
     rank = vllm_rank(settings.lora_rank)
     fixed = footprints.vllm(VLLM_SEQUENCES, VLLM_BATCHED_TOKENS) + footprints.vllm_slot(rank)
 
-    def cache_beside(pass_tokens: int) -> int:
-        learner = int(job.learning(pass_tokens, recomputes=True) / COMFORT) + 1
-        return (room - learner - fixed - PROCESS_BYTES["cuda"]) // footprints.cache_token
+    def cache_tokens_left(pass_tokens: int) -> int:
+        learner_bytes = int(job.learning(pass_tokens, recomputes=True) / SAFETY_SHARE) + 1
+        return (room - learner_bytes - fixed - PROCESS_BYTES["cuda"]) // footprints.cache_bytes_per_token
 
-    least = max(context * 5 // 4, MIN_VLLM_CACHE_TOKENS)  # vLLM will not start without room for one whole context
-    if cache_beside(max(longest, entry.hardware.training_tokens)) < least:
+    # vLLM will not start without room for one whole context.
+    min_cache_tokens = max(context * 5 // 4, MIN_VLLM_CACHE_TOKENS)
+    if cache_tokens_left(max(longest, entry.hardware.training_tokens)) < min_cache_tokens:
         return None
-    step = min(VLLM_SEQUENCES, settings.batch_size * settings.group_size) * longest
-    cache_tokens = max(least, min(max(step, 2 * least), cache_beside(job.largest_useful_pass(longest))))
+    step_tokens = min(VLLM_SEQUENCES, settings.batch_size * settings.group_size) * longest
+    useful_tokens = max(step_tokens, 2 * min_cache_tokens)
+    cache_tokens = max(min_cache_tokens, min(useful_tokens, cache_tokens_left(job.largest_useful_pass(longest))))
     return VllmPlan(
-        bytes=fixed + cache_tokens * footprints.cache_token,
+        bytes=fixed + cache_tokens * footprints.cache_bytes_per_token,
         card_bytes=capacity.card_bytes or capacity.bytes,
         context_length=context,
         cache_tokens=cache_tokens,
-        cache_bytes=cache_tokens * footprints.cache_token,
+        cache_bytes=cache_tokens * footprints.cache_bytes_per_token,
         adapter_slots=1,
         sequences=VLLM_SEQUENCES,
         batched_tokens=VLLM_BATCHED_TOKENS,
     )
 
 
-def _refusal(job: _Job, capacity: Capacity, fitting: int) -> DoesNotFitError:
-    """Each remedy that it names is enough by itself."""
-    demand, settings = job.demand, job.demand.settings
+def _refusal(job: _JobFootprints, capacity: Capacity, longest_that_fits: int) -> DoesNotFitError:
+    """Return the error for a job that does not fit. Each remedy that it names is enough by itself."""
+    demand = job.demand
+    settings = demand.settings
     device = demand.entry.hardware.device
-    advice, param = [], "model"
+    advice = []
+    param = "model"
     answer = demand.longest_answer
-    if answer and fitting > demand.longest_prompt:
-        advice.append(f"lower max_completion_tokens to {fitting - demand.longest_prompt:,}")
+    if answer and longest_that_fits > demand.longest_prompt:
+        advice.append(f"lower max_completion_tokens to {longest_that_fits - demand.longest_prompt:,}")
         param = "max_completion_tokens"
-    if demand.longest_prompt and fitting > answer:
-        advice.append(f"keep {'prompts' if answer else 'conversations'} within {fitting - answer:,} tokens")
+    if demand.longest_prompt and longest_that_fits > answer:
+        advice.append(f"keep {'prompts' if answer else 'conversations'} within {longest_that_fits - answer:,} tokens")
 
-    def needed(rank: int) -> int:
-        lower = _Job(replace(demand, settings=settings.model_copy(update={"lora_rank": rank})))
-        return lower.resident + lower.one_sequence(demand.longest)
+    def bytes_at_rank(rank: int) -> int:
+        smaller_job = _JobFootprints(replace(demand, settings=settings.model_copy(update={"lora_rank": rank})))
+        return smaller_job.resident + smaller_job.one_sequence(demand.longest)
 
-    if rank := most(needed, usable(capacity.bytes, device), settings.lora_rank):
+    if rank := most(bytes_at_rank, usable(capacity.bytes, device), settings.lora_rank):
         advice.append(f"lower lora_rank to {rank}")
     parts = {
         "weights": job.weights,
