@@ -47,7 +47,7 @@ def total(shop, month=JANUARY):
 
 
 def test_a_months_batches_add_up_to_its_statement_to_the_micro_dollar(shop, stripe, monkeypatch):
-    monkeypatch.setattr(batches, "ROWS_AT_ONCE", 2)
+    monkeypatch.setattr(batches, "MAX_BATCH_ROWS", 2)
     shop.subscribe()
     for _ in range(3):
         for model in "abcab":

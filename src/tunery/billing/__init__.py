@@ -1,1 +1,10 @@
-"""The ledger, prices, caps, and what goes to Stripe."""
+"""Billing: what tenants use, what it costs, and the limits on their spending.
+
+Money is counted in micro-dollars ("micros"). A meter is a kind of usage, such as `output_tokens`, and a rate is a
+meter's price in micro-dollars per million units. Start with `ledger.py`, which records every charge.
+
+- `prices.py` lets the operator edit the price book, and `tariffs.py` reads it to find the rates at a given moment.
+- `caps.py` and `reservations.py` enforce monthly spending caps.
+- `usage.py`, `statements.py` and `accounts.py` report on the ledger. `adjustments.py` adds credits and corrections.
+- `stripe/` collects payment, if the operator has set it up.
+"""

@@ -1,4 +1,4 @@
-"""Where a tenant stands this month."""
+"""A tenant's billing status: its spending this month, its caps and its subscription."""
 
 from tunery.accounts.callers import Allowance
 from tunery.accounts.tables import TenantRow
@@ -12,20 +12,25 @@ from tunery.schemas.billing import Account
 
 def get_account(platform: Platform, tenant_id: str) -> Account:
     with platform.db.read() as session:
-        tenant, customer = session.get_one(TenantRow, tenant_id), customer_of(session, tenant_id)
-        stops_at, refusal = Allowance.of(tenant, None).stops_at, caps.refusal(session, tenant_id, "")
+        tenant = session.get_one(TenantRow, tenant_id)
+        customer = customer_of(session, tenant_id)
+        stops_at = Allowance.of(tenant, None).stops_at
+        refusal = caps.refusal(session, tenant_id, "")
+        month = this_month()
+        no_subscription = "none" if platform.settings.stripe_key else None
         return Account(
-            month=(month := this_month()),
+            month=month,
             spent_micros=statement(session, tenant_id, month).total_micros,
             monthly_cap_micros=tenant.own_cap_micros,
             operator_cap_micros=tenant.monthly_cap_micros,
-            subscription=customer.status if customer else "none" if platform.settings.stripe_key else None,
+            subscription=customer.status if customer else no_subscription,
             suspends_at=int(stops_at) if stops_at else None,
             blocked=refusal.message if refusal else None,
         )
 
 
 def set_cap(platform: Platform, tenant_id: str, micros: int | None) -> Account:
+    """Set the tenant's own monthly cap, or remove it with None. The operator's cap is separate."""
     with platform.db.write() as session:
         session.get_one(TenantRow, tenant_id).own_cap_micros = micros
     return get_account(platform, tenant_id)

@@ -1,4 +1,8 @@
-"""Whether a tenant and its key may spend any more."""
+"""Decides whether a tenant or a key may spend any more.
+
+Spending stops when a monthly cap is reached, or when the tenant is suspended for not paying. An `Allowance` holds the
+caps that apply to one caller, and the time of its suspension.
+"""
 
 import time
 from collections.abc import Mapping
@@ -14,36 +18,47 @@ from tunery.schemas.usage import in_dollars
 
 
 def spent(session: Session, tenant_id: str, owner_id: str, month: str = "") -> float:
-    """Micro-dollars, from one row whatever the ledger's size. For a job, leave the month out."""
+    """Return the micro-dollars spent by a key, a job or (with an empty `owner_id`) the whole tenant.
+
+    This reads one row, however large the ledger is. For a job, leave `month` out.
+    """
     row = session.get(SpendRow, (tenant_id, owner_id, month), populate_existing=True)
     return row.micros if row else 0.0
 
 
 def spent_this_month(session: Session, tenant_id: str, allowance: Allowance) -> dict[str, float]:
+    """Return this month's spending for each cap, by the cap's key id, which is empty for the whole tenant."""
     return {owner: spent(session, tenant_id, owner, this_month()) for owner in {cap.key_id for cap in allowance.caps}}
 
 
 def refusal(session: Session, tenant_id: str, key_id: str, unbilled: float = 0) -> ApiError | None:
+    """Return the 402 error that stops this tenant and key from spending, or None if they may spend.
+
+    `unbilled` is micro-dollars that have been used but are not in the ledger yet.
+    """
     allowance = Allowance.of(session.get_one(TenantRow, tenant_id), session.get(KeyRow, key_id))
     spending = spent_this_month(session, tenant_id, allowance)
     return refusal_of(allowance, {owner: micros + unbilled for owner, micros in spending.items()})
 
 
 def require_room(session: Session, tenant_id: str, key_id: str) -> None:
+    """Raise a 402 error if the tenant is suspended, or if it or the key has reached a monthly cap."""
     if error := refusal(session, tenant_id, key_id):
         raise error
 
 
 def require_paid(allowance: Allowance) -> None:
+    """Raise a 402 error if the tenant is suspended for not paying. Caps are not checked."""
     if error := refusal_of(Allowance(stops_at=allowance.stops_at), {}):
         raise error
 
 
 def refusal_of(allowance: Allowance, spending: Mapping[str, float]) -> ApiError | None:
+    """Return the 402 error for a suspension or for a cap that `spending` has reached, or None."""
     if allowance.stops_at and allowance.stops_at <= time.time():
         message = (
             "This account is suspended, because a payment failed or its subscription ended. Its data is kept. "
-            "To go on, see: tunery billing status"
+            "To check the subscription, run: tunery billing status"
         )
         return ApiError(402, message, code="payment_required")
     for cap in allowance.caps:

@@ -1,4 +1,8 @@
-"""Writes charges to the ledger, each exactly once, together with the running totals."""
+"""Writes charges to the ledger, each exactly once, and updates the running totals in the same transaction.
+
+`append` works inside the caller's transaction. `LedgerWriter` is for the gateway, which commits many requests' charges
+together.
+"""
 
 import asyncio
 import logging
@@ -21,8 +25,8 @@ from tunery.schemas.usage import LedgerMeter
 
 log = logging.getLogger(__name__)
 
-# Long enough for a database to restart or fail over. The answers that were served wait meanwhile.
-PATIENCE_SECONDS = 300
+# Long enough for a database to restart or fail over. Requests wait for their charges to be written meanwhile.
+RETRY_TIMEOUT_SECONDS = 300
 _TOTAL_KEY = ("tenant_id", "day", "meter", "model", "job_id", "key_id", "rate")
 _SPEND_KEY = ("tenant_id", "owner_id", "month")
 
@@ -31,7 +35,7 @@ _SPEND_KEY = ("tenant_id", "owner_id", "month")
 class Charge:
     tenant_id: str
     meter: LedgerMeter
-    source_key: str  # names what was used; a second charge with the same one is dropped
+    source_key: str  # identifies the usage; a second charge with the same tenant, meter and source key is dropped
     quantity: int
     rate: int
     model: str
@@ -43,8 +47,10 @@ class Charge:
 
 @cache
 def _statements(dialect: str) -> tuple[Executable, Executable, Executable]:
+    """Build the SQL that inserts charges, adds to the spending and adds to the daily totals."""
     insert = upsert(dialect, LedgerRow).on_conflict_do_nothing().returning(*LedgerRow.metadata.tables["ledger"].c)
-    spending, totals = upsert(dialect, SpendRow), upsert(dialect, TotalRow)
+    spending = upsert(dialect, SpendRow)
+    totals = upsert(dialect, TotalRow)
     spent = {"micros": col(SpendRow.micros) + spending.excluded.micros}
     used = {"quantity": col(TotalRow.quantity) + totals.excluded.quantity}
     return (
@@ -55,7 +61,9 @@ def _statements(dialect: str) -> tuple[Executable, Executable, Executable]:
 
 
 def append(session: Session, charges: Sequence[Charge]) -> None:
-    if not (rows := [vars(charge) for charge in charges if charge.quantity]):
+    """Insert the charges that are not in the ledger yet, and add them to the daily totals and the spending."""
+    rows = [vars(charge) for charge in charges if charge.quantity]
+    if not rows:
         return
     connection = session.connection()
     insert_charges, add_to_spending, add_to_totals = _statements(connection.dialect.name)
@@ -66,9 +74,11 @@ def append(session: Session, charges: Sequence[Charge]) -> None:
     spending: Counter[tuple[str, str, str]] = Counter()
     for (tenant_id, day, _, _, job_id, key_id, rate), quantity in totals.items():
         month = month_of(day * DAY)
+        # The tenant's month, the key's month and the job's lifetime. With no key or no job, the set drops the repeat.
         for owner in {("", month), (key_id, month), (job_id, "") if job_id else ("", month)}:
             spending[tenant_id, *owner] += quantity * rate
-    if totals:  # in order, and a tenant's own row first, so that two servers never wait for each other
+    if totals:
+        # Rows are updated in sorted order, the tenant's own row first, so that two servers never deadlock.
         spent = [dict(zip(_SPEND_KEY, key, strict=True), micros=n / MILLION) for key, n in sorted(spending.items())]
         connection.execute(add_to_spending, spent)
         used = [dict(zip(_TOTAL_KEY, key, strict=True), quantity=n) for key, n in sorted(totals.items())]
@@ -76,7 +86,10 @@ def append(session: Session, charges: Sequence[Charge]) -> None:
 
 
 class LedgerWriter:
-    """Commits whatever is waiting as soon as the previous commit ends, so that requests share one sync."""
+    """Writes charges by group commit, so that many requests share one disk sync.
+
+    As soon as one commit ends, all the charges that arrived meanwhile go into the next.
+    """
 
     def __init__(self, db: Database) -> None:
         self._db = db
@@ -84,7 +97,10 @@ class LedgerWriter:
         self._task: asyncio.Task[None] | None = None
 
     def record(self, charges: Sequence[Charge]) -> asyncio.Future[None]:
-        """Done once the charges are durable. They are written even if nobody waits for that."""
+        """Queue the charges, and return a future that is done once they are committed.
+
+        They are written even if nobody awaits the future.
+        """
         durable = asyncio.get_running_loop().create_future()
         self._waiting.append((charges, durable))
         if self._task is None or self._task.done():
@@ -92,6 +108,7 @@ class LedgerWriter:
         return durable
 
     async def close(self) -> None:
+        """Wait for the queued charges to be written."""
         if self._task:
             await self._task
 
@@ -108,7 +125,8 @@ class LedgerWriter:
                     durable.set_result(None)
 
     def _commit(self, charges: Sequence[Charge]) -> Exception | None:
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        """Write the charges, retrying until the timeout. Return the last error if they could not be written."""
+        deadline = time.monotonic() + RETRY_TIMEOUT_SECONDS
         while True:
             try:
                 with metrics.LEDGER_SECONDS.time(), self._db.write(alone=False) as session:

@@ -1,4 +1,4 @@
-"""Months, which are written as in 2026-03, and are always those of UTC."""
+"""Billing months. A month is a string such as "2026-03", and is always in UTC."""
 
 import calendar
 import time
@@ -13,8 +13,8 @@ def this_month() -> str:
 
 
 def bounds(month: str) -> tuple[int, int]:
-    """Its first second, and the next month's."""
+    """Return the Unix times at which the month and the next month begin."""
     year, number = map(int, month.split("-"))
-    return calendar.timegm((year, number, 1, 0, 0, 0)), calendar.timegm(
-        (year + number // 12, number % 12 + 1, 1, 0, 0, 0)
-    )
+    start = calendar.timegm((year, number, 1, 0, 0, 0))
+    end = calendar.timegm((year + number // 12, number % 12 + 1, 1, 0, 0, 0))
+    return start, end

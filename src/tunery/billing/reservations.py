@@ -1,7 +1,7 @@
-"""Holds one gateway's requests to their caps, however many come at once.
+"""Keeps one gateway's concurrent requests within their monthly caps.
 
-A request reserves the most that it could cost, until its charge is in the ledger. Another is let in only while what
-is spent and reserved is under the cap, so the last one in is the only one that can cross it.
+A request reserves the most that it could cost, until its charge is in the ledger. A new request is admitted only while
+the amount spent plus the amount reserved is under the cap. So only the last request admitted can cross the cap.
 """
 
 import asyncio
@@ -17,38 +17,49 @@ from tunery.core.errors import ApiError
 
 WAIT_SECONDS = 30
 POLL_SECONDS = 0.05
-_Owner = tuple[str, str]  # a tenant and, for a key's cap, the key
+_Owner = tuple[str, str]  # a tenant id, and a key id that is empty for a cap on the whole tenant
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _Snapshot:
+    """The spending that was read from the database, and what this gateway had settled just before that read."""
+
     spent: dict[str, float]
     settled_before: dict[_Owner, int]
 
 
 class Reservations:
-    """Amounts are whole micro-dollars, rounded up."""
+    """The amounts that requests in progress have reserved, in whole micro-dollars, rounded up."""
 
     def __init__(self, db: Database) -> None:
         self._db = db
-        self._readings: BriefCache[_Reading] = BriefCache()
+        self._snapshots: BriefCache[_Snapshot] = BriefCache()
         self._reserved: Counter[_Owner] = Counter()
-        self._settled: Counter[_Owner] = Counter()  # it only grows, and shows what a reading may have missed
+        # All that this gateway has charged. Its growth since a snapshot is spending that the snapshot may have missed.
+        self._settled: Counter[_Owner] = Counter()
 
-    async def check(self, caller: Caller) -> _Reading:
-        allowance, reading = caller.allowance, _Reading({}, {})
+    async def check(self, caller: Caller) -> _Snapshot:
+        """Raise a 402 error if the caller is suspended or has reached a cap. Otherwise return its spending.
+
+        The spending is cached, and may be a second old.
+        """
+        allowance = caller.allowance
+        snapshot = _Snapshot({}, {})
         if allowance.caps:
-            reading = await self._readings.get(frozenset(_owners(caller)), lambda: self._read(caller))
-        if error := caps.refusal_of(allowance, reading.spent):
-            # What a tenant pays is not its customers' business.
-            discreet = ApiError(
+            snapshot = await self._snapshots.get(frozenset(_owners(caller)), lambda: self._read(caller))
+        if error := caps.refusal_of(allowance, snapshot.spent):
+            # An inference key belongs to a tenant's customer, who must not learn what the tenant pays.
+            without_amounts = ApiError(
                 402, "This key has reached a spending limit. Ask whoever gave it to you.", code=error.code
             )
-            raise discreet if caller.inference_only else error
-        return reading
+            raise without_amounts if caller.inference_only else error
+        return snapshot
 
     async def reserve(self, caller: Caller, micros: int) -> None:
-        """Near a cap it waits for the requests before it, since those may cost far less than they reserved."""
+        """Reserve `micros` against each of the caller's caps.
+
+        Near a cap this waits for earlier requests to settle, since they may cost far less than they reserved.
+        """
         deadline = time.monotonic() + WAIT_SECONDS
         while not self._has_room(caller, await self.check(caller)):
             if time.monotonic() > deadline:
@@ -58,22 +69,22 @@ class Reservations:
         self._reserved.update(dict.fromkeys(_owners(caller), micros))
 
     def settle(self, caller: Caller, reserved: int, charged: int) -> None:
-        """Call it once the charge is durable."""
+        """Release a reservation and count the actual charge. Call this only once the charge is committed."""
         self._reserved.subtract(dict.fromkeys(_owners(caller), reserved))
         self._settled.update(dict.fromkeys(_owners(caller), charged))
 
-    def _has_room(self, caller: Caller, reading: _Reading) -> bool:
+    def _has_room(self, caller: Caller, snapshot: _Snapshot) -> bool:
         for cap in caller.allowance.caps:
             owner = caller.tenant_id, cap.key_id
-            unseen = self._settled[owner] - reading.settled_before[owner] + self._reserved[owner]
-            if round(reading.spent[cap.key_id]) + unseen >= cap.micros:
+            not_in_snapshot = self._settled[owner] - snapshot.settled_before[owner] + self._reserved[owner]
+            if round(snapshot.spent[cap.key_id]) + not_in_snapshot >= cap.micros:
                 return False
         return True
 
-    def _read(self, caller: Caller) -> _Reading:
-        before = {owner: self._settled[owner] for owner in _owners(caller)}
+    def _read(self, caller: Caller) -> _Snapshot:
+        settled_before = {owner: self._settled[owner] for owner in _owners(caller)}
         with self._db.read() as session:
-            return _Reading(caps.spent_this_month(session, caller.tenant_id, caller.allowance), before)
+            return _Snapshot(caps.spent_this_month(session, caller.tenant_id, caller.allowance), settled_before)
 
 
 def _owners(caller: Caller) -> set[_Owner]:

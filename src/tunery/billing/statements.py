@@ -1,4 +1,4 @@
-"""A month's statement, for one tenant or for all."""
+"""Monthly statements: a month's usage, adjustments and total, for one tenant or for all."""
 
 import time
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ def statement(session: Session, tenant_id: str, month: str) -> Statement:
         tenant_id=tenant_id,
         tenant_name=session.get_one(TenantRow, tenant_id).name,
         month=month,
-        final=time.time() >= end + HOUR,  # by when its last hour's storage is metered
+        final=time.time() >= end + HOUR,  # storage for the month's last hour is metered in the hour after
         lines=used.data,
         adjustments=adjustments.between(session, tenant_id, start, end),
         total_micros=used.total_micros,
@@ -32,25 +32,28 @@ def statement(session: Session, tenant_id: str, month: str) -> Statement:
 
 
 def all_statements(platform: Platform, month: str) -> Page[Statement]:
-    """Of every tenant that used anything, deleted ones too."""
+    """Return the statement of every tenant that used anything in the month, including deleted tenants."""
     with platform.db.read() as session:
         return Page.of([statement(session, tenant_id, month) for tenant_id in spenders(session, month)])
 
 
 def spenders(session: Session, month: str) -> list[str]:
+    """Return the ids of the tenants that have a charge in the month."""
     return sorted(session.exec(select(SpendRow.tenant_id).where(SpendRow.owner_id == "", SpendRow.month == month)))
 
 
 def as_csv(statements: list[Statement]) -> Iterator[bytes]:
-    """Each adjustment has a row of its own, with its reason."""
+    """Render statements as CSV. Each adjustment gets a row of its own, with its reason."""
     rows: list[list[object]] = [
         ["month", "tenant_id", "tenant_name", "model", "meter", "quantity", "amount_usd", "reason"]
     ]
-    for each in statements:
-        head = [each.month, each.tenant_id, each.tenant_name]
-        for line in each.lines:
+    for bill in statements:
+        prefix = [bill.month, bill.tenant_id, bill.tenant_name]
+        for line in bill.lines:
             if line.meter != "adjustments":
-                rows.append([*head, line.model, line.meter, line.quantity, decimal_dollars(line.amount_micros), None])
-        for it in each.adjustments:
-            rows.append([*head, None, "adjustments", None, decimal_dollars(it.amount_micros), it.reason])
+                rows.append([*prefix, line.model, line.meter, line.quantity, decimal_dollars(line.amount_micros), None])
+        for adjustment in bill.adjustments:
+            rows.append(
+                [*prefix, None, "adjustments", None, decimal_dollars(adjustment.amount_micros), adjustment.reason]
+            )
     return csv_lines(rows)

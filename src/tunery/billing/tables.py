@@ -12,7 +12,10 @@ _UNSENT = text("batch_id IS NULL")
 
 
 class LedgerRow(SQLModel, table=True):
-    """Append-only, but for `batch_id`, which is set once. `job_id` and `key_id` are empty where they do not apply."""
+    """One charge. Rows are only ever appended, except that the Stripe export sets `batch_id` once.
+
+    `job_id` and `key_id` are empty where they do not apply.
+    """
 
     __tablename__ = "ledger"
     __table_args__ = (
@@ -34,7 +37,7 @@ class LedgerRow(SQLModel, table=True):
 
 
 class TotalRow(SQLModel, table=True):
-    """The sum of one UTC day's ledger rows that agree in everything else."""
+    """The total quantity of one UTC day's ledger rows that have the same tenant, meter, model, job, key and rate."""
 
     __tablename__ = "ledger_totals"
 
@@ -49,24 +52,24 @@ class TotalRow(SQLModel, table=True):
 
 
 class SpendRow(SQLModel, table=True):
-    """What a limit is checked against: a month of a tenant's or a key's spending, or all of a job's.
+    """The spending that caps and budgets are checked against: a tenant's or a key's in a month, or a job's in all.
 
-    A float is exact enough to compare with a limit. No bill is made from it.
+    A float is exact enough to compare with a limit. No bill is made from this table.
     """
 
     __tablename__ = "spending"
 
     tenant_id: str = Field(foreign_key="tenants.id", primary_key=True)
-    owner_id: str = Field(primary_key=True)  # empty for the tenant
+    owner_id: str = Field(primary_key=True)  # a key's or a job's id, or empty for the whole tenant
     month: str = Field(primary_key=True)  # empty for a job
     micros: float
-    # The threshold that webhooks have been told of.
+    # The limit, and the percentage of it, that the last spending alert was sent for.
     announced_limit: int | None = Field(default=None, sa_type=BigInteger)
     announced_percent: int = Field(default=0, sa_column_kwargs={"server_default": "0"})
 
 
 class PriceRow(Record, table=True):
-    """An entry of the price book. One that has taken effect never changes."""
+    """An entry of the price book. An entry that has taken effect never changes."""
 
     __tablename__ = "prices"
 

@@ -1,4 +1,8 @@
-"""What something costs at each moment: the price book, laid over the rates that it starts with."""
+"""Finds the rates that apply to a model, or to storage, at any moment.
+
+A tariff is a schedule of rates. It starts from the default rates, which for a model are the catalog's, and applies each
+entry of the operator's price book (see `prices.py`) from the time that the entry takes effect.
+"""
 
 import math
 import time
@@ -10,16 +14,19 @@ from sqlmodel import Session, col, select
 from tunery.billing.tables import PriceRow
 from tunery.schemas.models import CatalogEntry
 
-# Ten cents for a gigabyte and a month.
+# The default rate for `storage_mb_hours`. It comes to ten cents per gigabyte-month.
 STORAGE_RATE = 137_000
 
 
 @dataclass(frozen=True)
 class Tariff:
+    """Rates by meter, over time: the `initial` rates, and each change with the time that it takes effect."""
+
     initial: Mapping[str, int]
-    changes: tuple[tuple[float, Mapping[str, int]], ...] = ()  # a later one overrides an earlier one
+    changes: tuple[tuple[float, Mapping[str, int]], ...] = ()  # in order of precedence, lowest first
 
     def at(self, moment: float) -> dict[str, int]:
+        """Return each meter's rate at a Unix time."""
         rates = dict(self.initial)
         for effective_at, changed in self.changes:
             if effective_at <= moment:
@@ -27,15 +34,20 @@ class Tariff:
         return rates
 
     def moments(self, after: float, before: float = math.inf) -> list[float]:
+        """Return the times between `after` and `before` at which a change takes effect, in order."""
         return sorted({at for at, _ in self.changes if after < at < before})
 
     def last_seconds(self, meter: str, first: int, end: int) -> Iterator[tuple[int, int, int]]:
-        """For a workload's seconds from `first` to `end`, which have just passed: each run's first, length and rate."""
+        """Split the time that a workload has just run wherever a change of rates took effect.
+
+        `first` and `end` count the workload's own running seconds, and `end` is now. Each part is yielded as its first
+        second, its length in seconds and its rate.
+        """
         now = time.time()
-        starts = [now - (end - first), *self.moments(now - (end - first), now)]
-        marks = [end - round(now - start) for start in starts]
-        for start, mark, following in zip(starts, marks, [*marks[1:], end], strict=True):
-            yield mark, following - mark, self.at(start)[meter]
+        start_times = [now - (end - first), *self.moments(now - (end - first), now)]
+        first_seconds = [end - round(now - start_time) for start_time in start_times]
+        for start_time, part_first, part_end in zip(start_times, first_seconds, [*first_seconds[1:], end], strict=True):
+            yield part_first, part_end - part_first, self.at(start_time)[meter]
 
 
 def for_model(session: Session, entry: CatalogEntry) -> Tariff:
@@ -47,10 +59,17 @@ def for_storage(session: Session) -> Tariff:
 
 
 def _tariff(session: Session, initial: Mapping[str, int], model: str | None, profile: str | None) -> Tariff:
-    """An entry that names a model outranks one that names a profile, which outranks one for all."""
+    """Build a tariff from the price book, which is read once per database session.
+
+    An entry that names a model overrides one that names a hardware profile, which overrides one that names neither.
+    """
     if "price_book" not in session.info:
         in_order = select(PriceRow).order_by(col(PriceRow.effective_at), col(PriceRow.created_at))
         session.info["price_book"] = session.exec(in_order).all()
-    rows = [r for r in session.info["price_book"] if r.model in (None, model) and r.hardware_profile in (None, profile)]
+    rows = [
+        row
+        for row in session.info["price_book"]
+        if row.model in (None, model) and row.hardware_profile in (None, profile)
+    ]
     rows.sort(key=lambda row: (bool(row.model), bool(row.hardware_profile)))
     return Tariff(initial, tuple((row.effective_at, row.rates) for row in rows))

@@ -1,4 +1,4 @@
-"""The official SDK, set up from the settings."""
+"""Creates the client of Stripe's official SDK, and words its errors for users."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ import stripe
 from tunery.core.errors import ApiError
 from tunery.core.settings import Settings
 
-TIMEOUT_SECONDS = 10  # less than a lease
+TIMEOUT_SECONDS = 10  # shorter than a reconciler's lease, so that a call ends before another server can take over
 
 
 def connect(settings: Settings) -> stripe.StripeClient:
@@ -20,28 +20,29 @@ def connect(settings: Settings) -> stripe.StripeClient:
 
 @contextmanager
 def asking(settings: Settings) -> Iterator[stripe.StripeClient]:
-    """For a route, whose caller should hear that the fault is Stripe's."""
+    """Yield a client for use in an API route. A Stripe error becomes a 502 that says the fault is Stripe's."""
     try:
         yield connect(settings)
     except stripe.StripeError as error:
-        raise ApiError(502, f"Stripe {complaint(error)}", code="stripe_error") from None
+        raise ApiError(502, f"Stripe {describe_error(error)}", code="stripe_error") from None
 
 
-def complaint(error: stripe.StripeError) -> str:
-    if isinstance(error, stripe.AuthenticationError):  # its message quotes part of the key
+def describe_error(error: stripe.StripeError) -> str:
+    """Describe an error, in words that follow "Stripe" in a sentence."""
+    if isinstance(error, stripe.AuthenticationError):  # Stripe's own message quotes part of the key
         return "does not accept TUNERY_STRIPE_KEY."
     if not error.http_status:
         return "could not be reached, or did not answer in time."
     return f"answered {error.http_status}: {error.user_message!s:.500}"
 
 
-def name_of(meter: str) -> str:
-    """The event name of its Stripe meter, its product's id and its price's lookup key."""
+def stripe_name(meter: str) -> str:
+    """Return a meter's name in Stripe: its event name, its product's id and its price's lookup key."""
     return f"tunery_{meter}"
 
 
 @cache
 def _client(key: str, url: str | None) -> stripe.StripeClient:
-    """It never retries by itself, since the export has to know of every try."""
+    """Create a client that never retries by itself, since the export has to record every try."""
     http = stripe.HTTPXClient(timeout=TIMEOUT_SECONDS, allow_sync_methods=True)
     return stripe.StripeClient(key, base_addresses={"api": url} if url else {}, max_network_retries=0, http_client=http)

@@ -1,7 +1,10 @@
-"""A customer's reconciler: it follows the subscription, freezes batches, and sends each until Stripe has it.
+"""The reconciler that exports a tenant's usage to Stripe.
 
-Stripe drops a repeat only for a day. So a try is written down before it is made, and a batch that Stripe may hold
-is never sent again by itself once that day is nearly over.
+It runs in the background for each Stripe customer, under a lease, so only one server works on a customer at a time. It
+refreshes the subscription, freezes new ledger rows into batches, and sends each batch until Stripe has it.
+
+Stripe drops a repeated event only for a day. So each try is recorded before it is made, and a batch that Stripe may
+already have is never sent again automatically once that day is nearly over.
 """
 
 import logging
@@ -12,7 +15,7 @@ import stripe
 from sqlmodel import col, select
 
 from tunery.billing.stripe import batches, subscriptions
-from tunery.billing.stripe.client import complaint, connect, name_of
+from tunery.billing.stripe.client import connect, describe_error, stripe_name
 from tunery.billing.stripe.tables import BatchRow, CustomerRow
 from tunery.core.leases import Lease
 from tunery.core.platform import Platform
@@ -22,18 +25,19 @@ log = logging.getLogger(__name__)
 
 EXPORT_SECONDS = 300
 REFRESH_SECONDS = HOUR  # in case a webhook is lost
-SAFE_SECONDS = 23 * HOUR
+RETRY_WINDOW_SECONDS = 23 * HOUR  # just under the day for which Stripe drops a repeat
 RETRY_SECONDS = 30
-BATCH_MARK = "tunery_batch"
+BATCH_METADATA_KEY = "tunery_batch"
 
 
 def step(platform: Platform, lease: Lease[CustomerRow]) -> float:
+    """Do the next piece of work for one customer, and return the seconds until the next step."""
     try:
         return _advance(platform, connect(platform.settings), lease)
     except stripe.StripeError as error:
-        log.warning("The export for %s will be tried again: Stripe %s", lease.row.tenant_id, complaint(error))
+        log.warning("The export for %s will be tried again: Stripe %s", lease.row.tenant_id, describe_error(error))
         with lease.write() as (_, row):
-            row.error = f"Stripe {complaint(error)}"
+            row.error = f"Stripe {describe_error(error)}"
         return RETRY_SECONDS
 
 
@@ -42,7 +46,7 @@ def _advance(platform: Platform, client: stripe.StripeClient, lease: Lease[Custo
     if row.notices != row.notices_seen or time.time() - row.refreshed_at >= REFRESH_SECONDS:
         subscriptions.refresh(platform.settings, client, lease)
         return 0
-    # Always the same one until it is through, so that an outage leaves only one in doubt.
+    # A batch that has been tried goes first until it is confirmed, so that an outage leaves only one batch in doubt.
     order = (col(BatchRow.meter) == "adjustments", col(BatchRow.first_try_at).is_(None), col(BatchRow.created_at))
     pending = select(BatchRow).where(BatchRow.tenant_id == row.tenant_id, BatchRow.status == "pending")
     with platform.db.read() as session:
@@ -54,7 +58,7 @@ def _advance(platform: Platform, client: stripe.StripeClient, lease: Lease[Custo
             row.error = None
             if not batches.freeze(session, row):
                 row.frozen_at = time.time()
-    elif batch:  # last, since it has no invoice to catch and must not hold up what has
+    elif batch:  # an adjustment goes last: it has no invoice deadline, and must not hold up usage, which has
         _send_adjustment(client, lease, batch)
     else:
         return wait
@@ -62,56 +66,68 @@ def _advance(platform: Platform, client: stripe.StripeClient, lease: Lease[Custo
 
 
 def _send_usage(client: stripe.StripeClient, lease: Lease[CustomerRow], before: BatchRow) -> None:
+    """Send a batch as one meter event, and record the outcome. `before` is the batch as it was before this try."""
     with lease.write() as (session, customer):
-        if not _begin_try(batch := session.get_one(BatchRow, before.id), customer, time.time()):
+        batch = session.get_one(BatchRow, before.id)
+        if not _begin_try(batch, customer, time.time()):
             return
-    unrecorded = {"first_try_at": before.first_try_at, "last_try_at": before.last_try_at}
+    # These are put back if Stripe refuses the event, since this try then cannot have been counted.
+    earlier_try_times = {"first_try_at": before.first_try_at, "last_try_at": before.last_try_at}
     try:
         client.v1.billing.meter_events.create(
             {
-                "event_name": name_of(batch.meter),
+                "event_name": stripe_name(batch.meter),
                 "identifier": batch.identifier,
                 "timestamp": batch.timestamp,
                 "payload": {"stripe_customer_id": lease.row.id, "value": str(batch.micros)},
             },
-            # A new one each time, or Stripe would replay a 500.
+            # Each try has a new idempotency key, or Stripe would replay an earlier 500.
             {"idempotency_key": f"{batch.identifier}.{batch.tries}"},
         )
     except stripe.InvalidRequestError as error:
         if error.code == "duplicate_meter_event" or "already exists" in str(error.user_message):
-            _note(lease, batch, status="sent", last_try_at=before.last_try_at or batch.last_try_at)
+            _update_pending(lease, batch, status="sent", last_try_at=before.last_try_at or batch.last_try_at)
         else:
             status = "in_doubt" if before.first_try_at else "rejected"
-            _note(lease, batch, status=status, error=f"Stripe {complaint(error)}", **unrecorded)
+            _update_pending(lease, batch, status=status, error=f"Stripe {describe_error(error)}", **earlier_try_times)
     except (stripe.RateLimitError, stripe.AuthenticationError, stripe.PermissionError):
-        _note(lease, batch, **unrecorded)
+        _update_pending(lease, batch, **earlier_try_times)
         raise
     else:
-        _note(lease, batch, status="sent")
+        _update_pending(lease, batch, status="sent")
 
 
 def _begin_try(batch: BatchRow, customer: CustomerRow, now: float) -> bool:
-    """One that has missed its invoice goes on the next, unless Stripe may already hold it under the old date."""
+    """Record a try on the batch and return True, or return False if the batch must not be sent.
+
+    A batch that has missed its invoice is redated onto the next one, unless Stripe may already have it under the old
+    date.
+    """
     if batch.status != "pending":
         return False
-    if batch.first_try_at and now - batch.first_try_at >= SAFE_SECONDS:
-        batch.status, batch.error = "in_doubt", "Stripe never confirmed it, and would no longer notice a repeat."
+    if batch.first_try_at and now - batch.first_try_at >= RETRY_WINDOW_SECONDS:
+        batch.status = "in_doubt"
+        batch.error = "Stripe never confirmed this batch, and would no longer detect a duplicate."
         return False
     if not batch.first_try_at and now >= batches.closes_at(customer.periods, batch.timestamp):
         if now >= batches.closes_at(customer.periods, now):
-            batch.status, batch.error = "uninvoiced", "The subscription ended before it was sent."
+            batch.status = "uninvoiced"
+            batch.error = "The subscription ended before this batch was sent."
             return False
         batch.timestamp = int(now)
-    batch.tries, batch.first_try_at, batch.last_try_at = batch.tries + 1, batch.first_try_at or now, now
+    batch.tries += 1
+    batch.first_try_at = batch.first_try_at or now
+    batch.last_try_at = now
     return True
 
 
 def _send_adjustment(client: stripe.StripeClient, lease: Lease[CustomerRow], batch: BatchRow) -> None:
-    """A meter cannot count down, so it goes to the customer's balance, which the next invoice settles.
+    """Add a batch of credits and corrections to the customer's balance, which the next invoice settles.
 
-    That list does not lag, so a repeat can look there first, however late it is.
+    A meter cannot take them, because it cannot count down. Stripe's list of balance transactions does not lag, so a
+    retry, however late, can first check whether the batch has arrived.
     """
-    _note(lease, batch, tries=batch.tries + 1)
+    _update_pending(lease, batch, tries=batch.tries + 1)
     arrived = batch.tries and batch.id in adjustments_in_stripe(client, lease.row.id, batch.month)
     try:
         if not arrived:
@@ -121,31 +137,35 @@ def _send_adjustment(client: stripe.StripeClient, lease: Lease[CustomerRow], bat
                     "amount": batch.micros // batches.CENT,
                     "currency": "usd",
                     "description": f"Credits and corrections, {batch.month}",
-                    "metadata": {BATCH_MARK: batch.id, "month": batch.month},
+                    "metadata": {BATCH_METADATA_KEY: batch.id, "month": batch.month},
                 },
                 {"idempotency_key": batch.identifier},
             )
     except stripe.InvalidRequestError as error:
-        _note(lease, batch, status="rejected", error=f"Stripe {complaint(error)}")
+        _update_pending(lease, batch, status="rejected", error=f"Stripe {describe_error(error)}")
     except stripe.APIError as error:
-        if error.http_status == 500:  # Stripe would replay it for a day
-            _note(lease, batch, round=batch.round + 1)
+        if error.http_status == 500:  # under the same identifier, Stripe would replay this 500 for a day
+            _update_pending(lease, batch, round=batch.round + 1)
         raise
     else:
-        _note(lease, batch, status="sent")
+        _update_pending(lease, batch, status="sent")
 
 
 def adjustments_in_stripe(client: stripe.StripeClient, customer_id: str, month: str) -> Counter[str]:
-    """Micro-dollars, by batch."""
-    found: Counter[str] = Counter()
-    for each in client.v1.customers.balance_transactions.list(customer_id, {"limit": 100}).auto_paging_iter():
-        if each.metadata and BATCH_MARK in each.metadata and each.metadata["month"] == month:
-            found[each.metadata[BATCH_MARK]] += each.amount * batches.CENT
-    return found
+    """Return the micro-dollars that Stripe has for each of a month's adjustment batches, by batch id."""
+    amounts: Counter[str] = Counter()
+    for entry in client.v1.customers.balance_transactions.list(customer_id, {"limit": 100}).auto_paging_iter():
+        if entry.metadata and BATCH_METADATA_KEY in entry.metadata and entry.metadata["month"] == month:
+            amounts[entry.metadata[BATCH_METADATA_KEY]] += entry.amount * batches.CENT
+    return amounts
 
 
-def _note(lease: Lease[CustomerRow], batch: BatchRow, **changes: object) -> None:
-    """Stripe's report of an error can overtake its 200."""
+def _update_pending(lease: Lease[CustomerRow], batch: BatchRow, **changes: object) -> None:
+    """Update a batch, unless it is no longer pending or has been given a new identifier.
+
+    The check is needed because Stripe's error report about an event can arrive before its 200.
+    """
     with lease.write() as (session, _):
-        if (row := session.get_one(BatchRow, batch.id)).status == "pending" and row.round == batch.round:
+        row = session.get_one(BatchRow, batch.id)
+        if row.status == "pending" and row.round == batch.round:
             row.sqlmodel_update(changes)

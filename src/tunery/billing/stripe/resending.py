@@ -1,4 +1,7 @@
-"""Sends a batch again for an operator, but only where Stripe's summary is short of it."""
+"""Implements `tunery billing resend`, with which an operator sends a failed batch to Stripe again.
+
+To avoid billing twice, a batch is resent only if Stripe's totals show that Stripe lacks it.
+"""
 
 import time
 
@@ -17,57 +20,74 @@ from tunery.schemas.billing import Batch
 
 
 def resend(platform: Platform, batch_id: str) -> Batch:
-    """It goes under a new identifier and today's date, so it is on the invoice that is open."""
+    """Queue a batch again, under a new identifier and today's date, so that it goes on the open invoice."""
     with platform.db.read() as session:
-        seen, customer = _find(session, batch_id)
+        before, customer = _find(session, batch_id)
     with asking(platform.settings) as client:
-        held = _held(client, customer, seen)
+        in_stripe = _amounts_in_stripe(client, customer, before)
     with platform.db.write() as session:
         batch, customer = _find(session, batch_id)
-        if (batch.round, batch.timestamp) != (seen.round, seen.timestamp) or batch.status in ("pending", "empty"):
+        if (batch.round, batch.timestamp) != (before.round, before.timestamp) or batch.status in ("pending", "empty"):
             raise ApiError(409, f"{batch_id} is {batch.status}, so there is nothing to do.")
         if time.time() >= batches.closes_at(customer.periods, time.time()):
-            raise ApiError(409, "The tenant has no subscription now, so no invoice would take it.")
-        if not (_balance_lacks if batch.meter == "adjustments" else _meter_lacks)(session, batch, held):
-            raise ApiError(409, f"Stripe does not seem to lack {batch_id}, so it could be billed twice.")
-        batch.status, batch.round, batch.timestamp = "pending", batch.round + 1, int(time.time())
+            raise ApiError(409, "The tenant has no subscription now, so there is no invoice to put the batch on.")
+        stripe_lacks = _balance_lacks if batch.meter == "adjustments" else _meter_lacks
+        if not stripe_lacks(session, batch, in_stripe):
+            raise ApiError(409, f"Stripe may already have {batch_id}, so resending could bill it twice.")
+        batch.status = "pending"
+        batch.round += 1
+        batch.timestamp = int(time.time())
         batch.first_try_at = batch.last_try_at = batch.error = None
         wake(customer)
         return Batch(**batch.model_dump(include={"id", "tenant_id", "meter", "status"}), amount_micros=batch.micros)
 
 
 def _find(session: Session, batch_id: str) -> tuple[BatchRow, CustomerRow]:
-    if not ((batch := session.get(BatchRow, batch_id)) and (customer := customer_of(session, batch.tenant_id))):
+    batch = session.get(BatchRow, batch_id)
+    customer = batch and customer_of(session, batch.tenant_id)
+    if not (batch and customer):
         raise ApiError(404, f"No batch has the id {batch_id!r:.100}.", code="not_found")
     return batch, customer
 
 
-def _held(client: stripe.StripeClient, customer: CustomerRow, batch: BatchRow) -> dict[str, int]:
-    """The month's adjustments by batch, or the meter's total."""
+def _amounts_in_stripe(client: stripe.StripeClient, customer: CustomerRow, batch: BatchRow) -> dict[str, int]:
+    """Return what Stripe has: the month's adjustments by batch id, or the meter's total for the batch's hours."""
     if batch.meter == "adjustments":
         return export.adjustments_in_stripe(client, customer.id, batch.month)
-    return {batch.meter: summaries.total(client, setup.meter_ids(client)[batch.meter], customer.id, *_hours(batch))}
+    meter_id = setup.meter_ids(client)[batch.meter]
+    return {batch.meter: summaries.total(client, meter_id, customer.id, *_possible_hours(batch))}
 
 
-def _hours(batch: BatchRow) -> tuple[int, int]:
-    """Where Stripe may hold it. What a backup has as unsent may have gone with later rows, under their time."""
+def _possible_hours(batch: BatchRow) -> tuple[int, int]:
+    """Return the start and end of the hours under which Stripe may have counted the batch.
+
+    Usage that a backup holds as unsent may have been sent together with later rows, and so under their later time.
+    """
     latest = batch.last_try_at if batch.error == batches.FROM_BACKUP else None
     return summaries.hour_of(batch.timestamp), summaries.hour_of(int(latest or batch.timestamp)) + HOUR
 
 
-def _balance_lacks(session: Session, batch: BatchRow, held: dict[str, int]) -> bool:
-    forgotten = batch.error == batches.FROM_BACKUP and any(not session.get(BatchRow, each) for each in held)
-    return batch.id not in held and not forgotten
+def _balance_lacks(session: Session, batch: BatchRow, in_stripe: dict[str, int]) -> bool:
+    """Return whether an adjustment batch is certainly not in the customer's balance.
+
+    After a restore, a batch id that only Stripe knows may stand for the same ledger rows.
+    """
+    maybe_under_other_id = batch.error == batches.FROM_BACKUP and any(
+        not session.get(BatchRow, batch_id) for batch_id in in_stripe
+    )
+    return batch.id not in in_stripe and not maybe_under_other_id
 
 
-def _meter_lacks(session: Session, batch: BatchRow, held: dict[str, int]) -> bool:
+def _meter_lacks(session: Session, batch: BatchRow, in_stripe: dict[str, int]) -> bool:
+    """Return whether Stripe's total is short of a usage batch. Raise a 409 error if it is too early to tell."""
     if not batch.last_try_at:
         return True
-    start, end = _hours(batch)
-    own = select(BatchRow).where(BatchRow.tenant_id == batch.tenant_id, BatchRow.meter == batch.meter)
-    tried = own.where(col(BatchRow.timestamp).between(start, end - 1), col(BatchRow.last_try_at).is_not(None))
+    start, end = _possible_hours(batch)
+    of_meter = select(BatchRow).where(BatchRow.tenant_id == batch.tenant_id, BatchRow.meter == batch.meter)
+    tried = of_meter.where(col(BatchRow.timestamp).between(start, end - 1), col(BatchRow.last_try_at).is_not(None))
     rows = session.exec(tried).all()
-    if (wait := max(row.last_try_at or 0 for row in rows) + summaries.SETTLE_SECONDS - time.time()) > 0:
+    wait = max(row.last_try_at or 0 for row in rows) + summaries.SETTLE_SECONDS - time.time()
+    if wait > 0:
         raise ApiError(409, f"Stripe's summaries may not show {batch.id} yet. Try again in {wait / HOUR:.1f} hours.")
-    gap = sum(row.micros for row in rows) - held[batch.meter]
+    gap = sum(row.micros for row in rows) - in_stripe[batch.meter]
     return summaries.may_lack(gap, batch.micros, (row.micros for row in rows if row.id != batch.id))

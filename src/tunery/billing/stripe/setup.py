@@ -1,10 +1,13 @@
-"""Makes what a Stripe account needs. Each meter counts money, so no new model or price needs more."""
+"""Creates the meters, products, prices and billing portal that Tunery needs in the operator's Stripe account.
+
+Each Stripe meter counts micro-dollars, so a new model or price needs no change in Stripe.
+"""
 
 from decimal import Decimal
 
 import stripe
 
-from tunery.billing.stripe.client import asking, name_of
+from tunery.billing.stripe.client import asking, stripe_name
 from tunery.core.errors import ApiError
 from tunery.core.settings import Settings
 from tunery.schemas.base import Page
@@ -22,42 +25,50 @@ _NOT_SET_UP = "Stripe is not set up. The operator must run: tunery billing setup
 
 
 def set_up(settings: Settings) -> Page[StripeObject]:
-    """Whatever is there already is kept, so it is safe to repeat."""
-    found = []
+    """Create whatever is missing, and list all the objects. Existing objects are kept, so this is safe to repeat."""
+    objects = []
     with asking(settings) as client:
         for meter, title in TITLES.items():
-            found.append(made := _meter(client, name_of(meter), title))
-            found += [_product(client, name_of(meter), title), _price(client, name_of(meter), made.id)]
-        found.append(_portal(client))
-    return Page.of(found)
+            name = stripe_name(meter)
+            stripe_meter = _ensure_meter(client, name, title)
+            objects += [
+                stripe_meter,
+                _ensure_product(client, name, title),
+                _ensure_price(client, name, stripe_meter.id),
+            ]
+        objects.append(_ensure_portal(client))
+    return Page.of(objects)
 
 
 def meter_ids(client: stripe.StripeClient) -> dict[str, str]:
-    known = _meters(client)
-    if any(name_of(meter) not in known for meter in TITLES):
+    """Return Stripe's id for each of Tunery's meters."""
+    meters = _meters(client)
+    if any(stripe_name(meter) not in meters for meter in TITLES):
         raise ApiError(409, _NOT_SET_UP, code="stripe_not_set_up")
-    return {meter: known[name_of(meter)].id for meter in TITLES}
+    return {meter: meters[stripe_name(meter)].id for meter in TITLES}
 
 
 def price_ids(client: stripe.StripeClient) -> list[str]:
-    prices = client.v1.prices.list({"lookup_keys": [name_of(meter) for meter in TITLES], "active": True}).data
+    prices = client.v1.prices.list({"lookup_keys": [stripe_name(meter) for meter in TITLES], "active": True}).data
     if len(prices) < len(TITLES):
         raise ApiError(409, _NOT_SET_UP, code="stripe_not_set_up")
     return sorted(price.id for price in prices)
 
 
 def portal_id(client: stripe.StripeClient) -> str | None:
-    listed = client.v1.billing_portal.configurations.list({"active": True, "limit": 100}).auto_paging_iter()
-    return next((each.id for each in listed if each.metadata and "tunery" in each.metadata), None)
+    """Return the id of Tunery's billing portal configuration, if it exists."""
+    portals = client.v1.billing_portal.configurations.list({"active": True, "limit": 100}).auto_paging_iter()
+    return next((portal.id for portal in portals if portal.metadata and "tunery" in portal.metadata), None)
 
 
 def _meters(client: stripe.StripeClient) -> dict[str, stripe.billing.Meter]:
-    listed = client.v1.billing.meters.list({"limit": 100}).auto_paging_iter()
-    return {each.event_name: each for each in sorted(listed, key=lambda each: each.status == "active")}
+    """Return Stripe's meters by event name. Where two share a name, the active one wins."""
+    meters = client.v1.billing.meters.list({"limit": 100}).auto_paging_iter()
+    return {meter.event_name: meter for meter in sorted(meters, key=lambda meter: meter.status == "active")}
 
 
-def _meter(client: stripe.StripeClient, name: str, title: str) -> StripeObject:
-    meter = earlier = _meters(client).get(name)
+def _ensure_meter(client: stripe.StripeClient, name: str, title: str) -> StripeObject:
+    meter = existing = _meters(client).get(name)
     if not meter:
         meter = client.v1.billing.meters.create(
             {
@@ -72,25 +83,23 @@ def _meter(client: stripe.StripeClient, name: str, title: str) -> StripeObject:
         raise ApiError(409, f"Stripe's meter {meter.id} has the event name {name}, but does not add up raw events.")
     elif meter.status != "active":
         client.v1.billing.meters.reactivate(meter.id)
-    return StripeObject(id=meter.id, kind="meter", name=name, created=not earlier)
+    return StripeObject(id=meter.id, kind="meter", name=name, created=not existing)
 
 
-def _product(client: stripe.StripeClient, name: str, title: str) -> StripeObject:
-    if not (earlier := client.v1.products.list({"ids": [name]}).data):
+def _ensure_product(client: stripe.StripeClient, name: str, title: str) -> StripeObject:
+    existing = client.v1.products.list({"ids": [name]}).data
+    if not existing:
         client.v1.products.create({"id": name, "name": title, "unit_label": "micro-dollar"})
-    elif not earlier[0].active:
+    elif not existing[0].active:
         client.v1.products.update(name, {"active": True})
-    return StripeObject(id=name, kind="product", name=title, created=not earlier)
+    return StripeObject(id=name, kind="product", name=title, created=not existing)
 
 
-def _price(client: stripe.StripeClient, name: str, meter_id: str) -> StripeObject:
-    if earlier := client.v1.prices.list({"lookup_keys": [name], "active": True}).data:
-        price = earlier[0]
-        if (price.currency, price.unit_amount_decimal, price.recurring and price.recurring.meter) != (
-            "usd",
-            CENTS_PER_MICRO,
-            meter_id,
-        ):
+def _ensure_price(client: stripe.StripeClient, name: str, meter_id: str) -> StripeObject:
+    if existing := client.v1.prices.list({"lookup_keys": [name], "active": True}).data:
+        price = existing[0]
+        terms = (price.currency, price.unit_amount_decimal, price.recurring and price.recurring.meter)
+        if terms != ("usd", CENTS_PER_MICRO, meter_id):
             raise ApiError(
                 409, f"Stripe's price {price.id} has the lookup key {name}, but is not Tunery's. Archive it."
             )
@@ -105,14 +114,14 @@ def _price(client: stripe.StripeClient, name: str, meter_id: str) -> StripeObjec
                 "recurring": {"interval": "month", "usage_type": "metered", "meter": meter_id},
             }
         )
-    return StripeObject(id=price.id, kind="price", name=name, created=not earlier)
+    return StripeObject(id=price.id, kind="price", name=name, created=not existing)
 
 
-def _portal(client: stripe.StripeClient) -> StripeObject:
-    """A cancellation waits for the month's end, so that a last invoice has all of its usage."""
-    own_id = earlier = portal_id(client)
-    if not own_id:
-        own_id = client.v1.billing_portal.configurations.create(
+def _ensure_portal(client: stripe.StripeClient) -> StripeObject:
+    """Configure the portal so that a cancellation waits for the month's end, and the last invoice has all its usage."""
+    config_id = existing = portal_id(client)
+    if not config_id:
+        config_id = client.v1.billing_portal.configurations.create(
             {
                 "metadata": {"tunery": "portal"},
                 "features": {
@@ -123,4 +132,4 @@ def _portal(client: stripe.StripeClient) -> StripeObject:
                 },
             }
         ).id
-    return StripeObject(id=own_id, kind="portal", name="Billing portal", created=not earlier)
+    return StripeObject(id=config_id, kind="portal", name="Billing portal", created=not existing)

@@ -1,6 +1,7 @@
-"""A tenant's subscription: starting it, and following what becomes of it.
+"""Starts a tenant's Stripe subscription, and keeps track of its status.
 
-A webhook only says that something has changed. What holds is then read from Stripe, so their order cannot matter.
+A webhook only says that something has changed. The current state is then read from Stripe, so the order in which
+webhooks arrive does not matter.
 """
 
 import time
@@ -21,6 +22,7 @@ from tunery.core.settings import DAY, Settings
 from tunery.schemas.billing import Link
 from tunery.schemas.usage import END_OF_TIME
 
+# The metadata key that marks a customer or a subscription as Tunery's.
 MARK = "tunery_tenant"
 
 
@@ -29,16 +31,20 @@ def customer_of(session: Session, tenant_id: str) -> CustomerRow | None:
 
 
 def checkout(platform: Platform, tenant_id: str) -> Link:
-    """Only one Checkout is ever open for a tenant, since two subscriptions would each bill all of its usage."""
+    """Return the link to Stripe's Checkout page, where the tenant subscribes.
+
+    Only one Checkout is ever open for a tenant, since two subscriptions would each bill all of its usage.
+    """
     with asking(platform.settings) as client:
-        prices, customer_id = setup.price_ids(client), _ensure_customer(platform, client, tenant_id)
+        prices = setup.price_ids(client)
+        customer_id = _ensure_customer(platform, client, tenant_id)
         sessions = client.v1.checkout.sessions.list({"customer": customer_id, "limit": 100}).data
-        last = next((each for each in sessions if each.client_reference_id == tenant_id), None)
-        if any(not each.ended_at for each in _subscriptions(client, customer_id, unconfirmed=True)):
+        latest = next((session for session in sessions if session.client_reference_id == tenant_id), None)
+        if any(not subscription.ended_at for subscription in _subscriptions(client, customer_id, with_incomplete=True)):
             raise ApiError(409, "You have a subscription. To manage it: tunery billing portal", code="subscribed")
         _require_no_debt(client, customer_id)
-        if not last or last.status != "open":
-            last = client.v1.checkout.sessions.create(
+        if not latest or latest.status != "open":
+            latest = client.v1.checkout.sessions.create(
                 {
                     "mode": "subscription",
                     "customer": customer_id,
@@ -51,35 +57,39 @@ def checkout(platform: Platform, tenant_id: str) -> Link:
                     "success_url": platform.settings.stripe_return_url or "",
                     "cancel_url": platform.settings.stripe_return_url or "",
                 },
-                # The same for requests that race, and new each minute, or Stripe would replay a 500 for a day.
-                {"idempotency_key": f"checkout-{customer_id}-{last and last.id}-{time.time() // 60:.0f}"},
+                # Requests that race share this key. It changes each minute, or Stripe would replay a 500 for a day.
+                {"idempotency_key": f"checkout-{customer_id}-{latest and latest.id}-{time.time() // 60:.0f}"},
             )
-        return Link(url=last.url)
+        return Link(url=latest.url)
 
 
 def portal(platform: Platform, tenant_id: str) -> Link:
+    """Return the link to Stripe's billing portal, where the tenant manages its invoices, card and subscription."""
     with asking(platform.settings) as client:
         with platform.db.read() as session:
             customer = customer_of(session, tenant_id)
-        if not (customer and (configuration := setup.portal_id(client))):
+        configuration = customer and setup.portal_id(client)
+        if not (customer and configuration):
             raise ApiError(
                 409, "You have no subscription. To start one: tunery billing checkout", code="not_subscribed"
             )
-        opened = client.v1.billing_portal.sessions.create(
+        portal_session = client.v1.billing_portal.sessions.create(
             {
                 "customer": customer.id,
                 "configuration": configuration,
                 "return_url": platform.settings.stripe_return_url or "",
             }
         )
-        return Link(url=opened.url)
+        return Link(url=portal_session.url)
 
 
 def refresh(settings: Settings, client: stripe.StripeClient, lease: Lease[CustomerRow]) -> None:
-    found = _subscriptions(client, lease.row.id)
+    """Read a customer's subscriptions from Stripe, store their status, and set or lift the tenant's suspension."""
+    subscriptions = _subscriptions(client, lease.row.id)
     with lease.write() as (session, row):
-        status, tenant = standing([each.status for each in found]), session.get_one(TenantRow, row.tenant_id)
-        tenant.payment_stops_at = stops_at(
+        status = overall_status([subscription.status for subscription in subscriptions])
+        tenant = session.get_one(TenantRow, row.tenant_id)
+        tenant.payment_stops_at = suspension_time(
             status, tenant.payment_stops_at, time.time(), settings.payment_grace_days * DAY
         )
         if status != row.status:
@@ -92,35 +102,48 @@ def refresh(settings: Settings, client: stripe.StripeClient, lease: Lease[Custom
                 "subscription.changed",
                 {"id": tenant.id, "status": status, "suspends_at": suspends_at},
             )
-        row.status, row.periods = status, sorted([each.start_date, each.ended_at or END_OF_TIME] for each in found)
-        row.frozen_at = 0  # at once, since what has changed may be about to close an invoice
-        row.refreshed_at, row.notices_seen = time.time(), lease.row.notices
+        row.status = status
+        row.periods = sorted(
+            [subscription.start_date, subscription.ended_at or END_OF_TIME] for subscription in subscriptions
+        )
+        row.frozen_at = 0  # export at once, since the change may be about to close an invoice
+        row.refreshed_at = time.time()
+        row.notices_seen = lease.row.notices
 
 
-def standing(statuses: Sequence[str]) -> str:
+def overall_status(statuses: Sequence[str]) -> str:
+    """Reduce Stripe's statuses of a customer's subscriptions to "active", "past_due", "cancelled" or "none"."""
     if {"active", "trialing"} & set(statuses):
         return "active"
-    return "past_due" if set(statuses) - {"canceled"} else "cancelled" if statuses else "none"
+    if set(statuses) - {"canceled"}:
+        return "past_due"
+    return "cancelled" if statuses else "none"
 
 
-def stops_at(status: str, earlier: float | None, now: float, grace: float) -> float | None:
-    """A further failure never lengthens the grace."""
+def suspension_time(status: str, earlier: float | None, now: float, grace: float) -> float | None:
+    """Return when the tenant is to be suspended, if at all. A further failed payment never extends the grace period."""
     if status in ("none", "active"):
         return None
     return min(earlier or END_OF_TIME, now + (grace if status == "past_due" else 0))
 
 
 def _subscriptions(
-    client: stripe.StripeClient, customer_id: str, unconfirmed: bool = False
+    client: stripe.StripeClient, customer_id: str, with_incomplete: bool = False
 ) -> list[stripe.Subscription]:
-    """Tunery's own. The operator may sell the same customer other things."""
-    listed = client.v1.subscriptions.list({"customer": customer_id, "status": "all", "limit": 100}).auto_paging_iter()
-    left_out = {"incomplete_expired"} if unconfirmed else {"incomplete_expired", "incomplete"}
-    return [each for each in listed if MARK in each.metadata and each.status not in left_out]
+    """List the customer's subscriptions to Tunery. The operator may sell the same customer other things."""
+    subscriptions = client.v1.subscriptions.list(
+        {"customer": customer_id, "status": "all", "limit": 100}
+    ).auto_paging_iter()
+    excluded = {"incomplete_expired"} if with_incomplete else {"incomplete_expired", "incomplete"}
+    return [
+        subscription
+        for subscription in subscriptions
+        if MARK in subscription.metadata and subscription.status not in excluded
+    ]
 
 
 def _require_no_debt(client: stripe.StripeClient, customer_id: str) -> None:
-    """A new subscription takes no payment at its start, and would lift a suspension."""
+    """Refuse a tenant with an unpaid invoice. A new subscription takes no payment up front, yet lifts a suspension."""
     for invoice in client.v1.invoices.list({"customer": customer_id, "status": "open"}).auto_paging_iter():
         if invoice.attempted:
             raise ApiError(409, f"Pay your open invoice first: {invoice.hosted_invoice_url}", code="unpaid_invoice")
@@ -131,8 +154,10 @@ def _ensure_customer(platform: Platform, client: stripe.StripeClient, tenant_id:
         if row := customer_of(session, tenant_id):
             return row.id
         name = session.get_one(TenantRow, tenant_id).name
-    made = client.v1.customers.create({"name": name, "metadata": {MARK: tenant_id}})
-    with platform.db.write() as session:  # of two that were made at once, the first to get here is used
-        row = customer_of(session, tenant_id) or CustomerRow(id=made.id, tenant_id=tenant_id, next_run_at=time.time())
+    customer = client.v1.customers.create({"name": name, "metadata": {MARK: tenant_id}})
+    with platform.db.write() as session:  # if two requests each created a customer, the first to get here wins
+        row = customer_of(session, tenant_id) or CustomerRow(
+            id=customer.id, tenant_id=tenant_id, next_run_at=time.time()
+        )
         session.add(row)
         return row.id

@@ -1,4 +1,4 @@
-"""What Stripe's meters have counted. They lag behind what was sent."""
+"""Reads the totals that Stripe's meters have counted, which Stripe calls summaries. They lag behind what was sent."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -7,9 +7,9 @@ import stripe
 
 from tunery.core.settings import HOUR
 
-# After this long, what the summaries lack is taken never to have arrived.
+# An event that the summaries still lack after this long is taken never to have arrived.
 SETTLE_SECONDS = 6 * HOUR
-_SUMS_TRIED = 2**13  # enough for an hour's usual twelve batches
+_MAX_SUBSET_SUMS = 2**13  # enough for an hour's usual twelve batches
 
 
 def hour_of(timestamp: int) -> int:
@@ -17,24 +17,28 @@ def hour_of(timestamp: int) -> int:
 
 
 def total(client: stripe.StripeClient, meter_id: str, customer_id: str, start: int, end: int) -> int:
-    found = client.v1.billing.meters.event_summaries.list(
+    summaries = client.v1.billing.meters.event_summaries.list(
         meter_id, {"customer": customer_id, "start_time": start, "end_time": end}
     )
-    return sum(round(each.aggregated_value) for each in found.auto_paging_iter())
+    return sum(round(summary.aggregated_value) for summary in summaries.auto_paging_iter())
 
 
 def by_hour(client: stripe.StripeClient, meter_id: str, customer_id: str, start: int, end: int) -> Counter[int]:
-    found = client.v1.billing.meters.event_summaries.list(
+    summaries = client.v1.billing.meters.event_summaries.list(
         meter_id,
         {"customer": customer_id, "start_time": start, "end_time": end, "value_grouping_window": "hour", "limit": 100},
     )
-    return Counter({each.start_time: round(each.aggregated_value) for each in found.auto_paging_iter()})
+    return Counter({summary.start_time: round(summary.aggregated_value) for summary in summaries.auto_paging_iter()})
 
 
 def may_lack(gap: int, amount: int, others: Iterable[int]) -> bool:
-    """Whether a total that is `gap` short may lack this event. It does not if only the others add up to the gap."""
-    sums = {0}
+    """Return whether a total that is `gap` too low may be missing the event of size `amount`.
+
+    `others` are the sizes of the total's other events. The event may be missing if it adds up to the gap together with
+    some of the others, or if it fits in the gap and no subset of the others adds up to the gap.
+    """
+    subset_sums = {0}
     for other in others:
-        if len(sums) < _SUMS_TRIED:
-            sums |= {each + other for each in sums if each + other <= gap}
-    return gap - amount in sums or (gap >= amount and gap not in sums)
+        if len(subset_sums) < _MAX_SUBSET_SUMS:
+            subset_sums |= {subtotal + other for subtotal in subset_sums if subtotal + other <= gap}
+    return gap - amount in subset_sums or (gap >= amount and gap not in subset_sums)

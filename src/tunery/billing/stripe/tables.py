@@ -1,4 +1,4 @@
-"""Stripe's customers, what has been frozen for it, and what it has told us."""
+"""The tables of Stripe customers, the batches exported for them, and the webhooks received from Stripe."""
 
 from sqlalchemy import JSON, BigInteger, Index
 from sqlmodel import Field, SQLModel
@@ -7,25 +7,28 @@ from tunery.core.tables import Leased, Record
 
 
 class CustomerRow(Leased, table=True):
-    """Its id is Stripe's. Its lease keeps one tenant's calls in single file, as Stripe's meters require."""
+    """A tenant's Stripe customer, under Stripe's id.
+
+    The lease on this row keeps one tenant's calls from overlapping, as Stripe's meters require.
+    """
 
     __tablename__ = "stripe_customers"
 
     tenant_id: str = Field(foreign_key="tenants.id", unique=True)
-    notices: int = 0  # webhooks received about it
-    restored_at: float | None = None  # what is older may have been sent after the backup was made
+    notices: int = 0  # how many webhooks have been received about this customer
+    restored_at: float | None = None  # ledger rows older than this may have been sent after the backup was made
 
-    # The reconciler's own.
-    notices_seen: int = 0
+    # Only the export's reconciler writes the fields below.
+    notices_seen: int = 0  # `notices` when the subscription was last refreshed
     refreshed_at: float = 0.0
     status: str = "none"
     periods: list[list[int]] = Field(default=[], sa_type=JSON)  # each subscription's start and end
-    frozen_at: float = 0.0
+    frozen_at: float = 0.0  # when new ledger rows were last grouped into batches
     error: str | None = None
 
 
 class BatchRow(Record, table=True):
-    """Ledger rows of one meter and month, as one amount that never changes."""
+    """A group of ledger rows of one meter and month, sent to Stripe as one amount that never changes."""
 
     __tablename__ = "batches"
     __table_args__ = (
@@ -38,9 +41,9 @@ class BatchRow(Record, table=True):
     meter: str
     month: str
     micros: int = Field(sa_type=BigInteger)
-    timestamp: int = Field(sa_type=BigInteger)  # decides which invoice it is on
+    timestamp: int = Field(sa_type=BigInteger)  # decides which invoice the batch is on
     status: str  # pending, sent, empty, in_doubt, rejected or uninvoiced
-    round: int = 0  # how often it has been given a new identifier
+    round: int = 0  # how often the batch has been given a new identifier
     tries: int = 0
     # The first and the last try that Stripe may have recorded.
     first_try_at: float | None = None
@@ -49,11 +52,12 @@ class BatchRow(Record, table=True):
 
     @property
     def identifier(self) -> str:
+        """The identifier by which Stripe detects a duplicate of this batch."""
         return f"{self.id}.{self.round}"
 
 
 class CarryRow(SQLModel, table=True):
-    """What rounding has left for the next batch, so that a month's batches add up to its statement."""
+    """The remainder that rounding has left for the next batch, so that a month's batches add up to its statement."""
 
     __tablename__ = "batch_carries"
 
@@ -65,7 +69,7 @@ class CarryRow(SQLModel, table=True):
 
 
 class NoticeRow(Leased, table=True):
-    """A webhook from Stripe, under its event's id. Only one that has to be fetched comes due."""
+    """A webhook from Stripe, under its event's id. Only a report of meter errors is scheduled for the reconciler."""
 
     __tablename__ = "stripe_notices"
     __table_args__ = (Index(None, "created_at"),)
