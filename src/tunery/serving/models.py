@@ -1,4 +1,8 @@
-"""Resolves the name in a request's `model` to a base model and, perhaps, an adapter and a deployment."""
+"""Resolves the name in a request's `model`, and lists the models that a caller may use.
+
+A name can be an alias, a base model, an adapter, a deployment, or a trainer (a job that its client drives step by
+step). It resolves to a `Target`. An alias with a canary has two targets, so the general result is a `Route`.
+"""
 
 import time
 from dataclasses import dataclass, replace
@@ -28,18 +32,21 @@ from tunery.serving.pools.tables import PoolRow, shared_pool_id
 
 @dataclass(frozen=True)
 class Target:
+    """What a model's name stands for: a base model and, perhaps, an adapter and a deployment."""
+
     base: CatalogEntry
-    base_model_id: str  # the row of its revision
+    base_model_id: str  # identifies the revision of the base model
     created_at: float
     tariff: tariffs.Tariff
     adapter: AdapterRow | None = None
     deployment: DeploymentRow | None = None
     down: bool = False  # the deployment is not ready, its engines keep failing, or a cap has stopped them
-    trainer_step: int | None = None  # set if it was named as a trainer's
+    trainer_step: int | None = None  # set only if the name was a trainer's
 
     @cached_property
     def name(self) -> str:
-        return named.model if (named := self.deployment or self.adapter) else self.base.id
+        tuned = self.deployment or self.adapter
+        return tuned.model if tuned else self.base.id
 
     @cached_property
     def pool_id(self) -> str:
@@ -47,39 +54,45 @@ class Target:
 
     @property
     def thinking(self) -> bool:
+        """Whether the adapter is set to think before it answers."""
         return bool(self.adapter and self.adapter.thinking)
 
     @property
     def thinks(self) -> bool:
-        """Whether by its adapter's setting or because its template always does."""
+        """Whether the model thinks, either by its adapter's setting or because its chat template always does."""
         return self.thinking or self.base.thinking == "always"
 
     @property
     def rates(self) -> dict[str, int]:
-        """A deployment is paid for by the second, and its tokens are only counted."""
+        """The current rate of each meter. A deployment is paid for by the second, so its tokens are free."""
         return self.tariff.at(time.time()) | ({"input_tokens": 0, "output_tokens": 0} if self.deployment else {})
 
     @property
     def answering(self) -> "Target":
-        """While a deployment is down, the model that it was made from answers for it on the shared pool."""
+        """The target that answers. While a deployment is down, that is its source model on the shared pool."""
         return replace(self, deployment=None) if self.down else self
 
 
 @dataclass(frozen=True)
 class Route:
+    """Where a name's requests go: to `main`, except for a share of `canary_weight` that goes to `canary`."""
+
     main: Target
     canary: Target | None = None
     canary_weight: float = 0.0
 
     def pick(self, draw: float) -> Target:
+        """Choose a target, given a random number from 0 to 1."""
         return self.canary if self.canary and draw < self.canary_weight else self.main
 
 
 def tuned_name(base_model_id: str, tenant_id: str, suffix: str, own_id: str) -> str:
+    """Build the public name of an adapter or a deployment, in OpenAI's format for fine-tuned models."""
     return f"ft:{base_model_id}:{tenant_id[4:12]}:{suffix.replace(' ', '-')}:{own_id[-12:]}"
 
 
 def current_aliases(tenant_id: str) -> SelectOfScalar[AliasRow]:
+    """Return the query for the current version of each of a tenant's aliases."""
     return owned(AliasRow, tenant_id).where(col(AliasRow.replaced_at).is_(None))
 
 
@@ -92,18 +105,21 @@ def find_trainer(session: Session, tenant_id: str, name: str) -> TrainerRow | No
 
 
 def resolve_route(session: Session, tenant_id: str, name: str) -> Route:
-    """An alias comes first, so that a model added to the catalog later cannot take its traffic."""
-    if not (alias := find_alias(session, tenant_id, name)):
+    """Resolve a model's name. Aliases come first, so that a new model in the catalog cannot take their traffic."""
+    alias = find_alias(session, tenant_id, name)
+    if not alias:
         return Route(_target(session, tenant_id, name, by_alias=False))
     canary = _target(session, tenant_id, alias.canary_model, by_alias=True) if alias.canary_model else None
     return Route(_target(session, tenant_id, alias.model, by_alias=True), canary, alias.canary_weight)
 
 
 def resolve(session: Session, tenant_id: str, name: str) -> Target:
+    """Resolve a model's name to its main target, ignoring any canary."""
     return resolve_route(session, tenant_id, name).main
 
 
 def callable_target(platform: Platform, session: Session, caller: Caller, name: str) -> Target:
+    """Resolve a name, and check that the caller may use its base model and that this installation can run it."""
     target = resolve(session, caller.tenant_id, name)
     caller.require_base(target.base.id)
     catalog.require_runnable(platform, target.base)
@@ -111,29 +127,36 @@ def callable_target(platform: Platform, session: Session, caller: Caller, name: 
 
 
 def _target(session: Session, tenant_id: str, name: str, by_alias: bool) -> Target:
-    """An alias goes on answering when its base model is retired, or its deployment fails."""
-    if named := split_model(name):
-        return _trainer_target(session, tenant_id, *named)
+    """Resolve a name that is not an alias.
+
+    With `by_alias`, a retired base model or a failed deployment still resolves, so that the alias goes on answering.
+    """
+    if trainer_and_step := split_model(name):
+        return _trainer_target(session, tenant_id, *trainer_and_step)
     if base := catalog.visible(session, tenant_id, name).get(name):
         if base.retired_at and not by_alias:
             raise ApiError(404, f"{name} is retired. Use a model from GET /v1/models.", "model", "model_retired")
         return _base_target(session, base)
     if adapter := session.exec(owned(AdapterRow, tenant_id).where(AdapterRow.model == name)).first():
-        return _own_target(catalog.get(session, adapter.base_model_id), session, adapter)
+        return _tuned_target(catalog.get(session, adapter.base_model_id), session, adapter)
     if deployment := session.exec(owned(DeploymentRow, tenant_id).where(DeploymentRow.model == name)).first():
         if deployment.error and not by_alias:
             raise ApiError(409, f"{name} failed: {deployment.error['message']}", "model", "deployment_failed")
-        return _own_target(catalog.get(session, deployment.base_model_id), session, deployment)
+        return _tuned_target(catalog.get(session, deployment.base_model_id), session, deployment)
     examples = ", ".join([row.name for row in catalog.visible(session, tenant_id).values() if not row.retired_at][:8])
     message = f"The model {name!r:.200} does not exist. Use one from GET /v1/models, such as: {examples}."
     raise ApiError(404, message, "model", "model_not_found")
 
 
 def _trainer_target(session: Session, tenant_id: str, name: str, step: int | None) -> Target:
-    if not (trainer := find_trainer(session, tenant_id, name)):
+    """Resolve a trainer to its checkpoint at `step`, or to its latest. Step 0 is the model that it started from."""
+    trainer = find_trainer(session, tenant_id, name)
+    if not trainer:
         raise ApiError(404, f"No trainer has the name {name!r:.200}.", "model", "model_not_found")
-    made = owned(AdapterRow, tenant_id).where(AdapterRow.job_id == trainer.job_id).order_by(col(AdapterRow.step).desc())
-    adapter = session.exec((made if step is None else made.where(AdapterRow.step == step)).limit(1)).first()
+    checkpoints = owned(AdapterRow, tenant_id).where(AdapterRow.job_id == trainer.job_id)
+    if step is not None:
+        checkpoints = checkpoints.where(AdapterRow.step == step)
+    adapter = session.exec(checkpoints.order_by(col(AdapterRow.step).desc()).limit(1)).first()
     if step and not adapter:
         raise ApiError(404, f"The trainer keeps no checkpoint of step {step}.", "model", "model_not_found")
     step = adapter.step if adapter else 0
@@ -144,31 +167,29 @@ def _trainer_target(session: Session, tenant_id: str, name: str, step: int | Non
 
 
 def _base_target(session: Session, row: BaseModelRow) -> Target:
-    return Target(entry := catalog.entry_of(row), row.id, row.created_at, tariffs.for_model(session, entry))
+    entry = catalog.entry_of(row)
+    return Target(entry, row.id, row.created_at, tariffs.for_model(session, entry))
 
 
-def _own_target(base: CatalogEntry, session: Session, row: AdapterRow | DeploymentRow) -> Target:
+def _tuned_target(base: CatalogEntry, session: Session, row: AdapterRow | DeploymentRow) -> Target:
     tariff = tariffs.for_model(session, base)
     if isinstance(row, AdapterRow):
         return Target(base, row.base_model_id, row.created_at, tariff, row)
     adapter = session.get_one(AdapterRow, row.adapter_id) if row.adapter_id else None
     pool = session.get(PoolRow, row.pool_id)
-    down = row.status != "ready" or bool(
-        pool and pool.failing and not any(r.serving for r in unended(session, pool.id))
+    down = (
+        row.status != "ready"
+        or (pool and pool.failing and not any(replica.serving for replica in unended(session, pool.id)))
+        or caps.refusal(session, row.tenant_id, row.key_id)
     )
-    return Target(
-        base,
-        row.base_model_id,
-        row.created_at,
-        tariff,
-        adapter,
-        row,
-        down or bool(caps.refusal(session, row.tenant_id, row.key_id)),
-    )
+    return Target(base, row.base_model_id, row.created_at, tariff, adapter, row, bool(down))
 
 
 def require_named(caller: Caller, name: str) -> None:
-    """A limited key learns nothing of other models, not even whether they exist."""
+    """Raise a 404 error unless the caller's key may call this name.
+
+    A key that is limited to some models learns nothing about the others, not even whether they exist.
+    """
     if not caller.may_name(name):
         message = f"The model {name!r:.200} does not exist, or this key may not call it. See GET /v1/models."
         raise ApiError(404, message, "model", "model_not_found")
@@ -178,51 +199,54 @@ def get_model(platform: Platform, caller: Caller, name: str) -> Model:
     require_named(caller, name)
     settings = platform.settings
     with platform.db.read() as session:
-        alias = find_alias(session, caller.tenant_id, name)
-        model = (
-            _describe_alias(settings, session, alias)
-            if alias
-            else _describe(settings, resolve(session, caller.tenant_id, name))
-        )
+        if alias := find_alias(session, caller.tenant_id, name):
+            model = _describe_alias(settings, session, alias)
+        else:
+            model = _describe(settings, resolve(session, caller.tenant_id, name))
     caller.require_base(model.base_model)
     return _as_seen_by(caller, model)
 
 
 def list_models(platform: Platform, caller: Caller) -> Page[Model]:
-    """All of them on one page, which is what OpenAI's clients expect of this list."""
-    tenant_id, settings = caller.tenant_id, platform.settings
+    """List the models that the caller may use, all on one page, which is what OpenAI's clients expect."""
+    tenant_id = caller.tenant_id
+    settings = platform.settings
     with platform.db.read() as session:
         bases = [row for row in catalog.visible(session, tenant_id).values() if not row.retired_at]
-        own: list[AdapterRow | DeploymentRow] = [
+        tuned: list[AdapterRow | DeploymentRow] = [
             *session.exec(owned(AdapterRow, tenant_id).order_by(col(AdapterRow.created_at))),
             *session.exec(owned(DeploymentRow, tenant_id).where(DeploymentRow.status != "failed")),
         ]
-        entries = {key: catalog.get(session, key) for key in {row.base_model_id for row in own}}
+        entries = {key: catalog.get(session, key) for key in {row.base_model_id for row in tuned}}
         models = [
             *(_describe(settings, _base_target(session, row)) for row in bases),
-            *(_describe(settings, _own_target(entries[row.base_model_id], session, row)) for row in own),
+            *(_describe(settings, _tuned_target(entries[row.base_model_id], session, row)) for row in tuned),
             *(_describe_alias(settings, session, alias) for alias in session.exec(current_aliases(tenant_id)).all()),
         ]
-    return Page.of([_as_seen_by(caller, m) for m in models if caller.may_name(m.id) and caller.may_use(m.base_model)])
+    allowed = [model for model in models if caller.may_name(model.id) and caller.may_use(model.base_model)]
+    return Page.of([_as_seen_by(caller, model) for model in allowed])
 
 
 def _as_seen_by(caller: Caller, model: Model) -> Model:
-    """What a tenant pays is not its customers' business."""
+    """Hide the prices from an inference key, whose holder is a tenant's customer and must not learn what it pays."""
     return model.model_copy(update={"prices": {}}) if caller.inference_only else model
 
 
 def _describe_alias(settings: Settings, session: Session, alias: AliasRow) -> Model:
-    own = {"id": alias.name, "owned_by": alias.tenant_id, "created": int(alias.created_at)}
-    return _describe(settings, _target(session, alias.tenant_id, alias.model, by_alias=True)).model_copy(update=own)
+    alias_fields = {"id": alias.name, "owned_by": alias.tenant_id, "created": int(alias.created_at)}
+    return _describe(settings, _target(session, alias.tenant_id, alias.model, by_alias=True)).model_copy(
+        update=alias_fields
+    )
 
 
 def _describe(settings: Settings, target: Target) -> Model:
     deployment = target.deployment
+    tuned = deployment or target.adapter
     served = target.base.in_precision(deployment.precision if deployment else None)
     return Model(
         id=target.name,
         created=int(target.created_at),
-        owned_by=own.tenant_id if (own := target.deployment or target.adapter) else "system",
+        owned_by=tuned.tenant_id if tuned else "system",
         base_model=target.base.id,
         context_length=capacity.served_context(settings, served, shared=not deployment),
         hardware_profile=target.base.hardware_profile,

@@ -1,4 +1,4 @@
-"""Aliases. Every change is a new version, so the rows are also the history."""
+"""Sets, rolls back, lists and deletes aliases. Every change adds a version, so the rows are also the history."""
 
 import time
 
@@ -22,29 +22,36 @@ MAX_ALIASES = 1000
 
 
 def set_alias(platform: Platform, caller: Caller, name: str, request: AliasRequest) -> Alias:
-    """Setting it to what it already is changes nothing, so a repeated request keeps the way back."""
     with platform.db.write() as session:
         return _describe(point(session, caller, name, request))
 
 
 def point(session: Session, caller: Caller, name: str, request: AliasRequest) -> AliasRow:
-    canary, current = request.canary, find_alias(session, caller.tenant_id, name)
-    wanted = (request.model, canary.model if canary else None, canary.weight if canary else 0.0)
-    if current and current.targets == wanted:
+    """Point an alias at the requested models, within the caller's transaction, creating the alias if need be.
+
+    If it already points there, no version is added, so a repeated request does not lose the version to roll back to.
+    """
+    canary = request.canary
+    current = find_alias(session, caller.tenant_id, name)
+    targets = (request.model, canary.model if canary else None, canary.weight if canary else 0.0)
+    if current and current.targets == targets:
         return current
     if not current:
-        _require_free(session, caller.tenant_id, name)
-    return _add_version(session, caller, name, wanted, current)
+        _require_can_create(session, caller.tenant_id, name)
+    return _add_version(session, caller, name, targets, current)
 
 
 def roll_back(platform: Platform, caller: Caller, name: str) -> Alias:
-    """Undo the latest change that has not been undone."""
+    """Undo the latest change that has not been undone, by adding a version with the earlier models."""
     tenant_id = caller.tenant_id
     with platform.db.write() as session:
-        if not (earlier := _version(session, tenant_id, name, require_alias(session, tenant_id, name).rollback_to)):
+        current = require_alias(session, tenant_id, name)
+        earlier = _version(session, tenant_id, name, current.rollback_to)
+        if not earlier:
             raise ApiError(409, f"{name} has no earlier version to go back to.", code="no_earlier_version")
         before_that = _version(session, tenant_id, name, earlier.rollback_to)
-        model, canary = (_still_served_as(session, tenant_id, each or "") for each in earlier.targets[:2])
+        model = _model_or_source(session, tenant_id, earlier.model)
+        canary = earlier.canary_model and _model_or_source(session, tenant_id, earlier.canary_model)
         try:
             return _describe(
                 _add_version(session, caller, name, (model, canary or None, earlier.canary_weight), before_that)
@@ -77,7 +84,7 @@ def alias_history(platform: Platform, tenant_id: str, name: str, paging: Paging)
 
 
 def delete_alias(platform: Platform, tenant_id: str, name: str) -> Deleted:
-    """Its history goes with it. Its models stay."""
+    """Delete an alias and its history. The models that it pointed at are kept."""
     with platform.db.write() as session:
         require_alias(session, tenant_id, name)
         versions = update(AliasRow).where(col(AliasRow.tenant_id) == tenant_id, col(AliasRow.name) == name)
@@ -86,9 +93,9 @@ def delete_alias(platform: Platform, tenant_id: str, name: str) -> Deleted:
 
 
 def aliases_using(session: Session, tenant_id: str, *models: str, or_after_rollback: bool = True) -> list[str]:
-    """The aliases that send requests to any of the models."""
-    names_it = or_(col(AliasRow.model).in_(models), col(AliasRow.canary_model).in_(models))
-    versions = {(row.name, row.version) for row in session.exec(owned(AliasRow, tenant_id).where(names_it))}
+    """Return the names of the aliases that send requests to any of the models, or by default would after a rollback."""
+    uses_model = or_(col(AliasRow.model).in_(models), col(AliasRow.canary_model).in_(models))
+    versions = {(row.name, row.version) for row in session.exec(owned(AliasRow, tenant_id).where(uses_model))}
     aliases = session.exec(current_aliases(tenant_id).where(col(AliasRow.name).in_({name for name, _ in versions})))
     return [
         alias.name
@@ -98,15 +105,19 @@ def aliases_using(session: Session, tenant_id: str, *models: str, or_after_rollb
     ]
 
 
-def _still_served_as(session: Session, tenant_id: str, model: str) -> str:
-    """A deployment costs money, so a way back does not keep it from being deleted. Its source model stands in."""
-    named = select(DeploymentRow).where(DeploymentRow.tenant_id == tenant_id, DeploymentRow.model == model)
-    deployment = session.exec(named).first()
+def _model_or_source(session: Session, tenant_id: str, model: str) -> str:
+    """Return `model`, or its source model if it names a deployment that is deleted or has failed.
+
+    A deployment costs money, so being a rollback's target does not keep it from being deleted.
+    """
+    query = select(DeploymentRow).where(DeploymentRow.tenant_id == tenant_id, DeploymentRow.model == model)
+    deployment = session.exec(query).first()
     return deployment.source_model if deployment and (deployment.deleted_at or deployment.error) else model
 
 
 def require_alias(session: Session, tenant_id: str, name: str) -> AliasRow:
-    if not (alias := find_alias(session, tenant_id, name)):
+    alias = find_alias(session, tenant_id, name)
+    if not alias:
         raise ApiError(404, f"No alias has the name {name!r:.100}. List your aliases to find it.", code="not_found")
     return alias
 
@@ -115,7 +126,7 @@ def _version(session: Session, tenant_id: str, name: str, version: int | None) -
     return session.exec(owned(AliasRow, tenant_id).where(AliasRow.name == name, AliasRow.version == version)).first()
 
 
-def _require_free(session: Session, tenant_id: str, name: str) -> None:
+def _require_can_create(session: Session, tenant_id: str, name: str) -> None:
     if catalog.visible(session, tenant_id, name):
         raise ApiError(409, f"{name} is a base model's name. Choose another.", "name")
     if count(session, current_aliases(tenant_id)) >= MAX_ALIASES:
@@ -125,12 +136,15 @@ def _require_free(session: Session, tenant_id: str, name: str) -> None:
 def _add_version(
     session: Session, caller: Caller, name: str, targets: tuple[str, str | None, float], rollback_to: AliasRow | None
 ) -> AliasRow:
-    tenant_id, (model, canary_model, canary_weight) = caller.tenant_id, targets
+    tenant_id = caller.tenant_id
+    model, canary_model, canary_weight = targets
     for target in filter(None, (model, canary_model)):
         if find_alias(session, tenant_id, target):
             raise ApiError(400, f"{target} is an alias. Name the model that it points at.", "model")
         if split_model(target):
-            raise ApiError(400, f"{target} is a trainer's, and moves or goes with it. Name its checkpoint.", "model")
+            raise ApiError(
+                400, f"{target} names a trainer, which can change or go away. Name one of its checkpoints.", "model"
+            )
         caller.require_base(resolve(session, tenant_id, target).base.id)
     if current := find_alias(session, tenant_id, name):
         current.replaced_at = time.time()

@@ -6,7 +6,10 @@ from tunery.core.tables import Owned
 
 
 class AliasRow(Owned, table=True):
-    """One version of an alias. It holds models' names, of which only a base model's can pass to other weights."""
+    """One version of an alias.
+
+    It stores models by name. Only a base model's name can later come to mean other weights.
+    """
 
     __tablename__ = "aliases"
     __table_args__ = (UniqueConstraint("tenant_id", "name", "version"), Index(None, "tenant_id", "replaced_at", "name"))
@@ -16,8 +19,8 @@ class AliasRow(Owned, table=True):
     model: str
     canary_model: str | None
     canary_weight: float
-    rollback_to: int | None
-    replaced_at: float | None = None
+    rollback_to: int | None  # the version that a rollback would restore
+    replaced_at: float | None = None  # None for the current version
 
     @property
     def targets(self) -> tuple[str, str | None, float]:

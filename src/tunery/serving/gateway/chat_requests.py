@@ -1,6 +1,7 @@
-"""Turns a chat request into what either engine is asked, and says how to read the answer.
+"""Translates a chat request into the fields that an engine is sent, and says how to parse the answer.
 
-Engines only render tools and follow a schema. Calls and reasoning are read here, so they are alike on both.
+An engine only renders tools into the prompt and follows a JSON schema. The gateway parses tool calls and reasoning
+itself (see `chat_responses.py`), so that they are the same on vLLM and on the embedded engine.
 """
 
 from dataclasses import dataclass
@@ -18,32 +19,47 @@ _SPACING = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ?"
 
 
 @dataclass(frozen=True)
-class Asking:
-    """`fields` go into the engine's request. `schema_param` names the parameter whose schema is enforced."""
+class EngineRequest:
+    """What to ask of an engine for one chat.
+
+    `fields` go into the body. `layout` says how reasoning and tool calls are marked in the answer. `schema_param` names
+    the caller's parameter whose schema is enforced, for use in error messages.
+    """
 
     fields: dict[str, Any]
     layout: Layout = PLAIN
     schema_param: str | None = None
 
 
-def ask(request: ChatRequest, target: Target) -> Asking:
+def translate(request: ChatRequest, target: Target) -> EngineRequest:
     if request.tools or any(message.uses_tools for message in request.messages):
         catalog.require_tools(target.base, "tools" if request.tools else "messages")
-    offered = [] if request.tool_choice == "none" else request.tools
-    options: dict[str, Any] = {"enable_thinking": target.thinking}
-    if offered:
-        options["tools"] = [tool.model_dump(exclude_none=True) for tool in offered]
-    fields = {"messages": [message.for_engine() for message in request.messages], "chat_template_kwargs": options}
-    if offered and request.response_format:
-        raise ApiError(400, 'response_format: with tools it needs a tool_choice of "none"', "response_format")
+    tools = [] if request.tool_choice == "none" else request.tools
+    template_options: dict[str, Any] = {"enable_thinking": target.thinking}
+    if tools:
+        template_options["tools"] = [tool.model_dump(exclude_none=True) for tool in tools]
+    fields = {
+        "messages": [message.for_engine() for message in request.messages],
+        "chat_template_kwargs": template_options,
+    }
+    if tools and request.response_format:
+        raise ApiError(
+            400, 'response_format: it can be combined with tools only if tool_choice is "none"', "response_format"
+        )
     if request.response_format:
-        schema, layout, param = _answer_schema(request), PLAIN, "response_format"
+        schema = _answer_schema(request)
+        layout = PLAIN
+        param = "response_format"
     elif request.tool_choice not in ("auto", "none"):
-        schema, layout, param = _call_schema(request), Layout(calls="bare"), "tools"
+        schema = _call_schema(request)
+        layout = Layout(calls="bare")
+        param = "tools"
     else:
-        return Asking(fields, Layout.of(target.base, target.thinking, bool(offered)))
-    options["enable_thinking"] = False  # the schema holds from the first token
-    return Asking({**fields, "structured_outputs": {"json": schema | _SPACING}}, layout, param)
+        return EngineRequest(fields, Layout.of(target.base, target.thinking, bool(tools)))
+    template_options["enable_thinking"] = (
+        False  # the schema applies from the first token, which leaves no room to think
+    )
+    return EngineRequest({**fields, "structured_outputs": {"json": schema | _SPACING}}, layout, param)
 
 
 def _answer_schema(request: ChatRequest) -> dict[str, Any]:
@@ -55,17 +71,21 @@ def _answer_schema(request: ChatRequest) -> dict[str, Any]:
 
 
 def _call_schema(request: ChatRequest) -> dict[str, Any]:
-    named = request.tool_choice.function.name if isinstance(request.tool_choice, NamedTool) else None
-    if not (functions := [tool.function for tool in request.tools if named in (None, tool.function.name)]):
-        raise ApiError(400, f"tool_choice: tools has no {named or 'function to call'}", "tool_choice")
+    """Return the schema of an answer that must be a tool call: to the function that `tool_choice` names, or to any."""
+    required_name = request.tool_choice.function.name if isinstance(request.tool_choice, NamedTool) else None
+    functions = [tool.function for tool in request.tools if required_name in (None, tool.function.name)]
+    if not functions:
+        raise ApiError(400, f"tool_choice: tools has no {required_name or 'function to call'}", "tool_choice")
     try:
-        return require_small({"anyOf": [_call_of(function, number) for number, function in enumerate(functions)]})
+        return require_small(
+            {"anyOf": [_function_schema(function, number) for number, function in enumerate(functions)]}
+        )
     except ValueError as error:
         raise ApiError(400, f"tools: {error}", "tools") from None
 
 
-def _call_of(function: Function, number: int) -> dict[str, Any]:
-    # With an id of its own, a schema's references to "#/..." still mean itself.
+def _function_schema(function: Function, number: int) -> dict[str, Any]:
+    # The "$id" keeps references to "#/..." pointing into this function's schema once it is nested in a larger one.
     arguments = {"type": "object", **(function.parameters or {"additionalProperties": False}), "$id": f"tool{number}"}
     return {
         "type": "object",

@@ -1,4 +1,4 @@
-"""Request and token rate limits, as buckets that hold a minute's allowance and refill evenly."""
+"""Limits requests and tokens per minute, with token buckets that hold a minute's allowance and refill evenly."""
 
 import math
 import time
@@ -9,7 +9,7 @@ from tunery.core.errors import ApiError
 
 
 class RateLimiter:
-    """It keeps, for each bucket, the time at which it will be full again."""
+    """One gateway's buckets. A bucket's whole state is the time at which it will be full again."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
@@ -17,22 +17,28 @@ class RateLimiter:
         self._swept_at = clock()
 
     def admit(self, limits: Sequence[RateLimit]) -> None:
-        """Count a request, or refuse it. A refused request uses up nothing."""
+        """Count a request, or refuse it with a 429 error. A refused request uses up nothing."""
         now = self._clock()
-        if now - self._swept_at > 60:
-            self._full_at, self._swept_at = {limit: at for limit, at in self._full_at.items() if at > now}, now
-        # Seconds until there is room for one more, less a margin for rounding.
+        if now - self._swept_at > 60:  # forget the buckets that are full
+            self._full_at = {limit: at for limit, at in self._full_at.items() if at > now}
+            self._swept_at = now
+        # Seconds until each bucket has room for one more request or token, less a margin for rounding.
         waits = {limit: self._full_at.get(limit, now) - now - 60 + 60 / limit.per_minute - 1e-6 for limit in limits}
-        if waits and waits[worst := max(waits, key=waits.__getitem__)] > 0:
-            whose, seconds = "key" if worst.owner_id.startswith("key-") else "account", math.ceil(waits[worst])
+        worst = max(waits, key=waits.__getitem__) if waits else None
+        if worst and waits[worst] > 0:
+            owner = "key" if worst.owner_id.startswith("key-") else "account"
+            seconds = math.ceil(waits[worst])
             message = (
-                f"This {whose} is limited to {worst.per_minute:,} {worst.unit} a minute. Try again in {seconds} s."
+                f"This {owner} is limited to {worst.per_minute:,} {worst.unit} a minute. Try again in {seconds} s."
             )
             raise ApiError(429, message, code="rate_limit_exceeded", retry_after=seconds)
         self.spend(limits, "requests", 1)
 
     def spend(self, limits: Sequence[RateLimit], unit: str, amount: int) -> None:
-        """Tokens are known only after the answer, so a bucket can go into debt, which later requests wait out."""
+        """Take `amount` requests or tokens out of the buckets for that unit.
+
+        Tokens are known only after the answer, so a bucket can go into debt, which later requests wait out.
+        """
         now = self._clock()
         for limit in limits:
             if limit.unit == unit:

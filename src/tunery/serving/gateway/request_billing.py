@@ -1,4 +1,4 @@
-"""The money side of one request: what it reserves, and what it is charged, at the prices of when it came."""
+"""Bills one request: reserves its highest possible cost against monthly caps, then charges what it used."""
 
 import asyncio
 import math
@@ -13,7 +13,9 @@ from tunery.schemas.usage import Meter
 from tunery.serving.models import Target
 
 
-class Tab:
+class RequestBilling:
+    """One request's reservation and charge, at the rates in force when the request arrived."""
+
     def __init__(self, ledger: LedgerWriter, reservations: Reservations, caller: Caller, target: Target) -> None:
         self._ledger = ledger
         self._reservations = reservations
@@ -23,30 +25,39 @@ class Tab:
         self._reserved: int | None = None
 
     async def reserve(self, request: InferenceRequest) -> None:
-        """A prompt's tokens are not known yet, so it is taken to fill the context."""
+        """Reserve the most that the request could cost, if the caller has a cap.
+
+        The prompt has not been tokenised yet, so it is assumed to fill the context.
+        """
         if self._caller.allowance.caps:
-            context, prompts = self._target.base.context_length, len(request.prompt_sizes)
-            longest = min(context, getattr(request, "max_completion_tokens", None) or request.max_tokens or context)
-            most = self._cost({"input_tokens": prompts * context, "output_tokens": prompts * request.n * longest})
-            await self._reservations.reserve(self._caller, most)
-            self._reserved = most
+            context = self._target.base.context_length
+            prompts = len(request.prompt_sizes)
+            max_tokens = min(context, getattr(request, "max_completion_tokens", None) or request.max_tokens or context)
+            max_cost = self._cost(
+                {"input_tokens": prompts * context, "output_tokens": prompts * request.n * max_tokens}
+            )
+            await self._reservations.reserve(self._caller, max_cost)
+            self._reserved = max_cost
 
     def charge(self, source_key: str, used: Mapping[Meter, int]) -> asyncio.Future[None]:
-        """Done once the charges are durable."""
-        caller, model = self._caller, self._target.name
+        """Queue the charges for the tokens used, and return a future that is done once they are committed."""
+        caller = self._caller
+        model = self._target.name
         durable = self._ledger.record(
             [
                 Charge(caller.tenant_id, meter, source_key, n, self._rates[meter], model, caller.key_id, caller.job_id)
                 for meter, n in used.items()
             ]
         )
-        if (reserved := self._reserved) is None:
+        reserved = self._reserved
+        if reserved is None:
             return durable
         self._reserved = None
         durable.add_done_callback(lambda _: self._reservations.settle(caller, reserved, self._cost(used)))
         return asyncio.shield(durable)  # a client that leaves must not free the reservation early
 
     def close(self) -> None:
+        """Release the reservation of a request that was never charged."""
         if self._reserved is not None:
             self._reservations.settle(self._caller, self._reserved, 0)
             self._reserved = None

@@ -1,4 +1,4 @@
-"""The gateway: it admits a request and resolves its model's name."""
+"""The gateway's entry point: checks a request against caps and rate limits, and resolves its model's name."""
 
 import asyncio
 import random
@@ -16,16 +16,18 @@ from tunery.schemas.inference import ChatRequest, InferenceRequest
 from tunery.schemas.trainers import split_model
 from tunery.serving.gateway.exchange import Exchange
 from tunery.serving.gateway.rate_limits import RateLimiter
-from tunery.serving.gateway.request_billing import Tab
+from tunery.serving.gateway.request_billing import RequestBilling
 from tunery.serving.gateway.upstream import Upstream
 from tunery.serving.models import Route, require_named, resolve_route
 from tunery.serving.traffic.recording import Recording
 
-# Far more than real text has. A longer prompt is refused here, since tokenising it would tie an engine up.
+# Far more than real text averages. A longer prompt is refused here, since tokenising it would tie an engine up.
 MAX_CHARACTERS_PER_TOKEN = 16
 
 
 class Gateway:
+    """The state that all of one server's inference requests share."""
+
     def __init__(self, platform: Platform, routes: BriefCache[Route] | None = None) -> None:
         self.routes = routes or BriefCache()
         self._platform = platform
@@ -39,28 +41,31 @@ class Gateway:
         await self._ledger.close()
 
     async def open(self, caller: Caller, request: InferenceRequest) -> Exchange:
-        """Whoever opens an exchange must close it."""
+        """Admit a request, and return the `Exchange` that will answer it. The caller must close the exchange."""
         require_named(caller, request.model)
         await self._reservations.check(caller)
         self._limiter.admit(caller.limits)
         look_up = partial(self._resolve, caller.tenant_id, request.model)
-        if split_model(request.model):  # a step that any server has reported done must be the one that answers
+        if split_model(request.model):
+            # A trainer's name skips the cache. Once any server has reported a step as done, that step must answer.
             route = await asyncio.to_thread(look_up)
         else:
             route = await self.routes.get((caller.tenant_id, request.model), look_up)
         target = route.pick(random.random()).answering
         caller.require_base(target.base.id)
-        if (size := max(request.prompt_sizes)) > MAX_CHARACTERS_PER_TOKEN * target.base.context_length:
+        size = max(request.prompt_sizes)
+        if size > MAX_CHARACTERS_PER_TOKEN * target.base.context_length:
             message = (
                 f"The prompt's length of {size:,} is beyond the model's context of {target.base.context_length} tokens."
             )
             raise ApiError(400, message, code="context_length_exceeded")
-        tab, recording = Tab(self._ledger, self._reservations, caller, target), None
+        billing = RequestBilling(self._ledger, self._reservations, caller, target)
+        recording = None
         if caller.stores_traffic and request.store is not False and isinstance(request, ChatRequest):
             recording = Recording(self._platform.db, caller.tenant_id, request, target.name)
         elif request.store:
             raise ApiError(400, "store: only chats are stored, and only after: tunery traffic enable", "store")
-        return Exchange(self._upstream, tab, self._limiter, caller, target, request, recording)
+        return Exchange(self._upstream, billing, self._limiter, caller, target, request, recording)
 
     def _resolve(self, tenant_id: str, name: str) -> Route:
         with self._platform.db.read() as session:
@@ -68,5 +73,6 @@ class Gateway:
         for target in filter(None, (route.main, route.canary)):
             catalog.require_runnable(self._platform, target.base)
             if not target.answering.deployment:
-                capacity.plan_replica(self._platform.settings, target.base, shared=True)  # or no replica could start
+                # This raises if no replica of the shared pool could ever start.
+                capacity.plan_replica(self._platform.settings, target.base, shared=True)
         return route

@@ -1,4 +1,7 @@
-"""Gets a request to an engine: it waits out a cold start, loads the adapter, and survives a dead replica."""
+"""Delivers a request to an engine: waits for a cold start, loads the adapter, and retries if a replica dies.
+
+Each replica is an engine with an agent beside it. The agent loads adapters and watches over the engine.
+"""
 
 import asyncio
 import logging
@@ -23,24 +26,24 @@ from tunery.serving.pools.workload import Replica
 
 log = logging.getLogger(__name__)
 
-# For each ready replica, and for a pool that has none yet.
+# Limits on requests in progress. A pool's limit is multiplied by its ready replicas, or by one while it has none.
 MAX_REQUESTS_PER_POOL = 512
 MAX_REQUESTS_PER_TENANT = 256
 MAX_REQUESTS_PER_INFERENCE_KEY = 64
 POLL_SECONDS = 0.1
-# A request that an engine took and then died on may be the cause, so it is not sent again for ever.
+# A request that an engine died on may be what killed it, so it is sent only a few times.
 MAX_SENDS = 3
-MAX_LOADS = 8
+MAX_LOADS = 8  # of the adapter, for one request
 TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=5)  # an engine that hangs is stopped by its agent
 
 
 @dataclass
-class Place:
-    """One request's place in a pool, from `Upstream.enter` to `Upstream.leave`."""
+class PoolSlot:
+    """One request's slot in a pool, from `Upstream.enter` to `Upstream.leave`."""
 
     target: Target
-    shares: tuple[str, ...]
-    cache_owner: str
+    owners: tuple[str, ...]  # the tenant, and perhaps the key, whose concurrency limits the request counts towards
+    cache_owner: str  # only requests with the same owner share the engine's prefix cache
     balancer: Balancer
     replica: Replica | None = None
 
@@ -51,6 +54,8 @@ class Place:
 
 
 class Upstream:
+    """One gateway's connections to the engines. It also reports each pool's demand, which drives autoscaling."""
+
     def __init__(self, platform: Platform) -> None:
         self._platform = platform
         self._id = new_id("gateway-")
@@ -58,7 +63,7 @@ class Upstream:
             connector=aiohttp.TCPConnector(limit=0), timeout=TIMEOUT, cookie_jar=aiohttp.DummyCookieJar()
         )
         self._replicas: BriefCache[list[Replica] | None] = BriefCache()
-        self._sizes: dict[str, int] = {}
+        self._ready_counts: dict[str, int] = {}
         self._in_flight: Counter[str] = Counter()
         self._balancers: dict[str, Balancer] = {}
         self._reporters: dict[str, asyncio.Task[None]] = {}
@@ -68,81 +73,96 @@ class Upstream:
             reporter.cancel()
         await self._http.close()
 
-    def enter(self, caller: Caller, target: Target) -> Place:
-        """Count a request as demand on its pool. No one caller can take all the places."""
-        pool_id, shares = target.pool_id, _shares(caller)
-        for owner, limit in shares.items():
+    def enter(self, caller: Caller, target: Target) -> PoolSlot:
+        """Give a request a slot in its pool, where it counts as demand. No one caller can take all the slots."""
+        pool_id = target.pool_id
+        limits = _concurrency_limits(caller)
+        for owner, limit in limits.items():
             if self._in_flight[owner] >= limit:
                 message = f"You have {limit} requests in progress, which is the limit. Try again shortly."
                 raise ApiError(429, message, code="rate_limit_exceeded", retry_after=1)
-        if not (balancer := self._balancers.get(pool_id)):
+        balancer = self._balancers.get(pool_id)
+        if not balancer:
             balancer = self._balancers[pool_id] = Balancer(self._platform.settings.requests_per_replica)
-        if balancer.requests >= MAX_REQUESTS_PER_POOL * self._sizes.get(pool_id, 1):
+        if balancer.requests >= MAX_REQUESTS_PER_POOL * self._ready_counts.get(pool_id, 1):
             raise _unavailable(f"{target.base.id} has too many requests waiting.")
-        self._in_flight.update(shares.keys())
+        self._in_flight.update(limits.keys())
         balancer.enter()
         if pool_id not in self._reporters:
             self._reporters[pool_id] = asyncio.create_task(self._report_demand(target, balancer))
-        # Whoever holds an inference key is a stranger to the tenant's other customers.
-        return Place(target, tuple(shares), caller.key_id if caller.inference_only else caller.tenant_id, balancer)
+        # Inference keys belong to a tenant's different customers, who must not share cached prompts.
+        return PoolSlot(target, tuple(limits), caller.key_id if caller.inference_only else caller.tenant_id, balancer)
 
-    def leave(self, place: Place) -> None:
-        place.release()
-        place.balancer.leave()
-        for owner in place.shares:
+    def leave(self, slot: PoolSlot) -> None:
+        slot.release()
+        slot.balancer.leave()
+        for owner in slot.owners:
             self._in_flight[owner] -= 1
             if not self._in_flight[owner]:
                 del self._in_flight[owner]
 
-    async def send(self, place: Place, route: str, body: dict[str, Any], wait: float | None) -> aiohttp.ClientResponse:
-        """The engine's 200, read to its end unless it is a stream. An engine sees ids, never a user's name."""
-        target, longest = place.target, self._platform.settings.cold_start_seconds
+    async def send(
+        self, slot: PoolSlot, route: str, body: dict[str, Any], wait: float | None
+    ) -> aiohttp.ClientResponse:
+        """Send a request to a replica, and return its 200 response, which is fully read unless it is a stream.
+
+        `wait` shortens how many seconds to wait for a cold start. The engine is sent an adapter's id, never a name that
+        a user chose.
+        """
+        target = slot.target
+        max_wait = self._platform.settings.cold_start_seconds
         adapter_id = target.adapter.id if target.adapter and not target.deployment else None
         body = {**body, "model": adapter_id or target.base.id}
-        patience = longest if wait is None else min(wait, longest)
-        deadline = time.monotonic() + patience
+        timeout = max_wait if wait is None else min(wait, max_wait)
+        deadline = time.monotonic() + timeout
         sends = loads = 0
         while sends < MAX_SENDS and loads < MAX_LOADS:
-            if not (replica := place.replica):
-                replica = place.replica = place.balancer.take(await self._ready(target, deadline), adapter_id)
-            body["cache_salt"] = digest(replica.api_key + place.cache_owner)  # keeps owners' cached prompts apart
+            replica = slot.replica
+            if not replica:
+                replica = slot.replica = slot.balancer.take(await self._wait_for_replicas(target, deadline), adapter_id)
+            body["cache_salt"] = digest(replica.api_key + slot.cache_owner)  # keeps owners' cached prompts apart
             try:
-                response = await self._http.post(replica.engine_url + route, data=to_json(body), headers=_key(replica))
+                response = await self._http.post(
+                    replica.engine_url + route, data=to_json(body), headers=_headers(replica)
+                )
                 if not (response.ok and body["stream"]):
                     await response.read()
                 if response.status != 404 or not adapter_id:
-                    return await _accepted(response)
-                loads += 1
-                await self._load(place.balancer, replica, adapter_id)
+                    return await _require_ok(response)
+                loads += 1  # a 404 means that the engine has not loaded the adapter
+                await self._load_adapter(slot.balancer, replica, adapter_id)
             except (aiohttp.ClientError, TimeoutError) as error:
-                if not isinstance(error, aiohttp.ClientConnectorError):
+                if not isinstance(error, aiohttp.ClientConnectorError):  # the engine may have received the request
                     sends += 1
-                    deadline = time.monotonic() + patience
-                place.release(failed=True)
+                    deadline = time.monotonic() + timeout
+                slot.release(failed=True)
                 self._replicas.clear()
-                await self._pause(target, deadline)
+                await self._sleep_or_time_out(target, deadline)
         raise _unavailable(f"The engine for {target.base.id} could not answer.")
 
-    async def _ready(self, target: Target, deadline: float) -> list[Replica]:
-        db, pool_id = self._platform.db, target.pool_id
-        while not (
-            ready := await self._replicas.get(pool_id, lambda: pool_workload.ready_replicas(db, pool_id) or None)
-        ):
-            self._sizes.pop(pool_id, None)
-            await self._pause(target, deadline)
-        self._sizes[pool_id] = len(ready)
-        return ready
+    async def _wait_for_replicas(self, target: Target, deadline: float) -> list[Replica]:
+        db = self._platform.db
+        pool_id = target.pool_id
+        while True:
+            ready = await self._replicas.get(pool_id, lambda: pool_workload.ready_replicas(db, pool_id) or None)
+            if ready:
+                self._ready_counts[pool_id] = len(ready)
+                return ready
+            self._ready_counts.pop(pool_id, None)
+            await self._sleep_or_time_out(target, deadline)
 
-    async def _pause(self, target: Target, deadline: float) -> None:
-        if (left := deadline - time.monotonic()) <= 0:
+    async def _sleep_or_time_out(self, target: Target, deadline: float) -> None:
+        remaining = deadline - time.monotonic()
+        if remaining <= 0:
             failing = await asyncio.to_thread(pool_workload.has_failed, self._platform.db, target.pool_id)
             state = "keeps failing; the server's log says why" if failing else "is still starting"
             raise _unavailable(f"The engine for {target.base.id} {state}.")
-        await asyncio.sleep(min(POLL_SECONDS, left))
+        await asyncio.sleep(min(POLL_SECONDS, remaining))
 
-    async def _load(self, balancer: Balancer, replica: Replica, adapter_id: str) -> None:
-        url, body = f"{replica.agent_url}/adapters/{adapter_id}", {"idle_seconds": balancer.idle_seconds(replica)}
-        async with self._http.put(url, json=body, headers=_key(replica)) as response:
+    async def _load_adapter(self, balancer: Balancer, replica: Replica, adapter_id: str) -> None:
+        url = f"{replica.agent_url}/adapters/{adapter_id}"
+        body = {"idle_seconds": balancer.idle_seconds(replica)}
+        async with self._http.put(url, json=body, headers=_headers(replica)) as response:
             if response.status == 404:
                 raise ApiError(404, "The model has been deleted.", "model", "model_not_found")
             if not response.ok:
@@ -151,8 +171,9 @@ class Upstream:
             balancer.note_loaded(replica, (await response.json())["loaded"])
 
     async def _report_demand(self, target: Target, balancer: Balancer) -> None:
-        """Until it has reported that there is none."""
-        db, pool_id = self._platform.db, target.pool_id
+        """Write the pool's demand to the database at intervals, until it has been reported as zero."""
+        db = self._platform.db
+        pool_id = target.pool_id
         while True:
             load = balancer.take_demand()
             try:
@@ -166,16 +187,16 @@ class Upstream:
                 return
 
 
-def _shares(caller: Caller) -> dict[str, int]:
-    own = {caller.key_id: MAX_REQUESTS_PER_INFERENCE_KEY} if caller.inference_only else {}
-    return {caller.tenant_id: MAX_REQUESTS_PER_TENANT, **own}
+def _concurrency_limits(caller: Caller) -> dict[str, int]:
+    key_limit = {caller.key_id: MAX_REQUESTS_PER_INFERENCE_KEY} if caller.inference_only else {}
+    return {caller.tenant_id: MAX_REQUESTS_PER_TENANT, **key_limit}
 
 
-def _key(replica: Replica) -> dict[str, str]:
+def _headers(replica: Replica) -> dict[str, str]:
     return {"Authorization": f"Bearer {replica.api_key}", "Content-Type": "application/json"}
 
 
-async def _accepted(response: aiohttp.ClientResponse) -> aiohttp.ClientResponse:
+async def _require_ok(response: aiohttp.ClientResponse) -> aiohttp.ClientResponse:
     if response.status == 400:
         error = (await response.json())["error"]
         raise ApiError(400, error["message"], error.get("param"))

@@ -1,1 +1,4 @@
-"""Stored traffic: the chat completions that a tenant keeps, and the feedback on them."""
+"""Stored traffic: the chat completions that a tenant has chosen to keep, and its feedback on them.
+
+The gateway stores completions through `recording.py`. `service.py` has what a tenant can do with them.
+"""

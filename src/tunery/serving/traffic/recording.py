@@ -1,4 +1,4 @@
-"""Stores one chat completion, for a tenant that has asked for that."""
+"""Stores one chat completion, for a tenant that has turned stored traffic on."""
 
 import asyncio
 import logging
@@ -16,17 +16,22 @@ log = logging.getLogger(__name__)
 
 
 class Recording:
-    """It keeps the first choice, as the caller got it, and only if that came to its end."""
+    """Collects an answer's first choice as the caller received it. The choice is stored only if it finished."""
 
     def __init__(self, db: Database, tenant_id: str, request: ChatRequest, served_by: str) -> None:
-        self._db, self._tenant_id, self._request, self._served_by = db, tenant_id, request, served_by
+        self._db = db
+        self._tenant_id = tenant_id
+        self._request = request
+        self._served_by = served_by
         self._texts: dict[str, list[str]] = {"content": [], "reasoning": []}
         self._calls: list[dict[str, Any]] = []
         self._finish_reason: str | None = None
 
     def note(self, body: dict[str, Any]) -> None:
-        """Takes the whole reply, or a chunk."""
-        for choice in (choice for choice in body["choices"] if not choice["index"]):
+        """Collect a whole answer, or the next chunk of a stream."""
+        for choice in body["choices"]:
+            if choice["index"]:
+                continue
             message = choice.get("message") or choice.get("delta") or {}
             for name, pieces in self._texts.items():
                 pieces.append(message.get(name) or "")
@@ -34,7 +39,7 @@ class Recording:
             self._finish_reason = choice.get("finish_reason") or self._finish_reason
 
     async def save(self, completion_id: str, prompt_tokens: int) -> None:
-        """A failure costs the record, and never the answer."""
+        """Store the completion. A failure is only logged, so that the caller still gets its answer."""
         try:
             if self._finish_reason:
                 await asyncio.to_thread(self._write, completion_id, self._finish_reason, prompt_tokens)
@@ -52,7 +57,9 @@ class Recording:
         }
         # PostgreSQL cannot search JSON that holds a NUL.
         labels = {k.replace("\0", ""): v.replace("\0", "") for k, v in (request.metadata or {}).items()}
-        asked = next((each.content or "" for each in reversed(request.messages) if each.role == "user"), "")
+        last_prompt = next(
+            (message.content or "" for message in reversed(request.messages) if message.role == "user"), ""
+        )
         row = CompletionRow(
             id=completion_id,
             tenant_id=self._tenant_id,
@@ -62,7 +69,7 @@ class Recording:
             finish_reason=finish_reason,
             labels=labels,
             prompt_tokens=prompt_tokens,
-            prompt_hash=zlib.crc32(to_json(asked.casefold().split())) >> 1,
+            prompt_hash=zlib.crc32(to_json(last_prompt.casefold().split())) >> 1,  # fits a signed 32-bit column
             size=len(to_json([content, labels])),
             changed_at=time.time(),
         )

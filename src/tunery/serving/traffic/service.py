@@ -1,4 +1,4 @@
-"""A tenant's stored completions: reading them, feedback and deletion."""
+"""Lists, reads and deletes a tenant's stored completions, and records feedback on them."""
 
 import time
 from collections.abc import Callable
@@ -25,7 +25,7 @@ from tunery.schemas.traffic import (
 )
 from tunery.serving.traffic.tables import CompletionRow
 
-DELETED_AT_ONCE = 1000  # in one transaction, which holds other writers up
+DELETE_BATCH_SIZE = 1000  # rows in one transaction, during which other writers wait
 Query = SelectOfScalar[CompletionRow]
 
 
@@ -37,12 +37,14 @@ def get_settings(platform: Platform, tenant_id: str) -> TrafficSettings:
 def change_settings(platform: Platform, tenant_id: str, change: TrafficSettingsChange) -> TrafficSettings:
     with platform.db.write() as session:
         tenant = session.get_one(TenantRow, tenant_id)
-        wanted = _settings(tenant).model_copy(update=change.model_dump(exclude_unset=True))
-        tenant.stores_traffic, tenant.traffic_days = wanted.enabled, wanted.retention_days
-    return wanted
+        settings = _settings(tenant).model_copy(update=change.model_dump(exclude_unset=True))
+        tenant.stores_traffic = settings.enabled
+        tenant.traffic_days = settings.retention_days
+    return settings
 
 
-def matching(tenant_id: str, wanted: TrafficFilter) -> Query:
+def matching(tenant_id: str, filters: TrafficFilter) -> Query:
+    """Return the query for a tenant's stored completions that match a filter."""
     row: Any = CompletionRow
     conditions: dict[str, Callable[[Any], Any]] = {
         "model": lambda name: row.model == name,
@@ -53,20 +55,21 @@ def matching(tenant_id: str, wanted: TrafficFilter) -> Query:
         "has_feedback": lambda has: row.feedback_at.is_not(None) if has else row.feedback_at.is_(None),
         "has_correction": lambda has: row.correction.is_not(None) if has else row.correction.is_(None),
     }
-    given = wanted.model_dump(exclude_none=True, exclude={"metadata"})
-    labels = (row.labels[key].as_string() == value for key, value in wanted.metadata.items())
-    return owned(CompletionRow, tenant_id).where(*(conditions[name](value) for name, value in given.items()), *labels)
+    values = filters.model_dump(exclude_none=True, exclude={"metadata"})
+    labels = (row.labels[key].as_string() == value for key, value in filters.metadata.items())
+    return owned(CompletionRow, tenant_id).where(*(conditions[name](value) for name, value in values.items()), *labels)
 
 
 def ids(session: Session, query: Query, limit: int) -> list[str]:
+    """Return the ids of the first `limit` completions that a query selects."""
     return list(session.scalars(query.with_only_columns(col(CompletionRow.id)).limit(limit)))
 
 
 def list_completions(
-    platform: Platform, tenant_id: str, wanted: TrafficFilter, paging: Paging
+    platform: Platform, tenant_id: str, filters: TrafficFilter, paging: Paging
 ) -> Page[StoredCompletion]:
     with platform.db.read() as session:
-        rows, more = page(session, matching(tenant_id, wanted), CompletionRow, tenant_id, paging)
+        rows, more = page(session, matching(tenant_id, filters), CompletionRow, tenant_id, paging)
     return Page.of(list(map(_describe, rows)), more)
 
 
@@ -76,12 +79,13 @@ def get_completion(platform: Platform, tenant_id: str, completion_id: str) -> St
 
 
 def give_feedback(platform: Platform, tenant_id: str, completion_id: str, feedback: Feedback) -> StoredCompletion:
-    """What is left out stays as it is, since a rating and a correction often come apart."""
+    """Update a completion's feedback. Fields left out are kept, since a score and a correction may come separately."""
     with platform.db.write() as session:
         row = _find(session, tenant_id, completion_id)
-        if (given := feedback.model_dump(exclude_unset=True)) != row.model_dump(include=set(given)):
+        changes = feedback.model_dump(exclude_unset=True)
+        if changes != row.model_dump(include=set(changes)):
             row.size -= _feedback_bytes(row)
-            row.sqlmodel_update(given)
+            row.sqlmodel_update(changes)
             row.size += _feedback_bytes(row)
             row.changed_at = time.time()
             row.feedback_at = row.changed_at if row.score is not None or row.correction or row.fields else None
@@ -89,43 +93,51 @@ def give_feedback(platform: Platform, tenant_id: str, completion_id: str, feedba
 
 
 def delete_completion(platform: Platform, tenant_id: str, completion_id: str) -> Deleted:
-    """Its id stays, emptied, as a cursor for whoever deletes while paging."""
+    """Erase a completion. Its emptied row is kept, so that its id still works as a cursor for paging."""
     with platform.db.write() as session:
         row = _find(session, tenant_id, completion_id)
-        row.content, row.labels, row.fields, row.correction = {}, {}, None, None
-        row.prompt_hash, row.size, row.deleted_at = 0, 0, time.time()
+        row.content = {}
+        row.labels = {}
+        row.fields = row.correction = None
+        row.prompt_hash = row.size = 0
+        row.deleted_at = time.time()
     return Deleted(id=completion_id, object="stored_completion")
 
 
-def delete_matching(platform: Platform, tenant_id: str, wanted: TrafficFilter) -> TrafficDeleted:
-    query, deleted = matching(tenant_id, wanted).where(CompletionRow.created_at <= time.time()), 0
-    while count := _delete_some(platform, query):
+def delete_matching(platform: Platform, tenant_id: str, filters: TrafficFilter) -> TrafficDeleted:
+    query = matching(tenant_id, filters).where(CompletionRow.created_at <= time.time())
+    deleted = 0
+    while count := _delete_batch(platform, query):
         deleted += count
     return TrafficDeleted(deleted=deleted)
 
 
 def expire(platform: Platform) -> None:
-    """A long backlog is left to later rounds, so that it holds up no other chore."""
+    """Delete the completions that are older than their tenant's retention period.
+
+    A long backlog is left to later calls, so that it does not hold up the other clean-up tasks.
+    """
     with platform.db.read() as session:
         tenants = session.exec(select(TenantRow).where(col(TenantRow.traffic_days).is_not(None))).all()
     for tenant in tenants:
-        old = CompletionRow.created_at < time.time() - (tenant.traffic_days or 0) * DAY
+        expired = CompletionRow.created_at < time.time() - (tenant.traffic_days or 0) * DAY
         for _ in range(20):
-            if not _delete_some(platform, select(CompletionRow).where(CompletionRow.tenant_id == tenant.id, old)):
+            if not _delete_batch(platform, select(CompletionRow).where(CompletionRow.tenant_id == tenant.id, expired)):
                 break
 
 
-def _delete_some(platform: Platform, query: Query) -> int:
+def _delete_batch(platform: Platform, query: Query) -> int:
     with platform.db.read() as session:
-        some = ids(session, query, DELETED_AT_ONCE)
-    if some:
+        batch_ids = ids(session, query, DELETE_BATCH_SIZE)
+    if batch_ids:
         with platform.db.write() as session:
-            session.exec(delete(CompletionRow).where(col(CompletionRow.id).in_(some)))
-    return len(some)
+            session.exec(delete(CompletionRow).where(col(CompletionRow.id).in_(batch_ids)))
+    return len(batch_ids)
 
 
 def _find(session: Session, tenant_id: str, completion_id: str) -> CompletionRow:
-    if not (row := session.exec(owned(CompletionRow, tenant_id).where(CompletionRow.id == completion_id)).first()):
+    row = session.exec(owned(CompletionRow, tenant_id).where(CompletionRow.id == completion_id)).first()
+    if not row:
         cause = "It may have expired, or have been made while storing was off."
         raise ApiError(404, f"No stored completion has the id {completion_id!r:.100}. {cause}", code="not_found")
     return row
@@ -137,11 +149,11 @@ def _settings(tenant: TenantRow) -> TrafficSettings:
 
 
 def _describe(row: CompletionRow) -> StoredCompletion:
-    own = row.model_dump(include={"id", "model", "served_by", "finish_reason", "score", "correction"})
+    columns = row.model_dump(include={"id", "model", "served_by", "finish_reason", "score", "correction"})
     return StoredCompletion(
-        **own, **row.content, created_at=int(row.created_at), metadata=row.labels, fields=row.fields or {}
+        **columns, **row.content, created_at=int(row.created_at), metadata=row.labels, fields=row.fields or {}
     )
 
 
 def _feedback_bytes(row: CompletionRow) -> int:
-    return sum(len(to_json(each)) for each in (row.correction, row.fields) if each)
+    return sum(len(to_json(value)) for value in (row.correction, row.fields) if value)

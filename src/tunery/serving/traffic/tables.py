@@ -9,20 +9,20 @@ from tunery.core.tables import Owned
 
 
 class CompletionRow(Owned, table=True):
-    """A stored chat completion. Its id is the one that the caller was given."""
+    """A stored chat completion, under the id that the gateway gave the caller."""
 
     __tablename__ = "completions"
     __table_args__ = (Index(None, "tenant_id", "created_at"), Index(None, "tenant_id", "model", "changed_at"))
 
-    model: str
-    served_by: str
-    content: dict[str, Any] = Field(sa_type=JSON)  # its messages, tools and answer
+    model: str  # the name in the request, which may be an alias
+    served_by: str  # the model that answered
+    content: dict[str, Any] = Field(sa_type=JSON)  # the messages, tools and answer
     finish_reason: str
     labels: dict[str, str] = Field(sa_type=JSON)  # the request's metadata
     prompt_tokens: int
     prompt_hash: int  # of the user's last message
-    size: int
-    changed_at: float  # when it came, or its feedback did
+    size: int  # in bytes, for billing storage
+    changed_at: float  # when the completion was stored, or its feedback last changed
     feedback_at: float | None = None
     score: float | None = None
     correction: str | None = None
