@@ -1,8 +1,8 @@
 // Signs in, and shows the page that the address names.
 
-import { signIn, signOut } from "./api.js";
-import { fill, h } from "./dom.js";
-import { action, form, input, problem } from "./forms.js";
+import { signIn, signOut } from "./lib/api.js";
+import { fill, h } from "./lib/dom.js";
+import { action, form, input, problem } from "./components/forms.js";
 import { aliases } from "./pages/aliases.js";
 import { deployments } from "./pages/deployments.js";
 import { evaluation, evaluations } from "./pages/evaluations.js";
@@ -16,7 +16,7 @@ import { pools } from "./pages/pools.js";
 import { review } from "./pages/review.js";
 import { tenants } from "./pages/tenants.js";
 import { usage } from "./pages/usage.js";
-import { heading, note, panel } from "./widgets.js";
+import { heading, note, panel } from "./components/widgets.js";
 
 const FOR_TENANTS = { jobs, playground, models, aliases, deployments, evaluations, keys, usage };
 const FOR_OPERATORS = { tenants, queue, pools };

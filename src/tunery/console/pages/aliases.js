@@ -1,10 +1,10 @@
 // Aliases: pointing, canaries, history and rollback.
 
-import { get, route, send } from "../api.js";
-import { fill, h } from "../dom.js";
-import { modelOption, time } from "../format.js";
-import { action, field, fields, form, input, select } from "../forms.js";
-import { code, heading, listing, panel, table } from "../widgets.js";
+import { get, route, send } from "../lib/api.js";
+import { fill, h } from "../lib/dom.js";
+import { modelOption, time } from "../lib/format.js";
+import { action, field, fields, form, input, select } from "../components/forms.js";
+import { code, heading, listing, panel, table } from "../components/widgets.js";
 import { deleteButton } from "./models.js";
 
 const VERSION = {

@@ -1,10 +1,10 @@
 // Merged deployments.
 
-import { get, getUpTo, route, send } from "../api.js";
-import { h } from "../dom.js";
-import { modelOption, money } from "../format.js";
-import { field, fields, form, select } from "../forms.js";
-import { badge, code, heading, listing, note, panel, table } from "../widgets.js";
+import { get, getUpTo, route, send } from "../lib/api.js";
+import { h } from "../lib/dom.js";
+import { modelOption, money } from "../lib/format.js";
+import { field, fields, form, select } from "../components/forms.js";
+import { badge, code, heading, listing, note, panel, table } from "../components/widgets.js";
 import { deleteButton, tryLink } from "./models.js";
 import { replicaFields, replicaRange, scaling } from "./pools.js";
 

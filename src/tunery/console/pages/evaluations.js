@@ -1,13 +1,13 @@
 // Evaluations: the list, starting one, and one's results with its answers side by side.
 
-import { get, keepFresh, route, send } from "../api.js";
-import { h, redrawing } from "../dom.js";
-import { fileChooser } from "../file_chooser.js";
-import { NONE, count, milliseconds, modelOption, money, score, time } from "../format.js";
-import { field, fields, form, input, select } from "../forms.js";
-import { graderChooser } from "../grader_editor.js";
-import { answer, passage } from "../transcript.js";
-import { badge, code, facts, heading, listing, note, panel, table } from "../widgets.js";
+import { get, keepFresh, route, send } from "../lib/api.js";
+import { h, redrawing } from "../lib/dom.js";
+import { fileChooser } from "../components/file_chooser.js";
+import { NONE, count, milliseconds, modelOption, money, score, time } from "../lib/format.js";
+import { field, fields, form, input, select } from "../components/forms.js";
+import { graderChooser } from "../components/grader_editor.js";
+import { answer, passage } from "../components/transcript.js";
+import { badge, code, facts, heading, listing, note, panel, table } from "../components/widgets.js";
 
 const rows = (each) => (each.total_rows ? `${count(each.rows_done)} of ${count(each.total_rows)}` : NONE);
 

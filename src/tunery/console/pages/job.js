@@ -1,13 +1,13 @@
 // One job's progress: its curves, alarms, cost and checkpoints.
 
-import { get, route, send, withQuery } from "../api.js";
-import { chart } from "../chart.js";
-import { h, redrawing } from "../dom.js";
-import { asText, count, duration, micros, money, roughMoney, score, time, words } from "../format.js";
-import { dollars, form } from "../forms.js";
-import { Progress, plannedSteps, tasksOf } from "../progress.js";
-import { passage } from "../transcript.js";
-import { badge, code, facts, note, panel, table } from "../widgets.js";
+import { get, route, send, withQuery } from "../lib/api.js";
+import { chart } from "../components/chart.js";
+import { h, redrawing } from "../lib/dom.js";
+import { asText, count, duration, micros, money, roughMoney, score, time, words } from "../lib/format.js";
+import { dollars, form } from "../components/forms.js";
+import { Progress, plannedSteps, tasksOf } from "../components/job_progress.js";
+import { passage } from "../components/transcript.js";
+import { badge, code, facts, note, panel, table } from "../components/widgets.js";
 
 const ACCURACIES = { Training: "train_mean_token_accuracy", Validation: "full_valid_mean_token_accuracy" };
 

@@ -1,10 +1,10 @@
 // Lists of jobs: a tenant's own, and the operator's queue.
 
-import { get, keepFresh, route } from "../api.js";
-import { h, redrawing } from "../dom.js";
-import { count, roughMoney, time, words } from "../format.js";
-import { jobName, plannedSteps } from "../progress.js";
-import { badge, code, heading, listing, note, panel, table } from "../widgets.js";
+import { get, keepFresh, route } from "../lib/api.js";
+import { h, redrawing } from "../lib/dom.js";
+import { count, roughMoney, time, words } from "../lib/format.js";
+import { jobName, plannedSteps } from "../components/job_progress.js";
+import { badge, code, heading, listing, note, panel, table } from "../components/widgets.js";
 
 const STATE = {
   Status: (job) => [

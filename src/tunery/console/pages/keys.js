@@ -1,10 +1,10 @@
 // A tenant's keys.
 
-import { get, route, send } from "../api.js";
-import { fill, h } from "../dom.js";
-import { micros, modelOption, money, time } from "../format.js";
-import { action, dollars, field, fields, form, input, select } from "../forms.js";
-import { badge, code, heading, listing, panel, secret, table } from "../widgets.js";
+import { get, route, send } from "../lib/api.js";
+import { fill, h } from "../lib/dom.js";
+import { micros, modelOption, money, time } from "../lib/format.js";
+import { action, dollars, field, fields, form, input, select } from "../components/forms.js";
+import { badge, code, heading, listing, panel, secret, table } from "../components/widgets.js";
 
 const SCOPES = [
   ["inference", "Only call models"],

@@ -1,10 +1,10 @@
 // A tenant's adapters, and the base models on offer.
 
-import { get, route, send, withQuery } from "../api.js";
-import { h } from "../dom.js";
-import { count, money, time } from "../format.js";
-import { action } from "../forms.js";
-import { code, heading, listing, panel, table } from "../widgets.js";
+import { get, route, send, withQuery } from "../lib/api.js";
+import { h } from "../lib/dom.js";
+import { count, money, time } from "../lib/format.js";
+import { action } from "../components/forms.js";
+import { code, heading, listing, panel, table } from "../components/widgets.js";
 
 export function tryLink(model) {
   return h("a.button.plain", { href: withQuery("#/playground", { model }) }, "Try");

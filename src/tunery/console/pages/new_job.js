@@ -1,13 +1,13 @@
 // Starting a job: upload, preview, audit, estimate, run.
 
-import { get, route, send } from "../api.js";
-import { fill, h } from "../dom.js";
-import { fileChooser } from "../file_chooser.js";
-import { auditResult } from "../findings.js";
-import { count, duration, micros, modelOption, roughMoney } from "../format.js";
-import { action, checkbox, dollars, field, fields, input, select } from "../forms.js";
-import { graderChooser } from "../grader_editor.js";
-import { facts, heading, note, panel } from "../widgets.js";
+import { get, route, send } from "../lib/api.js";
+import { fill, h } from "../lib/dom.js";
+import { fileChooser } from "../components/file_chooser.js";
+import { auditResult } from "../components/grader_results.js";
+import { count, duration, micros, modelOption, roughMoney } from "../lib/format.js";
+import { action, checkbox, dollars, field, fields, input, select } from "../components/forms.js";
+import { graderChooser } from "../components/grader_editor.js";
+import { facts, heading, note, panel } from "../components/widgets.js";
 
 const METHODS = [
   ["reinforcement", "Reinforcement, by a grader"],

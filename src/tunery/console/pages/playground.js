@@ -1,10 +1,10 @@
 // Streams one prompt from a base model, its adapter and the merged deployment, side by side.
 
-import { get, getUpTo, request } from "../api.js";
-import { fill, h } from "../dom.js";
-import { count, milliseconds, modelOption } from "../format.js";
-import { field, fields, form, input, problem, select } from "../forms.js";
-import { facts, heading, note, panel } from "../widgets.js";
+import { get, getUpTo, request } from "../lib/api.js";
+import { fill, h } from "../lib/dom.js";
+import { count, milliseconds, modelOption } from "../lib/format.js";
+import { field, fields, form, input, problem, select } from "../components/forms.js";
+import { facts, heading, note, panel } from "../components/widgets.js";
 
 export async function playground({ query, signal }) {
   const [{ data: models }, { data: deployments }, { data: latest }] = await Promise.all([

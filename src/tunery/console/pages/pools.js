@@ -1,10 +1,10 @@
 // The operator's pools, and the form that scales one.
 
-import { route, send } from "../api.js";
-import { fill, h } from "../dom.js";
-import { count } from "../format.js";
-import { action, fields, form, input } from "../forms.js";
-import { badge, code, heading, listing, note, panel, table } from "../widgets.js";
+import { route, send } from "../lib/api.js";
+import { fill, h } from "../lib/dom.js";
+import { count } from "../lib/format.js";
+import { action, fields, form, input } from "../components/forms.js";
+import { badge, code, heading, listing, note, panel, table } from "../components/widgets.js";
 
 export function replicaFields({ min_replicas, max_replicas }) {
   return [

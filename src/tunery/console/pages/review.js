@@ -1,14 +1,14 @@
 // The review screen: which rollouts are on show, and the marks on them.
 
-import { get, getUpTo, route, send, withQuery } from "../api.js";
-import { chart } from "../chart.js";
-import { fill, h, redrawing } from "../dom.js";
-import { several } from "../format.js";
-import { action, attempt, field, select } from "../forms.js";
-import { Progress, tasksOf } from "../progress.js";
-import { revision } from "../revision.js";
-import { groups, ranking } from "../rollout_cards.js";
-import { note } from "../widgets.js";
+import { get, getUpTo, route, send, withQuery } from "../lib/api.js";
+import { chart } from "../components/chart.js";
+import { fill, h, redrawing } from "../lib/dom.js";
+import { several } from "../lib/format.js";
+import { action, attempt, field, select } from "../components/forms.js";
+import { Progress, tasksOf } from "../components/job_progress.js";
+import { revision } from "../components/grader_panel.js";
+import { groups, ranking } from "../components/rollout_cards.js";
+import { note } from "../components/widgets.js";
 
 const SORTS = [
   ["groups", "Whole groups"],

@@ -1,10 +1,10 @@
 // The operator's tenants.
 
-import { route, send } from "../api.js";
-import { fill, h } from "../dom.js";
-import { count, micros, money, time } from "../format.js";
-import { action, dollars, fields, form, input } from "../forms.js";
-import { badge, code, heading, listing, note, panel, secret, table } from "../widgets.js";
+import { route, send } from "../lib/api.js";
+import { fill, h } from "../lib/dom.js";
+import { count, micros, money, time } from "../lib/format.js";
+import { action, dollars, fields, form, input } from "../components/forms.js";
+import { badge, code, heading, listing, note, panel, secret, table } from "../components/widgets.js";
 
 const LIMITS = {
   requests_per_minute: "Requests a minute",

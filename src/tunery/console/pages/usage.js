@@ -1,10 +1,10 @@
 // What a tenant has used in a month, and its cap.
 
-import { get, request, route, send } from "../api.js";
-import { fill, h } from "../dom.js";
-import { count, micros, money, words } from "../format.js";
-import { action, attempt, dollars, field, form, select } from "../forms.js";
-import { code, facts, heading, panel, table } from "../widgets.js";
+import { get, request, route, send } from "../lib/api.js";
+import { fill, h } from "../lib/dom.js";
+import { count, micros, money, words } from "../lib/format.js";
+import { action, attempt, dollars, field, form, select } from "../components/forms.js";
+import { code, facts, heading, panel, table } from "../components/widgets.js";
 
 const GROUPINGS = {
   model: {},

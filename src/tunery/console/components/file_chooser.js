@@ -1,8 +1,8 @@
 // Chooses a dataset, or uploads one, and previews its rows.
 
-import { get, route, send } from "./api.js";
-import { fill, h } from "./dom.js";
-import { time } from "./format.js";
+import { get, route, send } from "../lib/api.js";
+import { fill, h } from "../lib/dom.js";
+import { time } from "../lib/format.js";
 import { action, attempt, field, fields, input, select } from "./forms.js";
 import { row } from "./transcript.js";
 import { note } from "./widgets.js";

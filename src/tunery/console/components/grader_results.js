@@ -1,7 +1,7 @@
 // What an audit or a rescoring found.
 
-import { h } from "./dom.js";
-import { count, score, several, words } from "./format.js";
+import { h } from "../lib/dom.js";
+import { count, score, several, words } from "../lib/format.js";
 import { passage, toolCall } from "./transcript.js";
 import { badge, facts, note } from "./widgets.js";
 

@@ -1,6 +1,6 @@
 // Buttons, forms and fields. What fails is said beside them, and nothing typed is lost.
 
-import { h } from "./dom.js";
+import { h } from "../lib/dom.js";
 
 /** A button. `question` is asked first, for what costs money or cannot be undone. */
 export function action(label, work, { question, kind = "plain", ...attributes } = {}) {

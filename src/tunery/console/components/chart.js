@@ -1,7 +1,7 @@
 // A line chart over a job's steps.
 
-import { fill, h, svg } from "./dom.js";
-import { score, words } from "./format.js";
+import { fill, h, svg } from "../lib/dom.js";
+import { score, words } from "../lib/format.js";
 
 const MARGIN = { left: 44, right: 14, top: 18, bottom: 22 };
 const MOST_POINTS = 400;

@@ -1,9 +1,9 @@
 // Follows a job, and gives what its two pages both show of it.
 
-import { get, getUpTo, keepFresh, route, send } from "./api.js";
-import { h } from "./dom.js";
-import { draftOf } from "./drafts.js";
-import { words } from "./format.js";
+import { get, getUpTo, keepFresh, route, send } from "../lib/api.js";
+import { h } from "../lib/dom.js";
+import { draftOf } from "./grader_drafts.js";
+import { words } from "../lib/format.js";
 import { action } from "./forms.js";
 import { badge, heading } from "./widgets.js";
 

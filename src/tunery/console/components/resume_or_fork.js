@@ -1,8 +1,8 @@
 // Going on with an edited grader: saving it, and resuming or forking the job.
 
-import { get, route, send } from "./api.js";
-import { fill, h, redrawing } from "./dom.js";
-import { score } from "./format.js";
+import { get, route, send } from "../lib/api.js";
+import { fill, h, redrawing } from "../lib/dom.js";
+import { score } from "../lib/format.js";
 import { action, checkbox, field, select } from "./forms.js";
 import { note } from "./widgets.js";
 

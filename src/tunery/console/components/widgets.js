@@ -1,8 +1,8 @@
 // What pages are laid out with.
 
-import { getUpTo, keepFresh } from "./api.js";
-import { h, redrawing } from "./dom.js";
-import { NONE, words } from "./format.js";
+import { getUpTo, keepFresh } from "../lib/api.js";
+import { h, redrawing } from "../lib/dom.js";
+import { NONE, words } from "../lib/format.js";
 import { action } from "./forms.js";
 
 const TONES = {

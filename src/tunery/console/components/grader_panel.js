@@ -1,11 +1,11 @@
 // The review screen's side panel: edit the grader, and try the edit.
 
-import { send } from "./api.js";
-import { fill, h } from "./dom.js";
-import { draftOf } from "./drafts.js";
-import { auditResult, rescoringResult } from "./findings.js";
+import { send } from "../lib/api.js";
+import { fill, h } from "../lib/dom.js";
+import { draftOf } from "./grader_drafts.js";
+import { auditResult, rescoringResult } from "./grader_results.js";
 import { action, field, select } from "./forms.js";
-import { onward } from "./onward.js";
+import { onward } from "./resume_or_fork.js";
 import { note, panel } from "./widgets.js";
 
 /** `view` has `step()`, which is the one that was chosen, `open(rollout)` and `showRevised(scores)`. */

@@ -1,7 +1,7 @@
 // Prompts, answers and tool calls.
 
-import { h } from "./dom.js";
-import { asText } from "./format.js";
+import { h } from "../lib/dom.js";
+import { asText } from "../lib/format.js";
 import { facts } from "./widgets.js";
 
 /** A block of a user's or a model's text. A long one scrolls, so the keyboard can reach it. */

@@ -1,7 +1,7 @@
 // Edits a grader: Python as its source, each part of a combination apart, and any other as JSON.
 
-import { getUpTo } from "./api.js";
-import { fill, h } from "./dom.js";
+import { getUpTo } from "../lib/api.js";
+import { fill, h } from "../lib/dom.js";
 import { field, select } from "./forms.js";
 
 const STARTERS = {

@@ -1,7 +1,7 @@
 // Rollouts side by side, each with its scores and the buttons that mark it.
 
-import { h } from "./dom.js";
-import { count, score } from "./format.js";
+import { h } from "../lib/dom.js";
+import { count, score } from "../lib/format.js";
 import { action } from "./forms.js";
 import { answer, passage, row } from "./transcript.js";
 import { badge, facts } from "./widgets.js";
