@@ -45,7 +45,7 @@ def serve_bare(descriptor, engine_port):
 
 
 async def load(port, requests, concurrency):
-    """How many were answered, and in how many seconds."""
+    """Send requests for SECONDS, and return how many were answered and how long that took."""
     started = time.perf_counter()
 
     async def client(request):

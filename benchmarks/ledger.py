@@ -23,7 +23,8 @@ SIZES = (100_000, 10_000_000)
 ROUNDS = 40
 MONTH, KEYS, MODELS = "2026-03", 20, 5
 START, END = months.bounds(MONTH)
-# In SQL, since `ledger.append` would take a quarter of an hour. `fill` checks the totals against the rows.
+# The rows are inserted in SQL, since `ledger.append` would take a quarter of an hour.
+# `fill` checks the totals against the rows.
 FILL = [
     """INSERT INTO ledger (tenant_id, meter, source_key, created_at, model, job_id, key_id, rate, quantity)
     WITH RECURSIVE numbers(n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM numbers WHERE n + 1 < {size})
@@ -41,7 +42,7 @@ FILL = [
 
 
 def fill(platform, size):
-    """One tenant and one month hold every row, which is the hardest case."""
+    """Fill the ledger with `size` rows. One tenant and one month hold every row, which is the hardest case."""
     tenant_id = tenants.create_tenant(platform, "acme", None).id
     tenants.change_tenant(platform, tenant_id, TenantChanges(monthly_cap_micros=10**15))
     expected = sum(1 + n % 97 for n in range(size))

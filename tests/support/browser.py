@@ -1,4 +1,4 @@
-"""Real Chromium, on the console."""
+"""Drives the console in real Chromium."""
 
 import subprocess
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
 
-# Shown wherever a user's text is. As markup it would make an element, and run.
+# Tests use this as a user's text. If the console treated it as markup, it would create an element and run a script.
 MARKUP = "<img src=x onerror=alert(1)>"
 
 
@@ -19,13 +19,15 @@ def chromium():
 
 
 class Console:
-    """One tab. `faults` gathers scripts' errors, breaches of the policy and requests to anywhere else."""
+    """One browser tab. `faults` collects script errors, Content-Security-Policy violations and requests to other hosts."""
 
     def __init__(self, context, url):
-        self.page, self.url, self.faults = context.new_page(), url, []
+        self.page = context.new_page()
+        self.url = url
+        self.faults = []
         self.page.set_default_timeout(120_000)
         self.page.on("pageerror", lambda error: self.faults.append(error.stack))
-        self.page.on("console", lambda said: "Failed to load resource" in said.text or self.faults.append(said.text))
+        self.page.on("console", lambda log: "Failed to load resource" in log.text or self.faults.append(log.text))
         self.page.on("request", lambda sent: sent.url.removeprefix("blob:").startswith(url) or self.faults.append(sent))
         self.page.on("dialog", lambda dialog: dialog.accept())
 
@@ -55,7 +57,7 @@ class Console:
             expect(self.page.locator("main")).to_contain_text(text, use_inner_text=True)
 
     def fits(self):
-        """At a phone's width nothing sticks out, and each control has a name."""
+        """Assert that nothing overflows at a phone's width, that each control has a name, and that MARKUP stayed text."""
         self.page.set_viewport_size({"width": 360, "height": 740})
         assert self.page.evaluate("document.documentElement.scrollWidth") <= 360, self.page.url
         nameless = "all => all.filter(each => !each.ariaLabel && !each.labels.length && !each.textContent).length"

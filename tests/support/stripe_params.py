@@ -1,4 +1,4 @@
-"""Reads a request to Stripe, and holds it to the SDK's own type for its parameters."""
+"""Parses a request to Stripe, and checks it against the SDK's own type for its parameters."""
 
 import re
 import sys
@@ -29,7 +29,7 @@ def parse(form, kind):
 
 @cache
 def _fields(kind):
-    """Less the SDK's own options, which it sends as headers."""
+    """Return a parameter type's fields, without the SDK's own options, which it sends as headers."""
     own = {name: hint for name, hint in kind.__annotations__.items() if name not in RequestOptions.__annotations__}
     return get_type_hints(type("Own", (), {"__annotations__": own}), vars(sys.modules[kind.__module__]))
 

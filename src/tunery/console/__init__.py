@@ -1,4 +1,9 @@
-"""The console's page and assets. They hold no data: their scripts call the same routes as the SDK."""
+"""The web console, and the routes that serve its files.
+
+It is plain JavaScript modules with no build step. The files hold no data: the scripts call the same API as the SDK.
+Start with `main.js`, which signs in and shows one of `pages/`. The pages are built from `components/`, on top of
+`lib/`, which has the API client, the element builder and formatting.
+"""
 
 from pathlib import Path
 
@@ -7,7 +12,7 @@ from fastapi.responses import FileResponse, RedirectResponse
 
 from tunery.core.errors import ApiError
 
-# With no policy of trusted types, the browser itself refuses to turn a string into markup.
+# Trusted Types are required and no policy for them is allowed, so the browser refuses to turn any string into markup.
 POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; "
     "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
@@ -26,7 +31,7 @@ router = APIRouter(include_in_schema=False)
 
 @router.get("/")
 @router.get("/console/")
-async def lead_to_console() -> RedirectResponse:
+async def redirect_to_console() -> RedirectResponse:
     return RedirectResponse("/console")
 
 

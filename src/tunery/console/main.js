@@ -1,8 +1,11 @@
-// Signs in, and shows the page that the address names.
+// The console's entry point: signs in, and shows the page that the URL's hash names.
+//
+// A page is an async function of `{id, query, signal}` that returns its elements. `signal` aborts when the user leaves.
 
 import { signIn, signOut } from "./lib/api.js";
 import { fill, h } from "./lib/dom.js";
-import { action, form, input, problem } from "./components/forms.js";
+import { actionButton, errorMessage, form, input } from "./components/forms.js";
+import { heading, note, panel } from "./components/widgets.js";
 import { aliases } from "./pages/aliases.js";
 import { deployments } from "./pages/deployments.js";
 import { evaluation, evaluations } from "./pages/evaluations.js";
@@ -16,20 +19,21 @@ import { pools } from "./pages/pools.js";
 import { review } from "./pages/review.js";
 import { tenants } from "./pages/tenants.js";
 import { usage } from "./pages/usage.js";
-import { heading, note, panel } from "./components/widgets.js";
 
-const FOR_TENANTS = { jobs, playground, models, aliases, deployments, evaluations, keys, usage };
-const FOR_OPERATORS = { tenants, queue, pools };
-const INNER = { "jobs/new": newJob, "jobs/*": job, "jobs/*/review": review, "evaluations/*": evaluation };
+const TENANT_PAGES = { jobs, playground, models, aliases, deployments, evaluations, keys, usage };
+const OPERATOR_PAGES = { tenants, queue, pools };
+const DETAIL_PAGES = { "jobs/new": newJob, "jobs/*": job, "jobs/*/review": review, "evaluations/*": evaluation };
 
 const [bar, main, outage] = ["#bar", "main", "#outage"].map((name) => document.querySelector(name));
 let signedIn = null;
-let visit = new AbortController();
+let pageController = new AbortController();
 
-function leave() {
-  visit.abort();
+/** Stops the current page's polling, and returns the signal for the next page. */
+function leavePage() {
+  pageController.abort();
   outage.textContent = "";
-  return (visit = new AbortController()).signal;
+  pageController = new AbortController();
+  return pageController.signal;
 }
 
 function brand() {
@@ -37,24 +41,24 @@ function brand() {
 }
 
 function askForKey(reason) {
-  leave();
+  leavePage();
   signedIn = null;
-  const enter = async ({ key }) => {
+  const submit = async ({ key }) => {
     if (!/^[\x20-\x7e]+$/.test(key.trim())) throw new Error("This key is not valid. Copy it again.");
     signedIn = await signIn(key.trim());
-    await show();
+    await showPage();
   };
-  const asking = form("Sign in", enter, input("API key", "key", { type: "password", required: true }));
-  if (reason) asking.append(problem(reason));
+  const signInForm = form("Sign in", submit, input("API key", "key", { type: "password", required: true }));
+  if (reason) signInForm.append(errorMessage(reason));
   const help = note(
-    "Use your team's key, or the admin key. An operator makes a team's with ",
+    "Use your team's key, or the admin key. An operator creates a team and its key with ",
     h("code", "tunery tenants create"),
     ".",
   );
   document.title = "Sign in · Tunery";
   fill(bar, brand());
-  fill(main, h("div.narrow", heading("Sign in"), panel("", asking, help)));
-  asking.elements.key.focus();
+  fill(main, h("div.narrow", heading("Sign in"), panel("", signInForm, help)));
+  signInForm.elements.key.focus();
 }
 
 function showBar(sections, current) {
@@ -62,7 +66,7 @@ function showBar(sections, current) {
   const onclick = () =>
     signOut().then(
       () => location.replace("/console"),
-      (error) => main.prepend(problem(error)),
+      (error) => main.prepend(errorMessage(error)),
     );
   fill(
     bar,
@@ -73,13 +77,13 @@ function showBar(sections, current) {
   );
 }
 
-async function show() {
+async function showPage() {
   if (!signedIn) return;
-  const signal = leave();
-  const sections = signedIn.tenant === null ? FOR_OPERATORS : FOR_TENANTS;
+  const signal = leavePage();
+  const sections = signedIn.tenant === null ? OPERATOR_PAGES : TENANT_PAGES;
   const [path, query] = location.hash.replace(/^#\/?/, "").split("?");
   const [section, id, ...rest] = (path || Object.keys(sections)[0]).split("/");
-  const pages = new Map(Object.entries({ ...sections, ...(signedIn.tenant === null ? {} : INNER) }));
+  const pages = new Map(Object.entries({ ...sections, ...(signedIn.tenant === null ? {} : DETAIL_PAGES) }));
   const page = pages.get(path || section) ?? pages.get([section, "*", ...rest].join("/"));
   showBar(sections, section);
   const focused = document.activeElement;
@@ -88,21 +92,24 @@ async function show() {
   try {
     if (page) content = await page({ id: id && decodeURIComponent(id), query: new URLSearchParams(query), signal });
   } catch (error) {
-    content = [heading("This page could not be shown"), problem(error), action("Try again", show)];
+    content = [heading("This page could not be shown"), errorMessage(error), actionButton("Try again", showPage)];
   }
   main.ariaBusy = null;
   if (signal.aborted) return;
   main.replaceChildren();
   fill(main, content);
-  // Someone who moved along the bar while the page loaded keeps their place.
+  // Move the keyboard focus to the page, unless the user moved it along the navigation bar while the page loaded.
   if (document.activeElement === focused || !bar.contains(document.activeElement)) main.focus({ preventScroll: true });
   scrollTo(0, 0);
   document.title = `${main.querySelector("h1").textContent} · Tunery`;
 }
 
-addEventListener("hashchange", show);
+addEventListener("hashchange", showPage);
 addEventListener("signedout", (event) => signedIn && askForKey(event.detail));
 signIn().then(
-  (found) => ((signedIn = found), show()),
+  (session) => {
+    signedIn = session;
+    return showPage();
+  },
   (error) => askForKey(error.status === 401 ? null : error),
 );

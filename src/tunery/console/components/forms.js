@@ -1,40 +1,40 @@
-// Buttons, forms and fields. What fails is said beside them, and nothing typed is lost.
+// Buttons, forms and fields. An error is shown beside the control that caused it, and nothing typed is lost.
 
 import { h } from "../lib/dom.js";
 
-/** A button. `question` is asked first, for what costs money or cannot be undone. */
-export function action(label, work, { question, kind = "plain", ...attributes } = {}) {
-  const onclick = () => !button.ariaBusy && (!question || confirm(question)) && attempt(button, work);
+/** Returns a button that runs `task`. Give a `question` to confirm first, if the task costs money or is final. */
+export function actionButton(label, task, { question, kind = "plain", ...attributes } = {}) {
+  const onclick = () => !button.ariaBusy && (!question || confirm(question)) && runAndShowError(button, task);
   const button = h(`button.${kind}`, { type: "button", onclick, ...attributes }, label);
   return button;
 }
 
-/** `work` gets the values by their fields' names. */
-export function form(label, work, ...children) {
+/** Returns a form with a submit button. `task` is called with the values by field name, and with the form. */
+export function form(label, task, ...children) {
   const button = h("button.primary", label);
   const onsubmit = (event) => {
     event.preventDefault();
-    if (!button.ariaBusy) attempt(button, () => work(Object.fromEntries(new FormData(node)), node));
+    if (!button.ariaBusy) runAndShowError(button, () => task(Object.fromEntries(new FormData(node)), node));
   };
   const node = h("form", { onsubmit }, children, h("div.buttons", button));
   return node;
 }
 
-/** Does the work, and shows its failure at the end of the part of the page that `control` is in. */
-export async function attempt(control, work) {
+/** Runs `task`. If it throws, shows the error at the end of the part of the page that `control` is in. */
+export async function runAndShowError(control, task) {
   const scope = control.closest("article, form, section, main");
   scope.querySelector(":scope > .problem")?.remove();
-  control.ariaBusy = "true"; // a disabled control would lose the keyboard's place
+  control.ariaBusy = "true"; // disabling the control would take the keyboard focus from it
   try {
-    await work();
+    await task();
   } catch (error) {
-    scope.appendChild(problem(error)).scrollIntoView({ block: "nearest" });
+    scope.appendChild(errorMessage(error)).scrollIntoView({ block: "nearest" });
   } finally {
     control.ariaBusy = null;
   }
 }
 
-export function problem(error) {
+export function errorMessage(error) {
   return h("p.problem", { role: "alert" }, error.message);
 }
 
@@ -51,11 +51,11 @@ export function input(label, name, attributes = {}, hint) {
   return field(label, h("input", { name, autocomplete: "off", ...attributes }), hint);
 }
 
-export function dollars(label, name, attributes = {}, hint) {
+export function dollarInput(label, name, attributes = {}, hint) {
   return input(label, name, { type: "number", min: 0, step: "any", ...attributes }, hint);
 }
 
-/** An option is a value, or a value and its label. */
+/** Returns a menu. Each option is a value, or a `[value, label]` pair. */
 export function select(options, attributes = {}) {
   const pairs = options.map((option) => (Array.isArray(option) ? option : [option, option]));
   return h(

@@ -1,4 +1,4 @@
-// Edits of jobs' graders. One outlasts a visit to another page.
+// Unsaved edits of jobs' graders. They are kept in memory, so they survive a visit to another page but not a reload.
 
 import { graderEditor } from "./grader_editor.js";
 
@@ -28,7 +28,7 @@ class Draft {
     try {
       return JSON.stringify(this.editor.read()) !== this.#original;
     } catch {
-      return true; // into something that is not JSON
+      return true; // the text is no longer valid JSON, so it must have been edited
     }
   }
 }

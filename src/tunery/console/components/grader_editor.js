@@ -1,10 +1,10 @@
-// Edits a grader: Python as its source, each part of a combination apart, and any other as JSON.
+// Editors for graders. A Python grader is edited as source, a multi grader part by part, and any other as JSON.
 
 import { getUpTo } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import { field, select } from "./forms.js";
 
-const STARTERS = {
+const TEMPLATES = {
   python: {
     type: "python",
     source: `def grade(sample, item):
@@ -15,27 +15,30 @@ const STARTERS = {
   json: { type: "json_match", reference: "{{ item.answer }}" },
 };
 
-/** An element whose `read` gives the grader as it now stands. */
+/** Returns an editor element, whose `read()` gives the grader with the user's edits. */
 export function graderEditor(grader, label = "Grader") {
   if (grader.type === "python") return pythonEditor(grader, label);
   if (grader.type !== "multi") return jsonBox(label, grader);
   const { graders, ...combination } = grader;
   const parts = Object.entries(graders).map(([key, part]) => [key, graderEditor(part, `Part: ${key}`)]);
-  const whole = jsonBox("How the parts combine", combination);
-  const read = () => ({ graders: Object.fromEntries(parts.map(([key, part]) => [key, part.read()])), ...whole.read() });
-  const folded = (box, at) => h("details.part", { open: !at }, h("summary", box.control.ariaLabel), box);
-  return Object.assign(h("div", [...parts.map(([, part]) => part), whole].map(folded)), { read });
+  const combinationBox = jsonBox("How the parts combine", combination);
+  const read = () => ({
+    graders: Object.fromEntries(parts.map(([key, part]) => [key, part.read()])),
+    ...combinationBox.read(),
+  });
+  const collapsible = (box, index) => h("details.part", { open: !index }, h("summary", box.control.ariaLabel), box);
+  return Object.assign(h("div", [...parts.map(([, part]) => part), combinationBox].map(collapsible)), { read });
 }
 
-/** Offers the saved graders, and new ones. Its `read` gives null if none is chosen. */
+/** Returns an element for choosing a saved grader or writing a new one. Its `read()` gives the grader, or null. */
 export async function graderChooser(label, { optional = false, hint } = {}) {
   const saved = (await getUpTo(1000, "/graders")).data.map(({ name, version }) => [
     `saved:${name}`,
     `${name}, version ${version}`,
   ]);
-  const editors = Object.entries(STARTERS).map(([kind, starter]) => [
+  const editors = Object.entries(TEMPLATES).map(([kind, template]) => [
     kind,
-    graderEditor(starter, `${label}'s definition`),
+    graderEditor(template, `${label}'s definition`),
   ]);
   const editor = () => editors.find(([kind]) => kind === choice.value)?.[1];
   const options = [
@@ -44,21 +47,22 @@ export async function graderChooser(label, { optional = false, hint } = {}) {
     ["json", "New, of any type, as JSON"],
     ...saved,
   ];
-  const choice = select(options, { onchange: () => fill(place, editor()) });
-  const place = h("div", editor());
+  const choice = select(options, { onchange: () => fill(editorBox, editor()) });
+  const editorBox = h("div", editor());
   const read = () =>
     editor()?.read() ?? (choice.value ? { type: "saved", name: choice.value.replace("saved:", "") } : null);
-  return Object.assign(h("div", field(label, choice, hint), place), { read });
+  return Object.assign(h("div", field(label, choice, hint), editorBox), { read });
 }
 
 function pythonEditor(grader, label) {
   const box = textBox(label, grader.source);
-  const given = box.control.value; // a text box changes line endings
-  const source = () => (box.control.value === given ? grader.source : box.control.value);
+  const initialText = box.control.value; // differs from the source if the <textarea> changed its line endings
+  const source = () => (box.control.value === initialText ? grader.source : box.control.value);
   const { functions, weights = null } = grader;
-  const chosen = functions && jsonBox(`${label}: the functions that count, and their weights`, { functions, weights });
-  const read = () => ({ ...grader, source: source(), ...chosen?.read() });
-  return Object.assign(h("div", box, chosen), { read, control: box.control });
+  const functionsBox =
+    functions && jsonBox(`${label}: the functions that count, and their weights`, { functions, weights });
+  const read = () => ({ ...grader, source: source(), ...functionsBox?.read() });
+  return Object.assign(h("div", box, functionsBox), { read, control: box.control });
 }
 
 function textBox(label, text) {

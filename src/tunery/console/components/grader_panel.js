@@ -1,62 +1,82 @@
-// The review screen's side panel: edit the grader, and try the edit.
+// The review screen's side panel: edit the grader, try the edit, and continue training with it.
 
 import { send } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
+import { actionButton, field, select } from "./forms.js";
 import { draftOf } from "./grader_drafts.js";
 import { auditResult, rescoringResult } from "./grader_results.js";
-import { action, field, select } from "./forms.js";
-import { onward } from "./resume_or_fork.js";
+import { resumeOrFork } from "./resume_or_fork.js";
 import { note, panel } from "./widgets.js";
 
-/** `view` has `step()`, which is the one that was chosen, `open(rollout)` and `showRevised(scores)`. */
-export async function revision(progress, task, view) {
+/**
+ * Returns the panel for one task's grader. `view` connects it to the review screen: `step()` gives the chosen step,
+ * `open(rollout)` shows a rollout's group, and `showRevised(scores)` puts new scores on the cards and says whether any
+ * of them is on screen.
+ */
+export async function graderPanel(progress, task, view) {
   const draft = draftOf(progress.job, task);
-  const [place, result] = [h("div", { oninput: changed }, draft.editor), h("div", { "aria-live": "polite" })];
-  const revert = () => (draft.revert(), fill(place, draft.editor), changed());
-  const edited = h("p.note", "Edited. ", action("Revert", revert, { kind: "link", question: "Throw the edit away?" }));
+  const editorBox = h("div", { oninput: onEdit }, draft.editor);
+  const result = h("div", { "aria-live": "polite" });
+  const revert = () => {
+    draft.revert();
+    fill(editorBox, draft.editor);
+    onEdit();
+  };
+  const editedNote = h(
+    "p.note",
+    "Edited. ",
+    actionButton("Revert", revert, { kind: "link", question: "Throw the edit away?" }),
+  );
   const scope = select([
-    ["step", "The chosen step's, if any"],
+    ["step", "The chosen step, if any"],
     ["latest", "The latest 32 groups"],
   ]);
-  let edits = 0;
+  let editCount = 0;
 
-  /** What was found of other text would mislead. */
-  function changed() {
-    edits++;
-    edited.hidden = !draft.edited;
+  /** Clears the results, which would mislead once the grader's text has changed. */
+  function onEdit() {
+    editCount++;
+    editedNote.hidden = !draft.edited;
     fill(result);
     view.showRevised({});
   }
 
-  async function tryOut(path, body, show) {
-    const asked = edits;
-    const found = await send("POST", path, { grader: draft.editor.read(), task: task.name, ...body });
-    if (asked === edits) fill(result, show(found));
+  async function tryGrader(path, body, show) {
+    const editCountAtStart = editCount;
+    const outcome = await send("POST", path, { grader: draft.editor.read(), task: task.name, ...body });
+    if (editCountAtStart === editCount) fill(result, show(outcome));
   }
 
   const rescore = () =>
-    tryOut(
+    tryGrader(
       `${progress.path}/rescore`,
       { step: (scope.value === "step" && view.step()) || null, every_score: true },
-      (found) => {
-        const unseen =
-          !view.showRevised(found.scores) &&
-          note("None of the rollouts on show is among these. Only training rollouts are rescored.");
-        return [rescoringResult(found, view.open), unseen];
+      (outcome) => {
+        const noneShownNote =
+          !view.showRevised(outcome.scores) &&
+          note("None of the rollouts on screen was rescored. Only training rollouts are rescored.");
+        return [rescoringResult(outcome, view.open), noneShownNote];
       },
     );
   const audit = () =>
-    tryOut(
+    tryGrader(
       "/graders/audit",
       { file: task.training_file, environment: task.environment, job: progress.job.id },
       auditResult,
     );
-  const trying = h(
+  const trialControls = h(
     "section",
-    h("div.beside", field("Rollouts to rescore", scope), action("Rescore", rescore), action("Audit", audit)),
+    h(
+      "div.beside",
+      field("Rollouts to rescore", scope),
+      actionButton("Rescore", rescore),
+      actionButton("Audit", audit),
+    ),
   );
-  const goingOn = await onward(progress, task, draft);
+  const resumeControls = await resumeOrFork(progress, task, draft);
   const title = `Edit the grader: ${task.grader.name}${task.name ? `, for ${task.name}` : ""}`;
-  edited.hidden = !draft.edited;
-  return Object.assign(panel(title, place, edited, trying, result, goingOn), { refresh: goingOn.refresh });
+  editedNote.hidden = !draft.edited;
+  return Object.assign(panel(title, editorBox, editedNote, trialControls, result, resumeControls), {
+    refresh: resumeControls.refresh,
+  });
 }

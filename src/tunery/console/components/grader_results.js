@@ -1,54 +1,56 @@
-// What an audit or a rescoring found.
+// Shows the results of trying a grader: an audit probes it for loopholes, and a rescoring runs it on stored rollouts.
 
 import { h } from "../lib/dom.js";
-import { count, score, several, words } from "../lib/format.js";
-import { passage, toolCall } from "./transcript.js";
+import { count, humanize, plural, score } from "../lib/format.js";
+import { textBlock, toolCall } from "./transcript.js";
 import { badge, facts, note } from "./widgets.js";
 
 export function auditResult(audit) {
-  const verdict = !audit.passed ? "failed" : audit.conclusive ? "passed" : "inconclusive";
-  const finding = (each) =>
+  let verdict = "failed";
+  if (audit.passed) verdict = audit.conclusive ? "passed" : "inconclusive";
+  const findingCard = (finding) =>
     h(
       "article.finding",
-      h("p", badge(each.kind), " ", h("b", words(each.check)), ": ", each.message),
-      each.calls.map(toolCall),
-      each.answer != null && [note(`This answer scores ${score(each.score)}:`), passage(each.answer)],
+      h("p", badge(finding.kind), " ", h("b", humanize(finding.check)), ": ", finding.message),
+      finding.calls.map(toolCall),
+      finding.answer != null && [note(`This answer scores ${score(finding.score)}:`), textBlock(finding.answer)],
     );
   return [
     h(
       "p",
       "Audit ",
       badge(verdict),
-      ` on ${several(audit.rows, "row")}`,
-      audit.examples > 0 && ` and ${several(audit.examples, "marked example")}`,
+      ` on ${plural(audit.rows, "row")}`,
+      audit.examples > 0 && ` and ${plural(audit.examples, "marked example")}`,
     ),
-    verdict === "passed" && note("None of the usual tricks fooled it. Still read the rollouts."),
-    audit.findings.map(finding),
+    verdict === "passed" && note("None of the usual tricks fooled the grader. You should still read the rollouts."),
+    audit.findings.map(findingCard),
   ];
 }
 
-/** `open` is given a rollout whose group is wanted. */
-export function rescoringResult(found, open) {
-  const change = ({ rollout, score: revised, error }) =>
+/** Shows a rescoring. `openGroup` is called with a rollout when the user asks to see its group. */
+export function rescoringResult(rescoring, openGroup) {
+  const changeCard = ({ rollout, score: revised, error }) =>
     h(
       "article.finding",
       h(
         "p",
         h("b", `${score(rollout.score)} → ${score(revised)} `),
-        h("button.link", { onclick: () => open(rollout) }, `Step ${rollout.step}, line ${rollout.line}`),
+        h("button.link", { onclick: () => openGroup(rollout) }, `Step ${rollout.step}, line ${rollout.line}`),
       ),
-      passage(rollout.answer),
+      textBlock(rollout.answer),
       error && h("p.problem", error),
     );
   return [
     facts({
-      "Scores changed": `${count(found.changed)} of ${count(found.samples)}`,
-      "Mean reward": `${score(found.mean_before)} → ${score(found.mean_after)}`,
-      "Groups with a new winner": `${found.groups_with_new_winner} of ${found.groups}`,
-      "Groups without signal": `${found.groups_without_signal_before} → ${found.groups_without_signal_after}`,
+      "Scores changed": `${count(rescoring.changed)} of ${count(rescoring.samples)}`,
+      "Mean reward": `${score(rescoring.mean_before)} → ${score(rescoring.mean_after)}`,
+      "Groups with a new winner": `${rescoring.groups_with_new_winner} of ${rescoring.groups}`,
+      "Groups without signal": `${rescoring.groups_without_signal_before} → ${rescoring.groups_without_signal_after}`,
     }),
-    found.errors > 0 &&
-      h("p.problem", `The grader failed on ${several(found.errors, "answer")}: ${found.changes[0].error}`),
-    found.changes.length > 0 && h("details", h("summary", "The largest changes"), found.changes.map(change)),
+    rescoring.errors > 0 &&
+      h("p.problem", `The grader failed on ${plural(rescoring.errors, "answer")}: ${rescoring.changes[0].error}`),
+    rescoring.changes.length > 0 &&
+      h("details", h("summary", "The largest changes"), rescoring.changes.map(changeCard)),
   ];
 }

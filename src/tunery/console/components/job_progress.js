@@ -1,10 +1,10 @@
-// Follows a job, and gives what its two pages both show of it.
+// Keeps a job and its events up to date, and builds the header and curves that its Progress and Review pages share.
 
-import { get, getUpTo, keepFresh, route, send } from "../lib/api.js";
+import { get, getUpTo, poll, route, send } from "../lib/api.js";
 import { h } from "../lib/dom.js";
+import { humanize } from "../lib/format.js";
+import { actionButton } from "./forms.js";
 import { draftOf } from "./grader_drafts.js";
-import { words } from "../lib/format.js";
-import { action } from "./forms.js";
 import { badge, heading } from "./widgets.js";
 
 const SCORES = {
@@ -13,10 +13,10 @@ const SCORES = {
   "Validation reward": "full_valid_mean_reward",
 };
 const LOSSES = { "Training loss": "train_loss", "Validation loss": "full_valid_loss" };
-const PAUSES = {
-  request: "You paused it.",
-  review: "It has paused for you to review its rollouts.",
-  budget: "It has spent its budget. Raise that to go on.",
+const PAUSE_REASONS = {
+  request: "You paused this job.",
+  review: "The job has paused for you to review its rollouts.",
+  budget: "The job has spent its budget. Raise the budget to resume it.",
   monthly_cap: "Your monthly cap has been reached.",
   payment: "A payment is due.",
   idle: "The trainer is idle. Its next step wakes it.",
@@ -26,31 +26,31 @@ export function jobName(job) {
   return job.user_provided_suffix || job.id;
 }
 
-/** A trainer's job, which has no file, goes on for as long as it is sent steps. */
+/** Returns the job's total steps, or null for a trainer's job, which has no file and runs while it is sent steps. */
 export function plannedSteps(job) {
   return job.training_file === "" ? null : job.total_steps;
 }
 
-/** Each has a `grader` and a `training_file`. A job that has no grader has none. */
+/** Returns a job's tasks, each with a `grader` and a `training_file`. A job with no grader has no tasks. */
 export function tasksOf(job) {
   const method = job.method.reinforcement;
   return method ? (method.tasks ?? [{ ...method, name: null, training_file: job.training_file }]) : [];
 }
 
-export class Progress {
+export class JobProgress {
   events = [];
   #ended = false;
   #listeners = [];
   #reading = Promise.resolve();
 
   static async follow(id, signal) {
-    const progress = Object.assign(new Progress(), { path: route`/fine_tuning/jobs/${id}` });
+    const progress = Object.assign(new JobProgress(), { path: route`/fine_tuning/jobs/${id}` });
     await progress.refresh();
-    keepFresh(signal, () => progress.#ended || progress.refresh());
+    poll(signal, () => progress.#ended || progress.refresh());
     return progress;
   }
 
-  /** One at a time, or two would both add the same events. */
+  /** Fetches the job and its new events. Calls are queued, or two at once would both add the same events. */
   refresh() {
     const read = async () => {
       this.job = await get(this.path);
@@ -62,12 +62,13 @@ export class Progress {
     return (this.#reading = this.#reading.then(read, read));
   }
 
-  /** Now, and after each refresh. */
+  /** Calls `listener` now, and after each refresh. */
   async watch(listener) {
     this.#listeners.push(listener);
     await listener();
   }
 
+  /** Pauses, resumes or cancels the job, as `verb` says. */
   async change(verb, body) {
     await send("POST", `${this.path}/${verb}`, body);
     await this.refresh();
@@ -82,7 +83,7 @@ export class Progress {
     return this.events.filter(({ data }) => data.alarm && (!task || data.task === task));
   }
 
-  /** What a chart takes. `readers` maps each line's name to a metric's, or to a function of a step's metrics. */
+  /** Returns a chart's data. `readers` maps each line's name to a metric's name, or to a function of the metrics. */
   curves(readers = this.job.method.type === "supervised" ? LOSSES : SCORES, task = null) {
     const metrics = this.metrics(task);
     const series = Object.entries(readers).map(([name, reader]) => {
@@ -96,13 +97,13 @@ export class Progress {
     return { series, alarms, last: this.job.step };
   }
 
-  /** Its name, status and controls, and why it is not moving. */
+  /** Returns the job's name, status, tabs and buttons, and the reason if it is not running. */
   header(current) {
     const { job } = this;
     const tab = (name, href) => h("a", { href, "aria-current": name === current && "page" }, name);
     const live = !job.finished_at;
     const paused = job.status === "paused";
-    const reason = PAUSES[job.paused_for] ?? `An alarm paused it: ${words(job.paused_for ?? "")}.`;
+    const reason = PAUSE_REASONS[job.paused_for] ?? `An alarm paused this job: ${humanize(job.paused_for ?? "")}.`;
     const question =
       tasksOf(job).some((task) => draftOf(job, task).edited) &&
       "Resume with the old grader? Your edit is on the Review tab.";
@@ -119,15 +120,17 @@ export class Progress {
           ),
         h(
           "div.buttons",
-          live && !job.paused_for && action("Pause", () => this.change("pause")),
-          paused && current !== "Review" && action("Resume", () => this.change("resume"), { question }),
+          live && !job.paused_for && actionButton("Pause", () => this.change("pause")),
+          paused && current !== "Review" && actionButton("Resume", () => this.change("resume"), { question }),
           live &&
-            action("Cancel job", () => this.change("cancel"), { question: "Cancel this job? It cannot be resumed." }),
+            actionButton("Cancel job", () => this.change("cancel"), {
+              question: "Cancel this job? It cannot be resumed.",
+            }),
         ),
       ),
       job.error && h("p.notice.bad", job.error.message),
       job.waiting_for && h("p.notice", `Waiting for ${job.waiting_for}.`),
-      job.paused_for && h("p.notice.warn", paused ? reason : "It pauses when this step ends."),
+      job.paused_for && h("p.notice.warn", paused ? reason : "The job will pause when this step ends."),
     ];
   }
 }

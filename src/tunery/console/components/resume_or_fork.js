@@ -1,63 +1,69 @@
-// Going on with an edited grader: saving it, and resuming or forking the job.
+// Continues training with an edited grader: saves the edit if asked to, then resumes or forks the job.
 
 import { get, route, send } from "../lib/api.js";
-import { fill, h, redrawing } from "../lib/dom.js";
+import { fill, h, redrawOnChange } from "../lib/dom.js";
 import { score } from "../lib/format.js";
-import { action, checkbox, field, select } from "./forms.js";
+import { actionButton, checkbox, field, select } from "./forms.js";
 import { note } from "./widgets.js";
 
-/** Its `refresh` follows the job's status and checkpoints. */
-export async function onward(progress, task, draft) {
-  const [, name, used] = task.grader.name.match(/^([\w.-]+)@(\d+)$/) ?? [];
+/** Returns the controls. Their `refresh()` updates them for the job's status and checkpoints. */
+export async function resumeOrFork(progress, task, draft) {
+  // A saved grader appears in a job as "name@version".
+  const [, name, jobVersion] = task.grader.name.match(/^([\w.-]+)@(\d+)$/) ?? [];
   const path = route`/graders/${name}`;
-  let latest = name && (await get(path).catch((error) => (error.status === 404 ? {} : Promise.reject(error)))).version;
-  const behind = latest > used ? `, in place of its later version ${latest}` : "";
-  const saving = latest && checkbox(`Save an edit as the next version of ${name}${behind}`, { checked: !behind });
+  let latestVersion =
+    name && (await get(path).catch((error) => (error.status === 404 ? {} : Promise.reject(error)))).version;
+  const overwriteWarning = latestVersion > jobVersion ? `, in place of its later version ${latestVersion}` : "";
+  const saveCheckbox =
+    latestVersion &&
+    checkbox(`Save an edit as the next version of ${name}${overwriteWarning}`, { checked: !overwriteWarning });
 
-  /** `use` is given the request's grader and task, or nothing if there is no edit. */
-  async function withEdit(use) {
+  /** Calls `submit` with the request's `grader` and `task` fields, or with no fields if there is no edit. */
+  async function withEdit(submit) {
     const grader = draft.editor.read();
-    if (!draft.edited) return use({});
-    if (!saving?.control.checked)
-      return use({ grader: name ? { ...grader, name: `${name} (edited)` } : grader, task: task.name });
-    const { version: now } = await get(path);
-    if (now !== latest)
+    if (!draft.edited) return submit({});
+    if (!saveCheckbox?.control.checked)
+      return submit({ grader: name ? { ...grader, name: `${name} (edited)` } : grader, task: task.name });
+    const { version: currentVersion } = await get(path);
+    if (currentVersion !== latestVersion)
       throw new Error(
-        `Version ${now} of ${name} has been saved meanwhile. Go on without saving, or open this page again.`,
+        `Version ${currentVersion} of ${name} was saved meanwhile. Continue without saving, or reopen this page.`,
       );
-    ({ version: latest } = await send("PUT", path, { grader }));
-    return use({ grader: { type: "saved", name, version: latest }, task: task.name }).catch((error) => {
-      throw new Error(`${error.message} The edit is saved as version ${latest} of ${name}.`);
+    ({ version: latestVersion } = await send("PUT", path, { grader }));
+    return submit({ grader: { type: "saved", name, version: latestVersion }, task: task.name }).catch((error) => {
+      throw new Error(`${error.message} The edit is saved as version ${latestVersion} of ${name}.`);
     });
   }
 
-  let chosen;
-  const start = select([], { onchange: () => (chosen = start.value) });
+  let chosenStep;
+  const stepSelect = select([], { onchange: () => (chosenStep = stepSelect.value) });
   const resume = () => withEdit((edit) => progress.change("resume", edit));
   const fork = async () => {
-    const made = await withEdit((edit) =>
-      send("POST", `${progress.path}/fork`, { step: Number(start.value), ...edit }),
+    const forkedJob = await withEdit((edit) =>
+      send("POST", `${progress.path}/fork`, { step: Number(stepSelect.value), ...edit }),
     );
-    location.hash = route`#/jobs/${made.id}`;
+    location.hash = route`#/jobs/${forkedJob.id}`;
   };
   const controls = h("div");
-  const show = redrawing(controls, ({ status, finished, checkpoints }) => {
+  const show = redrawOnChange(controls, ({ status, finished, checkpoints }) => {
     const options = checkpoints.map(({ step_number: step, fine_tuned_model_checkpoint: model, metrics }) => {
-      const evaluated = metrics.full_valid_evaluation_score;
-      const label = `Step ${step}${evaluated == null ? "" : `, evaluation score ${score(evaluated)}`}`;
+      const evaluationScore = metrics.full_valid_evaluation_score;
+      const label = `Step ${step}${evaluationScore == null ? "" : `, evaluation score ${score(evaluationScore)}`}`;
       return new Option(label, step, model === progress.job.best_model);
     });
-    fill(start, options, new Option("Step 0, the model that it began with", 0));
-    const all = [...start.options];
-    (all.find((each) => each.value === chosen) ?? all.find((each) => each.defaultSelected) ?? all[0]).selected = true;
+    fill(stepSelect, options, new Option("Step 0, the job's starting model", 0));
+    const choices = [...stepSelect.options];
+    const chosen = choices.find((choice) => choice.value === chosenStep);
+    const best = choices.find((choice) => choice.defaultSelected);
+    (chosen ?? best ?? choices[0]).selected = true;
     return [
       status === "paused"
-        ? action("Resume with this grader", resume, { kind: "primary" })
-        : !finished && note("Pause the job to go on with another grader."),
+        ? actionButton("Resume with this grader", resume, { kind: "primary" })
+        : !finished && note("Pause the job to resume it with an edited grader."),
       h(
         "div.beside",
-        field("Fork from", start),
-        action("Fork", fork, { question: "Start a new job from that step, with this grader?" }),
+        field("Fork from", stepSelect),
+        actionButton("Fork", fork, { question: "Start a new job from that step, with this grader?" }),
       ),
     ];
   });
@@ -66,5 +72,5 @@ export async function onward(progress, task, draft) {
     show({ status: progress.job.status, finished: progress.job.finished_at, checkpoints });
   };
   await refresh();
-  return Object.assign(h("section.onward", saving, controls), { refresh });
+  return Object.assign(h("section.resume-or-fork", saveCheckbox, controls), { refresh });
 }

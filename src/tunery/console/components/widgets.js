@@ -1,9 +1,9 @@
-// What pages are laid out with.
+// The building blocks of pages: headings, panels, badges, tables and lists.
 
-import { getUpTo, keepFresh } from "../lib/api.js";
-import { h, redrawing } from "../lib/dom.js";
-import { NONE, words } from "../lib/format.js";
-import { action } from "./forms.js";
+import { getUpTo, poll } from "../lib/api.js";
+import { h, redrawOnChange } from "../lib/dom.js";
+import { NONE, humanize } from "../lib/format.js";
+import { actionButton } from "./forms.js";
 
 const TONES = {
   good: ["succeeded", "ready", "active", "passed"],
@@ -21,8 +21,8 @@ export function panel(title, ...children) {
 }
 
 export function badge(status) {
-  const tone = Object.keys(TONES).find((each) => TONES[each].includes(status)) ?? "plain";
-  return h(`span.badge.${tone}`, words(status));
+  const tone = Object.keys(TONES).find((name) => TONES[name].includes(status)) ?? "plain";
+  return h(`span.badge.${tone}`, humanize(status));
 }
 
 export function note(...text) {
@@ -33,19 +33,19 @@ export function code(text) {
   return text ? h("code", text) : NONE;
 }
 
-/** Labelled values. One that is null is left out. */
+/** Shows labelled values, leaving out any that is null. */
 export function facts(pairs, kind = "facts") {
-  const given = (Array.isArray(pairs) ? pairs : Object.entries(pairs)).filter(([, value]) => value != null);
+  const present = (Array.isArray(pairs) ? pairs : Object.entries(pairs)).filter(([, value]) => value != null);
   return (
-    given.length > 0 &&
+    present.length > 0 &&
     h(
       `dl.${kind}`,
-      given.map(([label, value]) => h("div", h("dt", label), h("dd", value))),
+      present.map(([label, value]) => h("div", h("dt", label), h("dd", value))),
     )
   );
 }
 
-/** `columns` maps each heading to a function of the item. On a phone each row becomes a card. */
+/** Shows a table. `columns` maps each heading to a function of the item. On a phone each row becomes a card. */
 export function table(columns, items, empty) {
   if (!items.length) return h("p.empty", empty);
   const pairs = Object.entries(columns);
@@ -66,20 +66,23 @@ export function table(columns, items, empty) {
   );
 }
 
-/** A list from the server, drawn by `draw`. Its `refresh` reads it again, as does the time while `signal` lasts. */
-export async function listing(signal, path, draw, query = {}) {
+/** Fetches a list and shows it with `draw`. The element's `refresh()` fetches it again. With a `signal`, it polls. */
+export async function pagedList(signal, path, draw, query = {}) {
   const node = h("div");
-  let wanted = 25;
-  const more = () => ((wanted += 25), node.refresh());
-  const show = redrawing(node, (found) => [draw(found.data), found.more && action("Show more", more)]);
-  node.refresh = async () => show(await getUpTo(wanted, path, query));
+  let limit = 25;
+  const more = () => {
+    limit += 25;
+    return node.refresh();
+  };
+  const show = redrawOnChange(node, (page) => [draw(page.data), page.more && actionButton("Show more", more)]);
+  node.refresh = async () => show(await getUpTo(limit, path, query));
   await node.refresh();
-  if (signal) keepFresh(signal, node.refresh, 3);
+  if (signal) poll(signal, node.refresh, 3);
   return node;
 }
 
-/** For a key that has just been made. */
-export function secret(key) {
+/** Shows an API key that has just been created, for the user to copy. */
+export function newKeyNotice(key) {
   const box = h("input", { readonly: true, value: key, "aria-label": "New key", onfocus: () => box.select() });
   return h("div.notice.good", h("p", "Copy this key now. It is not shown again."), box);
 }

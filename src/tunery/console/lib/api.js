@@ -1,46 +1,52 @@
-// Calls the server, with the cookie and its CSRF token.
+// The API client. The browser sends the sign-in cookie, and this module adds the CSRF token.
 
 let csrfToken = "";
 // A request that got no clear answer keeps its idempotency key, so that a second click makes no second job.
-const unanswered = new Map();
+const idempotencyKeys = new Map();
 
-export class Refusal extends Error {
+/** A failed request. `status` is 0 if the server did not answer. */
+export class ApiError extends Error {
   constructor(message, status) {
     super(message);
     this.status = status;
   }
 }
 
-/** A template tag for paths and links, in which each value stays one part. */
+/** A template tag for paths and links, which URL-encodes each value. */
 export function route(parts, ...values) {
   return String.raw({ raw: parts }, ...values.map(encodeURIComponent));
 }
 
 export function withQuery(path, query = {}) {
-  const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
-  return given.length ? `${path}?${new URLSearchParams(given)}` : path;
+  const params = Object.entries(query).filter(([, value]) => value != null && value !== "");
+  return params.length ? `${path}?${new URLSearchParams(params)}` : path;
 }
 
+/** Calls a route under /v1 and returns the response, or throws an ApiError. `key` is an API key, for signing in. */
 export async function request(method, path, { body, query, signal, key } = {}) {
   const headers = key ? { Authorization: `Bearer ${key}` } : { "Tunery-CSRF": csrfToken };
   if (body && !(body instanceof FormData)) {
     headers["Content-Type"] = "application/json";
     body = JSON.stringify(body);
   }
-  const same = method === "POST" && typeof body === "string" && path + body;
-  if (same) {
-    headers["Idempotency-Key"] = unanswered.get(same) ?? crypto.getRandomValues(new Uint32Array(4)).join("-");
-    unanswered.set(same, headers["Idempotency-Key"]);
+  const fingerprint = method === "POST" && typeof body === "string" && path + body;
+  if (fingerprint) {
+    headers["Idempotency-Key"] =
+      idempotencyKeys.get(fingerprint) ?? crypto.getRandomValues(new Uint32Array(4)).join("-");
+    idempotencyKeys.set(fingerprint, headers["Idempotency-Key"]);
   }
-  const reply = await fetch(withQuery(`/v1${path}`, query), { method, headers, body, signal }).catch((error) => {
-    throw signal?.aborted ? error : new Refusal("The server did not answer.", 0);
+  const response = await fetch(withQuery(`/v1${path}`, query), { method, headers, body, signal }).catch((error) => {
+    throw signal?.aborted ? error : new ApiError("The server did not answer.", 0);
   });
-  if (reply.status < 500) unanswered.delete(same);
-  if (reply.ok) return reply;
-  const { error } = await reply.json().catch(() => ({}));
-  const refusal = new Refusal(error?.message ?? `The server answered with status ${reply.status}.`, reply.status);
-  if (reply.status === 401 && csrfToken && !key) dispatchEvent(new CustomEvent("signedout", { detail: refusal }));
-  throw refusal;
+  if (response.status < 500) idempotencyKeys.delete(fingerprint);
+  if (response.ok) return response;
+  const { error } = await response.json().catch(() => ({}));
+  const apiError = new ApiError(
+    error?.message ?? `The server answered with status ${response.status}.`,
+    response.status,
+  );
+  if (response.status === 401 && csrfToken && !key) dispatchEvent(new CustomEvent("signedout", { detail: apiError }));
+  throw apiError;
 }
 
 export async function get(path, query) {
@@ -51,26 +57,26 @@ export async function send(method, path, body) {
   return (await request(method, path, { body })).json();
 }
 
-/** Follows a list's pages until it has `most` items. */
-export async function getUpTo(most, path, query = {}, pageSize = 100) {
+/** Fetches a list page by page, up to `maxItems` items. Returns `{data, more}`. */
+export async function getUpTo(maxItems, path, query = {}, pageSize = 100) {
   const data = [];
   for (let after = query.after; ;) {
-    const page = await get(path, { ...query, after, limit: Math.min(pageSize, most - data.length) });
+    const page = await get(path, { ...query, after, limit: Math.min(pageSize, maxItems - data.length) });
     data.push(...page.data);
-    if (!page.has_more || data.length >= most) return { data, more: page.has_more };
+    if (!page.has_more || data.length >= maxItems) return { data, more: page.has_more };
     after = page.last_id;
   }
 }
 
-/** With a key this signs in, and without one it picks up the cookie's sign-in. */
+/** Signs in with an API key. With no key, resumes the sign-in that the cookie holds. */
 export async function signIn(key) {
   csrfToken = "";
-  const found = await (await request(key ? "POST" : "GET", "/sign_in", { key })).json();
-  csrfToken = found.csrf_token;
-  return found;
+  const session = await (await request(key ? "POST" : "GET", "/sign_in", { key })).json();
+  csrfToken = session.csrf_token;
+  return session;
 }
 
-/** Another tab may have signed in since, and then this one needs that sign-in's token. */
+/** Signs out. A 403 means that another tab has signed in since, so this fetches the new CSRF token and retries. */
 export async function signOut() {
   const end = () => request("DELETE", "/sign_in");
   try {
@@ -80,8 +86,8 @@ export async function signOut() {
   }
 }
 
-/** Repeats `refresh` until the page is left. It rests while the tab is hidden, and rides out an outage. */
-export async function keepFresh(signal, refresh, seconds = 2) {
+/** Calls `refresh` at intervals until `signal` aborts, except while the tab is hidden. A failure shows a banner. */
+export async function poll(signal, refresh, seconds = 2) {
   const outage = document.querySelector("#outage");
   for (;;) {
     await new Promise((resume) => setTimeout(resume, seconds * 1000));

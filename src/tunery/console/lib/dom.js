@@ -1,8 +1,8 @@
-// Builds elements. A string only ever becomes a text node.
+// Builds elements. A string only ever becomes a text node, so a user's text is never read as markup.
 
 const FOCUSABLE = "a[href], button, input, select, textarea, summary";
 
-/** `spec` is a tag and its classes, as in "p.note". Attributes may come before the children. */
+/** Creates an element. `spec` is a tag and its classes, as in "p.note". Attributes may come before the children. */
 export function h(spec, ...rest) {
   return build((tag) => document.createElement(tag), spec, rest);
 }
@@ -11,21 +11,24 @@ export function svg(spec, ...rest) {
   return build((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag), spec, rest);
 }
 
-/** Replaces a node's children. The keyboard's place and what was unfolded carry over to what takes their position. */
+/** Replaces a node's children. Keyboard focus and open <details> carry over to the elements in the same positions. */
 export function fill(node, ...children) {
   const focused = [...node.querySelectorAll(FOCUSABLE)].indexOf(document.activeElement);
-  const unfolded = [...node.querySelectorAll("details")].map((each) => each.open);
-  node.replaceChildren(...present(children));
-  node.querySelectorAll("details").forEach((each, at) => (each.open ||= unfolded[at]));
+  const wasOpen = [...node.querySelectorAll("details")].map((details) => details.open);
+  node.replaceChildren(...flattenChildren(children));
+  node.querySelectorAll("details").forEach((details, index) => (details.open ||= wasOpen[index]));
   node.querySelectorAll(FOCUSABLE)[focused]?.focus({ preventScroll: true });
   return node;
 }
 
-/** A function that redraws `node` when it is given different data, so that a poll disturbs nothing else. */
-export function redrawing(node, draw) {
-  let drawn;
+/** Returns a function that redraws `node` only when its data has changed, so that polling does not disturb the page. */
+export function redrawOnChange(node, draw) {
+  let drawnJson;
   return (data) => {
-    if (drawn !== (drawn = JSON.stringify(data))) fill(node, draw(data));
+    const json = JSON.stringify(data);
+    if (json === drawnJson) return;
+    drawnJson = json;
+    fill(node, draw(data));
   };
 }
 
@@ -34,7 +37,7 @@ function build(create, spec, rest) {
   const node = create(tag);
   const attributes = rest[0]?.constructor === Object ? rest.shift() : {};
   if (classes.length) node.classList.add(...classes);
-  node.append(...present(rest));
+  node.append(...flattenChildren(rest));
   for (const [name, value] of Object.entries(attributes)) {
     if (value == null || value === false) continue;
     if (typeof value === "function") node.addEventListener(name.replace(/^on/, ""), value);
@@ -44,6 +47,6 @@ function build(create, spec, rest) {
   return node;
 }
 
-function present(children) {
+function flattenChildren(children) {
   return children.flat(Infinity).filter((child) => child != null && child !== false && child !== "");
 }

@@ -1,52 +1,55 @@
-// Aliases: pointing, canaries, history and rollback.
+// The Aliases page: points an alias at a model, with an optional canary, shows its history and rolls it back.
 
 import { get, route, send } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import { modelOption, time } from "../lib/format.js";
-import { action, field, fields, form, input, select } from "../components/forms.js";
-import { code, heading, listing, panel, table } from "../components/widgets.js";
-import { deleteButton } from "./models.js";
+import { actionButton, field, fields, form, input, select } from "../components/forms.js";
+import { deleteButton } from "../components/model_buttons.js";
+import { code, heading, pagedList, panel, table } from "../components/widgets.js";
 
-const VERSION = {
-  Version: (each) => String(each.version),
-  Model: (each) => code(each.model),
+const VERSION_COLUMNS = {
+  Version: (alias) => String(alias.version),
+  Model: (alias) => code(alias.model),
   Canary: ({ canary }) => canary && [`${Number((canary.weight * 100).toPrecision(6))}% to `, code(canary.model)],
-  Changed: (each) => time(each.created_at),
+  Changed: (alias) => time(alias.created_at),
 };
 
 export async function aliases() {
-  const past = h("div");
+  const historyBox = h("div");
   const showHistory = async ({ name }) =>
     fill(
-      past,
+      historyBox,
       panel(
         `History of ${name}`,
-        await listing(null, route`/aliases/${name}/history`, (found) => table(VERSION, found)),
+        await pagedList(null, route`/aliases/${name}/history`, (items) => table(VERSION_COLUMNS, items)),
       ),
     );
-  const changed = () => (fill(past), list.refresh());
+  const changed = () => {
+    fill(historyBox);
+    return list.refresh();
+  };
   const rollBack = ({ name, rollback_to: version }) =>
-    action("Roll back", () => send("POST", route`/aliases/${name}/rollback`).then(changed), {
+    actionButton("Roll back", () => send("POST", route`/aliases/${name}/rollback`).then(changed), {
       question: `Send the traffic of ${name} to its version ${version}?`,
     });
   const columns = {
-    Alias: (each) => h("b", each.name),
-    ...VERSION,
-    Actions: (each) =>
+    Alias: (alias) => h("b", alias.name),
+    ...VERSION_COLUMNS,
+    Actions: (alias) =>
       h(
         "div.buttons",
-        action("History", () => showHistory(each)),
-        each.rollback_to != null && rollBack(each),
-        deleteButton(route`/aliases/${each.name}`, each.name, () => list),
+        actionButton("History", () => showHistory(alias)),
+        alias.rollback_to != null && rollBack(alias),
+        deleteButton(route`/aliases/${alias.name}`, alias.name, () => list),
       ),
   };
   const empty =
     "No aliases yet. An alias is a stable name for your product to call, while the model behind it changes.";
   const [list, models] = await Promise.all([
-    listing(null, "/aliases", (found) => table(columns, found, empty)),
+    pagedList(null, "/aliases", (items) => table(columns, items, empty)),
     get("/models"),
   ]);
-  const options = models.data.map((each) => modelOption(each.id));
+  const options = models.data.map((model) => modelOption(model.id));
   const point = async ({ name, model, canary, share }) => {
     await send("PUT", route`/aliases/${name.trim()}`, {
       model,
@@ -54,7 +57,7 @@ export async function aliases() {
     });
     await changed();
   };
-  const setting = fields(
+  const formFields = fields(
     input(
       "Alias",
       "name",
@@ -75,7 +78,7 @@ export async function aliases() {
   return [
     heading("Aliases"),
     panel("", list),
-    past,
-    panel("Create or move an alias", form("Point the alias", point, setting)),
+    historyBox,
+    panel("Create or move an alias", form("Point the alias", point, formFields)),
   ];
 }

@@ -1,50 +1,53 @@
-// Merged deployments.
+// The Deployments page. A deployment is an adapter merged into its base model, on dedicated replicas.
 
 import { get, getUpTo, route, send } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { modelOption, money } from "../lib/format.js";
 import { field, fields, form, select } from "../components/forms.js";
-import { badge, code, heading, listing, note, panel, table } from "../components/widgets.js";
-import { deleteButton, tryLink } from "./models.js";
-import { replicaFields, replicaRange, scaling } from "./pools.js";
+import { deleteButton, tryLink } from "../components/model_buttons.js";
+import { replicaFields, replicaRange, scalingForm } from "../components/scaling.js";
+import { badge, code, heading, note, pagedList, panel, table } from "../components/widgets.js";
 
 export async function deployments({ query, signal }) {
-  const scale = scaling(() => list.refresh());
+  const scale = scalingForm(() => list.refresh());
   const columns = {
-    Model: (each) => [code(each.model), note("from ", code(each.source_model))],
-    Status: (each) => [
-      badge(each.status),
-      each.error && note(each.error.message),
-      each.waiting_for && note(`for ${each.waiting_for}`),
+    Model: (deployment) => [code(deployment.model), note("from ", code(deployment.source_model))],
+    Status: (deployment) => [
+      badge(deployment.status),
+      deployment.error && note(deployment.error.message),
+      deployment.waiting_for && note(`waiting for ${deployment.waiting_for}`),
     ],
-    Precision: (each) => each.precision,
-    Replicas: (each) => [`${each.ready_replicas} ready`, note(`${each.min_replicas} to ${each.max_replicas}`)],
-    Actions: (each) =>
+    Precision: (deployment) => deployment.precision,
+    Replicas: (deployment) => [
+      `${deployment.ready_replicas} ready`,
+      note(`${deployment.min_replicas} to ${deployment.max_replicas}`),
+    ],
+    Actions: (deployment) =>
       h(
         "div.buttons",
-        each.status === "ready" && tryLink(each.model),
-        scale.button(route`/deployments/${each.id}`, each.model, each),
-        deleteButton(route`/deployments/${each.id}`, each.model, () => list),
+        deployment.status === "ready" && tryLink(deployment.model),
+        scale.button(route`/deployments/${deployment.id}`, deployment.model, deployment),
+        deleteButton(route`/deployments/${deployment.id}`, deployment.model, () => list),
       ),
   };
   const empty = "No deployments yet. Merge an adapter into replicas of its own when its latency matters.";
   const [list, adapters, models] = await Promise.all([
-    listing(signal, "/deployments", (found) => table(columns, found, empty)),
+    pagedList(signal, "/deployments", (items) => table(columns, items, empty)),
     getUpTo(1000, "/adapters", {}, 1000),
     get("/models"),
   ]);
   const deploy = async (values) => {
-    const rate = models.data.find((each) => each.id === values.model)?.prices.dedicated_seconds;
+    const rate = models.data.find((model) => model.id === values.model)?.prices.dedicated_seconds;
     if (!confirm(`Each replica costs ${money(Math.round((rate * 3600) / 1e6))} an hour while it runs. Deploy?`)) return;
     await send("POST", "/deployments", { model: values.model, ...replicaRange(values) });
     await list.refresh();
   };
   const choice = select(
-    adapters.data.map((each) => modelOption(each.model)),
+    adapters.data.map((adapter) => modelOption(adapter.model)),
     { name: "model", required: true, value: query.get("model") },
   );
-  const creating = adapters.data.length
+  const createForm = adapters.data.length
     ? form("Deploy", deploy, fields(field("Adapter", choice), replicaFields({ min_replicas: 1, max_replicas: 1 })))
     : note("Train or import an adapter first.");
-  return [heading("Deployments"), panel("", list), scale.node, panel("New deployment", creating)];
+  return [heading("Deployments"), panel("", list), scale.node, panel("New deployment", createForm)];
 }

@@ -1,35 +1,35 @@
-// Evaluations: the list, starting one, and one's results with its answers side by side.
+// The Evaluations pages: the list, with a form to start one, and one evaluation's results and answers side by side.
 
-import { get, keepFresh, route, send } from "../lib/api.js";
-import { h, redrawing } from "../lib/dom.js";
-import { fileChooser } from "../components/file_chooser.js";
+import { get, poll, route, send } from "../lib/api.js";
+import { h, redrawOnChange } from "../lib/dom.js";
 import { NONE, count, milliseconds, modelOption, money, score, time } from "../lib/format.js";
+import { fileChooser } from "../components/file_chooser.js";
 import { field, fields, form, input, select } from "../components/forms.js";
 import { graderChooser } from "../components/grader_editor.js";
-import { answer, passage } from "../components/transcript.js";
-import { badge, code, facts, heading, listing, note, panel, table } from "../components/widgets.js";
+import { answer, textBlock } from "../components/transcript.js";
+import { badge, code, facts, heading, note, pagedList, panel, table } from "../components/widgets.js";
 
-const rows = (each) => (each.total_rows ? `${count(each.rows_done)} of ${count(each.total_rows)}` : NONE);
+const rowProgress = (item) => (item.total_rows ? `${count(item.rows_done)} of ${count(item.total_rows)}` : NONE);
 
 export async function evaluations({ signal }) {
   const columns = {
-    Evaluation: (each) => h("a", { href: route`#/evaluations/${each.id}` }, each.id),
-    Models: (each) =>
-      each.settings.models.map(({ label, model }, at) =>
-        h("div", each.results[at] && h("b", `${score(each.results[at].score.mean)} `), code(label ?? model)),
+    Evaluation: (item) => h("a", { href: route`#/evaluations/${item.id}` }, item.id),
+    Models: (item) =>
+      item.settings.models.map(({ label, model }, index) =>
+        h("div", item.results[index] && h("b", `${score(item.results[index].score.mean)} `), code(label ?? model)),
       ),
-    Status: (each) => badge(each.status),
-    Rows: rows,
-    Created: (each) => time(each.created_at),
+    Status: (item) => badge(item.status),
+    Rows: rowProgress,
+    Created: (item) => time(item.created_at),
   };
-  const empty = "No evaluations yet. One compares models on the same held-out rows.";
+  const empty = "No evaluations yet. An evaluation compares models on the same held-out rows.";
   const [list, models, file, grader] = await Promise.all([
-    listing(signal, "/evaluations", (found) => table(columns, found, empty)),
+    pagedList(signal, "/evaluations", (items) => table(columns, items, empty)),
     get("/models"),
     fileChooser("Held-out data"),
     graderChooser("Grader"),
   ]);
-  const options = models.data.map((each) => modelOption(each.id));
+  const options = models.data.map((model) => modelOption(model.id));
   const start = async ({ baseline, candidate, tokens }) => {
     const body = {
       models: [baseline, candidate].filter(Boolean),
@@ -39,7 +39,7 @@ export async function evaluations({ signal }) {
     };
     location.hash = route`#/evaluations/${(await send("POST", "/evaluations", body)).id}`;
   };
-  const contest = fields(
+  const modelFields = fields(
     field("Baseline", select(options, { name: "baseline" })),
     field("Candidate", select([["", "None"], ...options], { name: "candidate" })),
     input("Longest answer, in tokens", "tokens", { type: "number", min: 1, value: 256, required: true }),
@@ -47,53 +47,60 @@ export async function evaluations({ signal }) {
   return [
     heading("Evaluations"),
     panel("", list),
-    panel("New evaluation", form("Evaluate", start, contest, file, grader)),
+    panel("New evaluation", form("Evaluate", start, modelFields, file, grader)),
   ];
 }
 
 export async function evaluation({ id, signal }) {
-  const [path, summary] = [route`/evaluations/${id}`, h("div")];
-  let found = await get(path);
-  const answers = await listing(null, `${path}/answers`, (data) => data.map(sideBySide));
-  const show = redrawing(summary, () => [
-    heading("Evaluation", badge(found.status), h("span.note", `${found.id} · rows: ${rows(found)}`)),
-    found.error && h("p.notice.bad", found.error.message),
-    panel("", results(found.results)),
+  const path = route`/evaluations/${id}`;
+  const summary = h("div");
+  let current = await get(path);
+  const answers = await pagedList(null, `${path}/answers`, (data) => data.map(sideBySide));
+  const show = redrawOnChange(summary, () => [
+    heading("Evaluation", badge(current.status), h("span.note", `${current.id} · rows: ${rowProgress(current)}`)),
+    current.error && h("p.notice.bad", current.error.message),
+    panel("", resultsTable(current.results)),
   ]);
-  show(found);
+  show(current);
   let ended = false;
-  keepFresh(signal, async () => {
+  poll(signal, async () => {
     if (ended) return;
-    show((found = await get(path)));
+    current = await get(path);
+    show(current);
     await answers.refresh();
-    ended = ["succeeded", "failed"].includes(found.status);
+    ended = ["succeeded", "failed"].includes(current.status);
   });
   return [summary, answers];
 }
 
-function estimate(given, signed) {
+function meanAndInterval(estimate, signed) {
   const write = (value) => (signed && value > 0 ? "+" : "") + score(value);
-  return given && [h("b", write(given.mean)), given.low != null && note(`${write(given.low)} to ${write(given.high)}`)];
+  return (
+    estimate && [
+      h("b", write(estimate.mean)),
+      estimate.low != null && note(`${write(estimate.low)} to ${write(estimate.high)}`),
+    ]
+  );
 }
 
-function results(found) {
-  const rails = Object.keys(found[0]?.guard_rails ?? {}).map((name) => [
+function resultsTable(modelResults) {
+  const guardRailColumns = Object.keys(modelResults[0]?.guard_rails ?? {}).map((name) => [
     `Guard rail: ${name}`,
-    (each) => estimate(each.guard_rails[name].score),
+    (result) => meanAndInterval(result.guard_rails[name].score),
   ]);
   const columns = {
-    Model: (each) => code(each.label),
-    Score: (each) => estimate(each.score),
-    "Against the first": (each) => estimate(each.difference, true),
-    ...Object.fromEntries(rails),
-    Errors: (each) => [count(each.errors), each.first_error && note(each.first_error)],
-    "Cut off": (each) => count(each.truncated),
-    "Median latency": (each) => milliseconds(each.latency_p50),
-    "1,000 requests": (each) => money(each.micros_per_1000_requests),
+    Model: (result) => code(result.label),
+    Score: (result) => meanAndInterval(result.score),
+    "Against the first": (result) => meanAndInterval(result.difference, true),
+    ...Object.fromEntries(guardRailColumns),
+    Errors: (result) => [count(result.errors), result.first_error && note(result.first_error)],
+    "Cut off": (result) => count(result.truncated),
+    "Median latency": (result) => milliseconds(result.latency_p50),
+    "Cost of 1,000 requests": (result) => money(result.micros_per_1000_requests),
   };
   return [
-    table(columns, found, "Results come when every row is done."),
-    found.length > 0 && note("Ranges are 95% intervals, and need ten rows."),
+    table(columns, modelResults, "Results come when every row is done."),
+    modelResults.length > 0 && note("Ranges are 95% confidence intervals, and need at least ten rows."),
   ];
 }
 
@@ -117,5 +124,5 @@ function sideBySide({ line, prompt, outcomes }) {
       ),
       outcome.error && h("p.notice.bad", outcome.error),
     );
-  return panel(`Line ${line}`, passage(prompt, "prompt"), h("div.cards.wide", Object.entries(outcomes).map(card)));
+  return panel(`Line ${line}`, textBlock(prompt, "prompt"), h("div.cards.wide", Object.entries(outcomes).map(card)));
 }

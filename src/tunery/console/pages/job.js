@@ -1,39 +1,39 @@
-// One job's progress: its curves, alarms, cost and checkpoints.
+// A job's Progress page: its curves, alarms, cost and checkpoints.
 
 import { get, route, send, withQuery } from "../lib/api.js";
+import { h, redrawOnChange } from "../lib/dom.js";
+import { asText, count, duration, humanize, money, roughMoney, score, time, toMicros } from "../lib/format.js";
 import { chart } from "../components/chart.js";
-import { h, redrawing } from "../lib/dom.js";
-import { asText, count, duration, micros, money, roughMoney, score, time, words } from "../lib/format.js";
-import { dollars, form } from "../components/forms.js";
-import { Progress, plannedSteps, tasksOf } from "../components/job_progress.js";
-import { passage } from "../components/transcript.js";
+import { dollarInput, form } from "../components/forms.js";
+import { JobProgress, plannedSteps, tasksOf } from "../components/job_progress.js";
+import { textBlock } from "../components/transcript.js";
 import { badge, code, facts, note, panel, table } from "../components/widgets.js";
 
 const ACCURACIES = { Training: "train_mean_token_accuracy", Validation: "full_valid_mean_token_accuracy" };
 
 export async function job({ id, signal }) {
-  const progress = await Progress.follow(id, signal);
+  const progress = await JobProgress.follow(id, signal);
   const supervised = progress.job.method.type === "supervised";
   const [header, figures, alarms, checkpoints, log, about] = Array.from({ length: 6 }, () => h("div"));
-  const [main, first, second] = [
-    chart("Scores by step", { height: 260 }),
-    chart("Detail by step"),
-    chart("Length by step"),
-  ];
-  const partsPanel = panel(supervised ? "Token accuracy" : "The grader's parts", first);
-  const evaluated = tasksOf(progress.job).some((task) => task.evaluation_grader);
+  const scoreChart = chart("Scores by step", { height: 260 });
+  const detailChart = chart("Detail by step");
+  const lengthChart = chart("Length by step");
+  const partsPanel = panel(supervised ? "Token accuracy" : "The grader's parts", detailChart);
+  const hasEvaluationGrader = tasksOf(progress.job).some((task) => task.evaluation_grader);
+  const rewardTitle = hasEvaluationGrader ? "Reward, beside the independent evaluation score" : "Reward";
   const budget = budgetForm(progress);
   const show = {
-    header: redrawing(header, () => progress.header("Progress")),
-    figures: redrawing(figures, headlines),
-    alarms: redrawing(alarms, (events) => events.map((event) => alarm(id, event))),
-    checkpoints: redrawing(checkpoints, (found) => checkpointTable(found, progress.job)),
-    log: redrawing(log, logTable),
-    about: redrawing(about, () => settings(progress.job)),
+    header: redrawOnChange(header, () => progress.header("Progress")),
+    figures: redrawOnChange(figures, headlines),
+    alarms: redrawOnChange(alarms, (events) => events.map((event) => alarmPanel(id, event))),
+    checkpoints: redrawOnChange(checkpoints, (checkpointList) => checkpointTable(checkpointList, progress.job)),
+    log: redrawOnChange(log, logTable),
+    about: redrawOnChange(about, () => settings(progress.job)),
   };
   await progress.watch(async () => {
     const { job, events } = progress;
-    const [scores, parts] = [progress.curves(), supervised ? ACCURACIES : partReaders(progress)];
+    const scores = progress.curves();
+    const parts = supervised ? ACCURACIES : partReaders(progress);
     show.header([job.status, job.paused_for, job.waiting_for]);
     show.figures({ job, latest: scores.series.map(({ name, points }) => [name, points.at(-1)?.[1]]) });
     show.alarms(progress.alarms());
@@ -44,9 +44,9 @@ export async function job({ id, signal }) {
         .reverse(),
     );
     show.about([job.fine_tuned_model, job.best_model, job.grader_version]);
-    main.show(scores);
-    first.show(progress.curves(parts));
-    second.show(progress.curves({ "Tokens in an answer": "completion_tokens_mean" }));
+    scoreChart.show(scores);
+    detailChart.show(progress.curves(parts));
+    lengthChart.show(progress.curves({ "Tokens in an answer": "completion_tokens_mean" }));
     partsPanel.hidden = !Object.keys(parts).length;
     budget.hidden = Boolean(job.finished_at);
     show.checkpoints((await get(`${progress.path}/checkpoints`, { limit: 200 })).data);
@@ -55,14 +55,14 @@ export async function job({ id, signal }) {
     h("section", header),
     figures,
     panel(
-      supervised ? "Loss" : evaluated ? "Reward, beside the independent evaluation score" : "Reward",
-      main,
-      !evaluated &&
+      supervised ? "Loss" : rewardTitle,
+      scoreChart,
+      !hasEvaluationGrader &&
         progress.job.method.reinforcement &&
         note("This job has no evaluation grader, so nothing shows whether a rising reward is earned or hacked."),
     ),
     alarms,
-    h("div.columns", partsPanel, !supervised && panel("Length", second)),
+    h("div.columns", partsPanel, !supervised && panel("Length", lengthChart)),
     panel("Checkpoints", checkpoints),
     h("div.columns", panel("Settings", about, budget), panel("Events", log)),
   ];
@@ -72,10 +72,13 @@ function headlines({ job, latest }) {
   const { estimate, spent_micros: spent } = job;
   const steps = plannedSteps(job);
   const bar = (value, max, label) => h("progress", { max: Math.max(max, 1), value, "aria-label": label });
-  const left = job.status === "running" && estimate ? `, about ${duration(estimate.remaining_seconds)} left` : "";
+  const timeLeft = job.status === "running" && estimate ? `, about ${duration(estimate.remaining_seconds)} left` : "";
   return facts(
     [
-      ["Step", [count(job.step), steps && [h("small", ` of ${count(steps)}${left}`), bar(job.step, steps, "Steps")]]],
+      [
+        "Step",
+        [count(job.step), steps && [h("small", ` of ${count(steps)}${timeLeft}`), bar(job.step, steps, "Steps")]],
+      ],
       ...latest.map(([name, value]) => [name, value == null ? null : score(value)]),
       [
         "Cost so far",
@@ -92,46 +95,46 @@ function headlines({ job, latest }) {
   );
 }
 
-/** With several tasks, each task's reward and its own parts. */
+/** Returns the chart's readers for each part of the grader. With several tasks, each task's reward is included too. */
 function partReaders(progress) {
   return Object.fromEntries(
     tasksOf(progress.job).flatMap(({ name: task }) => {
-      const own = (data) => (task ? data.tasks?.[task] : data);
+      const taskMetrics = (data) => (task ? data.tasks?.[task] : data);
       const parts = new Set(progress.metrics(task).flatMap((data) => Object.keys(data.train_parts ?? {})));
       const readers = [...parts].map((part) => [
         task ? `${task}: ${part}` : part,
-        (data) => own(data)?.train_parts?.[part],
+        (data) => taskMetrics(data)?.train_parts?.[part],
       ]);
-      return task ? [[task, (data) => own(data)?.train_mean_reward], ...readers] : readers;
+      return task ? [[task, (data) => taskMetrics(data)?.train_mean_reward], ...readers] : readers;
     }),
   );
 }
 
-function alarm(id, { message, data }) {
-  const split = data.examples.some((each) => each.evaluation_score != null) ? "validation" : "training";
+function alarmPanel(id, { message, data }) {
+  const split = data.examples.some((rollout) => rollout.evaluation_score != null) ? "validation" : "training";
   const link = withQuery(route`#/jobs/${id}/review`, { step: data.step, task: data.task, split, sort: "highest" });
-  const example = (each) =>
+  const example = (rollout) =>
     h(
       "article.card",
       h(
         "header",
-        h("b.score", score(each.score)),
-        each.evaluation_score != null && h("span.note", `evaluation score ${score(each.evaluation_score)}`),
+        h("b.score", score(rollout.score)),
+        rollout.evaluation_score != null && h("span.note", `evaluation score ${score(rollout.evaluation_score)}`),
       ),
-      passage(each.prompt, "prompt"),
-      passage(each.answer),
-      each.error && h("p.notice.bad", each.error),
+      textBlock(rollout.prompt, "prompt"),
+      textBlock(rollout.answer),
+      rollout.error && h("p.notice.bad", rollout.error),
     );
   return h(
     "section.panel.alarmed",
-    h("h2", `Alarm at step ${data.step}: ${words(data.alarm)}`),
+    h("h2", `Alarm at step ${data.step}: ${humanize(data.alarm)}`),
     h("p", message, " ", h("a", { href: link }, "Read that step's rollouts")),
     h("div.cards", data.examples.map(example)),
   );
 }
 
-function checkpointTable(found, job) {
-  const metric = (name) => (each) => score(each.metrics[name]);
+function checkpointTable(checkpointList, job) {
+  const metric = (name) => (checkpoint) => score(checkpoint.metrics[name]);
   const metrics =
     job.method.type === "supervised"
       ? { "Training loss": metric("train_loss"), "Validation loss": metric("full_valid_loss") }
@@ -140,7 +143,11 @@ function checkpointTable(found, job) {
     h("a", { href: withQuery("#/playground", { model: name }) }, code(name)),
     name === job.best_model && [" ", h("span.badge.good", "best")],
   ];
-  return table({ Step: (each) => count(each.step_number), ...metrics, "Try it": model }, found, "No checkpoint yet.");
+  return table(
+    { Step: (checkpoint) => count(checkpoint.step_number), ...metrics, "Try it": model },
+    checkpointList,
+    "No checkpoint yet.",
+  );
 }
 
 function logTable(events) {
@@ -150,7 +157,7 @@ function logTable(events) {
 
 function settings(job) {
   const link = (id) => id && h("a", { href: route`#/jobs/${id}` }, code(id));
-  const given = Object.entries(job.hyperparameters).filter(([, value]) => value != null);
+  const hyperparameters = Object.entries(job.hyperparameters).filter(([, value]) => value != null);
   return [
     facts({
       Job: code(job.id),
@@ -162,21 +169,24 @@ function settings(job) {
           .map((task) => task.grader.name)
           .join(", ") || null,
     }),
-    h("details", h("summary", "Hyperparameters"), facts(given.map(([name, value]) => [name, asText(value)]))),
+    h("details", h("summary", "Hyperparameters"), facts(hyperparameters.map(([name, value]) => [name, asText(value)]))),
   ];
 }
 
 function budgetForm(progress) {
-  const said = h("p.note", { role: "status" });
+  const status = h("p.note", { role: "status" });
   const save = async ({ budget }) => {
-    const { budget_micros: saved } = await send("PATCH", progress.path, { budget_micros: micros(budget) });
-    said.textContent = saved == null ? "The job has no budget." : `The job pauses once it has cost ${money(saved)}.`;
+    const { budget_micros: saved } = await send("PATCH", progress.path, { budget_micros: toMicros(budget) });
+    status.textContent = saved == null ? "The job has no budget." : `The job pauses once it has cost ${money(saved)}.`;
   };
-  const given = progress.job.budget_micros;
+  const budgetMicros = progress.job.budget_micros;
   return form(
     "Set budget",
     save,
-    dollars("Budget in dollars", "budget", { value: given == null ? "" : given / 1e6, placeholder: "None" }),
-    said,
+    dollarInput("Budget in dollars", "budget", {
+      value: budgetMicros == null ? "" : budgetMicros / 1e6,
+      placeholder: "None",
+    }),
+    status,
   );
 }

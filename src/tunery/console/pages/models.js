@@ -1,55 +1,44 @@
-// A tenant's adapters, and the base models on offer.
+// The Models page: a tenant's adapters, and the base models on offer.
 
-import { get, route, send, withQuery } from "../lib/api.js";
+import { get, route, withQuery } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { count, money, time } from "../lib/format.js";
-import { action } from "../components/forms.js";
-import { code, heading, listing, panel, table } from "../components/widgets.js";
-
-export function tryLink(model) {
-  return h("a.button.plain", { href: withQuery("#/playground", { model }) }, "Try");
-}
-
-/** `list` gives the listing that held the item. */
-export function deleteButton(path, name, list) {
-  return action("Delete", () => send("DELETE", path).then(() => list().refresh()), {
-    question: `Delete ${name} for good?`,
-  });
-}
+import { deleteButton, tryLink } from "../components/model_buttons.js";
+import { code, heading, pagedList, panel, table } from "../components/widgets.js";
 
 export async function models() {
-  const own = {
-    Model: (each) => code(each.model),
-    From: (each) =>
-      each.job_id ? h("a", { href: route`#/jobs/${each.job_id}` }, `Step ${count(each.step)}`) : "An import",
-    Rank: (each) => count(each.rank),
-    Size: (each) => `${(each.bytes / 2 ** 20).toFixed(1)} MB`,
-    Created: (each) => time(each.created_at),
-    Actions: (each) =>
+  const adapterColumns = {
+    Model: (adapter) => code(adapter.model),
+    From: (adapter) =>
+      adapter.job_id ? h("a", { href: route`#/jobs/${adapter.job_id}` }, `Step ${count(adapter.step)}`) : "An import",
+    Rank: (adapter) => count(adapter.rank),
+    Size: (adapter) => `${(adapter.bytes / 2 ** 20).toFixed(1)} MB`,
+    Created: (adapter) => time(adapter.created_at),
+    Actions: (adapter) =>
       h(
         "div.buttons",
-        tryLink(each.model),
-        h("a.button.plain", { href: withQuery("#/deployments", { model: each.model }) }, "Deploy"),
-        deleteButton(route`/adapters/${each.id}`, each.model, () => adapters),
+        tryLink(adapter.model),
+        h("a.button.plain", { href: withQuery("#/deployments", { model: adapter.model }) }, "Deploy"),
+        deleteButton(route`/adapters/${adapter.id}`, adapter.model, () => adapters),
       ),
   };
-  const offered = {
-    Model: (each) => code(each.id),
-    Context: (each) => count(each.context_length),
-    Tools: (each) => (each.tools ? "Yes" : "No"),
-    "A million tokens in": (each) => money(each.prices.input_tokens),
-    "A million tokens out": (each) => money(each.prices.output_tokens),
-    "An hour of training": (each) => money(Math.round((each.prices.training_seconds * 3600) / 1e6)),
+  const baseColumns = {
+    Model: (model) => code(model.id),
+    Context: (model) => count(model.context_length),
+    Tools: (model) => (model.tools ? "Yes" : "No"),
+    "A million tokens in": (model) => money(model.prices.input_tokens),
+    "A million tokens out": (model) => money(model.prices.output_tokens),
+    "An hour of training": (model) => money(Math.round((model.prices.training_seconds * 3600) / 1e6)),
   };
-  const empty = ["No adapters yet. Each checkpoint of a ", h("a", { href: "#/jobs/new" }, "job"), " is one."];
-  const [adapters, all] = await Promise.all([
-    listing(null, "/adapters", (found) => table(own, found, empty)),
+  const empty = ["No adapters yet. Each checkpoint of a ", h("a", { href: "#/jobs/new" }, "job"), " is an adapter."];
+  const [adapters, allModels] = await Promise.all([
+    pagedList(null, "/adapters", (items) => table(adapterColumns, items, empty)),
     get("/models"),
   ]);
-  const bases = all.data.filter((each) => each.id === each.base_model);
+  const bases = allModels.data.filter((model) => model.id === model.base_model);
   return [
     heading("Models"),
     panel("Your adapters", adapters),
-    panel("Base models", table(offered, bases, "The operator offers none.")),
+    panel("Base models", table(baseColumns, bases, "The operator offers none.")),
   ];
 }

@@ -1,12 +1,12 @@
-// Starting a job: upload, preview, audit, estimate, run.
+// The New job page: upload and preview data, audit the grader, estimate the cost, and start the job.
 
 import { get, route, send } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
+import { count, duration, modelOption, roughMoney, toMicros } from "../lib/format.js";
 import { fileChooser } from "../components/file_chooser.js";
-import { auditResult } from "../components/grader_results.js";
-import { count, duration, micros, modelOption, roughMoney } from "../lib/format.js";
-import { action, checkbox, dollars, field, fields, input, select } from "../components/forms.js";
+import { actionButton, checkbox, dollarInput, field, fields, input, select } from "../components/forms.js";
 import { graderChooser } from "../components/grader_editor.js";
+import { auditResult } from "../components/grader_results.js";
 import { facts, heading, note, panel } from "../components/widgets.js";
 
 const METHODS = [
@@ -33,32 +33,37 @@ export async function newJob() {
       hint: "Gives an independent score on the validation data, and is never trained on.",
     }),
   ]);
-  const model = select(models.data.map((each) => modelOption(each.id)));
+  const model = select(models.data.map((item) => modelOption(item.id)));
   const numbers = (labels) =>
     Object.entries(labels).map(([name, label]) => input(label, name, { inputmode: "decimal", placeholder: "Default" }));
-  const [common, sampling] = [numbers(COMMON), numbers(SAMPLING)];
-  const others = input("Other hyperparameters", null, { placeholder: "recipe=dapo lora_rank=32" });
-  const pausing = checkbox("Pause on an alarm", { checked: true });
+  const common = numbers(COMMON);
+  const sampling = numbers(SAMPLING);
+  const otherSettings = input("Other hyperparameters", null, { placeholder: "recipe=dapo lora_rank=32" });
+  const pauseOnAlarm = checkbox("Pause on an alarm", { checked: true });
   const name = input("Name", null, { maxlength: 64 }, "It goes into the model's name.");
-  const budget = dollars(
+  const budget = dollarInput(
     "Budget in dollars",
     null,
     { placeholder: "None" },
     "The job pauses once it has cost this much.",
   );
-  const [audited, estimated] = [h("div", { "aria-live": "polite" }), h("div", { "aria-live": "polite" })];
+  const auditBox = h("div", { "aria-live": "polite" });
+  const estimateBox = h("div", { "aria-live": "polite" });
 
   function hyperparameters() {
     const boxes = [...common, ...(supervised() ? [] : sampling)].map(({ control }) => [
       control.name,
       control.value.trim(),
     ]);
-    const pairs = (others.control.value.match(/\S+/g) ?? []).map((pair) => {
+    const pairs = (otherSettings.control.value.match(/\S+/g) ?? []).map((pair) => {
       if (!/^\w+=./.test(pair)) throw new Error(`Other hyperparameters: write “${pair}” as name=value.`);
       return pair.split(/=(.*)/, 2);
     });
-    const given = [...boxes.filter(([, text]) => text), ...pairs].map(([key, text]) => [key, typed(text)]);
-    return { ...(supervised() ? {} : { pause_on_alarm: pausing.control.checked }), ...Object.fromEntries(given) };
+    const entries = [...boxes.filter(([, text]) => text), ...pairs].map(([key, text]) => [key, parseValue(text)]);
+    return {
+      ...(supervised() ? {} : { pause_on_alarm: pauseOnAlarm.control.checked }),
+      ...Object.fromEntries(entries),
+    };
   }
 
   function request() {
@@ -69,30 +74,30 @@ export async function newJob() {
       training_file: training.read(),
       validation_file: validation.read(),
       suffix: name.control.value.trim() || null,
-      budget_micros: micros(budget.control.value),
+      budget_micros: toMicros(budget.control.value),
       method: { type: method.value, [method.value]: { ...graders, hyperparameters: hyperparameters() } },
     };
   }
 
   async function audit() {
-    const asked = () => ({ grader: grader.read(), file: training.read() });
-    const found = await unlessChanged("/graders/audit", asked);
-    fill(audited, auditResult(found));
+    const readBody = () => ({ grader: grader.read(), file: training.read() });
+    const result = await postUnlessChanged("/graders/audit", readBody);
+    fill(auditBox, auditResult(result));
   }
 
   async function estimate() {
-    const found = await unlessChanged("/fine_tuning/estimates", request);
-    const high = found.high_micros > 1.1 * found.amount_micros ? roughMoney(found.high_micros) : null;
+    const result = await postUnlessChanged("/fine_tuning/estimates", request);
+    const high = result.high_micros > 1.1 * result.amount_micros ? roughMoney(result.high_micros) : null;
     const figures = {
-      Cost: `about ${roughMoney(found.amount_micros)}`,
+      Cost: `about ${roughMoney(result.amount_micros)}`,
       "If every answer is cut off": high,
-      Time: `about ${duration(found.seconds)}`,
-      Steps: count(found.steps),
+      Time: `about ${duration(result.seconds)}`,
+      Steps: count(result.steps),
     };
     fill(
-      estimated,
+      estimateBox,
       facts(figures),
-      found.notes.map((each) => note(each)),
+      result.notes.map((text) => note(text)),
     );
   }
 
@@ -100,16 +105,21 @@ export async function newJob() {
     location.hash = route`#/jobs/${(await send("POST", "/fine_tuning/jobs", request())).id}`;
   }
 
-  const grading = panel("Grader", grader, h("section", action("Audit the grader", audit), audited), evaluationGrader);
+  const grading = panel(
+    "Grader",
+    grader,
+    h("section", actionButton("Audit the grader", audit), auditBox),
+    evaluationGrader,
+  );
   function showMethod() {
-    for (const each of [grading, pausing, ...sampling]) each.hidden = supervised();
+    for (const control of [grading, pauseOnAlarm, ...sampling]) control.hidden = supervised();
     for (const chooser of [training, validation]) chooser.refresh();
   }
 
-  // An audit or an estimate of something else would mislead.
+  // Clear the estimate and the audit when their inputs change, since stale results would mislead.
   const oninput = (event) => {
-    fill(estimated);
-    if (grader.contains(event.target) || training.contains(event.target)) fill(audited);
+    fill(estimateBox);
+    if (grader.contains(event.target) || training.contains(event.target)) fill(auditBox);
   };
   return h(
     "div.steps",
@@ -118,24 +128,25 @@ export async function newJob() {
     panel("Model", fields(field("Start from", model), field("Method", method), name)),
     panel("Data", training, validation),
     grading,
-    panel("Settings", fields(common, sampling, others, budget), pausing),
+    panel("Settings", fields(common, sampling, otherSettings, budget), pauseOnAlarm),
     panel(
       "Estimate and start",
-      estimated,
-      h("div.buttons", action("Estimate", estimate), action("Start the job", start, { kind: "primary" })),
+      estimateBox,
+      h("div.buttons", actionButton("Estimate", estimate), actionButton("Start the job", start, { kind: "primary" })),
     ),
   );
 }
 
-/** What is neither a number nor a truth value stays text, for the server to accept or refuse by name. */
-function typed(text) {
+/** Parses a boolean or a number. Anything else stays text, for the server to accept or to refuse by name. */
+function parseValue(text) {
   if (/^(true|false)$/i.test(text)) return text.toLowerCase() === "true";
   return Number.isFinite(Number(text)) ? Number(text) : text;
 }
 
-async function unlessChanged(path, read) {
+/** Posts the body that `read()` gives, and throws if the form has changed by the time that the answer arrives. */
+async function postUnlessChanged(path, read) {
   const body = read();
-  const found = await send("POST", path, body);
+  const result = await send("POST", path, body);
   if (JSON.stringify(body) !== JSON.stringify(read())) throw new Error("The form changed meanwhile. Try again.");
-  return found;
+  return result;
 }

@@ -1,9 +1,9 @@
-// Streams one prompt from a base model, its adapter and the merged deployment, side by side.
+// The Playground page: sends one prompt to a base model, its adapter and its deployment, and streams the answers.
 
 import { get, getUpTo, request } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import { count, milliseconds, modelOption } from "../lib/format.js";
-import { field, fields, form, input, problem, select } from "../components/forms.js";
+import { errorMessage, field, fields, form, input, select } from "../components/forms.js";
 import { facts, heading, note, panel } from "../components/widgets.js";
 
 export async function playground({ query, signal }) {
@@ -12,38 +12,40 @@ export async function playground({ query, signal }) {
     getUpTo(1000, "/deployments"),
     get("/adapters", { limit: 1 }),
   ]);
-  const ids = models.map((each) => each.id);
+  const ids = models.map((entry) => entry.id);
   const [base, adapter, merged] = ["Base model", "Adapter", "Merged deployment"].map((label) => column(label, ids));
 
-  function matchTo(name) {
-    const source = deployments.find((each) => each.model === name)?.source_model ?? name;
-    const model = models.find((each) => each.id === source) ?? models[0];
+  /** Fills the three columns with the named model and its relatives: its base model, adapter and deployment. */
+  function selectRelatedModels(name) {
+    const source = deployments.find((deployment) => deployment.model === name)?.source_model ?? name;
+    const model = models.find((entry) => entry.id === source) ?? models[0];
     base.choose(model?.base_model);
     adapter.choose(model?.id !== model?.base_model && model.id);
     merged.choose(
       source !== name
         ? name
-        : deployments.find((each) => each.source_model === name && each.status !== "failed")?.model,
+        : deployments.find((deployment) => deployment.source_model === name && deployment.status !== "failed")?.model,
     );
   }
   if (query.has("model") && !ids.includes(query.get("model"))) throw new Error("That model no longer exists.");
-  matchTo(query.get("model") ?? deployments[0]?.model ?? latest[0]?.model);
-  adapter.choice.addEventListener("change", () => adapter.choice.value && matchTo(adapter.choice.value));
+  selectRelatedModels(query.get("model") ?? deployments[0]?.model ?? latest[0]?.model);
+  adapter.choice.addEventListener("change", () => adapter.choice.value && selectRelatedModels(adapter.choice.value));
 
-  let asking = new AbortController();
+  let controller = new AbortController();
   const ask = async ({ system, prompt, tokens, temperature }) => {
-    const chosen = [base, adapter, merged].filter((each) => each.choice.value);
+    const chosen = [base, adapter, merged].filter((side) => side.choice.value);
     if (!chosen.length) throw new Error("Choose a model below.");
     const messages = [
       ...(system.trim() ? [{ role: "system", content: system }] : []),
       { role: "user", content: prompt },
     ];
     const body = { messages, max_completion_tokens: Number(tokens), temperature: Number(temperature) };
-    const until = AbortSignal.any([signal, (asking = new AbortController()).signal]);
-    await Promise.all(chosen.map((each) => each.ask(body, until)));
+    controller = new AbortController();
+    const stopSignal = AbortSignal.any([signal, controller.signal]);
+    await Promise.all(chosen.map((side) => side.ask(body, stopSignal)));
   };
-  const onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && asker.requestSubmit();
-  const asker = form(
+  const onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && promptForm.requestSubmit();
+  const promptForm = form(
     "Send",
     ask,
     field("Prompt", h("textarea", { name: "prompt", rows: 3, required: true, dir: "auto", onkeydown })),
@@ -53,10 +55,12 @@ export async function playground({ query, signal }) {
       input("Temperature", "temperature", { type: "number", min: 0, max: 2, step: "any", value: 0, required: true }),
     ),
   );
-  asker.querySelector(".buttons").append(h("button.plain", { type: "button", onclick: () => asking.abort() }, "Stop"));
+  promptForm
+    .querySelector(".buttons")
+    .append(h("button.plain", { type: "button", onclick: () => controller.abort() }, "Stop"));
   return [
     heading("Playground"),
-    panel("", asker),
+    panel("", promptForm),
     h("div.columns", base.node, adapter.node, merged.node),
     note("Times are as this browser sees them, with all three asked at once. Tokens are billed."),
   ];
@@ -67,24 +71,23 @@ function column(label, ids) {
   const choice = select([["", "None"], ...ids.map(modelOption)], { onchange: () => fill(output) });
 
   async function ask(body, signal) {
-    const [reasoning, text, waiting] = [
-      h("div.reasoning"),
-      h("div.passage", { dir: "auto" }),
-      note("Waiting. A model that is cold has to start first."),
-    ];
+    const reasoning = h("div.reasoning");
+    const text = h("div.passage", { dir: "auto" });
+    const waiting = note("Waiting. A model that is not running has to start first.");
     const started = performance.now();
-    let first, last, usage, cut;
+    let firstTokenAt, lastTokenAt, usage, cutOff;
     fill(output, waiting).ariaBusy = "true";
     try {
       const streamed = { ...body, model: choice.value, stream: true, stream_options: { include_usage: true } };
       for await (const chunk of chunks(await request("POST", "/chat/completions", { body: streamed, signal }))) {
         if (chunk.error) throw new Error(chunk.error.message);
         const { delta = {}, finish_reason } = chunk.choices[0] ?? {};
-        [usage, cut] = [chunk.usage ?? usage, cut || finish_reason === "length"];
+        usage = chunk.usage ?? usage;
+        cutOff ||= finish_reason === "length";
         if (!delta.content && !delta.reasoning) continue;
-        last = performance.now();
-        if (!first) waiting.replaceWith(reasoning, text);
-        first ??= last;
+        lastTokenAt = performance.now();
+        if (!firstTokenAt) waiting.replaceWith(reasoning, text);
+        firstTokenAt ??= lastTokenAt;
         if (delta.reasoning) reasoning.append(delta.reasoning);
         text.append(delta.content ?? "");
       }
@@ -92,29 +95,37 @@ function column(label, ids) {
       const tokens = usage.completion_tokens;
       output.append(
         facts({
-          "First token": milliseconds(first && first - started),
-          "Between tokens": milliseconds(first && tokens > 1 ? (last - first) / (tokens - 1) : null),
+          "First token": milliseconds(firstTokenAt && firstTokenAt - started),
+          "Between tokens": milliseconds(
+            firstTokenAt && tokens > 1 ? (lastTokenAt - firstTokenAt) / (tokens - 1) : null,
+          ),
           "Whole answer": milliseconds(performance.now() - started),
-          Tokens: count(tokens) + (cut ? ", cut off" : ""),
+          Tokens: count(tokens) + (cutOff ? ", cut off" : ""),
         }),
       );
     } catch (error) {
-      output.append(signal.aborted ? note("Stopped.") : problem(error));
+      output.append(signal.aborted ? note("Stopped.") : errorMessage(error));
     }
     waiting.remove();
     output.ariaBusy = null;
   }
 
   const choose = (id) => {
-    if (choice.value !== (choice.value = ids.includes(id) ? id : "")) fill(output, note("Its answer appears here."));
+    const previous = choice.value;
+    choice.value = ids.includes(id) ? id : "";
+    if (choice.value !== previous) fill(output, note("Its answer appears here."));
   };
   return { choice, choose, ask, node: panel("", field(label, choice), output) };
 }
 
+/** Yields the JSON of each server-sent event in a streamed response. */
 async function* chunks(reply) {
   const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", read; !(read = await reader.read()).done;) {
-    const lines = (rest + read.value).split("\n");
+  let rest = "";
+  for (;;) {
+    const { done, value } = await reader.read();
+    if (done) return;
+    const lines = (rest + value).split("\n");
     rest = lines.pop();
     yield* lines.filter((line) => line.startsWith("data: {")).map((line) => JSON.parse(line.slice("data: ".length)));
   }

@@ -1,13 +1,13 @@
-// The review screen: which rollouts are on show, and the marks on them.
+// A job's Review page: browse its rollouts by step, mark them good or bad, and edit the grader in a side panel.
 
 import { get, getUpTo, route, send, withQuery } from "../lib/api.js";
+import { fill, h, redrawOnChange } from "../lib/dom.js";
+import { plural } from "../lib/format.js";
 import { chart } from "../components/chart.js";
-import { fill, h, redrawing } from "../lib/dom.js";
-import { several } from "../lib/format.js";
-import { action, attempt, field, select } from "../components/forms.js";
-import { Progress, tasksOf } from "../components/job_progress.js";
-import { revision } from "../components/grader_panel.js";
-import { groups, ranking } from "../components/rollout_cards.js";
+import { actionButton, field, runAndShowError, select } from "../components/forms.js";
+import { graderPanel } from "../components/grader_panel.js";
+import { JobProgress, tasksOf } from "../components/job_progress.js";
+import { groupPanels, rankedCards } from "../components/rollout_cards.js";
 import { note } from "../components/widgets.js";
 
 const SORTS = [
@@ -19,63 +19,78 @@ const SPLITS = [
   ["training", "Training"],
   ["validation", "Validation"],
 ];
-const AT_ONCE = 24;
+const PAGE_SIZE = 24;
 
 export async function review({ id, query, signal }) {
-  const progress = await Progress.follow(id, signal);
+  const progress = await JobProgress.follow(id, signal);
   if (!tasksOf(progress.job).length) throw new Error("Only a reinforcement job with a grader stores rollouts.");
-  const task = () => tasksOf(progress.job).find((each) => each.name === wanted.task) ?? tasksOf(progress.job)[0];
-  // With no step, groups come from the latest, and the highest and lowest from all.
-  let wanted = { sort: "groups", split: "training", step: "", group: "", task: "", ...Object.fromEntries(query) };
-  let [found, pages, asked, side, sideFor] = [{ data: [] }, 1, 0];
-  const [header, shown, aside, tally] = [h("div"), h("div"), h("aside"), h("span.note", { role: "status" })];
-  const marked = (await get(`${progress.path}/marks`)).data;
-  const reviewing = {
-    marks: new Map(marked.map((each) => [each.id, each.label])),
+  const task = () => tasksOf(progress.job).find((jobTask) => jobTask.name === filters.task) ?? tasksOf(progress.job)[0];
+  // With no step chosen, whole groups come from the latest step, and the highest and lowest scores from all steps.
+  let filters = { sort: "groups", split: "training", step: "", group: "", task: "", ...Object.fromEntries(query) };
+  let rollouts = { data: [] };
+  let pageCount = 1;
+  let latestLoad = 0;
+  let sidePanel;
+  let sidePanelTask;
+  const header = h("div");
+  const rolloutBox = h("div");
+  const aside = h("aside");
+  const markCount = h("span.note", { role: "status" });
+  const marks = (await get(`${progress.path}/marks`)).data;
+  const reviewState = {
+    marks: new Map(marks.map((mark) => [mark.id, mark.label])),
     revised: {},
     open: ({ group, step, split }) => choose({ group, step, split, sort: "groups" }),
     async mark(rollout, label) {
       await send(label ? "PUT" : "DELETE", progress.path + route`/marks/${rollout.id}`, label && { label });
-      label ? reviewing.marks.set(rollout.id, label) : reviewing.marks.delete(rollout.id);
+      if (label) reviewState.marks.set(rollout.id, label);
+      else reviewState.marks.delete(rollout.id);
       draw();
     },
   };
 
-  const showWanted = () =>
+  const showFilters = () =>
     Object.entries(controls).forEach(
-      ([name, control]) => (control.value = name === "task" ? task().name : wanted[name]),
+      ([name, control]) => (control.value = name === "task" ? task().name : filters[name]),
     );
   const choose = (changes) => {
-    wanted = { ...wanted, group: "", ...changes };
-    showWanted();
-    pages = 1;
-    history.replaceState(null, "", withQuery(route`#/jobs/${id}/review`, wanted));
-    return attempt(toolbar, () => Promise.all([load(), showSide()]));
+    filters = { ...filters, group: "", ...changes };
+    showFilters();
+    pageCount = 1;
+    history.replaceState(null, "", withQuery(route`#/jobs/${id}/review`, filters));
+    return runAndShowError(toolbar, () => Promise.all([load(), showSidePanel()]));
   };
   const choice = (name, options) => select(options, { onchange: (event) => choose({ [name]: event.target.value }) });
-  const names = tasksOf(progress.job).map((each) => each.name);
+  const names = tasksOf(progress.job).map((jobTask) => jobTask.name);
   const controls = {
     step: h("input", { type: "number", min: 0, onchange: (event) => choose({ step: event.target.value }) }),
     sort: choice("sort", SORTS),
     split: choice("split", SPLITS),
     task: choice("task", names),
   };
+  /** Returns the steps that have rollouts for the chosen task and split. */
   const steps = () => {
-    const metric = wanted.split === "training" ? "train_samples" : "valid_samples";
+    const metric = filters.split === "training" ? "train_samples" : "valid_samples";
     return progress
       .metrics(task().name)
       .filter((data) => data[metric])
       .map((data) => data.step);
   };
-  const onShow = () =>
-    wanted.step !== "" ? Number(wanted.step) : wanted.sort === "groups" ? found.data[0]?.step : null;
-  const move = (by) => {
-    const from = onShow() ?? Infinity;
-    const step = by < 0 ? steps().findLast((each) => each < from) : steps().find((each) => each > from);
+  const shownStep = () => {
+    if (filters.step !== "") return Number(filters.step);
+    return filters.sort === "groups" ? rollouts.data[0]?.step : null;
+  };
+  const move = (direction) => {
+    const from = shownStep() ?? Infinity;
+    const step =
+      direction < 0 ? steps().findLast((candidate) => candidate < from) : steps().find((candidate) => candidate > from);
     return step == null || choose({ step });
   };
   const nearest = (step) =>
-    steps().reduce((best, each) => (best === "" || Math.abs(each - step) < Math.abs(best - step) ? each : best), "");
+    steps().reduce(
+      (best, candidate) => (best === "" || Math.abs(candidate - step) < Math.abs(best - step) ? candidate : best),
+      "",
+    );
   const curve = chart("Rewards by step", { height: 130, onPick: (step) => choose({ step: nearest(step) }) });
   const toolbar = h(
     "section.panel",
@@ -83,89 +98,93 @@ export async function review({ id, query, signal }) {
     h(
       "div.beside",
       field("Step", controls.step),
-      action("←", () => move(-1), { "aria-label": "Earlier step" }),
-      action("→", () => move(1), { "aria-label": "Later step" }),
+      actionButton("←", () => move(-1), { "aria-label": "Earlier step" }),
+      actionButton("→", () => move(1), { "aria-label": "Later step" }),
       field("Show", controls.sort),
       field("Rollouts of", controls.split),
       names.length > 1 && field("Task", controls.task),
       h("button.plain.jump", { onclick: () => aside.querySelector("textarea")?.focus() }, "To the grader"),
-      tally,
+      markCount,
     ),
   );
 
   async function load() {
-    const turn = ++asked;
-    const size = wanted.sort === "groups" && wanted.split === "training" ? progress.job.hyperparameters.group_size : 1;
-    const which = { ...wanted, task: task().name, order: wanted.step === "" ? "desc" : "asc" };
-    const loaded = await getUpTo(pages * size * Math.ceil(AT_ONCE / size), `${progress.path}/rollouts`, which);
-    if (turn !== asked) return;
-    found = loaded;
+    const thisLoad = ++latestLoad;
+    const size =
+      filters.sort === "groups" && filters.split === "training" ? progress.job.hyperparameters.group_size : 1;
+    const params = { ...filters, task: task().name, order: filters.step === "" ? "desc" : "asc" };
+    const loaded = await getUpTo(pageCount * size * Math.ceil(PAGE_SIZE / size), `${progress.path}/rollouts`, params);
+    if (thisLoad !== latestLoad) return; // a newer load has started
+    rollouts = loaded;
     draw();
   }
 
+  function showMore() {
+    pageCount++;
+    return load();
+  }
+
   function draw() {
-    controls.step.placeholder = wanted.sort === "groups" ? "Latest" : "All";
-    tally.textContent = reviewing.marks.size
-      ? `${several(reviewing.marks.size, "mark")} for audits`
-      : "Mark answers to audit with them";
+    controls.step.placeholder = filters.sort === "groups" ? "Latest" : "All";
+    markCount.textContent = reviewState.marks.size
+      ? `${plural(reviewState.marks.size, "mark")} for audits`
+      : "Mark answers to use them in audits";
     fill(
-      shown,
-      wanted.group &&
+      rolloutBox,
+      filters.group &&
         note("This is one group. ", h("button.link", { onclick: () => choose({}) }, "Show its whole step")),
-      found.data.length
-        ? (wanted.sort === "groups" ? groups : ranking)(found.data, reviewing)
-        : h("p.empty", whyEmpty()),
-      found.more &&
-        h(
-          "section",
-          action("Show more", () => (pages++, load())),
-        ),
+      rollouts.data.length
+        ? (filters.sort === "groups" ? groupPanels : rankedCards)(rollouts.data, reviewState)
+        : h("p.empty", emptyReason()),
+      rollouts.more && h("section", actionButton("Show more", showMore)),
     );
     drawCurve();
   }
 
   function drawCurve() {
-    curve.show({ ...progress.curves(undefined, task().name), chosen: onShow() });
+    curve.show({ ...progress.curves(undefined, task().name), chosen: shownStep() });
   }
 
-  function whyEmpty() {
+  function emptyReason() {
     if (steps().length)
-      return "No rollouts are stored for this step. A job keeps its latest, until some time after it ends.";
-    if (progress.job.finished_at && wanted.split === "training") return "The job ended before its first step.";
-    return wanted.split === "training"
+      return "No rollouts are stored for this step. Only the latest are kept, until some time after the job ends.";
+    if (progress.job.finished_at && filters.split === "training") return "The job ended before its first step.";
+    return filters.split === "training"
       ? "Rollouts appear when the first step ends."
       : "No validation has run. It needs a validation file.";
   }
 
+  /** Shows an edited grader's scores on the cards, and returns whether any of those rollouts is on screen. */
   function showRevised(scores) {
-    const before = reviewing.revised;
-    reviewing.revised = scores;
+    const before = reviewState.revised;
+    reviewState.revised = scores;
     if (Object.keys({ ...before, ...scores }).length) draw();
-    return found.data.some((each) => each.id in scores);
+    return rollouts.data.some((rollout) => rollout.id in scores);
   }
 
-  async function showSide() {
-    const which = JSON.stringify(task());
-    if (which === sideFor) return side.refresh();
-    sideFor = null;
+  async function showSidePanel() {
+    const taskJson = JSON.stringify(task());
+    if (taskJson === sidePanelTask) return sidePanel.refresh();
+    sidePanelTask = null;
     aside.replaceChildren(); // another task's grader must not be edited by mistake
-    const made = await revision(progress, task(), {
-      step: () => Number(wanted.step),
-      open: reviewing.open,
+    const newPanel = await graderPanel(progress, task(), {
+      step: () => Number(filters.step),
+      open: reviewState.open,
       showRevised,
     });
-    if (which !== JSON.stringify(task())) return;
-    [side, sideFor] = [made, which];
-    aside.replaceChildren(side);
+    if (taskJson !== JSON.stringify(task())) return;
+    sidePanel = newPanel;
+    sidePanelTask = taskJson;
+    aside.replaceChildren(sidePanel);
   }
 
-  showWanted();
-  const showHeader = redrawing(header, () => progress.header("Review"));
-  // New steps do not replace what is being read.
+  showFilters();
+  const showHeader = redrawOnChange(header, () => progress.header("Review"));
+  // A new step extends the curve, but does not replace the rollouts that the user is reading.
   await progress.watch(async () => {
     const { status, paused_for, waiting_for } = progress.job;
     showHeader([status, paused_for, waiting_for]);
-    await Promise.all([found.data.length ? drawCurve() : load(), showSide()]);
+    await Promise.all([rollouts.data.length ? drawCurve() : load(), showSidePanel()]);
   });
-  return [h("section", header), h("div.review", h("div", toolbar, shown), aside)];
+  return [h("section", header), h("div.review", h("div", toolbar, rolloutBox), aside)];
 }

@@ -1,10 +1,10 @@
-// The operator's tenants.
+// The operator's Tenants page: creates and suspends tenants, sets their limits and reissues their keys.
 
 import { route, send } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
-import { count, micros, money, time } from "../lib/format.js";
-import { action, dollars, fields, form, input } from "../components/forms.js";
-import { badge, code, heading, listing, note, panel, secret, table } from "../components/widgets.js";
+import { count, money, time, toMicros } from "../lib/format.js";
+import { actionButton, dollarInput, fields, form, input } from "../components/forms.js";
+import { badge, code, heading, newKeyNotice, note, pagedList, panel, table } from "../components/widgets.js";
 
 const LIMITS = {
   requests_per_minute: "Requests a minute",
@@ -13,16 +13,16 @@ const LIMITS = {
 };
 
 export async function tenants() {
-  const opened = h("div", { role: "status" });
-  const open = (title, content) => fill(opened, panel(title, content)).querySelector("input").focus();
-  const showKey = (tenant) => open(`The key of ${tenant.name}`, secret(tenant.api_key));
+  const detailBox = h("div", { role: "status" });
+  const open = (title, content) => fill(detailBox, panel(title, content)).querySelector("input").focus();
+  const showKey = (tenant) => open(`The key of ${tenant.name}`, newKeyNotice(tenant.api_key));
   const change = (tenant, body) => send("PATCH", route`/admin/tenants/${tenant.id}`, body).then(list.refresh);
 
   function editLimits(tenant) {
     const save = async ({ cap, ...limits }) => {
       const numbers = Object.entries(limits).map(([name, value]) => [name, Number(value)]);
-      await change(tenant, { ...Object.fromEntries(numbers), monthly_cap_micros: micros(cap) });
-      fill(opened);
+      await change(tenant, { ...Object.fromEntries(numbers), monthly_cap_micros: toMicros(cap) });
+      fill(detailBox);
     };
     const cap = {
       value: tenant.monthly_cap_micros == null ? "" : tenant.monthly_cap_micros / 1e6,
@@ -33,18 +33,18 @@ export async function tenants() {
     );
     open(
       `The limits of ${tenant.name}`,
-      form("Save", save, fields(boxes, dollars("Monthly cap in dollars", "cap", cap))),
+      form("Save", save, fields(boxes, dollarInput("Monthly cap in dollars", "cap", cap))),
     );
   }
 
   const actions = (tenant) =>
     h(
       "div.buttons",
-      action("Limits", () => editLimits(tenant)),
-      action(tenant.suspended ? "Resume" : "Suspend", () => change(tenant, { suspended: !tenant.suspended }), {
+      actionButton("Limits", () => editLimits(tenant)),
+      actionButton(tenant.suspended ? "Resume" : "Suspend", () => change(tenant, { suspended: !tenant.suspended }), {
         question: !tenant.suspended && `Suspend ${tenant.name}? Its keys are refused until you resume it.`,
       }),
-      action("Reissue key", () => send("POST", route`/admin/tenants/${tenant.id}/reissue_key`).then(showKey), {
+      actionButton("Reissue key", () => send("POST", route`/admin/tenants/${tenant.id}/reissue_key`).then(showKey), {
         question: `Revoke every full key of ${tenant.name}, and issue a new one?`,
       }),
     );
@@ -56,8 +56,8 @@ export async function tenants() {
     Created: (tenant) => time(tenant.created_at),
     Actions: actions,
   };
-  const list = await listing(null, "/admin/tenants", (found) =>
-    table(columns, found, "No tenants yet. Create one below, and sign in with its key to train."),
+  const list = await pagedList(null, "/admin/tenants", (items) =>
+    table(columns, items, "No tenants yet. Create one below, and sign in with its key to train."),
   );
   const create = async ({ name }, node) => {
     showKey(await send("POST", "/admin/tenants", { name: name.trim() }));
@@ -67,7 +67,7 @@ export async function tenants() {
   return [
     heading("Tenants"),
     panel("", list),
-    opened,
+    detailBox,
     panel(
       "New tenant",
       form("Create the tenant", create, fields(input("Name", "name", { required: true, maxlength: 100 }))),

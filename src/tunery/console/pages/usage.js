@@ -1,9 +1,9 @@
-// What a tenant has used in a month, and its cap.
+// The Usage page: what a tenant has used in a month, its monthly cap, and the link to payment.
 
 import { get, request, route, send } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
-import { count, micros, money, words } from "../lib/format.js";
-import { action, attempt, dollars, field, form, select } from "../components/forms.js";
+import { count, humanize, money, toMicros } from "../lib/format.js";
+import { actionButton, dollarInput, field, form, runAndShowError, select } from "../components/forms.js";
 import { code, facts, heading, panel, table } from "../components/widgets.js";
 
 const GROUPINGS = {
@@ -16,17 +16,19 @@ const GROUPINGS = {
 };
 
 export async function usage() {
-  const [summary, lines] = [h("div"), h("div")];
+  const summary = h("div");
+  const lines = h("div");
   const account = await get("/billing");
-  const monthStart = (back) => Date.UTC(Number(account.month.slice(0, 4)), account.month.slice(5) - 1 - back) / 1000;
-  const months = Array.from({ length: 12 }, (_, back) => [
-    back,
-    new Date(monthStart(back) * 1000).toISOString().slice(0, 7),
+  const monthStart = (monthsAgo) =>
+    Date.UTC(Number(account.month.slice(0, 4)), account.month.slice(5) - 1 - monthsAgo) / 1000;
+  const months = Array.from({ length: 12 }, (_, monthsAgo) => [
+    monthsAgo,
+    new Date(monthStart(monthsAgo) * 1000).toISOString().slice(0, 7),
   ]);
   const [month, grouping] = [months, Object.keys(GROUPINGS)].map((options) =>
-    select(options, { onchange: (event) => attempt(event.target, load) }),
+    select(options, { onchange: (event) => runAndShowError(event.target, load) }),
   );
-  const wanted = () => ({
+  const usageQuery = () => ({
     start_time: monthStart(month.value),
     end_time: monthStart(month.value - 1),
     group_by: grouping.value,
@@ -36,11 +38,11 @@ export async function usage() {
     const columns = {
       ...GROUPINGS[grouping.value],
       Model: (line) => code(line.model),
-      Meter: (line) => words(line.meter),
+      Meter: (line) => humanize(line.meter),
       Quantity: (line) => (line.meter === "adjustments" ? null : count(line.quantity)),
       Amount: (line) => money(line.amount_micros),
     };
-    const { data, total_micros: total } = await get("/usage", wanted());
+    const { data, total_micros: total } = await get("/usage", usageQuery());
     fill(
       lines,
       table(columns, data, "Nothing was used in this month."),
@@ -49,23 +51,23 @@ export async function usage() {
   }
 
   async function download() {
-    const href = URL.createObjectURL(await (await request("GET", "/usage/export", { query: wanted() })).blob());
+    const href = URL.createObjectURL(await (await request("GET", "/usage/export", { query: usageQuery() })).blob());
     h("a", { href, download: `usage-${months[month.value][1]}.csv` }).click();
     URL.revokeObjectURL(href);
   }
 
-  function summarise(now) {
+  function summarise(status) {
     const limit = (cap) => (cap == null ? null : money(cap));
     const figures = {
-      "Spent this month": money(now.spent_micros),
-      "Your cap": limit(now.monthly_cap_micros) ?? "None",
-      "The operator's cap": limit(now.operator_cap_micros),
-      Subscription: now.subscription && words(now.subscription),
+      "Spent this month": money(status.spent_micros),
+      "Your cap": limit(status.monthly_cap_micros) ?? "None",
+      "The operator's cap": limit(status.operator_cap_micros),
+      Subscription: status.subscription && humanize(status.subscription),
     };
-    fill(summary, now.blocked && h("p.notice.bad", now.blocked), facts(figures, "headlines"));
+    fill(summary, status.blocked && h("p.notice.bad", status.blocked), facts(figures, "headlines"));
   }
 
-  const setCap = async ({ cap }) => summarise(await send("PATCH", "/billing", { monthly_cap_micros: micros(cap) }));
+  const setCap = async ({ cap }) => summarise(await send("PATCH", "/billing", { monthly_cap_micros: toMicros(cap) }));
   const subscribed = ["active", "past_due"].includes(account.subscription);
   const pay = async () =>
     location.assign((await send("POST", subscribed ? "/billing/portal" : "/billing/checkout")).url);
@@ -78,12 +80,12 @@ export async function usage() {
   return [
     heading(
       "Usage",
-      account.subscription && h("div.buttons", action(subscribed ? "Manage payment" : "Set up payment", pay)),
+      account.subscription && h("div.buttons", actionButton(subscribed ? "Manage payment" : "Set up payment", pay)),
     ),
     summary,
     panel(
       "",
-      h("div.beside", field("Month, in UTC", month), field("By", grouping), action("Download CSV", download)),
+      h("div.beside", field("Month, in UTC", month), field("By", grouping), actionButton("Download CSV", download)),
       lines,
     ),
     panel(
@@ -91,7 +93,7 @@ export async function usage() {
       form(
         "Set the cap",
         setCap,
-        h("div.beside", dollars("Dollars", "cap", cap, "At the cap, requests are refused and jobs pause.")),
+        h("div.beside", dollarInput("Dollars", "cap", cap, "At the cap, requests are refused and jobs pause.")),
       ),
     ),
   ];

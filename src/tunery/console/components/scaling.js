@@ -1,0 +1,33 @@
+// The form that sets the range of replicas for a pool or a deployment.
+
+import { send } from "../lib/api.js";
+import { fill, h } from "../lib/dom.js";
+import { actionButton, fields, form, input } from "./forms.js";
+import { panel } from "./widgets.js";
+
+export function replicaFields({ min_replicas, max_replicas }) {
+  return [
+    input("Fewest replicas", "least", { type: "number", min: 0, value: min_replicas, required: true }),
+    input("Most replicas", "most", { type: "number", min: 1, value: max_replicas, required: true }),
+  ];
+}
+
+export function replicaRange({ least, most }) {
+  return { min_replicas: Number(least), max_replicas: Number(most) };
+}
+
+/** Returns `{node, button}`. Each `button(path, name, range)` opens the form in `node`. `onSaved` follows a save. */
+export function scalingForm(onSaved) {
+  const node = h("div");
+  const open = (path, name, range) => {
+    const save = async (values) => {
+      await send("PATCH", path, replicaRange(values));
+      fill(node);
+      await onSaved();
+    };
+    fill(node, panel(`Scale ${name}`, form("Save", save, fields(replicaFields(range)))))
+      .querySelector("input")
+      .focus();
+  };
+  return { node, button: (...args) => actionButton("Scale", () => open(...args)) };
+}
