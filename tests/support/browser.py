@@ -19,7 +19,7 @@ def chromium():
 
 
 class Console:
-    """One browser tab. `faults` collects script errors, Content-Security-Policy violations and requests to other hosts."""
+    """One browser tab. `faults` collects script errors, breaches of the security policy and requests to other hosts."""
 
     def __init__(self, context, url):
         self.page = context.new_page()
@@ -57,7 +57,7 @@ class Console:
             expect(self.page.locator("main")).to_contain_text(text, use_inner_text=True)
 
     def fits(self):
-        """Assert that nothing overflows at a phone's width, that each control has a name, and that MARKUP stayed text."""
+        """Assert that nothing overflows on a phone, that each control has a name, and that MARKUP stayed text."""
         self.page.set_viewport_size({"width": 360, "height": 740})
         assert self.page.evaluate("document.documentElement.scrollWidth") <= 360, self.page.url
         nameless = "all => all.filter(each => !each.ariaLabel && !each.labels.length && !each.textContent).length"

@@ -20,7 +20,9 @@ HOUR, DAY = 3600, 86_400
 
 
 class Stripe:
-    """`faults` is for the next meter events, balance transactions and sessions, and `lag` is that of the summaries.
+    """The stand-in's state. A test can set `lag`, the seconds by which the meters' summaries lag, and `faults`.
+
+    `faults` lists what goes wrong with the next meter events, balance transactions and sessions, in order.
 
     A fault is 400, 429, 500, `500 after` (it is stored all the same), `lost` (stored, with no reply), `unsent`, or
     `dropped` (200, and later an error report).
