@@ -11,7 +11,7 @@ from tunery.schemas.deployments import Deployment
 from tunery.schemas.models import Precision
 from tunery.sdk.errors import DeploymentFailedError, TuneryError
 from tunery.sdk.helpers.downloads import download_folder
-from tunery.sdk.transport.plans import POLL_SECONDS, Pause, Plan, Request, fetch, fetch_all, path_of
+from tunery.sdk.transport.plans import POLL_SECONDS, Callback, Pause, Plan, Request, fetch, fetch_all, path_of
 
 
 def create_deployment(
@@ -43,7 +43,7 @@ def wait_for_deployment(
     while True:
         deployment = yield from get_deployment(deployment)
         if on_change and deployment.status != status:
-            on_change(deployment)
+            yield Callback(on_change, deployment)
         if (status := deployment.status) == "ready":
             return deployment
         if status == "failed":

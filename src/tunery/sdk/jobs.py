@@ -17,7 +17,7 @@ from tunery.sdk.grader_source.sending import sendable
 from tunery.sdk.helpers.progress import JobProgress
 from tunery.sdk.helpers.uploads import Uploads
 from tunery.sdk.job_bodies import Task, job_body
-from tunery.sdk.transport.plans import POLL_SECONDS, Pause, Plan, Request, fetch, fetch_all, path_of
+from tunery.sdk.transport.plans import POLL_SECONDS, Callback, Pause, Plan, Request, fetch, fetch_all, path_of
 
 OUTAGE_SECONDS = 60.0
 
@@ -217,7 +217,7 @@ def wait_for_job(
                 heard_at, after = time.monotonic(), events[-1].id if events else after
                 if on_event:
                     for event in events:
-                        on_event(event)
+                        yield Callback(on_event, event)
                 if display:
                     display.show(latest, events)
                 if latest.status in ("succeeded", "paused"):

@@ -1,21 +1,17 @@
 """Carries plans out over HTTP, with retries wherever a repeat can do no harm."""
 
-import asyncio
 import os
-import time
 import uuid
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, closing, contextmanager
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 from urllib.parse import quote
 
 import httpx
 
 from tunery.schemas.tenants import ACT_FOR_HEADER
 from tunery.sdk.errors import TuneryError, UnreachableError, api_error
-from tunery.sdk.transport.plans import Pause, Plan, Request
-
-T = TypeVar("T")
+from tunery.sdk.transport.plans import Request
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 TRIES = 4
@@ -39,7 +35,7 @@ def client_options(
     }
 
 
-class _Exchange:
+class Exchange:
     """One request, over all its tries."""
 
     def __init__(self, http: httpx.Client | httpx.AsyncClient, request: Request) -> None:
@@ -86,111 +82,8 @@ def _unreachable(http: httpx.Client | httpx.AsyncClient, error: httpx.TransportE
 
 
 @contextmanager
-def _reading(http: httpx.Client | httpx.AsyncClient) -> Iterator[None]:
+def reading_reply(http: httpx.Client | httpx.AsyncClient) -> Iterator[None]:
     try:
         yield
     except httpx.TransportError as error:
         raise _unreachable(http, error) from error
-
-
-class Transport:
-    def __init__(self, http: httpx.Client) -> None:
-        self.http = http
-
-    def run(self, plan: Plan[T]) -> T:
-        with closing(plan):
-            try:
-                effect = next(plan)
-                while True:
-                    try:
-                        body = self._perform(effect)
-                    except TuneryError as error:
-                        effect = plan.throw(error)
-                    else:
-                        effect = plan.send(body)
-            except StopIteration as end:
-                result: T = end.value
-                return result
-
-    def lines(self, request: Request) -> Iterator[str]:
-        with closing(self._send(request, stream=True)) as response, _reading(self.http):
-            yield from response.iter_lines()
-
-    def _perform(self, effect: Request | Pause) -> bytes:
-        if isinstance(effect, Pause):
-            time.sleep(effect.seconds)
-        elif effect.on_line:
-            for line in self.lines(effect):
-                effect.on_line(line)
-        elif effect.save_to:
-            with closing(self._send(effect, stream=True)) as response, _reading(self.http):
-                effect.save_to.writelines(response.iter_bytes())
-        else:
-            return self._send(effect, stream=False).content
-        return b""
-
-    def _send(self, request: Request, stream: bool) -> httpx.Response:
-        exchange = _Exchange(self.http, request)
-        while True:
-            try:
-                response = self.http.send(exchange.build(), stream=stream)
-                if response.is_success:
-                    return response
-                response.read()
-                time.sleep(exchange.delay_after(response))
-            except httpx.TransportError as error:
-                time.sleep(exchange.delay_after(error))
-
-
-class AsyncTransport:
-    def __init__(self, http: httpx.AsyncClient) -> None:
-        self.http = http
-
-    async def run(self, plan: Plan[T]) -> T:
-        with closing(plan):
-            try:
-                effect = next(plan)
-                while True:
-                    try:
-                        body = await self._perform(effect)
-                    except TuneryError as error:
-                        effect = plan.throw(error)
-                    else:
-                        effect = plan.send(body)
-            except StopIteration as end:
-                result: T = end.value
-                return result
-
-    async def lines(self, request: Request) -> AsyncGenerator[str, None]:
-        async with aclosing(await self._send(request, stream=True)) as response:
-            with _reading(self.http):
-                async for line in response.aiter_lines():
-                    yield line
-
-    async def _perform(self, effect: Request | Pause) -> bytes:
-        if isinstance(effect, Pause):
-            await asyncio.sleep(effect.seconds)
-        elif effect.on_line:
-            async with aclosing(self.lines(effect)) as lines:
-                async for line in lines:
-                    effect.on_line(line)
-        elif effect.save_to:
-            async with aclosing(await self._send(effect, stream=True)) as response:
-                with _reading(self.http):
-                    async for chunk in response.aiter_bytes():
-                        effect.save_to.write(chunk)
-        else:
-            return (await self._send(effect, stream=False)).content
-        return b""
-
-    async def _send(self, request: Request, stream: bool) -> httpx.Response:
-        exchange = _Exchange(self.http, request)
-        while True:
-            try:
-                response = await self.http.send(exchange.build(), stream=stream)
-                if response.is_success:
-                    return response
-                await response.aread()
-                await asyncio.sleep(exchange.delay_after(response))
-            except httpx.TransportError as error:
-                await asyncio.sleep(exchange.delay_after(error))

@@ -1,12 +1,16 @@
-"""Each SDK operation is written once, as a plan: a generator that yields its requests and pauses.
+"""Plans: the form in which each SDK operation is written once, for both the sync client and the async client.
 
-A transport carries a plan out, blocking or with asyncio.
+A plan is a generator. It yields effects (a `Request`, a `Pause` or a `Callback`), is sent the body of each reply, and
+returns the operation's result. A transport performs the effects, either blocking or with asyncio.
+
+The code between two yields may block, for instance to read a file: the async transport runs that code in a worker
+thread. So a plan never calls a user's callback itself. It yields a `Callback`, which runs on the user's own thread.
 """
 
 import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
-from typing import IO, Any, TypeVar
+from typing import IO, Any, Generic, TypeVar
 from urllib.parse import quote
 
 from pydantic import BaseModel, ValidationError
@@ -28,10 +32,10 @@ class Request:
     json: object = None
     form: dict[str, str] | None = None
     files: dict[str, tuple[str, IO[bytes]]] | None = None
-    creates: bool = False  # gets an Idempotency-Key, which makes it safe to send again
-    save_to: IO[bytes] | None = None  # takes the reply's body, in place of memory
-    on_line: Callable[[str], None] | None = None  # takes each line of the reply as it arrives
-    slow: bool = False  # the reply may take hours, so it has no time limit
+    creates: bool = False  # Send an Idempotency-Key, which makes the request safe to repeat.
+    save_to: IO[bytes] | None = None  # Write the reply's body to this file, and do not hold it in memory.
+    on_line: Callable[[str], None] | None = None  # Call this with each line of the reply as it arrives.
+    slow: bool = False  # The reply may take hours, so set no timeout.
 
 
 @dataclass(frozen=True)
@@ -39,8 +43,33 @@ class Pause:
     seconds: float
 
 
-# A plan is sent the body of each reply.
-Plan = Generator[Request | Pause, bytes, T]
+@dataclass(frozen=True)
+class Callback:
+    """A call to a user's function. On the async client it runs on the event loop, so it may use asyncio's objects."""
+
+    function: Callable[[Any], None]
+    argument: object
+
+
+Effect = Request | Pause | Callback
+Plan = Generator[Effect, bytes, T]
+
+
+@dataclass(frozen=True)
+class Finished(Generic[T]):
+    """A plan's result. It stands in for StopIteration, which cannot pass through an asyncio future."""
+
+    result: T
+
+
+def advance(plan: Plan[T], outcome: bytes | TuneryError | None) -> Effect | Finished[T]:
+    """Give a plan the outcome of its last effect (None at the start), and return its next effect or its result."""
+    try:
+        if outcome is None:
+            return next(plan)
+        return plan.throw(outcome) if isinstance(outcome, TuneryError) else plan.send(outcome)
+    except StopIteration as end:
+        return Finished(end.value)
 
 
 def path_of(*parts: str) -> str:
@@ -63,7 +92,7 @@ def poll(
     while True:
         latest = yield from get()
         if on_poll:
-            on_poll(latest)
+            yield Callback(on_poll, latest)
         if done(latest):
             return latest
         if timeout is not None and time.monotonic() - started > timeout:
