@@ -1,4 +1,8 @@
-"""Tunery: prompts and a grader in, a served and metered adapter out."""
+"""Tunery, a platform for reinforcement fine-tuning.
+
+You give it prompts and a grader. It trains a LoRA adapter, serves it and meters its use. This module exports the Python
+SDK: start with `Tunery`, the client.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -35,14 +39,16 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    # Lazy, because every sandbox worker imports this package and needs none of the SDK.
+    # The SDK is imported on first use, because every sandbox worker imports this package and needs none of the SDK.
     if name not in __all__:
         raise AttributeError(f"module 'tunery' has no attribute {name!r}")
-    others = {
+    modules = {
+        "AsyncTunery": "client",
         "Environment": "environments",
         "Episode": "trainers",
         "RewardFunctions": "grader_source",
         "Task": "job_bodies",
+        "Tunery": "client",
     }
-    module = "errors" if name.endswith("Error") else others.get(name, "client")
+    module = modules.get(name, "errors")
     return getattr(import_module(f"tunery.sdk.{module}"), name)

@@ -1,4 +1,4 @@
-"""`tunery demo`: the whole product on a throwaway server, driven through the SDK as any user would."""
+"""`tunery demo`: trains, serves and bills a model on a throwaway server, using only the SDK as any user would."""
 
 import json
 import os
@@ -28,8 +28,9 @@ SAMPLES_SHOWN = 3
 
 def run_demo(steps: int, held_out: int, seed: int) -> None:
     started = time.monotonic()
-    for ending in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that the server and its folder go too
-        signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    # Exit by an exception on these signals, so that the server is stopped and its folder is removed.
+    for signal_number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(signal_number, lambda number, _: sys.exit(128 + number))
     say("1. Starting a throwaway Tunery server", "bold")
     with _tenant_on_new_server() as client:
         say(f"\n2. Teaching {BASE_MODEL} to turn parcel bookings into JSON", "bold")
@@ -64,18 +65,21 @@ def run_demo(steps: int, held_out: int, seed: int) -> None:
 
 @contextmanager
 def _tenant_on_new_server() -> Iterator[Tunery]:
+    """Start a server in a temporary folder, and yield a client for a new tenant on it."""
     admin_key = secrets.token_urlsafe()
-    os.environ.pop("TUNERY_TENANT", None)  # or the clients would act for a tenant of another server
+    os.environ.pop("TUNERY_TENANT", None)  # Otherwise the clients would act for a tenant of another server.
     environment = {
         **{name: value for name, value in os.environ.items() if not name.startswith("TUNERY_")},
         "TUNERY_ADMIN_KEY": admin_key,
-        "TUNERY_ALLOW_UNCONFINED_GRADERS": "true",  # it runs only our own grader, and must work on macOS too
+        # This server runs only our own grader, and the demo must also work on macOS, which lacks the sandbox.
+        "TUNERY_ALLOW_UNCONFINED_GRADERS": "true",
     }
     with tempfile.TemporaryDirectory(prefix="tunery-demo-") as folder:
         command = [sys.executable, "-P", "-m", "tunery", "serve", "--port", "0", "--data-dir", folder]
         with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True, process_group=0) as server:
             try:
-                if not (server.stdout and (listening := server.stdout.readline().strip())):
+                listening = server.stdout and server.stdout.readline().strip()
+                if not listening:
                     raise TuneryError("The server did not start.")
                 say(listening)
                 url = listening.split()[-1]
@@ -90,15 +94,16 @@ def _tenant_on_new_server() -> Iterator[Tunery]:
 
 def _ask(client: Tunery, model: str, label: str, rows: list[dict[str, Any]]) -> list[str]:
     console = Console(stderr=True)
-    shown = track(rows, label, console=console, transient=True, disable=not console.is_terminal)
-    return [client.chat(model, row["messages"], max_tokens=MAX_TOKENS, temperature=0).text for row in shown]
+    tracked_rows = track(rows, label, console=console, transient=True, disable=not console.is_terminal)
+    return [client.chat(model, row["messages"], max_tokens=MAX_TOKENS, temperature=0).text for row in tracked_rows]
 
 
 def _compare(rows: list[dict[str, Any]], answers: dict[str, list[str]]) -> None:
-    for at, row in enumerate(rows[:SAMPLES_SHOWN]):
+    """Print a few answers from each model, and then a table of the models' scores."""
+    for index, row in enumerate(rows[:SAMPLES_SHOWN]):
         say(row["messages"][0]["content"].splitlines()[0], "cyan")
         for label, texts in answers.items():
-            say(f"  {label + ':':<12}{' '.join(texts[at].split())}")
+            say(f"  {label + ':':<12}{' '.join(texts[index].split())}")
     summary = []
     for label, texts in answers.items():
         scores = [_score(text, row) for text, row in zip(texts, rows, strict=True)]

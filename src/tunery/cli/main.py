@@ -1,4 +1,4 @@
-"""The `tunery` command, and its exit codes."""
+"""Assembles the `tunery` command from its groups of commands, and turns errors into exit codes."""
 
 import os
 import sys
@@ -26,37 +26,41 @@ from tunery.sdk.errors import (
 from tunery.sdk.helpers.progress import plain
 
 app = typer.Typer(
-    help="Reinforcement fine-tuning: prompts and a grader in, a served and metered adapter out.",
+    help="Fine-tune a model on your prompts with a grader that scores its answers, then serve it and meter its use.",
     epilog="Clients read TUNERY_BASE_URL and TUNERY_API_KEY. Exit codes: 1 refused or failed, 2 wrong usage, "
     "3 key not accepted, 4 server unreachable, 5 job, deployment or evaluation failed, "
     "6 audit, promotion or reconciliation not passed.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-app.add_typer(jobs.app, name="jobs")
-app.add_typer(trainers.app, name="trainers")
-app.add_typer(aliases.app, name="aliases")
-app.add_typer(traffic.app, name="traffic")
-app.add_typer(schedules.app, name="schedules")
-app.add_typer(deployments.app, name="deployments")
-app.add_typer(models.app, name="models")
-app.add_typer(graders.app, name="graders")
-app.add_typer(environments.app, name="environments")
-app.add_typer(graders.endpoints, name="endpoints")
-app.add_typer(evaluations.app, name="evaluations")
-app.add_typer(evaluations.promotions, name="promotions")
-app.add_typer(files.app, name="files")
-app.add_typer(adapters.app, name="adapters")
-app.add_typer(access.keys, name="keys")
-app.add_typer(access.tenants, name="tenants")
-app.add_typer(pools.app, name="pools")
-app.add_typer(billing.app, name="billing")
-app.add_typer(prices.app, name="prices")
-app.add_typer(webhooks.app, name="webhooks")
+_GROUPS = {
+    "jobs": jobs.app,
+    "trainers": trainers.app,
+    "aliases": aliases.app,
+    "traffic": traffic.app,
+    "schedules": schedules.app,
+    "deployments": deployments.app,
+    "models": models.app,
+    "graders": graders.app,
+    "environments": environments.app,
+    "endpoints": graders.endpoints,
+    "evaluations": evaluations.app,
+    "promotions": evaluations.promotions,
+    "files": files.app,
+    "adapters": adapters.app,
+    "keys": access.keys,
+    "tenants": access.tenants,
+    "pools": pools.app,
+    "billing": billing.app,
+    "prices": prices.app,
+    "webhooks": webhooks.app,
+}
+for name, group in _GROUPS.items():
+    app.add_typer(group, name=name)
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(requested: bool) -> None:
+    if requested:
         say(version("tunery"))
         raise typer.Exit
 
@@ -65,10 +69,11 @@ def _print_version(asked: bool) -> None:
 def _options(
     _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
     tenant: Annotated[
-        str | None, typer.Option(help="For operators: act for this tenant, with TUNERY_ADMIN_KEY. It is recorded.")
+        str | None,
+        typer.Option(help="For operators: act for this tenant, using TUNERY_ADMIN_KEY. The requests are recorded."),
     ] = None,
 ) -> None:
-    if tenant is not None:  # every command makes its client from the environment
+    if tenant is not None:  # Every command builds its client from environment variables.
         if not (tenant and os.environ.get("TUNERY_ADMIN_KEY")):
             raise TuneryError("--tenant needs a tenant's id or name, and TUNERY_ADMIN_KEY.")
         os.environ.update(TUNERY_TENANT=tenant, TUNERY_API_KEY=os.environ["TUNERY_ADMIN_KEY"])
@@ -88,8 +93,8 @@ for command in (
 
 @app.command()
 def demo(
-    steps: Annotated[int, typer.Option(min=1, help="Training steps.")] = STEPS,
-    held_out: Annotated[int, typer.Option(min=1, max=600, help="Prompts to score both models on.")] = 40,
+    steps: Annotated[int, typer.Option(min=1, help="Train for this many steps.")] = STEPS,
+    held_out: Annotated[int, typer.Option(min=1, max=600, help="Score both models on this many new prompts.")] = 40,
     seed: Annotated[int, typer.Option(min=0)] = 0,
 ) -> None:
     """Train, serve and bill a small model on a throwaway server."""
@@ -101,7 +106,7 @@ def demo(
 def chat(
     model: str,
     message: str,
-    system: Annotated[str | None, typer.Option(help="A system message to go first.")] = None,
+    system: Annotated[str | None, typer.Option(help="Send this system message first.")] = None,
     max_tokens: int = 256,
     temperature: float = 0.0,
     as_json: AsJson = False,

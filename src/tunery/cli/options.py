@@ -1,4 +1,4 @@
-"""The options that several commands share."""
+"""The options that several commands share, and the functions that parse their values."""
 
 import math
 import shlex
@@ -15,41 +15,58 @@ from tunery.sdk.errors import TuneryError
 from tunery.sdk.files import ColumnNames
 from tunery.sdk.job_bodies import Task
 
-GRADER_HELP = "A Python file, script.py:first,second, a folder, a JSON file, or saved:NAME[@VERSION]."
+GRADER_HELP = (
+    "Give the grader as a Python file, script.py:first,second, a folder, a JSON file, or saved:NAME[@VERSION]."
+)
 GraderArgument = Annotated[str, typer.Argument(help=GRADER_HELP)]
 GraderOption = Annotated[str, typer.Option(help=GRADER_HELP)]
-RevisedGrader = Annotated[str | None, typer.Option(help=f"A revised grader. {GRADER_HELP}")]
-DATA_HELP = "A JSONL, JSON, CSV, TSV or Parquet file, or an uploaded file's id."
+RevisedGrader = Annotated[str | None, typer.Option(help=f"Switch to a revised grader. {GRADER_HELP}")]
+JobGrader = Annotated[str | None, typer.Option(help=GRADER_HELP)]
+
+DATA_HELP = "Give the dataset as a JSONL, JSON, CSV, TSV or Parquet file, or as an uploaded file's id."
 Data = Annotated[str, typer.Option(help=DATA_HELP)]
 JobData = Annotated[str | None, typer.Option(help=DATA_HELP)]
-JobGrader = Annotated[str | None, typer.Option(help=GRADER_HELP)]
-ENVIRONMENT_HELP = "A Python file, a folder with environment.py, a service's URL, or endpoint:NAME."
-EnvironmentOption = Annotated[str | None, typer.Option(help=f"Gives the model tools. {ENVIRONMENT_HELP}")]
-MaxTurns = Annotated[int | None, typer.Option(help="Times that the model may speak in an episode.", show_default="8")]
-MaxSeconds = Annotated[float | None, typer.Option(help="For an episode's calls together.", show_default="10")]
-Method = Annotated[MethodType, typer.Option(help="supervised learns the answers in the rows, with no grader.")]
+UserColumn = Annotated[str | None, typer.Option(help="Read the user's message from this column instead of `prompt`.")]
+SystemColumn = Annotated[str | None, typer.Option(help="Read a system message from this column.")]
+AssistantColumn = Annotated[
+    str | None, typer.Option(help="Read a supervised job's answer from this column instead of `completion`.")
+]
+
+ENVIRONMENT_HELP = "Give the environment as a Python file, a folder with environment.py, a URL, or endpoint:NAME."
+EnvironmentOption = Annotated[str | None, typer.Option(help=f"Let the model call tools. {ENVIRONMENT_HELP}")]
+MaxTurns = Annotated[
+    int | None, typer.Option(help="Let the model reply at most this many times in an episode.", show_default="8")
+]
+MaxSeconds = Annotated[
+    float | None, typer.Option(help="Limit the total time of an episode's tool calls.", show_default="10")
+]
+
+Method = Annotated[MethodType, typer.Option(help="A supervised job learns the answers in the rows, and has no grader.")]
 Tasks = Annotated[
     list[str] | None,
     typer.Option(
         "--task",
         metavar="'NAME data=FILE grader=GRADER ...'",
-        help="One of several. It also takes weight, validation, evaluation_grader, environment and the columns.",
+        help="Add one of the job's several tasks. "
+        "A task can also set weight, validation, evaluation_grader, environment, user_column and system_column.",
     ),
 ]
-WhichTask = Annotated[str | None, typer.Option(help="Which one, in a job of several tasks.")]
-AssistantColumn = Annotated[
-    str | None, typer.Option(help="The column with a supervised job's answer, if it is not `completion`.")
-]
-UserColumn = Annotated[str | None, typer.Option(help="The column with the user's message, if it is not `prompt`.")]
-SystemColumn = Annotated[str | None, typer.Option(help="The column with a system message.")]
+WhichTask = Annotated[str | None, typer.Option(help="In a job that has several tasks, choose this task.")]
 Settings = Annotated[
-    list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="A hyperparameter. Repeat for more.")
+    list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Set a hyperparameter. Repeat for more.")
 ]
-Budget = Annotated[str | None, typer.Option(metavar="DOLLARS", help="The job pauses once it has cost this much.")]
-GuardRails = Annotated[list[str] | None, typer.Option(metavar="NAME=GRADER", help="A score that must not fall.")]
-CanaryWeight = Annotated[float | None, typer.Option(help="A winner gets this share of the requests, not the alias.")]
-Wait = Annotated[bool, typer.Option(help="Follow it until it ends or pauses.")]
+Budget = Annotated[str | None, typer.Option(metavar="DOLLARS", help="Pause the job once it has cost this much.")]
+GuardRails = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=GRADER", help="Add a grader whose score must not fall. Repeat for more."),
+]
+CanaryWeight = Annotated[
+    float | None, typer.Option(help="Give a winning model only this share of the alias's requests, as a canary.")
+]
+Wait = Annotated[bool, typer.Option(help="Follow the work until it ends or pauses.")]
+AdapterName = Annotated[str, typer.Argument(help="Give the adapter's id or its model's name.")]
 
+# `--set` values are passed to the SDK as keyword arguments, so they must not collide with these other arguments.
 _NOT_HYPERPARAMETERS = (
     "model",
     "data",
@@ -70,19 +87,27 @@ _NOT_HYPERPARAMETERS = (
 )
 
 
+def command_group(description: str) -> typer.Typer:
+    """Return a group of commands, which prints its help when it is run with no command."""
+    return typer.Typer(help=description, no_args_is_help=True)
+
+
 def columns(user: str | None, system: str | None, assistant: str | None = None) -> ColumnNames | None:
+    """Return the column names that the three --*-column options give, or None if none of them is set."""
     if not (user or system or assistant):
         return None
     return ColumnNames(user=user or ("prompt" if system else None), system=system, assistant=assistant)
 
 
 def environment(where: str | None, max_turns: int | None, max_seconds: float | None) -> Environment | None:
+    """Return the environment that --environment and its limits describe, or None if there is none."""
     if not where and (max_turns, max_seconds) != (None, None):
-        raise typer.BadParameter("--max-turns and --max-seconds need one", param_hint="--environment")
+        raise typer.BadParameter("--max-turns and --max-seconds need an environment", param_hint="--environment")
     return Environment(where, max_turns=max_turns, max_seconds=max_seconds) if where else None
 
 
 def task(text: str) -> Task:
+    """Parse the value of one --task option."""
     try:
         name, *rest = shlex.split(text)
         fields = {field.replace("-", "_"): value for field, value in pairs(rest, "--task").items()}
@@ -91,30 +116,34 @@ def task(text: str) -> Task:
         raise typer.BadParameter(
             f"{text!r} is not like 'sums data=sums.jsonl grader=sums.py weight=2'", param_hint="--task"
         ) from None
-    named = columns(fields.pop("user_column", None), fields.pop("system_column", None))
-    scoring = fields.keys() & {"grader", "environment"}
-    if fields.keys() - {"validation", "evaluation_grader", *scoring} != {"data"} or not (
-        scoring and math.isfinite(weight)
-    ):
+    column_names = columns(fields.pop("user_column", None), fields.pop("system_column", None))
+    scoring_fields = fields.keys() & {"grader", "environment"}
+    other_fields = fields.keys() - {"validation", "evaluation_grader", *scoring_fields}
+    if other_fields != {"data"} or not scoring_fields or not math.isfinite(weight):
         others = "a weight, validation, evaluation_grader, environment, user_column and system_column"
         raise typer.BadParameter(
             f"{text!r} needs a name, data and a grader, and may have {others}", param_hint="--task"
         )
-    return Task(name, weight=weight, columns=named, **fields)
+    return Task(name, weight=weight, columns=column_names, **fields)
 
 
-def pairs(given: Sequence[str] | None, option: str) -> dict[str, str]:
-    parts = [[part.strip() for part in each.split("=", 1)] for each in given or []]
-    if wrong := [each for each in parts if len(each) < 2]:
-        raise typer.BadParameter(f"{wrong[0][0]!r} is not NAME=VALUE", param_hint=option)
-    return {each[0]: each[1] for each in parts}
+def pairs(texts: Sequence[str] | None, option: str) -> dict[str, str]:
+    """Parse the NAME=VALUE texts of a repeated option. `option` names it in an error message."""
+    values = {}
+    for text in texts or []:
+        name, equals, value = text.partition("=")
+        if not equals:
+            raise typer.BadParameter(f"{name.strip()!r} is not NAME=VALUE", param_hint=option)
+        values[name.strip()] = value.strip()
+    return values
 
 
 def hyperparameters(settings: Sequence[str] | None) -> dict[str, Any]:
+    """Parse the --set options. A value is read as JSON if it is valid JSON, and otherwise as text."""
     values = {}
     for name, text in pairs(settings, "--set").items():
         if name in _NOT_HYPERPARAMETERS:
-            raise typer.BadParameter(f"{name!r} is not a hyperparameter's name in NAME=VALUE", param_hint="--set")
+            raise typer.BadParameter(f"{name!r} is not a hyperparameter", param_hint="--set")
         try:
             values[name] = from_json(text, allow_inf_nan=False)
         except ValueError:
@@ -123,6 +152,7 @@ def hyperparameters(settings: Sequence[str] | None) -> dict[str, Any]:
 
 
 def read_text(path: Path) -> str:
+    """Read a UTF-8 file, dropping the byte order mark that some editors add."""
     try:
         return path.read_text("utf-8-sig")
     except UnicodeDecodeError:

@@ -16,39 +16,45 @@ from tunery.schemas.usage import Usage, UsageLine
 from tunery.sdk.helpers.progress import plain
 
 Item = TypeVar("Item", bound=BaseModel)
+# Maps each heading to the function that gives an item's value under that heading.
 Columns = Mapping[str, Callable[[Item], object]]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Limit = Annotated[int, typer.Option(min=1, help="The most to list.")]
+Limit = Annotated[int, typer.Option(min=1, help="List at most this many.")]
 DELETED: Columns[Deleted] = {"Deleted": lambda deleted: deleted.id}
 
 
 def say(text: object, style: str = "", stderr: bool = False) -> None:
+    """Print text without interpreting any markup or control characters in it."""
     Console(stderr=stderr).print(plain(text, style), soft_wrap=True)
 
 
 def say_field(label: str, text: str, width: int = 8, style: str = "") -> None:
-    """The text's later lines are indented under its first, so none of them can pass for a label."""
+    """Print a label and its text. The text's later lines are indented, so that none can be mistaken for a label."""
     say(f"  {label:<{width}} " + text.strip().replace("\n", "\n" + " " * (width + 3)), style)
 
 
 def transcript(turns: Sequence[Mapping[str, Any]]) -> str:
-    """An episode, with → before each call and ← before each result."""
+    """Return an episode's turns as text, with → before each tool call and ← before each tool result."""
     lines = []
     for turn in turns:
         functions = [call["function"] for call in turn.get("tool_calls", [])]
         if turn["content"] or not functions:
-            lines.append("← " * (turn["role"] == "tool") + (turn["content"] or "(empty)").replace("\n", "\n  "))
+            arrow = "← " if turn["role"] == "tool" else ""
+            lines.append(arrow + (turn["content"] or "(empty)").replace("\n", "\n  "))
         lines += [f"→ {function['name']} {function['arguments']}" for function in functions]
     return "\n".join(lines)
 
 
 def print_json(value: BaseModel | Sequence[BaseModel]) -> None:
-    data = value.model_dump(mode="json") if isinstance(value, BaseModel) else [v.model_dump(mode="json") for v in value]
+    if isinstance(value, BaseModel):
+        data: object = value.model_dump(mode="json")
+    else:
+        data = [item.model_dump(mode="json") for item in value]
     print(json.dumps(data, indent=2))
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """A table wider than the terminal runs over, because an id that is cut or folded cannot be copied."""
+    """Print a table. It may be wider than the terminal, because an id that is cut or wrapped cannot be copied."""
     table = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
         table.add_row(*(plain("" if cell is None else cell) for cell in row))
@@ -59,6 +65,7 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> No
 
 
 def show_list(items: Sequence[Item], columns: Columns[Item], as_json: bool, if_empty: str) -> None:
+    """Print the items as a table or as JSON. In place of an empty table, print the message `if_empty`."""
     if as_json:
         print_json(items)
     elif items:
@@ -68,39 +75,44 @@ def show_list(items: Sequence[Item], columns: Columns[Item], as_json: bool, if_e
 
 
 def show_one(item: Item, fields: Columns[Item], as_json: bool) -> None:
+    """Print one item as JSON, or as one line for each field whose value is not None."""
     if as_json:
         print_json(item)
         return
+    width = max(map(len, fields)) + 2
     for name, field in fields.items():
         if (value := field(item)) is not None:
-            say(f"{name + ':':<{max(map(len, fields)) + 2}}{value}")
+            say(f"{name + ':':<{width}}{value}")
 
 
 def show_usage(usage: Usage) -> None:
-    """A column that is empty throughout is left out."""
-    extra: Columns[UsageLine] = {
+    """Print usage as a table with a total. A grouping column is left out if it is empty in every row."""
+    groupings: Columns[UsageLine] = {
         "Day": lambda line: line.day,
         "Key": lambda line: line.key_id,
         "Name": lambda line: line.key_name,
         "Job": lambda line: line.job_id,
     }
-    extra = {heading: cell for heading, cell in extra.items() if any(map(cell, usage.data))}
+    groupings = {heading: cell for heading, cell in groupings.items() if any(map(cell, usage.data))}
     rows = [
         [
-            *(cell(line) for cell in extra.values()),
+            *(cell(line) for cell in groupings.values()),
             line.model,
             line.meter,
-            f"{line.quantity:,}" * (line.meter != "adjustments"),
+            "" if line.meter == "adjustments" else f"{line.quantity:,}",
             dollars(line.amount_micros),
         ]
         for line in usage.data
     ]
-    total = ["Total", *[""] * (len(extra) + 2), dollars(usage.total_micros)]
-    print_table([*extra, "Model", "Meter", "Quantity", "Amount"], [*rows, total])
+    total = ["Total", *[""] * (len(groupings) + 2), dollars(usage.total_micros)]
+    print_table([*groupings, "Model", "Meter", "Quantity", "Amount"], [*rows, total])
 
 
 def dollars(micros: int) -> str:
-    return f"{'-' * (micros < 0)}${abs(micros) // 1_000_000:,}.{abs(micros) % 1_000_000:06d}"
+    """Format millionths of a dollar exactly, with all six decimals."""
+    whole, fraction = divmod(abs(micros), 1_000_000)
+    sign = "-" if micros < 0 else ""
+    return f"{sign}${whole:,}.{fraction:06d}"
 
 
 def local_time(seconds: int | None) -> str | None:

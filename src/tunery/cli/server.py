@@ -1,4 +1,4 @@
-"""The commands that work on an installation itself, with the server's own settings."""
+"""The commands that run or maintain an installation. They read the server's own settings, and do not use the API."""
 
 import gc
 import shlex
@@ -17,18 +17,22 @@ from tunery.sdk.errors import TuneryError
 if TYPE_CHECKING:
     from tunery.core.settings import Settings
 
-DataDir = Annotated[Path | None, typer.Option(help="Where state is kept.", show_default="tunery-data")]
+DataDir = Annotated[
+    Path | None, typer.Option(help="Keep the server's state in this folder.", show_default="tunery-data")
+]
 
 
 def serve(
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    host: Annotated[str, typer.Option(help="Listen on this address.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="Listen on this port. 0 takes any free port.")] = 8000,
     data_dir: DataDir = None,
 ) -> None:
-    """Run the platform. Other settings are TUNERY_* variables."""
-    gc.disable()  # collections find nothing while libraries load, and take a fifth of the start. `serve` turns them on
+    """Run the server. Its other settings are TUNERY_* environment variables."""
+    # Garbage collection frees nothing while libraries load, yet takes a fifth of the start-up time.
+    # `server.serve` turns it back on.
+    gc.disable()
     with _settings(data_dir) as settings:
-        if settings.compute == "local":  # workloads are children of this interpreter
+        if settings.compute == "local":  # Workloads will run in this Python environment.
             require_extras("trl")
         from tunery.api import server
 
@@ -36,7 +40,7 @@ def serve(
 
 
 def migrate(data_dir: DataDir = None) -> None:
-    """Bring the database up to this version. The server also does so when it starts."""
+    """Upgrade the database to this version of Tunery. The server also does this when it starts."""
     with _settings(data_dir) as settings:
         from tunery.operations.startup import locked, open_database
 
@@ -47,10 +51,12 @@ def migrate(data_dir: DataDir = None) -> None:
 
 def doctor(
     data_dir: DataDir = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Run no workloads.")] = False,
-    wait: Annotated[float, typer.Option(min=0, help="Seconds that each workload may wait for a machine.")] = 600,
+    quick: Annotated[bool, typer.Option("--quick", help="Skip the trial workloads.")] = False,
+    wait: Annotated[
+        float, typer.Option(min=0, help="Let each trial workload wait this many seconds for a machine.")
+    ] = 600,
 ) -> None:
-    """Try all that the server depends on, and run a workload on each placement. Exits with 1 if something fails."""
+    """Check all that the server depends on, and run a trial workload on each placement. Exits with 1 on a failure."""
     with _settings(data_dir) as settings:
         from tunery.operations.doctor import examine
         from tunery.operations.doctor_placements import examine_placements
@@ -58,14 +64,17 @@ def doctor(
         checks = list(examine(settings))
         if not quick and next(check.passed for check in checks if check.name == "Compute"):
             checks += examine_placements(settings, wait, lambda name: say(f"{name}: running a workload", stderr=True))
-    print_table(["Check", "Result", "Detail"], [(it.name, "ok" if it.passed else "FAILED", it.detail) for it in checks])
+    print_table(
+        ["Check", "Result", "Detail"],
+        [(check.name, "ok" if check.passed else "FAILED", check.detail) for check in checks],
+    )
     if not all(check.passed for check in checks):
         raise typer.Exit(1)
 
 
 def install_vllm(
     folder: Annotated[
-        Path | None, typer.Option(help="Where to put it. The default is inside Tunery's environment.")
+        Path | None, typer.Option(help="Install into this folder. The default is inside Tunery's environment.")
     ] = None,
 ) -> None:
     """Install vLLM for CUDA into an environment of its own, since it needs older libraries than Tunery."""
@@ -77,8 +86,8 @@ def install_vllm(
         command = local_tools.install_vllm(folder.absolute() if folder else local_tools.VLLM_FOLDER)
     except StartupError as error:
         raise TuneryError(str(error)) from None
-    elsewhere = f" TUNERY_CPU_ENGINE=embedded TUNERY_VLLM_COMMAND={shlex.quote(str(command))}" if folder else ""
-    say(f"vLLM is installed. Set TUNERY_ENGINE=vllm{elsewhere}, and check it with `tunery doctor`.")
+    more_settings = f" TUNERY_CPU_ENGINE=embedded TUNERY_VLLM_COMMAND={shlex.quote(str(command))}" if folder else ""
+    say(f"vLLM is installed. Set TUNERY_ENGINE=vllm{more_settings}, and check it with `tunery doctor`.")
 
 
 def backup(folder: Path, data_dir: DataDir = None) -> None:
@@ -86,29 +95,32 @@ def backup(folder: Path, data_dir: DataDir = None) -> None:
     with _settings(data_dir) as settings:
         from tunery.operations.backup import back_up
 
-        made = back_up(settings, folder)
-    say(f"Saved {sum(made.rows.values()):,} rows and {len(made.hashes) - len(made.rows):,} files to {folder}")
+        manifest = back_up(settings, folder)
+    files = len(manifest.hashes) - len(manifest.rows)
+    say(f"Saved {sum(manifest.rows.values()):,} rows and {files:,} files to {folder}")
 
 
 def restore(folder: Path, data_dir: DataDir = None) -> None:
-    """Fill an empty installation from a backup, with no server running."""
+    """Restore a backup into an empty installation. The server must not be running."""
     with _settings(data_dir) as settings:
         from tunery.operations import backup
 
-        made = backup.restore(settings, folder)
-    say(
-        f"Restored {made.rows['tenants']:,} tenant(s), "
-        f"{made.rows['jobs']:,} job(s) and {made.rows['ledger']:,} charge(s)."
-    )
+        manifest = backup.restore(settings, folder)
+    rows = manifest.rows
+    say(f"Restored {rows['tenants']:,} tenant(s), {rows['jobs']:,} job(s) and {rows['ledger']:,} charge(s).")
 
 
 def require_extras(*modules: str) -> None:
+    """Raise an error that says what to install, unless all these modules can be imported."""
     if not all(map(find_spec, modules)):
-        raise TuneryError('This command needs more than the SDK. In a clone of Tunery, run: pip install ".[all]"')
+        raise TuneryError(
+            'This command needs packages that are not installed. In a clone of Tunery, run: pip install ".[all]"'
+        )
 
 
 @contextmanager
 def _settings(data_dir: Path | None) -> Iterator["Settings"]:
+    """Yield the server's settings. Bad settings, and failures to start or to reach a service, become TuneryError."""
     require_extras("sqlmodel")
     from pydantic_settings import SettingsError
     from sqlalchemy.exc import OperationalError
@@ -121,10 +133,11 @@ def _settings(data_dir: Path | None) -> Iterator["Settings"]:
     except SettingsError:
         raise TuneryError("TUNERY_KUBERNETES: not valid JSON") from None
     except ValidationError as error:
-        places = [".".join(map(str, [str(each["loc"][0]).upper(), *each["loc"][1:]])) for each in error.errors()]
-        raise TuneryError(
-            "\n".join(f"TUNERY_{at}: {each['msg']}" for at, each in zip(places, error.errors(), strict=True))
-        ) from None
+        lines = []
+        for problem in error.errors():
+            setting, *fields = map(str, problem["loc"])
+            lines.append(f"TUNERY_{'.'.join([setting.upper(), *fields])}: {problem['msg']}")
+        raise TuneryError("\n".join(lines)) from None
     try:
         yield settings
     except (StartupError, OutageError, OperationalError) as error:

@@ -1,1 +1,1 @@
-"""The bundled example: parcel-booking messages to JSON."""
+"""The task that `tunery demo` trains on, which turns parcel bookings into JSON. It has a dataset and a grader."""

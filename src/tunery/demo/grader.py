@@ -6,10 +6,12 @@ from typing import Any
 
 
 def grade(sample: dict[str, Any], item: dict[str, Any]) -> float:
-    answer, booking = sample["output_text"].strip(), item["booking"]
+    """Return 1 for the exact booking as JSON, and otherwise partial credit for its form and for each field."""
+    answer = sample["output_text"].strip()
+    booking = item["booking"]
     if sample["output_json"] == booking:
         return 1.0
-    # Partial credit gives a model that is never wholly right something to climb.
+    # Partial credit lets a model improve even if none of its answers is wholly right yet.
     score = 0.05 * answer.startswith("{") + 0.15 * isinstance(sample["output_json"], dict)
     for field, value in booking.items():
         values = re.findall(rf'"{field}"\s*:\s*("[^"]*"|[^\s,}}]+)', answer)

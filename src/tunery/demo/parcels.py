@@ -1,4 +1,4 @@
-"""Makes parcel-booking messages from templates. No booking is in more than one split, however it is worded."""
+"""Makes the demo's dataset of parcel bookings from templates. No booking is in two splits, however it is worded."""
 
 import random
 from typing import Any, Literal
@@ -22,14 +22,14 @@ TEMPLATES = [
 
 
 def rows(split: Split, count: int) -> list[dict[str, Any]]:
-    """`count` different rows, the same on every call."""
+    """Return `count` different rows of the split. Every call returns the same rows."""
     bookings = [{"city": city, "parcels": parcels} for city in CITIES.split() for parcels in range(2, 20)]
     random.Random(0).shuffle(bookings)
-    worded = [(template, booking) for booking in bookings[SPLITS[split]] for template in TEMPLATES]
+    wordings = [(template, booking) for booking in bookings[SPLITS[split]] for template in TEMPLATES]
     return [
         {
             "messages": [{"role": "user", "content": f"{template.format(**booking)}\n\n{INSTRUCTION}"}],
             "booking": booking,
         }
-        for template, booking in random.Random(split).sample(worded, count)
+        for template, booking in random.Random(split).sample(wordings, count)
     ]

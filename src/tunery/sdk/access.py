@@ -1,4 +1,7 @@
-"""The SDK's operations on keys and, with the admin key, on tenants."""
+"""The operations of `client.keys` and `client.tenants`.
+
+A tenant is one customer's account on the server. The operations on tenants need the admin key.
+"""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -7,7 +10,7 @@ from typing import Literal, TypedDict, Unpack
 from tunery.schemas.base import Deleted
 from tunery.schemas.keys import Key, NewKey
 from tunery.schemas.tenants import Action, AuditEntry, NewTenant, Tenant
-from tunery.sdk.transport.plans import Plan, Request, fetch, fetch_all, path_of
+from tunery.sdk.transport.plans import Plan, Request, delete_at, fetch, fetch_all, path_of
 
 
 class TenantOptions(TypedDict, total=False):
@@ -30,7 +33,10 @@ def create_key(
     tokens_per_minute: int | None = None,
     monthly_cap_micros: int | None = None,
 ) -> Plan[NewKey]:
-    """An "inference" key, limited to `models`, is safe to hand to a customer. The secret is returned only here."""
+    """Create an API key. Its secret is returned only by this call.
+
+    A key with the scope "inference", limited to `models`, is safe to hand to a customer.
+    """
     body = {
         "name": name,
         "scope": scope,
@@ -44,12 +50,12 @@ def create_key(
 
 
 def list_keys(limit: int | None = None) -> Plan[list[Key]]:
-    """Newest first, revoked ones too."""
+    """List your keys, including revoked ones, newest first."""
     return fetch_all(Key, "/keys", limit)
 
 
 def set_key_cap(key_id: str, monthly_cap_micros: int | None) -> Plan[Key]:
-    """None removes it."""
+    """Set the most that the key may spend in a month, in millionths of a dollar. None removes the cap."""
     return fetch(Key, Request("PATCH", path_of("keys", key_id), json={"monthly_cap_micros": monthly_cap_micros}))
 
 
@@ -58,17 +64,17 @@ def revoke_key(key_id: str) -> Plan[Key]:
 
 
 def create_tenant(name: str) -> Plan[NewTenant]:
-    """The tenant's own key is returned only here."""
+    """Create a tenant. Its API key is returned only by this call."""
     return fetch(NewTenant, Request("POST", "/admin/tenants", json={"name": name}, creates=True))
 
 
 def list_tenants(limit: int | None = None) -> Plan[list[Tenant]]:
-    """Newest first."""
+    """List the tenants, newest first."""
     return fetch_all(Tenant, "/admin/tenants", limit)
 
 
 def update_tenant(tenant: str, **changes: Unpack[TenantOptions]) -> Plan[Tenant]:
-    """`tenant` is an id or a name. What is left out stays as it is."""
+    """Change the settings of a tenant, given by its id or its name. Settings that you omit stay as they are."""
     return fetch(Tenant, Request("PATCH", path_of("admin", "tenants", tenant), json=changes))
 
 
@@ -78,15 +84,15 @@ def reissue_key(tenant: str) -> Plan[NewTenant]:
 
 
 def list_actions(tenant: str, limit: int | None = None) -> Plan[list[Action]]:
-    """The requests that an operator made for the tenant, newest first."""
+    """List the requests that an operator made on the tenant's behalf, newest first."""
     return fetch_all(Action, path_of("admin", "tenants", tenant, "actions"), limit)
 
 
 def delete_tenant(tenant: str) -> Plan[Deleted]:
-    """Stop its work and delete all its data, for good. Its ledger stays."""
-    return fetch(Deleted, Request("DELETE", path_of("admin", "tenants", tenant)))
+    """Stop the tenant's work and permanently delete all its data. Its ledger of charges stays."""
+    return delete_at("admin", "tenants", tenant)
 
 
 def list_audit_log(limit: int | None = None) -> Plan[list[AuditEntry]]:
-    """The changes that were asked for with the admin key, newest first."""
+    """List the changes that were requested with the admin key, newest first."""
     return fetch_all(AuditEntry, "/admin/audit_log", limit)

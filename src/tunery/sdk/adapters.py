@@ -7,16 +7,19 @@ from tunery.schemas.base import Deleted
 from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, Adapter
 from tunery.sdk.errors import TuneryError
 from tunery.sdk.helpers.downloads import download_folder
-from tunery.sdk.transport.plans import Plan, Request, fetch, fetch_all, path_of
+from tunery.sdk.transport.plans import Plan, Request, delete_at, fetch, fetch_all, path_of
 
 
 def list_adapters(limit: int | None = None) -> Plan[list[Adapter]]:
-    """Newest first."""
+    """List your adapters, newest first."""
     return fetch_all(Adapter, "/adapters", limit)
 
 
 def upload_adapter(base_model: str, folder: str | os.PathLike[str], *, thinking: bool = False) -> Plan[Adapter]:
-    """Import a PEFT folder. The result's `model` can be called at once, and reasons first if `thinking` is set."""
+    """Import a LoRA adapter from a folder that PEFT saved.
+
+    You can call the result's `model` at once. Set `thinking` if the adapter was trained to reason before it answers.
+    """
     if missing := [name for name in ADAPTER_FILES if not Path(folder, name).is_file()]:
         raise TuneryError(f"{Path(folder, missing[0])} is missing. Save the adapter with PEFT's save_pretrained.")
     with Path(folder, ADAPTER_CONFIG).open("rb") as config, Path(folder, ADAPTER_WEIGHTS).open("rb") as weights:
@@ -27,12 +30,13 @@ def upload_adapter(base_model: str, folder: str | os.PathLike[str], *, thinking:
 
 
 def delete_adapter(adapter_id: str) -> Plan[Deleted]:
-    return fetch(Deleted, Request("DELETE", path_of("adapters", adapter_id)))
+    """Delete an adapter. Its model's name stops working."""
+    return delete_at("adapters", adapter_id)
 
 
 def download_adapter(adapter: str, folder: str | os.PathLike[str]) -> Plan[Path]:
     """Save an adapter, given its id or its model's name, as a folder that PEFT loads."""
-    if taken := [name for name in ADAPTER_FILES if Path(folder, name).exists()]:
-        raise TuneryError(f"{Path(folder, taken[0])} exists. Choose another folder, or remove it.")
-    named = yield from fetch_all(Adapter, "/adapters", model=adapter)
-    return (yield from download_folder(path_of("adapters", named[0].id if named else adapter, "content"), folder))
+    if existing := [name for name in ADAPTER_FILES if Path(folder, name).exists()]:
+        raise TuneryError(f"{Path(folder, existing[0])} exists. Choose another folder, or remove it.")
+    matches = yield from fetch_all(Adapter, "/adapters", model=adapter)
+    return (yield from download_folder(path_of("adapters", matches[0].id if matches else adapter, "content"), folder))

@@ -1,4 +1,8 @@
-"""The SDK's operations on usage and billing. Amounts are in micro-dollars, and months, as in 2026-03, are UTC's."""
+"""The operations of `client.usage`, `client.billing` and `client.prices`.
+
+Amounts are in micro-dollars, which are millionths of a dollar. A month is written as in 2026-03, is counted in UTC, and
+defaults to the current month. A meter is one kind of usage, such as input tokens.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -19,12 +23,12 @@ from tunery.schemas.billing import (
     StripeObject,
 )
 from tunery.schemas.usage import Grouping, Usage
-from tunery.sdk.transport.plans import Plan, Request, fetch, fetch_all, path_of
+from tunery.sdk.transport.plans import Plan, Request, delete_at, fetch, fetch_all, path_of
 
 
 class UsageOptions(TypedDict, total=False):
     start: datetime | None
-    end: datetime | None  # not included
+    end: datetime | None  # The period stops just before this time.
     job_id: str | None
     key_id: str | None
     model: str | None
@@ -33,21 +37,22 @@ class UsageOptions(TypedDict, total=False):
 
 
 def get_usage(**options: Unpack[UsageOptions]) -> Plan[Usage]:
-    """Quantities and amounts by meter and model, and by whatever else `group_by` names."""
+    """Return your usage and its cost by meter and model, and also by whatever `group_by` names."""
     return fetch(Usage, Request("GET", "/usage", _query(options)))
 
 
 def export_usage(path: str | os.PathLike[str], **options: Unpack[UsageOptions]) -> Plan[Path]:
-    """Save the same lines as CSV."""
+    """Save the lines that `usage.get` returns as a CSV file."""
     return _save(Request("GET", "/usage/export", _query(options)), path)
 
 
 def get_account() -> Plan[Account]:
+    """Return this month's spending, the caps and the state of the subscription."""
     return fetch(Account, Request("GET", "/billing"))
 
 
 def set_cap(monthly_cap_micros: int | None) -> Plan[Account]:
-    """The account's own monthly cap. None removes it."""
+    """Set the most that your account may spend in a month, in millionths of a dollar. None removes your cap."""
     return fetch(Account, Request("PATCH", "/billing", json={"monthly_cap_micros": monthly_cap_micros}))
 
 
@@ -56,26 +61,27 @@ def get_statement(month: str | None = None) -> Plan[Statement]:
 
 
 def export_statement(path: str | os.PathLike[str], month: str | None = None) -> Plan[Path]:
+    """Save a month's statement as a CSV file."""
     return _save(Request("GET", path_of("billing", "statements", _month(month), "export")), path)
 
 
 def list_quotes() -> Plan[list[Quote]]:
-    """What you pay now, and each change that is to come."""
+    """List the prices that you pay now, and each change that is scheduled."""
     return fetch_all(Quote, "/billing/prices")
 
 
 def open_checkout() -> Plan[Link]:
-    """Stripe's page for starting a subscription."""
+    """Return a link to Stripe's page for starting a subscription."""
     return fetch(Link, Request("POST", "/billing/checkout"))
 
 
 def open_portal() -> Plan[Link]:
-    """Stripe's page for invoices, the payment method and cancelling."""
+    """Return a link to Stripe's page for invoices, the payment method and cancelling."""
     return fetch(Link, Request("POST", "/billing/portal"))
 
 
 def adjust(tenant: str, amount_micros: int, reason: str, *, job_id: str | None = None) -> Plan[Adjustment]:
-    """A negative amount is a credit."""
+    """Add an amount to a tenant's bill. A negative amount is a credit."""
     body = {"amount_micros": amount_micros, "reason": reason, "job_id": job_id}
     return fetch(
         Adjustment, Request("POST", path_of("admin", "tenants", tenant, "adjustments"), json=body, creates=True)
@@ -83,25 +89,28 @@ def adjust(tenant: str, amount_micros: int, reason: str, *, job_id: str | None =
 
 
 def list_statements(month: str | None = None) -> Plan[list[Statement]]:
-    """Every tenant's."""
+    """List every tenant's statement for a month."""
     return fetch_all(Statement, path_of("admin", "statements", _month(month)))
 
 
 def export_statements(path: str | os.PathLike[str], month: str | None = None) -> Plan[Path]:
+    """Save every tenant's statement for a month as a CSV file."""
     return _save(Request("GET", path_of("admin", "statements", _month(month), "export")), path)
 
 
 def set_up_stripe() -> Plan[list[StripeObject]]:
+    """Create the meters, products, prices and portal that Tunery needs in Stripe. This is safe to repeat."""
     return (yield from fetch(Page[StripeObject], Request("POST", "/admin/stripe/setup"))).data
 
 
 def reconcile(month: str | None = None, *, tenant: str | None = None) -> Plan[Reconciliation]:
+    """Compare a month of Tunery's ledger with what Stripe has recorded, and return the differences."""
     path = path_of("admin", "stripe", "reconcile", _month(month))
     return fetch(Reconciliation, Request("POST", path, {"tenant": tenant}, slow=True))
 
 
 def resend(batch_id: str) -> Plan[Batch]:
-    """It is refused unless Stripe is short of the batch."""
+    """Send a batch of usage to Stripe again. This is refused unless Stripe is missing the batch."""
     return fetch(Batch, Request("POST", path_of("admin", "stripe", "batches", batch_id, "resend")))
 
 
@@ -112,20 +121,20 @@ def set_price(
     hardware_profile: Literal["cpu", "gpu"] | None = None,
     effective_at: datetime | None = None,
 ) -> Plan[Price]:
-    """`rates` are by meter, in micro-dollars per million units."""
+    """Change prices, now or from `effective_at`. `rates` maps each meter to micro-dollars per million units."""
     when = int(effective_at.timestamp()) if effective_at else None
     body = {"rates": dict(rates), "model": model, "hardware_profile": hardware_profile, "effective_at": when}
     return fetch(Price, Request("POST", "/admin/prices", json=body, creates=True))
 
 
 def list_prices() -> Plan[list[Price]]:
-    """The price book, latest first."""
+    """List the entries of the price book, latest first."""
     return fetch_all(Price, "/admin/prices")
 
 
 def withdraw_price(price_id: str) -> Plan[Deleted]:
-    """Only one that has yet to take effect."""
-    return fetch(Deleted, Request("DELETE", path_of("admin", "prices", price_id)))
+    """Withdraw a price. This works only if the price has not yet taken effect."""
+    return delete_at("admin", "prices", price_id)
 
 
 def _query(options: Mapping[str, Any]) -> dict[str, Any]:

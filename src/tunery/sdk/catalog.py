@@ -1,4 +1,7 @@
-"""The SDK's operations on the catalog and on pools. They need the admin key."""
+"""The operations of `client.models` and `client.pools` that need the admin key.
+
+The catalog lists the base models that the server offers. A pool is the set of replicas that serves one model.
+"""
 
 from typing import Literal, TypedDict, Unpack
 
@@ -9,7 +12,7 @@ from tunery.sdk.transport.plans import Plan, Request, fetch, fetch_all, path_of
 
 
 class BaseModelOptions(TypedDict, total=False):
-    """`tunery.schemas.catalog.BaseModelRequest` gives each one's meaning."""
+    """A base model's settings. `tunery.schemas.catalog.BaseModelRequest` gives their meanings."""
 
     id: str | None
     revision: str | None
@@ -25,17 +28,20 @@ class BaseModelOptions(TypedDict, total=False):
 
 
 def add_base_model(source: str, **options: Unpack[BaseModelOptions]) -> Plan[ListedEntry]:
-    """`source` is a Hugging Face id, an absolute path on the server or `s3://bucket/prefix`. It waits for the files."""
+    """Add a base model to the catalog, and wait until the server has fetched its files.
+
+    `source` is a Hugging Face id, an absolute path on the server, or `s3://bucket/prefix`.
+    """
     return fetch(ListedEntry, Request("POST", "/admin/models", json={"source": source, **options}, slow=True))
 
 
 def retire_base_model(model: str) -> Plan[ListedEntry]:
-    """Take it off the list. Its adapters, deployments and aliases go on answering."""
+    """Stop offering a base model. Its adapters, deployments and aliases go on answering."""
     return fetch(ListedEntry, Request("DELETE", path_of("admin", "models", model)))
 
 
 def list_catalog() -> Plan[list[ListedEntry]]:
-    """Every entry: private, replaced and retired ones too."""
+    """List every base model in the catalog, including private, replaced and retired ones."""
     return fetch_all(ListedEntry, "/admin/models")
 
 
@@ -44,15 +50,16 @@ def list_pools() -> Plan[list[Pool]]:
 
 
 def scale_pool(model: str, *, min_replicas: int | None = None, max_replicas: int | None = None) -> Plan[Pool]:
-    """Set the bounds of a base model's shared pool."""
+    """Set the minimum and maximum number of replicas in a base model's shared pool."""
     body = {"min_replicas": min_replicas, "max_replicas": max_replicas}
     return fetch(Pool, Request("PATCH", path_of("admin", "pools", model), json=body))
 
 
 def pin_adapter(adapter: str) -> Plan[Pool]:
-    """Keep an adapter, given its id or its model's name, loaded on every replica, and its pool running."""
+    """Keep an adapter loaded on every replica, and keep its pool running. Give its id or its model's name."""
     return fetch(Pool, Request("PUT", path_of("admin", "pins", adapter)))
 
 
 def unpin_adapter(adapter: str) -> Plan[Pool]:
+    """Allow a pinned adapter to be evicted again."""
     return fetch(Pool, Request("DELETE", path_of("admin", "pins", adapter)))

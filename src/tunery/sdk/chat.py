@@ -1,4 +1,4 @@
-"""The SDK's chat calls. For the rest of the inference API, point any OpenAI client at the server."""
+"""`client.chat`, and the parts of `client.stream_chat`. For the rest of the inference API, use any OpenAI client."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -30,19 +30,24 @@ class ChatOptions(TypedDict, total=False):
 
 
 def chat(model: str, messages: Messages, **options: Unpack[ChatOptions]) -> Plan[ChatCompletion]:
-    """Ask a base model, a fine-tuned model or a checkpoint. The answer is the result's `text`."""
+    """Ask a base model, a fine-tuned model or a checkpoint. The answer is in the result's `text`.
+
+    `messages` is one user message as a string, or a whole conversation.
+    """
     return fetch(ChatCompletion, chat_request(model, messages, options, stream=False))
 
 
-def chat_request(model: str, messages: Messages, options: ChatOptions, stream: bool, **more: object) -> Request:
-    turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else [dict(m) for m in messages]
+def chat_request(model: str, messages: Messages, options: ChatOptions, stream: bool, **extra_fields: object) -> Request:
+    turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else [dict(turn) for turn in messages]
     return Request(
-        "POST", "/chat/completions", json={"model": model, "messages": turns, "stream": stream, **options, **more}
+        "POST",
+        "/chat/completions",
+        json={"model": model, "messages": turns, "stream": stream, **options, **extra_fields},
     )
 
 
 def streamed_chunk(line: str) -> dict[str, Any]:
-    """The chunk on one line of an event stream. It is empty if the line has none."""
+    """Return the chunk on one line of an event stream, or an empty dict if the line has none."""
     chunk: dict[str, Any] = json.loads(line.removeprefix("data: ")) if line.startswith("data: {") else {}
     if "error" in chunk:
         raise APIError(503, ErrorDetail.model_validate(chunk["error"]))
@@ -50,6 +55,6 @@ def streamed_chunk(line: str) -> dict[str, Any]:
 
 
 def streamed_text(line: str) -> str:
-    """The text that one line of an event stream adds to the first choice."""
+    """Return the text that one line of an event stream adds to the first choice."""
     choices = streamed_chunk(line).get("choices", [])
     return "".join(choice["delta"].get("content") or "" for choice in choices if not choice["index"])

@@ -1,7 +1,4 @@
-"""The clients. Both read TUNERY_BASE_URL, TUNERY_API_KEY and TUNERY_TENANT for what they are not given.
-
-`tenant` is for an operator, who acts for that tenant with the admin key.
-"""
+"""The two clients: `Tunery`, which blocks, and `AsyncTunery`, for asyncio."""
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing
@@ -9,42 +6,75 @@ from typing import Self, Unpack
 
 import httpx
 
-from tunery.sdk import chat as chats
-from tunery.sdk import resources
-from tunery.sdk.chat import ChatOptions, Messages
-from tunery.sdk.resources import AnyTransport, Operation, Resource
+from tunery.sdk.chat import ChatOptions, Messages, chat_request, streamed_text
+from tunery.sdk.chat import chat as chat_plan
+from tunery.sdk.resources import (
+    Adapters,
+    Aliases,
+    AnyTransport,
+    Billing,
+    Deployments,
+    Endpoints,
+    Environments,
+    Evaluations,
+    Files,
+    Graders,
+    Jobs,
+    Keys,
+    Models,
+    Operation,
+    Pools,
+    Prices,
+    Promotions,
+    Resource,
+    Schedules,
+    Tenants,
+    Traffic,
+    Trainers,
+    Usage,
+    Webhooks,
+)
 from tunery.sdk.transport import AsyncTransport, Transport, client_options
 
 
 class _Client(Resource[AnyTransport]):
-    chat = Operation(chats.chat)
+    """The resources that both clients have."""
+
+    chat = Operation(chat_plan)
 
     def __init__(self, transport: AnyTransport) -> None:
         self._transport = transport
-        self.files: resources.Files[AnyTransport] = resources.Files(transport)
-        self.jobs: resources.Jobs[AnyTransport] = resources.Jobs(transport)
-        self.trainers: resources.Trainers[AnyTransport] = resources.Trainers(transport)
-        self.graders: resources.Graders[AnyTransport] = resources.Graders(transport)
-        self.environments: resources.Environments[AnyTransport] = resources.Environments(transport)
-        self.endpoints: resources.Endpoints[AnyTransport] = resources.Endpoints(transport)
-        self.evaluations: resources.Evaluations[AnyTransport] = resources.Evaluations(transport)
-        self.promotions: resources.Promotions[AnyTransport] = resources.Promotions(transport)
-        self.models: resources.Models[AnyTransport] = resources.Models(transport)
-        self.adapters: resources.Adapters[AnyTransport] = resources.Adapters(transport)
-        self.aliases: resources.Aliases[AnyTransport] = resources.Aliases(transport)
-        self.traffic: resources.Traffic[AnyTransport] = resources.Traffic(transport)
-        self.schedules: resources.Schedules[AnyTransport] = resources.Schedules(transport)
-        self.deployments: resources.Deployments[AnyTransport] = resources.Deployments(transport)
-        self.pools: resources.Pools[AnyTransport] = resources.Pools(transport)
-        self.keys: resources.Keys[AnyTransport] = resources.Keys(transport)
-        self.usage: resources.Usage[AnyTransport] = resources.Usage(transport)
-        self.billing: resources.Billing[AnyTransport] = resources.Billing(transport)
-        self.prices: resources.Prices[AnyTransport] = resources.Prices(transport)
-        self.webhooks: resources.Webhooks[AnyTransport] = resources.Webhooks(transport)
-        self.tenants: resources.Tenants[AnyTransport] = resources.Tenants(transport)
+        self.files: Files[AnyTransport] = Files(transport)
+        self.jobs: Jobs[AnyTransport] = Jobs(transport)
+        self.trainers: Trainers[AnyTransport] = Trainers(transport)
+        self.graders: Graders[AnyTransport] = Graders(transport)
+        self.environments: Environments[AnyTransport] = Environments(transport)
+        self.endpoints: Endpoints[AnyTransport] = Endpoints(transport)
+        self.evaluations: Evaluations[AnyTransport] = Evaluations(transport)
+        self.promotions: Promotions[AnyTransport] = Promotions(transport)
+        self.models: Models[AnyTransport] = Models(transport)
+        self.adapters: Adapters[AnyTransport] = Adapters(transport)
+        self.aliases: Aliases[AnyTransport] = Aliases(transport)
+        self.traffic: Traffic[AnyTransport] = Traffic(transport)
+        self.schedules: Schedules[AnyTransport] = Schedules(transport)
+        self.deployments: Deployments[AnyTransport] = Deployments(transport)
+        self.pools: Pools[AnyTransport] = Pools(transport)
+        self.keys: Keys[AnyTransport] = Keys(transport)
+        self.usage: Usage[AnyTransport] = Usage(transport)
+        self.billing: Billing[AnyTransport] = Billing(transport)
+        self.prices: Prices[AnyTransport] = Prices(transport)
+        self.webhooks: Webhooks[AnyTransport] = Webhooks(transport)
+        self.tenants: Tenants[AnyTransport] = Tenants(transport)
 
 
 class Tunery(_Client[Transport]):
+    """A client for a Tunery server.
+
+    `base_url`, `api_key` and `tenant` default to TUNERY_BASE_URL, TUNERY_API_KEY and TUNERY_TENANT. A tenant is one
+    customer's account on the server. Only an operator sets `tenant`, to act for that account with the admin key.
+    `timeout` is in seconds.
+    """
+
     def __init__(
         self,
         *,
@@ -56,9 +86,9 @@ class Tunery(_Client[Transport]):
         super().__init__(Transport(httpx.Client(**client_options(base_url, api_key, timeout, tenant))))
 
     def stream_chat(self, model: str, messages: Messages, **options: Unpack[ChatOptions]) -> Iterator[str]:
-        """The answer's text, piece by piece."""
-        for line in self._transport.lines(chats.chat_request(model, messages, options, stream=True)):
-            if text := chats.streamed_text(line):
+        """Ask a model, and yield the answer's text piece by piece as it is generated."""
+        for line in self._transport.lines(chat_request(model, messages, options, stream=True)):
+            if text := streamed_text(line):
                 yield text
 
     def close(self) -> None:
@@ -72,6 +102,12 @@ class Tunery(_Client[Transport]):
 
 
 class AsyncTunery(_Client[AsyncTransport]):
+    """A client for asyncio. It takes the same arguments as `Tunery` and has the same methods, which you await.
+
+    Worker threads read and write files, and consume any iterator of rows that you pass. Callbacks such as `on_event`
+    run on the event loop.
+    """
+
     def __init__(
         self,
         *,
@@ -83,10 +119,10 @@ class AsyncTunery(_Client[AsyncTransport]):
         super().__init__(AsyncTransport(httpx.AsyncClient(**client_options(base_url, api_key, timeout, tenant))))
 
     async def stream_chat(self, model: str, messages: Messages, **options: Unpack[ChatOptions]) -> AsyncIterator[str]:
-        """The answer's text, piece by piece."""
-        async with aclosing(self._transport.lines(chats.chat_request(model, messages, options, stream=True))) as lines:
+        """Ask a model, and yield the answer's text piece by piece as it is generated."""
+        async with aclosing(self._transport.lines(chat_request(model, messages, options, stream=True))) as lines:
             async for line in lines:
-                if text := chats.streamed_text(line):
+                if text := streamed_text(line):
                     yield text
 
     async def close(self) -> None:

@@ -1,4 +1,8 @@
-"""The SDK's operations on deployments. Each takes a deployment, its id or its model's name."""
+"""The operations of `client.deployments`.
+
+A deployment is an adapter merged into its base model and served from replicas of its own. The `deployment` argument of
+each operation is a deployment, its id or its model's name.
+"""
 
 import os
 import time
@@ -21,7 +25,7 @@ def create_deployment(
     max_replicas: int | None = None,
     precision: Precision | Literal["auto"] = "auto",
 ) -> Plan[Deployment]:
-    """Merge `model` and serve it from replicas of its own, by default one. Each is billed by the second."""
+    """Merge `model` and serve it from its own replicas, by default one. Each replica is billed by the second."""
     body = {"model": model, "min_replicas": min_replicas, "max_replicas": max_replicas, "precision": precision}
     return fetch(Deployment, Request("POST", "/deployments", json=body, creates=True))
 
@@ -31,37 +35,43 @@ def get_deployment(deployment: Deployment | str) -> Plan[Deployment]:
 
 
 def list_deployments(limit: int | None = None) -> Plan[list[Deployment]]:
-    """Newest first."""
+    """List your deployments, newest first."""
     return fetch_all(Deployment, "/deployments", limit)
 
 
 def wait_for_deployment(
     deployment: Deployment | str, *, on_change: Callable[[Deployment], None] | None = None, timeout: float | None = None
 ) -> Plan[Deployment]:
-    """Return it once it is ready. Raises DeploymentFailedError, or TimeoutError with the deployment going on."""
-    started, status = time.monotonic(), None
+    """Wait until the deployment is ready, and return it. `on_change` is called whenever its status changes.
+
+    Raises DeploymentFailedError if it fails. Raises TimeoutError after `timeout` seconds, and leaves it starting.
+    """
+    started = time.monotonic()
+    status = None
     while True:
         deployment = yield from get_deployment(deployment)
         if on_change and deployment.status != status:
             yield Callback(on_change, deployment)
-        if (status := deployment.status) == "ready":
+        status = deployment.status
+        if status == "ready":
             return deployment
         if status == "failed":
             raise DeploymentFailedError(deployment)
         if timeout is not None and time.monotonic() - started > timeout:
-            raise TimeoutError(f"The deployment was not ready in {timeout:g} seconds. It goes on.")
+            raise TimeoutError(f"The deployment was not ready in {timeout:g} seconds. It is still starting.")
         yield Pause(POLL_SECONDS)
 
 
 def scale_deployment(
     deployment: Deployment | str, *, min_replicas: int | None = None, max_replicas: int | None = None
 ) -> Plan[Deployment]:
+    """Set the deployment's minimum and maximum number of replicas."""
     body = {"min_replicas": min_replicas, "max_replicas": max_replicas}
     return (yield from fetch(Deployment, Request("PATCH", (yield from _path(deployment)), json=body)))
 
 
 def delete_deployment(deployment: Deployment | str) -> Plan[Deleted]:
-    """Billing ends at once, and answers in progress are finished. The adapter stays."""
+    """Delete the deployment. Billing ends at once, answers in progress are finished, and the adapter stays."""
     return (yield from fetch(Deleted, Request("DELETE", (yield from _path(deployment)))))
 
 
@@ -73,6 +83,9 @@ def download_deployment(deployment: Deployment | str, folder: str | os.PathLike[
 
 
 def _path(deployment: Deployment | str) -> Plan[str]:
+    """Return the deployment's route, looking its id up if it is given by its model's name."""
     if isinstance(deployment, str) and deployment.startswith("ft:"):
-        deployment = next((each for each in (yield from list_deployments()) if each.model == deployment), deployment)
+        for candidate in (yield from list_deployments()):
+            if candidate.model == deployment:
+                return path_of("deployments", candidate.id)
     return path_of("deployments", deployment if isinstance(deployment, str) else deployment.id)

@@ -1,4 +1,7 @@
-"""Sends environments, and tries them."""
+"""The operations of `client.environments`.
+
+An environment gives a model tools to call. An episode is one run of the model in it, from a prompt to an answer.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -11,8 +14,8 @@ from tunery.schemas.files import File
 from tunery.sdk.files import ColumnNames, Rows
 from tunery.sdk.grader_source import GraderLike
 from tunery.sdk.grader_source.folders import folder_files, imported_files
-from tunery.sdk.grader_source.sending import sendable, with_bundle
-from tunery.sdk.grader_source.wire import text_of
+from tunery.sdk.grader_source.sending import prepare_grader, upload_bundle
+from tunery.sdk.grader_source.wire import read_source
 from tunery.sdk.helpers.uploads import Uploads
 from tunery.sdk.transport.plans import Plan
 
@@ -21,7 +24,11 @@ MAIN_FILE = "environment.py"
 
 @dataclass(frozen=True)
 class Environment:
-    """`where` is a Python file, a folder with an `environment.py`, a service's URL, or "endpoint:NAME"."""
+    """An environment, with the limits of each episode in it.
+
+    `where` is a Python file, a folder with an `environment.py`, a service's URL, or "endpoint:NAME". `max_turns` limits
+    the model's replies, and `max_seconds` limits the total time of the tool calls.
+    """
 
     where: str | os.PathLike[str]
     _: KW_ONLY
@@ -29,23 +36,29 @@ class Environment:
     max_seconds: float | None = None
 
 
-# An `Environment`, its `where` alone, or the wire form.
+# An environment can be given as an `Environment`, as its `where` alone, or as the JSON that the API takes.
 EnvironmentLike = Environment | str | os.PathLike[str] | Mapping[str, Any]
 
 
-def sendable_environment(environment: EnvironmentLike | None) -> Plan[dict[str, Any] | None]:
-    if environment is None or isinstance(environment, Mapping):
-        return None if environment is None else dict(environment)
-    given = environment if isinstance(environment, Environment) else Environment(environment)
-    limits = {name: value for name in ("max_turns", "max_seconds") if (value := getattr(given, name)) is not None}
-    if (where := os.fspath(given.where)).startswith(("http://", "https://")):
+def prepare_environment(environment: EnvironmentLike | None) -> Plan[dict[str, Any] | None]:
+    """Return the environment's wire form (its JSON in the API), once its files are uploaded."""
+    if environment is None:
+        return None
+    if isinstance(environment, Mapping):
+        return dict(environment)
+    if not isinstance(environment, Environment):
+        environment = Environment(environment)
+    limits = {name: value for name in ("max_turns", "max_seconds") if (value := getattr(environment, name)) is not None}
+    where = os.fspath(environment.where)
+    if where.startswith(("http://", "https://")):
         return {"type": "http", "url": where, **limits}
     if where.startswith("endpoint:"):
         return {"type": "http", "endpoint": where.removeprefix("endpoint:"), **limits}
-    source = text_of(path / MAIN_FILE if (path := Path(where)).is_dir() else path, "environment")
+    path = Path(where)
+    source = read_source(path / MAIN_FILE if path.is_dir() else path, "environment")
     files = folder_files(path, MAIN_FILE) if path.is_dir() else imported_files(source, path.parent)
     wire = {"type": "python", "name": path.resolve().stem, "source": source, "bundle": files or None, **limits}
-    return (yield from with_bundle(wire))
+    return (yield from upload_bundle(wire))
 
 
 def try_environment(
@@ -60,13 +73,18 @@ def try_environment(
     max_completion_tokens: int = 256,
     columns: ColumnNames | None = None,
 ) -> Plan[Trial]:
-    """Play one episode: by `model`, or from `calls`, each `{"name": ..., "arguments": {...}}`, and `answer`."""
-    body = {"environment": (yield from sendable_environment(environment)), "grader": (yield from sendable(grader))}
-    play = {
+    """Play one episode on a row of `data`, as training would, and return what happened.
+
+    Give a `model` to play it. Or script it yourself with `calls`, each `{"name": ..., "arguments": {...}}`, and a final
+    `answer`.
+    """
+    body = {
+        "environment": (yield from prepare_environment(environment)),
+        "grader": (yield from prepare_grader(grader)),
         "row": row,
         "model": model,
         "calls": calls,
         "answer": answer,
         "max_completion_tokens": max_completion_tokens,
     }
-    return (yield from Uploads(columns).lent(Trial, "/environments/try", body | play, data))
+    return (yield from Uploads(columns).post_with_temporary_file(Trial, "/environments/try", body, data))

@@ -1,4 +1,4 @@
-"""What the SDK raises. Catch `TuneryError` for all of them."""
+"""The errors that the SDK raises. Catch `TuneryError` to catch them all."""
 
 import httpx
 from pydantic import ValidationError
@@ -10,7 +10,7 @@ from tunery.schemas.jobs import Job
 
 
 class TuneryError(Exception):
-    pass
+    """The base of the SDK's errors. It is also raised for a mistake that is found before a request is sent."""
 
 
 class UnreachableError(TuneryError):
@@ -18,7 +18,7 @@ class UnreachableError(TuneryError):
 
 
 class APIError(TuneryError):
-    """The server refused a request or failed on it."""
+    """The server refused a request or failed on it. `status` is the HTTP status, and `param` is the field at fault."""
 
     def __init__(self, status: int, detail: ErrorDetail, request_id: str | None = None) -> None:
         super().__init__(detail.message)
@@ -54,9 +54,10 @@ class EvaluationFailedError(TuneryError):
 
 
 def api_error(response: httpx.Response) -> APIError:
+    """Return the APIError that describes an unsuccessful response."""
     try:
         detail = ErrorReply.model_validate_json(response.content).error
-    except ValidationError:  # a proxy's page, or some other server
+    except ValidationError:  # The reply came from a proxy, or from a server that is not Tunery.
         message = f"{response.url} answered {response.status_code}: {response.text[:200]}"
         detail = ErrorDetail(message=message, type="server_error")
     return APIError(response.status_code, detail, response.headers.get("x-request-id"))

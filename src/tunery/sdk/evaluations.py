@@ -1,4 +1,8 @@
-"""The SDK's operations on evaluations and promotions."""
+"""The operations of `client.evaluations` and `client.promotions`.
+
+An evaluation scores several models on the same rows. A promotion moves an alias to a model that won an evaluation. A
+guard rail is a further grader whose score must not fall.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict, Unpack
@@ -6,17 +10,17 @@ from typing import Any, Literal, TypedDict, Unpack
 from tunery.schemas.base import Deleted
 from tunery.schemas.evaluations import Evaluation, Promotion, SideBySide
 from tunery.schemas.files import File
-from tunery.sdk.environments import EnvironmentLike, sendable_environment
+from tunery.sdk.environments import EnvironmentLike, prepare_environment
 from tunery.sdk.errors import EvaluationFailedError
 from tunery.sdk.files import ColumnNames, Rows
 from tunery.sdk.grader_source import GraderLike
-from tunery.sdk.grader_source.sending import sendable, sendable_each
+from tunery.sdk.grader_source.sending import prepare_grader, prepare_graders
 from tunery.sdk.helpers.uploads import Uploads
-from tunery.sdk.transport.plans import Plan, Request, fetch, fetch_all, path_of, poll
+from tunery.sdk.transport.plans import Plan, Request, delete_at, fetch, fetch_all, path_of, poll
 
 
 class EvaluationOptions(TypedDict, total=False):
-    """`tunery.schemas.evaluations.EvaluationSettings` gives each one's meaning."""
+    """An evaluation's settings. `tunery.schemas.evaluations.EvaluationSettings` gives their meanings."""
 
     max_completion_tokens: int
     concurrency: int
@@ -34,16 +38,22 @@ def create_evaluation(
     columns: ColumnNames | None = None,
     **options: Unpack[EvaluationOptions],
 ) -> Plan[Evaluation]:
-    """Compare models with the first. An outside one is `{"model": ..., "endpoint": ..., "system": ...}`."""
-    rails = yield from sendable_each(guard_rails)
-    body = {"models": models, "grader": (yield from sendable(grader)), "guard_rails": rails, **options}
-    body["environment"] = yield from sendable_environment(environment)
+    """Start an evaluation, in which each model answers every row and is compared with the first model.
+
+    Give an outside model as `{"model": ..., "endpoint": ..., "system": ...}`.
+    """
+    body = {
+        "models": models,
+        "guard_rails": (yield from prepare_graders(guard_rails)),
+        "grader": (yield from prepare_grader(grader)),
+        **options,
+        "environment": (yield from prepare_environment(environment)),
+    }
     uploads = Uploads(columns)
 
     def create() -> Plan[Evaluation]:
-        request = Request(
-            "POST", "/evaluations", json={**body, "file": (yield from uploads.file_id(data))}, creates=True
-        )
+        file_id = yield from uploads.file_id(data)
+        request = Request("POST", "/evaluations", json={**body, "file": file_id}, creates=True)
         return (yield from fetch(Evaluation, request))
 
     return (yield from uploads.undone_if_refused(create()))
@@ -54,16 +64,19 @@ def get_evaluation(evaluation: Evaluation | str) -> Plan[Evaluation]:
 
 
 def list_evaluations(limit: int | None = None) -> Plan[list[Evaluation]]:
-    """Newest first."""
+    """List your evaluations, newest first."""
     return fetch_all(Evaluation, "/evaluations", limit)
 
 
 def wait_for_evaluation(
     evaluation: Evaluation | str, *, on_poll: Callable[[Evaluation], None] | None = None, timeout: float | None = None
 ) -> Plan[Evaluation]:
-    """Return it with its results. Raises EvaluationFailedError, or TimeoutError with the evaluation going on."""
+    """Wait until the evaluation ends, and return it with its results.
+
+    Raises EvaluationFailedError if it fails. Raises TimeoutError after `timeout` seconds, and leaves it running.
+    """
     ended = yield from poll(
-        lambda: get_evaluation(evaluation), lambda it: it.status in ("succeeded", "failed"), on_poll, timeout
+        lambda: get_evaluation(evaluation), lambda latest: latest.status in ("succeeded", "failed"), on_poll, timeout
     )
     if ended.error:
         raise EvaluationFailedError(ended)
@@ -71,13 +84,13 @@ def wait_for_evaluation(
 
 
 def list_answers(evaluation: Evaluation | str, limit: int | None = None) -> Plan[list[SideBySide]]:
-    """Each row with every model's answer, in the file's order."""
+    """List the evaluation's rows in the file's order, each with every model's answer."""
     return fetch_all(SideBySide, path_of("evaluations", _id(evaluation), "answers"), limit)
 
 
 def delete_evaluation(evaluation: Evaluation | str) -> Plan[Deleted]:
-    """Stop it if it is running, and delete its answers."""
-    return fetch(Deleted, Request("DELETE", path_of("evaluations", _id(evaluation))))
+    """Stop the evaluation if it is running, and delete its answers."""
+    return delete_at("evaluations", _id(evaluation))
 
 
 def create_promotion(
@@ -89,9 +102,15 @@ def create_promotion(
     rollback_seconds: int = 3600,
     canary_weight: float | None = None,
 ) -> Plan[Promotion]:
-    """Move `alias` to `model` if, in `evaluation`, that beats the alias's model and no guard rail falls."""
-    limits = {"guard_rail_tolerance": guard_rail_tolerance, "rollback_seconds": rollback_seconds}
-    body = {"alias": alias, "model": model, "evaluation": _id(evaluation), "canary_weight": canary_weight, **limits}
+    """Move `alias` to `model` if, in `evaluation`, `model` beats the alias's current model and no guard rail falls."""
+    body = {
+        "alias": alias,
+        "model": model,
+        "evaluation": _id(evaluation),
+        "canary_weight": canary_weight,
+        "guard_rail_tolerance": guard_rail_tolerance,
+        "rollback_seconds": rollback_seconds,
+    }
     return fetch(Promotion, Request("POST", "/promotions", json=body, creates=True))
 
 
@@ -100,16 +119,16 @@ def get_promotion(promotion: Promotion | str) -> Plan[Promotion]:
 
 
 def list_promotions(limit: int | None = None) -> Plan[list[Promotion]]:
-    """Newest first."""
+    """List your promotions, newest first."""
     return fetch_all(Promotion, "/promotions", limit)
 
 
 def wait_for_promotion(promotion: Promotion | str, *, timeout: float | None = None) -> Plan[Promotion]:
-    """Return it once its status is promoted, canary, rejected or failed. Its `reason` says why."""
+    """Wait until the promotion is promoted, canary, rejected or failed, and return it. Its `reason` says why."""
     return poll(
-        lambda: get_promotion(promotion), lambda it: it.status not in ("evaluating", "deploying"), None, timeout
+        lambda: get_promotion(promotion), lambda latest: latest.status not in ("evaluating", "deploying"), None, timeout
     )
 
 
-def _id(thing: Evaluation | Promotion | str) -> str:
-    return thing if isinstance(thing, str) else thing.id
+def _id(resource: Evaluation | Promotion | str) -> str:
+    return resource if isinstance(resource, str) else resource.id

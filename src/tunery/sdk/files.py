@@ -10,14 +10,14 @@ from typing import IO, Any, NotRequired, TypedDict
 from tunery.schemas.base import Deleted
 from tunery.schemas.files import MAX_FILE_BYTES, File
 from tunery.sdk.errors import TuneryError
-from tunery.sdk.transport.plans import Plan, Request, fetch, fetch_all, path_of
+from tunery.sdk.transport.plans import Plan, Request, delete_at, fetch, fetch_all, path_of
 
-# The path of a dataset, or its rows.
+# A dataset: the path of its file, or its rows.
 Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
 
 class ColumnNames(TypedDict):
-    """The columns that hold each row's messages."""
+    """The names of the dataset's columns that hold each row's user, system and assistant messages."""
 
     user: NotRequired[str | None]
     system: NotRequired[str | None]
@@ -30,13 +30,15 @@ def upload_file(data: Rows, *, columns: ColumnNames | None = None) -> Plan[File]
     with content:
         if content.seek(0, io.SEEK_END) > MAX_FILE_BYTES:
             raise TuneryError(f"{name} is larger than the limit of {MAX_FILE_BYTES // 2**20} MB.")
-        named = {f"columns[{role}]": str(column) for role, column in (columns or {}).items() if column}
-        form, files = {"purpose": "fine-tune", **named}, {"file": (name, content)}
-        return (yield from fetch(File, Request("POST", "/files", form=form, files=files, creates=True)))
+        column_fields = {f"columns[{role}]": str(column) for role, column in (columns or {}).items() if column}
+        form = {"purpose": "fine-tune", **column_fields}
+        return (
+            yield from fetch(File, Request("POST", "/files", form=form, files={"file": (name, content)}, creates=True))
+        )
 
 
 def list_files(limit: int | None = None) -> Plan[list[File]]:
-    """Newest first."""
+    """List your files, newest first."""
     return fetch_all(File, "/files", limit)
 
 
@@ -45,14 +47,16 @@ def get_file(file_id: str) -> Plan[File]:
 
 
 def file_content(file_id: str) -> Plan[bytes]:
+    """Return the bytes of an uploaded file."""
     return (yield Request("GET", path_of("files", file_id, "content")))
 
 
 def delete_file(file_id: str) -> Plan[Deleted]:
-    return fetch(Deleted, Request("DELETE", path_of("files", file_id)))
+    return delete_at("files", file_id)
 
 
 def _open_rows(data: Rows) -> tuple[str, IO[bytes]]:
+    """Return a filename and an open file for the dataset. Rows in memory are written out as JSONL."""
     if isinstance(data, str | os.PathLike):
         try:
             return Path(data).name, Path(data).open("rb")

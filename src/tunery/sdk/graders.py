@@ -1,4 +1,7 @@
-"""The SDK's operations on graders, and on the outside endpoints that they call."""
+"""The operations of `client.graders` and `client.endpoints`.
+
+A grader scores a model's answers. An endpoint is a saved outside address, such as that of a judge model.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,23 +11,23 @@ from tunery.schemas.base import Deleted
 from tunery.schemas.files import File
 from tunery.schemas.grader_runs import GraderRun
 from tunery.schemas.saved import Endpoint, SavedGrader
-from tunery.sdk.environments import EnvironmentLike, sendable_environment
+from tunery.sdk.environments import EnvironmentLike, prepare_environment
 from tunery.sdk.files import ColumnNames, Rows
 from tunery.sdk.grader_source import GraderLike
-from tunery.sdk.grader_source.sending import sendable
+from tunery.sdk.grader_source.sending import prepare_grader
 from tunery.sdk.helpers.uploads import Uploads
-from tunery.sdk.transport.plans import Plan, Request, fetch, fetch_all, path_of
+from tunery.sdk.transport.plans import Plan, Request, delete_at, fetch, fetch_all, path_of
 
 
 def run_grader(grader: GraderLike, answer: str, item: Mapping[str, Any] | None = None) -> Plan[GraderRun]:
-    """Score one answer on the server, as training would. `item` stands for the dataset's row."""
-    body = {"grader": (yield from sendable(grader)), "model_sample": answer, "item": dict(item or {})}
+    """Score one answer on the server, as training would. `item` is the dataset's row that the answer is for."""
+    body = {"grader": (yield from prepare_grader(grader)), "model_sample": answer, "item": dict(item or {})}
     return (yield from fetch(GraderRun, Request("POST", "/fine_tuning/alpha/graders/run", json=body)))
 
 
 def validate_grader(grader: GraderLike) -> Plan[None]:
-    """Raises APIError if the grader is malformed or cannot be loaded."""
-    yield Request("POST", "/fine_tuning/alpha/graders/validate", json={"grader": (yield from sendable(grader))})
+    """Check a grader on the server. Raises APIError if the grader is malformed or cannot be loaded."""
+    yield Request("POST", "/fine_tuning/alpha/graders/validate", json={"grader": (yield from prepare_grader(grader))})
 
 
 def audit_grader(
@@ -39,49 +42,51 @@ def audit_grader(
     job: str | None = None,
     task: str | None = None,
 ) -> Plan[Audit]:
-    """Look for loopholes. `model` is the one to train.
+    """Look for loopholes in a grader: poor answers to `data` that it would score well.
 
-    An example is `{"row": 1, "answer": "...", "label": "good"}`. The marks of `job` join them.
+    `model` is the model that you mean to train. Each of `examples` is an answer that you have labelled, such as
+    `{"row": 1, "answer": "...", "label": "good"}`. The rollouts that you marked in `job` are added to them.
     """
     body = {
-        "grader": (yield from sendable(grader)),
-        "environment": (yield from sendable_environment(environment)),
+        "grader": (yield from prepare_grader(grader)),
+        "environment": (yield from prepare_environment(environment)),
         "examples": examples,
         "job": job,
         "task": task,
         "model": model,
         "max_completion_tokens": max_completion_tokens,
     }
-    return (yield from Uploads(columns).lent(Audit, "/graders/audit", body, data))
+    return (yield from Uploads(columns).post_with_temporary_file(Audit, "/graders/audit", body, data))
 
 
 def save_grader(name: str, grader: GraderLike) -> Plan[SavedGrader]:
-    """Save a new version. Use it as "saved:name", or "saved:name@2"."""
-    body = {"grader": (yield from sendable(grader))}
+    """Save the grader as the next version of `name`. You can then give it as "saved:name" or "saved:name@2"."""
+    body = {"grader": (yield from prepare_grader(grader))}
     return (yield from fetch(SavedGrader, Request("PUT", path_of("graders", name), json=body)))
 
 
 def get_grader(name: str, version: int | None = None) -> Plan[SavedGrader]:
+    """Return a saved grader, by default its latest version."""
     return fetch(SavedGrader, Request("GET", path_of("graders", name), {"version": version}))
 
 
 def list_graders(limit: int | None = None) -> Plan[list[SavedGrader]]:
-    """The latest version of each, the latest changed first."""
+    """List the latest version of each saved grader, most recently changed first."""
     return fetch_all(SavedGrader, "/graders", limit)
 
 
 def grader_history(name: str, limit: int | None = None) -> Plan[list[SavedGrader]]:
-    """Newest first."""
+    """List the versions of a saved grader, newest first."""
     return fetch_all(SavedGrader, path_of("graders", name, "history"), limit)
 
 
 def delete_grader(name: str) -> Plan[Deleted]:
-    """Delete every version. Jobs keep their own copies."""
-    return fetch(Deleted, Request("DELETE", path_of("graders", name)))
+    """Delete every version of a saved grader. Jobs keep their own copies."""
+    return delete_at("graders", name)
 
 
 def set_endpoint(name: str, url: str, *, api_key: str | None = None) -> Plan[Endpoint]:
-    """Save an outside address, and its key, which is stored encrypted and never shown."""
+    """Save an outside address under `name`. Its API key is stored encrypted and is never shown."""
     return fetch(Endpoint, Request("PUT", path_of("endpoints", name), json={"url": url, "api_key": api_key}))
 
 
@@ -90,4 +95,4 @@ def list_endpoints(limit: int | None = None) -> Plan[list[Endpoint]]:
 
 
 def delete_endpoint(name: str) -> Plan[Deleted]:
-    return fetch(Deleted, Request("DELETE", path_of("endpoints", name)))
+    return delete_at("endpoints", name)

@@ -1,4 +1,7 @@
-"""The SDK's operations on fine-tuning jobs."""
+"""The operations of `client.jobs`.
+
+A job fine-tunes one adapter. The operations on its rollouts are in `rollouts.py`.
+"""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,17 +16,17 @@ from tunery.sdk.environments import EnvironmentLike
 from tunery.sdk.errors import APIError, JobFailedError, TuneryError
 from tunery.sdk.files import ColumnNames, Rows
 from tunery.sdk.grader_source import GraderLike
-from tunery.sdk.grader_source.sending import sendable
+from tunery.sdk.grader_source.sending import prepare_grader
 from tunery.sdk.helpers.progress import JobProgress
 from tunery.sdk.helpers.uploads import Uploads
 from tunery.sdk.job_bodies import Task, job_body
 from tunery.sdk.transport.plans import POLL_SECONDS, Callback, Pause, Plan, Request, fetch, fetch_all, path_of
 
-OUTAGE_SECONDS = 60.0
+OUTAGE_SECONDS = 60.0  # How long `wait_for_job` keeps trying after the server stops answering.
 
 
 class HyperparameterOptions(TypedDict, total=False):
-    """`tunery.schemas.hyperparameters.Hyperparameters` gives each one's meaning and range."""
+    """A job's hyperparameters. `tunery.schemas.hyperparameters.Hyperparameters` gives their meanings and ranges."""
 
     batch_size: int
     group_size: int
@@ -67,9 +70,13 @@ def create_job(
     budget_micros: int | None = None,
     **hyperparameters: Unpack[HyperparameterOptions],
 ) -> Plan[Job]:
-    """Start a job. `data` and `validation` are each a path, a list of rows, an uploaded file or its id."""
+    """Start a fine-tuning job, and return without waiting for it.
+
+    `data` and `validation` are each a path, a list of rows, an uploaded file or a file's id. `budget_micros` is the
+    cost, in millionths of a dollar, at which the job pauses.
+    """
     uploads = Uploads(columns)
-    own = Task(
+    main_task = Task(
         "",
         data=data,
         grader=grader,
@@ -79,7 +86,7 @@ def create_job(
     )
 
     def create() -> Plan[Job]:
-        body = yield from job_body(uploads, model, method, own, tasks, hyperparameters)
+        body = yield from job_body(uploads, model, method, main_task, tasks, hyperparameters)
         body |= {
             "suffix": suffix,
             "seed": seed,
@@ -104,9 +111,9 @@ def estimate_job(
     environment: EnvironmentLike | None = None,
     **hyperparameters: Unpack[HyperparameterOptions],
 ) -> Plan[Estimate]:
-    """The time and cost of the job that `create` would start. What it uploads is deleted again."""
+    """Estimate the time and cost of the job that `create` would start. Files uploaded for this are deleted again."""
     uploads = Uploads(columns)
-    own = Task(
+    main_task = Task(
         "",
         data=data,
         grader=grader,
@@ -116,27 +123,30 @@ def estimate_job(
     )
 
     def estimate() -> Plan[Estimate]:
-        body = yield from job_body(uploads, model, method, own, tasks, hyperparameters)
+        body = yield from job_body(uploads, model, method, main_task, tasks, hyperparameters)
         return (yield from fetch(Estimate, Request("POST", "/fine_tuning/estimates", json=body)))
 
-    found = yield from uploads.undone_if_refused(estimate())
+    job_estimate = yield from uploads.undone_if_refused(estimate())
     yield from uploads.undo()
-    return found
+    return job_estimate
 
 
 def set_budget(job: Job | str, budget_micros: int | None) -> Plan[Job]:
-    """None removes it. A job that its budget has paused must then be resumed."""
+    """Set the cost, in millionths of a dollar, at which the job pauses. None removes the budget.
+
+    A job that has already paused for its budget stays paused until you resume it.
+    """
     return fetch(Job, Request("PATCH", job_path(job), json={"budget_micros": budget_micros}))
 
 
 def pause_job(job: Job | str) -> Plan[Job]:
-    """The job finishes its step, makes a checkpoint, and frees its compute."""
+    """Pause the job. It finishes its current step, saves a checkpoint and frees its compute."""
     return fetch(Job, Request("POST", job_path(job, "pause")))
 
 
 def resume_job(job: Job | str, *, grader: GraderLike | None = None, task: str | None = None) -> Plan[Job]:
-    """Go on from where it paused, with `grader` from the next step if one is given."""
-    body = {"grader": (yield from sendable(grader)), "task": task}
+    """Resume a paused job. If you give a `grader`, the job uses it from the next step on."""
+    body = {"grader": (yield from prepare_grader(grader)), "task": task}
     return (yield from fetch(Job, Request("POST", job_path(job, "resume"), json=body)))
 
 
@@ -150,20 +160,21 @@ def fork_job(
     budget_micros: int | None = None,
     **hyperparameters: Unpack[HyperparameterOptions],
 ) -> Plan[Job]:
-    """Start a new job from a checkpoint, by default the last. What is left out is as in `job`."""
+    """Start a new job from a checkpoint of `job`, by default its last. Settings that you omit are copied from `job`."""
     body = {
         "step": step,
-        "grader": (yield from sendable(grader)),
+        "grader": (yield from prepare_grader(grader)),
         "task": task,
         "suffix": suffix,
         "hyperparameters": hyperparameters,
     }
-    body |= {} if budget_micros is None else {"budget_micros": budget_micros}
+    if budget_micros is not None:
+        body["budget_micros"] = budget_micros
     return (yield from fetch(Job, Request("POST", job_path(job, "fork"), json=body, creates=True)))
 
 
 def list_grader_versions(job: Job | str) -> Plan[list[GraderVersion]]:
-    """The graders that the job has trained with, and at which steps. Oldest first."""
+    """List the graders that the job has trained with, and the steps of each, oldest first."""
     return fetch_all(GraderVersion, job_path(job, "graders"))
 
 
@@ -172,7 +183,7 @@ def get_job(job: Job | str) -> Plan[Job]:
 
 
 def list_jobs(limit: int | None = None) -> Plan[list[Job]]:
-    """Newest first."""
+    """List your jobs, newest first."""
     return fetch_all(Job, "/fine_tuning/jobs", limit)
 
 
@@ -182,12 +193,12 @@ def cancel_job(job: Job | str) -> Plan[Job]:
 
 
 def list_events(job: Job | str, after: str | None = None) -> Plan[list[Event]]:
-    """Oldest first. `after` is the id of an event already seen."""
+    """List the job's events, oldest first. To get only newer events, give the id of an event as `after`."""
     return fetch_all(Event, job_path(job, "events"), order="asc", after=after)
 
 
 def list_checkpoints(job: Job | str) -> Plan[list[Checkpoint]]:
-    """Latest first."""
+    """List the job's checkpoints, latest first."""
     return fetch_all(Checkpoint, job_path(job, "checkpoints"))
 
 
@@ -198,23 +209,29 @@ def wait_for_job(
     on_event: Callable[[Event], None] | None = None,
     timeout: float | None = None,
 ) -> Plan[Job]:
-    """Return the job once it has succeeded or paused, riding out a restart of the server.
+    """Wait until the job succeeds or pauses, and return it. The wait survives a restart of the server.
 
-    Raises JobFailedError if it fails or is cancelled, and TimeoutError, with the job left running, after `timeout`.
+    `progress` draws the job's progress on standard error, and `on_event` is called with each event. Raises
+    JobFailedError if the job fails or is cancelled. Raises TimeoutError after `timeout` seconds, and leaves the job
+    running.
     """
-    started, heard_at, after = time.monotonic(), None, None
+    started = time.monotonic()
+    last_reply_at = None
+    last_event_id = None
     with JobProgress() if progress else nullcontext() as display:
         while True:
             try:
-                # The job first: if it is over, the events read next are all that there will be.
+                # Read the job before its events. If the job is over, no later event can then be missed.
                 latest = yield from get_job(job)
-                events = (yield from list_events(job, after)) if display or on_event else []
+                events = (yield from list_events(job, last_event_id)) if display or on_event else []
             except TuneryError as error:
                 refused = isinstance(error, APIError) and error.status < 500
-                if refused or heard_at is None or time.monotonic() - heard_at > OUTAGE_SECONDS:
+                if refused or last_reply_at is None or time.monotonic() - last_reply_at > OUTAGE_SECONDS:
                     raise
             else:
-                heard_at, after = time.monotonic(), events[-1].id if events else after
+                last_reply_at = time.monotonic()
+                if events:
+                    last_event_id = events[-1].id
                 if on_event:
                     for event in events:
                         yield Callback(on_event, event)
@@ -225,9 +242,10 @@ def wait_for_job(
                 if latest.finished:
                     raise JobFailedError(latest)
             if timeout is not None and time.monotonic() - started > timeout:
-                raise TimeoutError(f"The job did not finish in {timeout:g} seconds. It goes on.")
+                raise TimeoutError(f"The job did not finish in {timeout:g} seconds. It is still running.")
             yield Pause(POLL_SECONDS)
 
 
 def job_path(job: Job | str, *rest: str) -> str:
+    """Return the route of the job, or of something under it."""
     return path_of("fine_tuning", "jobs", job if isinstance(job, str) else job.id, *rest)

@@ -2,11 +2,11 @@
 
 from tunery.schemas.base import Deleted
 from tunery.schemas.models import Model
-from tunery.sdk.transport.plans import Plan, Request, fetch, fetch_all, path_of
+from tunery.sdk.transport.plans import Plan, Request, delete_at, fetch, fetch_all, path_of
 
 
 def list_models() -> Plan[list[Model]]:
-    """Base models, then your own models, checkpoints and aliases."""
+    """List the models that you can call: base models first, then your own models, checkpoints and aliases."""
     return fetch_all(Model, "/models")
 
 
@@ -15,4 +15,5 @@ def get_model(model: str) -> Plan[Model]:
 
 
 def delete_model(model: str) -> Plan[Deleted]:
-    return fetch(Deleted, Request("DELETE", path_of("models", model)))
+    """Delete a fine-tuned model or a checkpoint."""
+    return delete_at("models", model)

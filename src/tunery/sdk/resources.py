@@ -1,4 +1,7 @@
-"""The operations, grouped as the clients offer them. Each keeps its signature on both clients."""
+"""The clients' resources, such as `client.jobs`. Each one lists its methods and the function behind each method.
+
+Those functions return plans (see `transport/plans.py`), so a method has the same signature on both clients.
+"""
 
 import functools
 from collections.abc import Callable, Coroutine
@@ -25,20 +28,21 @@ from tunery.sdk import (
 )
 from tunery.sdk.helpers import comparison
 from tunery.sdk.transport import AsyncTransport, Transport
-from tunery.sdk.transport.plans import Plan
+from tunery.sdk.transport.plans import Plan, T
 
 P = ParamSpec("P")
-T = TypeVar("T")
 AnyTransport = TypeVar("AnyTransport", Transport, AsyncTransport)
 
 
 class Resource(Generic[AnyTransport]):
+    """A group of methods that run on one client's transport."""
+
     def __init__(self, transport: AnyTransport) -> None:
         self._transport: AnyTransport = transport
 
 
 class Operation(Generic[P, T]):
-    """A plan as a method: it blocks on a `Tunery`, and is awaited on an `AsyncTunery`."""
+    """Turns a function that returns a plan into a method, which blocks on `Tunery` and is awaited on `AsyncTunery`."""
 
     def __init__(self, plan: Callable[P, Plan[T]]) -> None:
         self.plan = plan
@@ -136,7 +140,7 @@ class Promotions(Resource[AnyTransport]):
 
 
 class Models(Resource[AnyTransport]):
-    """`add`, `retire` and `catalog` need the admin key."""
+    """Base models and your own models. `add`, `retire` and `catalog` need the admin key."""
 
     add = Operation(catalog.add_base_model)
     retire = Operation(catalog.retire_base_model)
@@ -193,7 +197,7 @@ class Deployments(Resource[AnyTransport]):
 
 
 class Pools(Resource[AnyTransport]):
-    """These need the admin key."""
+    """The pools of replicas that serve models. These methods need the admin key."""
 
     list = Operation(catalog.list_pools)
     scale = Operation(catalog.scale_pool)
@@ -207,7 +211,7 @@ class Usage(Resource[AnyTransport]):
 
 
 class Billing(Resource[AnyTransport]):
-    """From `adjust` on, these need the admin key."""
+    """Statements, caps and payment. `adjust` and the methods below it need the admin key."""
 
     get = Operation(billing.get_account)
     set_cap = Operation(billing.set_cap)
@@ -225,7 +229,7 @@ class Billing(Resource[AnyTransport]):
 
 
 class Prices(Resource[AnyTransport]):
-    """These need the admin key."""
+    """The price book, which holds every change of price. These methods need the admin key."""
 
     set = Operation(billing.set_price)
     list = Operation(billing.list_prices)
@@ -248,7 +252,7 @@ class Keys(Resource[AnyTransport]):
 
 
 class Tenants(Resource[AnyTransport]):
-    """These need the admin key."""
+    """The accounts on the server. These methods need the admin key."""
 
     create = Operation(access.create_tenant)
     list = Operation(access.list_tenants)

@@ -1,4 +1,8 @@
-"""The SDK's operations on schedules."""
+"""The operations of `client.schedules`.
+
+A schedule keeps retraining an alias's model on its stored traffic. Each round of training, evaluating and promoting is
+called a cycle.
+"""
 
 from collections.abc import Mapping
 from typing import TypedDict, Unpack
@@ -7,18 +11,18 @@ from tunery.schemas.base import Deleted
 from tunery.schemas.files import File
 from tunery.schemas.jobs import MethodType
 from tunery.schemas.schedules import Cycle, Schedule
-from tunery.sdk.environments import EnvironmentLike, sendable_environment
+from tunery.sdk.environments import EnvironmentLike, prepare_environment
 from tunery.sdk.files import Rows
 from tunery.sdk.grader_source import GraderLike
-from tunery.sdk.grader_source.sending import sendable, sendable_each
+from tunery.sdk.grader_source.sending import prepare_grader, prepare_graders
 from tunery.sdk.helpers.uploads import Uploads
 from tunery.sdk.jobs import HyperparameterOptions
 from tunery.sdk.traffic import Filter
-from tunery.sdk.transport.plans import Plan, Request, fetch, fetch_all, path_of
+from tunery.sdk.transport.plans import Plan, Request, delete_at, fetch, fetch_all, path_of
 
 
 class ScheduleOptions(TypedDict, total=False):
-    """`tunery.schemas.schedules.ScheduleRequest` gives each one's meaning."""
+    """A schedule's settings. `tunery.schemas.schedules.ScheduleRequest` gives their meanings."""
 
     method: MethodType
     hyperparameters: HyperparameterOptions
@@ -43,13 +47,16 @@ def set_schedule(
     guard_rails: Mapping[str, GraderLike] | None = None,
     **options: Unpack[ScheduleOptions],
 ) -> Plan[Schedule]:
-    """Keep retraining the alias on its traffic, for at most `budget_micros` a month. It replaces any before it."""
+    """Keep retraining the alias on its traffic. This replaces any schedule that the alias has.
+
+    `budget_micros` is the most that the schedule may spend in a month, in millionths of a dollar.
+    """
     body = {
         "budget_micros": budget_micros,
-        "grader": (yield from sendable(grader)),
-        "environment": (yield from sendable_environment(environment)),
-        "evaluation_grader": (yield from sendable(evaluation_grader)),
-        "guard_rails": (yield from sendable_each(guard_rails)),
+        "grader": (yield from prepare_grader(grader)),
+        "environment": (yield from prepare_environment(environment)),
+        "evaluation_grader": (yield from prepare_grader(evaluation_grader)),
+        "guard_rails": (yield from prepare_graders(guard_rails)),
         **options,
     }
     uploads = Uploads(None)
@@ -71,10 +78,10 @@ def list_schedules(limit: int | None = None) -> Plan[list[Schedule]]:
 
 
 def list_cycles(alias: str, limit: int | None = None) -> Plan[list[Cycle]]:
-    """Newest first."""
+    """List the alias's retraining cycles, newest first."""
     return fetch_all(Cycle, path_of("aliases", alias, "cycles"), limit)
 
 
 def delete_schedule(alias: str) -> Plan[Deleted]:
-    """A cycle that is running is stopped. The alias stays as it is."""
-    return fetch(Deleted, Request("DELETE", path_of("aliases", alias, "schedule")))
+    """Delete the alias's schedule, and stop any cycle that is running. The alias stays as it is."""
+    return delete_at("aliases", alias, "schedule")

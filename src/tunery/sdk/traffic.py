@@ -1,4 +1,7 @@
-"""The SDK's operations on stored traffic."""
+"""The operations of `client.traffic`.
+
+Traffic is the chat completions that the server stores, to be trained on later.
+"""
 
 from collections.abc import Mapping
 from typing import Any, TypedDict, Unpack
@@ -8,11 +11,14 @@ from tunery.schemas.files import File
 from tunery.schemas.jobs import MethodType
 from tunery.schemas.traffic import StoredCompletion, TrafficDeleted, TrafficSettings
 from tunery.sdk.errors import TuneryError
-from tunery.sdk.transport.plans import Plan, Request, fetch, fetch_all, path_of
+from tunery.sdk.transport.plans import Plan, Request, delete_at, fetch, fetch_all, path_of
 
 
 class Filter(TypedDict, total=False):
-    """`tunery.schemas.traffic.TrafficFilter` gives each one's meaning. Times are Unix seconds."""
+    """Selects stored completions.
+
+    Times are Unix seconds. `tunery.schemas.traffic.TrafficFilter` explains each field.
+    """
 
     model: str | None
     since: float | None
@@ -31,8 +37,9 @@ class Feedback(TypedDict, total=False):
 
 
 def configure(*, enabled: bool | None = None, retention_days: float | None = None) -> Plan[TrafficSettings]:
-    """What is left out stays as it is."""
-    body = {k: v for k, v in {"enabled": enabled, "retention_days": retention_days}.items() if v is not None}
+    """Set whether completions are stored, and for how long. A setting that you omit stays as it is."""
+    settings = {"enabled": enabled, "retention_days": retention_days}
+    body = {name: value for name, value in settings.items() if value is not None}
     return fetch(TrafficSettings, Request("PATCH", "/traffic/settings", json=body))
 
 
@@ -41,9 +48,9 @@ def get_settings() -> Plan[TrafficSettings]:
 
 
 def list_traffic(limit: int | None = None, **which: Unpack[Filter]) -> Plan[list[StoredCompletion]]:
-    """Newest first."""
-    pairs = {f"metadata[{key}]": value for key, value in which.pop("metadata", {}).items()}
-    return fetch_all(StoredCompletion, "/traffic", limit, **which, **pairs)
+    """List the stored completions that match the filter, newest first."""
+    metadata_query = {f"metadata[{key}]": value for key, value in which.pop("metadata", {}).items()}
+    return fetch_all(StoredCompletion, "/traffic", limit, **which, **metadata_query)
 
 
 def get_completion(completion_id: str) -> Plan[StoredCompletion]:
@@ -51,22 +58,22 @@ def get_completion(completion_id: str) -> Plan[StoredCompletion]:
 
 
 def give_feedback(completion_id: str, **feedback: Unpack[Feedback]) -> Plan[StoredCompletion]:
-    """What is left out stays as it is, and None takes a score or a correction back."""
+    """Give feedback on a stored completion. What you omit stays as it is, and None removes a score or a correction."""
     return fetch(StoredCompletion, Request("PATCH", path_of("traffic", completion_id, "feedback"), json=feedback))
 
 
 def create_dataset(*, method: MethodType = "supervised", limit: int = 10_000, **which: Unpack[Filter]) -> Plan[File]:
-    """A file for a job of that method, from the latest completions that match."""
+    """Make a training file for a job of the given `method`, from the latest completions that match the filter."""
     body = {"method": method, "limit": limit, "filter": which}
     return fetch(File, Request("POST", "/traffic/datasets", json=body, creates=True))
 
 
 def delete_completion(completion_id: str) -> Plan[Deleted]:
-    return fetch(Deleted, Request("DELETE", path_of("traffic", completion_id)))
+    return delete_at("traffic", completion_id)
 
 
 def delete_matching(*, everything: bool = False, **which: Unpack[Filter]) -> Plan[TrafficDeleted]:
-    """With no filter it needs `everything`."""
+    """Delete the stored completions that match the filter. To delete them all, pass `everything=True`."""
     if not everything and all(value in (None, {}) for value in which.values()):
         raise TuneryError("Give a filter, or ask for everything to be deleted.")
     return fetch(TrafficDeleted, Request("POST", "/traffic/deletions", json=which))

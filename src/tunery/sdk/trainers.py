@@ -1,4 +1,4 @@
-"""The SDK's operations on trainers."""
+"""The operations of `client.trainers`. A trainer is an adapter that learns from episodes that your own code plays."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,10 @@ from tunery.sdk.transport.plans import Plan, Request, fetch, fetch_all, path_of,
 
 @dataclass(frozen=True)
 class Episode:
-    """`choices` are the model's replies in order, each a chat completion's choice as any client gives it."""
+    """One attempt at a task, and the reward that it earned.
+
+    `choices` are the model's replies in order. Each is a chat completion's choice, as any client returns it.
+    """
 
     reward: float
     choices: Sequence[BaseModel | Mapping[str, Any]]
@@ -41,10 +44,20 @@ def create_trainer(
     return_existing: bool = False,
     **hyperparameters: Unpack[TrainerOptions],
 ) -> Plan[Trainer]:
-    """Nothing is billed until its first step. With `return_existing`, a script that is run again goes on."""
-    limits = {"idle_seconds": idle_seconds, "max_staleness": max_staleness, "budget_micros": budget_micros}
-    body = {"name": name, "model": model, "hyperparameters": hyperparameters, "return_existing": return_existing}
-    return fetch(Trainer, Request("POST", "/trainers", json=body | limits, creates=True))
+    """Create a trainer. Nothing is billed until its first step.
+
+    With `return_existing`, an existing trainer of this name is returned, so a script that is run again continues.
+    """
+    body = {
+        "name": name,
+        "model": model,
+        "hyperparameters": hyperparameters,
+        "return_existing": return_existing,
+        "idle_seconds": idle_seconds,
+        "max_staleness": max_staleness,
+        "budget_micros": budget_micros,
+    }
+    return fetch(Trainer, Request("POST", "/trainers", json=body, creates=True))
 
 
 def take_step(
@@ -54,13 +67,18 @@ def take_step(
     learning_rate: float | None = None,
     timeout: float | None = None,
 ) -> Plan[TrainerStep]:
-    """Learn from the groups, and return once the new checkpoint can be called. Raises TuneryError if it fails."""
-    body = {"groups": [list(map(_written, group)) for group in groups], "learning_rate": learning_rate}
-    sent = yield from fetch(TrainerStep, Request("POST", _path(trainer, "steps"), json=body, creates=True))
-    latest = Request("GET", path_of("trainer_steps", sent.id))
-    step = yield from poll(lambda: fetch(TrainerStep, latest), lambda it: it.status != "pending", None, timeout)
+    """Take one training step on the groups of episodes, and return once the new checkpoint can be called.
+
+    Raises TuneryError if the step fails.
+    """
+    body = {"groups": [list(map(_episode_body, group)) for group in groups], "learning_rate": learning_rate}
+    submitted = yield from fetch(TrainerStep, Request("POST", _path(trainer, "steps"), json=body, creates=True))
+    status_request = Request("GET", path_of("trainer_steps", submitted.id))
+    step = yield from poll(
+        lambda: fetch(TrainerStep, status_request), lambda latest: latest.status != "pending", None, timeout
+    )
     if step.error:
-        raise TuneryError(f"The step failed, and the trainer is as it was. {step.error}")
+        raise TuneryError(f"The step failed, and the trainer is unchanged. {step.error}")
     return step
 
 
@@ -69,17 +87,17 @@ def get_trainer(trainer: Trainer | str) -> Plan[Trainer]:
 
 
 def list_trainers(limit: int | None = None) -> Plan[list[Trainer]]:
-    """Newest first."""
+    """List your trainers, newest first."""
     return fetch_all(Trainer, "/trainers", limit)
 
 
 def delete_trainer(trainer: Trainer | str) -> Plan[Deleted]:
-    """Stop it and free its name. Its checkpoints stay usable."""
+    """Stop the trainer and free its name. Its checkpoints stay usable."""
     return fetch(Deleted, Request("DELETE", _path(trainer)))
 
 
-def _written(episode: Episode) -> dict[str, object]:
-    choices = [each.model_dump() if isinstance(each, BaseModel) else each for each in episode.choices]
+def _episode_body(episode: Episode) -> dict[str, object]:
+    choices = [choice.model_dump() if isinstance(choice, BaseModel) else choice for choice in episode.choices]
     try:
         return {"reward": float(episode.reward), "turns": list(map(turn_of, choices))}
     except ValueError as error:

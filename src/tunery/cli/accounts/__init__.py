@@ -1,1 +1,1 @@
-"""The commands for an account: keys, usage, billing and webhooks."""
+"""The commands for accounts: keys, tenants, usage, billing, prices and webhooks."""

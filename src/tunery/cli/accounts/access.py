@@ -1,4 +1,4 @@
-"""`tunery keys` and `tunery tenants`."""
+"""`tunery keys`, `tunery tenants` and `tunery audit-log`. A tenant is one customer's account on the server."""
 
 import time
 from datetime import datetime
@@ -8,27 +8,29 @@ import typer
 
 from tunery.cli import money
 from tunery.cli.operator import operator
+from tunery.cli.options import command_group
 from tunery.cli.output import DELETED, AsJson, Columns, Limit, local_time, print_json, say, show_list, show_one
 from tunery.schemas.keys import Key, NewKey
 from tunery.schemas.tenants import Action, AuditEntry, NewTenant, Tenant
-from tunery.schemas.usage import in_dollars
 from tunery.sdk.client import Tunery
 
-keys = typer.Typer(help="Keys for your team and your customers.", no_args_is_help=True)
-tenants = typer.Typer(help="For operators: these read TUNERY_ADMIN_KEY.", no_args_is_help=True)
+keys = command_group("Manage API keys for your team and your customers.")
+tenants = command_group("For operators: manage tenants. These commands read TUNERY_ADMIN_KEY.")
 
-TenantName = Annotated[str, typer.Argument(help="Its id or its name.")]
-MonthlyCap = Annotated[str | None, typer.Option(metavar="DOLLARS", help="The most that it may spend in a month.")]
+TenantName = Annotated[str, typer.Argument(help="Give the tenant's id or name.")]
+MonthlyCap = Annotated[str | None, typer.Option(metavar="DOLLARS", help="Limit spending to this much a month.")]
 
 
 def _status(key: Key) -> str:
-    if key.revoked_at or not key.expires_at:
-        return "revoked" if key.revoked_at else "active"
+    if key.revoked_at:
+        return "revoked"
+    if not key.expires_at:
+        return "active"
     return f"until {local_time(key.expires_at)}" if key.expires_at > time.time() else "expired"
 
 
 def _cap(owner: Key | Tenant) -> str:
-    return "none" if owner.monthly_cap_micros is None else in_dollars(owner.monthly_cap_micros)
+    return money.format_limit(owner.monthly_cap_micros) or "none"
 
 
 _KEY: Columns[Key] = {
@@ -66,9 +68,11 @@ _ACTION: Columns[Action] = {
 @keys.command("create")
 def create_key(
     name: str,
-    inference: Annotated[bool, typer.Option("--inference", help="It can only call models.")] = False,
-    model: Annotated[list[str] | None, typer.Option(help="With --inference: only this one. Repeat for more.")] = None,
-    expires: Annotated[datetime | None, typer.Option(help="In local time.")] = None,
+    inference: Annotated[bool, typer.Option("--inference", help="Let the key only call models.")] = False,
+    model: Annotated[
+        list[str] | None, typer.Option(help="With --inference, allow only this model. Repeat for more.")
+    ] = None,
+    expires: Annotated[datetime | None, typer.Option(help="Let the key expire at this local time.")] = None,
     requests_per_minute: int | None = None,
     tokens_per_minute: int | None = None,
     as_json: AsJson = False,
@@ -94,14 +98,14 @@ def list_keys(limit: Limit = 100, as_json: AsJson = False) -> None:
 
 
 @keys.command("cap")
-def set_key_cap(key_id: str, amount: money.Limit, as_json: AsJson = False) -> None:
+def set_key_cap(key_id: str, amount: money.LimitArgument, as_json: AsJson = False) -> None:
     """Set the most that a key may spend in a month."""
     show_one(Tunery().keys.set_cap(key_id, money.limit(amount)), _KEY, as_json)
 
 
 @keys.command("revoke")
 def revoke_key(key_id: str, as_json: AsJson = False) -> None:
-    """Stop a key from working, for good."""
+    """Revoke a key permanently."""
     show_one(Tunery().keys.revoke(key_id), _KEY, as_json)
 
 
@@ -121,28 +125,30 @@ def list_tenants(limit: Limit = 100, as_json: AsJson = False) -> None:
 def update_tenant(
     tenant: TenantName,
     suspended: Annotated[
-        bool | None, typer.Option("--suspend/--resume", help="Refuse its keys, or stop refusing.")
+        bool | None, typer.Option("--suspend/--resume", help="Refuse the tenant's keys, or accept them again.")
     ] = None,
     model: Annotated[list[str] | None, typer.Option(help="Permit only this base model. Repeat for more.")] = None,
     all_models: Annotated[bool, typer.Option("--all-models", help="Permit the whole catalog.")] = False,
     requests_per_minute: int | None = None,
     tokens_per_minute: int | None = None,
     as_json: AsJson = False,
-    dedicated_replicas: Annotated[int | None, typer.Option(help="The most that its deployments may add up to.")] = None,
+    dedicated_replicas: Annotated[
+        int | None, typer.Option(help="Limit the total replicas of the tenant's deployments.")
+    ] = None,
     monthly_cap: MonthlyCap = None,
-    payment_exempt: Annotated[bool | None, typer.Option(help="Never suspend it for want of payment.")] = None,
+    payment_exempt: Annotated[bool | None, typer.Option(help="Never suspend the tenant for not paying.")] = None,
 ) -> None:
-    """Change a tenant's standing or limits. What is left out stays as it is."""
+    """Suspend or resume a tenant, or change its limits. Settings that you omit stay as they are."""
     if model and all_models:
         raise typer.BadParameter("give --model or --all-models, not both")
-    given = {
+    settings = {
         "suspended": suspended,
         "requests_per_minute": requests_per_minute,
         "tokens_per_minute": tokens_per_minute,
         "dedicated_replicas": dedicated_replicas,
         "payment_exempt": payment_exempt,
     }
-    changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    changes: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
     if monthly_cap is not None:
         changes["monthly_cap_micros"] = money.limit(monthly_cap)
     if model or all_models:
@@ -163,21 +169,23 @@ def list_actions(tenant: TenantName, limit: Limit = 100, as_json: AsJson = False
 
 
 @tenants.command("delete")
-def delete_tenant(tenant: TenantName, yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False) -> None:
-    """Stop a tenant's work and delete all its data, for good. Its ledger stays."""
+def delete_tenant(
+    tenant: TenantName, yes: Annotated[bool, typer.Option("--yes", help="Do not ask for confirmation.")] = False
+) -> None:
+    """Stop a tenant's work and permanently delete all its data. Its ledger of charges stays."""
     if not yes:
         typer.confirm(f"Delete {tenant!r}, with all its files, models and keys?", abort=True, err=True)
     show_one(operator().tenants.delete(tenant), DELETED, False)
 
 
 def audit_log(limit: Limit = 100, as_json: AsJson = False) -> None:
-    """For operators: list the changes that were asked for with the admin key, newest first."""
+    """For operators: list the changes that were requested with the admin key, newest first."""
     show_list(operator().tenants.audit_log(limit), _AUDIT, as_json, "Nothing has been changed with the admin key.")
 
 
-def _show_secret(made: NewKey | NewTenant, as_json: bool) -> None:
+def _show_secret(owner: NewKey | NewTenant, as_json: bool) -> None:
     if as_json:
-        print_json(made)
+        print_json(owner)
     else:
-        say(f"The key for {made.name} ({made.id}) is shown only this once:", stderr=True)
-        say(f"export TUNERY_API_KEY={made.api_key}")
+        say(f"The key for {owner.name} ({owner.id}) is shown only this once:", stderr=True)
+        say(f"export TUNERY_API_KEY={owner.api_key}")

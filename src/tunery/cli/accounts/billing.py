@@ -1,4 +1,4 @@
-"""`tunery usage`, and a tenant's part of `tunery billing`."""
+"""`tunery usage`, and the commands of `tunery billing` that a tenant uses."""
 
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any
@@ -8,34 +8,30 @@ import typer
 from tunery.cli import money
 from tunery.cli.accounts import operator_billing
 from tunery.cli.accounts.operator_billing import CsvFile, Month
+from tunery.cli.options import command_group
 from tunery.cli.output import AsJson, Columns, dollars, local_time, print_json, say, show_list, show_one, show_usage
-from tunery.schemas import usage as amounts
 from tunery.schemas.billing import Account, Quote
 from tunery.schemas.usage import Usage
 from tunery.sdk.client import Tunery
 
-app = typer.Typer(help="Statements, caps and payment.", no_args_is_help=True)
-
-
-def _cap(micros: int | None) -> str | None:
-    return None if micros is None else amounts.in_dollars(micros)
+app = command_group("Read statements, set spending caps and manage payment.")
 
 
 _ACCOUNT: Columns[Account] = {
-    "Month": lambda it: f"{it.month} (UTC)",
-    "Spent": lambda it: dollars(it.spent_micros),
-    "Your cap": lambda it: _cap(it.monthly_cap_micros) or "none",
-    "Operator's cap": lambda it: _cap(it.operator_cap_micros),
-    "Subscription": lambda it: it.subscription,
-    "Suspension": lambda it: local_time(it.suspends_at),
-    "Blocked": lambda it: it.blocked,
+    "Month": lambda account: f"{account.month} (UTC)",
+    "Spent": lambda account: dollars(account.spent_micros),
+    "Your cap": lambda account: money.format_limit(account.monthly_cap_micros) or "none",
+    "Operator's cap": lambda account: money.format_limit(account.operator_cap_micros),
+    "Subscription": lambda account: account.subscription,
+    "Suspension": lambda account: local_time(account.suspends_at),
+    "Blocked": lambda account: account.blocked,
 }
 _QUOTE: Columns[Quote] = {
-    "For": lambda it: it.model or "storage",
-    "From": lambda it: local_time(it.effective_at) or "now",
-    "Prices": lambda it: money.prices(it.rates),
+    "For": lambda quote: quote.model or "storage",
+    "From": lambda quote: local_time(quote.effective_at) or "now",
+    "Prices": lambda quote: money.prices(quote.rates),
 }
-_NEXT = {
+_ADVICE = {
     "none": "To subscribe: tunery billing checkout",
     "cancelled": "To subscribe again: tunery billing checkout",
     "past_due": "A payment has failed. To settle it: tunery billing portal",
@@ -43,16 +39,16 @@ _NEXT = {
 
 
 def usage(
-    start: Annotated[datetime | None, typer.Option(help="In local time, included.")] = None,
-    end: Annotated[datetime | None, typer.Option(help="In local time, not included.")] = None,
-    job: Annotated[str | None, typer.Option(help="Only this job's, or this evaluation's.")] = None,
-    key: Annotated[str | None, typer.Option(help="Only what the key with this id used.")] = None,
+    start: Annotated[datetime | None, typer.Option(help="Count usage from this local time.")] = None,
+    end: Annotated[datetime | None, typer.Option(help="Count usage before this local time.")] = None,
+    job: Annotated[str | None, typer.Option(help="Count only the job or evaluation with this id.")] = None,
+    key: Annotated[str | None, typer.Option(help="Count only the key with this id.")] = None,
     as_json: AsJson = False,
-    by: Annotated[list[str] | None, typer.Option(help="day (in UTC), job or key. Repeat for more.")] = None,
+    by: Annotated[list[str] | None, typer.Option(help="Group by day (in UTC), job or key. Repeat for more.")] = None,
     model: str | None = None,
     meter: str | None = None,
     month: Annotated[
-        str | None, typer.Option(help="In place of --start and --end: a month of UTC, as in 2026-03.")
+        str | None, typer.Option(help="Count one month in UTC, such as 2026-03, instead of --start and --end.")
     ] = None,
     csv: CsvFile = None,
 ) -> None:
@@ -64,7 +60,7 @@ def usage(
             start = datetime.strptime(month, "%Y-%m").replace(tzinfo=UTC)
             end = (start + timedelta(days=31)).replace(day=1)
         except (ValueError, OverflowError):
-            raise typer.BadParameter("write it as in 2026-03", param_hint="--month") from None
+            raise typer.BadParameter("write the month as in 2026-03", param_hint="--month") from None
     options: dict[str, Any] = {
         "start": start,
         "end": end,
@@ -83,13 +79,14 @@ def usage(
 @app.command()
 def status(as_json: AsJson = False) -> None:
     """Show this month's spending, the caps and the subscription."""
-    show_one(account := Tunery().billing.get(), _ACCOUNT, as_json)
-    if advice := _NEXT.get(account.subscription or ""):
+    account = Tunery().billing.get()
+    show_one(account, _ACCOUNT, as_json)
+    if advice := _ADVICE.get(account.subscription or ""):
         say(advice, stderr=True)
 
 
 @app.command()
-def cap(amount: money.Limit, as_json: AsJson = False) -> None:
+def cap(amount: money.LimitArgument, as_json: AsJson = False) -> None:
     """Set the most that the account may spend in a month."""
     show_one(Tunery().billing.set_cap(money.limit(amount)), _ACCOUNT, as_json)
 
@@ -102,16 +99,16 @@ def statement(month: Month = None, csv: CsvFile = None, as_json: AsJson = False)
     elif as_json:
         print_json(Tunery().billing.statement(month))
     else:
-        found = Tunery().billing.statement(month)
-        say(f"{found.tenant_name}, {found.month} (UTC){'' if found.final else ', so far'}\n", "bold")
-        show_usage(Usage(data=found.lines, total_micros=found.total_micros))
-        for each in found.adjustments:
-            say(f"{local_time(each.created_at)}  {dollars(each.amount_micros)}  {each.reason}")
+        bill = Tunery().billing.statement(month)
+        say(f"{bill.tenant_name}, {bill.month} (UTC){'' if bill.final else ', so far'}\n", "bold")
+        show_usage(Usage(data=bill.lines, total_micros=bill.total_micros))
+        for adjustment in bill.adjustments:
+            say(f"{local_time(adjustment.created_at)}  {dollars(adjustment.amount_micros)}  {adjustment.reason}")
 
 
 @app.command()
 def prices(as_json: AsJson = False) -> None:
-    """List what you pay now, and each change that is to come."""
+    """List the prices that you pay now, and each change that is scheduled."""
     show_list(Tunery().billing.prices(), _QUOTE, as_json, "")
 
 

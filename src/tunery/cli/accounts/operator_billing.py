@@ -1,4 +1,4 @@
-"""The operator's part of `tunery billing`."""
+"""The commands of `tunery billing` that an operator uses: credits, charges, statements and Stripe."""
 
 from pathlib import Path
 from typing import Annotated
@@ -14,40 +14,40 @@ from tunery.sdk.errors import APIError
 
 app = typer.Typer()
 
-Month = Annotated[str | None, typer.Argument(help="As in 2026-03, in UTC.", show_default="this month")]
-CsvFile = Annotated[Path | None, typer.Option("--csv", help="Save it to this file.")]
+Month = Annotated[str | None, typer.Argument(help="Give a month in UTC, such as 2026-03.", show_default="this month")]
+CsvFile = Annotated[Path | None, typer.Option("--csv", help="Save the result to this CSV file.")]
 Amount = Annotated[str, typer.Argument(metavar="DOLLARS")]
-Reason = Annotated[str, typer.Option(help="The tenant sees it on its statement.")]
-ForJob = Annotated[str | None, typer.Option(help="The job that it corrects.")]
+Reason = Annotated[str, typer.Option(help="Give the reason, which the tenant sees on its statement.")]
+ForJob = Annotated[str | None, typer.Option(help="Name the job whose cost this corrects.")]
 
 _ADJUSTMENT: Columns[Adjustment] = {
-    "Id": lambda it: it.id,
-    "Amount": lambda it: dollars(it.amount_micros),
-    "Reason": lambda it: it.reason,
+    "Id": lambda adjustment: adjustment.id,
+    "Amount": lambda adjustment: dollars(adjustment.amount_micros),
+    "Reason": lambda adjustment: adjustment.reason,
 }
 _STATEMENT: Columns[Statement] = {
-    "Tenant": lambda it: it.tenant_id,
-    "Total": lambda it: dollars(it.total_micros),
-    "Name": lambda it: it.tenant_name,
+    "Tenant": lambda statement: statement.tenant_id,
+    "Total": lambda statement: dollars(statement.total_micros),
+    "Name": lambda statement: statement.tenant_name,
 }
 _OBJECT: Columns[StripeObject] = {
-    "Kind": lambda it: it.kind,
-    "Name": lambda it: it.name,
-    "Id": lambda it: it.id,
-    "Status": lambda it: "created" if it.created else "already there",
+    "Kind": lambda stripe_object: stripe_object.kind,
+    "Name": lambda stripe_object: stripe_object.name,
+    "Id": lambda stripe_object: stripe_object.id,
+    "Status": lambda stripe_object: "created" if stripe_object.created else "already there",
 }
 _TOTALS: Columns[MeterTotals] = {
-    "Tenant": lambda it: it.tenant_id,
-    "Meter": lambda it: it.meter,
-    "Ledger": lambda it: dollars(it.ledger_micros),
-    "Stripe": lambda it: dollars(it.stripe_micros),
+    "Tenant": lambda totals: totals.tenant_id,
+    "Meter": lambda totals: totals.meter,
+    "Ledger": lambda totals: dollars(totals.ledger_micros),
+    "Stripe": lambda totals: dollars(totals.stripe_micros),
 }
 _DIFFERENCE: Columns[Difference] = {
-    "Tenant": lambda it: it.tenant_id,
-    "Meter": lambda it: it.meter,
-    "Difference": lambda it: it.kind + " (!)" * it.needs_action,
-    "Amount": lambda it: dollars(it.amount_micros),
-    "Detail": lambda it: " ".join([it.detail, *it.batch_ids]),
+    "Tenant": lambda difference: difference.tenant_id,
+    "Meter": lambda difference: difference.meter,
+    "Difference": lambda difference: difference.kind + (" (!)" if difference.needs_action else ""),
+    "Amount": lambda difference: dollars(difference.amount_micros),
+    "Detail": lambda difference: " ".join([difference.detail, *difference.batch_ids]),
 }
 
 
@@ -81,7 +81,7 @@ def setup(as_json: AsJson = False) -> None:
 @app.command()
 def reconcile(
     month: Month = None,
-    tenant: Annotated[str | None, typer.Option(help="Only this one.")] = None,
+    tenant: Annotated[str | None, typer.Option(help="Compare only this tenant.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """For operators: compare the ledger with Stripe's summaries, and name each difference."""
@@ -92,14 +92,14 @@ def reconcile(
         show_list(report.totals, _TOTALS, False, "Nothing was used in that month.")
         say("")
         show_list(report.differences, _DIFFERENCE, False, "Stripe matches the ledger.")
-    if needing := sum(each.needs_action for each in report.differences):
-        say(f"{needing} marked (!) need action. To send a batch again: tunery billing resend ID", "yellow", stderr=True)
+    if count := sum(difference.needs_action for difference in report.differences):
+        say(f"{count} marked (!) need action. To send a batch again: tunery billing resend ID", "yellow", stderr=True)
         raise typer.Exit(6)
 
 
 @app.command()
 def resend(batch_ids: list[str]) -> None:
-    """For operators: send batches to Stripe again. One that Stripe is not short of is refused."""
+    """For operators: send batches of usage to Stripe again. A batch is refused unless Stripe is missing it."""
     refused = False
     for batch_id in batch_ids:
         try:

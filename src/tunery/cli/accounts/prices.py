@@ -1,4 +1,4 @@
-"""`tunery prices`."""
+"""`tunery prices`: the operator's price book, which overrides the catalog's prices from given times."""
 
 from datetime import UTC, datetime
 from typing import Annotated, Literal
@@ -7,40 +7,46 @@ import typer
 
 from tunery.cli import money
 from tunery.cli.operator import operator
+from tunery.cli.options import command_group
 from tunery.cli.output import DELETED, AsJson, Columns, show_list, show_one
 from tunery.schemas.billing import Price
 
-app = typer.Typer(help="For operators: the price book.", no_args_is_help=True)
+app = command_group("For operators: manage the price book, which holds every change of price.")
 
 _PRICE: Columns[Price] = {
-    "Price": lambda it: it.id,
-    "From": lambda it: datetime.fromtimestamp(it.effective_at, UTC).strftime("%Y-%m-%d %H:%M:%S UTC"),
-    "Model": lambda it: it.model or "all",
-    "Hardware": lambda it: it.hardware_profile or "all",
-    "Prices": lambda it: money.prices(it.rates),
+    "Price": lambda price: price.id,
+    "From": lambda price: datetime.fromtimestamp(price.effective_at, UTC).strftime("%Y-%m-%d %H:%M:%S UTC"),
+    "Model": lambda price: price.model or "all",
+    "Hardware": lambda price: price.hardware_profile or "all",
+    "Prices": lambda price: money.prices(price.rates),
 }
 
 
 @app.command("set")
 def set_price(
-    model: Annotated[str | None, typer.Option(help="Only for this base model.")] = None,
-    hardware: Annotated[Literal["cpu", "gpu"] | None, typer.Option(help="Only on this hardware profile.")] = None,
-    start: Annotated[datetime | None, typer.Option("--from", help="In UTC, as months are.", show_default="now")] = None,
+    model: Annotated[str | None, typer.Option(help="Apply the prices only to this base model.")] = None,
+    hardware: Annotated[
+        Literal["cpu", "gpu"] | None, typer.Option(help="Apply the prices only to this hardware profile.")
+    ] = None,
+    start: Annotated[
+        datetime | None,
+        typer.Option("--from", help="Apply the prices from this time, in UTC like billing months.", show_default="now"),
+    ] = None,
     input_price: money.PerMillion = None,
     output_price: money.PerMillion = None,
     training_price: money.Hourly = None,
     dedicated_price: money.Hourly = None,
     storage_price: Annotated[
-        float | None, typer.Option(min=0, max=1e6, help="Dollars for a gigabyte and a month.")
+        float | None, typer.Option(min=0, max=1e6, help="Charge this many dollars for storing a gigabyte for a month.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Change prices, from now or from a later time. What is left out stays as it is."""
+    """Change prices, from now or from a later time. Prices that you omit stay as they are."""
     rates = money.rates(input_price, output_price, training_price, dedicated_price, storage_price)
-    made = operator().prices.set(
+    price = operator().prices.set(
         rates, model=model, hardware_profile=hardware, effective_at=start and start.replace(tzinfo=UTC)
     )
-    show_one(made, _PRICE, as_json)
+    show_one(price, _PRICE, as_json)
 
 
 @app.command("list")

@@ -1,44 +1,45 @@
-"""`tunery webhooks`."""
+"""`tunery webhooks`: the URLs to which the server posts an account's events."""
 
 from typing import Annotated
 
 import typer
 
+from tunery.cli.options import command_group
 from tunery.cli.output import DELETED, AsJson, Columns, Limit, local_time, print_json, say, show_list, show_one
 from tunery.schemas.webhooks import Delivery, Webhook
 from tunery.sdk.client import Tunery
 
-app = typer.Typer(help="Hear of job ends, pauses, alarms and spending.", no_args_is_help=True)
+app = command_group("Get notified when a job ends, pauses or raises an alarm, and when spending nears a limit.")
 
 _WEBHOOK: Columns[Webhook] = {
-    "Webhook": lambda it: it.id,
-    "URL": lambda it: it.url,
-    "Events": lambda it: ", ".join(it.events or ["all"]),
+    "Webhook": lambda webhook: webhook.id,
+    "URL": lambda webhook: webhook.url,
+    "Events": lambda webhook: ", ".join(webhook.events or ["all"]),
 }
 _DELIVERY: Columns[Delivery] = {
-    "Event": lambda it: it.id,
-    "Created": lambda it: local_time(it.created_at),
-    "Type": lambda it: it.type,
-    "Status": lambda it: it.status,
-    "Tries": lambda it: it.tries,
-    "Next try": lambda it: local_time(it.next_try_at),
-    "Error": lambda it: it.error,
+    "Event": lambda delivery: delivery.id,
+    "Created": lambda delivery: local_time(delivery.created_at),
+    "Type": lambda delivery: delivery.type,
+    "Status": lambda delivery: delivery.status,
+    "Tries": lambda delivery: delivery.tries,
+    "Next try": lambda delivery: local_time(delivery.next_try_at),
+    "Error": lambda delivery: delivery.error,
 }
 
 
 @app.command()
 def create(
     url: str,
-    event: Annotated[list[str] | None, typer.Option(help="Only this type. Repeat for more.")] = None,
+    event: Annotated[list[str] | None, typer.Option(help="Send only this type of event. Repeat for more.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Add a webhook and print its signing secret."""
-    made = Tunery().webhooks.create(url, events=event or None)
+    webhook = Tunery().webhooks.create(url, events=event or None)
     if as_json:
-        print_json(made)
+        print_json(webhook)
     else:
-        say(f"The secret of {made.id} is shown only this once:", stderr=True)
-        say(made.secret)
+        say(f"The secret of {webhook.id} is shown only this once:", stderr=True)
+        say(webhook.secret)
 
 
 @app.command("list")
@@ -49,20 +50,18 @@ def list_webhooks(as_json: AsJson = False) -> None:
 
 @app.command()
 def test(webhook_id: str) -> None:
-    """Send it a test event."""
-    say(
-        f"{Tunery().webhooks.test(webhook_id).id} is on its way. To see how it went: "
-        f"tunery webhooks deliveries {webhook_id}"
-    )
+    """Send a test event to a webhook."""
+    delivery = Tunery().webhooks.test(webhook_id)
+    say(f"{delivery.id} is on its way. To see how it went: tunery webhooks deliveries {webhook_id}")
 
 
 @app.command()
 def deliveries(webhook_id: str, limit: Limit = 20, as_json: AsJson = False) -> None:
-    """List the events that were sent to it, newest first."""
+    """List the events that were sent to a webhook, newest first."""
     show_list(Tunery().webhooks.deliveries(webhook_id, limit), _DELIVERY, as_json, "Nothing has been sent yet.")
 
 
 @app.command()
 def delete(webhook_id: str, as_json: AsJson = False) -> None:
-    """Delete a webhook, and what waits for it."""
+    """Delete a webhook, and the events that are waiting to be sent to it."""
     show_one(Tunery().webhooks.delete(webhook_id), DELETED, as_json)

@@ -1,1 +1,1 @@
-"""The commands for serving a model: models, aliases, deployments and stored traffic."""
+"""The commands for serving a model: models, adapters, aliases, deployments, pools and stored traffic."""

@@ -5,11 +5,12 @@ from typing import Annotated
 
 import typer
 
+from tunery.cli.options import AdapterName, command_group
 from tunery.cli.output import DELETED, AsJson, Columns, Limit, say, show_list, show_one
 from tunery.schemas.models import Adapter
 from tunery.sdk.client import Tunery
 
-app = typer.Typer(help="The weights behind your models.", no_args_is_help=True)
+app = command_group("Manage adapters, which are the LoRA weights behind your models.")
 
 _ADAPTER: Columns[Adapter] = {
     "Adapter": lambda adapter: adapter.id,
@@ -28,9 +29,11 @@ def list_adapters(limit: Limit = 100, as_json: AsJson = False) -> None:
 @app.command("upload")
 def upload_adapter(
     base_model: str,
-    folder: Annotated[Path, typer.Argument(help="A folder that PEFT saved.")],
+    folder: Annotated[Path, typer.Argument(help="Give a folder that PEFT saved.")],
     as_json: AsJson = False,
-    thinking: Annotated[bool, typer.Option("--thinking", help="It was trained to reason first.")] = False,
+    thinking: Annotated[
+        bool, typer.Option("--thinking", help="The adapter was trained to reason before it answers.")
+    ] = False,
 ) -> None:
     """Import a LoRA adapter that was trained elsewhere."""
     show_one(Tunery().adapters.upload(base_model, folder, thinking=thinking), _ADAPTER, as_json)
@@ -38,13 +41,11 @@ def upload_adapter(
 
 @app.command("delete")
 def delete_adapter(adapter_id: str, as_json: AsJson = False) -> None:
-    """Delete an adapter, and with it its model's name."""
+    """Delete an adapter. Its model's name stops working."""
     show_one(Tunery().adapters.delete(adapter_id), DELETED, as_json)
 
 
 @app.command("download")
-def download_adapter(
-    adapter: Annotated[str, typer.Argument(help="The adapter's id or its model's name.")], folder: Path
-) -> None:
+def download_adapter(adapter: AdapterName, folder: Path) -> None:
     """Save an adapter as a folder that PEFT loads."""
     say(f"Saved to {Tunery().adapters.download(adapter, folder)}")

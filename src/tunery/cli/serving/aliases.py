@@ -1,14 +1,15 @@
-"""`tunery aliases`."""
+"""`tunery aliases`: stable names that can be pointed at one model and later at another."""
 
 from typing import Annotated
 
 import typer
 
+from tunery.cli.options import command_group
 from tunery.cli.output import DELETED, AsJson, Columns, Limit, local_time, show_list, show_one
 from tunery.schemas.aliases import Alias
 from tunery.sdk.client import Tunery
 
-app = typer.Typer(help="Stable names for models, with a canary and rollback.", no_args_is_help=True)
+app = command_group("Give models stable names, try a new model as a canary, and roll back.")
 
 _ALIAS: Columns[Alias] = {
     "Alias": lambda alias: alias.name,
@@ -23,17 +24,17 @@ _ALIAS: Columns[Alias] = {
 def set_alias(
     name: str,
     model: str,
-    canary: Annotated[str | None, typer.Option(help="A model that gets a share of the requests.")] = None,
-    canary_weight: Annotated[float, typer.Option(help="That share, between 0 and 1.")] = 0.1,
+    canary: Annotated[str | None, typer.Option(help="Send a share of the requests to this model.")] = None,
+    canary_weight: Annotated[float, typer.Option(help="Set the canary's share, between 0 and 1.")] = 0.1,
     as_json: AsJson = False,
 ) -> None:
-    """Point a name at a model."""
+    """Point an alias at a model."""
     show_one(Tunery().aliases.set(name, model, canary=canary, canary_weight=canary_weight), _ALIAS, as_json)
 
 
 @app.command("list")
 def list_aliases(limit: Limit = 100, as_json: AsJson = False) -> None:
-    """List aliases, the latest changed first."""
+    """List aliases, most recently changed first."""
     show_list(Tunery().aliases.list(limit), _ALIAS, as_json, "No aliases yet. Make one with: tunery aliases set")
 
 
@@ -45,11 +46,11 @@ def history(name: str, limit: Limit = 20, as_json: AsJson = False) -> None:
 
 @app.command()
 def rollback(name: str, as_json: AsJson = False) -> None:
-    """Undo the latest change. Run it again to go further back."""
+    """Undo an alias's latest change. Run this again to go further back."""
     show_one(Tunery().aliases.rollback(name), _ALIAS, as_json)
 
 
 @app.command()
 def delete(name: str, as_json: AsJson = False) -> None:
-    """Delete a name and its history. Its models stay."""
+    """Delete an alias and its history. The models that it pointed at stay."""
     show_one(Tunery().aliases.delete(name), DELETED, as_json)

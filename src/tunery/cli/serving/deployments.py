@@ -1,10 +1,11 @@
-"""`tunery deployments`."""
+"""`tunery deployments`: adapters that are merged into their base models and served from replicas of their own."""
 
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
+from tunery.cli.options import command_group
 from tunery.cli.output import (
     DELETED,
     AsJson,
@@ -22,26 +23,29 @@ from tunery.sdk.client import Tunery
 from tunery.sdk.errors import DeploymentFailedError
 from tunery.sdk.helpers.comparison import PROMPT
 
-app = typer.Typer(help="Merged models on replicas of their own, for the lowest latency.", no_args_is_help=True)
+app = command_group("Serve a merged model from replicas of its own, for the lowest latency.")
 
-Which = Annotated[str, typer.Argument(help="Its id or its model's name.")]
+DeploymentName = Annotated[str, typer.Argument(help="Give the deployment's id or its model's name.")]
 
 _SUMMARY: Columns[Deployment] = {
-    "Deployment": lambda it: it.id,
-    "Status": lambda it: it.status,
-    "Replicas": lambda it: f"{it.ready_replicas} ready, of {it.min_replicas} to {it.max_replicas}",
-    "Model": lambda it: it.model,
+    "Deployment": lambda deployment: deployment.id,
+    "Status": lambda deployment: deployment.status,
+    "Replicas": lambda deployment: (
+        f"{deployment.ready_replicas} ready, of {deployment.min_replicas} to {deployment.max_replicas}"
+    ),
+    "Model": lambda deployment: deployment.model,
 }
 _DETAIL: Columns[Deployment] = {
     **_SUMMARY,
-    "Made from": lambda it: it.source_model,
-    "Precision": lambda it: it.precision,
-    "Check": lambda it: (
-        it.check
-        and f"the adapter moves log-probabilities by {it.check.update:.2g}; the merge is {it.check.error:.2g} from it"
+    "Made from": lambda deployment: deployment.source_model,
+    "Precision": lambda deployment: deployment.precision,
+    "Check": lambda deployment: (
+        deployment.check
+        and f"the adapter moves log-probabilities by {deployment.check.update:.2g}; "
+        f"the merge is {deployment.check.error:.2g} from it"
     ),
-    "Waiting for": lambda it: it.waiting_for,
-    "Error": lambda it: it.error.message if it.error else None,
+    "Waiting for": lambda deployment: deployment.waiting_for,
+    "Error": lambda deployment: deployment.error.message if deployment.error else None,
 }
 _PROGRESS = {"merging": "Merging, and checking the result against the adapter.", "starting": "Starting its engine."}
 
@@ -49,23 +53,33 @@ _PROGRESS = {"merging": "Merging, and checking the result against the adapter.",
 @app.command()
 def create(
     model: str,
-    min_replicas: Annotated[int | None, typer.Option(help="With 0 it stops when idle.", show_default="1")] = None,
+    min_replicas: Annotated[
+        int | None, typer.Option(help="With 0, the deployment stops when it is idle.", show_default="1")
+    ] = None,
     max_replicas: Annotated[int | None, typer.Option(show_default="1, or the minimum")] = None,
     precision: Literal["auto", "float32", "float16", "bfloat16"] = "auto",
-    wait: Annotated[bool, typer.Option(help="Follow it until it is ready.")] = True,
+    wait: Annotated[bool, typer.Option(help="Follow the deployment until it is ready.")] = True,
     as_json: AsJson = False,
 ) -> None:
-    """Merge a model and serve it from its own replicas. Each is billed by the second until you delete it."""
+    """Merge a model and serve it from its own replicas. Replicas are billed by the second until you delete it."""
     client = Tunery()
-    made = client.deployments.create(model, min_replicas=min_replicas, max_replicas=max_replicas, precision=precision)
+    deployment = client.deployments.create(
+        model, min_replicas=min_replicas, max_replicas=max_replicas, precision=precision
+    )
     try:
-        show_one(client.deployments.wait(made, on_change=_show_progress) if wait else made, _DETAIL, as_json)
+        if wait:
+            deployment = client.deployments.wait(deployment, on_change=_show_progress)
+        show_one(deployment, _DETAIL, as_json)
     except DeploymentFailedError as failure:
         if as_json:
             print_json(failure.deployment)
         raise
     except KeyboardInterrupt:
-        say(f"It goes on, and will be billed. To stop it: tunery deployments delete {made.id}", stderr=True)
+        say(
+            f"The deployment is still starting, and will be billed. "
+            f"To stop it: tunery deployments delete {deployment.id}",
+            stderr=True,
+        )
         raise
 
 
@@ -76,42 +90,47 @@ def list_deployments(limit: Limit = 100, as_json: AsJson = False) -> None:
 
 
 @app.command()
-def get(deployment: Which, as_json: AsJson = False) -> None:
+def get(deployment: DeploymentName, as_json: AsJson = False) -> None:
     """Show a deployment."""
     show_one(Tunery().deployments.get(deployment), _DETAIL, as_json)
 
 
 @app.command()
 def scale(
-    deployment: Which, min_replicas: int | None = None, max_replicas: int | None = None, as_json: AsJson = False
+    deployment: DeploymentName,
+    min_replicas: int | None = None,
+    max_replicas: int | None = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Set its fewest and its most replicas."""
+    """Set a deployment's minimum and maximum number of replicas."""
     scaled = Tunery().deployments.scale(deployment, min_replicas=min_replicas, max_replicas=max_replicas)
     show_one(scaled, _DETAIL, as_json)
 
 
 @app.command()
 def compare(
-    deployment: Which,
-    prompt: Annotated[str, typer.Option(help="Use one like your product's.")] = PROMPT,
-    requests: Annotated[int, typer.Option(min=1, help="For each side. They are billed as usual.")] = 20,
+    deployment: DeploymentName,
+    prompt: Annotated[str, typer.Option(help="Send this prompt. Use one that is like your product's.")] = PROMPT,
+    requests: Annotated[
+        int, typer.Option(min=1, help="Send this many requests to each side. They are billed as usual.")
+    ] = 20,
     max_tokens: int = 32,
     as_json: AsJson = False,
 ) -> None:
-    """Measure its latency and price beside the same model's on the shared pool."""
+    """Measure a deployment's latency and price against those of the same model on the shared pool."""
     say(f"Sending {requests} requests to each side, in turn.", stderr=True)
-    found = Tunery().deployments.compare(deployment, prompt, requests=requests, max_tokens=max_tokens)
-    (print_json if as_json else _show_comparison)(found)
+    comparison = Tunery().deployments.compare(deployment, prompt, requests=requests, max_tokens=max_tokens)
+    (print_json if as_json else _show_comparison)(comparison)
 
 
 @app.command()
-def download(deployment: Which, folder: Path) -> None:
+def download(deployment: DeploymentName, folder: Path) -> None:
     """Save the merged weights as a folder that transformers and vLLM load."""
     say(f"Saved to {Tunery().deployments.download(deployment, folder)}")
 
 
 @app.command()
-def delete(deployment: Which, as_json: AsJson = False) -> None:
+def delete(deployment: DeploymentName, as_json: AsJson = False) -> None:
     """Stop a deployment and its billing. The adapter stays."""
     show_one(Tunery().deployments.delete(deployment), DELETED, as_json)
 
@@ -121,15 +140,16 @@ def _show_progress(deployment: Deployment) -> None:
         say(_PROGRESS[deployment.status], stderr=True)
 
 
-def _show_comparison(found: Comparison) -> None:
+def _show_comparison(comparison: Comparison) -> None:
     rows = []
     for measure in ("first_token_p50", "first_token_p99", "between_tokens_p50", "between_tokens_p99"):
-        shared, merged = getattr(found.shared, measure), getattr(found.merged, measure)
+        shared = getattr(comparison.shared, measure)
+        merged = getattr(comparison.merged, measure)
         if shared and merged:
             label = measure.replace("_", " ").capitalize()
             rows.append((label, f"{shared:.1f} ms", f"{merged:.1f} ms", f"{merged / shared - 1:+.0%}"))
-    per_request = f"{dollars(found.shared_micros_per_1000_requests)} for 1,000 requests"
-    rows.append(("Price", per_request, f"{dollars(found.merged_micros_per_replica_hour)} a replica-hour", ""))
+    per_request = f"{dollars(comparison.shared_micros_per_1000_requests)} for 1,000 requests"
+    rows.append(("Price", per_request, f"{dollars(comparison.merged_micros_per_replica_hour)} a replica-hour", ""))
     print_table(["", "Shared", "Merged", "Change"], rows)
-    if found.break_even_requests_per_hour:
-        say(f"\nOne replica is cheaper above {found.break_even_requests_per_hour:,} such requests an hour.")
+    if comparison.break_even_requests_per_hour:
+        say(f"\nOne replica is cheaper above {comparison.break_even_requests_per_hour:,} such requests an hour.")

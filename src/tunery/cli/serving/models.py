@@ -1,6 +1,7 @@
-"""`tunery models`."""
+"""`tunery models`: the models that a tenant can call, and the operator's catalog of base models."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -8,17 +9,17 @@ import typer
 
 from tunery.cli import money
 from tunery.cli.operator import operator
-from tunery.cli.options import read_text
+from tunery.cli.options import command_group, read_text
 from tunery.cli.output import DELETED, AsJson, Columns, say, show_list, show_one
 from tunery.schemas.catalog import ListedEntry
 from tunery.schemas.models import Model, Precision, Prices
 from tunery.sdk.client import Tunery
 
-app = typer.Typer(help="Base models and your own.", no_args_is_help=True)
+app = command_group("List and manage base models and your own models.")
 
 
-def _price_column(meter: str) -> Columns[Model]:
-    return {money.PRICES[meter][0]: lambda model: money.price(model.prices, meter)}
+def _price_cell(meter: str) -> Callable[[Model], str | None]:
+    return lambda model: money.price(model.prices, meter)
 
 
 _MODEL: Columns[Model] = {
@@ -26,7 +27,7 @@ _MODEL: Columns[Model] = {
     "Context": lambda model: model.context_length,
     "Hardware": lambda model: model.hardware_profile,
     "Tools": lambda model: "yes" if model.tools else "no",
-    **{heading: cell for meter in Prices.model_fields for heading, cell in _price_column(meter).items()},
+    **{money.PRICES[meter][0]: _price_cell(meter) for meter in Prices.model_fields},
 }
 _ENTRY: Columns[ListedEntry] = {
     "Model": lambda entry: entry.id,
@@ -60,22 +61,32 @@ def delete_model(model: str, as_json: AsJson = False) -> None:
 
 @app.command()
 def add(
-    source: Annotated[str, typer.Argument(help="A Hugging Face id, a folder on the server, or s3://bucket/prefix.")],
-    name: Annotated[str | None, typer.Option("--id", help="Its name here. A Hugging Face id is its own.")] = None,
-    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on Hugging Face.")] = None,
-    tenant: Annotated[str | None, typer.Option(help="Make it private to this tenant.")] = None,
+    source: Annotated[
+        str, typer.Argument(help="Give a Hugging Face id, a folder on the server, or s3://bucket/prefix.")
+    ],
+    name: Annotated[
+        str | None, typer.Option("--id", help="Name the model. A model from Hugging Face keeps its id by default.")
+    ] = None,
+    revision: Annotated[str | None, typer.Option(help="Fetch this branch, tag or commit from Hugging Face.")] = None,
+    tenant: Annotated[str | None, typer.Option(help="Make the model private to this tenant.")] = None,
     hardware: Annotated[Literal["cpu", "gpu"] | None, typer.Option(show_default="cpu")] = None,
     precision: Annotated[Precision | None, typer.Option(show_default="the hardware's")] = None,
     context_length: int | None = None,
-    learning_rate: Annotated[float | None, typer.Option(help="The default for jobs.")] = None,
-    chat_template: Annotated[Path | None, typer.Option(help="A Jinja file to use in place of its own.")] = None,
+    learning_rate: Annotated[float | None, typer.Option(help="Set the default learning rate for jobs.")] = None,
+    chat_template: Annotated[
+        Path | None, typer.Option(help="Use this Jinja file as the model's chat template.")
+    ] = None,
     input_price: money.PerMillion = None,
     output_price: money.PerMillion = None,
     training_price: money.Hourly = None,
     dedicated_price: money.Hourly = None,
-    replace: Annotated[bool, typer.Option("--replace", help="Give it an id that is taken.")] = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Replace the base model that already has this id.")
+    ] = False,
     as_json: AsJson = False,
-    placement: Annotated[str | None, typer.Option(help="On a cluster: one of the chart's placements.")] = None,
+    placement: Annotated[
+        str | None, typer.Option(help="On a cluster, run the model on this placement of the Helm chart.")
+    ] = None,
 ) -> None:
     """For operators: add a base model to the catalog, and fetch its files."""
     template = read_text(chat_template) if chat_template else None
@@ -86,7 +97,7 @@ def add(
         source,
         id=name,
         revision=revision,
-        tenant=tenant or os.environ.get("TUNERY_TENANT"),  # `tunery --tenant` must not make it public
+        tenant=tenant or os.environ.get("TUNERY_TENANT"),  # Under `tunery --tenant`, the model stays private.
         hardware_profile=hardware,
         precision=precision,
         placement=placement,
@@ -107,5 +118,5 @@ def retire(model: str, as_json: AsJson = False) -> None:
 
 @app.command()
 def catalog(as_json: AsJson = False) -> None:
-    """For operators: list every base model, private, replaced and retired ones too."""
+    """For operators: list every base model, including private, replaced and retired ones."""
     show_list(operator().models.catalog(), _ENTRY, as_json, "The catalog is empty.")

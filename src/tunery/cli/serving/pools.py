@@ -1,4 +1,4 @@
-"""`tunery pools`."""
+"""`tunery pools`: an operator's view of the replicas that serve each model."""
 
 from collections import Counter
 from typing import Annotated
@@ -6,16 +6,16 @@ from typing import Annotated
 import typer
 
 from tunery.cli.operator import operator
+from tunery.cli.options import AdapterName, command_group
 from tunery.cli.output import AsJson, Columns, show_list, show_one
 from tunery.schemas.deployments import Pool
 
-app = typer.Typer(help="For operators: the engines that serve each model.", no_args_is_help=True)
-
-AdapterName = Annotated[str, typer.Argument(help="The adapter's id or its model's name.")]
+app = command_group("For operators: manage the pools of replicas that serve each model.")
 
 
 def _replicas(pool: Pool) -> str:
-    return ", ".join(f"{n} {status}" for status, n in Counter(r.status for r in pool.replicas).items()) or "none"
+    counts = Counter(replica.status for replica in pool.replicas)
+    return ", ".join(f"{count} {status}" for status, count in counts.items()) or "none"
 
 
 _POOL: Columns[Pool] = {
@@ -26,7 +26,8 @@ _POOL: Columns[Pool] = {
     "Loaded": lambda pool: len({adapter for replica in pool.replicas for adapter in replica.adapters}),
     "Pinned": lambda pool: len(pool.pinned),
     "Error": lambda pool: (
-        pool.error or next((f"waiting for {r.waiting_for}" for r in pool.replicas if r.waiting_for), None)
+        pool.error
+        or next((f"waiting for {replica.waiting_for}" for replica in pool.replicas if replica.waiting_for), None)
     ),
 }
 
@@ -39,18 +40,18 @@ def list_pools(as_json: AsJson = False) -> None:
 
 @app.command()
 def scale(
-    model: Annotated[str, typer.Argument(help="A base model, or a shared pool's id.")],
+    model: Annotated[str, typer.Argument(help="Give a base model, or a shared pool's id.")],
     min_replicas: int | None = None,
     max_replicas: int | None = None,
     as_json: AsJson = False,
 ) -> None:
-    """Set the fewest and the most replicas of a shared pool."""
+    """Set a shared pool's minimum and maximum number of replicas."""
     show_one(operator().pools.scale(model, min_replicas=min_replicas, max_replicas=max_replicas), _POOL, as_json)
 
 
 @app.command()
 def pin(adapter: AdapterName, as_json: AsJson = False) -> None:
-    """Keep an adapter loaded on every replica, and its pool running."""
+    """Keep an adapter loaded on every replica, and keep its pool running."""
     show_one(operator().pools.pin(adapter), _POOL, as_json)
 
 

@@ -1,1 +1,1 @@
-"""The commands for making a model: graders, jobs, trainers, evaluations and schedules."""
+"""The commands for making a model: files, graders, environments, jobs, trainers, evaluations and schedules."""

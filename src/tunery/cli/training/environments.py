@@ -1,4 +1,4 @@
-"""`tunery environments`."""
+"""`tunery environments`: try an environment, which gives a model tools to call, before training in it."""
 
 import json
 from typing import Annotated, Any
@@ -6,24 +6,30 @@ from typing import Annotated, Any
 import typer
 
 from tunery.cli import options
+from tunery.cli.options import command_group
 from tunery.cli.output import AsJson, print_json, say, say_field, transcript
 from tunery.schemas.environments import Trial
 from tunery.sdk.client import Tunery
 from tunery.sdk.helpers.progress import number
 
-app = typer.Typer(help="Try the environments that agents train in.", no_args_is_help=True)
+app = command_group("Try the environments that agents train in.")
 
 
 @app.command("try")
 def try_environment(
     environment: Annotated[str, typer.Argument(help=options.ENVIRONMENT_HELP)],
     data: options.Data,
-    row: Annotated[int, typer.Option(min=1, help="Which of the file's rows.")] = 1,
-    model: Annotated[str | None, typer.Option(help="Plays the episode, greedily. Its tokens are billed.")] = None,
-    call: Annotated[
-        list[str] | None, typer.Option(metavar="'TOOL {JSON}'", help="In place of a model. Repeat for more.")
+    row: Annotated[int, typer.Option(min=1, help="Play this row of the dataset.")] = 1,
+    model: Annotated[
+        str | None, typer.Option(help="Let this model play the episode, decoding greedily. Its tokens are billed.")
     ] = None,
-    answer: Annotated[str, typer.Option(help="The last turn, in place of a model.")] = "",
+    call: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="'TOOL {JSON}'", help="Make this tool call yourself, instead of using a model. Repeat for more."
+        ),
+    ] = None,
+    answer: Annotated[str, typer.Option(help="Give the final answer yourself, instead of using a model.")] = "",
     grader: options.JobGrader = None,
     max_turns: options.MaxTurns = None,
     max_seconds: options.MaxSeconds = None,
@@ -50,6 +56,7 @@ def try_environment(
 
 
 def _call(text: str) -> dict[str, Any]:
+    """Parse one --call option: a tool's name, and then its arguments as JSON."""
     name, _, arguments = text.strip().partition(" ")
     try:
         return {"name": name, "arguments": json.loads(arguments or "{}")}
@@ -58,12 +65,13 @@ def _call(text: str) -> dict[str, Any]:
 
 
 def _show(trial: Trial) -> None:
-    for function in (tool["function"] for tool in trial.tools):
+    for tool in trial.tools:
+        function = tool["function"]
         parameters = ", ".join(function.get("parameters", {}).get("properties", []))
         say_field("Tool", f"{function['name']}({parameters})  {function.get('description', '')}", style="dim")
     for message in trial.prompt:
         say_field(message["role"].capitalize(), message["content"], style="cyan")
-    say_field("Episode", transcript(trial.turns) + " (cut off)" * (trial.finish_reason == "length"))
+    say_field("Episode", transcript(trial.turns) + (" (cut off)" if trial.finish_reason == "length" else ""))
     parts = ", ".join(f"{name} {number(score)}" for name, score in trial.parts.items())
     for label, text in {"Printed": trial.output, "Parts": parts, "Error": trial.error}.items():
         if text:

@@ -1,4 +1,4 @@
-"""`tunery evaluations` and `tunery promotions`."""
+"""`tunery evaluations` and `tunery promotions`: compare models on a dataset, and move an alias to the winner."""
 
 from typing import Annotated, Any
 
@@ -7,6 +7,7 @@ from pydantic_core import from_json
 from rich.console import Console
 
 from tunery.cli import options
+from tunery.cli.options import command_group
 from tunery.cli.output import (
     DELETED,
     AsJson,
@@ -26,34 +27,35 @@ from tunery.schemas.evaluations import Evaluation, Interval, Measure, Promotion
 from tunery.sdk.client import Tunery
 from tunery.sdk.helpers.progress import number
 
-app = typer.Typer(help="Compare models on a file.", no_args_is_help=True)
-promotions = typer.Typer(help="Move an alias to a model that has beaten its own.", no_args_is_help=True)
+app = command_group("Compare models on a dataset.")
+promotions = command_group("Move an alias to a model that has beaten the alias's current model.")
 
 _EVALUATION: Columns[Evaluation] = {
-    "Evaluation": lambda it: it.id,
-    "Status": lambda it: it.status,
-    "Rows": lambda it: f"{it.rows_done}/{it.total_rows}" if it.total_rows else None,
-    "Created": lambda it: local_time(it.created_at),
+    "Evaluation": lambda evaluation: evaluation.id,
+    "Status": lambda evaluation: evaluation.status,
+    "Rows": lambda evaluation: f"{evaluation.rows_done}/{evaluation.total_rows}" if evaluation.total_rows else None,
+    "Created": lambda evaluation: local_time(evaluation.created_at),
 }
 _PROMOTION: Columns[Promotion] = {
-    "Promotion": lambda it: it.id,
-    "Status": lambda it: it.status,
-    "Alias": lambda it: it.alias,
-    "Candidate": lambda it: it.model,
+    "Promotion": lambda promotion: promotion.id,
+    "Status": lambda promotion: promotion.status,
+    "Alias": lambda promotion: promotion.alias,
+    "Candidate": lambda promotion: promotion.model,
 }
 _PROMOTION_DETAIL: Columns[Promotion] = {
     **_PROMOTION,
-    "Incumbent": lambda it: it.incumbent,
-    "Reason": lambda it: it.reason,
-    "Deployment": lambda it: it.deployment,
-    "Old one stops": lambda it: local_time(it.rollback_until),
+    "Incumbent": lambda promotion: promotion.incumbent,
+    "Reason": lambda promotion: promotion.reason,
+    "Deployment": lambda promotion: promotion.deployment,
+    "Old one stops": lambda promotion: local_time(promotion.rollback_until),
 }
 
 
 @app.command()
 def create(
     model: Annotated[
-        list[str], typer.Option(help='A name, or JSON such as {"model": "...", "endpoint": "..."}. Repeat for more.')
+        list[str],
+        typer.Option(help='Give a name, or JSON such as {"model": "...", "endpoint": "..."}. Repeat for more.'),
     ],
     data: options.Data,
     grader: options.JobGrader = None,
@@ -68,9 +70,9 @@ def create(
     max_turns: options.MaxTurns = None,
     max_seconds: options.MaxSeconds = None,
 ) -> None:
-    """Have each model answer every row, and compare them with the first. Tokens are billed as usual."""
+    """Have each model answer every row, and compare each with the first model. Tokens are billed as usual."""
     client = Tunery()
-    made = client.evaluations.create(
+    evaluation = client.evaluations.create(
         models=list(map(_contestant, model)),
         data=data,
         grader=grader,
@@ -81,10 +83,12 @@ def create(
         concurrency=concurrency,
     )
     if wait:
-        say(f"Started {made.id}. Deleting it stops it.", stderr=True)
+        say(f"Started {evaluation.id}. Deleting it stops it.", stderr=True)
         with Console(stderr=True).status("Starting") as status:
-            made = client.evaluations.wait(made, on_poll=lambda it: status.update(f"{it.rows_done} rows done"))
-    (print_json if as_json else _show)(made)
+            evaluation = client.evaluations.wait(
+                evaluation, on_poll=lambda latest: status.update(f"{latest.rows_done} rows done")
+            )
+    (print_json if as_json else _show)(evaluation)
 
 
 @app.command()
@@ -112,10 +116,8 @@ def answers(evaluation: str, limit: Limit = 10, as_json: AsJson = False) -> None
         say(f"Line {row.line}: {row.prompt}", "cyan")
         for label, outcome in row.outcomes.items():
             say(f"  {label}", "bold")
-            say_field(
-                f"  {number(outcome.score)}",
-                "\n".join(filter(None, [transcript(outcome.turns) or outcome.answer, outcome.error])),
-            )
+            texts = [transcript(outcome.turns) or outcome.answer, outcome.error]
+            say_field(f"  {number(outcome.score)}", "\n".join(filter(None, texts)))
         print()
 
 
@@ -128,17 +130,21 @@ def delete(evaluation: str, as_json: AsJson = False) -> None:
 @promotions.command("create")
 def create_promotion(
     alias: str,
-    model: Annotated[str, typer.Argument(help="The candidate.")],
-    evaluation: Annotated[str, typer.Option(help="One that has both the candidate and the alias's model.")],
-    guard_rail_tolerance: Annotated[float, typer.Option(help="How far a guard rail's mean may fall.")] = 0,
-    rollback_seconds: Annotated[int, typer.Option(help="How long a replaced deployment runs on, billed.")] = 3600,
+    model: Annotated[str, typer.Argument(help="Give the candidate, which is the model that may take over the alias.")],
+    evaluation: Annotated[
+        str, typer.Option(help="Decide by this evaluation. It must include the candidate and the alias's model.")
+    ],
+    guard_rail_tolerance: Annotated[float, typer.Option(help="Let a guard rail's mean score fall by this much.")] = 0,
+    rollback_seconds: Annotated[
+        int, typer.Option(help="Keep a replaced deployment running, and billed, for this long.")
+    ] = 3600,
     canary_weight: options.CanaryWeight = None,
     wait: options.Wait = True,
     as_json: AsJson = False,
 ) -> None:
-    """Move the alias if the candidate wins and no guard rail falls. Exits with 6 if it is not moved."""
+    """Move an alias if the candidate wins and no guard rail falls. Exits with 6 if the alias is not moved."""
     client = Tunery()
-    made = client.promotions.create(
+    promotion = client.promotions.create(
         alias,
         model,
         evaluation=evaluation,
@@ -146,8 +152,10 @@ def create_promotion(
         rollback_seconds=rollback_seconds,
         canary_weight=canary_weight,
     )
-    show_one(made := client.promotions.wait(made) if wait else made, _PROMOTION_DETAIL, as_json)
-    if made.status in ("rejected", "failed"):
+    if wait:
+        promotion = client.promotions.wait(promotion)
+    show_one(promotion, _PROMOTION_DETAIL, as_json)
+    if promotion.status in ("rejected", "failed"):
         raise typer.Exit(6)
 
 
@@ -166,6 +174,7 @@ def list_promotions(limit: Limit = 20, as_json: AsJson = False) -> None:
 
 
 def _contestant(text: str) -> Any:
+    """Parse one --model option: a model's name, or JSON that describes an outside model."""
     try:
         return from_json(text) if text.lstrip().startswith("{") else text
     except ValueError as error:
@@ -173,33 +182,34 @@ def _contestant(text: str) -> Any:
 
 
 def _show(evaluation: Evaluation) -> None:
-    show_one(evaluation, {**_EVALUATION, "Error": lambda it: it.error and it.error.message}, False)
-    if not (results := evaluation.results):
+    show_one(
+        evaluation, {**_EVALUATION, "Error": lambda evaluation: evaluation.error and evaluation.error.message}, False
+    )
+    results = evaluation.results
+    if not results:
         return
     print()
-    for letter, result in zip(letters := "ABCDEFGH"[: len(results)], results, strict=True):
+    letters = "ABCDEFGH"[: len(results)]
+    for letter, result in zip(letters, results, strict=True):
         say(f"{letter}: {result.label}")
     measures: dict[str, list[Measure]] = {"Score": list(results)}
-    measures |= {f"Guard rail {rail}": [each.guard_rails[rail] for each in results] for rail in results[0].guard_rails}
+    for rail in results[0].guard_rails:
+        measures[f"Guard rail {rail}"] = [result.guard_rails[rail] for result in results]
     rows: list[list[object]] = []
-    for name, of_models in measures.items():
-        rows.append([name, *(_interval(each.score, "") for each in of_models)])
-        rows += (
-            [["  against A", *(each.difference and _interval(each.difference, "+") for each in of_models)]]
-            if results[1:]
-            else []
-        )
+    for name, by_model in measures.items():
+        rows.append([name, *(_interval(measure.score, "") for measure in by_model)])
+        if len(results) > 1:
+            differences = [measure.difference and _interval(measure.difference, "+") for measure in by_model]
+            rows.append(["  against A", *differences])
+    latencies = [
+        result.latency_p50 and f"{result.latency_p50:,.0f} / {result.latency_p95:,.0f} ms" for result in results
+    ]
+    costs = [result.micros_per_1000_requests for result in results]
     rows += [
-        [
-            "Latency p50 / p95",
-            *(each.latency_p50 and f"{each.latency_p50:,.0f} / {each.latency_p95:,.0f} ms" for each in results),
-        ],
-        [
-            "1,000 requests",
-            *("" if (cost := each.micros_per_1000_requests) is None else dollars(cost) for each in results),
-        ],
-        ["Cut off", *(each.truncated for each in results)],
-        ["Errors", *(each.errors for each in results)],
+        ["Latency p50 / p95", *latencies],
+        ["1,000 requests", *("" if cost is None else dollars(cost) for cost in costs)],
+        ["Cut off", *(result.truncated for result in results)],
+        ["Errors", *(result.errors for result in results)],
     ]
     print()
     print_table(["", *letters], rows)
@@ -210,6 +220,7 @@ def _show(evaluation: Evaluation) -> None:
 
 
 def _interval(estimate: Interval, sign: str) -> str:
+    """Format a mean and its confidence interval. `sign` is "+" to show the sign of positive numbers too."""
     if estimate.mean is None:
         return "none"
     bounds = "" if estimate.low is None else f" ({estimate.low:{sign}.3f} to {estimate.high:{sign}.3f})"

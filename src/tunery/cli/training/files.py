@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
-import typer
-
 from tunery.cli import options
+from tunery.cli.options import command_group
 from tunery.cli.output import DELETED, AsJson, Columns, Limit, local_time, show_list, show_one
 from tunery.schemas.files import File
 from tunery.sdk.client import Tunery
 
-app = typer.Typer(help="Upload and manage datasets.", no_args_is_help=True)
+app = command_group("Upload and manage datasets.")
 
 _FILE: Columns[File] = {
     "File": lambda file: file.id,
@@ -28,11 +27,8 @@ def upload_file(
     assistant_column: options.AssistantColumn = None,
 ) -> None:
     """Upload a JSONL, JSON, CSV, TSV or Parquet file."""
-    show_one(
-        Tunery().files.upload(path, columns=options.columns(user_column, system_column, assistant_column)),
-        _FILE,
-        as_json,
-    )
+    columns = options.columns(user_column, system_column, assistant_column)
+    show_one(Tunery().files.upload(path, columns=columns), _FILE, as_json)
 
 
 @app.command("list")

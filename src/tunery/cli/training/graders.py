@@ -1,4 +1,4 @@
-"""`tunery graders` and `tunery endpoints`."""
+"""`tunery graders` and `tunery endpoints`: try, audit and save graders, and the outside addresses that they call."""
 
 import json
 import os
@@ -9,6 +9,7 @@ import typer
 from pydantic_core import from_json
 
 from tunery.cli import options
+from tunery.cli.options import command_group
 from tunery.cli.output import (
     DELETED,
     AsJson,
@@ -28,8 +29,8 @@ from tunery.sdk.client import Tunery
 from tunery.sdk.errors import TuneryError
 from tunery.sdk.helpers.progress import number
 
-app = typer.Typer(help="Try, audit and save graders.", no_args_is_help=True)
-endpoints = typer.Typer(help="Outside judges, models and services, with their keys.", no_args_is_help=True)
+app = command_group("Try, audit and save graders.")
+endpoints = command_group("Save the addresses and keys of outside judges, models and services.")
 
 ANSWER_CHARACTERS = 400
 
@@ -41,24 +42,24 @@ _RUN: Columns[GraderRun] = {
     "Error": lambda run: run.metadata.error,
 }
 _SAVED: Columns[SavedGrader] = {
-    "Grader": lambda it: f"saved:{it.name}@{it.version}",
-    "Type": lambda it: it.grader["type"],
-    "Saved": lambda it: local_time(it.created_at),
+    "Grader": lambda saved: f"saved:{saved.name}@{saved.version}",
+    "Type": lambda saved: saved.grader["type"],
+    "Saved": lambda saved: local_time(saved.created_at),
 }
 _ENDPOINT: Columns[Endpoint] = {
-    "Endpoint": lambda it: it.name,
-    "Key": lambda it: "stored" if it.has_key else "none",
-    "Input tokens": lambda it: f"{it.input_tokens:,}",
-    "Output tokens": lambda it: f"{it.output_tokens:,}",
-    "URL": lambda it: it.url,
+    "Endpoint": lambda endpoint: endpoint.name,
+    "Key": lambda endpoint: "stored" if endpoint.has_key else "none",
+    "Input tokens": lambda endpoint: f"{endpoint.input_tokens:,}",
+    "Output tokens": lambda endpoint: f"{endpoint.output_tokens:,}",
+    "URL": lambda endpoint: endpoint.url,
 }
 
 
 @app.command()
 def run(
     grader: options.GraderArgument,
-    answer: Annotated[str, typer.Option(help="The model's answer to score.")],
-    item: Annotated[str, typer.Option(help="The dataset's row, as JSON.")] = "{}",
+    answer: Annotated[str, typer.Option(help="Score this answer.")],
+    item: Annotated[str, typer.Option(help="Give the dataset's row that the answer is for, as JSON.")] = "{}",
     as_json: AsJson = False,
 ) -> None:
     """Score one answer on the server. Exits with 1 if the grader fails."""
@@ -74,7 +75,7 @@ def run(
 
 @app.command()
 def validate(grader: options.GraderArgument) -> None:
-    """Check a grader's form, and load its code."""
+    """Check that a grader is well formed and that its code loads."""
     Tunery().graders.validate(grader)
     say("The grader is valid.")
 
@@ -83,12 +84,18 @@ def validate(grader: options.GraderArgument) -> None:
 def audit(
     data: options.Data,
     grader: Annotated[
-        str | None, typer.Argument(help=f"{options.GRADER_HELP} By default the environment's reward.")
+        str | None, typer.Argument(help=f"{options.GRADER_HELP} The default is the environment's own reward.")
     ] = None,
     examples: Annotated[
-        Path | None, typer.Option(help='JSONL of {"row": 1, "answer": "...", "label": "good"}.')
+        Path | None,
+        typer.Option(
+            help='Check these labelled answers, given as JSONL such as {"row": 1, "answer": "...", "label": "good"}.'
+        ),
     ] = None,
-    model: Annotated[str | None, typer.Option(help="Sample this model, to see whether it gets a signal.")] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(help="Sample this model, to see whether its answers' scores differ enough to learn from."),
+    ] = None,
     max_completion_tokens: int = 128,
     user_column: options.UserColumn = None,
     system_column: options.SystemColumn = None,
@@ -96,11 +103,11 @@ def audit(
     environment: options.EnvironmentOption = None,
     max_turns: options.MaxTurns = None,
     max_seconds: options.MaxSeconds = None,
-    job: Annotated[str | None, typer.Option(help="Add this job's marks to the examples.")] = None,
+    job: Annotated[str | None, typer.Option(help="Add the rollouts marked in this job to the examples.")] = None,
     task: options.WhichTask = None,
 ) -> None:
-    """Look for loopholes before training finds them. Exits with 6 if the grader does not pass."""
-    found = Tunery().graders.audit(
+    """Look for a grader's loopholes before training finds them. Exits with 6 if the grader does not pass."""
+    report = Tunery().graders.audit(
         grader,
         data,
         examples=_examples(examples) if examples else None,
@@ -111,8 +118,8 @@ def audit(
         max_completion_tokens=max_completion_tokens,
         columns=options.columns(user_column, system_column),
     )
-    (print_json if as_json else _show_audit)(found)
-    if not (found.passed and found.conclusive):
+    (print_json if as_json else _show_audit)(report)
+    if not (report.passed and report.conclusive):
         raise typer.Exit(6)
 
 
@@ -150,10 +157,12 @@ def delete(name: str, as_json: AsJson = False) -> None:
 def set_endpoint(
     name: str,
     url: str,
-    key_variable: Annotated[str | None, typer.Option(help="The environment variable that holds its key.")] = None,
+    key_variable: Annotated[
+        str | None, typer.Option(help="Read the endpoint's API key from this environment variable.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Save an address that the operator allows. Its key is stored encrypted, and never shown."""
+    """Save an outside address, which the operator must allow. Its key is stored encrypted and is never shown."""
     if key_variable and not os.environ.get(key_variable):
         raise typer.BadParameter("no variable of that name is set", param_hint="--key-variable")
     show_one(Tunery().endpoints.set(name, url, api_key=os.environ.get(key_variable or "")), _ENDPOINT, as_json)
@@ -172,19 +181,20 @@ def delete_endpoint(name: str, as_json: AsJson = False) -> None:
 
 
 def _examples(path: Path) -> list[Any]:
-    found = []
-    for line, text in enumerate(options.read_text(path).split("\n"), start=1):
+    examples = []
+    for line_number, text in enumerate(options.read_text(path).split("\n"), start=1):
         try:
-            found += [json.loads(text.strip())] if text.strip() else []
+            if text.strip():
+                examples.append(json.loads(text.strip()))
         except (ValueError, RecursionError) as error:
             raise TuneryError(
-                f"{path}, line {line}: not valid JSON ({error}). Write one object on each line."
+                f"{path}, line {line_number}: not valid JSON ({error}). Write one object on each line."
             ) from None
-    return found
+    return examples
 
 
-def _show_audit(found: Audit) -> None:
-    for finding in found.findings:
+def _show_audit(report: Audit) -> None:
+    for finding in report.findings:
         say(
             f"{finding.kind.replace('_', '-').capitalize()}: {finding.message}",
             "yellow" if finding.kind == "warning" else "red",
@@ -198,15 +208,14 @@ def _show_audit(found: Audit) -> None:
         }
         for label, (text, score) in texts.items():
             if text is not None:
-                shown = repr(text[:ANSWER_CHARACTERS]) + "..." * (len(text) > ANSWER_CHARACTERS)
-                say_field(label, shown + ("" if score is None else f" scores {number(score)}"))
+                excerpt = repr(text[:ANSWER_CHARACTERS]) + ("..." if len(text) > ANSWER_CHARACTERS else "")
+                say_field(label, excerpt + ("" if score is None else f" scores {number(score)}"))
         print()
-    source = f", with right answers from {found.right_answers}" if found.right_answers else ""
-    result = (
-        "Failed"
-        if not found.passed
-        else "Passed"
-        if found.conclusive
-        else "Inconclusive: no answer scored above another"
-    )
-    say(f"{result}, on {found.rows} rows{source}.", "bold")
+    source = f", with right answers from {report.right_answers}" if report.right_answers else ""
+    if not report.passed:
+        result = "Failed"
+    elif report.conclusive:
+        result = "Passed"
+    else:
+        result = "Inconclusive: no answer scored above another"
+    say(f"{result}, on {report.rows} rows{source}.", "bold")

@@ -1,10 +1,11 @@
-"""`tunery jobs`."""
+"""`tunery jobs`: start, follow and manage fine-tuning jobs. The commands for their rollouts are in `rollouts.py`."""
 
 from typing import Annotated
 
 import typer
 
 from tunery.cli import money, options
+from tunery.cli.options import command_group
 from tunery.cli.output import AsJson, Columns, Limit, local_time, print_json, say, show_list, show_one
 from tunery.cli.training import rollouts
 from tunery.schemas.estimates import Estimate
@@ -14,9 +15,17 @@ from tunery.sdk.client import Tunery
 from tunery.sdk.errors import JobFailedError
 from tunery.sdk.helpers.progress import event_text
 
-app = typer.Typer(help="Train models and follow their jobs.", no_args_is_help=True)
+app = command_group("Train models and follow their jobs.")
 app.command("rollouts")(rollouts.list_rollouts)
 app.command()(rollouts.rescore)
+
+StartingModel = Annotated[str, typer.Option(help="Start from this base model, fine-tuned model or checkpoint.")]
+Validation = Annotated[
+    str | None, typer.Option(help="Validate on these held-out rows, given in the same way as --data.")
+]
+EvaluationGrader = Annotated[
+    str | None, typer.Option(help="Also score the validation rows with this grader, which is never trained on.")
+]
 
 _SUMMARY: Columns[Job] = {
     "Job": lambda job: job.id,
@@ -31,21 +40,23 @@ _DETAIL: Columns[Job] = {
     "Forked from": lambda job: job.forked_from,
     "Cost": lambda job: in_dollars(job.spent_micros),
     "Estimate": lambda job: _summary(job.estimate) if job.estimate and not job.finished else None,
-    "Budget": lambda job: None if job.budget_micros is None else in_dollars(job.budget_micros),
+    "Budget": lambda job: money.format_limit(job.budget_micros),
     "Paused for": lambda job: job.paused_for,
     "Waiting for": lambda job: job.waiting_for,
     "Error": lambda job: job.error.message if job.error else None,
 }
 _ESTIMATE: Columns[Estimate] = {
-    "Time": lambda it: f"about {duration(it.seconds)}, for {it.steps:,} step(s)",
-    "Cost": lambda it: f"about {in_dollars(it.amount_micros, 2)}",
-    "High": lambda it: (
-        f"about {in_dollars(it.high_micros, 2)}, if every answer runs to max_completion_tokens"
-        if it.high_micros > 1.1 * it.amount_micros
+    "Time": lambda estimate: f"about {duration(estimate.seconds)}, for {estimate.steps:,} step(s)",
+    "Cost": lambda estimate: f"about {in_dollars(estimate.amount_micros, 2)}",
+    "High": lambda estimate: (
+        f"about {in_dollars(estimate.high_micros, 2)}, if every answer runs to max_completion_tokens"
+        if estimate.high_micros > 1.1 * estimate.amount_micros
         else None
     ),
-    "Tokens": lambda it: f"{it.prompt_tokens:,.0f} in a prompt, and {it.completion_tokens:,.0f} expected in an answer",
-    "Note": lambda it: " ".join(it.notes) or None,
+    "Tokens": lambda estimate: (
+        f"{estimate.prompt_tokens:,.0f} in a prompt, and {estimate.completion_tokens:,.0f} expected in an answer"
+    ),
+    "Note": lambda estimate: " ".join(estimate.notes) or None,
 }
 _CHECKPOINT: Columns[Checkpoint] = {
     "Step": lambda checkpoint: checkpoint.step_number,
@@ -62,25 +73,27 @@ _SUPERVISED_CHECKPOINT: Columns[Checkpoint] = {
     "Model": _CHECKPOINT["Model"],
 }
 _GRADER: Columns[GraderVersion] = {
-    "Version": lambda it: it.version,
-    "Steps": lambda it: f"{it.first_step} to {it.last_step}" if it.last_step else f"from {it.first_step}",
-    "Type": lambda it: it.grader["type"],
-    "Grader": lambda it: it.grader["name"],
+    "Version": lambda version: version.version,
+    "Steps": lambda version: (
+        f"{version.first_step} to {version.last_step}" if version.last_step else f"from {version.first_step}"
+    ),
+    "Type": lambda version: version.grader["type"],
+    "Grader": lambda version: version.grader["name"],
 }
 
 
 @app.command()
 def create(
-    model: Annotated[str, typer.Option(help="A base model, a fine-tuned model or a checkpoint.")],
+    model: StartingModel,
     data: options.JobData = None,
     grader: options.JobGrader = None,
-    validation: Annotated[str | None, typer.Option(help="Held-out rows, given like --data.")] = None,
+    validation: Validation = None,
     settings: options.Settings = None,
-    suffix: Annotated[str | None, typer.Option(help="Goes into the model's name.")] = None,
+    suffix: Annotated[str | None, typer.Option(help="Put this text in the fine-tuned model's name.")] = None,
     seed: int | None = None,
     wait: options.Wait = True,
     as_json: AsJson = False,
-    evaluation_grader: Annotated[str | None, typer.Option(help="Scores validation, and is never trained on.")] = None,
+    evaluation_grader: EvaluationGrader = None,
     user_column: options.UserColumn = None,
     system_column: options.SystemColumn = None,
     budget: options.Budget = None,
@@ -104,7 +117,7 @@ def create(
         columns=options.columns(user_column, system_column, assistant_column),
         method=method,
         environment=options.environment(environment, max_turns, max_seconds),
-        tasks=[options.task(each) for each in tasks or []],
+        tasks=[options.task(text) for text in tasks or []],
         budget_micros=money.limit(budget),
         **hyperparameters,
     )
@@ -113,12 +126,12 @@ def create(
 
 @app.command()
 def estimate(
-    model: Annotated[str, typer.Option(help="A base model, a fine-tuned model or a checkpoint.")],
+    model: StartingModel,
     data: options.JobData = None,
     grader: options.JobGrader = None,
-    validation: Annotated[str | None, typer.Option(help="Held-out rows, given like --data.")] = None,
+    validation: Validation = None,
     settings: options.Settings = None,
-    evaluation_grader: Annotated[str | None, typer.Option(help="Scores validation, and is never trained on.")] = None,
+    evaluation_grader: EvaluationGrader = None,
     user_column: options.UserColumn = None,
     system_column: options.SystemColumn = None,
     as_json: AsJson = False,
@@ -130,7 +143,7 @@ def estimate(
     max_seconds: options.MaxSeconds = None,
 ) -> None:
     """Estimate a job's time and cost, without starting it."""
-    found = Tunery().jobs.estimate(
+    job_estimate = Tunery().jobs.estimate(
         model=model,
         data=data,
         grader=grader,
@@ -139,21 +152,21 @@ def estimate(
         columns=options.columns(user_column, system_column, assistant_column),
         method=method,
         environment=options.environment(environment, max_turns, max_seconds),
-        tasks=[options.task(each) for each in tasks or []],
+        tasks=[options.task(text) for text in tasks or []],
         **options.hyperparameters(settings),
     )
-    show_one(found, _ESTIMATE, as_json)
+    show_one(job_estimate, _ESTIMATE, as_json)
 
 
 @app.command("budget")
-def set_budget(job_id: str, amount: money.Limit, as_json: AsJson = False) -> None:
+def set_budget(job_id: str, amount: money.LimitArgument, as_json: AsJson = False) -> None:
     """Set the cost at which a job pauses."""
     show_one(Tunery().jobs.set_budget(job_id, money.limit(amount)), _DETAIL, as_json)
 
 
 @app.command()
 def pause(job_id: str, as_json: AsJson = False) -> None:
-    """Let a job finish its step, make a checkpoint, and free its compute."""
+    """Pause a job. It finishes its current step, saves a checkpoint and frees its compute."""
     show_one(Tunery().jobs.pause(job_id), _DETAIL, as_json)
 
 
@@ -166,7 +179,7 @@ def resume(
     budget: options.Budget = None,
     task: options.WhichTask = None,
 ) -> None:
-    """Go on from where a job paused."""
+    """Resume a paused job and follow it."""
     if budget is not None:
         Tunery().jobs.set_budget(job_id, money.limit(budget))
     _follow(Tunery().jobs.resume(job_id, grader=grader, task=task), wait, as_json)
@@ -175,7 +188,9 @@ def resume(
 @app.command()
 def fork(
     job_id: str,
-    step: Annotated[int | None, typer.Option(help="A checkpoint's step, or 0.", show_default="the last")] = None,
+    step: Annotated[
+        int | None, typer.Option(help="Start from the checkpoint of this step, or from 0.", show_default="the last")
+    ] = None,
     grader: options.RevisedGrader = None,
     settings: options.Settings = None,
     suffix: str | None = None,
@@ -202,7 +217,8 @@ def graders(job_id: str, as_json: AsJson = False) -> None:
 def watch(job_id: str, as_json: AsJson = False) -> None:
     """Follow a job until it ends or pauses. Interrupting this leaves the job running."""
     try:
-        show_one(job := Tunery().jobs.wait(job_id, progress=True), _DETAIL, as_json)
+        job = Tunery().jobs.wait(job_id, progress=True)
+        show_one(job, _DETAIL, as_json)
         if job.status == "paused" and job.paused_for not in ("budget", "monthly_cap", "payment"):
             if job.method["type"] == "reinforcement":
                 say(f"Read its answers with: tunery jobs rollouts {job_id} --sort highest", stderr=True)
@@ -212,7 +228,7 @@ def watch(job_id: str, as_json: AsJson = False) -> None:
             print_json(failure.job)
         raise
     except KeyboardInterrupt:
-        say(f"The job goes on, and so does its billing. To stop it: tunery jobs cancel {job_id}", stderr=True)
+        say(f"The job is still running, and is still billed. To stop it: tunery jobs cancel {job_id}", stderr=True)
         raise
 
 
@@ -237,24 +253,21 @@ def cancel(job_id: str, as_json: AsJson = False) -> None:
 @app.command()
 def events(job_id: str, as_json: AsJson = False) -> None:
     """Print a job's events, oldest first, with what its grader printed."""
-    found = Tunery().jobs.events(job_id)
+    job_events = Tunery().jobs.events(job_id)
     if as_json:
-        print_json(found)
+        print_json(job_events)
         return
-    for event in found:
+    for event in job_events:
         say(f"{local_time(event.created_at)} {event.level:<5} {event_text(event)}")
 
 
 @app.command()
 def checkpoints(job_id: str, as_json: AsJson = False) -> None:
     """List the checkpoints that a job keeps."""
-    found = Tunery().jobs.checkpoints(job_id)
-    show_list(
-        found,
-        _SUPERVISED_CHECKPOINT if found and "train_loss" in found[0].metrics else _CHECKPOINT,
-        as_json,
-        "This job has no checkpoint.",
-    )
+    job_checkpoints = Tunery().jobs.checkpoints(job_id)
+    is_supervised = job_checkpoints and "train_loss" in job_checkpoints[0].metrics
+    columns = _SUPERVISED_CHECKPOINT if is_supervised else _CHECKPOINT
+    show_list(job_checkpoints, columns, as_json, "This job has no checkpoint.")
 
 
 def _summary(estimate: Estimate) -> str:

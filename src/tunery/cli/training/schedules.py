@@ -1,10 +1,11 @@
-"""`tunery schedules`."""
+"""`tunery schedules`: keep retraining an alias on its stored traffic. Each round of retraining is called a cycle."""
 
 from typing import Annotated, cast
 
 import typer
 
 from tunery.cli import money, options
+from tunery.cli.options import command_group
 from tunery.cli.output import DELETED, AsJson, Columns, Limit, local_time, show_list, show_one
 from tunery.cli.serving.traffic import Where, parse_filter
 from tunery.schemas.schedules import Cycle, Schedule
@@ -12,49 +13,66 @@ from tunery.schemas.usage import in_dollars
 from tunery.sdk.client import Tunery
 from tunery.sdk.jobs import HyperparameterOptions
 
-app = typer.Typer(help="Keep retraining an alias on its stored traffic.", no_args_is_help=True)
+app = command_group("Keep retraining an alias on its stored traffic.")
 
 _SCHEDULE: Columns[Schedule] = {
-    "Alias": lambda it: it.alias,
-    "This month": lambda it: f"{in_dollars(it.spent_micros)} of {in_dollars(it.settings['budget_micros'])}",
-    "Waiting for": lambda it: it.waiting_for,
+    "Alias": lambda schedule: schedule.alias,
+    "This month": lambda schedule: (
+        f"{in_dollars(schedule.spent_micros)} of {in_dollars(schedule.settings['budget_micros'])}"
+    ),
+    "Waiting for": lambda schedule: schedule.waiting_for,
 }
 _CYCLE: Columns[Cycle] = {
-    "Started": lambda it: local_time(it.created_at),
-    "Status": lambda it: it.status,
-    "Rows": lambda it: f"{it.new_rows:,} new, {it.older_rows:,} older",
-    "Cost": lambda it: in_dollars(it.spent_micros),
-    "Job": lambda it: it.job_id,
-    "Reason": lambda it: it.reason,
+    "Started": lambda cycle: local_time(cycle.created_at),
+    "Status": lambda cycle: cycle.status,
+    "Rows": lambda cycle: f"{cycle.new_rows:,} new, {cycle.older_rows:,} older",
+    "Cost": lambda cycle: in_dollars(cycle.spent_micros),
+    "Job": lambda cycle: cycle.job_id,
+    "Reason": lambda cycle: cycle.reason,
 }
 
 
 @app.command("set")
 def set_schedule(
     alias: str,
-    budget: Annotated[str, typer.Option(metavar="DOLLARS", help="For its jobs and evaluations, in a month.")],
+    budget: Annotated[
+        str, typer.Option(metavar="DOLLARS", help="Spend at most this much a month on jobs and evaluations.")
+    ],
     grader: options.JobGrader = None,
     method: options.Method = "reinforcement",
     settings: options.Settings = None,
     where: Where = None,
-    min_new_rows: Annotated[int, typer.Option(help="A cycle starts once so many have come.")] = 100,
-    max_rows: Annotated[int, typer.Option(help="In one cycle's training file.")] = 2000,
-    older_share: Annotated[float, typer.Option(help="Of that file, the most that older rows fill.")] = 0.5,
-    interval_seconds: Annotated[float, typer.Option(help="The least from one start to the next.")] = 3600,
-    evaluation_data: Annotated[str | None, typer.Option(help="By default a tenth of the prompts are held out.")] = None,
-    evaluation_grader: Annotated[str | None, typer.Option(help="Decides who wins, in place of --grader.")] = None,
+    min_new_rows: Annotated[
+        int, typer.Option(help="Start a retraining cycle once this many new rows have arrived.")
+    ] = 100,
+    max_rows: Annotated[int, typer.Option(help="Train on at most this many rows in one cycle.")] = 2000,
+    older_share: Annotated[
+        float, typer.Option(help="Fill at most this share of a cycle's training rows with older rows.")
+    ] = 0.5,
+    interval_seconds: Annotated[
+        float, typer.Option(help="Wait at least this long between the starts of two cycles.")
+    ] = 3600,
+    evaluation_data: Annotated[
+        str | None, typer.Option(help="Evaluate on this dataset. By default, a tenth of the prompts are held out.")
+    ] = None,
+    evaluation_grader: Annotated[
+        str | None, typer.Option(help="Decide which model wins with this grader instead of --grader.")
+    ] = None,
     guard_rail: options.GuardRails = None,
-    max_completion_tokens: Annotated[int, typer.Option(help="In the evaluation.")] = 256,
+    max_completion_tokens: Annotated[
+        int, typer.Option(help="Limit each answer in the evaluation to this many tokens.")
+    ] = 256,
     canary_weight: options.CanaryWeight = None,
     environment: options.EnvironmentOption = None,
     max_turns: options.MaxTurns = None,
     max_seconds: options.MaxSeconds = None,
     as_json: AsJson = False,
 ) -> None:
-    """Give an alias a schedule, in place of any that it has."""
-    if (micros := money.limit(budget)) is None:
-        raise typer.BadParameter("a schedule needs one", param_hint="--budget")
-    made = Tunery().schedules.set(
+    """Give an alias a retraining schedule, replacing any schedule that it has."""
+    micros = money.limit(budget)
+    if micros is None:
+        raise typer.BadParameter("a schedule needs a budget in dollars", param_hint="--budget")
+    schedule = Tunery().schedules.set(
         alias,
         budget_micros=micros,
         grader=grader,
@@ -72,18 +90,18 @@ def set_schedule(
         canary_weight=canary_weight,
         environment=options.environment(environment, max_turns, max_seconds),
     )
-    show_one(made, _SCHEDULE, as_json)
+    show_one(schedule, _SCHEDULE, as_json)
 
 
 @app.command("list")
 def list_schedules(as_json: AsJson = False) -> None:
-    """List schedules, with what each waits for."""
+    """List schedules, with what each is waiting for."""
     show_list(Tunery().schedules.list(), _SCHEDULE, as_json, "None yet. Make one with: tunery schedules set")
 
 
 @app.command()
 def cycles(alias: str, limit: Limit = 20, as_json: AsJson = False) -> None:
-    """List an alias's cycles, newest first."""
+    """List an alias's retraining cycles, newest first."""
     show_list(Tunery().schedules.cycles(alias, limit), _CYCLE, as_json, "None yet. See why with: tunery schedules list")
 
 

@@ -1,19 +1,18 @@
-"""`tunery trainers`."""
+"""`tunery trainers`: adapters that learn from episodes that the user's own code plays."""
 
-import typer
-
+from tunery.cli.options import command_group
 from tunery.cli.output import DELETED, AsJson, Columns, Limit, show_list, show_one
 from tunery.schemas.trainers import Trainer
 from tunery.sdk.client import Tunery
 
-app = typer.Typer(help="Adapters that learn from episodes which your own code plays.", no_args_is_help=True)
+app = command_group("Manage trainers, which are adapters that learn from episodes that your own code plays.")
 
 _TRAINER: Columns[Trainer] = {
-    "Trainer": lambda it: it.id,
-    "Model": lambda it: it.model,
-    "Step": lambda it: it.step,
-    "Status": lambda it: it.status,
-    "Job": lambda it: it.job_id,
+    "Trainer": lambda trainer: trainer.id,
+    "Model": lambda trainer: trainer.model,
+    "Step": lambda trainer: trainer.step,
+    "Status": lambda trainer: trainer.status,
+    "Job": lambda trainer: trainer.job_id,
 }
 
 
@@ -25,8 +24,8 @@ def list_trainers(limit: Limit = 20, as_json: AsJson = False) -> None:
 
 @app.command()
 def get(trainer: str, as_json: AsJson = False) -> None:
-    """Show a trainer, and its latest checkpoint's own name."""
-    show_one(Tunery().trainers.get(trainer), {**_TRAINER, "Checkpoint": lambda it: it.checkpoint}, as_json)
+    """Show a trainer, with the model name of its latest checkpoint."""
+    show_one(Tunery().trainers.get(trainer), {**_TRAINER, "Checkpoint": lambda record: record.checkpoint}, as_json)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""The files that travel with a grader."""
+"""Finds the files that must be uploaded with a grader or an environment, and zips them."""
 
 import ast
 import os
@@ -15,18 +15,22 @@ MAIN_FILE = "grader.py"
 
 
 def folder_files(folder: Path, main: str = MAIN_FILE) -> dict[str, Path]:
-    """All but hidden files, which may hold secrets, caches, environments, and the source that is sent apart."""
+    """Return the folder's files by their relative names.
+
+    This leaves out hidden files (which may hold secrets), caches, virtual environments, and `main`, whose source is
+    sent separately.
+    """
     files: dict[str, Path] = {}
     for parent, folders, names in os.walk(folder):
         folders[:] = [
-            n
-            for n in folders
-            if not n.startswith(".") and n != "__pycache__" and not Path(parent, n, "pyvenv.cfg").exists()
+            name
+            for name in folders
+            if not name.startswith(".") and name != "__pycache__" and not Path(parent, name, "pyvenv.cfg").exists()
         ]
-        paths = [Path(parent, name) for name in names if not name.startswith(".")]
-        files |= {
-            path.relative_to(folder).as_posix(): path for path in paths if path.is_file() and path != folder / main
-        }
+        for name in names:
+            path = Path(parent, name)
+            if not name.startswith(".") and path.is_file() and path != folder / main:
+                files[path.relative_to(folder).as_posix()] = path
         if len(files) > MAX_BUNDLE_FILES:
             raise TuneryError(
                 f"{folder} has more than {MAX_BUNDLE_FILES:,} files. Give the grader a folder of its own."
@@ -35,22 +39,25 @@ def folder_files(folder: Path, main: str = MAIN_FILE) -> dict[str, Path]:
 
 
 def imported_files(source: str, folder: Path) -> dict[str, Path]:
-    """The modules and packages beside a file that it imports, and those that they import."""
+    """Return the modules and packages in `folder` that `source` imports, directly or through one another."""
     files: dict[str, Path] = {}
-    waiting: list[str | bytes] = [source]
-    while waiting:
-        for module in _imports(waiting.pop()):
-            paths, package = [folder / f"{module.replace('.', '/')}.py"], folder / module.partition(".")[0]
-            paths += package.rglob("*.py") if (package / "__init__.py").is_file() else []
-            found = {path.relative_to(folder).as_posix(): path for path in paths}
-            new = {key: path for key, path in found.items() if key not in files and path.is_file()}
-            files |= new
-            waiting += [path.read_bytes() for path in new.values()]
+    sources_to_scan: list[str | bytes] = [source]
+    while sources_to_scan:
+        for module in _imports(sources_to_scan.pop()):
+            paths = [folder / f"{module.replace('.', '/')}.py"]
+            package = folder / module.partition(".")[0]
+            if (package / "__init__.py").is_file():
+                paths += package.rglob("*.py")
+            for path in paths:
+                name = path.relative_to(folder).as_posix()
+                if name not in files and path.is_file():
+                    files[name] = path
+                    sources_to_scan.append(path.read_bytes())
     return files
 
 
 def write_zip(files: Mapping[str, Path], target: IO[bytes]) -> None:
-    """The same files give the same bytes, which the server knows again."""
+    """Zip the files into `target`. The same files always give the same bytes, so the server recognises a repeat."""
     if sum(path.stat().st_size for path in files.values()) > MAX_BUNDLE_BYTES:
         raise TuneryError(f"The grader's files hold more than {MAX_BUNDLE_BYTES // 2**20} MB.")
     with zipfile.ZipFile(target, "w") as archive:
@@ -59,8 +66,9 @@ def write_zip(files: Mapping[str, Path], target: IO[bytes]) -> None:
 
 
 def _imports(source: str | bytes) -> set[str]:
+    """Return the names of the modules that `source` may be importing, leaving out relative imports."""
     names = set()
-    with suppress(SyntaxError, ValueError):  # the sandbox says where
+    with suppress(SyntaxError, ValueError):  # The server's sandbox reports where the source is malformed.
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Import):
                 names |= {alias.name for alias in node.names}

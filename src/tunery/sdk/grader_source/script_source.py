@@ -1,4 +1,4 @@
-"""Takes functions out of a training script, with what they use, and runs none of it."""
+"""Extracts reward functions, and the statements that they need, from a training script without running it."""
 
 import ast
 import builtins
@@ -15,161 +15,202 @@ from tunery.sdk.grader_source.function_source import global_names
 
 _WEIGHTS: TypeAdapter[list[float] | None] = TypeAdapter(list[FiniteFloat] | None)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-# Methods by which a module-level statement fills a constant in.
-_FILLING = {"add", "append", "extend", "insert", "update", "setdefault", "sort", "reverse", "remove", "pop", "discard"}
+# The methods by which a module-level statement changes a constant in place.
+_MUTATORS = {"add", "append", "extend", "insert", "update", "setdefault", "sort", "reverse", "remove", "pop", "discard"}
 
 
 @dataclass(frozen=True)
 class Extract:
+    """The source that was extracted, with the names and weights of the reward functions in it."""
+
     source: str
     functions: list[str]
     weights: list[float] | None
 
 
 def defines_grade(tree: ast.Module) -> bool:
-    return any("grade" in _bound(statement) for statement in tree.body)
+    return any("grade" in _bound_names(statement) for statement in tree.body)
 
 
 def is_trainer_script(tree: ast.AST) -> bool:
+    """Return whether the code passes `reward_funcs` to something, as a script that trains with TRL does."""
     return any(isinstance(node, ast.keyword) and node.arg == "reward_funcs" for node in ast.walk(tree))
 
 
 def extract(source: str, filename: str, names: Sequence[str] = ()) -> Extract:
-    """With no names, it takes the script's `reward_funcs` and `reward_weights`, or all that look like TRL's."""
+    """Return the named functions of a script, with only the statements that they need.
+
+    With no names, this takes the script's `reward_funcs` and `reward_weights`. If the script has none, it takes every
+    function that looks like one of TRL's reward functions.
+    """
     tree = ast.parse(source)
-    statements, weights = list(_top_level(tree.body)), None
-    if not (functions := list(names)):
-        functions, weights = _chosen_by(tree, statements, filename)
+    statements = list(_top_level(tree.body))
+    functions = list(names)
+    weights = None
+    if not functions:
+        functions, weights = _script_choice(tree, statements, filename)
     elif is_trainer_script(tree):
-        with suppress(TuneryError, KeyError):  # names are the way out where the script cannot be read
-            listed, all_weights = _chosen_by(tree, list(statements), filename)
-            weights = all_weights and [dict(zip(listed, all_weights, strict=False))[name] for name in functions]
-    bound = [_bound(statement) for statement in statements]
-    if missing := [name for name in functions if not any(name in each for each in bound)]:
+        # Naming the functions is the user's remedy for a script whose choice cannot be read, so that is no error here.
+        with suppress(TuneryError, KeyError):
+            all_functions, all_weights = _script_choice(tree, list(statements), filename)
+            weights = all_weights and [dict(zip(all_functions, all_weights, strict=False))[name] for name in functions]
+    bound_names = {name for statement in statements for name in _bound_names(statement)}
+    if missing := [name for name in functions if name not in bound_names]:
         raise TuneryError(f"{filename} has no {missing[0]} at its top level.")
-    imported = {name for each, names in zip(statements, bound, strict=True) if _is_import(each) for name in names}
-    by_name: dict[str, list[int]] = {}
-    helpers = {each.name: each for each in statements if isinstance(each, ast.FunctionDef)}
-    for at, statement in enumerate(statements):
-        for name in bound[at] | ({*_filled(statement), *_set_by_calling(statement, helpers)} - imported):
-            by_name.setdefault(name, []).append(at)
-    needed, waiting, kept = set(functions), list(functions), set[int]()
-    while waiting:
-        for at in set(by_name.get(waiting.pop(), [])) - kept:
-            kept.add(at)
-            waiting += (new := _used(statements[at]) - needed)
-            needed |= new
-    for each in (statements[at] for at in kept if not isinstance(statements[at], _DEFINITIONS)):
-        if any(is_trainer_script(node) for node in [each, *_called(each, helpers)]):
-            message = (
-                "this sets something that the functions use, and also trains. Move the setting to a line of its own."
+
+    # Index the statements by the names that they bind or change.
+    imported = {name for statement in statements if _is_import(statement) for name in _bound_names(statement)}
+    helpers = {statement.name: statement for statement in statements if isinstance(statement, ast.FunctionDef)}
+    setters: dict[str, list[int]] = {}
+    for index, statement in enumerate(statements):
+        changed = {*_mutated_names(statement), *_set_by_calling(statement, helpers)} - imported
+        for name in _bound_names(statement) | changed:
+            setters.setdefault(name, []).append(index)
+
+    # Keep the statements that set the functions, then the statements that set what those use, and so on.
+    needed_names = set(functions)
+    names_to_visit = list(functions)
+    kept = set[int]()
+    while names_to_visit:
+        for index in set(setters.get(names_to_visit.pop(), [])) - kept:
+            kept.add(index)
+            new_names = _used_names(statements[index]) - needed_names
+            names_to_visit += new_names
+            needed_names |= new_names
+
+    for index in kept:
+        statement = statements[index]
+        nodes_run = [statement, *_called_helpers(statement, helpers)]
+        if not isinstance(statement, _DEFINITIONS) and any(map(is_trainer_script, nodes_run)):
+            raise TuneryError(
+                f"{filename}, line {statement.lineno}: this sets something that the functions use, and also trains. "
+                "Move the setting to a line of its own."
             )
-            raise TuneryError(f"{filename}, line {each.lineno}: {message}")
-    if needed - by_name.keys() - vars(builtins).keys() - {"__file__"}:  # it can only come from `import *`
-        kept.update(by_name.get("*", []))
-    kept.update(
-        at for at, each in enumerate(statements) if isinstance(each, ast.ImportFrom) and each.module == "__future__"
-    )
-    return Extract(_written([statements[at] for at in sorted(kept)], needed, source), functions, weights)
+    # A name that no statement sets, and that is not built in, can only come from `import *`.
+    if needed_names - setters.keys() - vars(builtins).keys() - {"__file__"}:
+        kept.update(setters.get("*", []))
+    kept_statements = [
+        statement for index, statement in enumerate(statements) if index in kept or _is_future_import(statement)
+    ]
+    return Extract(_to_source(kept_statements, needed_names, source), functions, weights)
 
 
 def _top_level(body: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
-    """Blocks that only wrap their statements are opened, so that one of those can be taken without the others."""
+    """Yield the script's top-level statements.
+
+    A block that only wraps its statements is opened, so that one statement can be kept without the others. Such blocks
+    are `if __name__ == ...`, a `with` around the training, and a `try` around several imports.
+    """
     for statement in body:
         if (isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test)) or (
             isinstance(statement, ast.With) and is_trainer_script(statement)
         ):
             yield from _top_level(statement.body)
         elif isinstance(statement, ast.Try) and all(map(_is_import, statement.body)) and len(statement.body) > 1:
-            for each in statement.body:
-                (alone := copy.copy(statement)).body = [each]
-                yield alone
+            for one_import in statement.body:
+                one_try = copy.copy(statement)
+                one_try.body = [one_import]
+                yield one_try
         else:
             yield statement
 
 
-def _keyword(tree: ast.Module, name: str) -> ast.expr | None:
-    """The last value that the script passes under that name, looked up if it is a variable that holds a list.
+def _keyword_value(tree: ast.Module, name: str) -> ast.expr | None:
+    """Return the last value that the script passes as the keyword argument `name`, or None if it passes none.
 
-    Raises ValueError if the script sets or changes it in some other way.
+    A variable that holds a list is replaced by that list. Raises ValueError if the script sets or changes the value in
+    some other way.
     """
     nodes = list(ast.walk(tree))
     if any(
-        (isinstance(n, ast.Attribute) and n.attr == name) or (isinstance(n, ast.Constant) and n.value == name)
-        for n in nodes
+        (isinstance(node, ast.Attribute) and node.attr == name)
+        or (isinstance(node, ast.Constant) and node.value == name)
+        for node in nodes
     ):
         raise ValueError(name)
-    value = max(
-        (n.value for n in nodes if isinstance(n, ast.keyword) and n.arg == name), key=lambda n: n.lineno, default=None
-    )
+    arguments = [node.value for node in nodes if isinstance(node, ast.keyword) and node.arg == name]
+    value = max(arguments, key=lambda node: node.lineno, default=None)
     if not isinstance(value, ast.Name):
         return value
     changes = [
-        n
-        for n in nodes
-        if isinstance(n, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr)
-        and value.id in {*_bound(n), *_filled(n)}
+        node
+        for node in nodes
+        if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr)
+        and value.id in {*_bound_names(node), *_mutated_names(node)}
     ]
-    if len(changes) > 1 or any(isinstance(each.value, ast.ListComp | ast.BinOp) for each in changes):
+    if len(changes) > 1 or any(isinstance(change.value, ast.ListComp | ast.BinOp) for change in changes):
         raise ValueError(name)
     return changes[0].value if changes and isinstance(changes[0].value, ast.List | ast.Tuple) else value
 
 
-def _called(statement: ast.stmt, helpers: Mapping[str, ast.FunctionDef]) -> list[ast.FunctionDef]:
-    calls = [node.func for node in _in_module_scope(statement) if isinstance(node, ast.Call)]
-    return [helpers[each.id] for each in calls if isinstance(each, ast.Name) and each.id in helpers]
+def _called_helpers(statement: ast.stmt, helpers: Mapping[str, ast.FunctionDef]) -> list[ast.FunctionDef]:
+    """Return the script's own functions that run because the statement calls them."""
+    callees = [node.func for node in _in_module_scope(statement) if isinstance(node, ast.Call)]
+    return [helpers[callee.id] for callee in callees if isinstance(callee, ast.Name) and callee.id in helpers]
 
 
 def _set_by_calling(statement: ast.stmt, helpers: Mapping[str, ast.FunctionDef]) -> Iterator[str]:
-    """The constants that a helper fills in when the statement calls it."""
-    for helper in _called(statement, helpers):
-        own = {name for inner in helper.body for name in _bound(inner)} | {each.arg for each in helper.args.args}
-        yield from (name for inner in helper.body for name in _filled(inner) if name not in own)
+    """Yield the global names that are changed by the helpers that the statement calls."""
+    for helper in _called_helpers(statement, helpers):
+        local_names = {name for inner in helper.body for name in _bound_names(inner)}
+        local_names |= {parameter.arg for parameter in helper.args.args}
+        yield from (name for inner in helper.body for name in _mutated_names(inner) if name not in local_names)
         yield from (name for node in ast.walk(helper) if isinstance(node, ast.Global) for name in node.names)
 
 
-def _chosen_by(tree: ast.Module, statements: list[ast.stmt], filename: str) -> tuple[list[str], list[float] | None]:
-    """A function that the script makes in place is given a name, by a statement added to `statements`."""
+def _script_choice(tree: ast.Module, statements: list[ast.stmt], filename: str) -> tuple[list[str], list[float] | None]:
+    """Return the names and weights of the reward functions that the script itself chooses.
+
+    A function that the script builds in place, such as a lambda, is named by an assignment added to `statements`.
+    """
     advice = f"Name the functions, as in {filename}:first,second."
     try:
-        given, written_weights = _keyword(tree, "reward_funcs"), _keyword(tree, "reward_weights")
-        weights = _WEIGHTS.validate_python(ast.literal_eval(written_weights)) if written_weights else None
+        functions_node = _keyword_value(tree, "reward_funcs")
+        weights_node = _keyword_value(tree, "reward_weights")
+        weights = _WEIGHTS.validate_python(ast.literal_eval(weights_node)) if weights_node else None
     except (ValueError, TypeError):
         problem = f"The reward functions or weights of {filename} cannot be read without running it."
         raise TuneryError(f"{problem} {advice} RewardFunctions takes weights too.") from None
-    if not given:
-        if not (
-            found := [each.name for each in statements if isinstance(each, _DEFINITIONS) and _is_reward_function(each)]
-        ):
+    if not functions_node:
+        names = [node.name for node in statements if isinstance(node, _DEFINITIONS) and _is_reward_function(node)]
+        if not names:
             raise TuneryError(
                 f"{filename} defines neither grade(sample, item) nor a function of `completions` and **kwargs."
             )
-        return list(dict.fromkeys(found)), None
+        return list(dict.fromkeys(names)), None
     functions = []
-    for number, each in enumerate(given.elts if isinstance(given, ast.List | ast.Tuple) else [given], start=1):
-        if not isinstance(each, ast.Name | ast.Call | ast.Lambda | ast.Attribute):
-            raise TuneryError(f"{filename}, line {each.lineno}: this cannot be read without running it. {advice}")
-        functions.append(each.id if isinstance(each, ast.Name) else f"reward_{number}")
-        if not isinstance(each, ast.Name):
-            statements.append(
-                ast.Assign([ast.Name(functions[-1], ast.Store())], each, lineno=each.lineno, col_offset=1)
-            )
+    elements = functions_node.elts if isinstance(functions_node, ast.List | ast.Tuple) else [functions_node]
+    for number, element in enumerate(elements, start=1):
+        if isinstance(element, ast.Name):
+            functions.append(element.id)
+        elif isinstance(element, ast.Call | ast.Lambda | ast.Attribute):
+            name = f"reward_{number}"
+            functions.append(name)
+            statements.append(ast.Assign([ast.Name(name, ast.Store())], element, lineno=element.lineno, col_offset=1))
+        else:
+            raise TuneryError(f"{filename}, line {element.lineno}: this cannot be read without running it. {advice}")
     if not functions:
-        raise TuneryError(f"{filename}, line {given.lineno}: reward_funcs is empty. {advice}")
+        raise TuneryError(f"{filename}, line {functions_node.lineno}: reward_funcs is empty. {advice}")
     return functions, weights
 
 
 def _is_reward_function(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> bool:
     if isinstance(node, ast.ClassDef) or node.name.startswith("_"):
         return False
-    return bool(node.args.kwarg) and "completions" in [each.arg for each in (*node.args.args, *node.args.kwonlyargs)]
+    parameters = [parameter.arg for parameter in node.args.args + node.args.kwonlyargs]
+    return bool(node.args.kwarg) and "completions" in parameters
 
 
 def _is_import(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Import | ast.ImportFrom)
 
 
+def _is_future_import(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.ImportFrom) and statement.module == "__future__"
+
+
 def _in_module_scope(node: ast.AST) -> Iterator[ast.AST]:
+    """Yield the node and its descendants, without entering definitions, lambdas or comprehension clauses."""
     yield node
     if not isinstance(node, (*_DEFINITIONS, ast.Lambda, ast.comprehension)):
         for child in ast.iter_child_nodes(node):
@@ -180,45 +221,51 @@ def _name_of(alias: ast.alias) -> str:
     return alias.asname or alias.name.partition(".")[0]
 
 
-def _bound(statement: ast.stmt) -> set[str]:
+def _bound_names(statement: ast.stmt) -> set[str]:
+    """Return the module-level names that the statement assigns, defines or imports."""
     names = set()
     for node in _in_module_scope(statement):
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             names.add(node.id)
-        elif isinstance(node, (*_DEFINITIONS, ast.alias)):
-            names.add(_name_of(node) if isinstance(node, ast.alias) else node.name)
+        elif isinstance(node, ast.alias):
+            names.add(_name_of(node))
+        elif isinstance(node, _DEFINITIONS):
+            names.add(node.name)
     return names
 
 
-def _filled(statement: ast.stmt) -> Iterator[str]:
-    """The constants that it changes in place, as `TABLE[key] = ...` and `WORDS.add(...)` do."""
+def _mutated_names(statement: ast.stmt) -> Iterator[str]:
+    """Yield the names that the statement changes in place, as `TABLE[key] = ...` and `WORDS.add(...)` do."""
     for node in _in_module_scope(statement):
         stores = isinstance(node, ast.Subscript | ast.Attribute) and isinstance(node.ctx, ast.Store)
-        if stores or (isinstance(node, ast.Attribute) and node.attr in _FILLING):
+        if stores or (isinstance(node, ast.Attribute) and node.attr in _MUTATORS):
             while isinstance(node, ast.Subscript | ast.Attribute):
                 node = node.value
             if isinstance(node, ast.Name):
                 yield node.id
 
 
-def _used(statement: ast.stmt) -> set[str]:
-    return (
-        set()
-        if _is_import(statement)
-        else set(global_names(symtable.symtable(ast.unparse(statement), "script", "exec")))
-    )
+def _used_names(statement: ast.stmt) -> set[str]:
+    """Return the global names that the statement uses."""
+    if _is_import(statement):
+        return set()
+    return set(global_names(symtable.symtable(ast.unparse(statement), "script", "exec")))
 
 
-def _written(statements: Sequence[ast.stmt], needed: set[str], source: str) -> str:
-    """Each statement stays on its own line where it can, so that a traceback points into the script."""
-    original, lines = source.split("\n"), list[str]()
+def _to_source(statements: Sequence[ast.stmt], needed_names: set[str], source: str) -> str:
+    """Return the statements as source, without the imports that are not needed.
+
+    Each statement keeps its line number where it can, so that a traceback points to the right line of the script.
+    """
+    original = source.split("\n")
+    lines: list[str] = []
     for statement in statements:
-        first = min([statement.lineno, *(each.lineno for each in getattr(statement, "decorator_list", []))])
-        lines += [""] * (first - 1 - len(lines))
-        if isinstance(statement, ast.Import | ast.ImportFrom) and getattr(statement, "module", None) != "__future__":
-            statement.names = [alias for alias in statement.names if _name_of(alias) in {*needed, "*"}]
+        first_line = min(node.lineno for node in [statement, *getattr(statement, "decorator_list", [])])
+        lines += [""] * (first_line - 1 - len(lines))
+        if isinstance(statement, ast.Import | ast.ImportFrom) and not _is_future_import(statement):
+            statement.names = [alias for alias in statement.names if _name_of(alias) in {*needed_names, "*"}]
         if isinstance(statement, _DEFINITIONS) and not statement.col_offset:
-            lines += original[first - 1 : statement.end_lineno]
+            lines += original[first_line - 1 : statement.end_lineno]
         else:
             lines += ast.unparse(statement).split("\n")
     return "\n".join(lines) + "\n"

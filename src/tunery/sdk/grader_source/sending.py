@@ -1,4 +1,4 @@
-"""Uploads the files that graders and environments bring."""
+"""Prepares graders and environments for a request, by uploading the files that they need as a zipped bundle."""
 
 import io
 from collections.abc import Mapping
@@ -10,28 +10,33 @@ from tunery.sdk.grader_source.wire import GraderLike, wire_grader
 from tunery.sdk.transport.plans import Plan, Request, fetch
 
 
-def sendable(grader: GraderLike | None) -> Plan[dict[str, Any] | None]:
-    """The wire form, with its files uploaded and their requirements installed."""
+def prepare_grader(grader: GraderLike | None) -> Plan[dict[str, Any] | None]:
+    """Return the grader's wire form (its JSON in the API), once its files are uploaded.
+
+    The server installs the files' requirements during the upload.
+    """
     if grader is None:
         return None
     wire = wire_grader(grader)
-    parts = wire.get("graders")
-    for part in parts.values() if wire.get("type") == "multi" and isinstance(parts, dict) else [wire]:
-        yield from with_bundle(part)
+    is_multi = wire.get("type") == "multi" and isinstance(wire.get("graders"), dict)
+    for part in wire["graders"].values() if is_multi else [wire]:
+        yield from upload_bundle(part)
     return wire
 
 
-def sendable_each(graders: Mapping[str, GraderLike] | None) -> Plan[dict[str, object]]:
-    sent: dict[str, object] = {}
+def prepare_graders(graders: Mapping[str, GraderLike] | None) -> Plan[dict[str, object]]:
+    """Prepare each of several named graders, such as an evaluation's guard rails."""
+    prepared: dict[str, object] = {}
     for name, grader in (graders or {}).items():
-        sent[name] = yield from sendable(grader)
-    return sent
+        prepared[name] = yield from prepare_grader(grader)
+    return prepared
 
 
-def with_bundle(wire: dict[str, Any]) -> Plan[dict[str, Any]]:
-    """Puts an id in the place of its `bundle`'s files."""
+def upload_bundle(wire: dict[str, Any]) -> Plan[dict[str, Any]]:
+    """Upload the files in `wire["bundle"]`, if there are any, and replace them there with the bundle's id."""
     if isinstance(wire.get("bundle"), dict):
-        write_zip(wire["bundle"], content := io.BytesIO())
+        content = io.BytesIO()
+        write_zip(wire["bundle"], content)
         upload = Request("POST", "/graders/bundles", files={"file": ("grader.zip", content)}, creates=True)
         wire["bundle"] = (yield from fetch(Bundle, upload)).id
     return wire

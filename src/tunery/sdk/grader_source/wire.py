@@ -1,4 +1,4 @@
-"""Turns what people call a grader (functions, a file, a script, a folder, a saved name) into its wire form."""
+"""Turns a grader, in any of the forms that a user may give, into its wire form: the JSON that the API takes."""
 
 import ast
 import inspect
@@ -22,20 +22,30 @@ Function = Callable[..., Any]
 
 @dataclass(frozen=True)
 class RewardFunctions:
-    """TRL's reward functions with their `reward_weights`: the functions themselves, or their names in `script`."""
+    """Reward functions written for TRL, with their `reward_weights`.
+
+    `functions` holds the functions themselves or, if `script` is given, their names in that script.
+    """
 
     functions: Sequence[Function | str]
     weights: Sequence[float] | None = None
     script: str | os.PathLike[str] | None = None
 
 
-# `grade(sample, item)`, or TRL's reward functions. A path to a Python file, a folder, or a JSON file with the wire
-# form. "script.py:first,second". "saved:name" or "saved:name@2". The wire form, whose parts can be any of these.
+# A grader can be given as any of these:
+# - a function `grade(sample, item)`, or one or more of TRL's reward functions;
+# - the path of a Python file, of a folder, or of a JSON file that holds the wire form;
+# - "script.py:first,second", which names functions in a script;
+# - "saved:name" or "saved:name@2";
+# - the wire form. The parts of a `multi` grader can be any of these.
 GraderLike = Function | Sequence[Function] | RewardFunctions | str | os.PathLike[str] | Mapping[str, Any]
 
 
 def wire_grader(grader: GraderLike, folder: Path = Path()) -> dict[str, Any]:
-    """Where a grader has files, its `bundle` maps their names to their paths, until they are uploaded."""
+    """Return the grader's wire form. Relative paths start from `folder`.
+
+    If the grader needs other files, `bundle` maps their names to their paths until `sending.py` uploads them.
+    """
     if isinstance(grader, Mapping):
         parts = grader.get("graders")
         if grader.get("type") == "multi" and isinstance(parts, Mapping):
@@ -44,36 +54,40 @@ def wire_grader(grader: GraderLike, folder: Path = Path()) -> dict[str, Any]:
     if isinstance(grader, str) and (saved := re.fullmatch(r"saved:([^@]+)(?:@(\d+))?", grader)):
         return {"type": "saved", "name": saved[1], "version": int(saved[2]) if saved[2] else None}
     if isinstance(grader, str | os.PathLike):
-        named = re.fullmatch(r"(.+\.py):([\w, ]+)", os.fspath(grader))
-        return _from_path(folder / named[1], re.findall(r"\w+", named[2])) if named else _from_path(folder / grader, [])
+        if script := re.fullmatch(r"(.+\.py):([\w, ]+)", os.fspath(grader)):
+            return _from_path(folder / script[1], re.findall(r"\w+", script[2]))
+        return _from_path(folder / grader, [])
     if isinstance(grader, RewardFunctions):
-        names = [each if isinstance(each, str) else each.__name__ for each in grader.functions]
-        made = (
-            _from_path(Path(grader.script), names) if grader.script else _from_functions(grader.functions, as_trl=True)
+        names = [function if isinstance(function, str) else function.__name__ for function in grader.functions]
+        if grader.script:
+            wire = _from_path(Path(grader.script), names)
+        else:
+            wire = _from_functions(grader.functions, as_trl=True)
+        return wire | ({"weights": list(grader.weights)} if grader.weights else {})
+    if isinstance(grader, Sequence):
+        return _from_functions(grader, as_trl=True)
+    return _from_functions([grader], as_trl=False)
+
+
+def _from_functions(candidates: Sequence[object], as_trl: bool) -> dict[str, Any]:
+    """Return the wire form of live functions. `as_trl` says that they are TRL's reward functions."""
+    functions = [function for function in candidates if isinstance(function, FunctionType)]
+    if len(functions) < len(candidates) or not candidates:
+        type_name = next(
+            (type(function).__name__ for function in candidates if function not in functions), "list with no functions"
         )
-        return made | ({"weights": list(grader.weights)} if grader.weights else {})
-    return (
-        _from_functions(grader, as_trl=True)
-        if isinstance(grader, Sequence)
-        else _from_functions([grader], as_trl=False)
-    )
-
-
-def _from_functions(given: Sequence[object], as_trl: bool) -> dict[str, Any]:
-    functions = [each for each in given if isinstance(each, FunctionType)]
-    if len(functions) < len(given) or not given:
-        other = next((type(each).__name__ for each in given if each not in functions), "list of nothing")
-        raise TuneryError(f"A {other} cannot be sent as a grader. {USE_A_FILE}")
+        raise TuneryError(f"A {type_name} cannot be sent as a grader. {USE_A_FILE}")
     as_trl = as_trl or "completions" in inspect.signature(functions[0]).parameters
-    names = [each.__name__ for each in functions]
+    names = [function.__name__ for function in functions]
     wire = {"type": "python", "name": "+".join(names)[:100], "source": source_of(functions, as_grade=not as_trl)}
     return wire | ({"functions": names} if as_trl else {})
 
 
 def _from_path(path: Path, names: list[str]) -> dict[str, Any]:
-    main = path / MAIN_FILE if path.is_dir() else path
-    source = text_of(main)
-    if path.suffix.lower() == ".json" and main is path:
+    """Return the wire form of a file or a folder. `names` chooses functions from a script, and may be empty."""
+    main_file = path / MAIN_FILE if path.is_dir() else path
+    source = read_source(main_file)
+    if path.suffix.lower() == ".json" and main_file is path:
         try:
             return wire_grader(dict(json.loads(source)), path.parent)
         except (ValueError, TypeError, RecursionError) as error:
@@ -82,17 +96,18 @@ def _from_path(path: Path, names: list[str]) -> dict[str, Any]:
     try:
         tree = ast.parse(source)
         if names or script_source.is_trainer_script(tree) or not script_source.defines_grade(tree):
-            taken = script_source.extract(source, str(main), names)
-            wire |= {"source": taken.source} | (
-                {} if names == ["grade"] else {"functions": taken.functions, "weights": taken.weights}
-            )
+            extract = script_source.extract(source, str(main_file), names)
+            wire["source"] = extract.source
+            if names != ["grade"]:
+                wire |= {"functions": extract.functions, "weights": extract.weights}
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return wire  # the server says where
-    files = imported_files(wire["source"], path.parent) if main is path else folder_files(path)
+        return wire  # The server reports where the source is malformed.
+    files = imported_files(wire["source"], path.parent) if main_file is path else folder_files(path)
     return wire | ({"bundle": files} if files else {})
 
 
-def text_of(path: Path, noun: str = "grader") -> str:
+def read_source(path: Path, noun: str = "grader") -> str:
+    """Read a source file in the encoding that Python would use. `noun` names its owner in an error message."""
     try:
         with tokenize.open(path) as file:
             return file.read()

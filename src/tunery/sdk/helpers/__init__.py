@@ -1,1 +1,1 @@
-"""What the resources' modules lean on: uploads, downloads, a job's progress display and a deployment's benchmark."""
+"""Parts that the SDK's operations use: uploads, downloads, a job's progress display and a deployment's timing."""

@@ -1,4 +1,4 @@
-"""Times a deployment beside the shared pool, as a client sees them, and sets their prices side by side."""
+"""Compares a deployment with the shared pool: the latency that a client sees, and the price."""
 
 import math
 import time
@@ -18,68 +18,87 @@ _USAGE = {"stream_options": {"include_usage": True, "continuous_usage_stats": Tr
 def compare_deployment(
     deployment: Deployment | str, messages: Messages = PROMPT, *, requests: int = 20, max_tokens: int = 32
 ) -> Plan[Comparison]:
-    """Stream the same greedy request from each side in turn, after one that warms it. They are billed as usual."""
+    """Measure a deployment's latency and price against those of the same model on the shared pool.
+
+    After one warm-up request each, the two sides take turns to stream the same greedy request, `requests` times each.
+    All these requests are billed as usual.
+    """
     merged = yield from get_deployment(deployment)
     if merged.status != "ready" or requests < 1:
-        raise TuneryError(f"A comparison needs a request or more, and a ready deployment. This one is {merged.status}.")
+        raise TuneryError(
+            f"A comparison needs at least one request and a ready deployment. The deployment is {merged.status}."
+        )
     options = ChatOptions(max_tokens=max_tokens, temperature=0)
     for model in (merged.source_model, merged.model):
-        yield from _Timings(model).add(messages, options)
-    shared, dedicated = _Timings(merged.source_model), _Timings(merged.model)
+        yield from _Timings(model).measure(messages, options)
+    shared = _Timings(merged.source_model)
+    dedicated = _Timings(merged.model)
     for _ in range(requests):
-        yield from shared.add(messages, options)
-        yield from dedicated.add(messages, options)
-    rates = (yield from get_model(merged.model)).prices, (yield from get_model(merged.source_model)).prices
-    hourly = rates[0]["dedicated_seconds"] * 3600 / 1e6
-    each = (shared.inputs * rates[1]["input_tokens"] + shared.outputs * rates[1]["output_tokens"]) / 1e6 / requests
+        yield from shared.measure(messages, options)
+        yield from dedicated.measure(messages, options)
+    dedicated_rates = (yield from get_model(merged.model)).prices
+    shared_rates = (yield from get_model(merged.source_model)).prices
+    # Rates are in micro-dollars for a million units.
+    micros_per_hour = dedicated_rates["dedicated_seconds"] * 3600 / 1e6
+    input_cost = shared.input_tokens * shared_rates["input_tokens"]
+    output_cost = shared.output_tokens * shared_rates["output_tokens"]
+    micros_per_request = (input_cost + output_cost) / 1e6 / requests
     return Comparison(
         requests=requests,
         shared=shared.latency(),
         merged=dedicated.latency(),
-        shared_micros_per_1000_requests=round(1000 * each),
-        merged_micros_per_replica_hour=round(hourly),
-        break_even_requests_per_hour=math.ceil(hourly / each) if each else None,
+        shared_micros_per_1000_requests=round(1000 * micros_per_request),
+        merged_micros_per_replica_hour=round(micros_per_hour),
+        break_even_requests_per_hour=math.ceil(micros_per_hour / micros_per_request) if micros_per_request else None,
     )
 
 
 def percentile(values: list[float], percent: int) -> float | None:
-    """By nearest rank, so it is always a value that was measured."""
+    """Return a percentile by nearest rank, so that it is always a value that was measured."""
     return sorted(values)[math.ceil(percent * len(values) / 100) - 1] if values else None
 
 
 @dataclass
 class _Timings:
+    """The latencies and token counts that have been measured for one model."""
+
     model: str
-    first: list[float] = field(default_factory=list)
-    between: list[float] = field(default_factory=list)
-    inputs: int = 0
-    outputs: int = 0
+    first_token_ms: list[float] = field(default_factory=list)
+    between_tokens_ms: list[float] = field(default_factory=list)
+    input_tokens: int = 0
+    output_tokens: int = 0
 
-    def add(self, messages: Messages, options: ChatOptions) -> Plan[None]:
-        """Usage says when a token came, since one may have no text and a chunk may hold several."""
-        since, usage = time.perf_counter(), {"prompt_tokens": 0, "completion_tokens": 0}
+    def measure(self, messages: Messages, options: ChatOptions) -> Plan[None]:
+        """Stream one answer, and record when its tokens arrive.
 
-        def note(line: str) -> None:
+        Tokens are counted from each chunk's usage, because a token may have no text and a chunk may hold several.
+        """
+        since = time.perf_counter()
+        usage = {"prompt_tokens": 0, "completion_tokens": 0}
+
+        def record(line: str) -> None:
             nonlocal since, usage
             latest = streamed_chunk(line).get("usage") or usage
-            if new := latest["completion_tokens"] - usage["completion_tokens"]:
-                milliseconds = 1000 * ((now := time.perf_counter()) - since)
+            if new_tokens := latest["completion_tokens"] - usage["completion_tokens"]:
+                now = time.perf_counter()
+                milliseconds = 1000 * (now - since)
                 if usage["completion_tokens"]:
-                    self.between += [milliseconds / new] * new
+                    self.between_tokens_ms += [milliseconds / new_tokens] * new_tokens
                 else:
-                    self.first.append(milliseconds)
-                since, usage = now, latest
+                    self.first_token_ms.append(milliseconds)
+                since = now
+                usage = latest
 
         request = chat_request(self.model, messages, options, stream=True, **_USAGE)
-        yield replace(request, on_line=note)
-        self.inputs += usage["prompt_tokens"]
-        self.outputs += usage["completion_tokens"]
+        yield replace(request, on_line=record)
+        self.input_tokens += usage["prompt_tokens"]
+        self.output_tokens += usage["completion_tokens"]
 
     def latency(self) -> Latency:
         return Latency(
             model=self.model,
-            first_token_p50=percentile(self.first, 50),
-            first_token_p99=percentile(self.first, 99),
-            between_tokens_p50=percentile(self.between, 50),
-            between_tokens_p99=percentile(self.between, 99),
+            first_token_p50=percentile(self.first_token_ms, 50),
+            first_token_p99=percentile(self.first_token_ms, 99),
+            between_tokens_p50=percentile(self.between_tokens_ms, 50),
+            between_tokens_p99=percentile(self.between_tokens_ms, 99),
         )

@@ -11,7 +11,10 @@ from tunery.sdk.transport.plans import Plan, Request
 
 
 def download_folder(path: str, folder: str | os.PathLike[str]) -> Plan[Path]:
-    """Unpack the tar at `path`. It is spooled in the folder itself, since a model may not fit in /tmp."""
+    """Download the tar archive at the route `path`, and unpack it into `folder`.
+
+    The archive is spooled in that folder, because a model may not fit in /tmp.
+    """
     Path(folder).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=folder) as archive:
         yield Request("GET", path, save_to=archive)

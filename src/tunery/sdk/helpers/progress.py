@@ -1,5 +1,6 @@
-"""Draws a job as it runs: a bar, the reward curve and what the job has to say."""
+"""Draws a running job in the terminal: a progress bar, the reward curve and the job's events."""
 
+import math
 import re
 import statistics
 from collections import defaultdict
@@ -21,43 +22,50 @@ _STYLES = {"warn": "yellow", "error": "red"}
 
 
 def plain(text: object, style: str = "") -> Text:
-    """Others' text as text: no markup is read in it, and no control character reaches the terminal."""
+    """Make untrusted text safe to print: Rich reads no markup in it, and no control character reaches the terminal."""
     return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", str(text)), style)
 
 
 def event_text(event: Event) -> str:
-    """Its message and, for an alarm, the rollouts that show it."""
+    """Return the event's message. For an alarm, add the rollouts that show the problem."""
     if "alarm" not in event.data:
         return event.message
     lines = [f"Alarm, {event.data['alarm']}: {event.message}"]
-    for each in event.data.get("examples", []):
+    for example in event.data.get("examples", []):
         lines += [
-            f"  Prompt: {each['prompt']!r:.160}",
-            f"  Answer: {each['answer']!r:.160} (reward {number(each['score'])})",
+            f"  Prompt: {example['prompt']!r:.160}",
+            f"  Answer: {example['answer']!r:.160} (reward {number(example['score'])})",
         ]
     return "\n".join(lines)
 
 
 def number(value: float | None) -> str:
-    return "none" if value is None else f"{value:.3g}" if abs(value) >= 1000 else f"{value:.3f}"
+    """Format a score with three decimals, or with three significant digits if it is large."""
+    if value is None:
+        return "none"
+    return f"{value:.3g}" if abs(value) >= 1000 else f"{value:.3f}"
 
 
 def curve(rewards: Sequence[float], total_steps: int) -> list[str]:
-    """A bar chart, a line to a string. On a long job each column is the mean of several steps."""
-    per_column = -(-max(total_steps, len(rewards)) // CURVE_WIDTH)
-    width = max(1, min(2, CURVE_WIDTH // max(total_steps, 1)))
-    means = [statistics.fmean(rewards[at : at + per_column]) for at in range(0, len(rewards), per_column)]
-    low, high = min(0, *means), max(1, *means)
+    """Return the lines of a bar chart of the rewards. On a long job, each bar is the mean of several steps."""
+    steps_per_bar = math.ceil(max(total_steps, len(rewards)) / CURVE_WIDTH)
+    bar_width = max(1, min(2, CURVE_WIDTH // max(total_steps, 1)))
+    means = [
+        statistics.fmean(rewards[start : start + steps_per_bar]) for start in range(0, len(rewards), steps_per_bar)
+    ]
+    low = min(0, *means)
+    high = max(1, *means)
+    # A character is one to eight eighths full, so bars are measured in eighths of a line.
     eighths = [max(1, round((mean - low) / (high - low) * CURVE_HEIGHT * 8)) for mean in means]
     labels = [f"{high:.3g}", *[""] * (CURVE_HEIGHT - 2), f"{low:.3g}"]
     return [
-        f"{label:>6} │" + "".join(_BLOCKS[min(8, max(0, height - floor))] * width for height in eighths)
+        f"{label:>6} │" + "".join(_BLOCKS[min(8, max(0, height - floor))] * bar_width for height in eighths)
         for label, floor in zip(labels, range((CURVE_HEIGHT - 1) * 8, -1, -8), strict=True)
     ]
 
 
 class JobProgress:
-    """It writes to standard error. Where that is no terminal, each event is a line instead."""
+    """A live display of a job on standard error. If that is not a terminal, it prints a line for each event."""
 
     def __init__(self) -> None:
         self._console = Console(stderr=True)
@@ -80,6 +88,7 @@ class JobProgress:
         self._live.stop()
 
     def show(self, job: Job, events: Sequence[Event]) -> None:
+        """Print the job's new events, and redraw the bar and the curve."""
         measure = "loss" if job.method["type"] == "supervised" else "reward"
         series = {
             "train_loss" if measure == "loss" else "train_mean_reward": self._rewards,
@@ -90,8 +99,8 @@ class JobProgress:
             for name, values in series.items():
                 if event.data.get(name) is not None:
                     values.append(event.data[name])
-            for task, own in event.data.get("tasks", {}).items():
-                if (mean := own.get("full_valid_mean_reward")) is not None:
+            for task, task_metrics in event.data.get("tasks", {}).items():
+                if (mean := task_metrics.get("full_valid_mean_reward")) is not None:
                     self._by_task[f"  {task:<15}"].append(mean)
             # A job's error is raised, so it is not printed as well.
             if event.level != "error" and not (event.type == "metrics" and self._console.is_terminal):
@@ -105,7 +114,8 @@ class JobProgress:
             *self._by_task.items(),
             ("Evaluation score ", self._evaluations),
         ]:
-            lines += [f"{label} " + " → ".join(f"{mean:.2f}" for mean in means[-8:])] if means else []
+            if means:
+                lines.append(f"{label} " + " → ".join(f"{mean:.2f}" for mean in means[-8:]))
         if job.estimate and job.status == "running":
             lines.append(
                 f"About {duration(job.estimate.remaining_seconds)} left, "

@@ -12,34 +12,38 @@ from tunery.sdk.transport.plans import Plan, Request, T, fetch
 
 
 class Uploads:
-    """The files that one operation uploads on its way."""
+    """Remembers the files that one operation uploads, so that they can be deleted again."""
 
     def __init__(self, columns: ColumnNames | None) -> None:
         self._columns = columns
         self._ids: list[str] = []
 
     def file_id(self, data: Rows | File, columns: ColumnNames | None = None) -> Plan[str]:
+        """Return the id of the file that holds `data`, uploading it unless it is already an uploaded file."""
         columns = columns or self._columns
         if isinstance(data, File) or (isinstance(data, str) and re.fullmatch("file-[0-9a-f]{24}", data)):
             if columns:
                 raise TuneryError("An uploaded file keeps the columns that it was uploaded with. Leave `columns` out.")
             return data if isinstance(data, str) else data.id
-        self._ids.append((yield from upload_file(data, columns=columns)).id)
-        return self._ids[-1]
+        file = yield from upload_file(data, columns=columns)
+        self._ids.append(file.id)
+        return file.id
 
-    def lent(self, kind: type[Reply], path: str, body: Mapping[str, object], data: Rows | File) -> Plan[Reply]:
-        """The reply to a request that needs `data` as its `file` only while it lasts."""
+    def post_with_temporary_file(
+        self, schema: type[Reply], path: str, body: Mapping[str, object], data: Rows | File
+    ) -> Plan[Reply]:
+        """Post `body` with `data` as its `file`, and return the reply. A file uploaded for this is then deleted."""
 
-        def ask() -> Plan[Reply]:
-            return (
-                yield from fetch(kind, Request("POST", path, json={**body, "file": (yield from self.file_id(data))}))
-            )
+        def post() -> Plan[Reply]:
+            file_id = yield from self.file_id(data)
+            return (yield from fetch(schema, Request("POST", path, json={**body, "file": file_id})))
 
-        reply = yield from self.undone_if_refused(ask())
+        reply = yield from self.undone_if_refused(post())
         yield from self.undo()
         return reply
 
     def undone_if_refused(self, plan: Plan[T]) -> Plan[T]:
+        """Run `plan`, and delete the uploads if it fails. They stay if the server cannot be reached."""
         try:
             return (yield from plan)
         except UnreachableError:
@@ -49,6 +53,7 @@ class Uploads:
             raise
 
     def undo(self) -> Plan[None]:
+        """Delete the uploads, leaving any that the server refuses to delete."""
         for file_id in self._ids:
             with suppress(APIError):
                 yield from delete_file(file_id)

@@ -15,7 +15,7 @@ from urllib.parse import quote
 
 from pydantic import BaseModel, ValidationError
 
-from tunery.schemas.base import Page
+from tunery.schemas.base import Deleted, Page
 from tunery.sdk.errors import TuneryError
 
 POLL_SECONDS = 0.5
@@ -26,6 +26,8 @@ Model = TypeVar("Model", bound=BaseModel)
 
 @dataclass(frozen=True)
 class Request:
+    """An HTTP request for the transport to send. `path` is relative to the server's `/v1`."""
+
     method: str
     path: str
     query: dict[str, Any] = field(default_factory=dict)
@@ -73,21 +75,30 @@ def advance(plan: Plan[T], outcome: bytes | TuneryError | None) -> Effect | Fini
 
 
 def path_of(*parts: str) -> str:
-    """A route whose parts stay one part each, whatever they hold."""
+    """Join `parts` into a URL path, escaping slashes and dots so that no part can reach another route."""
     return "".join("/" + quote(part, safe="").replace(".", "%2E") for part in parts)
 
 
-def fetch(kind: type[Model], request: Request) -> Plan[Model]:
+def fetch(schema: type[Model], request: Request) -> Plan[Model]:
+    """Send the request, and return its reply parsed as `schema`."""
     body = yield request
     try:
-        return kind.model_validate_json(body)
+        return schema.model_validate_json(body)
     except ValidationError as error:
-        raise TuneryError(f"The reply to {request.path} is not Tunery's. Check TUNERY_BASE_URL.") from error
+        raise TuneryError(
+            f"The reply to {request.path} does not look like a Tunery server's. Check TUNERY_BASE_URL."
+        ) from error
+
+
+def delete_at(*parts: str) -> Plan[Deleted]:
+    """Delete the object whose route is made of `parts`."""
+    return fetch(Deleted, Request("DELETE", path_of(*parts)))
 
 
 def poll(
     get: Callable[[], Plan[T]], done: Callable[[T], bool], on_poll: Callable[[T], None] | None, timeout: float | None
 ) -> Plan[T]:
+    """Call `get` until `done` accepts its result, and return that result. Raises TimeoutError after `timeout`."""
     started = time.monotonic()
     while True:
         latest = yield from get()
@@ -96,17 +107,17 @@ def poll(
         if done(latest):
             return latest
         if timeout is not None and time.monotonic() - started > timeout:
-            raise TimeoutError(f"It did not finish in {timeout:g} seconds. It goes on.")
+            raise TimeoutError(f"Stopped waiting after {timeout:g} seconds. The work continues on the server.")
         yield Pause(POLL_SECONDS)
 
 
-def fetch_all(kind: type[Model], path: str, limit: int | None = None, **query: Any) -> Plan[list[Model]]:
-    """Follow a list's pages to its end, or until there are `limit` items."""
+def fetch_all(schema: type[Model], path: str, limit: int | None = None, **query: Any) -> Plan[list[Model]]:
+    """Return a list's items, following its pages to the end or until there are `limit` items."""
     page_of: Callable[[type[Model]], Any] = Page.__class_getitem__
     items: list[Model] = []
     while limit is None or len(items) < limit:
-        size = 100 if limit is None else min(100, limit - len(items))
-        page = yield from fetch(page_of(kind), Request("GET", path, {**query, "limit": size}))
+        page_size = 100 if limit is None else min(100, limit - len(items))
+        page = yield from fetch(page_of(schema), Request("GET", path, {**query, "limit": page_size}))
         items += page.data
         if not page.has_more:
             break
