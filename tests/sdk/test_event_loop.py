@@ -14,14 +14,20 @@ from tunery.sdk.transport.plans import Pause
 
 
 class WatchedFile:
-    """A file that reports each use of its attributes, such as `read` and `write`."""
+    """A file that reports each call of its methods, such as `read` and `write`."""
 
     def __init__(self, file, report):
-        vars(self).update(file=file, report=report)
+        self._file = file
+        self._report = report
 
     def __getattr__(self, name):
-        self.report(name)
-        return getattr(self.file, name)
+        attribute = getattr(self._file, name)
+
+        def call(*arguments):
+            self._report(name)
+            return attribute(*arguments)
+
+        return call if callable(attribute) else attribute
 
     def __enter__(self):
         return self

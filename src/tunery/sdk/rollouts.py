@@ -71,4 +71,4 @@ def delete_mark(job: Job | str, rollout_id: str) -> Plan[Deleted]:
 
 def list_marks(job: Job | str) -> Plan[list[Mark]]:
     """List the job's marked rollouts, including those of the jobs that it was forked from, newest first."""
-    return fetch_all(Mark, job_path(job, "marks"), None)
+    return fetch_all(Mark, job_path(job, "marks"))

@@ -83,7 +83,7 @@ def create(
         concurrency=concurrency,
     )
     if wait:
-        say(f"Started {evaluation.id}. Deleting it stops it.", stderr=True)
+        say(f"Started {evaluation.id}. To stop it: tunery evaluations delete {evaluation.id}", stderr=True)
         with Console(stderr=True).status("Starting") as status:
             evaluation = client.evaluations.wait(
                 evaluation, on_poll=lambda latest: status.update(f"{latest.rows_done} rows done")

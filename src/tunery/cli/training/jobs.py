@@ -117,7 +117,7 @@ def create(
         columns=options.columns(user_column, system_column, assistant_column),
         method=method,
         environment=options.environment(environment, max_turns, max_seconds),
-        tasks=[options.task(text) for text in tasks or []],
+        tasks=list(map(options.task, tasks or [])),
         budget_micros=money.limit(budget),
         **hyperparameters,
     )
@@ -152,7 +152,7 @@ def estimate(
         columns=options.columns(user_column, system_column, assistant_column),
         method=method,
         environment=options.environment(environment, max_turns, max_seconds),
-        tasks=[options.task(text) for text in tasks or []],
+        tasks=list(map(options.task, tasks or [])),
         **options.hyperparameters(settings),
     )
     show_one(job_estimate, _ESTIMATE, as_json)
