@@ -1,9 +1,10 @@
 import pytest
 
-from tunery.core.attempts import hear, judge
+from tunery.core.attempts import record_heartbeat
 from tunery.core.compute.types import Observation
 from tunery.core.settings import Settings
 from tunery.core.tables import AttemptRow
+from tunery.core.workloads.supervision import detect_ending
 from tunery.schemas.attempts import Heartbeat
 
 NOW = 10_000
@@ -24,8 +25,8 @@ HEALTHY = {"created_at": 1, "launched_at": 2, "heartbeat_at": NOW - 1, "progress
         ({"launched_at": None, "heartbeat_at": None}, "absent", 0, "crashed", "no heartbeat"),
     ],
 )
-def test_judge(changes, state, up_since, reason, detail):
-    ending = judge(AttemptRow(**{**HEALTHY, **changes}), Observation(state), Settings(), NOW, up_since)
+def test_detect_ending(changes, state, up_since, reason, detail):
+    ending = detect_ending(AttemptRow(**{**HEALTHY, **changes}), Observation(state), Settings(), NOW, up_since)
     assert (ending and ending.reason) == reason
     assert not ending or detail in ending.detail
 
@@ -33,5 +34,5 @@ def test_judge(changes, state, up_since, reason, detail):
 def test_time_that_was_not_observed_is_not_counted():
     attempt = AttemptRow()
     for now in (100, 101, 102, 150, 151, 140, 141):
-        hear(attempt, Heartbeat(progress=0), now)
+        record_heartbeat(attempt, Heartbeat(progress=0), now)
     assert attempt.observed_seconds == 4

@@ -1,4 +1,4 @@
-"""With the test playing the evaluation's workload, the merges and the replicas."""
+"""Promotions, with the test playing the evaluation's workload, the merges and the replicas."""
 
 import random
 

@@ -1,9 +1,12 @@
-"""The control plane in this process, with the test playing each workload's part, to stage faults exactly."""
+"""Runs the server in the test's own process, with no real workloads and no background threads.
+
+The test makes each workload's requests itself and steps the reconcilers by hand, so it can stage a fault at an exact
+moment.
+"""
 
 import io
 import json
 from dataclasses import replace
-from functools import partial
 
 import numpy
 import safetensors.numpy
@@ -15,6 +18,7 @@ from tests.support import tasks
 from tests.support.tiny import PRICES
 from tunery.accounts import tenants
 from tunery.api.app import create_app
+from tunery.api.workloads import KINDS
 from tunery.catalog import service as catalog
 from tunery.continuous import reconciler as schedule_reconciler
 from tunery.continuous.tables import ScheduleRow
@@ -46,17 +50,22 @@ def adapter_tensors(prefix="base_model.model.model.layers.0.mlp.up_proj"):
 
 
 class StagedCompute:
+    """A compute backend that starts nothing. A test sets `states` to say how each workload stands."""
+
     workloads_download = True
 
     def __init__(self):
-        self.workloads, self.states, self.starts = {}, {}, []
+        self.workloads = {}
+        self.states = {}
+        self.starts = []
 
     def refusal(self, hardware):
         return None
 
     def start(self, workload):
         if workload.name not in self.states:
-            self.workloads[workload.name], self.states[workload.name] = workload, Observation("running")
+            self.workloads[workload.name] = workload
+            self.states[workload.name] = Observation("running")
             self.starts.append(workload.name)
         return "127.0.0.1"
 
@@ -91,13 +100,13 @@ class Stage:
         return client.post("/v1/fine_tuning/jobs", json=body).raise_for_status().json()["id"]
 
     def reconcile(self):
-        """Make all that is scheduled due, and step until nothing is."""
+        """Make every scheduled row due now, and step the reconcilers until no row is due."""
         with self.platform.db.write() as session:
             session.exec(update(JobRow).where(JobRow.finished_at.is_(None)).values(next_run_at=0))
         steps = {
             JobRow: reconciler.step,
             FileRow: lambda platform, lease: file_reconciler.step(platform, jobs_using, lease),
-            DeploymentRow: deployment_reconciler.step,
+            DeploymentRow: lambda platform, lease: deployment_reconciler.step(platform, KINDS["merge"], lease),
             PoolRow: pool_reconciler.step,
             EvaluationRow: evaluation_reconciler.step,
             PromotionRow: promotion_reconciler.step,
@@ -108,7 +117,7 @@ class Stage:
                 with self.platform.db.write() as session:
                     session.exec(update(table).where(table.next_run_at.is_not(None)).values(next_run_at=0))
             while lease := leases.claim(self.platform.db, table):
-                leases.release(lease, partial(step, self.platform)(lease))
+                leases.release(lease, step(self.platform, lease))
 
     def job(self, job_id):
         with self.platform.db.read() as session:
@@ -130,6 +139,7 @@ class Stage:
         self.change(AttemptRow, self.attempt(job_id).id, observed_seconds=seconds)
 
     def workload(self, job_id):
+        """Return a client that speaks as the running workload of a job, or of any other owner."""
         environment = self.compute.workloads[self.attempt(job_id).id].environment
         return self.client(environment[TOKEN_VARIABLE], environment[URL_VARIABLE])
 
@@ -155,7 +165,7 @@ class Stage:
         return workload.post("checkpoints", json={"step": step, "metrics": metrics, "trained_tokens": step, **more})
 
     def report(self, job_id, step, answers=(), **metrics):
-        """A step's one group, as (answer, score) pairs, and then its metrics."""
+        """Report a step's one group of rollouts, given as (answer, score) pairs, and then the step's metrics."""
         samples = [{"answer": text, "score": score, "token_ids": [1], "parts": {"a": score}} for text, score in answers]
         group = {"step": step, "split": "training", "place": 0, "line": 1, "item": json.dumps(tasks.rows(1)[0])}
         self.workload(job_id).post(
@@ -170,7 +180,7 @@ class Stage:
         self.reconcile()
 
     def deploy(self, deployment_id):
-        """Play its merge and its first replica."""
+        """Make a deployment ready, by acting as its merge and then as its first replica."""
         merge = {
             "precision": "float32",
             "check": {"update": 1, "error": 0},

@@ -1,7 +1,10 @@
-"""The app factory. All wiring is here, but for the choice of seams."""
+"""Builds the FastAPI app: its routes, its middleware and its background reconcilers.
+
+The database, the blob store and the compute backend are chosen by the caller, and arrive in the `Platform`.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from importlib.metadata import version
@@ -20,12 +23,13 @@ from tunery.api.routes import admin, admin_billing, attempts
 from tunery.api.routes.accounts import billing, keys, sign_in, usage, webhooks
 from tunery.api.routes.serving import aliases, deployments, inference, models, traffic
 from tunery.api.routes.training import art, evaluations, files, graders, jobs, rollouts, schedules, trainers
+from tunery.api.workloads import KINDS
 from tunery.billing.stripe import export, inbox
 from tunery.billing.stripe.tables import CustomerRow, NoticeRow
 from tunery.continuous import reconciler as schedule_reconciler
 from tunery.continuous.tables import ScheduleRow
 from tunery.core.cache import BriefCache
-from tunery.core.leases import reconciler, repeating
+from tunery.core.leases import POLL_SECONDS, Row, reconciler, repeating
 from tunery.core.platform import Platform
 from tunery.evaluations import reconciler as evaluation_reconciler
 from tunery.evaluations.promotions import reconciler as promotion_reconciler
@@ -63,7 +67,8 @@ def create_app(platform: Platform) -> FastAPI:
     app = FastAPI(title="Tunery", version=version("tunery"), lifespan=lifespan, docs_url=None, redoc_url=None)
     app.state.platform = platform
     app.state.grader_runs = GraderRuns(platform)
-    app.state.callers, app.state.routes = BriefCache(), BriefCache()
+    app.state.callers = BriefCache()  # who each key or cookie belongs to
+    app.state.routes = BriefCache()  # where requests for each model name go
     app.add_middleware(Guard, platform=platform, callers=app.state.callers)
     errors.install(app)
     for routes in (
@@ -107,28 +112,38 @@ def create_app(platform: Platform) -> FastAPI:
 
 
 def _start_reconcilers(platform: Platform) -> ExitStack:
+    """Start the background threads, which run until the returned stack is closed."""
     stack = ExitStack()
     if not platform.settings.reconcile:
         return stack
     stack.callback(platform.compute.close)
     stack.enter_context(repeating("janitor", partial(cleanup.tidy, platform)))
-    stack.enter_context(reconciler(platform.db, JobRow, partial(job_reconciler.step, platform)))
-    stack.enter_context(reconciler(platform.db, PoolRow, partial(pool_reconciler.step, platform)))
-    stack.enter_context(reconciler(platform.db, DeploymentRow, partial(deployment_reconciler.step, platform)))
-    stack.enter_context(reconciler(platform.db, FileRow, partial(file_reconciler.step, platform, jobs_using)))
-    stack.enter_context(reconciler(platform.db, EvaluationRow, partial(evaluation_reconciler.step, platform)))
-    stack.enter_context(reconciler(platform.db, PromotionRow, partial(promotion_reconciler.step, platform)))
-    stack.enter_context(reconciler(platform.db, ScheduleRow, partial(schedule_reconciler.step, platform), poll=0.5))
+
+    def reconcile(
+        table: type[Row], step: Callable[..., float | None], *args: object, poll: float = POLL_SECONDS
+    ) -> None:
+        stack.enter_context(reconciler(platform.db, table, partial(step, platform, *args), poll))
+
+    reconcile(JobRow, job_reconciler.step)
+    reconcile(PoolRow, pool_reconciler.step)
+    reconcile(DeploymentRow, deployment_reconciler.step, KINDS["merge"])
+    reconcile(FileRow, file_reconciler.step, jobs_using)
+    reconcile(EvaluationRow, evaluation_reconciler.step)
+    reconcile(PromotionRow, promotion_reconciler.step)
+    reconcile(ScheduleRow, schedule_reconciler.step, poll=0.5)
     for _ in range(webhook_reconciler.SENDERS):
-        stack.enter_context(reconciler(platform.db, WebhookRow, partial(webhook_reconciler.step, platform), poll=1))
+        reconcile(WebhookRow, webhook_reconciler.step, poll=1)
     if platform.settings.stripe_key:
-        stack.enter_context(reconciler(platform.db, CustomerRow, partial(export.step, platform), poll=1))
-        stack.enter_context(reconciler(platform.db, NoticeRow, partial(inbox.step, platform), poll=1))
+        reconcile(CustomerRow, export.step, poll=1)
+        reconcile(NoticeRow, inbox.step, poll=1)
     return stack
 
 
 def _declare_keys(app: FastAPI) -> None:
-    """The guard checks keys outside any route, so FastAPI cannot tell that they are needed."""
+    """Say in the OpenAPI document that the API needs a bearer key.
+
+    FastAPI cannot work that out, because the `Guard` middleware checks keys outside any route.
+    """
     build = app.openapi
 
     def with_keys() -> dict[str, object]:

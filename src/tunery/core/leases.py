@@ -1,4 +1,8 @@
-"""Leases in rows: any number of reconcilers share the work with no broker and no leader."""
+"""Leases on database rows, by which any number of servers share background work with no broker and no leader.
+
+A reconciler is a thread that looks after one table. It claims a row whose `next_run_at` has come, takes one short step
+on it, and releases it with the time of its next step. If the server dies, the lease expires and another takes over.
+"""
 
 import logging
 import threading
@@ -22,7 +26,9 @@ Row = TypeVar("Row", bound=Leased)
 
 LEASE_SECONDS = 15.0
 POLL_SECONDS = 0.1
-IDLE_AFTER_SECONDS, IDLE_POLL_SECONDS = 5.0, 0.5  # or a server with nothing to do takes a tenth of a slow core
+# An idle reconciler polls less often. Otherwise a server with nothing to do would use a tenth of a slow core.
+IDLE_AFTER_SECONDS = 5.0
+IDLE_POLL_SECONDS = 0.5
 ERROR_DELAY_SECONDS = 2.0
 
 
@@ -32,12 +38,14 @@ class LeaseLostError(Exception):
 
 @dataclass(frozen=True)
 class Lease(Generic[Row]):
+    """The sole right, for a while, to take a step on one row."""
+
     db: Database
     row: Row  # as it was when claimed
 
     @contextmanager
     def write(self) -> Iterator[tuple[Session, Row]]:
-        """A transaction and the row as it is now, provided that the lease still holds."""
+        """Open a transaction and yield it with the row as it is now. Raise `LeaseLostError` if the lease is lost."""
         with self.db.write() as session:
             row = session.get(type(self.row), self.row.id, with_for_update=True)
             if row is None or row.lease_token != self.row.lease_token:
@@ -45,18 +53,19 @@ class Lease(Generic[Row]):
             yield session, row
 
     def extend(self, seconds: float) -> None:
-        """For a step that is known to be long. A wake meanwhile is kept."""
+        """Keep the lease for `seconds` from now, for a step that is known to be long. A pending `wake` is kept."""
         with self.write() as (_, row):
-            woken, row.lease_expires_at = row.next_run_at != row.lease_expires_at, time.time() + seconds
+            woken = row.next_run_at != row.lease_expires_at
+            row.lease_expires_at = time.time() + seconds
             row.next_run_at = row.next_run_at if woken else row.lease_expires_at
 
 
-# Takes one short step, and returns the seconds until the next, or None to sleep until woken.
+# Takes one short step on a leased row, and returns the seconds until the next step, or None to sleep until woken.
 Step = Callable[[Lease[Row]], float | None]
 
 
 def wake(row: Leased) -> None:
-    """Have the reconciler look at the row at once, even if it is in the middle of a step on it."""
+    """Have the reconciler step the row at once, or straight after the step that it is now taking on the row."""
     row.next_run_at = time.time()
 
 
@@ -66,6 +75,7 @@ def _any_due(table: type[Leased]) -> Executable:
 
 
 def claim(db: Database, table: type[Row]) -> Lease[Row] | None:
+    """Lease the row that has been due the longest, or return None if no row is both due and free."""
     now = time.time()
     # Nearly every poll finds nothing, and should then neither build a statement nor hold up the ledger's writes.
     with db.engine.connect() as connection:
@@ -73,7 +83,8 @@ def claim(db: Database, table: type[Row]) -> Lease[Row] | None:
             return None
     free = or_(col(table.lease_expires_at).is_(None), col(table.lease_expires_at) <= now)
     due = select(table.id).where(col(table.next_run_at) <= now, free).order_by(col(table.next_run_at)).limit(1)
-    # Due again when the lease ends, in case its holder dies.
+    # The row is due again when the lease expires, in case its holder dies. So while a row is leased, any other value
+    # of `next_run_at` means that it has been woken.
     expiry = now + LEASE_SECONDS
     take = (
         update(table)
@@ -87,6 +98,7 @@ def claim(db: Database, table: type[Row]) -> Lease[Row] | None:
 
 
 def release(lease: Lease[Row], delay: float | None) -> None:
+    """Give up the lease. The row is due after `delay` seconds (never, for None), unless it was woken meanwhile."""
     table = type(lease.row)
     woken = col(table.next_run_at) != col(table.lease_expires_at)
     next_run_at = case((woken, table.next_run_at), else_=None if delay is None else time.time() + delay)
@@ -99,7 +111,7 @@ def release(lease: Lease[Row], delay: float | None) -> None:
 
 
 def step_once(db: Database, table: type[Row], step: Step[Row]) -> bool:
-    """Step the row that has been due the longest. False if none is due."""
+    """Step the row that has been due the longest. Return False if no row is due."""
     if not (lease := claim(db, table)):
         return False
     try:
@@ -125,14 +137,15 @@ def reconciler(
         if step_once(db, table, step):
             stepped_at = time.monotonic()
             return 0
-        return max(poll, IDLE_POLL_SECONDS) if time.monotonic() - stepped_at > IDLE_AFTER_SECONDS else poll
+        idle = time.monotonic() - stepped_at > IDLE_AFTER_SECONDS
+        return max(poll, IDLE_POLL_SECONDS) if idle else poll
 
     return repeating(f"reconcile-{table.__tablename__}", work)
 
 
 @contextmanager
 def repeating(name: str, work: Callable[[], float]) -> Iterator[None]:
-    """Call `work` on a thread for as long as the context is open. It returns the seconds until its next call."""
+    """Call `work` on a thread for as long as the context is open. `work` returns the seconds until its next call."""
     stopping = threading.Event()
 
     def loop() -> None:

@@ -1,22 +1,35 @@
-"""What an evaluation's workload may read and write."""
+"""An evaluation's workload, which has each model answer the rows of a file and grades the answers."""
 
 from sqlmodel import Session
 
 from tunery.core import attempts
+from tunery.core.attempts import Ending
 from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
-from tunery.core.leases import wake
+from tunery.core.leases import Lease
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
+from tunery.core.workloads.kinds import WorkloadKind, stored_error
+from tunery.evaluations.comparisons import summarise
+from tunery.evaluations.service import outcomes
 from tunery.evaluations.tables import AnswersRow, EvaluationRow
 from tunery.files.tables import FileRow
 from tunery.grading import bundles
 from tunery.schemas.attempts import EvaluationSpec, Result
 from tunery.schemas.evaluations import AnswersReport, EvaluationSettings
+from tunery.schemas.graders import singles
+from tunery.schemas.jobs import JobError
+from tunery.trainer_jobs.jobs.references import hold
 
 
-def evaluation_spec(platform: Platform, session: Session, attempt: AttemptRow) -> EvaluationSpec:
-    row = session.get_one(EvaluationRow, attempt.owner_id)
+def finish(session: Session, row: EvaluationRow, error: JobError | None) -> None:
+    """Give the evaluation its final status, and let go of the file and the adapters that it kept from deletion."""
+    row.status = "failed" if error else "succeeded"
+    row.error = stored_error(error) if error else None
+    hold(session, row.id)
+
+
+def _spec(platform: Platform, session: Session, row: EvaluationRow, _: AttemptRow) -> EvaluationSpec:
     return EvaluationSpec(
         settings=row.settings,
         file=session.get_one(FileRow, row.file_id).dataset,
@@ -25,27 +38,58 @@ def evaluation_spec(platform: Platform, session: Session, attempt: AttemptRow) -
     )
 
 
-def input_key(session: Session, attempt: AttemptRow, name: str) -> str:
-    row = session.get_one(EvaluationRow, attempt.owner_id)
+def _input_key(session: Session, row: EvaluationRow, name: str) -> str | None:
+    if name == "file":
+        return session.get_one(FileRow, row.file_id).blob_key
     settings = EvaluationSettings(**row.settings)
-    keys = bundles.input_keys(row.tenant_id, *settings.graders, environments=[settings.environment])
-    if not (key := {**keys, "file": session.get_one(FileRow, row.file_id).blob_key}.get(name)):
-        raise ApiError(404, "This attempt has no such input.")
-    return key
+    return bundles.input_keys(row.tenant_id, *settings.graders, environments=[settings.environment]).get(name)
 
 
-def record_answers(session: Session, attempt: AttemptRow, report: AnswersReport) -> None:
-    """Rows come in order, so a workload that replaces this one starts after the last, and asks nothing twice."""
-    if not (row := session.get(EvaluationRow, attempt.owner_id)):
-        raise ApiError(403, "Only an evaluation's attempt may write this.")
+def _call_targets(row: EvaluationRow) -> list[object]:
+    settings = EvaluationSettings(**row.settings)
+    return [*singles(*settings.graders), *settings.models, settings.environment]
+
+
+def _record_answers(session: Session, row: EvaluationRow, report: AnswersReport) -> None:
+    """Store the answers to the file's next row.
+
+    Rows must come in order, so that a retry can start after the last stored row and ask nothing twice.
+    """
     if report.number > row.rows_done + 1 or len(report.outcomes) != len(row.settings["models"]):
         raise ApiError(409, "That is not the evaluation's next row.")
-    if report.number > row.rows_done:  # otherwise a repeat, after a lost reply
+    if report.number > row.rows_done:  # otherwise the workload is repeating a report whose reply was lost
         fields = report.model_dump(mode="json", exclude={"total"})
         session.add(AnswersRow(id=new_id("evalrow-"), tenant_id=row.tenant_id, evaluation_id=row.id, **fields))
-        row.rows_done, row.total_rows, row.failures = report.number, report.total, 0
+        row.rows_done = report.number
+        row.total_rows = report.total
+        row.failures = 0
 
 
-def record_result(session: Session, attempt: AttemptRow, result: Result) -> None:
-    attempts.conclude(attempt, result)
-    wake(session.get_one(EvaluationRow, attempt.owner_id))
+def _on_end(platform: Platform, lease: Lease[EvaluationRow], attempt: AttemptRow, ending: Ending) -> None:
+    """Finish the evaluation if every row is answered or it cannot go on. Otherwise queue it for a retry."""
+    results = None
+    if lease.row.rows_done == lease.row.total_rows:
+        settings = EvaluationSettings(**lease.row.settings)
+        with platform.db.read() as session:
+            by_model = outcomes(session, lease.row)
+        results = [  # each model is compared with the first
+            summarise(model, model_outcomes, by_model[0], list(settings.guard_rails)).model_dump()
+            for model, model_outcomes in zip(settings.models, by_model, strict=True)
+        ]
+    with attempts.closing(lease, attempt, ending) as (session, row, attempt):
+        row.status = "queued"
+        row.results = results
+        finished_early = ending.reason == "finished" and row.rows_done != row.total_rows
+        row.failures += ending.reason == "crashed" or finished_early
+        error = Result.model_validate(attempt.result or {}).error
+        code = ending.failure_code(row.failures, platform.settings.max_retries)
+        if results or error:
+            finish(session, row, error)
+        elif code or ending.reason == "stopped":
+            message = f"It stopped because {ending.detail}."
+            finish(session, row, JobError(code=code or "workload_failed", message=message))
+
+
+EVALUATION = WorkloadKind(
+    EvaluationRow, _spec, _input_key, _on_end, call_targets=_call_targets, record_answers=_record_answers
+)

@@ -1,4 +1,4 @@
-"""Several real replicas behind one name."""
+"""Pools with several real engine replicas serving one model name."""
 
 import threading
 import time

@@ -20,7 +20,7 @@ from tunery.trainer_jobs.jobs.tables import JobRow, SlotRow
 @pytest.mark.parametrize("database_url", ["postgres"], indirect=True)
 @pytest.mark.long
 def test_200_jobs_under_4_reconcilers_each_run_once_and_no_tenant_starves(stage, database_url):
-    """The first tenant has queued half of them before any other comes."""
+    """The first tenant queues half of the jobs before any other tenant submits one."""
     clients = [stage.tenant() for _ in range(5)]
     counts = [100, 25, 25, 25, 25]
     jobs = [

@@ -1,4 +1,4 @@
-"""Faults staged at exact moments. `tests/end_to_end` kills real processes."""
+"""The job reconciler, with faults staged at exact moments. `tests/end_to_end` kills real processes."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""What a cluster does to a job, staged. `tests/cluster` shows that a real one is read so."""
+"""Jobs whose pods wait or are evicted, staged. `tests/cluster` checks that a real cluster is observed alike."""
 
 import threading
 import time

@@ -1,41 +1,33 @@
-"""The routes that a workload's token opens, for its own attempt alone."""
+"""The routes that a running workload calls. Its token opens them for its own attempt alone.
+
+What each route does for each kind of workload, and whether that kind may call it, is up to its `WorkloadKind`.
+"""
 
 import asyncio
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import Depends, Request, Response
 from fastapi.responses import StreamingResponse
 from sqlmodel import Session
 
+from tunery.accounts.callers import Caller, on_behalf
 from tunery.api.routing import TheGraderRuns, ThePlatform, new_router
+from tunery.api.workloads import KINDS
 from tunery.catalog import downloads
 from tunery.core import attempts
 from tunery.core.blobs import chunks
+from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
-from tunery.evaluations import workload as evaluation_workload
-from tunery.evaluations import workload_calls
-from tunery.schemas.attempts import (
-    EngineSpec,
-    EvaluationSpec,
-    EventReport,
-    Heartbeat,
-    HeartbeatReply,
-    JobSpec,
-    Manifest,
-    MergeSpec,
-    Result,
-)
+from tunery.core.workloads.kinds import Spec, WorkloadKind
+from tunery.schemas.attempts import EventReport, Heartbeat, HeartbeatReply, Manifest, Result
 from tunery.schemas.calls import CallBody, CallReply
 from tunery.schemas.evaluations import AnswersReport
 from tunery.schemas.rollouts import GroupReports
-from tunery.serving.deployments import workload as merge_workload
-from tunery.serving.pools import workload as pool_workload
-from tunery.trainer_jobs.jobs import workload as job_workload
 
 router = new_router("/internal/attempts/{attempt_id}", "attempts")
 
@@ -49,46 +41,51 @@ TheAttempt = Annotated[AttemptRow, Depends(_attempt)]
 
 
 @contextmanager
-def _while_live(platform: Platform, attempt: AttemptRow, alone: bool = True) -> Iterator[tuple[Session, AttemptRow]]:
+def _reading(platform: Platform, attempt: AttemptRow) -> Iterator[tuple[WorkloadKind[Any], Session, Any]]:
+    """Open a read transaction, and yield it with the attempt's kind and owner."""
+    kind = KINDS[attempt.kind]
+    with platform.db.read() as session:
+        yield kind, session, kind.owner(session, attempt)
+
+
+@contextmanager
+def _writing(
+    platform: Platform, attempt: AttemptRow, alone: bool = True
+) -> Iterator[tuple[WorkloadKind[Any], Session, Any, AttemptRow]]:
+    """Like `_reading`, but to write. It also yields the attempt, locked, and raises 401 if that has ended."""
+    kind = KINDS[attempt.kind]
     with platform.db.write(alone) as session:
-        yield session, attempts.live(session, attempt.id, attempt.token_hash or "")
+        live = attempts.live(session, attempt.id, attempt.token_hash)
+        yield kind, session, kind.owner(session, live), live
 
 
 @router.get("/spec")
-def get_spec(platform: ThePlatform, attempt: TheAttempt) -> JobSpec | EngineSpec | MergeSpec | EvaluationSpec:
-    """A workload waits here, unbilled, for a model that the cache lacks, as after a restore."""
-    spec: JobSpec | EngineSpec | MergeSpec
-    with platform.db.read() as session:
-        if attempt.kind == "evaluate":
-            return evaluation_workload.evaluation_spec(platform, session, attempt)
-        if attempt.kind == "engine":
-            spec = pool_workload.engine_spec(platform, session, attempt)
-        else:
-            spec = (merge_workload.merge_spec if attempt.kind == "merge" else job_workload.job_spec)(
-                platform, session, attempt
-            )
-    if not platform.compute.workloads_download:
+def get_spec(platform: ThePlatform, attempt: TheAttempt) -> Spec:
+    """Return the workload's instructions.
+
+    If the cache lacks its base model, as after a restore, the workload waits here for the download, unbilled.
+    """
+    with _reading(platform, attempt) as (kind, session, owner):
+        spec = kind.spec(platform, session, owner, attempt)
+    if hasattr(spec, "base_model") and not platform.compute.workloads_download:
         downloads.require_cached(spec.base_model)
     return spec
 
 
 @router.get("/inputs/{name:path}")
 def get_input(platform: ThePlatform, attempt: TheAttempt, name: str) -> StreamingResponse:
-    with platform.db.read() as session:
-        finders = {
-            "engine": pool_workload.input_key,
-            "merge": merge_workload.input_key,
-            "evaluate": evaluation_workload.input_key,
-        }
-        key = finders.get(attempt.kind, job_workload.input_key)(session, attempt, name)
+    with _reading(platform, attempt) as (kind, session, owner):
+        key = kind.input_key(session, owner, name)
+    if not key:
+        raise ApiError(404, "This attempt has no such input.")
     return StreamingResponse(chunks(platform.blobs.open(key)), media_type="application/octet-stream")
 
 
 @router.get("/step")
 def get_next_step(platform: ThePlatform, attempt: TheAttempt) -> Response:
-    """Empty if a trainer has none waiting."""
-    with platform.db.read() as session:
-        return Response(job_workload.next_step(session, attempt), media_type="application/json")
+    """Return the next step that a tenant has sent to its trainer. The body is empty if no step is waiting."""
+    with _reading(platform, attempt) as (kind, session, owner):
+        return Response(kind.next_step(session, owner), media_type="application/json")
 
 
 @router.put("/outputs/{step}/{name}")
@@ -97,51 +94,57 @@ async def put_output(platform: ThePlatform, attempt: TheAttempt, step: int, name
         async for chunk in request.stream():
             await asyncio.to_thread(spool.write, chunk)
         spool.seek(0)
-        store = merge_workload.store_output if attempt.kind == "merge" else job_workload.store_output
-        await asyncio.to_thread(store, platform, attempt, step, name, spool)
+        await asyncio.to_thread(KINDS[attempt.kind].store_output, platform, attempt, step, name, spool)
 
 
 @router.post("/heartbeat")
 def heartbeat(platform: ThePlatform, attempt: TheAttempt, body: Heartbeat) -> HeartbeatReply:
-    with _while_live(platform, attempt, alone=False) as (session, live):
-        if "cancel" not in (commands := job_workload.commands(session, live)):
-            attempts.hear(live, body, time.time())
-        return HeartbeatReply(commands=commands, pinned=pool_workload.pinned_adapters(session, live))
+    with _writing(platform, attempt, alone=False) as (kind, _, owner, live):
+        reply = kind.heartbeat_reply(owner)
+        if "cancel" not in reply.commands:  # the time after a cancellation is not billed
+            attempts.record_heartbeat(live, body, time.time())
+        return reply
 
 
 @router.post("/events")
 def post_event(platform: ThePlatform, attempt: TheAttempt, body: EventReport) -> None:
-    with _while_live(platform, attempt) as (session, live):
-        job_workload.record_event(platform, session, live, body)
+    with _writing(platform, attempt) as (kind, session, owner, live):
+        kind.record_event(platform, session, owner, live, body)
 
 
 @router.post("/rollouts")
 def post_rollouts(platform: ThePlatform, attempt: TheAttempt, body: GroupReports) -> None:
-    with _while_live(platform, attempt) as (session, live):
-        job_workload.record_rollouts(platform, session, live, body)
+    with _writing(platform, attempt) as (kind, session, owner, _):
+        kind.record_rollouts(platform, session, owner, body)
 
 
 @router.post("/answers")
 def post_answers(platform: ThePlatform, attempt: TheAttempt, body: AnswersReport) -> None:
-    with _while_live(platform, attempt) as (session, live):
-        evaluation_workload.record_answers(session, live, body)
+    with _writing(platform, attempt) as (kind, session, owner, _):
+        kind.record_answers(session, owner, body)
 
 
 @router.post("/calls")
 async def post_call(runs: TheGraderRuns, attempt: TheAttempt, body: CallBody) -> CallReply:
-    caller = await asyncio.to_thread(workload_calls.authorise, runs.platform, attempt, body.call)
-    return await runs.calls.send(caller, body.call)
+    """Call a model, a grader or an environment for the workload, which has no network access and no keys."""
+
+    def authorise() -> Caller:
+        """Return the caller that the call is made for and billed to."""
+        with _reading(runs.platform, attempt) as (kind, session, owner):
+            if not kind.may_call(owner, body.call):
+                raise ApiError(403, "This attempt may not make that call.")
+            return on_behalf(session, owner.tenant_id, owner.key_id, owner.id)
+
+    return await runs.calls.send(await asyncio.to_thread(authorise), body.call)
 
 
 @router.post("/checkpoints")
 def commit_checkpoint(platform: ThePlatform, attempt: TheAttempt, body: Manifest) -> None:
-    job_workload.commit_checkpoint(platform, attempt, body)
+    KINDS[attempt.kind].commit_checkpoint(platform, attempt, body)
 
 
 @router.post("/result")
 def post_result(platform: ThePlatform, attempt: TheAttempt, body: Result) -> None:
-    if attempt.kind == "merge":
-        merge_workload.check_result(platform, attempt, body)
-    with _while_live(platform, attempt) as (session, live):
-        recorders = {"merge": merge_workload.record_result, "evaluate": evaluation_workload.record_result}
-        recorders.get(attempt.kind, job_workload.record_result)(session, live, body)
+    KINDS[attempt.kind].check_result(platform, attempt, body)
+    with _writing(platform, attempt) as (kind, session, _, live):
+        kind.record_result(session, live, body)

@@ -1,5 +1,8 @@
-"""What a merge's workload may read and write."""
+"""A deployment's merge workload, which folds an adapter into its base model's weights and uploads the result."""
 
+import time
+from collections.abc import Callable
+from functools import partial
 from typing import IO
 
 from sqlmodel import Session
@@ -7,80 +10,130 @@ from sqlmodel import Session
 from tunery.catalog import capacity
 from tunery.catalog import service as catalog
 from tunery.core import attempts
+from tunery.core.attempts import Ending
 from tunery.core.errors import ApiError
-from tunery.core.leases import wake
+from tunery.core.leases import Lease
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
+from tunery.core.workloads.kinds import WorkloadKind, stored_error
 from tunery.files.tables import FileRow
 from tunery.schemas.attempts import MergeSpec, Result
 from tunery.schemas.datasets import Dataset
+from tunery.schemas.jobs import JobError
 from tunery.schemas.models import ADAPTER_FILES, Precision
 from tunery.serving.adapters.tables import AdapterRow
+from tunery.serving.deployments.service import wake_pool
 from tunery.serving.deployments.tables import DeploymentRow
-from tunery.trainer_jobs.jobs.tables import JobRow
+from tunery.serving.pools.tables import MAX_FAILURES, PoolRow
 from tunery.weights import is_model_file
 
-# For each precision that a model is served in: itself, then those that round less.
-PRECISIONS: dict[Precision, list[Precision]] = {
-    "bfloat16": ["bfloat16", "float16", "float32"],
-    "float16": ["float16", "float32"],
-    "float32": ["float32"],
+# For each precision that a model is served in, the precisions that round less.
+WIDER_PRECISIONS: dict[Precision, list[Precision]] = {
+    "bfloat16": ["float16", "float32"],
+    "float16": ["float32"],
+    "float32": [],
 }
 
 
-def merge_spec(platform: Platform, session: Session, attempt: AttemptRow) -> MergeSpec:
-    row = session.get_one(DeploymentRow, attempt.owner_id)
-    entry, adapter = catalog.get(session, row.base_model_id), session.get_one(AdapterRow, row.adapter_id)
-    settings = platform.settings
-    own, *wider = PRECISIONS[entry.hardware.dtype]
-    automatic = [own, *(each for each in wider if capacity.fits_in(settings, entry, each))]
-    return MergeSpec(
-        base_model=catalog.located(settings, entry),
-        memory_bytes=capacity.memory_bytes(settings, entry, "training"),
-        float32_fits=capacity.fits_in(settings, entry, "float32"),
-        precisions=automatic if row.asked_precision == "auto" else [row.asked_precision],
-        thinking=adapter.thinking,
-        prompts=file[1] if (file := _training_file(session, adapter)) else None,
+def merge_kind(
+    find_training_file: Callable[[Session, AdapterRow], tuple[FileRow, Dataset] | None],
+) -> WorkloadKind[DeploymentRow]:
+    """Define the merge workload.
+
+    A merge is checked on the prompts that its adapter was trained on. `find_training_file` is passed in because only
+    the adapter's job knows that file, and `serving` may not import `trainer_jobs`.
+    """
+
+    def spec(platform: Platform, session: Session, row: DeploymentRow, _: AttemptRow) -> MergeSpec:
+        settings = platform.settings
+        entry = catalog.get(session, row.base_model_id)
+        adapter = session.get_one(AdapterRow, row.adapter_id)
+        training_file = find_training_file(session, adapter)
+        fits = partial(capacity.fits_in, settings, entry)
+        automatic = [entry.hardware.dtype, *filter(fits, WIDER_PRECISIONS[entry.hardware.dtype])]
+        return MergeSpec(
+            base_model=catalog.located(settings, entry),
+            memory_bytes=capacity.memory_bytes(settings, entry, "training"),
+            float32_fits=fits("float32"),
+            precisions=automatic if row.asked_precision == "auto" else [row.asked_precision],
+            thinking=adapter.thinking,
+            prompts=training_file[1] if training_file else None,
+        )
+
+    def input_key(session: Session, row: DeploymentRow, name: str) -> str | None:
+        adapter = session.get_one(AdapterRow, row.adapter_id)
+        keys = {f"adapter/{file}": adapter.blob_prefix + file for file in ADAPTER_FILES}
+        if training_file := find_training_file(session, adapter):
+            keys["prompts"] = training_file[0].blob_key
+        return keys.get(name)
+
+    return WorkloadKind(
+        DeploymentRow,
+        spec,
+        input_key,
+        _on_end,
+        hardware=lambda session, row: catalog.get(session, row.base_model_id).hardware,
+        store_output=_store_output,
+        check_result=_check_result,
     )
 
 
-def input_key(session: Session, attempt: AttemptRow, name: str) -> str:
-    if not (key := _inputs(session, session.get_one(DeploymentRow, attempt.owner_id)).get(name)):
-        raise ApiError(404, "This attempt has no such input.")
-    return key
+def start_pool(session: Session, row: DeploymentRow) -> None:
+    """Create the pool of replicas that will serve the deployment."""
+    row.status = "starting"
+    session.add(
+        PoolRow(
+            id=row.pool_id, base_model_id=row.base_model_id, deployment_id=row.id, demand_at=0, next_run_at=time.time()
+        )
+    )
 
 
-def store_output(platform: Platform, attempt: AttemptRow, step: int, name: str, content: IO[bytes]) -> None:
+def fail(session: Session, row: DeploymentRow, error: JobError) -> None:
+    """Mark the deployment as failed, and have its pool stop any replicas."""
+    row.size = 0
+    row.status = "failed"
+    row.error = stored_error(error)
+    wake_pool(session, row)
+
+
+def delete_weights(platform: Platform, row: DeploymentRow) -> None:
+    for key in platform.blobs.keys(row.blob_prefix):
+        platform.blobs.delete(key)
+
+
+def _store_output(platform: Platform, attempt: AttemptRow, step: int, name: str, content: IO[bytes]) -> None:
     if step or not is_model_file(name):
         raise ApiError(409, "That is not a file of a merged model.")
     platform.blobs.put(_output_prefix(platform, attempt) + name, content)
 
 
-def check_result(platform: Platform, attempt: AttemptRow, result: Result) -> None:
+def _check_result(platform: Platform, attempt: AttemptRow, result: Result) -> None:
     prefix = _output_prefix(platform, attempt)
     if result.merge and not {prefix + name for name in result.merge.files} <= set(platform.blobs.keys(prefix)):
         raise ApiError(400, "The result names a file that was not uploaded.")
 
 
-def record_result(session: Session, attempt: AttemptRow, result: Result) -> None:
-    attempts.conclude(attempt, result)
-    wake(session.get_one(DeploymentRow, attempt.owner_id))
-
-
-def _inputs(session: Session, row: DeploymentRow) -> dict[str, str]:
-    adapter = session.get_one(AdapterRow, row.adapter_id)
-    keys = {f"adapter/{name}": adapter.blob_prefix + name for name in ADAPTER_FILES}
-    return keys | ({"prompts": file[0].blob_key} if (file := _training_file(session, adapter)) else {})
-
-
-def _training_file(session: Session, adapter: AdapterRow) -> tuple[FileRow, Dataset] | None:
-    job = session.get_one(JobRow, adapter.job_id) if adapter.job_id else None
-    if not job or not job.training_file_id:  # it was imported, or is a trainer's
-        return None
-    file = session.get_one(FileRow, job.training_file_id)
-    return (
-        None if file.deleted_at else (file, file.dataset.model_copy(update={"supervised": job.method == "supervised"}))
-    )
+def _on_end(platform: Platform, lease: Lease[DeploymentRow], attempt: AttemptRow, ending: Ending) -> None:
+    """Start the deployment's pool if the merge succeeded. Otherwise fail the deployment, or queue it for a retry."""
+    result = Result.model_validate(attempt.result or {})
+    if not result.merge:
+        delete_weights(platform, lease.row)
+    size = sum(map(platform.blobs.size, platform.blobs.keys(_output_prefix(platform, attempt))))
+    with attempts.closing(lease, attempt, ending) as (session, row, _):
+        row.status = "queued"
+        row.failures += not result.merge and ending.reason != "interrupted"
+        if result.error:
+            fail(session, row, result.error)
+        elif result.merge and not row.deleted_at:
+            row.merge = result.merge.model_dump()
+            row.merge_attempt_id = attempt.id
+            row.merged_at = time.time()
+            row.size = size
+            start_pool(session, row)
+        elif code := ending.failure_code(row.failures, MAX_FAILURES - 1):
+            repeated = f"{row.failures} times, the last because {ending.detail.rstrip('.')}"
+            why = f"because {ending.detail}" if ending.code else repeated
+            fail(session, row, JobError(code=code, message=f"The merge stopped {why}."))
 
 
 def _output_prefix(platform: Platform, attempt: AttemptRow) -> str:

@@ -1,5 +1,7 @@
-"""What a replica may read, and where gateways find it."""
+"""A pool's workload: one replica of the inference engine. Gateways also look up a pool's ready replicas here."""
 
+import logging
+import time
 from dataclasses import dataclass
 
 from sqlmodel import Session
@@ -7,55 +9,69 @@ from sqlmodel import Session
 from tunery.catalog import capacity
 from tunery.catalog import service as catalog
 from tunery.core import attempts
+from tunery.core.attempts import Ending
 from tunery.core.database import Database
-from tunery.core.errors import ApiError
+from tunery.core.leases import Lease
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
-from tunery.schemas.attempts import EngineSpec, Merge
+from tunery.core.workloads.kinds import WorkloadKind, forbidden
+from tunery.schemas.attempts import EngineSpec, HeartbeatReply, Merge
 from tunery.schemas.models import ADAPTER_FILES
 from tunery.serving.adapters.tables import AdapterRow
+from tunery.serving.deployments.metering import bill_replica
 from tunery.serving.deployments.tables import DeploymentRow
 from tunery.serving.pools.tables import PoolRow, shared_pool_id
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Replica:
+    """What a gateway needs in order to send requests to a replica."""
+
     id: str
     engine_url: str
-    agent_url: str
+    agent_url: str  # the process beside the engine, which loads adapters
     api_key: str
-    adapters: frozenset[str]  # as of its last heartbeat
+    adapters: frozenset[str]  # the ids of the adapters that were loaded at its last heartbeat
 
 
 def ready_replicas(db: Database, pool_id: str) -> list[Replica]:
     with db.read() as session:
-        serving = [attempt for attempt in attempts.unended(session, pool_id) if attempt.serving]
-    return [
-        Replica(
-            id=each.id,
-            engine_url=f"http://{_bracketed(each.host)}:{each.engine_port}",
-            agent_url=f"http://{_bracketed(each.host)}:{each.agent_port}",
-            api_key=each.engine_key or "",
-            adapters=frozenset(each.adapters or []),
-        )
-        for each in serving
-    ]
-
-
-def _bracketed(host: str | None) -> str | None:
-    return f"[{host}]" if host and ":" in host else host
+        return [
+            Replica(
+                id=attempt.id,
+                engine_url=_url(attempt.host, attempt.engine_port),
+                agent_url=_url(attempt.host, attempt.agent_port),
+                api_key=attempt.engine_key or "",
+                adapters=frozenset(attempt.adapters or []),
+            )
+            for attempt in attempts.unended(session, pool_id)
+            if attempt.serving
+        ]
 
 
 def has_failed(db: Database, pool_id: str) -> bool:
+    """Return whether a replica has crashed since the pool last had all its replicas serving."""
     with db.read() as session:
         pool = session.get(PoolRow, pool_id)
     return bool(pool and pool.failures)
 
 
-def engine_spec(platform: Platform, session: Session, attempt: AttemptRow) -> EngineSpec:
-    pool, settings = session.get_one(PoolRow, attempt.owner_id), platform.settings
+def deployment_of(session: Session, pool: PoolRow) -> DeploymentRow | None:
+    """Return the deployment that the pool serves, or None for a base model's shared pool."""
+    return session.get_one(DeploymentRow, pool.deployment_id) if pool.deployment_id else None
+
+
+def _url(host: str | None, port: int | None) -> str:
+    is_ipv6 = host and ":" in host
+    return f"http://[{host}]:{port}" if is_ipv6 else f"http://{host}:{port}"
+
+
+def _spec(platform: Platform, session: Session, pool: PoolRow, attempt: AttemptRow) -> EngineSpec:
+    settings = platform.settings
+    deployment = deployment_of(session, pool)
     entry = catalog.located(settings, catalog.get(session, pool.base_model_id))
-    deployment = session.get_one(DeploymentRow, pool.deployment_id) if pool.deployment_id else None
     entry = entry.in_precision(deployment.precision if deployment else None)
     return EngineSpec(
         base_model=entry,
@@ -68,20 +84,37 @@ def engine_spec(platform: Platform, session: Session, attempt: AttemptRow) -> En
     )
 
 
-def pinned_adapters(session: Session, attempt: AttemptRow) -> list[str]:
-    pool = session.get(PoolRow, attempt.owner_id)
-    return (pool.pinned or []) if pool else []
-
-
-def input_key(session: Session, attempt: AttemptRow, name: str) -> str:
-    """A replica may fetch its deployment's weights, or the adapters of its own base model, and nothing else."""
+def _input_key(session: Session, pool: PoolRow, name: str) -> str | None:
+    """Find an input. A dedicated replica may fetch only its merged weights, a shared one only its model's adapters."""
     folder, _, file = name.partition("/")
-    if deployment_id := session.get_one(PoolRow, attempt.owner_id).deployment_id:
-        deployment = session.get_one(DeploymentRow, deployment_id)
+    if deployment := deployment_of(session, pool):
         if folder == "merged" and deployment.merge and file in deployment.merge["files"]:
             return deployment.weights_prefix + file
     elif file in ADAPTER_FILES:
         adapter = session.get(AdapterRow, folder)
-        if adapter and not adapter.deleted_at and shared_pool_id(adapter.base_model_id) == attempt.owner_id:
+        if adapter and not adapter.deleted_at and shared_pool_id(adapter.base_model_id) == pool.id:
             return adapter.blob_prefix + file
-    raise ApiError(404, "This attempt has no such input.")
+    return None
+
+
+def _on_end(_: Platform, lease: Lease[PoolRow], replica: AttemptRow, ending: Ending) -> None:
+    """Bill the replica's last seconds and count a crash. The reconciler replaces it if the pool is then too small."""
+    with attempts.closing(lease, replica, ending) as (session, pool, replica):
+        if deployment := deployment_of(session, pool):
+            bill_replica(session, deployment, replica, closing=True)
+        if ending.reason == "crashed":
+            log.warning("An engine of %s failed: %s", pool.id, ending.detail)
+            pool.failures += 1
+            pool.failed_at = time.time()
+            pool.error = ending.detail
+
+
+ENGINE = WorkloadKind(
+    PoolRow,
+    _spec,
+    _input_key,
+    _on_end,
+    hardware=lambda session, pool: catalog.get(session, pool.base_model_id).hardware,
+    heartbeat_reply=lambda pool: HeartbeatReply(pinned=pool.pinned or []),
+    check_result=forbidden("Only a job's attempt has a result."),
+)

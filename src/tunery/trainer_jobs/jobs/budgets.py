@@ -1,4 +1,4 @@
-"""Holds a job to its own budget, and to its key's and its tenant's caps."""
+"""Pauses a job that has used up its own budget, or the monthly spending cap of its API key or its tenant."""
 
 import time
 
@@ -13,28 +13,29 @@ from tunery.schemas.usage import in_dollars
 from tunery.trainer_jobs.jobs import events
 from tunery.trainer_jobs.jobs.tables import JobRow
 
+# The value of `JobRow.paused_for` for each error code of `refusal`.
 PAUSES = {"budget_reached": "budget", "monthly_cap_reached": "monthly_cap", "payment_required": "payment"}
 
 
 def micros_a_second(session: Session, base_model_id: str) -> float:
+    """Return the current price of a second of training, in micro-dollars."""
     return tariffs.for_model(session, catalog.get(session, base_model_id)).at(time.time())["training_seconds"] / MILLION
 
 
 def refusal(session: Session, job: JobRow, running: AttemptRow | None = None) -> ApiError | None:
-    """The time that will be billed at the next checkpoint counts already."""
+    """Return the error that says why the job may spend no more, or None if it may.
+
+    The time of a `running` attempt counts as spent, though it is not billed until the next checkpoint.
+    """
     seconds = max(0, running.observed_seconds - running.billed_seconds) if running else 0
     unbilled = seconds * micros_a_second(session, job.base_model_id)
-    if (
-        job.budget_micros is not None
-        and round(caps.spent(session, job.tenant_id, job.id) + unbilled) >= job.budget_micros
-    ):
-        advice = f"Raise it with: tunery jobs resume {job.id} --budget DOLLARS"
-        return ApiError(
-            402,
-            f"The job has used its budget of {in_dollars(job.budget_micros)}. {advice}",
-            "budget_micros",
-            "budget_reached",
+    budget = job.budget_micros
+    if budget is not None and round(caps.spent(session, job.tenant_id, job.id) + unbilled) >= budget:
+        message = (
+            f"The job has used its budget of {in_dollars(budget)}. "
+            f"Raise it with: tunery jobs resume {job.id} --budget DOLLARS"
         )
+        return ApiError(402, message, "budget_micros", "budget_reached")
     return caps.refusal(session, job.tenant_id, job.key_id, unbilled)
 
 

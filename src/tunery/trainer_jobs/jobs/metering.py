@@ -1,4 +1,4 @@
-"""Bills a job's training time, and gives back what a lost attempt had spent on judges."""
+"""Bills a job's training time, and refunds what was spent on model judges for steps that were then lost."""
 
 import math
 
@@ -6,6 +6,7 @@ from sqlalchemy import func
 from sqlmodel import Session, col, select
 
 from tunery.billing import adjustments, ledger, tariffs
+from tunery.billing.ledger import Charge
 from tunery.billing.tables import MILLION, LedgerRow
 from tunery.catalog import service as catalog
 from tunery.core.tables import AttemptRow
@@ -15,7 +16,7 @@ from tunery.trainer_jobs.jobs.tables import JobRow
 
 
 def bill_training(session: Session, job: JobRow, attempt: AttemptRow, later_seconds: float = 0) -> None:
-    """Bill the observed time that is not billed yet, but for the last `later_seconds`.
+    """Bill the observed time that is not billed yet, except for the last `later_seconds`.
 
     This is called at each checkpoint and when the job ends, but not after a crash: the steps since the
     last checkpoint will be run again, and must not be paid for twice.
@@ -24,25 +25,26 @@ def bill_training(session: Session, job: JobRow, attempt: AttemptRow, later_seco
     if attempt.kind != "train" or end <= attempt.billed_seconds:
         return
     entry = catalog.get(session, job.base_model_id)
-    runs = tariffs.for_model(session, entry).last_seconds("training_seconds", attempt.billed_seconds, end)
+    spans = tariffs.for_model(session, entry).last_seconds("training_seconds", attempt.billed_seconds, end)
     charges = [
-        ledger.Charge(job.tenant_id, "training_seconds", f"{attempt.id}:{first}", n, rate, entry.id, job.key_id, job.id)
-        for first, n, rate in runs
+        Charge(job.tenant_id, "training_seconds", f"{attempt.id}:{start}", seconds, rate, entry.id, job.key_id, job.id)
+        for start, seconds, rate in spans
     ]
     ledger.append(session, charges)
     attempt.billed_seconds = end
 
 
 def refund_judges(session: Session, job: JobRow, attempt: AttemptRow) -> None:
-    """Their tokens were charged as they were used, for steps that are now lost."""
-    last = checkpoints.last_adapter(session, job)
-    lost = select(LedgerRow.rate, func.sum(LedgerRow.quantity)).where(
+    """Refund the judges' tokens since the last checkpoint. They were charged as used, for steps that are now lost."""
+    checkpoint = checkpoints.last_adapter(session, job)
+    tokens_by_rate = select(LedgerRow.rate, func.sum(LedgerRow.quantity)).where(
         LedgerRow.tenant_id == job.tenant_id,
-        LedgerRow.created_at >= max(attempt.created_at, last.created_at if last else 0),
+        LedgerRow.created_at >= max(attempt.created_at, checkpoint.created_at if checkpoint else 0),
         LedgerRow.job_id == job.id,
         col(LedgerRow.meter).like("%tokens"),  # an IN would make the database read the whole meter
     )
-    exact = sum(rate * int(quantity) for rate, quantity in session.exec(lost.group_by(col(LedgerRow.rate))))
+    rows = session.exec(tokens_by_rate.group_by(col(LedgerRow.rate)))
+    cost = sum(rate * int(tokens) for rate, tokens in rows)  # in millionths of a micro-dollar
     reason = "Judges' tokens for steps that were lost when training was interrupted"
-    request = AdjustmentRequest(amount_micros=-exact // MILLION, reason=reason, job_id=job.id)
+    request = AdjustmentRequest(amount_micros=-cost // MILLION, reason=reason, job_id=job.id)
     adjustments.record(session, job.tenant_id, f"refund-{attempt.id}", request, job.key_id)

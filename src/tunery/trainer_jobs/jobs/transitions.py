@@ -1,4 +1,7 @@
-"""The job state machine: what follows when an attempt ends."""
+"""The job state machine: pure functions that decide a job's next status, above all when an attempt has ended.
+
+An attempt is one run of the job's admission or training workload. `status.py` carries the decisions out.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -10,15 +13,17 @@ from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.jobs import MAX_ERROR_CHARACTERS, JobError
 from tunery.trainer_jobs.jobs.tables import JobRow
 
-WORKLOAD = {"admit": "The check", "train": "Training"}
-UNBILLED = ("sandbox_unavailable", "out_of_memory", "does_not_fit", "gpu_unavailable")
-CAUSES = {
+WORKLOAD_NAMES = {"admit": "The check", "train": "Training"}
+# The errors that are not the tenant's fault, so the time since the last checkpoint is not billed.
+UNBILLED_ERRORS = ("sandbox_unavailable", "out_of_memory", "does_not_fit", "gpu_unavailable")
+# How each value of `JobRow.paused_for` is explained. Any other value is the name of an alarm.
+PAUSE_CAUSES = {
     "request": "",
     "review": " for review",
     "idle": " until it is sent a step",
     "budget": " by its budget",
     "monthly_cap": " by a monthly cap",
-    "payment": " for want of payment",
+    "payment": " because payment is required",
 }
 ADVICE = {
     "out_of_memory": "Lower max_completion_tokens, group_size or batch_size, or ask the operator for more memory.",
@@ -28,23 +33,23 @@ ADVICE = {
 
 @dataclass(frozen=True)
 class Transition:
+    """A job's next status, with the message for its event log."""
+
     status: Literal["validating_files", "queued", "paused", "succeeded", "failed", "cancelled"]
     message: str
     error: JobError | None = None
-    billed: bool = False  # whether the time since the last checkpoint is the tenant's to pay
+    billed: bool = False  # whether the tenant pays for the time since the last checkpoint
     retry: bool = False
-    total_steps: int | None = None
+    total_steps: int | None = None  # set when admission has passed
     warning: str | None = None
 
 
 CANCELLED = Transition("cancelled", "The job was cancelled.", billed=True)
-
-
 RESUMED = Transition("queued", "The job was resumed.")
 
 
 def paused(job: JobRow, step: int) -> Transition:
-    cause = CAUSES.get(job.paused_for or "", f" by the alarm {job.paused_for}")
+    cause = PAUSE_CAUSES.get(job.paused_for or "", f" by the alarm {job.paused_for}")
     return Transition("paused", f"At step {step} the job is paused{cause}, and is not being billed.", billed=True)
 
 
@@ -55,12 +60,14 @@ def failure(code: str, message: str, param: str | None = None, billed: bool = Fa
 def after_attempt(
     job: JobRow, attempt: AttemptRow, ending: Ending, checkpoint_step: int, max_retries: int
 ) -> Transition:
+    """Decide what becomes of a job whose attempt has ended. `checkpoint_step` is its last committed step, or 0."""
     if job.cancel_requested_at:
         return CANCELLED
     if attempt.result is not None and not attempt.result.get("preempted"):
         result = Result.model_validate(attempt.result)
         if error := result.error:
-            return failure(error.code, error.message[:MAX_ERROR_CHARACTERS], error.param, error.code not in UNBILLED)
+            billed = error.code not in UNBILLED_ERRORS
+            return failure(error.code, error.message[:MAX_ERROR_CHARACTERS], error.param, billed)
         if attempt.kind == "admit" and result.admission:
             return _admitted(job, result.admission)
         if result.paused and attempt.kind == "train":
@@ -71,27 +78,30 @@ def after_attempt(
         return Transition("succeeded", "The job succeeded.")
     if ending.reason == "stopped":
         return failure("timeout", ending.detail, billed=True)
-    what = f"{WORKLOAD[attempt.kind]} stopped because {ending.detail.rstrip('.')}."
-    if ending.code:
-        return failure(ending.code, f"{what} {ADVICE.get(ending.code, 'Ask the operator.')}")
-    crashed = ending.reason == "crashed"
-    if crashed and job.failures >= max_retries:
-        return failure("workload_failed", f"{what} That was try {job.failures + 1}, so the job ends here.")
+    stopped = f"{WORKLOAD_NAMES[attempt.kind]} stopped because {ending.detail.rstrip('.')}."
+    failures = job.failures + 1 if ending.reason == "crashed" else 0  # an interruption is always retried
+    if code := ending.failure_code(failures, max_retries):
+        out_of_retries = f"That was try {failures}, so the job ends here."
+        advice = ADVICE.get(code, "Ask the operator.") if ending.code else out_of_retries
+        return failure(code, f"{stopped} {advice}")
     again = f"It will resume from step {checkpoint_step}." if checkpoint_step else "It will start again."
-    return Transition("queued" if attempt.kind == "train" else "validating_files", f"{what} {again}", retry=True)
+    return Transition("queued" if attempt.kind == "train" else "validating_files", f"{stopped} {again}", retry=True)
 
 
 def _admitted(job: JobRow, admission: Admission) -> Transition:
-    rows, overlap = admission.training_rows, admission.overlap
-    if problem := (settings := Hyperparameters(**job.hyperparameters)).too_many_steps(rows):
+    """Queue a job for training, now that admission has counted its rows."""
+    rows = admission.training_rows
+    overlap = admission.overlap
+    hyperparameters = Hyperparameters(**job.hyperparameters)
+    if problem := hyperparameters.too_many_steps(rows):
         return failure("invalid_input", problem, "n_epochs")
-    steps = settings.steps_for(rows)
+    steps = hyperparameters.steps_for(rows)
     if job.method == "external":
         return Transition("queued", "The base model is ready.", total_steps=steps)
     checked = "The files" if job.method == "supervised" else "The files and the grader"
     message = f"{checked} are in order: {rows:,} training row(s), {steps:,} step(s)."
     warning = (
-        f"{len(overlap):,} validation row(s) also occur in training, so validation will flatter the model. "
+        f"{len(overlap):,} validation row(s) also occur in training, so validation scores will be too high. "
         f"Remove them from one file: {', '.join(overlap[:10]):.300}{', ...' * (len(overlap) > 10)}."
     )
     return Transition("queued", message, total_steps=steps, warning=warning if overlap else None)

@@ -1,21 +1,28 @@
-"""What a job's workload may read and write. Nothing that it sends is taken on trust."""
+"""A job's two workloads: admission, which checks its files and graders, and training.
+
+Both run tenants' code, so nothing that they send is taken on trust.
+"""
 
 from contextlib import ExitStack
-from typing import IO, Literal
+from dataclasses import replace
+from typing import IO
 
 from sqlmodel import Session, select
 
 from tunery.catalog import capacity
 from tunery.catalog import service as catalog
 from tunery.core import attempts
+from tunery.core.attempts import Ending
 from tunery.core.errors import ApiError
-from tunery.core.leases import wake
+from tunery.core.leases import Lease
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
+from tunery.core.workloads.kinds import WorkloadKind
 from tunery.files.tables import FileRow
 from tunery.grading import bundles
-from tunery.schemas.attempts import CHECKPOINT_FILES, EventReport, JobSpec, Manifest, Result
+from tunery.schemas.attempts import CHECKPOINT_FILES, EventReport, HeartbeatReply, JobSpec, Manifest
 from tunery.schemas.datasets import Dataset
+from tunery.schemas.graders import singles
 from tunery.schemas.models import ADAPTER_FILES
 from tunery.schemas.rollouts import GroupReports
 from tunery.serving.adapters.tables import AdapterRow
@@ -23,16 +30,69 @@ from tunery.serving.adapters.validation import check_adapter
 from tunery.trainer_jobs.checkpoints import service as checkpoints
 from tunery.trainer_jobs.estimates import service as estimates
 from tunery.trainer_jobs.jobs import events, tasks
-from tunery.trainer_jobs.jobs.metering import bill_training
+from tunery.trainer_jobs.jobs.metering import bill_training, refund_judges
+from tunery.trainer_jobs.jobs.status import apply_transition
 from tunery.trainer_jobs.jobs.tables import JobRow
+from tunery.trainer_jobs.jobs.transitions import after_attempt
 from tunery.trainer_jobs.review import alarms, rollouts
 from tunery.trainer_jobs.trainers import steps
 
 
-def job_spec(platform: Platform, session: Session, attempt: AttemptRow) -> JobSpec:
-    job = session.get_one(JobRow, attempt.owner_id)
-    before = select(AttemptRow).where(AttemptRow.owner_id == job.id, AttemptRow.number == attempt.number - 1)
-    previous, settings = session.exec(before).first(), platform.settings
+def training_file_of(session: Session, adapter: AdapterRow) -> tuple[FileRow, Dataset] | None:
+    """Return the file that an adapter was trained on, unless it is deleted. Imports and trainers have no file."""
+    job = session.get_one(JobRow, adapter.job_id) if adapter.job_id else None
+    if not job or not job.training_file_id:
+        return None
+    file = session.get_one(FileRow, job.training_file_id)
+    if file.deleted_at:
+        return None
+    return file, file.dataset.model_copy(update={"supervised": job.method == "supervised"})
+
+
+def store_output(platform: Platform, attempt: AttemptRow, step: int, name: str, content: IO[bytes]) -> None:
+    """Store one file of a checkpoint. The checkpoint does not exist until it is committed."""
+    with platform.db.read() as session:
+        job = session.get_one(JobRow, attempt.owner_id)
+        is_ahead = checkpoints.committed_step(session, job) < step <= (job.total_steps or 0)
+    if name not in CHECKPOINT_FILES or not is_ahead:
+        raise ApiError(409, "That is not a file of a checkpoint still to come.")
+    platform.blobs.put(_output_prefix(job, attempt, step) + name, content)
+
+
+def commit_checkpoint(platform: Platform, attempt: AttemptRow, manifest: Manifest) -> None:
+    """Check a step's uploaded files against the base model, register them as a checkpoint, and bill the time so far."""
+    with platform.db.read() as session:
+        job = session.get_one(JobRow, attempt.owner_id)
+        admission = estimates.admission_of(session, job)
+    prefix = _output_prefix(job, attempt, manifest.step)
+    if not {prefix + name for name in CHECKPOINT_FILES} <= set(platform.blobs.keys(prefix)):
+        raise ApiError(400, f"A checkpoint needs {', '.join(CHECKPOINT_FILES)}.")
+    with ExitStack() as stack:
+        files = {name: stack.enter_context(platform.blobs.open(prefix + name)) for name in ADAPTER_FILES}
+        config = check_adapter(files, admission.modules if admission else {})
+    size = sum(platform.blobs.size(prefix + name) for name in ADAPTER_FILES)
+    with platform.db.write() as session:
+        attempt = attempts.live(session, attempt.id, attempt.token_hash)
+        job = session.get_one(JobRow, job.id)
+        if manifest.step <= checkpoints.committed_step(session, job):
+            return  # the workload is repeating a commit whose reply was lost
+        adapter = checkpoints.register(session, job, manifest, prefix, config, size)
+        if job.method == "external":
+            steps.complete(session, job, adapter, manifest.metrics)
+        job.trained_tokens = manifest.trained_tokens
+        job.failures = 0
+        attempt.observed_seconds -= min(manifest.dropped_seconds, attempt.observed_seconds)
+        bill_training(session, job, attempt, manifest.later_seconds)
+        estimates.note_checkpoint(job, manifest.seconds)
+        # The pause is set with the checkpoint, so that a crash just after the checkpoint cannot skip the review.
+        review_every = job.hyperparameters.get("review_every")
+        if review_every and not manifest.step % review_every:
+            job.paused_for = job.paused_for or "review"
+
+
+def _spec(platform: Platform, session: Session, job: JobRow, attempt: AttemptRow) -> JobSpec:
+    settings = platform.settings
+    previous = session.exec(select(AttemptRow).filter_by(owner_id=job.id, number=attempt.number - 1)).first()
     entry = catalog.located(settings, catalog.get(session, job.base_model_id))
     shape = estimates.shape_of(session, job)
     with_vllm = settings.samples_with_vllm(entry.hardware.device) and entry.vllm_takes_adapters
@@ -56,101 +116,79 @@ def job_spec(platform: Platform, session: Session, attempt: AttemptRow) -> JobSp
     )
 
 
-def input_key(session: Session, attempt: AttemptRow, name: str) -> str:
-    job = session.get_one(JobRow, attempt.owner_id)
-    keys = {name: file.blob_key for name, (file, _) in _files(session, job).items()}
+def _input_key(session: Session, job: JobRow, name: str) -> str | None:
+    keys = {input_name: file.blob_key for input_name, (file, _) in _files(session, job).items()}
     keys |= bundles.input_keys(job.tenant_id, *tasks.graders(job), environments=tasks.environments(job))
     if job.start_adapter_id:
         start = session.get_one(AdapterRow, job.start_adapter_id)
         keys |= {f"start/{file}": start.blob_prefix + file for file in ADAPTER_FILES}
-    if last := checkpoints.last_adapter(session, job):
-        keys |= {f"checkpoint/{file}": last.blob_prefix + file for file in CHECKPOINT_FILES}
-    if name not in keys:
-        raise ApiError(404, "This attempt has no such input.")
-    return keys[name]
+    if checkpoint := checkpoints.last_adapter(session, job):
+        keys |= {f"checkpoint/{file}": checkpoint.blob_prefix + file for file in CHECKPOINT_FILES}
+    return keys.get(name)
 
 
-def commands(session: Session, attempt: AttemptRow) -> list[Literal["cancel", "pause"]]:
-    job = session.get(JobRow, attempt.owner_id)
-    return ["cancel"] if job and job.cancel_requested_at else ["pause"] if job and job.paused_for else []
+def _heartbeat_reply(job: JobRow) -> HeartbeatReply:
+    if job.cancel_requested_at:
+        return HeartbeatReply(commands=["cancel"])
+    return HeartbeatReply(commands=["pause"] if job.paused_for else [])
 
 
-def next_step(session: Session, attempt: AttemptRow) -> str | None:
-    return steps.next_content(session, _training_job(session, attempt))
-
-
-def record_event(platform: Platform, session: Session, attempt: AttemptRow, report: EventReport) -> None:
-    job = _training_job(session, attempt)
-    if report.type != "metrics" or not isinstance(step := report.data.get("step"), int):
+def _record_event(platform: Platform, session: Session, job: JobRow, attempt: AttemptRow, report: EventReport) -> None:
+    """Store an event. A step's metrics also advance the job's step, and feed its alarms and its time estimate."""
+    step = report.data.get("step")
+    if report.type != "metrics" or not isinstance(step, int):
         events.record(session, job, report)
         return
     job.step = min(max(step, 0), job.total_steps or 0)
-    data = report.data | ({"grader": job.grader["name"], "grader_version": job.grader_version} if job.grader else {})
-    events.record(session, job, report.model_copy(update={"data": data}))
-    alarms.observe(session, job, data | {"step": job.step})
+    if job.grader:
+        report.data.update(grader=job.grader["name"], grader_version=job.grader_version)
+    events.record(session, job, report)
+    alarms.observe(session, job, report.data | {"step": job.step})
     if report.work:
         estimates.refine(platform.settings, session, job, attempt, report.work)
 
 
-def record_rollouts(platform: Platform, session: Session, attempt: AttemptRow, reports: GroupReports) -> None:
-    rollouts.store(
-        session, _training_job(session, attempt), reports.groups, platform.settings.rollout_megabytes * 2**20
-    )
+def _record_rollouts(platform: Platform, session: Session, job: JobRow, reports: GroupReports) -> None:
+    rollouts.store(session, job, reports.groups, platform.settings.rollout_megabytes * 2**20)
 
 
-def store_output(platform: Platform, attempt: AttemptRow, step: int, name: str, content: IO[bytes]) -> None:
-    with platform.db.read() as session:
-        job = _training_job(session, attempt)
-        if name not in CHECKPOINT_FILES or not checkpoints.committed_step(session, job) < step <= (
-            job.total_steps or 0
-        ):
-            raise ApiError(409, "That is not a file of a checkpoint still to come.")
-    platform.blobs.put(_output_prefix(job, attempt, step) + name, content)
-
-
-def commit_checkpoint(platform: Platform, attempt: AttemptRow, manifest: Manifest) -> None:
-    with platform.db.read() as session:
-        job = _training_job(session, attempt)
-        admission = estimates.admission_of(session, job)
-    prefix = _output_prefix(job, attempt, manifest.step)
-    if not {prefix + name for name in CHECKPOINT_FILES} <= set(platform.blobs.keys(prefix)):
-        raise ApiError(400, f"A checkpoint needs {', '.join(CHECKPOINT_FILES)}.")
-    with ExitStack() as stack:
-        files = {name: stack.enter_context(platform.blobs.open(prefix + name)) for name in ADAPTER_FILES}
-        config = check_adapter(files, admission.modules if admission else {})
-    size = sum(platform.blobs.size(prefix + name) for name in ADAPTER_FILES)
-    with platform.db.write() as session:
-        attempt = attempts.live(session, attempt.id, attempt.token_hash or "")
-        job = _training_job(session, attempt)
-        if manifest.step > checkpoints.committed_step(session, job):  # otherwise a repeat, after a lost reply
-            adapter = checkpoints.register(session, job, manifest, prefix, config, size)
-            if job.method == "external":
-                steps.complete(session, job, adapter, manifest.metrics)
-            job.trained_tokens, job.failures = manifest.trained_tokens, 0
-            attempt.observed_seconds -= min(manifest.dropped_seconds, attempt.observed_seconds)
-            bill_training(session, job, attempt, manifest.later_seconds)
-            estimates.note_checkpoint(job, manifest.seconds)
-            # Set with the checkpoint, so that a crash just after it cannot skip the review.
-            if (every := job.hyperparameters.get("review_every")) and not manifest.step % every:
-                job.paused_for = job.paused_for or "review"
-
-
-def record_result(session: Session, attempt: AttemptRow, result: Result) -> None:
-    if not (job := session.get(JobRow, attempt.owner_id)):
-        raise ApiError(403, "Only a job's attempt has a result.")
-    attempts.conclude(attempt, result)
-    wake(job)
+def _on_end(platform: Platform, lease: Lease[JobRow], attempt: AttemptRow, ending: Ending) -> None:
+    """Bill or refund the time since the last checkpoint, and move the job to its next status."""
+    with attempts.closing(lease, attempt, ending) as (session, job, attempt):
+        checkpoint_step = checkpoints.committed_step(session, job)
+        transition = after_attempt(job, attempt, ending, checkpoint_step, platform.settings.max_retries)
+        if transition.billed:
+            bill_training(session, job, attempt)
+        elif transition.status != "succeeded":
+            refund_judges(session, job, attempt)
+        if transition.retry:
+            job.step = checkpoint_step
+            job.failures += ending.reason != "interrupted"
+        apply_transition(session, job, transition)
+        if transition.total_steps:
+            estimates.announce(platform.settings, session, job)
 
 
 def _files(session: Session, job: JobRow) -> dict[str, tuple[FileRow, Dataset]]:
     return tasks.files(session, job.tenant_id, tasks.request_of(job)) if job.training_file_id else {}
 
 
-def _training_job(session: Session, attempt: AttemptRow) -> JobRow:
-    if attempt.kind != "train":
-        raise ApiError(403, "Only a training attempt may write this.")
-    return session.get_one(JobRow, attempt.owner_id)
-
-
 def _output_prefix(job: JobRow, attempt: AttemptRow, step: int) -> str:
     return f"{job.blob_prefix}{attempt.id}/{step}/"
+
+
+# Admission runs on a CPU, writes only its result, and may call the job's environments but not its graders.
+ADMISSION = WorkloadKind(
+    JobRow, _spec, _input_key, _on_end, heartbeat_reply=_heartbeat_reply, call_targets=tasks.environments
+)
+TRAINING = replace(
+    ADMISSION,
+    hardware=lambda session, job: catalog.get(session, job.base_model_id).hardware,
+    next_step=steps.next_content,
+    call_targets=lambda job: [*tasks.environments(job), *singles(*tasks.graders(job))],
+    store_output=store_output,
+    commit_checkpoint=commit_checkpoint,
+    record_event=_record_event,
+    record_rollouts=_record_rollouts,
+)
+record_result = TRAINING.record_result

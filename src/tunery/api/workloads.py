@@ -1,0 +1,17 @@
+"""Every kind of workload, by the name that an attempt's `kind` column holds."""
+
+from typing import Any
+
+from tunery.core.workloads.kinds import WorkloadKind
+from tunery.evaluations.workload import EVALUATION
+from tunery.serving.deployments.workload import merge_kind
+from tunery.serving.pools.workload import ENGINE
+from tunery.trainer_jobs.jobs.workload import ADMISSION, TRAINING, training_file_of
+
+KINDS: dict[str, WorkloadKind[Any]] = {
+    "admit": ADMISSION,
+    "train": TRAINING,
+    "merge": merge_kind(training_file_of),
+    "evaluate": EVALUATION,
+    "engine": ENGINE,
+}

@@ -1,0 +1,131 @@
+"""Launches a workload of any kind, watches it, and stops it when its attempt is over."""
+
+import time
+from typing import Any
+
+from tunery.core.attempts import ARGUMENTS, LONGEST_COUNTED_GAP, Ending
+from tunery.core.compute.types import Observation, Workload
+from tunery.core.ids import digest, new_secret
+from tunery.core.leases import Lease, Row
+from tunery.core.platform import Platform
+from tunery.core.settings import Settings
+from tunery.core.tables import AttemptRow
+from tunery.core.workloads.kinds import WorkloadKind
+from tunery.schemas.attempts import TOKEN_VARIABLE, URL_VARIABLE
+
+# An image registry that refuses for this long is not just busy.
+IMAGE_PULL_SECONDS = 180
+PREEMPTED = Ending("interrupted", "the cluster took its machine back")
+
+
+def supervise(
+    platform: Platform, kind: WorkloadKind[Row], lease: Lease[Row], attempt: AttemptRow, stop: Ending | None
+) -> bool:
+    """Take one look at an attempt, and return whether it has ended. The owner's reconciler calls this at each step.
+
+    The first look launches the workload. Pass `stop` to end the attempt whatever the workload is doing.
+    """
+    ending = stop or _observe(platform, kind, lease, attempt)
+    if ending:
+        # The workload is stopped before its attempt is closed and its slot is freed, so that the limits on how much
+        # runs at once hold for processes and not just for rows.
+        platform.compute.stop(attempt.id)
+        kind.on_end(platform, lease, attempt, ending)
+    return bool(ending)
+
+
+def detect_ending(
+    attempt: AttemptRow, observed: Observation, settings: Settings, now: float, up_since: float
+) -> Ending | None:
+    """Return how the attempt has ended, or None if it goes on.
+
+    `up_since` is when the server and its database were last back up. Silence before then is not the workload's fault.
+    """
+    if attempt.result is not None:
+        return PREEMPTED if attempt.result.get("preempted") else Ending("finished")
+    if observed.state == "exited" and (observed.code or not attempt.evicted_at):
+        return Ending("crashed", observed.detail, observed.code)
+    if observed.state == "absent" and attempt.launched_at:
+        cause = "the server was restarted" if settings.compute == "local" else "its pod was removed"
+        return Ending("interrupted", cause)
+    changed_host = attempt.host and observed.host and observed.host != attempt.host
+    if observed.state in ("preempted", "exited") or changed_host:
+        return PREEMPTED
+    silence = now - max(attempt.heartbeat_at or attempt.started_at, up_since)
+    if observed.state == "pending":
+        if not attempt.heartbeat_at:
+            return _pending_timeout(attempt, observed, settings, now)
+        # A pod's status lags behind its first heartbeats, so only a silent pod is taken to be waiting again.
+        return PREEMPTED if observed.code == "queued" or silence > 2 * LONGEST_COUNTED_GAP else None
+    if silence > settings.heartbeat_timeout_seconds:
+        cause = f"it sent no heartbeat for {settings.heartbeat_timeout_seconds:g} seconds"
+        return Ending("interrupted" if observed.state == "stopping" else "crashed", cause)
+    if now - max(attempt.progress_at or attempt.started_at, up_since) > settings.stall_timeout_seconds:
+        return Ending("crashed", f"it made no progress for {settings.stall_timeout_seconds:g} seconds")
+    return None
+
+
+def _pending_timeout(attempt: AttemptRow, observed: Observation, settings: Settings, now: float) -> Ending | None:
+    """Return an ending if the workload has waited too long to start.
+
+    Each reason for waiting has its own clock and limit, so hours in a queue do not count against the container's start.
+    """
+    since = attempt.waiting_since if observed.detail == attempt.waiting_for else None
+    if not attempt.launched_at:
+        since = attempt.created_at
+    limit = settings.queue_timeout_seconds if observed.code == "queued" else settings.pending_timeout_seconds
+    if observed.code == "image_pull":
+        limit = min(IMAGE_PULL_SECONDS, limit)
+    if since and now - since > limit:
+        return Ending("crashed", f"it waited {limit:g} seconds for {observed.detail}", observed.code)
+    return None
+
+
+def _observe(platform: Platform, kind: WorkloadKind[Row], lease: Lease[Row], attempt: AttemptRow) -> Ending | None:
+    """Return how the attempt has ended. If it has not, launch its workload or record how the workload stands."""
+    observed = platform.compute.observe(attempt.id)
+    now = time.time()
+    absent = observed.state == "absent"
+    if not absent and observed.state != "running":  # the workload may have sent its result since the row was read
+        with platform.db.read() as session:
+            attempt.result = session.get_one(AttemptRow, attempt.id).result
+    if absent and not attempt.launched_at and platform.settings.compute != "local":  # the cluster may be refusing it
+        observed = Observation("pending", "the cluster to accept it", "unschedulable")
+    up_since = max(platform.started_at, platform.db.failed_at)
+    if ending := detect_ending(attempt, observed, platform.settings, now, up_since):
+        return ending
+    if attempt.launched_at:
+        _update(lease, attempt, **_changes(attempt, observed, now))
+        return None
+
+    with platform.db.read() as session:
+        hardware = kind.hardware(session, lease.row)
+    token = new_secret()
+    if absent:  # otherwise a step that was cut short has started the workload, and its token must stay valid
+        _update(lease, attempt, token_hash=digest(token))
+    environment = {URL_VARIABLE: f"{platform.internal_url}/internal/attempts/{attempt.id}/", TOKEN_VARIABLE: token}
+    workload = Workload(attempt.id, ARGUMENTS[attempt.kind], environment, hardware, attempt.tenant_id)
+    host = platform.compute.start(workload)
+    _update(lease, attempt, launched_at=time.time(), pending_at=time.time(), host=host)
+    return None
+
+
+def _changes(attempt: AttemptRow, observed: Observation, now: float) -> dict[str, Any]:
+    """Return the columns of a launched attempt that the observation changes."""
+    pending = observed.state == "pending" and not attempt.heartbeat_at
+    waiting_for = observed.detail if pending and observed.detail else None  # a wait with no reason is too short to show
+    columns: dict[str, Any] = {"waiting_for": waiting_for, "host": attempt.host or observed.host}
+    if waiting_for != attempt.waiting_for:
+        columns.update(pending_at=now, waiting_since=now)
+    # The end of a long wait shows as a change of reason, so only a short wait needs `pending_at` kept exact.
+    elif pending and now - (attempt.pending_at or 0) > (10 if waiting_for else 0):
+        columns.update(pending_at=now)
+    if observed.state == "stopping":
+        columns.update(evicted_at=attempt.evicted_at or now, draining_at=attempt.draining_at or now)
+    return {name: value for name, value in columns.items() if value != getattr(attempt, name)}
+
+
+def _update(lease: Lease[Any], attempt: AttemptRow, **columns: object) -> None:
+    if columns:
+        with lease.write() as (session, _):
+            session.get_one(AttemptRow, attempt.id).sqlmodel_update(columns)

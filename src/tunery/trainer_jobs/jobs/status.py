@@ -1,0 +1,67 @@
+"""Changes a job's status, and does all that goes with the change: the queue, checkpoints, events and webhooks.
+
+`transitions.py` decides what the next status is. This module carries the decision out.
+"""
+
+import time
+from dataclasses import replace
+from typing import cast
+
+from sqlmodel import Session
+
+from tunery.accounts.webhooks import service as webhooks
+from tunery.schemas.attempts import AttemptKind
+from tunery.schemas.jobs import FINISHED, Level
+from tunery.schemas.webhooks import EventType
+from tunery.trainer_jobs.checkpoints import service as checkpoints
+from tunery.trainer_jobs.jobs import events, queue
+from tunery.trainer_jobs.jobs.references import hold
+from tunery.trainer_jobs.jobs.tables import JobRow
+from tunery.trainer_jobs.jobs.transitions import Transition, paused
+from tunery.trainer_jobs.trainers import steps
+
+HALTED = ("paused", *FINISHED)  # each of these statuses has a webhook event
+
+
+def workload_kind(job: JobRow) -> AttemptKind:
+    """Return the kind of workload that the job is running or waiting to run."""
+    return "admit" if job.status == "validating_files" else "train"
+
+
+def apply_transition(session: Session, job: JobRow, transition: Transition) -> None:
+    queue.leave(session, job, workload_kind(job))
+    # An external job belongs to a trainer, whose tenant sends it one step at a time.
+    if job.method == "external" and transition.status in HALTED:
+        # The waiting steps are dropped, unless the tenant asked for the pause: then they run once it resumes the job.
+        if transition.status != "paused" or job.paused_for != "request":
+            steps.abandon(session, job, transition.message)
+        if transition.error and job.total_steps:  # a trainer outlives a step that fails
+            job.paused_for = "idle"
+            job.failures = 0
+            transition = replace(paused(job, job.step), warning=f"A step failed. {transition.message}")
+    job.status = transition.status
+    if transition.total_steps:
+        job.total_steps = transition.total_steps
+        job.failures = 0
+    if job.status in FINISHED:
+        job.finished_at = time.time()
+        job.error = transition.error.model_dump() if transition.error else None
+        hold(session, job.id)  # with no objects, this lets go of the files and adapters that the job held
+    elif job.status == "paused":
+        for checkpoint in checkpoints.of_job(session, job)[-1:]:
+            checkpoint.paused = True
+    else:
+        job.waiting_since = time.time()
+    message = transition.message
+    if job.status == "succeeded" and (adapter := checkpoints.last_adapter(session, job)):
+        checkpoints.publish(session, job, adapter)
+        message += f" Its model is {job.fine_tuned_model}"
+    level: Level = "warn" if transition.retry else "info"
+    events.say(session, job, message, "error" if transition.error else level)
+    if transition.warning:
+        events.say(session, job, transition.warning, "warn")
+    if job.status in HALTED:
+        event_type = cast(EventType, f"fine_tuning.job.{job.status}")
+        paused_for = {"paused_for": job.paused_for} if job.status == "paused" else {}
+        webhooks.emit(session, job.tenant_id, event_type, {"id": job.id, "step": job.step, **paused_for})
+    checkpoints.request_sweep(job)

@@ -1,0 +1,33 @@
+"""What each kind of workload is refused."""
+
+from typing import get_args
+
+import pytest
+
+from tunery.api.workloads import KINDS
+from tunery.core.attempts import ARGUMENTS
+from tunery.core.errors import ApiError
+from tunery.schemas.attempts import AttemptKind
+
+ONLY_FOR = {
+    "next_step": {"train"},
+    "store_output": {"train", "merge"},
+    "commit_checkpoint": {"train"},
+    "record_event": {"train"},
+    "record_rollouts": {"train"},
+    "record_answers": {"evaluate"},
+    "check_result": {"admit", "train", "merge", "evaluate"},
+}
+
+
+def test_every_kind_can_be_started_and_served():
+    assert set(KINDS) == set(ARGUMENTS) == set(get_args(AttemptKind))
+
+
+@pytest.mark.parametrize(
+    ("kind", "handler"), [(kind, handler) for handler, kinds in ONLY_FOR.items() for kind in KINDS if kind not in kinds]
+)
+def test_a_request_that_belongs_to_another_kind_is_forbidden(kind, handler):
+    with pytest.raises(ApiError, match="Only a") as refusal:
+        getattr(KINDS[kind], handler)()
+    assert refusal.value.status == 403
