@@ -1,4 +1,4 @@
-"""Writes the references of the settings and the commands, and the table of what fits a card, from the code."""
+"""Generates settings.md, cli.md and the table at the end of memory.md from the code. `make generate` runs it."""
 
 import json
 import typing
@@ -19,6 +19,39 @@ NOTICE = "`make generate` writes this page from the code."
 MEMORY_HEADING = "## Models and cards"
 USUAL_TOKENS = 1024
 
+SETTINGS_OPENING = f"""\
+# Settings
+
+This page lists the environment variables with which an [operator](glossary.md#operator) configures the server.
+The server reads them when it starts. For example, to let four jobs train at once:
+
+```sh
+export TUNERY_MAX_RUNNING_JOBS=4
+tunery serve
+```
+
+On a [cluster](cluster.md), the chart sets some of them, and takes the others under `settings` or in its Secret.
+{NOTICE}
+"""
+
+COMMANDS_OPENING = f"""\
+# Commands
+
+This page lists every command of `tunery`, with its options. Most commands call a server, with the key in
+`TUNERY_API_KEY`. Set `TUNERY_BASE_URL` too if the server is not at `http://127.0.0.1:8000`.
+
+```sh
+tunery models list
+tunery jobs list --json
+tunery jobs create --help
+```
+
+Below, square brackets mark what is optional, and round brackets hold a default.
+[API, SDK and CLI](clients.md#cli) lists the exit codes. {NOTICE}
+
+These options go before the command's name:
+"""
+
 
 def settings_page():
     rows = []
@@ -27,14 +60,13 @@ def settings_page():
         choices = typing.get_args(field.annotation) if typing.get_origin(field.annotation) is typing.Literal else ()
         listed = f" One of {', '.join(f'`{each}`' for each in choices)}." if choices else ""
         rows.append(f"| `TUNERY_{name.upper()}` | {default} | {field.description}{listed} |")
-    head = ["# Settings", "", f"The server reads these variables at its start. {NOTICE}", ""]
-    return [*head, "| Variable | Default | Meaning |", "|---|---|---|", *rows]
+    return [SETTINGS_OPENING, "| Variable | Default | Meaning |", "|---|---|---|", *rows]
 
 
 def commands_page():
     root = typer.main.get_command(app)
     groups = {name: group for name, group in root.commands.items() if hasattr(group, "commands")}
-    lines = ["# Commands", "", f"{NOTICE} [Exit codes](clients.md#cli) are with the clients.", "", *_options(root)]
+    lines = [COMMANDS_OPENING, *_options(root)]
     for name, command in root.commands.items():
         if name not in groups:
             lines += _command(f"tunery {name}", command)
@@ -46,7 +78,7 @@ def commands_page():
 
 
 def _command(path, command):
-    """What has no help of its own is shown in the line of usage alone."""
+    """Return a command's lines. An option with no help text appears only in the usage line."""
     usage = [path, *(_usage(each) for each in command.params if _is_argument(each) or not each.help)]
     usage += ["[--json]"] * any("--json" in each.opts and each.help for each in command.params)
     options = _options(command)
@@ -74,15 +106,16 @@ def _is_argument(parameter):
 
 
 def memory_page():
-    """The page's text is written by hand. What follows its last heading is made here."""
+    """Return memory.md with its last section regenerated. The sections above it are kept as they are."""
     text = Path(__file__).with_name("memory.md").read_text().partition(MEMORY_HEADING)[0]
     lines = [
         *text.splitlines(),
         MEMORY_HEADING,
         "",
-        "`make generate` works this table out from the plans, for bfloat16, one GPU and vLLM. Training is at rank 16.",
-        f"Its usual job has prompts of {USUAL_TOKENS:,} tokens, and answers of the same length.",
-        f"A merge is at rank {MAX_RANK}. A card's GB are 10^9 bytes, so 24 GB is 22.4 GiB.",
+        "`make generate` computes this table from the plans, for bfloat16, one GPU and vLLM. Lengths are in tokens,",
+        f'and "No" means that it does not fit. Training is at rank 16, and a merge is at rank {MAX_RANK}.',
+        f'"The usual job" has prompts of {USUAL_TOKENS:,} tokens, and answers of the same length.',
+        "A card's GB are 10^9 bytes, so 24 GB is 22.4 GiB.",
         "",
         "| Model | Card | Longest sequence in training | The usual job samples with | Shared pool's context "
         "| Adapters in a batch | Merges | Deployment's context |",
