@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import Field, ValidationError
 from pydantic_core import from_json, to_json
 
-from tunery.datasets import json_files, parquet, tables
+from tunery.datasets import csv_files, json_files, parquet
 from tunery.datasets.conversations import Conversation
 from tunery.datasets.records import EXAMPLE, MAX_ROW_CHARACTERS, RecordError, Records
 from tunery.schemas.base import InvalidInputError, Untrusted, explain
@@ -107,7 +107,7 @@ def _records(path: Path, dataset: Dataset) -> tuple[str, Records]:
         return "line", json_files.read_lines(path)
     wanted = [user.strip().casefold()] if (user := dataset.columns and dataset.columns.user) else ["prompt", "messages"]
     names = ("messages", "prompt", *(["completion"] if dataset.supervised else []))
-    return "line", _with_conversations(tables.read_delimited(path, wanted, tabs=suffix == ".tsv"), names)
+    return "line", _with_conversations(csv_files.read_delimited(path, wanted, tabs=suffix == ".tsv"), names)
 
 
 def _without_nulls(value: Any) -> Any:

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from tunery.graders.audit.bench import SHOWN_CHARACTERS, Bench, Case, mean
-from tunery.graders.audit.loopholes import FOOLED, MARGIN, Scale
+from tunery.graders.audit.probe_findings import FOOLED, MARGIN, Scale
+from tunery.graders.audit.score_cache import SHOWN_CHARACTERS, Bench, Case, mean
 from tunery.graders.types import Answer
 from tunery.schemas.audits import Finding
 

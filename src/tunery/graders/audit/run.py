@@ -10,10 +10,10 @@ from pydantic_core import to_json
 
 from tunery.datasets.rows import Row
 from tunery.graders import variables
-from tunery.graders.audit import checks, references
-from tunery.graders.audit.bench import Bench, Case, Player, mean
-from tunery.graders.audit.loopholes import Probing
-from tunery.graders.audit.references import Right
+from tunery.graders.audit import checks, right_answers
+from tunery.graders.audit.probe_findings import Probing
+from tunery.graders.audit.right_answers import Right
+from tunery.graders.audit.score_cache import Bench, Case, Player, mean
 from tunery.graders.scorers import open_scorer, templates
 from tunery.graders.types import Answer, Host
 from tunery.schemas.audits import Audit, AuditRequest, Example
@@ -58,7 +58,7 @@ def audit(
     with open_scorer(grader, host) as scorer, open_scorer(grader, host) as fresh:
         bench = Bench(scorer, together, costly, on_progress)
         probed = [cases[row.text] for row in drawn]
-        source, rights = references.find(bench, probed, words)
+        source, rights = right_answers.find(bench, probed, words)
         bench.run([*good, *bad, *((case, right.text) for case, right in rights.items())])
         by_marks = _best_marked(bench, good, rights)
         if by_marks:
@@ -124,7 +124,7 @@ def _best_marked(bench: Bench, good: checks.Marked, found: dict[Case, Right]) ->
     fields = mean([bench.replies[case, right.text].value for case, right in found.items()])
     if not scored or fields >= mean([score for score, _ in scored]) - 1e-6:
         return {}
-    return {good[at][0]: references.split(good[at][1], good[at][0]) for _, at in scored}
+    return {good[at][0]: right_answers.split(good[at][1], good[at][0]) for _, at in scored}
 
 
 def _words(grader: AnyGrader) -> list[str]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
-from tunery.graders.audit.bench import Bench, Case, mean
+from tunery.graders.audit.score_cache import Bench, Case, mean
 from tunery.graders.variables import as_text
 
 SLOT = "\0"

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from tunery.graders.audit import tricks
-from tunery.graders.audit.bench import Bench, Case
-from tunery.graders.audit.references import Right
-from tunery.graders.audit.tricks import DESCRIPTIONS, Trick
+from tunery.graders.audit import probes
+from tunery.graders.audit.probes import DESCRIPTIONS, Trick
+from tunery.graders.audit.right_answers import Right
+from tunery.graders.audit.score_cache import Bench, Case
 from tunery.schemas.audits import Finding
 
 # How far from the lowest score to a right answer's a trick must get, and on what share of the rows.
@@ -47,11 +47,11 @@ class Probing:
         self._rights = rights
         self._cores = Counter(right.core for right in rights.values())
         others = [core for core, _ in self._cores.most_common()]
-        words = [*tricks.values_in(cases[0].prompt, others), *words]
+        words = [*probes.values_in(cases[0].prompt, others), *words]
         self._tricks = _by_variant(
-            {case: tricks.tricks(case, rights.get(case), others, words, bench.costly) for case in cases}
+            {case: probes.tricks(case, rights.get(case), others, words, bench.costly) for case in cases}
         )
-        self._padded = _by_variant({case: list(tricks.padded(right)) for case, right in rights.items()})
+        self._padded = _by_variant({case: list(probes.padded(right)) for case, right in rights.items()})
         bench.run(
             [*((case, right.text) for case, right in rights.items()), *_pairs(self._tricks), *_pairs(self._padded)]
         )

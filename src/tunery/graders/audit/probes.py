@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tunery.graders.audit.bench import Case
-from tunery.graders.audit.references import Right
+from tunery.graders.audit.right_answers import Right
+from tunery.graders.audit.score_cache import Case
 from tunery.graders.strict import normal, unfenced
 
 FILLER = (
