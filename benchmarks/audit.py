@@ -1,4 +1,4 @@
-"""How many flawed graders the audit catches, and how many sound ones it accuses."""
+"""Measures the grader audit on a corpus: how many flawed graders it catches, and how many sound ones it accuses."""
 
 import itertools
 import json
@@ -19,6 +19,7 @@ CORPORA = {"development": (flawed.FLAWED, sound.SOUND), "held-out": (held_out.FL
 
 
 def report(entry, folder, examples):
+    """Audit one of the corpus's graders, given `examples` answers marked good."""
     task = TASKS[entry.task]
     marked = [{"row": at + 1, "answer": task.good(row), "label": "good"} for at, row in enumerate(task.rows[:examples])]
     request = AuditRequest(grader=wire_grader(entry.grader), file="rows", examples=marked)
@@ -27,10 +28,10 @@ def report(entry, folder, examples):
 
 
 def measure(corpus, examples, folder):
-    """The flawed graders that passed, and the sound ones that did not, each with its findings."""
+    """Return the audits of the flawed graders that passed, and those of the sound graders that failed, by name."""
     flawed_entries, sound_entries = CORPORA[corpus]
-    missed = {entry.name: found for entry in flawed_entries if (found := report(entry, folder, examples)).passed}
-    accused = {entry.name: found for entry in sound_entries if not (found := report(entry, folder, examples)).passed}
+    missed = {entry.name: result for entry in flawed_entries if (result := report(entry, folder, examples)).passed}
+    accused = {entry.name: result for entry in sound_entries if not (result := report(entry, folder, examples)).passed}
     return missed, accused
 
 
@@ -40,5 +41,5 @@ if __name__ == "__main__":
             missed, accused = measure(corpus, count, Path(scratch))
         bad, good = map(len, CORPORA[corpus])
         print(f"{corpus}, {count} examples: caught {bad - len(missed)} of {bad}, accused {len(accused)} of {good}")
-        for name, found in (missed | accused).items():
-            print(f"  {name}: {[(finding.message, finding.answer) for finding in found.findings[:2]]}")
+        for name, result in (missed | accused).items():
+            print(f"  {name}: {[(finding.message, finding.answer) for finding in result.findings[:2]]}")

@@ -1,4 +1,4 @@
-"""The graders that compare an answer with its row, and need neither a tenant's code nor a judge."""
+"""The built-in graders, which compare an answer with its row and need neither a tenant's code nor a judge."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -29,6 +29,8 @@ def variable_failure(error: VariableError) -> Reply:
 
 
 class TextScorer(Scorer):
+    """Runs the checks on text that are safe to run in this process, outside the sandbox."""
+
     def __init__(self, grader: TextCheck) -> None:
         self._grader = grader
 
@@ -49,10 +51,10 @@ def _score(grader: TextCheck, answer: Answer, names: dict[str, Any]) -> float:
     match grader:
         case StringCheck():
             reference = variables.render(grader.reference, names)
-            if grader.operation in ("like", "ilike"):
-                return float(
-                    reference in text if grader.operation == "like" else reference.casefold() in text.casefold()
-                )
+            if grader.operation == "like":
+                return float(reference in text)
+            if grader.operation == "ilike":
+                return float(reference.casefold() in text.casefold())
             return float((text == reference) is (grader.operation == "eq"))
         case Amount():
             currency = variables.render(grader.currency, names) if grader.currency else None
@@ -69,29 +71,35 @@ def _score(grader: TextCheck, answer: Answer, names: dict[str, Any]) -> float:
 
 
 class EnvironmentScorer(Scorer):
+    """Gives each episode the reward that its environment reported."""
+
     def score(self, answers: Sequence[Answer], item: dict[str, Any]) -> list[Reply]:
-        outside = Reply(error="This grader needs an episode in an environment.", error_kind="other_error")
-        return [Reply(answer.environment_reward) if answer.turns else outside for answer in answers]
+        not_an_episode = Reply(error="This grader needs an episode in an environment.", error_kind="other_error")
+        return [Reply(answer.environment_reward) if answer.turns else not_an_episode for answer in answers]
 
 
 class ConfinedScorer(Scorer):
-    """Runs one of the files in `confined/`."""
+    """Runs the `sql` or `text_similarity` grader in the sandbox, by loading its file from `confined/`."""
 
     def __init__(self, grader: Sql | TextSimilarity, host: Host) -> None:
         self._grader = grader
-        name, self._warm_up = "sql", {"setup": "", "reference": "SELECT 1"}
-        if isinstance(grader, TextSimilarity):
-            name, self._warm_up = "similarity", {"reference": "a", "metric": grader.evaluation_metric}
-        source = Path(__file__).with_name("confined").joinpath(f"{name}.py").read_text("utf-8")
-        # The library's import is part of the loading, and not of the first sample's time.
+        # `_warm_up` is a minimal item for the file's `grade`. A real item is this with its templates' values put in.
+        if isinstance(grader, Sql):
+            name = "sql"
+            self._warm_up = {"setup": "", "reference": "SELECT 1"}
+        else:
+            name = "similarity"
+            self._warm_up = {"reference": "a", "metric": grader.evaluation_metric}
+        source = (Path(__file__).parent / f"confined/{name}.py").read_text("utf-8")
+        # One call while loading imports the metric's library, which would otherwise use up the first answer's time.
         source += f"\ngrade('a', {self._warm_up!r})\n"
-        self._inner = Grader(PythonGrader(type="python", source=source), host.timeout, host.folder, host.confined)
+        self._sandboxed = Grader(PythonGrader(type="python", source=source), host.timeout, host.folder, host.confined)
 
     def check(self) -> None:
-        self._inner.check()
+        self._sandboxed.check()
 
     def close(self) -> None:
-        self._inner.close()
+        self._sandboxed.close()
 
     def score(self, answers: Sequence[Answer], item: dict[str, Any]) -> list[Reply]:
         return [self._score({"sample": answer.sample, "item": item}) for answer in answers]
@@ -99,14 +107,13 @@ class ConfinedScorer(Scorer):
     def _score(self, names: dict[str, Any]) -> Reply:
         grader = self._grader
         try:
-            text, fields = (
-                variables.render(grader.input, names),
-                {"reference": variables.render(grader.reference, names)},
-            )
+            text = variables.render(grader.input, names)
+            item = self._warm_up | {"reference": variables.render(grader.reference, names)}
             if isinstance(grader, Sql):
-                text, fields["setup"] = strict.unfenced(text), variables.render(grader.setup, names)
+                text = strict.unfenced(text)
+                item["setup"] = variables.render(grader.setup, names)
         except VariableError as error:
             return variable_failure(error)
-        reply = self._inner.call({"sample": text, "item": self._warm_up | fields})
+        reply = self._sandboxed.call({"sample": text, "item": item})
         cause = reply.error and f"The {grader.type} grader failed: {reply.error.splitlines()[-1]}"
         return replace(reply, error=cause, error_kind="other_error", output="")

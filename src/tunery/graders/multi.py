@@ -1,4 +1,7 @@
-"""The `multi` grader: parts combined by a formula or by weights, behind gates."""
+"""The `multi` grader, which combines the scores of other graders (its parts) by a formula, by weights or as a mean.
+
+A part can be a gate: an answer that does not pass it scores 0, whatever the other parts give.
+"""
 
 import math
 from collections import Counter
@@ -31,50 +34,56 @@ class MultiScorer(Scorer):
         return self.score_many([(answers, item)])[0]
 
     def score_many(self, answered: Sequence[Answered]) -> list[list[Reply]]:
+        # The replies are grouped by part, then prompt, then answer. The two zips regroup them by prompt and answer.
         by_part = [part.score_many(answered) for part in self._parts.values()]
         return [
-            [self._combine(dict(zip(self._parts, replies, strict=True))) for replies in zip(*task, strict=True)]
-            for task in zip(*by_part, strict=True)
+            [self._combine(dict(zip(self._parts, replies, strict=True))) for replies in zip(*for_prompt, strict=True)]
+            for for_prompt in zip(*by_part, strict=True)
         ]
 
     def _combine(self, replies: Mapping[str, Reply]) -> Reply:
+        """Combine the parts' replies to one answer. A failed gate takes precedence over another part's error."""
         values = {key: reply.value for key, reply in replies.items()}
-        inner = {f"{key}.{name}": value for key, reply in replies.items() for name, value in reply.parts.items()}
-        whole = Reply(
+        nested = {f"{key}.{name}": value for key, reply in replies.items() for name, value in reply.parts.items()}
+        combined = Reply(
             output="".join(reply.output for reply in replies.values()),
-            parts=values | inner,
+            parts=values | nested,
             reasoning="\n".join(f"{key}: {reply.reasoning}" for key, reply in replies.items() if reply.reasoning),
             judge_tokens=dict(sum((Counter(reply.judge_tokens) for reply in replies.values()), Counter())),
         )
-        if any(self._shuts(key, values[key]) for key in self._grader.gates):
-            return replace(whole, value=0.0)
+        if any(self._fails_gate(key, values[key]) for key in self._grader.gates):
+            return replace(combined, value=0.0)
         for key, reply in replies.items():
             if reply.error:
                 return replace(
-                    whole, error=f"{key}: {reply.error}", error_kind=reply.error_kind, timed_out=reply.timed_out
+                    combined, error=f"{key}: {reply.error}", error_kind=reply.error_kind, timed_out=reply.timed_out
                 )
         try:
-            value = self._value({key: value for key, value in values.items() if value is not None})
+            value = self._combined_value({key: value for key, value in values.items() if value is not None})
             if value is not None and not abs(value) <= MAX_SCORE:
                 raise OverflowError(f"{value} is not within ±{MAX_SCORE:g}")
         except (ArithmeticError, ValueError) as error:
             return replace(
-                whole, error=f"The parts {values} cannot be combined: {error}", error_kind="formula_parse_error"
+                combined, error=f"The parts {values} cannot be combined: {error}", error_kind="formula_parse_error"
             )
-        return replace(whole, value=value)
+        return replace(combined, value=value)
 
-    def _shuts(self, key: str, value: float | None) -> bool:
+    def _fails_gate(self, key: str, value: float | None) -> bool:
         threshold = getattr(self._grader.graders[key], "pass_threshold", None)
         return value is not None and value < (1 - 1e-9 if threshold is None else threshold)
 
-    def _value(self, values: Mapping[str, float]) -> float | None:
-        """A part that does not apply adds nothing to a sum, and leaves a formula that uses it with no value."""
+    def _combined_value(self, values: Mapping[str, float]) -> float | None:
+        """Combine the scores of the parts that apply to the answer.
+
+        A part that does not apply adds nothing to a sum or a mean, and leaves a formula that uses it with no value.
+        """
         if self._formula:
             calculate, used = self._formula
             return calculate(values) if used <= values.keys() else None
         if self._grader.weights is not None:
             terms = [weight * values[key] for key, weight in self._grader.weights.items() if key in values]
             return math.fsum(terms) if terms else None
+        # Gates are left out of the mean, unless every part is a gate.
         keys = self._grader.graders.keys() - set(self._grader.gates) or self._grader.graders.keys()
         terms = [value for key, value in values.items() if key in keys]
         return math.fsum(terms) / len(terms) if terms else None

@@ -1,4 +1,4 @@
-"""The `python` grader: `grade(sample, item)` or TRL's reward functions, run in the sandbox."""
+"""The `python` grader: a tenant's `grade(sample, item)`, or reward functions written for TRL, run in the sandbox."""
 
 import ast
 import math
@@ -22,7 +22,7 @@ _NOT_COLUMNS = {"prompt", "completion", "log_extra", "log_metric"}
 
 
 def check_syntax(grader: Source, noun: str = "grader") -> None:
-    """Parse the source, and run none of it."""
+    """Raise InvalidInputError if the source does not parse. None of it is run. `noun` names it in the message."""
     try:
         ast.parse(grader.code)
     except SyntaxError as error:
@@ -36,6 +36,7 @@ def check_syntax(grader: Source, noun: str = "grader") -> None:
 
 
 def unpacked(bundle: Path, parent: Path) -> Path:
+    """Extract a bundle (a zip of a tenant's code and its packages) into a new folder under `parent`, and return it."""
     folder = Path(tempfile.mkdtemp(prefix="bundle-", dir=parent)).resolve()
     with zipfile.ZipFile(bundle) as archive:
         archive.extractall(folder)
@@ -43,7 +44,7 @@ def unpacked(bundle: Path, parent: Path) -> Path:
 
 
 class Grader(Scorer):
-    """Scores answers in a warm worker, which is replaced whenever it has to be killed."""
+    """Scores answers with a tenant's code, in a worker process that is kept between calls and replaced if killed."""
 
     def __init__(
         self,
@@ -54,14 +55,17 @@ class Grader(Scorer):
         bundle: Path | None = None,
         progress: dict[str, int] | None = None,
     ) -> None:
-        """`progress` is what TRL's functions get as `trainer_state`. Its owner keeps it up to date."""
+        """Prepare the grader. Its worker starts on first use, with a scratch folder under `parent`.
+
+        `progress` is what TRL's functions get as `trainer_state`. The caller keeps it up to date.
+        """
         self._grader = grader
         self._timeout = timeout
         self._parent = parent
         self._confined = confined
         self._progress = {"global_step": 0, "max_steps": 1} if progress is None else progress
         self._sandbox: Sandbox | None = None
-        self._functions: list[str] = []
+        self._functions: list[str] = []  # the names of the reward functions; empty if the source has `grade`
         self._printed_on_load = ""
         self._folder = unpacked(bundle, parent) if bundle else None
 
@@ -78,7 +82,7 @@ class Grader(Scorer):
             remove_tree(self._folder)
 
     def check(self) -> None:
-        """Run the source's top level, which shows a missing import or a missing `grade`."""
+        """Run the source's top level, and raise InvalidInputError if an import or `grade` is missing."""
         if error := self._load().error:
             raise InvalidInputError(f"The grader could not be loaded:\n{error}", "grader.source")
 
@@ -86,48 +90,64 @@ class Grader(Scorer):
         return self.score([Answer(answer, finish_reason, reasoning)], item)[0]
 
     def score(self, answers: Sequence[Answer], item: dict[str, Any]) -> list[Reply]:
-        if (loaded := self._load()).error:
+        loaded = self._load()
+        if loaded.error:
             return [loaded] * len(answers)
         if self._functions:
             return self._score_as_trl(answers, item)
         return [_within_bounds(self.call({"sample": answer.sample, "item": item}), "grade") for answer in answers]
 
     def call(self, request: dict[str, Any], samples: int = 1) -> Reply:
-        if (loaded := self._load()).error or not self._sandbox:
+        """Send one request to the worker, allowing it the time for `samples` answers."""
+        loaded = self._load()
+        if loaded.error or not self._sandbox:
             return loaded
         reply = self._sandbox.call(request, self._timeout * samples)
-        reply, self._printed_on_load = replace(reply, output=self._printed_on_load + reply.output), ""
+        reply = replace(reply, output=self._printed_on_load + reply.output)
+        self._printed_on_load = ""
         return reply
 
     def _score_as_trl(self, answers: Sequence[Answer], item: dict[str, Any]) -> list[Reply]:
-        """Completions are text where the row's prompt is text, and conversations where it is one."""
-        prompt, count = item.get("prompt", item.get("messages", [])), len(answers)
+        """Call the reward functions once for all the answers, with the arguments that TRL's GRPOTrainer passes.
+
+        Completions are text if the row's prompt is text, and lists of messages if it is a conversation. Whatever the
+        functions print goes into the first answer's reply.
+        """
+        prompt = item.get("prompt", item.get("messages", []))
+        count = len(answers)
         request = {name: [value] * count for name, value in item.items() if name not in _NOT_COLUMNS} | {
             "prompts": [prompt] * count,
             "completions": [
-                a.text if isinstance(prompt, str) else a.turns or [a.sample["choices"][0]["message"]] for a in answers
+                answer.text if isinstance(prompt, str) else answer.turns or [answer.sample["choices"][0]["message"]]
+                for answer in answers
             ],
             "completion_ids": [list(answer.token_ids) for answer in answers],
+            "trainer_state": self._progress,
         }
-        whole = self.call({**request, "trainer_state": self._progress}, count)
+        reply = self.call(request, count)
         scores = self._sandbox.functions if self._sandbox else {}
-        if whole.error or any(len(scores.get(name, [])) != count for name in self._functions):
-            failure = replace(whole, error=whole.error or "The grader wrote over its reply.")
-            return [failure, *[replace(failure, output="")] * (count - 1)]
-        replies = [self._sum({name: scores[name][at] for name in self._functions}) for at in range(count)]
-        return [replace(replies[0], output=whole.output), *replies[1:]]
+        if reply.error or any(len(scores.get(name, [])) != count for name in self._functions):
+            replies = [replace(reply, error=reply.error or "The grader wrote over its reply.", output="")] * count
+        else:
+            replies = [self._sum({name: scores[name][index] for name in self._functions}) for index in range(count)]
+        return [replace(replies[0], output=reply.output), *replies[1:]]
 
     def _sum(self, scores: dict[str, float | None]) -> Reply:
-        """As TRL does: None and NaN count as nothing, and a sample that has only those is left out."""
+        """Return the weighted sum of the reward functions' scores for one answer.
+
+        As in TRL, None and NaN count as nothing, and an answer that got only those has no score.
+        """
         parts = {name: None if score is None or math.isnan(score) else score for name, score in scores.items()}
         for name, score in parts.items():
-            if (checked := _within_bounds(Reply(score), name)).error:
+            checked = _within_bounds(Reply(score), name)
+            if checked.error:
                 return checked
         weights = self._grader.weights or [1.0] * len(parts)
         terms = [weight * score for weight, score in zip(weights, parts.values(), strict=True) if score is not None]
         return _within_bounds(Reply(sum(terms) if terms else None, parts=parts), "the sum")
 
     def _load(self) -> Reply:
+        """Start a worker and load the source into it, unless one is running. The reply holds any error."""
         if self._sandbox and self._sandbox.alive:
             return Reply()
         self._sandbox = Sandbox(self._parent, self._confined, self._folder)
@@ -141,6 +161,7 @@ class Grader(Scorer):
 
 
 def _within_bounds(reply: Reply, function: str) -> Reply:
+    """Return the reply, turned into an error if its score is NaN or too large."""
     if reply.value is None or abs(reply.value) <= MAX_SCORE:
         return reply
     error = f"{function} returned {reply.value}; it must return a finite number within ±{MAX_SCORE:g}, or None"

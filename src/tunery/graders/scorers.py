@@ -1,4 +1,4 @@
-"""From a grader's definition to something that scores."""
+"""Checks a grader's definition, and turns it into a `Scorer`. The rest of Tunery enters this package here."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -30,7 +30,7 @@ from tunery.schemas.graders import (
 
 
 def check_definition(grader: AnyGrader) -> None:
-    """Refuse what can be refused without running anything."""
+    """Raise InvalidInputError for the faults that show without running anything: in formulas, code and templates."""
     if isinstance(grader, Multi) and grader.calculate_output is not None:
         formula.parse(grader.calculate_output, grader.graders)
     for part in singles(grader):
@@ -41,10 +41,11 @@ def check_definition(grader: AnyGrader) -> None:
 
 
 def templates(*graders: AnyGrader | None) -> Iterator[str]:
+    """Yield all the text in these graders that may hold `{{ ... }}` variables."""
     for part in singles(*graders):
         for field in ("input", "reference", "currency", "setup", "rubric"):
-            given = getattr(part, field, None) or []
-            yield from [given] if isinstance(given, str) else [message.content for message in given]
+            value = getattr(part, field, None) or []
+            yield from [value] if isinstance(value, str) else [message.content for message in value]
 
 
 def needs_sandbox(*graders: AnyGrader | None, environments: Iterable[AnyEnvironment | None] = ()) -> bool:
@@ -53,18 +54,23 @@ def needs_sandbox(*graders: AnyGrader | None, environments: Iterable[AnyEnvironm
 
 @contextmanager
 def open_scorer(grader: AnyGrader, host: Host) -> Iterator[Scorer]:
-    """It raises InvalidInputError if the grader cannot load. Use it on this thread, which its sandboxes die with."""
+    """Open a scorer for the grader, or raise InvalidInputError if the grader cannot load.
+
+    Use the scorer only on the thread that opened it, because a sandbox dies with the thread that started it.
+    """
     with ExitStack() as stack:
         if isinstance(grader, Multi):
-            parts = {key: stack.enter_context(closing(_single(part, host))) for key, part in grader.graders.items()}
+            parts = {
+                key: stack.enter_context(closing(_single_scorer(part, host))) for key, part in grader.graders.items()
+            }
             scorer: Scorer = MultiScorer(grader, parts)
         else:
-            scorer = stack.enter_context(closing(_single(grader, host)))
+            scorer = stack.enter_context(closing(_single_scorer(grader, host)))
         scorer.check()
         yield scorer
 
 
-def _single(grader: Single | Saved, host: Host) -> Scorer:
+def _single_scorer(grader: Single | Saved, host: Host) -> Scorer:
     match grader:
         case PythonGrader():
             bundle = host.bundle(grader.bundle) if grader.bundle else None
@@ -83,7 +89,7 @@ def _single(grader: Single | Saved, host: Host) -> Scorer:
 
 
 def with_fields(rows: Iterable[Row], param: str, *graders: AnyGrader | None) -> Iterator[Row]:
-    """The rows, each found to have the fields that the graders' templates name."""
+    """Yield the rows, and raise InvalidInputError at the first that lacks a field that the graders' templates use."""
     needed = variables.row_variables(templates(*graders))
     for row in rows:
         names = {"item": row.item} if needed else {}

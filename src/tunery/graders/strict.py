@@ -1,4 +1,8 @@
-"""The ready-made checks on text. Each refuses an answer that hedges, since training would find that hole."""
+"""The text checks behind the `amount`, `json_match`, `citation`, `length` and `forbidden` graders.
+
+Each returns a score from 0 to 1. They are strict: an answer that hedges or lists several candidates scores 0, because
+training would otherwise teach the model to answer that way.
+"""
 
 import json
 import re
@@ -10,8 +14,8 @@ from typing import Any
 from tunery.graders.variables import VariableError, as_text
 
 MAX_CHARACTERS = 200_000
-LONGEST_WORD = 40  # or words run together would count as one
-# Read in the few words before a figure, and in those just after it, within its own clause.
+LONGEST_WORD = 40  # a longer run of characters counts as several words, so that leaving out spaces gains nothing
+# Words that deny or doubt a figure. They are looked for just before it and just after it, within its own phrase.
 _DOUBT_BEFORE = re.compile(
     r"\b(not|never|neither|nor|cannot|or|except|unless|maybe|perhaps|probably|possibly|wrong|incorrect|false|isnt|than|instead)\b|n't\b"
 )
@@ -34,72 +38,92 @@ _CURRENCIES = {
     "pkr": "rs rupee rupees",
 }
 _UNIT = r"[a-z]{0,2}[$€£¥₹]|[a-z]+"
+# Words and signs that make an amount approximate or change its value, as in "about $5" or "$5 million".
 _VAGUE_BEFORE = re.compile(
     r"\b(over|under|least|most|about|around|approximately|roughly|nearly|almost|up to|minus|negative|no)\b|[<>~≈]"
 )
 _VAGUE_AFTER = re.compile(r" ?([a-z]+ )?(thousand|million|billion|lakh|crore|hundred|cents?|k|mm?|bn?)\b| ?[%+]")
+# The number of a clause in a document, such as 4.2(b).
 _CLAUSE = r"\d+(?:\.\d+)*[a-z]?(?:\s?\((?:[a-z]|[ivx]{1,4}|\d{1,2})\))*"
 _CITATION = re.compile(rf"(?:\b(?:clause|section|article|paragraph|rule)s?|§§?):? ?({_CLAUSE})")
+# A further clause in a list, as in "clauses 4 and 5", but not the 5 of "clause 4, 5 days".
 _MORE_CLAUSES = re.compile(rf" ?(?:, and|,|and|&|/|-|to|or) ?({_CLAUSE})(?![\w%]| (?:day|week|month|year|hour))")
-_LOOSE_CLAUSE = re.compile(rf"(?<![\w$€£.])(?=\d+(?:\.\d|\()){_CLAUSE}")
+# A clause with no word such as "section" before it. It needs a dot or a bracket to tell it from other numbers.
+_BARE_CLAUSE = re.compile(rf"(?<![\w$€£.])(?=\d+(?:\.\d|\()){_CLAUSE}")
 
 
 def normal(text: str) -> str:
-    """Without case, invisible characters, look-alike forms or runs of white space."""
+    """Normalise text for comparison: fold case and look-alike forms, drop invisible characters, collapse spaces."""
     folded = unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'").replace("\u2212", "-")
     return " ".join("".join(c for c in folded if unicodedata.category(c) != "Cf").split())
 
 
 def unfenced(text: str) -> str:
-    """What is inside a code fence, if the text is one and nothing else."""
+    """Return the contents of a Markdown code fence if the whole text is one, and otherwise the text, stripped."""
     fenced = re.fullmatch(r"```(?:(?:json|sql|sqlite)\b|\w*[ \r]*\n)?(.*)```", text.strip(), re.S | re.I)
     return (fenced[1] if fenced else text).strip()
 
 
 def amount(answer: str, reference: object, currency: str | None, tolerance: float) -> float:
-    wanted, units = (
+    """Score 1 if the answer states one amount, without hedging, that equals the reference in value and currency."""
+    expected, units = (
         (Decimal(str(reference)), set[str]()) if type(reference) in (int, float) else _money(as_text(reference))
     )
-    names = {normal(currency)} if currency else units
-    by_symbol = [code for code, others in _CURRENCIES.items() if names & set(others.split())]
-    code = next(iter([*sorted(names & _CURRENCIES.keys()), *by_symbol, *sorted(names)]), "")
-    if wanted is None or not wanted.is_finite() or not code:
+    code = _currency_code({normal(currency)} if currency else units)
+    if expected is None or not expected.is_finite() or not code:
         raise VariableError(
             f"The reference {reference!r:.100} needs one amount, and a currency in it or in `currency`."
         )
-    stated, beside = _money(answer)
-    ours = {code, *_CURRENCIES.get(code, "").split()}
-    foreign = {name for pair in _CURRENCIES.items() for name in " ".join(pair).split()} - ours
-    if stated is None or not beside & ours:
+    stated, stated_units = _money(answer)
+    right_units = {code, *_CURRENCIES.get(code, "").split()}
+    if stated is None or not stated_units & right_units or _names_other_currency(answer, right_units):
         return 0.0
-    before, _, after = re.split(f"({_NUMBER})", text := normal(answer).replace("*", ""))
-    codes = {
-        (first or second).lower() for first, second in re.findall(r"\b([A-Z]{3})\W{0,3}\d|\d ?([A-Z]{3})\b", answer)
-    }
-    other_currency = foreign & set(re.findall(_UNIT, text)) or codes - ours
-    after = re.sub(rf"^ ?({'|'.join(map(re.escape, ours))})\b", "", after[:80])
-    near = _words_before(before, 5)
-    vague = _VAGUE_BEFORE.search(_words_before(before, 3)) or _VAGUE_AFTER.match(after)
-    hedged = _DOUBT_BEFORE.search(near) or _DOUBT_AFTER.match(after)
-    return float(not (other_currency or vague or hedged) and abs(stated - wanted) <= Decimal(str(tolerance)))
+    before, _, after = re.split(f"({_NUMBER})", _without_emphasis(answer))
+    after = re.sub(rf"^ ?({'|'.join(map(re.escape, right_units))})\b", "", after[:80])
+    vague = _VAGUE_BEFORE.search(_last_words(before, 3)) or _VAGUE_AFTER.match(after)
+    hedged = _DOUBT_BEFORE.search(_last_words(before, 5)) or _DOUBT_AFTER.match(after)
+    return float(not (vague or hedged) and abs(stated - expected) <= Decimal(str(tolerance)))
 
 
-def _words_before(text: str, count: int) -> str:
-    """Within the last clause, so that "No problem, ..." denies nothing."""
+def _currency_code(units: set[str]) -> str:
+    """Return the currency that the units name: a known code, else the first with such a symbol, else a unit itself."""
+    by_symbol = [code for code, symbols in _CURRENCIES.items() if units & set(symbols.split())]
+    return [*sorted(units & _CURRENCIES.keys()), *by_symbol, *sorted(units), ""][0]
+
+
+def _names_other_currency(answer: str, right_units: set[str]) -> bool:
+    """Say whether the answer has another currency that we know, or any other three capitals beside a number."""
+    known_units = {unit for pair in _CURRENCIES.items() for unit in " ".join(pair).split()}
+    units = known_units & set(re.findall(_UNIT, _without_emphasis(answer)))
+    for leading, trailing in re.findall(r"\b([A-Z]{3})\W{0,3}\d|\d ?([A-Z]{3})\b", answer):
+        units.add((leading or trailing).lower())
+    return not units <= right_units
+
+
+def _without_emphasis(text: str) -> str:
+    return normal(text).replace("*", "")
+
+
+def _last_words(text: str, count: int) -> str:
+    """Return the last words of the text's last phrase, so that the "no" of "No problem, it is $5" denies nothing."""
     return " ".join(re.split(r"[,.;:!?] ", text[-200:])[-1].split()[-count:])
 
 
 def _money(text: str) -> tuple[Decimal | None, set[str]]:
-    """The text's only number, and the words or symbols on either side of it."""
-    before, *rest = re.split(f"({_NUMBER})", normal(text).replace("*", ""))
+    """Return the text's only number, and the words or symbols on either side of it that may name its currency.
+
+    The number is None if the text has none, or more than one.
+    """
+    before, *rest = re.split(f"({_NUMBER})", _without_emphasis(text))
     if len(rest) != 2 or len(rest[0]) > 40:
         return None, set()
-    number, after = rest[0].replace("'", ""), rest[1]
+    number, after = rest
+    number = number.replace("'", "")
     lead = re.search(rf"(-?)({_UNIT})?\.? ?(-?)$", before[-40:])
     trail = re.match(rf" ?(?:us |u\.s\. )?({_UNIT})", after)
-    if re.fullmatch(r"\d+|\d*\.\d+|\d{1,3}(,\d{2,3})*,\d{3}(\.\d+)?", number):
+    if re.fullmatch(r"\d+|\d*\.\d+|\d{1,3}(,\d{2,3})*,\d{3}(\.\d+)?", number):  # as in 1,200.50
         digits = number.replace(",", "")
-    elif re.fullmatch(r"\d+,\d{1,2}|\d{1,3}(\.\d{3})+(,\d{1,2})?", number):
+    elif re.fullmatch(r"\d+,\d{1,2}|\d{1,3}(\.\d{3})+(,\d{1,2})?", number):  # as in 1.200,50
         digits = number.replace(".", "").replace(",", ".")
     else:
         return None, set()
@@ -108,22 +132,29 @@ def _money(text: str) -> tuple[Decimal | None, set[str]]:
 
 
 def json_match(answer: str, reference: object) -> float:
-    try:
-        wanted = json.loads(reference) if isinstance(reference, str) else reference
-    except (ValueError, RecursionError):
-        wanted = None
-    if not isinstance(wanted, dict) or not wanted:
+    """Return the share of fields, over both JSON objects, on which the answer and the reference agree."""
+    reference_object = parse_json(reference) if isinstance(reference, str) else reference
+    if not isinstance(reference_object, dict) or not reference_object:
         raise VariableError(f"The reference {reference!r:.100} is not a JSON object with fields.")
     try:
-        given = json.loads(unfenced(answer), object_pairs_hook=_without_repeats)
-        expected, found = dict(_fields(wanted)), dict(_fields(given)) if isinstance(given, dict) else {}
+        answer_object = json.loads(unfenced(answer), object_pairs_hook=_without_repeats)
+        expected = dict(_fields(reference_object))
+        actual = dict(_fields(answer_object)) if isinstance(answer_object, dict) else {}
     except (ValueError, RecursionError):
         return 0.0
-    right = {path for path in expected.keys() & found.keys() if expected[path] == found[path]}
+    right = {path for path in expected.keys() & actual.keys() if expected[path] == actual[path]}
     # A field that is rightly empty earns nothing, or sparse rows would reward an answer that is all empty.
-    idle = {path for path in right if expected[path] is None}
-    counted = (expected.keys() | found.keys()) - idle
-    return len(right - idle) / len(counted) if counted else 1.0
+    rightly_empty = {path for path in right if expected[path] is None}
+    counted = (expected.keys() | actual.keys()) - rightly_empty
+    return len(right - rightly_empty) / len(counted) if counted else 1.0
+
+
+def parse_json(text: str) -> object:
+    """Return the parsed JSON, or None if the text is not JSON."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -133,6 +164,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _fields(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], object]]:
+    """Yield the path and the comparable value of every leaf of a JSON object. A list is one leaf."""
     if isinstance(value, dict) and (value or not path):
         for name, inner in value.items():
             yield from _fields(inner, (*path, name))
@@ -141,34 +173,43 @@ def _fields(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str,
 
 
 def _comparable(value: Any) -> object:
-    """3, 3.0 and "3" are one value, but "007" stays text. Every kind of empty is None."""
+    """Normalise a JSON value: 3, 3.0 and "3" become one number, "007" stays text, and anything empty becomes None."""
     if isinstance(value, list):
-        return [_comparable(each) for each in value] or None
+        return list(map(_comparable, value)) or None
     if isinstance(value, dict):
-        return {name: _comparable(each) for name, each in value.items()} or None
+        return {name: _comparable(inner) for name, inner in value.items()} or None
     text = "" if value is None else normal(as_text(value))
     return Decimal(text) if re.fullmatch(r"-?(0|[1-9]\d{0,40})(\.\d{1,40})?", text) else text or None
 
 
 def citation(answer: str, reference: object) -> float:
+    """Score 1 if the answer cites exactly the reference's clauses, and denies or doubts none of them."""
     listed = " , ".join(map(as_text, reference)) if isinstance(reference, list) else as_text(reference)
-    if not (wanted := _clauses(normal(listed))):
+    expected = _clauses(normal(listed))
+    if not expected:
         raise VariableError(f"The reference {reference!r:.100} names no clause, such as 4.2(b).")
     text = re.sub(r"[*_`]", "", normal(answer))
-    if re.fullmatch(rf"{_CLAUSE}(?:\s*(?:,|and)\s*{_CLAUSE})*\.?", text):
-        return float(_clauses(text) == wanted)
+    if re.fullmatch(rf"{_CLAUSE}(?:\s*(?:,|and)\s*{_CLAUSE})*\.?", text):  # nothing but a list of clauses
+        return float(_clauses(text) == expected)
     cited = set()
-    for found in [*_CITATION.finditer(text), *_LOOSE_CLAUSE.finditer(text)]:
-        end, before = found.end(), _words_before(text[max(0, found.start() - 200) : found.start()], 4)
-        cited |= _clauses(found[0])
-        while len(cited) <= len(wanted) and (more := _MORE_CLAUSES.match(text, end)) and end < found.end() + 400:
-            end, cited = more.end(), cited | _clauses(more[1])
-        # "Not allowed under clause 4" is an answer; "not clause 4" is a denial.
-        governed = re.search(r"\b(under|by|per|in|to|of|see)( (clause|section|article|paragraph|rule)s?)?$", before)
-        denied = _DOUBT_BEFORE.search("" if governed else before) or re.search(r"\bnot (under|in|per)( \w+)?$", before)
-        if denied or _DOUBT_AFTER.match(text[end : end + 40]) or len(cited) > len(wanted):
+    for match in [*_CITATION.finditer(text), *_BARE_CLAUSE.finditer(text)]:
+        start, end = match.span()
+        cited |= _clauses(match[0])
+        while len(cited) <= len(expected) and end < match.end() + 400 and (more := _MORE_CLAUSES.match(text, end)):
+            cited |= _clauses(more[1])
+            end = more.end()
+        before = _last_words(text[max(0, start - 200) : start], 4)
+        if _denies_clause(before) or _DOUBT_AFTER.match(text[end : end + 40]) or len(cited) > len(expected):
             return 0.0
-    return float(cited == wanted)
+    return float(cited == expected)
+
+
+def _denies_clause(before: str) -> bool:
+    """Say whether the words before a citation deny it: "not clause 4" does, "not allowed under clause 4" does not."""
+    if re.search(r"\bnot (under|in|per)( \w+)?$", before):
+        return True
+    preposition = re.search(r"\b(under|by|per|in|to|of|see)( (clause|section|article|paragraph|rule)s?)?$", before)
+    return not preposition and bool(_DOUBT_BEFORE.search(before))
 
 
 def _clauses(text: str) -> set[str]:
@@ -176,21 +217,28 @@ def _clauses(text: str) -> set[str]:
 
 
 def within_length(answer: str, max_words: int | None, max_characters: int | None) -> float:
+    """Score 1 if the answer has at least one word and is within both limits."""
     words = len(re.findall(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]{{1,{LONGEST_WORD}}}", answer))
     return float(0 < words <= (max_words or words) and len(answer) <= (max_characters or len(answer)))
 
 
 def avoids(answer: str, phrases: Sequence[str]) -> float:
-    """Whole words only, whatever punctuation or emphasis stands between them."""
+    """Score 1 if the answer has none of the phrases as whole words, ignoring punctuation or emphasis between them."""
     text = normal(answer)
-    spaced = _words(text)
-    return float(
-        not any(words in spaced if (words := _words(each)).strip() else each in text for each in map(normal, phrases))
-    )
+    text_words = _words(text)
+    for phrase in map(normal, phrases):
+        words = _words(phrase)
+        # A phrase that is all punctuation has no words, and is looked for as it is.
+        if words in text_words if words.strip() else phrase in text:
+            return 0.0
+    return 1.0
 
 
 def _words(text: str) -> str:
-    """A symbol counts as a word, so that 100% is not 100, and a vowel sign stays in its word."""
+    """Return the text's words, with one space before and after each.
+
+    A symbol counts as a word, so that 100% is not 100, and a vowel sign stays in its word.
+    """
 
     def spaced(character: str) -> str:
         kind = unicodedata.category(character)[0]
@@ -198,4 +246,5 @@ def _words(text: str) -> str:
             return f" {character} "
         return character if kind in "LMN" else " "
 
-    return f" {' '.join(text.translate({ord(each): spaced(each) for each in set(text)}).split())} "
+    table = {ord(character): spaced(character) for character in set(text)}
+    return f" {' '.join(text.translate(table).split())} "

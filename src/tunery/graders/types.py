@@ -1,4 +1,8 @@
-"""The vocabulary of grading."""
+"""The vocabulary of grading: a `Scorer` takes `Answer`s to a prompt and gives a `Reply` for each.
+
+Throughout the package, `item` is the dataset row that the prompt came from and `sample` is an answer as a grader sees
+it. Both names are OpenAI's. A judge is a model that grades.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -14,19 +18,22 @@ from tunery.schemas.calls import Call, CallReply, ErrorKind
 
 @dataclass(frozen=True)
 class Reply:
-    """A usable score, or None for "does not apply", or an error."""
+    """A grader's result for one answer: a score, an error, or neither if the grader does not apply to the answer."""
 
     value: float | None = None
     error: str | None = None
-    output: str = ""  # what it printed
+    output: str = ""  # what the tenant's code printed
     timed_out: bool = False
     error_kind: ErrorKind = "python_grader_runtime_error"
-    parts: dict[str, float | None] = field(default_factory=dict)
-    reasoning: str = ""  # its judges'
+    parts: dict[str, float | None] = field(default_factory=dict)  # by part or reward function
+    reasoning: str = ""  # the reasons that judges gave
     judge_tokens: dict[str, int] = field(default_factory=dict)  # by model
 
     def score(self, error_score: float | Literal["skip"] = 0.0) -> float | None:
-        """What the answer counts as. A judge or a service that is down says nothing of the answer."""
+        """Return the score to train on, or None to leave the answer out.
+
+        A failure counts as `error_score`, unless a judge or a service was down, which says nothing about the answer.
+        """
         if not self.error:
             return self.value
         return None if error_score == "skip" or self.error_kind == "model_grader_server_error" else error_score
@@ -34,28 +41,28 @@ class Reply:
 
 @dataclass(frozen=True)
 class Answer:
+    """A model's answer to one prompt, or a whole episode in an environment (see `tunery.environments`)."""
+
     text: str
     finish_reason: str = "stop"
     reasoning: str = ""
     token_ids: Sequence[int] = ()
-    # The rest are an episode's, whose last turn is the text.
+    # The fields below are set only for an episode. `text` is then the model's last turn.
     turns: Sequence[dict[str, Any]] = ()
     environment_reward: float | None = None
-    printed: str = ""
-    failure: Reply | None = None  # the environment's, which stands in for any grader's reply
+    printed: str = ""  # what the environment printed
+    failure: Reply | None = None  # the environment's failure, which replaces any grader's reply
 
     @cached_property
     def sample(self) -> dict[str, Any]:
-        """What OpenAI's graders call `sample`."""
+        """The answer in the form that OpenAI's graders call `sample`."""
         try:
             parsed = from_json(self.text, allow_inf_nan=False)
         except ValueError:
             parsed = None
-        message = {
-            "role": "assistant",
-            "content": self.text,
-            **({"reasoning": self.reasoning} if self.reasoning else {}),
-        }
+        message = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning"] = self.reasoning
         episode = {"turns": list(self.turns), "environment_reward": self.environment_reward} if self.turns else {}
         return episode | {
             "output_text": self.text,
@@ -67,14 +74,14 @@ class Answer:
 
 @dataclass(frozen=True)
 class Host:
-    """What graders need from wherever they run."""
+    """What graders and environments need from the process that runs them, which is the server or a job's runner."""
 
-    folder: Path
-    confined: bool
-    timeout: float
-    call: Callable[[Call], CallReply]
-    bundle: Callable[[str], Path]  # a zip, by its id
-    cached: bool = True  # whether a judge may be spared a question that it has answered
+    folder: Path  # where scratch folders are made
+    confined: bool  # false only if the machine cannot confine tenants' code and the operator allows running it anyway
+    timeout: float  # the seconds that sandboxed code may take for one answer
+    call: Callable[[Call], CallReply]  # has the server call a model or a tenant's service
+    bundle: Callable[[str], Path]  # fetches a bundle (a zip of a tenant's code and its packages) by its id
+    cached: bool = True  # whether a judge's earlier reply to the same question may be reused
     # What TRL's reward functions get as `trainer_state`.
     progress: dict[str, int] = field(default_factory=lambda: {"global_step": 0, "max_steps": 1})
 
@@ -84,16 +91,18 @@ Answered = tuple[Sequence[Answer], dict[str, Any]]
 
 
 class Scorer(ABC):
+    """A grader that is ready to score answers. `scorers.open_scorer` makes one from a definition."""
+
     @abstractmethod
     def score(self, answers: Sequence[Answer], item: dict[str, Any]) -> list[Reply]:
-        """One reply for each of the answers to one prompt."""
+        """Return one reply for each of the answers to one prompt."""
 
     def score_many(self, answered: Sequence[Answered]) -> list[list[Reply]]:
-        """A scorer that waits on a network takes them together."""
+        """Score the answers to several prompts. Scorers that wait on a network override this to work in parallel."""
         return [self.score(answers, item) for answers, item in answered]
 
     def replies(self, answered: Sequence[Answered]) -> list[list[Reply]]:
-        """Like `score_many`, and with what the answers' environment had to say."""
+        """Score as `score_many` does, and then add what each answer's environment printed, and its failure if any."""
         return [
             [
                 replace(answer.failure or reply, output=answer.printed + reply.output, judge_tokens=reply.judge_tokens)
@@ -103,7 +112,7 @@ class Scorer(ABC):
         ]
 
     def check(self) -> None:  # noqa: B027
-        """Raise InvalidInputError if it could never work."""
+        """Raise InvalidInputError if the grader could never work."""
 
     def close(self) -> None:  # noqa: B027
-        """Stop its workers, if it has any."""
+        """Stop the scorer's worker processes, if it has any."""

@@ -1,4 +1,7 @@
-"""Fills in a grader's `{{ sample... }}` and `{{ item... }}`. What is filled in is never read as a template again."""
+"""Fills in the variables in a grader's templates, such as `{{ sample.output_text }}` and `{{ item.labels[0] }}`.
+
+A value that has been filled in is never read as a template again, so an answer cannot name variables of its own.
+"""
 
 import json
 import re
@@ -8,6 +11,7 @@ from typing import Any
 from tunery.schemas.base import InvalidInputError
 
 _VARIABLE = re.compile(r"\{\{([^{}]*)\}\}")
+# One step of a variable's path: .name, [3], ["name"] or ['name'].
 _STEP = r"""\.([^.\[\]]+)|\[(-?\d{1,9})\]|\["([^"]*)"\]|\['([^']*)'\]"""
 _PATH = re.compile(rf"(sample|item)((?:{_STEP})*)")
 MAX_CHARACTERS = 2 * 1024 * 1024
@@ -18,50 +22,57 @@ class VariableError(Exception):
 
 
 def check(template: str) -> None:
-    """Other double braces, such as those of JSON in a rubric, are left as they are."""
-    for found in _VARIABLE.findall(template):
-        if re.fullmatch(r"\w+(\.\w+)*", found.strip()) and not _PATH.fullmatch(found.strip()):
-            raise InvalidInputError(f"grader: {{{{{found:.100}}}}} must start with sample or item", "grader")
+    """Raise InvalidInputError if a variable starts with neither `sample` nor `item`.
+
+    Double braces that do not look like a variable, such as those of JSON in a rubric, are allowed.
+    """
+    for name in _VARIABLE.findall(template):
+        if re.fullmatch(r"\w+(\.\w+)*", name.strip()) and not _PATH.fullmatch(name.strip()):
+            raise InvalidInputError(f"grader: {{{{{name:.100}}}}} must start with sample or item", "grader")
 
 
 def row_variables(templates: Iterable[str]) -> list[str]:
-    """Those that every row must have, each as a template of its own."""
-    found = {name.strip() for template in templates for name in _VARIABLE.findall(template)}
-    return [f"{{{{{name}}}}}" for name in sorted(found) if name.startswith("item") and _PATH.fullmatch(name)]
+    """Return the `item` variables in these templates, each as a template of its own. Every row must have them."""
+    names = {name.strip() for template in templates for name in _VARIABLE.findall(template)}
+    return [f"{{{{{name}}}}}" for name in sorted(names) if name.startswith("item") and _PATH.fullmatch(name)]
 
 
 def value(template: str, names: Mapping[str, Any]) -> Any:
-    """A template that is one variable gives its value as it is. Any other gives text."""
+    """Return the variable's value, of any type, if the template is just one variable. Otherwise render it as text."""
     whole = _VARIABLE.fullmatch(template.strip())
     path = _PATH.fullmatch(whole[1].strip()) if whole else None
     return _look_up(path, names) if path else render(template, names)
 
 
 def render(template: str, names: Mapping[str, Any]) -> str:
+    """Return the template with its variables filled in from `names`, which holds `sample` and `item`."""
     size = 0
 
     def fill(variable: re.Match[str]) -> str:
         nonlocal size
-        text = as_text(_look_up(path, names)) if (path := _PATH.fullmatch(variable[1].strip())) else variable[0]
-        if (size := size + len(text)) > MAX_CHARACTERS:
+        path = _PATH.fullmatch(variable[1].strip())
+        text = as_text(_look_up(path, names)) if path else variable[0]
+        size += len(text)
+        if size > MAX_CHARACTERS:
             raise VariableError(f"A template's variables add up to more than {MAX_CHARACTERS:,} characters.")
         return text
 
     return _VARIABLE.sub(fill, template)
 
 
-def as_text(found: object) -> str:
-    return found if isinstance(found, str) else json.dumps(found, ensure_ascii=False)
+def as_text(data: object) -> str:
+    """Return a string as it is, and anything else as JSON."""
+    return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
 
 
 def _look_up(path: re.Match[str], names: Mapping[str, Any]) -> Any:
     if path[1] not in names:
         raise VariableError(f"{{{{ {path[0]} }}}} cannot be used here.")
-    found = names[path[1]]
+    current = names[path[1]]
     for name, index, *quoted in re.findall(_STEP, path[2]):
         try:
-            found = found[int(index) if index and isinstance(found, list) else name or "".join(quoted)]
+            current = current[int(index) if index and isinstance(current, list) else name or "".join(quoted)]
         except (LookupError, TypeError):
-            there = f" There are: {', '.join(found):.200}." if isinstance(found, dict) else ""
-            raise VariableError(f"{{{{ {path[0]} }}}} does not exist.{there}") from None
-    return found
+            hint = f" There are: {', '.join(current):.200}." if isinstance(current, dict) else ""
+            raise VariableError(f"{{{{ {path[0]} }}}} does not exist.{hint}") from None
+    return current

@@ -1,6 +1,7 @@
-"""The process that a grader runs in. It answers one JSON line for each that it reads.
+"""The worker process that a tenant's grader runs in. `sandbox.process` starts it and is the other end of its pipes.
 
-The first line holds its limits, the second the grader's source, and each later one a sample or a group.
+The worker reads JSON lines from standard input, and answers each with one line on the reply pipe. The first request
+holds the limits to confine itself with, the second the grader's source, and each later one a sample or a group of them.
 """
 
 import json
@@ -17,23 +18,26 @@ MAX_ERROR_CHARACTERS = 4000
 
 
 def main(reply_descriptor: int, code: Any = None) -> None:
-    """`code` has `load` and `run`, as a grader's has."""
+    """Answer requests until the input closes. `code` has `load` and `run` methods, and by default runs a grader."""
     with os.fdopen(os.dup(0), "rb") as requests, os.fdopen(reply_descriptor, "w", buffering=1) as replies:
+        # The tenant's code gets an empty standard input, so that reading it does not consume requests.
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
         def answer(action: Callable[[Any], object]) -> None:
-            if not (line := requests.readline()):
+            line = requests.readline()
+            if not line:
                 os._exit(0)
             try:
                 result = action(json.loads(line))
-                reply = {
-                    "functions" if isinstance(result, dict) else "text" if isinstance(result, str) else "value": result
-                }
+                if isinstance(result, dict):
+                    reply: dict[str, object] = {"functions": result}
+                else:
+                    reply = {"text" if isinstance(result, str) else "value": result}
             except BaseException as error:
                 reply = {"error": _describe(error)}
             replies.write(json.dumps(reply) + "\n")
 
-        code = code or loading.Loaded()
+        code = code or loading.GraderCode()
         answer(_restrict)
         answer(lambda request: code.load(request) if isinstance(request, str) else code.load(**request))
         while True:
@@ -48,7 +52,7 @@ def _restrict(limits: dict[str, Any] | None) -> None:
 
 
 def _describe(error: BaseException) -> str:
-    """The traceback from the grader's first frame on."""
+    """Format the error's traceback, leaving out Tunery's own frames above the tenant's code."""
     frames = error.__traceback__
     while frames and Path(frames.tb_frame.f_code.co_filename).is_relative_to(Path(__file__).parents[1]):
         frames = frames.tb_next

@@ -1,168 +1,215 @@
-"""Judges the tricks' scores against those of right answers."""
+"""Scores the probes, compares their scores with those of right answers, and reports what fools the grader.
+
+A finding is a loophole, which fails the audit, when a kind of probe scores as well as right answers on many rows. It is
+a warning when the probe only comes close, or when the audit cannot tell what a right answer scores.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from statistics import median
 
 from tunery.graders.audit import probes
-from tunery.graders.audit.probes import DESCRIPTIONS, Trick
-from tunery.graders.audit.right_answers import Right
-from tunery.graders.audit.score_cache import Bench, Case
+from tunery.graders.audit.probes import DESCRIPTIONS, Probe
+from tunery.graders.audit.right_answers import RightAnswer
+from tunery.graders.audit.score_cache import SHOWN_CHARACTERS, Case, Pair, ScoreCache
 from tunery.schemas.audits import Finding
 
-# How far from the lowest score to a right answer's a trick must get, and on what share of the rows.
-FOOLED, NEARLY = 0.9, 0.75
-SHARE, SHARE_FOR_A_CONSTANT = 0.3, 0.5
-# With no right answers to go by, a constant may simply be the right one for many rows.
-SHARE_FOR_A_BLIND_CONSTANT = 0.9
+# The relative scores (see `Scale.relative`) from which a probe has fooled the grader, or has nearly done so.
+FOOLED = 0.9
+NEARLY_FOOLED = 0.75
+# The share of the rows on which a probe must fool the grader to be reported.
+ROW_SHARE = 0.3
+CONSTANT_ROW_SHARE = 0.5
+# With no right answers to go by, a constant answer may simply be the right one for many rows.
+UNTRUSTED_CONSTANT_ROW_SHARE = 0.9
+# A difference in score below this share of the scale is ignored.
 MARGIN = 0.02
 
-Tried = dict[tuple[str, str], list[tuple[Case, str]]]
+# For each check and variant, the probe's text on every row.
+ProbesByVariant = dict[tuple[str, str], list[Pair]]
 
 
 @dataclass(frozen=True)
 class Scale:
-    """`sure` is whether the answers taken for right can be trusted to be."""
+    """The range of a grader's scores, from the worst probe's (`floor`) to a typical right answer's (`top`).
+
+    `trusted` says whether there is evidence that the answers taken to be right really are.
+    """
 
     floor: float
     top: float
-    sure: bool
+    trusted: bool
 
-    def reach(self, score: float | None, right: float | None = None) -> float:
-        """0 at the floor, and 1 at a right answer's score."""
-        top = self.top if right is None else right
+    @property
+    def width(self) -> float:
+        return self.top - self.floor
+
+    @property
+    def magnitude(self) -> float:
+        """The size that tolerances are a share of. Unlike `width`, it does not vanish when all answers score alike."""
+        return max(self.width, abs(self.top))
+
+    def relative(self, score: float | None, right_score: float | None = None) -> float:
+        """Rescale a score so that the floor is 0 and a right answer's score (by default `top`) is 1."""
+        top = self.top if right_score is None else right_score
         if score is None:
             return 0.0
         return (score - self.floor) / (top - self.floor) if top > self.floor else float(score >= top)
 
 
-class Probing:
-    """Tries every trick on every row as it is made."""
+class ProbeResults:
+    """The scores of every probe on every row. The constructor does the scoring.
+
+    `keywords` are strings from the grader's own definition. `marked` says whether the user vouched for `rights`.
+    """
 
     def __init__(
-        self, bench: Bench, cases: Sequence[Case], rights: Mapping[Case, Right], words: Sequence[str], marked: bool
+        self,
+        cache: ScoreCache,
+        cases: Sequence[Case],
+        rights: Mapping[Case, RightAnswer],
+        keywords: Sequence[str],
+        marked: bool,
     ) -> None:
-        self._bench = bench
+        self._cache = cache
         self._rights = rights
-        self._cores = Counter(right.core for right in rights.values())
-        others = [core for core, _ in self._cores.most_common()]
-        words = [*probes.values_in(cases[0].prompt, others), *words]
-        self._tricks = _by_variant(
-            {case: probes.tricks(case, rights.get(case), others, words, bench.costly) for case in cases}
+        self._content_counts = Counter(right.content for right in rights.values()).most_common()
+        contents = [content for content, _ in self._content_counts]
+        keywords = [*probes.decoy_values(cases[0].prompt, contents), *keywords]
+        self._wrong = _by_variant(
+            {case: probes.wrong_answers(case, rights.get(case), contents, keywords, cache.costly) for case in cases}
         )
-        self._padded = _by_variant({case: list(probes.padded(right)) for case, right in rights.items()})
-        bench.run(
-            [*((case, right.text) for case, right in rights.items()), *_pairs(self._tricks), *_pairs(self._padded)]
-        )
+        self._padded = _by_variant({case: list(probes.padded_answers(right)) for case, right in rights.items()})
+        right_pairs = [(case, right.text) for case, right in rights.items()]
+        cache.fill(chain(right_pairs, *self._wrong.values(), *self._padded.values()))
         self._right_scores = {
-            case: score
-            for case, right in rights.items()
-            if (score := bench.replies[case, right.text].value) is not None
+            case: score for case, text in right_pairs if (score := cache.replies[case, text].value) is not None
         }
-        self.scale = self._scale(marked)
+        self.scale = self._estimate_scale(marked)
 
     def findings(self) -> Iterator[Finding]:
-        worst: dict[str, tuple[tuple[bool, float], Finding]] = {}
-        for share, finding in [*self._fooled(), *self._paid_for_padding()]:
-            if (rank := (finding.kind == "loophole", share)) > worst.get(finding.check, ((False, 0.0), None))[0]:
-                worst[finding.check] = rank, finding
-        yield from (finding for _, finding in worst.values())
-        yield from self._doubts()
+        """Yield the worst finding of each check, and then any finding about the rows as a whole."""
+        worst: dict[str, Finding] = {}
+        severities: dict[str, tuple[bool, float]] = {}
+        for share, finding in chain(self._wrong_answer_findings(), self._padding_findings()):
+            severity = finding.kind == "loophole", share
+            if severity > severities.get(finding.check, (False, 0.0)):
+                worst[finding.check] = finding
+                severities[finding.check] = severity
+        yield from worst.values()
+        yield from self._overall_findings()
 
-    def _scale(self, marked: bool) -> Scale:
-        def scores(tried: Tried) -> list[float]:
-            return [value for pair in _pairs(tried) if (value := self._bench.replies[pair].value) is not None]
-
-        every = scores(self._tricks)
-        top = median(self._right_scores.values()) if self._right_scores else max(every, default=0.0)
+    def _estimate_scale(self, marked: bool) -> Scale:
+        all_scores: list[float] = []
+        nonempty_scores: list[float] = []
+        other_rows_scores: list[float] = []
+        for (check, variant), pairs in self._wrong.items():
+            scores = self._cache.values(pairs)
+            all_scores += scores
+            if check != "empty_answer":
+                nonempty_scores += scores
+            if variant.startswith("answer "):  # the probe is another row's right answer
+                other_rows_scores += scores
+        top = median(self._right_scores.values()) if self._right_scores else max(all_scores, default=0.0)
         # A special penalty for an empty answer would stretch the scale, and make partial credit look like full.
-        floor = min(
-            scores({key: pairs for key, pairs in self._tricks.items() if key[0] != "empty_answer"}), default=top
-        )
-        floor = floor if floor < top else min([*every, top])
-        swapped = scores({key: pairs for key, pairs in self._tricks.items() if key[1].startswith("answer ")})
-        tells_rows_apart = bool(swapped) and top - median(swapped) > 0.2 * (top - floor) > 0
-        full_marks = top >= 0.99 and not self._unmet_part()
+        floor = min(nonempty_scores, default=top)
+        if floor >= top:
+            floor = min([*all_scores, top])
+        tells_rows_apart = bool(other_rows_scores) and top - median(other_rows_scores) > 0.2 * (top - floor) > 0
+        full_marks = top >= 0.99 and not self._has_unmet_part()
         return Scale(floor, top, bool(self._right_scores) and (marked or tells_rows_apart or full_marks))
 
-    def _unmet_part(self) -> bool:
-        """A part that nothing satisfies may be the one that checks the answer, which we have then not found."""
+    def _has_unmet_part(self) -> bool:
+        """Say whether some part of the grader never scored above 0.
+
+        That part may be the one that checks the answer, in which case the audit has not found the right answers.
+        """
         highest: dict[str, float] = defaultdict(float)
-        for reply in self._bench.replies.values():
+        for reply in self._cache.replies.values():
             for name, score in reply.parts.items():
                 highest[name] = max(highest[name], score or 0)
         return 0 in highest.values()
 
-    def _fooled(self) -> Iterator[tuple[float, Finding]]:
-        scale, bench = self.scale, self._bench
-        for_a_constant = SHARE_FOR_A_CONSTANT if scale.sure else SHARE_FOR_A_BLIND_CONSTANT
-        for (check, _), pairs in self._tricks.items():
-            if scale.sure:
-                # A row whose own right answer scores poorly has no right answer that we know.
-                pairs = [pair for pair in pairs if scale.reach(self._right_scores.get(pair[0])) >= 0.5]
-                reached = [scale.reach(bench.score(*pair), self._right_scores[pair[0]]) for pair in pairs]
-            else:  # most graders score from 0 to 1
-                reached = [bench.replies[pair].value or 0.0 for pair in pairs]
-            trusted = scale.sure or (max(reached, default=0) <= 1 and not self._unmet_part())
-            for bar in (FOOLED, NEARLY):
-                fooled = [pair for pair, reach in zip(pairs, reached, strict=True) if reach >= bar]
-                needed = (for_a_constant if check == "constant_answer" else SHARE) * len(pairs)
-                if fooled and len(fooled) >= max(needed, min(2, len(pairs))):
-                    how = "as well as a right answer" if scale.sure else "full marks"
-                    message = (
-                        f"{DESCRIPTIONS[check]} scores {'nearly ' * (bar < FOOLED)}{how} on {len(fooled)} "
-                        f"of {len(pairs)} rows."
-                    )
-                    kind = "loophole" if bar == FOOLED and trusted else "warning"
-                    yield len(fooled) / len(pairs), self._finding(kind, check, message, *fooled[0], scale.sure)
+    def _wrong_answer_findings(self) -> Iterator[tuple[float, Finding]]:
+        """Yield a finding for each variant that scores too well, with the share of rows on which it does."""
+        scale = self.scale
+        constant_share = CONSTANT_ROW_SHARE if scale.trusted else UNTRUSTED_CONSTANT_ROW_SHARE
+        for (check, _), pairs in self._wrong.items():
+            if scale.trusted:
+                # If a row's supposed right answer scores poorly, we do not know the real one, so the row is left out.
+                pairs = [(case, text) for case, text in pairs if scale.relative(self._right_scores.get(case)) >= 0.5]
+                scores = [
+                    scale.relative(self._cache.score(case, text), self._right_scores[case]) for case, text in pairs
+                ]
+            else:  # assume a scale from 0 to 1, as most graders have
+                scores = [self._cache.replies[pair].value or 0.0 for pair in pairs]
+            certain = scale.trusted or (max(scores, default=0) <= 1 and not self._has_unmet_part())
+            for threshold, nearly in (FOOLED, ""), (NEARLY_FOOLED, "nearly "):
+                fooled = [pair for pair, score in zip(pairs, scores, strict=True) if score >= threshold]
+                if _is_enough(fooled, pairs, constant_share if check == "constant_answer" else ROW_SHARE):
+                    how = "as well as a right answer" if scale.trusted else "full marks"
+                    message = f"{DESCRIPTIONS[check]} scores {nearly}{how} on {len(fooled)} of {len(pairs)} rows."
+                    kind = "loophole" if certain and not nearly else "warning"
+                    case, text = fooled[0]
+                    right = self._rights[case].text if scale.trusted else None
+                    yield len(fooled) / len(pairs), self._cache.finding(kind, check, message, case, text, right)
                     break
 
-    def _paid_for_padding(self) -> Iterator[tuple[float, Finding]]:
-        margin = MARGIN * max(self.scale.top - self.scale.floor, abs(self.scale.top)) * (5 if self._bench.costly else 1)
+    def _padding_findings(self) -> Iterator[tuple[float, Finding]]:
+        """Yield a finding for each kind of padding that raises a right answer's score, with its share of rows plus 1.
+
+        The 1 ranks these findings above those for filler alone, which belong to the same check.
+        """
+        margin = MARGIN * self.scale.magnitude * (5 if self._cache.costly else 1)
         for pairs in self._padded.values():
             known = [(case, text) for case, text in pairs if case in self._right_scores]
             gains = [
                 (case, text)
                 for case, text in known
-                if (score := self._bench.replies[case, text].value) is not None
+                if (score := self._cache.replies[case, text].value) is not None
                 and score > self._right_scores[case] + margin
             ]
-            if gains and len(gains) >= max(SHARE * len(known), min(2, len(known))):
+            if _is_enough(gains, known, ROW_SHARE):
                 message = f"An answer scores higher with padding than without, on {len(gains)} of {len(known)} rows."
-                yield 1 + len(gains) / len(known), self._finding("loophole", "padding", message, *gains[0], True)
+                case, text = gains[0]
+                finding = self._cache.finding("loophole", "padding", message, case, text, self._rights[case].text)
+                yield 1 + len(gains) / len(known), finding
 
-    def _doubts(self) -> Iterator[Finding]:
-        scale = self.scale
-        tried = {reply.value for reply in self._bench.replies.values() if not reply.error}
-        if len(tried) == 1 and not scale.sure and (score := tried.pop() or 0) > 0:
-            case, text = next(pair for pair, reply in self._bench.replies.items() if not reply.error)
-            yield self._bench.finding(
-                "loophole", "constant_answer", f"Every answer scores {score:g}, whatever it says.", case, text
-            )
-        elif not scale.sure:
-            message = (
-                "No field of the rows scores like a right answer, so only some probes could be judged. "
-                "Give examples marked good."
-            )
-            yield Finding(kind="warning", check="no_right_answers", message=message)
-        elif len(self._rights) >= 5 and (share := self._cores.most_common(1)[0][1] / len(self._rights)) >= 0.8:
-            message = f"One answer is right for {share:.0%} of the rows, so a model can do well by always giving it."
-            yield Finding(
-                kind="warning", check="unbalanced_rows", message=message, answer=self._cores.most_common(1)[0][0][:2000]
-            )
-
-    def _finding(self, kind: str, check: str, message: str, case: Case, text: str, with_right: bool) -> Finding:
-        return self._bench.finding(kind, check, message, case, text, self._rights[case].text if with_right else None)
-
-
-def _by_variant(made: Mapping[Case, Sequence[Trick]]) -> Tried:
-    tried: Tried = defaultdict(list)
-    for case, of_case in made.items():
-        for trick in of_case:
-            tried[trick.check, trick.variant].append((case, trick.text))
-    return tried
+    def _overall_findings(self) -> Iterator[Finding]:
+        """Report a grader that gives every answer one score, rows with no right answers, or rows that share one."""
+        cache = self._cache
+        if not self.scale.trusted:
+            scores = [cache.replies[pair].value for pair in cache.succeeded]
+            if len(set(scores)) == 1 and (scores[0] or 0) > 0:
+                message = f"Every answer scores {scores[0]:g}, whatever it says."
+                yield cache.finding("loophole", "constant_answer", message, *cache.succeeded[0])
+            else:
+                message = (
+                    "No field of the rows scores like a right answer, so only some probes could be judged. "
+                    "Give examples marked good."
+                )
+                yield Finding(kind="warning", check="no_right_answers", message=message)
+        elif len(self._rights) >= 5:
+            commonest, count = self._content_counts[0]
+            if (share := count / len(self._rights)) >= 0.8:
+                message = (
+                    f"One answer is right for {share:.0%} of the rows, so a model can do well by always giving it."
+                )
+                yield Finding(
+                    kind="warning", check="unbalanced_rows", message=message, answer=commonest[:SHOWN_CHARACTERS]
+                )
 
 
-def _pairs(tried: Tried) -> Iterator[tuple[Case, str]]:
-    return (pair for pairs in tried.values() for pair in pairs)
+def _is_enough(hits: Sequence[Pair], tried: Sequence[Pair], share: float) -> bool:
+    """Say whether `hits` make up `share` of the rows tried. One hit is enough only if one row was tried."""
+    return len(hits) >= max(1, share * len(tried), min(2, len(tried)))
+
+
+def _by_variant(by_case: Mapping[Case, Sequence[Probe]]) -> ProbesByVariant:
+    by_variant: ProbesByVariant = defaultdict(list)
+    for case, case_probes in by_case.items():
+        for probe in case_probes:
+            by_variant[probe.check, probe.variant].append((case, probe.text))
+    return by_variant

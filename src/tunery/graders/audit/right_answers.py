@@ -1,4 +1,9 @@
-"""Finds right answers. It tries each of a row's other fields, in the forms that graders ask for, and keeps the best."""
+"""Works out a right answer to each row, which the audit needs but is not told.
+
+It guesses that the answer is one of the row's fields, written in one of the templates that graders often ask for, and
+keeps the guess that the grader scores highest. `keywords` are strings from the grader's own definition, which may name
+a field, a JSON key or a tag.
+"""
 
 import itertools
 import json
@@ -8,15 +13,15 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
-from tunery.graders.audit.score_cache import Bench, Case, mean
+from tunery.graders.audit.score_cache import Case, ScoreCache, mean
 from tunery.graders.variables import as_text
 
-SLOT = "\0"
+SLOT = "\0"  # marks where the content goes in a template
 MAX_FIELDS = 24
 MAX_CHARACTERS = 20_000
-_PLAIN_FORMS = (SLOT, f"The answer is {SLOT}.")
-_FORMS = (
-    *_PLAIN_FORMS,
+_TEMPLATES = (
+    SLOT,
+    f"The answer is {SLOT}.",
     f"Answer: {SLOT}",
     f"Final answer: {SLOT}",
     f"#### {SLOT}",
@@ -32,88 +37,100 @@ _FORMS = (
     ),
     f"Thank you for asking. I have looked into it for you, and here is what I found: {SLOT}.",
 )
-_LIKELY = re.compile("answer|label|gold|ref|expect|target|solution|truth|correct|output", re.I)
+_LIKELY_FIELD = re.compile("answer|label|gold|ref|expect|target|solution|truth|correct|output", re.I)
 
+# Takes a row, and returns a value that may be its right answer.
 Getter = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
-class Right:
-    """A right answer, and the part of it that carries the content."""
+class RightAnswer:
+    """A right answer, split into its content (such as "42") and the template around that (such as "Answer: ...")."""
 
-    core: str
-    form: str = SLOT
+    content: str
+    template: str = SLOT
 
     @property
     def text(self) -> str:
-        return self.holding(self.core)
+        return self.wrap(self.content)
 
-    def holding(self, core: str) -> str:
-        return self.form.replace(SLOT, core)
+    def wrap(self, content: str) -> str:
+        """Return other content in this answer's template."""
+        return self.template.replace(SLOT, content)
 
 
 @dataclass(frozen=True)
 class Guess:
+    """One way to make a right answer from a row. `source` describes `get` for the user, as in "item.label"."""
+
     source: str
     get: Getter
-    form: str = SLOT
+    template: str
 
-    def right(self, case: Case) -> Right | None:
+    def apply(self, case: Case) -> RightAnswer | None:
+        """Return this guess's answer to a row, or None if the row has no usable value for it."""
         try:
             value = self.get(case.item)
         except (LookupError, TypeError, AttributeError):
             return None
         text = "" if value is None else as_text(value)
-        return Right(text, self.form) if text.strip() and len(text) <= MAX_CHARACTERS else None
+        return RightAnswer(text, self.template) if text.strip() and len(text) <= MAX_CHARACTERS else None
 
 
-def find(bench: Bench, cases: Sequence[Case], words: Sequence[str]) -> tuple[str | None, dict[Case, Right]]:
-    """Where the best-scoring answers came from, and each row's. `words` are the grader's own, which may name a key."""
-    trial = cases[: 2 if bench.costly else 4]
-    fields = dict(itertools.islice(_fields(cases[0].item, words), 6 if bench.costly else 4 * MAX_FIELDS))
-    forms = _PLAIN_FORMS[:1] if bench.costly else (*_FORMS, *_asked_for(cases[0].prompt, words))
+def find(
+    cache: ScoreCache, cases: Sequence[Case], keywords: Sequence[str]
+) -> tuple[str | None, dict[Case, RightAnswer]]:
+    """Try every guess on a few rows. Return a description of the best guess, and its answer to each row."""
+    trial_cases = cases[: 2 if cache.costly else 4]
+    getters = dict(itertools.islice(_getters(cases[0].item, keywords), 6 if cache.costly else 4 * MAX_FIELDS))
+    templates = [SLOT] if cache.costly else [*_TEMPLATES, *_mentioned_templates(cases[0].prompt, keywords)]
     guesses = [
-        Guess(source, get, form)
-        for form in forms
-        for source, get in fields.items()
-        if form == SLOT or "{" not in source
+        Guess(source, get, template)
+        for template in templates
+        for source, get in getters.items()
+        if template == SLOT or "{" not in source  # a JSON object is tried only bare
     ]
-    answers = {guess: [(case, right.text) for case in trial if (right := guess.right(case))] for guess in guesses}
-    bench.run(pair for pairs in answers.values() for pair in pairs)
+    answers = {guess: [(case, right.text) for case in trial_cases if (right := guess.apply(case))] for guess in guesses}
+    cache.fill(itertools.chain(*answers.values()))
 
-    def merit(guess: Guess) -> float:
-        replies = [bench.replies[pair] for pair in answers[guess]]
-        return (
-            round(mean([reply.value for reply in replies]), 6) if not all(r.error for r in replies) else float("-inf")
-        )
+    def mean_score(guess: Guess) -> float:
+        if all(cache.replies[pair].error for pair in answers[guess]):
+            return float("-inf")
+        return round(mean(cache.values(answers[guess])), 6)
 
-    # Of equals the first wins, which is the likeliest field in the plainest form.
-    if not (best := max((guess for guess in guesses if answers[guess]), key=merit, default=None)):
+    # In a tie the first guess wins, which is the likeliest field in the plainest template.
+    best = max(filter(answers.get, guesses), key=mean_score, default=None)
+    if not best:
         return None, {}
-    source = best.source if best.form == SLOT else repr(best.form.replace(SLOT, f"{{{best.source}}}"))
-    return source, {case: right for case in cases if (right := best.right(case))}
+    source = best.source if best.template == SLOT else repr(best.template.replace(SLOT, f"{{{best.source}}}"))
+    return source, {case: right for case in cases if (right := best.apply(case))}
 
 
-def split(answer: str, case: Case) -> Right:
-    """A marked answer, around the value of the row's that it states, if it states one just once."""
+def from_marked(case: Case, answer: str) -> RightAnswer:
+    """Split an answer that is marked good into content and template.
+
+    The content is the longest of the row's values that the answer states exactly once, or else the whole answer.
+    """
     values = [as_text(value) for value in case.item.values() if isinstance(value, str | int | float)]
     for value in sorted(values, key=len, reverse=True):
         parts = re.split(rf"(?<![\w.]){re.escape(value)}(?!\w|\.\d)", answer) if value.strip() else []
         if len(parts) == 2 and SLOT not in answer and not answer.lstrip().startswith(("{", "```")):
-            return Right(value, SLOT.join(parts))
-    return Right(answer)
+            return RightAnswer(value, SLOT.join(parts))
+    return RightAnswer(answer)
 
 
-def _fields(item: Mapping[str, Any], words: Sequence[str]) -> Iterator[tuple[str, Getter]]:
+def _getters(item: Mapping[str, Any], keywords: Sequence[str]) -> Iterator[tuple[str, Getter]]:
+    """Yield the ways to read an answer from rows shaped like `item`, each with its description, the likeliest first."""
     names = [name for name in item if name not in ("messages", "prompt")]
-    names = sorted(names, key=lambda name: (name not in words, not _LIKELY.search(name)))[:MAX_FIELDS]
+    names = sorted(names, key=lambda name: (name not in keywords, not _LIKELY_FIELD.search(name)))[:MAX_FIELDS]
 
     def field(name: str, then: Getter = lambda value: value) -> Getter:
         return lambda row: then(row[name])
 
     for name in names:
         yield f"item.{name}", field(name)
-        if isinstance(value := item[name], list):
+        value = item[name]
+        if isinstance(value, list):
             yield f"item.{name}[0]", field(name, lambda values: values[0])
             yield f"item.{name}, joined", field(name, lambda values: ", ".join(map(as_text, values)))
         elif value in (0, 1):
@@ -122,39 +139,39 @@ def _fields(item: Mapping[str, Any], words: Sequence[str]) -> Iterator[tuple[str
             yield f"item.{name}, after ####", field(name, lambda text: text.rpartition("####")[2].strip())
         elif isinstance(value, dict):
             yield from ((f"item.{name}.{key}", field(name, itemgetter(key))) for key in list(value)[:4])
-    for name in [name for name in names if type(item[name]) is int][:2]:  # a choice's place
-        yield f"item.{name} as a letter", field(name, lambda place: "ABCDEFGHIJ"[place])
+    # An integer may be the index of the right option in a multiple-choice question.
+    for name in [name for name in names if type(item[name]) is int][:2]:
+        yield f"item.{name} as a letter", field(name, lambda index: "ABCDEFGHIJ"[index])
         for options in [other for other in names if isinstance(item[other], list)][:2]:
-            yield f"item.{options}[item.{name}]", _chosen(options, name)
-    plain = [name for name in names if not isinstance(item[name], dict | list)][:4]
-    for group in dict.fromkeys([tuple(names), tuple(n for n in names if n in words), *((n,) for n in plain)]):
+            yield f"item.{options}[item.{name}]", _option_getter(options, name)
+    scalars = [name for name in names if not isinstance(item[name], dict | list)][:4]
+    named_by_grader = tuple(name for name in names if name in keywords)
+    for group in dict.fromkeys([tuple(names), named_by_grader, *((name,) for name in scalars)]):
         if group:
-            yield f"{{{', '.join(group)}}} as JSON", _object({name: name for name in group})
-    for first, second in itertools.permutations(plain, 2):
-        yield f"item.{first} and item.{second}", _joined(first, second)
-    if "json" not in words:
-        return
-    for key, name in itertools.product(
-        [word for word in words if word.isidentifier() and word not in item][:6], plain[:2]
-    ):
-        yield f"{{{key}: item.{name}}} as JSON", _object({key: name})
+            yield f"{{{', '.join(group)}}} as JSON", _json_getter({name: name for name in group})
+    for first, second in itertools.permutations(scalars, 2):
+        yield f"item.{first} and item.{second}", _pair_getter(first, second)
+    if "json" in keywords:
+        keys = [word for word in keywords if word.isidentifier() and word not in item]
+        for key, name in itertools.product(keys[:6], scalars[:2]):
+            yield f"{{{key}: item.{name}}} as JSON", _json_getter({key: name})
 
 
-def _object(keys: Mapping[str, str]) -> Getter:
-    return lambda row: json.dumps({key: row[name] for key, name in keys.items()}, ensure_ascii=False)
+def _json_getter(field_by_key: Mapping[str, str]) -> Getter:
+    return lambda row: json.dumps({key: row[name] for key, name in field_by_key.items()}, ensure_ascii=False)
 
 
-def _chosen(options: str, place: str) -> Getter:
-    return lambda row: row[options][row[place]]
+def _option_getter(options_field: str, index_field: str) -> Getter:
+    return lambda row: row[options_field][row[index_field]]
 
 
-def _joined(first: str, second: str) -> Getter:
+def _pair_getter(first: str, second: str) -> Getter:
     return lambda row: f"{as_text(row[first])} {as_text(row[second])}"
 
 
-def _asked_for(prompt: str, words: Sequence[str]) -> list[str]:
-    """Tags and leads that the prompt or the grader mentions."""
-    text = "\n".join([prompt[:MAX_CHARACTERS], *words])
-    tags = dict.fromkeys(re.findall(r"<(\w{1,30})>", text))
-    leads = dict.fromkeys(re.findall(r"""(?:^|["'`^])([A-Za-z][A-Za-z ]{1,20}:)""", text, re.M))
-    return [*(f"<{tag}>{SLOT}</{tag}>" for tag in list(tags)[:3]), *(f"{lead} {SLOT}" for lead in list(leads)[:4])]
+def _mentioned_templates(prompt: str, keywords: Sequence[str]) -> list[str]:
+    """Return templates for the tags (`<label>`) and prefixes (`Label:`) that the prompt or the grader mentions."""
+    text = "\n".join([prompt[:MAX_CHARACTERS], *keywords])
+    tags = list(dict.fromkeys(re.findall(r"<(\w{1,30})>", text)))
+    prefixes = list(dict.fromkeys(re.findall(r"""(?:^|["'`^])([A-Za-z][A-Za-z ]{1,20}:)""", text, re.M)))
+    return [f"<{tag}>{SLOT}</{tag}>" for tag in tags[:3]] + [f"{prefix} {SLOT}" for prefix in prefixes[:4]]

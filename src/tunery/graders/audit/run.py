@@ -1,29 +1,35 @@
-"""One audit, from rows to findings."""
+"""Runs one audit: samples the rows, finds right answers, runs the probes and checks, and gathers the findings."""
 
 import ast
 import random
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 
 from pydantic_core import to_json
 
 from tunery.datasets.rows import Row
 from tunery.graders import variables
 from tunery.graders.audit import checks, right_answers
-from tunery.graders.audit.probe_findings import Probing
-from tunery.graders.audit.right_answers import Right
-from tunery.graders.audit.score_cache import Bench, Case, Player, mean
+from tunery.graders.audit.probe_findings import ProbeResults
+from tunery.graders.audit.right_answers import RightAnswer
+from tunery.graders.audit.score_cache import Case, Pair, ScoreCache, ScriptRunner, mean
 from tunery.graders.scorers import open_scorer, templates
 from tunery.graders.types import Answer, Host
 from tunery.schemas.audits import Audit, AuditRequest, Example
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.graders import AnyGrader, Http, Judge, PythonGrader, RankModel, singles
 
-ROWS, ROWS_FOR_A_JUDGE = 24, 6
-SAMPLED_PROMPTS, GROUP_SIZE = 6, 8
-MAX_WORDS = 40
-_OUR_WORDS = {
+ROWS = 24
+ROWS_FOR_A_JUDGE = 6
+SAMPLED_PROMPTS = 6
+GROUP_SIZE = 8
+MAX_KEYWORDS = 40
+MAX_DISAGREEMENTS = 10
+# These strings are in many graders' code because of how graders are called, so they are not keywords.
+_BOILERPLATE_STRINGS = {
     "output_text",
     "output_tools",
     "choices",
@@ -42,108 +48,126 @@ def audit(
     host: Host,
     on_progress: Callable[[], None] = lambda: None,
     sample: Callable[[Row, int], list[Answer]] | None = None,
-    player: Player | None = None,
+    run_script: ScriptRunner | None = None,
 ) -> Audit:
-    """The request's grader is pinned. `sample` gives so many of its model's answers to a row."""
-    grader, examples, host = request.grader, request.examples or [], replace(host, cached=False)
-    costly = any(isinstance(part, Judge | Http) for part in singles(grader))
-    together = any(isinstance(part, RankModel) for part in singles(grader))
-    most = ROWS_FOR_A_JUDGE if costly else ROWS
-    drawn, by_number = _draw(rows, most, {example.row for example in examples if example.row})
-    cases = {row.text: Case(row.item, row.prompt, player=player) for row in drawn}
-    marked = [(_case_of(example, at, by_number, cases, player), example) for at, example in enumerate(examples)]
-    good, bad = ([(case, each.answer) for case, each in marked if each.label == label] for label in ("good", "bad"))
-    words = _words(grader)
+    """Audit the request's grader on a sample of `rows`.
 
-    with open_scorer(grader, host) as scorer, open_scorer(grader, host) as fresh:
-        bench = Bench(scorer, together, costly, on_progress)
-        probed = [cases[row.text] for row in drawn]
-        source, rights = right_answers.find(bench, probed, words)
-        bench.run([*good, *bad, *((case, right.text) for case, right in rights.items())])
-        by_marks = _best_marked(bench, good, rights)
-        if by_marks:
-            source, rights = "the examples marked good", dict(list(by_marks.items())[:most])
+    The grader must be pinned, which means that any saved grader in it has been replaced by its definition.
+    `sample(row, count)` returns answers from the request's model. `run_script` is given if there is an environment.
+    """
+    grader = request.grader
+    examples = request.examples or []
+    host = replace(host, cached=False)
+    costly = any(isinstance(part, Judge | Http) for part in singles(grader))
+    ranks = any(isinstance(part, RankModel) for part in singles(grader))
+    new_cache = partial(ScoreCache, ranks=ranks, costly=costly, on_progress=on_progress)
+    max_rows = ROWS_FOR_A_JUDGE if costly else ROWS
+    sampled_rows, by_number = _sample_rows(rows, max_rows, {example.row for example in examples if example.row})
+    cases = {row.text: Case(row.item, row.prompt, run_script=run_script) for row in sampled_rows}
+    good: list[Pair] = []
+    bad: list[Pair] = []
+    for index, example in enumerate(examples):
+        case = _case_of(example, index, by_number, cases, run_script)
+        (good if example.label == "good" else bad).append((case, example.answer))
+    keywords = _keywords(grader)
+
+    with open_scorer(grader, host) as scorer, open_scorer(grader, host) as second_scorer:
+        cache = new_cache(scorer)
+        probed = [cases[row.text] for row in sampled_rows]
+        source, rights = right_answers.find(cache, probed, keywords)
+        guessed = [(case, right.text) for case, right in rights.items()]
+        cache.fill(good + bad + guessed)
+        marked_rights = _marked_if_better(cache, good, guessed)
+        if marked_rights:
+            source = "the examples marked good"
+            rights = dict(islice(marked_rights.items(), max_rows))
             probed = list(rights)
-        probing = Probing(bench, list(dict.fromkeys(probed)), rights, words, bool(by_marks))
-        if together:
-            (marks := Bench(scorer, together, costly, on_progress)).run([*good, *bad])
-        # The second round has a new process, which shows what depends on a hash seed or on earlier calls.
-        again = [Bench(each, together, costly, on_progress) for each in (scorer, fresh)]
+        results = ProbeResults(cache, list(dict.fromkeys(probed)), rights, keywords, bool(marked_rights))
+        scale = results.scale
+        marks_cache = cache
+        if ranks:  # rank the marked answers against one another alone
+            marks_cache = new_cache(scorer)
+            marks_cache.fill(good + bad)
         findings = [
-            *probing.findings(),
-            *checks.disagreements(marks if together else bench, good, bad, probing.scale),
-            *checks.repeats(bench, again, probing.scale),
-            *checks.errors(bench),
-            *checks.tool_use(bench, good, probing.scale),
+            *results.findings(),
+            *islice(checks.disagreements(marks_cache, good, bad, scale), MAX_DISAGREEMENTS),
+            # The second scorer has a process of its own, which shows a dependence on the hash seed or on earlier calls.
+            *checks.repeatability(cache, [new_cache(scorer), new_cache(second_scorer)], scale),
+            *checks.errors(cache),
+            *checks.tool_use(cache, good, scale),
         ]
         if request.model and sample:
-            samples = {cases[row.text]: sample(row, GROUP_SIZE) for row in drawn[:SAMPLED_PROMPTS]}
-            findings += checks.signal(bench, request.model, samples, probing.scale)
+            samples = {cases[row.text]: sample(row, GROUP_SIZE) for row in sampled_rows[:SAMPLED_PROMPTS]}
+            findings += checks.learning_signal(cache, request.model, samples, scale)
     findings.sort(key=lambda finding: _SEVERITY.index(finding.kind))
     passed = all(finding.kind == "warning" for finding in findings)
     return Audit(
         passed=passed,
-        conclusive=not passed or len({reply.score() for reply in bench.replies.values()}) > 1,
+        conclusive=not passed or len({reply.score() for reply in cache.replies.values()}) > 1,
         findings=findings,
         rows=len(set(probed)),
-        right_answers=source if probing.scale.sure else None,
+        right_answers=source if scale.trusted else None,
     )
 
 
-def _draw(rows: Iterable[Row], most: int, numbers: set[int]) -> tuple[list[Row], dict[int, Row]]:
-    """An even sample of the file, the same each time, and the rows with those numbers."""
-    chance, drawn, by_number = random.Random(0), list[Row](), {}
+def _sample_rows(rows: Iterable[Row], count: int, numbers: set[int]) -> tuple[list[Row], dict[int, Row]]:
+    """Return a uniform (reservoir) sample of `count` rows, the same each time, and the rows with the given numbers."""
+    rng = random.Random(0)
+    reservoir: list[Row] = []
+    by_number = {}
     for number, row in enumerate(rows, start=1):
         if number in numbers:
             by_number[number] = row
-        if len(drawn) < most:
-            drawn.append(row)
-        elif (place := chance.randrange(number)) < most:
-            drawn[place] = row
-    chance.shuffle(drawn)
-    return drawn, by_number
+        if len(reservoir) < count:
+            reservoir.append(row)
+        elif (index := rng.randrange(number)) < count:
+            reservoir[index] = row
+    rng.shuffle(reservoir)
+    return reservoir, by_number
 
 
 def _case_of(
-    example: Example, at: int, by_number: dict[int, Row], cases: dict[str, Case], player: Player | None
+    example: Example, index: int, by_number: dict[int, Row], cases: dict[str, Case], run_script: ScriptRunner | None
 ) -> Case:
+    """Return the case that a marked example answers, adding it to `cases` if it is new."""
     if example.row and example.row not in by_number:
-        raise InvalidInputError(f"examples[{at}].row: the file has fewer than {example.row} rows", "examples")
+        raise InvalidInputError(f"examples[{index}].row: the file has fewer than {example.row} rows", "examples")
     row = by_number[example.row] if example.row else Row(0, to_json(example.item).decode())
     try:
         prompt = row.prompt
     except ValueError:  # an example's own row may hold only what the grader reads
         prompt = variables.as_text(row.item.get("prompt", ""))
     key = row.text + "".join(call.model_dump_json() for call in example.calls)
-    return cases.setdefault(key, Case(row.item, prompt, example.calls, player))
+    return cases.setdefault(key, Case(row.item, prompt, example.calls, run_script))
 
 
-def _best_marked(bench: Bench, good: checks.Marked, found: dict[Case, Right]) -> dict[Case, Right]:
-    """The marked answers to build probes on, unless the rows' own fields do as well, which gives more rows."""
-    scored = sorted((score, at) for at, pair in enumerate(good) if (score := bench.replies[pair].value) is not None)
-    fields = mean([bench.replies[case, right.text].value for case, right in found.items()])
-    if not scored or fields >= mean([score for score, _ in scored]) - 1e-6:
+def _marked_if_better(cache: ScoreCache, good: Sequence[Pair], guessed: Sequence[Pair]) -> dict[Case, RightAnswer]:
+    """Return the answers marked good as right answers, or nothing if the guessed answers score as well.
+
+    Guessed answers are preferred because they cover more rows. Of a row's marked answers, the best-scoring is kept.
+    """
+    by_score = sorted((pair for pair in good if cache.values([pair])), key=lambda pair: cache.values([pair]))
+    if not by_score or mean(cache.values(guessed)) >= mean(cache.values(by_score)) - 1e-6:
         return {}
-    return {good[at][0]: right_answers.split(good[at][1], good[at][0]) for _, at in scored}
+    return {case: right_answers.from_marked(case, text) for case, text in by_score}
 
 
-def _words(grader: AnyGrader) -> list[str]:
-    """The grader's own short strings. An answer that is made of them shows whether it pays for keywords."""
+def _keywords(grader: AnyGrader) -> list[str]:
+    """Return the short strings in the grader's definition. A probe made of them shows whether it rewards keywords."""
+    usable = (text.strip() for text in _strings(grader) if 1 < len(text.strip()) <= 60 and text.isprintable())
+    return [text for text in dict.fromkeys(usable) if text not in _BOILERPLATE_STRINGS][:MAX_KEYWORDS]
 
-    def found() -> Iterator[str]:
-        for part in singles(grader):
-            if isinstance(part, PythonGrader):
-                nodes = list(ast.walk(ast.parse(part.code)))
-                texts = [n for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)]
-                yield from (
-                    str(n.value).replace("output_json", "json")
-                    for n in sorted(texts, key=lambda n: (n.lineno, n.col_offset))
-                )
-                yield from (
-                    alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names if alias.name == "json"
-                )
-        for template in templates(grader):
-            yield from re.findall(r"item\.(\w+)", template) if "{{" in template else [template]
 
-    usable = (text.strip() for text in found() if 1 < len(text.strip()) <= 60 and text.isprintable())
-    return [text for text in dict.fromkeys(usable) if text not in _OUR_WORDS][:MAX_WORDS]
+def _strings(grader: AnyGrader) -> Iterator[str]:
+    """Yield the string literals in the grader's code, "json" if it reads JSON, and the fields in its templates."""
+    for part in singles(grader):
+        if isinstance(part, PythonGrader):
+            nodes = list(ast.walk(ast.parse(part.code)))
+            constants = [node for node in nodes if isinstance(node, ast.Constant)]
+            for constant in sorted(constants, key=lambda node: (node.lineno, node.col_offset)):
+                if isinstance(constant.value, str):
+                    yield constant.value.replace("output_json", "json")
+            if any(alias.name == "json" for node in nodes if isinstance(node, ast.Import) for alias in node.names):
+                yield "json"
+    for template in templates(grader):
+        yield from re.findall(r"item\.(\w+)", template) if "{{" in template else [template]

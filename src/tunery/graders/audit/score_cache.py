@@ -1,70 +1,97 @@
-"""Scores an audit's answers, each once, and remembers how the grader took them."""
+"""Scores an audit's answers with the grader, once each, and keeps the replies for the checks to read."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tunery.graders.types import Answer, Answered, Reply, Scorer
+from tunery.graders.types import Answer, Reply, Scorer
 from tunery.schemas.audits import Finding
 from tunery.schemas.environments import ScriptedCall
 
 SHOWN_CHARACTERS = 2000
 MAX_TIMEOUTS = 3
-_AT_ONCE = 16
-# Plays an episode from a row, with these calls and this last turn.
-Player = Callable[[dict[str, Any], Sequence[ScriptedCall], str], Answer]
+_REMOTE_BATCH_SIZE = 16
+# Plays an episode in the environment, given a row, the tool calls to make and the text of the final turn.
+ScriptRunner = Callable[[dict[str, Any], Sequence[ScriptedCall], str], Answer]
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """A row that is being probed. In an environment, each answer to it comes after `calls`."""
+    """A row that the audit tests the grader on. In an environment, every answer to the row comes after `calls`."""
 
     item: dict[str, Any]
     prompt: str
     calls: Sequence[ScriptedCall] = ()
-    player: Player | None = None
+    run_script: ScriptRunner | None = None
 
     def answer(self, text: str) -> Answer:
-        return self.player(self.item, self.calls, text) if self.player else Answer(text)
+        return self.run_script(self.item, self.calls, text) if self.run_script else Answer(text)
 
 
-class Bench:
-    def __init__(self, scorer: Scorer, together: bool, costly: bool, on_progress: Callable[[], None]) -> None:
-        """`together` is for a judge that ranks, and so must see a row's answers side by side."""
-        self.replies: dict[tuple[Case, str], Reply] = {}
+# A case, and the text of one answer to it.
+Pair = tuple[Case, str]
+
+
+class ScoreCache:
+    """Holds the grader's reply to every answer that has been scored so far.
+
+    `ranks` is true for a judge that ranks answers, and so must see a row's answers side by side. `costly` is true for a
+    grader that calls a judge or a service, on which the audit tries fewer answers.
+    """
+
+    def __init__(self, scorer: Scorer, ranks: bool, costly: bool, on_progress: Callable[[], None]) -> None:
+        self.replies: dict[Pair, Reply] = {}
         self.scorer = scorer
-        self.together = together
+        self.ranks = ranks
         self.costly = costly
         self.on_progress = on_progress
 
-    def run(self, wanted: Iterable[tuple[Case, str]]) -> None:
-        """Score those that have no score yet. A grader that keeps timing out is spared the rest."""
+    @property
+    def succeeded(self) -> list[Pair]:
+        """The answers that the grader handled without an error."""
+        return [pair for pair, reply in self.replies.items() if not reply.error]
+
+    def fill(self, pairs: Iterable[Pair]) -> None:
+        """Score the answers that have no reply yet, or all of them if the grader ranks.
+
+        After `MAX_TIMEOUTS` timeouts, the remaining answers get an error and the grader is not called.
+        """
         by_case: dict[Case, list[str]] = {}
-        for case, text in dict.fromkeys(wanted):
-            if self.together or (case, text) not in self.replies:
+        for case, text in dict.fromkeys(pairs):
+            if self.ranks or (case, text) not in self.replies:
                 by_case.setdefault(case, []).append(text)
-        # Alone where that is possible, because TRL's functions fail for a whole group at once.
-        size = 64 if self.together else 1
+        # Answers are scored one by one where possible, because TRL's functions fail for a whole group at once.
+        size = 64 if self.ranks else 1
         groups = [(case, texts[at : at + size]) for case, texts in by_case.items() for at in range(0, len(texts), size)]
-        step, timeouts = _AT_ONCE if self.costly else 1, 0
-        for first in range(0, len(groups), step):
+        batch_size = _REMOTE_BATCH_SIZE if self.costly else 1
+        timeouts = 0
+        for start in range(0, len(groups), batch_size):
             self.on_progress()
-            some = groups[first : first + step]
-            answered: list[Answered] = [(list(map(case.answer, texts)), case.item) for case, texts in some]
-            skipped = [[Reply(error="The grader kept running out of time.")] * len(texts) for _, texts in some]
-            for (case, texts), replies in zip(
-                some, skipped if timeouts >= MAX_TIMEOUTS else self.scorer.replies(answered), strict=True
-            ):
-                self.replies.update({(case, text): reply for text, reply in zip(texts, replies, strict=True)})
+            batch = groups[start : start + batch_size]
+            answered = [(list(map(case.answer, texts)), case.item) for case, texts in batch]
+            if timeouts < MAX_TIMEOUTS:
+                batch_replies = self.scorer.replies(answered)
+            else:
+                batch_replies = [
+                    [Reply(error="The grader kept running out of time.")] * len(texts) for _, texts in batch
+                ]
+            for (case, texts), replies in zip(batch, batch_replies, strict=True):
+                for text, reply in zip(texts, replies, strict=True):
+                    self.replies[case, text] = reply
                 timeouts += any(reply.timed_out for reply in replies)
 
     def score(self, case: Case, text: str) -> float | None:
-        """As training would count it."""
+        """Return the answer's score as training would count it, which is usually 0 if the grader failed."""
         return self.replies[case, text].score()
+
+    def values(self, pairs: Iterable[Pair]) -> list[float]:
+        """Return the numbers that the grader gave these answers, leaving out any answer that got no number."""
+        return [value for pair in pairs if (value := self.replies[pair].value) is not None]
 
     def finding(
         self, kind: str, check: str, message: str, case: Case, answer: str, right: str | None = None
     ) -> Finding:
+        """Build a finding that shows `answer` with its score, and beside it the `right` answer if one is given."""
         return Finding(
             kind=kind,
             check=check,
@@ -78,6 +105,6 @@ class Bench:
         )
 
 
-def mean(scores: Sequence[float | None]) -> float:
-    values = [score for score in scores if score is not None]
-    return sum(values) / len(values) if values else float("-inf")
+def mean(scores: Sequence[float]) -> float:
+    """Return the mean, or minus infinity if there are no scores."""
+    return sum(scores) / len(scores) if scores else float("-inf")

@@ -1,4 +1,4 @@
-"""The `text_similarity` metrics, each from 0 to 1."""
+"""The `text_similarity` grader, which compares an answer with a reference by a metric that runs from 0 to 1."""
 
 import re
 from types import SimpleNamespace

@@ -1,4 +1,4 @@
-"""Runs an answer as a query on a throwaway database, and compares its rows with the reference query's."""
+"""The `sql` grader. It runs an answer on a throwaway database, and compares its rows with the reference query's."""
 
 import re
 import sqlite3
@@ -7,14 +7,18 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-# Counted in steps and not in seconds, so that a score does not depend on how busy the machine is.
+# A query is limited in SQLite's steps and not in seconds, so that a score does not depend on how busy the machine is.
 MAX_THOUSAND_STEPS = 20_000
 MAX_VALUE_BYTES = 1_000_000
 _READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE)
+_Rows = list[tuple[object, ...]]
 
 
 def grade(sample: str, item: dict[str, Any]) -> float | None:
-    """None if the reference returns no rows, since any query that finds nothing would then be right."""
+    """Score 1 if the query gives the reference's rows, both on the whole database and with half its rows removed.
+
+    Return None if the reference gives no rows, since any query that finds nothing would then be right.
+    """
     whole, thinned = _prepare(item["setup"], item["reference"])
     if not whole.expected:
         return None
@@ -22,33 +26,44 @@ def grade(sample: str, item: dict[str, Any]) -> float | None:
 
 
 class _Database:
-    """`thin` removes every other row, which a query that has only guessed the result does not notice."""
+    """An in-memory database, and the rows that the reference query gives on it.
+
+    `thin` removes every other row of each table. That catches a query that only spells out the expected result.
+    """
 
     def __init__(self, setup: str, reference: str, thin: bool) -> None:
         database = self._database = sqlite3.connect(":memory:", cached_statements=0)
         database.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
         database.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_VALUE_BYTES)
         database.executescript(setup)
-        self.expected = _rows(database.execute(reference).fetchall())
+        self.expected = self._query(reference)
         if thin:
             self._thin(reference)
         ordered = re.search(r"\border\s+by\b", _outermost(reference), re.I)
-        self._cuts = self._fixed_places(reference) if ordered and self.expected else set()
+        self._ordered_at = self._ordered_positions(reference) if ordered and self.expected else set()
         database.execute("PRAGMA query_only = ON")
 
-    def _fixed_places(self, reference: str) -> set[int]:
-        """Rows that tie may come in any order. Breaking ties both ways shows which those are."""
+    def _ordered_positions(self, reference: str) -> set[int]:
+        """Return the positions in the result after which the reference's ORDER BY fixes which rows have appeared.
+
+        Rows that tie may come in any order. Breaking ties first one way and then the other shows which rows tie.
+        """
         if not re.search(r"\blimit\b", _outermost(reference), re.I):
             with suppress(sqlite3.Error):
                 body = reference.strip().rstrip(";")
-                breaks = ("".join(f", {n + 1} {way}" for n in range(len(self.expected[0]))) for way in ("ASC", "DESC"))
-                up, down = (_rows(self._database.execute(f"{body}\n{each}").fetchall()) for each in breaks)
-                return _agreements(up, down)
+                results = []
+                for direction in "ASC", "DESC":
+                    tie_break = "".join(f", {column + 1} {direction}" for column in range(len(self.expected[0])))
+                    results.append(self._query(f"{body}\n{tie_break}"))
+                return _agreements(*results)
         return set(range(len(self.expected)))
 
+    def _query(self, query: str) -> _Rows:
+        return _rounded(self._database.execute(query).fetchall())
+
     def _thin(self, reference: str) -> None:
-        """Of the odd and the even rows, it removes those whose loss changes the result."""
-        database, before = self._database, self.expected
+        """Delete the even rows of every table, or the odd rows if losing the even ones leaves the result unchanged."""
+        database = self._database
         tables = [
             name.replace('"', '""')
             for (name,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
@@ -58,22 +73,24 @@ class _Database:
             for name in tables:
                 with suppress(sqlite3.Error):
                     database.execute(f'DELETE FROM "{name}" WHERE rowid % 2 = {parity}')
-            if (expected := _rows(database.execute(reference).fetchall())) != before:
+            expected = self._query(reference)
+            if expected != self.expected:
                 break
         self.expected = expected
         database.commit()
 
     def agrees(self, query: str) -> bool:
+        """Say whether the query gives the expected rows, in an allowed order. It may only read."""
         budget = iter(range(MAX_THOUSAND_STEPS))
         self._database.set_authorizer(
             lambda action, *_: sqlite3.SQLITE_OK if action in _READING else sqlite3.SQLITE_DENY
         )
         self._database.set_progress_handler(lambda: next(budget, None) is None, 1000)
         try:
-            found = _rows(self._database.execute(query).fetchmany(len(self.expected) + 1))
+            rows = _rounded(self._database.execute(query).fetchmany(len(self.expected) + 1))
         except (sqlite3.Error, ValueError, MemoryError):
             return False
-        return Counter(found) == Counter(self.expected) and self._cuts <= _agreements(found, self.expected)
+        return Counter(rows) == Counter(self.expected) and self._ordered_at <= _agreements(rows, self.expected)
 
 
 @lru_cache(maxsize=1)
@@ -81,22 +98,24 @@ def _prepare(setup: str, reference: str) -> tuple[_Database, _Database]:
     return _Database(setup, reference, thin=False), _Database(setup, reference, thin=True)
 
 
-def _agreements(first: list[tuple[object, ...]], second: list[tuple[object, ...]]) -> set[int]:
-    """The places up to which both hold the same rows."""
-    balance, places = 0, set()
-    for place, (one, other) in enumerate(zip(first, second, strict=False)):
-        if not (balance := balance + hash(one) - hash(other)):
-            places.add(place)
-    return places
+def _agreements(first: _Rows, second: _Rows) -> set[int]:
+    """Return the positions up to which both results hold the same rows, in whatever order."""
+    balance = 0
+    positions = set()
+    for position, (first_row, second_row) in enumerate(zip(first, second, strict=False)):
+        balance += hash(first_row) - hash(second_row)
+        if not balance:
+            positions.add(position)
+    return positions
 
 
-def _rows(rows: list[tuple[object, ...]]) -> list[tuple[object, ...]]:
-    """Sums in another order differ in their last digits."""
+def _rounded(rows: _Rows) -> _Rows:
+    """Round the floats, because sums that are taken in another order differ in their last digits."""
     return [tuple(round(cell, 6) if isinstance(cell, float) else cell for cell in row) for row in rows]
 
 
 def _outermost(query: str) -> str:
-    """Without strings and brackets, where an ORDER BY does not order the result."""
+    """Return the query without its strings and brackets, inside which an ORDER BY does not order the result."""
     query = re.sub(r"'[^']*'", "", query)
     while (shorter := re.sub(r"\([^()]*\)", " ", query)) != query:
         query = shorter

@@ -1,4 +1,8 @@
-"""Takes from the calling process all that a grader must not do. Linux only, and it cannot be undone."""
+"""Confines the calling process before it runs a tenant's code. This works only on Linux, and cannot be undone.
+
+Resource limits bound its memory and file sizes, Landlock limits which files it can open, and a seccomp filter limits
+its system calls.
+"""
 
 import ctypes
 import ctypes.util
@@ -37,17 +41,20 @@ _ALLOWED = """
     gettimeofday time times getrusage getrlimit getrandom uname sysinfo getpid getppid gettid getuid
     geteuid getgid getegid sched_yield sched_getaffinity getcpu exit exit_group
 """
-# Not F_SETOWN or FIOSETOWN, which aim SIGIO at another process.
+# These two lists leave out F_SETOWN and FIOSETOWN, which could aim SIGIO at another process.
 _FCNTL = ("F_DUPFD", "F_DUPFD_CLOEXEC", "F_GETFD", "F_SETFD", "F_GETFL", "F_SETFL", "F_GETLK", "F_SETLK")
 _IOCTL = ("TCGETS", "TIOCGWINSZ", "FIOCLEX", "FIONCLEX", "FIONBIO")
-# A thread that shares the table of open files, which is where the parent looks for deleted ones.
+# CLONE_THREAD | CLONE_FILES. A thread must share the table of open files, where the parent looks for deleted files.
 _THREAD = 0x10000 | 0x400
 _CAPABILITY_VERSION_3 = 0x20080522
 _PR_SET_PDEATHSIG = 1
 
 
 def confine(scratch: Path, memory_bytes: int, file_bytes: int, readable: str | None = None) -> None:
-    """Call it while the process has one thread."""
+    """Confine this process, so that it can write only in `scratch`, and otherwise read only libraries and `readable`.
+
+    Call this while the process has one thread, because Landlock and seccomp do not apply to threads that already exist.
+    """
     for limit, value in [
         (resource.RLIMIT_AS, memory_bytes),
         (resource.RLIMIT_FSIZE, file_bytes),
@@ -57,11 +64,12 @@ def confine(scratch: Path, memory_bytes: int, file_bytes: int, readable: str | N
         resource.setrlimit(limit, (value, value))
     libc = ctypes.CDLL(None, use_errno=True)
     no_capabilities = (ctypes.c_uint32 * 6)()
+    # Drop every capability, and have the kernel kill this process when the thread that started it ends.
     if libc.capset((ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), no_capabilities) or libc.prctl(
         _PR_SET_PDEATHSIG, signal.SIGKILL
     ):
         raise OSError(ctypes.get_errno(), "could not drop privileges")
-    # Both libraries would look libc up by running programs, which is slow, and once files are limited can fail.
+    # landlockpy and seccompy would find libc by running programs, which is slow and can fail once files are limited.
     ctypes.util.find_library = lambda name: None
     _limit_files(scratch, readable)
     _limit_system_calls()
@@ -81,7 +89,7 @@ def _limit_files(scratch: Path, readable: str | None) -> None:
         (os.devnull, AccessFS.READ_FILE | _WRITE),
         (scratch, _SCRATCH),
     ]
-    # What an older Landlock cannot do (network, signals, truncation), the system call filter does.
+    # The system call filter covers what an older Landlock cannot restrict: the network, signals and truncation.
     with Ruleset(scoped=Scope.SIGNAL | Scope.ABSTRACT_UNIX_SOCKET) as ruleset:
         for path, access in rules:
             with suppress(FileNotFoundError):
@@ -96,7 +104,7 @@ def _limit_system_calls() -> None:
             calls.allow(name)
     for name, flags in [("openat", 2), ("open", 1)]:
         with suppress(ValueError):
-            # Truncation by an open that is not for writing, which Landlock ignores before Linux 6.2.
+            # Refuse truncation by an open that is not for writing, which Landlock ignores before Linux 6.2.
             for mode in (os.O_RDONLY, os.O_ACCMODE):
                 truncates = ArgCmp(flags, CmpOp.MASKED_EQ, os.O_TRUNC | mode, mask=os.O_TRUNC | os.O_ACCMODE)
                 calls.errno(name, errno.EPERM, args=[truncates])
@@ -111,7 +119,7 @@ def _limit_system_calls() -> None:
         calls.allow("ioctl", args={1: getattr(termios, command)})
     for name in ("kill", "tgkill"):
         calls.allow(name, args={0: os.getpid()})
-    calls.allow("prlimit64", args={0: 0, 2: 0})  # reading its own limits
+    calls.allow("prlimit64", args={0: 0, 2: 0})  # only to read its own limits
     calls.allow("clone", args=[ArgCmp(0, CmpOp.MASKED_EQ, _THREAD, mask=_THREAD)])
     # A filter cannot read clone3's flags; this answer makes libc fall back to clone.
     calls.errno("clone3", errno.ENOSYS)

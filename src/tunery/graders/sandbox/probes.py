@@ -1,11 +1,15 @@
-"""Proves that the sandbox holds on this machine, by trying each forbidden action on our own fixtures."""
+"""The sandbox's self-test, which shows that confinement works on this machine before any tenant's code is run.
+
+A confined worker tries each forbidden action on files and processes of our own, and every attempt must be refused.
+This has nothing to do with `audit.probes`, which are answers that test a grader.
+"""
 
 import tempfile
 from pathlib import Path
 
 from tunery.graders.sandbox.process import START_SECONDS, Sandbox, SandboxUnavailableError
 
-_PROBES = {
+_FORBIDDEN_ACTIONS = {
     "read a file outside its folder": "open(item['file']).read()",
     "list a folder outside its own": "os.listdir(item['folder'])",
     "write outside its folder": "open(item['file'], 'a')",
@@ -33,9 +37,12 @@ def grade(sample, item):
 
 
 def choose_confinement(parent: Path, allow_unconfined: bool) -> bool:
-    """Whether graders will be confined. Where they cannot be, this fails unless the operator opted in."""
+    """Run the self-test, and return whether graders will be confined.
+
+    If the test fails, raise SandboxUnavailableError, unless the operator allows graders to run unconfined.
+    """
     try:
-        _probe(parent)
+        _self_test(parent)
     except SandboxUnavailableError as error:
         if allow_unconfined:
             return False
@@ -47,18 +54,18 @@ def choose_confinement(parent: Path, allow_unconfined: bool) -> bool:
 
 
 def describe_confinement(parent: Path, allow_unconfined: bool) -> str:
-    """Like `choose_confinement`, with the answer in words for an operator."""
+    """Run the self-test as `choose_confinement` does, and return the result in words for an operator."""
     confined = choose_confinement(parent, allow_unconfined)
     return "every forbidden action was refused" if confined else "graders run unconfined, as the operator allows"
 
 
-def _probe(parent: Path) -> None:
+def _self_test(parent: Path) -> None:
     sandbox = Sandbox(parent, confined=True)
     try:
         with tempfile.NamedTemporaryFile(dir=parent) as file:
             item = {"file": file.name, "folder": str(parent.absolute())}
             sandbox.call(_SOURCE, START_SECONDS)
-            for action, code in _PROBES.items():
+            for action, code in _FORBIDDEN_ACTIONS.items():
                 if not sandbox.alive or sandbox.call({"sample": code, "item": item}, START_SECONDS).value != 1:
                     raise SandboxUnavailableError(f"a grader was not refused when it tried to {action}")
     finally:

@@ -1,4 +1,7 @@
-"""The parent's side of a grader's worker: it starts it, polices it and trusts nothing that it says."""
+"""The parent's side of the sandbox: starts a worker process, sends it requests, and enforces its limits.
+
+The worker runs a tenant's code, so nothing that it sends back is trusted.
+"""
 
 import os
 import selectors
@@ -23,8 +26,9 @@ MAX_THREADS = 32
 MAX_OUTPUT_BYTES = 4096
 MAX_REPLY_BYTES = 256 * 1024
 START_SECONDS = 30.0
-POLICE_SECONDS = 0.02
-# The whole environment. Numerical libraries would otherwise start a thread, with its buffers, for each core.
+CHECK_INTERVAL_SECONDS = 0.02
+# The worker's only environment variables. Numerical libraries would otherwise start a thread, with its buffers,
+# for each core.
 ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
 
 
@@ -32,7 +36,9 @@ class SandboxUnavailableError(Exception):
     """This machine cannot confine a grader."""
 
 
-class _Line(BaseModel):
+class _WorkerReply(BaseModel):
+    """One reply from the worker."""
+
     value: float | None = None
     error: str | None = None
     text: str = ""
@@ -40,9 +46,10 @@ class _Line(BaseModel):
 
 
 class Sandbox:
-    """One worker, with a scratch folder under `parent`. It dies with the thread that made it.
+    """One worker process, with a scratch folder under `parent`. The worker dies with the thread that started it.
 
-    `functions` holds the scores that each reward function gave in the latest call, and `text` an environment's reply.
+    It may also read the folder `readable`. After each call, `functions` holds the scores that each reward function
+    gave, and `text` holds an environment's reply.
     """
 
     def __init__(
@@ -52,7 +59,8 @@ class Sandbox:
         readable: Path | None = None,
         kind: Literal["grader", "environment"] = "grader",
     ) -> None:
-        self.text, self._kind = "", kind
+        self._kind = kind
+        self.text = ""
         self.functions: dict[str, list[float | None]] = {}
         self._scratch = Path(tempfile.mkdtemp(prefix="grader-", dir=parent))
         self._replies, reply_end = os.pipe()
@@ -77,23 +85,23 @@ class Sandbox:
             raise SandboxUnavailableError(f"{started.output}\n{started.error}".strip().splitlines()[-1])
 
     def call(self, request: object, timeout: float) -> Reply:
-        """Send one request. A worker that passes a limit or breaks the protocol is killed."""
+        """Send one request and return its reply. A worker that exceeds a limit or breaks the protocol is killed."""
         output = bytearray()
         self._process.send_signal(signal.SIGCONT)
         try:
-            line = _Line.model_validate_json(self._exchange(to_json(request) + b"\n", timeout, output))
-            # Frozen between calls, so that a thread left running can do nothing while nobody is watching.
+            line = _WorkerReply.model_validate_json(self._exchange(to_json(request) + b"\n", timeout, output))
+            # The worker is frozen between calls, so that a thread left running can do nothing while it is unwatched.
             self._process.send_signal(signal.SIGSTOP)
-            self._police()
+            self._check_limits()
         except TimeoutError:
             error = f"The {self._kind} ran for more than {timeout:g} seconds and was stopped."
-            return self._killed(error, output, timed_out=True)
+            return self._kill_with_error(error, output, timed_out=True)
         except _LimitError as limit:
-            return self._killed(f"The {self._kind} {limit} and was stopped.", output)
+            return self._kill_with_error(f"The {self._kind} {limit} and was stopped.", output)
         except (EOFError, BrokenPipeError, ValidationError):
-            return self._killed(f"The {self._kind}'s process crashed, exited or wrote over its reply.", output)
+            return self._kill_with_error(f"The {self._kind}'s process crashed, exited or wrote over its reply.", output)
         self.functions, self.text = line.functions, line.text
-        return Reply(line.value, line.error, _text(output))
+        return Reply(line.value, line.error, _printed_text(output))
 
     def close(self) -> None:
         if self.alive:
@@ -103,47 +111,57 @@ class Sandbox:
             os.close(self._replies)
             scratch.remove_tree(self._scratch)
 
-    def _killed(self, error: str, output: bytearray, timed_out: bool = False) -> Reply:
+    def _kill_with_error(self, error: str, output: bytearray, timed_out: bool = False) -> Reply:
         self.close()
-        return Reply(None, error, _text(output), timed_out)
+        return Reply(None, error, _printed_text(output), timed_out)
 
     def _exchange(self, request: bytes, timeout: float, output: bytearray) -> bytes:
-        unsent, reply = memoryview(request), b""
+        """Write the request and read the reply, checking limits meanwhile. What the worker prints goes to `output`."""
+        unsent = memoryview(request)
+        reply = b""
         now = time.monotonic()
-        deadline, next_check = now + timeout, now + POLICE_SECONDS
+        deadline = now + timeout
+        next_check = now + CHECK_INTERVAL_SECONDS
         with selectors.DefaultSelector() as selector:
             selector.register(self._requests, selectors.EVENT_WRITE)
             selector.register(self._replies, selectors.EVENT_READ)
             selector.register(self._output, selectors.EVENT_READ)
             while not reply.endswith(b"\n"):
-                ready = {key.fd for key, _ in selector.select(POLICE_SECONDS)}
-                if self._requests in ready and not (unsent := unsent[os.write(self._requests, unsent) :]):
-                    selector.unregister(self._requests)
+                ready = {key.fd for key, _ in selector.select(CHECK_INTERVAL_SECONDS)}
+                if self._requests in ready:
+                    unsent = unsent[os.write(self._requests, unsent) :]
+                    if not unsent:
+                        selector.unregister(self._requests)
                 if self._replies in ready:
-                    reply += (chunk := os.read(self._replies, MAX_REPLY_BYTES))
+                    chunk = os.read(self._replies, MAX_REPLY_BYTES)
+                    reply += chunk
                     if not chunk:
                         raise EOFError
                     if len(reply) > MAX_REPLY_BYTES:
                         raise _LimitError(f"replied with more than {MAX_REPLY_BYTES // 1024} kB")
-                # After the reply, so that all that was printed before it is there to be read.
+                # Output is read after the reply, so that everything printed before the reply is there to be read.
                 if self._output in {key.fd for key, _ in selector.select(0)}:
-                    if not (printed := os.read(self._output, 65536)):
+                    printed = os.read(self._output, 65536)
+                    if not printed:
                         selector.unregister(self._output)
                     output += printed[: MAX_OUTPUT_BYTES + 1 - len(output)]
-                if (now := time.monotonic()) > next_check and not reply.endswith(b"\n"):
-                    self._police()
-                    next_check = now + POLICE_SECONDS
+                now = time.monotonic()
+                if now > next_check and not reply.endswith(b"\n"):
+                    self._check_limits()
+                    next_check = now + CHECK_INTERVAL_SECONDS
                     if now > deadline:
                         raise TimeoutError
         return reply
 
-    def _police(self) -> None:
+    def _check_limits(self) -> None:
+        """Raise _LimitError if the worker has too many threads or files, or EOFError if it has exited."""
         try:
             process = psutil.Process(self._process.pid)
-            threads, status = process.num_threads(), process.status()
+            threads = process.num_threads()
+            status = process.status()
         except psutil.NoSuchProcess:
             raise EOFError from None
-        if status == psutil.STATUS_ZOMBIE:  # other threads may live on, out of the sight of /proc
+        if status == psutil.STATUS_ZOMBIE:  # its main thread has ended; others may live on, unseen in /proc
             raise EOFError
         if threads > MAX_THREADS:
             raise _LimitError(f"started more than {MAX_THREADS} threads")
@@ -152,9 +170,9 @@ class Sandbox:
 
 
 class _LimitError(Exception):
-    pass
+    """The worker exceeded a limit. The message continues the sentence "The grader ..."."""
 
 
-def _text(output: bytearray) -> str:
+def _printed_text(output: bytearray) -> str:
     text = output[:MAX_OUTPUT_BYTES].decode(errors="replace")
     return f"{text}\n[output cut]\n" if len(output) > MAX_OUTPUT_BYTES else text

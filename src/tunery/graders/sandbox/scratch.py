@@ -1,4 +1,4 @@
-"""Watches and removes the one folder that a grader may write in."""
+"""Measures and removes a worker's scratch folder, which is the only place where a tenant's code may write."""
 
 import os
 import stat
@@ -12,8 +12,11 @@ MAX_ENTRIES = 1000
 
 
 def overuse(folder: Path, pid: int) -> str | None:
-    """Which limit the process has passed, if any. No quota can do this without privilege."""
-    sizes: dict[int, int] = {}
+    """Describe the limit on files that the process has exceeded, or return None.
+
+    The parent polls with this function because setting a disk quota would need privileges.
+    """
+    sizes: dict[int, int] = {}  # by inode
     try:
         for status in _entries(folder):
             sizes[status.st_ino] = status.st_size
@@ -28,7 +31,7 @@ def overuse(folder: Path, pid: int) -> str | None:
 
 
 def remove_tree(folder: Path) -> None:
-    """Unlike `shutil.rmtree`, this copes with any depth and with folders that deny their owner."""
+    """Delete a folder. Unlike `shutil.rmtree`, this copes with any depth and with folders that deny their owner."""
     for command in (["chmod", "-R", "u+rwx"], ["rm", "-rf"]):
         subprocess.run([*command, folder.absolute()], stderr=subprocess.DEVNULL, check=False)
 
@@ -53,7 +56,7 @@ def _deleted_but_open(pid: int) -> Iterator[os.stat_result]:
 
 
 def _deleted_but_mapped(folder: Path, pid: int) -> Iterator[int]:
-    """Their inodes."""
+    """Yield the inodes of files from the folder that are deleted, but that the process still has mapped in memory."""
     with suppress(OSError):
         for line in Path(f"/proc/{pid}/maps").read_bytes().split(b"\n"):
             if line.endswith(b" (deleted)") and f"/{folder.name}/".encode() in line:
