@@ -1,6 +1,5 @@
-"""Plays episodes, a turn of each at a time, so that whoever speaks for the model can batch them."""
+"""Plays episodes in an environment. They advance together, a turn at a time, so that the model can batch them."""
 
-import json
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +14,9 @@ from tunery.environments import MAX_RESULT_CHARACTERS
 from tunery.environments.hosts import Environment, Response
 from tunery.graders.python import LOAD_SECONDS
 from tunery.graders.types import Answer, Reply
+from tunery.graders.variables import as_text
 from tunery.schemas.base import explain
+from tunery.schemas.calls import ErrorKind
 from tunery.schemas.environments import MAX_CALLS_IN_A_TURN
 from tunery.schemas.hyperparameters import MAX_SCORE
 from tunery.schemas.tools import FunctionCall
@@ -26,7 +27,7 @@ MAX_PRINTED_CHARACTERS = 4096
 
 @dataclass(frozen=True)
 class Said:
-    """One of the model's turns."""
+    """One of the model's turns: its text, its tool calls, and whether the limit on tokens cut it off."""
 
     content: str = ""
     calls: Sequence[FunctionCall] = ()
@@ -35,6 +36,8 @@ class Said:
 
 
 class _Returned(BaseModel):
+    """The JSON that an environment replies with."""
+
     result: Any = None
     error: Any = None
     reward: float | None = Field(None, ge=-MAX_SCORE, le=MAX_SCORE)
@@ -42,126 +45,151 @@ class _Returned(BaseModel):
 
 @dataclass(eq=False)
 class Episode:
-    """Episodes with one `item` and `seed` start from the same state."""
+    """One conversation in an environment. Episodes with the same `item` (dataset row) and `seed` start alike."""
 
     item: dict[str, Any]
     seed: int = 0
     id: str = field(default_factory=lambda: f"episode-{secrets.token_hex(12)}")
-    turns: list[dict[str, Any]] = field(default_factory=list)
-    finish_reason: str | None = None
+    turns: list[dict[str, Any]] = field(default_factory=list)  # the messages after the prompt
+    finish_reason: str | None = None  # None while the episode is running
     failure: Reply | None = None
     reward: float | None = None
-    seconds: float = 0
+    seconds: float = 0  # spent in tool calls
     calls: int = 0
     printed: str = ""
 
     def answer(self, token_ids: Sequence[int] = ()) -> Answer:
+        """Return the episode as an answer for a grader."""
         last: dict[str, Any] = next((turn for turn in reversed(self.turns) if turn["role"] == "assistant"), {})
-        said = last.get("content", ""), self.finish_reason or "stop", last.get("reasoning", "")
-        return Answer(*said, token_ids, self.turns, self.reward, self.printed, self.failure)
+        return Answer(
+            last.get("content", ""),
+            self.finish_reason or "stop",
+            last.get("reasoning", ""),
+            token_ids,
+            self.turns,
+            self.reward,
+            self.printed,
+            self.failure,
+        )
 
     def fail(self, error: str, left_out: bool) -> None:
-        kind: Any = "model_grader_server_error" if left_out else "other_error"
+        """Record the episode's first failure. If `left_out`, the model is not to blame and there is no score."""
+        kind: ErrorKind = "model_grader_server_error" if left_out else "other_error"
         self.failure = self.failure or Reply(error=error, error_kind=kind)
 
 
-Played = TypeVar("Played", bound=Episode)
+AnyEpisode = TypeVar("AnyEpisode", bound=Episode)
 
 
 def play(
     environment: Environment,
-    episodes: Sequence[Played],
-    speak: Callable[[Sequence[Played]], Sequence[Said | None]],
+    episodes: Sequence[AnyEpisode],
+    next_turns: Callable[[Sequence[AnyEpisode]], Sequence[Said | None]],
     on_progress: Callable[[], None] = lambda: None,
 ) -> None:
-    """`speak` gives each episode's next turn, or None where there is no room for one. Each gets a first turn."""
-    rules = _Rules(environment, on_progress)
-    environment.each(partial(rules.reset, episode) for episode in episodes)
-    while going := [episode for episode in episodes if not episode.finish_reason]:
-        environment.each(partial(rules.take, *pair) for pair in zip(going, speak(going), strict=True))
-    environment.each(partial(rules.finish, episode) for episode in episodes)
+    """Play the episodes to their ends, updating them in place.
+
+    `next_turns` returns the model's next turn in each running episode, or None where there is no room for another.
+    Every episode gets a first turn, even if its reset failed.
+    """
+    steps = _Steps(environment, on_progress)
+    environment.run_all(partial(steps.reset, episode) for episode in episodes)
+    while running := [episode for episode in episodes if not episode.finish_reason]:
+        environment.run_all(partial(steps.take_turn, *pair) for pair in zip(running, next_turns(running), strict=True))
+    environment.run_all(partial(steps.finish, episode) for episode in episodes)
 
 
 @dataclass(frozen=True)
-class _Rules:
+class _Steps:
+    """The steps of an episode: one reset, any number of turns, and one finish."""
+
     environment: Environment
     on_progress: Callable[[], None]
 
     def reset(self, episode: Episode) -> None:
-        if error := self._send(episode, "reset", item=episode.item, seed=episode.seed)[0].error:
-            episode.fail(f"The environment's reset failed:\n{error}", left_out=True)
+        response, _ = self._send(episode, "reset", item=episode.item, seed=episode.seed)
+        if response.error:
+            episode.fail(f"The environment's reset failed:\n{response.error}", left_out=True)
 
-    def take(self, episode: Episode, said: Said | None) -> None:
-        if not said:
+    def take_turn(self, episode: Episode, turn: Said | None) -> None:
+        """Add the model's turn and the results of its tool calls to the episode, and end the episode if it is over."""
+        if not turn:
             episode.finish_reason = "length"
             return
-        calls = [
-            {"id": f"call{number:05}", "type": "function", "function": call.model_dump()}
-            for number, call in enumerate(said.calls, episode.calls)
-        ]
-        optional = {"reasoning": said.reasoning, "tool_calls": calls}
-        episode.turns.append({"role": "assistant", "content": said.content} | {k: v for k, v in optional.items() if v})
-        if said.cut_off or episode.failure or not (calls or CALL in said.content):
-            episode.finish_reason = "length" if said.cut_off else "stop"
+        message: dict[str, Any] = {"role": "assistant", "content": turn.content}
+        if turn.reasoning:
+            message["reasoning"] = turn.reasoning
+        if turn.calls:
+            message["tool_calls"] = [
+                {"id": f"call{number:05}", "type": "function", "function": call.model_dump()}
+                for number, call in enumerate(turn.calls, episode.calls)
+            ]
+        episode.turns.append(message)
+        calls: list[FunctionCall | None] = list(turn.calls)
+        if CALL in turn.content:  # a call that could not be parsed has stayed in the content
+            calls.append(None)
+        if turn.cut_off or episode.failure or not calls:
+            episode.finish_reason = "length" if turn.cut_off else "stop"
             return
-        # A call that cannot be read has stayed in the content.
-        for place, call in enumerate([*said.calls, *[None] * (CALL in said.content)]):
-            result = self._result(episode, place, call) if call else MALFORMED
+        for index, call in enumerate(calls):
+            result = self._call_tool(episode, index, call) if call else MALFORMED
             episode.turns.append({"role": "tool", "tool_call_id": f"call{episode.calls:05}", "content": result})
             episode.calls += 1
-        limits, spoken = self.environment.limits, sum(turn["role"] == "assistant" for turn in episode.turns)
-        if episode.failure or spoken >= limits.max_turns or episode.seconds >= limits.max_seconds:
+        limits = self.environment.limits
+        model_turns = sum(message["role"] == "assistant" for message in episode.turns)
+        if episode.failure or model_turns >= limits.max_turns or episode.seconds >= limits.max_seconds:
             episode.finish_reason = "length"
 
     def finish(self, episode: Episode) -> None:
+        """Tell the environment that the episode is over, and record the reward that it gives."""
         response, returned = self._send(episode, "finish", sample=episode.answer().sample, item=episode.item)
         episode.reward = returned.reward
         if response.error and self.environment.description.reward:
             episode.fail(f"The environment's reward failed:\n{response.error}", response.cause == "outage")
 
-    def _result(self, episode: Episode, place: int, call: FunctionCall) -> str:
-        names, limit = [tool.function.name for tool in self.environment.description.tools], self.environment.limits
+    def _call_tool(self, episode: Episode, index: int, call: FunctionCall) -> str:
+        """Make a turn's call number `index`, and return what the model will read: the tool's result or an error."""
+        names = [tool.function.name for tool in self.environment.description.tools]
         if call.name not in names:
             return f"Error: there is no such tool. There are: {', '.join(names)}."
-        if place >= MAX_CALLS_IN_A_TURN:
+        if index >= MAX_CALLS_IN_A_TURN:
             return f"Error: a turn may make {MAX_CALLS_IN_A_TURN} calls."
-        if not isinstance(arguments := _parsed(call.arguments), dict):
+        try:
+            arguments = from_json(call.arguments, allow_inf_nan=False)
+        except ValueError:
             return MALFORMED
-        if (left := limit.max_seconds - episode.seconds) > 0 and not episode.failure:
+        if not isinstance(arguments, dict):
+            return MALFORMED
+        max_seconds = self.environment.limits.max_seconds
+        seconds_left = max_seconds - episode.seconds
+        if seconds_left > 0 and not episode.failure:
             response, returned = self._send(
-                episode, "call", left, number=episode.calls, name=call.name, arguments=arguments
+                episode, "call", seconds_left, number=episode.calls, name=call.name, arguments=arguments
             )
             if response.cause == "outage" and response.error:
                 episode.fail(f"The environment failed:\n{response.error}", left_out=True)
             if response.cause != "timeout":
-                return _cut(f"Error: {response.error}" if response.error else _text(returned.result))
-        episode.seconds = limit.max_seconds
+                return _truncated(f"Error: {response.error}" if response.error else as_text(returned.result))
+        episode.seconds = max_seconds
         return "Error: there is no time left."
 
     def _send(
         self, episode: Episode, action: str, seconds: float = LOAD_SECONDS, **fields: object
     ) -> tuple[Response, _Returned]:
+        """Send one request, and return the response with its parsed JSON. An error in the JSON goes in the response."""
         self.on_progress()
         response = self.environment.send({"action": action, "episode": episode.id, **fields}, seconds)
-        episode.seconds += response.seconds * (action == "call")
+        if action == "call":
+            episode.seconds += response.seconds
         episode.printed = (episode.printed + response.printed)[:MAX_PRINTED_CHARACTERS]
         try:
             returned = _Returned() if response.error else _Returned.model_validate_json(response.text or "{}")
         except ValidationError as error:
             returned = _Returned(error=f"Its reply cannot be used: {explain(error.errors())}")
-        return replace(response, error=_text(returned.error), cause="code") if returned.error else response, returned
+        if returned.error:
+            response = replace(response, error=as_text(returned.error), cause="code")
+        return response, returned
 
 
-def _parsed(arguments: str) -> object:
-    try:
-        return from_json(arguments, allow_inf_nan=False)
-    except ValueError:
-        return None
-
-
-def _text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _cut(text: str) -> str:
+def _truncated(text: str) -> str:
     return text if len(text) <= MAX_RESULT_CHARACTERS else f"{text[:MAX_RESULT_CHARACTERS]}\n[cut]"

@@ -1,10 +1,14 @@
-"""Episodes outside training: played by a model through the control plane, or from a script."""
+"""Supplies the model's turns in episodes outside training: from a model that the server calls, or from a script.
+
+Evaluations, audits and trial runs use this module. Training samples its own turns, in `runner.rollouts.episodes`.
+"""
 
 import json
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from tunery.datasets.rows import Row
@@ -20,64 +24,75 @@ from tunery.schemas.tools import FunctionCall
 
 
 @dataclass(eq=False)
-class _Asked(Episode):
-    opening: ModelCall = field(kw_only=True)
-    total: CallReply = field(default_factory=CallReply)
+class _ModelEpisode(Episode):
+    first_call: ModelCall = field(kw_only=True)
+    total: CallReply = field(default_factory=CallReply)  # the tokens and seconds of all its turns, and any error
 
 
 def ask_model(
     host: Host,
     environment: Environment | None,
-    openings: Sequence[tuple[ModelCall, dict[str, Any]]],
+    requests: Sequence[tuple[ModelCall, dict[str, Any]]],
     at_once: int,
     on_progress: Callable[[], None] = lambda: None,
 ) -> list[tuple[CallReply, Answer]]:
-    """Each call's answer, which in an environment is an episode from the row beside it.
+    """Get the model's answer to each request, which is a call and its dataset row, with `at_once` calls in parallel.
 
-    The reply has the tokens and seconds of all its turns. The call's limit on tokens is for them all too.
+    With an environment, each answer is a whole episode. Its `CallReply` then adds up the tokens and seconds of all its
+    turns, and the call's limit on tokens applies to all the turns together.
     """
     with ThreadPoolExecutor(at_once) as pool:
         if not environment:
-            replies = list(pool.map(host.call, [call for call, _ in openings]))
-            return [(said, Answer(said.text, said.finish_reason, said.reasoning)) for said in replies]
+            replies = pool.map(host.call, [call for call, _ in requests])
+            return [(reply, Answer(reply.text, reply.finish_reason, reply.reasoning)) for reply in replies]
         episodes = [
-            _Asked(item, opening=call.model_copy(update={"tools": environment.tools})) for call, item in openings
+            _ModelEpisode(item, first_call=call.model_copy(update={"tools": environment.tools}))
+            for call, item in requests
         ]
-        play(environment, episodes, lambda going: list(pool.map(lambda each: _next(host, each), going)), on_progress)
-    return [(each.total, each.answer()) for each in episodes]
+        play(environment, episodes, lambda running: list(pool.map(partial(_next_turn, host), running)), on_progress)
+    return [(episode.total, episode.answer()) for episode in episodes]
 
 
 def model_answers(
     host: Host, environment: Environment | None, model: str, row: Row, samplings: Sequence[JudgeSampling]
 ) -> list[Answer]:
-    """A model that is served here answers one row, once with each of `samplings`."""
-    calls = [ModelCall(model=model, endpoint=None, messages=row.messages, sampling=each) for each in samplings]
-    said = ask_model(host, environment, [(call, row.item) for call in calls], len(calls))
-    if error := next((reply.error for reply, _ in said if reply.error), None):
-        raise InvalidInputError(f"model: {error}", "model")
-    return [answer for _, answer in said]
+    """Have a model that Tunery serves answer one row, once with each of `samplings`. A failed call is an error."""
+    calls = [ModelCall(model=model, endpoint=None, messages=row.messages, sampling=sampling) for sampling in samplings]
+    results = ask_model(host, environment, [(call, row.item) for call in calls], len(calls))
+    for reply, _ in results:
+        if reply.error:
+            raise InvalidInputError(f"model: {reply.error}", "model")
+    return [answer for _, answer in results]
 
 
 def follow_script(environment: Environment, item: dict[str, Any], calls: Sequence[ScriptedCall], answer: str) -> Answer:
-    written = [FunctionCall(name=call.name, arguments=json.dumps(call.arguments, ensure_ascii=False)) for call in calls]
-    # One call a turn, or as many as leave a turn for the answer.
-    size = min(MAX_CALLS_IN_A_TURN, math.ceil(len(written) / max(1, environment.limits.max_turns - 1))) or 1
-    turns = iter([*(Said(calls=written[at : at + size]) for at in range(0, len(written), size)), Said(answer)])
-    play(environment, [episode := Episode(item)], lambda _: [next(turns, None)])
+    """Play an episode with no model: make the given tool calls, and then give `answer` as the last turn."""
+    tool_calls = [
+        FunctionCall(name=call.name, arguments=json.dumps(call.arguments, ensure_ascii=False)) for call in calls
+    ]
+    # Each turn makes one call, or more if that is needed to leave a turn for the answer.
+    per_turn = min(MAX_CALLS_IN_A_TURN, math.ceil(len(calls) / max(1, environment.limits.max_turns - 1))) or 1
+    turns = iter([*(Said(calls=tool_calls[at : at + per_turn]) for at in range(0, len(calls), per_turn)), Said(answer)])
+    episode = Episode(item)
+    play(environment, [episode], lambda _: [next(turns, None)])
     return episode.answer()
 
 
-def _next(host: Host, episode: _Asked) -> Said | None:
-    opening, total = episode.opening, episode.total
-    if (left := (opening.sampling.max_completions_tokens or 0) - total.output_tokens) <= 0:
+def _next_turn(host: Host, episode: _ModelEpisode) -> Said | None:
+    """Ask the model for the episode's next turn. Return None if its tokens are used up or the call fails."""
+    call = episode.first_call
+    total = episode.total
+    tokens_left = (call.sampling.max_completions_tokens or 0) - total.output_tokens
+    if tokens_left <= 0:
         return None
-    messages = [*opening.messages, *map(ChatMessage.model_validate, episode.turns)]
-    sampling = opening.sampling.model_copy(update={"max_completions_tokens": left})
-    said = host.call(opening.model_copy(update={"messages": messages, "sampling": sampling}))
-    for name in ("seconds", "input_tokens", "output_tokens"):
-        setattr(total, name, getattr(total, name) + getattr(said, name))
-    if said.error:
-        # A later turn that is refused has outgrown the context.
-        total.error = None if episode.turns and said.error_kind == "model_grader_refusal_error" else said.error
+    messages = [*call.messages, *map(ChatMessage.model_validate, episode.turns)]
+    sampling = call.sampling.model_copy(update={"max_completions_tokens": tokens_left})
+    reply = host.call(call.model_copy(update={"messages": messages, "sampling": sampling}))
+    total.seconds += reply.seconds
+    total.input_tokens += reply.input_tokens
+    total.output_tokens += reply.output_tokens
+    if reply.error:
+        # A refusal after the first turn means that the episode has outgrown the context, which ends it without error.
+        total.error = None if episode.turns and reply.error_kind == "model_grader_refusal_error" else reply.error
         return None
-    return Said(said.text, said.calls, said.reasoning, said.finish_reason == "length")
+    return Said(reply.text, reply.calls, reply.reasoning, reply.finish_reason == "length")

@@ -1,12 +1,12 @@
-"""The process that a Python environment runs in, confined as a grader's is. It holds many episodes at once.
+"""The worker process that a Python environment runs in. It is confined in the same way as a grader's worker.
 
-Each episode runs the source anew, and has its own globals, helper modules, random numbers and folder.
+One worker holds many episodes at once. Each episode runs the source anew, and has its own globals, helper modules,
+random numbers and scratch folder.
 """
 
 import gc
 import inspect
 import json
-import linecache
 import os
 import random
 import shutil
@@ -24,21 +24,26 @@ from pydantic_core import to_jsonable_python
 
 from tunery.environments import MAX_RESULT_CHARACTERS
 from tunery.graders import worker
-from tunery.graders.sandbox.loading import PACKAGES, as_score, finished, require_imports
+from tunery.graders.sandbox.loading import PACKAGES, as_score, compile_source, require_imports, run_if_coroutine
 
 FILENAME = "environment.py"
 _HOOKS = {"reset": "reset(item)", "reward": "reward(sample, item)"}
 
 
 class _Episode:
+    """The state of the interpreter that belongs to one episode. `folder` is the environment's unpacked bundle."""
+
     def __init__(self, scratch: Path, folder: str | None, seed: int) -> None:
         self.module = ModuleType("environment")
         self.module.__file__ = str(Path(folder or "", FILENAME))
-        self.scratch, self._folder = tempfile.mkdtemp(dir=scratch), folder
-        self._modules, self._random = {"environment": self.module}, random.Random(seed).getstate()
+        self.scratch = tempfile.mkdtemp(dir=scratch)
+        self._folder = folder
+        self._modules = {"environment": self.module}
+        self._random = random.Random(seed).getstate()
 
     @contextmanager
     def entered(self) -> Iterator[dict[str, Any]]:
+        """Switch to this episode's folder, modules and random state, and yield its globals."""
         os.chdir(self.scratch)
         tempfile.tempdir = self.scratch
         sys.modules.update(self._modules)
@@ -46,52 +51,68 @@ class _Episode:
         try:
             yield vars(self.module)
         finally:
-            own = [name for name, module in list(sys.modules.items()) if self._owns(module)]
-            self._modules, self._random = {name: sys.modules.pop(name) for name in own}, random.getstate()
+            self._modules = {
+                name: sys.modules.pop(name) for name, module in list(sys.modules.items()) if self._owns(module)
+            }
+            self._random = random.getstate()
 
     def _owns(self, module: ModuleType) -> bool:
+        """Say whether the module is the tenant's own code. Installed packages are shared between episodes."""
         path = getattr(module, "__dict__", {}).get("__file__") or ""
         return module is self.module or bool(self._folder and path.startswith(self._folder) and PACKAGES not in path)
 
 
-class _Hosted:
+class _EnvironmentCode:
+    """A tenant's environment, with the `load` and `run` methods that `graders.worker.main` calls."""
+
     _code: CodeType
 
     def __init__(self) -> None:
         self._episodes: dict[str, _Episode] = {}
-        self._scratch, self._ended = Path.cwd(), True
+        self._scratch = Path.cwd()
+        self._needs_collection = True  # whether an episode has ended since the last collection
 
     def load(self, source: str, folder: str | None) -> str:
-        sys.path[:0] = [folder, str(Path(folder, PACKAGES))] if folder else []
-        linecache.cache[FILENAME] = (len(source), None, source.splitlines(keepends=True), FILENAME)
-        self._code, self._folder = compile(source, FILENAME, "exec"), folder
-        gc.freeze()  # so that collecting what episodes leave is quick
+        """Run the source once to check it, and return the environment's description as JSON."""
+        if folder:
+            sys.path[:0] = [folder, str(Path(folder, PACKAGES))]
+        self._code = compile_source(source, FILENAME)
+        self._folder = folder
+        gc.freeze()  # later collections then look only at what episodes leave, which is quick
         with _Episode(self._scratch, folder, 0).entered() as names:
             exec(self._code, names)
             require_imports(source, folder, FILENAME)
             for hook, form in _HOOKS.items():
                 if hook in names and len(inspect.signature(names[hook]).parameters) != form.count(",") + 1:
                     raise TypeError(f"write {hook} as: def {form}")
-            if not (tools := _tools(names)):
-                raise TypeError("the source defines no tool. Each function whose name has no leading _ is one")
+            tools = _tools(names)
+            if not tools:
+                raise TypeError("the source defines no tool. A tool is any function whose name does not start with _")
             return json.dumps({"tools": list(map(_definition, tools.values())), "reward": "reward" in names})
 
     def run(self, request: dict[str, Any]) -> str:
-        if request["action"] == "reset":
-            if self._ended:  # a database that was left open is closed only by the collector
-                self._ended = False
+        """Handle a `reset`, `call` or `finish` request, and return the reply as JSON."""
+        action = request["action"]
+        episode_id = request["episode"]
+        if action == "reset":
+            if self._needs_collection:  # a database that an episode left open is closed only by the garbage collector
+                self._needs_collection = False
                 gc.collect()
-            self._episodes[request["episode"]] = _Episode(self._scratch, self._folder, request["seed"])
-        with self._episodes[request["episode"]].entered() as names:
-            if request["action"] == "call":
+            self._episodes[episode_id] = _Episode(self._scratch, self._folder, request["seed"])
+        with self._episodes[episode_id].entered() as names:
+            if action == "call":
                 return _call(_tools(names)[request["name"]], request["arguments"])
-            if request["action"] == "reset":
+            if action == "reset":
                 exec(self._code, names)
-                finished(names.get("reset", lambda _: None)(request["item"]))
+                if "reset" in names:
+                    run_if_coroutine(names["reset"](request["item"]))
                 return "{}"
-            episode, self._ended = self._episodes.pop(request["episode"]), True
+            episode = self._episodes.pop(episode_id)
+            self._needs_collection = True
             try:
-                reward = finished(names["reward"](request["sample"], request["item"])) if "reward" in names else None
+                reward = (
+                    run_if_coroutine(names["reward"](request["sample"], request["item"])) if "reward" in names else None
+                )
             finally:
                 os.chdir(self._scratch)
                 shutil.rmtree(episode.scratch, ignore_errors=True)
@@ -99,23 +120,28 @@ class _Hosted:
 
 
 def _tools(names: dict[str, Any]) -> dict[str, Callable[..., Any]]:
-    own = [
+    """Return the tools by name: the source's `TOOLS` if it has that list, or else its public functions but hooks."""
+    public = [
         value
         for name, value in names.items()
-        if inspect.isfunction(value) and value.__module__ == "environment" and name == value.__name__
+        if inspect.isfunction(value)
+        and value.__module__ == "environment"
+        and name == value.__name__
+        and not name.startswith("_")
+        and name not in _HOOKS
     ]
-    public = [each for each in own if not each.__name__.startswith("_") and each.__name__ not in _HOOKS]
-    return {each.__name__: each for each in names.get("TOOLS", public)}
+    return {tool.__name__: tool for tool in names.get("TOOLS", public)}
 
 
-class _Untitled(GenerateJsonSchema):
-    """Titles repeat the names, and would be paid for in every prompt."""
+class _SchemaWithoutTitles(GenerateJsonSchema):
+    """Generates JSON schemas without titles, which only repeat the names and would cost tokens in every prompt."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
 
 def _definition(tool: Callable[..., Any]) -> dict[str, Any]:
+    """Describe a function as a tool in OpenAI's format, from its signature and its docstring."""
     for name, parameter in inspect.signature(tool).parameters.items():
         named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
         if parameter.annotation is parameter.empty or not named:
@@ -123,27 +149,31 @@ def _definition(tool: Callable[..., Any]) -> dict[str, Any]:
                 f"the tool {tool.__name__} must name and type each parameter, as in `{name}: str`. "
                 "If it is a helper, start its name with _"
             )
-    schema = TypeAdapter(cast(Any, tool)).json_schema(schema_generator=_Untitled)
+    schema = TypeAdapter(cast(Any, tool)).json_schema(schema_generator=_SchemaWithoutTitles)
     parameters = {"type": "object"} | {name: value for name, value in schema.items() if name != "additionalProperties"}
     function = {"name": tool.__name__, "description": inspect.getdoc(tool), "parameters": parameters}
     return {"type": "function", "function": function}
 
 
 def _call(tool: Callable[..., Any], arguments: dict[str, Any]) -> str:
+    """Call a tool with validated arguments, and return JSON that holds either its `result` or an `error`."""
+    field = "error"
     try:
-        value = finished(validate_call(tool)(**arguments))
-        field, text = "result", value if isinstance(value, str) else _as_json(value)
+        value = run_if_coroutine(validate_call(tool)(**arguments))
+        text = value if isinstance(value, str) else _as_json(value)
+        field = "result"
     except ValidationError as error:
-        field, text = "error", "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+        text = "; ".join(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors())
     except Exception as error:
-        field, text = "error", f"{type(error).__name__}: {error}"
+        text = f"{type(error).__name__}: {error}"
+    # One character over the limit is kept, so that the parent can tell that the text was cut.
     return json.dumps({field: text[: MAX_RESULT_CHARACTERS + 1].encode(errors="replace").decode()})
 
 
 def _as_json(value: object) -> str:
-    """Spaced as `json.dumps` does by default, which is what a tenant's own loop will most likely send."""
+    """Return JSON with `json.dumps`'s default spacing, which a tenant's own agent loop will most likely send too."""
     return json.dumps(to_jsonable_python(value, fallback=str), ensure_ascii=False)
 
 
 if __name__ == "__main__":
-    worker.main(int(sys.argv[1]), _Hosted())
+    worker.main(int(sys.argv[1]), _EnvironmentCode())
