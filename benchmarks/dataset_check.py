@@ -1,4 +1,4 @@
-"""Time and peak memory to check a dataset in each format, at a tenth of the limit on rows and at the limit."""
+"""Measures the time and peak memory to check a dataset in each format, at the limit on rows and at a tenth of it."""
 
 import csv
 import json
@@ -33,7 +33,7 @@ def write(path, count):
 def check(path):
     started = time.perf_counter()
     store = RowStore(read_rows(path, "training_file", Dataset(filename=path.name)), path.with_name("store"))
-    # Unlike getrusage, this does not start from the parent's peak.
+    # VmHWM is this process's own peak, whereas getrusage would start from the parent's.
     peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
     peak += resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024  # Parquet's reader
     print(f"{path.suffix:<9}{len(store):>8,} rows: {time.perf_counter() - started:.1f} s, {peak:.0f} MB")
@@ -46,5 +46,6 @@ if __name__ == "__main__":
     for suffix in ("jsonl", "json", "csv", "parquet"):
         for count in (MAX_ROWS["training_file"] // 10, MAX_ROWS["training_file"]):
             with tempfile.TemporaryDirectory() as folder:
-                write(path := Path(folder, f"rows.{suffix}"), count)
+                path = Path(folder, f"rows.{suffix}")
+                write(path, count)
                 subprocess.run([sys.executable, "-m", "benchmarks.dataset_check", path], check=True)

@@ -10,28 +10,31 @@ from tunery.schemas.base import Untrusted
 from tunery.schemas.messages import ChatMessage
 from tunery.schemas.tools import MAX_TOOLS, Tool
 
-# Each is rendered with all that came before it.
+# The most assistant turns to learn in one row. Each is rendered with all the turns before it, so the cost grows fast.
 MAX_ANSWERS = 100
 
 
 class TaughtTurn(ChatMessage):
+    """One message of a supervised conversation, in any role. `taught` says whether the loss includes it."""
+
     weight: Literal[0, 1] | None = Field(None, description="0 keeps an assistant turn out of the loss.")
     reasoning: str | None = Field(None, validation_alias=AliasChoices("reasoning", "reasoning_content"))
 
     @model_validator(mode="before")
     @classmethod
-    def _as_the_api_writes_it(cls, turn: object) -> object:
-        """Hugging Face's datasets give calls no ids, and their arguments as objects."""
+    def _normalise_tool_calls(cls, turn: object) -> object:
+        """Convert tool calls to OpenAI's form. Hugging Face's datasets give calls no ids, and arguments as objects."""
         if not isinstance(turn, dict):
             return turn
         if turn.get("function_call"):
             raise ValueError("function_call is not supported; write it as tool_calls")
-        if isinstance(calls := turn.get("tool_calls"), list):
-            turn = turn | {"tool_calls": [_call(each, at) for at, each in enumerate(calls)]}
+        calls = turn.get("tool_calls")
+        if isinstance(calls, list):
+            turn = turn | {"tool_calls": [_normalise_call(call, index) for index, call in enumerate(calls)]}
         return turn | {"tool_call_id": turn.get("tool_call_id") or "call00000"}
 
     @model_validator(mode="after")
-    def _says_something(self) -> Self:
+    def _require_content(self) -> Self:
         if self.taught and not (self.content or "").strip() and not self.tool_calls:
             raise ValueError("an assistant turn needs content or tool_calls")
         return self
@@ -45,31 +48,36 @@ class TaughtTurn(ChatMessage):
 
 
 class Conversation(Untrusted):
+    """One row of a supervised job: its messages, and the tools that the model is offered."""
+
     messages: list[TaughtTurn] = Field(min_length=1)
     tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS)
 
     @model_validator(mode="before")
     @classmethod
-    def _no_functions(cls, row: object) -> object:
+    def _refuse_functions(cls, row: object) -> object:
         if isinstance(row, dict) and row.get("functions"):
             raise ValueError("functions: this is not supported; write them as tools")
         return row
 
     @field_validator("tools", mode="before")
     @classmethod
-    def _perhaps_as_text(cls, tools: object) -> object:
-        """Tables and Parquet files hold them so."""
-        return (from_json(tools) if tools.strip() else None) if isinstance(tools, str) else tools
+    def _parse_tools(cls, tools: object) -> object:
+        """Parse tools that are given as JSON text, which is how CSV and Parquet files hold them."""
+        if not isinstance(tools, str):
+            return tools
+        return from_json(tools) if tools.strip() else None
 
     @field_validator("messages")
     @classmethod
-    def _ends_in_an_answer(cls, turns: list[TaughtTurn]) -> list[TaughtTurn]:
+    def _check_turns(cls, turns: list[TaughtTurn]) -> list[TaughtTurn]:
         if turns[-1].role != "assistant":
             raise ValueError(
                 "a supervised job learns the assistant's turns, so the last must be one. Add it, give the row a "
                 "`completion`, or name the assistant's column."
             )
-        if "user" not in [turn.role for turn in turns[: next((at for at, t in enumerate(turns) if t.taught), None)]]:
+        first_taught = next((index for index, turn in enumerate(turns) if turn.taught), None)
+        if "user" not in [turn.role for turn in turns[:first_taught]]:
             raise ValueError(
                 "a user's turn must come before the first assistant turn to learn. Give a greeting a weight of 0."
             )
@@ -79,12 +87,12 @@ class Conversation(Untrusted):
 
     @property
     def opening(self) -> list[TaughtTurn]:
-        """What comes before the first answer."""
+        """The messages before the first assistant turn that is learned."""
         return self.messages[: [turn.taught for turn in self.messages].index(True)]
 
     @property
     def offered(self) -> list[dict[str, Any]] | None:
-        """The tools, as serving gives them to a template."""
+        """The tools, in the form in which serving passes them to a chat template."""
         return [tool.model_dump(exclude_none=True) for tool in self.tools] if self.tools else None
 
     @property
@@ -93,17 +101,21 @@ class Conversation(Untrusted):
 
     @property
     def fingerprint(self) -> bytes:
-        """Equal if all but their last answers differ only in case or spacing."""
+        """A hash of all but the last answer, which ignores case and spacing."""
         return hashlib.sha256(
-            to_json([(t.role, (t.content or "").casefold().split()) for t in self.messages[:-1]])
+            to_json([(turn.role, (turn.content or "").casefold().split()) for turn in self.messages[:-1]])
         ).digest()
 
 
-def _call(call: Any, number: int) -> object:
-    if not isinstance(call, dict) or not isinstance(function := call.get("function"), dict):
+def _normalise_call(call: Any, number: int) -> object:
+    """Give a tool call an id, and its arguments as JSON text. A call of another shape is left to pydantic."""
+    function = call.get("function") if isinstance(call, dict) else None
+    if not isinstance(function, dict):
         return call
+    arguments = function.get("arguments")
     try:
-        arguments = from_json(given) if isinstance(given := function.get("arguments"), str) else given
+        if isinstance(arguments, str):
+            arguments = from_json(arguments)
     except ValueError:
         arguments = None
     if not isinstance(arguments, dict):

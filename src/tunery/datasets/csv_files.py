@@ -5,26 +5,34 @@ import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from tunery.datasets.records import MAX_ROW_CHARACTERS, RecordError, Records, lines
 
 HEADER_WITHIN_LINES = 50
+_QUOTE_ADVICE = 'Put a cell that has a quote between quotes, and write each quote inside it as "".'
 csv.field_size_limit(MAX_ROW_CHARACTERS)
 
 
 def read_delimited(path: Path, prompt_columns: Collection[str], tabs: bool = False) -> Records:
-    """The header is the first line that has one of `prompt_columns`. That settles the delimiter, and skips titles."""
+    """Yield each record with the line that it starts on, skipping blank lines and repeats of the header.
+
+    The header is the first line that has one of `prompt_columns`. Finding it settles the delimiter, and skips any title
+    above it. `tabs` says to try tabs as the delimiter first.
+    """
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         numbered = lines(file)
         top = list(itertools.islice(numbered, HEADER_WITHIN_LINES))
-        header_line, delimiter, names = _header(top, prompt_columns, tabs)
+        header_line, delimiter, names = _find_header(top, prompt_columns, tabs)
         numbered = itertools.chain(top[header_line:], numbered)
-        start, size = header_line + 1, 0
+        start = header_line + 1  # the first line of the record being read
+        size = 0  # its characters so far
 
         def texts() -> Iterator[str]:
             nonlocal size
             for _, text in numbered:
-                if (size := size + len(text)) > MAX_ROW_CHARACTERS + 1:
+                size += len(text)
+                if size > MAX_ROW_CHARACTERS + 1:
                     raise RecordError(start, f"longer than {MAX_ROW_CHARACTERS:,} characters. Is a quote left open?")
                 yield text
 
@@ -33,30 +41,38 @@ def read_delimited(path: Path, prompt_columns: Collection[str], tabs: bool = Fal
             for cells in reader:
                 if any(cell.strip() for cell in cells) and _names(cells) != names:
                     yield start, _record(start, names, cells, delimiter)
-                start, size = header_line + reader.line_num + 1, 0
+                start = header_line + reader.line_num + 1
+                size = 0
         except csv.Error as error:
-            advice = 'Put a cell that has a quote between quotes, and write its own as "".'
-            raise RecordError(start, f"its quotes do not pair up ({error}). {advice}") from None
+            raise RecordError(start, f"its quotes do not pair up ({error}). {_QUOTE_ADVICE}") from None
 
 
-def _header(top: list[tuple[int, str]], wanted: Collection[str], tabs: bool) -> tuple[int, str, list[str]]:
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+
+
+def _find_header(top: list[tuple[int, str]], prompt_columns: Collection[str], tabs: bool) -> _Header:
+    """Split each of the file's first lines by each delimiter, and return the split that is the header."""
     splits = [
-        (line, delimiter, _names(next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])))
+        _Header(line, delimiter, _names(next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])))
         for line, text in top
         for delimiter in ("\t,;" if tabs else ",;\t")
     ]
-    if found := [split for split in splits if set(split[2]) & set(wanted)]:
-        # A title may be the column's name alone, and the header then follows close behind.
-        wider = [split for split in found if sum(map(bool, split[2])) > 1 and split[0] <= found[0][0] + 3]
-        line, _, names = header = (wider or found)[0]
+    if matches := [split for split in splits if set(split.names) & set(prompt_columns)]:
+        # A title may be just the column's name, so prefer a line with several columns that follows close behind.
+        wider = [split for split in matches if sum(map(bool, split.names)) > 1 and split.line <= matches[0].line + 3]
+        line, _, names = header = (wider or matches)[0]
         if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
             raise RecordError(line, f"two columns are called {repeated[0]!r:.100}. Rename one.")
         if top[line - 1][1].count('"') % 2:
             raise RecordError(line, "a column's name has a line break or a stray quote. Put each name on one line.")
         return header
-    seen = [(line, [name for name in names if name]) for line, _, names in splits[:15]]
-    line, names = max(seen, key=lambda each: len(each[1]), default=(1, []))
-    problem = f"no header has a column {' or '.join(map(repr, wanted))}. This line has: {', '.join(names):.300}"
+    # Show the user the likeliest header, which is the widest of the first five lines.
+    candidates = [(line, list(filter(None, names))) for line, _, names in splits[:15]]
+    line, names = max(candidates, key=lambda candidate: len(candidate[1]), default=(1, []))
+    problem = f"no header has a column {' or '.join(map(repr, prompt_columns))}. This line has: {', '.join(names):.300}"
     raise RecordError(line, f"{problem}. Name the column that holds the prompt in `columns`.")
 
 
@@ -65,10 +81,11 @@ def _names(cells: list[str]) -> list[str]:
 
 
 def _record(line: int, names: list[str], cells: list[str], delimiter: str) -> dict[str, str]:
+    """Pair the cells with the header's names. Spaces around a cell are removed, unless it has several lines."""
     if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
-        raise RecordError(line, 'a quote swallows the next row. Put that cell between quotes, and write its own as "".')
-    named = max(at for at, name in enumerate(names) if name) + 1
-    if len(cells) < named or any(cell.strip() for cell in cells[named:]):
-        problem = f"has {len(cells)} cell(s), and the header has {named}."
+        raise RecordError(line, f"a quote swallows the next row. {_QUOTE_ADVICE}")
+    width = max(index for index, name in enumerate(names) if name) + 1
+    if len(cells) < width or any(cell.strip() for cell in cells[width:]):
+        problem = f"has {len(cells)} cell(s), and the header has {width}."
         raise RecordError(line, f"{problem} Put a cell that has {delimiter!r} or a line break between quotes.")
     return {name: cell if "\n" in cell else cell.strip() for name, cell in zip(names, cells, strict=False) if name}

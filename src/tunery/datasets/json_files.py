@@ -1,4 +1,4 @@
-"""Reads JSONL, and a JSON array of rows."""
+"""Reads the records of a JSONL file, or of a file that holds one JSON array."""
 
 import codecs
 from decimal import Decimal
@@ -29,21 +29,29 @@ def read_lines(path: Path) -> Records:
 
 
 def read_array(path: Path) -> Records:
-    """Built from the parser's events, so that a row past a limit is refused before it is in memory."""
+    """Yield the elements of a JSON array, numbered from 1.
+
+    Each is built from the parser's events, so that a row over a limit is refused before all of it is in memory.
+    """
     with path.open("rb") as raw:
         raw.seek(3 if raw.read(3) == codecs.BOM_UTF8 else 0)
-        file, builder, depth, number = _Metered(raw), ijson.ObjectBuilder(), 0, 1
+        file = _RowLimitedFile(raw)
+        builder = ijson.ObjectBuilder()
+        depth = 0
+        number = 1
         try:
             for event, value in ijson.basic_parse(file, buf_size=_CHUNK_BYTES):
-                inside = depth
+                previous_depth = depth
                 depth += event.startswith("start_") - event.startswith("end_")
                 if depth > MAX_DEPTH:
                     raise ValueError(_TOO_DEEP)
-                if inside and depth:
+                if previous_depth and depth:  # every event but the outer array's own brackets
                     builder.event(event, float(value) if isinstance(value, Decimal) else value)
-                if inside and depth == 1:
+                if previous_depth and depth == 1:  # an element has ended
                     yield number, builder.value
-                    builder, number, file.since_row = ijson.ObjectBuilder(), number + 1, 0
+                    builder = ijson.ObjectBuilder()
+                    number += 1
+                    file.bytes_since_row = 0
         except UnicodeDecodeError:
             raise RecordError(number, "not UTF-8 text. Save the file as UTF-8.") from None
         except ijson.JSONError as error:
@@ -53,13 +61,15 @@ def read_array(path: Path) -> Records:
             raise RecordError(number, str(error)) from None
 
 
-class _Metered:
+class _RowLimitedFile:
+    """Wraps a file, and fails if too much is read for one row. The reader resets the count after each row."""
+
     def __init__(self, file: IO[bytes]) -> None:
-        self.since_row = 0
+        self.bytes_since_row = 0
         self._file = file
 
     def read(self, size: int) -> Any:
-        self.since_row += size
-        if self.since_row > 8 * MAX_ROW_CHARACTERS:  # escapes and indentation take room in a row that fits
+        self.bytes_since_row += size
+        if self.bytes_since_row > 8 * MAX_ROW_CHARACTERS:  # escapes and indentation take room in a row that fits
             raise ValueError(f"longer than {MAX_ROW_CHARACTERS:,} characters. Shorten the row.")
         return self._file.read(size)

@@ -15,17 +15,23 @@ from tunery.datasets.records import MAX_ROW_CHARACTERS, RecordError, Records
 
 MAX_MEMORY_BYTES = 1024**3
 _TOO_LARGE = "it takes more than 1 GB to unpack. Shorten its rows, or save it with a smaller row_group_size."
-# Neither reserves memory that it does not use, which would count against the limit.
+# These stop Arrow and OpenBLAS from reserving memory that they do not use, which would count against the limit.
 _ENVIRONMENT = {"ARROW_DEFAULT_MEMORY_POOL": "system", "OPENBLAS_NUM_THREADS": "1"}
 
 
 def read_parquet(path: Path) -> Records:
-    """The process writes a line for each row, and for a problem a line with a JSON string."""
-    command, number = [sys.executable, "-P", "-m", __name__, str(path)], 0
+    """Yield the file's rows, numbered from 1.
+
+    The child process runs this module. It writes each row as a line of JSON, and reports a problem as a JSON string.
+    """
+    command = [sys.executable, "-P", "-m", __name__, str(path)]
+    number = 0
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | _ENVIRONMENT) as process:
         try:
             for number, line in enumerate(process.stdout or [], start=1):
-                if isinstance(record := from_json(line) if line.endswith(b"\n") else _TOO_LARGE, str):
+                # A line is left unfinished if the process runs out of memory while writing it.
+                record = from_json(line) if line.endswith(b"\n") else _TOO_LARGE
+                if isinstance(record, str):
                     raise RecordError(number, record)
                 yield number, record
             if process.wait():
@@ -37,6 +43,7 @@ def read_parquet(path: Path) -> Records:
 
 
 def _lines(path: str) -> Iterator[bytes]:
+    """Yield the lines that the child process writes."""
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
@@ -44,7 +51,8 @@ def _lines(path: str) -> Iterator[bytes]:
         with ParquetFile(path, buffer_size=1024 * 1024, pre_buffer=False) as file:
             for batch in file.iter_batches(batch_size=64, use_threads=False):
                 for row in batch.to_pylist():
-                    if len(line := to_json(_plain(row))) > 8 * MAX_ROW_CHARACTERS:
+                    line = to_json(_jsonable(row))
+                    if len(line) > 8 * MAX_ROW_CHARACTERS:
                         raise RecordError(0, "the row holds too much text. Shorten it.")
                     yield line
     except RecordError as error:
@@ -55,12 +63,12 @@ def _lines(path: str) -> Iterator[bytes]:
         yield to_json(f"not a readable Parquet file ({error!s:.200}).")
 
 
-def _plain(value: Any) -> Any:
-    """As JSON would hold it. Dates and decimals become text."""
+def _jsonable(value: Any) -> Any:
+    """Convert a value to types that JSON has. Dates and decimals become text."""
     if isinstance(value, dict):
-        return {name: _plain(each) for name, each in value.items()}
+        return {name: _jsonable(inner) for name, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
+        return [_jsonable(inner) for inner in value]
     if isinstance(value, bytes):
         raise RecordError(0, "a column holds bytes. Remove it, or store it as text.")
     if isinstance(value, float) and not math.isfinite(value):

@@ -1,4 +1,8 @@
-"""Reads a dataset in any of its formats, one checked row at a time."""
+"""Reads a dataset in any of its formats, one checked row at a time.
+
+Whatever the file's layout, every row comes out as a JSON object with `messages`. For a reinforcement job they end with
+the user's turn, and the row keeps its other fields for the grader. For a supervised job they end with the answer.
+"""
 
 import codecs
 import hashlib
@@ -26,11 +30,11 @@ MAX_TOTAL_CHARACTERS = 2 * 1024**3
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """Kept as text and parsed on use: parsed JSON takes many times the memory."""
+    """One checked row. It is kept as JSON text and parsed on use, because parsed JSON takes many times the memory."""
 
     line: int  # or its number, in a file that has no lines
     text: str
-    unit: str = "line"
+    unit: str = "line"  # what `line` counts: "line" or "row"
 
     @property
     def item(self) -> dict[str, Any]:
@@ -44,7 +48,7 @@ class Row:
 
     @property
     def conversation(self) -> Conversation:
-        """A supervised job's rows have this in place of `messages`."""
+        """The row as a supervised job reads it. Use this in place of `messages` for such a job."""
         return Conversation.model_validate(self.item)
 
     @property
@@ -53,14 +57,17 @@ class Row:
 
     @property
     def fingerprint(self) -> bytes:
-        """Equal for conversations that differ only in case or spacing."""
-        return hashlib.sha256(to_json([(m.role, m.content.casefold().split()) for m in self.messages])).digest()
+        """A hash that is equal for conversations that differ only in case or spacing."""
+        words = [(message.role, message.content.casefold().split()) for message in self.messages]
+        return hashlib.sha256(to_json(words)).digest()
 
     def error(self, param: str, problem: str) -> InvalidInputError:
+        """Return an error that names this row's place in the file that the request's field `param` gave."""
         return InvalidInputError(f"{param}, {self.place}: {problem}", param)
 
     @property
     def place(self) -> str:
+        """Where the row is in its file, as in "line 12"."""
         return f"{self.unit} {self.line}"
 
 
@@ -69,16 +76,22 @@ class _Prompt(Untrusted):
 
 
 def read_rows(path: Path, param: str, dataset: Dataset | None = None) -> Iterator[Row]:
-    """Yield each checked row. `param` says which of a request's files this is."""
+    """Yield each checked row, and raise InvalidInputError at the first bad one.
+
+    `param` is the request's field that named the file, such as "training_file". It sets the limit on rows, and errors
+    quote it.
+    """
     dataset = dataset or Dataset()
     unit, records = _records(path, dataset)
-    count, size, most = 0, 0, MAX_ROWS[param.rpartition(".")[2]]
+    max_rows = MAX_ROWS[param.rpartition(".")[2]]
+    count = size = 0
     try:
         for line, record in records:
             text = to_json(_item(line, record, dataset), inf_nan_mode="null").decode()
-            count, size = count + 1, size + len(text)
-            if count > most:
-                raise RecordError(line, f"this file may have at most {most:,} rows. Remove some.")
+            count += 1
+            size += len(text)
+            if count > max_rows:
+                raise RecordError(line, f"this file may have at most {max_rows:,} rows. Remove some.")
             # A prompt that came from a column is in the row twice.
             if len(text) > 2 * MAX_ROW_CHARACTERS + 100 or size > MAX_TOTAL_CHARACTERS:
                 raise RecordError(line, "the row, or the file's rows together, hold too much text. Shorten them.")
@@ -90,34 +103,42 @@ def read_rows(path: Path, param: str, dataset: Dataset | None = None) -> Iterato
 
 
 def _records(path: Path, dataset: Dataset) -> tuple[str, Records]:
-    """The start of the file says what it is, unless its name says CSV or TSV."""
+    """Choose a reader, and return what it counts ("line" or "row") and its records.
+
+    The first bytes of the file decide the format, unless its name says CSV or TSV.
+    """
     with path.open("rb") as file:
         start = file.read(4096).removeprefix(codecs.BOM_UTF8).lstrip()
     suffix = Path(dataset.filename).suffix.lower()
+    named_csv = suffix in (".csv", ".tsv")
     if start.startswith(b"PAR1"):
         records = parquet.read_parquet(path)
-        return "row", ((line, _without_nulls(record)) for line, record in records) if dataset.supervised else records
-    if start.startswith(b"[") and suffix not in (".csv", ".tsv"):
+        if dataset.supervised:
+            records = ((line, _without_nulls(record)) for line, record in records)
+        return "row", records
+    if start.startswith(b"[") and not named_csv:
         return "row", json_files.read_array(path)
-    if (
-        not start
-        or suffix in (".jsonl", ".json", ".ndjson")
-        or (start.startswith(b"{") and suffix not in (".csv", ".tsv"))
-    ):
+    if not start or suffix in (".jsonl", ".json", ".ndjson") or (start.startswith(b"{") and not named_csv):
         return "line", json_files.read_lines(path)
-    wanted = [user.strip().casefold()] if (user := dataset.columns and dataset.columns.user) else ["prompt", "messages"]
-    names = ("messages", "prompt", *(["completion"] if dataset.supervised else []))
-    return "line", _with_conversations(csv_files.read_delimited(path, wanted, tabs=suffix == ".tsv"), names)
+    user_column = dataset.columns and dataset.columns.user
+    prompt_columns = [user_column.strip().casefold()] if user_column else ["prompt", "messages"]
+    records = csv_files.read_delimited(path, prompt_columns, tabs=suffix == ".tsv")
+    conversation_columns = ("messages", "prompt", *(["completion"] if dataset.supervised else []))
+    return "line", _with_conversations(records, conversation_columns)
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object the fields of all the others, so one tool's call would have another's arguments."""
+    """Drop the fields that are null, at any depth.
+
+    Parquet gives each object the fields of all the others, so one tool's call would otherwise have another's arguments.
+    """
     if isinstance(value, dict):
-        return {name: _without_nulls(each) for name, each in value.items() if each is not None}
+        return {name: _without_nulls(inner) for name, inner in value.items() if inner is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _with_conversations(records: Records, names: tuple[str, ...]) -> Records:
+    """Parse the CSV cells that hold a conversation as JSON: `messages`, and others in `names` that look like one."""
     for line, record in records:
         for name in names:
             if name in record and (
@@ -131,6 +152,7 @@ def _with_conversations(records: Records, names: tuple[str, ...]) -> Records:
 
 
 def _item(line: int, record: Any, dataset: Dataset) -> dict[str, Any]:
+    """Return a record as a checked row, building its `messages` from its other fields if need be."""
     columns = dataset.columns or Columns()
     if not isinstance(record, dict):
         raise RecordError(line, f"not a JSON object, such as {EXAMPLE}")
@@ -143,13 +165,15 @@ def _item(line: int, record: Any, dataset: Dataset) -> dict[str, Any]:
         turns = [{"role": "system", "content": system}] if system.strip() else []
         record["messages"] = [*turns, _user_turn(line, columns.user, _cell(line, record, columns.user))]
     elif record.get("messages") is None:
-        if not (name := _find(record, "prompt")):
+        name = _find_key(record, "prompt")
+        if not name:
             advice = f"as in {EXAMPLE}, unless the row has a prompt or `columns` names its field"
             raise RecordError(line, f"messages: this field is required, {advice}. It has: {', '.join(record):.200}")
-        record["messages"] = [_user_turn(line, name, prompt)] if isinstance(prompt := record[name], str) else prompt
+        prompt = record[name]
+        record["messages"] = [_user_turn(line, name, prompt)] if isinstance(prompt, str) else prompt
     if dataset.supervised and isinstance(record["messages"], list):
-        offered = {name: record.get(name) for name in ("tools", "functions")}
-        record = {"messages": _with_answer(line, record, columns.assistant), **offered}
+        tool_fields = {name: record.get(name) for name in ("tools", "functions")}
+        record = {"messages": _with_answer(line, record, columns.assistant), **tool_fields}
     try:
         messages = (Conversation if dataset.supervised else _Prompt).model_validate(record).messages
     except ValidationError as error:
@@ -164,10 +188,15 @@ def _item(line: int, record: Any, dataset: Dataset) -> dict[str, Any]:
 
 
 def _with_answer(line: int, record: dict[str, Any], column: str | None) -> list[Any]:
-    """An answer in a column, the one that is named or else TRL's `completion`, is all that is taught."""
+    """Return a supervised row's messages, with the answer from `column` (or else TRL's `completion`) added at the end.
+
+    When an answer is added, it is all that is learned: the earlier turns get a weight of 0.
+    """
     turns: list[Any] = record["messages"]
-    if not (name := column or _find(record, "completion")):
+    name = column or _find_key(record, "completion")
+    if not name:
         return turns
+    # The answer is either a list of messages (`answer`) or a string (`text`).
     answer = record[name] if not column and isinstance(record[name], list) else None
     text = "" if answer is not None else _cell(line, record, name)
     match turns:
@@ -183,14 +212,18 @@ def _with_answer(line: int, record: dict[str, Any], column: str | None) -> list[
     return [*prompt, *(answer or [{"role": "assistant", "content": text}])]
 
 
-def _find(record: dict[str, Any], name: str) -> str | None:
+def _find_key(record: dict[str, Any], name: str) -> str | None:
+    """Return the record's key for a column's name, ignoring case if there is no exact match."""
     return name if name in record else next((key for key in record if key.casefold() == name.strip().casefold()), None)
 
 
 def _cell(line: int, record: dict[str, Any], column: str) -> str:
-    if not (name := _find(record, column)):
+    """Return the value in a column as text."""
+    name = _find_key(record, column)
+    if not name:
         raise RecordError(line, f"there is no column {column!r:.100}. There are: {', '.join(record):.200}")
-    if isinstance(value := record[name], dict | list):
+    value = record[name]
+    if isinstance(value, dict | list):
         raise RecordError(line, f"{name:.100}: must be text")
     return "" if value is None else str(value)
 

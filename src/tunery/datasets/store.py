@@ -1,4 +1,4 @@
-"""Checked rows on disk, so that a job can draw from half a million of them in a few megabytes of memory."""
+"""Keeps checked rows on disk, so that a job can draw from half a million of them in a few megabytes of memory."""
 
 from array import array
 from collections.abc import Iterable, Iterator
@@ -8,9 +8,13 @@ from tunery.datasets.rows import Row
 
 
 class RowStore:
+    """Writes `rows` to the file `path`, and reads them back by index."""
+
     def __init__(self, rows: Iterable[Row], path: Path) -> None:
         self._path = path
-        self._offsets, self._lines, self._unit = array("q", [0]), array("q"), "line"
+        self._offsets = array("q", [0])
+        self._lines = array("q")
+        self._unit = "line"
         with path.open("wb") as file:
             for row in rows:
                 self._offsets.append(self._offsets[-1] + file.write(row.text.encode()))
