@@ -28,7 +28,9 @@ from tunery.memory.training import TrainingDemand, plan_training
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.weights import model_folder
 
-WARM_UP, STEPS, PROMPTS, GROUP, TOKENS, PORT = 3, 13, 8, 8, 256, 8765
+WARM_UP, STEPS = 3, 13
+PROMPTS, GROUP, TOKENS = 8, 8, 256
+PORT = 8765
 LONGEST_PROMPT = 256
 SETTINGS = Hyperparameters(learning_rate=1e-6, max_completion_tokens=TOKENS, batch_size=PROMPTS, group_size=GROUP)
 ROWS = [row["messages"] for row in parcels.rows("training", 1800)]
@@ -39,26 +41,28 @@ def reward(completions, **_):
 
 
 def planned(entry):
-    """Both sides' vLLM gets the share of the card that a job's would."""
+    """Return a job's memory plan and the card, so that both sides' vLLM gets the share that a job's would."""
     capacity, card = measure(entry.hardware, None)
     demand = TrainingDemand(entry, DIMENSIONS[entry.source], SETTINGS, "reinforcement", LONGEST_PROMPT)
-    if not (plan := plan_training(demand, capacity, with_vllm=True)).vllm:
+    plan = plan_training(demand, capacity, with_vllm=True)
+    if not plan.vllm:
         sys.exit(f"The {card.name} has no room for vLLM beside {entry.id}. Name a smaller model.")
     return plan, card
 
 
 def tunery_steps(entry, vllm):
-    """When each step ended, and its samples."""
+    """Return when each step ended, and how many samples it had."""
     from tunery.engine.model import load_model
     from tunery.engine.sampling import Sampling
     from tunery.learner.grpo import Learner
-    from tunery.runner.rollouts.vllm_sampler import running
+    from tunery.runner.rollouts.vllm_sampler import running_vllm
     from tunery.schemas.messages import Message
 
     plan, card = planned(entry)
-    model, steps = load_model(entry, plan.hardware), []
-    learner = Learner(model, SETTINGS, seed=0, corrects=True)
-    with running(vllm, model, learner, SETTINGS, lambda: None, LONGEST_PROMPT, plan.vllm, card) as sampler:
+    model = load_model(entry, plan.hardware)
+    steps = []
+    learner = Learner(model, SETTINGS, seed=0, corrects_mismatch=True)
+    with running_vllm(vllm, model, learner, SETTINGS, lambda: None, LONGEST_PROMPT, plan.vllm, card) as sampler:
         for step in range(STEPS):
             prompts = [model.tokenizer.render([Message(**turns[0])]) for turns in ROWS[step * PROMPTS :][:PROMPTS]]
             answers = sampler.sample(
@@ -76,7 +80,8 @@ def trl_steps(entry, vllm):
     from transformers import TrainerCallback
     from trl import AsyncGRPOConfig, AsyncGRPOTrainer
 
-    folder, steps = str(model_folder(entry)), []
+    folder = str(model_folder(entry))
+    steps = []
 
     class Clock(TrainerCallback):
         def on_log(self, *_, logs, **__):

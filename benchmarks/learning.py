@@ -26,8 +26,12 @@ from tunery.schemas.attempts import JobSpec
 from tunery.schemas.hyperparameters import Hyperparameters, Recipe, recipe_defaults
 from tunery.schemas.tasks import Task
 
-STEPS, PROMPTS, GROUP, TOKENS, RATE, HELD_OUT = 10, 2, 8, 12, 5e-4, 32
-TASKS, SEEDS = ("order", "booking"), (1, 2, 3)
+STEPS = 10
+PROMPTS, GROUP, TOKENS = 2, 8, 12
+RATE = 5e-4
+HELD_OUT = 32
+TASKS = ("order", "booking")
+SEEDS = (1, 2, 3)
 
 
 class Run(NamedTuple):
@@ -74,12 +78,13 @@ def score(model, task):
     return fmean(grade({"output_text": a.text}, row) for a, row in zip(answers, rows(task, True), strict=True))
 
 
-def train_as_a_job(model, run, look):
-    """With two tasks it takes twice the steps, so that each has as many prompts as it would alone."""
+def train_as_a_job(model, run, record_scores):
+    """Train, and return the sample count. Two tasks get twice the steps, so each has the prompts it would alone."""
     from tunery.runner.training.reinforcement import Reinforcement
     from tunery.runner.training.stopwatch import Stopwatch
 
-    grader, steps = {"type": "python", "source": inspect.getsource(grade)}, STEPS * len(run.tasks)
+    grader = {"type": "python", "source": inspect.getsource(grade)}
+    steps = STEPS * len(run.tasks)
     tasks = [Task(name=name, training_file=name, grader=grader) for name in run.tasks]
     settings = Hyperparameters(
         recipe=run.recipe, batch_size=PROMPTS, group_size=GROUP, max_completion_tokens=TOKENS, learning_rate=RATE,
@@ -101,11 +106,11 @@ def train_as_a_job(model, run, look):
         for step in range(1, steps + 1):
             samples += job.train(step).data["train_samples"]
             if step in (steps // 2, steps):
-                look()
+                record_scores()
     return samples
 
 
-def train_with_trl(model, run, look):
+def train_with_trl(model, run, record_scores):
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import PrinterCallback, TrainerCallback, set_seed
@@ -116,10 +121,10 @@ def train_with_trl(model, run, look):
             grade({"output_text": c[0]["content"]}, {"answer": a}) for c, a in zip(completions, answer, strict=True)
         ]
 
-    class Looking(TrainerCallback):
+    class RecordScores(TrainerCallback):
         def on_step_end(self, _, state, *__, **___):
             if state.global_step in (STEPS // 2, STEPS):
-                look()
+                record_scores()
 
     arguments = GRPOConfig(
         loss_type="grpo", max_steps=STEPS, per_device_train_batch_size=PROMPTS * GROUP, num_generations=GROUP,
@@ -133,7 +138,7 @@ def train_with_trl(model, run, look):
         model.network, reward, arguments, data, processing_class=model.tokenizer.inner, peft_config=config
     )
     trainer.remove_callback(PrinterCallback)
-    trainer.add_callback(Looking())
+    trainer.add_callback(RecordScores())
     trainer.train()
     return STEPS * PROMPTS * GROUP
 
@@ -142,18 +147,19 @@ def measure(run):
     from tunery.engine.model import load_model
 
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        model, scores = load_model(SHIPPED[0]), {task: [] for task in run.tasks}
+        model = load_model(SHIPPED[0])
+        scores = {task: [] for task in run.tasks}
 
-        def look():
+        def record_scores():
             for task in run.tasks:
                 scores[task].append(score(model, task))
 
-        train = {"untrained": lambda *_: look() or 0, "trl": train_with_trl}.get(run.recipe, train_as_a_job)
-        return scores, train(model, run, look)
+        train = {"untrained": lambda *_: record_scores() or 0, "trl": train_with_trl}.get(run.recipe, train_as_a_job)
+        return scores, train(model, run, record_scores)
 
 
 def lines(part):
-    """Each line's label, and its runs."""
+    """Return the runs behind each printed line, by the line's label."""
     if part == "trl":
         return {name: [Run(TASKS[:1], seed, name) for seed in SEEDS] for name in ("grpo", "trl")}
     if part == "recipes":
@@ -177,14 +183,16 @@ def compare(parts):
         for part, labelled in plan.items():
             print(part)
             for label, line in labelled.items():
-                results, said = [pending[run].get() for run in line], []
+                results = [pending[run].get() for run in line]
+                columns = []
                 for task in TASKS:
-                    if found := [scores[task] for scores, _ in results if task in scores]:
-                        means = " -> ".join(f"{fmean(each):.2f}" for each in zip(*found, strict=True))
-                        seeds = "; ".join(" ".join(f"{each:.2f}" for each in own) for own in found)
-                        said.append(f"{task} {means} ({seeds})")
+                    if by_seed := [scores[task] for scores, _ in results if task in scores]:
+                        means = " -> ".join(f"{fmean(each):.2f}" for each in zip(*by_seed, strict=True))
+                        seeds = "; ".join(" ".join(f"{each:.2f}" for each in seed_scores) for seed_scores in by_seed)
+                        columns.append(f"{task} {means} ({seeds})")
                 print(
-                    f"  {label:<26} {'   '.join(said)}   {fmean(n for _, n in results):.0f} samples a run", flush=True
+                    f"  {label:<26} {'   '.join(columns)}   {fmean(n for _, n in results):.0f} samples a run",
+                    flush=True,
                 )
 
 

@@ -26,16 +26,18 @@ CASES = {"short": (70, 4, (16, 2)), "long": (700, 1, (2, 1))}
 OWN_STEPS = 5
 
 
-def setting(length, steps):
+def load_case(length, prompt_count):
+    """Return the model, with no end tokens, and conversations whose prompts have about `length` tokens."""
     from tunery.catalog.shipped import SHIPPED
     from tunery.demo import parcels
     from tunery.engine.model import load_model
     from tunery.schemas.messages import Message
 
-    model, conversations = load_model(SHIPPED[0]), []
+    model = load_model(SHIPPED[0])
+    conversations = []
     orders = (row["messages"][0]["content"].splitlines()[0] for row in parcels.rows("training", 1800))
     room = length - len(model.tokenizer.render([Message(role="user", content="")]))
-    for _ in range(steps * PROMPTS):
+    for _ in range(prompt_count):
         text = " ".join(itertools.islice(orders, length // 7))
         content = model.tokenizer.decode(model.tokenizer.encode(text)[:room])
         conversations.append([{"role": "user", "content": content}])
@@ -49,7 +51,7 @@ def tunery_step_ends(length, steps):
     from tunery.schemas.hyperparameters import Hyperparameters
     from tunery.schemas.messages import Message
 
-    model, conversations = setting(length, steps)
+    model, conversations = load_case(length, steps * PROMPTS)
     learner = Learner(model, Hyperparameters(recipe="grpo", learning_rate=1e-6, max_completion_tokens=TOKENS), seed=0)
     prompts = [model.tokenizer.render([Message(**turn) for turn in turns]) for turns in conversations]
     for step in range(steps):
@@ -65,7 +67,7 @@ def trl_step_ends(length, steps, at_once):
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    model, conversations = setting(length, steps)
+    model, conversations = load_case(length, steps * PROMPTS)
     ends = []
 
     class Clock(TrainerCallback):

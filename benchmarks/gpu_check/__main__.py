@@ -20,7 +20,7 @@ os.environ.update(
 )
 os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]  # TRL takes one
 
-# These read those variables as they load.
+# These imports read the environment variables above as they load.
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -34,9 +34,9 @@ from tunery.memory.dimensions import Dimensions
 from tunery.memory.footprints import GIB
 
 TINY = Dimensions(3, 128, 384, heads=4, key_heads=2, head_size=32, vocabulary=2048, tied=True, model_type="qwen3")
-# By the least memory with which the plain side can run them.
+# Models, by the least memory with which the plain side can run them.
 MODELS = {20 * GIB: "Qwen/Qwen3-4B", 14 * GIB: "Qwen/Qwen3-1.7B", 0: "Qwen/Qwen3-0.6B"}
-# Of the adapter's own effect on the log-probabilities, or of the gradient's length.
+# The error allowed, as a share of the adapter's effect on the log-probabilities, or of the gradient's length.
 TOLERANCE = {"float32": 0.001, "bfloat16": 0.25, "float16": 0.05}
 MEMORY_TOLERANCE = 0.15
 STEP_TARGET, FLOPS_TARGET = 3, 0.4
@@ -48,7 +48,8 @@ def main():
     parser.add_argument("--cpu", action="store_true", help="run a tiny shape on the CPU")
     parser.add_argument("--precision", choices=TOLERANCE)
     parser.add_argument("--model", choices=DIMENSIONS, help="whose shape to take; by default the largest that fits")
-    options, began = parser.parse_args(), time.monotonic()
+    options = parser.parse_args()
+    began = time.monotonic()
     transformers.logging.set_verbosity_error()
     try:
         card = None if options.cpu else find_card()
@@ -61,7 +62,8 @@ def main():
             prompts = 8 if card.free_bytes >= max(MODELS) else 2
             case = Case(Path(folder), DIMENSIONS[name], "cuda", precision, capacity_of(card, None), prompts, 512, 128)
         else:
-            name, shape = options.model or "a tiny Qwen3", DIMENSIONS.get(options.model, TINY)
+            name = options.model or "a tiny Qwen3"
+            shape = DIMENSIONS.get(options.model, TINY)
             case = Case(Path(folder), shape, "cpu", options.precision or "float32", Capacity(16 * GIB), 2, 96, 12)
         device = f"{card.name}, {gib(card.total_bytes)}, driver {card.driver}" if card else "CPU"
         print(f"{device}; torch {torch.__version__}; transformers {transformers.__version__}")
@@ -102,7 +104,9 @@ def check(case, card):
 
 def compare(case, outcomes):
     """Return each part's error against the plain side, and the plain side's seconds for the same work."""
-    other, seconds, errors = plain.Plain(case), {}, {}
+    other = plain.Plain(case)
+    seconds = {}
+    errors = {}
     sampled = outcomes["Sampler"].values[:: max(1, len(case.rows) // COMPARED_ROWS)]
     served = outcomes["Engine"].values
     expected = plain.logprobs_of(other.policy, sampled)

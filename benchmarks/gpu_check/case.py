@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tunery.engine.model import load_model
-from tunery.learner.lora_state import Trainee
+from tunery.learner.lora_state import LoraState
 from tunery.memory.budget import Capacity
 from tunery.memory.dimensions import Dimensions
 from tunery.memory.footprints import Footprints
@@ -79,7 +79,7 @@ class Case:
         if self.device == "cpu":  # weights that need no converting stay in their file, where no allocator sees them
             hardware = hardware.model_copy(update={"dtype": "float16"})
         write_random_model(self.folder / "base", self.model, hardware)
-        Trainee(load_model(self.entry), self.settings, seed=0).save_adapter(self.adapter)
+        LoraState(load_model(self.entry), self.settings, seed=0).save_adapter(self.adapter)
         tensors = load_file(self.adapter / ADAPTER_WEIGHTS)
         strong = {
             name: torch.randn_like(each) / 20 if "lora_B" in name else each.clone() for name, each in tensors.items()

@@ -17,9 +17,8 @@ from tunery.engine.embedded.scheduler import Scheduler
 from tunery.engine.model import load_model
 from tunery.engine.sampling import Sampling
 from tunery.learner.grpo import Learner
-from tunery.learner.trees import passes
-from tunery.memory.footprints import MERGE_PROMPT_TOKENS, MERGE_PROMPTS
-from tunery.runner.merge.check import ANSWER_TOKENS
+from tunery.learner.passes import split_into_passes
+from tunery.memory.footprints import MERGE_ANSWER_TOKENS, MERGE_PROMPT_TOKENS, MERGE_PROMPTS
 from tunery.runner.merge.workload import merge
 from tunery.runner.rollouts.sampler import Sample, sample
 from tunery.schemas.attempts import MergeSpec
@@ -48,10 +47,10 @@ def train(case):
     with measuring(case.device) as peaks:
         model = load_model(case.entry, case.plan.hardware)
         model = replace(model, end_ids=frozenset())  # so that every answer is as long as the plain side's
-        learner = Learner(model, case.settings, seed=0, start=case.adapter)
+        learner = Learner(model, case.settings, seed=0, warm_start=case.adapter)
         samples = answer()
         learn()
-        peaks.lap("first step")  # which makes the optimiser's state
+        peaks.lap("first step")  # the first step makes the optimiser's state
         answer()
         peaks.lap("sampler")
         learn()
@@ -98,7 +97,8 @@ def serve(case):
         model = replace(load_model(case.entry), end_ids=frozenset())
         peaks.lap("loading")  # on the CPU this has the weights' file too, which is only mapped
         batcher = Batcher(model)
-        lora, scheduler = batcher.layers.read(case.adapter), Scheduler(batcher, cache_tokens)
+        lora = batcher.layers.read(case.adapter)
+        scheduler = Scheduler(batcher, cache_tokens)
         samples = answer("first")
         peaks.lap("engine")
     samples, seconds = timed(lambda: answer("second")) if case.timed else (samples, 0)
@@ -127,24 +127,26 @@ class _Attempt:
 
 
 def merge_adapter(case):
-    """The outcome's value is the merged model's folder."""
+    """Run the merge workload. The outcome's value is the merged model's folder."""
     prompt_tokens = min(MERGE_PROMPT_TOKENS, max(96, 2 * case.prompt_tokens))  # longer than the general prompts
     template_tokens = len("user\nassistant\n") + 3
     rows = [{"prompt": str(number) * (prompt_tokens - template_tokens)} for number in range(MERGE_PROMPTS)]
     (case.folder / "prompts").write_text("\n".join(map(json.dumps, rows)))
     spec = MergeSpec(base_model=case.entry, precisions=[case.precision], thinking=False, prompts=Dataset())
-    (work := case.folder / "merge").mkdir()
+    work = case.folder / "merge"
+    work.mkdir()
     with chdir(work), measuring(case.device) as peaks:
         result, seconds = timed(lambda: merge(_Attempt(case), spec))
         peaks.lap("merge")
     if result.error:
         raise SystemExit(f"The merge failed: {result.error.message}")
-    predicted = case.footprints.merging(RANK, prompt_tokens + ANSWER_TOKENS)
+    predicted = case.footprints.merging(RANK, prompt_tokens + MERGE_ANSWER_TOKENS)
     return Outcome(work / "outputs", seconds, peaks["merge"], predicted)
 
 
 def _predict_sampling(case):
-    hardware, longest = case.plan.hardware, case.prompt_tokens + case.answer_tokens
+    hardware = case.plan.hardware
+    longest = case.prompt_tokens + case.answer_tokens
     rows = min(len(case.rows), hardware.sampling_tokens // longest)
     prompts = -(-rows // case.group_size)
     cache_tokens = prompts * case.prompt_tokens + rows * case.answer_tokens
@@ -153,11 +155,12 @@ def _predict_sampling(case):
 
 
 def _predict_learning(case, samples):
-    """The prediction for the step's largest pass."""
-    hardware, longest = case.plan.hardware, case.prompt_tokens + case.answer_tokens
+    """Return the bytes predicted for the step's largest pass."""
+    hardware = case.plan.hardware
+    longest = case.prompt_tokens + case.answer_tokens
     sequences = [[each.token_ids for each in group] for group in groups(case, samples, 0)]
     predictions = []
-    for numbers in passes(sequences, hardware.training_tokens, largest=hardware.largest_pass):
+    for numbers in split_into_passes(sequences, hardware.training_tokens, max_tokens=hardware.largest_pass):
         scored = len(numbers) * case.answer_tokens
         tokens = len({number // case.group_size for number in numbers}) * case.prompt_tokens + scored
         recomputes = hardware.activation_checkpointing and tokens > hardware.recompute_above

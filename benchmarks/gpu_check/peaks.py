@@ -10,7 +10,7 @@ from unittest.mock import patch
 import torch
 from torch.autograd import profiler
 
-# Dense 16-bit TFLOPs with float32 sums, from NVIDIA's data sheets. The first name that a card's contains is its own.
+# Dense 16-bit TFLOPs with float32 sums, from NVIDIA's data sheets. A card takes the first entry found in its name.
 TERAFLOPS = {
     "B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312,
     "L40S": 362, "L40": 181, "L4": 121, "A10G": 70, "A10": 125, "RTX 4090": 165, "RTX 3090": 71, "T4": 65,
@@ -21,7 +21,8 @@ class Peaks(dict):
     """Bytes, by the name of a lap. A lap's peak includes what earlier laps allocated and still hold."""
 
     def __init__(self, device):
-        self._device, self.ends = device, {}
+        self._device = device
+        self.ends = {}
         self._before = torch.cuda.memory_allocated() if device == "cuda" else 0
 
     def lap(self, name):

@@ -18,7 +18,7 @@ def load(case, folder):
 
 
 class Plain:
-    """It learns from as many rows at once as fit with no activation checkpointing, which is its fastest setting."""
+    """A PEFT model that learns from as many rows at once as fit without activation checkpointing, which is fastest."""
 
     def __init__(self, case):
         self._case = case
@@ -27,7 +27,8 @@ class Plain:
         self._optimizer = torch.optim.AdamW(self._weights.values(), lr=case.settings.learning_rate, fused=True)
         footprints = Footprints(replace(case.model, fast_path=False), case.entry.hardware)
         room = usable(case.capacity.bytes, case.device) - footprints.weights - footprints.adapter_in_training(RANK)
-        length, scored = case.prompt_tokens + case.answer_tokens, case.answer_tokens
+        length = case.prompt_tokens + case.answer_tokens
+        scored = case.answer_tokens
         fitting = most(
             lambda rows: footprints.learning(rows * length, 0, rows * scored, RANK, False), room * 3 // 4, 16
         )

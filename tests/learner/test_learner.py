@@ -109,7 +109,7 @@ def test_the_samplers_logprobs_are_the_learners(tiny_entry):
 def test_a_samplers_mismatch_weighs_each_token_by_its_ratio_up_to_three(tiny_entry):
     def gradient(shift):
         model = load_model(tiny_entry)
-        learner = Learner(model, Hyperparameters(lora_rank=4), 0, corrects=True)
+        learner = Learner(model, Hyperparameters(lora_rank=4), 0, corrects_mismatch=True)
         answers = list(sample(model, [[1, 2, 3]] * 4, Sampling(6, seed=1)))
         rollouts = [answer.rollout(0, at / 1e4) for at, answer in enumerate(answers)]
         report = learner.step([[replace(r, logprobs=[each + shift for each in r.logprobs]) for r in rollouts]])

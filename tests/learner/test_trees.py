@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from tunery.engine.model import load_model
 from tunery.learner.likelihood import likelihood
-from tunery.learner.trees import passes
-from tunery.learner.types import Masked
+from tunery.learner.passes import split_into_passes
+from tunery.learner.types import MaskedTokens
 
 SEQUENCES = st.lists(st.lists(st.integers(1, 3), min_size=2, max_size=7), min_size=1, max_size=6)
 
@@ -18,7 +18,7 @@ def model(tiny_entry):
 
 @given(sequences=SEQUENCES)
 def test_sequences_in_a_tree_are_as_likely_as_each_alone(model, sequences):
-    found, hits = likelihood(model, [Masked(each, [False] + [True] * (len(each) - 1)) for each in sequences], 0.7)
+    found, hits = likelihood(model, [MaskedTokens(each, [False] + [True] * (len(each) - 1)) for each in sequences], 0.7)
     logits = torch.cat([model.network(torch.tensor([each])).logits[0, :-1] for each in sequences])
     targets = torch.tensor([token for each in sequences for token in each[1:]])
     torch.testing.assert_close(found, (logits / 0.7).log_softmax(-1)[range(len(targets)), targets], atol=1e-4, rtol=0)
@@ -27,7 +27,7 @@ def test_sequences_in_a_tree_are_as_likely_as_each_alone(model, sequences):
 
 @given(groups=st.lists(SEQUENCES, max_size=5), most=st.integers(11, 30))
 def test_passes_hold_each_sequence_once_and_fit(groups, most):
-    sequences, found = [each for group in groups for each in group], list(passes(groups, most))
+    sequences, found = [each for group in groups for each in group], list(split_into_passes(groups, most))
     assert sorted(number for numbers in found for number in numbers) == list(range(len(sequences)))
     for numbers in found:
         assert len({tuple(sequences[n][:end]) for n in numbers for end in range(1, len(sequences[n]) + 1)}) <= most
@@ -35,15 +35,15 @@ def test_passes_hold_each_sequence_once_and_fit(groups, most):
 
 def test_a_prompt_longer_than_a_pass_is_still_shared():
     group = [[0] * 100 + [answer] * 10 for answer in range(1, 9)]
-    assert list(map(len, passes([group], 50))) == [5, 3]
-    assert list(map(len, passes([group], 50, shares=False))) == [1] * 8
+    assert list(map(len, split_into_passes([group], 50))) == [5, 3]
+    assert list(map(len, split_into_passes([group], 50, shares_prefixes=False))) == [1] * 8
 
 
 def test_long_answers_to_a_short_prompt_are_not_put_under_one_mask():
-    assert list(passes([[[0, 1] + [1] * 70, [0, 1] + [2] * 160]], 50)) == [[0], [1]]
+    assert list(split_into_passes([[[0, 1] + [1] * 70, [0, 1] + [2] * 160]], 50)) == [[0], [1]]
 
 
 def test_a_very_long_prompts_pass_has_a_bounded_number_of_answers_and_keeps_to_the_plan():
     group = [[0] * 28_000 + [answer] * 1000 for answer in range(1, 9)]
-    assert list(map(len, passes([group], 4096))) == [2] * 4
-    assert list(map(len, passes([group], 4096, largest=29_500))) == [1] * 8
+    assert list(map(len, split_into_passes([group], 4096))) == [2] * 4
+    assert list(map(len, split_into_passes([group], 4096, max_tokens=29_500))) == [1] * 8

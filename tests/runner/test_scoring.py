@@ -3,7 +3,7 @@ import random
 import pytest
 
 from tunery.graders.types import Reply
-from tunery.runner.scoring import GraderFailedError, GraderHealth, Tally
+from tunery.runner.scoring import GraderFailedError, GraderHealth, ScoreStats
 
 GOOD, NONE, BAD = Reply(1.0), Reply(), Reply(error="Traceback: boom")
 
@@ -18,11 +18,11 @@ GOOD, NONE, BAD = Reply(1.0), Reply(), Reply(error="Traceback: boom")
         (0.0, [NONE], None, 1, 0),
     ],
 )
-def test_tally(error_score, replies, mean, unscored, errors):
-    tally = Tally(error_score)
+def test_score_stats_count_errors_and_unscored_answers(error_score, replies, mean, unscored, errors):
+    stats = ScoreStats(error_score)
     for reply in replies:
-        tally.add(reply, "line 1")
-    assert (tally.mean, tally.unscored, tally.errors) == (mean, unscored, errors)
+        stats.add(reply, "line 1")
+    assert (stats.mean, stats.unscored, stats.errors) == (mean, unscored, errors)
 
 
 def test_a_grader_that_starts_failing_late_is_caught():

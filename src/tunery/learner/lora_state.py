@@ -10,7 +10,7 @@ from peft.utils.save_and_load import get_peft_model_state_dict, set_peft_model_s
 from safetensors.torch import load_file, save_file
 
 from tunery.engine.model import LoadedModel
-from tunery.learner.fused import fused
+from tunery.learner.fused import fused_network
 from tunery.schemas.attempts import OPTIMIZER_STATE
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.hyperparameters import Hyperparameters
@@ -19,15 +19,18 @@ from tunery.schemas.models import ADAPTER_WEIGHTS
 MAX_GRADIENT_NORM = 1.0
 
 
-class Trainee:
-    """Puts an adapter on `model`, in place, so that sampling from `model` follows the training."""
+class LoraState:
+    """Adds a trainable adapter to `model`, in place, so that sampling from `model` always uses the latest weights.
+
+    `warm_start` is the folder of an adapter to start from.
+    """
 
     def __init__(
-        self, model: LoadedModel, hyperparameters: Hyperparameters, seed: int, start: Path | None = None
+        self, model: LoadedModel, hyperparameters: Hyperparameters, seed: int, warm_start: Path | None = None
     ) -> None:
-        self.version = 0
-        self.changing = False  # whether the weights are between two versions
-        self._model, self._entry = model, model.entry
+        self.version = 0  # how many steps it has taken
+        self.mid_update = False  # whether the weights are between two versions, and so must not be saved
+        self._model = model
         torch.manual_seed(seed)
         config = LoraConfig(
             r=hyperparameters.lora_rank,
@@ -36,14 +39,14 @@ class Trainee:
             task_type="CAUSAL_LM",
         )
         self.policy: Any = get_peft_model(model.network, config)
-        if start:  # the layers that it leaves out start as in a new adapter, changing nothing
-            self._load_adapter(start)
-        self._weights = {name: w for name, w in self.policy.named_parameters() if w.requires_grad}
-        if not fused(model) and model.hardware.activation_checkpointing:
+        if warm_start:  # layers that it does not adapt start as in a new adapter, which changes nothing
+            self._load_adapter(warm_start)
+        self._weights = [weight for weight in self.policy.parameters() if weight.requires_grad]
+        if not fused_network(model) and model.hardware.activation_checkpointing:
             model.network.activation_checkpointing_enable()
         self.policy.eval()
         self._optimizer = torch.optim.AdamW(
-            self._weights.values(),
+            self._weights,
             lr=hyperparameters.learning_rate * hyperparameters.learning_rate_multiplier,
             weight_decay=0.0,
             fused=True,
@@ -52,7 +55,8 @@ class Trainee:
     def save_adapter(self, folder: Path) -> None:
         """Write a PEFT adapter folder."""
         config = copy.copy(self.policy.peft_config["default"])
-        config.base_model_name_or_path, config.revision = self._entry.id, self._entry.revision
+        config.base_model_name_or_path = self._model.entry.id
+        config.revision = self._model.entry.revision
         config.inference_mode = True
         config.target_modules = sorted(config.target_modules)
         config.save_pretrained(str(folder))
@@ -72,15 +76,16 @@ class Trainee:
         state: dict[int, dict[str, torch.Tensor]] = {}
         for key, value in load_file(folder / OPTIMIZER_STATE).items():
             index, name = key.split(".")
-            state.setdefault(int(index), {})[name] = value.clone()  # not a view of a file about to be removed
+            state.setdefault(int(index), {})[name] = value.clone()  # a copy, since the file is about to be removed
         self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": state})
         self.version = version
 
     def _load_adapter(self, folder: Path) -> None:
         set_peft_model_state_dict(self.policy, load_file(folder / ADAPTER_WEIGHTS))
 
-    def _update(self) -> float:
-        norm = torch.nn.utils.clip_grad_norm_(self._weights.values(), MAX_GRADIENT_NORM)
+    def _apply_gradients(self) -> float:
+        """Clip the gradients and step the optimiser. Return the gradients' norm before clipping."""
+        norm = torch.nn.utils.clip_grad_norm_(self._weights, MAX_GRADIENT_NORM)
         if not norm.isfinite():
             raise InvalidInputError(
                 "Training diverged: the gradient is not finite. Lower learning_rate.", "learning_rate"

@@ -1,4 +1,4 @@
-"""TRL's GRPO losses, on the fast path's log-probabilities where it covers the model.
+"""TRL's GRPO losses. They are given the fast path's logprobs if it covers the model, and otherwise TRL's own.
 
 Tensor names end in their axes: R rollouts, T tokens.
 """
@@ -14,13 +14,14 @@ from trl.trainer.grpo_trainer import GRPOTrainer
 from trl.trainer.utils import use_adapter
 
 from tunery.engine.model import LoadedModel
-from tunery.learner.fused import fused
+from tunery.learner.fused import fused_network
 from tunery.learner.likelihood import likelihood
 from tunery.learner.recipes import RECIPES
 from tunery.learner.types import Rollout
 from tunery.schemas.hyperparameters import Hyperparameters, Recipe
 
-_MEASURES = {
+# TRL's names for its metrics, and the fields of `StepReport` that they fill.
+_METRIC_NAMES = {
     "kl": "kl",
     "clip_ratio/region_mean": "clipped_share",
     "cispo_clip_ratio": "clipped_share",
@@ -29,10 +30,10 @@ _MEASURES = {
 
 
 class Loss(GRPOTrainer):
-    """GRPOTrainer for its loss alone: its loop, sampling and optimiser are never used."""
+    """TRL's GRPOTrainer, used only for its loss. Its training loop, sampling and optimiser never run."""
 
     def __init__(
-        self, policy: Any, model: LoadedModel, hyperparameters: Hyperparameters, corrects: bool = False
+        self, policy: Any, model: LoadedModel, hyperparameters: Hyperparameters, corrects_mismatch: bool = False
     ) -> None:
         hardware = model.hardware
         super().__init__(
@@ -45,7 +46,7 @@ class Loss(GRPOTrainer):
                 beta=hyperparameters.kl_coef,
                 temperature=hyperparameters.temperature,
                 max_completion_length=hyperparameters.max_completion_tokens,
-                # TRL's default drops a whole answer for its tokens' mismatch together, which grows with its length.
+                # TRL's default sums the mismatch over an answer, and so drops whole answers for being long.
                 vllm_importance_sampling_mode="token_truncate",
                 use_cpu=hardware.device == "cpu",
                 bf16=hardware.dtype == "bfloat16",
@@ -53,21 +54,27 @@ class Loss(GRPOTrainer):
                 **RECIPES[hyperparameters.recipe],
             ),
         )
-        self.use_vllm = corrects  # from here on it only switches the importance correction on
+        self.use_vllm = corrects_mismatch  # after __init__, this only switches the importance correction on
         self.current_gradient_accumulation_steps = 1
-        self._policy, self._loaded = policy, model
-        self._found: Any = None
-        self.packs = bool(fused(model))
+        self._policy = policy
+        self._loaded_model = model
+        self._latest_outputs: Any = None  # of `logprobs`, in TRL's form: logprobs, entropies and auxiliary loss
+        self.on_fast_path = bool(fused_network(model))
 
-    def follow(self, recipe: Recipe) -> None:
+    def set_recipe(self, recipe: Recipe) -> None:
         """Change to another recipe's loss."""
         config: dict[str, Any] = {"epsilon": 0.2, "importance_sampling_level": "token"} | RECIPES[recipe]
-        self.loss_type, self.importance_sampling_level = config["loss_type"], config["importance_sampling_level"]
-        self.epsilon_low, self.epsilon_high = config["epsilon"], config.get("epsilon_high", config["epsilon"])
+        self.loss_type = config["loss_type"]
+        self.importance_sampling_level = config["importance_sampling_level"]
+        self.epsilon_low = config["epsilon"]
+        self.epsilon_high = config.get("epsilon_high", self.epsilon_low)
 
     def batch(self, rollouts: Sequence[Rollout], advantages: Sequence[float], stale: bool) -> dict[str, Any]:
-        """TRL's inputs. All from the first sampled token on counts as completion, masked where not sampled."""
-        cut = [(each, each.sampled.index(True)) for each in rollouts]
+        """Return TRL's inputs for one pass. `stale` says that older weights than the current ones sampled the rollouts.
+
+        Everything from the first sampled token on counts as the completion. `tool_mask` marks its sampled tokens.
+        """
+        with_starts = [(rollout, rollout.sampled.index(True)) for rollout in rollouts]
 
         def padded(
             rows: Sequence[Sequence[object]], dtype: torch.dtype = torch.long, side: str = "right"
@@ -77,50 +84,61 @@ class Loss(GRPOTrainer):
 
         inputs: dict[str, Any] = {
             "rollouts": rollouts,
-            "prompt_ids": padded([each.token_ids[:start] for each, start in cut], side="left"),
-            "prompt_mask": padded([[1] * start for _, start in cut], side="left"),
-            "completion_ids": padded([each.token_ids[start:] for each, start in cut]),
-            "completion_mask": padded([[1] * (len(each.token_ids) - start) for each, start in cut]),
-            "tool_mask": padded([each.sampled[start:] for each, start in cut]),
+            "prompt_ids": padded([rollout.token_ids[:start] for rollout, start in with_starts], side="left"),
+            "prompt_mask": padded([[1] * start for _, start in with_starts], side="left"),
+            "completion_ids": padded([rollout.token_ids[start:] for rollout, start in with_starts]),
+            "completion_mask": padded([[1] * (len(rollout.token_ids) - start) for rollout, start in with_starts]),
+            "tool_mask": padded([rollout.sampled[start:] for rollout, start in with_starts]),
             "advantages": padded([advantages], torch.float32)[0],
-            "sampling_per_token_logps": padded([each.logprobs[start:] for each, start in cut], torch.float32),
+            "sampling_per_token_logps": padded(
+                [rollout.logprobs[start:] for rollout, start in with_starts], torch.float32
+            ),
         }
         if stale:
             inputs["old_per_token_logps"] = inputs["sampling_per_token_logps"]
         if self.beta:
-            # GRPOTrainer keeps a copy of the adapter as it was given, under this name.
+            # GRPOTrainer keeps a copy of the adapter as it was at the start, under the name "ref".
             with torch.no_grad(), use_adapter(self._policy, "ref"):
                 inputs["ref_per_token_logps"] = self.logprobs(inputs)
         return inputs
 
     def logprobs(self, inputs: dict[str, Any]) -> torch.Tensor:
-        """The sampled tokens' log-probabilities under the current weights."""
-        if self.packs:
-            sampled_RT, (logprobs, _) = (
-                inputs["tool_mask"].bool(),
-                likelihood(self._loaded, inputs["rollouts"], self.temperature),
+        """Return the sampled tokens' logprobs under the current weights."""
+        if self.on_fast_path:
+            sampled_RT = inputs["tool_mask"].bool()
+            logprobs, _ = likelihood(self._loaded_model, inputs["rollouts"], self.temperature)
+            self._latest_outputs = (
+                logprobs.new_zeros(sampled_RT.shape).masked_scatter(sampled_RT, logprobs),
+                None,
+                None,
             )
-            self._found = (logprobs.new_zeros(sampled_RT.shape).masked_scatter(sampled_RT, logprobs), None, None)
         else:
             ids_RT = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1)
             mask_RT = torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], dim=1)
-            self._found = super()._get_per_token_logps_and_entropies(
+            self._latest_outputs = super()._get_per_token_logps_and_entropies(
                 self._policy, ids_RT, mask_RT, inputs["completion_ids"].shape[1], compute_aux_loss=self.aux_loss_enabled
             )
-        logprobs_RT: torch.Tensor = self._found[0]
+        logprobs_RT: torch.Tensor = self._latest_outputs[0]
         return logprobs_RT
 
-    def share(self, inputs: dict[str, Any], rollouts: int, tokens: int) -> tuple[torch.Tensor, dict[str, float]]:
-        """This batch's part of the loss of a step with so many rollouts and tokens, and what TRL measured on it."""
-        inputs.setdefault("old_per_token_logps", self.logprobs(inputs).detach())  # for the step's later updates too
-        loss: torch.Tensor = self.compute_loss(self._policy, inputs | {"num_items_in_batch": torch.tensor(tokens)})
-        measured = self._metrics["train"].copy()
-        self._metrics["train"].clear()  # only TRL's own loop would ever empty it
-        by_token = self.loss_type in ("dapo", "cispo")
-        measures = {ours: measured[theirs][-1] for theirs, ours in _MEASURES.items() if theirs in measured}
-        return loss if by_token else loss * len(inputs["rollouts"]) / rollouts, measures
+    def batch_loss(
+        self, inputs: dict[str, Any], step_rollouts: int, step_tokens: int
+    ) -> tuple[torch.Tensor, dict[str, float]]:
+        """Return this batch's part of the whole step's loss, and the metrics that TRL measured on the batch."""
+        # The first update's logprobs stay in `inputs`, as the old policy's for the step's later updates.
+        inputs.setdefault("old_per_token_logps", self.logprobs(inputs).detach())
+        loss: torch.Tensor = self.compute_loss(self._policy, inputs | {"num_items_in_batch": torch.tensor(step_tokens)})
+        logged = self._metrics["train"]
+        metrics = {name: logged[trl_name][-1] for trl_name, name in _METRIC_NAMES.items() if trl_name in logged}
+        logged.clear()  # only TRL's own loop would ever empty it
+        if self.loss_type not in ("dapo", "cispo"):  # those two divide by the step's tokens already
+            loss = loss * len(inputs["rollouts"]) / step_rollouts
+        return loss, metrics
 
     def _get_per_token_logps_and_entropies(self, *_: Any, **__: Any) -> Any:
-        """`share` has just worked them out. Entropy is measured when sampling, where it covers skipped groups too."""
-        logprobs_RT, auxiliary_loss = self._found[0], self._found[2]
+        """Give TRL the logprobs that `batch_loss` has just computed.
+
+        The entropies are zeros. Entropy is measured when sampling instead, where it covers skipped groups too.
+        """
+        logprobs_RT, _entropies, auxiliary_loss = self._latest_outputs
         return logprobs_RT, torch.zeros_like(logprobs_RT), auxiliary_loss

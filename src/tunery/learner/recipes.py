@@ -1,6 +1,5 @@
-"""What each recipe is, in the terms of TRL's GRPOConfig, and how it turns scores into advantages."""
+"""Recipes, which are GRPO and its variants: each one's settings for TRL's GRPOConfig, and how it finds advantages."""
 
-import itertools
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -19,25 +18,37 @@ RECIPES: dict[Recipe, dict[str, Any]] = {
 
 
 def has_signal(scores: Sequence[float | None]) -> bool:
+    """Return whether a group's scores differ. If they do not, the group has nothing to teach."""
     return len(set(scores) - {None}) > 1
 
 
 def advantages(scores: Sequence[float], scaled: bool = True) -> list[float]:
-    """Each score's distance from its group's mean, if `scaled` in standard deviations, as TRL computes it."""
+    """Return each score's distance from the group's mean, as TRL does. If `scaled`, it is in standard deviations."""
     if not has_signal(scores):
         return [0.0] * len(scores)
-    mean, spread = statistics.fmean(scores), statistics.stdev(scores) + 1e-4 if scaled else 1
+    mean = statistics.fmean(scores)
+    spread = statistics.stdev(scores) + 1e-4 if scaled else 1
     return [(score - mean) / spread for score in scores]
 
 
 def overlong_penalty(tokens: int, settings: Hyperparameters) -> float:
-    """DAPO's: it grows from 0 to 1 over the last `overlong_tokens` that an answer is allowed."""
-    over = tokens - (settings.max_completion_tokens - settings.overlong_tokens)
-    return min(1, over / settings.overlong_tokens) if settings.overlong_tokens and over > 0 else 0
+    """Return DAPO's length penalty, which grows from 0 to 1 over the last `overlong_tokens` allowed to an answer."""
+    excess = tokens - (settings.max_completion_tokens - settings.overlong_tokens)
+    return min(1, excess / settings.overlong_tokens) if settings.overlong_tokens and excess > 0 else 0
 
 
 def group_advantages(group: Group, settings: Hyperparameters, scaled: bool | None = None) -> list[float]:
-    """`scaled` overrides the recipe."""
-    scores = [(each.score or 0.0) - overlong_penalty(sum(each.sampled), settings) for each in group if not each.sequel]
-    found = advantages(scores, RECIPES[settings.recipe].get("scale_rewards") != "none" if scaled is None else scaled)
-    return [found[count - 1] for count in itertools.accumulate(int(not each.sequel) for each in group)]
+    """Return each rollout's advantage. An episode counts once, however many rollouts it takes.
+
+    `scaled`, unless it is None, overrides the recipe.
+    """
+    if scaled is None:
+        scaled = RECIPES[settings.recipe].get("scale_rewards") != "none"
+    scores = []
+    episode_indices = []
+    for rollout in group:
+        if not rollout.continues_episode:
+            scores.append((rollout.score or 0.0) - overlong_penalty(sum(rollout.sampled), settings))
+        episode_indices.append(len(scores) - 1)
+    by_episode = advantages(scores, scaled)
+    return [by_episode[index] for index in episode_indices]

@@ -1,29 +1,32 @@
-"""The vocabulary of the learner seam."""
+"""What the learner is given, and what it reports."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
-
-from tunery.schemas.attempts import EventReport
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Masked:
-    """Tokens, and which of them are the model's own. The lists have one entry for each token."""
+class MaskedTokens:
+    """A sequence of tokens, with a mask that says which of them to train on. Each list has one entry for each token."""
 
     token_ids: list[int]
-    sampled: list[bool]  # only these tokens are trained on; the first token is never one of them
+    sampled: list[bool]  # true for the model's own tokens, which are trained on; never true for the first token
+
+
+def count_sampled(sequences: Sequence[MaskedTokens]) -> int:
+    """Return how many tokens of the sequences are trained on."""
+    return sum(sum(sequence.sampled) for sequence in sequences)
 
 
 @dataclass(frozen=True)
-class Rollout(Masked):
-    """One episode, exactly as it was sampled."""
+class Rollout(MaskedTokens):
+    """A prompt and its answer, or an episode of several turns, exactly as it was sampled."""
 
-    logprobs: list[float]  # under the policy that sampled them, after temperature; 0 for the others
-    policy_version: int
+    logprobs: list[float]  # under the policy that sampled them, after temperature; 0 for tokens that were not sampled
+    policy_version: int  # how many steps the adapter had taken when it sampled this rollout
     score: float | None  # None leaves the rollout out of its group
     truncated: bool = False
-    sequel: bool = False  # a further sequence of the episode before it in its group, whose advantage it shares
+    # An episode can take several sequences. Each after the first has this set, and shares the first one's advantage.
+    continues_episode: bool = False
 
 
 # Rollouts that are compared with each other: answers to one prompt, or episodes of one task.
@@ -32,27 +35,14 @@ Group = Sequence[Rollout]
 
 @dataclass(frozen=True)
 class StepReport:
-    updated: bool
+    """What one step of reinforcement learning did."""
+
+    updated: bool  # whether the weights changed
     loss: float
     gradient_norm: float
-    groups_without_signal: int
+    groups_without_signal: int  # groups whose rollouts all scored the same
     trained_tokens: int
-    # Means over the tokens that were learned from.
+    # These three are means over the tokens that were learned from.
     kl: float | None = None
     clipped_share: float | None = None
-    sampler_mismatch: float | None = None
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What a training step or a validation has to report."""
-
-    summary: str
-    data: dict[str, Any]  # for the step's `metrics` event
-    metrics: dict[str, float]  # for its checkpoint
-    events: list[EventReport] = field(default_factory=list)
-    tokens: int = 0
-
-
-class StepDroppedError(Exception):
-    """The runner must stop without this step: its machine is being taken back, or a trainer was sent none."""
+    sampler_mismatch: float | None = None  # the gap between the sampler's logprobs and the learner's

@@ -1,1 +1,7 @@
-"""The workloads that run to an end: admission, training, merging and evaluation."""
+"""The workloads that run to an end: admission, training, merging and evaluation. Start with `__main__.py`.
+
+A workload is a process or a pod that the control plane starts. An attempt is one run of it, and `Attempt` is that run's
+only link to the control plane: it fetches inputs, uploads outputs and sends heartbeats.
+
+The runner drives a job: its rows, graders, episodes and reports. `tunery.learner` updates the weights.
+"""

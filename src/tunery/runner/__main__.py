@@ -1,4 +1,4 @@
-"""A workload that runs to an end: `python -m tunery.runner admit|train|merge|evaluate`."""
+"""Runs one workload and reports its result: `python -m tunery.runner admit|train|merge|evaluate`."""
 
 import os
 import sys
@@ -14,8 +14,11 @@ from tunery.schemas.jobs import JobError
 
 
 def run(kind: str, attempt: Attempt) -> Result:
-    """Faults that a retry cannot mend become the job's error. Any other ends the process, to be retried."""
-    # Each kind is imported late, so that the attempt is beating during the seconds that torch takes.
+    """Run the workload, and return its result.
+
+    A fault that a retry cannot fix becomes the result's error. Any other fault ends the process, and is retried.
+    """
+    # Each kind is imported late, so that heartbeats are already being sent during the seconds that torch takes to load.
     try:
         if kind == "merge":
             from tunery.runner.merge.workload import merge
@@ -30,7 +33,8 @@ def run(kind: str, attempt: Attempt) -> Result:
             from tunery.runner.admission import admit
 
             return Result(admission=admit(attempt, attempt.spec(JobSpec)))
-        attempt.unbilled = (spec := attempt.spec(JobSpec)).restarted
+        spec = attempt.spec(JobSpec)
+        attempt.unbilled = spec.restarted  # an attempt that replaces a lost one is not billed for starting
         from tunery.runner.training.loop import train
 
         return train(attempt, spec)
@@ -49,6 +53,7 @@ def run(kind: str, attempt: Attempt) -> Result:
 
 
 def run_within_memory(kind: str, attempt: Attempt) -> Result:
+    """Run the workload, and turn torch's out-of-memory error into the job's error, without importing torch."""
     try:
         return run(kind, attempt)
     except RuntimeError as error:
@@ -57,12 +62,12 @@ def run_within_memory(kind: str, attempt: Attempt) -> Result:
     remedy = (
         "Keep the adapter on the shared pool" if kind == "merge" else "Lower max_completion_tokens, shorten the prompts"
     )
-    advice = f"{remedy}, or ask the operator for a larger GPU."
-    return Result(error=JobError(code="out_of_memory", message=f"The GPU ran out of memory. {advice}"))
+    message = f"The GPU ran out of memory. {remedy}, or ask the operator for a larger GPU."
+    return Result(error=JobError(code="out_of_memory", message=message))
 
 
 if __name__ == "__main__":
     os.environ.update(ALLOCATOR | os.environ)
-    link = Attempt()
-    link.post("result", run_within_memory(sys.argv[1], link))
+    this_attempt = Attempt()
+    this_attempt.post("result", run_within_memory(sys.argv[1], this_attempt))
     os._exit(0)  # tearing torch down takes seconds

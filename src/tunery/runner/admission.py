@@ -1,4 +1,7 @@
-"""Checks a job's rows, graders and prompt lengths, and fills the model cache, before anything is billed."""
+"""Admission, a job's first workload, which is not billed.
+
+It checks the job's rows, graders and prompt lengths, and downloads the base model into the model cache.
+"""
 
 from typing import Any
 
@@ -9,6 +12,7 @@ from tunery.environments.hosts import open_environment
 from tunery.environments.players import follow_script
 from tunery.graders.scorers import open_scorer
 from tunery.graders.types import Host
+from tunery.learner.types import count_sampled
 from tunery.memory.budget import Capacity
 from tunery.runner.inputs import fetch_rows, job_host
 from tunery.runner.sizing import plan_job
@@ -22,34 +26,41 @@ Tools = list[dict[str, Any]] | None
 
 
 def admit(attempt: Attempt, spec: JobSpec) -> Admission:
-    if spec.external:
+    """Return what the control plane needs to plan the job, or raise an error that tells the tenant what to change."""
+    if spec.external:  # a trainer has no files: the tenant sends each step's episodes
         return Admission(training_rows=1, modules=linear_modules(model_folder(spec.base_model)))
     graders = {task.param("training_file"): [task.grader] for task in spec.tasks}
     graders |= {task.param("validation_file"): task.graders for task in spec.tasks}
     files = {name: fetch_rows(attempt, name, dataset, graders.get(name, [])) for name, dataset in spec.files.items()}
-    host, tools = job_host(attempt, spec), dict[str, Tools]()
+    host = job_host(attempt, spec)
+    tools: dict[str, Tools] = {}  # by file
     for task in spec.tasks:
         try:
-            tools |= dict.fromkeys(task.files, _load(attempt, host, task, files))
+            tools |= dict.fromkeys(task.files, _check_task(attempt, host, task, files))
         except InvalidInputError as error:
-            raise InvalidInputError(f"tasks.{task.name}: " * bool(task.name) + error.message, error.param) from None
+            prefix = f"tasks.{task.name}: " if task.name else ""
+            raise InvalidInputError(prefix + error.message, error.param) from None
 
     # Imported last, so that a bad row or grader is reported without the wait for transformers.
     from tunery.engine.text import Tokenizer
-    from tunery.runner.training.sft_examples import lessons
+    from tunery.runner.training.sft_examples import sft_examples
 
-    entry, settings = spec.base_model, spec.hyperparameters
-    tokenizer = Tokenizer(folder := model_folder(entry), entry.chat_template)
+    entry = spec.base_model
+    settings = spec.hyperparameters
+    folder = model_folder(entry)
+    tokenizer = Tokenizer(folder, entry.chat_template)
 
     def measure(name: str, row: Row) -> tuple[list[int], int]:
+        """Return a row's tokens and, in a supervised job, how many tokens it trains on."""
         if not spec.tasks:
-            taught = lessons(row.conversation, tokenizer, entry, settings.thinking)
-            return taught[-1].token_ids, sum(sum(each.sampled) for each in taught)
-        prompt, answer = tokenizer.render(row.messages, settings.thinking, tools[name]), settings.max_completion_tokens
-        if len(prompt) + answer > entry.context_length:
+            examples = sft_examples(row.conversation, tokenizer, entry, settings.thinking)
+            return examples[-1].token_ids, count_sampled(examples)
+        prompt = tokenizer.render(row.messages, settings.thinking, tools[name])
+        max_tokens = settings.max_completion_tokens
+        if len(prompt) + max_tokens > entry.context_length:
             raise InvalidInputError(
-                f"messages: the prompt's {len(prompt):,} tokens and max_completion_tokens ({answer:,}) exceed the "
-                f"model's context of {entry.context_length:,} tokens. "
+                f"messages: the prompt's {len(prompt):,} tokens and max_completion_tokens ({max_tokens:,}) exceed "
+                f"the model's context of {entry.context_length:,} tokens. "
                 "Shorten the prompt or lower max_completion_tokens."
             )
         return prompt, 0
@@ -62,16 +73,16 @@ def admit(attempt: Attempt, spec: JobSpec) -> Admission:
             except InvalidInputError as error:
                 raise row.error(name, error.message) from None
             attempt.progress()
-    prompts = {name: each.prompts() for name, each in lengths.items()}
+    prompts = {name: lengths[name].prompts() for name in files}
     shape = Shape.of(model_size(folder), prompts, [task.weight for task in spec.tasks])
     if spec.memory_bytes:
-        plan_job(spec, Capacity(spec.memory_bytes), shape.longest_prompt)  # which raises if the job cannot fit
+        plan_job(spec, Capacity(spec.memory_bytes), shape.longest_prompt)  # this raises if the job cannot fit
     overlap = _overlap(files, supervised=not spec.tasks)
     return Admission(training_rows=shape.training.rows, overlap=overlap, modules=linear_modules(folder), shape=shape)
 
 
-def _load(attempt: Attempt, host: Host, task: Task, files: dict[str, RowStore]) -> Tools:
-    """Loads its graders and its environment, which is reset from each file's first row. It gives the tools."""
+def _check_task(attempt: Attempt, host: Host, task: Task, files: dict[str, RowStore]) -> Tools:
+    """Load a task's graders, and reset its environment with each file's first row. Return the environment's tools."""
     for grader in task.graders:
         with open_scorer(grader, host):
             attempt.progress()
@@ -79,14 +90,15 @@ def _load(attempt: Attempt, host: Host, task: Task, files: dict[str, RowStore]) 
         if not environment:
             return None
         for name in task.files:
-            failure = follow_script(environment, (row := files[name][0]).item, [], "").failure
+            row = files[name][0]
+            failure = follow_script(environment, row.item, [], "").failure
             if failure and failure.error and failure.score() is None:
                 raise row.error(name, failure.error)
         return environment.tools
 
 
 def _overlap(files: dict[str, RowStore], supervised: bool) -> list[str]:
-    """Where a validation file has a prompt that any training file has too."""
+    """Return the places of the validation rows whose prompts are also in a training file."""
 
     def fingerprint(row: Row) -> bytes:
         return (row.conversation if supervised else row).fingerprint
@@ -98,5 +110,5 @@ def _overlap(files: dict[str, RowStore], supervised: bool) -> list[str]:
         for row in rows
     ]
     training = (row for name, rows in files.items() if held_out and name.endswith("training_file") for row in rows)
-    seen = {each for each, _ in held_out}.intersection(map(fingerprint, training))
-    return [place for each, place in held_out if each in seen]
+    shared = {prompt for prompt, _ in held_out}.intersection(map(fingerprint, training))
+    return [place for prompt, place in held_out if prompt in shared]

@@ -1,4 +1,4 @@
-"""An evaluation: each model answers each row through the control plane, and the graders score the answers."""
+"""The evaluation workload: each model answers each row through the control plane, and the graders score the answers."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -21,8 +21,10 @@ Answered = tuple[CallReply, Answer]
 
 
 def evaluate(attempt: Attempt, spec: EvaluationSpec) -> None:
+    """Report each row's answers and scores, starting after the rows that an earlier attempt finished."""
     settings = spec.settings
-    if len(rows := fetch_rows(attempt, "file", spec.file, settings.graders)) > MAX_ROWS:
+    rows = fetch_rows(attempt, "file", spec.file, settings.graders)
+    if len(rows) > MAX_ROWS:
         raise InvalidInputError(f"file has {len(rows):,} rows, and an evaluation takes at most {MAX_ROWS:,}.", "file")
     host = grading_host(
         attempt,
@@ -35,27 +37,28 @@ def evaluate(attempt: Attempt, spec: EvaluationSpec) -> None:
         scorers = [stack.enter_context(open_scorer(grader, host)) for grader in settings.graders]
         environment = stack.enter_context(open_environment(settings.environment, host, settings.graders))
         for model in settings.models:
-            if not model.endpoint:  # so that a cold start is not counted as latency
-                attempt.call(_call(model, [Message(role="user", content="Hello")], 1))
+            if not model.endpoint:  # wake a model of ours first, so that its cold start is not counted as latency
+                attempt.call(_model_call(model, [Message(role="user", content="Hello")], 1))
         size = max(8, settings.concurrency)
         for first in range(spec.rows_done, len(rows), size):
-            some = [rows[at] for at in range(first, min(first + size, len(rows)))]
-            # One model at a time, so that they do not slow each other.
-            said = [_ask(host, environment, settings, model, some, not first) for model in settings.models]
-            graded = _grade(settings, scorers, some, list(zip(*said, strict=True)))
-            for number, (row, outcomes) in enumerate(zip(some, graded, strict=True), start=first + 1):
+            batch = [rows[at] for at in range(first, min(first + size, len(rows)))]
+            # The models are asked one at a time, so that they do not slow each other.
+            by_model = [_ask(host, environment, settings, model, batch, not first) for model in settings.models]
+            graded = _grade(settings, scorers, batch, list(zip(*by_model, strict=True)))
+            for number, (row, outcomes) in enumerate(zip(batch, graded, strict=True), start=first + 1):
                 report = AnswersReport(
                     number=number, total=len(rows), line=row.line, prompt=row.prompt, outcomes=outcomes
                 )
                 attempt.post("answers", report)
 
 
-def _call(model: Contestant, messages: list[Message], tokens: int) -> ModelCall:
+def _model_call(model: Contestant, messages: list[Message], tokens: int) -> ModelCall:
+    """Build the request to a model. The model's own system prompt, if it has one, goes before the row's."""
     if model.system:
-        own = [message.content for message in messages if message.role == "system"]
+        row_system = [message.content for message in messages if message.role == "system"]
         messages = [
-            Message(role="system", content="\n\n".join([model.system, *own])),
-            *(m for m in messages if m.role != "system"),
+            Message(role="system", content="\n\n".join([model.system, *row_system])),
+            *(message for message in messages if message.role != "system"),
         ]
     sampling = JudgeSampling(
         temperature=model.temperature, reasoning_effort=model.reasoning_effort, max_completions_tokens=tokens
@@ -71,46 +74,44 @@ def _ask(
     rows: Sequence[Row],
     must_answer: bool,
 ) -> list[Answered]:
+    """Have one model answer the rows. With `must_answer`, fail the evaluation if every call fails."""
     tokens = model.max_completion_tokens or settings.max_completion_tokens
-    openings = [(_call(model, row.messages, tokens), row.item) for row in rows]
-    said = ask_model(host, environment, openings, settings.concurrency)
-    if must_answer and all(each.error for each, _ in said):
-        raise InvalidInputError(f"None of the first {len(rows)} row(s) got an answer: {said[0][0].error}", "models")
-    return said
+    openings = [(_model_call(model, row.messages, tokens), row.item) for row in rows]
+    answered = ask_model(host, environment, openings, settings.concurrency)
+    if must_answer and all(call.error for call, _ in answered):
+        raise InvalidInputError(f"None of the first {len(rows)} row(s) got an answer: {answered[0][0].error}", "models")
+    return answered
 
 
 def _grade(
-    settings: EvaluationSettings, scorers: Sequence[Scorer], rows: Sequence[Row], said: Sequence[Sequence[Answered]]
+    settings: EvaluationSettings, scorers: Sequence[Scorer], rows: Sequence[Row], by_row: Sequence[Sequence[Answered]]
 ) -> list[list[Outcome]]:
-    """By row, then by model. A row's answers form one group, which is what a judge that ranks compares."""
-    tasks = [
-        (
-            [answer for each, answer in replies if not each.error] or [Answer("")],
-            row.item,
-        )
-        for row, replies in zip(rows, said, strict=True)
+    """Return the outcomes by row, then by model. A row's answers are one group, for a judge that ranks them."""
+    groups = [
+        ([answer for call, answer in answered if not call.error] or [Answer("")], row.item)
+        for row, answered in zip(rows, by_row, strict=True)
     ]
     graded = []
-    for replies, *by_grader in zip(said, *(scorer.replies(tasks) for scorer in scorers), strict=True):
+    for answered, *by_grader in zip(by_row, *(scorer.replies(groups) for scorer in scorers), strict=True):
         by_answer = zip(*by_grader, strict=True)
         graded.append(
             [
-                Outcome(error=each.error) if each.error else _outcome(settings, each, answer, next(by_answer))
-                for each, answer in replies
+                Outcome(error=call.error) if call.error else _outcome(settings, call, answer, next(by_answer))
+                for call, answer in answered
             ]
         )
     return graded
 
 
-def _outcome(settings: EvaluationSettings, said: CallReply, answer: Answer, replies: Sequence[Reply]) -> Outcome:
-    score, *rails = (reply.score(settings.grader_error_score) for reply in replies)
+def _outcome(settings: EvaluationSettings, call: CallReply, answer: Answer, replies: Sequence[Reply]) -> Outcome:
+    score, *guard_rail_scores = (reply.score(settings.grader_error_score) for reply in replies)
     return Outcome(
-        **said.model_dump(include={"seconds", "input_tokens", "output_tokens"}),
+        **call.model_dump(include={"seconds", "input_tokens", "output_tokens"}),
         answer=answer.text,
         turns=answer.turns,
         finish_reason=answer.finish_reason,
         score=score,
         parts=replies[0].parts,
-        guard_rails=dict(zip(settings.guard_rails, rails, strict=True)),
+        guard_rails=dict(zip(settings.guard_rails, guard_rail_scores, strict=True)),
         error=next((reply.error for reply in replies if reply.error), None),
     )

@@ -1,6 +1,7 @@
-"""The workload that `tunery doctor` runs on a placement: `python -m tunery.runner.examination JSON`.
+"""The self-test that `tunery doctor` runs on a placement: `python -m tunery.runner.examination JSON`.
 
-It serves and trains a tiny random model as real workloads would. Its last line of output is its report.
+A placement is a kind of machine on which workloads run. The self-test checks the network, the sandbox and the GPU
+there, then serves and trains a tiny random model as real workloads would. Its last line of output is its report.
 """
 
 import asyncio
@@ -35,12 +36,12 @@ from tunery.schemas.examinations import MAX_DETAIL_CHARACTERS, Examination, Find
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.models import CatalogEntry, Prices
 
-# Its heads divide among as many GPUs as a placement can have.
+# The model's heads divide evenly among as many GPUs as a placement can have.
 MODEL = Dimensions(2, 256, 512, heads=16, key_heads=8, head_size=64, vocabulary=512, tied=False, model_type="qwen3")
 ENGINE_BYTES = 4 * GIB  # on one machine, real workloads may be using the rest of the card
 START_SECONDS = 900
-TERMINATION_LOG = Path("/dev/termination-log")
-# By words in an engine's output.
+TERMINATION_LOG = Path("/dev/termination-log")  # where Kubernetes reads a pod's final message
+# Advice for the operator, by the words in the engine's error that call for it.
 REMEDIES = {
     "Failed to infer device type": "This vLLM is built for CUDA. For CPU models set TUNERY_CPU_ENGINE=embedded.",
     "C compiler": "Install gcc and Python's headers, which Triton needs.",
@@ -55,47 +56,50 @@ class CheckFailedError(Exception):
     """The message says what is wrong, and what to do."""
 
 
-def examine(asked: Examination) -> Report:
+def examine(request: Examination) -> Report:
+    """Run the checks that were requested. A check that fails becomes a finding, and the later ones still run."""
     findings: list[Finding] = []
 
-    def check(name: str, attempt: Callable[[], str]) -> None:
+    def check(name: str, run_check: Callable[[], str]) -> None:
+        passed = True
         try:
-            passed, detail = True, attempt()
+            detail = run_check()
         except Exception as error:
-            passed, detail = False, " ".join(str(error).split()) or repr(error)
+            passed = False
+            detail = " ".join(str(error).split()) or repr(error)
         findings.append(Finding(name=name, passed=passed, detail=detail[-MAX_DETAIL_CHARACTERS:]))
 
-    if api_url := asked.api_url:
-        check("API", lambda: _reach(api_url))
-    check("sandbox", lambda: describe_confinement(Path.cwd(), asked.allow_unconfined_graders))
+    if api_url := request.api_url:
+        check("API", lambda: _check_api(api_url))
+    check("sandbox", lambda: describe_confinement(Path.cwd(), request.allow_unconfined_graders))
     if cache := os.environ.get("VLLM_CACHE_ROOT"):
-        check("compile cache", lambda: _write_in(Path(cache)))
+        check("compile cache", lambda: _check_writable(Path(cache)))
     card = None
-    if asked.hardware_profile == "gpu":
+    if request.hardware_profile == "gpu":
         try:
             card = find_card_apart()
         except GpuUnavailableError as error:
             return Report(findings=[*findings, Finding(name="driver", passed=False, detail=str(error))], card=None)
         findings.append(Finding(name="driver", passed=True, detail=card.driver or "its version is not shown here"))
-        findings.append(Finding(name="card", passed=True, detail=_describe(card)))
-    if asked.engine or asked.trains:
-        entry = _random_model(asked, card)
-        if asked.engine:
+        findings.append(Finding(name="card", passed=True, detail=_describe_card(card)))
+    if request.engine or request.trains:
+        entry = _random_model(request, card)
+        if request.engine:
             spec = EngineSpec(
                 base_model=entry,
-                engine=asked.engine,
-                vllm_command=asked.vllm_command,
+                engine=request.engine,
+                vllm_command=request.vllm_command,
                 api_key=secrets.token_urlsafe(),
                 max_adapters=2,
                 memory_bytes=ENGINE_BYTES,
             )
-            check("vLLM" if asked.engine == "vllm" else "engine", lambda: _serve(spec))
-        if asked.trains:
-            check("training", lambda: _train(entry))
+            check("vLLM" if request.engine == "vllm" else "engine", lambda: _check_serving(spec))
+        if request.trains:
+            check("training", lambda: _check_training(entry))
     return Report(findings=findings, card=card)
 
 
-def _reach(url: str) -> str:
+def _check_api(url: str) -> str:
     try:
         httpx.get(f"{url}/healthz", timeout=10, trust_env=False).raise_for_status()
     except httpx.HTTPError as error:
@@ -104,12 +108,12 @@ def _reach(url: str) -> str:
     return "reached"
 
 
-def _describe(card: Card) -> str:
-    note = ". It has no bfloat16, so add models with --precision float16" * (card.generation < 8)
+def _describe_card(card: Card) -> str:
+    note = ". It has no bfloat16, so add models with --precision float16" if card.generation < 8 else ""
     return f"{card.count} x {card.name}, with {gib(card.total_bytes)}, of which {gib(card.free_bytes)} is free{note}"
 
 
-def _write_in(folder: Path) -> str:
+def _check_writable(folder: Path) -> str:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -118,7 +122,7 @@ def _write_in(folder: Path) -> str:
     return "writable"
 
 
-def _random_model(asked: Examination, card: Card | None) -> CatalogEntry:
+def _random_model(request: Examination, card: Card | None) -> CatalogEntry:
     from tunery.runner.random_model import write_random_model
 
     folder = Path.cwd() / "models" / "random"
@@ -126,7 +130,7 @@ def _random_model(asked: Examination, card: Card | None) -> CatalogEntry:
         id="doctor/random",
         source=str(folder),
         context_length=256,
-        hardware_profile=asked.hardware_profile,
+        hardware_profile=request.hardware_profile,
         precision="float16" if card and card.generation < 8 else None,
         prices=Prices(input_tokens=0, output_tokens=0, training_seconds=0),
     )
@@ -134,12 +138,13 @@ def _random_model(asked: Examination, card: Card | None) -> CatalogEntry:
     return entry
 
 
-def _serve(spec: EngineSpec) -> str:
+def _check_serving(spec: EngineSpec) -> str:
     with socket.create_server(("127.0.0.1", 0)) as reserved:
         port = reserved.getsockname()[1]
     plan, card = size_engine(spec)
     command = engine_command(spec, "127.0.0.1", port, Path.cwd(), plan, card)
-    began, log = time.monotonic(), Path("engine.log")
+    began = time.monotonic()
+    log = Path("engine.log")
     with log.open("wb") as output:
         try:
             process = psutil.Popen(
@@ -148,17 +153,19 @@ def _serve(spec: EngineSpec) -> str:
         except FileNotFoundError:
             raise CheckFailedError(f"{command[0]} was not found. {GENERAL_REMEDY}") from None
     try:
-        ignored = asyncio.run(_ask(spec, f"http://127.0.0.1:{port}", process))
+        ignored = asyncio.run(_query_engine(spec, f"http://127.0.0.1:{port}", process))
     except Exception as error:
         raise CheckFailedError(explain_failure(log.read_text(errors="replace"), str(error))) from None
     finally:
         kill_tree(process)
     if ignored:
         raise CheckFailedError(f"It does not apply adapters to {', '.join(sorted(ignored))}. {GENERAL_REMEDY}")
-    return f"started in {time.monotonic() - began:.0f} s, and answered" + " with adapters" * (spec.engine == "vllm")
+    summary = f"started in {time.monotonic() - began:.0f} s, and answered"
+    return f"{summary} with adapters" if spec.engine == "vllm" else summary
 
 
-async def _ask(spec: EngineSpec, url: str, process: psutil.Popen) -> set[str]:
+async def _query_engine(spec: EngineSpec, url: str, process: psutil.Popen) -> set[str]:
+    """Wait for the engine to start, and query it. Return the kinds of layer to which it does not apply adapters."""
     deadline = time.monotonic() + START_SECONDS
     async with aiohttp.ClientSession(url, headers={"Authorization": f"Bearer {spec.api_key}"}) as engine:
         while not await is_healthy(engine):
@@ -171,15 +178,15 @@ async def _ask(spec: EngineSpec, url: str, process: psutil.Popen) -> set[str]:
 
 
 def explain_failure(output: str, problem: str) -> str:
-    """Add the engine's own error, and a remedy. vLLM's first error is the cause, and the later ones follow from it."""
-    serious = "\n".join(line for line in output.splitlines() if "WARNING" not in line)  # those quote tracebacks too
+    """Return `problem` with the engine's error and a remedy. vLLM's first error is the cause of its later ones."""
+    serious = "\n".join(line for line in output.splitlines() if "WARNING" not in line)  # warnings quote tracebacks too
     error = re.search(r"\b\w+(Error|Exception): .{1,200}", serious)
     cause = error[0] if error else output.strip().rpartition("\n")[2][:200]
     remedy = next((text for words, text in REMEDIES.items() if words.lower() in cause.lower()), GENERAL_REMEDY)
     return f"{problem[:150]} {cause.rstrip('.')}. {remedy}" if cause else f"{problem[:150]} {remedy}"
 
 
-def _train(entry: CatalogEntry) -> str:
+def _check_training(entry: CatalogEntry) -> str:
     from tunery.engine.model import load_model
     from tunery.engine.sampling import Sampling
     from tunery.learner.grpo import Learner
@@ -196,9 +203,9 @@ def _train(entry: CatalogEntry) -> str:
 
 
 if __name__ == "__main__":
-    last_words = examine(Examination.model_validate_json(sys.argv[1])).model_dump_json()
+    report_json = examine(Examination.model_validate_json(sys.argv[1])).model_dump_json()
     if TERMINATION_LOG.exists():
         with suppress(OSError):
-            TERMINATION_LOG.write_text(last_words)
-    print(f"\n{last_words}", flush=True)
+            TERMINATION_LOG.write_text(report_json)
+    print(f"\n{report_json}", flush=True)
     os._exit(0)  # tearing torch down takes seconds, and may print

@@ -1,9 +1,9 @@
-"""Imports torch and the rest once, and forks a process for each workload that a server on this machine starts.
+"""Imports the slow libraries, such as torch, once, and forks a process for each workload that the server starts.
 
 It reads one JSON request a line from its standard input, and answers each with a number on its standard output:
 
-- `{"start": {...}}` forks a workload, and gives its process id.
-- `{"reap": pid}` waits for a workload that has ended, and gives its status as `subprocess` would.
+- `{"start": {...}}` forks a workload, and returns its process id.
+- `{"reap": pid}` waits for a workload that has ended, and returns its status as `subprocess` would.
 
 It ends when its input does. The workloads go on, for the next server to adopt.
 """
@@ -23,7 +23,7 @@ from tunery.engine.forks import run_module
 # Importing these must start no computation: OpenMP's threads do not survive a fork.
 PRELOADED = """
     tunery.engine.agent tunery.engine.server
-    tunery.runner.admission tunery.runner.evaluation tunery.runner.training.trainer_steps tunery.runner.merge.workload
+    tunery.runner.admission tunery.runner.evaluation tunery.runner.training.external tunery.runner.merge.workload
     tunery.runner.training.reinforcement tunery.runner.training.loop
     transformers.models.llama.modeling_llama transformers.models.qwen3.modeling_qwen3
 """
@@ -39,7 +39,7 @@ def preload(modules: list[str]) -> None:
 
 def main(modules: list[str]) -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # what a library prints is not a reply
+    os.dup2(2, 1)  # anything that a library prints must not be taken for a reply
     preload(modules or PRELOADED.split())
     print(os.getpid(), file=replies)
     for line in sys.stdin:
@@ -52,31 +52,36 @@ def main(modules: list[str]) -> None:
 
 
 def _fork(workload: dict[str, Any], replies: int) -> int:
-    """Return once the child leads a process group and has its title, by which the server finds and stops it."""
-    waiting, prepared = os.pipe()
-    if not (pid := os.fork()):
+    """Fork a workload, and return its process id.
+
+    This waits until the child leads a process group and has its title, by which the server finds and stops it. The
+    child signals that by closing its end of a pipe.
+    """
+    read_end, write_end = os.pipe()
+    pid = os.fork()
+    if not pid:
         try:
-            os.close(waiting)
+            os.close(read_end)
             os.close(replies)
-            _become(prepared, **workload)
+            _run_child(write_end, **workload)
         finally:
             os._exit(1)
-    os.close(prepared)
-    os.read(waiting, 1)
-    os.close(waiting)
+    os.close(write_end)
+    os.read(read_end, 1)
+    os.close(read_end)
     return pid
 
 
-def _become(
-    prepared: int, title: str, folder: str, log: str, module: str, arguments: list[str], environment: dict[str, str]
+def _run_child(
+    write_end: int, title: str, folder: str, log: str, module: str, arguments: list[str], environment: dict[str, str]
 ) -> NoReturn:
     os.setsid()
     os.chdir(folder)
-    with Path(os.devnull).open("rb") as nothing, Path(log).open("ab") as output:
-        for source, descriptor in [(nothing, 0), (output, 1), (output, 2)]:
+    with Path(os.devnull).open("rb") as devnull, Path(log).open("ab") as output:
+        for source, descriptor in [(devnull, 0), (output, 1), (output, 2)]:
             os.dup2(source.fileno(), descriptor)
     setproctitle(title)
-    os.close(prepared)
+    os.close(write_end)
     run_module(module, arguments, environment)
 
 

@@ -1,4 +1,4 @@
-"""Fetches what a workload works on into the working folder."""
+"""Downloads a workload's inputs into its working folder, and sets up the host on which its graders run."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -17,7 +17,7 @@ from tunery.schemas.graders import AnyGrader
 
 
 def fetch_rows(attempt: Attempt, name: str, dataset: Dataset, graders: Sequence[AnyGrader | None] = ()) -> RowStore:
-    """A file's rows, checked, and found to have the fields that the graders' templates name."""
+    """Download a file and return its rows. Raise if a row is invalid, or lacks a field that a grader names."""
 
     def checked() -> Iterator[Row]:
         for row in with_fields(read_rows(attempt.download(name, Path(name)), name, dataset), name, *graders):
@@ -40,6 +40,7 @@ def grading_host(
     allow_unconfined: bool,
     environments: Sequence[AnyEnvironment | None] = (),
 ) -> Host:
+    """Return what graders and environments run with: a folder, a sandbox, and calls through the control plane."""
     sandboxed = needs_sandbox(*graders, environments=environments)
     confined = choose_confinement(Path.cwd(), allow_unconfined) if sandboxed else True
     return Host(Path.cwd(), confined, timeout, attempt.call, cache(lambda name: attempt.download(name, Path(name))))

@@ -17,7 +17,7 @@ END, SECOND_END, START = 256, 257, 258
 
 
 def write_tokenizer(folder: Path) -> None:
-    """Each byte is a token, and `END`, `SECOND_END` and `START` follow them."""
+    """Write a tokenizer in which each byte is a token, followed by `END`, `SECOND_END` and `START`."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     inner = tokenizers.Tokenizer(tokenizers.models.BPE({byte: at for at, byte in enumerate(alphabet)}, []))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -29,7 +29,7 @@ def write_tokenizer(folder: Path) -> None:
 
 
 def write_random_model(folder: Path, model: Dimensions, hardware: HardwareProfile) -> None:
-    """The weights are drawn on the hardware's device, which for billions of them is far quicker on a GPU."""
+    """Write a model of this shape. Its weights are drawn on the hardware's device, since a GPU is far quicker."""
     write_tokenizer(folder)
     config = transformers.AutoConfig.for_model(
         model.model_type,

@@ -1,4 +1,4 @@
-"""Turns a grader's replies into scores, and decides when the grader is too broken to go on with."""
+"""Statistics on a job's grading: its scores, how alike its answers are, and whether its grader is broken."""
 
 import math
 import statistics
@@ -11,9 +11,9 @@ from tunery.graders.strict import normal
 from tunery.graders.types import Reply
 
 FAILING_SHARE = 0.9
-# A verdict needs enough prompts that a chance run of rows which break the grader cannot end a job.
+# Failures are counted over enough prompts that a chance run of rows which break the grader cannot end a job.
 WINDOW_PROMPTS = 32
-# A grader that has never once worked gets less time.
+# A grader that has never once worked is given up on sooner: after this many prompts and samples.
 FIRST_PROMPTS = 4
 FIRST_SAMPLES = 32
 MAX_OUTPUT_CHARACTERS = 8000
@@ -24,10 +24,10 @@ class GraderFailedError(Exception):
 
 
 @dataclass
-class Tally:
-    """What the grader did over one step or one validation."""
+class ScoreStats:
+    """A grader's scores, errors and printed output over one step or one validation."""
 
-    error_score: float | Literal["skip"]
+    error_score: float | Literal["skip"]  # what an answer scores if the grader fails on it
     scores: list[float | None] = field(default_factory=list)
     errors: int = 0
     first_error: str | None = None
@@ -35,17 +35,16 @@ class Tally:
     parts: dict[str, list[float]] = field(default_factory=dict)
     judge_tokens: int = 0
 
-    def add(self, reply: Reply, where: str) -> float | None:
-        """Count a reply and return its score. `where` names the row."""
+    def add(self, reply: Reply, location: str) -> None:
+        """Count a reply. `location` names the row."""
         if reply.error:
             self.errors += 1
-            self.first_error = self.first_error or f"{where}:\n{reply.error}"
+            self.first_error = self.first_error or f"{location}:\n{reply.error}"
         for name, value in reply.parts.items():
             self.parts.setdefault(name, []).extend([] if value is None else [value])
         self.judge_tokens += sum(reply.judge_tokens.values())
         self.output += reply.output[: MAX_OUTPUT_CHARACTERS - len(self.output)]
-        self.scores.append(score := reply.score(self.error_score))
-        return score
+        self.scores.append(reply.score(self.error_score))
 
     @property
     def scored(self) -> list[float]:
@@ -68,41 +67,42 @@ class Tally:
         return {name: statistics.fmean(values) if values else None for name, values in self.parts.items()}
 
 
-class Sameness:
-    """How often the latest different prompts got one and the same answer."""
+class SameAnswers:
+    """Measures how often different prompts get the same answer, which shows a model that has collapsed."""
 
-    def __init__(self, fewest: int, most: int) -> None:
-        self._fewest = fewest
-        self._most = most
-        self._answers: dict[bytes, list[int]] = {}
+    def __init__(self, min_prompts: int, max_prompts: int) -> None:
+        self._min_prompts = min_prompts
+        self._max_prompts = max_prompts
+        self._answers: dict[bytes, list[int]] = {}  # the hashes of each recent prompt's answers, oldest prompt first
 
     def observe(self, prompt: bytes, answers: Sequence[str]) -> None:
         self._answers.pop(prompt, None)
         self._answers[prompt] = [hash(normal(answer)) for answer in answers]
-        if len(self._answers) > self._most:
+        if len(self._answers) > self._max_prompts:
             del self._answers[next(iter(self._answers))]
 
     @property
     def share(self) -> float | None:
+        """Return the most common answer's share of all recent answers, or None if there are too few prompts."""
         counts = Counter(answer for answers in self._answers.values() for answer in answers)
-        return max(counts.values()) / counts.total() if len(self._answers) >= self._fewest else None
+        return max(counts.values()) / counts.total() if len(self._answers) >= self._min_prompts else None
 
 
 class GraderHealth:
-    """The latest prompts' replies."""
+    """Watches a grader's replies to the latest prompts, and ends the job if nearly all of them are errors."""
 
     def __init__(self) -> None:
         self._prompts: deque[Sequence[Reply]] = deque(maxlen=WINDOW_PROMPTS)
         self._last_error = ""
 
-    def observe(self, replies: Sequence[Reply], where: str) -> None:
+    def observe(self, replies: Sequence[Reply], location: str) -> None:
         """Take one prompt's replies, and raise if the grader has been failing for long enough."""
         self._prompts.append(replies)
         if errors := [reply.error for reply in replies if reply.error]:
-            self._last_error = f"{where}:\n{errors[-1]}"
+            self._last_error = f"{location}:\n{errors[-1]}"
         never_worked = all(reply.error for earlier in self._prompts for reply in earlier)
-        had_a_chance = len(self._prompts) >= FIRST_PROMPTS and sum(map(len, self._prompts)) >= FIRST_SAMPLES
-        if len(self._prompts) == WINDOW_PROMPTS or (never_worked and had_a_chance):
+        tried_enough = len(self._prompts) >= FIRST_PROMPTS and sum(map(len, self._prompts)) >= FIRST_SAMPLES
+        if len(self._prompts) == WINDOW_PROMPTS or (never_worked and tried_enough):
             self.check()
 
     def check(self) -> None:
@@ -110,6 +110,6 @@ class GraderHealth:
         failed = [bool(reply.error) for replies in self._prompts for reply in replies]
         if failed and sum(failed) >= FAILING_SHARE * len(failed):
             raise GraderFailedError(
-                f"The grader failed on {sum(failed)} of the last {len(failed)} samples. Mend it, or have it return "
+                f"The grader failed on {sum(failed)} of the last {len(failed)} samples. Fix it, or have it return "
                 f"0 for an answer that it cannot read. The latest failure, on {self._last_error}"
             )

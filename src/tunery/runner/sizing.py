@@ -10,12 +10,15 @@ from tunery.weights import model_folder
 
 
 def is_open_ended(spec: JobSpec) -> bool:
-    """Whether the job's sequences can grow to the model's context, as episodes and a trainer's can."""
+    """Return whether the job's sequences can fill the model's context, as episodes and a trainer's input can."""
     return spec.external or any(task.environment for task in spec.tasks)
 
 
 def plan_job(spec: JobSpec, capacity: Capacity, longest_prompt: int, fast_path: bool | None = None) -> TrainingPlan:
-    """Raise `DoesNotFitError` if the job cannot fit. `fast_path` overrides what the model's type suggests."""
+    """Return batch sizes with which the job fits in `capacity`, or raise `DoesNotFitError`.
+
+    `fast_path` says whether the fast path covers the model. By default that is guessed from the model's type.
+    """
     model = Dimensions.read(model_folder(spec.base_model))
     demand = TrainingDemand(
         entry=spec.base_model,

@@ -1,4 +1,4 @@
-"""Waits, unbilled, for other workloads on the same GPU to leave the memory that this one needs."""
+"""Waits, unbilled, for other workloads on the same GPU to free the memory that this one needs."""
 
 import time
 from collections.abc import Callable
@@ -14,13 +14,16 @@ from tunery.schemas.models import HardwareProfile
 Plan = TypeVar("Plan")
 
 POLL_SECONDS = 5.0
-PATIENCE_SECONDS = 1800.0  # an idle pool stops well within this
+PATIENCE_SECONDS = 1800.0  # an idle serving pool stops, and frees its memory, well within this
 
 
 def plan_when_free(
     hardware: HardwareProfile, allowed_bytes: int | None, plan: Callable[[Capacity], Plan], on_wait: Callable[[], None]
 ) -> tuple[Plan | None, Card | None]:
-    """Return what `plan` makes of the workload's memory, and the GPU. There is no plan if the memory is unknown."""
+    """Call `plan` with the memory that is free, and return its result and the GPU. If it does not fit, wait and retry.
+
+    `plan` raises `DoesNotFitError` when the memory is too little. There is no plan if the memory is unknown.
+    """
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:
         capacity, card = measure(hardware, allowed_bytes)
@@ -29,10 +32,10 @@ def plan_when_free(
         except DoesNotFitError as error:
             if not (capacity and card):
                 raise
-            whole = min(card.total_bytes, allowed_bytes or card.total_bytes)
-            if whole - capacity.bytes < GIB:  # nothing else is on the card
+            whole_card_bytes = min(card.total_bytes, allowed_bytes or card.total_bytes)
+            if whole_card_bytes - capacity.bytes < GIB:  # nothing else is on the card
                 raise
-            plan(replace(capacity, bytes=whole))  # which raises if waiting would not help
+            plan(replace(capacity, bytes=whole_card_bytes))  # this raises if waiting would not help
             if time.monotonic() > deadline:
                 advice = "Other workloads hold the GPU. The operator can stop a pool, or set TUNERY_GPU_MEMORY."
                 raise DoesNotFitError(f"{advice} {error.message}", error.param) from None

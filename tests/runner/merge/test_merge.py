@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from tests.support import tiny
-from tunery.runner.merge.check import Yardstick
+from tunery.runner.merge.check import ReferenceLogprobs
 from tunery.runner.merge.workload import merge
 from tunery.schemas.attempts import MergeSpec
 
@@ -73,13 +73,14 @@ def test_weights_past_float16s_range_are_not_served_in_it(run):
 
 
 def test_the_check_is_made_on_the_adapters_own_answers(run, tiny_entry, tmp_path, monkeypatch):
-    made = []
+    references = []
     monkeypatch.setattr(
-        "tunery.runner.merge.workload.Yardstick", lambda *given: made.append(Yardstick(*given)) or made[-1]
+        "tunery.runner.merge.workload.ReferenceLogprobs",
+        lambda *arguments: references.append(ReferenceLogprobs(*arguments)) or references[-1],
     )
     probes = run(1, ["float32"], base="float32").merge.probes
     tuned = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_entry.source), str(tmp_path / "in"))
-    for probe, answer in zip(probes, made[0].answers, strict=True):
+    for probe, answer in zip(probes, references[0].answers, strict=True):
         logits = tuned(torch.tensor([probe.token_ids + answer[:-1]])).logits[0, -len(answer) :]
         assert logits.argmax(1).tolist() == answer
         assert logits[0].log_softmax(0).max().item() == pytest.approx(probe.logprob, abs=1e-4)

@@ -10,7 +10,7 @@ from tests.support import tiny
 from tunery.engine.model import load_model
 from tunery.engine.sampling import Sampling
 from tunery.engine.text import TextStream
-from tunery.learner.fused import not_covered
+from tunery.learner.fused import fast_path_obstacle
 from tunery.runner.rollouts import fused_decoder
 from tunery.runner.rollouts.sampler import sample
 from tunery.schemas.models import HARDWARE_PROFILES
@@ -38,7 +38,7 @@ def ids(answer):
 def test_a_ragged_batch_equals_transformers_one_at_a_time(tmp_path, monkeypatch, architecture, options, obstacle):
     monkeypatch.setitem(HARDWARE_PROFILES, "cpu", HARDWARE_PROFILES["cpu"].model_copy(update={"training_tokens": 8}))
     model = load_model(tiny.build(tmp_path, architecture, **options))
-    assert not_covered(model.network.config) == obstacle
+    assert fast_path_obstacle(model.network.config) == obstacle
     prompts = [[5], [9, 8, 7, 6, 5, 4], [5], [1, 2], [9, 8, 3], [9, 8], [1, 2], [7]]
     # Ending on ordinary bytes too makes rows leave the batch at different steps.
     model = replace(model, end_ids=frozenset(range(0, 259, 12)))
@@ -98,13 +98,13 @@ def test_streamed_text_is_whole_characters_up_to_the_stop(model, text, stops):
 
 @pytest.mark.parametrize("counts", [[8, 8], [8, *[1] * 8]], ids=["groups", "one group among single rows"])
 def test_the_cache_never_outgrows_the_tokens_that_it_is_allowed(model, monkeypatch, counts):
-    allowed, held, grow = 16 * (3 + 50), [], fused_decoder._Benches._make_room
+    allowed, held, grow = 16 * (3 + 50), [], fused_decoder._SharedCaches._make_room
 
-    def watched(benches, *arguments):
-        grow(benches, *arguments)
-        held.append(benches._memory[0].shape[1] * benches._memory[0].shape[-2])
+    def watched(caches, *arguments):
+        grow(caches, *arguments)
+        held.append(caches._keys_values[0].shape[1] * caches._keys_values[0].shape[-2])
 
-    monkeypatch.setattr(fused_decoder._Benches, "_make_room", watched)
+    monkeypatch.setattr(fused_decoder._SharedCaches, "_make_room", watched)
     model = replace(model, end_ids=frozenset(), planned=model.hardware.model_copy(update={"sampling_tokens": allowed}))
     prompts = [[1, 2, first] for first, count in enumerate(counts) for _ in range(count)]
     assert {len(answer.tokens) for answer in sample(model, prompts, Sampling(50, seed=0))} == {50}

@@ -12,9 +12,9 @@ from tunery.engine.sampling import Sampling, Token
 from tunery.environments.hosts import open_environment
 from tunery.graders.types import Host
 from tunery.learner.recipes import group_advantages
-from tunery.runner.rollouts.episodes import Player
+from tunery.runner.rollouts.episodes import EpisodeSampler
 from tunery.runner.rollouts.sampler import Sample
-from tunery.runner.training.trainer_steps import sequences
+from tunery.runner.training.external import episode_rollouts
 from tunery.schemas.environments import PythonEnvironment
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.trainers import ScoredEpisode
@@ -35,7 +35,7 @@ def played(model, tmp_path, turns, tokens=200):
         yield Sample.of(model, given[0], [Token(0, n, -1, -0.5, [], end) for n, end in zip(ids, ends, strict=True)])
 
     with open_environment(PythonEnvironment(**desk.python()), Host(tmp_path, True, 5, None, None)) as environment:
-        player = Player(model, sampler, False, environment, Sampling(tokens), lambda: None)
+        player = EpisodeSampler(model, sampler, False, environment, Sampling(tokens), lambda: None)
         ((sample, answer),) = player.episodes([Row(1, json.dumps(desk.ITEM))], 1)
     return sample, answer, prompts
 
@@ -68,8 +68,8 @@ def test_outside_turns_join_while_they_extend_each_other_and_share_one_advantage
         return {"prompt_token_ids": prompt, "token_ids": said, "logprobs": [-1] * len(said), "trainer_step": step}
 
     turns = [turn([1], [2], 5), turn([1, 2, 3], [4], 4), turn([1, 9], [5], 5)]
-    joined, apart = sequences(ScoredEpisode(reward=1, turns=turns), 5)
+    joined, apart = episode_rollouts(ScoredEpisode(reward=1, turns=turns), 5)
     assert (joined.token_ids, joined.sampled, joined.logprobs) == ([1, 2, 3, 4], [False, True] * 2, [0, -1] * 2)
     assert (apart.token_ids, apart.sampled, apart.policy_version) == ([1, 9, 5], [False, False, True], 4)
-    other = sequences(ScoredEpisode(reward=0, turns=turns[:1]), 5)
+    other = episode_rollouts(ScoredEpisode(reward=0, turns=turns[:1]), 5)
     assert group_advantages([joined, apart, *other], Hyperparameters(), scaled=False) == [0.5, 0.5, -0.5]

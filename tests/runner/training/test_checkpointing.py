@@ -14,7 +14,7 @@ from tunery.schemas.attempts import CHECKPOINT_FILES, Manifest
 
 
 class SlowStore:
-    """An attempt whose uploads wait until the runner waits for them, and the trainee whose files they are."""
+    """An attempt whose uploads wait until the runner waits for them, and the learner whose files they are."""
 
     def __init__(self):
         self.open, self.uploaded, self.committed, self.step = threading.Event(), [], [], 0

@@ -10,9 +10,9 @@ from tunery.datasets.conversations import Conversation
 from tunery.engine.model import load_model
 from tunery.engine.text import Tokenizer
 from tunery.learner import lora_state
+from tunery.learner.supervised import SupervisedLearner
 from tunery.runner.random_model import TEMPLATE
-from tunery.runner.training.sft_examples import lessons
-from tunery.runner.training.supervised import Imitator
+from tunery.runner.training.sft_examples import sft_examples
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.hyperparameters import Hyperparameters
 
@@ -34,7 +34,7 @@ def turns(*texts, **last):
 def taught(tiny_entry):
     def read(messages, template=tiny.TOOL_TEMPLATE, thinking=False, parser="hermes", **row):
         entry, tokenizer = tiny_entry.model_copy(update={"tool_parser": parser}), Tokenizer(tiny_entry.source, template)
-        found = lessons(conversation := Conversation(messages=messages, **row), tokenizer, entry, thinking)
+        found = sft_examples(conversation := Conversation(messages=messages, **row), tokenizer, entry, thinking)
         served = tokenizer.render(conversation.messages[:-1], thinking, conversation.offered)
         assert found[-1].token_ids[: len(served)] == served
         marked = [[token for token, own in zip(each.token_ids, each.sampled, strict=True) if own] for each in found]
@@ -83,9 +83,11 @@ def test_loss_and_gradients_equal_transformers_own(tmp_path, monkeypatch, archit
     model = load_model(entry := tiny.build(tmp_path / "model", architecture))
     start = tiny.save_adapter(entry, tmp_path / "start")
     rows = [turns("a", "yes"), turns("a", "yet", "b" * 200, "no"), turns("ab" * 100, "yes"), turns("c" * 200, "yes")]
-    sequences = [each for row in rows for each in lessons(Conversation(messages=row), model.tokenizer, entry, False)]
-    imitator = Imitator(model, Hyperparameters(lora_rank=4, lora_alpha=8), 0, start)
-    fit = imitator.step(sequences)
+    sequences = [
+        each for row in rows for each in sft_examples(Conversation(messages=row), model.tokenizer, entry, False)
+    ]
+    learner = SupervisedLearner(model, Hyperparameters(lora_rank=4, lora_alpha=8), 0, start)
+    report = learner.step(sequences)
 
     stock = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(entry.source), start, is_trainable=True)
     ids, marks = (
@@ -94,7 +96,7 @@ def test_loss_and_gradients_equal_transformers_own(tmp_path, monkeypatch, archit
     )
     (loss := stock(ids, labels=ids.where(marks, -100)).loss).backward()
     ours, theirs = (
-        torch.cat([w.grad.flatten() for w in each.parameters() if w.requires_grad]) for each in (imitator.policy, stock)
+        torch.cat([w.grad.flatten() for w in each.parameters() if w.requires_grad]) for each in (learner.policy, stock)
     )
-    assert (fit.loss, fit.tokens) == (pytest.approx(loss.item()), marks.sum())
+    assert (report.loss, report.tokens) == (pytest.approx(loss.item()), marks.sum())
     assert (ours - theirs).norm() < 1e-4 * theirs.norm()

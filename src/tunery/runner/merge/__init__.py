@@ -1,1 +1,1 @@
-"""The merge workload, which folds an adapter into its base model's weights."""
+"""The merge workload, which folds an adapter into its base model's weights. Start with `workload.py`."""

@@ -1,4 +1,4 @@
-"""Works out merged weights a layer at a time, so that a merge needs little more memory than the base model."""
+"""Computes merged weights a layer at a time, so that a merge needs little more memory than the base model."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -42,33 +42,33 @@ class Merger:
 
 @contextmanager
 def computing_with(network: Any, merger: Merger, dtype: torch.dtype) -> Iterator[None]:
-    """Make the network compute in `dtype` with merged weights. Each module's exist only while that module runs."""
+    """Make the network compute in `dtype` with merged weights, which each module holds only while it runs."""
 
-    def swap(prefix: str, module: torch.nn.Module, hooks: ExitStack) -> None:
-        own = dict(module.named_parameters(prefix, recurse=False))
-        bases = {name: parameter.data for name, parameter in own.items()}
+    def add_hooks(prefix: str, module: torch.nn.Module, hooks: ExitStack) -> None:
+        parameters = dict(module.named_parameters(prefix, recurse=False))
+        bases = {name: parameter.data for name, parameter in parameters.items()}
 
-        def put_in(*_: object) -> None:
-            for name, parameter in own.items():
+        def use_merged(*_: object) -> None:
+            for name, parameter in parameters.items():
                 parameter.data = merger.weight(name, bases[name], dtype)
 
-        def take_out(*_: object) -> None:
-            for name, parameter in own.items():
+        def restore_base(*_: object) -> None:
+            for name, parameter in parameters.items():
                 parameter.data = bases[name]
 
-        if own:
-            hooks.enter_context(module.register_forward_pre_hook(put_in))
-            hooks.enter_context(module.register_forward_hook(take_out, always_call=True))
+        if parameters:
+            hooks.enter_context(module.register_forward_pre_hook(use_merged))
+            hooks.enter_context(module.register_forward_hook(restore_base, always_call=True))
 
     with ExitStack() as hooks:
         for prefix, module in network.named_modules():
-            swap(prefix, module, hooks)
+            add_hooks(prefix, module, hooks)
         yield
 
 
 @contextmanager
 def unmerged(network: Any, matrices: Matrices) -> Iterator[None]:
-    """Apply the adapter as a pool does: beside the base weights."""
+    """Apply the adapter as a shared serving pool does: its output is added to that of the unchanged base weights."""
 
     def hook(down: torch.Tensor, up: torch.Tensor) -> Callable[..., torch.Tensor]:
         return lambda _, inputs, outputs: outputs + inputs[0] @ down.T.to(outputs) @ up.T.to(outputs)
@@ -84,31 +84,35 @@ def write_merged(
 ) -> None:
     """Write the merged weights under the names that the base model's files give them, one shard in memory at a time."""
     shards = _shards(source, merger.stored.itemsize)
-    weight_map, total = {}, 0
+    weight_map = {}
+    total_bytes = 0
     for number, shard in enumerate(shards, 1):
         file = "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         tensors = {}
         for path, name in shard:
             with safe_open(path, "pt") as stored:
                 tensor = stored.get_tensor(name)
-            if tensor.is_floating_point():  # rounded first to what was trained on, and what pools serve
+            if tensor.is_floating_point():  # round it first to the type in which it is trained and served
                 tensor = merger.weight(name, tensor.to(base_dtype), merger.stored)
             tensors[name] = tensor.cpu().contiguous()
             weight_map[name] = file
-            total += tensor.nbytes
+            total_bytes += tensor.nbytes
             on_progress()
         save_file(tensors, folder / file, {"format": "pt"})
     if len(shards) > 1:
-        (folder / WEIGHTS_INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}))
+        (folder / WEIGHTS_INDEX).write_text(
+            json.dumps({"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
+        )
 
 
-def _shards(source: Path, width: int) -> list[list[tuple[Path, str]]]:
+def _shards(source: Path, item_bytes: int) -> list[list[tuple[Path, str]]]:
+    """Divide the base model's tensors into shards. Each tensor is given by its file and its name."""
     shards: list[list[tuple[Path, str]]] = [[]]
     filled = 0
     for path in weight_files(source):
         with safe_open(path, "pt") as stored:
             for name in stored.keys():  # noqa: SIM118 - it is not iterable
-                size = torch.Size(stored.get_slice(name).get_shape()).numel() * width
+                size = torch.Size(stored.get_slice(name).get_shape()).numel() * item_bytes
                 if filled and filled + size > SHARD_BYTES:
                     shards.append([])
                     filled = 0

@@ -15,10 +15,10 @@ from tunery.engine.attempt import Attempt
 from tunery.engine.linear import read_matrices
 from tunery.engine.model import LoadedModel, load_model
 from tunery.memory.dimensions import Dimensions
-from tunery.memory.footprints import MERGE_PROMPT_TOKENS, MERGE_PROMPTS
+from tunery.memory.footprints import MERGE_ANSWER_TOKENS, MERGE_PROMPT_TOKENS, MERGE_PROMPTS
 from tunery.memory.serving import check_merge
 from tunery.runner.inputs import fetch_folder
-from tunery.runner.merge.check import ANSWER_TOKENS, Yardstick, keeps_update
+from tunery.runner.merge.check import ReferenceLogprobs, keeps_update
 from tunery.runner.merge.weights import Merger, computing_with, unmerged, write_merged
 from tunery.runner.waiting import plan_when_free
 from tunery.schemas.attempts import Merge, MergeSpec, Probe, Result
@@ -28,7 +28,7 @@ from tunery.schemas.messages import Message
 from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_FILES, Precision
 from tunery.weights import is_model_file, model_folder
 
-OWN_PROMPTS = MERGE_PROMPTS - 2  # the rest are general
+TRAINING_PROMPTS = MERGE_PROMPTS - 2  # from the training file; two of GENERAL_PROMPTS are added to them
 GENERAL_PROMPTS = (
     "Hello! What can you do?",
     "My order 4821 has not arrived. What should I do next?",
@@ -38,18 +38,20 @@ GENERAL_PROMPTS = (
 
 
 def merge(attempt: Attempt, spec: MergeSpec) -> Result:
+    """Merge the adapter and upload the merged model, or return an error if no allowed precision keeps its update."""
     entry = spec.base_model
     adapter = fetch_folder(attempt, "adapter", ADAPTER_FILES)
     rank = json.loads((adapter / ADAPTER_CONFIG).read_bytes())["r"]
-    fits = partial(check_merge, entry, Dimensions.read(model_folder(entry)), rank=rank)
-    plan_when_free(entry.hardware, spec.memory_bytes, fits, attempt.progress)
+    check_memory = partial(check_merge, entry, Dimensions.read(model_folder(entry)), rank=rank)
+    plan_when_free(entry.hardware, spec.memory_bytes, check_memory, attempt.progress)
     try:
         chosen = _choose_precision(attempt, spec, adapter)
     except FloatingPointError:
         return Result(error=JobError(code="invalid_adapter", message="The adapter's output is not a number."))
     if isinstance(chosen, JobError):
         return Result(error=chosen)
-    files = _save(attempt, spec, chosen, folder := Path("outputs"))
+    folder = Path("outputs")
+    files = _save(attempt, spec, chosen, folder)
     for name in files:
         attempt.upload(f"0/{name}", folder / name)
         attempt.progress()
@@ -76,35 +78,38 @@ def _choose_precision(attempt: Attempt, spec: MergeSpec, adapter: Path) -> _Choi
     base = Merger({}, torch.float32)
     with unmerged(network, matrices):
         in_float32 = computing_with(network, base, torch.float32)
-        yardstick = Yardstick(model, _prompts(attempt, spec, model), attempt.progress, in_float32)
+        reference = ReferenceLogprobs(model, _probe_prompts(attempt, spec, model), attempt.progress, in_float32)
 
     def distance(merger: Merger, dtype: torch.dtype) -> float:
         with computing_with(network, merger, dtype):
-            return yardstick.distance()
+            return reference.distance()
 
-    update, losses = distance(base, torch.float32), []
+    update = distance(base, torch.float32)
+    problems = []
     for precision in spec.precisions:
         merger = Merger(matrices, getattr(torch, precision))
-        # Activations can leave float16's range although the weights fit.
-        if math.isinf(error := distance(merger, merger.stored)):
-            losses.append(f"The merged model overflows {precision}.")
+        error = distance(merger, merger.stored)
+        if math.isinf(error):  # activations can leave float16's range although the weights fit
+            problems.append(f"The merged model overflows {precision}.")
             continue
-        # Where the shared pool has 16-bit arithmetic too, its noise is no loss. Beside a float32 pool it is.
+        # If the shared pool computes in 16 bits too, the noise of 16-bit arithmetic is not a loss from merging, so
+        # only the weights' rounding is measured. If the pool computes in float32, that noise counts.
         if "float32" not in (spec.base_model.hardware.dtype, precision):
             error = distance(merger, torch.float32)
-        if keeps_update(check := MergeCheck(update=update, error=error)):
-            return _Choice(precision, merger, check, yardstick.probes)
-        losses.append(
+        check = MergeCheck(update=update, error=error)
+        if keeps_update(check):
+            return _Choice(precision, merger, check, reference.probes)
+        problems.append(
             f"The adapter moves log-probabilities by {update:.2g}, and rounding the merged weights to {precision} "
             f"moves them {error:.2g} away from the adapter's."
         )
     can_widen = spec.float32_fits and "float32" not in spec.precisions
     advice = "Deploy it in float32, or keep it" if can_widen else "Keep it"
-    return JobError(code="update_lost", message=f"{' '.join(losses)} {advice} on the shared pool.", param="precision")
+    return JobError(code="update_lost", message=f"{' '.join(problems)} {advice} on the shared pool.", param="precision")
 
 
-def _prompts(attempt: Attempt, spec: MergeSpec, model: LoadedModel) -> list[list[int]]:
-    """An update shows most on the prompts that it was trained on, so those go first if they are still stored."""
+def _probe_prompts(attempt: Attempt, spec: MergeSpec, model: LoadedModel) -> list[list[int]]:
+    """Return the probe prompts. Training prompts show an update most, so they are used if they are still stored."""
     render = partial(model.tokenizer.render, enable_thinking=spec.thinking)
     prompts = [render([Message(role="user", content=text)]) for text in GENERAL_PROMPTS]
     if spec.prompts:
@@ -113,14 +118,17 @@ def _prompts(attempt: Attempt, spec: MergeSpec, model: LoadedModel) -> list[list
             render(row.conversation.opening, tools=row.conversation.offered)
             if spec.prompts.supervised
             else render(row.messages)
-            for row in itertools.islice(rows, OWN_PROMPTS)
+            for row in itertools.islice(rows, TRAINING_PROMPTS)
         ] + prompts[:2]
-    room = max(1, min(MERGE_PROMPT_TOKENS, model.entry.context_length - ANSWER_TOKENS))
-    return [prompt[-room:] for prompt in prompts]
+    max_tokens = max(1, min(MERGE_PROMPT_TOKENS, model.entry.context_length - MERGE_ANSWER_TOKENS))
+    return [prompt[-max_tokens:] for prompt in prompts]
 
 
 def _save(attempt: Attempt, spec: MergeSpec, chosen: _Choice, folder: Path) -> list[str]:
-    """The tokenizer, template and end tokens are the base model's own files, since saving them anew can change them."""
+    """Write the merged model into `folder`, and return its files' names.
+
+    The tokenizer, template and end tokens are copied from the base model, since saving them again can change them.
+    """
     source = model_folder(spec.base_model)
     folder.mkdir(exist_ok=True)
     write_merged(source, folder, chosen.merger, getattr(torch, spec.base_model.hardware.dtype), attempt.progress)
@@ -128,7 +136,7 @@ def _save(attempt: Attempt, spec: MergeSpec, chosen: _Choice, folder: Path) -> l
         if is_model_file(path.name) and "safetensors" not in path.name:
             shutil.copyfile(path, folder / path.name)
     config = json.loads((source / "config.json").read_bytes())
-    config.pop("torch_dtype", None)  # the older name
+    config.pop("torch_dtype", None)  # the older name of "dtype"
     (folder / "config.json").write_text(json.dumps(config | {"dtype": chosen.precision}, indent=2))
     if template := spec.base_model.chat_template:
         (folder / "chat_template.jinja").write_text(template, "utf-8")

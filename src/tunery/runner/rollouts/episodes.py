@@ -1,4 +1,8 @@
-"""Samples episodes from the model being trained. Its own tokens are kept as they came, and never encoded again."""
+"""Samples episodes from the model being trained.
+
+An episode is a conversation in which the model calls an environment's tools and reads their results, turn by turn. The
+model's own tokens are kept as they were sampled, since encoding their text again could give other tokens.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,24 +16,26 @@ from tunery.engine.text import Tokenizer
 from tunery.environments.episodes import Episode, Said, play
 from tunery.environments.hosts import Environment
 from tunery.graders.types import Answer
-from tunery.runner.rollouts.sampler import Sample, Sampler
+from tunery.runner.rollouts.sampler import Sample, Sampler, offset_seed
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.messages import ChatMessage
 
-_MARK = "the-turn-that-was-sampled"
+_PLACEHOLDER = "the-turn-that-was-sampled"
 
 
 @dataclass(eq=False)
-class _Sampled(Episode):
+class _SampledEpisode(Episode):
+    """An episode with its tokens. The first three fields are as in `Sample`."""
+
     prompt_ids: list[int] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
-    results: dict[int, list[int]] = field(default_factory=dict)
-    context: list[int] = field(default_factory=list)  # all of these, in order
+    tool_results: dict[int, list[int]] = field(default_factory=dict)
+    context: list[int] = field(default_factory=list)  # the whole sequence so far: the next turn's prompt
 
 
 @dataclass(frozen=True)
-class Player:
-    """`sampling.max_tokens` is for all of an episode's turns together."""
+class EpisodeSampler:
+    """Plays episodes, with the sampler taking the model's turns. `sampling.max_tokens` is for all turns together."""
 
     model: LoadedModel
     sampler: Sampler
@@ -39,66 +45,73 @@ class Player:
     on_progress: Callable[[], None]
 
     def episodes(self, rows: Sequence[Row], count: int) -> list[tuple[Sample, Answer]]:
-        """`count` for each row, which start from one state."""
+        """Play `count` episodes for each row. A row's episodes all start from the same state of the environment."""
         episodes = []
         for place, row in enumerate(rows):
             ids = self.model.tokenizer.render(row.messages, self.thinking, self.environment.tools)
             seed = 0 if self.sampling.seed is None else (self.sampling.seed + place) % 2**32
-            episodes += [_Sampled(row.item, seed, prompt_ids=ids, context=list(ids)) for _ in range(count)]
-        play(self.environment, episodes, self._speak, self.on_progress)
-        return list(map(_ended, episodes))
+            episodes += [_SampledEpisode(row.item, seed, prompt_ids=ids, context=list(ids)) for _ in range(count)]
+        play(self.environment, episodes, self._sample_turns, self.on_progress)
+        return list(map(_sample_and_answer, episodes))
 
-    def _speak(self, going: Sequence[_Sampled]) -> list[Said | None]:
-        limit, said = self.sampling.max_tokens, dict[_Sampled, Said]()
-        if speaking := [episode for episode in going if not episode.tokens or self._read_results(episode)]:
-            seed, turn = self.sampling.seed, len(speaking[0].results)
+    def _sample_turns(self, unfinished: Sequence[_SampledEpisode]) -> list[Said | None]:
+        """Sample each episode's next turn, in one batch. An episode that has no room for another turn gets None."""
+        limit = self.sampling.max_tokens
+        turns: dict[_SampledEpisode, Said] = {}
+        if active := [episode for episode in unfinished if not episode.tokens or self._add_tool_results(episode)]:
+            turn_number = len(active[0].tool_results)
             sampling = replace(
-                self.sampling,
-                max_tokens=limit - min(len(episode.tokens) for episode in speaking),
-                seed=None if seed is None else seed + turn * 2**32,
+                offset_seed(self.sampling, turn_number * 2**32),
+                max_tokens=limit - min(len(episode.tokens) for episode in active),
             )
-            samples = self.sampler([episode.context for episode in speaking], sampling, self.on_progress)
-            for episode, sample in zip(speaking, list(samples), strict=True):
-                said[episode] = self._keep(episode, sample.tokens[: limit - len(episode.tokens)])
-        return list(map(said.get, going))
+            samples = self.sampler([episode.context for episode in active], sampling, self.on_progress)
+            for episode, sample in zip(active, list(samples), strict=True):
+                turns[episode] = self._add_turn(episode, sample.tokens[: limit - len(episode.tokens)])
+        return list(map(turns.get, unfinished))
 
-    def _read_results(self, episode: _Sampled) -> bool:
-        """Whether there is room for them, and for another turn."""
-        model, limit = self.model, self.sampling.max_tokens
-        ids = result_ids(model.tokenizer, episode.turns, self.thinking, self.environment.tools)
-        if len(episode.tokens) >= limit or len(episode.context) + len(ids) + limit > model.entry.context_length:
+    def _add_tool_results(self, episode: _SampledEpisode) -> bool:
+        """Add the latest tool results to the context. Return False instead if they and another turn would not fit."""
+        limit = self.sampling.max_tokens
+        ids = _tool_result_ids(self.model.tokenizer, episode.turns, self.thinking, self.environment.tools)
+        if len(episode.tokens) >= limit or len(episode.context) + len(ids) + limit > self.model.entry.context_length:
             return False
-        episode.results[len(episode.tokens)], episode.context = ids, episode.context + ids
+        episode.tool_results[len(episode.tokens)] = ids
+        episode.context = episode.context + ids
         return True
 
-    def _keep(self, episode: _Sampled, tokens: list[Token]) -> Said:
-        episode.tokens, episode.context = episode.tokens + tokens, episode.context + [token.id for token in tokens]
+    def _add_turn(self, episode: _SampledEpisode, tokens: list[Token]) -> Said:
+        """Add a sampled turn to the episode, and parse its text and tool calls."""
+        episode.tokens += tokens
+        episode.context = episode.context + [token.id for token in tokens]
         layout = Layout.of(self.model.entry, self.thinking, tools=True)
         parts = AnswerReader(layout).read(Sample.of(self.model, [], tokens).text, last=True)
         return Said(parts.content, parts.calls, parts.reasoning, cut_off=tokens[-1].finish_reason != "stop")
 
 
-def result_ids(
+def _tool_result_ids(
     tokenizer: Tokenizer, turns: Sequence[dict[str, Any]], thinking: bool, tools: list[dict[str, Any]]
 ) -> list[int]:
-    """What the template writes between the end of the model's latest turn and the start of its next.
+    """Return the tokens that the chat template writes between the model's latest turn and its next: the tool results.
 
-    It is cut from a conversation in which a stand-in takes that turn's place.
+    They are cut out of a short conversation in which a placeholder stands in for the model's turn.
     """
-    latest = max(at for at, turn in enumerate(turns) if turn["role"] == "assistant")
-    results, function = turns[latest + 1 :], {"name": tools[0]["function"]["name"], "arguments": "{}"}
+    latest = max(index for index, turn in enumerate(turns) if turn["role"] == "assistant")
+    results = turns[latest + 1 :]
+    function = {"name": tools[0]["function"]["name"], "arguments": "{}"}
     calls = [{"id": result["tool_call_id"], "function": function} for result in results]
-    stand_in = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK, "tool_calls": calls}]
+    stand_in = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PLACEHOLDER, "tool_calls": calls}]
     text = tokenizer.write([ChatMessage.model_validate(turn) for turn in [*stand_in, *results]], thinking, tools, True)
-    ids = tokenizer.encode(text.partition(_MARK)[2], add_special_tokens=False)
-    if not (end := next((at for at, token_id in enumerate(ids, 1) if token_id in tokenizer.special_ids), None)):
-        raise InvalidInputError("The chat template ends a tool call's turn with no end token.", "model")
-    return ids[end:]
+    ids = tokenizer.encode(text.partition(_PLACEHOLDER)[2], add_special_tokens=False)
+    for end, token_id in enumerate(ids, 1):
+        if token_id in tokenizer.special_ids:  # the token that ends the model's turn
+            return ids[end:]
+    raise InvalidInputError("The chat template ends a tool call's turn with no end token.", "model")
 
 
-def _ended(episode: _Sampled) -> tuple[Sample, Answer]:
-    """Whatever limit ended it, it counts as cut off."""
-    answer, tokens = episode.answer([token.id for token in episode.tokens]), episode.tokens
+def _sample_and_answer(episode: _SampledEpisode) -> tuple[Sample, Answer]:
+    """Return an ended episode for the learner and for the grader. If any limit ended it, it counts as truncated."""
+    tokens = episode.tokens
+    answer = episode.answer([token.id for token in tokens])
     if answer.finish_reason == "length":
         tokens = [*tokens[:-1], replace(tokens[-1], finish_reason="length")]
-    return Sample(episode.prompt_ids, tokens, answer.text, episode.results), answer
+    return Sample(episode.prompt_ids, tokens, answer.text, episode.tool_results), answer

@@ -1,10 +1,17 @@
-"""The fast path's sampling. A prompt is read once, however many rows answer it.
+"""The fast path's decoder. It prefills a prompt once, and holds its KV cache once for the rows that answer it.
 
-Rows sit on benches. A bench holds one copy of a prompt's keys and values, followed by those of its rows' answers, a
-token from each seat in turn. One call of attention then serves every row, and a mask keeps the seats apart.
+At a training step, where many rows answer each prompt, it is the fastest decoder and has the smallest KV cache (see
+`benchmarks/decoders.py`). It covers only the models that `tunery.learner.fused` does. `padded_decoder` takes any other.
 
-Tensor names end in their axes: R rows, B benches, S seats, L tokens on a bench, H query heads, K key heads, D head
-size, M the model's width.
+Rows with the same prompt share one KV cache, in which each row has a slot. A cache holds the prompt's keys and values,
+followed by those of the answers, interleaved. With three slots:
+
+    prompt ... | a1 b1 c1 | a2 b2 c2 | ...
+
+One call of attention then serves every row, and a mask hides each slot's tokens from the other slots.
+
+Tensor names end in their axes: R rows, C caches, S slots, L tokens in a cache, H query heads, K key heads, D head size,
+M the model's width.
 """
 
 from collections import Counter
@@ -16,132 +23,158 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from tunery.engine.linear import linear
 from tunery.engine.model import LoadedModel
 from tunery.engine.sampling import Chooser, Sampling, Token
-from tunery.learner.fused import Adapter, Fused
-from tunery.learner.trees import Tree, aligned, passes
+from tunery.learner.fused import Adapter, FusedNetwork
+from tunery.learner.passes import split_into_passes
+from tunery.learner.trees import PrefixTree, aligned
 
-# A row's attention passes over its neighbours' tokens too, so the longer the answers, the fewer the seats.
-ANSWER_TOKENS_ON_A_BENCH = 1024
+# A row's attention also passes over the other slots' tokens, so the longer the answers, the fewer slots a cache has.
+ANSWER_TOKENS_IN_A_CACHE = 1024
+
+Prompt = tuple[int, ...]
 
 
 @torch.inference_mode()
 def decode(
     model: LoadedModel,
-    network: Fused,
+    network: FusedNetwork,
     prompts: Sequence[list[int]],
     sampling: Sampling,
     on_progress: Callable[[], None],
 ) -> Iterator[list[Token]]:
-    """Each step's tokens. Finished rows leave the matrix products."""
-    chooser, adapter = Chooser(len(prompts), sampling, model.end_ids), network.adapter()
+    """Yield each decoding step's tokens, one for each unfinished row. Finished rows leave the matrix products."""
+    chooser = Chooser(len(prompts), sampling, model.end_ids)
+    adapter = network.adapter()
     rows = list(map(tuple, prompts))
-    benches = _Benches(
-        network, rows, _seats(rows, sampling.max_tokens, model.hardware.sampling_tokens), sampling.max_tokens
-    )
-    distinct, after = sorted(set(benches.prompts)), dict[tuple[int, ...], torch.Tensor]()
-    for numbers in passes(([prompt] for prompt in distinct), model.hardware.training_tokens):
-        some = [distinct[number] for number in numbers]
-        after |= dict(zip(some, benches.read(adapter, some), strict=True))
+    slots = _slots_per_cache(rows, sampling.max_tokens, model.hardware.sampling_tokens)
+    caches = _SharedCaches(network, rows, slots, sampling.max_tokens)
+    distinct = sorted(set(rows))
+    last_hidden: dict[Prompt, torch.Tensor] = {}
+    for indices in split_into_passes(([prompt] for prompt in distinct), model.hardware.training_tokens):
+        batch = [distinct[index] for index in indices]
+        last_hidden.update(zip(batch, caches.prefill(adapter, batch), strict=True))
         on_progress()
-    hidden_RM = torch.stack([after[tuple(prompt)] for prompt in prompts])
+    hidden_RM = torch.stack([last_hidden[prompt] for prompt in rows])
     while True:
-        yield (tokens := chooser.choose(linear(hidden_RM, network.for_decoding.head_VM)))
-        if not (going := [token for token in tokens if not token.finish_reason]):
+        tokens = chooser.choose(linear(hidden_RM, network.for_decoding.head_VM))
+        yield tokens
+        unfinished = [token for token in tokens if not token.finish_reason]
+        if not unfinished:
             return
-        hidden_RM = benches.extend(adapter, going)
+        hidden_RM = caches.extend(adapter, unfinished)
 
 
-def _seats(prompts: Sequence[tuple[int, ...]], max_tokens: int, cache_tokens: int) -> int:
-    """Return how many rows may share a prompt if the full cache is to fit `cache_tokens`. Empty seats count too."""
-    counts, width = Counter(prompts).values(), max(map(len, prompts))
-    for seats in range(min(ANSWER_TOKENS_ON_A_BENCH // max_tokens, max(counts)), 1, -1):
-        if sum(-(-count // seats) for count in counts) * (width + seats * max_tokens) <= cache_tokens:
-            return seats
+def _slots_per_cache(prompts: Sequence[Prompt], max_tokens: int, cache_tokens: int) -> int:
+    """Return the most slots with which all the caches, when full, fit in `cache_tokens`. Empty slots take room too."""
+    row_counts = Counter(prompts).values()
+    width = max(map(len, prompts))
+    for slots in range(min(ANSWER_TOKENS_IN_A_CACHE // max_tokens, max(row_counts)), 1, -1):
+        caches = sum(-(-count // slots) for count in row_counts)
+        if caches * (width + slots * max_tokens) <= cache_tokens:
+            return slots
     return 1
 
 
-class _Benches:
-    def __init__(self, network: Fused, prompts: list[tuple[int, ...]], seats: int, max_tokens: int) -> None:
-        self._network, like = network, network.head_VM
-        self._seats = seats
-        seated, benches, places = Counter[tuple[int, ...]](), dict[tuple[tuple[int, ...], int], int](), []
-        for prompt in prompts:
-            copy, seat = divmod(seated[prompt], seats)
-            places.append((benches.setdefault((prompt, copy), len(benches)), seat, len(prompt)))
-            seated[prompt] += 1
-        self.prompts = [prompt for prompt, _ in benches]
-        self._places = network.tensor(places)  # for each row: its bench, its seat and its prompt's length
-        self._width, self._written = max(map(len, prompts)), 0
-        self._full_length = self._width + (max_tokens - 1) * seats  # an answer's last token is never read
-        # A tensor for each layer, so that growing the cache copies only one layer at a time.
-        shape = (2, len(benches), network.key_heads, self._width, network.head_size)
-        self._memory = [like.new_zeros(shape) for _ in range(network.layers)]
-        beyond_BL = torch.arange(aligned(self._width), device=like.device) >= network.tensor(
-            [[len(p)] for p in self.prompts]
-        )
-        # As in a tree, the heads that share a key are passed as more queries.
-        repeats = network.heads // network.key_heads
-        self._mask_B1SL = like.new_zeros(len(benches), 1, seats * repeats, aligned(self._width)).masked_fill_(
-            beyond_BL[:, None, None], -torch.inf
-        )
-        self._own_SS = like.new_full((seats, seats), -torch.inf).fill_diagonal_(0).repeat_interleave(repeats, 0)
+class _SharedCaches:
+    """The KV caches of one batch. A prompt that has more rows than a cache has slots gets several caches."""
 
-    def read(self, adapter: Adapter, prompts: Sequence[tuple[int, ...]]) -> torch.Tensor:
-        """Puts these prompts on their benches, and gives the state after each."""
-        network, tree = self._network, Tree(self._network, prompts)
-        path_of = dict(zip(prompts, tree.places, strict=True))
-        pairs = [(bench, place) for bench, prompt in enumerate(self.prompts) for place in path_of.get(prompt, [])]
-        benches, places = network.tensor(pairs).T
-        positions = tree.positions_L[places]
+    def __init__(self, network: FusedNetwork, prompts: list[Prompt], slots: int, max_tokens: int) -> None:
+        self._network = network
+        self._slots = slots
+        rows_placed = Counter[Prompt]()
+        caches: dict[tuple[Prompt, int], int] = {}  # the index of each copy of each prompt
+        row_layout = []
+        for prompt in prompts:
+            copy, slot = divmod(rows_placed[prompt], slots)
+            row_layout.append((caches.setdefault((prompt, copy), len(caches)), slot, len(prompt)))
+            rows_placed[prompt] += 1
+        self._prompts = [prompt for prompt, _ in caches]
+        self._row_layout = network.tensor(row_layout)  # for each row: its cache, its slot and its prompt's length
+        self._prompt_width = width = max(map(len, prompts))  # shorter prompts are padded to this
+        self._steps = 0
+        self._full_length = width + (max_tokens - 1) * slots  # an answer's last token is never fed back in
+
+        # Each layer has a tensor of its own, so that growing the caches copies only one layer at a time.
+        like = network.head_VM  # for its type and device
+        shape = (2, len(caches), network.key_heads, width, network.head_size)
+        self._keys_values = [like.new_zeros(shape) for _ in range(network.layers)]
+        lengths_C1 = network.tensor([[len(prompt)] for prompt in self._prompts])
+        padding_CL = torch.arange(aligned(width), device=like.device) >= lengths_C1
+        # As in `PrefixTree`, the heads that share a key are passed as more queries.
+        repeats = network.heads // network.key_heads
+        self._mask_C1SL = like.new_zeros(len(caches), 1, slots * repeats, aligned(width)).masked_fill_(
+            padding_CL[:, None, None], -torch.inf
+        )
+        self._own_slot_SS = like.new_full((slots, slots), -torch.inf).fill_diagonal_(0).repeat_interleave(repeats, 0)
+
+    def prefill(self, adapter: Adapter, prompts: Sequence[Prompt]) -> torch.Tensor:
+        """Write these prompts' keys and values into their caches, and return the hidden state after each prompt."""
+        network = self._network
+        tree = PrefixTree(network, prompts)
+        paths = dict(zip(prompts, tree.paths, strict=True))
+        caches, tree_indices = network.tensor(
+            [(cache, index) for cache, prompt in enumerate(self._prompts) for index in paths.get(prompt, [])]
+        ).T
+        positions = tree.positions_L[tree_indices]
 
         def attend(layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-            for held_BKLD, new in zip(self._memory[layer], (keys, values), strict=True):
-                held_BKLD[benches, :, positions] = new[places]
+            for cached_CKLD, new in zip(self._keys_values[layer], (keys, values), strict=True):
+                cached_CKLD[caches, :, positions] = new[tree_indices]
             return tree.attend(layer, queries, keys, values)
 
-        return network.hidden(
-            adapter, tree.ids_L, tree.positions_L, attend, network.tensor([path[-1] for path in tree.places])
+        return network.hidden_states(
+            adapter, tree.ids_L, tree.positions_L, attend, network.tensor([path[-1] for path in tree.paths])
         )
 
     def extend(self, adapter: Adapter, tokens: Sequence[Token]) -> torch.Tensor:
-        """Gives the state after each of these tokens. The other rows have finished."""
-        network, seats, rows_R = self._network, self._seats, self._network.tensor([token.row for token in tokens])
-        self._make_room(rows_R, end := self._width + (self._written + 1) * seats)
-        bench_R, seat_R, length_R = self._places[rows_R].T
-        mask_B1SL, shape = self._mask_B1SL[..., :end], (len(self._mask_B1SL), seats, -1, network.head_size)
-        mask_B1SL[..., -seats:] = self._own_SS
-        held = [(*layer[..., :end, :], *layer[..., end - seats : end, :].transpose(2, 3)) for layer in self._memory]
-        # An empty seat is given the first row's token, and what it reads is thrown away.
-        place_R, row_BS = bench_R * seats + seat_R, rows_R.new_zeros(shape[0] * seats)
-        row_BS[place_R] = torch.arange(len(tokens), device=rows_R.device)
-        full = place_R.tolist() == list(range(len(row_BS)))
+        """Add each unfinished row's latest token to its slot, and return the hidden state after each of the tokens."""
+        network = self._network
+        slots = self._slots
+        rows_R = network.tensor([token.row for token in tokens])
+        end = self._prompt_width + (self._steps + 1) * slots
+        self._make_room(rows_R, end)
+        cache_R, slot_R, prompt_length_R = self._row_layout[rows_R].T
+        mask_C1SL = self._mask_C1SL[..., :end]
+        mask_C1SL[..., -slots:] = self._own_slot_SS
+        # For each layer: all its keys, all its values, and the places where this step's keys and values go.
+        views = [
+            (*layer[..., :end, :], *layer[..., end - slots : end, :].transpose(2, 3)) for layer in self._keys_values
+        ]
+        # Attention runs on every slot. An empty slot is given the first row's token, and its output is thrown away.
+        flat_slot_R = cache_R * slots + slot_R
+        row_CS = rows_R.new_zeros(len(mask_C1SL) * slots)
+        row_CS[flat_slot_R] = torch.arange(len(tokens), device=rows_R.device)
+        in_slot_order = flat_slot_R.tolist() == list(range(len(row_CS)))
+        shape = (len(mask_C1SL), slots, -1, network.head_size)
 
-        def attend(layer: int, *new: torch.Tensor) -> torch.Tensor:
-            queries_BSHD, keys_BSKD, values_BSKD = (
-                (each if full else each.index_select(0, row_BS)).view(shape) for each in new
+        def attend(layer: int, *projections: torch.Tensor) -> torch.Tensor:
+            queries_CSHD, keys_CSKD, values_CSKD = (
+                (by_row if in_slot_order else by_row.index_select(0, row_CS)).view(shape) for by_row in projections
             )
-            keys_BKLD, values_BKLD, newest_keys_BSKD, newest_values_BSKD = held[layer]
-            newest_keys_BSKD.copy_(keys_BSKD)
-            newest_values_BSKD.copy_(values_BSKD)
-            folded = queries_BSHD.unflatten(2, (network.key_heads, -1)).transpose(1, 2).flatten(2, 3)
-            read: torch.Tensor = scaled_dot_product_attention(folded, keys_BKLD, values_BKLD, mask_B1SL)
-            read = read.unflatten(2, (seats, -1)).transpose(1, 2).reshape(len(row_BS), -1, network.head_size)
-            return read if full else read.index_select(0, place_R)
+            keys_CKLD, values_CKLD, newest_keys_CSKD, newest_values_CSKD = views[layer]
+            newest_keys_CSKD.copy_(keys_CSKD)
+            newest_values_CSKD.copy_(values_CSKD)
+            folded = queries_CSHD.unflatten(2, (network.key_heads, -1)).transpose(1, 2).flatten(2, 3)
+            output: torch.Tensor = scaled_dot_product_attention(folded, keys_CKLD, values_CKLD, mask_C1SL)
+            output = output.unflatten(2, (slots, -1)).transpose(1, 2).reshape(len(row_CS), -1, network.head_size)
+            return output if in_slot_order else output.index_select(0, flat_slot_R)
 
-        self._written += 1
-        return network.for_decoding.hidden(
-            adapter, network.tensor([token.id for token in tokens]), length_R + self._written - 1, attend
+        positions_R = prompt_length_R + self._steps
+        self._steps += 1
+        return network.for_decoding.hidden_states(
+            adapter, network.tensor([token.id for token in tokens]), positions_R, attend
         )
 
-    def _make_room(self, rows_R: torch.Tensor, tokens: int) -> None:
-        """Grow the cache by half when it is full, and drop the empty benches once they are a quarter of them."""
-        taken, renumbered_R = self._places[rows_R, 0].unique(return_inverse=True)
-        if 4 * len(taken) <= 3 * len(self._mask_B1SL):
-            for layer, memory in enumerate(self._memory):
-                self._memory[layer] = memory[:, taken]
-            self._mask_B1SL = self._mask_B1SL[taken]
-            self._places[rows_R, 0] = renumbered_R
-        if tokens > (length := self._memory[0].shape[-2]):
-            grown = min(self._full_length, length + self._seats * max(16, self._written // 2))
-            for layer, memory in enumerate(self._memory):
-                self._memory[layer] = pad(memory, (0, 0, 0, grown - length))
-            self._mask_B1SL = pad(self._mask_B1SL, (0, aligned(grown) - aligned(length)))
+    def _make_room(self, rows_R: torch.Tensor, needed_length: int) -> None:
+        """Drop the caches whose rows have all finished, once they are a quarter of all. Grow full caches by half."""
+        in_use, renumbered_R = self._row_layout[rows_R, 0].unique(return_inverse=True)
+        if 4 * len(in_use) <= 3 * len(self._mask_C1SL):
+            for layer, keys_values in enumerate(self._keys_values):
+                self._keys_values[layer] = keys_values[:, in_use]
+            self._mask_C1SL = self._mask_C1SL[in_use]
+            self._row_layout[rows_R, 0] = renumbered_R
+        length = self._keys_values[0].shape[-2]
+        if needed_length > length:
+            new_length = min(self._full_length, length + self._slots * max(16, self._steps // 2))
+            for layer, keys_values in enumerate(self._keys_values):
+                self._keys_values[layer] = pad(keys_values, (0, 0, 0, new_length - length))
+            self._mask_C1SL = pad(self._mask_C1SL, (0, aligned(new_length) - aligned(length)))

@@ -1,9 +1,12 @@
-"""Samples groups of answers from the model being trained, and has them graded."""
+"""Samples groups of answers from the model being trained, and has them graded.
+
+A group is all the answers sampled for one row. A task is a set of rows with its grader; a job has one task or several.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from tunery.answers import AnswerReader, Layout
 from tunery.datasets.rows import Row
@@ -12,14 +15,14 @@ from tunery.engine.model import LoadedModel
 from tunery.engine.sampling import Sampling
 from tunery.environments.hosts import Environment
 from tunery.graders.types import Answer, Reply, Scorer
-from tunery.runner.rollouts.episodes import Player
-from tunery.runner.rollouts.sampler import Sample, Sampler
-from tunery.runner.scoring import GraderHealth, Sameness
+from tunery.runner.rollouts.episodes import EpisodeSampler
+from tunery.runner.rollouts.sampler import Sample, Sampler, offset_seed
+from tunery.runner.scoring import GraderHealth, SameAnswers
 from tunery.runner.training.stopwatch import Stopwatch
 from tunery.schemas.models import MAX_SAMPLED_ROWS
 from tunery.schemas.tasks import Task
 
-# Enough to keep a judge busy, and few enough that a grader which always times out is found out soon.
+# Samples graded together: enough to keep a judge busy, and few enough to notice soon if a grader always times out.
 SAMPLES_AT_ONCE = 16
 
 
@@ -34,25 +37,29 @@ class OpenTask:
     evaluation_scorer: Scorer | None
     environment: Environment | None = None
     health: GraderHealth = field(default_factory=GraderHealth)
-    # Enough prompts that a run of one label in a classification task is not taken for a collapse.
-    sameness: Sameness = field(default_factory=lambda: Sameness(fewest=16, most=32))
+    # It waits for enough prompts that a run of one label in a classification task is not taken for a collapse.
+    same_answers: SameAnswers = field(default_factory=lambda: SameAnswers(min_prompts=16, max_prompts=32))
 
 
 @dataclass
 class GradedGroup:
+    """One row's samples, the same as the grader is shown them (`answers`), and the grader's replies."""
+
     task: OpenTask
     row: Row
-    where: str
+    location: str  # the file and the row, for messages
     samples: list[Sample]
     answers: list[Answer]
     replies: list[Reply] = field(default_factory=list)
     scores: list[float | None] = field(default_factory=list)
-    evaluation: Reply | None = None  # the evaluation grader's, in validation
+    evaluation: Reply | None = None  # the evaluation grader's reply, which only validation asks for
     evaluation_score: float | None = None
 
 
 @dataclass(frozen=True)
-class Grading:
+class GroupSampler:
+    """Samples groups on the caller's thread, and grades them on `grader_thread`."""
+
     model: LoadedModel
     sampler: Sampler
     thinking: bool
@@ -63,42 +70,50 @@ class Grading:
     def groups(
         self, file: str, rows: Sequence[tuple[OpenTask, Row]], count: int, sampling: Sampling
     ) -> Iterator[GradedGroup]:
-        """In order, with their replies. A few groups are graded while the next few are sampled."""
+        """Yield a graded group of `count` samples for each row, in order. `file` names the job's input that has them.
+
+        A few groups are graded while the next few are sampled.
+        """
         streams = {
-            environment: self._stream(
+            environment: self._samples(
                 environment, [row for task, row in rows if task.environment is environment], count, sampling
             )
             for environment in {task.environment for task, _ in rows}
         }
-        size, grading = max(4, SAMPLES_AT_ONCE // count), None
+        size = max(4, SAMPLES_AT_ONCE // count)
+        grading = None
         for first in range(0, len(rows), size):
             with self.stopwatch.timing("sampling"):
-                some = [
+                batch = [
                     _group(task, row, file, list(itertools.islice(streams[task.environment], count)))
                     for task, row in rows[first : first + size]
                 ]
-            yield from self._await(grading)
-            grading = self.grader_thread.submit(_grade, some, validating=file == "validation_file")
-        yield from self._await(grading)
+            yield from self._wait_for(grading)
+            grading = self.grader_thread.submit(_grade, batch, validating=file == "validation_file")
+        yield from self._wait_for(grading)
 
-    def _await(self, grading: Future[list[GradedGroup]] | None) -> list[GradedGroup]:
+    def _wait_for(self, grading: Future[list[GradedGroup]] | None) -> list[GradedGroup]:
         with self.stopwatch.timing("grading"):
             groups = grading.result() if grading else []
         self.on_progress()
         return groups
 
-    def _stream(
+    def _samples(
         self, environment: Environment | None, rows: list[Row], count: int, sampling: Sampling
     ) -> Iterator[tuple[Sample, Answer]]:
+        """Yield `count` samples for each row: single answers, or episodes if there is an environment."""
         if not environment:
             prompts = [self.model.tokenizer.render(row.messages, self.thinking) for row in rows]
             samples = self.sampler([prompt for prompt in prompts for _ in range(count)], sampling, self.on_progress)
             yield from ((sample, self._answer(sample)) for sample in samples)
             return
-        for first in range(0, len(rows), size := MAX_SAMPLED_ROWS // count):
-            own = replace(sampling, seed=None if sampling.seed is None else sampling.seed + first * count)
-            player = Player(self.model, self.sampler, self.thinking, environment, own, self.on_progress)
-            yield from player.episodes(rows[first : first + size], count)
+        size = MAX_SAMPLED_ROWS // count
+        for first in range(0, len(rows), size):
+            batch_sampling = offset_seed(sampling, first * count)
+            sampler = EpisodeSampler(
+                self.model, self.sampler, self.thinking, environment, batch_sampling, self.on_progress
+            )
+            yield from sampler.episodes(rows[first : first + size], count)
 
     def _answer(self, sample: Sample) -> Answer:
         parts = AnswerReader(Layout.of(self.model.entry, self.thinking)).read(sample.text, last=True)
@@ -107,17 +122,20 @@ class Grading:
 
 
 def _group(task: OpenTask, row: Row, file: str, sampled: list[tuple[Sample, Answer]]) -> GradedGroup:
-    where = f"{task.task.param(file)}, {row.place}"
-    return GradedGroup(task, row, where, [sample for sample, _ in sampled], [answer for _, answer in sampled])
+    location = f"{task.task.param(file)}, {row.place}"
+    return GradedGroup(task, row, location, [sample for sample, _ in sampled], [answer for _, answer in sampled])
 
 
 def _grade(groups: list[GradedGroup], validating: bool) -> list[GradedGroup]:
     for task in dict.fromkeys(group.task for group in groups):
-        own = [group for group in groups if group.task is task]
-        for group, replies in zip(own, task.scorer.replies([(g.answers, g.row.item) for g in own]), strict=True):
+        task_groups = [group for group in groups if group.task is task]
+        for group, replies in _ask_grader(task.scorer, task_groups):
             group.replies = replies
         if validating and task.evaluation_scorer:
-            scored = task.evaluation_scorer.replies([(g.answers, g.row.item) for g in own])
-            for group, (reply,) in zip(own, scored, strict=True):
+            for group, (reply,) in _ask_grader(task.evaluation_scorer, task_groups):
                 group.evaluation = reply
     return groups
+
+
+def _ask_grader(scorer: Scorer, groups: list[GradedGroup]) -> Iterator[tuple[GradedGroup, list[Reply]]]:
+    return zip(groups, scorer.replies([(group.answers, group.row.item) for group in groups]), strict=True)

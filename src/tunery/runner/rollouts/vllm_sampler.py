@@ -1,4 +1,4 @@
-"""Samples from a vLLM that belongs to the job, and is given only the adapter."""
+"""Samples from a vLLM process that the job starts for itself. After each step, vLLM is sent only the new adapter."""
 
 import itertools
 import os
@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from tunery.engine.replica.adapter_proof import ignored_kinds
 from tunery.engine.replica.commands import keyed_environment, rollout_command
 from tunery.engine.replica.processes import kill_tree
 from tunery.engine.sampling import Sampling, Token
-from tunery.learner.lora_state import Trainee
+from tunery.learner.lora_state import LoraState
 from tunery.memory.serving import VllmPlan
 from tunery.runner.rollouts.sampler import Sample
 from tunery.schemas.cards import Card
@@ -38,21 +39,23 @@ class NotStartedError(Exception):
 
 
 @contextmanager
-def running(
+def running_vllm(
     program: str,
     model: LoadedModel,
-    trainee: Trainee,
+    learner: LoraState,
     settings: Hyperparameters,
     on_progress: Callable[[], None],
     longest_prompt: int | None = None,
     plan: VllmPlan | None = None,
     card: Card | None = None,
 ) -> Iterator["VllmSampler"]:
+    """Start vLLM and yield a sampler that uses it, then stop it. Raise `NotStartedError` if it cannot be used."""
     with socket.create_server(("127.0.0.1", 0)) as reserved:
-        port, key = reserved.getsockname()[1], secrets.token_urlsafe()
-    tokens = longest_prompt and longest_prompt + settings.max_completion_tokens
-    command = rollout_command(program, model.entry, settings.lora_rank, port, tokens, plan, card)
-    torch.cuda.empty_cache()  # vLLM counts what torch has freed but kept as taken
+        port = reserved.getsockname()[1]
+    key = secrets.token_urlsafe()
+    context_length = longest_prompt and longest_prompt + settings.max_completion_tokens
+    command = rollout_command(program, model.entry, settings.lora_rank, port, context_length, plan, card)
+    torch.cuda.empty_cache()  # or vLLM would count the memory that torch only caches as in use
     http = httpx.Client(
         base_url=f"http://127.0.0.1:{port}",
         headers={"Authorization": f"Bearer {key}"},
@@ -65,7 +68,7 @@ def running(
         try:
             _wait_until_ready(process, http, on_progress)
             _require_adapters(http, model)
-            yield VllmSampler(http, threads, model, trainee)
+            yield VllmSampler(http, threads, model, learner)
         finally:
             kill_tree(process)
 
@@ -75,7 +78,7 @@ def _wait_until_ready(process: psutil.Popen, http: httpx.Client, on_progress: Ca
     while True:
         on_progress()
         if process.poll() is not None or time.monotonic() > deadline:
-            raise NotStartedError("The job's vLLM did not start, perhaps for want of memory.")
+            raise NotStartedError("The job's vLLM did not start, perhaps because it ran out of memory.")
         with suppress(httpx.TransportError):
             if http.get("/health", timeout=5).is_success:
                 return
@@ -83,7 +86,7 @@ def _wait_until_ready(process: psutil.Popen, http: httpx.Client, on_progress: Ca
 
 
 def _require_adapters(http: httpx.Client, model: LoadedModel) -> None:
-    """A vLLM that ignored the adapter would go on sampling from the base model, whatever the job learned."""
+    """Raise unless vLLM applies adapters. Otherwise it would sample from the base model, whatever the job learned."""
     try:
         ignored = ignored_kinds(http, linear_modules(model_folder(model.entry)), Path.cwd())
     except httpx.HTTPError:
@@ -93,42 +96,50 @@ def _require_adapters(http: httpx.Client, model: LoadedModel) -> None:
 
 
 class VllmSampler:
-    def __init__(self, http: httpx.Client, threads: ThreadPoolExecutor, model: LoadedModel, trainee: Trainee) -> None:
-        self._http, self._threads, self._model, self._trainee = http, threads, model, trainee
-        self._loaded: Path | None = None
+    def __init__(self, http: httpx.Client, threads: ThreadPoolExecutor, model: LoadedModel, learner: LoraState) -> None:
+        self._http = http
+        self._threads = threads
+        self._model = model
+        self._learner = learner
+        self._loaded_folder: Path | None = None
 
     def sample(
         self, prompts: Sequence[list[int]], sampling: Sampling, on_progress: Callable[[], None]
     ) -> Iterator[Sample]:
-        """One answer to each prompt, in order. Equal prompts side by side make one request."""
+        """Yield one answer to each prompt, in order. Consecutive equal prompts make one request."""
         try:
-            name, runs = self._current_adapter(), [(p, len(list(equal))) for p, equal in itertools.groupby(prompts)]
-            # vLLM gives each choice the next seed.
-            firsts = itertools.accumulate((count for _, count in runs), initial=sampling.seed or 0)
-            for request in [
-                self._threads.submit(self._ask, name, *run, sampling, seed)
-                for run, seed in zip(runs, firsts, strict=False)
-            ]:
+            adapter = self._load_current_adapter()
+            seed = sampling.seed or 0
+            requests = []
+            for prompt, equal_prompts in itertools.groupby(prompts):
+                count = len(list(equal_prompts))
+                requests.append(self._threads.submit(self._complete, adapter, prompt, count, sampling, seed))
+                seed += count  # vLLM gives each choice the next seed
+            for request in requests:
                 while not wait([request], timeout=1).done:
                     on_progress()
                 yield from request.result()
         except httpx.HTTPError:
-            on_progress()  # a signal to stop reaches vLLM too, and is not its failure
+            on_progress()  # this raises if the job was told to stop: the signal ends vLLM too, which is no failure
             raise
 
-    def _current_adapter(self) -> str:
-        """vLLM's caches know an adapter by its name and path, so each version has new ones."""
-        if (folder := Path.cwd() / "policy" / f"version-{self._trainee.version}") != self._loaded:
-            self._trainee.save_adapter(folder)
+    def _load_current_adapter(self) -> str:
+        """Make sure that vLLM has the adapter's latest version, and return its name there.
+
+        vLLM's caches know an adapter by its name and path, so each version gets a new name and a new path.
+        """
+        folder = Path.cwd() / "policy" / f"version-{self._learner.version}"
+        if folder != self._loaded_folder:
+            self._learner.save_adapter(folder)
             self._post("load_lora_adapter", lora_name=folder.name, lora_path=str(folder))
-            if self._loaded:
-                self._post("unload_lora_adapter", lora_name=self._loaded.name)
-                shutil.rmtree(self._loaded)
-            self._loaded = folder
+            if self._loaded_folder:
+                self._post("unload_lora_adapter", lora_name=self._loaded_folder.name)
+                shutil.rmtree(self._loaded_folder)
+            self._loaded_folder = folder
         return folder.name
 
-    def _ask(self, adapter: str, prompt: list[int], count: int, sampling: Sampling, seed: int) -> list[Sample]:
-        greedy = not sampling.temperature  # which vLLM does once for a request
+    def _complete(self, adapter: str, prompt: list[int], count: int, sampling: Sampling, seed: int) -> list[Sample]:
+        greedy = not sampling.temperature  # vLLM gives only one greedy choice for a request, so that one is repeated
         reply = self._post(
             "completions",
             model=adapter,
@@ -145,14 +156,14 @@ class VllmSampler:
         return [Sample.of(self._model, prompt, self._tokens(choice)) for choice in choices] * (count if greedy else 1)
 
     def _tokens(self, choice: dict[str, Any]) -> list[Token]:
-        *first, (last, logprob) = zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
-        tokens = [Token(choice["index"], token_id, value, value, [], None) for token_id, value in first]
-        return [
-            *tokens,
-            Token(choice["index"], last, logprob, logprob, [], "stop" if last in self._model.end_ids else "length"),
-        ]
+        *tokens, last = (
+            Token(choice["index"], token_id, logprob, logprob, [], None)
+            for token_id, logprob in zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
+        )
+        return [*tokens, replace(last, finish_reason="stop" if last.id in self._model.end_ids else "length")]
 
     def _post(self, route: str, **body: object) -> httpx.Response:
-        if not (response := self._http.post(f"/v1/{route}", json=body)).is_success:
+        response = self._http.post(f"/v1/{route}", json=body)
+        if not response.is_success:
             raise httpx.HTTPError(f"The job's vLLM answered {route} with {response.status_code}: {response.text:.500}")
         return response

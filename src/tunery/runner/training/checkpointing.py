@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from tunery.engine.attempt import Attempt
-from tunery.learner.lora_state import Trainee
+from tunery.learner.lora_state import LoraState
 from tunery.runner.training.stopwatch import Stopwatch
 from tunery.schemas.attempts import CHECKPOINT_FILES, Manifest
 
@@ -21,16 +21,18 @@ class Checkpointer:
         self._upload: Future[None] | None = None
         self._waiting_since: float | None = None
 
-    def save(self, trainee: Trainee, manifest: Manifest, in_background: bool) -> None:
-        """Write the checkpoint, and upload it. Unless that is `in_background`, it is committed on return."""
+    def save(self, learner: LoraState, manifest: Manifest, in_background: bool) -> None:
+        """Write a checkpoint, upload it and commit it. With `in_background`, return as soon as it is written."""
         self.wait()
         folder = Path("outputs")
         with self._stopwatch.timing("saving"):
-            trainee.save(folder)
-        manifest = manifest.model_copy(update={"seconds": self._stopwatch.take("saving")})
+            learner.save(folder)
+        manifest = manifest.model_copy(update={"seconds": self._stopwatch.pop_seconds("saving")})
         self._attempt.beat()  # so that the time up to here is counted before the commit bills it
         self._waiting_since = None
-        self._upload = self._uploader.submit(self._send, folder, manifest, time.monotonic() if in_background else None)
+        self._upload = self._uploader.submit(
+            self._upload_and_commit, folder, manifest, time.monotonic() if in_background else None
+        )
         if not in_background:
             self.wait()
 
@@ -40,19 +42,23 @@ class Checkpointer:
             self.wait()
 
     def wait(self) -> None:
-        upload, self._upload = self._upload, None
-        if upload and not upload.done():
+        """Wait for the upload in progress, if there is one, and raise its error."""
+        upload = self._upload
+        if not upload:
+            return
+        self._upload = None
+        if not upload.done():
             self._waiting_since = time.monotonic()
             with self._attempt.not_billed(), self._stopwatch.timing("waiting"):
-                upload.exception()
-            self._stopwatch.take("waiting")
-        if upload:
-            upload.result()
+                upload.exception()  # this waits without raising
+            self._stopwatch.pop_seconds("waiting")  # to leave the wait out of the estimates
+        upload.result()
 
-    def _send(self, folder: Path, manifest: Manifest, training_since: float | None) -> None:
+    def _upload_and_commit(self, folder: Path, manifest: Manifest, training_since: float | None) -> None:
         for name in CHECKPOINT_FILES:
             self._attempt.upload(f"{manifest.step}/{name}", folder / name)
             self._attempt.progress()
         shutil.rmtree(folder)
-        later = (self._waiting_since or time.monotonic()) - training_since if training_since else 0
-        self._attempt.post("checkpoints", manifest.model_copy(update={"later_seconds": later}))
+        # Training that went on during the upload is billed with the next checkpoint, not with this one.
+        later_seconds = (self._waiting_since or time.monotonic()) - training_since if training_since else 0
+        self._attempt.post("checkpoints", manifest.model_copy(update={"later_seconds": later_seconds}))

@@ -1,14 +1,14 @@
-"""Loads a job's base model with sizes that fit its memory, and tells the tenant what those cost the job."""
+"""Loads a job's base model with batch sizes that fit its memory, and tells the tenant of any slowdown or limit."""
 
 from transformers import AutoConfig
 
 from tunery.engine.attempt import Attempt
 from tunery.engine.model import LoadedModel, load_model
-from tunery.learner.fused import not_covered
-from tunery.learner.types import StepDroppedError
+from tunery.learner.fused import fast_path_obstacle
 from tunery.memory.budget import Capacity
 from tunery.memory.training import TrainingPlan
 from tunery.runner.sizing import is_open_ended, plan_job
+from tunery.runner.training.method import StepDroppedError
 from tunery.runner.waiting import plan_when_free
 from tunery.schemas.attempts import EventReport, JobSpec
 from tunery.schemas.cards import Card
@@ -16,15 +16,15 @@ from tunery.weights import model_folder
 
 
 def load_within_memory(attempt: Attempt, spec: JobSpec) -> tuple[LoadedModel, TrainingPlan | None, Card | None]:
-    """There is no plan where the memory is unknown, and no card on a CPU."""
+    """Return the model, its memory plan (None if the memory is unknown) and its GPU (None on a CPU)."""
 
-    def tell(key: str, message: str) -> None:
+    def post_event(key: str, message: str) -> None:
         attempt.post("events", EventReport(key=key, message=message))
 
     entry = spec.base_model
-    if obstacle := not_covered(AutoConfig.from_pretrained(model_folder(entry), trust_remote_code=False)):
+    if obstacle := fast_path_obstacle(AutoConfig.from_pretrained(model_folder(entry), trust_remote_code=False)):
         path = "TRL's" if spec.tasks or spec.external else "transformers'"
-        tell(
+        post_event(
             "slow-path",
             f"The fast path does not cover a model with {obstacle}, so this job takes {path} own, which is slower.",
         )
@@ -32,7 +32,7 @@ def load_within_memory(attempt: Attempt, spec: JobSpec) -> tuple[LoadedModel, Tr
     def while_waiting() -> None:
         attempt.unbilled = True  # until training begins
         attempt.progress()
-        tell("busy-gpu", "Waiting, unbilled, for other workloads to free the GPU's memory.")
+        post_event("busy-gpu", "Waiting, unbilled, for other workloads to free the GPU's memory.")
         if attempt.pausing:
             raise StepDroppedError
 
@@ -43,8 +43,8 @@ def load_within_memory(attempt: Attempt, spec: JobSpec) -> tuple[LoadedModel, Tr
     if not plan:
         return load_model(entry), None, None
     if card and spec.vllm_command and not plan.vllm:
-        tell("no-vllm", "The GPU has no room for vLLM beside the learner, so the slower sampler is used.")
+        post_event("no-vllm", "The GPU has no room for vLLM beside the learner, so the slower sampler is used.")
     if is_open_ended(spec) and plan.context_length < entry.context_length:
-        tell("short-context", f"To fit in memory, an episode may have at most {plan.context_length:,} tokens.")
+        post_event("short-context", f"To fit in memory, an episode may have at most {plan.context_length:,} tokens.")
         entry = entry.model_copy(update={"context_length": plan.context_length})
     return load_model(entry, plan.hardware), plan, card

@@ -2,44 +2,60 @@
 
 from tunery.datasets.conversations import Conversation
 from tunery.engine.text import Tokenizer
-from tunery.learner.types import Masked
+from tunery.learner.types import MaskedTokens
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.models import CatalogEntry
 
 
-def lessons(conversation: Conversation, tokenizer: Tokenizer, entry: CatalogEntry, thinking: bool) -> list[Masked]:
-    """Each answer, up to the token that ends its turn, after exactly the prompt that serving would make for it.
+def sft_examples(
+    conversation: Conversation, tokenizer: Tokenizer, entry: CatalogEntry, thinking: bool
+) -> list[MaskedTokens]:
+    """Return the sequences to train on, with the assistant's answers marked.
 
-    They make one sequence unless the template rewrites earlier turns, as those of reasoning models do.
+    Each answer runs up to the token that ends its turn, and follows exactly the prompt that serving would make for it.
+    All the answers make one sequence, unless the chat template rewrites earlier turns, as reasoning models' do.
     """
     if conversation.uses_tools and not entry.tool_parser:
         raise InvalidInputError(
             f"tools: the chat template of {entry.id} drops tools. Choose a model that lists `tools`."
         )
-    turns, tools, found = conversation.messages, conversation.offered, list[Masked]()
-    special = tokenizer.special_ids
-    for at in (at for at, turn in enumerate(turns) if turn.taught):
-        if turns[at].reasoning and not thinking:
-            raise InvalidInputError(f"messages[{at}]: it has reasoning, so set `thinking` or remove that.")
-        prompt = tokenizer.write(turns[:at], thinking, tools, asking=True)
-        if not (whole := tokenizer.write(turns[: at + 1], thinking, tools, asking=False)).startswith(prompt):
+    turns = conversation.messages
+    tools = conversation.offered
+    special_ids = tokenizer.special_ids
+    examples: list[MaskedTokens] = []
+    for index, turn in enumerate(turns):
+        if not turn.taught:
+            continue
+        if turn.reasoning and not thinking:
+            raise InvalidInputError(f"messages[{index}]: it has reasoning, so set `thinking` or remove that.")
+        prompt = tokenizer.write(turns[:index], thinking, tools, asking=True)
+        whole = tokenizer.write(turns[: index + 1], thinking, tools, asking=False)
+        if not whole.startswith(prompt):
             raise InvalidInputError(
-                f"messages[{at}]: the chat template does not write this turn as it would follow its prompt. If it "
+                f"messages[{index}]: the chat template does not write this turn as it would follow its prompt. If it "
                 "has <think> tags, set `thinking`; if `thinking` is set, give it reasoning."
             )
-        if (turns[at].reasoning or "").strip() not in whole[len(prompt) :]:
-            raise InvalidInputError(f"messages[{at}]: the chat template leaves its reasoning out. Put it in `content`.")
-        asked, answer = (tokenizer.encode(text, add_special_tokens=False) for text in (prompt, whole[len(prompt) :]))
-        if not (end := max((place for place, token_id in enumerate(answer, 1) if token_id in special), default=0)):
+        answer = whole.removeprefix(prompt)
+        if (turn.reasoning or "").strip() not in answer:
             raise InvalidInputError(
-                f"messages[{at}]: the chat template puts no end token after it, so the model would not learn to stop."
+                f"messages[{index}]: the chat template leaves its reasoning out. Put it in `content`."
             )
-        if len(asked) + end > entry.context_length:
+        prompt_ids, answer_ids = (tokenizer.encode(text, add_special_tokens=False) for text in (prompt, answer))
+        end = max((count for count, token_id in enumerate(answer_ids, 1) if token_id in special_ids), default=0)
+        if not end:
             raise InvalidInputError(
-                f"messages[{at}]: with this turn the conversation has {len(asked) + end:,} tokens, and the model's "
+                f"messages[{index}]: the chat template puts no end token after it, so the model would not learn "
+                "to stop."
+            )
+        token_ids = prompt_ids + answer_ids[:end]
+        if len(token_ids) > entry.context_length:
+            raise InvalidInputError(
+                f"messages[{index}]: with this turn the conversation has {len(token_ids):,} tokens, and the model's "
                 f"context is {entry.context_length:,}. Shorten it."
             )
-        follows = found and asked[: len(found[-1].token_ids)] == found[-1].token_ids
-        earlier = found.pop().sampled if follows else []
-        found.append(Masked(asked + answer[:end], earlier + [False] * (len(asked) - len(earlier)) + [True] * end))
-    return found
+        extends_last = examples and prompt_ids[: len(examples[-1].token_ids)] == examples[-1].token_ids
+        earlier_mask = examples.pop().sampled if extends_last else []
+        examples.append(
+            MaskedTokens(token_ids, earlier_mask + [False] * (len(prompt_ids) - len(earlier_mask)) + [True] * end)
+        )
+    return examples

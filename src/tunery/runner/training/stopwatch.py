@@ -1,5 +1,6 @@
-"""Times the parts of training, from which the control plane estimates this job and later ones."""
+"""Times the phases of training. From these times the control plane estimates this job's cost, and later jobs'."""
 
+import itertools
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,50 +11,65 @@ from tunery.schemas.estimates import Round, Work, shared_length
 
 
 class Stopwatch:
+    """Adds up the seconds of each phase, such as "sampling", and reports them by round.
+
+    A round is one training step or one validation. Time that is in no phase is reported as `other_seconds`.
+    """
+
     def __init__(self, started: float) -> None:
-        self._since, self._first = started, True
+        self._other_since = started  # moved forward by the seconds of each phase, so that only other time is left
+        self._first_report = True
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._rounds: dict[str, Round] = {}
 
     @contextmanager
-    def timing(self, part: str) -> Iterator[None]:
+    def timing(self, phase: str) -> Iterator[None]:
         began = time.monotonic()
         yield
-        self._seconds[part] += time.monotonic() - began
+        self._seconds[phase] += time.monotonic() - began
 
-    def take(self, part: str) -> float:
-        """They are left out of the next report."""
-        self._since += (seconds := self._seconds.pop(part, 0.0))
+    def pop_seconds(self, phase: str) -> float:
+        """Return a phase's seconds and reset them. They will not count in the next report's `other_seconds`."""
+        seconds = self._seconds.pop(phase, 0.0)
+        self._other_since += seconds
         return seconds
 
     def end_round(
         self, split: str, groups: Sequence[Sequence[Sample]], learned: Sequence[Sequence[Sample]] = ()
     ) -> None:
-        tokens = sum(len(each.tokens) for group in learned for each in group)
+        """Record a reinforcement job's round: the groups that were sampled, and those that were learned from."""
+        tokens = sum(len(sample.tokens) for group in learned for sample in group)
         self._rounds[split] = Round(
             prompts=[len(group[0].prompt_ids) for group in groups],
-            answers=[len(each.tokens) * (-1 if each.truncated else 1) for group in groups for each in group],
+            # `Round` marks a truncated answer by a negative length.
+            answers=[len(sample.tokens) * (-1 if sample.truncated else 1) for group in groups for sample in group],
             learned_groups=len(learned),
             distinct_share=sum(map(_distinct_tokens, learned)) / tokens if tokens else 1,
-            **{f"{part}_seconds": self.take(part) for part in ("sampling", "grading", "learning")},
+            **self._pop_round_seconds(),
         )
 
-    def end_lessons(self, split: str, rows: Sequence[tuple[int, int]]) -> None:
-        """Each row is given by its tokens, and those of them that are taught."""
+    def end_supervised_round(self, split: str, rows: Sequence[tuple[int, int]]) -> None:
+        """Record a supervised job's round. Each row is its number of tokens, and how many of them are trained on."""
         self._rounds[split] = Round(
             prompts=[tokens for tokens, _ in rows],
-            answers=[taught for _, taught in rows],
-            sampling_seconds=0,
-            grading_seconds=0,
-            learning_seconds=self.take("learning"),
+            answers=[trained for _, trained in rows],
+            **self._pop_round_seconds(),
         )
 
     def report(self) -> Work:
-        work = Work(**self._rounds, other_seconds=max(0, time.monotonic() - self._since), first=self._first)
-        self._since, self._first, self._rounds = time.monotonic(), False, {}
+        """Return the rounds and the other time since the last report, and start afresh."""
+        now = time.monotonic()
+        work = Work(**self._rounds, other_seconds=max(0, now - self._other_since), first=self._first_report)
+        self._other_since = now
+        self._first_report = False
+        self._rounds = {}
         return work
+
+    def _pop_round_seconds(self) -> dict[str, float]:
+        return {f"{phase}_seconds": self.pop_seconds(phase) for phase in ("sampling", "grading", "learning")}
 
 
 def _distinct_tokens(group: Sequence[Sample]) -> int:
-    answers = sorted([token.id for token in each.tokens] for each in group)
-    return sum(len(pair[1]) - shared_length(pair) for pair in zip([[], *answers], answers, strict=False))
+    """Count the tokens of a group's answers, taking those with which several answers begin only once."""
+    answers = sorted([token.id for token in sample.tokens] for sample in group)
+    return sum(len(pair[1]) - shared_length(pair) for pair in itertools.pairwise([[], *answers]))

@@ -1,4 +1,12 @@
-"""Decodes a padded batch through transformers, for a model that the fast path does not cover.
+"""The general decoder: a padded batch through transformers' own forward pass, with the network left as it is.
+
+It samples for a job whose model the fast path does not cover, and for the merge check, whose adapter is applied by
+hooks. No other decoder can do either (`benchmarks/decoders.py` compares their speed):
+
+- `fused_decoder` covers only Llama and Qwen3, and reads their weights directly, past any hook.
+- The embedded engine's batcher replaces the network's linear layers and attention, after which it cannot be trained.
+- transformers' `generate` prefills a prompt again for each row that answers it, keeps computing finished rows, and
+  draws tokens in another way, so that a seed would give other answers.
 
 Tensor names end in their axes: R rows, T tokens, V vocabulary.
 """
@@ -15,8 +23,9 @@ from tunery.engine.sampling import Chooser, Sampling, Token
 
 @torch.no_grad()
 def decode(model: LoadedModel, prompts: Sequence[list[int]], sampling: Sampling) -> Iterator[list[Token]]:
-    """Each step's tokens. Equal prompts are read once, and finished rows cost nothing."""
-    network, cache = model.network, DynamicCache(config=model.network.config)
+    """Yield each decoding step's tokens. Equal prompts are prefilled once, and finished rows cost nothing."""
+    network = model.network
+    cache = DynamicCache(config=network.config)
     chooser = Chooser(len(prompts), sampling, model.end_ids)
     # `make gpu-check` also runs on releases of transformers that know only the older name.
     cache_argument = "cache" if "cache" in inspect.signature(network.forward).parameters else "past_key_values"
@@ -40,14 +49,18 @@ def decode(model: LoadedModel, prompts: Sequence[list[int]], sampling: Sampling)
     width = max(map(len, distinct))
     mask_RT = tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in distinct])
     logits_RV = forward(tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in distinct]), mask_RT)
+    # Each row gets a copy of its prompt's KV cache.
     source_R = tensor([distinct.index(tuple(prompt)) for prompt in prompts])
     cache.batch_select_indices(source_R)
-    logits_RV, mask_RT = logits_RV[source_R], mask_RT[source_R]
+    logits_RV = logits_RV[source_R]
+    mask_RT = mask_RT[source_R]
     while True:
-        yield (tokens := chooser.choose(logits_RV))
-        if not (going := [at for at, token in enumerate(tokens) if not token.finish_reason]):
+        tokens = chooser.choose(logits_RV)
+        yield tokens
+        unfinished = [index for index, token in enumerate(tokens) if not token.finish_reason]
+        if not unfinished:
             return
-        if len(going) < len(tokens):
-            cache.batch_select_indices(tensor(going))
-        mask_RT = torch.nn.functional.pad(mask_RT[going], (0, 1), value=1)
-        logits_RV = forward(tensor([[tokens[at].id] for at in going]), mask_RT)
+        if len(unfinished) < len(tokens):
+            cache.batch_select_indices(tensor(unfinished))
+        mask_RT = torch.nn.functional.pad(mask_RT[unfinished], (0, 1), value=1)
+        logits_RV = forward(tensor([[tokens[index].id] for index in unfinished]), mask_RT)

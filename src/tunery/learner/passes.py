@@ -1,0 +1,49 @@
+"""Splits a step's sequences into passes (micro-batches), each of which goes through the network at once."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from tunery.memory.footprints import MAX_ANSWER_TOKENS_IN_A_LONG_PASS
+from tunery.schemas.estimates import shared_length
+
+Tokens = Sequence[int]
+
+
+def split_into_passes(
+    groups: Iterable[Sequence[Tokens]], target_tokens: int, shares_prefixes: bool = True, max_tokens: int | None = None
+) -> Iterator[list[int]]:
+    """Yield the indices of the sequences in each pass of about `target_tokens`. Indices run through all the groups.
+
+    With `shares_prefixes`, the tokens with which several sequences begin count once, as they do in a `PrefixTree`.
+
+    A group is split only if it must be. A long prompt's pass may exceed the target, or the prompt would be computed
+    again for each answer. Such a pass has room for half the prompt's length in answers, up to a fixed limit, and is
+    never stretched past `max_tokens`.
+    """
+
+    def new_tokens(previous: Tokens, tokens: Tokens) -> int:
+        return len(tokens) - shares_prefixes * shared_length([previous, tokens])
+
+    indices: list[int] = []  # of the pass that is being filled
+    size = first_index = 0
+    previous: Tokens = []
+    for group in groups:
+        ordered = sorted(enumerate(group, first_index), key=lambda pair: tuple(pair[1]))
+        first_index += len(group)
+        sequences = [tokens for _, tokens in ordered]
+        costs = list(map(new_tokens, [previous, *sequences], sequences))
+        prefix = max((len(tokens) - cost for tokens, cost in zip(sequences[1:], costs[1:], strict=True)), default=0)
+        stretched = prefix + min(prefix // 2, MAX_ANSWER_TOKENS_IN_A_LONG_PASS)
+        limit = max(target_tokens, min(stretched, max_tokens or stretched))
+        for place, ((index, tokens), cost) in enumerate(zip(ordered, costs, strict=True)):
+            # A group's first sequence joins the current pass only if the whole group fits there.
+            full = size + cost > limit if place else size + sum(costs) > target_tokens
+            if indices and full:
+                yield indices
+                indices = []
+                size = 0
+                cost = len(tokens)
+            indices.append(index)
+            size += cost
+            previous = tokens
+    if indices:
+        yield indices
