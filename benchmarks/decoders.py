@@ -1,0 +1,122 @@
+"""Seconds and peak memory of Tunery's three decoders, and of transformers' `generate`, on one training step's sampling.
+
+Each samples 4 prompts x 8 answers of 32 tokens from SmolLM2-135M-Instruct in float32, with a rank-16 LoRA, in a process
+of its own. No answer ends early. The time is that of one run, after a short warm-up. Every decoder gets the same seed,
+and its answers are compared with those of the first decoder named. The memory is how far the run raises the process's
+peak, so it leaves out the weights, and the second copy of them that the fused decoder holds on a CPU.
+
+    python -m benchmarks.decoders [--prompt-tokens 70 700] [--decoders fused padded engine generate]
+"""
+
+import argparse
+import multiprocessing
+import resource
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+
+from benchmarks.training_step import load_case
+from tunery.engine.embedded.batch import Batcher, Segment
+from tunery.engine.model import load_model
+from tunery.engine.sampling import Chooser, Sampling
+from tunery.learner.fused import fused_network
+from tunery.learner.lora_state import LoraState
+from tunery.runner.rollouts import fused_decoder, padded_decoder
+from tunery.schemas.hyperparameters import Hyperparameters
+from tunery.schemas.messages import Message
+
+PROMPTS, GROUP, TOKENS = 4, 8, 32
+
+
+def token_ids(steps):
+    """Turn each step's tokens into each row's token ids."""
+    return [[token.id for token in row] for row in zip(*steps, strict=True)]
+
+
+def with_fused(model, _):
+    network = fused_network(model)
+    return lambda rows, sampling: token_ids(fused_decoder.decode(model, network, rows, sampling, lambda: None))
+
+
+def with_padded(model, _):
+    return lambda rows, sampling: token_ids(padded_decoder.decode(model, rows, sampling))
+
+
+def with_engine(model, adapter_folder):
+    """Drive the embedded engine's batcher as a job's sampler would. The batcher takes over a model of its own."""
+    batcher = Batcher(load_model(model.entry))
+    lora = batcher.layers.read(adapter_folder)
+
+    @torch.inference_mode()
+    def steps(rows, sampling):
+        chooser = Chooser(len(rows), sampling, model.end_ids)
+        caches, logits = [], []
+        for prompt in rows[::GROUP]:
+            cache = batcher.new_cache()
+            logits += [batcher.forward([Segment(cache, lora, prompt)])] * GROUP
+            caches += [cache.copy_prefix(len(prompt)) for _ in range(GROUP)]
+        logits_RV = torch.cat(logits)
+        while True:
+            tokens = chooser.choose(logits_RV)
+            yield tokens
+            if not chooser.rows:
+                return
+            logits_RV = batcher.forward([Segment(caches[token.row], lora, [token.id]) for token in tokens])
+
+    return lambda rows, sampling: token_ids(steps(rows, sampling))
+
+
+def with_generate(model, _):
+    def answer(rows, sampling):
+        torch.manual_seed(sampling.seed)
+        width = max(map(len, rows))
+        ids = torch.tensor([[0] * (width - len(row)) + row for row in rows])
+        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows])
+        lengths = {"min_new_tokens": sampling.max_tokens, "max_new_tokens": sampling.max_tokens}
+        return model.network.generate(ids, attention_mask=mask, do_sample=True, top_k=0, **lengths)[:, width:].tolist()
+
+    return answer
+
+
+DECODERS = {"fused": with_fused, "padded": with_padded, "engine": with_engine, "generate": with_generate}
+
+
+def measure(name, prompt_tokens):
+    """Return a decoder's seconds, the gigabytes by which sampling raised its process's peak, and its answers."""
+    model, conversations = load_case(prompt_tokens, PROMPTS)
+    rows = [model.tokenizer.render([Message(**turns[0])]) for turns in conversations for _ in range(GROUP)]
+    with tempfile.TemporaryDirectory() as folder:
+        LoraState(model, Hyperparameters(lora_rank=16), seed=0).save_adapter(Path(folder))
+        answer = DECODERS[name](model, Path(folder))
+    answer([rows[0][:8]] * GROUP, Sampling(2, seed=0))
+    warm_peak = peak_gigabytes()
+    began = time.perf_counter()
+    answers = answer(rows, Sampling(TOKENS, seed=0))
+    return time.perf_counter() - began, peak_gigabytes() - warm_peak, answers
+
+
+def peak_gigabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def compare(prompt_tokens, names):
+    print(f"Prompts of {prompt_tokens} tokens")
+    expected = None
+    for name in names:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+            seconds, gigabytes, answers = process.submit(measure, name, prompt_tokens).result()
+        expected = expected or answers
+        same = sum(one == other for one, other in zip(answers, expected, strict=True))
+        print(f"  {name:<9}{seconds:6.1f} s  +{gigabytes:.2f} GB  {same} of {len(answers)} answers agree", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--prompt-tokens", type=int, nargs="+", default=[70, 700])
+    parser.add_argument("--decoders", choices=DECODERS, nargs="+", default=list(DECODERS))
+    options = parser.parse_args()
+    for length in options.prompt_tokens:
+        compare(length, options.decoders)
