@@ -135,7 +135,8 @@ async def post_call(runs: TheGraderRuns, attempt: TheAttempt, body: CallBody) ->
                 raise ApiError(403, "This attempt may not make that call.")
             return on_behalf(session, owner.tenant_id, owner.key_id, owner.id)
 
-    return await runs.calls.send(await asyncio.to_thread(authorise), body.call)
+    caller = await asyncio.to_thread(authorise)
+    return await runs.calls.send(caller, body.call)
 
 
 @router.post("/checkpoints")
