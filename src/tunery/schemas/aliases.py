@@ -1,4 +1,4 @@
-"""Aliases: a tenant's own stable names for models."""
+"""Aliases. An alias is a tenant's stable name for a model, and can be pointed at another model."""
 
 from typing import Literal
 
@@ -11,8 +11,10 @@ AliasName = ShortName
 
 
 class CanaryRequest(Input):
+    """A second model, which gets a share of an alias's requests so that it can be tried on real traffic."""
+
     model: Name
-    weight: float = Field(gt=0, lt=1, description="The share of requests that go to the canary.")
+    weight: float = Field(gt=0, lt=1, description="The share of the alias's requests that go to the canary.")
 
 
 class AliasRequest(Input):
@@ -26,7 +28,7 @@ class Canary(Output):
 
 
 class Alias(Output):
-    """One version of an alias. Each change makes a new one."""
+    """One version of an alias. Each change to the alias makes a new version."""
 
     id: str
     object: Literal["alias"] = "alias"

@@ -1,4 +1,4 @@
-"""Testing a grader before training with it."""
+"""Audits. An audit probes a grader, before training, for ways to get a high score without a right answer."""
 
 from typing import Any, Literal, Self
 
@@ -13,16 +13,16 @@ MAX_EXAMPLES = 200
 
 
 class Example(Input):
-    """An answer that is marked good or bad."""
+    """An answer that you have labelled good or bad, against which the grader is checked."""
 
     answer: str = Field(validation_alias=AliasChoices("answer", "model_sample"))
-    calls: Script = Field([], description="Made in the environment before the answer.")
+    calls: Script = Field([], description="The tool calls to make in the environment before the answer.")
     label: Label
-    row: int | None = Field(None, ge=1, description="Which of the file's rows it answers, counted from 1.")
+    row: int | None = Field(None, ge=1, description="The row of the file that this answers, counted from 1.")
     item: dict[str, Any] | None = Field(None, description="The row itself, in place of `row`.")
 
     @model_validator(mode="after")
-    def _one_row(self) -> Self:
+    def _require_row_or_item(self) -> Self:
         if (self.row is None) == (self.item is None):
             raise ValueError("give either row or item")
         return self
@@ -30,29 +30,40 @@ class Example(Input):
 
 class AuditRequest(Input):
     grader: AnyGrader
-    environment: AnyEnvironment | None = Field(None, description="Each answer then ends an episode in it.")
+    environment: AnyEnvironment | None = Field(
+        None, description="If set, each answer is graded as the end of an episode in this environment."
+    )
     file: Name
     examples: list[Example] | None = Field(None, max_length=MAX_EXAMPLES)
-    job: Name | None = Field(None, description="Its marks join the examples. A saved grader's always do.")
-    task: Name | None = Field(None, description="Whose marks, in a job of several tasks.")
+    job: Name | None = Field(
+        None,
+        description="A job whose marked rollouts are added to the examples. A saved grader's marks are always added.",
+    )
+    task: Name | None = Field(None, description="If that job has several tasks, the task whose marks to use.")
     model: Name | None = Field(None, description="The model that training would start from. Its tokens are billed.")
-    max_completion_tokens: int = Field(128, ge=1, description="For that model's samples.")
+    max_completion_tokens: int = Field(
+        128, ge=1, description="The most tokens in each answer that is sampled from `model`."
+    )
 
-    _by_default = model_validator(mode="before")(graded_by_its_environment)
+    _default_grader = model_validator(mode="before")(graded_by_its_environment)
 
     @model_validator(mode="after")
-    def _somewhere_to_call(self) -> Self:
+    def _require_environment_for_calls(self) -> Self:
         if not self.environment and any(example.calls for example in self.examples or []):
-            raise ValueError("examples: their calls need an environment")
+            raise ValueError("examples: an example that has calls needs an environment")
         return self
 
 
 class Finding(Output):
-    kind: str = Field(description="loophole, disagreement, non_determinism or warning. All but the last fail it.")
-    check: str = Field(description="Which probe or test found it.")
+    """A problem that an audit found."""
+
+    kind: str = Field(
+        description="loophole, disagreement, non_determinism or warning. Only a warning does not fail the audit."
+    )
+    check: str = Field(description="The probe or test that found the problem.")
     message: str
-    answer: str | None = Field(None, description="The answer that shows it.")
-    calls: list[ScriptedCall] = Field([], description="Those made before it.")
+    answer: str | None = Field(None, description="An answer that shows the problem.")
+    calls: list[ScriptedCall] = Field([], description="The tool calls that were made before that answer.")
     score: float | None = None
     prompt: str | None = None
     right_answer: str | None = None
@@ -62,8 +73,12 @@ class Finding(Output):
 class Audit(Output):
     object: Literal["audit"] = "audit"
     passed: bool
-    conclusive: bool = Field(description="False if no two answers scored differently, so that nothing was tested.")
+    conclusive: bool = Field(
+        description="False if the grader gave every answer the same score, so that nothing was tested."
+    )
     findings: list[Finding]
-    rows: int = Field(description="How many were probed.")
-    right_answers: str | None = Field(description="Where right answers came from, if any were found.")
-    examples: int = Field(0, description="Those given, and marks.")
+    rows: int = Field(description="The number of rows that were probed.")
+    right_answers: str | None = Field(description="Where in the rows the right answers were found, if any were.")
+    examples: int = Field(
+        0, description="The number of examples, counting those in the request and the marked rollouts."
+    )

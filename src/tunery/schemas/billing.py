@@ -1,4 +1,4 @@
-"""A tenant's account and statements, and the operator's prices, adjustments and dealings with Stripe."""
+"""Billing: a tenant's account and statements, and the operator's prices, adjustments and checks against Stripe."""
 
 from typing import Annotated, Literal
 
@@ -6,25 +6,33 @@ from pydantic import Field
 
 from tunery.schemas.base import MONTH, Input, Name, Output
 from tunery.schemas.catalog import PriceChanges
-from tunery.schemas.models import Rate
+from tunery.schemas.models import ProfileName, Rate
 from tunery.schemas.usage import END_OF_TIME, Micros, UsageLine
 
-Month = Annotated[str, Field(pattern=MONTH, description="In UTC, as in 2026-03.")]
+Month = Annotated[str, Field(pattern=MONTH, description="A calendar month in UTC, such as 2026-03.")]
 
 
 class CapChange(Input):
-    monthly_cap_micros: Micros | None = Field(description="Null removes it.")
+    monthly_cap_micros: Micros | None = Field(
+        description="The most to spend in a month, in micro-dollars. Null removes the cap."
+    )
 
 
 class Account(Output):
+    """A tenant's spending this month, its caps and its subscription."""
+
     object: Literal["billing.account"] = "billing.account"
     month: str
     spent_micros: int
-    monthly_cap_micros: int | None = Field(description="Your own. The lower of the two caps holds.")
+    monthly_cap_micros: int | None = Field(
+        description="The cap that you set. If the operator has also set one, the lower applies."
+    )
     operator_cap_micros: int | None
-    subscription: str | None = Field(description="none, active, past_due or cancelled. Null without Stripe.")
-    suspends_at: int | None = Field(description="When, for want of payment, spending stops or stopped.")
-    blocked: str | None = Field(description="Why nothing can be spent now, if that is so.")
+    subscription: str | None = Field(
+        description="none, active, past_due or cancelled. Null if the installation does not use Stripe."
+    )
+    suspends_at: int | None = Field(description="When spending stops, or stopped, because of a missing payment.")
+    blocked: str | None = Field(description="The reason that nothing can be spent now. Null if spending is allowed.")
 
 
 class Link(Output):
@@ -32,9 +40,16 @@ class Link(Output):
 
 
 class AdjustmentRequest(Input):
-    amount_micros: int = Field(ge=-(10**15), le=10**15, strict=True, description="Negative for a credit.")
-    reason: Name = Field(description="The tenant sees it.")
-    job_id: Name | None = Field(None, description="The job or evaluation that it corrects.")
+    """A credit or an extra charge that the operator adds to a tenant's bill."""
+
+    amount_micros: int = Field(
+        ge=-(10**15),
+        le=10**15,
+        strict=True,
+        description="The amount to charge, in micro-dollars. A negative amount is a credit.",
+    )
+    reason: Name = Field(description="The reason, which the tenant sees on its statement.")
+    job_id: Name | None = Field(None, description="The job or evaluation whose cost this corrects.")
 
 
 class Adjustment(Output):
@@ -47,29 +62,33 @@ class Adjustment(Output):
 
 
 class Statement(Output):
+    """A tenant's bill for one month."""
+
     object: Literal["statement"] = "statement"
     tenant_id: str
     tenant_name: str
     month: str
-    final: bool = Field(description="Whether the month is over, and nothing more can be added to it.")
+    final: bool = Field(description="Whether the month is over, so that nothing more can be added to the statement.")
     lines: list[UsageLine]
-    adjustments: list[Adjustment] = Field(description="What the line `adjustments` is made of.")
+    adjustments: list[Adjustment] = Field(description="The credits and charges that add up to the line `adjustments`.")
     total_micros: int
 
 
 class Rates(PriceChanges):
-    """In micro-dollars per million units."""
+    """The price of each meter, in micro-dollars per million units."""
 
     storage_mb_hours: Rate | None = None
 
 
 class PriceRequest(Input):
-    """With neither a model nor a hardware profile, it holds for all."""
+    """An entry for the price book. If it names no model and no hardware profile, it applies to all models."""
 
     rates: Rates
-    model: Name | None = Field(None, description="A base model.")
-    hardware_profile: Literal["cpu", "gpu"] | None = None
-    effective_at: int | None = Field(None, ge=0, le=END_OF_TIME, description="Unix seconds. By default now.")
+    model: Name | None = Field(None, description="The base model to which the rates apply.")
+    hardware_profile: ProfileName | None = None
+    effective_at: int | None = Field(
+        None, ge=0, le=END_OF_TIME, description="When the rates take effect, in Unix seconds. The default is now."
+    )
 
 
 class Price(Output):
@@ -82,25 +101,29 @@ class Price(Output):
 
 
 class Quote(Output):
-    """What a base model, or storage, costs a tenant."""
+    """The rates that a tenant pays for a base model, or for storage if `model` is null."""
 
     model: str | None
-    effective_at: int | None = Field(description="Null for the rates that hold now.")
+    effective_at: int | None = Field(description="When these rates take effect. Null for the rates that apply now.")
     rates: dict[str, int]
 
 
 class StripeObject(Output):
+    """An object that Tunery needs in Stripe, such as a meter or a price."""
+
     id: str
     kind: str
     name: str
-    created: bool = Field(description="False if it was already there.")
+    created: bool = Field(description="False if Stripe already had the object.")
 
 
 class Difference(Output):
+    """A difference between Tunery's ledger and Stripe's total, for one tenant and one meter."""
+
     tenant_id: str
     meter: str
-    kind: str = Field(description="See the manual's page on Stripe.")
-    amount_micros: int = Field(description="What Stripe lacks. Negative for what it has and the ledger does not.")
+    kind: str = Field(description="The cause of the difference. The manual's page on billing lists the causes.")
+    amount_micros: int = Field(description="The amount that Stripe lacks. Negative if Stripe has more than the ledger.")
     detail: str
     batch_ids: list[str] = []
     needs_action: bool
@@ -114,6 +137,8 @@ class MeterTotals(Output):
 
 
 class Reconciliation(Output):
+    """A comparison of one month of Tunery's ledger with Stripe's totals."""
+
     object: Literal["reconciliation"] = "reconciliation"
     month: str
     totals: list[MeterTotals]
@@ -121,6 +146,8 @@ class Reconciliation(Output):
 
 
 class Batch(Output):
+    """A tenant's charges on one meter that are sent to Stripe together."""
+
     id: str
     object: Literal["batch"] = "batch"
     tenant_id: str

@@ -1,4 +1,7 @@
-"""What graders and evaluations ask the control plane to send for them, since they have no network and no keys."""
+"""Calls to models and outside services, which the server makes on behalf of graders, environments and evaluations.
+
+Those cannot make the calls themselves, because they have no network and no keys.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -24,24 +27,30 @@ ErrorKind = Literal[
 
 
 class Expected(Input):
-    """A judge's `result`: one of `labels`, a list of `count` numbers, or else one number."""
+    """The form that a judge's `result` must have: one of `labels`, a list of `count` numbers, or else one number."""
 
     labels: list[str] | None = None
     count: int | None = Field(None, ge=1, le=64)
 
 
 class ModelCall(Input):
+    """A chat completion, from a model that is served here or from a saved endpoint."""
+
     type: Literal["model"] = "model"
     model: str
     endpoint: str | None
     messages: list[ChatMessage | Message]
     tools: list[dict[str, Any]] = []
     sampling: JudgeSampling
-    expected: Expected | None = Field(None, description="Set for a judge, whose reply is then read and cached.")
-    fresh: bool = Field(False, description="Pass the cache by.")
+    expected: Expected | None = Field(
+        None, description="Set if the model is a judge. Its reply is then parsed and cached."
+    )
+    fresh: bool = Field(False, description="Whether to bypass the cache of judges' replies.")
 
 
 class HttpCall(Input):
+    """A request to the service behind an `http` grader."""
+
     type: Literal["http"] = "http"
     grader: Http
     body: dict[str, Any]
@@ -52,10 +61,12 @@ class HttpCall(Input):
 
 
 class EnvironmentCall(Input):
+    """A request to the service behind an `http` environment."""
+
     type: Literal["environment"] = "environment"
     service: HttpEnvironment
     body: dict[str, Any]
-    seconds: float = Field(gt=0, le=CALL_SECONDS, description="For all its tries together.")
+    seconds: float = Field(gt=0, le=CALL_SECONDS, description="The time limit for all tries together.")
 
 
 Call = Annotated[ModelCall | HttpCall | EnvironmentCall, Field(discriminator="type")]
@@ -66,6 +77,8 @@ class CallBody(Input):
 
 
 class CallReply(Input):
+    """The result of any kind of call. Each kind fills only the fields that apply to it."""
+
     text: str = Field("", description="A model's answer, a judge's reasons or an environment's JSON.")
     calls: list[FunctionCall] = []
     timed_out: bool = False

@@ -1,8 +1,8 @@
-"""A GPU, as a workload finds it."""
+"""The description of a GPU (a "card"), as a workload measures it."""
 
 from tunery.schemas.base import Input
 
-# PyPI's torch is built for CUDA 13.
+# The oldest NVIDIA driver that works, since PyPI's torch is built for CUDA 13.
 MIN_DRIVER = 580
 
 
@@ -10,6 +10,6 @@ class Card(Input):
     name: str
     driver: str | None
     total_bytes: int
-    free_bytes: int  # for a process that has yet to start
-    generation: int  # the major part of its compute capability
+    free_bytes: int  # the memory that a newly started process would find free
+    generation: int  # the major version of the card's CUDA compute capability
     count: int = 1

@@ -1,11 +1,9 @@
-"""Adding to the catalog, and the catalog as its operator sees it."""
-
-from typing import Literal
+"""The operator's view of the catalog of base models, and its request to add a model."""
 
 from pydantic import ConfigDict, Field
 
 from tunery.schemas.base import Input, Name
-from tunery.schemas.models import MAX_CONTEXT, BaseModelName, CatalogEntry, Precision, Rate
+from tunery.schemas.models import MAX_CONTEXT, BaseModelName, CatalogEntry, Precision, ProfileName, Rate
 
 
 class PriceChanges(Input):
@@ -18,23 +16,34 @@ class PriceChanges(Input):
 
 
 class BaseModelRequest(Input):
-    """What is left out is read from the model's files, or follows from the hardware profile."""
+    """A base model to add. A field that is left out is read from the model's files or from the hardware profile."""
 
     source: Name = Field(description="A Hugging Face id, the absolute path of a folder, or `s3://bucket/prefix`.")
-    id: BaseModelName | None = Field(None, description="Needed unless the source is a Hugging Face id.")
-    revision: Name | None = Field(None, description="A branch, tag or commit of a Hugging Face id.")
+    id: BaseModelName | None = Field(
+        None, description="The model's name in the catalog. Required unless `source` is a Hugging Face id."
+    )
+    revision: Name | None = Field(
+        None, description="The branch, tag or commit to use, if `source` is a Hugging Face id."
+    )
     context_length: int | None = Field(None, ge=16, le=MAX_CONTEXT)
-    hardware_profile: Literal["cpu", "gpu"] | None = None
+    hardware_profile: ProfileName | None = None
     learning_rate: float | None = Field(None, gt=0, le=1)
     prices: PriceChanges = PriceChanges()
     chat_template: str | None = Field(None, min_length=1, max_length=100_000)
     precision: Precision | None = None
-    placement: Name | None = Field(None, description="On a cluster: which nodes, and how many GPUs.")
-    tenant: Name | None = Field(None, description="The id or name of the only tenant that may see it.")
-    replace: bool = Field(False, description="Give an id that is taken to this model. Adapters keep the earlier one.")
+    placement: Name | None = Field(
+        None, description="On a cluster, the placement that chooses the model's nodes and number of GPUs."
+    )
+    tenant: Name | None = Field(None, description="The id or name of the only tenant that may see the model.")
+    replace: bool = Field(
+        False,
+        description="Whether to replace a model that already has this id. Existing adapters keep the earlier model.",
+    )
 
 
 class ListedEntry(CatalogEntry):
+    """A base model as the operator sees it. `tenant_id` is set if the model is private to one tenant."""
+
     model_config = ConfigDict(extra="allow")
 
     tenant_id: str | None = None

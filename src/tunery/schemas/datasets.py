@@ -1,18 +1,18 @@
-"""How a dataset's columns become a prompt."""
+"""The settings that say how to read a dataset file, and which of its columns make the prompt."""
 
 from tunery.schemas.base import Input, Name
 
 
 class Columns(Input):
-    """The columns that hold each row's messages. Case makes no difference."""
+    """The columns that hold each row's messages. Their names are matched without regard to case."""
 
     user: Name | None = None
     system: Name | None = None
-    assistant: Name | None = None  # read by supervised jobs alone
+    assistant: Name | None = None  # only supervised jobs read this column
 
 
 class Dataset(Input):
-    """What a reader needs to know besides a file's bytes."""
+    """What is needed to read a dataset file, besides its bytes."""
 
     filename: str = "rows.jsonl"
     columns: Columns | None = None

@@ -1,4 +1,7 @@
-"""Environments: the tools that a model may call in an episode, and the state behind them."""
+"""Environments. An environment provides the tools that a model may call, and holds the state behind them.
+
+An episode is one conversation in an environment, from the prompt through the tool calls to the final answer.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -13,37 +16,45 @@ MAX_CALLS_IN_A_TURN = 8
 
 
 class Limits(Input):
+    """The name and the limits that every type of environment has."""
+
     name: Name = "environment"
-    max_turns: int = Field(8, ge=1, le=MAX_TURNS, description="Times that the model may speak in an episode.")
-    max_seconds: float = Field(10, ge=0.1, le=180, description="For an episode's calls together.")
+    max_turns: int = Field(8, ge=1, le=MAX_TURNS, description="The most turns that the model may take in an episode.")
+    max_seconds: float = Field(
+        10, ge=0.1, le=180, description="The time limit for all the tool calls of an episode together."
+    )
 
 
 class PythonEnvironment(Limits, Source):
-    """Source that defines typed tool functions, and perhaps `reset(item)` and `reward(sample, item)`."""
+    """Python source that defines typed tool functions, and optionally `reset(item)` and `reward(sample, item)`."""
 
     type: Literal["python"]
 
 
 class HttpEnvironment(Limits, Http):
-    """A service that is sent the actions `describe`, `reset`, `call` and `finish`."""
+    """An HTTP service that is sent the actions `describe`, `reset`, `call` and `finish`."""
 
 
 AnyEnvironment = Annotated[PythonEnvironment | HttpEnvironment, Field(discriminator="type")]
 
 
-def graded_by_its_environment(given: object) -> object:
-    """The grader of what has an environment and names none."""
-    if isinstance(given, dict) and given.get("environment") and not given.get("grader"):
-        return given | {"grader": {"type": "environment", "name": "environment"}}
-    return given
+def graded_by_its_environment(request: object) -> object:
+    """Give a request that has an environment and no grader the environment's own reward as its grader."""
+    if isinstance(request, dict) and request.get("environment") and not request.get("grader"):
+        return request | {"grader": {"type": "environment", "name": "environment"}}
+    return request
 
 
 class Description(Output):
+    """What an environment reports about itself."""
+
     tools: list[Tool] = Field(min_length=1, max_length=MAX_TOOLS)
-    reward: bool = Field(False, description="Whether it scores its final state.")
+    reward: bool = Field(False, description="Whether the environment scores an episode's final state.")
 
 
 class ScriptedCall(Input):
+    """A tool call that is written in advance, in place of one that a model would make."""
+
     name: str = Field(max_length=64)
     arguments: dict[str, Any] = {}
 
@@ -52,12 +63,14 @@ Script = Annotated[list[ScriptedCall], Field(max_length=MAX_TURNS)]
 
 
 class TrialRequest(Input):
+    """An episode to play, either by a model or from a script of `calls` and an `answer`."""
+
     environment: AnyEnvironment
     file: Name
-    row: int = Field(1, ge=1, lt=2**31, description="Which of the file's rows, counted from 1.")
-    model: Name | None = Field(None, description="Plays the episode, and its tokens are billed.")
-    calls: Script = Field([], description="Without a model, these are made in order.")
-    answer: str = Field("", description="Without a model, the last turn.")
+    row: int = Field(1, ge=1, lt=2**31, description="The row of the file to play, counted from 1.")
+    model: Name | None = Field(None, description="The model that plays the episode. Its tokens are billed.")
+    calls: Script = Field([], description="If there is no model, the tool calls to make, in order.")
+    answer: str = Field("", description="If there is no model, the final answer.")
     grader: AnyGrader | None = None
     max_completion_tokens: int = Field(256, ge=1)
 
@@ -71,7 +84,7 @@ class Trial(Output):
     turns: list[dict[str, Any]]
     finish_reason: str
     environment_reward: float | None
-    score: float | None = Field(description="The grader's, or without one the environment's.")
+    score: float | None = Field(description="The grader's score, or the environment's reward if there is no grader.")
     parts: dict[str, float | None]
     error: str | None
     output: str = Field(description="What the environment and the grader printed.")

@@ -1,4 +1,7 @@
-"""What a job is expected to take, and what that is worked out from."""
+"""The estimate of a job's time and cost, and the measurements that it is computed from.
+
+`Shape` is measured when the job's files are checked, and `Work` is reported as the job trains.
+"""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
@@ -12,50 +15,61 @@ QUANTILES = 64
 MAX_VALIDATION_ROWS = 1_000
 Seconds = Annotated[float, Field(ge=0, le=1e9)]
 Count = Annotated[int, Field(ge=1, le=2**48)]
+_TokenCount = Annotated[int, Field(ge=0, le=2**31)]
 
 
 def shared_length(sequences: Sequence[Sequence[int]]) -> int:
-    """How many tokens they all begin with."""
-    low, high = min(map(tuple, sequences)), max(map(tuple, sequences))
-    return next((at for at, (one, other) in enumerate(zip(low, high, strict=False)) if one != other), len(low))
+    """Return the length of the prefix that all the sequences have in common."""
+    # The first and the last in sorted order differ at least as early as any other pair does.
+    first = min(map(tuple, sequences))
+    last = max(map(tuple, sequences))
+    return next((index for index, token in enumerate(first) if token != last[index]), len(first))
 
 
 class Estimate(Output):
+    """The expected time and cost of a job."""
+
     object: Literal["fine_tuning.estimate"] = "fine_tuning.estimate"
     amount_micros: int
-    seconds: int = Field(description="Of training, without any wait for a machine.")
+    seconds: int = Field(description="The whole training time, not counting any wait for a machine.")
     remaining_seconds: int
     steps: int
-    prompt_tokens: float = Field(description="The mean over the training file.")
-    completion_tokens: float = Field(description="The mean that is expected of an answer.")
-    high_micros: int = Field(description="If every answer from here on ran to `max_completion_tokens`.")
-    basis: str = Field(description="model_size, earlier_jobs or this_job.")
+    prompt_tokens: float = Field(description="The mean length of a prompt in the training file.")
+    completion_tokens: float = Field(description="The expected mean length of an answer.")
+    high_micros: int = Field(description="The cost if every remaining answer ran to `max_completion_tokens`.")
+    basis: str = Field(description="What the estimate rests on: model_size, earlier_jobs or this_job.")
     notes: list[str] = []
 
 
 class ModelSize(Input):
+    """The dimensions of a base model that determine the cost of running it."""
+
     layers: Count
-    body_weights: Count
-    head_weights: Count
-    attention_width: Count  # over all query heads
-    cache_width: Count  # over all key heads
+    body_weights: Count  # the parameters in the transformer's layers
+    head_weights: Count  # the parameters in the output head
+    attention_width: Count  # the width of all query heads together
+    cache_width: Count  # the width of all key heads together
 
 
 class Prompts(Input):
-    """The lengths of a file's prompts, in tokens."""
+    """A summary of the lengths of a file's prompts, in tokens."""
 
     rows: Count
     mean: float = Field(ge=0, le=2**31)
-    quantiles: list[Annotated[int, Field(ge=0, le=2**31)]] = Field(min_length=1, max_length=QUANTILES)
-    longest: int | None = Field(None, ge=0, le=2**31)
-    shared: float = Field(0, ge=0, le=2**31, description="Those that they all begin with.")
-    taught: float = Field(0, ge=0, le=2**31, description="In a supervised job, those of a row that are trained on.")
+    quantiles: list[_TokenCount] = Field(min_length=1, max_length=QUANTILES)
+    longest: _TokenCount | None = None
+    shared: float = Field(
+        0, ge=0, le=2**31, description="The length of the prefix that all the prompts have in common."
+    )
+    taught: float = Field(
+        0, ge=0, le=2**31, description="In a supervised job, the mean number of tokens in a row that are trained on."
+    )
 
     @classmethod
     def of(cls, lengths: Sequence[int], rows: int | None = None, shared: float = 0, taught: float = 0) -> Self:
-        """`rows` is for lengths that are a sample."""
+        """Summarise a list of lengths. If the lengths are only a sample of a file, `rows` is the file's row count."""
         ordered = sorted(lengths)
-        quantiles = [ordered[int((at + 0.5) * len(ordered) / QUANTILES)] for at in range(QUANTILES)]
+        quantiles = [ordered[int((index + 0.5) * len(ordered) / QUANTILES)] for index in range(QUANTILES)]
         mean = sum(ordered) / len(ordered)
         return cls(
             rows=rows or len(ordered), mean=mean, quantiles=quantiles, longest=ordered[-1], shared=shared, taught=taught
@@ -63,6 +77,7 @@ class Prompts(Input):
 
     @classmethod
     def mixed(cls, files: Sequence["Prompts"], weights: Sequence[float]) -> "Prompts":
+        """Summarise the prompts that are drawn from several files in proportion to `weights`."""
         if len(files) == 1:
             return files[0]
         copies = [max(1, round(100 * weight / sum(weights))) for weight in weights]
@@ -72,58 +87,72 @@ class Prompts(Input):
 
 
 class Lengths:
-    """Measures a file's rows, given their tokens one at a time."""
+    """Builds a `Prompts` summary from a file's rows, which are added one at a time."""
 
     def __init__(self) -> None:
-        self._lengths, self._taught = list[int](), 0
-        self._shared: Sequence[int] | None = None
+        self._lengths = list[int]()
+        self._trained_tokens = 0
+        self._prefix: Sequence[int] | None = None
 
     def add(self, token_ids: Sequence[int], taught: int = 0) -> None:
+        """Count one row. `taught` is the number of its tokens that a supervised job trains on."""
         self._lengths.append(len(token_ids))
-        self._taught += taught
-        self._shared = token_ids if self._shared is None else token_ids[: shared_length([self._shared, token_ids])]
+        self._trained_tokens += taught
+        self._prefix = token_ids if self._prefix is None else token_ids[: shared_length([self._prefix, token_ids])]
 
     def prompts(self, rows: int | None = None) -> Prompts:
-        return Prompts.of(self._lengths, rows, len(self._shared or []), self._taught / len(self._lengths))
+        return Prompts.of(self._lengths, rows, len(self._prefix or []), self._trained_tokens / len(self._lengths))
 
 
 class Shape(Input):
+    """The sizes of a job's model and of its prompts."""
+
     size: ModelSize
     training: Prompts
     validation: Prompts | None = None
 
     @property
     def longest_prompt(self) -> int:
-        """The tokens in the longest prompt of either file, or 0 if the release that admitted the job kept no count."""
-        return max(each.longest or 0 for each in (self.training, self.validation) if each)
+        """Return the length of the longest prompt in either file, or 0 if an older release kept no such count."""
+        return max(prompts.longest or 0 for prompts in (self.training, self.validation) if prompts)
 
     @classmethod
     def of(cls, size: ModelSize, files: Mapping[str, Prompts], weights: Sequence[float]) -> Self:
-        """`files` are by the names of a job's inputs, and `weights` are its tasks'."""
+        """Combine the summaries of a job's files, and refuse a job that has too many validation rows.
+
+        `files` is keyed by the names of the job's inputs. `weights` holds the weight of each of the job's tasks.
+        """
         training, held_out = (
-            [each for name, each in files.items() if split in name.rpartition(".")[2]]
+            [prompts for name, prompts in files.items() if split in name.rpartition(".")[2]]
             for split in ("training", "validation")
         )
-        if (rows := sum(each.rows for each in held_out)) > MAX_VALIDATION_ROWS:
+        row_counts = [prompts.rows for prompts in held_out]
+        rows = sum(row_counts)
+        if rows > MAX_VALIDATION_ROWS:
             problem = f"the validation files have {rows:,} rows together, and the limit is {MAX_VALIDATION_ROWS:,}"
-            raise InvalidInputError(f"tasks: {problem}. Remove some.", "tasks")
-        validation = Prompts.mixed(held_out, [each.rows for each in held_out]) if held_out else None
+            raise InvalidInputError(f"tasks: {problem}. Remove some rows.", "tasks")
+        validation = Prompts.mixed(held_out, row_counts) if held_out else None
         return cls(size=size, training=Prompts.mixed(training, weights), validation=validation)
 
 
 class Round(Input):
-    """One training step, or one validation."""
+    """The measurements of one training step, or of one validation."""
 
-    prompts: list[Annotated[int, Field(ge=0, le=2**31)]] = Field(min_length=1, max_length=1024)
+    prompts: list[_TokenCount] = Field(min_length=1, max_length=1024)
     answers: list[Annotated[int, Field(ge=-(2**31), le=2**31)]] = Field(
-        min_length=1, max_length=65_536, description="Tokens. Negative for one that was cut off."
+        min_length=1,
+        max_length=65_536,
+        description="Each answer's length in tokens, negated if the answer was cut off.",
     )
     sampling_seconds: Seconds
     grading_seconds: Seconds
     learning_seconds: Seconds = 0
     learned_groups: int = Field(0, ge=0, le=1000)
     distinct_share: float = Field(
-        1, ge=0, le=1, description="Of the answers' tokens, those that no other has in that place."
+        1,
+        ge=0,
+        le=1,
+        description="The share of the answers' tokens that is left when a prefix that answers share is counted once.",
     )
 
     @property
@@ -132,9 +161,9 @@ class Round(Input):
 
 
 class Work(Input):
-    """Where the time since the last report went, but for checkpoints."""
+    """How the runner spent its time since its last report, not counting checkpoints."""
 
     training: Round | None = None
     validation: Round | None = None
     other_seconds: Seconds
-    first: bool = Field(description="Whether the other seconds are the runner's start.")
+    first: bool = Field(description="Whether `other_seconds` is the runner's start-up time.")

@@ -1,4 +1,4 @@
-"""Comparing models on a file, and moving an alias to the winner."""
+"""Evaluations, which compare models on a file, and promotions, which move an alias to a model that won."""
 
 from typing import Any, Literal, Self
 
@@ -15,35 +15,54 @@ MAX_MODELS = 8
 
 
 class Contestant(Input):
-    """A model's name alone stands for one with only `model` set."""
+    """A model to evaluate, with any settings of its own. A plain string is taken as `model`."""
 
     model: Name
-    label: Name | None = Field(None, description="What the results call it. By default its model's name.")
-    endpoint: ShortName | None = Field(None, description="A saved endpoint. Without one, the model is served here.")
+    label: Name | None = Field(None, description="The model's name in the results. The default is `model`.")
+    endpoint: ShortName | None = Field(
+        None, description="The saved endpoint that serves the model. Leave it out for a model that Tunery serves."
+    )
     system: str | None = Field(None, max_length=100_000, description="A system prompt for this model alone.")
-    temperature: float | None = Field(None, ge=0, le=2, description="0, unless `reasoning_effort` is given.")
+    temperature: float | None = Field(
+        None, ge=0, le=2, description="The default is 0, unless `reasoning_effort` is given."
+    )
     reasoning_effort: Name | None = None
-    max_completion_tokens: int | None = Field(None, ge=1, description="For a model whose reasoning needs more room.")
-    input_price: float | None = Field(None, ge=0, le=1e6, description="An outside model's, in dollars a million.")
+    max_completion_tokens: int | None = Field(
+        None, ge=1, description="Replaces the evaluation's limit, for a model whose reasoning needs more room."
+    )
+    input_price: float | None = Field(
+        None, ge=0, le=1e6, description="The price of an outside model, in dollars per million tokens."
+    )
     output_price: float | None = Field(None, ge=0, le=1e6)
 
     @model_validator(mode="before")
     @classmethod
-    def _from_name(cls, given: object) -> object:
-        return {"model": given} if isinstance(given, str) else given
+    def _from_name(cls, value: object) -> object:
+        return {"model": value} if isinstance(value, str) else value
 
 
 class EvaluationSettings(Input):
-    models: list[Contestant] = Field(min_length=1, max_length=MAX_MODELS, description="The first is the baseline.")
+    models: list[Contestant] = Field(
+        min_length=1, max_length=MAX_MODELS, description="The models to compare. The first is the baseline."
+    )
     grader: AnyGrader
-    environment: AnyEnvironment | None = Field(None, description="Each row is then an episode in it.")
-    guard_rails: dict[PartName, AnyGrader] = Field({}, max_length=8, description="Scores that must not fall.")
+    environment: AnyEnvironment | None = Field(
+        None, description="If set, each row is played as an episode in this environment."
+    )
+    guard_rails: dict[PartName, AnyGrader] = Field(
+        {}, max_length=8, description="Further graders, by name. A promotion is rejected if one of their scores falls."
+    )
     max_completion_tokens: int = Field(256, ge=1)
-    concurrency: int = Field(4, ge=1, le=32, description="Requests at once. Use 1 for the latency of a lone request.")
+    concurrency: int = Field(
+        4,
+        ge=1,
+        le=32,
+        description="The number of requests to run at once. Use 1 to measure the latency of a lone request.",
+    )
     grader_timeout_seconds: float = Field(DEFAULT_TIMEOUT_SECONDS, ge=0.1, le=120)
     grader_error_score: ErrorScore = 0.0
 
-    _by_default = model_validator(mode="before")(graded_by_its_environment)
+    _default_grader = model_validator(mode="before")(graded_by_its_environment)
 
     @property
     def graders(self) -> list[AnyGrader]:
@@ -54,8 +73,8 @@ class EvaluationRequest(EvaluationSettings):
     file: Name
 
     @model_validator(mode="after")
-    def _told_apart(self) -> Self:
-        if len({each.label or each.model for each in self.models}) < len(self.models):
+    def _require_distinct_labels(self) -> Self:
+        if len({contestant.label or contestant.model for contestant in self.models}) < len(self.models):
             raise ValueError("models: give a label to a model that is listed twice")
         return self
 
@@ -76,6 +95,8 @@ class Outcome(Output):
 
 
 class AnswersReport(Input):
+    """One answered row, as an evaluation's workload reports it: row `number` of `total`."""
+
     number: int = Field(ge=1, le=MAX_ROWS)
     total: int = Field(ge=1, le=MAX_ROWS)
     line: int = Field(ge=0, lt=2**31)
@@ -84,11 +105,13 @@ class AnswersReport(Input):
 
 
 class SideBySide(Output):
+    """One row of an evaluation, with every model's answer."""
+
     id: str
     object: Literal["evaluation.row"] = "evaluation.row"
     line: int
     prompt: str = Field(description="The user's last message.")
-    outcomes: dict[str, Outcome] = Field(description="By label.")
+    outcomes: dict[str, Outcome] = Field(description="Each model's answer and score, by the model's label.")
 
 
 class Interval(Output):
@@ -101,22 +124,28 @@ class Interval(Output):
 
 
 class Measure(Output):
+    """A model's mean score under one grader."""
+
     score: Interval
-    difference: Interval | None = Field(description="From the baseline, paired by row.")
+    difference: Interval | None = Field(description="The difference from the baseline model's score, paired by row.")
 
 
 class ModelResult(Measure):
+    """One model's results in an evaluation."""
+
     label: str
     model: str
     guard_rails: dict[str, Measure]
-    errors: int = Field(description="Rows on which the model or a grader failed.")
+    errors: int = Field(description="The number of rows on which the model or a grader failed.")
     first_error: str | None
     truncated: int
-    latency_p50: float | None = Field(description="Milliseconds for a whole answer.")
+    latency_p50: float | None = Field(description="The median time for a whole answer, in milliseconds.")
     latency_p95: float | None
     input_tokens: int
     output_tokens: int
-    micros_per_1000_requests: int | None = Field(description="Null without prices, and for a deployment.")
+    micros_per_1000_requests: int | None = Field(
+        description="The cost of 1,000 such requests. Null for a deployment, or if no prices are known."
+    )
 
 
 class Evaluation(Output):
@@ -133,15 +162,28 @@ class Evaluation(Output):
 
 
 class PromotionRequest(Input):
+    """A request to point an alias at a candidate model, if an evaluation shows that the candidate is better."""
+
     alias: Name
-    model: Name = Field(description="The candidate.")
-    evaluation: Name = Field(description="One that has the candidate and the alias's model. It may still be running.")
-    guard_rail_tolerance: float = Field(0, ge=0, description="How far a guard rail's mean may fall.")
-    rollback_seconds: int = Field(3600, ge=0, le=30 * 86_400, description="How long a replaced deployment runs on.")
-    canary_weight: float | None = Field(None, gt=0, lt=1, description="A winner gets this share, not the alias.")
+    model: Name = Field(description="The candidate model.")
+    evaluation: Name = Field(
+        description="An evaluation of both the candidate and the alias's model. It may still be running."
+    )
+    guard_rail_tolerance: float = Field(0, ge=0, description="How far a guard rail's mean score may fall.")
+    rollback_seconds: int = Field(
+        3600, ge=0, le=30 * 86_400, description="How long a replaced deployment keeps running, in case of a rollback."
+    )
+    canary_weight: float | None = Field(
+        None,
+        gt=0,
+        lt=1,
+        description="If set, a winner becomes the alias's canary and gets only this share of its requests.",
+    )
 
 
 class Promotion(Output):
+    """The attempt to replace an alias's model, the `incumbent`, with a candidate `model`."""
+
     id: str
     object: Literal["promotion"] = "promotion"
     created_at: int
@@ -151,5 +193,5 @@ class Promotion(Output):
     model: str
     incumbent: str
     evaluation: str
-    deployment: str | None = Field(description="The id of the successor that it made, if it made one.")
+    deployment: str | None = Field(description="The id of the deployment that was made for the candidate, if one was.")
     rollback_until: int | None = Field(description="When the replaced deployment stops.")

@@ -1,4 +1,4 @@
-"""What `tunery doctor` asks of the workload that it runs on a placement, and what that reports."""
+"""The input and the report of the test workload that `tunery doctor` runs. See `operations.doctor_placements`."""
 
 from typing import Literal
 
@@ -6,21 +6,30 @@ from pydantic import Field
 
 from tunery.schemas.base import Input
 from tunery.schemas.cards import Card
+from tunery.schemas.models import ProfileName
 
-# Kubernetes keeps 4 kB of a pod's last words, and a report must fit in them.
+# The whole report must fit in the 4 kB that Kubernetes keeps of a pod's termination message.
 MAX_DETAIL_CHARACTERS = 500
 
 
 class Examination(Input):
-    hardware_profile: Literal["cpu", "gpu"]
-    engine: Literal["embedded", "vllm"] | None = Field(description="The one to start, if the placement serves.")
+    """What the test workload is to try."""
+
+    hardware_profile: ProfileName
+    engine: Literal["embedded", "vllm"] | None = Field(
+        description="The inference engine to start, if the placement needs one."
+    )
     trains: bool
     vllm_command: str
     allow_unconfined_graders: bool
-    api_url: str | None = Field(description="Where workloads reach the API, if a server is sure to be running.")
+    api_url: str | None = Field(
+        description="The address at which workloads reach the API. Null unless a server is sure to be running."
+    )
 
 
 class Finding(Input):
+    """The result of one of the test workload's checks."""
+
     name: str
     passed: bool
     detail: str

@@ -1,4 +1,4 @@
-"""Uploaded files."""
+"""Uploaded dataset files, and previews of their rows."""
 
 from typing import Any, Literal
 
@@ -22,5 +22,5 @@ class File(Output):
 
 
 class PreviewRow(Output):
-    line: int = Field(description="Or its number, in a file that has no lines.")
-    item: dict[str, Any] = Field(description="As a grader receives it.")
+    line: int = Field(description="The row's line in the file, or its position if the file's format has no lines.")
+    item: dict[str, Any] = Field(description="The row, as a grader receives it.")

@@ -1,4 +1,4 @@
-"""The result of trying a grader, in OpenAI's shape."""
+"""The result of scoring one answer with a grader, in the shape of OpenAI's reply."""
 
 from typing import Any
 
@@ -30,15 +30,15 @@ class GraderRunMetadata(Output):
     execution_time: float
     errors: GraderErrors
     output: str = Field(description="What the grader printed.")
-    error: str | None = Field(None, description="Why it failed, if it did.")
-    reasoning: str = Field("", description="What its judges gave as their reasons.")
+    error: str | None = Field(None, description="Why the grader failed, if it did.")
+    reasoning: str = Field("", description="The reasons that the grader's judge models gave.")
     scores: dict[str, float] = {}
     token_usage: int | None = None
     sampled_model_name: str | None = None
 
 
 class GraderRun(Output):
-    reward: float | None = Field(description="Null when the grader returned None; 0 when it failed.")
+    reward: float | None = Field(description="The score. Null if the grader returned None, and 0 if it failed.")
     metadata: GraderRunMetadata
     sub_rewards: dict[str, float | None] = {}
     model_grader_token_usage_per_model: dict[str, Any] = {}

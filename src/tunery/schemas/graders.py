@@ -1,4 +1,7 @@
-"""Every type of grader. Text in double braces, such as `{{ item.answer }}`, is filled in for each sample."""
+"""The definition of every type of grader. A grader scores a model's answer (the sample) to a dataset's row (the item).
+
+Text in double braces, such as `{{ item.answer }}`, is filled in for each sample.
+"""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
@@ -23,8 +26,14 @@ class Named(Input):
 
 
 class Source(Named):
+    """Python code that a tenant supplies, for a grader or an environment."""
+
     source: str = Field(max_length=MAX_SOURCE_CHARACTERS)
-    bundle: str | None = Field(None, pattern="^bundle-[0-9a-f]{32}$", description="The folder around the source.")
+    bundle: str | None = Field(
+        None,
+        pattern="^bundle-[0-9a-f]{32}$",
+        description="The id of an uploaded folder whose modules, data and packages the source can use.",
+    )
 
     @property
     def code(self) -> str:
@@ -33,25 +42,31 @@ class Source(Named):
 
 
 class PythonGrader(Source):
-    """Source that defines `grade(sample, item)`, or TRL's reward functions."""
+    """Python source that defines `grade(sample, item)`, or reward functions in the style of TRL."""
 
     type: Literal["python"]
-    image_tag: Name | None = Field(None, description="Accepted for OpenAI's clients; it selects nothing.")
+    image_tag: Name | None = Field(None, description="Ignored. It is accepted because OpenAI's clients send it.")
     functions: list[PartName] | None = Field(
-        None, min_length=1, max_length=MAX_PARTS, description="By default, all that take `completions` and `**kwargs`."
+        None,
+        min_length=1,
+        max_length=MAX_PARTS,
+        description="The reward functions to use. The default is all that take `completions` and `**kwargs`.",
     )
-    weights: list[Weight] | None = Field(None, description="One for each of `functions`.")
+    weights: list[Weight] | None = Field(None, description="One weight for each name in `functions`.")
 
     @model_validator(mode="after")
-    def _a_weight_for_each(self) -> Self:
-        if self.weights is not None and len(self.weights) != len(self.functions or []):
-            raise ValueError("weights: give one for each of functions")
-        if len(set(self.functions or [])) != len(self.functions or []):
-            raise ValueError("functions: name each only once")
+    def _check_functions_and_weights(self) -> Self:
+        functions = self.functions or []
+        if self.weights is not None and len(self.weights) != len(functions):
+            raise ValueError("weights: give one weight for each name in functions")
+        if len(set(functions)) != len(functions):
+            raise ValueError("functions: name each function only once")
         return self
 
 
 class StringCheck(Named):
+    """Scores 1 or 0 by comparing two strings. `like` means that `input` contains `reference`; `ilike` ignores case."""
+
     type: Literal["string_check"]
     input: Template
     reference: Template
@@ -59,17 +74,21 @@ class StringCheck(Named):
 
 
 class TextSimilarity(Named):
+    """Scores from 0 to 1 by how similar `input` is to `reference`."""
+
     type: Literal["text_similarity"]
     input: Template
     reference: Template
     evaluation_metric: Literal[
         "fuzzy_match", "bleu", "gleu", "rouge_1", "rouge_2", "rouge_3", "rouge_4", "rouge_5", "rouge_l"
     ]
-    pass_threshold: float | None = Field(None, description="What it must reach as a gate.")
+    pass_threshold: float | None = Field(
+        None, description="The lowest score that passes, if this grader is a gate in a `multi`."
+    )
 
     @field_validator("evaluation_metric", mode="before")
     @classmethod
-    def _needs_no_download(cls, metric: object) -> object:
+    def _refuse_metrics_that_need_downloads(cls, metric: object) -> object:
         if metric in ("meteor", "cosine"):
             needs = "WordNet" if metric == "meteor" else "an embedding model"
             raise ValueError(f"{metric} is not supported, because it needs {needs}, which would have to be downloaded")
@@ -77,17 +96,17 @@ class TextSimilarity(Named):
 
 
 class Amount(Named):
-    """The answer states one amount, with its currency, and it is the reference."""
+    """Scores 1 if the answer states exactly one amount, with its currency, and that amount matches the reference."""
 
     type: Literal["amount"]
     input: Template = ANSWER
     reference: Template
-    currency: Template | None = Field(None, description="A code or a symbol, if the reference has none.")
+    currency: Template | None = Field(None, description="The currency's code or symbol, if the reference has none.")
     tolerance: float = Field(0, ge=0)
 
 
 class JsonMatch(Named):
-    """The share of fields that are right, of all those in the answer or the reference."""
+    """Scores the share of JSON fields that match, out of all the fields in the answer or the reference."""
 
     type: Literal["json_match"]
     input: Template = ANSWER
@@ -95,7 +114,7 @@ class JsonMatch(Named):
 
 
 class Sql(Named):
-    """The answer is a read-only query that returns the rows that the reference query does."""
+    """Scores 1 if the answer is a read-only SQL query that returns the same rows as the reference query."""
 
     type: Literal["sql"]
     input: Template = ANSWER
@@ -104,7 +123,7 @@ class Sql(Named):
 
 
 class Citation(Named):
-    """The answer cites the reference's clauses, and no others."""
+    """Scores 1 if the answer cites the clauses in the reference, such as `4.2(b)`, and no others."""
 
     type: Literal["citation"]
     input: Template = ANSWER
@@ -112,7 +131,7 @@ class Citation(Named):
 
 
 class Length(Named):
-    """The answer is not empty, was not cut off, and is within the limits."""
+    """Scores 1 if the answer is not empty, was not cut off, and is within the limits."""
 
     type: Literal["length"]
     input: Template = ANSWER
@@ -120,14 +139,14 @@ class Length(Named):
     max_characters: int | None = Field(None, ge=1)
 
     @model_validator(mode="after")
-    def _has_a_limit(self) -> Self:
+    def _require_a_limit(self) -> Self:
         if not (self.max_words or self.max_characters):
             raise ValueError("give max_words or max_characters")
         return self
 
 
 class Forbidden(Named):
-    """The answer has none of the phrases."""
+    """Scores 1 if the answer contains none of the phrases."""
 
     type: Literal["forbidden"]
     input: Template = ANSWER
@@ -135,20 +154,22 @@ class Forbidden(Named):
 
 
 class EnvironmentReward(Named):
-    """What the environment makes of an episode's final state."""
+    """Scores an episode with the reward that its environment gives to the final state."""
 
     type: Literal["environment"]
 
 
 class Http(Named):
-    """A service that is sent `{sample, item}` and answers `{"score": number}`."""
+    """An HTTP service that is sent `{sample, item}` and answers `{"score": number}`."""
 
     type: Literal["http"]
     url: Name | None = None
-    endpoint: ShortName | None = Field(None, description="A saved endpoint, in place of `url`. Its key is sent too.")
+    endpoint: ShortName | None = Field(
+        None, description="A saved endpoint to use in place of `url`. The endpoint's key is sent with each request."
+    )
 
     @model_validator(mode="after")
-    def _one_address(self) -> Self:
+    def _require_url_or_endpoint(self) -> Self:
         if bool(self.url) == bool(self.endpoint):
             raise ValueError("give either url or endpoint")
         return self
@@ -173,57 +194,70 @@ class JudgeSampling(Input):
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
-    max_completions_tokens: int | None = Field(None, ge=1, description="OpenAI's spelling.")
+    max_completions_tokens: int | None = Field(
+        None, ge=1, description="The most tokens in the judge's reply. The name is spelled as OpenAI spells it."
+    )
     reasoning_effort: Name | None = None
 
 
 class Judge(Named):
+    """A grader that asks a language model for its verdict."""
+
     model: Name
-    endpoint: ShortName | None = Field(None, description="A saved endpoint. Without one, the model is served here.")
+    endpoint: ShortName | None = Field(
+        None, description="The saved endpoint that serves the model. Leave it out for a model that Tunery serves."
+    )
     sampling_params: JudgeSampling | None = None
 
 
 class ScoreModel(Judge):
+    """Asks a judge model for a number, which is clamped to `range`."""
+
     type: Literal["score_model"]
     input: list[JudgeMessage] = Field(min_length=1, max_length=64)
     range: tuple[Weight, Weight] = (0.0, 1.0)
-    pass_threshold: float | None = Field(None, description="What it must reach as a gate.")
+    pass_threshold: float | None = Field(
+        None, description="The lowest score that passes, if this grader is a gate in a `multi`."
+    )
 
     @model_validator(mode="after")
-    def _in_order(self) -> Self:
+    def _require_ordered_range(self) -> Self:
         if self.range[0] >= self.range[1]:
-            raise ValueError("range: the lower bound goes first")
+            raise ValueError("range: the first number must be lower than the second")
         return self
 
 
 class LabelModel(Judge):
+    """Asks a judge model to choose one of `labels`, and scores 1 if the choice is in `passing_labels`."""
+
     type: Literal["label_model"]
     input: list[JudgeMessage] = Field(min_length=1, max_length=64)
     labels: list[PartName] = Field(min_length=1, max_length=100)
     passing_labels: list[PartName]
 
     @model_validator(mode="after")
-    def _known_labels(self) -> Self:
+    def _require_known_labels(self) -> Self:
         if unknown := set(self.passing_labels) - set(self.labels):
-            raise ValueError(f"passing_labels: {min(unknown)!r} is not one of labels")
+            raise ValueError(f"passing_labels: {min(unknown)!r} is not listed in labels")
         return self
 
 
 class RankModel(Judge):
-    """A judge that sees a prompt's whole group at once, in shuffled order, and scores each from 0 to 1."""
+    """Shows a judge model all the answers to one prompt, in shuffled order, and has it score each from 0 to 1."""
 
     type: Literal["rank_model"]
     rubric: Template
 
 
 class Saved(Input):
-    """Stands for a grader that was saved by name."""
+    """A reference to a grader that was saved by name."""
 
     type: Literal["saved"]
     name: ShortName
-    version: int | None = Field(None, ge=1, lt=2**31, description="By default the latest.")
+    version: int | None = Field(None, ge=1, lt=2**31, description="The default is the latest version.")
 
 
+# Every type of grader that is not made of other graders.
 Single = (
     PythonGrader
     | StringCheck
@@ -243,18 +277,25 @@ Single = (
 
 
 class Multi(Named):
-    """By default, the mean of the parts that are not gates."""
+    """Combines several graders, called its parts. By default the score is the mean of the parts that are not gates."""
 
     type: Literal["multi"]
     graders: dict[PartName, Annotated[Single | Saved, Field(discriminator="type")]] = Field(
         min_length=1, max_length=MAX_PARTS
     )
-    calculate_output: str | None = Field(None, max_length=1000, description="A formula over the parts' keys.")
-    weights: dict[str, Weight] | None = Field(None, description="For a weighted sum, in place of a formula.")
-    gates: list[str] = Field([], description="Parts that zero the reward if below their `pass_threshold`, or 1.")
+    calculate_output: str | None = Field(
+        None, max_length=1000, description="A formula for the score, whose variables are the keys of `graders`."
+    )
+    weights: dict[str, Weight] | None = Field(
+        None, description="Each part's weight in a weighted sum, to use in place of a formula."
+    )
+    gates: list[str] = Field(
+        [],
+        description="Parts that make the score 0 if they score below their `pass_threshold` (by default 1).",
+    )
 
     @model_validator(mode="after")
-    def _known_parts(self) -> Self:
+    def _check_combination(self) -> Self:
         if self.calculate_output is not None and self.weights is not None:
             raise ValueError("give calculate_output or weights, not both")
         if unknown := {*self.gates, *(self.weights or {})} - self.graders.keys():
@@ -266,7 +307,7 @@ AnyGrader = Annotated[Single | Multi | Saved, Field(discriminator="type")]
 
 
 def singles(*graders: AnyGrader | None) -> Iterator[Single | Saved]:
-    """Each grader, or each of its parts."""
+    """Yield the graders, with each `Multi` replaced by its parts, and skipping None."""
     for grader in filter(None, graders):
         yield from grader.graders.values() if isinstance(grader, Multi) else [grader]
 

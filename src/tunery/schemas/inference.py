@@ -11,9 +11,10 @@ from tunery.schemas.tools import MAX_TOOLS, NamedTool, ResponseFormat, Tool
 from tunery.schemas.trainers import split_model
 
 MAX_CHOICES = 16
-# Shortens how long a request waits for an engine to start.
+# With this header, a request shortens how long it will wait for an engine to start.
 COLD_START_HEADER = "Tunery-Cold-Start-Seconds"
-# The values at which a parameter asks for nothing, whether or not it is supported. Frameworks send these.
+# The values at which a parameter has no effect. Client frameworks send them, so they are accepted and dropped, even for
+# parameters that are not supported.
 _NEUTRAL: dict[str, list[object]] = {
     "response_format": [{"type": "text"}],
     "tools": [[]],
@@ -28,7 +29,7 @@ _NEUTRAL_WITHOUT_TOOLS: dict[str, list[object]] = {
     "tool_choice": ["none", "auto"],
     "parallel_tool_calls": [True, False],
 }
-# ART's client adds these for other servers' sake.
+# The client of ART (Agent Reinforcement Trainer) adds these parameters for other servers. Here they are dropped.
 _FROM_ART: dict[str, object] = {
     "return_tokens_as_token_ids": True,
     "nvext": {"extra_fields": ["engine_data"]},
@@ -43,6 +44,8 @@ class StreamOptions(Input):
 
 
 class InferenceRequest(Input):
+    """The parameters that chat and text completions have in common."""
+
     model: Name
     max_tokens: int | None = Field(None, ge=1)
     temperature: float = Field(1.0, ge=0, le=2)
@@ -56,12 +59,14 @@ class InferenceRequest(Input):
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
     user: str | None = Field(None, exclude=True)
-    store: bool | None = Field(None, exclude=True, description="False keeps it out of the tenant's stored traffic.")
+    store: bool | None = Field(
+        None, exclude=True, description="If false, this completion is left out of the tenant's stored traffic."
+    )
     metadata: dict[str, str] | None = Field(None, exclude=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_what_asks_for_nothing(cls, body: object) -> object:
+    def _drop_neutral_values(cls, body: object) -> object:
         if not isinstance(body, dict):
             return body
         neutral = _NEUTRAL if body.get("tools") else _NEUTRAL_WITHOUT_TOOLS
@@ -69,18 +74,19 @@ class InferenceRequest(Input):
 
     @field_validator("top_p")
     @classmethod
-    def _keep_the_likeliest_token(cls, top_p: float) -> float:
+    def _keep_top_p_positive(cls, top_p: float) -> float:
+        """Raise a `top_p` of 0 slightly, so that the likeliest token can still be sampled."""
         return max(top_p, 1e-9)
 
     @field_validator("stop", mode="before")
     @classmethod
-    def _one_stop(cls, stop: object) -> object:
+    def _wrap_single_stop(cls, stop: object) -> object:
         return [stop] if isinstance(stop, str) else stop
 
     @property
     @abstractmethod
     def prompt_sizes(self) -> list[int]:
-        """Each prompt's characters, or its token ids."""
+        """Return the size of each prompt: its number of characters, or of token ids."""
 
 
 class ChatRequest(InferenceRequest):
@@ -95,15 +101,17 @@ class ChatRequest(InferenceRequest):
 
     @model_validator(mode="before")
     @classmethod
-    def _what_a_trainer_needs(cls, body: object) -> object:
+    def _adapt_for_trainers(cls, body: object) -> object:
+        """If the model is a trainer, ask for the logprobs and token ids that a training step will need."""
         if not (isinstance(body, dict) and split_model(body.get("model"))):
             return body
-        own = {name: value for name, value in body.items() if name not in _FROM_ART or value != _FROM_ART[name]}
-        return own | {"logprobs": True, "return_token_ids": True}
+        body = {name: value for name, value in body.items() if name not in _FROM_ART or value != _FROM_ART[name]}
+        return body | {"logprobs": True, "return_token_ids": True}
 
     @field_validator("tool_choice", mode="wrap")
     @classmethod
-    def _one_message(cls, choice: object, validate: Any) -> object:
+    def _explain_tool_choice(cls, choice: object, validate: Any) -> object:
+        """Give one error for a wrong value, where pydantic would give one for each member of the union."""
         try:
             return validate(choice)
         except ValueError:
@@ -111,7 +119,7 @@ class ChatRequest(InferenceRequest):
             raise ValueError(f'must be "none", "auto", "required" or {named}') from None
 
     @model_validator(mode="after")
-    def _top_needs_logprobs(self) -> Self:
+    def _require_logprobs_for_top_logprobs(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs set to true")
         return self
@@ -133,7 +141,8 @@ class CompletionRequest(InferenceRequest):
 
     @field_validator("prompt", mode="wrap")
     @classmethod
-    def _one_message(cls, prompt: object, validate: Any) -> object:
+    def _explain_prompt(cls, prompt: object, validate: Any) -> object:
+        """Give one error for a wrong value, where pydantic would give one for each member of the union."""
         if isinstance(prompt, list) and len(prompt) > MAX_CHOICES and isinstance(prompt[0], str | list):
             raise ValueError(f"may list at most {MAX_CHOICES} prompts")
         try:
@@ -142,13 +151,14 @@ class CompletionRequest(InferenceRequest):
             raise ValueError("must be text, a list of token ids, or a list of either, and not empty") from None
 
     @model_validator(mode="after")
-    def _few_choices(self) -> Self:
+    def _limit_choices(self) -> Self:
         if len(self.prompts) * self.n > MAX_CHOICES:
             raise ValueError(f"the number of prompts times n must be at most {MAX_CHOICES}")
         return self
 
     @property
     def prompts(self) -> list[str | list[int]]:
+        """Return the prompts as a list, even if only one was sent."""
         prompt: Any = self.prompt
         return [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else prompt
 

@@ -12,16 +12,18 @@ ModelNames = Annotated[list[Name], Field(min_length=1, max_length=100)]
 
 
 class KeyRequest(Input):
+    """A key to create. A `full` key can do all that the tenant can. An `inference` key only calls and lists models."""
+
     name: Name = Field(max_length=100)
     scope: Literal["full", "inference"] = "full"
-    models: ModelNames | None = Field(None, description="For an inference key: the only names that it may call.")
+    models: ModelNames | None = Field(None, description="For an inference key, the only model names that it may call.")
     expires_at: int | None = Field(None, le=END_OF_TIME)
     requests_per_minute: PerMinute | None = None
     tokens_per_minute: PerMinute | None = None
     monthly_cap_micros: Micros | None = None
 
     @model_validator(mode="after")
-    def _models_need_inference(self) -> Self:
+    def _require_inference_scope_for_models(self) -> Self:
         if self.models and self.scope != "inference":
             raise ValueError('models: only a key with the scope "inference" can be limited to models')
         return self
@@ -43,4 +45,6 @@ class Key(Output):
 
 
 class NewKey(Key):
-    api_key: str = Field(description="Shown only here; the server keeps a hash.")
+    api_key: str = Field(
+        description="The key itself. It is shown only in this reply, since the server keeps only a hash."
+    )

@@ -1,4 +1,4 @@
-"""Rollouts that a reviewer has marked good or bad."""
+"""Marks. A mark is a reviewer's label, good or bad, on a rollout (an answer that a job sampled)."""
 
 from typing import Any, Literal
 
@@ -14,14 +14,14 @@ class MarkRequest(Input):
 
 
 class Mark(Output):
-    """A copy of a rollout, which outlives it as an example for audits."""
+    """A labelled copy of a rollout. It is kept as an example for audits, even after the rollout has expired."""
 
-    id: str = Field(description="The rollout's.")
+    id: str = Field(description="The id of the rollout that was marked.")
     object: Literal["mark"] = "mark"
     created_at: int
     job_id: str
     task: str | None
-    grader: str | None = Field(description="The saved grader that the job trained with, if it was one.")
+    grader: str | None = Field(description="The name of the saved grader that the job trained with, if it used one.")
     label: str
     answer: str
     calls: list[dict[str, Any]]

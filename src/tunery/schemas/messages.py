@@ -1,4 +1,4 @@
-"""A conversation, as dataset rows and chat requests both write it."""
+"""The messages of a conversation, in the form that dataset rows and chat requests share."""
 
 from typing import Any, Literal, Self
 
@@ -9,12 +9,13 @@ from tunery.schemas.tools import ToolCall
 
 
 class Turn(Untrusted):
-    """Normalised here so that training and serving render the same text.
+    """The base of all messages. It normalises them, so that training and serving render the same text.
 
-    Other keys are ignored: clients send back whole assistant messages, null fields and all.
+    Unknown keys are ignored, because clients send back whole assistant messages, including their null fields.
     """
 
     def for_template(self) -> dict[str, Any]:
+        """Return the message as a chat template takes it."""
         return self.model_dump()
 
     @field_validator("role", mode="before", check_fields=False)
@@ -34,14 +35,14 @@ class Turn(Untrusted):
 
 
 class Message(Turn):
-    """A turn of plain text."""
+    """A message of plain text."""
 
     role: Literal["system", "user", "assistant"]
     content: str
 
 
 class ChatMessage(Turn):
-    """A turn that may also call tools, or give a call's result."""
+    """A message that may also call tools, or give the result of a tool call."""
 
     role: Literal["system", "user", "assistant", "tool"]
     content: str | None = None
@@ -49,7 +50,7 @@ class ChatMessage(Turn):
     tool_call_id: str | None = None
 
     @model_validator(mode="after")
-    def _fits_its_role(self) -> Self:
+    def _check_fields_for_role(self) -> Self:
         if self.role != "assistant" and (self.content is None or self.tool_calls):
             raise ValueError(f"a {self.role} message needs content, and can have no tool_calls")
         if self.role == "tool" and not self.tool_call_id:
@@ -61,7 +62,10 @@ class ChatMessage(Turn):
         return self.role == "tool" or bool(self.tool_calls)
 
     def for_engine(self) -> dict[str, Any]:
-        """Templates join `content` to other text, so it is never null."""
+        """Return the message as an inference engine takes it.
+
+        `content` is never null, because chat templates join it to other text.
+        """
         turn: dict[str, Any] = {"role": self.role, "content": self.content or ""}
         if self.tool_calls:
             turn["tool_calls"] = [call.model_dump() for call in self.tool_calls]
@@ -70,11 +74,14 @@ class ChatMessage(Turn):
         return turn
 
     def for_template(self) -> dict[str, Any]:
+        """Return the message as a chat template takes it, with each tool call's arguments parsed."""
         turn = self.for_engine()
-        for written, call in zip(turn.get("tool_calls", []), self.tool_calls or [], strict=True):
-            written["function"]["arguments"] = call.function.parsed_arguments
+        for call_json, call in zip(turn.get("tool_calls", []), self.tool_calls or [], strict=True):
+            call_json["function"]["arguments"] = call.function.parsed_arguments
         return turn
 
 
 class AnswerMessage(ChatMessage):
+    """A model's reply, with its reasoning if it thought before it answered."""
+
     reasoning: str | None = None

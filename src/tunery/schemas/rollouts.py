@@ -1,4 +1,7 @@
-"""The answers that a job sampled, with their scores."""
+"""Rollouts: the answers that a job sampled, with their scores.
+
+A group is the set of answers to one prompt, which training compares with each other.
+"""
 
 from typing import Any, Literal
 
@@ -14,12 +17,16 @@ MAX_REPORT_BYTES = 64 * 1024 * 1024
 
 
 class Graded(Output):
+    """An answer and its scores."""
+
     answer: str
     reasoning: str = ""
     finish_reason: str = "stop"
-    score: float | None = Field(allow_inf_nan=False, description="Null if it was left out.")
+    score: float | None = Field(
+        allow_inf_nan=False, description="The grader's score. Null if the answer was left out of its group."
+    )
     parts: dict[str, float | None] = {}
-    evaluation_score: float | None = Field(None, description="The evaluation grader's, in validation.")
+    evaluation_score: float | None = Field(None, description="For a validation answer, the evaluation grader's score.")
     error: str | None = None
     judge_reasoning: str = ""
     turns: list[dict[str, Any]] = Field([], description="In an environment, the messages that followed the prompt.")
@@ -31,9 +38,13 @@ class SampleReport(Graded):
 
 
 class GroupReport(Input):
+    """One group of graded answers, as a job's runner reports it to the server."""
+
     step: int = Field(ge=0, lt=2**31)
     split: Split
-    place: int = Field(ge=0, lt=1024, description="In its step's batch, or in the validation file.")
+    place: int = Field(
+        ge=0, lt=1024, description="The prompt's position in its step's batch, or in the validation file."
+    )
     line: int = Field(ge=0, lt=2**31)
     item: str = Field(description="The row, as JSON.")
     samples: list[SampleReport] = Field(min_length=1, max_length=MAX_GROUP_SIZE)
@@ -45,12 +56,14 @@ class GroupReports(Input):
 
 
 class Rollout(Graded):
+    """An answer that a job sampled, with its scores."""
+
     id: str
     object: Literal["rollout"] = "rollout"
     step: int
     split: str
-    group: str = Field(description="Shared by the answers that were compared with each other.")
-    line: int = Field(description="The row's line in its file, or its number in a file that has no lines.")
+    group: str = Field(description="An id that is shared by the answers that were compared with each other.")
+    line: int = Field(description="The row's line in its file, or its position if the file's format has no lines.")
     prompt: str = Field(description="The user's last message.")
     item: dict[str, Any]
     tokens: int
@@ -69,13 +82,13 @@ class RolloutFilter(Input):
 class RescoreRequest(Input):
     grader: AnyGrader
     step: int | None = Field(None, ge=1, lt=2**31)
-    groups: int = Field(32, ge=1, le=256, description="How many, the latest first.")
-    task: Name | None = Field(None, description="Whose rollouts, in a job of several tasks.")
+    groups: int = Field(32, ge=1, le=256, description="The number of groups to rescore, starting from the latest.")
+    task: Name | None = Field(None, description="If the job has several tasks, the task whose rollouts to rescore.")
     every_score: bool = Field(False, description="Whether to fill the reply's `scores`.")
 
 
 class RevisedScore(Output):
-    score: float | None = Field(description="The revised grader's.")
+    score: float | None = Field(description="The revised grader's score.")
     parts: dict[str, float | None]
     error: str | None
 
@@ -85,7 +98,10 @@ class ScoreChange(RevisedScore):
 
 
 class Rescoring(Output):
-    """How a revised grader would have scored stored rollouts. Nothing is changed."""
+    """How a revised grader would have scored stored rollouts. Nothing is changed.
+
+    A group is without signal if all its answers score the same, so that training learns nothing from it.
+    """
 
     groups: int
     samples: int
@@ -96,5 +112,9 @@ class Rescoring(Output):
     groups_with_new_winner: int
     groups_without_signal_before: int
     groups_without_signal_after: int
-    changes: list[ScoreChange] = Field(description="The largest, with errors first.")
-    scores: dict[str, RevisedScore] = Field({}, description="By rollout id, if they were asked for.")
+    changes: list[ScoreChange] = Field(
+        description="The rollouts whose scores change most. Those on which the grader failed come first."
+    )
+    scores: dict[str, RevisedScore] = Field(
+        {}, description="Every revised score by rollout id, if the request set `every_score`."
+    )

@@ -1,4 +1,4 @@
-"""What a tenant saves for its graders: versions by name, folders, and outside endpoints."""
+"""What a tenant saves for reuse: named graders, bundles of code, and endpoints."""
 
 from typing import Any, Literal
 
@@ -11,6 +11,8 @@ MAX_BUNDLE_FILES = 2000
 
 
 class SavedGrader(Output):
+    """One version of a grader that was saved by name."""
+
     id: str
     object: Literal["grader"] = "grader"
     created_at: int
@@ -20,17 +22,19 @@ class SavedGrader(Output):
 
 
 class Bundle(Output):
+    """An uploaded folder of code and data for a grader or an environment, with its requirements installed."""
+
     id: str
     object: Literal["bundle"] = "bundle"
 
 
 class EndpointRequest(Input):
-    url: Name = Field(description="For models, the address that `/chat/completions` follows.")
+    url: Name = Field(description="The service's address. For a model, the base URL, without `/chat/completions`.")
     api_key: SecretStr | None = Field(None, max_length=4096)
 
 
 class Endpoint(Output):
-    """Its key is stored encrypted, and never shown."""
+    """The saved address of an outside model or service. Its key is stored encrypted, and is never shown."""
 
     id: str
     object: Literal["endpoint"] = "endpoint"
@@ -38,5 +42,5 @@ class Endpoint(Output):
     name: str
     url: str
     has_key: bool
-    input_tokens: int = Field(description="As the endpoint has reported them, over all calls.")
+    input_tokens: int = Field(description="The total over all calls, as the endpoint reported it.")
     output_tokens: int

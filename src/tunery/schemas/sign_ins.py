@@ -1,4 +1,4 @@
-"""A sign-in to the console."""
+"""A sign-in to the web console, which exchanges an API key for a cookie."""
 
 from pydantic import Field
 
@@ -10,5 +10,5 @@ SIGN_IN_PATH = "/v1/sign_in"
 
 
 class SignIn(Output):
-    tenant: str | None = Field(description="Its name. Null for the operator.")
+    tenant: str | None = Field(description="The name of the tenant that is signed in. Null for the operator.")
     csrf_token: str = Field(description=f"Goes in the header {CSRF_HEADER} of each request that relies on the cookie.")

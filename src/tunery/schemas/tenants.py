@@ -1,4 +1,4 @@
-"""Tenants, as operators see them."""
+"""Tenants, as the operator sees them. A tenant is one customer or team, with its own keys, data and bill."""
 
 from typing import Literal
 
@@ -17,15 +17,21 @@ class TenantRequest(Input):
 
 
 class TenantChanges(Input):
-    """What is left out stays as it is."""
+    """Changes to a tenant. A field that is left out keeps its value."""
 
     suspended: bool = False
-    permitted_models: ModelNames | None = Field(None, description="Base models; null permits the whole catalog.")
+    permitted_models: ModelNames | None = Field(
+        None, description="The base models that the tenant may use. Null permits the whole catalog."
+    )
     requests_per_minute: PerMinute = 1000
     tokens_per_minute: PerMinute = 1_000_000
-    dedicated_replicas: int = Field(2, ge=0, le=10_000, description="The most that its deployments may add up to.")
+    dedicated_replicas: int = Field(
+        2, ge=0, le=10_000, description="The most replicas that the tenant's deployments may have in all."
+    )
     monthly_cap_micros: Micros | None = None
-    payment_exempt: bool = Field(False, description="Never suspend it for a failed payment or a cancellation.")
+    payment_exempt: bool = Field(
+        False, description="If true, the tenant is never suspended for a failed payment or a cancelled subscription."
+    )
 
 
 class Tenant(Output):
@@ -43,12 +49,14 @@ class Tenant(Output):
 
 
 class NewTenant(Tenant):
-    api_key: str = Field(description="Shown only here; the server keeps a hash.")
+    api_key: str = Field(
+        description="The tenant's key. It is shown only in this reply, since the server keeps only a hash."
+    )
     api_key_id: str
 
 
 class Action(Output):
-    """A request that an operator made for a tenant."""
+    """A request that the operator made on a tenant's behalf."""
 
     id: str
     object: Literal["action"] = "action"
@@ -58,14 +66,16 @@ class Action(Output):
 
 
 class AuditEntry(Output):
-    """A change that was asked for with the admin key."""
+    """A change that was requested with the admin key."""
 
     id: str = Field(description="The request's id.")
     object: Literal["audit_entry"] = "audit_entry"
     created_at: int
     method: str
     path: str
-    acting_for: str | None = Field(description="The tenant's id, if it was made for one.")
-    address: str | None = Field(description="Where it came from, as the server saw it.")
-    body: str | None = Field(description="Its first 4 kB. A tenant's request may hold prompts or keys, so has none.")
-    status: int | None = Field(description="Null if the server stopped before it answered.")
+    acting_for: str | None = Field(description="The id of the tenant on whose behalf the request was made, if any.")
+    address: str | None = Field(description="The IP address that the request came from, as the server saw it.")
+    body: str | None = Field(
+        description="The body's first 4 kB. Left out of a request made for a tenant, which may hold prompts or keys."
+    )
+    status: int | None = Field(description="The reply's HTTP status. Null if the server stopped before it answered.")

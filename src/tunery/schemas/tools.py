@@ -1,5 +1,6 @@
-"""Tools, and the JSON schemas that they and `response_format` carry."""
+"""Tool definitions and tool calls, and the JSON schemas that tools and `response_format` carry."""
 
+from itertools import chain
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, Field
@@ -10,34 +11,33 @@ from tunery.schemas.base import Input
 MAX_TOOLS = 128
 MAX_SCHEMA_BYTES = 64 * 1024
 MAX_SCHEMA_DEPTH = 40
-# A grammar gets a rule for each item that an array is counted up to, and building a million takes seconds.
+# An engine enforces a schema with a grammar. That has a rule for each array item up to `minItems` or `maxItems`, and
+# building a million rules takes seconds.
 MAX_COUNTED_ITEMS = 5000
-_COUNTS = ("minItems", "maxItems")
 
 
 def require_small(schema: dict[str, Any]) -> dict[str, Any]:
-    """Refuse a schema whose grammar would hold up an engine that others share."""
+    """Return the JSON schema, or refuse it if building its grammar would hold up an engine that tenants share."""
     if len(to_json(schema)) > MAX_SCHEMA_BYTES:
         raise ValueError(f"a schema to enforce may have at most {MAX_SCHEMA_BYTES // 1024} kB")
-    level: list[Any] = [schema]
+    level: list[Any] = [schema]  # the schema is walked one level of nesting at a time
     counted: float = 0
     for _ in range(MAX_SCHEMA_DEPTH):
         objects = [node for node in level if isinstance(node, dict)]
-        counted += sum(
-            max(
-                min(abs(n), MAX_COUNTED_ITEMS + 1) if isinstance(n := node.get(name), int | float) else 0
-                for name in _COUNTS
-            )
-            for node in objects
-        )
-        level = [child for node in objects for child in node.values()] + [
-            child for node in level if isinstance(node, list) for child in node
-        ]
+        arrays = [node for node in level if isinstance(node, list)]
+        for node in objects:
+            counted += max(_item_count(node.get("minItems")), _item_count(node.get("maxItems")))
+        level = list(chain(*map(dict.values, objects), *arrays))  # every value that is nested one level deeper
     if level:
         raise ValueError(f"a schema to enforce may be nested at most {MAX_SCHEMA_DEPTH} deep")
     if counted > MAX_COUNTED_ITEMS:
         raise ValueError(f"the minItems or maxItems of a schema's arrays may add up to at most {MAX_COUNTED_ITEMS:,}")
     return schema
+
+
+def _item_count(limit: object) -> float:
+    """Return what a `minItems` or `maxItems` counts for, clamped because a huge integer would overflow a float."""
+    return min(abs(limit), MAX_COUNTED_ITEMS + 1) if isinstance(limit, int | float) else 0
 
 
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+$", max_length=64)]
@@ -60,6 +60,8 @@ class FunctionName(Input):
 
 
 class NamedTool(Input):
+    """A `tool_choice` that makes the model call this function."""
+
     type: Literal["function"]
     function: FunctionName
 
@@ -70,7 +72,10 @@ class FunctionCall(BaseModel):
 
     @property
     def parsed_arguments(self) -> dict[str, Any]:
-        """What a chat template is given. As on vLLM, a broken call in the history does not end a conversation."""
+        """Return the arguments as a chat template takes them, or an empty dict if they are not a JSON object.
+
+        As on vLLM, a malformed call earlier in a conversation does not make the request fail.
+        """
         try:
             parsed = from_json(self.arguments)
         except ValueError:

@@ -16,10 +16,12 @@ Moment = Annotated[float, Field(ge=0, le=END_OF_TIME)]
 
 
 class TrafficSettingsChange(Input):
-    """What is left out stays as it is."""
+    """Changes to the settings for stored traffic. A field that is left out keeps its value."""
 
     enabled: bool = Field(False, description="Whether chat completions are stored from now on.")
-    retention_days: float = Field(30, gt=0, le=3650, description="It holds for those already stored too.")
+    retention_days: float = Field(
+        30, gt=0, le=3650, description="How long completions are kept, including those that are already stored."
+    )
 
 
 class TrafficSettings(Output):
@@ -28,26 +30,34 @@ class TrafficSettings(Output):
 
 
 class Feedback(Input):
+    """What you know about the quality of a stored completion, for later training."""
+
     score: Score | None = None
     correction: str | None = Field(
-        None, min_length=1, max_length=MAX_FEEDBACK_CHARACTERS, description="A right answer."
+        None,
+        min_length=1,
+        max_length=MAX_FEEDBACK_CHARACTERS,
+        description="The answer that the model should have given.",
     )
-    fields: dict[str, Any] = Field({}, description="Go into the row of a reinforcement dataset, for its grader.")
+    fields: dict[str, Any] = Field(
+        {},
+        description="Values for a grader to read. They are added to the completion's row in a reinforcement dataset.",
+    )
 
     @field_validator("fields")
     @classmethod
-    def _fit_in_a_row(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        if taken := fields.keys() & {"messages", "tools", "completion", "completion_id", "answer", "score"}:
-            raise ValueError(f"a row has its own {min(taken)}, so choose another name")
+    def _check_fields(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        if reserved := fields.keys() & {"messages", "tools", "completion", "completion_id", "answer", "score"}:
+            raise ValueError(f"a dataset's row already has a field named {min(reserved)}, so choose another name")
         if len(to_json(fields)) > MAX_FEEDBACK_CHARACTERS:
-            raise ValueError(f"they may hold {MAX_FEEDBACK_CHARACTERS // 1024} kB")
+            raise ValueError(f"may hold at most {MAX_FEEDBACK_CHARACTERS // 1024} kB")
         return fields
 
 
 class TrafficFilter(Input):
-    """A completion must meet all that is given."""
+    """Selects stored completions. A completion must meet every condition that is set."""
 
-    model: Name | None = Field(None, description="The name that it was asked for by, such as an alias.")
+    model: Name | None = Field(None, description="The model name in the completion's request, such as an alias.")
     since: Moment | None = None
     until: Moment | None = None
     min_score: Score | None = None
@@ -60,6 +70,8 @@ class TrafficFilter(Input):
 
 
 class StoredCompletion(Output):
+    """A stored chat completion. `model` is the name in its request, and `served_by` is the model that answered."""
+
     id: str
     object: Literal["stored_completion"] = "stored_completion"
     created_at: int
@@ -77,8 +89,8 @@ class StoredCompletion(Output):
 
 class TrafficDatasetRequest(Input):
     filter: TrafficFilter = TrafficFilter()
-    method: MethodType = Field("supervised", description="The kind of job that it is for.")
-    limit: int = Field(10_000, ge=1, le=100_000, description="The latest so many completions are read.")
+    method: MethodType = Field("supervised", description="The kind of job that the dataset is for.")
+    limit: int = Field(10_000, ge=1, le=100_000, description="The most completions to read, starting from the latest.")
 
 
 class TrafficDeleted(Output):

@@ -1,4 +1,4 @@
-"""Webhooks that a tenant receives."""
+"""Webhooks: the URLs at which a tenant receives events, and the record of each delivery."""
 
 from typing import Any, Literal
 
@@ -20,7 +20,9 @@ EventType = Literal[
 
 class WebhookRequest(Input):
     url: str = Field(max_length=2000)
-    events: list[EventType] | None = Field(None, min_length=1, max_length=100, description="By default all.")
+    events: list[EventType] | None = Field(
+        None, min_length=1, max_length=100, description="The types of event to send. The default is all of them."
+    )
 
 
 class Webhook(Output):
@@ -32,16 +34,20 @@ class Webhook(Output):
 
 
 class NewWebhook(Webhook):
-    secret: str = Field(description="For verifying signatures. Shown only here.")
+    secret: str = Field(
+        description="The secret with which to verify events' signatures. It is shown only in this reply."
+    )
 
 
 class Delivery(Output):
-    id: str = Field(description="Sent as `webhook-id`, and the same on every try.")
+    """One event for one webhook, and the state of the tries to deliver it."""
+
+    id: str = Field(description="Sent in the header `webhook-id`. It is the same on every try.")
     object: Literal["webhook.delivery"] = "webhook.delivery"
     created_at: int
     type: str
     data: dict[str, Any]
     status: str = Field(description="pending, delivered or failed.")
     tries: int
-    error: str | None = Field(description="Of the last try.")
+    error: str | None = Field(description="Why the last try failed, if it did.")
     next_try_at: int | None
