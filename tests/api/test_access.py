@@ -13,7 +13,7 @@ import pytest
 from tests.support import desk, tasks
 from tests.support.furnished import SHORT, STEP, furnish
 from tests.support.server import ADMIN_KEY
-from tunery.api.guard import OPEN_PATHS
+from tunery.api.authentication import OPEN_PATHS
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,7 @@ def routes(server):
 
 
 def raw_status(server, head):
-    """The status of a request whose body never comes."""
+    """Send only the request line and headers, never the body, and return the status of the reply."""
     with socket.create_connection(("127.0.0.1", server.port), timeout=5) as connection:
         connection.sendall(f"{head}\r\nHost: test\r\n\r\n".encode())
         return int(connection.recv(100).split()[1])
@@ -50,8 +50,8 @@ def test_what_is_open_is_the_health_check_the_spec_stripes_webhook_and_the_conso
 
 def test_tenants_and_the_operator_keep_to_their_own_routes(server, tenant, routes):
     for method, path in [route for route in routes if route[1] != "/v1/sign_in"]:
-        stranger = tenant.http if path.startswith(("/v1/admin", "/metrics")) else server.admin
-        assert stranger.request(method, path).status_code == 403
+        wrong_client = tenant.http if path.startswith(("/v1/admin", "/metrics")) else server.admin
+        assert wrong_client.request(method, path).status_code == 403
 
 
 def test_an_inference_key_opens_only_inference(server, tenant, routes):
@@ -71,7 +71,7 @@ def test_on_every_route_another_tenants_object_is_a_404(request, trained, tenant
     adapter, deployment = owner.sdk.adapters.list()[0], owner.sdk.deployments.get(ids["deployment_id"])
     request.addfinalizer(lambda: owner.sdk.deployments.delete(deployment))
     request.addfinalizer(lambda: owner.sdk.trainers.delete(ids["trainer_id"]))
-    contest = {"models": [ids["name"], tasks.MODEL], "grader": SHORT}
+    evaluation = {"models": [ids["name"], tasks.MODEL], "grader": SHORT}
     own_file = tenant.sdk.files.upload(tasks.rows(1)).id
     own_job = tasks.start(tenant).id
     bodies = {
@@ -111,8 +111,8 @@ def test_on_every_route_another_tenants_object_is_a_404(request, trained, tenant
         ("POST", "/v1/graders/audit", {"grader": {"type": "saved", "name": ids["name"]}, "file": own_file}),
         ("POST", "/v1/graders/audit", {"grader": SHORT, "file": own_file, "job": job.id}),
         *(("PUT", f"/v1/fine_tuning/jobs/{j}/marks/{ids['rollout_id']}", {"label": "bad"}) for j in (job.id, own_job)),
-        ("POST", "/v1/evaluations", {**contest, "file": own_file}),
-        ("POST", "/v1/evaluations", {**contest, "file": job.training_file, "models": [tasks.MODEL]}),
+        ("POST", "/v1/evaluations", {**evaluation, "file": own_file}),
+        ("POST", "/v1/evaluations", {**evaluation, "file": job.training_file, "models": [tasks.MODEL]}),
         ("POST", "/v1/promotions", {"alias": ids["name"], "model": tasks.MODEL, "evaluation": ids["evaluation_id"]}),
         ("GET", f"/v1/fine_tuning/jobs/{own_job}/rollouts?after={owner.sdk.jobs.rollouts(job, limit=1)[0].id}", None),
         ("GET", f"/v1/files?after={job.training_file}", None),

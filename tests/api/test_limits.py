@@ -32,8 +32,8 @@ def server(tmp_path_factory, tiny_entry):
 
 
 @pytest.fixture
-def cheaply(server):
-    """Sends a request, and holds the server to its caps."""
+def send_within_caps(server):
+    """Return a function that sends a request, and fails if the server spends too much time or memory on it."""
     process = psutil.Process(server.process.pid)
 
     def send(client, method, path, **content):
@@ -48,7 +48,7 @@ def cheaply(server):
 
 
 @pytest.mark.long
-def test_a_full_body_of_mistakes_in_any_list_or_object_of_any_route(server, tenant, cheaply):
+def test_a_full_body_of_mistakes_in_any_list_or_object_of_any_route(server, tenant, send_within_caps):
     spec = httpx.get(f"{server.url}/openapi.json").json()
     bodies = {
         "list": "[" + "[]," * 1_300_000 + "[]]",
@@ -63,7 +63,7 @@ def test_a_full_body_of_mistakes_in_any_list_or_object_of_any_route(server, tena
             fields = spec["components"]["schemas"][named[1]]["properties"]
             lists = [name for name, field in fields.items() if "'array'" in str(field)]
             for content in [bodies["object"], *(f'{{"{name}":{bodies["list"]}}}' for name in lists)]:
-                reply = cheaply(client, method, re.sub("{.*?}", "x", path), content=content)
+                reply = send_within_caps(client, method, re.sub("{.*?}", "x", path), content=content)
                 assert 400 <= reply.status_code < 500 and len(reply.content) < 2000, (method, path, content[:30])
 
 
@@ -105,11 +105,11 @@ PAST_A_LIMIT = {
 }
 
 
-@pytest.mark.parametrize("said", PAST_A_LIMIT)
-def test_a_request_past_a_limit(tenant, cheaply, said):
-    path, body = PAST_A_LIMIT[said]
-    reply = cheaply(tenant.http, "POST", path, json=body)
-    assert reply.status_code == 400 and said in reply.json()["error"]["message"]
+@pytest.mark.parametrize("phrase", PAST_A_LIMIT)
+def test_a_request_past_a_limit(tenant, send_within_caps, phrase):
+    path, body = PAST_A_LIMIT[phrase]
+    reply = send_within_caps(tenant.http, "POST", path, json=body)
+    assert reply.status_code == 400 and phrase in reply.json()["error"]["message"]
 
 
 def parquet_bomb():
@@ -131,25 +131,27 @@ def parquet_bomb():
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
-def test_a_file_past_a_limit(tenant, cheaply, name, make):
+def test_a_file_past_a_limit(tenant, send_within_caps, name, make):
     file = tenant.http.post("/v1/files", data={"purpose": "fine-tune"}, files={"file": (name, make())}).json()
     for supervised in (False, True):
-        reply = cheaply(tenant.http, "GET", f"/v1/files/{file['id']}/preview", params={"supervised": supervised})
+        reply = send_within_caps(
+            tenant.http, "GET", f"/v1/files/{file['id']}/preview", params={"supervised": supervised}
+        )
         assert reply.status_code == 400 and len(reply.content) < 2000
     tenant.sdk.files.delete(file["id"])
 
 
 @pytest.mark.parametrize(("files", "size"), [(1, 100 * MB), (100_000, 0)])
-def test_a_graders_folder_past_a_limit(tenant, cheaply, files, size):
+def test_a_graders_folder_past_a_limit(tenant, send_within_caps, files, size):
     with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         for at in range(files):
             archive.writestr(str(at), bytes(size))
-    reply = cheaply(tenant.http, "POST", "/v1/graders/bundles", files={"file": content.getvalue()})
+    reply = send_within_caps(tenant.http, "POST", "/v1/graders/bundles", files={"file": content.getvalue()})
     assert reply.status_code == 400 and "2,000 files and 64 MB" in reply.text
 
 
 @pytest.mark.parametrize("start", [b"GET /healthz HTTP/1.1\r\nName: ", b"GET /", b"GET /healthz HTTP/1.1\r\n"])
-def test_a_head_with_no_end(server, start):
+def test_a_request_head_that_never_ends(server, start):
     piece = b"a: b\r\n" * 10_000 if start.endswith(b"\n") else b"a" * 60_000
     with socket.create_connection(("127.0.0.1", server.port), timeout=30) as connection, pytest.raises(ConnectionError):
         connection.sendall(start)
@@ -157,12 +159,12 @@ def test_a_head_with_no_end(server, start):
             connection.sendall(piece)
 
 
-def test_a_long_head_a_long_body_and_a_flood(server, tenant, cheaply):
-    assert cheaply(tenant.http, "GET", "/healthz", headers={"Name": "a" * 70_000}).status_code == 400
+def test_a_long_head_a_long_body_and_a_flood(server, tenant, send_within_caps):
+    assert send_within_caps(tenant.http, "GET", "/healthz", headers={"Name": "a" * 70_000}).status_code == 400
     for content in (bytes(100 * MB), iter([bytes(MB)] * 100)):
-        assert cheaply(tenant.http, "POST", "/v1/chat/completions", content=content).status_code == 413
+        assert send_within_caps(tenant.http, "POST", "/v1/chat/completions", content=content).status_code == 413
     slow, (path, body) = (
         server.client(tenant.sdk.keys.create("slow", requests_per_minute=1).api_key),
         chat(model="none"),
     )
-    assert [cheaply(slow, "POST", path, json=body).status_code for _ in range(20)] == [404] + [429] * 19
+    assert [send_within_caps(slow, "POST", path, json=body).status_code for _ in range(20)] == [404] + [429] * 19

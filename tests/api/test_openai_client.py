@@ -1,4 +1,4 @@
-"""The stock client drives files, jobs and models unchanged."""
+"""OpenAI's own Python client drives files, jobs and models unchanged."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""schemathesis, over every route of the spec."""
+"""Fuzzes every route of the OpenAPI spec with schemathesis."""
 
 import httpx
 import pytest
@@ -18,7 +18,7 @@ OPEN = ("/healthz", "/v1/stripe/webhook")
 
 @pytest.fixture
 def site(tmp_path, tiny_entry, _outside, monkeypatch):
-    """A model's source is made up too, so the server can reach neither the Hub nor S3."""
+    """Yield a server, a tenant and real ids. The Hub and S3 are cut off, since the fuzzer makes up model sources."""
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("AWS_ENDPOINT_URL", _outside.root)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
@@ -33,7 +33,7 @@ def site(tmp_path, tiny_entry, _outside, monkeypatch):
 
 
 def test_no_request_gets_a_500_or_a_reply_outside_the_spec_and_none_gets_in_without_a_key(site):
-    server, tenant, real = site
+    server, tenant, real_ids = site
     schema = schemathesis.openapi.from_url(f"{server.url}/openapi.json")
     operations = [result.ok() for result in schema.get_all_operations()]
     failures, reached = [], set()
@@ -52,7 +52,7 @@ def test_no_request_gets_a_500_or_a_reply_outside_the_spec_and_none_gets_in_with
             if made_up < 3:  # an id that is made up gets no further than a 404
                 for values in (case.path_parameters, case.body):
                     if isinstance(values, dict):
-                        values |= {name: real[name] for name in values.keys() & real.keys()}
+                        values |= {name: real_ids[name] for name in values.keys() & real_ids.keys()}
             reply = case.call(headers={"Authorization": f"Bearer {key}"}, timeout=120)
             assert reply.status_code < 500 or (reply.status_code == 503 and reply.json()["error"]["code"]), reply.text
             case.validate_response(reply, checks=[response_schema_conformance])

@@ -1,4 +1,4 @@
-"""Every error leaves in OpenAI's shape."""
+"""Turns exceptions into HTTP replies. Every error reply has the shape of OpenAI's, so that its clients can read it."""
 
 import logging
 
@@ -17,16 +17,20 @@ log = logging.getLogger(__name__)
 
 
 def error_response(error: ApiError) -> JSONResponse:
+    """Return the reply for an error, with the headers that tell a client whether and when to retry."""
     headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
     if error.retry_after:
         headers["Retry-After"] = str(error.retry_after)
     elif error.status in (409, 429):
-        headers["x-should-retry"] = "false"  # OpenAI's clients would repeat these, to no purpose
+        headers["x-should-retry"] = "false"  # OpenAI's clients retry these statuses unless told not to
     return JSONResponse(error_body(error.status, error.message, error.param, error.code), error.status, headers)
 
 
-def refusal_for(error: Exception, request_id: str) -> ApiError:
-    """An outage has no Retry-After, which would promise that nothing was done."""
+def as_api_error(error: Exception, request_id: str) -> ApiError:
+    """Return the error to show the caller for an exception, and log the exception if it was unexpected.
+
+    A storage outage gets 503 without Retry-After, because that header would promise that the request had no effect.
+    """
     if isinstance(error, ApiError):
         return error
     log.error("%s failed", request_id, exc_info=error)
@@ -36,21 +40,22 @@ def refusal_for(error: Exception, request_id: str) -> ApiError:
 
 
 def install(app: FastAPI) -> None:
-    for kind in (ApiError, InvalidInputError, RequestValidationError, HTTPException):
-        app.add_exception_handler(kind, _handle)
+    """Register the handler for the errors that routes raise on purpose. The guard answers all other exceptions."""
+    for error_type in (ApiError, InvalidInputError, RequestValidationError, HTTPException):
+        app.add_exception_handler(error_type, _handle)
 
 
 async def _handle(request: Request, error: Exception) -> JSONResponse:
     if isinstance(error, RequestValidationError):
         error = explain(error.errors(), skip=1)
+        # These messages come without a field's name only if the whole body is wrong or missing.
         if error.message in ("must be a JSON object", "this field is required"):
             error = InvalidInputError("The body must be a JSON object, sent as Content-Type: application/json.")
     if isinstance(error, InvalidInputError):
-        error = ApiError(
-            400, error.message, error.param, "does_not_fit" if isinstance(error, DoesNotFitError) else None
-        )
+        code = "does_not_fit" if isinstance(error, DoesNotFitError) else None
+        error = ApiError(400, error.message, error.param, code)
     if isinstance(error, HTTPException):
-        route = f"There is no route {request.method} {request.scope['path']:.200}."
-        error = ApiError(error.status_code, route if error.status_code in (404, 405) else error.detail)
+        no_route = f"There is no route {request.method} {request.scope['path']:.200}."
+        error = ApiError(error.status_code, no_route if error.status_code in (404, 405) else error.detail)
     assert isinstance(error, ApiError)
     return error_response(error)

@@ -1,4 +1,7 @@
-"""The server's log. As JSON it is for a collector, and so holds no key and nothing of a prompt."""
+"""Configures the server's log, as plain text or as JSON lines.
+
+The JSON form is meant for a log collector, so it never holds a key or any part of a prompt.
+"""
 
 import json
 import logging
@@ -15,6 +18,7 @@ requests = logging.getLogger("tunery.requests")
 
 
 def configure(as_json: bool) -> None:
+    """Send the log to stderr. Only the JSON form has a line for each request."""
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter() if as_json else logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
@@ -23,6 +27,8 @@ def configure(as_json: bool) -> None:
 
 
 class JsonFormatter(logging.Formatter):
+    """Formats a record as one line of JSON, with the id of the request that was being handled."""
+
     def format(self, record: logging.LogRecord) -> str:
         entry = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
@@ -33,9 +39,10 @@ class JsonFormatter(logging.Formatter):
             **getattr(record, "fields", {}),
         }
         if record.exc_info and (error := record.exc_info[1]):
-            # Most errors quote the value that they refuse. These speak only of our own machinery.
-            safe = isinstance(error, OutageError | OperationalError | OSError)
-            entry["error"] = type(error).__name__ + (f": {error}" if safe else "")
+            # An exception's text often quotes the value that it refused, which may come from a prompt. The text is
+            # logged only for these types, which describe the server's own storage and connections.
+            text_is_safe = isinstance(error, OutageError | OperationalError | OSError)
+            entry["error"] = type(error).__name__ + (f": {error}" if text_is_safe else "")
             entry["stack"] = [
                 f"{frame.filename}:{frame.lineno} {frame.name}" for frame in traceback.extract_tb(error.__traceback__)
             ]

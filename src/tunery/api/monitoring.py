@@ -1,4 +1,4 @@
-"""What `/metrics` shows, and the line that each request leaves in the log."""
+"""Prometheus metrics for `/metrics`, and the log line that each request leaves."""
 
 import logging
 import time
@@ -28,7 +28,8 @@ from tunery.serving.pools.tables import PoolRow
 from tunery.trainer_jobs.jobs.references import UNFINISHED
 from tunery.trainer_jobs.jobs.tables import JobRow
 
-_RECONCILED = (
+# The tables whose rows a background reconciler advances.
+_RECONCILED_TABLES = (
     JobRow,
     FileRow,
     PoolRow,
@@ -40,33 +41,41 @@ _RECONCILED = (
     CustomerRow,
     NoticeRow,
 )
-_QUIET = ("/heartbeat", "/healthz", "/metrics", "/console")
+# Routes that end in these are called so often that only their failures are logged.
+_QUIET_ROUTES = ("/heartbeat", "/healthz", "/metrics", "/console")
 
 open_requests: set[str] = set()
 metrics.OPEN_REQUESTS.set_function(lambda: len(open_requests))
 
 
-def note_request(scope: Scope, status: int, seconds: float) -> None:
-    """By the route's pattern, since a path holds what the caller wrote. 499 means that the client left first."""
+def record_request(scope: Scope, status: int, seconds: float) -> None:
+    """Add a finished request to the latency histogram and to the log.
+
+    The request is named by its route's pattern, because the path itself holds whatever the caller wrote. A `status` of
+    0 means that the client left before the reply began, and is recorded as 499.
+    """
     route = f"{scope['method']} {scope['route'].path}" if "route" in scope and status != 404 else "other"
-    _timer(route, status or 499).observe(seconds)
-    if logs.requests.isEnabledFor(logging.INFO) and not (status == 200 and route.endswith(_QUIET)):
-        who = {name: getattr(scope.get("auth"), name, None) or None for name in ("tenant_id", "key_id")}
-        logs.requests.info(route, extra={"fields": {"status": status or 499, "seconds": round(seconds, 4), **who}})
+    status = status or 499
+    _latency_histogram(route, status).observe(seconds)
+    if logs.requests.isEnabledFor(logging.INFO) and not (status == 200 and route.endswith(_QUIET_ROUTES)):
+        caller_ids = {name: getattr(scope.get("auth"), name, None) or None for name in ("tenant_id", "key_id")}
+        logs.requests.info(route, extra={"fields": {"status": status, "seconds": round(seconds, 4), **caller_ids}})
 
 
 @cache
-def _timer(route: str, status: int) -> Histogram:
+def _latency_histogram(route: str, status: int) -> Histogram:
     return metrics.REQUEST_SECONDS.labels(route, status)
 
 
 def exposition(platform: Platform) -> bytes:
-    (shared := CollectorRegistry()).register(_Installation(platform))
-    return generate_latest(REGISTRY) + generate_latest(shared)
+    """Return the body of `/metrics`: this process's own metrics, and then those of the whole installation."""
+    installation = CollectorRegistry()
+    installation.register(_DatabaseCollector(platform))
+    return generate_latest(REGISTRY) + generate_latest(installation)
 
 
-class _Installation(Collector):
-    """Read from the database, so every replica gives the same figures."""
+class _DatabaseCollector(Collector):
+    """Collects gauges from the database, so that every server of an installation gives the same figures."""
 
     def __init__(self, platform: Platform) -> None:
         self._platform = platform
@@ -74,11 +83,11 @@ class _Installation(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         try:
             with self._platform.db.read() as session:
-                found = list(_gauges(session))
+                gauges = list(_gauges(session))
         except OperationalError:
-            found = []
-        yield GaugeMetricFamily("tunery_database_up", "Whether the database answered.", bool(found))
-        yield from found
+            gauges = []
+        yield GaugeMetricFamily("tunery_database_up", "Whether the database answered.", bool(gauges))
+        yield from gauges
 
 
 def _gauges(session: Session) -> Iterator[GaugeMetricFamily]:
@@ -91,19 +100,19 @@ def _gauges(session: Session) -> Iterator[GaugeMetricFamily]:
     for status in UNFINISHED:
         jobs.add_metric([status], counts.get(status, 0))
     workloads = GaugeMetricFamily("tunery_workloads", "Workloads that have not ended.", labels=["kind", "state"])
-    pending = col(AttemptRow.waiting_for).is_not(None)
-    for kind, waits, number in session.exec(
-        select(AttemptRow.kind, pending, func.count())
+    is_waiting = col(AttemptRow.waiting_for).is_not(None)
+    for kind, waiting, count in session.exec(
+        select(AttemptRow.kind, is_waiting, func.count())
         .where(col(AttemptRow.ended_at).is_(None))
-        .group_by(AttemptRow.kind, pending)
+        .group_by(AttemptRow.kind, is_waiting)
     ):
-        workloads.add_metric([kind, "pending" if waits else "running"], number)
+        workloads.add_metric([kind, "pending" if waiting else "running"], count)
     lag = GaugeMetricFamily(
         "tunery_reconcile_lag_seconds", "How long the most overdue row has waited.", labels=["table"]
     )
-    for table in _RECONCILED:
-        due = session.exec(select(func.min(table.next_run_at))).one()
-        lag.add_metric([str(table.__tablename__)], max(0, time.time() - due) if due else 0)
+    for table in _RECONCILED_TABLES:
+        earliest_due = session.exec(select(func.min(table.next_run_at))).one()
+        lag.add_metric([str(table.__tablename__)], max(0, time.time() - earliest_due) if earliest_due else 0)
     batches = GaugeMetricFamily("tunery_stripe_batches", "Batches that Stripe is not known to have.", labels=["status"])
     for status in ("pending", "in_doubt", "rejected", "uninvoiced"):
         batches.add_metric([status], session.exec(select(func.count()).where(BatchRow.status == status)).one())

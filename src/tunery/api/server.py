@@ -1,4 +1,4 @@
-"""Runs the app on a socket."""
+"""Runs the API with uvicorn. This is what `tunery serve` calls."""
 
 import ctypes
 import gc
@@ -11,7 +11,7 @@ import uvicorn
 from tunery.accounts.keys import ensure_admin_key
 from tunery.api import logs
 from tunery.api.app import create_app
-from tunery.api.protocol import BoundedProtocol
+from tunery.api.header_limit import HeaderLimitProtocol
 from tunery.core.compute.local_tools import with_local_tools
 from tunery.core.errors import StartupError
 from tunery.core.settings import Settings
@@ -20,20 +20,23 @@ from tunery.operations.startup import open_platform
 
 log = logging.getLogger(__name__)
 
+# The address at which a server that listens on all interfaces can reach itself.
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-_M_ARENA_MAX = -8
+_M_ARENA_MAX = -8  # from glibc's malloc.h
 
 
 def serve(settings: Settings, host: str, port: int) -> None:
-    """Serve until a signal comes. Port 0 takes any free port."""
+    """Serve the API until the process is told to stop. Port 0 takes any free port."""
     _share_one_heap()
-    logs.configure(as_json := settings.log_format == "json")
+    as_json = settings.log_format == "json"
+    logs.configure(as_json)
     if as_json and not settings.admin_key:
-        raise StartupError("Set TUNERY_ADMIN_KEY. A generated one would be printed into the log.")
+        raise StartupError("With JSON logs, set TUNERY_ADMIN_KEY. A generated key would be printed into the log.")
     settings = with_local_tools(settings)
-    listeners = [_listen(host, each) for each in (port, settings.public_port) if each is not None]
-    own_host = _LOOPBACK.get(host, host)
-    url = f"http://{f'[{own_host}]' if ':' in own_host else own_host}:{listeners[0].getsockname()[1]}"
+    listeners = [_listen(host, number) for number in (port, settings.public_port) if number is not None]
+    reachable_host = _LOOPBACK.get(host, host)
+    url_host = f"[{reachable_host}]" if ":" in reachable_host else reachable_host
+    url = f"http://{url_host}:{listeners[0].getsockname()[1]}"
     with open_platform(settings, url) as platform:
         app = create_app(platform)
         try:
@@ -51,18 +54,22 @@ def serve(settings: Settings, host: str, port: int) -> None:
             app,
             log_config=None,
             access_log=False,
-            http=BoundedProtocol,
+            http=HeaderLimitProtocol,
             ws="none",
             proxy_headers=False,
             timeout_graceful_shutdown=settings.drain_seconds,
         )
-        gc.freeze()  # what is loaded by now lives for good, and collecting over it slows every request
+        # The objects that exist by now live as long as the process, and scanning them for garbage slows every request.
+        gc.freeze()
         gc.enable()
         uvicorn.Server(config).run(listeners)
 
 
 def _share_one_heap() -> None:
-    """glibc gives threads heaps of their own, each of which keeps what is freed in it, so memory creeps upward."""
+    """Make all threads allocate from one heap.
+
+    By default glibc gives threads separate heaps, each of which keeps the memory freed in it, so use creeps upward.
+    """
     if libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 

@@ -1,4 +1,4 @@
-"""The operator's routes."""
+"""The operator's routes for tenants, base models, the job queue and serving pools. They all need the admin key."""
 
 from typing import Annotated
 
@@ -21,6 +21,7 @@ router = new_router("/v1/admin", "admin")
 
 @router.post("/tenants")
 def create_tenant(platform: ThePlatform, body: TenantRequest, idempotency_key: IdempotencyKey = None) -> NewTenant:
+    """Create a tenant. The reply holds the tenant's first API key, which is shown only once."""
     return tenants.create_tenant(platform, body.name, idempotency_key)
 
 
@@ -31,66 +32,76 @@ def list_tenants(platform: ThePlatform, paging: ShortPaging) -> Page[Tenant]:
 
 @router.patch("/tenants/{tenant}", dependencies=[ChangesAccess, ChangesNames])
 def change_tenant(platform: ThePlatform, tenant: str, body: TenantChanges) -> Tenant:
-    """`tenant` is an id or a name, here and below."""
+    """Change a tenant's limits, or suspend it. In every admin route, `tenant` is the tenant's id or its name."""
     return tenants.change_tenant(platform, tenant, body)
 
 
 @router.delete("/tenants/{tenant}", dependencies=[ChangesAccess])
 def delete_tenant(platform: ThePlatform, tenant: str) -> Deleted:
-    """Its keys and its work stop at once, and its data is then purged. Its ledger stays."""
+    """Delete a tenant. Its keys and its work stop at once, and its data is then purged. Its billing records stay."""
     return tenant_deletion.delete_tenant(platform, tenant)
 
 
 @router.get("/audit_log")
 def list_audit_log(platform: ThePlatform, paging: ShortPaging) -> Page[AuditEntry]:
+    """List the changes that were requested with the admin key."""
     return audit_log.list_entries(platform, paging)
 
 
 @router.post("/tenants/{tenant}/reissue_key", dependencies=[ChangesAccess])
 def reissue_key(platform: ThePlatform, tenant: str) -> NewTenant:
+    """Revoke the tenant's full-access keys and return a new one. Its inference keys keep working."""
     return tenants.reissue_key(platform, tenant)
 
 
 @router.get("/tenants/{tenant}/actions")
 def list_actions(platform: ThePlatform, tenant: str, paging: ShortPaging) -> Page[Action]:
+    """List the requests that the operator has made on this tenant's behalf."""
     return tenants.list_actions(platform, tenant, paging)
 
 
 @router.post("/models", dependencies=[ChangesNames])
 def add_base_model(platform: ThePlatform, body: BaseModelRequest) -> ListedEntry:
-    """The reply comes once the model's files are in the cache."""
+    """Add a base model to the catalog. The reply comes once the model's files are in the model cache."""
     return base_models.add_base_model(platform, body)
 
 
 @router.get("/models")
 def list_base_models(platform: ThePlatform) -> Page[ListedEntry]:
+    """List every base model in the catalog, including the private, replaced and retired ones."""
     return catalog.list_entries(platform)
 
 
 @router.delete("/models/{model:path}", dependencies=[ChangesNames])
 def retire_base_model(platform: ThePlatform, model: str) -> ListedEntry:
-    """Its adapters, deployments and aliases go on answering."""
+    """Stop offering a base model. The adapters, deployments and aliases that use it keep answering."""
     return base_models.retire_base_model(platform, model)
 
 
 @router.get("/queue")
 def list_queue(platform: ThePlatform, limit: Annotated[int, Query(ge=1, le=1000)] = 100) -> Page[QueuedJob]:
+    """List every tenant's unfinished jobs: first the running ones, then the waiting ones, then the paused ones."""
     return jobs.list_queue(platform, limit)
 
 
 @router.get("/pools")
 def list_pools(platform: ThePlatform) -> Page[Pool]:
+    """List the serving pools. A pool is the set of replicas that serve one base model or one deployment."""
     return pools.list_pools(platform)
 
 
 @router.patch("/pools/{model:path}")
 def scale_pool(platform: ThePlatform, model: str, body: ReplicaRange) -> Pool:
+    """Set the minimum and maximum number of replicas in a base model's shared pool."""
     return pools.scale_pool(platform, model, body)
 
 
 @router.put("/pins/{adapter:path}")
 def pin_adapter(platform: ThePlatform, adapter: str) -> Pool:
-    """Keep it loaded on every replica of its pool, and the pool running. `adapter` is an id or a model's name."""
+    """Keep an adapter loaded on every replica of its pool, and keep the pool running.
+
+    `adapter` is the adapter's id or its model name.
+    """
     return pools.set_pinned(platform, adapter, True)
 
 

@@ -23,6 +23,7 @@ router = new_router("/v1/admin", "admin")
 
 @router.post("/prices", dependencies=[ChangesNames])
 def set_price(platform: ThePlatform, body: PriceRequest, idempotency_key: IdempotencyKey = None) -> Price:
+    """Add an entry to the price book. It takes effect now or at a later time, never in the past."""
     return prices.set_price(platform, body, idempotency_key)
 
 
@@ -33,7 +34,7 @@ def list_prices(platform: ThePlatform, paging: ShortPaging) -> Page[Price]:
 
 @router.delete("/prices/{price_id}", dependencies=[ChangesNames])
 def withdraw_price(platform: ThePlatform, price_id: str) -> Deleted:
-    """Only one that has yet to take effect."""
+    """Delete an entry of the price book. An entry that has already taken effect cannot be deleted."""
     return prices.withdraw_price(platform, price_id)
 
 
@@ -41,30 +42,38 @@ def withdraw_price(platform: ThePlatform, price_id: str) -> Deleted:
 def adjust(
     platform: ThePlatform, tenant: str, body: AdjustmentRequest, idempotency_key: IdempotencyKey = None
 ) -> Adjustment:
+    """Credit or charge a tenant an amount, which appears on its statement for the current month."""
     return adjustments.adjust(platform, tenant, body, idempotency_key)
 
 
 @router.get("/statements/{month}")
 def list_statements(platform: ThePlatform, month: Month) -> Page[Statement]:
+    """List the statements of all tenants for a month."""
     return statements.all_statements(platform, month)
 
 
 @router.get("/statements/{month}/export")
 def export_statements(platform: ThePlatform, month: Month) -> Response:
+    """Download the statements of all tenants for a month, as CSV."""
     return Response(b"".join(statements.as_csv(list_statements(platform, month).data)), media_type="text/csv")
 
 
 @router.post("/stripe/setup")
 def set_up_stripe(platform: ThePlatform) -> Page[StripeObject]:
+    """Create the meters, products and prices that Tunery needs in Stripe. It is safe to repeat."""
     return setup.set_up(platform.settings)
 
 
 @router.post("/stripe/reconcile/{month}")
 def reconcile(platform: ThePlatform, month: Month, tenant: str | None = None) -> Reconciliation:
-    """It sends nothing. A batch in doubt that Stripe turns out to have is marked as sent."""
+    """Compare a month of Tunery's ledger with Stripe's totals, and explain each difference.
+
+    Nothing is sent to Stripe. A batch whose delivery was in doubt is marked as sent if Stripe turns out to have it.
+    """
     return reconciling.reconcile(platform, month, tenant)
 
 
 @router.post("/stripe/batches/{batch_id}/resend")
 def resend_batch(platform: ThePlatform, batch_id: str) -> Batch:
+    """Send a batch of usage to Stripe again. This is refused unless Stripe's totals show that the batch is missing."""
     return resending.resend(platform, batch_id)

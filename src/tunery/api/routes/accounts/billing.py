@@ -1,4 +1,4 @@
-"""A tenant's account, statements and prices, and Stripe's way in."""
+"""Routes for a tenant's billing account, statements and prices, and the route that receives Stripe's webhooks."""
 
 import asyncio
 from typing import Annotated
@@ -16,11 +16,13 @@ router = new_router("/v1", "billing")
 
 @router.get("/billing")
 def get_account(platform: ThePlatform, caller: TheCaller) -> Account:
+    """Return this month's spending, the monthly caps and the state of the subscription."""
     return accounts.get_account(platform, caller.tenant_id)
 
 
 @router.patch("/billing", dependencies=[ChangesAccess, ChangesNames])
 def set_cap(platform: ThePlatform, caller: TheCaller, body: CapChange) -> Account:
+    """Set or remove the account's monthly spending cap."""
     return accounts.set_cap(platform, caller.tenant_id, body.monthly_cap_micros)
 
 
@@ -32,21 +34,25 @@ def get_statement(platform: ThePlatform, caller: TheCaller, month: Month) -> Sta
 
 @router.get("/billing/statements/{month}/export")
 def export_statement(platform: ThePlatform, caller: TheCaller, month: Month) -> Response:
+    """Download a month's statement as CSV."""
     return Response(b"".join(statements.as_csv([get_statement(platform, caller, month)])), media_type="text/csv")
 
 
 @router.get("/billing/prices")
 def list_quotes(platform: ThePlatform, caller: TheCaller) -> Page[Quote]:
+    """List the prices that you pay now, and each change that is scheduled."""
     return prices.quotes(platform, caller)
 
 
 @router.post("/billing/checkout")
 def open_checkout(platform: ThePlatform, caller: TheCaller) -> Link:
+    """Return a link to Stripe's page for starting a subscription."""
     return subscriptions.checkout(platform, caller.tenant_id)
 
 
 @router.post("/billing/portal")
 def open_portal(platform: ThePlatform, caller: TheCaller) -> Link:
+    """Return a link to Stripe's page for invoices, the payment card and cancelling."""
     return subscriptions.portal(platform, caller.tenant_id)
 
 
@@ -54,6 +60,6 @@ def open_portal(platform: ThePlatform, caller: TheCaller) -> Link:
 async def receive_from_stripe(
     platform: ThePlatform, request: Request, stripe_signature: Annotated[str | None, Header()] = None
 ) -> dict[str, bool]:
-    """Its signature stands in for a key."""
+    """Receive an event from Stripe. The request needs no API key, because its Stripe signature authenticates it."""
     await asyncio.to_thread(inbox.receive, platform, await request.body(), stripe_signature)
     return {"received": True}

@@ -1,4 +1,4 @@
-"""A tenant's keys."""
+"""Routes for a tenant's API keys."""
 
 from tunery.accounts import keys
 from tunery.api.routing import (
@@ -21,6 +21,7 @@ router = new_router("/v1/keys", "keys")
 def create_key(
     platform: ThePlatform, caller: TheCaller, body: KeyRequest, idempotency_key: IdempotencyKey = None
 ) -> NewKey:
+    """Create an API key. The key itself is shown only in this reply."""
     return keys.create_key(platform, caller.tenant_id, body, idempotency_key)
 
 
@@ -31,6 +32,7 @@ def list_keys(platform: ThePlatform, caller: TheCaller, paging: ShortPaging) -> 
 
 @router.patch("/{key_id}", dependencies=[ChangesAccess, ChangesNames])
 def set_key_cap(platform: ThePlatform, caller: TheCaller, key_id: str, body: CapChange) -> Key:
+    """Set or remove the key's monthly spending cap."""
     return keys.set_cap(platform, caller.tenant_id, key_id, body.monthly_cap_micros)
 
 

@@ -1,4 +1,4 @@
-"""What a tenant has used."""
+"""Routes that report what a tenant has used, and what that cost."""
 
 from typing import Annotated
 
@@ -10,14 +10,17 @@ from tunery.schemas.usage import Usage, UsageFilter
 
 router = new_router("/v1/usage", "usage")
 
+Filters = Annotated[UsageFilter, Query()]
+
 
 @router.get("")
-def get_usage(platform: ThePlatform, caller: TheCaller, wanted: Annotated[UsageFilter, Query()]) -> Usage:
+def get_usage(platform: ThePlatform, caller: TheCaller, filters: Filters) -> Usage:
+    """Report usage and its cost, with a line for each model and meter."""
     with platform.db.read() as session:
-        return usage(session, caller.tenant_id, wanted)
+        return usage(session, caller.tenant_id, filters)
 
 
 @router.get("/export")
-def export_usage(platform: ThePlatform, caller: TheCaller, wanted: Annotated[UsageFilter, Query()]) -> Response:
-    """The same lines as CSV."""
-    return Response(b"".join(as_csv(get_usage(platform, caller, wanted).data)), media_type="text/csv")
+def export_usage(platform: ThePlatform, caller: TheCaller, filters: Filters) -> Response:
+    """Download the usage report as CSV."""
+    return Response(b"".join(as_csv(get_usage(platform, caller, filters).data)), media_type="text/csv")

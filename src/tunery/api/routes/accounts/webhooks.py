@@ -1,4 +1,4 @@
-"""A tenant's webhooks."""
+"""Routes for a tenant's webhooks: the URLs to which Tunery sends events."""
 
 from tunery.accounts.webhooks import service as webhooks
 from tunery.api.routing import IdempotencyKey, ShortPaging, TheCaller, ThePlatform, new_router
@@ -12,6 +12,7 @@ router = new_router("/v1/webhooks", "webhooks")
 def create_webhook(
     platform: ThePlatform, caller: TheCaller, body: WebhookRequest, idempotency_key: IdempotencyKey = None
 ) -> NewWebhook:
+    """Register a URL to receive events. The secret that signs them is shown only in this reply."""
     return webhooks.create_webhook(platform, caller.tenant_id, body, idempotency_key)
 
 
@@ -27,6 +28,7 @@ def delete_webhook(platform: ThePlatform, caller: TheCaller, webhook_id: str) ->
 
 @router.post("/{webhook_id}/test")
 def test_webhook(platform: ThePlatform, caller: TheCaller, webhook_id: str) -> Delivery:
+    """Queue an event of the type `webhook.test` for this webhook."""
     return webhooks.send_test(platform, caller.tenant_id, webhook_id)
 
 

@@ -1,4 +1,4 @@
-"""Aliases."""
+"""Routes for aliases. An alias is a tenant's stable name for a model, and can be pointed at another model."""
 
 from tunery.api.routing import ChangesNames, ShortPaging, TheCaller, ThePlatform, new_router
 from tunery.schemas.aliases import Alias, AliasName, AliasRequest
@@ -15,6 +15,7 @@ def list_aliases(platform: ThePlatform, caller: TheCaller, paging: ShortPaging) 
 
 @router.put("/{name}", dependencies=[ChangesNames])
 def set_alias(platform: ThePlatform, caller: TheCaller, name: AliasName, body: AliasRequest) -> Alias:
+    """Create an alias, or point it at another model. The change applies from the next request."""
     return aliases.set_alias(platform, caller, name, body)
 
 
@@ -30,9 +31,11 @@ def get_alias_history(platform: ThePlatform, caller: TheCaller, name: str, pagin
 
 @router.post("/{name}/rollback", dependencies=[ChangesNames])
 def roll_back_alias(platform: ThePlatform, caller: TheCaller, name: str) -> Alias:
+    """Undo the alias's latest change. Calling this again goes further back."""
     return aliases.roll_back(platform, caller, name)
 
 
 @router.delete("/{name}", dependencies=[ChangesNames])
 def delete_alias(platform: ThePlatform, caller: TheCaller, name: str) -> Deleted:
+    """Delete the alias and its history. The models that it pointed at stay."""
     return aliases.delete_alias(platform, caller.tenant_id, name)

@@ -1,4 +1,4 @@
-"""Dedicated deployments."""
+"""Routes for deployments. A deployment serves one model from dedicated replicas, with its adapter merged in."""
 
 from fastapi.responses import StreamingResponse
 
@@ -14,6 +14,7 @@ router = new_router("/v1/deployments", "deployments")
 def create_deployment(
     platform: ThePlatform, caller: TheCaller, body: DeploymentRequest, idempotency_key: IdempotencyKey = None
 ) -> Deployment:
+    """Merge a model's adapter into its base model, and serve the result from dedicated replicas, billed by time."""
     return deployments.create_deployment(platform, caller, body, idempotency_key)
 
 
@@ -29,16 +30,18 @@ def get_deployment(platform: ThePlatform, caller: TheCaller, deployment_id: str)
 
 @router.patch("/{deployment_id}")
 def scale_deployment(platform: ThePlatform, caller: TheCaller, deployment_id: str, body: ReplicaRange) -> Deployment:
+    """Change the deployment's minimum or maximum number of replicas."""
     return deployments.scale_deployment(platform, caller.tenant_id, deployment_id, body)
 
 
 @router.delete("/{deployment_id}", dependencies=[ChangesNames])
 def delete_deployment(platform: ThePlatform, caller: TheCaller, deployment_id: str) -> Deleted:
+    """Delete the deployment. Its billing ends at once."""
     return deployments.delete_deployment(platform, caller.tenant_id, deployment_id)
 
 
 @router.get("/{deployment_id}/content")
 def get_deployment_content(platform: ThePlatform, caller: TheCaller, deployment_id: str) -> StreamingResponse:
-    """A tar of a folder that transformers and vLLM load."""
+    """Download the merged model, as a tar of a folder that transformers and vLLM can load."""
     archive = deployments.export_deployment(platform, caller.tenant_id, deployment_id)
     return StreamingResponse(archive, media_type="application/x-tar")

@@ -1,4 +1,4 @@
-"""Models by name, and the adapters behind them."""
+"""Routes for models, and for the LoRA adapters behind the fine-tuned ones."""
 
 from typing import Annotated
 
@@ -29,6 +29,7 @@ def get_model(platform: ThePlatform, caller: TheCaller, model: str) -> Model:
 
 @router.delete("/models/{model:path}", dependencies=[ChangesNames])
 def delete_model(platform: ThePlatform, caller: TheCaller, model: str) -> Deleted:
+    """Delete a fine-tuned model or a checkpoint, by its name. A model that is in use cannot be deleted."""
     return model_deletion.delete_model(platform, caller.tenant_id, model)
 
 
@@ -42,7 +43,7 @@ def import_adapter(
     thinking: Annotated[bool, Form()] = False,
     idempotency_key: IdempotencyKey = None,
 ) -> Adapter:
-    """Import the two files of a PEFT folder. The reply's `model` can be called at once."""
+    """Import a LoRA adapter from the two files of a PEFT folder. The reply's `model` can be called at once."""
     files = {ADAPTER_CONFIG: adapter_config.file, ADAPTER_WEIGHTS: adapter_model.file}
     return imports.import_adapter(platform, caller, base_model, files, idempotency_key, thinking)
 
@@ -66,6 +67,6 @@ def get_adapter(platform: ThePlatform, caller: TheCaller, adapter_id: str) -> Ad
 
 @router.get("/adapters/{adapter_id}/content")
 def get_adapter_content(platform: ThePlatform, caller: TheCaller, adapter_id: str) -> StreamingResponse:
-    """A tar of a folder that PEFT loads."""
+    """Download the adapter, as a tar of a folder that PEFT can load."""
     archive = adapters.export_adapter(platform, caller.tenant_id, adapter_id)
     return StreamingResponse(archive, media_type="application/x-tar")

@@ -1,4 +1,4 @@
-"""Stored traffic."""
+"""Routes for stored traffic: the chat completions that a tenant has chosen to keep, and its feedback on them."""
 
 from typing import Annotated
 
@@ -31,11 +31,14 @@ from tunery.serving.traffic import service as traffic
 router = new_router("/v1", "traffic")
 
 
-async def _filter(request: Request) -> TrafficFilter:
-    given = {name: value for name, value in request.query_params.items() if name not in ("limit", "after", "order")}
-    pairs = {name[9:-1]: given.pop(name) for name in list(given) if name.startswith("metadata[")}
+async def _filter_from_query(request: Request) -> TrafficFilter:
+    """Read a `TrafficFilter` from the query string, in which each pair of metadata is `metadata[key]=value`."""
+    query = {name: value for name, value in request.query_params.items() if name not in ("limit", "after", "order")}
+    metadata = {
+        name.removeprefix("metadata[")[:-1]: query.pop(name) for name in list(query) if name.startswith("metadata[")
+    }
     try:
-        return TrafficFilter.model_validate({"metadata": pairs} | given)
+        return TrafficFilter.model_validate({"metadata": metadata} | query)
     except ValidationError as error:
         raise explain(error.errors()) from None
 
@@ -47,6 +50,7 @@ def get_traffic_settings(platform: ThePlatform, caller: TheCaller) -> TrafficSet
 
 @router.patch("/traffic/settings", dependencies=[ChangesAccess])
 def change_traffic_settings(platform: ThePlatform, caller: TheCaller, body: TrafficSettingsChange) -> TrafficSettings:
+    """Turn the storing of chat completions on or off, or change how long they are kept."""
     return traffic.change_settings(platform, caller.tenant_id, body)
 
 
@@ -54,16 +58,19 @@ def change_traffic_settings(platform: ThePlatform, caller: TheCaller, body: Traf
 def list_traffic(
     platform: ThePlatform,
     caller: TheCaller,
-    wanted: Annotated[TrafficFilter, Depends(_filter)],
+    filters: Annotated[TrafficFilter, Depends(_filter_from_query)],
     paging: Annotated[Paging, paging(20, 100)],
 ) -> Page[StoredCompletion]:
-    """The query takes a filter's fields, with `metadata[key]=value`."""
-    return traffic.list_completions(platform, caller.tenant_id, wanted, paging)
+    """List stored completions.
+
+    The fields of `TrafficFilter` can be given as query parameters, with metadata as `metadata[key]=value`.
+    """
+    return traffic.list_completions(platform, caller.tenant_id, filters, paging)
 
 
 @router.post("/traffic/deletions")
 def delete_traffic(platform: ThePlatform, caller: TheCaller, body: TrafficFilter) -> TrafficDeleted:
-    """An empty filter deletes all."""
+    """Delete the stored completions that match the filter. An empty filter deletes all of them."""
     return traffic.delete_matching(platform, caller.tenant_id, body)
 
 
@@ -71,6 +78,7 @@ def delete_traffic(platform: ThePlatform, caller: TheCaller, body: TrafficFilter
 def create_traffic_dataset(
     platform: ThePlatform, caller: TheCaller, body: TrafficDatasetRequest, idempotency_key: IdempotencyKey = None
 ) -> File:
+    """Make a training file from the latest stored completions that match the filter."""
     return traffic_datasets.create_dataset(platform, caller.tenant_id, body, idempotency_key)
 
 
@@ -81,6 +89,7 @@ def get_stored_completion(platform: ThePlatform, caller: TheCaller, completion_i
 
 @router.patch("/traffic/{completion_id}/feedback")
 def give_feedback(platform: ThePlatform, caller: TheCaller, completion_id: str, body: Feedback) -> StoredCompletion:
+    """Add a score, a correction or fields to a stored completion. What is left out keeps its value."""
     return traffic.give_feedback(platform, caller.tenant_id, completion_id, body)
 
 

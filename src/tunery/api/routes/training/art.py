@@ -1,4 +1,8 @@
-"""The RL routes of ART's serverless backend. Its model is a trainer, and its training job is one step."""
+"""The routes that ART (Agent Reinforcement Trainer) calls on its serverless backend for reinforcement learning.
+
+What ART calls a model is a trainer here: an adapter that learns from episodes which the tenant plays and scores itself.
+What ART calls a training job is one step of that trainer.
+"""
 
 import asyncio
 from typing import Any
@@ -17,25 +21,32 @@ from tunery.trainer_jobs.trainers import steps
 
 router = new_router("/v1/preview", "art")
 
-ENTITY = "tunery"
+ENTITY = "tunery"  # the first part of a model's name, if the client gives none
 KEPT_CHECKPOINTS = 100
-_METRICS = {"train_mean_reward": "reward", "gradient_norm": "grad_norm", "train_tokens": "num_trainable_tokens"}
+# ART's names for our metrics.
+_ART_METRIC_NAMES = {
+    "train_mean_reward": "reward",
+    "gradient_norm": "grad_norm",
+    "train_tokens": "num_trainable_tokens",
+}
 Json = dict[str, Any]
 
 
 @router.post("/models")
 def create_art_model(platform: ThePlatform, caller: TheCaller, body: ModelRequest) -> Json:
+    """Create a trainer named `entity/project/name`, for ART's client."""
+    entity = body.entity or ENTITY
     try:
         request = TrainerRequest(
-            name=f"{body.entity or ENTITY}/{body.project}/{body.name}",
+            name=f"{entity}/{body.project}/{body.name}",
             model=body.base_model,
             hyperparameters={"keep_checkpoints": KEPT_CHECKPOINTS},
             return_existing=body.return_existing,
         )
     except ValidationError as error:
         raise explain(error.errors()) from None
-    made = {"id": trainers.create_trainer(platform, caller, request, None).id, "run_id": None}
-    return body.model_dump(exclude={"return_existing"}) | made | {"entity": body.entity or ENTITY}
+    trainer = trainers.create_trainer(platform, caller, request, None)
+    return body.model_dump(exclude={"return_existing"}) | {"id": trainer.id, "run_id": None, "entity": entity}
 
 
 @router.delete("/models/{trainer_id}")
@@ -46,9 +57,11 @@ def delete_art_model(platform: ThePlatform, caller: TheCaller, trainer_id: str) 
 @router.get("/models/{trainer_id}/checkpoints")
 def list_art_checkpoints(platform: ThePlatform, caller: TheCaller, trainer_id: str, paging: ShortPaging) -> Json:
     job_id = trainers.get_trainer(platform, caller.tenant_id, trainer_id).job_id
-    found = checkpoints.list_checkpoints(platform, caller.tenant_id, job_id, paging)
-    listed = [{"id": each.id, "step": each.step_number, "metrics": each.metrics} for each in found.data]
-    return {"data": listed, "has_more": found.has_more}
+    page = checkpoints.list_checkpoints(platform, caller.tenant_id, job_id, paging)
+    items = [
+        {"id": checkpoint.id, "step": checkpoint.step_number, "metrics": checkpoint.metrics} for checkpoint in page.data
+    ]
+    return {"data": items, "has_more": page.has_more}
 
 
 @router.delete("/models/{trainer_id}/checkpoints")
@@ -59,23 +72,27 @@ def delete_art_checkpoints(platform: ThePlatform, caller: TheCaller, trainer_id:
 
 @router.post("/training-jobs")
 async def create_art_training_job(platform: ThePlatform, caller: TheCaller, request: Request) -> Json:
-    """Its body is parsed on a thread, since it can be large enough to hold up inference."""
+    """Queue one training step on ART's trajectories. The reply's `id` is the step's."""
+    # The body is parsed on a thread, because it can be large enough to hold up inference on the event loop.
     trainer_id, step = await asyncio.to_thread(read_training_job, await request.body())
     return {"id": (await asyncio.to_thread(steps.submit, platform, caller, trainer_id, step, None)).id}
 
 
 @router.get("/training-jobs/{step_id}/events")
 def list_art_events(platform: ThePlatform, caller: TheCaller, step_id: str, after: str | None = None) -> Json:
+    """Report a step's progress as the events that ART's client polls for."""
     step = steps.get_step(platform, caller.tenant_id, step_id)
     events: dict[str, Json] = {"training_started": {"num_sequences": 1}}
     if step.error:
         events["training_failed"] = {"error_message": step.error}
     elif step.step:
-        events |= {"gradient_step": {_METRICS.get(k, k): v for k, v in step.metrics.items()}, "training_ended": {}}
-    listed = [{"id": kind, "type": kind, "data": data} for kind, data in events.items()]
-    return {"data": listed[list(events).index(after) + 1 :] if after in events else listed, "has_more": False}
+        events["gradient_step"] = {_ART_METRIC_NAMES.get(name, name): value for name, value in step.metrics.items()}
+        events["training_ended"] = {}
+    items = [{"id": kind, "type": kind, "data": data} for kind, data in events.items()]
+    return {"data": items[list(events).index(after) + 1 :] if after in events else items, "has_more": False}
 
 
 @router.post("/sft-training-jobs")
 def refuse_art_sft() -> None:
+    """Always answers 400. ART's supervised fine-tuning keeps its data at Weights & Biases, so it cannot run here."""
     raise ApiError(400, "ART's SFT keeps its data at W&B. Run a supervised job here, and name its model as base_model.")

@@ -1,4 +1,4 @@
-"""Evaluations and promotions."""
+"""Routes for evaluations, which compare models on a file, and promotions, which move an alias to a winner."""
 
 from typing import Annotated
 
@@ -16,6 +16,7 @@ router = new_router("/v1", "evaluations")
 def create_evaluation(
     platform: ThePlatform, caller: TheCaller, body: EvaluationRequest, idempotency_key: IdempotencyKey = None
 ) -> Evaluation:
+    """Have each model answer every row of a file, grade the answers, and compare the models with the first one."""
     return evaluations.create_evaluation(platform, caller, body, idempotency_key)
 
 
@@ -33,11 +34,13 @@ def get_evaluation(platform: ThePlatform, caller: TheCaller, evaluation_id: str)
 def list_answers(
     platform: ThePlatform, caller: TheCaller, evaluation_id: str, paging: Annotated[Paging, paging(20, 100, "asc")]
 ) -> Page[SideBySide]:
+    """List the evaluation's rows, each with every model's answer and score."""
     return evaluations.list_answers(platform, caller.tenant_id, evaluation_id, paging)
 
 
 @router.delete("/evaluations/{evaluation_id}")
 def delete_evaluation(platform: ThePlatform, caller: TheCaller, evaluation_id: str) -> Deleted:
+    """Delete the evaluation, and stop it if it is running."""
     return evaluations.delete_evaluation(platform, caller.tenant_id, evaluation_id)
 
 
@@ -45,6 +48,7 @@ def delete_evaluation(platform: ThePlatform, caller: TheCaller, evaluation_id: s
 def create_promotion(
     platform: ThePlatform, caller: TheCaller, body: PromotionRequest, idempotency_key: IdempotencyKey = None
 ) -> Promotion:
+    """Point an alias at a candidate model, if an evaluation shows that the candidate beats the alias's model."""
     return promotions.create_promotion(platform, caller, body, idempotency_key)
 
 

@@ -1,4 +1,4 @@
-"""OpenAI's file routes, and previews."""
+"""OpenAI's routes for uploaded files, and a route that previews a file's rows."""
 
 from typing import Annotated, Literal
 
@@ -31,14 +31,13 @@ def create_file(
     idempotency_key: IdempotencyKey = None,
     assistant_column: Annotated[Name | None, Form(alias="columns[assistant]")] = None,
 ) -> File:
+    """Upload a dataset. The `columns[...]` fields name the columns that hold each row's messages."""
     caps.require_paid(caller.allowance)
     if system_column and not user_column:
-        raise InvalidInputError("columns[user]: name this column too", "columns[user]")
-    columns = (
-        Columns(user=user_column, system=system_column, assistant=assistant_column)
-        if user_column or assistant_column
-        else None
-    )
+        raise InvalidInputError("columns[user]: this field is required with columns[system]", "columns[user]")
+    columns = None
+    if user_column or assistant_column:
+        columns = Columns(user=user_column, system=system_column, assistant=assistant_column)
     upload = files.Upload(file.file, (file.filename or "upload")[:255], purpose, expires_after, columns)
     return files.create_file(platform, caller.tenant_id, upload, idempotency_key)
 
@@ -66,7 +65,7 @@ def get_file_content(platform: ThePlatform, caller: TheCaller, file_id: str) -> 
 
 @router.get("/{file_id}/preview")
 def preview_file(runs: TheGraderRuns, caller: TheCaller, file_id: str, supervised: bool = False) -> Page[PreviewRow]:
-    """The first five rows, as a job would read them."""
+    """Return the file's first five rows, as a job would read them."""
     return previews.preview_file(runs.scratch, caller.tenant_id, file_id, supervised)
 
 

@@ -1,4 +1,8 @@
-"""Trying, auditing and saving graders, trying environments, and the folders and endpoints that both use."""
+"""Routes for trying, auditing and saving graders, and for trying environments.
+
+Graders and environments can both use a bundle (an uploaded folder of code) and an endpoint (a saved outside address and
+its key), so those routes are here too.
+"""
 
 from typing import Annotated
 
@@ -20,28 +24,32 @@ router = new_router("/v1", "graders")
 
 @router.post("/fine_tuning/alpha/graders/validate", response_model_exclude_none=True, response_model_exclude_unset=True)
 def validate_grader(runs: TheGraderRuns, caller: TheCaller, body: GraderBody) -> GraderBody:
+    """Check that a grader can be used, and return it unchanged."""
     runs.validate(caller, body.grader)
     return body
 
 
 @router.post("/fine_tuning/alpha/graders/run")
 def run_grader(runs: TheGraderRuns, caller: TheCaller, body: GraderRunRequest) -> GraderRun:
+    """Score one answer with a grader."""
     return runs.run(caller, body)
 
 
 @router.post("/graders/audit")
 def audit_grader(runs: TheGraderRuns, caller: TheCaller, body: AuditRequest) -> Audit:
+    """Look for the ways in which a model could get a high score from a grader without giving a right answer."""
     return audits.audit_grader(runs, caller, body, marks.examples_for)
 
 
 @router.post("/environments/try")
 def try_environment(runs: TheGraderRuns, caller: TheCaller, body: TrialRequest) -> Trial:
+    """Play one episode in an environment, with a model or with scripted tool calls."""
     return environment_trials.try_environment(runs, caller, body)
 
 
 @router.post("/graders/bundles")
 def create_bundle(runs: TheGraderRuns, caller: TheCaller, file: UploadFile) -> Bundle:
-    """A zip of a grader's folder. The reply comes once its `requirements.txt` is installed."""
+    """Upload a zip of a grader's folder. The reply comes once the folder's `requirements.txt` is installed."""
     caps.require_paid(caller.allowance)
     return runs.add_bundle(caller.tenant_id, file.file)
 
@@ -53,6 +61,7 @@ def list_graders(platform: ThePlatform, caller: TheCaller, paging: ShortPaging) 
 
 @router.put("/graders/{name}")
 def save_grader(runs: TheGraderRuns, caller: TheCaller, name: ShortName, body: GraderBody) -> SavedGrader:
+    """Save a grader as the next version of this name."""
     grader = runs.validate(caller, body.grader, aliases=False)
     return saved_graders.save_grader(runs.platform, caller.tenant_id, name, grader)
 
@@ -71,6 +80,7 @@ def get_grader_history(platform: ThePlatform, caller: TheCaller, name: str, pagi
 
 @router.delete("/graders/{name}")
 def delete_grader(platform: ThePlatform, caller: TheCaller, name: str) -> Deleted:
+    """Delete every version of a saved grader. Jobs and evaluations keep their own copies."""
     return saved_graders.delete_grader(platform, caller.tenant_id, name)
 
 
@@ -81,6 +91,7 @@ def list_endpoints(platform: ThePlatform, caller: TheCaller, paging: ShortPaging
 
 @router.put("/endpoints/{name}")
 def set_endpoint(platform: ThePlatform, caller: TheCaller, name: ShortName, body: EndpointRequest) -> Endpoint:
+    """Save an outside address under a name, with its key. Saving it again replaces both."""
     return endpoints.set_endpoint(platform, caller.tenant_id, name, body)
 
 

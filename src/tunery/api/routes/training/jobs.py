@@ -1,4 +1,4 @@
-"""Jobs: OpenAI's routes, and forks, estimates and budgets."""
+"""Routes for fine-tuning jobs: OpenAI's, and Tunery's own for estimates, budgets and forks."""
 
 import asyncio
 import time
@@ -48,14 +48,17 @@ def create_job(
 
 @router.post("/estimates")
 def create_estimate(runs: TheGraderRuns, caller: TheCaller, body: JobRequest) -> Estimate:
+    """Estimate the time and cost of a job, without creating it. Nothing is billed."""
     return estimate_job(runs, caller, body)
 
 
 @router.get("/jobs")
 def list_jobs(platform: ThePlatform, caller: TheCaller, paging: ShortPaging, request: Request) -> Page[Job]:
-    """Filter with `metadata[key]=value`, or with `metadata=null` for jobs that have none."""
+    """List jobs. Filter them with `metadata[key]=value`, or with `metadata=null` for jobs that have no metadata."""
     query = request.query_params
-    pairs = {name[9:-1]: value for name, value in query.items() if name.startswith("metadata[")}
+    pairs = {
+        name.removeprefix("metadata[")[:-1]: value for name, value in query.items() if name.startswith("metadata[")
+    }
     if len(pairs) > MAX_METADATA_PAIRS:
         raise ApiError(400, f"metadata: filter by at most {MAX_METADATA_PAIRS} pairs", "metadata")
     return jobs.list_jobs(platform, caller.tenant_id, paging, None if query.get("metadata") == "null" else pairs)
@@ -68,31 +71,36 @@ def get_job(platform: ThePlatform, caller: TheCaller, job_id: str) -> Job:
 
 @router.patch("/jobs/{job_id}")
 def set_budget(platform: ThePlatform, caller: TheCaller, job_id: str, body: BudgetChange) -> Job:
+    """Set or remove the job's budget. A job that its budget has paused stays paused until it is resumed."""
     return revisions.set_budget(platform, caller.tenant_id, job_id, body.budget_micros)
 
 
 @router.post("/jobs/{job_id}/cancel")
 async def cancel_job(platform: ThePlatform, caller: TheCaller, job_id: str) -> Job:
-    """Billing stops at once. The reply waits a few seconds for the job to stop, so that it shows the end."""
+    """Cancel the job. Billing stops at once. The reply waits up to ten seconds for the job to stop."""
     await asyncio.to_thread(jobs.request_cancel, platform, caller.tenant_id, job_id)
-    return await _once(lambda job: job.finished, platform, caller, job_id)
+    return await _wait_until(lambda job: job.finished, platform, caller, job_id)
 
 
 @router.post("/jobs/{job_id}/pause")
 async def pause_job(platform: ThePlatform, caller: TheCaller, job_id: str) -> Job:
-    """A running job finishes its step and makes a checkpoint. The reply waits up to a minute for that."""
+    """Pause the job. A running job first finishes its step and saves a checkpoint.
+
+    The reply waits up to a minute for the job to pause.
+    """
     await asyncio.to_thread(revisions.request_pause, platform, caller.tenant_id, job_id)
-    return await _once(
+    return await _wait_until(
         lambda job: job.status in ("paused", "validating_files") or not job.paused_for, platform, caller, job_id, 60
     )
 
 
 @router.post("/jobs/{job_id}/resume")
 async def resume_job(runs: TheGraderRuns, caller: TheCaller, job_id: str, body: ResumeRequest | None = None) -> Job:
-    given, task = (body.grader, body.task) if body else (None, None)
-    grader = await asyncio.to_thread(check_revision, runs, caller, job_id, given, task) if given else None
-    await asyncio.to_thread(revisions.request_resume, runs.platform, caller.tenant_id, job_id, grader, task)
-    return await _once(lambda job: job.status != "paused", runs.platform, caller, job_id)
+    """Resume a paused job, with a revised grader if the body has one."""
+    grader, task = (body.grader, body.task) if body else (None, None)
+    checked_grader = await asyncio.to_thread(check_revision, runs, caller, job_id, grader, task) if grader else None
+    await asyncio.to_thread(revisions.request_resume, runs.platform, caller.tenant_id, job_id, checked_grader, task)
+    return await _wait_until(lambda job: job.status != "paused", runs.platform, caller, job_id)
 
 
 @router.post("/jobs/{job_id}/fork")
@@ -103,11 +111,13 @@ def fork_job(
     body: ForkRequest | None = None,
     idempotency_key: IdempotencyKey = None,
 ) -> Job:
+    """Start a new job from one of this job's checkpoints, optionally with another grader or other hyperparameters."""
     return forks.fork_job(platform, caller, job_id, body or ForkRequest(), idempotency_key)
 
 
 @router.get("/jobs/{job_id}/graders")
 def list_grader_versions(platform: ThePlatform, caller: TheCaller, job_id: str) -> Page[GraderVersion]:
+    """List the graders that the job has trained with, oldest first, and the steps that each one scored."""
     return revisions.list_grader_versions(platform, caller.tenant_id, job_id)
 
 
@@ -123,10 +133,13 @@ def list_checkpoints(
     return checkpoints.list_checkpoints(platform, caller.tenant_id, job_id, paging)
 
 
-async def _once(
+async def _wait_until(
     done: Callable[[Job], bool], platform: Platform, caller: Caller, job_id: str, seconds: float = 10
 ) -> Job:
-    """The job once the reconciler has acted, or as it is after that long."""
+    """Poll the job until `done` is true of it or `seconds` have passed, and return it as it is then.
+
+    A route only records what was asked for. The job's reconciler changes its status a moment later.
+    """
     deadline = time.monotonic() + seconds
     while True:
         job = await asyncio.to_thread(jobs.get_job, platform, caller.tenant_id, job_id)

@@ -1,4 +1,4 @@
-"""Schedules, one for an alias."""
+"""Routes for schedules. A schedule keeps retraining an alias on its stored traffic, and an alias has at most one."""
 
 from tunery.api.routing import ShortPaging, TheCaller, TheGraderRuns, ThePlatform, new_router
 from tunery.continuous import service as schedules
@@ -15,6 +15,7 @@ def list_schedules(platform: ThePlatform, caller: TheCaller, paging: ShortPaging
 
 @router.put("/aliases/{name}/schedule")
 def set_schedule(runs: TheGraderRuns, caller: TheCaller, name: str, body: ScheduleRequest) -> Schedule:
+    """Create or replace the schedule that retrains this alias on its stored traffic."""
     return schedules.set_schedule(runs, caller, name, body)
 
 
@@ -25,9 +26,11 @@ def get_schedule(platform: ThePlatform, caller: TheCaller, name: str) -> Schedul
 
 @router.delete("/aliases/{name}/schedule")
 def delete_schedule(platform: ThePlatform, caller: TheCaller, name: str) -> Deleted:
+    """Delete the schedule, and stop its cycle if one is running. The alias stays as it is."""
     return schedules.delete_schedule(platform, caller.tenant_id, name)
 
 
 @router.get("/aliases/{name}/cycles")
 def list_cycles(platform: ThePlatform, caller: TheCaller, name: str, paging: ShortPaging) -> Page[Cycle]:
+    """List the alias's cycles. Each cycle trains a candidate model, evaluates it, and promotes it if it wins."""
     return schedules.list_cycles(platform, caller.tenant_id, name, paging)

@@ -1,4 +1,4 @@
-"""Trainers, and the steps that they take on the tenant's own episodes."""
+"""Routes for trainers. A trainer is an adapter that learns from episodes which the tenant plays and scores itself."""
 
 from tunery.api.routing import IdempotencyKey, ShortPaging, TheCaller, ThePlatform, new_router
 from tunery.schemas.base import Deleted, Page
@@ -13,6 +13,7 @@ router = new_router("/v1", "trainers")
 def create_trainer(
     platform: ThePlatform, caller: TheCaller, body: TrainerRequest, idempotency_key: IdempotencyKey = None
 ) -> Trainer:
+    """Create a trainer: an adapter that learns, a step at a time, from episodes that you play and score."""
     return trainers.create_trainer(platform, caller, body, idempotency_key)
 
 
@@ -28,6 +29,7 @@ def get_trainer(platform: ThePlatform, caller: TheCaller, trainer_id: str) -> Tr
 
 @router.delete("/trainers/{trainer_id}")
 def delete_trainer(platform: ThePlatform, caller: TheCaller, trainer_id: str) -> Deleted:
+    """Stop the trainer and free its name. Its checkpoints can still be used."""
     return trainers.delete_trainer(platform, caller.tenant_id, trainer_id)
 
 
@@ -35,6 +37,7 @@ def delete_trainer(platform: ThePlatform, caller: TheCaller, trainer_id: str) ->
 def submit_step(
     platform: ThePlatform, caller: TheCaller, trainer_id: str, body: StepRequest, idempotency_key: IdempotencyKey = None
 ) -> TrainerStep:
+    """Queue one training step on groups of scored episodes. Poll the step to learn when it is done."""
     return steps.submit(platform, caller, trainer_id, body, idempotency_key)
 
 
