@@ -10,7 +10,7 @@ from tunery.core.compute.types import Observation
 from tunery.core.errors import StartupError
 from tunery.core.settings import Settings
 from tunery.operations import doctor_placements
-from tunery.operations.doctor_placements import check_declared_memory, examine_placements, explain_silence
+from tunery.operations.doctor_placements import check_declared_memory, examine_placements, explain_missing_report
 from tunery.runner.examination import explain_failure
 
 
@@ -47,13 +47,13 @@ def test_each_different_pod_of_a_cluster_is_examined_as_a_job_that_preempts_noth
         def stop(self, name):
             pass
 
-    for target in doctor_placements._on_cluster(cluster):
-        assert not next(doctor_placements._examine(settings, Recorder(), target, 1)).passed
+    for target in doctor_placements._cluster_targets(cluster):
+        assert not next(doctor_placements._check_target(settings, Recorder(), target, 1)).passed
     assert started == [("1", "cuda", True), ("1", "cuda", True), ("2", "cuda", True), *[(None, "cpu", False)] * 2]
 
 
 @pytest.mark.parametrize(
-    ("seen", "advice"),
+    ("observation", "advice"),
     [
         (Observation("pending", "a machine with a free GPU", "unschedulable"), "free GPU. Compare the placement's"),
         (Observation("pending", "its container image, which cannot be pulled", "image_pull"), "images.pullSecrets"),
@@ -61,8 +61,8 @@ def test_each_different_pod_of_a_cluster_is_examined_as_a_job_that_preempts_noth
         (Observation("exited", "it exited: No module named tunery.runner.examination"), "this release's"),
     ],
 )
-def test_a_workload_that_gives_no_report_is_explained(seen, advice):
-    assert advice in explain_silence(seen, 60)
+def test_a_workload_that_gives_no_report_is_explained(observation, advice):
+    assert advice in explain_missing_report(observation, 60)
 
 
 @pytest.mark.parametrize(

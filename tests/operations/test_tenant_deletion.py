@@ -1,3 +1,5 @@
+"""Deleting a tenant stops its work and purges its data, and touches no other tenant."""
+
 from sqlalchemy import select
 from sqlmodel import SQLModel
 
@@ -6,7 +8,7 @@ from tunery.operations import cleanup, tenant_deletion
 from tunery.serving.deployments.tables import DeploymentRow
 
 
-def everything(stage):
+def all_rows(stage):
     with stage.platform.db.read() as session:
         return {
             name: [str(row) for row in session.execute(select(table))]
@@ -40,7 +42,7 @@ def test_its_work_stops_its_data_goes_its_ledger_stays_and_others_keep_theirs(st
     for _ in range(3):
         cleanup.tidy(stage.platform)
         stage.reconcile()
-    left = {name for name, rows in everything(stage).items() if any(each in row for row in rows for each in ids)}
+    left = {name for name, rows in all_rows(stage).items() if any(each in row for row in rows for each in ids)}
     assert left == {"tenants", "ledger", "ledger_totals", "spending"}
     assert stage.platform.blobs.keys("tenants/") == kept_blobs and len(stage.compute.names()) == 3
     assert other.get(f"/v1/fine_tuning/jobs/{others_ids[1]}/rollouts").json()["data"][0]["answer"] == "an answer"

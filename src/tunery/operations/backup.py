@@ -1,4 +1,7 @@
-"""Backs a running installation up into a folder, and restores one into an empty installation of either kind."""
+"""Backs up a running installation into a folder, and restores such a folder into an empty installation.
+
+A backup holds plain files and JSON Lines, so it can move between SQLite and PostgreSQL, and between a disk and S3.
+"""
 
 import json
 import shutil
@@ -27,54 +30,59 @@ ROWS_AT_ONCE = 500
 
 
 class Manifest(BaseModel):
-    """Written last, so a backup that was cut short has none."""
+    """The list of a backup's contents. It is written last, so a backup that was cut short has none."""
 
     format: Literal[1] = 1
-    revision: str
-    rows: dict[str, int]
-    hashes: dict[str, str]
+    revision: str  # of the database's schema
+    rows: dict[str, int]  # the count in each table
+    hashes: dict[str, str]  # by each file's path in the backup
 
 
 def back_up(settings: Settings, folder: Path) -> Manifest:
+    """Copy the database, the blobs, the cached base models and the secret key into an empty folder."""
     if folder.exists() and any(folder.iterdir()):
         raise StartupError(f"{folder} is not empty. Choose another folder.")
     if not (settings.database_url or (settings.data_dir / "tunery.db").exists()):
         raise StartupError(f"{settings.data_dir} holds no installation. Give its --data-dir.")
-    (folder / "tables").mkdir(parents=True)
+    tables_folder = folder / "tables"
+    tables_folder.mkdir(parents=True)
     folder.chmod(0o700)
-    blobs, copy = open_blobs(settings), FolderBlobStore(folder / "blobs")
-    # Blobs never change. The first pass has those deleted just after the snapshot; the second, those made just before.
-    _copy_blobs(blobs, copy)
+    blobs = open_blobs(settings)
+    backup_blobs = FolderBlobStore(folder / "blobs")
+    # Blobs never change, so two passes catch all that the database's snapshot refers to. The first pass gets the blobs
+    # that are deleted just after the snapshot, and the second gets the blobs that were made just before it.
+    _copy_blobs(blobs, backup_blobs)
     with closing(open_database(settings)) as db:
-        revision, rows = _dump(db, folder / "tables")
-    _copy_blobs(blobs, copy)
-    if missing := set(_needed_blobs(folder / "tables")) - set(copy.keys("tenants/")):
+        revision, rows = _dump(db, tables_folder)
+    _copy_blobs(blobs, backup_blobs)
+    if missing := set(_needed_blobs(tables_folder)) - set(backup_blobs.keys("tenants/")):
         raise StartupError(
             f"{min(missing)} is in the database but not in the blob store. Back up again, to a new folder."
         )
     for name, path in _other_files(settings).items():
         _copy(path, folder / name)
     hashes = {path.relative_to(folder).as_posix(): _hash(path) for path in sorted(folder.rglob("*")) if path.is_file()}
-    (folder / MANIFEST).write_text(
-        (manifest := Manifest(revision=revision, rows=rows, hashes=hashes)).model_dump_json()
-    )
+    manifest = Manifest(revision=revision, rows=rows, hashes=hashes)
+    (folder / MANIFEST).write_text(manifest.model_dump_json())
     return manifest
 
 
 def restore(settings: Settings, folder: Path) -> Manifest:
-    """The rows go in last and in one transaction, so a restore that fails can be run again."""
+    """Check a backup's files, load it into an empty installation, and migrate the database to this release.
+
+    The rows are loaded last and in one transaction, so a restore that fails can be run again.
+    """
     try:
         manifest = Manifest.model_validate_json((folder / MANIFEST).read_bytes())
     except (OSError, ValidationError):
-        raise StartupError(f"{folder} is not a whole backup: its {MANIFEST} is missing or damaged.") from None
+        raise StartupError(f"{folder} is not a complete backup: its {MANIFEST} is missing or damaged.") from None
     for name, expected in manifest.hashes.items():
         if not (folder / name).is_file() or _hash(folder / name) != expected:
             raise StartupError(f"The backup is damaged: {name} is missing or has changed.")
     with locked(settings), closing(open_database(settings)) as db:
         with db.read() as session:
-            if (current := MigrationContext.configure(session.connection()).get_current_revision()) and (
-                current > manifest.revision or _count(db, "tenants")
-            ):
+            revision = MigrationContext.configure(session.connection()).get_current_revision()
+            if revision and (revision > manifest.revision or _count_rows(db, "tenants")):
                 raise StartupError(
                     "The database is in use, or its schema is newer than the backup's. Restore into an empty one."
                 )
@@ -90,18 +98,25 @@ def restore(settings: Settings, folder: Path) -> Manifest:
 
 
 def _tables(db: Database) -> list[Table]:
-    """As the database has them, which in an older backup is not as the code does. Parents come first."""
-    (metadata := MetaData()).reflect(db.engine)
+    """Return the tables, each before those that refer to it.
+
+    They are read from the database and not from the code, because an older backup has an older schema.
+    """
+    metadata = MetaData()
+    metadata.reflect(db.engine)
     return [table for table in metadata.sorted_tables if table.name != "alembic_version"]
 
 
-def _count(db: Database, name: str) -> int:
+def _count_rows(db: Database, name: str) -> int:
+    table = next(table for table in _tables(db) if table.name == name)
     with db.engine.connect() as connection:
-        return connection.scalar(select(func.count()).select_from(next(t for t in _tables(db) if t.name == name))) or 0
+        return connection.scalar(select(func.count()).select_from(table)) or 0
 
 
 def _dump(db: Database, folder: Path) -> tuple[str, dict[str, int]]:
-    counts, tables = {}, _tables(db)
+    """Write every table from one snapshot. Return the schema's revision and the number of rows in each table."""
+    tables = _tables(db)
+    counts = {}
     with db.read() as session:
         connection = session.connection()
         revision = MigrationContext.configure(connection).get_current_revision() or ""
@@ -115,15 +130,17 @@ def _dump(db: Database, folder: Path) -> tuple[str, dict[str, int]]:
 
 
 def _load(db: Database, folder: Path) -> None:
+    """Replace the rows of every table with the backup's, in one transaction."""
     tables = _tables(db)
     try:
         with db.write() as session:
-            for table in reversed(tables):  # a server that has started here has added the shipped models
+            # Even an unused database has rows if a server has started on it: the shipped base models.
+            for table in reversed(tables):
                 session.connection().execute(table.delete())
             for table in tables:
                 rows = _rows(folder, table.name)
-                while some := list(islice(rows, ROWS_AT_ONCE)):
-                    session.connection().execute(table.insert(), some)
+                while batch := list(islice(rows, ROWS_AT_ONCE)):
+                    session.connection().execute(table.insert(), batch)
     except SQLAlchemyError as error:
         raise StartupError(f"The rows could not be restored: {error!s:.500}") from None
 
@@ -134,26 +151,24 @@ def _rows(folder: Path, table: str) -> Iterator[dict[str, Any]]:
 
 
 def _needed_blobs(folder: Path) -> Iterator[str]:
-    yield from (
-        f"tenants/{row['tenant_id']}/files/{row['id']}/content"
-        for row in _rows(folder, "files")
-        if not row["deleted_at"]
-    )
-    yield from (
-        row["blob_prefix"] + name
-        for row in _rows(folder, "adapters")
-        if not row["deleted_at"]
-        for name in ADAPTER_FILES
-    )
+    """Yield the key of each blob that the backed-up files and adapters need."""
+    for row in _rows(folder, "files"):
+        if not row["deleted_at"]:
+            yield f"tenants/{row['tenant_id']}/files/{row['id']}/content"
+    for row in _rows(folder, "adapters"):
+        if not row["deleted_at"]:
+            yield from (row["blob_prefix"] + name for name in ADAPTER_FILES)
 
 
 def _copy_blobs(source: BlobStore, target: BlobStore) -> None:
+    """Copy the tenants' blobs that the target lacks. A blob that is deleted meanwhile is skipped."""
     for key in sorted(set(source.keys("tenants/")) - set(target.keys("tenants/"))):
         with suppress(FileNotFoundError), source.open(key) as content:
             target.put(key, content)
 
 
 def _other_files(settings: Settings) -> dict[str, Path]:
+    """Return the paths that are backed up besides the tables and the blobs, by their names in the backup."""
     return {"models": catalog.copies_folder(settings), "secret-key": settings.data_dir / "secret-key"}
 
 

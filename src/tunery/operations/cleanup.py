@@ -1,4 +1,4 @@
-"""Does what no row's reconciler will."""
+"""The chores that every server repeats in the background: the periodic work that belongs to no one row's reconciler."""
 
 import logging
 
@@ -13,24 +13,30 @@ from tunery.serving.traffic import service as traffic
 
 log = logging.getLogger(__name__)
 
-SECONDS = 10.0
+INTERVAL_SECONDS = 10.0
 
 
 def tidy(platform: Platform) -> float:
+    """Run each chore once, and return the seconds until the next round. A chore that fails does not stop the others."""
     for chore in (purge_deleted, stop_orphans, meter_storage, announce, traffic.expire):
         try:
             chore(platform)
         except Exception:
             log.exception("%s failed and will be tried again", chore.__name__)
-    return SECONDS
+    return INTERVAL_SECONDS
 
 
 def stop_orphans(platform: Platform) -> None:
-    """An attempt's row is committed before its workload is started, so listing the workloads first is safe."""
-    if not (names := platform.compute.names()):
+    """Stop the workloads that no live attempt owns. An attempt is the database's record of one run of a workload.
+
+    An attempt's row is committed before its workload starts. Listing the workloads before reading the rows therefore
+    never takes a new workload for an orphan.
+    """
+    workloads = platform.compute.names()
+    if not workloads:
         return
     with platform.db.read() as session:
-        live = set(session.exec(select(AttemptRow.id).where(col(AttemptRow.ended_at).is_(None))))
-    for name in names - live:
+        live_attempts = set(session.exec(select(AttemptRow.id).where(col(AttemptRow.ended_at).is_(None))))
+    for name in workloads - live_attempts:
         log.warning("Stopping %s, which no attempt owns", name)
         platform.compute.stop(name)

@@ -1,9 +1,12 @@
-"""Tries each thing that a server with these settings depends on. It is safe beside a running one."""
+"""The quick checks of `tunery doctor`, which try each thing that a server with these settings depends on.
+
+They are safe to run beside a running server. Each check returns a line that describes what it found, or raises.
+"""
 
 import io
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,63 +35,69 @@ MIN_FREE_BYTES = 2 * 1024**3
 
 @dataclass(frozen=True)
 class Check:
+    """One row of the doctor's report."""
+
     name: str
     passed: bool
     detail: str
 
 
 def examine(settings: Settings) -> Iterator[Check]:
+    """Run every quick check. A check that fails does not stop the others."""
     settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-    checks: dict[str, Callable[[Settings], str]] = {
-        "Database": _database,
-        "Blob store": _blobs,
-        "Compute": _compute,
-        "Engine": _engine,
-        "Sandbox": _sandbox,
-        "Model cache": _models,
-        **({"Stripe": _stripe} if settings.stripe_key else {}),
+    checks = {
+        "Database": _check_database,
+        "Blob store": _check_blobs,
+        "Compute": _check_compute,
+        "Engine": _check_engine,
+        "Sandbox": _check_sandbox,
+        "Model cache": _check_model_cache,
+        **({"Stripe": _check_stripe} if settings.stripe_key else {}),
     }
     for name, check in checks.items():
         try:
             yield Check(name, True, check(settings))
         except Exception as error:
-            yield Check(name, False, " ".join(str(getattr(error, "orig", error)).split())[:500])
+            cause = getattr(error, "orig", error)  # SQLAlchemy wraps the database driver's error
+            yield Check(name, False, " ".join(str(cause).split())[:500])
 
 
-def _database(settings: Settings) -> str:
+def _check_database(settings: Settings) -> str:
     with closing(open_database(settings)) as db, db.read() as session:
-        connection, kind = session.connection(), db.engine.dialect.name
+        connection = session.connection()
+        dialect = db.engine.dialect.name
         current = MigrationContext.configure(connection).get_current_revision()
         head = ScriptDirectory.from_config(alembic_config(connection)).get_current_head()
         if current and head and current > head:
-            raise StartupError(f"Its schema, {current}, comes from a newer version of Tunery.")
+            raise StartupError(f"The database's schema, {current}, comes from a newer version of Tunery.")
         if current != head:
-            return f"{kind}, to be migrated at the next start"
-        if sealed := session.exec(
-            select(EndpointRow.sealed_key).where(col(EndpointRow.sealed_key).is_not(None))
-        ).first():
+            return f"{dialect}, to be migrated at the next start"
+        encrypted_keys = select(EndpointRow.sealed_key).where(col(EndpointRow.sealed_key).is_not(None))
+        if encrypted_key := session.exec(encrypted_keys).first():
             try:
-                cipher(settings).decrypt(sealed)
+                cipher(settings).decrypt(encrypted_key)
             except InvalidToken:
-                raise StartupError("Tenants' outside keys were encrypted under another TUNERY_SECRET_KEY.") from None
-    return f"{kind}, schema {current}"
+                raise StartupError("Saved endpoints' keys were encrypted under another TUNERY_SECRET_KEY.") from None
+    return f"{dialect}, schema {current}"
 
 
-def _blobs(settings: Settings) -> str:
-    blobs, key = open_blobs(settings), f"doctor/{new_id('')}"
+def _check_blobs(settings: Settings) -> str:
+    blobs = open_blobs(settings)
+    key = f"doctor/{new_id('')}"
     blobs.put(key, io.BytesIO(key.encode()))
     try:
         with blobs.open(key) as content:
             if content.read() != key.encode() or key not in blobs.keys("doctor/"):
-                raise StartupError("What was written could not be read back and listed.")
+                raise StartupError("A test blob was written, but could not be read back and listed.")
     finally:
         blobs.delete(key)
     return "written, read, listed and deleted"
 
 
-def _compute(settings: Settings) -> str:
+def _check_compute(settings: Settings) -> str:
     compute = open_compute(settings)
-    if settings.kubernetes and (check := getattr(compute, "check", None)):
+    check = getattr(compute, "check", None)  # only the Kubernetes backend has this method
+    if settings.kubernetes and check:
         for name in settings.kubernetes.placements:
             hardware = HARDWARE_PROFILES["cpu"].model_copy(update={"placement": name})
             for kind in ("train", "engine"):
@@ -99,23 +108,25 @@ def _compute(settings: Settings) -> str:
     return f"{settings.compute}, for {' and '.join(usable)} models, with {len(compute.names())} workload(s)"
 
 
-def _engine(settings: Settings) -> str:
+def _check_engine(settings: Settings) -> str:
     return find_vllm(settings) if settings.runs_vllm_here else settings.engine
 
 
-def _sandbox(settings: Settings) -> str:
+def _check_sandbox(settings: Settings) -> str:
     with tempfile.TemporaryDirectory(dir=settings.data_dir) as folder:
         return describe_confinement(Path(folder), settings.allow_unconfined_graders)
 
 
-def _models(settings: Settings) -> str:
-    (folder := catalog.copies_folder(settings)).mkdir(parents=True, exist_ok=True)
+def _check_model_cache(settings: Settings) -> str:
+    folder = catalog.copies_folder(settings)
+    folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=folder):
-        if (free := shutil.disk_usage(folder).free) < MIN_FREE_BYTES:
+        free = shutil.disk_usage(folder).free
+        if free < MIN_FREE_BYTES:
             raise StartupError(f"{folder} has only {free // 2**20:,} MB free.")
     return f"writable, with {free // 2**30:,} GB free"
 
 
-def _stripe(settings: Settings) -> str:
+def _check_stripe(settings: Settings) -> str:
     with client.asking(settings) as stripe:
         return f"{len(setup.meter_ids(stripe))} meters and {len(setup.price_ids(stripe))} prices"

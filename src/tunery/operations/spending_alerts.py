@@ -1,4 +1,4 @@
-"""Tells a tenant's webhooks when its spending passes a share of a cap or a budget."""
+"""Sends the `spending.threshold` webhook when spending reaches 50%, 80% or 100% of a monthly cap or a job's budget."""
 
 from collections.abc import Iterator
 
@@ -18,42 +18,52 @@ PERCENTS = (50, 80, 100)
 
 
 def announce(platform: Platform) -> None:
-    """Each once for a month and a limit, unless a credit undoes it. Of several passed at once, only the highest."""
+    """Queue an event for each limit whose spending has reached a new threshold.
+
+    A threshold is announced once for each month and each value of the limit, unless a credit takes the spending back
+    below it. If several thresholds were passed at once, only the highest is announced.
+    """
     with platform.db.read() as session:
-        due = [(kind, row, limit) for kind, row, limit in _limited(session) if _moved(row, limit)]
-    for kind, seen, limit in due:
+        candidates = list(_spending_with_limits(session))
+    for scope, stale_row, limit in candidates:
+        if not _differs_from_announced(stale_row, limit):
+            continue
         with platform.db.write() as session:
-            row = session.get_one(SpendRow, (seen.tenant_id, seen.owner_id, seen.month))
-            before = row.announced_percent if row.announced_limit == limit else 0
-            row.announced_limit, row.announced_percent = limit, (percent := _passed(row, limit))
-            if percent > before:
-                data = {"id": row.owner_id or row.tenant_id, "scope": kind, "month": row.month or None}
+            row = session.get_one(SpendRow, (stale_row.tenant_id, stale_row.owner_id, stale_row.month))
+            previous_percent = row.announced_percent if row.announced_limit == limit else 0
+            row.announced_limit = limit
+            row.announced_percent = percent = _threshold_reached(row, limit)
+            if percent > previous_percent:
+                data = {"id": row.owner_id or row.tenant_id, "scope": scope, "month": row.month or None}
                 amounts = {"percent": percent, "limit_micros": limit, "spent_micros": round(row.micros)}
                 webhooks.emit(session, row.tenant_id, "spending.threshold", data | amounts)
 
 
-def _passed(row: SpendRow, limit: int) -> int:
-    return max((each for each in PERCENTS if round(row.micros) >= limit * each / 100), default=0)
+def _threshold_reached(row: SpendRow, limit: int) -> int:
+    """Return the highest of `PERCENTS` that the spending has reached, or 0."""
+    return max((percent for percent in PERCENTS if round(row.micros) >= limit * percent / 100), default=0)
 
 
-def _moved(row: SpendRow, limit: int) -> bool:
-    percent = _passed(row, limit)
+def _differs_from_announced(row: SpendRow, limit: int) -> bool:
+    percent = _threshold_reached(row, limit)
     return percent != row.announced_percent or (percent > 0 and limit != row.announced_limit)
 
 
-def _limited(session: Session) -> Iterator[tuple[str, SpendRow, int]]:
-    listening = col(SpendRow.tenant_id).in_(select(WebhookRow.tenant_id).where(col(WebhookRow.deleted_at).is_(None)))
-    monthly = col(SpendRow.month) == this_month()
-    tenants = select(SpendRow, TenantRow).join(TenantRow).where(listening, monthly, SpendRow.owner_id == "")
+def _spending_with_limits(session: Session) -> Iterator[tuple[str, SpendRow, int]]:
+    """Yield the scope, the spending and the limit of each account, key and job that may need an alert."""
+    has_webhook = col(SpendRow.tenant_id).in_(select(WebhookRow.tenant_id).where(col(WebhookRow.deleted_at).is_(None)))
+    in_this_month = col(SpendRow.month) == this_month()
+    tenants = select(SpendRow, TenantRow).join(TenantRow).where(has_webhook, in_this_month, SpendRow.owner_id == "")
     for row, tenant in session.exec(tenants):
         if caps := Allowance.of(tenant, None).caps:
             yield "account", row, min(cap.micros for cap in caps)
-    keys = select(SpendRow, KeyRow.monthly_cap_micros).join(KeyRow, col(KeyRow.id) == SpendRow.owner_id).where(monthly)
+    keys = select(SpendRow, KeyRow.monthly_cap_micros).join(KeyRow, col(KeyRow.id) == SpendRow.owner_id)
     jobs = select(SpendRow, JobRow.budget_micros).join(JobRow, col(JobRow.id) == SpendRow.owner_id)
-    for kind, query, limit in [
-        ("key", keys, KeyRow.monthly_cap_micros),
+    for scope, query, limit in [
+        ("key", keys.where(in_this_month), KeyRow.monthly_cap_micros),
         ("job", jobs.where(col(JobRow.status).in_(UNFINISHED)), JobRow.budget_micros),
     ]:
+        # A row matters only if it has about reached the lowest threshold, or has an announcement to take back.
         near = or_(col(limit) <= 2 * col(SpendRow.micros) + 1, col(SpendRow.announced_percent) > 0)
-        for row, micros in session.exec(query.where(listening, col(limit).is_not(None), near)):
-            yield kind, row, micros or 0
+        for row, micros in session.exec(query.where(has_webhook, col(limit).is_not(None), near)):
+            yield scope, row, micros or 0

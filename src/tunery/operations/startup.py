@@ -1,4 +1,7 @@
-"""Chooses each seam's side. The cluster's and S3's libraries are slow to import, so they wait until they are chosen."""
+"""Opens the database, the blob store and the compute backend that the settings choose.
+
+The libraries for Kubernetes and S3 are slow to import, so they are imported only if they are chosen.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -17,13 +20,16 @@ from tunery.core.errors import StartupError
 from tunery.core.platform import Platform
 from tunery.core.settings import Settings
 
-# So that Kubernetes ends a Job only if no server has.
+# Added to the deadline of a Kubernetes Job, so that Kubernetes ends the Job only if no server has timed it out first.
 DEADLINE_SLACK_SECONDS = 3600
 
 
 @contextmanager
 def open_platform(settings: Settings, internal_url: str) -> Iterator[Platform]:
-    """Take the data folder, and migrate the database."""
+    """Lock the data folder, migrate the database, add the shipped base models, and yield the platform.
+
+    Workloads reach the API at `internal_url`, unless the settings name another address.
+    """
     with locked(settings), closing(open_database(settings)) as db:
         db.migrate()
         platform = Platform(
@@ -35,7 +41,9 @@ def open_platform(settings: Settings, internal_url: str) -> Iterator[Platform]:
 
 @contextmanager
 def locked(settings: Settings) -> Iterator[None]:
-    (folder := settings.data_dir).mkdir(mode=0o700, parents=True, exist_ok=True)
+    """Hold the data folder's lock, so that no other server uses the folder meanwhile."""
+    folder = settings.data_dir
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / "lock").acquire(blocking=False)
     except Timeout:
@@ -49,7 +57,8 @@ def open_database(settings: Settings) -> Database:
 
 
 def open_blobs(settings: Settings) -> BlobStore:
-    if (url := settings.blob_url or "").startswith("s3://"):
+    url = settings.blob_url or ""
+    if url.startswith("s3://"):
         from tunery.core.s3_blobs import S3BlobStore
 
         return S3BlobStore(url)

@@ -1,4 +1,4 @@
-"""Meters what tenants store, once an hour, for the hour that has just ended. An hour that is missed is free."""
+"""Bills tenants for what they store, once an hour, for the hour that has just ended. An hour that is missed is free."""
 
 import math
 import time
@@ -20,8 +20,12 @@ MEGABYTE = 1_000_000
 
 
 def meter_storage(platform: Platform) -> None:
-    """It is safe to repeat, and to run on several servers at once."""
+    """Charge each tenant that has not been charged for the last full hour.
+
+    This is safe to repeat, and to run on several servers at once.
+    """
     end = int(time.time() // HOUR) * HOUR
+    start = end - HOUR
     due = select(TenantRow.id).where(
         col(TenantRow.deleted_at).is_(None), func.coalesce(TenantRow.storage_metered_at, TenantRow.created_at) < end
     )
@@ -29,34 +33,41 @@ def meter_storage(platform: Platform) -> None:
         tenant_ids = session.exec(due).all()
     for tenant_id in tenant_ids:
         with platform.db.read() as session:
-            used = _megabyte_hours(session, tenant_id, end - HOUR, end)
+            megabyte_hours = _megabyte_hours(session, tenant_id, start, end)
         with platform.db.write() as session:
-            if ((tenant := session.get_one(TenantRow, tenant_id)).storage_metered_at or 0) >= end:
+            tenant = session.get_one(TenantRow, tenant_id)
+            if (tenant.storage_metered_at or 0) >= end:  # another server has charged for this hour meanwhile
                 continue
-            tenant.storage_carry, whole = math.modf(tenant.storage_carry + used)
+            # The ledger counts whole units, so the fraction is carried over to the next hour.
+            tenant.storage_carry, whole = math.modf(tenant.storage_carry + megabyte_hours)
             tenant.storage_metered_at = end
-            rate = tariffs.for_storage(session).at(end - HOUR)["storage_mb_hours"]
+            rate = tariffs.for_storage(session).at(start)["storage_mb_hours"]
             charge = ledger.Charge(tenant_id, "storage_mb_hours", str(end), int(whole), rate, "", created_at=end - 1)
             ledger.append(session, [charge])
 
 
 def _megabyte_hours(session: Session, tenant_id: str, start: int, end: int) -> float:
-    """Each thing counts for the part of the hour in which it was there. Two adapters that share files count once."""
-    kinds: list[tuple[Any, Any, Any]] = [
+    """Return the storage that a tenant used between two times.
+
+    Each file, adapter and deployment counts for the part of the hour in which it existed. Two adapters that share their
+    files count once.
+    """
+    # Each table, the column that identifies a row's stored files, and the column that says when they were stored.
+    tables: list[tuple[Any, Any, Any]] = [
         (FileRow, FileRow.id, FileRow.created_at),
         (AdapterRow, AdapterRow.blob_prefix, AdapterRow.created_at),
         (DeploymentRow, DeploymentRow.id, DeploymentRow.merged_at),
     ]
     byte_seconds = 0.0
-    for table, identity, since in kinds:
-        there = or_(table.deleted_at.is_(None), table.deleted_at > start)
-        query = select(func.max(table.size), func.min(since), func.max(func.coalesce(table.deleted_at, end)))
-        for size, first, last in session.exec(
-            query.where(table.tenant_id == tenant_id, since < end, there).group_by(identity)
+    for table, identity, stored_at in tables:
+        existed = or_(table.deleted_at.is_(None), table.deleted_at > start)
+        query = select(func.max(table.size), func.min(stored_at), func.max(func.coalesce(table.deleted_at, end)))
+        for size, since, until in session.exec(
+            query.where(table.tenant_id == tenant_id, stored_at < end, existed).group_by(identity)
         ):
-            byte_seconds += size * max(0, min(last, end) - max(first, start))
-    # These are too many to count one by one, so only those that were there throughout count.
-    throughout = select(func.sum(CompletionRow.size)).where(
+            byte_seconds += size * max(0, min(until, end) - max(since, start))
+    # Stored completions are too many to time one by one, so a completion counts only if it existed for the whole hour.
+    completion_bytes = select(func.sum(CompletionRow.size)).where(
         CompletionRow.tenant_id == tenant_id, CompletionRow.created_at < start
     )
-    return (byte_seconds / HOUR + int(session.exec(throughout).one() or 0)) / MEGABYTE
+    return (byte_seconds / HOUR + int(session.exec(completion_bytes).one() or 0)) / MEGABYTE

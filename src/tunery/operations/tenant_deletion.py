@@ -1,4 +1,7 @@
-"""Deletes a tenant: its work is stopped at once, and then its data is purged. Its ledger stays."""
+"""Deletes a tenant in two stages: its work is stopped at once, and its data is purged in the background.
+
+The tenant's billing records are kept.
+"""
 
 import shutil
 import time
@@ -25,48 +28,56 @@ from tunery.serving.pools.service import unpin
 from tunery.serving.pools.tables import PoolRow, shared_pool_id
 from tunery.trainer_jobs.jobs.tables import JobRow
 
+# The tables that a purge leaves alone.
 KEPT = ("tenants", "base_models", "ledger", "ledger_totals", "spending", "stripe_customers", "batches", "batch_carries")
-SETTLE_SECONDS = 5.0
-# An upload that was let in before the deletion can end long after it, so the purge is done again.
-AGAIN_SECONDS = 3600.0
+# How long after the deletion each purge is due. There are two, because an upload that was accepted before the deletion
+# can end long after it.
+FIRST_PURGE_SECONDS = 5.0
+SECOND_PURGE_SECONDS = 3600.0
 
 
 def delete_tenant(platform: Platform, tenant: str) -> Deleted:
+    """Mark a tenant as deleted, given its id or name, and ask all its work to stop."""
     with platform.db.write() as session:
         row = find_tenant(session, tenant)
         row.deleted_at = time.time()
-        _stop_its_work(session, row.id)
+        _stop_work(session, row.id)
     return Deleted(id=row.id, object="tenant")
 
 
 def purge_deleted(platform: Platform) -> None:
-    """It is safe to repeat, and to run on several servers at once."""
-    now, deleted, purged = time.time(), col(TenantRow.deleted_at), col(TenantRow.purged_at)
-    first = (deleted < now - SETTLE_SECONDS) & purged.is_(None)
-    due = select(col(TenantRow.id)).where(
-        first | ((deleted < now - AGAIN_SECONDS) & (purged < deleted + AGAIN_SECONDS))
-    )
+    """Delete the rows and files of each deleted tenant whose purge is due and whose work has stopped.
+
+    This is safe to repeat, and to run on several servers at once.
+    """
+    now = time.time()
+    deleted_at = col(TenantRow.deleted_at)
+    purged_at = col(TenantRow.purged_at)
+    first_is_due = (deleted_at < now - FIRST_PURGE_SECONDS) & purged_at.is_(None)
+    second_is_due = (deleted_at < now - SECOND_PURGE_SECONDS) & (purged_at < deleted_at + SECOND_PURGE_SECONDS)
     with platform.db.read() as session:
-        tenant_ids = session.scalars(due).all()
+        tenant_ids = session.scalars(select(col(TenantRow.id)).where(first_is_due | second_is_due)).all()
     for tenant_id in tenant_ids:
         with platform.db.write() as session:
-            if _stop_its_work(session, tenant_id):
+            if _stop_work(session, tenant_id):
                 continue
             _delete_rows(session, tenant_id)
-            folders = _copies_only_it_has(session, tenant_id)
+            folders = _retire_private_models(session, tenant_id)
         for key in platform.blobs.keys(f"tenants/{tenant_id}/"):
             platform.blobs.delete(key)
         for name in folders:
             shutil.rmtree(catalog.copies_folder(platform.settings) / name, ignore_errors=True)
-        if (cluster := platform.settings.kubernetes) and cluster.compile_cache:
+        cluster = platform.settings.kubernetes
+        if cluster and cluster.compile_cache:
             shutil.rmtree(cluster.compile_cache / tenant_id, ignore_errors=True)
         with platform.db.write() as session:
             session.get_one(TenantRow, tenant_id).purged_at = time.time()
 
 
-def _stop_its_work(session: Session, tenant_id: str) -> bool:
-    """Whether any is still running."""
-    now, jobs = time.time(), session.exec(owned(JobRow, tenant_id).where(col(JobRow.finished_at).is_(None))).all()
+def _stop_work(session: Session, tenant_id: str) -> bool:
+    """Ask all of a tenant's work to stop, and return whether any of it is still running."""
+    now = time.time()
+    jobs = session.exec(owned(JobRow, tenant_id).where(col(JobRow.finished_at).is_(None))).all()
     for job in jobs:
         job.cancel_requested_at = job.cancel_requested_at or now
         wake(job)
@@ -88,33 +99,41 @@ def _stop_its_work(session: Session, tenant_id: str) -> bool:
 
 
 def _delete_rows(session: Session, tenant_id: str) -> None:
-    """From every table but those kept, so that a table added later is not forgotten."""
+    """Delete a tenant's rows from every table that is not in `KEPT`, so that a table added later is not forgotten."""
     for adapter in session.exec(owned(AdapterRow, tenant_id)):
         unpin(session, adapter)
     tables = SQLModel.metadata.tables
-    owners = {
-        name: select(tables[f"{name}s"].c.id).where(tables[f"{name}s"].c.tenant_id == tenant_id)
-        for name in ("job", "deployment", "evaluation", "promotion", "schedule")
+    owned_ids = {
+        name: select(tables[name].c.id).where(tables[name].c.tenant_id == tenant_id)
+        for name in ("jobs", "deployments", "evaluations", "promotions", "schedules")
     }
-    pools = select(col(PoolRow.id)).where(col(PoolRow.deployment_id).in_(owners["deployment"]))
-    session.exec(delete(tables["holds"]).where(or_(*(tables["holds"].c.holder_id.in_(ids) for ids in owners.values()))))
+    is_tenants_pool = col(PoolRow.deployment_id).in_(owned_ids["deployments"])
+    pools = select(col(PoolRow.id)).where(is_tenants_pool)
+    # The loop below would miss holds, pools and their demand, which it cannot trace to a tenant or a job.
+    holds = tables["holds"]
+    session.exec(delete(holds).where(or_(*(holds.c.holder_id.in_(ids) for ids in owned_ids.values()))))
     session.exec(delete(tables["pool_demand"]).where(tables["pool_demand"].c.pool_id.in_(pools)))
-    session.exec(delete(PoolRow).where(col(PoolRow.deployment_id).in_(owners["deployment"])))
+    session.exec(delete(PoolRow).where(is_tenants_pool))
     for table in reversed(SQLModel.metadata.sorted_tables):
-        if table.name not in KEPT and "tenant_id" in table.c:
+        if table.name in KEPT:
+            continue
+        if "tenant_id" in table.c:
             session.exec(delete(table).where(table.c.tenant_id == tenant_id))
-        elif table.name not in KEPT and "job_id" in table.c:
-            session.exec(delete(table).where(table.c.job_id.in_(owners["job"])))
+        elif "job_id" in table.c:
+            session.exec(delete(table).where(table.c.job_id.in_(owned_ids["jobs"])))
 
 
-def _copies_only_it_has(session: Session, tenant_id: str) -> set[str]:
-    """Its private base models are retired."""
-    own, others = set[str](), set[str]()
+def _retire_private_models(session: Session, tenant_id: str) -> set[str]:
+    """Retire a tenant's private base models, and return their folders in the model cache that no other model uses."""
+    tenant_folders = set[str]()
+    other_folders = set[str]()
     for row in session.scalars(select(BaseModelRow)):
         if row.tenant_id == tenant_id:
             row.retired_at = row.retired_at or time.time()
             if pool := session.get(PoolRow, shared_pool_id(row.id)):
                 pool.min_replicas = 0
-        if (revision := row.entry["revision"] or "").startswith(catalog.COPY):
-            (own if row.tenant_id == tenant_id else others).add(revision.removeprefix(catalog.COPY))
-    return own - others
+        revision = row.entry["revision"] or ""
+        if revision.startswith(catalog.COPY):
+            folders = tenant_folders if row.tenant_id == tenant_id else other_folders
+            folders.add(revision.removeprefix(catalog.COPY))
+    return tenant_folders - other_folders
