@@ -24,6 +24,7 @@ def folder(tmp_path):
 
 @pytest.fixture(scope="module", autouse=True)
 def _packages(package_index):
+    """Put two packages in the test index: `bonus` has a wheel, and `unbuilt` has only a source archive."""
     (package_index / "bonus").mkdir()
     with zipfile.ZipFile(package_index / "bonus/bonus-1.0-py3-none-any.whl", "w") as wheel:
         wheel.writestr("bonus.py", "VALUE = 0.25")
@@ -39,13 +40,13 @@ def _packages(package_index):
 @pytest.mark.services
 def test_a_folder_brings_its_modules_its_wheels_and_data_that_cannot_be_changed(server, tenant, folder):
     (folder / "requirements.txt").write_text("# for the bonus\r\n\r\nbonus==1.0  # pinned\r\n", "utf-8-sig")
-    wire = tenant.sdk.graders.save("rules", folder).grader
+    definition = tenant.sdk.graders.save("rules", folder).grader
     assert tenant.sdk.graders.run(folder, "table['a'] + __import__('bonus').VALUE").reward == 0.75
-    assert "PermissionError" in tenant.sdk.graders.run(wire, "open('data/table.json', 'w')").metadata.error
-    assert "FileNotFoundError" in tenant.sdk.graders.run(wire, "open('.env')").metadata.error
+    assert "PermissionError" in tenant.sdk.graders.run(definition, "open('data/table.json', 'w')").metadata.error
+    assert "FileNotFoundError" in tenant.sdk.graders.run(definition, "open('.env')").metadata.error
     assert tenant.sdk.graders.save("rules", folder).version == 1
     with pytest.raises(APIError, match="No bundle"):
-        server.tenant().sdk.graders.validate(wire)
+        server.tenant().sdk.graders.validate(definition)
 
 
 def test_a_file_takes_along_the_modules_beside_it_and_a_missing_import_is_refused(tenant, folder):
@@ -73,7 +74,8 @@ def test_only_wheels_by_name_are_installed(tenant, folder, line, message):
 
 
 @pytest.mark.parametrize(("name", "size"), [("../out.py", 1), (".packages/a.py", 1), ("zeros", 65 * 2**20)])
-def test_a_zip_that_leaves_its_folder_or_swells_is_refused(tenant, name, size):
-    with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+def test_a_zip_that_leaves_its_folder_or_unpacks_too_large_is_refused(tenant, name, size):
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(name, bytes(size))
     assert tenant.http.post("/v1/graders/bundles", files={"file": content.getvalue()}).status_code == 400

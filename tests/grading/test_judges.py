@@ -15,6 +15,7 @@ JUDGE = {"type": "score_model", "name": "judge", "model": "frontier", "endpoint"
 
 
 def in_turn(*replies):
+    """Return a handler for the mock service that gives these replies, one for each request."""
     waiting = list(replies)
     return lambda _: waiting.pop(0)
 
@@ -50,7 +51,7 @@ def test_a_refused_key_is_not_retried_or_echoed_and_a_redirect_is_not_followed(t
     assert len(outside.requests) == 2
 
 
-def test_labels(tenant, outside):
+def test_a_label_judge_scores_one_only_for_a_passing_label(tenant, outside):
     grader = {**JUDGE, "type": "label_model", "labels": ["polite", "rude"], "passing_labels": ["polite"]}
     outside.answer = in_turn('{"result": "Polite"}', "rude")
     assert [tenant.sdk.graders.run(grader, answer).reward for answer in "ab"] == [1, 0]
@@ -63,7 +64,7 @@ def test_a_model_served_here_judges_and_is_billed(tenant):
     assert run.metadata.token_usage == tenant.used("input_tokens") + tenant.used("output_tokens") > 0
 
 
-def test_a_tenants_own_service(tenant, outside):
+def test_an_http_grader_reads_its_services_score_and_needs_an_allowed_destination(tenant, outside):
     outside.answer = in_turn((200, {"score": 0.5}), (200, {"score": None}), *[(200, {"score": "high"})] * 3)
     grader = {"type": "http", "url": f"{outside.url}/score"}
     runs = [tenant.sdk.graders.run(grader, "an answer", {"a": 1}) for _ in range(3)]
@@ -102,9 +103,9 @@ def test_a_job_learns_from_a_judge_that_ranks_shuffled_groups(tenant, outside):
     def letters(text):
         return sum(c.isascii() and c.isalpha() for c in text) / 8
 
-    outside.answer = lambda body: json.dumps({"result": [letters(text) for text in shown(body)]})
+    outside.answer = lambda body: json.dumps({"result": [letters(text) for text in answers_shown(body)]})
 
-    def shown(body):
+    def answers_shown(body):
         return json.JSONDecoder().raw_decode(body["messages"][1]["content"])[0]["answers"]
 
     grader = {
@@ -117,5 +118,5 @@ def test_a_job_learns_from_a_judge_that_ranks_shuffled_groups(tenant, outside):
     rollouts = tenant.sdk.jobs.rollouts(job)[::-1]
     assert [each.score for each in rollouts] == [letters(each.answer) for each in rollouts] and len(rollouts) == 32
     sampled = [[each.answer for each in rollouts[at : at + 8]] for at in range(0, 32, 8)]
-    assert len(outside.requests) == 4 and not any(shown(request) in sampled for request in outside.requests)
+    assert len(outside.requests) == 4 and not any(answers_shown(request) in sampled for request in outside.requests)
     assert [(data["judge_tokens"], data["updated"]) for data in tenant.metrics(job)] == [(26, True)] * 2

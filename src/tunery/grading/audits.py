@@ -1,4 +1,7 @@
-"""Audits a tenant's grader on one of its files."""
+"""Audits a tenant's grader on one of the tenant's files, to find wrong answers that score well before training does.
+
+This module gathers what an audit needs. The checks themselves are in `tunery.graders.audit`.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,12 +23,14 @@ from tunery.schemas.audits import Audit, AuditRequest, Example
 from tunery.schemas.graders import JudgeSampling
 from tunery.serving.models import callable_target
 
-# Given a tenant's id, lists the answers marked good or bad that an audit checks. It reads jobs, a layer above.
+# A function that takes a tenant's id, and lists the answers marked good or bad that the audit should check.
+# It is passed in because it reads jobs, which this package may not import.
 FindExamples = Callable[[Session, str, AuditRequest], list[Example]]
 
 
 def audit_grader(runs: GraderRuns, caller: Caller, request: AuditRequest, find_examples: FindExamples) -> Audit:
-    platform, deadline = runs.platform, Deadline("Make the grader faster, or leave out the model or some examples.")
+    platform = runs.platform
+    deadline = Deadline("Make the grader faster, or leave out the model or some examples.")
     with platform.db.read() as session:
         file = get_owned(session, FileRow, caller.tenant_id, request.file, "file")
         if request.model:
@@ -42,12 +47,12 @@ def audit_grader(runs: GraderRuns, caller: Caller, request: AuditRequest, find_e
         def sample(row: Row, count: int) -> list[Answer]:
             deadline.check()
             samplings = [
-                JudgeSampling(seed=n, temperature=1, max_completions_tokens=request.max_completion_tokens)
-                for n in range(count)
+                JudgeSampling(seed=seed, temperature=1, max_completions_tokens=request.max_completion_tokens)
+                for seed in range(count)
             ]
             return model_answers(host, environment, request.model or "", row, samplings)
 
         rows = read_rows(runs.scratch.download(file.blob_key, host.folder / "file"), "file", file.dataset)
         player = partial(follow_script, environment) if environment else None
-        found = audit(request, with_fields(rows, "file", grader), host, deadline.check, sample, player)
-    return found.model_copy(update={"examples": len(examples)})
+        report = audit(request, with_fields(rows, "file", grader), host, deadline.check, sample, player)
+    return report.model_copy(update={"examples": len(examples)})

@@ -1,4 +1,8 @@
-"""A grader's folder. Its requirements are installed once, at upload, so no job waits for them or sees them change."""
+"""Bundles: folders of code and data that a tenant uploads as a zip, for a Python grader or an environment.
+
+The packages in a folder's requirements.txt are installed once, at upload, and stored with it. So no job waits for them
+to install, or sees their versions change.
+"""
 
 import io
 import os
@@ -27,6 +31,7 @@ from tunery.schemas.saved import MAX_BUNDLE_BYTES, MAX_BUNDLE_FILES, Bundle
 MAX_REQUIREMENTS = 50
 MAX_INSTALLED_BYTES = 1024**3
 INSTALL_SECONDS = 480
+_ARCHIVE_SUFFIX = r"\.(whl|zip|tar|tgz|tbz|txz|tlz|gz|bz2|xz|lz|lzma)\b"
 
 
 def blob_key(tenant_id: str, bundle_id: str) -> str:
@@ -36,6 +41,7 @@ def blob_key(tenant_id: str, bundle_id: str) -> str:
 def input_keys(
     tenant_id: str, *graders: AnyGrader | None, environments: Iterable[AnyEnvironment | None] = ()
 ) -> dict[str, str]:
+    """Return the blob key of each bundle that the graders and environments use, by the bundle's id."""
     ids = [part.bundle for part in [*singles(*graders), *environments] if isinstance(part, Source) and part.bundle]
     return {bundle_id: blob_key(tenant_id, bundle_id) for bundle_id in ids}
 
@@ -46,14 +52,18 @@ def exists(platform: Platform, tenant_id: str, bundle_id: str) -> bool:
 
 
 def create_bundle(platform: Platform, tenant_id: str, content: IO[bytes], parent: Path) -> Bundle:
-    """The id follows from the content, so the same folder is never installed twice."""
+    """Store an uploaded zip with its requirements installed, using `parent` for temporary files.
+
+    The bundle's id is a hash of the content, so the same folder is never installed twice.
+    """
     if content.seek(0, io.SEEK_END) > MAX_BUNDLE_BYTES + 2**20:
         raise ApiError(413, f"A grader's folder may hold at most {MAX_BUNDLE_BYTES // 2**20} MB.", "file")
     bundle = Bundle(id=f"bundle-{digest(tenant_id + content_hash(content))[:32]}")
     if exists(platform, tenant_id, bundle.id):
         return bundle
     with tempfile.TemporaryDirectory(dir=parent) as scratch, tempfile.TemporaryFile(dir=parent) as packed:
-        _unpack(content, folder := Path(scratch))
+        folder = Path(scratch)
+        _unpack(content, folder)
         if requirements := _requirements(folder / "requirements.txt"):
             _install(requirements, folder / PACKAGES, platform.settings.package_index)
         files = [path for path in folder.rglob("*") if path.is_file()]
@@ -68,16 +78,19 @@ def create_bundle(platform: Platform, tenant_id: str, content: IO[bytes], parent
 
 
 def _unpack(content: IO[bytes], folder: Path) -> None:
-    """`zipfile` makes no links, and reads no more of a member than the size that it declares."""
+    """Extract an untrusted zip into `folder`.
+
+    Checking its listing is enough: `zipfile` makes no links, and reads no more of a member than its declared size.
+    """
     try:
         with zipfile.ZipFile(content) as archive:
             members = archive.infolist()
-            if len(members) > MAX_BUNDLE_FILES or sum(each.file_size for each in members) > MAX_BUNDLE_BYTES:
-                raise ValueError(f"it may hold {MAX_BUNDLE_FILES:,} files and {MAX_BUNDLE_BYTES // 2**20} MB")
+            if len(members) > MAX_BUNDLE_FILES or sum(member.file_size for member in members) > MAX_BUNDLE_BYTES:
+                raise ValueError(f"it may hold at most {MAX_BUNDLE_FILES:,} files and {MAX_BUNDLE_BYTES // 2**20} MB")
             for member in members:
                 path = PurePosixPath(member.filename)
                 if len(path.parts) > 32:
-                    raise ValueError("its folders may be nested 32 deep")
+                    raise ValueError("its folders may be nested at most 32 deep")
                 if path.is_absolute() or {"..", PACKAGES} & set(path.parts):
                     raise ValueError(f"{member.filename!r:.200} is not a path inside the folder")
                 if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
@@ -89,55 +102,55 @@ def _unpack(content: IO[bytes], folder: Path) -> None:
 
 
 def _requirements(path: Path) -> list[str]:
-    """Names and versions only. An option or a URL would let a tenant steer the server's pip."""
+    """Read a requirements.txt of names and versions only. An option or a URL would let a tenant steer our pip."""
     try:
         lines = path.read_text("utf-8-sig").splitlines() if path.is_file() else []
     except UnicodeDecodeError:
         raise InvalidInputError("requirements.txt is not UTF-8 text. Save it as UTF-8.", "file") from None
-    found = []
+    requirements = []
     for number, line in enumerate(lines, start=1):
-        if not (text := line.partition("#")[0].strip()):
+        text = line.partition("#")[0].strip()
+        if not text:
             continue
         try:
-            wanted = Requirement(text) if len(text) <= 300 else None
+            requirement = Requirement(text) if len(text) <= 300 else None
         except (InvalidRequirement, RecursionError):
-            wanted = None
-        # pip takes a name that ends like an archive's for a path.
-        if not wanted or wanted.url or re.search(r"\.(whl|zip|tar|tgz|tbz|txz|tlz|gz|bz2|xz|lz|lzma)\b", text, re.I):
-            advice = (
-                "Write a name with an optional version, as in rapidfuzz==3.10.1. Options, paths and URLs are refused."
-            )
+            requirement = None
+        # pip treats a name that ends in an archive's suffix as a path.
+        if not requirement or requirement.url or re.search(_ARCHIVE_SUFFIX, text, re.I):
             raise InvalidInputError(
-                f"requirements.txt, line {number}: {text!r:.100} is not a package. {advice}", "file"
+                f"requirements.txt, line {number}: {text!r:.100} is not a package. "
+                "Write a name with an optional version, as in rapidfuzz==3.10.1. Options, paths and URLs are refused.",
+                "file",
             )
-        found.append(str(wanted))
-        if len(found) > MAX_REQUIREMENTS:
+        requirements.append(str(requirement))
+        if len(requirements) > MAX_REQUIREMENTS:
             raise InvalidInputError(f"requirements.txt may list at most {MAX_REQUIREMENTS} packages.", "file")
-    return found
+    return requirements
 
 
 def _install(requirements: list[str], target: Path, index: str | None) -> None:
-    """Wheels only, since building anything else would run its code outside the sandbox."""
+    """Install wheels into `target`. Building a source package would run its code outside the sandbox."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("TUNERY_")}
-    if index:  # by a variable, because the address may hold a password
+    if index:  # passed in a variable and not as an argument, because its URL may hold a password
         environment = {name: value for name, value in environment.items() if not re.match("PIP_.*(INDEX|LINKS)", name)}
         environment |= {"PIP_INDEX_URL": index, "PIP_CONFIG_FILE": os.devnull}
     options = ["--only-binary=:all:", "--no-compile", "--no-input", "--quiet", "--disable-pip-version-check"]
     command = [sys.executable, "-I", "-m", "pip", "install", *options, f"--target={target}", "--", *requirements]
     target.mkdir()
     try:
-        done = subprocess.run(
+        result = subprocess.run(
             command, cwd=target, env=environment, capture_output=True, text=True, timeout=INSTALL_SECONDS
         )
     except subprocess.TimeoutExpired:
         raise InvalidInputError(
             f"requirements.txt: installing took more than {INSTALL_SECONDS} seconds.", "file"
         ) from None
-    if done.returncode:
+    if result.returncode:
         errors = " ".join(
-            line.removeprefix("ERROR: ")[:300] for line in done.stderr.splitlines() if line.startswith("ERROR")
+            line.removeprefix("ERROR: ")[:300] for line in result.stderr.splitlines() if line.startswith("ERROR")
         )
-        said = re.sub(r"\w+://\S+", "the index", errors)[:1000]
+        redacted = re.sub(r"\w+://\S+", "the index", errors)[:1000]
         raise InvalidInputError(
-            f"requirements.txt cannot be installed as wheels from the operator's index. {said}", "file"
+            f"requirements.txt cannot be installed as wheels from the operator's index. {redacted}", "file"
         )

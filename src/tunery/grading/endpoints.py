@@ -1,4 +1,4 @@
-"""A tenant's outside endpoints: an address, its key, and the tokens used there."""
+"""Endpoints: outside services, such as a judge's API, that a tenant saves under a name with their URL and API key."""
 
 import time
 from dataclasses import dataclass, field
@@ -22,24 +22,31 @@ MAX_ENDPOINTS = 100
 
 @dataclass(frozen=True)
 class Address:
+    """Where an outside call goes. `endpoint_id` and the decrypted `key` are set only for a saved endpoint."""
+
     url: URL
     endpoint_id: str | None = None
     key: str | None = field(default=None, repr=False)
 
 
 def set_endpoint(platform: Platform, tenant_id: str, name: str, request: EndpointRequest) -> Endpoint:
-    """The key is replaced along with the address, so a stored key cannot be steered to another one."""
+    """Create or replace an endpoint.
+
+    The key is always replaced along with the URL, so that nobody can have a stored key sent to a different URL.
+    """
     destinations.allowed(platform.settings, request.url)
     key = request.api_key.get_secret_value().strip() if request.api_key else ""
     if not (key.isascii() and key.isprintable()):
         raise ApiError(400, "api_key: it holds characters that no key has. Copy it again.", "api_key")
-    sealed = cipher(platform.settings).encrypt(key.encode()).decode() if key else None
+    encrypted_key = cipher(platform.settings).encrypt(key.encode()).decode() if key else None
     with platform.db.write() as session:
         if not (row := _find(session, tenant_id, name)):
             if count(session, owned(EndpointRow, tenant_id)) >= MAX_ENDPOINTS:
                 raise ApiError(429, f"You have {MAX_ENDPOINTS} endpoints, which is the limit. Delete one.")
-            session.add(row := EndpointRow(id=new_id("endpoint-"), tenant_id=tenant_id, name=name))
-        row.url, row.sealed_key = request.url, sealed
+            row = EndpointRow(id=new_id("endpoint-"), tenant_id=tenant_id, name=name)
+            session.add(row)
+        row.url = request.url
+        row.sealed_key = encrypted_key
         return _describe(row)
 
 
@@ -52,12 +59,13 @@ def list_endpoints(platform: Platform, tenant_id: str, paging: Paging) -> Page[E
 def delete_endpoint(platform: Platform, tenant_id: str, name: str) -> Deleted:
     with platform.db.write() as session:
         row = _get(session, tenant_id, name)
-        row.deleted_at, row.sealed_key = time.time(), None
+        row.deleted_at = time.time()
+        row.sealed_key = None
     return Deleted(id=name, object="endpoint")
 
 
 def address(platform: Platform, session: Session, tenant_id: str, name: str) -> Address:
-    """The destination is checked at each use, since the operator may have withdrawn it."""
+    """Return an endpoint's URL and key. The URL is checked at each use, since the operator may no longer allow it."""
     row = _get(session, tenant_id, name)
     try:
         key = cipher(platform.settings).decrypt(row.sealed_key).decode() if row.sealed_key else None
@@ -67,10 +75,11 @@ def address(platform: Platform, session: Session, tenant_id: str, name: str) -> 
     return Address(destinations.allowed(platform.settings, row.url), row.id, key)
 
 
-def count_tokens(platform: Platform, endpoint_id: str, inputs: int, outputs: int) -> None:
+def add_usage(platform: Platform, endpoint_id: str, input_tokens: int, output_tokens: int) -> None:
     with platform.db.write(alone=False) as session:
         row = session.get_one(EndpointRow, endpoint_id, with_for_update=True)
-        row.input_tokens, row.output_tokens = row.input_tokens + inputs, row.output_tokens + outputs
+        row.input_tokens += input_tokens
+        row.output_tokens += output_tokens
 
 
 def _find(session: Session, tenant_id: str, name: str) -> EndpointRow | None:

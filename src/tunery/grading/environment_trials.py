@@ -1,4 +1,7 @@
-"""Plays one episode in a tenant's environment, before any training."""
+"""Lets a tenant try an environment before training in it, by playing and scoring one episode.
+
+An environment is the set of tools that a model may call. An episode is one conversation in it, up to the final answer.
+"""
 
 import itertools
 
@@ -17,22 +20,24 @@ from tunery.schemas.graders import EnvironmentReward, JudgeSampling
 
 
 def try_environment(runs: GraderRuns, caller: Caller, request: TrialRequest) -> Trial:
-    platform, definition = runs.platform, request.environment
+    """Play one row of a file, either with a model or with the tool calls and the answer that the request gives."""
+    platform = runs.platform
     if request.model and (request.calls or request.answer):
         raise ApiError(400, "Give a model to play the episode, or the calls and the answer, not both.", "model")
     with platform.db.read() as session:
         file = get_owned(session, FileRow, caller.tenant_id, request.file, "file")
-    given = request.grader and pinning.pin(platform, caller, request.grader)
-    pinning.check_environment(platform, caller, definition, [given])
-    grader = given or EnvironmentReward(type="environment")
+    requested_grader = request.grader and pinning.pin(platform, caller, request.grader)
+    pinning.check_environment(platform, caller, request.environment, [requested_grader])
+    grader = requested_grader or EnvironmentReward(type="environment")
     with (
-        runs.host(caller, grader, environment=definition) as host,
-        open_environment(definition, host, [given]) as environment,
+        runs.host(caller, grader, environment=request.environment) as host,
+        open_environment(request.environment, host, [requested_grader]) as environment,
         open_scorer(grader, host) as scorer,
     ):
         assert environment
         rows = read_rows(runs.scratch.download(file.blob_key, host.folder / "file"), "file", file.dataset)
-        if not (row := next(itertools.islice(rows, request.row - 1, None), None)):
+        row = next(itertools.islice(rows, request.row - 1, None), None)
+        if not row:
             raise ApiError(400, f"row: the file has fewer than {request.row} rows", "row")
         if request.model:
             sampling = JudgeSampling(max_completions_tokens=request.max_completion_tokens)

@@ -1,4 +1,7 @@
-"""Runs graders outside any job, in sandboxes that are children of the API."""
+"""Runs a grader during an API request, outside any job: to validate it, try it on one answer, or audit it.
+
+A tenant's code runs in a sandbox, which is a confined child process of the API server.
+"""
 
 import time
 from collections.abc import Iterator
@@ -24,11 +27,13 @@ from tunery.schemas.graders import DEFAULT_TIMEOUT_SECONDS, AnyGrader, GraderRun
 from tunery.schemas.saved import Bundle
 
 # A little under the ten minutes after which clients give up.
-LONGEST_SECONDS = 540
+MAX_REQUEST_SECONDS = 540
 
 
 class GraderRuns:
-    calls: Calls  # set once the event loop runs
+    """Holds what the API needs to run graders: scratch folders, and the sender of their calls. A server has one."""
+
+    calls: Calls  # the app sets this once its event loop is running
 
     def __init__(self, platform: Platform) -> None:
         self.platform = platform
@@ -36,15 +41,17 @@ class GraderRuns:
 
     @cached_property
     def confined(self) -> bool:
+        """Whether sandboxes are confined on this machine. Raises if they cannot be and the operator requires it."""
         return choose_confinement(self.scratch.root, self.platform.settings.allow_unconfined_graders)
 
     def validate(self, caller: Caller, grader: AnyGrader, aliases: bool = True) -> AnyGrader:
-        """The grader, pinned, once its code has been loaded."""
+        """Pin the grader (see `pinning.pin`), check that its code loads, and return the pinned grader."""
         pinned = pinning.pin(self.platform, caller, grader, aliases)
         with self.host(caller, pinned) as host, open_scorer(pinned, host):
             return pinned
 
     def run(self, caller: Caller, request: GraderRunRequest) -> GraderRun:
+        """Score one answer, and report the result in the format of OpenAI's grader runs."""
         grader = pinning.pin(self.platform, caller, request.grader)
         with self.host(caller, grader) as host, open_scorer(grader, host) as scorer:
             started = time.monotonic()
@@ -71,7 +78,9 @@ class GraderRuns:
             reward=0.0 if reply.error else reply.value,
             metadata=metadata,
             sub_rewards=reply.parts,
-            model_grader_token_usage_per_model={name: {"total_tokens": n} for name, n in reply.judge_tokens.items()},
+            model_grader_token_usage_per_model={
+                model: {"total_tokens": tokens} for model, tokens in reply.judge_tokens.items()
+            },
         )
 
     def add_bundle(self, tenant_id: str, content: IO[bytes]) -> Bundle:
@@ -86,27 +95,32 @@ class GraderRuns:
         timeout: float = DEFAULT_TIMEOUT_SECONDS,
         environment: AnyEnvironment | None = None,
     ) -> Iterator[Host]:
-        def call(call: Call) -> CallReply:
+        """Yield what the grader needs from the server: a scratch folder, a way to send calls, and its bundles."""
+
+        def send_call(call: Call) -> CallReply:
             return self.calls.send_from_thread(caller, call)
 
-        def bundle(folder: Path, bundle_id: str) -> Path:
+        def download_bundle(folder: Path, bundle_id: str) -> Path:
             return self.scratch.download(bundles.blob_key(caller.tenant_id, bundle_id), folder / bundle_id)
 
         with self.scratch.borrow(caller.tenant_id) as folder:
             try:
                 confined = self.confined if needs_sandbox(grader, environments=[environment]) else True
-                yield Host(folder, confined, timeout, call, cache(partial(bundle, folder)))
+                yield Host(folder, confined, timeout, send_call, cache(partial(download_bundle, folder)))
             except SandboxUnavailableError as error:
                 raise ApiError(503, str(error), code="sandbox_unavailable") from None
 
 
 class Deadline:
-    """Ends a long request in time for its client to hear why."""
+    """Ends a long request before its client gives up, so that the client gets an error with `advice` in it."""
 
     def __init__(self, advice: str) -> None:
         self._advice = advice
-        self._at = time.monotonic() + LONGEST_SECONDS
+        self._expires_at = time.monotonic() + MAX_REQUEST_SECONDS
 
     def check(self) -> None:
-        if time.monotonic() > self._at:
-            raise ApiError(400, f"This took more than {LONGEST_SECONDS} seconds. {self._advice}", "grader", "timeout")
+        """Raise 400 if the deadline has passed."""
+        if time.monotonic() > self._expires_at:
+            raise ApiError(
+                400, f"This took more than {MAX_REQUEST_SECONDS} seconds. {self._advice}", "grader", "timeout"
+            )

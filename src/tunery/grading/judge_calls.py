@@ -1,14 +1,22 @@
-"""Sends what graders and evaluations ask for: to a model served here, or to an endpoint that the operator allows."""
+"""Sends the outgoing calls of graders, evaluations and environments, which have no network and no keys themselves.
+
+There are three kinds of call:
+- To a model: a judge (a model that grades an answer), or a model whose answers are being evaluated or audited. A model
+  that Tunery serves is reached through the gateway, and any other through a saved endpoint.
+- To the tenant's own service behind an http grader.
+- To the tenant's own service behind an http environment.
+
+An outside address must be one that the operator allows. `call_formats` builds the requests and reads the responses.
+"""
 
 import asyncio
 import time
 from collections import OrderedDict
-from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
-from pydantic import BaseModel, Field, ValidationError
-from pydantic_core import from_json, to_json
+from pydantic import ValidationError
+from pydantic_core import to_json
 from yarl import URL
 
 from tunery.accounts.callers import Caller
@@ -18,159 +26,125 @@ from tunery.core.ids import digest
 from tunery.core.platform import Platform
 from tunery.graders import verdicts
 from tunery.grading import endpoints
+from tunery.grading.call_formats import CallError, Usage, chat_body, read_completion, read_score, status_error
 from tunery.grading.endpoints import Address
 from tunery.schemas.base import explain
-from tunery.schemas.calls import CALL_SECONDS, CALL_TRIES, Call, CallReply, EnvironmentCall, ErrorKind, ModelCall
-from tunery.schemas.hyperparameters import MAX_SCORE
+from tunery.schemas.calls import CALL_SECONDS, CALL_TRIES, Call, CallReply, EnvironmentCall, ModelCall
 from tunery.schemas.inference import ChatRequest
-from tunery.schemas.tools import ToolCall
 from tunery.serving.gateway.service import Gateway
 
 MAX_REPLY_BYTES = 2 * 1024 * 1024
-CACHED_VERDICTS = 20_000
+MAX_CACHED_VERDICTS = 20_000
 CACHE_SECONDS = 86_400
-JUDGE_TOKENS = 512
+DEFAULT_JUDGE_TOKENS = 512
 RETRY_SECONDS = 0.5
-LONGEST_WAIT_SECONDS = 20
-_SERVICES = {"http": "The grader's service", "environment": "The environment's service"}
-
-
-@dataclass
-class _Failure(Exception):
-    message: str
-    kind: ErrorKind = "model_grader_server_error"
-    again: bool = True
-    wait: float = 0
-
-
-class _Message(BaseModel):
-    content: str | None = None
-    reasoning: str | None = None
-    refusal: str | None = None
-    tool_calls: list[ToolCall] | None = None
-
-
-class _Choice(BaseModel):
-    message: _Message
-    finish_reason: str | None = None
-
-
-class _Usage(BaseModel):
-    prompt_tokens: int = Field(0, ge=0, lt=2**31)
-    completion_tokens: int = Field(0, ge=0, lt=2**31)
-
-
-class _Completion(BaseModel):
-    choices: list[_Choice] = Field(min_length=1)
-    usage: _Usage | None = None
+MAX_RETRY_SECONDS = 20
+_SERVICE_NAMES = {"http": "The grader's service", "environment": "The environment's service"}
 
 
 class Calls:
-    """Make it on the event loop. A failure, unless it is a 402, comes back as a reply, and is never cached."""
+    """Sends calls, retries them, and caches judges' verdicts. Create it while the event loop is running."""
 
     def __init__(self, platform: Platform, gateway: Gateway) -> None:
         self._platform = platform
         self._gateway = gateway
         self._loop = asyncio.get_running_loop()
+        # Each verdict with the time when it expires. The least recently used comes first.
         self._verdicts: OrderedDict[str, tuple[float, CallReply]] = OrderedDict()
         self._http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(total=CALL_SECONDS),
-            cookie_jar=aiohttp.DummyCookieJar(),  # tenants share this session
+            cookie_jar=aiohttp.DummyCookieJar(),  # tenants share this session, so it must keep no cookies
         )
 
     async def close(self) -> None:
         await self._http.close()
 
     def send_from_thread(self, caller: Caller, call: Call) -> CallReply:
-        sent = asyncio.run_coroutine_threadsafe(self.send(caller, call), self._loop)
-        return sent.result(CALL_TRIES * (CALL_SECONDS + LONGEST_WAIT_SECONDS))
+        """Run `send` on the event loop, and block the calling thread until the reply comes."""
+        future = asyncio.run_coroutine_threadsafe(self.send(caller, call), self._loop)
+        return future.result(CALL_TRIES * (CALL_SECONDS + MAX_RETRY_SECONDS))
 
     async def send(self, caller: Caller, call: Call) -> CallReply:
-        used = _Usage()
+        """Send a call on the caller's behalf, or answer it from the cache of verdicts.
+
+        A failure is returned as a reply with `error` set, and is never cached. The exception is a 402 from Tunery's
+        own gateway (the caller may not spend more), which is raised.
+        """
+        usage = Usage()
         try:
             address = await asyncio.to_thread(self._address, caller, call)
         except ApiError as error:
             return CallReply(error=error.message, error_kind="model_grader_server_error")
-        key = None
+        cache_key = None
         if isinstance(call, ModelCall) and call.expected and not call.fresh:
-            key = digest(f"{caller.tenant_id} {address and address.url} {call.model_dump_json()}")
-            if key in self._verdicts and time.monotonic() < self._verdicts[key][0]:
-                self._verdicts.move_to_end(key)
-                return self._verdicts[key][1]
+            cache_key = digest(f"{caller.tenant_id} {address and address.url} {call.model_dump_json()}")
+            if cache_key in self._verdicts:
+                expires_at, verdict = self._verdicts[cache_key]
+                if time.monotonic() < expires_at:
+                    self._verdicts.move_to_end(cache_key)
+                    return verdict
         try:
             async with asyncio.timeout(call.seconds if isinstance(call, EnvironmentCall) else None):
-                reply = await self._with_retries(caller, call, address, used)
+                reply = await self._send_with_retries(caller, call, address, usage)
         except TimeoutError:
             return CallReply(error="The environment's service did not answer in time.", timed_out=True)
-        if key and not reply.error:
-            self._verdicts[key] = time.monotonic() + CACHE_SECONDS, reply
-            if len(self._verdicts) > CACHED_VERDICTS:
+        if cache_key and not reply.error:
+            self._verdicts[cache_key] = time.monotonic() + CACHE_SECONDS, reply
+            if len(self._verdicts) > MAX_CACHED_VERDICTS:
                 self._verdicts.popitem(last=False)
-        tokens = used.prompt_tokens, used.completion_tokens
-        if address and address.endpoint_id and any(tokens):
-            await asyncio.to_thread(endpoints.count_tokens, self._platform, address.endpoint_id, *tokens)
-        return reply.model_copy(update={"input_tokens": tokens[0], "output_tokens": tokens[1]})
+        tokens = {"input_tokens": usage.prompt_tokens, "output_tokens": usage.completion_tokens}
+        if address and address.endpoint_id and any(tokens.values()):
+            await asyncio.to_thread(endpoints.add_usage, self._platform, address.endpoint_id, **tokens)
+        return reply.model_copy(update=tokens)
 
     def _address(self, caller: Caller, call: Call) -> Address | None:
-        if name := call.endpoint if isinstance(call, ModelCall) else call.service.endpoint:
+        """Return where the call goes, or None if it is for a model that Tunery serves."""
+        endpoint = call.endpoint if isinstance(call, ModelCall) else call.service.endpoint
+        if endpoint:
             with self._platform.db.read() as session:
-                return endpoints.address(self._platform, session, caller.tenant_id, name)
+                return endpoints.address(self._platform, session, caller.tenant_id, endpoint)
         url = None if isinstance(call, ModelCall) else call.service.url
         return Address(destinations.allowed(self._platform.settings, url)) if url else None
 
-    async def _with_retries(self, caller: Caller, call: Call, address: Address | None, used: _Usage) -> CallReply:
+    async def _send_with_retries(self, caller: Caller, call: Call, address: Address | None, usage: Usage) -> CallReply:
+        """Try the call up to `CALL_TRIES` times. The tokens of every try are added to `usage`."""
         tries = 0
         while True:
-            started, tries = time.monotonic(), tries + 1
+            tries += 1
+            started = time.monotonic()
             try:
                 if isinstance(call, ModelCall):
-                    reply = await self._ask(caller, call, address, used)
+                    reply = read_completion(await self._call_model(caller, call, address), call, usage)
                 elif address:
                     content = await self._post(address, address.url, call.body)
-                    reply = _score(content) if call.type == "http" else CallReply(text=content.decode(errors="replace"))
+                    if call.type == "http":
+                        reply = read_score(content)
+                    else:
+                        reply = CallReply(text=content.decode(errors="replace"))
                 return reply.model_copy(update={"seconds": time.monotonic() - started})
-            except _Failure as failure:
-                if tries == CALL_TRIES or not failure.again:
-                    who = call.model if isinstance(call, ModelCall) else _SERVICES[call.type]
-                    kind = failure.kind if isinstance(call, ModelCall) else "other_error"
-                    return CallReply(error=f"{who} {failure.message}", error_kind=kind)
-                await asyncio.sleep(min(LONGEST_WAIT_SECONDS, max(failure.wait, RETRY_SECONDS * tries**2)))
+            except CallError as error:
+                if tries == CALL_TRIES or not error.retryable:
+                    if isinstance(call, ModelCall):
+                        return CallReply(error=f"{call.model} {error.message}", error_kind=error.kind)
+                    return CallReply(error=f"{_SERVICE_NAMES[call.type]} {error.message}", error_kind="other_error")
+                await asyncio.sleep(min(MAX_RETRY_SECONDS, max(error.retry_after, RETRY_SECONDS * tries**2)))
 
-    async def _ask(self, caller: Caller, call: ModelCall, address: Address | None, used: _Usage) -> CallReply:
-        body = _chat_body(call)
-        if address:
-            base = address.url.path.rstrip("/").removesuffix("/chat/completions")
-            content = await self._post(
-                address, address.url.with_path(f"{base}/chat/completions", keep_query=True), body
-            )
-        else:
-            content = await self._ask_here(caller, call, body)
-        try:
-            completion = _Completion.model_validate_json(content)
-        except ValidationError as error:
-            raise _Failure(f"did not answer with a chat completion: {explain(error.errors())}") from None
-        if completion.usage:
-            used.prompt_tokens += completion.usage.prompt_tokens
-            used.completion_tokens += completion.usage.completion_tokens
-        message, finish_reason = completion.choices[0].message, completion.choices[0].finish_reason or "stop"
-        if not call.expected:
-            text, calls = message.content or message.refusal or "", [each.function for each in message.tool_calls or []]
-            return CallReply(text=text, calls=calls, reasoning=message.reasoning or "", finish_reason=finish_reason)
-        if message.refusal:
-            raise _Failure(f"refused to judge: {message.refusal:.300}", "model_grader_refusal_error", again=False)
-        if not (verdict := verdicts.read(message.content or "", call.expected)):
-            cut = " It was cut off: raise max_completions_tokens." if finish_reason == "length" else ""
-            raise _Failure(
-                f"gave no verdict that can be read: {message.content!r:.300}.{cut}", "model_grader_parse_error"
-            )
-        return verdict
+    async def _call_model(self, caller: Caller, call: ModelCall, address: Address | None) -> bytes:
+        """Return the JSON of the model's chat completion."""
+        if not address:
+            return await self._call_gateway(caller, call)
+        base_path = address.url.path.rstrip("/").removesuffix("/chat/completions")
+        url = address.url.with_path(f"{base_path}/chat/completions", keep_query=True)
+        return await self._post(address, url, chat_body(call))
 
-    async def _ask_here(self, caller: Caller, call: ModelCall, body: dict[str, Any]) -> bytes:
+    async def _call_gateway(self, caller: Caller, call: ModelCall) -> bytes:
+        """Call a model that Tunery serves. A judge's answer is constrained to the JSON schema of a verdict."""
+        body = chat_body(call)
         body.pop("reasoning_effort", None)
         body["store"] = False
         if call.expected:
-            body.setdefault("max_completion_tokens", JUDGE_TOKENS)
+            body.setdefault("max_completion_tokens", DEFAULT_JUDGE_TOKENS)
             body["response_format"] = {"type": "json_schema", "json_schema": {"schema": verdicts.schema(call.expected)}}
         try:
             async with asyncio.timeout(CALL_SECONDS):
@@ -180,63 +154,33 @@ class Calls:
                 finally:
                     exchange.close()
         except ValidationError as error:
-            raise _refusal(400, explain(error.errors()).message) from None
+            raise status_error(400, explain(error.errors()).message) from None
         except ApiError as error:
-            if error.status == 402:  # no verdict on the grader, so whoever asked to run it hears of it
+            if error.status == 402:  # a spending limit is not the grader's failure, so tell whoever ran the grader
                 raise
-            raise _refusal(error.status, error.message, error.retry_after) from None
+            raise status_error(error.status, error.message, error.retry_after) from None
         except TimeoutError:
-            raise _Failure(f"did not answer in {CALL_SECONDS} seconds.") from None
+            raise CallError(f"did not answer in {CALL_SECONDS} seconds.") from None
         assert isinstance(answer, bytes)
         return answer
 
     async def _post(self, address: Address, url: URL, body: dict[str, Any]) -> bytes:
-        """A redirect is not followed, since it could lead anywhere."""
-        headers = {
-            "Content-Type": "application/json",
-            **({"Authorization": f"Bearer {address.key}"} if address.key else {}),
-        }
+        """POST JSON and return the response's body. A redirect is not followed, since it could lead anywhere."""
+        headers = {"Content-Type": "application/json"}
+        if address.key:
+            headers["Authorization"] = f"Bearer {address.key}"
         content = bytearray()
         try:
             async with self._http.post(url, data=to_json(body), headers=headers, allow_redirects=False) as response:
                 async for chunk in response.content.iter_any():
-                    if len(content := content + chunk) > MAX_REPLY_BYTES:
-                        raise _Failure(f"answered with more than {MAX_REPLY_BYTES // 2**20} MB.", again=False)
+                    content += chunk
+                    if len(content) > MAX_REPLY_BYTES:
+                        raise CallError(f"answered with more than {MAX_REPLY_BYTES // 2**20} MB.", retryable=False)
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise _Failure(f"could not be reached, or did not answer in time ({type(error).__name__}).") from None
+            raise CallError(f"could not be reached, or did not answer in time ({type(error).__name__}).") from None
         if response.status != 200:
-            said, wait = content.decode(errors="replace"), response.headers.get("Retry-After", "")
-            said = said.replace(address.key, "[key]") if address.key else said
-            raise _refusal(response.status, said, verdicts.number(wait) or 0)
+            text = content.decode(errors="replace")
+            if address.key:  # a service may echo the key in its error
+                text = text.replace(address.key, "[key]")
+            raise status_error(response.status, text, verdicts.number(response.headers.get("Retry-After", "")) or 0)
         return bytes(content)
-
-
-def _chat_body(call: ModelCall) -> dict[str, Any]:
-    sampling = call.sampling.model_dump(exclude_none=True)
-    if tokens := sampling.pop("max_completions_tokens", None):
-        sampling["max_completion_tokens"] = tokens
-    # A steady judge gives a cleaner signal, but reasoning models refuse to be given a temperature.
-    steady = {} if "reasoning_effort" in sampling else {"temperature": 0}
-    messages, tools = (
-        [each.model_dump(exclude_none=True) for each in call.messages],
-        {"tools": call.tools} if call.tools else {},
-    )
-    return {"model": call.model, "messages": messages, **tools, **steady, **sampling}
-
-
-def _refusal(status: int, said: str, wait: float = 0) -> _Failure:
-    """Only a refusal of the request itself can be the answer's doing, as when it is too long to judge."""
-    kind: ErrorKind = "model_grader_refusal_error" if status in (400, 413, 422) else "model_grader_server_error"
-    return _Failure(f"answered {status}: {said:.300}", kind, status in (408, 429) or status >= 500, wait)
-
-
-def _score(content: bytes) -> CallReply:
-    try:
-        reply = from_json(content)
-        score = reply["score"] if isinstance(reply, dict) else reply
-    except (ValueError, KeyError):
-        score = ""
-    if score is not None and not (isinstance(score, int | float) and abs(score) <= MAX_SCORE):
-        said = content[:300].decode(errors="replace")
-        raise _Failure(f'must answer {{"score": <a number within ±{MAX_SCORE:g}, or null>}}, not {said!r}')
-    return CallReply(numbers=[None if score is None else float(score)])

@@ -1,6 +1,7 @@
-"""Fixes what a grader refers to, so that it cannot change under the work that uses it.
+"""Pins graders: fixes what a grader refers to, so that it cannot change under the job or evaluation that uses it.
 
-An operator's pin of an adapter is another matter, and is in `serving.pool_settings`.
+A reference to a saved grader is replaced by a copy of its definition, and a judge's alias by the model that the alias
+points at. This is unrelated to an operator's pinning of an adapter, which is in `serving.pools.service`.
 """
 
 from collections.abc import Sequence
@@ -21,19 +22,24 @@ from tunery.schemas.environments import AnyEnvironment
 from tunery.schemas.graders import AnyGrader, Http, Judge, Multi, Saved, Source, singles
 from tunery.serving.models import callable_target, resolve
 
-_graders: TypeAdapter[AnyGrader] = TypeAdapter(AnyGrader)
+_grader_parser: TypeAdapter[AnyGrader] = TypeAdapter(AnyGrader)
 
 
 def stored(grader: AnyGrader) -> dict[str, Any]:
+    """Return a grader as the JSON that is stored for it."""
     return grader.model_dump(mode="json", exclude_none=True)
 
 
 def loaded(definition: dict[str, Any]) -> AnyGrader:
-    return _graders.validate_python(definition)
+    """Parse a grader from its stored JSON."""
+    return _grader_parser.validate_python(definition)
 
 
 def pin(platform: Platform, caller: Caller, grader: AnyGrader, aliases: bool = True) -> AnyGrader:
-    """The grader with saved ones written out, and judges' aliases resolved. It runs none of the tenant's code."""
+    """Check a grader and return a pinned copy of it, without running any of the tenant's code.
+
+    With `aliases=False` a judge's alias is checked but kept, so that a saved grader goes on following the alias.
+    """
     with platform.db.read() as session:
         pinned = _pin(platform, session, caller, grader, aliases)
     check_definition(pinned)
@@ -45,14 +51,14 @@ def pin(platform: Platform, caller: Caller, grader: AnyGrader, aliases: bool = T
 def check_environment(
     platform: Platform, caller: Caller, environment: AnyEnvironment | None, graders: Sequence[AnyGrader | None]
 ) -> None:
-    """What can be refused without running it. `graders` are pinned."""
+    """Check an environment as far as is possible without running it. `graders` must already be pinned."""
     if isinstance(environment, Source):
         check_syntax(environment, "environment")
         _require_bundle(platform, caller, environment, "environment")
     elif environment:
         pin(platform, caller, environment)
     elif needs_reward(*graders):
-        raise ApiError(400, "grader: it takes an environment's reward, so give an environment", "environment")
+        raise ApiError(400, "grader: it uses an environment's reward, so give an environment", "environment")
 
 
 def _require_bundle(platform: Platform, caller: Caller, part: object, param: str) -> None:
@@ -61,6 +67,7 @@ def _require_bundle(platform: Platform, caller: Caller, part: object, param: str
 
 
 def judge_adapters(session: Session, tenant_id: str, *graders: AnyGrader | None) -> list[str]:
+    """Return the ids of the tenant's adapters that these graders use as judges."""
     judges = [part for part in singles(*graders) if isinstance(part, Judge) and not part.endpoint]
     return [adapter.id for judge in judges if (adapter := resolve(session, tenant_id, judge.model).adapter)]
 
@@ -73,9 +80,9 @@ def _pin(platform: Platform, session: Session, caller: Caller, grader: AnyGrader
         case Multi():
             parts = {key: _pin(platform, session, caller, part, aliases) for key, part in grader.graders.items()}
             if nested := [key for key, part in parts.items() if isinstance(part, Multi)]:
-                raise ApiError(400, f"grader: {nested[0]} is a multi grader, and those cannot be nested", "grader")
+                raise ApiError(400, f"grader: {nested[0]} is a multi grader, which cannot be part of another", "grader")
             return grader.model_copy(update={"graders": parts})
-        case Http() | Judge() if grader.endpoint:
+        case Http() | Judge() if grader.endpoint:  # this case and the next only check the destination
             endpoints.address(platform, session, caller.tenant_id, grader.endpoint)
         case Http():
             destinations.allowed(platform.settings, grader.url or "")

@@ -1,4 +1,4 @@
-"""Graders saved by name. Each change is a new version, and a version never changes."""
+"""Graders that a tenant saves under a name. Each change adds a version, and a version never changes."""
 
 import time
 
@@ -19,7 +19,7 @@ MAX_VERSIONS = 10_000
 
 
 def save_grader(platform: Platform, tenant_id: str, name: str, grader: AnyGrader) -> SavedGrader:
-    """Saving what the latest version holds makes no new one."""
+    """Save the grader as the name's next version. If the latest version is the same, return that one instead."""
     definition = grader.model_dump(mode="json", exclude_none=True, exclude={"name"})
     with platform.db.write() as session:
         if latest := session.exec(_latest(tenant_id).where(GraderRow.name == name)).first():
@@ -28,7 +28,7 @@ def save_grader(platform: Platform, tenant_id: str, name: str, grader: AnyGrader
             latest.replaced_at = time.time()
         if count(session, owned(GraderRow, tenant_id)) >= MAX_VERSIONS:
             raise ApiError(429, f"You have {MAX_VERSIONS:,} versions of graders, which is the limit. Delete a grader.")
-        # Counted over deleted versions too, so that `name@3` in an old job never means another grader.
+        # Deleted versions count too, so that `name@3` in an old job never means another grader.
         highest = select(func.max(GraderRow.version)).where(GraderRow.tenant_id == tenant_id, GraderRow.name == name)
         version = (session.exec(highest).one() or 0) + 1
         row = GraderRow(id=new_id("grader-"), tenant_id=tenant_id, name=name, version=version, grader=definition)
@@ -37,15 +37,19 @@ def save_grader(platform: Platform, tenant_id: str, name: str, grader: AnyGrader
 
 
 def find(session: Session, tenant_id: str, name: str, version: int | None = None) -> SavedGrader:
+    """Return the given version of a saved grader, by default the latest, or raise 404."""
     query = owned(GraderRow, tenant_id).where(GraderRow.version == version) if version else _latest(tenant_id)
-    if not (row := session.exec(query.where(GraderRow.name == name)).first()):
-        which = f"{name!r:.100}" + (f" and the version {version}" if version else "")
-        raise ApiError(404, f"No grader has the name {which}. List your graders to find it.", "grader", "not_found")
-    return _describe(row)
+    if row := session.exec(query.where(GraderRow.name == name)).first():
+        return _describe(row)
+    description = f"{name!r:.100}" + (f" and the version {version}" if version else "")
+    raise ApiError(404, f"No grader has the name {description}. List your graders to find it.", "grader", "not_found")
 
 
 def origin(session: Session, tenant_id: str, pinned_name: str) -> str | None:
-    """The saved grader that a job's copy was made from, if any."""
+    """Return the name of the saved grader that a job's grader was copied from, or None.
+
+    A copy is named like `refunds@3`, which gives "refunds" for as long as that grader is still saved.
+    """
     name = pinned_name.rpartition("@")[0]
     return name if session.exec(_latest(tenant_id).where(GraderRow.name == name)).first() else None
 
@@ -56,7 +60,7 @@ def get_grader(platform: Platform, tenant_id: str, name: str, version: int | Non
 
 
 def list_graders(platform: Platform, tenant_id: str, paging: Paging, name: str | None = None) -> Page[SavedGrader]:
-    """The latest version of each, or every version of the one named."""
+    """List the latest version of each saved grader, or, if `name` is given, every version of that grader."""
     with platform.db.read() as session:
         query = _latest(tenant_id)
         if name is not None:
@@ -66,7 +70,7 @@ def list_graders(platform: Platform, tenant_id: str, paging: Paging, name: str |
 
 
 def delete_grader(platform: Platform, tenant_id: str, name: str) -> Deleted:
-    """Jobs, evaluations and other saved graders keep their own copies."""
+    """Delete every version of a grader. Jobs, evaluations and other saved graders keep their own copies of it."""
     with platform.db.write() as session:
         find(session, tenant_id, name)
         versions = update(GraderRow).where(col(GraderRow.tenant_id) == tenant_id, col(GraderRow.name) == name)

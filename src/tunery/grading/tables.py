@@ -16,28 +16,30 @@ class GraderRow(Owned, table=True):
 
     name: str
     version: int
-    grader: dict[str, Any] = Field(sa_type=JSON)
-    replaced_at: float | None = None
+    grader: dict[str, Any] = Field(sa_type=JSON)  # the definition, which is emptied on deletion
+    replaced_at: float | None = None  # when the next version was saved; None for the latest
 
 
 class EndpointRow(Owned, table=True):
+    """An outside service that a tenant has saved under a name, with the total tokens used there."""
+
     __tablename__ = "endpoints"
     __table_args__ = (Index(None, "tenant_id", "name"),)
 
     name: str
     url: str = ""
-    sealed_key: str | None = None
+    sealed_key: str | None = None  # the service's API key, encrypted
     input_tokens: int = Field(default=0, sa_type=BigInteger)
     output_tokens: int = Field(default=0, sa_type=BigInteger)
 
 
 class MarkRow(Owned, table=True):
-    """Its id is its rollout's."""
+    """A rollout (one answer sampled in a job) that a person marked good or bad. The row's id is the rollout's id."""
 
     __tablename__ = "marks"
     __table_args__ = (Index(None, "tenant_id", "grader"),)
 
     job_id: str = Field(foreign_key="jobs.id", index=True)
-    task: str | None
-    grader: str | None  # the name of a saved one
-    example: dict[str, Any] = Field(sa_type=JSON)
+    task: str | None  # the rollout's task, if the job has named tasks
+    grader: str | None  # the name of the saved grader that the job's grader was copied from, if any
+    example: dict[str, Any] = Field(sa_type=JSON)  # the answer and its label, as a `schemas.audits.Example`
