@@ -1,4 +1,4 @@
-"""Schedules: staged, for their rules, and then two whole cycles under live traffic."""
+"""Tests the rules of schedules with staged workloads, and then runs two real cycles under live traffic."""
 
 import json
 import threading
@@ -19,9 +19,13 @@ from tunery.evaluations.tables import EvaluationRow
 pytestmark = [pytest.mark.services, pytest.mark.long_on("postgres")]
 
 
-class Staged:
+class StagedSchedule:
+    """A tenant whose alias "live" has a schedule. The test plays the part of each job and evaluation."""
+
     def __init__(self, stage, **settings):
-        self.stage, self.client, self.count = stage, stage.tenant(), 0
+        self.stage = stage
+        self.client = stage.tenant()
+        self.stored_count = 0
         self.client.put("/v1/aliases/live", json={"model": tasks.MODEL}).raise_for_status()
         self.client.patch("/v1/traffic/settings", json={"enabled": True}).raise_for_status()
         body = {"budget_micros": 10_000, "grader": {"type": "length", "max_words": 1}, "interval_seconds": 0}
@@ -32,8 +36,10 @@ class Staged:
         return self.client.get(f"/v1/{route}").raise_for_status().json()
 
     def traffic(self, count, **options):
-        for self.count in range(self.count + 1, self.count + count + 1):  # noqa: B020
-            store(self.stage, self.client, f"prompt {self.count}", **options)
+        """Store `count` completions, each with a prompt that has not been used before."""
+        for _ in range(count):
+            self.stored_count += 1
+            store(self.stage, self.client, f"prompt {self.stored_count}", **options)
         self.stage.reconcile()
 
     @property
@@ -51,15 +57,19 @@ class Staged:
         return {json.loads(line)["messages"][0]["content"] for line in lines}
 
     def play(self, score, seconds=1, before_the_verdict=lambda: None):
-        """The prompts that it trained on, and those that it held out."""
+        """Finish the running cycle, in which the candidate scores `score` and the incumbent 0.5.
+
+        Return the prompts that the cycle trained on, and those that it held out.
+        """
         job = self.stage.admit(self.cycle["job_id"])
         trained = self.prompts(job, "training_file")
         self.stage.observe_seconds(job, seconds)
         self.stage.finish(job)
-        held_out = self.prompts(evaluation := self.cycle["evaluation_id"], "file")
+        evaluation = self.cycle["evaluation_id"]
+        held_out = self.prompts(evaluation, "file")
         for number in range(1, 13):
-            sides = [{"score": each, "finish_reason": "stop"} for each in (0.5, score)]
-            report = {"number": number, "total": 12, "line": number, "prompt": "p", "outcomes": sides}
+            outcomes = [{"score": value, "finish_reason": "stop"} for value in (0.5, score)]
+            report = {"number": number, "total": 12, "line": number, "prompt": "p", "outcomes": outcomes}
             self.stage.workload(evaluation).post("answers", json=report).raise_for_status()
         self.stage.workload(evaluation).post("result", json={})
         before_the_verdict()
@@ -68,7 +78,7 @@ class Staged:
 
 
 def test_cycles_mix_new_rows_with_older_never_train_on_those_held_out_and_stop_at_the_budget(stage):
-    schedule = Staged(stage)
+    schedule = StagedSchedule(stage)
     schedule.traffic(4, model="other")
     assert schedule.waiting_for == "new rows: it has 0 of 5"
     schedule.traffic(20)
@@ -92,16 +102,17 @@ def test_cycles_mix_new_rows_with_older_never_train_on_those_held_out_and_stop_a
 
 
 def test_a_winner_can_become_a_canary_which_holds_the_next_cycle_back(stage):
-    schedule = Staged(stage, canary_weight=0.2)
+    schedule = StagedSchedule(stage, canary_weight=0.2)
     schedule.traffic(150)
     schedule.play(score=1)
-    alias, cycle = schedule.get("aliases/live"), schedule.cycle
+    alias = schedule.get("aliases/live")
+    cycle = schedule.cycle
     assert (cycle["status"], alias["model"]) == ("canary", tasks.MODEL)
     assert alias["canary"] == {"model": cycle["candidate"], "weight": 0.2} and "canary" in schedule.waiting_for
 
 
 def test_a_schedule_deleted_just_before_a_win_leaves_the_alias(stage):
-    schedule = Staged(stage)
+    schedule = StagedSchedule(stage)
     schedule.traffic(150)
 
     def delete():
@@ -114,27 +125,27 @@ def test_a_schedule_deleted_just_before_a_win_leaves_the_alias(stage):
 
 
 def test_rows_without_a_field_that_the_grader_names_are_skipped(stage):
-    schedule = Staged(stage, grader={"type": "json_match", "reference": "{{ item.city }}"}, min_new_rows=120)
-    for at in range(20):
-        store(stage, schedule.client, f"unmarked {at}")
+    schedule = StagedSchedule(stage, grader={"type": "json_match", "reference": "{{ item.city }}"}, min_new_rows=120)
+    for number in range(20):
+        store(stage, schedule.client, f"unmarked {number}")
     schedule.traffic(150, fields={"city": "Oslo"})
     assert {prompt.split()[0] for prompts in schedule.play(score=1) for prompt in prompts} == {"prompt"}
 
 
 def test_settings_under_which_no_cycle_could_pass_are_refused(stage):
-    client = Staged(stage).client
+    client = StagedSchedule(stage).client
     content = json.dumps(tasks.rows(1)[0]).encode()
     file_id = client.post("/v1/files", data={"purpose": "fine-tune"}, files={"file": content}).json()["id"]
-    sound = {"budget_micros": 1, "grader": {"type": "length", "max_words": 1}, "max_completion_tokens": 8}
+    valid = {"budget_micros": 1, "grader": {"type": "length", "max_words": 1}, "max_completion_tokens": 8}
     wrong = {"evaluation_file": file_id, "max_completion_tokens": 256, "environment": desk.python()}
     for name, value in wrong.items():
-        refused = client.put("/v1/aliases/live/schedule", json=sound | {"method": "supervised", name: value})
+        refused = client.put("/v1/aliases/live/schedule", json=valid | {"method": "supervised", name: value})
         assert refused.json()["error"]["param"] == name
 
 
 @pytest.mark.parametrize("cause", ["budget", "deleted", "changed meanwhile"])
 def test_a_cycle_that_cannot_go_on_stops_its_job_and_leaves_the_alias(stage, cause):
-    schedule = Staged(stage)
+    schedule = StagedSchedule(stage)
     schedule.traffic(150)
     job = stage.admit(schedule.cycle["job_id"])
     if cause == "budget":
@@ -155,7 +166,8 @@ def test_a_cycle_that_cannot_go_on_stops_its_job_and_leaves_the_alias(stage, cau
 
 @pytest.mark.long
 def test_one_cycle_is_promoted_and_a_worse_one_rejected_while_no_request_fails(tenant):
-    sdk, done = tenant.sdk, threading.Event()
+    sdk = tenant.sdk
+    done = threading.Event()
     sdk.traffic.configure(enabled=True)
     sdk.aliases.set("live", tasks.MODEL)
 
@@ -189,7 +201,8 @@ def test_one_cycle_is_promoted_and_a_worse_one_rejected_while_no_request_fails(t
     with ThreadPoolExecutor(1) as pool:
         asking = pool.submit(keep_asking)
         try:
-            good, bad = cycle("aaaaaaaa", 1), cycle("11111111", 2)
+            good = cycle("aaaaaaaa", 1)
+            bad = cycle("11111111", 2)
         finally:
             done.set()
     assert (good.status, bad.status, bad.incumbent) == ("promoted", "rejected", good.candidate), (good, bad)

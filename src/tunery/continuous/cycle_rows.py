@@ -1,4 +1,4 @@
-"""Chooses the stored completions that a cycle trains on, and those that it holds out."""
+"""Chooses the stored completions that a cycle trains on, and those that it holds out for its evaluation."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,11 +14,14 @@ from tunery.serving.traffic.tables import CompletionRow
 
 HELD_OUT_ONE_IN = 10
 MAX_HELD_OUT = 500
-_HELD_OUT = col(CompletionRow.prompt_hash) % HELD_OUT_ONE_IN == 0  # by prompt, so no cycle ever trains on one
+# The choice depends only on the prompt, so no cycle trains on a prompt that another cycle holds out.
+_HELD_OUT = col(CompletionRow.prompt_hash) % HELD_OUT_ONE_IN == 0
 
 
 @dataclass(frozen=True)
 class CycleRows:
+    """The completions that match a schedule's filter up to `until`. Those changed after `new_since` are new."""
+
     tenant_id: str
     alias: str
     settings: ScheduleRequest
@@ -26,28 +29,34 @@ class CycleRows:
     until: float
 
     def count_new(self, session: Session) -> int:
-        """Up to the number that is needed."""
+        """Count the new completions that can be trained on, stopping at the schedule's `min_new_rows`."""
         return len(traffic.ids(session, self._new, self.settings.min_new_rows))
 
-    def count_held_out(self, session: Session, most: int) -> int:
+    def count_held_out(self, session: Session, limit: int) -> int:
+        """Count the different prompts that are held out, stopping at `limit`."""
         prompts: Any = self._all.where(_HELD_OUT).with_only_columns(col(CompletionRow.prompt_hash))
-        return count(session, prompts.distinct().limit(most))
+        return count(session, prompts.distinct().limit(limit))
 
     def training(self, session: Session) -> dict[str, list[str]]:
-        """The latest new ones, and a random draw of older ones, which keeps the model from forgetting them."""
-        share, most = self.settings.older_share, self.settings.max_rows
+        """Return the ids to train on, under the keys "new" and "older".
+
+        These are the latest new completions and a random draw of older ones, which keeps the model from forgetting.
+        """
+        older_share = self.settings.older_share
         older = self._trainable.where(CompletionRow.changed_at <= self.new_since).order_by(func.random())
-        drawn = traffic.ids(session, older, int(most * share))
-        new = traffic.ids(session, self._new.order_by(LATEST_FIRST), most - len(drawn))
-        return {"new": new, "older": drawn[: round(len(new) * share / (1 - share))]}
+        older_ids = traffic.ids(session, older, int(self.settings.max_rows * older_share))
+        new_ids = traffic.ids(session, self._new.order_by(LATEST_FIRST), self.settings.max_rows - len(older_ids))
+        # If there are few new completions, fewer older ones are kept, so that they stay within their share.
+        return {"new": new_ids, "older": older_ids[: round(len(new_ids) * older_share / (1 - older_share))]}
 
     def held_out(self, session: Session) -> dict[str, list[str]]:
-        return {"": traffic.ids(session, self._all.where(_HELD_OUT).order_by(LATEST_FIRST), MAX_HELD_OUT)}
+        """Return the ids of the latest held-out completions, as a single group for `write_file`."""
+        return {"all": traffic.ids(session, self._all.where(_HELD_OUT).order_by(LATEST_FIRST), MAX_HELD_OUT)}
 
     @property
     def _all(self) -> traffic.Query:
-        wanted = self.settings.filter.model_copy(update={"model": self.settings.filter.model or self.alias})
-        return traffic.matching(self.tenant_id, wanted).where(CompletionRow.changed_at <= self.until)
+        traffic_filter = self.settings.filter.model_copy(update={"model": self.settings.filter.model or self.alias})
+        return traffic.matching(self.tenant_id, traffic_filter).where(CompletionRow.changed_at <= self.until)
 
     @property
     def _trainable(self) -> traffic.Query:

@@ -1,4 +1,8 @@
-"""Moves a cycle along, by the same calls that a tenant would make. Its id is the idempotency key of each."""
+"""Takes a cycle through its steps: write a training file, run a job, evaluate its model, and ask for a promotion.
+
+A cycle creates its job, evaluation and promotion with the same functions that a tenant's requests use. The cycle's id
+is the idempotency key of each, so a step that is repeated after a crash creates no second one.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -26,46 +30,55 @@ from tunery.serving.traffic.tables import CompletionRow
 from tunery.trainer_jobs.jobs import creation
 from tunery.trainer_jobs.jobs import service as jobs
 
+# The statuses of a cycle whose evaluation reached a verdict.
 DECIDED = ("promoted", "canary", "rejected")
-TRAINING_SHARE = 0.8  # of what is left of the budget; the rest is for the evaluation
-_END_TOKENS = 8  # more than a template puts after an answer
+# The share of a cycle's budget that its job may use. The remainder is for the evaluation.
+TRAINING_SHARE = 0.8
+# An upper bound on the tokens that a chat template puts after an answer.
+_END_TOKENS = 8
+# New values for a cycle's columns. No changes means that the cycle is waiting.
 Changes = dict[str, Any]
 
 
 def advance(platform: Platform, schedule: ScheduleRow, cycle: CycleRow) -> Changes:
-    """Takes the next step, if it is due, and gives what the row must record. An ApiError ends the cycle."""
+    """Take the cycle's next step, if it is due, and return the changes to its row. Raise ApiError to end the cycle."""
     with platform.db.read() as session:
-        caller, spent = on_behalf(session, cycle.tenant_id, schedule.key_id), schedules.cost(session, cycle)
+        caller = on_behalf(session, cycle.tenant_id, schedule.key_id)
+        spent = schedules.cost(session, cycle)
     if cycle.promotion_id:
         promotion = promotions.get_promotion(platform, cycle.tenant_id, cycle.promotion_id)
         if promotion.status != "evaluating":
             return {} if promotion.status == "deploying" else promotion.model_dump(include={"status", "reason"})
     if schedule.deleted_at or spent > cycle.budget_micros:
         if cycle.promotion_id and not promotions.withdraw(platform, cycle.promotion_id, "Its cycle was stopped."):
-            return {}  # it has been decided since, and stands
-        spent_all = f"It used the {in_dollars(cycle.budget_micros)} that was left of the schedule's budget."
-        raise ApiError(409, "The schedule was deleted." if schedule.deleted_at else spent_all)
+            return {}  # the promotion was decided a moment ago, and that decision stands
+        over_budget = f"The cycle used up the {in_dollars(cycle.budget_micros)} that was left of the schedule's budget."
+        raise ApiError(409, "The schedule was deleted." if schedule.deleted_at else over_budget)
     if cycle.promotion_id:
         return {}
     with platform.db.read() as session:
-        if require_alias(session, cycle.tenant_id, cycle.alias).targets[:2] != (cycle.incumbent, None):
+        alias = require_alias(session, cycle.tenant_id, cycle.alias)
+        if alias.model != cycle.incumbent or alias.canary_model is not None:
             raise ApiError(409, f"{cycle.alias} was changed meanwhile, so it is left as it is.")
         incumbent = resolve(session, cycle.tenant_id, cycle.incumbent)
-    work = _Work(platform, caller, cycle, ScheduleRequest.model_validate(cycle.settings), incumbent)
-    return work.evaluate() if cycle.candidate else work.train()
+    steps = _Steps(platform, caller, cycle, ScheduleRequest.model_validate(cycle.settings), incumbent)
+    return steps.evaluate() if cycle.candidate else steps.train()
 
 
 def stop(platform: Platform, cycle: CycleRow) -> None:
-    with suppress(ApiError):  # it has ended
+    """Cancel the cycle's job, and delete its evaluation if that is unfinished."""
+    with suppress(ApiError):  # the job has ended, or was never created
         jobs.request_cancel(platform, cycle.tenant_id, cycle.job_id or "")
-    with suppress(ApiError):
+    with suppress(ApiError):  # the evaluation was deleted, or never created
         evaluation = evaluations.get_evaluation(platform, cycle.tenant_id, cycle.evaluation_id or "")
         if evaluation.status in evaluations.UNFINISHED:
             evaluations.delete_evaluation(platform, cycle.tenant_id, evaluation.id)
 
 
 @dataclass(frozen=True)
-class _Work:
+class _Steps:
+    """The steps of one cycle. Each call takes the first step whose result the cycle's row does not yet hold."""
+
     platform: Platform
     caller: Caller
     cycle: CycleRow
@@ -73,30 +86,43 @@ class _Work:
     incumbent: Target
 
     def train(self) -> Changes:
-        cycle, settings = self.cycle, self.settings
-        more = {"budget_micros": int(cycle.budget_micros * TRAINING_SHARE), "metadata": {"cycle": cycle.id}}
-        request = schedules.job_request(settings, cycle.incumbent, cycle.training_file_id or "unmade", **more)
+        """Write the training file, or create the job, or check whether the job has produced the candidate."""
+        cycle = self.cycle
+        request = schedules.job_request(
+            self.settings,
+            cycle.incumbent,
+            cycle.training_file_id or schedules.NO_FILE_YET,
+            budget_micros=int(cycle.budget_micros * TRAINING_SHARE),
+            metadata={"cycle": cycle.id},
+        )
         if not cycle.training_file_id:
             tokens = creation.settle_hyperparameters(request, self.incumbent).max_completion_tokens
-            return self._file(held_out=False, answer_tokens=None if settings.method == "supervised" else tokens)
+            answer_tokens = None if self.settings.method == "supervised" else tokens
+            return self._write_file(held_out=False, answer_tokens=answer_tokens)
         if not cycle.job_id:
             return {"job_id": creation.create_job(self.platform, self.caller, request, cycle.id, is_retry=False).id}
         job = jobs.get_job(self.platform, cycle.tenant_id, cycle.job_id)
         if job.status in ("failed", "cancelled"):
             raise ApiError(409, f"Its job failed: {job.error.message}" if job.error else "Its job was cancelled.")
+        # A pause that a person asked for is waited out. Any other pause ends the cycle.
         if job.status == "paused" and job.paused_for not in (None, "request", "review"):
             raise ApiError(409, f"Its job was paused for {job.paused_for} at step {job.step}, and is cancelled.")
         return {"candidate": job.fine_tuned_model, "status": "evaluating"} if job.fine_tuned_model else {}
 
     def evaluate(self) -> Changes:
-        cycle, settings = self.cycle, self.settings
-        if not (file_id := settings.evaluation_file or cycle.held_out_file_id):
-            return self._file(held_out=True, answer_tokens=settings.max_completion_tokens)
+        """Write the held-out file, or create the evaluation, or create the promotion that waits for its result."""
+        cycle = self.cycle
+        settings = self.settings
+        file_id = settings.evaluation_file or cycle.held_out_file_id
+        if not file_id:
+            return self._write_file(held_out=True, answer_tokens=settings.max_completion_tokens)
         if not cycle.evaluation_id:
             request = EvaluationRequest(
-                **{name: getattr(settings, name) for name in ("environment", "guard_rails", "max_completion_tokens")},
                 models=[cycle.incumbent, cycle.candidate],
                 grader=settings.deciding[0],
+                environment=settings.environment,
+                guard_rails=settings.guard_rails,
+                max_completion_tokens=settings.max_completion_tokens,
                 file=file_id,
             )
             return {"evaluation_id": evaluations.create_evaluation(self.platform, self.caller, request, cycle.id).id}
@@ -108,27 +134,38 @@ class _Work:
         )
         return {"promotion_id": promotions.create_promotion(self.platform, self.caller, promotion, cycle.id).id}
 
-    def _file(self, held_out: bool, answer_tokens: int | None) -> Changes:
-        """Without `answer_tokens`, it is for a supervised job."""
-        cycle, base = self.cycle, self.incumbent.base
+    def _write_file(self, held_out: bool, answer_tokens: int | None) -> Changes:
+        """Write the cycle's training file or its held-out file.
+
+        `answer_tokens` is the room that each prompt must leave for a sampled answer. It is None for a supervised job,
+        whose rows bring their own answers.
+        """
+        cycle = self.cycle
+        base = self.incumbent.base
+        supervised = answer_tokens is None
 
         def usable(stored: CompletionRow) -> bool:
-            """One row that a job refuses would fail every cycle that drew it. No token is shorter than a byte."""
+            """Whether a job would accept this completion. One refused row would fail every cycle that drew it."""
             answer = {"content": stored.correction} if stored.correction else stored.content["answer"]
-            if answer_tokens is None and (
-                bool(answer.get("reasoning")) != self.incumbent.thinks
-                or (stored.content["tools"] and not base.tool_parser)
-            ):
+            if supervised and bool(answer.get("reasoning")) != self.incumbent.thinks:
                 return False
+            if supervised and stored.content["tools"] and not base.tool_parser:
+                return False
+            # No token is shorter than a byte, so an answer's bytes are an upper bound on its tokens.
             tokens = answer_tokens or _END_TOKENS + sum(len(str(part).encode()) for part in answer.values())
             return stored.prompt_tokens + tokens <= base.context_length
 
         rows = CycleRows(cycle.tenant_id, cycle.alias, self.settings, cycle.new_since, cycle.created_at)
         with self.platform.db.read() as session:
-            ids = rows.held_out(session) if held_out else rows.training(session)
-            given = self.settings.deciding if held_out else [self.settings.grader] if answer_tokens else []
-        needed = variables.row_variables(templates(*(pinning.pin(self.platform, self.caller, each) for each in given)))
-        file, counts = write_file(self.platform, cycle.tenant_id, ids, answer_tokens is None, usable, needed, DAY)
+            if held_out:
+                ids = rows.held_out(session)
+                graders = self.settings.deciding
+            else:
+                ids = rows.training(session)
+                graders = [] if supervised else [self.settings.grader]
+        pinned = [pinning.pin(self.platform, self.caller, grader) for grader in graders]
+        required_variables = variables.row_variables(templates(*pinned))
+        file, counts = write_file(self.platform, cycle.tenant_id, ids, supervised, usable, required_variables, DAY)
         if held_out:
             return {"held_out_file_id": file.id}
         return {"training_file_id": file.id, "new_rows": counts["new"], "older_rows": counts["older"]}

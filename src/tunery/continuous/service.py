@@ -1,4 +1,4 @@
-"""What a tenant asks of schedules. `scheduling` carries them out."""
+"""Sets, lists and deletes schedules, and reports on their cycles. `reconciler` carries the schedules out."""
 
 import itertools
 import time
@@ -37,37 +37,46 @@ from tunery.trainer_jobs.jobs.creation import settle_hyperparameters
 from tunery.trainer_jobs.jobs.references import hold
 
 MAX_SCHEDULES = 20
+# Stands in for the training file's id in a job's request that is only being checked.
+NO_FILE_YET = "unmade"
 
 
 def set_schedule(runs: GraderRuns, caller: Caller, alias: str, request: ScheduleRequest) -> Schedule:
-    """Its code is loaded now, since nobody is watching when a cycle starts. One that is running keeps its settings."""
-    platform, tenant_id = runs.platform, caller.tenant_id
+    """Create or replace an alias's schedule. A cycle that is already running keeps its settings.
+
+    The code of the graders and the environment is loaded now, since nobody is watching for errors when a cycle starts.
+    """
+    platform = runs.platform
+    tenant_id = caller.tenant_id
     with platform.db.read() as session:
         target = callable_target(platform, session, caller, require_alias(session, tenant_id, alias).name)
         if not session.get_one(TenantRow, tenant_id).stores_traffic:
             raise ApiError(400, "A schedule trains on stored traffic. Turn that on with: tunery traffic enable")
-    _require_fit(request, target)
-    given = filter(None, [request.grader, request.evaluation_grader, *request.guard_rails.values()])
-    graders, environment = [runs.validate(caller, grader) for grader in given], request.environment
+    _require_settings_suit_model(request, target)
+    requested_graders = [request.grader, request.evaluation_grader, *request.guard_rails.values()]
+    graders = [runs.validate(caller, grader) for grader in requested_graders if grader]
+    environment = request.environment
     pinning.check_environment(platform, caller, environment, graders)
     with runs.host(caller, graders[0], environment=environment) as host, open_environment(environment, host, graders):
         if request.evaluation_file:
             _require_enough_rows(runs, caller, request, host.folder)
     with platform.db.write() as session:
         file = request.evaluation_file and get_owned(session, FileRow, tenant_id, request.evaluation_file)
-        if not (row := session.exec(_of_alias(tenant_id, alias)).first()):
+        if not (row := session.exec(_schedule_of(tenant_id, alias)).first()):
             if count(session, owned(ScheduleRow, tenant_id)) >= MAX_SCHEDULES:
                 raise ApiError(429, f"You have {MAX_SCHEDULES} schedules, which is the limit. Delete one.")
-            session.add(row := ScheduleRow(id=new_id("schedule-"), tenant_id=tenant_id, alias=alias))
-        row.key_id, row.settings = caller.key_id, request.model_dump(mode="json", exclude_unset=True)
+            row = ScheduleRow(id=new_id("schedule-"), tenant_id=tenant_id, alias=alias)
+            session.add(row)
+        row.key_id = caller.key_id
+        row.settings = request.model_dump(mode="json", exclude_unset=True)
         hold(session, row.id, [file.id] if file else [])
         wake(row)
         return _describe(session, row)
 
 
-def _require_fit(request: ScheduleRequest, target: Target) -> None:
-    """What would otherwise fail every cycle, some only once their training is paid for."""
-    settle_hyperparameters(job_request(request, target.name, "unmade"), target)
+def _require_settings_suit_model(request: ScheduleRequest, target: Target) -> None:
+    """Refuse settings that would fail every cycle, some of them only after the training has been paid for."""
+    settle_hyperparameters(job_request(request, target.name, NO_FILE_YET), target)
     if request.environment:
         catalog.require_tools(target.base, "environment")
     catalog.require_room_for_a_prompt(target.base, request.max_completion_tokens)
@@ -81,23 +90,25 @@ def _require_enough_rows(runs: GraderRuns, caller: Caller, request: ScheduleRequ
     with runs.platform.db.read() as session:
         file = get_owned(session, FileRow, caller.tenant_id, request.evaluation_file or "", "evaluation_file")
     rows = read_rows(runs.scratch.download(file.blob_key, folder / "file"), "file", file.dataset)
-    checked = with_fields(rows, "file", *(pinning.pin(runs.platform, caller, each) for each in request.deciding))
-    if not MIN_ROWS <= sum(1 for _ in itertools.islice(checked, MAX_ROWS + 1)) <= MAX_ROWS:
+    graders = [pinning.pin(runs.platform, caller, grader) for grader in request.deciding]
+    row_count = sum(1 for _ in itertools.islice(with_fields(rows, "file", *graders), MAX_ROWS + 1))
+    if not MIN_ROWS <= row_count <= MAX_ROWS:
         raise ApiError(400, f"evaluation_file: it needs from {MIN_ROWS} to {MAX_ROWS:,} rows.", "evaluation_file")
 
 
-def job_request(settings: ScheduleRequest, model: str, file_id: str, **more: Any) -> JobRequest:
+def job_request(settings: ScheduleRequest, model: str, file_id: str, **job_fields: Any) -> JobRequest:
+    """Build the request for a cycle's training job from the schedule's settings."""
     method: dict[str, object] = {"hyperparameters": settings.hyperparameters}
     if settings.method == "reinforcement":
         method |= {"grader": settings.grader, "environment": settings.environment}
     return JobRequest(
-        model=model, training_file=file_id, method={"type": settings.method, settings.method: method}, **more
+        model=model, training_file=file_id, method={"type": settings.method, settings.method: method}, **job_fields
     )
 
 
 def get_schedule(platform: Platform, tenant_id: str, alias: str) -> Schedule:
     with platform.db.read() as session:
-        return _describe(session, _require(session, tenant_id, alias))
+        return _describe(session, _require_schedule(session, tenant_id, alias))
 
 
 def list_schedules(platform: Platform, tenant_id: str, paging: Paging) -> Page[Schedule]:
@@ -107,9 +118,9 @@ def list_schedules(platform: Platform, tenant_id: str, paging: Paging) -> Page[S
 
 
 def delete_schedule(platform: Platform, tenant_id: str, alias: str) -> Deleted:
-    """A cycle that is running is stopped. The alias stays as it is."""
+    """Delete a schedule. The reconciler stops its running cycle, if there is one, and the alias stays as it is."""
     with platform.db.write() as session:
-        row = _require(session, tenant_id, alias)
+        row = _require_schedule(session, tenant_id, alias)
         row.deleted_at = time.time()
         wake(row)
     return Deleted(id=alias, object="schedule")
@@ -119,37 +130,42 @@ def list_cycles(platform: Platform, tenant_id: str, alias: str, paging: Paging) 
     with platform.db.read() as session:
         query = owned(CycleRow, tenant_id).where(CycleRow.alias == require_alias(session, tenant_id, alias).name)
         rows, more = page(session, query, CycleRow, tenant_id, paging)
-        return Page.of([describe_cycle(session, row) for row in rows], more)
+        return Page.of([_describe_cycle(session, row) for row in rows], more)
 
 
 def cycles_of(schedule: ScheduleRow) -> SelectOfScalar[CycleRow]:
-    """The latest first. They go by the alias, so that making a schedule anew does not renew its budget."""
+    """Return a query for the cycles of the schedule's alias, latest first.
+
+    Cycles of the alias's earlier schedules are included, so that deleting a schedule and setting it again does not
+    renew its budget.
+    """
     query = owned(CycleRow, schedule.tenant_id).where(CycleRow.alias == schedule.alias)
     return query.order_by(col(CycleRow.created_at).desc())
 
 
 def cost(session: Session, cycle: CycleRow) -> int:
-    return round(
-        sum(caps.spent(session, cycle.tenant_id, each) for each in (cycle.job_id, cycle.evaluation_id) if each)
-    )
+    """Return what a cycle's job and evaluation have cost so far, in micro-dollars."""
+    owner_ids = [cycle.job_id, cycle.evaluation_id]
+    return round(sum(caps.spent(session, cycle.tenant_id, owner_id) for owner_id in owner_ids if owner_id))
 
 
 def spent_this_month(session: Session, schedule: ScheduleRow) -> int:
+    """Return the cost, in micro-dollars, of the alias's cycles that started in this calendar month."""
     recent = session.exec(cycles_of(schedule).where(CycleRow.created_at > time.time() - 32 * DAY)).all()
     return sum(cost(session, cycle) for cycle in recent if month_of(cycle.created_at) == this_month())
 
 
-def describe_cycle(session: Session, row: CycleRow) -> Cycle:
+def _describe_cycle(session: Session, row: CycleRow) -> Cycle:
     fields = row.model_dump(include=set(Cycle.model_fields) - {"created_at"})
     return Cycle(**fields, created_at=int(row.created_at), spent_micros=cost(session, row))
 
 
-def _of_alias(tenant_id: str, alias: str) -> SelectOfScalar[ScheduleRow]:
+def _schedule_of(tenant_id: str, alias: str) -> SelectOfScalar[ScheduleRow]:
     return owned(ScheduleRow, tenant_id).where(ScheduleRow.alias == alias)
 
 
-def _require(session: Session, tenant_id: str, alias: str) -> ScheduleRow:
-    if not (row := session.exec(_of_alias(tenant_id, alias)).first()):
+def _require_schedule(session: Session, tenant_id: str, alias: str) -> ScheduleRow:
+    if not (row := session.exec(_schedule_of(tenant_id, alias)).first()):
         raise ApiError(404, f"No alias called {alias!r:.100} has a schedule.", code="not_found")
     return row
 

@@ -1,4 +1,4 @@
-"""Turns stored completions into a file that a job or an evaluation can read."""
+"""Turns stored completions (an alias's or a model's recorded traffic) into a file for a job or an evaluation."""
 
 import itertools
 import tempfile
@@ -22,8 +22,9 @@ from tunery.schemas.traffic import TrafficDatasetRequest, TrafficFilter
 from tunery.serving.traffic import service as traffic
 from tunery.serving.traffic.tables import CompletionRow
 
-READ_AT_ONCE = 50
+READ_BATCH_SIZE = 50
 LATEST_FIRST = col(CompletionRow.changed_at).desc()
+# These filters split the completions into three sets, in order of preference.
 _FEEDBACK_FIRST = [
     TrafficFilter(has_correction=True),
     TrafficFilter(has_correction=False, has_feedback=True),
@@ -34,72 +35,90 @@ _FEEDBACK_FIRST = [
 def create_dataset(
     platform: Platform, tenant_id: str, request: TrafficDatasetRequest, idempotency_key: str | None
 ) -> File:
+    """Create a file from the latest stored completions that match the request's filter."""
     with platform.db.read() as session:
         ids = traffic.ids(session, traffic.matching(tenant_id, request.filter).order_by(LATEST_FIRST), request.limit)
     supervised = request.method == "supervised"
-    return write_file(platform, tenant_id, {"": ids}, supervised, idempotency_key=idempotency_key)[0]
+    file, _ = write_file(platform, tenant_id, {"all": ids}, supervised, idempotency_key=idempotency_key)
+    return file
 
 
 def write_file(
     platform: Platform,
     tenant_id: str,
-    ids: Mapping[str, Sequence[str]],
+    ids_by_group: Mapping[str, Sequence[str]],
     supervised: bool,
     usable: Callable[[CompletionRow], bool] = lambda _: True,
-    needed: Sequence[str] = (),
+    required_variables: Sequence[str] = (),
     expires_after: int | None = None,
     idempotency_key: str | None = None,
 ) -> tuple[File, Counter[str]]:
-    """The file, and how many rows each list of ids gave. A row must have the `needed` variables.
+    """Write completions to a new file. Return the file, and how many rows came from each named group of ids.
+
+    A completion is skipped if it is not `usable`, if its row lacks one of the `required_variables` (those that a
+    grader's templates read), or if the row is too large.
 
     Of equal prompts, a reinforcement file keeps one with a correction, else one with feedback, and else the first.
     """
-    counts, seen = Counter[str](), set[bytes]()
+    counts = Counter[str]()
+    fingerprints = set[bytes]()
+    filters = [TrafficFilter()] if supervised else _FEEDBACK_FIRST
     with tempfile.TemporaryFile(dir=platform.settings.data_dir) as content:
-        for narrower, (source, some) in itertools.product([None] if supervised else _FEEDBACK_FIRST, ids.items()):
-            for stored in filter(usable, _read(platform, tenant_id, some, narrower)):
-                if not (row := _lesson(stored) if supervised else _prompt(stored)) or not _has(row, needed):
+        for traffic_filter, (group, ids) in itertools.product(filters, ids_by_group.items()):
+            for stored in filter(usable, _read(platform, tenant_id, ids, traffic_filter)):
+                row = _supervised_row(stored) if supervised else _prompt_row(stored)
+                if not row or not _has_variables(row, required_variables):
                     continue
-                if len(line := to_json(row)) > MAX_ROW_CHARACTERS or content.tell() + len(line) >= MAX_FILE_BYTES:
+                line = to_json(row)
+                if len(line) > MAX_ROW_CHARACTERS or content.tell() + len(line) >= MAX_FILE_BYTES:
                     continue
-                if supervised or (fingerprint := Row(0, line.decode()).fingerprint) not in seen:
-                    seen.update([] if supervised else [fingerprint])
-                    content.write(line + b"\n")
-                    counts[source] += 1
+                if not supervised:
+                    fingerprint = Row(0, line.decode()).fingerprint
+                    if fingerprint in fingerprints:
+                        continue
+                    fingerprints.add(fingerprint)
+                content.write(line + b"\n")
+                counts[group] += 1
         if not counts:
-            found = sum(map(len, ids.values()))
-            raise ApiError(400, f"{found:,} stored completion(s) match, and none gives a row.", "filter", "no_rows")
+            matches = sum(map(len, ids_by_group.values()))
+            raise ApiError(400, f"{matches:,} stored completion(s) match, and none gives a row.", "filter", "no_rows")
         upload = Upload(content, "traffic.jsonl", "fine-tune", expires_after)
         return create_file(platform, tenant_id, upload, idempotency_key), counts
 
 
-def _has(row: dict[str, Any], needed: Sequence[str]) -> bool:
+def _has_variables(row: dict[str, Any], names: Sequence[str]) -> bool:
     try:
-        for variable in needed:
-            variables.value(variable, {"item": row})
+        for name in names:
+            variables.value(name, {"item": row})
     except variables.VariableError:
         return False
     return True
 
 
 def _read(
-    platform: Platform, tenant_id: str, ids: Sequence[str], narrower: TrafficFilter | None
+    platform: Platform, tenant_id: str, ids: Sequence[str], traffic_filter: TrafficFilter
 ) -> Iterator[CompletionRow]:
-    for first in range(0, len(ids), READ_AT_ONCE):
-        some = ids[first : first + READ_AT_ONCE]
+    """Yield the completions with these ids that match the filter, in the order of `ids`."""
+    for start in range(0, len(ids), READ_BATCH_SIZE):
+        batch = ids[start : start + READ_BATCH_SIZE]
         with platform.db.read() as session:
-            query = traffic.matching(tenant_id, narrower or TrafficFilter()).where(col(CompletionRow.id).in_(some))
+            query = traffic.matching(tenant_id, traffic_filter).where(col(CompletionRow.id).in_(batch))
             rows = {row.id: row for row in session.exec(query)}
-        yield from (rows[each] for each in some if each in rows)
+        yield from (rows[row_id] for row_id in batch if row_id in rows)
 
 
-def _lesson(stored: CompletionRow) -> dict[str, Any] | None:
-    """Only the last turn is taught: the correction, or else an answer that was not cut off."""
+def _supervised_row(stored: CompletionRow) -> dict[str, Any] | None:
+    """Return the conversation as a supervised example, or None if it does not make a valid one.
+
+    Only the last turn is trained on. That is the correction, or else the model's answer if it was not cut off.
+    """
     if not stored.correction and stored.finish_reason == "length":
         return None
     earlier = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in stored.content["messages"]]
     answer = {"role": "assistant", "content": stored.correction} if stored.correction else stored.content["answer"]
-    row = {"messages": [*earlier, answer]} | ({"tools": tools} if (tools := stored.content["tools"]) else {})
+    row = {"messages": [*earlier, answer]}
+    if tools := stored.content["tools"]:
+        row["tools"] = tools
     try:
         Conversation.model_validate(row)
     except ValidationError:
@@ -107,11 +126,23 @@ def _lesson(stored: CompletionRow) -> dict[str, Any] | None:
     return row
 
 
-def _prompt(stored: CompletionRow) -> dict[str, Any] | None:
-    """Up to the user's last message, without calls and their results, which an environment makes anew."""
+def _prompt_row(stored: CompletionRow) -> dict[str, Any] | None:
+    """Return a row for reinforcement or an evaluation, or None if the conversation has no message from the user.
+
+    The prompt ends at the user's last message. Tool calls and their results are left out, since the model makes
+    them again in the environment.
+    """
     turns = [turn for turn in stored.content["messages"] if turn["role"] != "tool" and not turn.get("tool_calls")]
-    if not (end := max((at for at, turn in enumerate(turns, 1) if turn["role"] == "user"), default=0)):
+    while turns and turns[-1]["role"] != "user":
+        turns.pop()
+    if not turns:
         return None
     answer = stored.content["answer"]["content"]
-    own = {"completion": stored.correction or answer, "answer": answer, "score": stored.score}
-    return {"messages": turns[:end], **own, "completion_id": stored.id, **(stored.fields or {})}
+    return {
+        "messages": turns,
+        "completion": stored.correction or answer,
+        "answer": answer,
+        "score": stored.score,
+        "completion_id": stored.id,
+        **(stored.fields or {}),
+    }

@@ -1,4 +1,7 @@
-"""From an evaluation's scores to intervals, and from those to whether a candidate has won."""
+"""The statistics of an evaluation: confidence intervals for its scores, and whether a candidate model has won.
+
+The incumbent is the model that the candidate would replace. A guard rail is an extra grader whose score must not fall.
+"""
 
 from collections.abc import Sequence
 
@@ -7,42 +10,55 @@ import numpy
 from tunery.schemas.evaluations import Contestant, Interval, Measure, ModelResult, Outcome
 
 RESAMPLES = 2000
-# With fewer, a bootstrap is sure of far too much.
+# With fewer rows than this, a bootstrap interval is far too narrow.
 MIN_ROWS = 10
+# No candidate wins if more than this share of the rows cannot be compared.
 MAX_ERROR_SHARE = 0.05
 
 Scores = Sequence[float | None]
 
 
 def estimate(scores: Scores) -> Interval:
+    """Return the mean of the scores that are not None, with its 95% bootstrap interval if there are enough."""
     values = numpy.array([score for score in scores if score is not None])
     if len(values) < MIN_ROWS:
         return Interval(mean=values.mean() if len(values) else None, low=None, high=None, rows=len(values))
-    chance = numpy.random.default_rng(0)
-    means = [chance.choice(values, (100, len(values))).mean(axis=1) for _ in range(RESAMPLES // 100)]
+    rng = numpy.random.default_rng(0)
+    # Resamples are drawn 100 at a time, to limit the memory that they take.
+    means = [rng.choice(values, (100, len(values))).mean(axis=1) for _ in range(RESAMPLES // 100)]
     low, high = numpy.quantile(means, [0.025, 0.975])
     return Interval(mean=values.mean(), low=low, high=high, rows=len(values))
 
 
 def difference(scores: Scores, baseline: Scores) -> Interval:
-    """Row by row, so that rows which are hard for both add no noise."""
-    return estimate([None if a is None or b is None else a - b for a, b in zip(scores, baseline, strict=True)])
+    """Estimate `scores` minus `baseline`, paired by row, so that rows which are hard for both add no noise."""
+    pairs = zip(scores, baseline, strict=True)
+    return estimate([score - other for score, other in pairs if score is not None and other is not None])
 
 
 def summarise(
-    contestant: Contestant, own: Sequence[Outcome], baseline: Sequence[Outcome], rails: Sequence[str]
+    contestant: Contestant, outcomes: Sequence[Outcome], baseline: Sequence[Outcome], rails: Sequence[str]
 ) -> ModelResult:
+    """Return one model's results: its scores, their difference from the baseline's, and its errors, latency and cost.
+
+    For the baseline model itself, pass the same object as `outcomes` and `baseline`. `rails` names the guard rails.
+    """
+
     def measure(rail: str | None) -> Measure:
-        scores = _scores(own, rail)
-        gap = None if own is baseline else difference(scores, _scores(baseline, rail))
+        scores = _scores(outcomes, rail)
+        gap = None if outcomes is baseline else difference(scores, _scores(baseline, rail))
         return Measure(score=estimate(scores), difference=gap)
 
-    answered, errors = [each for each in own if each.finish_reason], [each.error for each in own if each.error]
-    inputs, outputs = sum(each.input_tokens for each in own), sum(each.output_tokens for each in own)
-    p50, p95 = numpy.quantile([1000 * each.seconds for each in answered], [0.5, 0.95]) if answered else (None, None)
+    latencies_ms = [1000 * outcome.seconds for outcome in outcomes if outcome.finish_reason]  # of the answered rows
+    p50, p95 = numpy.quantile(latencies_ms, [0.5, 0.95]) if latencies_ms else (None, None)
+    errors = [outcome.error for outcome in outcomes if outcome.error]
+    input_tokens = sum(outcome.input_tokens for outcome in outcomes)
+    output_tokens = sum(outcome.output_tokens for outcome in outcomes)
     cost = None
-    if answered and contestant.input_price is not None and contestant.output_price is not None:
-        cost = round(1000 * (inputs * contestant.input_price + outputs * contestant.output_price) / len(answered))
+    if latencies_ms and contestant.input_price is not None and contestant.output_price is not None:
+        # A price in dollars per million tokens is also in micro-dollars per token.
+        micros = input_tokens * contestant.input_price + output_tokens * contestant.output_price
+        cost = round(1000 * micros / len(latencies_ms))
     return ModelResult(
         **dict(measure(None)),
         label=contestant.label,
@@ -50,11 +66,11 @@ def summarise(
         guard_rails={rail: measure(rail) for rail in rails},
         errors=len(errors),
         first_error=errors[0] if errors else None,
-        truncated=sum(each.finish_reason == "length" for each in own),
+        truncated=sum(outcome.finish_reason == "length" for outcome in outcomes),
         latency_p50=p50,
         latency_p95=p95,
-        input_tokens=inputs,
-        output_tokens=outputs,
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
         micros_per_1000_requests=cost,
     )
 
@@ -62,12 +78,14 @@ def summarise(
 def verdict(
     candidate: Sequence[Outcome], incumbent: Sequence[Outcome], rails: Sequence[str], tolerance: float
 ) -> tuple[bool, str]:
-    """Whether the candidate should replace the incumbent, and why. What was not measured counts against it."""
+    """Return whether the candidate should replace the incumbent, and the reason in a sentence.
+
+    Whatever could not be measured counts against the candidate. `tolerance` is how far a guard rail's mean may fall.
+    """
     pairs = list(zip(candidate, incumbent, strict=True))
-    if (
-        unfair := sum(bool(a.error or b.error) or (a.score is None) != (b.score is None) for a, b in pairs)
-    ) > MAX_ERROR_SHARE * len(pairs):
-        return False, f"A model or a grader failed on {unfair} of {len(pairs)} rows, or scored only one of the two."
+    failed = sum(bool(new.error or old.error) or (new.score is None) != (old.score is None) for new, old in pairs)
+    if failed > MAX_ERROR_SHARE * len(pairs):
+        return False, f"A model or a grader failed on {failed} of {len(pairs)} rows, or scored only one of the two."
     gap = difference(_scores(candidate, None), _scores(incumbent, None))
     if gap.low is None:
         return False, f"Both models have a score on only {gap.rows} row(s), and a comparison needs {MIN_ROWS}."
@@ -75,12 +93,15 @@ def verdict(
     if gap.low <= 0:
         return False, f"The candidate is not surely better. Its score differs from the incumbent's by {figures}."
     for rail in rails:
-        if (change := difference(_scores(candidate, rail), _scores(incumbent, rail)).mean) is None:
+        change = difference(_scores(candidate, rail), _scores(incumbent, rail)).mean
+        if change is None:
             return False, f"The guard rail {rail} has no row with a score for both models."
         if change < -tolerance - 1e-9:
             return False, f"The guard rail {rail} falls by {-change:.3g}, although the score changes by {figures}."
-    return True, f"The candidate beats the incumbent by {figures}{', and no guard rail falls' * bool(rails)}."
+    about_rails = ", and no guard rail falls" if rails else ""
+    return True, f"The candidate beats the incumbent by {figures}{about_rails}."
 
 
 def _scores(outcomes: Sequence[Outcome], rail: str | None) -> Scores:
-    return [each.score if rail is None else each.guard_rails.get(rail) for each in outcomes]
+    """Return each row's score from the named guard rail, or from the main grader if `rail` is None."""
+    return [outcome.score if rail is None else outcome.guard_rails.get(rail) for outcome in outcomes]

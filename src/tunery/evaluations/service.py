@@ -1,4 +1,4 @@
-"""What a tenant asks of evaluations. `evaluating` carries them out."""
+"""Creates, lists and deletes evaluations, and reads their answers. `reconciler` carries the evaluations out."""
 
 import time
 
@@ -34,7 +34,9 @@ MAX_UNFINISHED = 20
 def create_evaluation(
     platform: Platform, caller: Caller, request: EvaluationRequest, idempotency_key: str | None
 ) -> Evaluation:
-    tenant_id, evaluation_id = caller.tenant_id, new_id("eval-")
+    """Queue an evaluation. Its graders and models are fixed now, and what it uses cannot be deleted until it ends."""
+    tenant_id = caller.tenant_id
+    evaluation_id = new_id("eval-")
     settings = EvaluationSettings(**{name: getattr(request, name) for name in EvaluationSettings.model_fields})
     settings.grader = pinning.pin(platform, caller, request.grader)
     settings.guard_rails = {name: pinning.pin(platform, caller, rail) for name, rail in request.guard_rails.items()}
@@ -43,13 +45,11 @@ def create_evaluation(
         if earlier := idempotency.replay(session, EvaluationRow, tenant_id, idempotency_key, request, evaluation_id):
             return _describe(earlier)
         caps.require_room(session, tenant_id, caller.key_id)
-        needed = [get_owned(session, FileRow, tenant_id, request.file, "file").id]
-        settings.models = [_pin(platform, session, caller, each, needed) for each in request.models]
-        if (
-            count(session, owned(EvaluationRow, tenant_id).where(col(EvaluationRow.status).in_(UNFINISHED)))
-            >= MAX_UNFINISHED
-        ):
-            raise ApiError(429, f"You have {MAX_UNFINISHED} unfinished evaluations, which is the limit.")
+        held_ids = [get_owned(session, FileRow, tenant_id, request.file, "file").id]
+        settings.models = [_pin_model(platform, session, caller, model, held_ids) for model in request.models]
+        unfinished = owned(EvaluationRow, tenant_id).where(col(EvaluationRow.status).in_(UNFINISHED))
+        if count(session, unfinished) >= MAX_UNFINISHED:
+            raise ApiError(429, f"You have {MAX_UNFINISHED} unfinished evaluations, which is the limit. Wait for one.")
         row = EvaluationRow(
             id=evaluation_id,
             tenant_id=tenant_id,
@@ -59,7 +59,7 @@ def create_evaluation(
             next_run_at=time.time(),
         )
         session.add(row)
-        hold(session, row.id, [*needed, *pinning.judge_adapters(session, tenant_id, *settings.graders)])
+        hold(session, row.id, [*held_ids, *pinning.judge_adapters(session, tenant_id, *settings.graders)])
         return _describe(row)
 
 
@@ -75,21 +75,21 @@ def list_evaluations(platform: Platform, tenant_id: str, paging: Paging) -> Page
 
 
 def list_answers(platform: Platform, tenant_id: str, evaluation_id: str, paging: Paging) -> Page[SideBySide]:
+    """List the rows answered so far, each with every model's answer under the model's label."""
     with platform.db.read() as session:
-        labels = [
-            each["label"] for each in get_owned(session, EvaluationRow, tenant_id, evaluation_id).settings["models"]
-        ]
+        evaluation = get_owned(session, EvaluationRow, tenant_id, evaluation_id)
         query = owned(AnswersRow, tenant_id).where(AnswersRow.evaluation_id == evaluation_id)
         rows, more = page(session, query, AnswersRow, tenant_id, paging, by=AnswersRow.number)
-    sides = [
-        SideBySide(id=r.id, line=r.line, prompt=r.prompt, outcomes=dict(zip(labels, r.outcomes, strict=True)))
-        for r in rows
+    labels = [model["label"] for model in evaluation.settings["models"]]
+    answers = [
+        SideBySide(id=row.id, line=row.line, prompt=row.prompt, outcomes=dict(zip(labels, row.outcomes, strict=True)))
+        for row in rows
     ]
-    return Page.of(sides, more)
+    return Page.of(answers, more)
 
 
 def delete_evaluation(platform: Platform, tenant_id: str, evaluation_id: str) -> Deleted:
-    """It stops if it is running, and its answers go."""
+    """Mark an evaluation as deleted. The reconciler then stops it if it is running, and removes its answers."""
     with platform.db.write() as session:
         row = get_owned(session, EvaluationRow, tenant_id, evaluation_id)
         row.deleted_at = time.time()
@@ -98,29 +98,33 @@ def delete_evaluation(platform: Platform, tenant_id: str, evaluation_id: str) ->
 
 
 def outcomes(session: Session, evaluation: EvaluationRow) -> list[list[Outcome]]:
-    """By model, then by row. The answers' text is left out."""
-    query = (
-        select(AnswersRow.outcomes).where(AnswersRow.evaluation_id == evaluation.id).order_by(col(AnswersRow.number))
-    )
-    rows = [
-        [Outcome(**each | {"answer": "", "turns": []}) for each in row]
-        for row in session.exec(query.execution_options(yield_per=100))
-    ]
-    return [list(of_model) for of_model in zip(*rows, strict=True)]
+    """Return an evaluation's outcomes, indexed by model and then by row. The answers' text is left out."""
+    query = select(AnswersRow.outcomes).where(AnswersRow.evaluation_id == evaluation.id)
+    rows = session.exec(query.order_by(col(AnswersRow.number)).execution_options(yield_per=100))
+    by_row = [[Outcome(**outcome | {"answer": "", "turns": []}) for outcome in row] for row in rows]
+    return [list(model_outcomes) for model_outcomes in zip(*by_row, strict=True)]
 
 
-def _pin(platform: Platform, session: Session, caller: Caller, contestant: Contestant, needed: list[str]) -> Contestant:
-    """An alias is resolved now, so that one model answers every row. `needed` gains its adapter."""
+def _pin_model(
+    platform: Platform, session: Session, caller: Caller, contestant: Contestant, held_ids: list[str]
+) -> Contestant:
+    """Check a model to be evaluated, and return a copy with its label and prices filled in.
+
+    An alias is resolved now, so that one model answers every row. The model's adapter is appended to `held_ids`.
+    """
     pinned = contestant.model_copy(update={"label": contestant.label or contestant.model})
     if contestant.endpoint:
         endpoints.address(platform, session, caller.tenant_id, contestant.endpoint)
         return pinned
     target = callable_target(platform, session, caller, contestant.model)
-    needed += [target.adapter.id] if target.adapter else []
-    prices = (
-        (None, None) if target.deployment else (target.rates["input_tokens"] / 1e6, target.rates["output_tokens"] / 1e6)
-    )
-    pinned.model, (pinned.input_price, pinned.output_price) = target.name, prices
+    if target.adapter:
+        held_ids.append(target.adapter.id)
+    pinned.model = target.name
+    if target.deployment:  # a deployment is paid for by the second, so its tokens have no price
+        pinned.input_price = pinned.output_price = None
+    else:
+        pinned.input_price = target.rates["input_tokens"] / 1e6
+        pinned.output_price = target.rates["output_tokens"] / 1e6
     return pinned
 
 

@@ -1,4 +1,4 @@
-"""Evaluations, promotions and schedules."""
+"""The tables of evaluations, and of the answers that they collect."""
 
 from typing import Any
 
@@ -9,19 +9,22 @@ from tunery.core.tables import Leased, Owned
 
 
 class EvaluationRow(Owned, Leased, table=True):
+    """A comparison of models, which all answer the rows of one file and are scored by the same graders."""
+
     __tablename__ = "evaluations"
     __table_args__ = (Index(None, "tenant_id", "created_at"),)
 
-    key_id: str
+    key_id: str  # the API key that created the evaluation, and that it spends under
     file_id: str = Field(foreign_key="files.id")
-    settings: dict[str, Any] = Field(sa_type=JSON)  # with graders pinned, and each model's label and prices filled in
+    # An `EvaluationSettings`, with its graders pinned and each model's label and prices filled in.
+    settings: dict[str, Any] = Field(sa_type=JSON)
 
     status: str = Field(default="queued", index=True)
-    failures: int = 0
+    failures: int = 0  # how often its workload has failed since a row was last answered
     rows_done: int = 0
     total_rows: int | None = None
     error: dict[str, Any] | None = Field(default=None, sa_type=JSON)
-    results: list[dict[str, Any]] | None = Field(default=None, sa_type=JSON)
+    results: list[dict[str, Any]] | None = Field(default=None, sa_type=JSON)  # a `ModelResult` for each model
 
 
 class AnswersRow(Owned, table=True):
@@ -31,7 +34,7 @@ class AnswersRow(Owned, table=True):
     __table_args__ = (UniqueConstraint("evaluation_id", "number"),)
 
     evaluation_id: str = Field(foreign_key="evaluations.id")
-    number: int
-    line: int
-    prompt: str
-    outcomes: list[dict[str, Any]] = Field(sa_type=JSON)
+    number: int  # the row's position among the file's rows, from 1
+    line: int  # the row's line in the file
+    prompt: str  # the user's last message
+    outcomes: list[dict[str, Any]] = Field(sa_type=JSON)  # an `Outcome` for each model, in the settings' order

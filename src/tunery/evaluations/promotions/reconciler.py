@@ -1,4 +1,10 @@
-"""The promotion reconciler: it waits for the evaluation, warms a successor, moves the alias, and stops the loser."""
+"""The promotion reconciler: a background loop that takes each promotion through these stages.
+
+1. It waits for the evaluation, and decides whether the candidate has won.
+2. If the incumbent has a dedicated deployment, it starts one for the candidate and waits until that is ready.
+3. It moves the alias.
+4. After the rollback window, it deletes whichever of the two deployments is no longer in use.
+"""
 
 import time
 from contextlib import suppress
@@ -25,14 +31,15 @@ from tunery.serving.models import find_alias, resolve
 from tunery.trainer_jobs.jobs.references import hold
 
 WATCH_SECONDS = 0.5
-DEPLOYING_SECONDS = 3600
+DEPLOY_TIMEOUT_SECONDS = 3600
 
 
 def step(platform: Platform, lease: Lease[PromotionRow]) -> float | None:
+    """Take the promotion's next step. Return the seconds until the step after it, or None if nothing is left."""
     if lease.row.status not in UNFINISHED:
-        return _stop_the_unused(platform, lease)
+        return _delete_unused_deployments(platform, lease)
     try:
-        return (_decide if lease.row.status == "evaluating" else _deploy)(platform, lease)
+        return _decide(platform, lease) if lease.row.status == "evaluating" else _deploy(platform, lease)
     except ApiError as error:
         with lease.write() as (session, row):
             _end(session, row, "failed", error.message)
@@ -40,34 +47,40 @@ def step(platform: Platform, lease: Lease[PromotionRow]) -> float | None:
 
 
 def _decide(platform: Platform, lease: Lease[PromotionRow]) -> float:
+    """Once the evaluation has succeeded, either reject the candidate or go on to deploy it."""
     row = lease.row
     with platform.db.read() as session:
         evaluation = session.get_one(EvaluationRow, row.evaluation_id)
-        if evaluation.deleted_at or evaluation.error:
-            cause = (
-                f"failed: {evaluation.error['message']}"
-                if evaluation.error and not evaluation.deleted_at
-                else "was deleted."
-            )
-            raise ApiError(409, f"The evaluation {cause}")
+        if evaluation.deleted_at:
+            raise ApiError(409, "The evaluation was deleted.")
+        if evaluation.error:
+            raise ApiError(409, f"The evaluation failed: {evaluation.error['message']}")
         if evaluation.status != "succeeded":
             return WATCH_SECONDS
-        by_model, rails = evaluations.outcomes(session, evaluation), list(evaluation.settings["guard_rails"])
+        by_model = evaluations.outcomes(session, evaluation)
+    rails = list(evaluation.settings["guard_rails"])
     won, reason = comparisons.verdict(
         by_model[row.candidate_place], by_model[row.incumbent_place], rails, row.guard_rail_tolerance
     )
     with lease.write() as (session, row):
         if won:
-            row.status, row.reason, row.deploying_since = "deploying", reason, time.time()
+            row.status = "deploying"
+            row.reason = reason
+            row.deploying_since = time.time()
         else:
             _end(session, row, "rejected", reason)
     return 0
 
 
 def _deploy(platform: Platform, lease: Lease[PromotionRow]) -> float:
-    """In one transaction, so no successor is made twice, and the alias moves only from the version that lost."""
+    """Move the alias to the winning candidate, once any deployment that the candidate needs is ready.
+
+    Each call is one transaction, so that the candidate's deployment is never created twice, and the alias moves only
+    if it is still at the version that lost.
+    """
     with lease.write() as (session, row):
-        alias, caller = find_alias(session, row.tenant_id, row.alias), on_behalf(session, row.tenant_id, row.key_id)
+        alias = find_alias(session, row.tenant_id, row.alias)
+        caller = on_behalf(session, row.tenant_id, row.key_id)
         if not alias or alias.version != row.alias_version:
             raise ApiError(409, f"{row.alias} was changed meanwhile, so it is left as it is.")
         if row.canary_weight:
@@ -75,52 +88,60 @@ def _deploy(platform: Platform, lease: Lease[PromotionRow]) -> float:
             aliases.point(session, caller, row.alias, AliasRequest(model=alias.model, canary=canary))
             _end(session, row, "canary", row.reason or "")
             return 0
-        old = resolve(session, row.tenant_id, row.alias).deployment
-        new = (
-            session.get(DeploymentRow, row.successor_id)
-            if row.successor_id
-            else resolve(session, row.tenant_id, row.model).deployment
-        )
-        if old and not new:
-            like_the_old = old.model_dump(include={"min_replicas", "max_replicas"}) | {"precision": old.asked_precision}
-            row.successor_id = deployments.add(
-                platform, session, caller, DeploymentRequest(model=row.model, **like_the_old)
-            ).id
+        replaced = resolve(session, row.tenant_id, row.alias).deployment
+        if row.successor_id:
+            successor = session.get(DeploymentRow, row.successor_id)
+        else:
+            successor = resolve(session, row.tenant_id, row.model).deployment
+        if replaced and not successor:
+            request = DeploymentRequest(
+                model=row.model,
+                min_replicas=replaced.min_replicas,
+                max_replicas=replaced.max_replicas,
+                precision=replaced.asked_precision,
+            )
+            row.successor_id = deployments.add(platform, session, caller, request).id
             return WATCH_SECONDS
-        if new and not _is_warm(session, row, new):
+        if successor and not _is_ready(session, row, successor):
             return WATCH_SECONDS
-        aliases.point(session, caller, row.alias, AliasRequest(model=new.model if new else row.model))
-        if old:
-            row.replaced_id, row.rollback_until = old.id, time.time() + row.rollback_seconds
+        aliases.point(session, caller, row.alias, AliasRequest(model=successor.model if successor else row.model))
+        if replaced:
+            row.replaced_id = replaced.id
+            row.rollback_until = time.time() + row.rollback_seconds
         _end(session, row, "promoted", row.reason or "")
     return 0
 
 
-def _is_warm(session: Session, row: PromotionRow, deployment: DeploymentRow) -> bool:
+def _is_ready(session: Session, row: PromotionRow, deployment: DeploymentRow) -> bool:
+    """Return whether the deployment has its minimum of replicas serving. Raise if it has failed or timed out."""
     if deployment.deleted_at or deployment.error:
         cause = f"failed: {deployment.error['message']}" if deployment.error else "was deleted."
         raise ApiError(409, f"The candidate won, but its deployment {cause}")
-    if time.time() - (row.deploying_since or 0) > DEPLOYING_SECONDS:
-        raise ApiError(409, f"The candidate won, but its deployment was not ready in {DEPLOYING_SECONDS} seconds.")
+    if time.time() - (row.deploying_since or 0) > DEPLOY_TIMEOUT_SECONDS:
+        raise ApiError(409, f"The candidate won, but its deployment was not ready in {DEPLOY_TIMEOUT_SECONDS} seconds.")
     ready = sum(replica.serving for replica in attempts.unended(session, deployment.pool_id))
     return deployment.status == "ready" and ready >= deployment.min_replicas
 
 
 def _end(session: Session, row: PromotionRow, status: str, reason: str) -> None:
-    row.status, row.reason = status, reason
-    hold(session, row.id)
+    row.status = status
+    row.reason = reason
+    hold(session, row.id)  # releases the candidate's adapter
 
 
-def _stop_the_unused(platform: Platform, lease: Lease[PromotionRow]) -> float | None:
-    """Whichever of its two deployments has no traffic by now, unless a later promotion still counts on it."""
+def _delete_unused_deployments(platform: Platform, lease: Lease[PromotionRow]) -> float | None:
+    """After the rollback window, delete whichever of the promotion's two deployments no alias sends traffic to.
+
+    A deployment is kept if it is in the rollback window of a later promotion.
+    """
     row = lease.row
-    if (left := (row.rollback_until or 0) - time.time()) > 0:
-        return left
+    seconds_left = (row.rollback_until or 0) - time.time()
+    if seconds_left > 0:
+        return seconds_left
     with platform.db.read() as session:
-        later = session.exec(
-            owned(PromotionRow, row.tenant_id).where(col(PromotionRow.rollback_until) > time.time())
-        ).all()
-    for unused in {row.replaced_id, row.successor_id} - {other.replaced_id for other in later}:
-        with suppress(ApiError):  # it is gone already, or an alias sends it traffic
-            deployments.delete_deployment(platform, row.tenant_id, unused or "")
+        in_window = owned(PromotionRow, row.tenant_id).where(col(PromotionRow.rollback_until) > time.time())
+        kept_ids = {other.replaced_id for other in session.exec(in_window)}
+    for deployment_id in {row.replaced_id, row.successor_id} - kept_ids:
+        with suppress(ApiError):  # the deployment is already gone, or an alias sends it traffic
+            deployments.delete_deployment(platform, row.tenant_id, deployment_id or "")
     return None

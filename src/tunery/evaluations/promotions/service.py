@@ -1,4 +1,4 @@
-"""What a tenant asks of promotions. `promoting` carries them out."""
+"""Creates, lists and withdraws promotions. `reconciler` carries them out."""
 
 import time
 
@@ -24,7 +24,9 @@ UNFINISHED = ("evaluating", "deploying")
 def create_promotion(
     platform: Platform, caller: Caller, request: PromotionRequest, idempotency_key: str | None
 ) -> Promotion:
-    tenant_id, promotion_id = caller.tenant_id, new_id("promotion-")
+    """Ask for an alias to move to a model if that model wins an evaluation, which may still be running."""
+    tenant_id = caller.tenant_id
+    promotion_id = new_id("promotion-")
     with platform.db.write() as session:
         if earlier := idempotency.replay(session, PromotionRow, tenant_id, idempotency_key, request, promotion_id):
             return _describe(earlier)
@@ -32,11 +34,12 @@ def create_promotion(
         alias = require_alias(session, tenant_id, request.alias)
         incumbent = resolve(session, tenant_id, alias.name)
         candidate = callable_target(platform, session, caller, request.model)
-        places = [_place(evaluation, candidate), _place(evaluation, incumbent)]
-        if places[0] == places[1]:
+        candidate_index = _model_index(evaluation, candidate)
+        incumbent_index = _model_index(evaluation, incumbent)
+        if candidate_index == incumbent_index:
             raise ApiError(400, f"model: {alias.name} already points at that model", "model")
-        of_alias = owned(PromotionRow, tenant_id).where(PromotionRow.alias == alias.name)
-        if other := session.exec(of_alias.where(col(PromotionRow.status).in_(UNFINISHED))).first():
+        same_alias = owned(PromotionRow, tenant_id).where(PromotionRow.alias == alias.name)
+        if other := session.exec(same_alias.where(col(PromotionRow.status).in_(UNFINISHED))).first():
             raise ApiError(409, f"{other.id} is still deciding on {alias.name}. Wait for it.", "alias", "in_use")
         row = PromotionRow(
             **request.model_dump(include={"guard_rail_tolerance", "rollback_seconds", "canary_weight"}),
@@ -48,8 +51,8 @@ def create_promotion(
             model=candidate.name,
             incumbent=incumbent.name,
             evaluation_id=evaluation.id,
-            candidate_place=places[0],
-            incumbent_place=places[1],
+            candidate_place=candidate_index,
+            incumbent_place=incumbent_index,
             next_run_at=time.time(),
         )
         session.add(row)
@@ -69,22 +72,27 @@ def list_promotions(platform: Platform, tenant_id: str, paging: Paging) -> Page[
 
 
 def withdraw(platform: Platform, promotion_id: str, reason: str) -> bool:
-    """False if it has been decided already."""
+    """Fail a promotion that is still waiting for its evaluation. Return False if it has already been decided."""
     with platform.db.write() as session:
-        if (row := session.get_one(PromotionRow, promotion_id)).status != "evaluating":
+        row = session.get_one(PromotionRow, promotion_id)
+        if row.status != "evaluating":
             return False
-        # Without its token, a reconciler in the middle of deciding can write nothing.
-        row.status, row.reason, row.lease_token = "failed", reason, None
-        hold(session, row.id)
+        row.status = "failed"
+        row.reason = reason
+        row.lease_token = None  # so that a reconciler which is in the middle of deciding can write nothing
+        hold(session, row.id)  # releases the candidate's adapter
         return True
 
 
-def _place(evaluation: EvaluationRow, target: Target) -> int:
-    """A deployment's source model stands in for it. Settings of its own would not come with the alias."""
-    models = EvaluationSettings(**evaluation.settings).models
+def _model_index(evaluation: EvaluationRow, target: Target) -> int:
+    """Return the index of `target` among the evaluation's models, or raise 400.
+
+    The model that a deployment was made from can stand in for the deployment. An entry with a system prompt or
+    settings of its own does not count, because those would not apply to the alias's requests.
+    """
     names = [
-        None if each.endpoint or each.system or each.temperature or each.max_completion_tokens else each.model
-        for each in models
+        None if entry.endpoint or entry.system or entry.temperature or entry.max_completion_tokens else entry.model
+        for entry in EvaluationSettings(**evaluation.settings).models
     ]
     for name in (target.name, target.deployment and target.deployment.source_model):
         if name and name in names:
