@@ -1,4 +1,7 @@
-"""Credits and corrections. Each is a new row of the ledger, dated when it is made."""
+"""Adjustments: credits and corrections to a tenant's bill.
+
+The ledger is never edited, so each adjustment is a new row of it, dated when the adjustment is made.
+"""
 
 from sqlmodel import Session, col, select
 
@@ -13,30 +16,32 @@ from tunery.schemas.billing import Adjustment, AdjustmentRequest
 
 
 def adjust(platform: Platform, tenant: str, request: AdjustmentRequest, idempotency_key: str | None) -> Adjustment:
-    """One for a job counts against that job's budget, and its key's cap."""
+    """Make an operator's adjustment. If it names a job, it counts against that job's budget and its API key's cap."""
     if not request.amount_micros:
         raise ApiError(400, "amount_micros: must not be zero", "amount_micros")
-    own_id = new_id("adjustment-")
+    adjustment_id = new_id("adjustment-")
     key_id = ""
     with platform.db.write() as session:
         tenant_id = find_tenant(session, tenant).id
         if request.job_id:
-            charged = select(TotalRow).where(TotalRow.tenant_id == tenant_id, TotalRow.job_id == request.job_id)
-            if not (total := session.exec(charged.limit(1)).first()):
+            job_totals = select(TotalRow).where(TotalRow.tenant_id == tenant_id, TotalRow.job_id == request.job_id)
+            if not (total := session.exec(job_totals.limit(1)).first()):
                 raise ApiError(404, f"This tenant has no charges for {request.job_id!r:.100}.", "job_id", "not_found")
             key_id = total.key_id
-        own_id = idempotency.replay_id(session, f"{tenant_id}/adjustments", idempotency_key, request, own_id) or own_id
-        record(session, tenant_id, own_id, request, key_id)
-        return _describe(session.get_one(LedgerRow, (tenant_id, "adjustments", own_id)))
+        scope = f"{tenant_id}/adjustments"
+        adjustment_id = idempotency.replay_id(session, scope, idempotency_key, request, adjustment_id) or adjustment_id
+        record(session, tenant_id, adjustment_id, request, key_id)
+        return _describe(session.get_one(LedgerRow, (tenant_id, "adjustments", adjustment_id)))
 
 
-def record(session: Session, tenant_id: str, own_id: str, request: AdjustmentRequest, key_id: str) -> None:
+def record(session: Session, tenant_id: str, adjustment_id: str, request: AdjustmentRequest, key_id: str) -> None:
+    """Append an adjustment to the ledger. Recording the same id again adds nothing."""
     charge = ledger.Charge(
         tenant_id=tenant_id,
         meter="adjustments",
-        source_key=own_id,
+        source_key=adjustment_id,
         quantity=request.amount_micros,
-        rate=MILLION,
+        rate=MILLION,  # rates are per million units, so the quantity is the amount
         model="",
         key_id=key_id,
         job_id=request.job_id or "",
@@ -46,7 +51,8 @@ def record(session: Session, tenant_id: str, own_id: str, request: AdjustmentReq
 
 
 def between(session: Session, tenant_id: str, start: int, end: int) -> list[Adjustment]:
-    # The times are compared here, or the database might choose their index and read the whole month.
+    """Return the tenant's adjustments from `start` up to but not including `end`, oldest first."""
+    # The times are compared in Python. In SQL, the database might choose the index on time and read the whole month.
     rows = session.exec(
         select(LedgerRow).where(LedgerRow.tenant_id == tenant_id, col(LedgerRow.meter) == "adjustments")
     )

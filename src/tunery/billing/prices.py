@@ -1,4 +1,7 @@
-"""The operator's price book, and the prices that a tenant is quoted from it."""
+"""The operator's price book, and the prices that a tenant is quoted from it.
+
+The book is a list of prices, each with the time when it takes effect. `tariffs` works out a model's rates from it.
+"""
 
 import time
 
@@ -16,27 +19,30 @@ from tunery.core.scope import Paging, page
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.billing import Price, PriceRequest, Quote
 
-# A client's "now" has passed by the time that it arrives.
+# How far in the past `effective_at` may be, since a client's "now" has passed by the time its request arrives.
 LEEWAY_SECONDS = 60
 
 
 def set_price(platform: Platform, request: PriceRequest, idempotency_key: str | None) -> Price:
-    if not (rates := request.rates.model_dump(exclude_none=True)):
+    """Add a price to the book. It takes effect now or later, never in the past."""
+    rates = request.rates.model_dump(exclude_none=True)
+    if not rates:
         raise ApiError(400, "rates: give at least one", "rates")
     if "storage_mb_hours" in rates and (request.model or request.hardware_profile):
         raise ApiError(400, "rates: storage has one price, so set it with no model or hardware profile", "rates")
-    own_id = new_id("price-")
+    price_id = new_id("price-")
     with platform.db.write() as session:
-        earlier = idempotency.replay_id(session, "prices", idempotency_key, request, own_id)
-        if earlier and (first := session.get(PriceRow, earlier)):
-            return _describe(first)
+        earlier_id = idempotency.replay_id(session, "prices", idempotency_key, request, price_id)
+        if earlier_id and (earlier := session.get(PriceRow, earlier_id)):
+            return _describe(earlier)
         if request.effective_at is not None and request.effective_at < time.time() - LEEWAY_SECONDS:
-            message = "effective_at: a price cannot be set for the past. Leave it out for now, or give a credit."
+            message = "effective_at: a price cannot be set for the past. Omit it to start now, or give a credit."
             raise ApiError(400, message, "effective_at")
         if request.model and not catalog.latest(session, request.model):
             raise ApiError(404, f"The catalog has no model {request.model!r:.200}.", "model", "model_not_found")
-        settled = {"id": own_id, "rates": rates, "effective_at": max(request.effective_at or 0, time.time())}
-        session.add(row := PriceRow.model_validate(request.model_dump() | settled))
+        overrides = {"id": price_id, "rates": rates, "effective_at": max(request.effective_at or 0, time.time())}
+        row = PriceRow.model_validate(request.model_dump() | overrides)
+        session.add(row)
     return _describe(row)
 
 
@@ -47,6 +53,7 @@ def list_prices(platform: Platform, paging: Paging) -> Page[Price]:
 
 
 def withdraw_price(platform: Platform, price_id: str) -> Deleted:
+    """Delete a price that has not yet taken effect."""
     with platform.db.write() as session:
         if not (row := session.get(PriceRow, price_id)):
             raise ApiError(404, f"No price has the id {price_id!r:.100}.", code="not_found")
@@ -57,18 +64,21 @@ def withdraw_price(platform: Platform, price_id: str) -> Deleted:
 
 
 def quotes(platform: Platform, caller: Caller) -> Page[Quote]:
-    """Today's rates, and each change that is to come."""
+    """List the current rates and each coming change, for every model that the caller may use and for storage."""
     with platform.db.read() as session:
-        rows = [row for row in catalog.visible(session, caller.tenant_id).values() if caller.may_use(row.name)]
-        found: dict[str | None, tariffs.Tariff] = {
-            r.name: tariffs.for_model(session, catalog.entry_of(r)) for r in rows
+        by_model: dict[str | None, tariffs.Tariff] = {
+            row.name: tariffs.for_model(session, catalog.entry_of(row))
+            for row in catalog.visible(session, caller.tenant_id).values()
+            if caller.may_use(row.name)
         }
-        found[None] = tariffs.for_storage(session)
-    now, quoted = time.time(), []
-    for model, tariff in found.items():
+        by_model[None] = tariffs.for_storage(session)
+    now = time.time()
+    quoted = []
+    for model, tariff in by_model.items():
         quoted.append(Quote(model=model, effective_at=None, rates=tariff.at(now)))
         for moment in tariff.moments(now):
-            if (rates := tariff.at(moment)) != quoted[-1].rates:
+            rates = tariff.at(moment)
+            if rates != quoted[-1].rates:
                 quoted.append(Quote(model=model, effective_at=int(moment), rates=rates))
     return Page.of(quoted)
 

@@ -24,10 +24,11 @@ class ScratchFolders:
         self.root = platform.settings.data_dir / "graders"
         remove_tree(self.root)
         self.root.mkdir()
-        self._running: Counter[str] = Counter()
+        self._in_use: Counter[str] = Counter()
         self._lock = threading.Lock()
 
     def download(self, blob_key: str, path: Path) -> Path:
+        """Copy a blob to `path`, and return the path."""
         with self.platform.blobs.open(blob_key) as content, path.open("wb") as file:
             shutil.copyfileobj(content, file)
         return path
@@ -36,14 +37,14 @@ class ScratchFolders:
     def borrow(self, tenant_id: str) -> Iterator[Path]:
         """Yield a temporary folder, or raise 429 if the tenant or the server has too many in use."""
         with self._lock:
-            if self._running[tenant_id] >= MAX_AT_ONCE_PER_TENANT or self._running.total() >= MAX_AT_ONCE:
+            if self._in_use[tenant_id] >= MAX_AT_ONCE_PER_TENANT or self._in_use.total() >= MAX_AT_ONCE:
                 raise ApiError(
                     429, "Too many graders, estimates or previews are in progress. Try again shortly.", retry_after=1
                 )
-            self._running[tenant_id] += 1
+            self._in_use[tenant_id] += 1
         try:
             with tempfile.TemporaryDirectory(dir=self.root) as folder:
                 yield Path(folder)
         finally:
             with self._lock:
-                self._running -= Counter([tenant_id])
+                self._in_use -= Counter([tenant_id])  # subtracting a Counter also drops the entries that reach zero

@@ -1,1 +1,1 @@
-"""Uploaded files: the datasets that jobs, evaluations and audits read."""
+"""Uploaded files: the datasets that jobs, evaluations and audits read. Start at `service`."""

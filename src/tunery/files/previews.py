@@ -9,7 +9,7 @@ from tunery.files.tables import FileRow
 from tunery.schemas.base import Page
 from tunery.schemas.files import PreviewRow
 
-ROWS = 5
+PREVIEW_ROWS = 5
 
 
 def preview_file(scratch: ScratchFolders, tenant_id: str, file_id: str, supervised: bool) -> Page[PreviewRow]:
@@ -17,5 +17,6 @@ def preview_file(scratch: ScratchFolders, tenant_id: str, file_id: str, supervis
         file = get_owned(session, FileRow, tenant_id, file_id)
     dataset = file.dataset.model_copy(update={"supervised": supervised})
     with scratch.borrow(tenant_id) as folder:
-        rows = list(islice(read_rows(scratch.download(file.blob_key, folder / "file"), "file", dataset), ROWS + 1))
-    return Page.of([PreviewRow(line=row.line, item=row.item) for row in rows[:ROWS]], len(rows) > ROWS)
+        path = scratch.download(file.blob_key, folder / "file")
+        rows = list(islice(read_rows(path, "file", dataset), PREVIEW_ROWS + 1))  # the extra row shows if there are more
+    return Page.of([PreviewRow(line=row.line, item=row.item) for row in rows[:PREVIEW_ROWS]], len(rows) > PREVIEW_ROWS)

@@ -1,4 +1,4 @@
-"""The file reconciler, which removes the content of deleted and expired files."""
+"""The file reconciler: a background loop that removes the content of deleted and expired files."""
 
 import time
 
@@ -11,7 +11,10 @@ IN_USE_RETRY_SECONDS = 300
 
 
 def step(platform: Platform, find_users: FindUsers, lease: Lease[FileRow]) -> float | None:
-    """A file comes due when it is deleted or expires. Either way its content goes."""
+    """Remove the content of a file that has been deleted or has expired, which is when its row comes due.
+
+    If unfinished work still needs the file, return the seconds to wait before trying again.
+    """
     with lease.write() as (session, row):
         if find_users(session, row.tenant_id, row.id):
             return IN_USE_RETRY_SECONDS

@@ -1,4 +1,7 @@
-"""Uploaded files. Their rows are checked when a job uses them, since only a job says what they are for."""
+"""Uploads, lists, reads and deletes a tenant's files.
+
+A file's rows are not checked at upload but when a job uses them, since only the job says what they are for.
+"""
 
 import io
 import time
@@ -21,7 +24,8 @@ from tunery.schemas.base import Deleted, Page
 from tunery.schemas.datasets import Columns
 from tunery.schemas.files import MAX_FILE_BYTES, File
 
-# Given a tenant's id and a file's, names the unfinished work that needs the file. That work is in the layers above.
+# A function that takes a tenant's id and a file's id, and names the unfinished work that needs the file.
+# It is passed in because it reads jobs, which this package may not import.
 FindUsers = Callable[[Session, str, str], list[str]]
 
 
@@ -30,16 +34,21 @@ class Upload:
     content: IO[bytes]
     filename: str
     purpose: str
-    expires_after: int | None
+    expires_after: int | None  # in seconds
     columns: Columns | None = None
 
 
 def create_file(platform: Platform, tenant_id: str, upload: Upload, idempotency_key: str | None) -> File:
-    if not (size := upload.content.seek(0, io.SEEK_END)):
+    """Store an upload. The content is written before the row, and is removed again if no new row is committed."""
+    size = upload.content.seek(0, io.SEEK_END)
+    if not size:
         raise ApiError(400, f"The file is empty. Write one row on each line, such as {EXAMPLE}", "file")
     if size > MAX_FILE_BYTES:
         raise ApiError(413, f"A file may have at most {MAX_FILE_BYTES // 2**20} MB.", "file")
     expires_at = time.time() + upload.expires_after if upload.expires_after else None
+    columns = None
+    if upload.columns:
+        columns = upload.columns.model_dump(exclude=set() if upload.columns.assistant else {"assistant"})
     row = FileRow(
         id=new_id("file-"),
         tenant_id=tenant_id,
@@ -47,22 +56,20 @@ def create_file(platform: Platform, tenant_id: str, upload: Upload, idempotency_
         purpose=upload.purpose,
         size=size,
         expires_at=expires_at,
-        columns=upload.columns.model_dump(exclude=set() if upload.columns.assistant else {"assistant"})
-        if upload.columns
-        else None,
+        columns=columns,
         next_run_at=expires_at,
     )
     options = f"{upload.purpose} {upload.expires_after} {upload.filename}{row.columns or ''}"
     request_hash = digest(f"{content_hash(upload.content)} {options}")
     platform.blobs.put(row.blob_key, upload.content)
-    kept = None
+    committed = None
     try:
         with platform.db.write() as session:
             stored = idempotency.replay(session, FileRow, tenant_id, idempotency_key, request_hash, row.id) or row
             session.add(stored)
-        kept = stored
+        committed = stored
     finally:
-        if kept is not row:
+        if committed is not row:  # the transaction failed, or this request repeats an earlier one
             platform.blobs.delete(row.blob_key)
     return _describe(stored)
 
@@ -87,6 +94,7 @@ def list_files(platform: Platform, tenant_id: str, paging: Paging, purpose: str 
 
 
 def delete_file(platform: Platform, tenant_id: str, file_id: str, find_users: FindUsers) -> Deleted:
+    """Mark a file as deleted, or raise 409 if unfinished work needs it. The reconciler removes its content."""
     with platform.db.write() as session:
         row = get_owned(session, FileRow, tenant_id, file_id)
         if users := find_users(session, tenant_id, file_id):
@@ -98,11 +106,8 @@ def delete_file(platform: Platform, tenant_id: str, file_id: str, find_users: Fi
 
 def _describe(row: FileRow) -> File:
     return File(
-        id=row.id,
+        **row.model_dump(include={"id", "filename", "purpose", "columns"}),
         bytes=row.size,
         created_at=int(row.created_at),
         expires_at=int(row.expires_at) if row.expires_at else None,
-        filename=row.filename,
-        purpose=row.purpose,
-        columns=row.columns,
     )

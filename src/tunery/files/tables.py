@@ -8,17 +8,21 @@ from tunery.schemas.datasets import Dataset
 
 
 class FileRow(Owned, Leased, table=True):
+    """An uploaded file, whose content is in the blob store. The reconciler removes it on deletion or expiry."""
+
     __tablename__ = "files"
     __table_args__ = (Index(None, "tenant_id", "created_at"),)
 
     filename: str
     purpose: str
-    size: int = Field(sa_type=BigInteger)
+    size: int = Field(sa_type=BigInteger)  # in bytes
     expires_at: float | None
+    # For a tabular file, the columns that hold each row's messages, as a `schemas.datasets.Columns`.
     columns: dict[str, str | None] | None = Field(default=None, sa_type=JSON)
 
     @property
     def dataset(self) -> Dataset:
+        """What `datasets.rows.read_rows` needs to know in order to read this file."""
         return Dataset(filename=self.filename, columns=self.columns)
 
     @property

@@ -8,11 +8,12 @@ from tunery import APIError
 WEIGHTS = "adapter_model.safetensors"
 
 
-def stored(server, tenant):
+def stored_files(server, tenant):
     return list((server.folder / "blobs/tenants" / tenant.id).rglob("adapter_*"))
 
 
 def with_prefix(path):
+    """Rename the adapter's tensors so that they match no layer of the base model."""
     save_file(
         {key.replace("model.layers", "model.language_model.layers"): v for key, v in load_file(path).items()}, path
     )
@@ -38,7 +39,7 @@ def test_a_bad_adapter_is_refused_and_other_models_keep_answering(
         damage(tmp_path / WEIGHTS)
     with pytest.raises(APIError, match=message) as refusal:
         tenant.sdk.adapters.upload(MODEL, tmp_path)
-    assert (refusal.value.status, stored(server, tenant)) == (400, [])
+    assert (refusal.value.status, stored_files(server, tenant)) == (400, [])
     assert tenant.sdk.chat(MODEL, "hi", max_tokens=1).choices
 
 
@@ -54,15 +55,14 @@ def test_an_adapter_comes_back_unchanged_and_deleting_it_removes_its_files(serve
         ).json()
         for _ in range(2)
     )
-    assert (first, len(stored(server, tenant))) == (again, 2)
-    assert (tenant.sdk.adapters.download(first["id"], tmp_path / "out") / WEIGHTS).read_bytes() == files[
-        "adapter_model"
-    ]
+    assert (first, len(stored_files(server, tenant))) == (again, 2)
+    downloaded = tenant.sdk.adapters.download(first["id"], tmp_path / "out")
+    assert (downloaded / WEIGHTS).read_bytes() == files["adapter_model"]
     assert tenant.sdk.chat(first["model"], "hi", max_tokens=1).choices
     tenant.sdk.adapters.delete(first["id"])
     with pytest.raises(APIError, match="does not exist"):
         tenant.sdk.chat(first["model"], "hi", max_tokens=1)
-    assert stored(server, tenant) == []
+    assert stored_files(server, tenant) == []
 
 
 def test_a_job_starts_from_an_import_that_covers_only_some_layers(tenant, tiny_entry, tmp_path):

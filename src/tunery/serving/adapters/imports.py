@@ -28,7 +28,10 @@ def import_adapter(
     idempotency_key: str | None,
     thinking: bool = False,
 ) -> Adapter:
-    """`files` holds the two files of a PEFT folder, by name."""
+    """Check and store an uploaded adapter. `files` holds the two files of a PEFT folder, by name.
+
+    The files are stored before the row, and are removed again if no new row is committed.
+    """
     tenant_id = caller.tenant_id
     caps.require_paid(caller.allowance)
     with platform.db.read() as session:
@@ -40,12 +43,12 @@ def import_adapter(
     catalog.require_runnable(platform, base)
     if thinking:
         catalog.require_thinking(base)
-    config = check_adapter(files, _modules(catalog.located(platform.settings, base).model_dump_json()))
-    request_hash = digest(
-        " ".join([base.id, *["thinking"] * thinking, *(content_hash(files[name]) for name in ADAPTER_FILES)])
-    )
+    config = check_adapter(files, _linear_layers(catalog.located(platform.settings, base).model_dump_json()))
+    file_hashes = " ".join(content_hash(files[name]) for name in ADAPTER_FILES)
+    request_hash = digest(f"{base.id} thinking {file_hashes}" if thinking else f"{base.id} {file_hashes}")
     adapter_id = new_id("adapter-")
-    prefix, kept = f"tenants/{tenant_id}/adapters/{adapter_id}/", False
+    prefix = f"tenants/{tenant_id}/adapters/{adapter_id}/"
+    committed = False
     try:
         for name in ADAPTER_FILES:
             files[name].seek(0)
@@ -67,10 +70,10 @@ def import_adapter(
             if earlier := idempotency.replay(session, AdapterRow, tenant_id, idempotency_key, request_hash, row.id):
                 return describe(earlier)
             session.add(row)
-        kept = True
+        committed = True
         return describe(row)
     finally:
-        if not kept:
+        if not committed:
             delete_files(platform, prefix)
 
 
@@ -80,6 +83,9 @@ def delete_files(platform: Platform, prefix: str) -> None:
 
 
 @cache
-def _modules(entry: str) -> dict[str, tuple[int, int]]:
-    """A catalog entry never changes. The first call may download its model."""
-    return linear_modules(model_folder(CatalogEntry.model_validate_json(entry)))
+def _linear_layers(entry_json: str) -> dict[str, tuple[int, int]]:
+    """Return the shape of each of a base model's linear layers. The first call may download the model.
+
+    The result can be cached because a catalog entry never changes. The entry is passed as JSON to be hashable.
+    """
+    return linear_modules(model_folder(CatalogEntry.model_validate_json(entry_json)))

@@ -25,7 +25,7 @@ def get_adapter(platform: Platform, tenant_id: str, adapter_id: str) -> Adapter:
 
 
 def export_adapter(platform: Platform, tenant_id: str, adapter_id: str) -> Iterator[bytes]:
-    """A tar of the PEFT folder's files, made as it is read."""
+    """Stream the adapter's files as a tar of a PEFT folder."""
     with platform.db.read() as session:
         adapter = get_owned(session, AdapterRow, tenant_id, adapter_id)
     return tar_of(platform.blobs, adapter.blob_prefix, ADAPTER_FILES, adapter.created_at)
@@ -33,13 +33,8 @@ def export_adapter(platform: Platform, tenant_id: str, adapter_id: str) -> Itera
 
 def describe(row: AdapterRow) -> Adapter:
     return Adapter(
-        id=row.id,
+        **row.model_dump(include={"id", "model", "job_id", "step", "rank", "thinking"}),
         created_at=int(row.created_at),
-        model=row.model,
         base_model=catalog.name_of(row.base_model_id),
-        job_id=row.job_id,
-        step=row.step,
-        rank=row.rank,
         bytes=row.size,
-        thinking=row.thinking,
     )

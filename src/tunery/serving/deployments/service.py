@@ -1,4 +1,4 @@
-"""What a tenant asks of deployments. `deploying` carries it out."""
+"""Creates, lists, scales, exports and deletes a tenant's deployments. `reconciler` carries the changes out."""
 
 import time
 from collections.abc import Iterator
@@ -33,7 +33,8 @@ from tunery.serving.pools.tables import PoolRow
 def create_deployment(
     platform: Platform, caller: Caller, request: DeploymentRequest, idempotency_key: str | None
 ) -> Deployment:
-    tenant_id, deployment_id = caller.tenant_id, new_id("deployment-")
+    tenant_id = caller.tenant_id
+    deployment_id = new_id("deployment-")
     with platform.db.write() as session:
         if earlier := idempotency.replay(session, DeploymentRow, tenant_id, idempotency_key, request, deployment_id):
             return _describe(session, earlier)
@@ -43,15 +44,17 @@ def create_deployment(
 def add(
     platform: Platform, session: Session, caller: Caller, request: DeploymentRequest, deployment_id: str | None = None
 ) -> DeploymentRow:
-    tenant_id, deployment_id = caller.tenant_id, deployment_id or new_id("deployment-")
+    """Check a request and add its deployment, inside the transaction of `session`."""
+    tenant_id = caller.tenant_id
+    deployment_id = deployment_id or new_id("deployment-")
     target = callable_target(platform, session, caller, request.model)
-    least, most = request.applied_to(1, 1)
+    min_replicas, max_replicas = request.applied_to(1, 1)
     served = target.base.in_precision(None if request.precision == "auto" else request.precision)
-    capacity.plan_replica(platform.settings, served, shared=False)  # or it cannot fit
+    capacity.plan_replica(platform.settings, served, shared=False)  # raises if the model cannot fit in a replica
     if target.adapter:
         capacity.require_merge(platform.settings, target.base, target.adapter.rank)
     caps.require_room(session, tenant_id, caller.key_id)
-    _require_quota(session, tenant_id, most)
+    _require_quota(session, tenant_id, max_replicas)
     row = DeploymentRow(
         id=deployment_id,
         tenant_id=tenant_id,
@@ -61,8 +64,8 @@ def add(
         base_model_id=target.base_model_id,
         adapter_id=target.adapter.id if target.adapter else None,
         asked_precision=request.precision,
-        min_replicas=least,
-        max_replicas=most,
+        min_replicas=min_replicas,
+        max_replicas=max_replicas,
         next_run_at=time.time(),
     )
     session.add(row)
@@ -80,19 +83,19 @@ def list_deployments(platform: Platform, tenant_id: str, paging: Paging) -> Page
         return Page.of([_describe(session, row) for row in rows], more)
 
 
-def scale_deployment(platform: Platform, tenant_id: str, deployment_id: str, wanted: ReplicaRange) -> Deployment:
+def scale_deployment(platform: Platform, tenant_id: str, deployment_id: str, request: ReplicaRange) -> Deployment:
     with platform.db.write() as session:
         row = get_owned(session, DeploymentRow, tenant_id, deployment_id)
-        least, most = wanted.applied_to(row.min_replicas, row.max_replicas)
-        if most > row.max_replicas:
-            _require_quota(session, tenant_id, most - row.max_replicas)
-        row.min_replicas, row.max_replicas = least, most
+        min_replicas, max_replicas = request.applied_to(row.min_replicas, row.max_replicas)
+        if max_replicas > row.max_replicas:
+            _require_quota(session, tenant_id, max_replicas - row.max_replicas)
+        row.min_replicas, row.max_replicas = min_replicas, max_replicas
         wake_pool(session, row)
         return _describe(session, row)
 
 
 def delete_deployment(platform: Platform, tenant_id: str, deployment_id: str) -> Deleted:
-    """Billing ends here. Answers in progress are finished."""
+    """Delete a deployment that no alias points at. Billing ends now, and answers in progress are finished."""
     with platform.db.write() as session:
         row = get_owned(session, DeploymentRow, tenant_id, deployment_id)
         if aliases := aliases_using(session, tenant_id, row.model, or_after_rollback=False):
@@ -103,6 +106,7 @@ def delete_deployment(platform: Platform, tenant_id: str, deployment_id: str) ->
 
 
 def withdraw(session: Session, row: DeploymentRow) -> None:
+    """Mark a deployment as deleted and close its replicas' billing, whether or not an alias points at it."""
     for replica in attempts.unended(session, row.pool_id):
         bill_replica(session, row, replica, closing=True)
     row.deleted_at = time.time()
@@ -111,6 +115,7 @@ def withdraw(session: Session, row: DeploymentRow) -> None:
 
 
 def export_deployment(platform: Platform, tenant_id: str, deployment_id: str) -> Iterator[bytes]:
+    """Stream the deployment's merged weights as a tar."""
     with platform.db.read() as session:
         row = get_owned(session, DeploymentRow, tenant_id, deployment_id)
     if not row.merge or row.error:
@@ -120,48 +125,48 @@ def export_deployment(platform: Platform, tenant_id: str, deployment_id: str) ->
 
 
 def wake_pool(session: Session, row: DeploymentRow) -> None:
+    """Have the pool reconciler look at the deployment's pool now, if the pool exists yet."""
     if pool := session.get(PoolRow, row.pool_id):
         wake(pool)
 
 
-def _require_quota(session: Session, tenant_id: str, more: int) -> None:
+def _require_quota(session: Session, tenant_id: str, added_replicas: int) -> None:
+    """Raise 429 if the tenant's deployments, each at its `max_replicas`, would exceed the tenant's quota."""
     quota = session.get_one(TenantRow, tenant_id, with_for_update=True).dedicated_replicas
-    counted = owned(DeploymentRow, tenant_id).where(DeploymentRow.status != "failed").subquery()
-    taken = session.exec(select(func.coalesce(func.sum(counted.c.max_replicas), 0))).one()
+    active = owned(DeploymentRow, tenant_id).where(DeploymentRow.status != "failed").subquery()
+    taken = session.exec(select(func.coalesce(func.sum(active.c.max_replicas), 0))).one()
     # A deleted deployment's replicas count for as long as they are finishing answers.
     draining = select(DeploymentRow).where(
         DeploymentRow.tenant_id == tenant_id, col(DeploymentRow.deleted_at) > time.time() - DRAIN_SECONDS
     )
     taken += sum(len(demand.total(session, row.pool_id).by_replica) for row in session.exec(draining).all())
-    if taken + more > quota:
+    if taken + added_replicas > quota:
         message = (
-            f"Your deployments may have {quota} replicas in all. They have up to {taken}, and this adds {more}. "
-            "Delete one, lower a max_replicas, or ask the operator."
+            f"Your deployments may have {quota} replicas in all. They have up to {taken}, "
+            f"and this adds {added_replicas}. Delete one, lower a max_replicas, or ask the operator."
         )
         raise ApiError(429, message, "max_replicas", "quota_exceeded")
 
 
 def _describe(session: Session, row: DeploymentRow) -> Deployment:
-    base, pool = catalog.get(session, row.base_model_id), session.get(PoolRow, row.pool_id)
+    base = catalog.get(session, row.base_model_id)
+    pool = session.get(PoolRow, row.pool_id)
     replicas = attempts.unended(session, row.pool_id)
-    engine_error = (
-        JobError(code="engine_failed", message=f"Its engine failed: {pool.error}") if pool and pool.error else None
-    )
-    capped = caps.refusal(session, row.tenant_id, row.key_id)
-    waits = [f"leave to spend. {capped.message}"] if capped and row.status != "failed" else []
-    waits += [each.waiting_for for each in [*attempts.unended(session, row.id), *replicas] if each.waiting_for]
+    engine_error = None
+    if pool and pool.error:
+        engine_error = JobError(code="engine_failed", message=f"Its engine failed: {pool.error}")
+    merges = attempts.unended(session, row.id)
+    waiting_for = next((attempt.waiting_for for attempt in [*merges, *replicas] if attempt.waiting_for), None)
+    refusal = caps.refusal(session, row.tenant_id, row.key_id)
+    if refusal and row.status != "failed":
+        waiting_for = f"spending to be allowed again. {refusal.message}"
     return Deployment(
-        id=row.id,
+        **row.model_dump(include={"id", "model", "source_model", "status", "min_replicas", "max_replicas"}),
         created_at=int(row.created_at),
-        model=row.model,
-        source_model=row.source_model,
         base_model=base.id,
-        status=row.status,
         error=row.error or engine_error,
         precision=row.precision or (None if row.adapter_id else base.hardware.dtype),
         check=row.merge["check"] if row.merge else None,
-        min_replicas=row.min_replicas,
-        max_replicas=row.max_replicas,
         ready_replicas=sum(replica.serving for replica in replicas),
-        waiting_for=next(iter(waits), None),
+        waiting_for=waiting_for,
     )

@@ -1,4 +1,4 @@
-"""What an operator sees of pools, and sets on the shared ones."""
+"""The operator's view of pools, and the settings of the shared ones: a range of replicas, and pinned adapters."""
 
 import time
 
@@ -12,6 +12,7 @@ from tunery.core.errors import ApiError
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.settings import Settings
+from tunery.core.tables import AttemptRow
 from tunery.memory.serving import EmbeddedPlan
 from tunery.schemas.base import Page
 from tunery.schemas.deployments import Pool, ReplicaRange, ReplicaStatus
@@ -23,20 +24,20 @@ from tunery.serving.pools.tables import PoolRow, shared_pool_id
 
 
 def list_pools(platform: Platform) -> Page[Pool]:
-    """A deleted deployment's pool is listed until it has stopped."""
+    """List the shared pools and those of deployments. A deleted deployment's pool is listed until it has stopped."""
     deployments = select(DeploymentRow.id).where(col(DeploymentRow.deleted_at).is_(None))
-    of_interest = or_(
+    is_listed = or_(
         col(PoolRow.deployment_id).is_(None),
         col(PoolRow.deployment_id).in_(deployments),
         col(PoolRow.next_run_at).is_not(None),
     )
     with platform.db.read() as session:
-        rows = session.exec(select(PoolRow).where(of_interest).order_by(col(PoolRow.id))).all()
+        rows = session.exec(select(PoolRow).where(is_listed).order_by(col(PoolRow.id))).all()
         return Page.of([_describe(session, platform.settings, row) for row in rows])
 
 
-def scale_pool(platform: Platform, model: str, wanted: ReplicaRange) -> Pool:
-    """`model` is a base model's name, or the id of a shared pool."""
+def scale_pool(platform: Platform, model: str, request: ReplicaRange) -> Pool:
+    """Set a shared pool's range of replicas. `model` is a base model's name, or the id of a shared pool."""
     with platform.db.write() as session:
         pool = session.get(PoolRow, model)
         if not pool or pool.deployment_id:
@@ -44,16 +45,16 @@ def scale_pool(platform: Platform, model: str, wanted: ReplicaRange) -> Pool:
                 message = f"{model!r:.200} is neither a base model nor a shared pool."
                 raise ApiError(404, message, "model", "model_not_found")
             pool = _shared_pool(platform, session, base.id)
-        pool.min_replicas, pool.max_replicas = wanted.applied_to(*configured_range(platform.settings, pool, None))
+        pool.min_replicas, pool.max_replicas = request.applied_to(*configured_range(platform.settings, pool, None))
         wake(pool)
         return _describe(session, platform.settings, pool)
 
 
 def set_pinned(platform: Platform, name: str, pinned: bool) -> Pool:
-    """`name` is an adapter's id, or its model's name."""
-    named = select(AdapterRow).where(or_(col(AdapterRow.id) == name, col(AdapterRow.model) == name))
+    """Pin an adapter, so that its shared pool keeps it loaded, or unpin it. `name` is its id or its model's name."""
+    query = select(AdapterRow).where(or_(col(AdapterRow.id) == name, col(AdapterRow.model) == name))
     with platform.db.write() as session:
-        if not (adapter := session.exec(named.where(col(AdapterRow.deleted_at).is_(None))).first()):
+        if not (adapter := session.exec(query.where(col(AdapterRow.deleted_at).is_(None))).first()):
             raise ApiError(404, f"No adapter has the id or name {name!r:.200}.", code="not_found")
         pool = _shared_pool(platform, session, adapter.base_model_id)
         unpin(session, adapter)
@@ -65,26 +66,42 @@ def set_pinned(platform: Platform, name: str, pinned: bool) -> Pool:
 
 
 def _require_room_for_a_pin(settings: Settings, session: Session, pool: PoolRow) -> None:
-    loaded, limit = settings.max_loaded_adapters, "TUNERY_MAX_LOADED_ADAPTERS"
+    """Raise 409 if another pin would leave a replica no room to load the adapters that are not pinned."""
+    max_loaded = settings.max_loaded_adapters
+    limit_name = "TUNERY_MAX_LOADED_ADAPTERS"
     plan = capacity.plan_replica(settings, catalog.get(session, pool.base_model_id), shared=True)
-    if isinstance(plan, EmbeddedPlan) and plan.loaded_adapters < loaded:
-        loaded, limit = plan.loaded_adapters, "the adapters that a replica has memory for"
-    if len(pool.pinned or []) >= loaded - 1:
-        raise ApiError(409, f"A pool may have {loaded - 1} pinned, one fewer than {limit}.")
+    if isinstance(plan, EmbeddedPlan) and plan.loaded_adapters < max_loaded:
+        max_loaded = plan.loaded_adapters
+        limit_name = "the adapters that a replica has memory for"
+    if len(pool.pinned or []) >= max_loaded - 1:
+        raise ApiError(409, f"A pool may have {max_loaded - 1} pinned, one fewer than {limit_name}. Unpin an adapter.")
 
 
 def follow_catalog(platform: Platform, name: str) -> None:
-    """A pool's range passes to the entry that replaces its own, and only an entry on offer keeps a minimum."""
+    """Update a base model's shared pools after its catalog entry has been replaced or retired.
+
+    A new revision's pool takes over the previous revision's range of replicas. A revision that is no longer on offer
+    loses its minimum, so that its pool can scale to zero.
+    """
     with platform.db.write() as session:
         *earlier, latest = catalog.revisions(session, name)
-        before = session.get(PoolRow, shared_pool_id(earlier[-1].id)) if earlier else None
-        if before and before.max_replicas and not session.get(PoolRow, pool_id := shared_pool_id(latest.id)):
-            session.add(successor := PoolRow(id=pool_id, base_model_id=latest.id, demand_at=0, next_run_at=time.time()))
-            successor.min_replicas, successor.max_replicas = before.min_replicas, before.max_replicas
-            before.min_replicas = 0
-        for row in [*earlier, latest] if latest.retired_at else []:
-            if pool := session.get(PoolRow, shared_pool_id(row.id)):
-                pool.min_replicas = 0
+        previous = session.get(PoolRow, shared_pool_id(earlier[-1].id)) if earlier else None
+        pool_id = shared_pool_id(latest.id)
+        if previous and previous.max_replicas and not session.get(PoolRow, pool_id):
+            successor = PoolRow(
+                id=pool_id,
+                base_model_id=latest.id,
+                demand_at=0,
+                min_replicas=previous.min_replicas,
+                max_replicas=previous.max_replicas,
+                next_run_at=time.time(),
+            )
+            session.add(successor)
+            previous.min_replicas = 0
+        if latest.retired_at:
+            for revision in [*earlier, latest]:
+                if pool := session.get(PoolRow, shared_pool_id(revision.id)):
+                    pool.min_replicas = 0
 
 
 def unpin(session: Session, adapter: AdapterRow) -> None:
@@ -93,31 +110,42 @@ def unpin(session: Session, adapter: AdapterRow) -> None:
 
 
 def _shared_pool(platform: Platform, session: Session, base_model_id: str) -> PoolRow:
+    """Return a base model's shared pool, creating its row if there is none yet."""
     catalog.require_runnable(platform, catalog.get(session, base_model_id))
-    if not (pool := session.get(PoolRow, pool_id := shared_pool_id(base_model_id))):
-        session.add(pool := PoolRow(id=pool_id, base_model_id=base_model_id, demand_at=0))
+    pool_id = shared_pool_id(base_model_id)
+    pool = session.get(PoolRow, pool_id)
+    if not pool:
+        pool = PoolRow(id=pool_id, base_model_id=base_model_id, demand_at=0)
+        session.add(pool)
     return pool
+
+
+def _status(replica: AttemptRow) -> str:
+    if replica.draining_at:
+        return "draining"
+    return "ready" if replica.serving else "starting"
 
 
 def _describe(session: Session, settings: Settings, pool: PoolRow) -> Pool:
     deployment = session.get_one(DeploymentRow, pool.deployment_id) if pool.deployment_id else None
-    (least, most), load = configured_range(settings, pool, deployment), demand.total(session, pool.id)
+    min_replicas, max_replicas = configured_range(settings, pool, deployment)
+    load = demand.total(session, pool.id)
     replicas = [
         ReplicaStatus(
-            id=each.id,
-            status="draining" if each.draining_at else "ready" if each.serving else "starting",
-            waiting_for=each.waiting_for,
-            requests=load.by_replica[each.id],
-            adapters=each.adapters or [],
+            id=replica.id,
+            status=_status(replica),
+            waiting_for=replica.waiting_for,
+            requests=load.by_replica[replica.id],
+            adapters=replica.adapters or [],
         )
-        for each in attempts.unended(session, pool.id)
+        for replica in attempts.unended(session, pool.id)
     ]
     return Pool(
         id=pool.id,
         base_model=catalog.name_of(pool.base_model_id),
         deployment_id=pool.deployment_id,
-        min_replicas=least,
-        max_replicas=most,
+        min_replicas=min_replicas,
+        max_replicas=max_replicas,
         requests=load.requests,
         replicas=replicas,
         pinned=pool.pinned or [],

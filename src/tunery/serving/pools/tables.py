@@ -1,4 +1,4 @@
-"""Adapters, trainers, aliases, stored traffic, deployments and pools."""
+"""The tables of pools, and of the load that each gateway puts on them."""
 
 import time
 from typing import Any
@@ -13,39 +13,43 @@ FAILING_SECONDS = 600
 
 
 class PoolRow(Leased, table=True):
-    """The engines of one base model, or of one deployment. Each replica is an attempt that the pool owns."""
+    """The replicas of one base model or of one deployment. Each replica is an `AttemptRow` that the pool owns."""
 
     __tablename__ = "pools"
 
     base_model_id: str = Field(foreign_key="base_models.id")
-    deployment_id: str | None = None
-    demand_at: float
+    deployment_id: str | None = None  # None for a shared pool
+    demand_at: float  # when a gateway last reported requests for the pool
     # The operator's settings for a shared pool.
     min_replicas: int | None = None
     max_replicas: int | None = None
-    pinned: list[str] | None = Field(default=None, sa_type=JSON)
-    # The reconciler's own.
-    scale: dict[str, Any] | None = Field(default=None, sa_type=JSON)
-    failures: int = 0
+    pinned: list[str] | None = Field(default=None, sa_type=JSON)  # the ids of the adapters that stay loaded
+    # Only the reconciler changes these.
+    scale: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # the autoscaler's state, a `scaling.Scale`
+    failures: int = 0  # how many replicas have failed in a row
     failed_at: float | None = None
-    error: str | None = None
+    error: str | None = None  # why the last replica failed
 
     @property
     def failing(self) -> bool:
-        """It lapses, so that a pool with no minimum gets requests again, and with them another try."""
+        """Whether the pool's replicas have failed repeatedly and recently.
+
+        This becomes false again after `FAILING_SECONDS`. A pool with no minimum starts replicas only when it is sent
+        requests, so it would otherwise never get another try.
+        """
         return self.failures >= MAX_FAILURES and time.time() - (self.failed_at or 0) < FAILING_SECONDS
 
 
 class DemandRow(SQLModel, table=True):
-    """What one gateway is asking of one pool."""
+    """The requests that one gateway has for one pool, as last reported. See `demand`."""
 
     __tablename__ = "pool_demand"
 
     pool_id: str = Field(foreign_key="pools.id", primary_key=True)
     gateway_id: str = Field(primary_key=True)
     reported_at: float
-    requests: int
-    by_replica: dict[str, int] = Field(sa_type=JSON)
+    requests: int  # the most at once since the gateway's previous report
+    by_replica: dict[str, int] = Field(sa_type=JSON)  # the requests in progress, by the replica's id
 
 
 def shared_pool_id(base_model_id: str) -> str:
