@@ -21,8 +21,9 @@ def forecast(evidence=(), validation=None, **settings):
     return Forecast(shape, settings, CPU, 1e9, Evidence(*[evidence] * 3))
 
 
-def paced(answers=(-10,) * 8, learned=2):
-    done = Round(
+def calibrated(answers=(-10,) * 8, learned=2):
+    """Return the calibration of a job that took 20 seconds to start, 4 + `learned` for a step and 2 to save."""
+    step = Round(
         prompts=[50, 50],
         answers=answers,
         sampling_seconds=3,
@@ -30,11 +31,11 @@ def paced(answers=(-10,) * 8, learned=2):
         learning_seconds=learned,
         learned_groups=learned,
     )
-    (own := Pace()).observe(
-        Work(training=done, other_seconds=20, first=True), forecast().shape, CPU, forecast().settings
-    )
-    own.add("other", 0), own.add("saving", 2)
-    return Pace.model_validate(own.model_dump(mode="json"))
+    measurements = Pace()
+    measurements.observe(Work(training=step, other_seconds=20, first=True), forecast().shape, CPU, forecast().settings)
+    measurements.add("other", 0)
+    measurements.add("saving", 2)
+    return Pace.model_validate(measurements.model_dump(mode="json"))
 
 
 @pytest.mark.parametrize(
@@ -47,33 +48,33 @@ def paced(answers=(-10,) * 8, learned=2):
     ],
 )
 def test_a_job_like_the_last_takes_its_start_steps_and_checkpoints(settings, seconds):
-    assert forecast([paced()], **settings).remaining_seconds(None, {}) == pytest.approx(seconds)
+    assert forecast([calibrated()], **settings).remaining_seconds(None, {}) == pytest.approx(seconds)
 
 
 def test_once_it_runs_its_own_recent_steps_and_validations_count():
-    running, lately = (
-        forecast([paced()], Prompts.of([50]), max_steps=25),
-        {"training seconds": 1, "validation seconds": 5},
-    )
-    assert [running.remaining_seconds(done, lately) for done in (9, 10, 25)] == [16 + 3 * 7, 15 + 2 * 7, 0]
+    running = forecast([calibrated()], Prompts.of([50]), max_steps=25)
+    averages = {"training seconds": 1, "validation seconds": 5}
+    assert [running.remaining_seconds(done, averages) for done in (9, 10, 25)] == [16 + 3 * 7, 15 + 2 * 7, 0]
 
 
 def test_more_of_anything_takes_longer_and_groups_with_nothing_to_learn_take_less():
-    plain = forecast([paced()])
+    plain = forecast([calibrated()])
     longer = replace(plain, shape=Shape(size=SIZE, training=Prompts.of([500])))
     others = [
         longer,
-        *(forecast([paced()], **{name: 20}) for name in ("batch_size", "group_size", "max_completion_tokens")),
+        *(forecast([calibrated()], **{name: 20}) for name in ("batch_size", "group_size", "max_completion_tokens")),
     ]
-    assert min(each.round_seconds("training") for each in others) > plain.round_seconds("training")
-    assert forecast([paced(learned=1)]).round_seconds("training") == pytest.approx(5)
+    assert min(other.round_seconds("training") for other in others) > plain.round_seconds("training")
+    assert forecast([calibrated(learned=1)]).round_seconds("training") == pytest.approx(5)
 
 
-def test_a_shared_opening_costs_less_and_further_rounds_and_updates_cost_more():
-    plain = forecast([paced(learned=1)])
+def test_a_shared_prefix_costs_less_and_further_rounds_and_updates_cost_more():
+    plain = forecast([calibrated(learned=1)])
     shared = replace(plain, shape=Shape(size=SIZE, training=Prompts.of([50], shared=40)))
-    dearer = [forecast([paced(learned=1)], **{name: 2}) for name in ("sampling_rounds", "updates_per_step", "kl_coef")]
-    seconds = [each.round_seconds("training") for each in (shared, plain, *dearer)]
+    dearer = [
+        forecast([calibrated(learned=1)], **{name: 2}) for name in ("sampling_rounds", "updates_per_step", "kl_coef")
+    ]
+    seconds = [job.round_seconds("training") for job in (shared, plain, *dearer)]
     assert seconds[0] < seconds[1] < min(seconds[2:])
 
 
@@ -81,16 +82,16 @@ def test_a_shared_opening_costs_less_and_further_rounds_and_updates_cost_more():
     ("answers", "limit", "mean"), [([4, 6], 100, 5), ([4, 6], 5, 4.5), ([-10, -10], 100, 100), ([5, -10], 100, 15)]
 )
 def test_answers_that_ended_keep_their_length_and_those_cut_off_go_on(answers, limit, mean):
-    assert calibration.mean(calibration.answer_lengths([paced(answers)], "validation", limit)) == mean
+    assert calibration.mean_length(calibration.answer_lengths([calibrated(answers)], "validation", limit)) == mean
 
 
 def test_a_new_installation_estimates_from_a_sample_of_a_large_file_and_names_a_bad_row(tenant):
-    rows = [{"prompt": "a" * (10 if at < 2500 else 110)} for at in range(5000)]
+    rows = [{"prompt": "a" * (10 if index < 2500 else 110)} for index in range(5000)]
     options = {"model": "test/long", "grader": tasks.python(tasks.LETTERS), "batch_size": 10}
-    found = tenant.sdk.jobs.estimate(data=rows, **options)
-    assert len(rows) > before_creation.SAMPLED_ROWS and found.steps == 500
-    assert found.prompt_tokens == pytest.approx(60 + 18, abs=4)
-    assert found.amount_micros == pytest.approx(found.seconds * 100, abs=100) and found.amount_micros > 0
+    estimate = tenant.sdk.jobs.estimate(data=rows, **options)
+    assert len(rows) > before_creation.SAMPLED_ROWS and estimate.steps == 500
+    assert estimate.prompt_tokens == pytest.approx(60 + 18, abs=4)
+    assert estimate.amount_micros == pytest.approx(estimate.seconds * 100, abs=100) and estimate.amount_micros > 0
     with pytest.raises(APIError, match=r"line 2.*context"):
         tenant.sdk.jobs.estimate(data=[rows[0], {"prompt": "a" * 8100}], **options)
     assert tenant.sdk.usage.get().data == tenant.sdk.jobs.list() == []

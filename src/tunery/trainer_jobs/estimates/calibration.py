@@ -1,4 +1,7 @@
-"""What one job has shown of this installation's speed, and of its own answers and grader."""
+"""Records what a job has measured: this installation's speed, the lengths of its answers and its grader's time.
+
+`forecast` uses these measurements to correct `cost_model`, both for the job itself and for later jobs.
+"""
 
 import statistics
 from collections.abc import Iterable, Sequence
@@ -11,98 +14,124 @@ from tunery.schemas.models import HardwareProfile
 from tunery.trainer_jobs.estimates import cost_model
 from tunery.trainer_jobs.estimates.cost_model import Load
 
-RECENCY = 0.25
+NEWEST_WEIGHT = 0.25  # the weight of the newest value in an exponential moving average
+
+# A distribution of lengths: pairs of a length in tokens and how often it occurs, shortest first.
+Histogram = Sequence[tuple[float, int]]
 
 
 class Pace(BaseModel):
-    ratios: dict[str, tuple[float, float]] = {}  # what was measured, over what it is measured against
-    lengths: dict[str, dict[int, int]] = {}  # by split, how many answers had each length; negative if cut off
-    lately: dict[str, float] = {}  # moving means
+    """One job's calibration. It is stored as JSON in the job's `pace` column, so its fields and keys must stay.
 
-    def add(self, name: str, measured: float, against: float = 1) -> None:
-        top, bottom = self.ratios.get(name, (0, 0))
-        self.ratios[name] = top + measured, bottom + against
+    `ratios` holds a running numerator and denominator under each of these keys:
+
+    - "sampling", "learning": measured seconds, over the seconds that `cost_model` predicts
+    - "training grading", "validation grading": the grader's seconds for each answer
+    - "start", "saving", "other": the seconds for each start-up, each checkpoint, and the rest of each step
+    - "learned groups": the share of groups that had signal (unequal scores), and so were learned from
+    - "distinct": the mean of `Load.distinct_share`
+    """
+
+    ratios: dict[str, tuple[float, float]] = {}
+    # For each split, the number of answers of each length. The length of a cut-off answer is negated.
+    lengths: dict[str, dict[int, int]] = {}
+    # Moving averages: "<split> seconds" of a whole step or validation, and "<split> tokens" of an answer.
+    lately: dict[str, float] = {}
+
+    def add(self, name: str, numerator: float, denominator: float = 1) -> None:
+        """Add one measurement to the ratio called `name`."""
+        numerator_sum, denominator_sum = self.ratios.get(name, (0, 0))
+        self.ratios[name] = numerator_sum + numerator, denominator_sum + denominator
 
     def observe(
         self, work: Work, shape: Shape, hardware: HardwareProfile, settings: Hyperparameters, supervised: bool = False
     ) -> None:
+        """Add the measurements from one of the runner's reports."""
         self.add("start" if work.first else "other", work.other_seconds)
-        for split, done, prompts in [
+        max_tokens = settings.max_completion_tokens
+        for split, measured, prompts in [
             ("training", work.training, shape.training),
             ("validation", work.validation, shape.validation),
         ]:
-            if not done:
+            if not measured:
                 continue
-            load = _load(done, prompts.shared if prompts else 0)
-            for name, value in [(f"{split} seconds", done.seconds), (f"{split} tokens", load.mean_answer)]:
-                self.lately[name] = RECENCY * value + (1 - RECENCY) * self.lately.get(name, value)
+            load = _measured_load(measured, prompts.shared if prompts else 0)
+            for name, value in [(f"{split} seconds", measured.seconds), (f"{split} tokens", load.mean_answer)]:
+                self.lately[name] = NEWEST_WEIGHT * value + (1 - NEWEST_WEIGHT) * self.lately.get(name, value)
             if supervised:
-                self.add(
-                    "learning",
-                    done.learning_seconds,
-                    cost_model.imitating_seconds(shape.size, hardware, load, split == "training"),
-                )
+                predicted = cost_model.supervised_seconds(shape.size, hardware, load, split == "training")
+                self.add("learning", measured.learning_seconds, predicted)
                 continue
-            counts, longest = self.lengths.setdefault(split, {}), settings.max_completion_tokens
-            self.add(
-                "sampling", done.sampling_seconds, cost_model.sampling_seconds(shape.size, hardware, load, longest)
-            )
-            self.add(f"{split} grading", done.grading_seconds, load.samples)
-            for length in done.answers:
-                rounded = int(float(f"{max(-longest, min(length, longest)):.2g}"))
+            predicted = cost_model.sampling_seconds(shape.size, hardware, load, max_tokens)
+            self.add("sampling", measured.sampling_seconds, predicted)
+            self.add(f"{split} grading", measured.grading_seconds, load.samples)
+            counts = self.lengths.setdefault(split, {})
+            for length in measured.answers:
+                clamped = max(-max_tokens, min(length, max_tokens))
+                rounded = int(float(f"{clamped:.2g}"))  # two significant digits keep the stored histogram small
                 counts[rounded] = counts.get(rounded, 0) + 1
             if split == "training":
-                self.add("learned groups", done.learned_groups, load.prompts)
-            if done.learned_groups:
-                once = cost_model.learning_seconds(shape.size, hardware, load, done.learned_groups)
-                self.add("learning", done.learning_seconds, once * updates(settings))
-                self.add("distinct", done.distinct_share)
+                self.add("learned groups", measured.learned_groups, load.prompts)
+            if measured.learned_groups:
+                predicted = cost_model.learning_seconds(shape.size, hardware, load, measured.learned_groups)
+                self.add("learning", measured.learning_seconds, predicted * update_equivalents(settings))
+                self.add("distinct", measured.distinct_share)
 
 
-def updates(settings: Hyperparameters) -> float:
-    """The KL penalty takes one more pass forward."""
+def update_equivalents(settings: Hyperparameters) -> float:
+    """Return the cost of a step's learning, counted in updates. The KL penalty adds a forward pass, worth 0.45."""
     return settings.updates_per_step + 0.45 * bool(settings.kl_coef)
 
 
-def ratio(paces: Iterable[Pace], name: str, default: float) -> float:
-    pairs = [pace.ratios[name] for pace in paces if name in pace.ratios]
-    return sum(top for top, _ in pairs) / total if (total := sum(bottom for _, bottom in pairs)) else default
+def ratio(calibrations: Iterable[Pace], name: str, default: float) -> float:
+    """Return the ratio called `name`, pooled over several jobs, or `default` if none of them measured it."""
+    pairs = [calibration.ratios[name] for calibration in calibrations if name in calibration.ratios]
+    denominator_sum = sum(denominator for _, denominator in pairs)
+    return sum(numerator for numerator, _ in pairs) / denominator_sum if denominator_sum else default
 
 
-def answer_lengths(paces: Sequence[Pace], split: str, max_tokens: int) -> list[tuple[float, int]]:
-    """Each length that answers would have under this limit, with its weight, shortest first.
+def answer_lengths(calibrations: Sequence[Pace], split: str, max_tokens: int) -> Histogram:
+    """Predict the lengths of answers under a limit of `max_tokens`, from the answers of the jobs given.
 
-    One that was cut off sooner is taken to go on, and to end as readily as the others did.
+    An answer that was cut off by a lower limit is assumed to go on, with the same chance of ending at each token as the
+    others had. With no answers to go by, every answer is assumed to reach the limit.
     """
-    counts = [pair for pace in paces for pair in (pace.lengths.get(split) or pace.lengths.get("training", {})).items()]
-    ended = sum(n for length, n in counts if length > 0)
-    further = sum(abs(length) * n for length, n in counts) / ended if ended else max_tokens
-    found = [(min(max_tokens, length if length > 0 else further - length), n) for length, n in counts]
-    return sorted(found) if found else [(max_tokens, 1)]
+    observed = list[tuple[int, int]]()
+    for calibration in calibrations:
+        observed += (calibration.lengths.get(split) or calibration.lengths.get("training", {})).items()
+    finished = sum(count for length, count in observed if length > 0)
+    extra_tokens = sum(abs(length) * count for length, count in observed) / finished if finished else max_tokens
+    predicted = [
+        (min(max_tokens, length if length > 0 else extra_tokens + abs(length)), count) for length, count in observed
+    ]
+    return sorted(predicted) or [(max_tokens, 1)]
 
 
-def mean(lengths: Sequence[tuple[float, int]]) -> float:
-    return sum(length * n for length, n in lengths) / sum(n for _, n in lengths)
+def mean_length(lengths: Histogram) -> float:
+    return sum(length * count for length, count in lengths) / sum(count for _, count in lengths)
 
 
-def longest(lengths: Sequence[tuple[float, int]], draws: int) -> float:
-    """What to expect of the longest of so many."""
-    total, below, expected = sum(n for _, n in lengths), 0, 0.0
-    for length, n in lengths:
-        expected += length * (((below + n) / total) ** draws - (below / total) ** draws)
-        below += n
+def expected_longest(lengths: Histogram, draws: int) -> float:
+    """Return the expected maximum of `draws` independent draws from the histogram."""
+    total = sum(count for _, count in lengths)
+    shorter = 0
+    expected = 0.0
+    for length, count in lengths:
+        # The chance that no draw is longer than this length, less the chance that every draw is shorter.
+        expected += length * (((shorter + count) / total) ** draws - (shorter / total) ** draws)
+        shorter += count
     return expected
 
 
-def _load(done: Round, shared: float) -> Load:
-    answers = [max(1, abs(length)) for length in done.answers]
+def _measured_load(measured: Round, shared_prefix: float) -> Load:
+    answers = [max(1, abs(length)) for length in measured.answers]
     return Load(
-        len(done.prompts),
+        len(measured.prompts),
         len(answers),
-        statistics.fmean(done.prompts),
-        max(done.prompts),
+        statistics.fmean(measured.prompts),
+        max(measured.prompts),
         statistics.fmean(answers),
         max(answers),
-        min(shared, *done.prompts),
-        done.distinct_share,
+        min(shared_prefix, *measured.prompts),
+        measured.distinct_share,
     )
