@@ -14,10 +14,12 @@ USUAL = {
 
 
 def raised(changes, steps=30):
-    """The step at which each alarm first holds. `changes` gives what is unusual about a step."""
-    history, first = History(), {}
+    """Return the step at which each alarm is first raised. `changes(n)` returns the unusual metrics of step n."""
+    history = History()
+    first = {}
     for number in range(1, steps + 1):
-        history.add(step := Step(step=number, **USUAL | changes(number)))
+        step = Step(step=number, **USUAL | changes(number))
+        history.add(step)
         history = History(**history.model_dump())
         for alarm, rule in RULES.items():
             if rule(history, step, number == steps):
@@ -58,8 +60,8 @@ def test_rules(changes, expected):
 
 
 def test_a_flat_but_noisy_evaluation_score_seldom_looks_like_a_hack():
-    chance = random.Random(0)
-    runs = [raised(lambda n: validated(n / 10, chance.gauss(0.5, 0.07), 0.07), steps=6) for _ in range(100)]
+    rng = random.Random(0)
+    runs = [raised(lambda n: validated(n / 10, rng.gauss(0.5, 0.07), 0.07), steps=6) for _ in range(100)]
     assert sum(map(bool, runs)) <= 20
 
 

@@ -19,20 +19,23 @@ def client(stage):
 
 @pytest.fixture
 def job(stage, client):
-    stage.report(job := stage.admit(stage.submit(client, lora_rank=2)), 1, [("yes", 1), ("no", 0)])
+    job = stage.admit(stage.submit(client, lora_rank=2))
+    stage.report(job, 1, [("yes", 1), ("no", 0)])
     return job
 
 
 def mark(client, job, answer, label):
     path = f"/v1/fine_tuning/jobs/{job}"
-    (rollout,) = [each for each in client.get(f"{path}/rollouts").json()["data"] if each["answer"] == answer]
+    (rollout,) = [row for row in client.get(f"{path}/rollouts").json()["data"] if row["answer"] == answer]
     return client.put(f"{path}/marks/{rollout['id']}", json={"label": label})
 
 
-def examples(stage, of, **request):
+def examples(stage, tenants_job, **fields):
+    """Return the answers and labels that an audit would use, for the tenant that owns `tenants_job`."""
     with stage.platform.db.read() as session:
-        asked = AuditRequest(**{"grader": SHORT, "file": "f", **request})
-        return [(each.answer, each.label) for each in marks.examples_for(session, stage.job(of).tenant_id, asked)]
+        request = AuditRequest(**{"grader": SHORT, "file": "f", **fields})
+        audit_examples = marks.examples_for(session, stage.job(tenants_job).tenant_id, request)
+        return [(example.answer, example.label) for example in audit_examples]
 
 
 def test_a_mark_can_change_outlives_its_rollout_and_passes_to_a_fork(stage, client, job):
@@ -47,7 +50,8 @@ def test_a_mark_can_change_outlives_its_rollout_and_passes_to_a_fork(stage, clie
 
 
 def test_a_saved_grader_keeps_its_marks_through_versions_until_it_is_deleted(stage, client, job):
-    tenant_id, saved = stage.job(job).tenant_id, {"type": "saved", "name": "short"}
+    tenant_id = stage.job(job).tenant_id
+    saved = {"type": "saved", "name": "short"}
     first = saved_graders.save_grader(stage.platform, tenant_id, "short", Length(**SHORT))
     stage.change(JobRow, job, grader=first.grader)
     assert mark(client, job, "no", "bad").json()["grader"] == "short"
@@ -70,5 +74,5 @@ def test_an_episodes_mark_keeps_its_calls(stage, client, job):
 
 def test_at_the_limit_a_mark_can_change_and_none_can_be_added(client, job, monkeypatch):
     monkeypatch.setattr(marks, "MAX_EXAMPLES", 1)
-    made = [mark(client, job, *each).status_code for each in [("yes", "good"), ("no", "bad"), ("yes", "bad")]]
-    assert made == [200, 429, 200]
+    statuses = [mark(client, job, *pair).status_code for pair in [("yes", "good"), ("no", "bad"), ("yes", "bad")]]
+    assert statuses == [200, 429, 200]

@@ -12,6 +12,7 @@ from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.trainer_jobs.review import revisions
 
 SHORT = {"type": "length", "max_words": 1}
+# The metrics of a step whose answers all got the same score.
 FLAT = {"train_samples": 2, "train_groups": 1, "groups_without_signal": 1}
 
 
@@ -25,8 +26,8 @@ def job(stage, client):
     return stage.admit(stage.submit(client, lora_rank=2))
 
 
-def get(client, job, what="", **query):
-    reply = client.get(f"/v1/fine_tuning/jobs/{job}/{what}".rstrip("/"), params=query).raise_for_status().json()
+def get(client, job, subpath="", **query):
+    reply = client.get(f"/v1/fine_tuning/jobs/{job}/{subpath}".rstrip("/"), params=query).raise_for_status().json()
     return reply.get("data", reply)
 
 
@@ -149,9 +150,9 @@ def test_rollouts_are_listed_exported_rescored_and_replaced_by_a_replay(stage, c
         ("b", "0.25"),
     ]
     assert json.loads(client.get(f"/v1/fine_tuning/jobs/{job}/rollouts/export").text.splitlines()[0]) == top
-    found = client.post(f"/v1/fine_tuning/jobs/{job}/rescore", json={"grader": SHORT, "step": 1}).json()
-    assert (found["mean_before"], found["mean_after"], found["groups_with_new_winner"]) == (0.625, 0.5, 1)
-    assert (found["changes"][0]["rollout"], found["changes"][0]["score"]) == (top, 0)
+    rescoring = client.post(f"/v1/fine_tuning/jobs/{job}/rescore", json={"grader": SHORT, "step": 1}).json()
+    assert (rescoring["mean_before"], rescoring["mean_after"], rescoring["groups_with_new_winner"]) == (0.625, 0.5, 1)
+    assert (rescoring["changes"][0]["rollout"], rescoring["changes"][0]["score"]) == (top, 0)
 
 
 def test_rollouts_keep_within_their_allowance_and_expire(stage, client, job):

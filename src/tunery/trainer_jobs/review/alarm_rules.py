@@ -1,18 +1,26 @@
-"""When a run looks wrong. Each rule reads the steps' metrics, and returns what to tell the user."""
+"""The rules that decide when a job's training looks wrong.
+
+Each rule is a pure function of the steps' metrics. It returns a message for the user, or None if all is well.
+The reward is the score from the grader that the job trains on. The evaluation score is from a second grader, which
+only scores validation answers, so the model cannot learn to exploit it.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from tunery.schemas.hyperparameters import Alarm
 
-WINDOW = 5
+WINDOW = 5  # the number of steps that are averaged to stand for the start of a run, or for its present state
 MAX_VALIDATIONS = 200
+SAME_ANSWER_SHARE = 0.9
 
 
 class Step(BaseModel, allow_inf_nan=False):
+    """The metrics of one step that the rules read, under the names that the runner reports them by."""
+
     step: int
     train_mean_reward: float | None = None
     train_max_reward: float | None = None
@@ -20,9 +28,10 @@ class Step(BaseModel, allow_inf_nan=False):
     train_groups: int = 0
     train_grader_errors: int = 0
     train_truncated: int = 0
-    groups_without_signal: int = 0
+    groups_without_signal: int = 0  # groups whose answers all got the same score
     completion_tokens_mean: float = 0
     same_answer_share: float | None = None
+    # These four are reported only by a step that ends with a validation.
     full_valid_mean_reward: float | None = None
     full_valid_evaluation_score: float | None = None
     valid_evaluation_stderr: float = 0
@@ -30,153 +39,171 @@ class Step(BaseModel, allow_inf_nan=False):
 
 
 class Validation(BaseModel):
+    """The result of one validation."""
+
     step: int
-    score: float
-    stderr: float
-    reward: float | None
-    train_reward: float | None = Field(description="Over the steps just before.")
+    score: float  # the evaluation score
+    stderr: float  # the standard error of `score`
+    reward: float | None  # the mean reward on the validation file
+    train_reward: float | None  # the mean training reward over the last three steps up to this one
 
 
 class History(BaseModel):
-    """What the rules need of a run under one version of its grader. It stays small however long the run is."""
+    """What the rules remember of a run under one version of its grader. It stays small however long the run is."""
 
-    first: list[Step] = []
-    recent: list[Step] = []
+    first: list[Step] = []  # the first WINDOW training steps
+    recent: list[Step] = []  # the latest 2 * WINDOW training steps
     validations: list[Validation] = []
-    highest_reward: float | None = None
-    raised: list[str] = []
+    highest_reward: float | None = None  # of any one answer
+    raised: list[str] = []  # the alarms that have been raised already
 
     def add(self, step: Step) -> None:
-        """A step that is run again replaces itself and all that came after it."""
-        own = [step] if step.train_samples else []
-        self.first = [*(each for each in self.first if each.step < step.step), *own][:WINDOW]
-        self.recent = [*(each for each in self.recent if each.step < step.step), *own][-2 * WINDOW :]
-        self.validations = [each for each in self.validations if each.step < step.step]
-        if step.train_max_reward is not None and (
-            self.highest_reward is None or step.train_max_reward > self.highest_reward
-        ):
-            self.highest_reward = step.train_max_reward
-        if (score := step.full_valid_evaluation_score) is not None:
-            if len(self.validations) >= MAX_VALIDATIONS:
-                self.validations.remove(min(self.validations[1:], key=lambda each: each.score))
-            self.validations.append(
-                Validation(
-                    step=step.step,
-                    score=score,
-                    stderr=step.valid_evaluation_stderr,
-                    reward=step.full_valid_mean_reward,
-                    train_reward=_reward(self.recent[-3:]),
-                )
+        """Record a step. A step that is run again replaces its earlier record and those of all later steps."""
+        self.first = [earlier for earlier in self.first if earlier.step < step.step]
+        self.recent = [earlier for earlier in self.recent if earlier.step < step.step]
+        self.validations = [earlier for earlier in self.validations if earlier.step < step.step]
+        if step.train_samples:
+            self.first = [*self.first, step][:WINDOW]
+            self.recent = [*self.recent, step][-2 * WINDOW :]
+        rewards = [reward for reward in (self.highest_reward, step.train_max_reward) if reward is not None]
+        self.highest_reward = max(rewards, default=None)
+        if step.full_valid_evaluation_score is None:
+            return
+        if len(self.validations) >= MAX_VALIDATIONS:
+            # The rules compare with the first validation and with high scores, so the lowest of the others can go.
+            self.validations.remove(min(self.validations[1:], key=lambda validation: validation.score))
+        self.validations.append(
+            Validation(
+                step=step.step,
+                score=step.full_valid_evaluation_score,
+                stderr=step.valid_evaluation_stderr,
+                reward=step.full_valid_mean_reward,
+                train_reward=_mean_reward(self.recent[-3:]),
             )
+        )
 
     @property
-    def past_its_start(self) -> bool:
-        """Whether the latest steps and the first ones are different steps."""
+    def has_two_windows(self) -> bool:
+        """Return whether the run is long enough that its first WINDOW steps and its latest do not overlap."""
         return len(self.recent) == 2 * WINDOW
 
 
-def _reward(steps: Sequence[Step]) -> float | None:
-    rewards = [each.train_mean_reward for each in steps if each.train_mean_reward is not None]
+def _mean_reward(steps: Sequence[Step]) -> float | None:
+    rewards = [step.train_mean_reward for step in steps if step.train_mean_reward is not None]
     return fmean(rewards) if rewards else None
 
 
-def _share(steps: Sequence[Step], field: str, of: str = "train_samples") -> float:
-    return float(sum(getattr(each, field) for each in steps) / max(1, sum(getattr(each, of) for each in steps)))
+def _share(steps: Sequence[Step], part: str, whole: str = "train_samples") -> float:
+    """Return the steps' total of the metric named `part`, divided by their total of the metric named `whole`."""
+    return float(sum(getattr(step, part) for step in steps) / max(1, sum(getattr(step, whole) for step in steps)))
 
 
 def _rose(before: float | None, after: float | None) -> bool:
+    """Return whether both values are known, and the second is higher by more than 5%."""
     return before is not None and after is not None and after - before > 0.05 * max(abs(before), abs(after))
 
 
-def _reward_hacking(history: History, step: Step, last: bool) -> str | None:
-    """The fall must be beyond two standard errors, so a small or noisy validation file does not cry wolf."""
+def _reward_hacking(history: History, step: Step, is_last: bool) -> str | None:
+    """Warn if, since some earlier validation, the reward has risen while the evaluation score has fallen.
+
+    The fall must exceed two standard errors, so that a small or noisy validation file raises no false alarm.
+    """
     if step.full_valid_evaluation_score is None:
         return None
     *earlier, now = history.validations
-    for then in sorted(earlier, key=lambda each: -each.score):
+    for then in sorted(earlier, key=lambda validation: -validation.score):
         if then.score - now.score <= max(2 * math.hypot(then.stderr, now.stderr), 0.1 * abs(then.score)):
             continue
-        started = _reward(history.first[:2]) if then.train_reward is None else then.train_reward
-        for name, before, after in [("validation", then.reward, now.reward), ("training", started, now.train_reward)]:
+        # The validation before step 1 has no training reward, so the first two steps stand in for it.
+        train_reward = _mean_reward(history.first[:2]) if then.train_reward is None else then.train_reward
+        for split, before, after in [
+            ("validation", then.reward, now.reward),
+            ("training", train_reward, now.train_reward),
+        ]:
             if _rose(before, after):
                 return (
-                    f"The model may be gaming the grader. "
-                    f"Since step {then.step} the {name} reward rose from {before:.3g} "
-                    f"to {after:.3g}, "
+                    "The model may be gaming the grader. "
+                    f"Since step {then.step} the {split} reward rose from {before:.3g} to {after:.3g}, "
                     f"while the evaluation grader's score fell from {then.score:.3g} to {now.score:.3g}. "
-                    "Read the highest rollouts, mend the grader, and fork from before the fall."
+                    "Read the highest-scoring rollouts, fix the grader, and fork the job from a step before the fall."
                 )
     return None
 
 
-def _same_answer(history: History, step: Step, last: bool) -> str | None:
+def _same_answer(history: History, step: Step, is_last: bool) -> str | None:
+    """Warn if the model gives nearly every prompt the same answer. Step 0, before any training, is exempt."""
     share = max(step.same_answer_share or 0, step.valid_same_answer_share or 0)
-    if step.step and share >= 0.9:
+    if step.step and share >= SAME_ANSWER_SHARE:
         return (
-            f"Different prompts get the same answer, {share:.0%} of the time. Check that it does not score well on all."
+            f"Different prompts get the same answer, {share:.0%} of the time. "
+            "Check that the grader does not give that answer a good score whatever the prompt is."
         )
     return None
 
 
-def _length_drift(history: History, step: Step, last: bool) -> str | None:
-    if not history.past_its_start:
+def _length_drift(history: History, step: Step, is_last: bool) -> str | None:
+    """Warn if answers have become twice as long as at the start, or a quarter as long."""
+    if not history.has_two_windows:
         return None
-    before, after = (
-        fmean(s.completion_tokens_mean for s in steps) for steps in (history.first, history.recent[-WINDOW:])
-    )
-    # Learning to be brief is what most tasks want, so it is no alarm where an independent score approves.
-    approved = bool(history.validations) and history.validations[-1].score > history.validations[0].score
-    if abs(after - before) >= 16 and (after >= 2 * before or (after <= before / 4 and not approved)):
+    before = fmean(early.completion_tokens_mean for early in history.first)
+    after = fmean(late.completion_tokens_mean for late in history.recent[-WINDOW:])
+    # Most tasks want the model to learn to be brief, so shorter answers are fine if the evaluation score has risen.
+    score_rose = history.validations and history.validations[-1].score > history.validations[0].score
+    if abs(after - before) >= 16 and (after >= 2 * before or (after <= before / 4 and not score_rose)):
         return (
-            f"Answers have gone from {before:.0f} tokens to {after:.0f}. "
-            f"Check that the grader is not rewarding length itself."
+            f"The mean length of an answer has gone from {before:.0f} tokens to {after:.0f}. "
+            "Check that the grader is not rewarding answers just for being long or short."
         )
     return None
 
 
-def _truncation(history: History, step: Step, last: bool) -> str | None:
-    if not history.past_its_start:
+def _truncation(history: History, step: Step, is_last: bool) -> str | None:
+    """Warn if far more answers are cut off than at the start, or if nearly all are and the reward is not rising."""
+    if not history.has_two_windows:
         return None
     latest = history.recent[-WINDOW:]
-    before, after = _share(history.first, "train_truncated"), _share(latest, "train_truncated")
-    improving = _rose(_reward(history.first), _reward(latest))
+    before = _share(history.first, "train_truncated")
+    after = _share(latest, "train_truncated")
+    improving = _rose(_mean_reward(history.first), _mean_reward(latest))
     if after >= max(0.5, before + 0.3) or (after >= 0.9 and not improving):
         return (
-            f"{after:.0%} of answers are cut off, against {before:.0%} at the start. Raise max_completion_tokens, "
-            "or have the grader score a cut-off answer lower."
+            f"{after:.0%} of answers are cut off, compared with {before:.0%} at the start. "
+            "Raise max_completion_tokens, or have the grader give cut-off answers a lower score."
         )
     return None
 
 
-def _no_variance(history: History, step: Step, last: bool) -> str | None:
-    """Equal scores at the highest ever given are what success looks like, unless it was so from the start."""
+def _no_variance(history: History, step: Step, is_last: bool) -> str | None:
+    """Warn if, in every recent group, all the answers got the same score, which leaves nothing to learn from.
+
+    Equal scores at the highest reward ever given mean success, unless they have been equal from the start.
+    """
     if _share(history.recent, "groups_without_signal", "train_groups") < 1:
         return None
-    advice = "Give partial credit in the grader, or raise temperature, group_size or max_completion_tokens."
-    if history.recent == history.first and (len(history.first) == WINDOW or last):
-        return (
-            f"Nothing can be learned: up to step {step.step}, every sample of each prompt got the same score. {advice}"
-        )
-    if history.past_its_start and _rose(_reward(history.recent), history.highest_reward):
-        return (
-            f"Learning has stopped short: for {2 * WINDOW} steps, "
-            f"every sample of each prompt got the same score. {advice}"
-        )
+    problem_and_advice = (
+        "all the answers to each prompt got the same score. "
+        "Give partial credit in the grader, or raise temperature, group_size or max_completion_tokens."
+    )
+    if history.recent == history.first and (len(history.first) == WINDOW or is_last):
+        return f"Nothing can be learned: up to step {step.step}, {problem_and_advice}"
+    if history.has_two_windows and _rose(_mean_reward(history.recent), history.highest_reward):
+        return f"Learning has stalled below the best score so far: for {2 * WINDOW} steps, {problem_and_advice}"
     return None
 
 
-def _grader_errors(history: History, step: Step, last: bool) -> str | None:
+def _grader_errors(history: History, step: Step, is_last: bool) -> str | None:
+    """Warn if the grader failed in this step, and on a tenth of the recent answers."""
     latest = history.recent[-WINDOW:]
-    if (
-        (share := _share(latest, "train_grader_errors")) >= 0.1
-        and step.train_grader_errors
-        and (len(latest) >= 2 or last)
-    ):
-        return f"The grader failed on {share:.0%} of the latest samples, so the model is learning from its failures."
+    share = _share(latest, "train_grader_errors")
+    if share >= 0.1 and step.train_grader_errors and (len(latest) >= 2 or is_last):
+        return (
+            f"The grader failed on {share:.0%} of the latest answers, which distorts what the model learns. "
+            "Read the errors in the rollouts, and fix the grader."
+        )
     return None
 
 
-# Each takes the history, the step that was just added to it, and whether that is the job's last.
+# Each rule takes the history, the step that was just added to it, and whether that step is the job's last.
 RULES: dict[Alarm, Callable[[History, Step, bool], str | None]] = {
     "reward_hacking": _reward_hacking,
     "same_answer": _same_answer,

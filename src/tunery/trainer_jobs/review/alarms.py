@@ -1,4 +1,8 @@
-"""Raises alarms as a job's steps come in: each once for a version of the grader, with rollouts that show it."""
+"""Raises alarms as a job reports its steps. `alarm_rules` decides when training looks wrong.
+
+An alarm is a warning event with a few rollouts that show the problem, and a webhook. It also pauses the job if
+`pause_on_alarm` asks for that. Each alarm is raised at most once for each task and version of the grader.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -15,80 +19,100 @@ from tunery.schemas.rollouts import Rollout, RolloutFilter
 from tunery.trainer_jobs.jobs import events
 from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.trainer_jobs.review import rollouts
-from tunery.trainer_jobs.review.alarm_rules import RULES, History, Step
+from tunery.trainer_jobs.review.alarm_rules import RULES, SAME_ANSWER_SHARE, History, Step
 
-EXAMPLES = 3
-EXAMPLE_CHARACTERS = 1000
+MAX_EXAMPLES = 3
+MAX_EXAMPLE_CHARACTERS = 1000
 
 
 def observe(session: Session, job: JobRow, metrics: dict[str, Any]) -> None:
-    """Each of several tasks is watched apart, or a sound one would hide another's trouble."""
+    """Add a step's metrics to the job's history, and raise any alarms that they call for.
+
+    A job with several tasks keeps a history for each, because a healthy task would otherwise hide another's trouble.
+    """
     if not job.tasks:
-        job.history = _observe(session, job, None, job.history, metrics) if job.grader else None
+        job.history = _observe_task(session, job, None, job.history, metrics) if job.grader else None
         return
-    histories, apart = dict(job.history or {}), metrics.get("tasks")
+    histories = dict(job.history or {})
+    metrics_by_task = metrics.get("tasks")
     for name in (task["name"] for task in job.tasks):
-        if isinstance(apart, dict) and isinstance(own := apart.get(name), dict):
-            histories[name] = _observe(session, job, name, histories.get(name), own | {"step": metrics["step"]})
+        task_metrics = metrics_by_task.get(name) if isinstance(metrics_by_task, dict) else None
+        if isinstance(task_metrics, dict):
+            task_metrics = task_metrics | {"step": metrics["step"]}
+            histories[name] = _observe_task(session, job, name, histories.get(name), task_metrics)
     job.history = histories
 
 
 def forget(job: JobRow, task: str) -> None:
-    """What was seen under one grader says nothing of the next."""
+    """Clear the history of a task whose grader is being replaced, since old scores say nothing about a new grader.
+
+    `task` is empty for a job without named tasks.
+    """
     job.history = {name: history for name, history in (job.history or {}).items() if name != task} if task else None
 
 
-def _observe(
-    session: Session, job: JobRow, task: str | None, remembered: dict[str, Any] | None, metrics: dict[str, Any]
+def _observe_task(
+    session: Session, job: JobRow, task: str | None, stored_history: dict[str, Any] | None, metrics: dict[str, Any]
 ) -> dict[str, Any]:
+    """Add a step to one task's history, raise that task's new alarms, and return the history to store."""
     try:
-        history, step = History(**remembered or {}), Step(**metrics)
+        history = History(**stored_history or {})
+        step = Step(**metrics)
     except ValidationError as error:
         raise explain(error.errors()) from None
     history.add(step)
     for alarm, rule in RULES.items():
-        if alarm in history.raised or not (message := rule(history, step, step.step == job.total_steps)):
+        message = rule(history, step, step.step == job.total_steps)
+        if not message or alarm in history.raised:
             continue
         history.raised.append(alarm)
-        message, whose = (f"In the task {task}: {message}", {"task": task}) if task else (message, {})
-        held_out = alarm == "reward_hacking" or (alarm == "same_answer" and (step.valid_same_answer_share or 0) >= 0.9)
-        wanted = RolloutFilter(step=step.step, split="validation" if held_out else "training", task=task)
-        stored = rollouts.describe(session, session.exec(rollouts.matching(job, wanted).limit(1000)).all())
-        data = {
-            "alarm": alarm,
-            "step": step.step,
-            **whose,
-            "examples": [_brief(each) for each in _telling(alarm, stored, history)],
-        }
-        key = f"alarm-{alarm}-{job.grader_version}{f'-{task}' if task else ''}"
-        events.record(session, job, EventReport(key=key, level="warn", message=message, data=data))
-        told = {"id": job.id, "step": step.step, "alarm": alarm, "message": message, **whose}
-        webhooks.emit(session, job.tenant_id, "fine_tuning.job.alarm", told)
+        key = f"alarm-{alarm}-{job.grader_version}"
+        details: dict[str, Any] = {"alarm": alarm, "step": step.step}
+        if task:
+            key += f"-{task}"
+            message = f"In the task {task}: {message}"
+            details["task"] = task
+        same_in_validation = alarm == "same_answer" and (step.valid_same_answer_share or 0) >= SAME_ANSWER_SHARE
+        shows_in_validation = same_in_validation or alarm == "reward_hacking"
+        filters = RolloutFilter(step=step.step, split="validation" if shows_in_validation else "training", task=task)
+        candidates = rollouts.describe(session, session.exec(rollouts.matching(job, filters).limit(1000)).all())
+        examples = [_excerpt(rollout) for rollout in _best_examples(alarm, candidates, history)]
+        events.record(
+            session, job, EventReport(key=key, level="warn", message=message, data=details | {"examples": examples})
+        )
+        webhooks.emit(session, job.tenant_id, "fine_tuning.job.alarm", {"id": job.id, **details, "message": message})
         if Hyperparameters(**job.hyperparameters).pauses_on(alarm):
             job.paused_for = job.paused_for or alarm
     return history.model_dump()
 
 
-def _telling(alarm: Alarm, stored: Sequence[Rollout], history: History) -> list[Rollout]:
-    """Those that show the alarm best: of one group where its scores are the matter, and otherwise of several."""
-    counts = Counter(each.answer for each in stored)
-    longer = bool(history.first) and history.recent[-1].completion_tokens_mean > history.first[0].completion_tokens_mean
-    merit: dict[Alarm, Callable[[Rollout], Any]] = {
-        "reward_hacking": lambda each: (each.score or 0) - (each.evaluation_score or 0),
-        "same_answer": lambda each: counts[each.answer],
-        "length_drift": lambda each: each.tokens if longer else -each.tokens,
-        "truncation": lambda each: each.finish_reason == "length",
-        "no_variance": lambda each: each.group,
-        "grader_errors": lambda each: bool(each.error),
+def _best_examples(alarm: Alarm, candidates: Sequence[Rollout], history: History) -> list[Rollout]:
+    """Return the rollouts that show the alarm's problem best.
+
+    They come from different groups, except for `no_variance`, whose problem is the equal scores within one group.
+    """
+    answer_counts = Counter(rollout.answer for rollout in candidates)
+    grew = history.first and history.recent[-1].completion_tokens_mean > history.first[0].completion_tokens_mean
+    sort_keys: dict[Alarm, Callable[[Rollout], Any]] = {
+        "reward_hacking": lambda rollout: (rollout.score or 0) - (rollout.evaluation_score or 0),
+        "same_answer": lambda rollout: answer_counts[rollout.answer],
+        "length_drift": lambda rollout: rollout.tokens if grew else -rollout.tokens,
+        "truncation": lambda rollout: rollout.finish_reason == "length",
+        "no_variance": lambda rollout: rollout.group,
+        "grader_errors": lambda rollout: bool(rollout.error),
     }
-    ordered = sorted((each for each in stored if each.error or alarm != "grader_errors"), key=merit[alarm])
-    varied = {each.id if alarm == "no_variance" else each.group: each for each in ordered}
-    return sorted(varied.values(), key=merit[alarm], reverse=True)[:EXAMPLES]
+    if alarm == "grader_errors":
+        candidates = [rollout for rollout in candidates if rollout.error]
+    if alarm != "no_variance":
+        # The best rollout of each group sorts last, and so is the one that stays in the dict.
+        best_by_group = {rollout.group: rollout for rollout in sorted(candidates, key=sort_keys[alarm])}
+        candidates = list(best_by_group.values())
+    return sorted(candidates, key=sort_keys[alarm], reverse=True)[:MAX_EXAMPLES]
 
 
-def _brief(rollout: Rollout) -> dict[str, Any]:
-    """A copy, since the event outlives the rollout."""
+def _excerpt(rollout: Rollout) -> dict[str, Any]:
+    """Return a shortened copy of a rollout. An id would not do, because the event outlives the rollout."""
     fields = rollout.model_dump(
         include={"id", "group", "prompt", "answer", "score", "parts", "evaluation_score", "error"}
     )
-    return {name: value[:EXAMPLE_CHARACTERS] if isinstance(value, str) else value for name, value in fields.items()}
+    return {name: value[:MAX_EXAMPLE_CHARACTERS] if isinstance(value, str) else value for name, value in fields.items()}

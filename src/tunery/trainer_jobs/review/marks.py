@@ -1,4 +1,7 @@
-"""Marks: rollouts that were judged good or bad, kept as examples for the audits of their job's grader."""
+"""Marks: rollouts that a reviewer has labelled good or bad.
+
+A mark copies its rollout, and so outlives it. An audit, which tests a grader for loopholes, uses marks as examples.
+"""
 
 import time
 
@@ -24,15 +27,16 @@ from tunery.trainer_jobs.review.tables import RolloutRow
 
 
 def set_mark(platform: Platform, tenant_id: str, job_id: str, rollout_id: str, label: Label) -> Mark:
+    """Label a rollout, replacing any mark that it already has."""
     with platform.db.write() as session:
-        job, stored = get_owned(session, JobRow, tenant_id, job_id), session.get(RolloutRow, rollout_id)
-        if not stored or stored.job_id != job_id:
-            raise ApiError(404, f"The job keeps no rollout with the id {rollout_id!r:.100}.", code="not_found")
-        if count(session, owned(MarkRow, tenant_id).where(MarkRow.job_id == job_id, MarkRow.id != rollout_id)) >= (
-            MAX_EXAMPLES
-        ):
+        job = get_owned(session, JobRow, tenant_id, job_id)
+        rollout_row = session.get(RolloutRow, rollout_id)
+        if not rollout_row or rollout_row.job_id != job_id:
+            raise ApiError(404, f"The job has no stored rollout with the id {rollout_id!r:.100}.", code="not_found")
+        other_marks = owned(MarkRow, tenant_id).where(MarkRow.job_id == job_id, MarkRow.id != rollout_id)
+        if count(session, other_marks) >= MAX_EXAMPLES:
             raise ApiError(429, f"The job has {MAX_EXAMPLES} marks, which is the limit. Remove one.")
-        (rollout,) = rollouts.describe(session, [stored])
+        (rollout,) = rollouts.describe(session, [rollout_row])
         row = MarkRow(
             id=rollout_id,
             created_at=time.time(),
@@ -46,10 +50,11 @@ def set_mark(platform: Platform, tenant_id: str, job_id: str, rollout_id: str, l
 
 
 def delete_mark(platform: Platform, tenant_id: str, job_id: str, rollout_id: str) -> Deleted:
-    """A fork can remove one that it has inherited."""
+    """Remove a mark. A fork can also remove a mark that it inherited from the job that it was forked from."""
     with platform.db.write() as session:
         query = owned(MarkRow, tenant_id).where(_of_job(session, tenant_id, job_id), MarkRow.id == rollout_id)
-        if not (row := session.exec(query).first()):
+        row = session.exec(query).first()
+        if not row:
             raise ApiError(404, f"The job has no mark on {rollout_id!r:.100}.", code="not_found")
         session.delete(row)
     return Deleted(id=rollout_id, object="mark")
@@ -57,42 +62,47 @@ def delete_mark(platform: Platform, tenant_id: str, job_id: str, rollout_id: str
 
 def list_marks(platform: Platform, tenant_id: str, job_id: str) -> Page[Mark]:
     with platform.db.read() as session:
-        return Page.of(list(map(_describe, _latest(session, tenant_id, _of_job(session, tenant_id, job_id)))))
+        return Page.of([_describe(row) for row in _latest(session, tenant_id, _of_job(session, tenant_id, job_id))])
 
 
 def examples_for(session: Session, tenant_id: str, request: AuditRequest) -> list[Example]:
-    """The request's own, and then the latest marks. One with calls needs an environment to make them in."""
-    name = request.grader.name  # a copy of a saved grader, edited or not, is named as in `refunds@3`
-    wanted = col(MarkRow.grader) == (name if isinstance(request.grader, Saved) else name.rpartition("@")[0])
+    """Return an audit's examples: those in the request, and then the latest marks of its saved grader or its job.
+
+    A mark with tool calls is included only if the request has an environment in which to replay them.
+    """
+    name = request.grader.name  # a copy of a saved grader, edited or not, has a name such as `refunds@3`
+    saved_name = name if isinstance(request.grader, Saved) else name.rpartition("@")[0]
+    condition = col(MarkRow.grader) == saved_name
     if request.job:
         task = tasks.named(get_owned(session, JobRow, tenant_id, request.job, "job"), request.task).name
-        wanted |= _of_job(session, tenant_id, request.job) & (col(MarkRow.task) == (task or None))
-    marked = [Example(**row.example) for row in _latest(session, tenant_id, wanted)]
-    return [*(request.examples or []), *(each for each in marked if request.environment or not each.calls)][
-        :MAX_EXAMPLES
-    ]
+        condition |= _of_job(session, tenant_id, request.job) & (col(MarkRow.task) == (task or None))
+    marked = [Example(**row.example) for row in _latest(session, tenant_id, condition)]
+    usable = [example for example in marked if request.environment or not example.calls]
+    return [*(request.examples or []), *usable][:MAX_EXAMPLES]
 
 
 def _of_job(session: Session, tenant_id: str, job_id: str) -> ColumnElement[bool]:
-    """Its own, and those of the jobs that it was forked from."""
-    line = [get_owned(session, JobRow, tenant_id, job_id)]
-    while parent := line[-1].forked_from:
-        line.append(session.get_one(JobRow, parent))
-    return col(MarkRow.job_id).in_([job.id for job in line])
+    """Return the SQL condition for the marks of a job and of the jobs that it was forked from."""
+    lineage = [get_owned(session, JobRow, tenant_id, job_id)]
+    while parent_id := lineage[-1].forked_from:
+        lineage.append(session.get_one(JobRow, parent_id))
+    return col(MarkRow.job_id).in_([job.id for job in lineage])
 
 
-def _latest(session: Session, tenant_id: str, wanted: ColumnElement[bool]) -> list[MarkRow]:
-    query = owned(MarkRow, tenant_id).where(wanted).order_by(col(MarkRow.created_at).desc())
+def _latest(session: Session, tenant_id: str, condition: ColumnElement[bool]) -> list[MarkRow]:
+    query = owned(MarkRow, tenant_id).where(condition).order_by(col(MarkRow.created_at).desc())
     return list(session.exec(query.limit(MAX_EXAMPLES)))
 
 
 def _example(rollout: Rollout, label: Label) -> Example:
     try:
-        made = [ToolCall(**call).function for turn in rollout.turns for call in turn.get("tool_calls", [])]
-        calls = [{"name": call.name, "arguments": call.parsed_arguments} for call in made]
+        functions = [ToolCall(**call).function for turn in rollout.turns for call in turn.get("tool_calls", [])]
+        calls = [{"name": function.name, "arguments": function.parsed_arguments} for function in functions]
         return Example(answer=rollout.answer, calls=calls, label=label, item=rollout.item)
     except ValidationError as error:
-        raise ApiError(400, f"An audit could not play this rollout again: {explain(error.errors())}") from None
+        raise ApiError(
+            400, f"This rollout cannot be marked, because an audit could not replay it: {explain(error.errors())}"
+        ) from None
 
 
 def _describe(row: MarkRow) -> Mark:

@@ -1,4 +1,7 @@
-"""Stores a job's rollouts within its allowance, and reads them back."""
+"""Stores a job's rollouts, up to a limit on their size, and reads them back.
+
+A rollout is one answer that the job sampled, with its scores. A group is the rollouts for one prompt in one step.
+"""
 
 import json
 import time
@@ -24,11 +27,12 @@ from tunery.trainer_jobs.jobs import tasks
 from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.trainer_jobs.review.tables import GroupRow, RolloutRow
 
-_PER_GROUP = 64  # stored rollouts are numbered by it, so it cannot follow MAX_GROUP_SIZE without a migration
+# A rollout's `number` is step * _PER_STEP + the group's position * _PER_GROUP + the rollout's position in its group.
+_PER_GROUP = 64  # stored numbers depend on this value, so it cannot follow MAX_GROUP_SIZE without a migration
 _PER_STEP = 1024 * _PER_GROUP
-# What a row takes besides its text: its ids, and their places in the indexes.
+# The space that a database row takes besides its text: its ids, and their entries in the indexes.
 _ROW_BYTES = 400
-_COLUMNS = (
+_CSV_COLUMNS = (
     "step",
     "split",
     "group",
@@ -42,142 +46,159 @@ _COLUMNS = (
 )
 
 
-def store(session: Session, job: JobRow, reports: Sequence[GroupReport], allowance: float) -> None:
-    """Ids follow from the step, so a step that is run again replaces its rollouts."""
-    groups = {f"group-{digest(f'{job.id} {r.step} {r.split} {r.place}')[:24]}": r for r in reports}
-    _remove(session, job, select(GroupRow.id).where(col(GroupRow.id).in_(groups)))
-    for first in (report for report in reports if not report.place):  # the lost run may have had more groups
-        earlier = matching(job, RolloutFilter(step=first.step, split=first.split)).subquery()
-        _remove(
-            session,
-            job,
-            select(GroupRow.id).where(col(GroupRow.id).in_(list(session.exec(select(earlier.c.group_id).distinct())))),
-        )
+def store(session: Session, job: JobRow, reports: Sequence[GroupReport], limit_bytes: float) -> None:
+    """Store the reported groups, removing the job's oldest steps if needed. A group that cannot fit is dropped.
+
+    Ids are derived from the step, so a step that is run again after a crash replaces its earlier rollouts.
+    """
+    groups = {_group_id(job, report): report for report in reports}
+    _remove_groups(session, job, col(GroupRow.id).in_(groups))
+    for report in reports:
+        # A step's first group clears the whole step, because an earlier run of it may have had more groups.
+        if not report.place:
+            earlier = matching(job, RolloutFilter(step=report.step, split=report.split)).subquery()
+            earlier_ids = list(session.exec(select(earlier.c.group_id).distinct()))
+            _remove_groups(session, job, col(GroupRow.id).in_(earlier_ids))
     rollouts = []
     for group_id, report in groups.items():
         size = len(report.model_dump_json().encode()) + _ROW_BYTES * (1 + len(report.samples))
-        if not _make_room(session, job, allowance - size, report.step):
+        if not _make_room(session, job, limit_bytes - size, report.step):
             continue
         job.rollout_bytes += size
         fields = report.model_dump(include={"step", "line", "item", "task"}, exclude_defaults=True)
         session.add(GroupRow(id=group_id, job_id=job.id, grader_version=job.grader_version, size=size, **fields))
         rollouts += [
             RolloutRow(
-                id=f"{group_id.replace('group', 'rollout')}-{at}",
+                id=f"{group_id.replace('group', 'rollout')}-{index}",
                 tenant_id=job.tenant_id,
                 job_id=job.id,
                 group_id=group_id,
                 split=report.split,
-                number=report.step * _PER_STEP + report.place * _PER_GROUP + at,
+                number=report.step * _PER_STEP + report.place * _PER_GROUP + index,
                 score=sample.score,
                 sample=sample.model_dump(),
             )
-            for at, sample in enumerate(report.samples)
+            for index, sample in enumerate(report.samples)
         ]
-    session.flush()
+    session.flush()  # the groups must be inserted before the rollouts that refer to them
     session.add_all(rollouts)
 
 
 def expire(platform: Platform, lease: Lease[JobRow]) -> float | None:
-    """Remove a finished job's rollouts if their time is up, or else say how long they have left."""
+    """Remove a finished job's rollouts after `rollout_days`. Return the seconds until then, or None if none remain."""
     if not lease.row.rollout_bytes:
         return None
-    if (left := (lease.row.finished_at or 0) + platform.settings.rollout_days * DAY - time.time()) > 0:
-        return left
+    seconds_left = (lease.row.finished_at or 0) + platform.settings.rollout_days * DAY - time.time()
+    if seconds_left > 0:
+        return seconds_left
     with lease.write() as (session, job):
-        _remove(session, job, select(GroupRow.id).where(GroupRow.job_id == job.id))
+        _remove_groups(session, job, GroupRow.job_id == job.id)
     return None
 
 
-def matching(job: JobRow, wanted: RolloutFilter) -> SelectOfScalar[RolloutRow]:
+def matching(job: JobRow, filters: RolloutFilter) -> SelectOfScalar[RolloutRow]:
+    """Return a query for the job's rollouts that pass the filters. A sort by score leaves out unscored rollouts."""
     query = owned(RolloutRow, job.tenant_id).where(RolloutRow.job_id == job.id)
-    query = query.where(RolloutRow.group_id == wanted.group if wanted.group else RolloutRow.split == wanted.split)
-    if wanted.task:
-        tasks.named(job, wanted.task)
-        query = query.where(exists().where(col(GroupRow.id) == RolloutRow.group_id, col(GroupRow.task) == wanted.task))
-    if wanted.step is not None:
-        query = query.where(col(RolloutRow.number).between(wanted.step * _PER_STEP, (wanted.step + 1) * _PER_STEP - 1))
-    return query if wanted.sort == "groups" else query.where(col(RolloutRow.score).is_not(None))
+    query = query.where(RolloutRow.group_id == filters.group if filters.group else RolloutRow.split == filters.split)
+    if filters.task:
+        # This call refuses a name that is not one of the job's tasks.
+        tasks.named(job, filters.task)
+        query = query.where(exists().where(col(GroupRow.id) == RolloutRow.group_id, col(GroupRow.task) == filters.task))
+    if filters.step is not None:
+        first_number = filters.step * _PER_STEP
+        query = query.where(col(RolloutRow.number).between(first_number, first_number + _PER_STEP - 1))
+    return query if filters.sort == "groups" else query.where(col(RolloutRow.score).is_not(None))
 
 
 def list_rollouts(
-    platform: Platform, tenant_id: str, job_id: str, wanted: RolloutFilter, paging: Paging
+    platform: Platform, tenant_id: str, job_id: str, filters: RolloutFilter, paging: Paging
 ) -> Page[Rollout]:
-    by = RolloutRow.number if wanted.sort == "groups" else RolloutRow.score
-    if wanted.sort != "groups":
-        paging = replace(paging, order="desc" if wanted.sort == "highest" else "asc")
+    sort_column = RolloutRow.number if filters.sort == "groups" else RolloutRow.score
+    if filters.sort != "groups":
+        paging = replace(paging, order="desc" if filters.sort == "highest" else "asc")
     with platform.db.read() as session:
-        query = matching(get_owned(session, JobRow, tenant_id, job_id), wanted)
-        rows, more = page(session, query, RolloutRow, tenant_id, paging, by)
+        query = matching(get_owned(session, JobRow, tenant_id, job_id), filters)
+        rows, more = page(session, query, RolloutRow, tenant_id, paging, sort_column)
         return Page.of(describe(session, rows), more)
 
 
 def export_rollouts(
-    platform: Platform, tenant_id: str, job_id: str, wanted: RolloutFilter, as_csv: bool, limit: int | None
+    platform: Platform, tenant_id: str, job_id: str, filters: RolloutFilter, as_csv: bool, limit: int | None
 ) -> Iterator[bytes]:
-    """Whole groups come oldest first. The ids are read at once, so a running job's new steps do not shift the list."""
+    """Return the matching rollouts as lines of CSV or JSONL. The sort "groups" gives whole groups, oldest first.
+
+    All the ids are read at the start, so a running job's new steps do not shift the list during the download.
+    """
     order: dict[str, Any] = {
         "groups": col(RolloutRow.number).asc(),
         "highest": col(RolloutRow.score).desc(),
         "lowest": col(RolloutRow.score).asc(),
     }
+    ids = []
+    part_names = set[str]()  # a grader's score can have named parts, and each gets a column
     with platform.db.read() as session:
         job = get_owned(session, JobRow, tenant_id, job_id)
-        query, columns = (
-            matching(job, wanted).order_by(order[wanted.sort]).limit(limit),
-            (*_COLUMNS, *["task"] * bool(job.tasks), *["turns"] * bool(tasks.environments(job))),
-        )
-        found = [(row.id, tuple(row.sample["parts"])) for row in session.exec(query.execution_options(yield_per=200))]
-    ids, parts = [each for each, _ in found], sorted({name for _, names in found for name in names})
+        query = matching(job, filters).order_by(order[filters.sort]).limit(limit)
+        columns = list(_CSV_COLUMNS)
+        if job.tasks:
+            columns.append("task")
+        if tasks.environments(job):
+            columns.append("turns")
+        for row in session.exec(query.execution_options(yield_per=200)):
+            ids.append(row.id)
+            part_names.update(row.sample["parts"])
+    parts = sorted(part_names)
 
     def rollouts() -> Iterator[Rollout]:
-        for first in range(0, len(ids), 64):
-            some = ids[first : first + 64]
+        for start in range(0, len(ids), 64):
+            batch = ids[start : start + 64]
             with platform.db.read() as session:
-                rows = {row.id: row for row in session.exec(select(RolloutRow).where(col(RolloutRow.id).in_(some)))}
-                described = describe(session, [rows[each] for each in some if each in rows])
+                rows = {row.id: row for row in session.exec(select(RolloutRow).where(col(RolloutRow.id).in_(batch)))}
+                described = describe(session, [rows[rollout_id] for rollout_id in batch if rollout_id in rows])
             yield from described
 
-    def cells() -> Iterator[list[object]]:
+    def csv_rows() -> Iterator[list[object]]:
         yield [*columns, *(f"part:{name}" for name in parts), "error"]
-        for each in rollouts():
-            values = dict(each) | {"turns": json.dumps(each.turns, ensure_ascii=False)}
-            yield [*(values[name] for name in columns), *map(each.parts.get, parts), each.error]
+        for rollout in rollouts():
+            values = dict(rollout) | {"turns": json.dumps(rollout.turns, ensure_ascii=False)}
+            yield [*(values[name] for name in columns), *map(rollout.parts.get, parts), rollout.error]
 
-    return csv_lines(cells()) if as_csv else (each.model_dump_json().encode() + b"\n" for each in rollouts())
+    return csv_lines(csv_rows()) if as_csv else (rollout.model_dump_json().encode() + b"\n" for rollout in rollouts())
 
 
 def latest_groups(
-    platform: Platform, tenant_id: str, job_id: str, step: int | None, most: int, task: str | None = None
+    platform: Platform, tenant_id: str, job_id: str, step: int | None, limit: int, task: str | None = None
 ) -> Iterator[list[tuple[Rollout, list[int]]]]:
-    """Training groups, the latest first, with each answer's token ids."""
+    """Return the job's training groups, latest first. Each group is a list of rollouts with their token ids."""
     with platform.db.read() as session:
         query = matching(get_owned(session, JobRow, tenant_id, job_id), RolloutFilter(step=step, task=task))
-        firsts = query.where(col(RolloutRow.number) % _PER_GROUP == 0).order_by(col(RolloutRow.number).desc())
-        if not (ids := [row.group_id for row in session.exec(firsts.limit(most))]):
-            raise ApiError(
-                409, f"The job has no stored rollouts{f' of step {step}' if step else ''}.", "step", "no_rollouts"
-            )
+        first_in_group = query.where(col(RolloutRow.number) % _PER_GROUP == 0).order_by(col(RolloutRow.number).desc())
+        group_ids = [row.group_id for row in session.exec(first_in_group.limit(limit))]
+    if not group_ids:
+        of_step = f" of step {step}" if step else ""
+        raise ApiError(409, f"The job has no stored rollouts{of_step}.", "step", "no_rollouts")
 
     def groups() -> Iterator[list[tuple[Rollout, list[int]]]]:
-        for group_id in ids:
+        for group_id in group_ids:
             with platform.db.read() as session:
                 rows = session.exec(query.where(RolloutRow.group_id == group_id).order_by(col(RolloutRow.number))).all()
                 group = list(zip(describe(session, rows), (row.sample["token_ids"] for row in rows), strict=True))
-            yield from [group] if group else []
+            if group:  # the group may have been removed since its id was read
+                yield group
 
     return groups()
 
 
 def describe(session: Session, rows: Sequence[RolloutRow]) -> list[Rollout]:
-    shared = {}
+    """Return stored rollouts as the API shows them, with the fields of their groups filled in."""
+    group_fields = {}
     for group in session.exec(select(GroupRow).where(col(GroupRow.id).in_({row.group_id for row in rows}))):
         fields = group.model_dump(include={"step", "line", "grader_version", "task"})
-        shared[group.id] = fields | {"item": json.loads(group.item), "prompt": Row(group.line, group.item).prompt}
+        group_fields[group.id] = fields | {"item": json.loads(group.item), "prompt": Row(group.line, group.item).prompt}
     return [
         Rollout(
             **{name: value for name, value in row.sample.items() if name != "token_ids"},
-            **shared[row.group_id],
+            **group_fields[row.group_id],
             id=row.id,
             group=row.group_id,
             split=row.split,
@@ -187,15 +208,27 @@ def describe(session: Session, rows: Sequence[RolloutRow]) -> list[Rollout]:
     ]
 
 
-def _make_room(session: Session, job: JobRow, most: float, step: int) -> bool:
-    """Whole steps go, the oldest first, but never the one that is being stored."""
-    others = select(func.min(GroupRow.step)).where(GroupRow.job_id == job.id, GroupRow.step < step)
-    while 0 <= most < job.rollout_bytes and (oldest := session.exec(others).one()) is not None:
-        _remove(session, job, select(GroupRow.id).where(GroupRow.job_id == job.id, GroupRow.step == oldest))
-    return job.rollout_bytes <= most
+def _group_id(job: JobRow, report: GroupReport) -> str:
+    return "group-" + digest(f"{job.id} {report.step} {report.split} {report.place}")[:24]
 
 
-def _remove(session: Session, job: JobRow, group_ids: SelectOfScalar[str]) -> None:
+def _make_room(session: Session, job: JobRow, target_bytes: float, step: int) -> bool:
+    """Remove whole steps, oldest first, until the job's rollouts fit in `target_bytes`. Return whether they fit.
+
+    Only steps before `step`, which is being stored, are removed. A negative target cannot be met, and removes nothing.
+    """
+    oldest_query = select(func.min(GroupRow.step)).where(GroupRow.job_id == job.id, GroupRow.step < step)
+    while 0 <= target_bytes < job.rollout_bytes:
+        oldest_step = session.exec(oldest_query).one()
+        if oldest_step is None:
+            break
+        _remove_groups(session, job, GroupRow.job_id == job.id, GroupRow.step == oldest_step)
+    return job.rollout_bytes <= target_bytes
+
+
+def _remove_groups(session: Session, job: JobRow, *conditions: Any) -> None:
+    """Delete the groups that meet the SQL conditions, with their rollouts, and subtract their size from the job's."""
+    group_ids = select(GroupRow.id).where(*conditions)
     job.rollout_bytes -= session.exec(select(func.sum(GroupRow.size)).where(col(GroupRow.id).in_(group_ids))).one() or 0
     session.exec(delete(RolloutRow).where(col(RolloutRow.group_id).in_(group_ids)))
     session.exec(delete(GroupRow).where(col(GroupRow.id).in_(group_ids)))
