@@ -1,1 +1,4 @@
-"""A job's checkpoints, and the models that they become."""
+"""A job's checkpoints, and the models that they become.
+
+Start with `service`, which records checkpoints and chooses which to keep. `model_deletion` deletes a model on request.
+"""

@@ -14,28 +14,39 @@ from tunery.trainer_jobs.jobs.tables import JobRow
 
 
 def delete_model(platform: Platform, tenant_id: str, name: str) -> Deleted:
+    """Delete the adapter that a model name refers to. Refuse an alias, a trainer, a deployment or a base model."""
     with platform.db.read() as session:
         if find_alias(session, tenant_id, name):
             raise ApiError(400, f"{name} is an alias. To delete the name, use DELETE /v1/aliases/{name}.", "model")
-        if (named := split_model(name)) and not named[1]:
-            raise ApiError(400, f"{name} is a trainer. Delete that, or name one of its checkpoints.", "model")
-        if deployment := (target := resolve(session, tenant_id, name)).deployment:
+        trainer_and_step = split_model(name)
+        if trainer_and_step and not trainer_and_step[1]:
+            raise ApiError(
+                400, f"{name} is a trainer. Delete the trainer itself, or name one of its checkpoints.", "model"
+            )
+        target = resolve(session, tenant_id, name)
+        if deployment := target.deployment:
             raise ApiError(400, f"{name} is a deployment. Use DELETE /v1/deployments/{deployment.id}.", "model")
-        if not (adapter := target.adapter):
+        adapter = target.adapter
+        if not adapter:
             raise ApiError(403, "A base model belongs to the operator and cannot be deleted.", "model")
     delete_adapter(platform, tenant_id, adapter.id)
     return Deleted(id=name, object="model")
 
 
 def delete_adapter(platform: Platform, tenant_id: str, adapter_id: str) -> Deleted:
+    """Delete an adapter, whether it was trained here or imported, unless it is in use or its job is unfinished."""
     with platform.db.write() as session:
         adapter = get_owned(session, AdapterRow, tenant_id, adapter_id)
-        maker = session.get_one(JobRow, adapter.job_id) if adapter.job_id else None
-        if users := users_of(session, adapter) + ([maker.id] if maker and not maker.finished_at else []):
+        job = session.get_one(JobRow, adapter.job_id) if adapter.job_id else None
+        users = users_of(session, adapter)
+        if job and not job.finished_at:
+            users.append(job.id)
+        if users:
             raise in_use(adapter.model, users)
         checkpoints.mark_deleted(session, adapter)
-        if maker:  # its files may serve under another name too, which the job's sweep knows
-            checkpoints.request_sweep(maker)
-    if not maker:
+        if job:
+            # The job's last checkpoint and its final model share files, so the job's sweep decides which files can go.
+            checkpoints.request_sweep(job)
+    if not job:
         imports.delete_files(platform, adapter.blob_prefix)
     return Deleted(id=adapter_id, object="adapter")

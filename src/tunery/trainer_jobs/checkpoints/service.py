@@ -1,4 +1,9 @@
-"""Checkpoints: registering them as adapters, choosing which to keep, and removing the files of the rest."""
+"""Records a job's checkpoints, chooses which to keep, and deletes the files of the others.
+
+Each checkpoint is also an adapter, so it can be called like any model. A checkpoint is committed once `register` has
+recorded it; until then its files are only an upload. Deleting a checkpoint marks its rows. Its files are removed later
+by a sweep, in which the job's reconciler deletes every blob of the job that no remaining adapter needs.
+"""
 
 import math
 import time
@@ -26,53 +31,57 @@ from tunery.trainer_jobs.checkpoints.tables import CheckpointRow
 from tunery.trainer_jobs.jobs.references import users_of
 from tunery.trainer_jobs.jobs.tables import JobRow
 
-KEEP_PAUSES = 8
+KEEP_PAUSES = 8  # how many of the checkpoints at which a job paused are kept
 VALIDATION_SCORES = ("full_valid_mean_reward", "full_valid_evaluation_score")
-VALIDATION_LOSS = "full_valid_loss"  # a supervised job's
+VALIDATION_LOSS = "full_valid_loss"  # a supervised job reports this instead of the scores
 
 
 def ranked(rows: Sequence[CheckpointRow]) -> list[CheckpointRow]:
-    """Those that were validated, the best first; of equals, the later.
+    """Return the checkpoints that were validated, best first. Of two equal checkpoints, the later comes first.
 
-    The evaluation grader comes first, since a hacked reward is highest where the model is worst. Rewards from
-    different versions of the grader cannot be compared, so a later version's come first.
+    The evaluation grader's score counts most, since a hacked reward is highest where the model is worst. Rewards from
+    different versions of the grader cannot be compared, so a later version outranks any reward from an earlier one.
     """
 
-    def merit(row: CheckpointRow) -> tuple[float, ...]:
+    def sort_key(row: CheckpointRow) -> tuple[float, ...]:
         reward, evaluation_score = (row.metrics.get(name, -math.inf) for name in VALIDATION_SCORES)
         return evaluation_score, row.grader_version, reward, -row.metrics.get(VALIDATION_LOSS, 0), row.step
 
-    return sorted(
-        (row for row in rows if row.metrics.keys() & {*VALIDATION_SCORES, VALIDATION_LOSS}), key=merit, reverse=True
-    )
+    validated = [row for row in rows if row.metrics.keys() & {*VALIDATION_SCORES, VALIDATION_LOSS}]
+    return sorted(validated, key=sort_key, reverse=True)
 
 
-def steps_to_keep(rows: Sequence[CheckpointRow], best: int) -> set[int]:
-    """The last, the best few, and the latest few at which the job paused, which are the places to fork from."""
+def steps_to_keep(rows: Sequence[CheckpointRow], keep_best: int) -> set[int]:
+    """Return the steps of the last checkpoint, the best ones, and the latest pauses, which are places to fork from."""
     pauses = sorted(row.step for row in rows if row.paused)[-KEEP_PAUSES:]
-    return {max(row.step for row in rows), *(row.step for row in ranked(rows)[:best]), *pauses}
+    return {max(row.step for row in rows), *(row.step for row in ranked(rows)[:keep_best]), *pauses}
 
 
 def of_job(session: Session, job: JobRow) -> Sequence[CheckpointRow]:
+    """Return the job's checkpoints that have not been deleted, in the order of their steps."""
     query = owned(CheckpointRow, job.tenant_id).where(CheckpointRow.job_id == job.id)
     return session.exec(query.order_by(col(CheckpointRow.step))).all()
 
 
 def best_model(session: Session, job: JobRow) -> str | None:
+    """Return the model name of the job's best checkpoint, or None if no checkpoint was validated."""
     best = ranked(of_job(session, job))
     return session.get_one(AdapterRow, best[0].adapter_id).model if best else None
 
 
 def model_name(job: JobRow) -> str:
+    """Return the name of the job's final model. Its checkpoints' names add a step to this name."""
     return tuned_name(catalog.name_of(job.base_model_id), job.tenant_id, job.suffix or "", job.id)
 
 
 def last_adapter(session: Session, job: JobRow) -> AdapterRow | None:
-    own = owned(AdapterRow, job.tenant_id).where(AdapterRow.job_id == job.id)
-    return session.exec(own.order_by(col(AdapterRow.step).desc()).limit(1)).first()
+    """Return the adapter of the job's latest checkpoint, if it has any."""
+    query = owned(AdapterRow, job.tenant_id).where(AdapterRow.job_id == job.id)
+    return session.exec(query.order_by(col(AdapterRow.step).desc()).limit(1)).first()
 
 
 def committed_step(session: Session, job: JobRow) -> int:
+    """Return the step of the job's latest checkpoint, which is where a retry resumes, or 0 if there is none."""
     last = last_adapter(session, job)
     return (last.step or 0) if last else 0
 
@@ -80,6 +89,7 @@ def committed_step(session: Session, job: JobRow) -> int:
 def register(
     session: Session, job: JobRow, manifest: Manifest, prefix: str, config: AdapterConfig, size: int
 ) -> AdapterRow:
+    """Commit the files uploaded under `prefix` as a checkpoint, and delete the checkpoints that it displaces."""
     adapter = AdapterRow(
         id=new_id("adapter-"),
         tenant_id=job.tenant_id,
@@ -90,7 +100,8 @@ def register(
         rank=config.r,
         alpha=int(config.lora_alpha),
         size=size,
-        created_at=time.time() - manifest.later_seconds,  # judges' tokens from then on belong to later steps
+        # Training went on during the upload. Tokens that judges used in that time belong to later steps.
+        created_at=time.time() - manifest.later_seconds,
         blob_prefix=prefix,
         thinking=job.hyperparameters.get("thinking", False),
     )
@@ -109,16 +120,17 @@ def register(
     )
     rows = of_job(session, job)
     count = Hyperparameters(**job.hyperparameters).keep_checkpoints
+    # A trainer has no validation to rank by, so it keeps its latest checkpoints.
     keep = {row.step for row in rows[-count:]} if job.method == "external" else steps_to_keep(rows, count)
     for row in rows:
-        if row.step not in keep and not users_of(session, old := session.get_one(AdapterRow, row.adapter_id)):
-            mark_deleted(session, old)
+        if row.step not in keep:
+            _delete_if_unused(session, row)
     request_sweep(job)
     return adapter
 
 
 def publish(session: Session, job: JobRow, last: AdapterRow) -> None:
-    """Give the last checkpoint's weights the job's own name."""
+    """Create the job's final model: a second adapter that shares the last checkpoint's files."""
     job.fine_tuned_model = model_name(job)
     fields = last.model_dump(exclude={"id", "model", "created_at"})
     session.add(AdapterRow(id=new_id("adapter-"), model=job.fine_tuned_model, **fields))
@@ -144,52 +156,69 @@ def list_checkpoints(platform: Platform, tenant_id: str, job_id: str, paging: Pa
 
 
 def expire(platform: Platform, lease: Lease[JobRow]) -> float | None:
-    """In time a finished job keeps only its best and last checkpoints, and any in use. Returns when to look again."""
+    """After `checkpoint_days`, delete all of a finished job's checkpoints but the best, the last and any in use.
+
+    Return the seconds until this should be tried again, or None if there is nothing left to delete.
+    """
     with platform.db.read() as session:
-        if not _spare(of_job(session, lease.row)):
+        if not _expirable(session, lease.row):
             return None
-    if (left := (lease.row.finished_at or 0) + platform.settings.checkpoint_days * DAY - time.time()) > 0:
-        return left
+    seconds_left = (lease.row.finished_at or 0) + platform.settings.checkpoint_days * DAY - time.time()
+    if seconds_left > 0:
+        return seconds_left
     with lease.write() as (session, job):
-        adapters = [session.get_one(AdapterRow, row.adapter_id) for row in _spare(of_job(session, job))]
-        for adapter in (unused := [each for each in adapters if not users_of(session, each)]):
-            mark_deleted(session, adapter)
+        deleted = [_delete_if_unused(session, row) for row in _expirable(session, job)]
+        if any(deleted):
             request_sweep(job)
-    return DAY if len(unused) < len(adapters) else None
+    return None if all(deleted) else DAY
 
 
-def _spare(rows: Sequence[CheckpointRow]) -> list[CheckpointRow]:
+def _expirable(session: Session, job: JobRow) -> list[CheckpointRow]:
+    """Return the job's checkpoints other than its last and its best."""
+    rows = of_job(session, job)
     return [row for row in rows[:-1] if row not in ranked(rows)[:1]]
 
 
+def _delete_if_unused(session: Session, row: CheckpointRow) -> bool:
+    """Delete a checkpoint unless something, such as an alias, still needs it. Return whether it was deleted."""
+    adapter = session.get_one(AdapterRow, row.adapter_id)
+    if users_of(session, adapter):
+        return False
+    mark_deleted(session, adapter)
+    return True
+
+
 def request_sweep(job: JobRow) -> None:
+    """Ask the job's reconciler to run `sweep`, which deletes the files that the job no longer needs."""
     job.sweep_requested_at = time.time()
     wake(job)
 
 
 def sweep(platform: Platform, lease: Lease[JobRow]) -> None:
-    """Delete the job's blobs that nothing needs, those of checkpoints never committed included."""
+    """Delete the job's blobs that nothing needs, including uploads that were never committed as checkpoints."""
     job = lease.row
     with platform.db.read() as session:
         adapters = session.exec(owned(AdapterRow, job.tenant_id).where(AdapterRow.job_id == job.id)).all()
-        last, running = last_adapter(session, job), attempts.current(session, job.id)
-        committed = committed_step(session, job)
+        last = last_adapter(session, job)
+        attempt = attempts.current(session, job.id)
+        last_step = committed_step(session, job)
     needed = {adapter.blob_prefix + name for adapter in adapters for name in ADAPTER_FILES}
-    if last and not job.finished_at:
+    if last and not job.finished_at:  # an unfinished job may have to resume from its last checkpoint
         needed.add(last.blob_prefix + OPTIMIZER_STATE)
     for key in platform.blobs.keys(job.blob_prefix):
         attempt_id, step, _ = key.removeprefix(job.blob_prefix).split("/")
-        on_its_way = running and running.id == attempt_id and int(step) > committed
-        if key not in needed and not on_its_way:
+        awaits_commit = attempt and attempt.id == attempt_id and int(step) > last_step
+        if key not in needed and not awaits_commit:
             platform.blobs.delete(key)
-    with lease.write() as (_, now):
-        if now.sweep_requested_at == job.sweep_requested_at:
-            now.sweep_requested_at = None
+    with lease.write() as (_, current_job):
+        if current_job.sweep_requested_at == job.sweep_requested_at:  # a newer request needs another sweep
+            current_job.sweep_requested_at = None
 
 
 def mark_deleted(session: Session, adapter: AdapterRow) -> None:
+    """Mark an adapter as deleted, with its checkpoint if it has one. The caller must arrange to delete the files."""
     adapter.deleted_at = time.time()
     unpin(session, adapter)
-    own = owned(CheckpointRow, adapter.tenant_id).where(CheckpointRow.job_id == adapter.job_id)
-    for checkpoint in session.exec(own.where(CheckpointRow.adapter_id == adapter.id)):
+    query = owned(CheckpointRow, adapter.tenant_id).where(CheckpointRow.job_id == adapter.job_id)
+    for checkpoint in session.exec(query.where(CheckpointRow.adapter_id == adapter.id)):
         checkpoint.deleted_at = adapter.deleted_at

@@ -7,12 +7,14 @@ from tunery.core.tables import Owned
 
 
 class CheckpointRow(Owned, table=True):
+    """A job's adapter as it was saved at one step. The adapter's own row says where the files are."""
+
     __tablename__ = "checkpoints"
     __table_args__ = (UniqueConstraint("job_id", "step"),)
 
     job_id: str = Field(foreign_key="jobs.id")
     step: int
     adapter_id: str = Field(foreign_key="adapters.id")
-    metrics: dict[str, float] = Field(sa_type=JSON)
-    grader_version: int = 1
-    paused: bool = False  # whether the job paused here
+    metrics: dict[str, float] = Field(sa_type=JSON)  # includes validation results, if the step had any
+    grader_version: int = 1  # the version of the job's grader that gave the rewards in `metrics`
+    paused: bool = False  # whether the job paused at this step

@@ -1,4 +1,8 @@
-"""A trainer's steps. They wait in order, and each ends in the transaction that commits its checkpoint."""
+"""The queue of a trainer's steps. A step is a batch of scored episodes that the tenant submits for training.
+
+The job's runner takes the pending steps in order. Each succeeds in the same transaction that commits its checkpoint, so
+a crash can neither lose a step nor apply it twice.
+"""
 
 import time
 from collections.abc import Sequence
@@ -29,32 +33,48 @@ MAX_PENDING = 4
 def submit(
     platform: Platform, caller: Caller, trainer_id: str, request: StepRequest, idempotency_key: str | None
 ) -> TrainerStep:
-    tenant_id, step_id, content = caller.tenant_id, new_id("step-"), request.model_dump_json()
-    request_hash, turns = digest(trainer_id + content), [t for g in request.groups for each in g for t in each.turns]
-    longest, versions = max(len(t.prompt_token_ids) + len(t.token_ids) for t in turns), {t.trainer_step for t in turns}
+    """Check a step and add it to the trainer's queue, waking the trainer if it is idle."""
+    tenant_id = caller.tenant_id
+    step_id = new_id("step-")
+    content = request.model_dump_json()
+    request_hash = digest(trainer_id + content)
+    turns = [turn for group in request.groups for episode in group for turn in episode.turns]
+    longest = max(len(turn.prompt_token_ids) + len(turn.token_ids) for turn in turns)
+    sampled_at = {turn.trainer_step for turn in turns}
     with platform.db.write() as session:
         if earlier := idempotency.replay(session, StepRow, tenant_id, idempotency_key, request_hash, step_id):
             return _describe(earlier)
         trainer = get_owned(session, TrainerRow, tenant_id, trainer_id)
-        job, waiting = session.get_one(JobRow, trainer.job_id), len(_pending(session, trainer.job_id))
+        job = session.get_one(JobRow, trainer.job_id)
+        pending = len(_pending(session, job))
         if job.finished_at or job.cancel_requested_at:
-            raise ApiError(400, "The trainer's job has ended. Start another from its checkpoint.", code="finished")
-        caller.require_base((entry := catalog.get(session, job.base_model_id)).id)
+            raise ApiError(
+                400, "The trainer's job has ended. Create a new trainer from its checkpoint.", code="finished"
+            )
+        entry = catalog.get(session, job.base_model_id)
+        caller.require_base(entry.id)
         if longest > entry.context_length:
-            raise ApiError(400, f"groups: a turn has more than the context of {entry.context_length} tokens.", "groups")
+            raise ApiError(
+                400, f"groups: a turn is longer than the model's context of {entry.context_length} tokens.", "groups"
+            )
         plan = capacity.plan_job(platform.settings, entry, Hyperparameters(**job.hyperparameters), "external")
         if plan and longest > plan.context_length:
             sizes = f"a turn has {longest:,} tokens, and the trainer has memory for {plan.context_length:,}"
             raise ApiError(400, f"groups: {sizes}. Shorten it.", "groups", "does_not_fit")
-        if waiting >= MAX_PENDING:
-            raise ApiError(429, f"The trainer has {MAX_PENDING} steps waiting. Let one finish.", code="too_many_steps")
-        if problem := staleness(versions, checkpoints.committed_step(session, job), waiting, trainer.max_staleness):
+        if pending >= MAX_PENDING:
+            raise ApiError(
+                429,
+                f"The trainer has {MAX_PENDING} steps waiting. Try again when one has finished.",
+                code="too_many_steps",
+            )
+        if problem := staleness(sampled_at, checkpoints.committed_step(session, job), pending, trainer.max_staleness):
             raise ApiError(409, f"groups: {problem}", "groups", "stale_episodes")
         if job.paused_for == "request":
             raise ApiError(409, f"The trainer is paused. To go on, run: tunery jobs resume {job.id}", code="paused")
         if error := budgets.refusal(session, job, attempts.current(session, job.id)):
             raise error
-        session.add(row := StepRow(id=step_id, tenant_id=tenant_id, job_id=job.id))
+        row = StepRow(id=step_id, tenant_id=tenant_id, job_id=job.id)
+        session.add(row)
         session.flush()
         session.add(StepContentRow(step_id=step_id, job_id=job.id, content=content))
         job.paused_for = None
@@ -62,12 +82,21 @@ def submit(
         return _describe(row)
 
 
-def staleness(versions: set[int | None], latest: int, waiting: int, most: int) -> str | None:
-    """Why turns sampled at these steps cannot be trained on once the waiting steps are done, if they cannot."""
-    if (newest := max(each or 0 for each in versions)) > latest:
-        return f"a turn is from step {newest}, and the trainer is at step {latest}. Was it sampled from another?"
-    if (behind := max(1 if each is None else latest + waiting - each for each in versions)) > most:
-        return f"a turn would be {behind} step(s) behind, and max_staleness is {most}. Sample it again."
+def staleness(sampled_at: set[int | None], current_step: int, pending: int, max_staleness: int) -> str | None:
+    """Return the reason that turns sampled at these steps cannot be trained on, or None if they can.
+
+    The turns will be trained on after the pending steps, so those count towards their age. A turn that does not say
+    which step sampled it counts as one step behind.
+    """
+    newest = max(step or 0 for step in sampled_at)
+    if newest > current_step:
+        return (
+            f"a turn is from step {newest}, and the trainer is at step {current_step}. "
+            "Was it sampled from another trainer?"
+        )
+    behind = max(1 if step is None else current_step + pending - step for step in sampled_at)
+    if behind > max_staleness:
+        return f"a turn would be {behind} step(s) behind, and max_staleness is {max_staleness}. Sample it again."
     return None
 
 
@@ -77,32 +106,44 @@ def get_step(platform: Platform, tenant_id: str, step_id: str) -> TrainerStep:
 
 
 def next_content(session: Session, job: JobRow) -> str | None:
-    return next((session.get_one(StepContentRow, row.id).content for row in _pending(session, job.id)), None)
+    """Return the request of the oldest pending step, as JSON, or None if no step is pending."""
+    pending = _pending(session, job)
+    return session.get_one(StepContentRow, pending[0].id).content if pending else None
 
 
 def complete(session: Session, job: JobRow, checkpoint: AdapterRow, metrics: dict[str, float]) -> None:
-    if not (waiting := _pending(session, job.id)):
+    """Mark the oldest pending step as succeeded, with the checkpoint that it produced."""
+    pending = _pending(session, job)
+    if not pending:
         raise ApiError(409, "The trainer has no step waiting.")
-    waiting[0].step, waiting[0].model, waiting[0].metrics = checkpoint.step, checkpoint.model, metrics
-    _end(session, waiting[0], "succeeded")
+    row = pending[0]
+    row.step = checkpoint.step
+    row.model = checkpoint.model
+    row.metrics = metrics
+    _end(session, row, "succeeded")
     trainer_of(session, job).stepped_at = time.time()
 
 
 def abandon(session: Session, job: JobRow, reason: str) -> None:
-    for row in _pending(session, job.id):
+    """Fail every pending step, with `reason` as its error."""
+    for row in _pending(session, job):
         row.error = reason
         _end(session, row, "failed")
 
 
 def is_idle(session: Session, job: JobRow) -> bool:
-    """A trainer with nothing to do also gives its slot up to a job that has waited as long as it may idle."""
+    """Return whether the trainer should pause, and so give up its slot (its place among the running jobs).
+
+    A trainer with no pending step pauses `idle_seconds` after its last step, or sooner if another job has been queued
+    for that long and could use the slot.
+    """
     trainer = trainer_of(session, job)
-    since = time.time() - trainer.idle_seconds
-    queued = select(JobRow.id).where(JobRow.status == "queued", col(JobRow.waiting_since) < since)
-    # Another tenant's job that waits on that tenant's own limit would gain nothing.
-    held_up = or_(col(JobRow.tenant_id) == job.tenant_id, col(JobRow.waiting_for).startswith(queue.FOR_CAPACITY))
-    return not _pending(session, job.id) and (
-        trainer.stepped_at < since or session.exec(queued.where(held_up).limit(1)).first() is not None
+    cutoff = time.time() - trainer.idle_seconds
+    long_queued = select(JobRow.id).where(JobRow.status == "queued", col(JobRow.waiting_since) < cutoff)
+    # Another tenant's job that is waiting because of that tenant's own limit could not use the slot.
+    could_use_slot = or_(col(JobRow.tenant_id) == job.tenant_id, col(JobRow.waiting_for).startswith(queue.FOR_CAPACITY))
+    return not _pending(session, job) and (
+        trainer.stepped_at < cutoff or session.exec(long_queued.where(could_use_slot).limit(1)).first() is not None
     )
 
 
@@ -110,8 +151,9 @@ def trainer_of(session: Session, job: JobRow) -> TrainerRow:
     return session.exec(select(TrainerRow).where(TrainerRow.job_id == job.id)).one()
 
 
-def _pending(session: Session, job_id: str) -> Sequence[StepRow]:
-    query = select(StepRow).where(StepRow.job_id == job_id, StepRow.status == "pending")
+def _pending(session: Session, job: JobRow) -> Sequence[StepRow]:
+    """Return the job's pending steps, oldest first."""
+    query = select(StepRow).where(StepRow.job_id == job.id, StepRow.status == "pending")
     return session.exec(query.order_by(col(StepRow.created_at), col(StepRow.id))).all()
 
 
