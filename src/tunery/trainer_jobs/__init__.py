@@ -1,1 +1,5 @@
-"""Training files and fine-tuning jobs, from admission to the last checkpoint."""
+"""Fine-tuning jobs, from the request to the last checkpoint.
+
+Start in `jobs`, which creates and runs a job. `checkpoints` keeps what a job produces, `estimates` predicts its time
+and cost, `review` shows what it is learning, and `trainers` lets a tenant supply the episodes of each step.
+"""

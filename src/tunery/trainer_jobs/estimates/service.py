@@ -1,7 +1,11 @@
-"""A job's estimate: made from earlier jobs before it starts, and from its own steps once it runs."""
+"""Estimates a job's time and cost: from earlier jobs before it starts, and from its own steps once it runs.
+
+A job's `Shape` is the size of its model and prompts, as measured by admission, the job's first workload.
+"""
 
 import math
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -27,16 +31,18 @@ from tunery.trainer_jobs.jobs import events, tasks
 from tunery.trainer_jobs.jobs.budgets import micros_a_second
 from tunery.trainer_jobs.jobs.tables import JobRow
 
-LOOKED_AT = 30
-POOLED = 5
+RECENT_JOBS = 30  # how many of a tenant's latest jobs are searched for similar ones
+JOBS_AVERAGED = 5  # how many jobs each kind of evidence is taken from
 
 
 def before_start(settings: Settings, session: Session, job: JobRow, shape: Shape) -> Estimate:
-    forecast = _forecast(settings, session, job, shape, evidence := _evidence(session, job))
+    """Return the estimate for a job that has not taken a step, with notes on what the estimate leaves out."""
+    evidence = _evidence(session, job)
+    forecast = _forecast(settings, session, job, shape, evidence)
     notes = []
     if not evidence.speed:
         notes.append("No job has run on this base model here yet, so this is a rough guess from its size.")
-    if _judges(job):
+    if _has_judges(job):
         notes.append(
             "Judges' tokens are added once the job runs" + ("." if evidence.grader else ", and so is their time.")
         )
@@ -47,50 +53,66 @@ def before_start(settings: Settings, session: Session, job: JobRow, shape: Shape
 
 
 def announce(settings: Settings, session: Session, job: JobRow) -> None:
-    if not (shape := shape_of(session, job)):
+    """Store the first estimate of a job that has just been admitted, and add it to the job's events."""
+    shape = shape_of(session, job)
+    if not shape:
         return
-    job.estimate = (estimate := before_start(settings, session, job, shape)).model_dump()
-    said = [
+    estimate = before_start(settings, session, job, shape)
+    job.estimate = estimate.model_dump()
+    sentences = [
         f"It should take about {duration(estimate.seconds)} and cost about {in_dollars(estimate.amount_micros, 2)}.",
         *estimate.notes,
     ]
-    if over := job.budget_micros is not None and estimate.amount_micros > job.budget_micros:
-        said.append(f"That is over its budget of {in_dollars(job.budget_micros or 0)}, at which it will pause.")
-    events.say(session, job, " ".join(said), "warn" if over else "info")
+    over_budget = job.budget_micros is not None and estimate.amount_micros > job.budget_micros
+    if over_budget:
+        sentences.append(f"That is over its budget of {in_dollars(job.budget_micros or 0)}, at which it will pause.")
+    events.say(session, job, " ".join(sentences), "warn" if over_budget else "info")
 
 
 def refine(settings: Settings, session: Session, job: JobRow, attempt: AttemptRow, work: Work) -> None:
-    if not (shape := shape_of(session, job)):
+    """Add one step's timings to the job's measured speeds, and estimate the job again from those alone."""
+    shape = shape_of(session, job)
+    if not shape:
         return
-    own = Pace.model_validate(job.pace or {})
-    forecast = _forecast(settings, session, job, shape, Evidence([own], [own], [own]))
-    own.observe(work, shape, forecast.hardware, forecast.settings, forecast.supervised)
-    job.pace, job.paced_at = own.model_dump(mode="json"), time.time()
+    measured = Pace.model_validate(job.pace or {})
+    forecast = _forecast(settings, session, job, shape, Evidence([measured], [measured], [measured]))
+    measured.observe(work, shape, forecast.hardware, forecast.settings, forecast.supervised)
+    job.pace = measured.model_dump(mode="json")
+    job.paced_at = time.time()
     if not work.training:
         return
-    rate, spent = micros_a_second(session, job.base_model_id), caps.spent(session, job.tenant_id, job.id)
+    rate = micros_a_second(session, job.base_model_id)
+    spent = caps.spent(session, job.tenant_id, job.id)
     billed = session.exec(select(func.sum(AttemptRow.billed_seconds)).where(AttemptRow.owner_id == job.id)).one()
     unbilled = max(0, attempt.observed_seconds - attempt.billed_seconds)
+    # Whatever was not spent on training time was spent on judges, and they will cost as much in each step to come.
     judges_to_come = (
-        max(0, spent - billed * rate) * (forecast.steps - job.step) / max(1, job.step) if _judges(job) else 0
+        max(0, spent - billed * rate) * (forecast.steps - job.step) / max(1, job.step) if _has_judges(job) else 0
     )
     estimate = _estimate(
-        forecast, job.step, own.lately, rate, billed + unbilled, spent + unbilled * rate + judges_to_come
+        forecast, job.step, measured.lately, rate, billed + unbilled, spent + unbilled * rate + judges_to_come
     )
-    job.estimate, job.finishes_at = estimate.model_dump(), time.time() + estimate.remaining_seconds
+    job.estimate = estimate.model_dump()
+    job.finishes_at = time.time() + estimate.remaining_seconds
 
 
 def note_checkpoint(job: JobRow, seconds: float) -> None:
+    """Add the time that a checkpoint took to save to the job's measured speeds."""
     if job.pace:
-        (own := Pace.model_validate(job.pace)).add("saving", seconds)
-        job.pace = own.model_dump(mode="json")
+        measured = Pace.model_validate(job.pace)
+        measured.add("saving", seconds)
+        job.pace = measured.model_dump(mode="json")
 
 
 def _estimate(
     forecast: Forecast, done: int | None, lately: dict[str, float], rate: float, seconds: float, micros: float
 ) -> Estimate:
-    """`seconds` and `micros` are what is certain already."""
+    """Add the forecast of the remaining steps to `seconds` and `micros`, the time and cost that are already known.
+
+    `done` counts the finished steps, `lately` holds their moving averages, and `rate` is in micros a second.
+    """
     left = forecast.remaining_seconds(done, lately)
+    # With no evidence of answers' lengths, the forecast assumes that every answer runs to the token limit.
     longest = replace(forecast, evidence=replace(forecast.evidence, answers=())).remaining_seconds(done, {})
     return Estimate(
         amount_micros=math.ceil(micros + left * rate),
@@ -105,10 +127,12 @@ def _estimate(
 
 
 def _forecast(settings: Settings, session: Session, job: JobRow, shape: Shape, evidence: Evidence) -> Forecast:
-    entry, hyperparameters = catalog.get(session, job.base_model_id), Hyperparameters(**job.hyperparameters)
+    entry = catalog.get(session, job.base_model_id)
+    hyperparameters = Hyperparameters(**job.hyperparameters)
     hardware = entry.hardware
     method: Method = "supervised" if job.method == "supervised" else "reinforcement"
-    with suppress(DoesNotFitError):  # which its runner reports, if the memory has shrunk since it was admitted
+    # If the memory has shrunk since admission and the job no longer fits, it is the runner that reports it.
+    with suppress(DoesNotFitError):
         if plan := capacity.plan_job(settings, entry, hyperparameters, method, shape.longest_prompt):
             hardware = plan.hardware
     return Forecast(
@@ -122,20 +146,31 @@ def _forecast(settings: Settings, session: Session, job: JobRow, shape: Shape, e
 
 
 def _evidence(session: Session, job: JobRow) -> Evidence:
-    """Speed is the installation's. What another tenant's answers and graders were like is not used."""
-    paced = select(JobRow).where(JobRow.base_model_id == job.base_model_id, col(JobRow.paced_at).is_not(None))
-    latest = paced.order_by(col(JobRow.paced_at).desc())
-    own = session.exec(latest.where(JobRow.tenant_id == job.tenant_id).limit(LOOKED_AT)).all()
-    own = [each for each in own if each.method == job.method]
-    same_grader = [each for each in own if each.grader == job.grader]
-    alike = [each for each in own if each.training_file_id == job.training_file_id] or same_grader or own
-    kinds = (session.exec(latest.limit(POOLED)).all(), alike, same_grader)
-    return Evidence(*([Pace.model_validate(each.pace) for each in jobs[:POOLED]] for jobs in kinds))
+    """Return the measurements of earlier jobs on the same base model.
+
+    Speed is taken from any tenant's jobs. Answers' lengths and graders' timings are taken only from this tenant's.
+    """
+    measured = select(JobRow).where(JobRow.base_model_id == job.base_model_id, col(JobRow.paced_at).is_not(None))
+    latest = measured.order_by(col(JobRow.paced_at).desc())
+    of_tenant = session.exec(latest.where(JobRow.tenant_id == job.tenant_id).limit(RECENT_JOBS)).all()
+    same_method = [other for other in of_tenant if other.method == job.method]
+    same_grader = [other for other in same_method if other.grader == job.grader]
+    same_file = [other for other in same_method if other.training_file_id == job.training_file_id]
+    return Evidence(
+        speed=_measurements(session.exec(latest.limit(JOBS_AVERAGED)).all()),
+        answers=_measurements(same_file or same_grader or same_method),
+        grader=_measurements(same_grader),
+    )
+
+
+def _measurements(jobs: Sequence[JobRow]) -> list[Pace]:
+    return [Pace.model_validate(job.pace) for job in jobs[:JOBS_AVERAGED]]
 
 
 def shape_of(session: Session, job: JobRow) -> Shape | None:
-    """There is none until admission has ended, or if an earlier version admitted the job."""
-    return admission.shape if (admission := admission_of(session, job)) else None
+    """Return the job's shape, or None if admission has not ended or was run by a release that measured none."""
+    admission = admission_of(session, job)
+    return admission.shape if admission else None
 
 
 def admission_of(session: Session, job: JobRow) -> Admission | None:
@@ -143,5 +178,5 @@ def admission_of(session: Session, job: JobRow) -> Admission | None:
     return Result.model_validate(admitted.result).admission if admitted and admitted.result else None
 
 
-def _judges(job: JobRow) -> bool:
-    return any(isinstance(each, Judge) for each in singles(*tasks.graders(job)))
+def _has_judges(job: JobRow) -> bool:
+    return any(isinstance(grader, Judge) for grader in singles(*tasks.graders(job)))

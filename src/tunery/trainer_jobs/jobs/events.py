@@ -1,4 +1,4 @@
-"""A job's events."""
+"""Stores and lists a job's events: the messages and the step metrics that make up its log."""
 
 from sqlalchemy import func
 from sqlmodel import Session, select
@@ -13,8 +13,12 @@ from tunery.trainer_jobs.jobs.tables import EventRow, JobRow
 
 
 def record(session: Session, job: JobRow, report: EventReport) -> None:
-    """An event that is replaced keeps its id and its place, so that a follower does not see it twice."""
-    of_job, fields = EventRow.job_id == job.id, report.model_dump(exclude={"work"})
+    """Store an event, replacing any earlier one with the same key.
+
+    A replaced event keeps its id and its position, so that a client that follows the job does not see it twice.
+    """
+    of_job = EventRow.job_id == job.id
+    fields = report.model_dump(exclude={"work"})
     if earlier := session.exec(select(EventRow).where(of_job, EventRow.key == report.key)).first():
         earlier.sqlmodel_update(fields)
         return
@@ -23,6 +27,7 @@ def record(session: Session, job: JobRow, report: EventReport) -> None:
 
 
 def say(session: Session, job: JobRow, message: str, level: Level = "info") -> None:
+    """Add a message from the server to the job's events."""
     record(session, job, EventReport(key=new_id("said-"), message=message, level=level))
 
 
@@ -32,7 +37,7 @@ def list_events(platform: Platform, tenant_id: str, job_id: str, paging: Paging)
         query = owned(EventRow, tenant_id).where(EventRow.job_id == job_id)
         rows, more = page(session, query, EventRow, tenant_id, paging, by=EventRow.number)
     events = [
-        Event(id=r.id, created_at=int(r.created_at), level=r.level, message=r.message, type=r.type, data=r.data)
-        for r in rows
+        Event(**row.model_dump(include={"id", "level", "message", "type", "data"}), created_at=int(row.created_at))
+        for row in rows
     ]
     return Page.of(events, more)

@@ -1,4 +1,7 @@
-"""What unfinished work, aliases and deployments depend on. None of it expires, and deleting it is refused."""
+"""Finds what is using a file or an adapter. Whatever is in use does not expire, and cannot be deleted.
+
+A job's row names its main files and its starting adapter. Any other use by unfinished work is recorded as a hold.
+"""
 
 from collections.abc import Iterable
 
@@ -14,7 +17,7 @@ UNFINISHED = ("validating_files", "queued", "running", "paused")
 
 
 def jobs_using(session: Session, tenant_id: str, object_id: str) -> list[str]:
-    """The unfinished jobs that read this file or start from this adapter, and whatever else holds it."""
+    """Return the ids of the unfinished jobs that use this file or adapter, and of anything else that holds it."""
     columns = (JobRow.training_file_id, JobRow.validation_file_id, JobRow.start_adapter_id)
     query = select(JobRow.id).where(col(JobRow.status).in_(UNFINISHED), JobRow.tenant_id == tenant_id)
     jobs = session.exec(query.where(or_(*(col(column) == object_id for column in columns)))).all()
@@ -22,16 +25,17 @@ def jobs_using(session: Session, tenant_id: str, object_id: str) -> list[str]:
 
 
 def hold(session: Session, holder_id: str, object_ids: Iterable[str] = ()) -> None:
-    """From now on it holds these, and nothing else."""
+    """Replace the holder's holds with holds on `object_ids`. With no ids, release them all."""
     session.exec(delete(HoldRow).where(col(HoldRow.holder_id) == holder_id))
-    session.add_all(HoldRow(holder_id=holder_id, object_id=each) for each in set(object_ids))
+    session.add_all(HoldRow(holder_id=holder_id, object_id=object_id) for object_id in set(object_ids))
 
 
 def users_of(session: Session, adapter: AdapterRow) -> list[str]:
+    """Return the jobs, deployments and aliases that use the adapter, as an error message names them."""
     deployments = session.exec(select(DeploymentRow).where(DeploymentRow.adapter_id == adapter.id)).all()
-    aliases = aliases_using(session, adapter.tenant_id, adapter.model, *(each.model for each in deployments))
+    aliases = aliases_using(session, adapter.tenant_id, adapter.model, *(row.model for row in deployments))
     return [
         *jobs_using(session, adapter.tenant_id, adapter.id),
-        *(each.id for each in deployments if not each.deleted_at),
+        *(row.id for row in deployments if not row.deleted_at),
         *(f"the alias {name}" for name in aliases),
     ]

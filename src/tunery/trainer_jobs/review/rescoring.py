@@ -1,9 +1,10 @@
-"""Tries a revised grader for a job: on its stored rollouts, and against its files."""
+"""Tries a revised grader before a job switches to it: rescores stored rollouts, and checks it against the files."""
 
 import itertools
 from collections import deque
 from collections.abc import Iterable, Sequence
 from statistics import fmean
+from typing import Any
 
 from tunery.accounts.callers import Caller
 from tunery.core.scope import get_owned
@@ -17,7 +18,7 @@ from tunery.grading import pinning
 from tunery.grading.grader_runs import Deadline, GraderRuns
 from tunery.schemas.graders import AnyGrader
 from tunery.schemas.hyperparameters import Hyperparameters
-from tunery.schemas.rollouts import RescoreRequest, Rescoring, RevisedScore, ScoreChange
+from tunery.schemas.rollouts import RescoreRequest, Rescoring, RevisedScore, Rollout, ScoreChange
 from tunery.trainer_jobs.jobs import tasks
 from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.trainer_jobs.review import rollouts
@@ -28,43 +29,37 @@ Scores = Sequence[float | None]
 
 
 def rescore(runs: GraderRuns, caller: Caller, job_id: str, request: RescoreRequest) -> Rescoring:
+    """Score the job's latest stored groups of rollouts with another grader, and report how their scores change."""
     with runs.platform.db.read() as session:
-        task = tasks.named(job := get_owned(session, JobRow, caller.tenant_id, job_id), request.task)
-    settings, grader = Hyperparameters(**job.hyperparameters), pinning.pin(runs.platform, caller, request.grader)
+        job = get_owned(session, JobRow, caller.tenant_id, job_id)
+        task = tasks.named(job, request.task)
+    settings = Hyperparameters(**job.hyperparameters)
+    grader = pinning.pin(runs.platform, caller, request.grader)
     stored = rollouts.latest_groups(
         runs.platform, caller.tenant_id, job_id, request.step, request.groups, task.name or None
     )
-    deadline, errors = Deadline("Ask for fewer groups."), 0
-    pairs: list[tuple[Scores, Scores]] = []
+    deadline = Deadline("Ask for fewer groups.")
+    errors = 0
+    pairs: list[tuple[Scores, Scores]] = []  # each group's scores, before and after
     changes: list[ScoreChange] = []
     scores: dict[str, RevisedScore] = {}
     with runs.host(caller, grader, settings.grader_timeout_seconds) as host, open_scorer(grader, host) as scorer:
         host.progress.update(global_step=job.step, max_steps=job.total_steps or 1)
         while groups := list(itertools.islice(stored, GROUPS_AT_ONCE)):
             deadline.check()
-            answered = [
-                (
-                    [
-                        Answer(r.answer, r.finish_reason, r.reasoning, ids, r.turns, r.environment_reward)
-                        for r, ids in g
-                    ],
-                    g[0][0].item,
-                )
-                for g in groups
-            ]
-            for group, replies in zip(groups, scorer.score_many(answered), strict=True):
+            for group, replies in zip(groups, scorer.score_many(list(map(_grader_input, groups))), strict=True):
                 rescored = [
                     ScoreChange(
                         rollout=old, score=new.score(settings.grader_error_score), parts=new.parts, error=new.error
                     )
                     for (old, _), new in zip(group, replies, strict=True)
                 ]
-                pairs.append(([each.rollout.score for each in rescored], [each.score for each in rescored]))
-                errors += sum(bool(each.error) for each in rescored)
+                pairs.append(([change.rollout.score for change in rescored], [change.score for change in rescored]))
+                errors += sum(bool(change.error) for change in rescored)
                 changes = _largest([*changes, *rescored])
                 if request.every_score:
                     scores |= {
-                        each.rollout.id: RevisedScore(**each.model_dump(exclude={"rollout"})) for each in rescored
+                        change.rollout.id: RevisedScore(**change.model_dump(exclude={"rollout"})) for change in rescored
                     }
     return Rescoring(
         groups=len(pairs),
@@ -84,39 +79,55 @@ def rescore(runs: GraderRuns, caller: Caller, job_id: str, request: RescoreReque
 
 
 def check_revision(
-    runs: GraderRuns, caller: Caller, job_id: str, given: AnyGrader, task: str | None = None
+    runs: GraderRuns, caller: Caller, job_id: str, requested: AnyGrader, task: str | None = None
 ) -> AnyGrader:
-    """The grader, pinned. What admission would refuse is refused here, while the job is still safely paused."""
+    """Check a revised grader as the job's admission would have, and return it pinned.
+
+    A faulty grader is thus refused while the job is still paused, and does not make the job fail.
+    """
     with runs.platform.db.read() as session:
         revised = tasks.named(get_owned(session, JobRow, caller.tenant_id, job_id), task)
-    grader = runs.validate(caller, given)
+    grader = runs.validate(caller, requested)
     if needs_reward(grader):
-        pinning.check_environment(runs.platform, caller, environment := revised.environment, [grader])
+        environment = revised.environment
+        pinning.check_environment(runs.platform, caller, environment, [grader])
         with runs.host(caller, grader, environment=environment) as host, open_environment(environment, host, [grader]):
-            pass
+            pass  # opening the environment checks that it gives a reward
     for name, file_id in revised.files.items():
         if variables.row_variables(templates(grader)):
             with runs.platform.db.read() as session:
                 file = get_owned(session, FileRow, caller.tenant_id, file_id)
             with runs.host(caller, grader) as host:
                 rows = read_rows(runs.scratch.download(file.blob_key, host.folder / name), name, file.dataset)
-                deque(with_fields(rows, name, grader), maxlen=0)
+                deque(with_fields(rows, name, grader), maxlen=0)  # raises if a row lacks a field that the grader names
     return grader
 
 
+def _grader_input(group: Sequence[tuple[Rollout, list[int]]]) -> tuple[list[Answer], dict[str, Any]]:
+    """Return a stored group's answers, and the dataset row that they answer."""
+    answers = [
+        Answer(old.answer, old.finish_reason, old.reasoning, token_ids, old.turns, old.environment_reward)
+        for old, token_ids in group
+    ]
+    return answers, group[0][0].item
+
+
 def _largest(changes: Sequence[ScoreChange]) -> list[ScoreChange]:
-    """One for each different answer."""
-    distinct = {each.rollout.answer: each for each in changes if each.error or each.score != each.rollout.score}
+    """Return the changes to show: errors first, then the largest changes in score, at most one per answer."""
+    distinct = {
+        change.rollout.answer: change for change in changes if change.error or change.score != change.rollout.score
+    }
     ordered = sorted(
-        distinct.values(), key=lambda each: (not each.error, -abs((each.score or 0) - (each.rollout.score or 0)))
+        distinct.values(),
+        key=lambda change: (not change.error, -abs((change.score or 0) - (change.rollout.score or 0))),
     )
     return ordered[:CHANGES_SHOWN]
 
 
 def _winners(scores: Scores) -> set[int]:
-    """None if all are equal, since such a group teaches nothing."""
+    """Return the indices of a group's best scores. If all scores are equal it teaches nothing, and has no winners."""
     values = {score for score in scores if score is not None}
-    return {at for at, score in enumerate(scores) if score == max(values)} if len(values) > 1 else set()
+    return {index for index, score in enumerate(scores) if score == max(values)} if len(values) > 1 else set()
 
 
 def _mean(groups: Iterable[Scores]) -> float | None:

@@ -1,4 +1,8 @@
-"""Trainers. Each has a job, which gives it a queue, checkpoints, retries, a budget and billing."""
+"""Creates, reads and deletes trainers.
+
+A trainer learns from episodes that the tenant plays, scores and sends, one step at a time. Each trainer has a job with
+the method "external", which gives it a place in the queue, checkpoints, retries, a budget and billing.
+"""
 
 import secrets
 import time
@@ -26,32 +30,38 @@ from tunery.trainer_jobs.jobs import creation, events
 from tunery.trainer_jobs.jobs.references import users_of
 from tunery.trainer_jobs.jobs.tables import JobRow
 
-_EVERY_STEP = {"max_steps": MAX_STEPS, "eval_interval": 1}  # makes a checkpoint
+# A trainer's job has no planned end, and saves a checkpoint after every step.
+_FIXED_HYPERPARAMETERS = {"max_steps": MAX_STEPS, "eval_interval": 1}
 
 
 def create_trainer(platform: Platform, caller: Caller, request: TrainerRequest, idempotency_key: str | None) -> Trainer:
+    """Create a trainer and its job. With `return_existing`, return the trainer of that name if there is one."""
     tenant_id = caller.tenant_id
     trainer_id = new_id("trainer-")
     request_hash = digest(request.model_dump_json())
     with platform.db.write() as session:
-        if (same := find_trainer(session, tenant_id, request.name)) and request.return_existing:
-            if (job := session.get_one(JobRow, same.job_id)).model != request.model:
-                raise ApiError(409, f"The trainer {same.name} starts from {job.model}. Choose another name.", "name")
+        existing = find_trainer(session, tenant_id, request.name)
+        if existing and request.return_existing:
+            job = session.get_one(JobRow, existing.job_id)
+            if job.model != request.model:
+                raise ApiError(
+                    409, f"The trainer {existing.name} starts from {job.model}. Choose another name.", "name"
+                )
             if job.finished_at or job.cancel_requested_at:
-                advice = f"Choose another name, or run: tunery trainers delete {same.id}"
-                raise ApiError(409, f"The job of the trainer {same.name} has ended. {advice}", "name", "finished")
-            return _describe(session, same)
+                advice = f"Choose another name, or run: tunery trainers delete {existing.id}"
+                raise ApiError(409, f"The job of the trainer {existing.name} has ended. {advice}", "name", "finished")
+            return _describe(session, existing)
         if earlier := idempotency.replay(session, TrainerRow, tenant_id, idempotency_key, request_hash, trainer_id):
             return _describe(session, earlier)
-        if same:
-            raise ApiError(409, f"You have a trainer called {same.name}. Use it, or choose another name.", "name")
+        if existing:
+            raise ApiError(409, f"You have a trainer called {existing.name}. Use it, or choose another name.", "name")
         target = callable_target(platform, session, caller, request.model)
         catalog.require_offered(session, target.base_model_id)
-        given = {"keep_checkpoints": 10} | request.hyperparameters.model_dump(exclude_unset=True)
-        settings = creation.settle(given, target, "external")
+        requested = {"keep_checkpoints": 10} | request.hyperparameters.model_dump(exclude_unset=True)
+        settings = creation.settle(requested, target, "external")
         if settings.thinking != target.thinking:
             raise ApiError(400, "thinking: a trainer keeps that of the model that it starts from.", "thinking")
-        capacity.plan_job(platform.settings, target.base, settings, "external")  # or it cannot fit
+        capacity.plan_job(platform.settings, target.base, settings, "external")  # raises if the job cannot fit
         creation.require_room_for_a_job(platform, session, caller)
         start_from: dict[str, Any] = {
             "base_model_id": target.base_model_id,
@@ -67,14 +77,13 @@ def create_trainer(platform: Platform, caller: Caller, request: TrainerRequest, 
             seed=secrets.randbits(31),
             method="external",
             grader={},
-            hyperparameters=settings.model_dump(include=set(EXTERNAL)) | _EVERY_STEP,
+            hyperparameters=settings.model_dump(include=set(EXTERNAL)) | _FIXED_HYPERPARAMETERS,
             waiting_since=time.time(),
             next_run_at=time.time(),
         )
-        own = request.model_dump(include={"name", "idle_seconds", "max_staleness"})
-        session.add_all(
-            [job, row := TrainerRow(id=trainer_id, tenant_id=tenant_id, job_id=job.id, **start_from, **own)]
-        )
+        trainer_fields = request.model_dump(include={"name", "idle_seconds", "max_staleness"})
+        row = TrainerRow(id=trainer_id, tenant_id=tenant_id, job_id=job.id, **start_from, **trainer_fields)
+        session.add_all([job, row])
         session.flush()
         events.say(session, job, f"Created {job.id} for the trainer {row.name}.")
         return _describe(session, row)
@@ -92,10 +101,11 @@ def list_trainers(platform: Platform, tenant_id: str, paging: Paging) -> Page[Tr
 
 
 def delete_trainer(platform: Platform, tenant_id: str, trainer_id: str) -> Deleted:
-    """Its job is cancelled and its name is freed. Its checkpoints stay, under their own names."""
+    """Delete the trainer, which cancels its job and frees its name. Its checkpoints stay, under their own names."""
     with platform.db.write() as session:
         row = get_owned(session, TrainerRow, tenant_id, trainer_id)
-        job, row.deleted_at = session.get_one(JobRow, row.job_id), time.time()
+        row.deleted_at = time.time()
+        job = session.get_one(JobRow, row.job_id)
         job.cancel_requested_at = job.cancel_requested_at or time.time()
         wake(job)
     return Deleted(id=trainer_id, object="trainer")
@@ -104,19 +114,24 @@ def delete_trainer(platform: Platform, tenant_id: str, trainer_id: str) -> Delet
 def delete_checkpoints(
     platform: Platform, tenant_id: str, trainer_id: str, steps: Collection[int]
 ) -> tuple[int, list[int]]:
-    """How many went, and which steps have none. The latest stays, and so does any that is in use."""
+    """Delete the checkpoints of `steps`, except the latest checkpoint and any that is in use.
+
+    Return how many were deleted, and which of the steps have no checkpoint.
+    """
     with platform.db.write() as session:
         job = session.get_one(JobRow, get_owned(session, TrainerRow, tenant_id, trainer_id).job_id)
         kept = checkpoints.of_job(session, job)
         named = [session.get_one(AdapterRow, row.adapter_id) for row in kept[:-1] if row.step in steps]
-        for adapter in (unused := [each for each in named if not users_of(session, each)]):
+        unused = [adapter for adapter in named if not users_of(session, adapter)]
+        for adapter in unused:
             checkpoints.mark_deleted(session, adapter)
         checkpoints.request_sweep(job)
         return len(unused), sorted(set(steps) - {row.step for row in kept})
 
 
 def _describe(session: Session, row: TrainerRow) -> Trainer:
-    last = checkpoints.last_adapter(session, job := session.get_one(JobRow, row.job_id))
+    job = session.get_one(JobRow, row.job_id)
+    last = checkpoints.last_adapter(session, job)
     return Trainer(
         **row.model_dump(include={"id", "name", "job_id", "idle_seconds", "max_staleness"}),
         created_at=int(row.created_at),
