@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 from pydantic_core import from_json
 
+from tunery.schemas.job_options import TaskOptions, pick_options
 from tunery.schemas.jobs import MethodType
 from tunery.sdk.environments import Environment
 from tunery.sdk.errors import TuneryError
@@ -110,13 +111,14 @@ def task(text: str) -> Task:
     """Parse the value of one --task option."""
     try:
         name, *rest = shlex.split(text)
-        fields = {field.replace("-", "_"): value for field, value in pairs(rest, "--task").items()}
+        fields: dict[str, Any] = {field.replace("-", "_"): value for field, value in pairs(rest, "--task").items()}
         weight = float(fields.pop("weight", 1))
     except ValueError:
         raise typer.BadParameter(
             f"{text!r} is not like 'sums data=sums.jsonl grader=sums.py weight=2'", param_hint="--task"
         ) from None
     column_names = columns(fields.pop("user_column", None), fields.pop("system_column", None))
+    task_options = {name: _json_or_text(fields.pop(name)) for name in pick_options(fields, TaskOptions)}
     scoring_fields = fields.keys() & {"grader", "environment"}
     other_fields = fields.keys() - {"validation", "evaluation_grader", *scoring_fields}
     if other_fields != {"data"} or not scoring_fields or not math.isfinite(weight):
@@ -124,7 +126,7 @@ def task(text: str) -> Task:
         raise typer.BadParameter(
             f"{text!r} needs a name, data and a grader, and may have {others}", param_hint="--task"
         )
-    return Task(name, weight=weight, columns=column_names, **fields)
+    return Task(name, weight=weight, columns=column_names, **fields, **task_options)
 
 
 def pairs(texts: Sequence[str] | None, option: str) -> dict[str, str]:
@@ -144,11 +146,15 @@ def hyperparameters(settings: Sequence[str] | None) -> dict[str, Any]:
     for name, text in pairs(settings, "--set").items():
         if name in _NOT_HYPERPARAMETERS:
             raise typer.BadParameter(f"{name!r} is not a hyperparameter", param_hint="--set")
-        try:
-            values[name] = from_json(text, allow_inf_nan=False)
-        except ValueError:
-            values[name] = text
+        values[name] = _json_or_text(text)
     return values
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return from_json(text, allow_inf_nan=False)
+    except ValueError:
+        return text
 
 
 def read_text(path: Path) -> str:

@@ -1,4 +1,9 @@
-"""What a workload and the control plane say to each other under `/internal/attempts/{id}/`."""
+"""What a workload and the control plane say to each other under `/internal/attempts/{id}/`.
+
+A workload is a process or pod that the control plane starts, and an attempt is one run of it. The workload fetches its
+spec and its inputs, sends heartbeats and reports, and ends with a `Result`. Workloads of the previous release refuse
+unknown fields, so declare a new field of a spec with `job_options.option`.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -10,6 +15,7 @@ from tunery.schemas.deployments import MergeCheck
 from tunery.schemas.estimates import Seconds, Shape, Work
 from tunery.schemas.evaluations import EvaluationSettings
 from tunery.schemas.hyperparameters import Hyperparameters
+from tunery.schemas.job_options import JobOptions, ReinforcementOptions
 from tunery.schemas.jobs import JobError, Level
 from tunery.schemas.models import ADAPTER_FILES, MODEL_FILE, CatalogEntry, Precision
 from tunery.schemas.tasks import Task
@@ -25,35 +31,37 @@ PATIENCE_VARIABLE = "TUNERY_PATIENCE_SECONDS"
 HEARTBEAT_SECONDS = 1.0
 OPTIMIZER_STATE = "optimizer.safetensors"
 CHECKPOINT_FILES = (*ADAPTER_FILES, OPTIMIZER_STATE)
-MemoryBytes = Annotated[int | None, Field(description="What it may use of a GPU or a machine, where that is known.")]
+MemoryBytes = Annotated[
+    int | None, Field(description="The GPU's or machine's memory that the workload may use, if known.")
+]
 
 
-class JobSpec(Input):
-    """All that admission or training needs to know.
+class JobSpec(Input, JobOptions, ReinforcementOptions):
+    """The instructions for a job's admission (the check of its files and graders) and for its training.
 
-    Its inputs are its `files`, `start/<file>`, `checkpoint/<file>` and its graders' bundles.
+    The workload can download the `files`, `start/<file>`, `checkpoint/<file>` and its graders' bundles.
     """
 
     base_model: CatalogEntry
-    tasks: list[Task] = Field(description="None for a supervised job.")
+    tasks: list[Task] = Field(description="Empty for a supervised job or a trainer's job.")
     hyperparameters: Hyperparameters
     seed: int
-    files: dict[str, Dataset] = Field(description="By the name of the input.")
+    files: dict[str, Dataset] = Field(description="How to read each file, by the name of its input.")
     warm_start: bool
     total_steps: int | None
     checkpoint_step: int | None
     trained_tokens: int
     checkpoint_seconds: float
     allow_unconfined_graders: bool
-    restarted: bool = Field(False, description="Whether it replaces an attempt that was lost, so its start is free.")
-    vllm_command: str | None = Field(None, description="Set if rollouts come from a vLLM of the job's own.")
+    restarted: bool = Field(False, description="Whether this attempt replaces a lost one, so its start is not billed.")
+    vllm_command: str | None = Field(None, description="Set if the job starts its own vLLM to sample rollouts.")
     longest_prompt: int | None = None
-    external: bool = Field(False, description="Whether it is a trainer's, with no files or tasks.")
-    memory_bytes: MemoryBytes = None  # in training, whether or not this attempt is the one that trains
+    external: bool = Field(False, description="Whether this is a trainer's job, which has no files or tasks.")
+    memory_bytes: MemoryBytes = None  # the memory for training, even in the spec of an admission
 
 
 class EvaluationSpec(Input):
-    """Its inputs are `file` and its graders' bundles."""
+    """The instructions for an evaluation. The workload can download `file` and its graders' bundles."""
 
     settings: EvaluationSettings
     file: Dataset
@@ -62,10 +70,13 @@ class EvaluationSpec(Input):
 
 
 class MergeSpec(Input):
-    """Its inputs are `adapter/<file>` and, if it has any, `prompts`. Its outputs go under step 0."""
+    """The instructions for merging an adapter into its base model.
+
+    The workload can download `adapter/<file>` and any `prompts`. It uploads its outputs under step 0.
+    """
 
     base_model: CatalogEntry
-    precisions: list[Precision] = Field(description="To try, in this order.")
+    precisions: list[Precision] = Field(description="The precisions to try, in order.")
     thinking: bool
     prompts: Dataset | None
     memory_bytes: MemoryBytes = None
@@ -80,6 +91,8 @@ class Probe(Input):
 
 
 class Merge(Input):
+    """A merged model: its files, and how closely it matches the adapter."""
+
     precision: Precision
     check: MergeCheck
     files: list[Annotated[str, Field(pattern=MODEL_FILE)]] = Field(min_length=1, max_length=1000)
@@ -87,7 +100,7 @@ class Merge(Input):
 
 
 class EngineSpec(Input):
-    """All that a replica needs to know. Its inputs are `<adapter id>/<file>`, or `merged/<file>`."""
+    """The instructions for a replica that serves a model. It can download `<adapter id>/<file>` or `merged/<file>`."""
 
     base_model: CatalogEntry
     engine: Literal["embedded", "vllm"]
@@ -105,9 +118,9 @@ class Ports(Input):
 
 class Heartbeat(Input):
     progress: int = Field(ge=0, lt=2**63, description="Changes whenever the workload gets something done.")
-    held_up: bool = Field(False, description="Whether it is waiting out a fault of ours, which is not billed.")
+    held_up: bool = Field(False, description="Whether the workload is waiting out a platform fault, unbilled.")
     ports: Ports | None = Field(None, description="Set once a replica is ready.")
-    adapters: list[str] = Field([], description="The ids of those that a replica has loaded.")
+    adapters: list[str] = Field([], description="The ids of the adapters that a replica has loaded.")
 
 
 class HeartbeatReply(Input):
@@ -130,25 +143,31 @@ class Manifest(Input):
     step: int = Field(ge=1, lt=2**31)
     metrics: dict[str, float]
     trained_tokens: int = Field(ge=0, lt=2**63)
-    dropped_seconds: float = Field(0, ge=0, description="Spent on a later step, which will be run again.")
-    seconds: Seconds = Field(0, description="Spent on saving it.")
+    dropped_seconds: float = Field(0, ge=0, description="Time spent on a later step that will be run again.")
+    seconds: Seconds = Field(0, description="Time spent saving the checkpoint.")
     later_seconds: Seconds = Field(
-        0, description="Spent on later steps during its upload. Their checkpoint bills them."
+        0, description="Time spent on later steps during the upload. The next checkpoint bills it."
     )
 
 
 class Admission(Input):
+    """What the check of a job's files and base model found."""
+
     training_rows: int = Field(ge=1)
-    overlap: list[str] = Field([], max_length=1000, description="Where validation has a prompt that training has too.")
-    modules: dict[str, tuple[int, int]] = Field(description="The base model's linear layers: outputs, inputs.")
+    overlap: list[str] = Field(
+        [], max_length=1000, description="The validation rows whose prompts are also in a training file."
+    )
+    modules: dict[str, tuple[int, int]] = Field(
+        description="The output and input sizes of the base model's linear layers."
+    )
     shape: Shape | None = None
 
 
 class Result(Input):
-    """A workload's last word. With an error the job fails; a workload that says nothing is retried."""
+    """A workload's final report. An error fails the job. A workload that ends with no result is retried."""
 
     error: JobError | None = None
     admission: Admission | None = None
     merge: Merge | None = None
     paused: bool = False
-    preempted: bool = Field(False, description="It was told to stop, and has saved its work.")
+    preempted: bool = Field(False, description="Whether the workload was told to stop, and has saved its work.")

@@ -1,4 +1,4 @@
-"""Fine-tuning jobs, their events and their checkpoints."""
+"""Fine-tuning jobs, their events and their checkpoints. To give a job a new field, see `job_options.py`."""
 
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -9,12 +9,13 @@ from tunery.schemas.environments import AnyEnvironment, graded_by_its_environmen
 from tunery.schemas.estimates import Estimate
 from tunery.schemas.graders import AnyGrader
 from tunery.schemas.hyperparameters import Hyperparameters
+from tunery.schemas.job_options import JobOptions, ReinforcementOptions, TaskOptions, dump_options
 from tunery.schemas.tasks import MAX_TASKS, Task
 from tunery.schemas.usage import Micros
 
 FINISHED = ("succeeded", "failed", "cancelled")
 MAX_METADATA_PAIRS = 16
-MAX_ERROR_CHARACTERS = 10_000  # that are stored
+MAX_ERROR_CHARACTERS = 10_000  # a longer error message is cut short when it is stored
 MethodType = Literal["reinforcement", "supervised"]
 Level = Literal["info", "warn", "error"]
 Metadata = Annotated[
@@ -23,8 +24,15 @@ Metadata = Annotated[
 ]
 
 
-class Reinforcement(Input):
-    tasks: list[Task] | None = Field(None, min_length=1, max_length=MAX_TASKS, description="In place of one grader.")
+class Reinforcement(Input, ReinforcementOptions, TaskOptions):
+    """The settings of a job that learns from the scores that a grader gives its answers."""
+
+    tasks: list[Task] | None = Field(
+        None,
+        min_length=1,
+        max_length=MAX_TASKS,
+        description="Several datasets, each with its own grader. Give this or `grader`.",
+    )
     environment: AnyEnvironment | None = Field(None, description="Gives the model tools, and by default the reward.")
     grader: AnyGrader | None = Field(None, validate_default=True)
     evaluation_grader: AnyGrader | None = Field(None, description="Scores validation answers, and is never trained on.")
@@ -34,26 +42,37 @@ class Reinforcement(Input):
 
     @field_validator("tasks")
     @classmethod
-    def _named_apart(cls, tasks: list[Task] | None) -> list[Task] | None:
+    def _distinct_names(cls, tasks: list[Task] | None) -> list[Task] | None:
         if tasks and len({task.name for task in tasks} - {""}) < len(tasks):
             raise ValueError("each needs a name of its own")
         return tasks
 
     @field_validator("environment", "grader", "evaluation_grader")
     @classmethod
-    def _here_or_in_tasks(cls, given: object, info: ValidationInfo) -> object:
-        if given and info.data.get("tasks"):
+    def _here_or_in_tasks(cls, value: object, info: ValidationInfo) -> object:
+        if value and info.data.get("tasks"):
             raise ValueError("each of the tasks has its own, so leave this out")
-        if not given and info.field_name == "grader" and info.data.get("tasks", "refused already") is None:
+        # Invalid tasks are missing from `info.data`. They have their own error, so no grader is demanded as well.
+        if not value and info.field_name == "grader" and "tasks" in info.data and info.data["tasks"] is None:
             raise ValueError("this field is required")
-        return given
+        return value
+
+    @model_validator(mode="after")
+    def _no_task_option_beside_the_tasks(self) -> Self:
+        if self.tasks and (options := dump_options(self, TaskOptions)):
+            raise ValueError(f"{min(options)}: each of the tasks has its own, so leave this out")
+        return self
 
 
 class Supervised(Input):
+    """The settings of a job that learns to copy the answers in its rows."""
+
     hyperparameters: Hyperparameters = Hyperparameters()
 
 
 class Method(Input):
+    """How a job trains. Its settings go in the field that `type` names."""
+
     type: MethodType
     reinforcement: Reinforcement | None = None
     supervised: Supervised | None = None
@@ -63,7 +82,8 @@ class Method(Input):
     def _one_kind(cls, method: object) -> object:
         if not isinstance(method, dict):
             return method
-        if (kind := method.get("type")) == "dpo":
+        kind = method.get("type")
+        if kind == "dpo":
             raise ValueError('the type "dpo" is not supported; use "reinforcement" or "supervised"')
         if kind not in get_args(MethodType):
             return method
@@ -76,12 +96,14 @@ class Method(Input):
         return (self.reinforcement or self.supervised or Supervised()).hyperparameters
 
 
-class JobRequest(Input):
+class JobRequest(Input, JobOptions):
     model: Name
-    training_file: Name = Field(description="With `tasks`, the first one's, and it can be left out.")
+    training_file: Name = Field(description="With `tasks`, leave it out or give the first task's file.")
     validation_file: Name | None = None
     method: Method = Method(type="supervised")
-    hyperparameters: Hyperparameters | None = Field(None, description="Those in `method` take precedence.")
+    hyperparameters: Hyperparameters | None = Field(
+        None, description="Hyperparameters in `method` take precedence over these."
+    )
     suffix: str | None = Field(None, max_length=64)
     seed: int | None = Field(None, ge=0, lt=2**63)
     metadata: Metadata | None = None
@@ -92,9 +114,7 @@ class JobRequest(Input):
     @classmethod
     def _file_of_the_first_task(cls, request: object) -> object:
         match request:
-            case {"method": {"reinforcement": {"tasks": [{"training_file": file_id}, *_]}}} if isinstance(
-                request, dict
-            ):
+            case dict({"method": {"reinforcement": {"tasks": [{"training_file": file_id}, *_]}}}):
                 return {"training_file": file_id} | request
         return request
 
@@ -108,12 +128,15 @@ class JobRequest(Input):
 
     @property
     def tasks(self) -> list[Task]:
-        """None for a supervised job."""
-        if not (method := self.method.reinforcement) or not method.grader:
-            return (method and method.tasks) or []
+        """The job's tasks. A supervised job has none, and a job with one `grader` has one task with an empty name."""
+        method = self.method.reinforcement
+        if not method:
+            return []
+        if not method.grader:
+            return method.tasks or []
         files = {"training_file": self.training_file, "validation_file": self.validation_file}
-        own = {name: getattr(method, name) for name in ("grader", "evaluation_grader", "environment")}
-        return [Task(name="", **own, **files)]
+        task_fields = {name: value for name, value in method if name in Task.model_fields}
+        return [Task(name="", **files, **task_fields)]
 
     @field_validator("suffix")
     @classmethod
@@ -130,20 +153,22 @@ class JobRequest(Input):
 
 
 class BudgetChange(Input):
-    budget_micros: Micros | None = Field(description="Null removes it.")
+    budget_micros: Micros | None = Field(description="Null removes the budget.")
 
 
 class ResumeRequest(Input):
-    grader: AnyGrader | None = Field(None, description="Takes over from the next step.")
-    task: Name | None = Field(None, description="Whose grader it is, in a job of several tasks.")
+    grader: AnyGrader | None = Field(None, description="A revised grader, which is used from the next step on.")
+    task: Name | None = Field(None, description="In a job with several tasks, the task whose grader is replaced.")
 
 
 class ForkRequest(Input):
-    """What is left out is as in the job that is forked."""
+    """The changes to make in a fork. Anything that is left out is copied from the original job."""
 
-    step: int | None = Field(None, ge=0, lt=2**31, description="A checkpoint's, or 0. By default the last.")
+    step: int | None = Field(
+        None, ge=0, lt=2**31, description="The step of a checkpoint, or 0. The default is the last checkpoint."
+    )
     grader: AnyGrader | None = None
-    task: Name | None = Field(None, description="Whose grader it is, in a job of several tasks.")
+    task: Name | None = Field(None, description="In a job with several tasks, the task whose grader is replaced.")
     hyperparameters: Hyperparameters = Hyperparameters()
     suffix: str | None = Field(None, max_length=64)
     budget_micros: Micros | None = None
@@ -154,7 +179,7 @@ class GraderVersion(Output):
 
     version: int
     first_step: int
-    last_step: int | None = Field(description="Null for the one in use.")
+    last_step: int | None = Field(description="Null for the grader that is in use.")
     grader: dict[str, Any]
 
 
@@ -164,7 +189,7 @@ class JobError(Output):
     param: str | None = None
 
 
-class Job(Output):
+class Job(Output, JobOptions):
     id: str
     object: Literal["fine_tuning.job"] = "fine_tuning.job"
     created_at: int
@@ -173,7 +198,7 @@ class Job(Output):
     model: str
     fine_tuned_model: str | None
     status: str = Field(description="validating_files, queued, running, paused, succeeded, failed or cancelled.")
-    waiting_for: str | None = Field(description="Why the job is not moving, when it waits for its turn.")
+    waiting_for: str | None = Field(description="What the job is waiting for, if it is in the queue.")
     step: int = Field(description="The last finished step.")
     total_steps: int | None = Field(description="Known once the files are checked.")
     error: JobError | None
@@ -187,13 +212,14 @@ class Job(Output):
     trained_tokens: int | None
     best_model: str | None = Field(None, description="The checkpoint that did best in validation.")
     paused_for: str | None = Field(
-        None, description="request, review, budget, monthly_cap, payment, idle, or an alarm's kind."
+        None,
+        description="The reason for a pause: request, review, budget, monthly_cap, payment, idle, or an alarm's kind.",
     )
     grader_version: int = 1
-    forked_from: str | None = Field(None, description="A job's id. `model` is the checkpoint.")
+    forked_from: str | None = Field(None, description="In a fork, the original job's id. `model` names the checkpoint.")
     budget_micros: int | None = None
-    spent_micros: int = Field(0, description="What the ledger holds for it so far.")
-    estimate: Estimate | None = Field(None, description="Of the whole job. It is refined at each step.")
+    spent_micros: int = Field(0, description="What the job has been billed so far.")
+    estimate: Estimate | None = Field(None, description="The whole job's time and cost, refined at each step.")
     result_files: list[str] = []
     estimated_finish: int | None = None
     integrations: list[Any] = []
@@ -209,7 +235,7 @@ class QueuedJob(Output):
     id: str
     object: Literal["queued_job"] = "queued_job"
     created_at: int
-    tenant: str = Field(description="Its name.")
+    tenant: str = Field(description="The tenant's name.")
     base_model: str
     status: str
     waiting_for: str | None

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from tunery.schemas.files import File
+from tunery.schemas.job_options import JobOptions, ReinforcementOptions, TaskOptions, pick_options
 from tunery.schemas.jobs import MethodType
 from tunery.sdk.environments import EnvironmentLike, prepare_environment
 from tunery.sdk.errors import TuneryError
@@ -38,11 +39,16 @@ def job_body(
     method: MethodType,
     main_task: Task,
     tasks: Sequence[Task] | None,
-    hyperparameters: Mapping[str, object],
+    settings: Mapping[str, object],
 ) -> Plan[dict[str, object]]:
-    """Return the body that describes a job. `main_task` holds the data and graders that were given outside `tasks`."""
-    body: dict[str, object] = {"model": model}
-    details: dict[str, object] = {"hyperparameters": hyperparameters}
+    """Return the body that describes a job.
+
+    `main_task` holds the data and graders that were given outside `tasks`. Each of the `settings` is put where the
+    schema declares it, and one that is not an option is sent as a hyperparameter.
+    """
+    body = pick_options(settings, JobOptions)
+    details = pick_options(settings, ReinforcementOptions, TaskOptions)
+    details["hyperparameters"] = {name: value for name, value in settings.items() if name not in body | details}
     if method == "supervised" and (tasks or main_task.grader or main_task.evaluation_grader or main_task.environment):
         raise TuneryError(
             "A supervised job learns from the answers in its rows. Leave graders, environments and tasks out."
@@ -61,13 +67,16 @@ def job_body(
         for task in tasks:
             graders = yield from _graders(task)
             files = yield from _files(uploads, task)
-            task_bodies.append({"name": task.name, "weight": task.weight, **graders, **files})
+            options = {
+                name: value for name, value in pick_options(vars(task), TaskOptions).items() if value is not None
+            }
+            task_bodies.append({"name": task.name, "weight": task.weight, **graders, **files, **options})
         details["tasks"] = task_bodies
     else:
         if method == "reinforcement":
             details |= yield from _graders(main_task)
         body |= yield from _files(uploads, main_task)
-    return body | {"method": {"type": method, method: details}}
+    return body | {"model": model, "method": {"type": method, method: details}}
 
 
 def _graders(task: Task) -> Plan[dict[str, object]]:

@@ -53,6 +53,10 @@ class HyperparameterOptions(TypedDict, total=False):
     grader_error_score: float | Literal["skip"]
 
 
+class JobSettings(HyperparameterOptions, total=False):
+    """The hyperparameters, and the options in `tunery.schemas.job_options`, that `create` and `estimate` take."""
+
+
 def create_job(
     *,
     model: str,
@@ -68,7 +72,7 @@ def create_job(
     columns: ColumnNames | None = None,
     environment: EnvironmentLike | None = None,
     budget_micros: int | None = None,
-    **hyperparameters: Unpack[HyperparameterOptions],
+    **settings: Unpack[JobSettings],
 ) -> Plan[Job]:
     """Start a fine-tuning job, and return without waiting for it.
 
@@ -86,7 +90,7 @@ def create_job(
     )
 
     def create() -> Plan[Job]:
-        body = yield from job_body(uploads, model, method, main_task, tasks, hyperparameters)
+        body = yield from job_body(uploads, model, method, main_task, tasks, settings)
         body |= {
             "suffix": suffix,
             "seed": seed,
@@ -109,7 +113,7 @@ def estimate_job(
     evaluation_grader: GraderLike | None = None,
     columns: ColumnNames | None = None,
     environment: EnvironmentLike | None = None,
-    **hyperparameters: Unpack[HyperparameterOptions],
+    **settings: Unpack[JobSettings],
 ) -> Plan[Estimate]:
     """Estimate the time and cost of the job that `create` would start. Files uploaded for this are deleted again."""
     uploads = Uploads(columns)
@@ -123,7 +127,7 @@ def estimate_job(
     )
 
     def estimate() -> Plan[Estimate]:
-        body = yield from job_body(uploads, model, method, main_task, tasks, hyperparameters)
+        body = yield from job_body(uploads, model, method, main_task, tasks, settings)
         return (yield from fetch(Estimate, Request("POST", "/fine_tuning/estimates", json=body)))
 
     job_estimate = yield from uploads.undone_if_refused(estimate())

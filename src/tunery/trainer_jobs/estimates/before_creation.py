@@ -1,4 +1,4 @@
-"""Estimates a job that has not been created, from its files' real tokens. Nothing is run or billed."""
+"""Estimates a job that has not been created, by tokenising its files. Nothing is run or billed."""
 
 import random
 from array import array
@@ -24,7 +24,7 @@ from tunery.schemas.models import CatalogEntry
 from tunery.serving.gateway.service import MAX_CHARACTERS_PER_TOKEN
 from tunery.serving.models import callable_target
 from tunery.trainer_jobs.estimates import service as estimates
-from tunery.trainer_jobs.jobs import tasks
+from tunery.trainer_jobs.jobs import stored_request, tasks
 from tunery.trainer_jobs.jobs.creation import settle_hyperparameters
 from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.weights import description_folder, model_size
@@ -34,20 +34,18 @@ _NEXT_TURN_TOKENS = 5  # about what a template adds to ask for another answer
 
 
 def estimate_job(runs: GraderRuns, caller: Caller, request: JobRequest) -> Estimate:
+    """Return the estimate for a request. Raises if a row is invalid, or if the job would be too long or too big."""
     platform = runs.platform
     with platform.db.read() as session:
         target = callable_target(platform, session, caller, request.model)
         catalog.require_offered(session, target.base_model_id)
         files = tasks.files(session, caller.tenant_id, request)
     settings = settle_hyperparameters(request, target)
-    job = JobRow(  # which is never stored
+    job = JobRow(  # this row is never stored
         tenant_id=caller.tenant_id,
-        model=request.model,
         base_model_id=target.base_model_id,
-        training_file_id=request.training_file,
-        validation_file_id=request.validation_file,
         hyperparameters=settings.model_dump(),
-        **tasks.columns(tasks.pinned(platform, caller, request)),
+        **stored_request.columns(request, tasks.pinned(platform, caller, request)),
     )
     with runs.scratch.borrow(caller.tenant_id) as scratch:
         try:
@@ -71,12 +69,12 @@ def estimate_job(runs: GraderRuns, caller: Caller, request: JobRequest) -> Estim
 def _measure(
     rows: Iterator[Row], name: str, folder: Path, entry: CatalogEntry, settings: Hyperparameters, supervised: bool
 ) -> Prompts:
-    """Every row is counted, and an even sample of them is tokenised."""
+    """Return the lengths of a file's prompts. Every row is counted, and a uniform random sample is tokenised."""
     template = entry.chat_template or own_template(folder)
 
     def tokens(turns: Sequence[Turn], tools: object = None) -> list[int]:
         text = chat_templates.render(
-            template, [each.for_template() for each in turns], enable_thinking=settings.thinking, tools=tools
+            template, [turn.for_template() for turn in turns], enable_thinking=settings.thinking, tools=tools
         )
         (encoding,) = _tokenizer(folder).encode_batch(
             [text[: MAX_CHARACTERS_PER_TOKEN * entry.context_length]], add_special_tokens=False
@@ -84,41 +82,42 @@ def _measure(
         return list(encoding.ids)
 
     def measure(row: Row) -> tuple[list[int], int]:
-        """All that follows a conversation's opening is taken to be taught."""
+        """Return a row's tokens and, for a supervised job, roughly how many it trains on: all after the opening."""
         if not supervised:
             return tokens(row.messages), 0
         conversation = row.conversation
         whole = tokens(conversation.messages, conversation.offered)
         return whole, max(1, len(whole) - len(tokens(conversation.opening, conversation.offered)) - _NEXT_TURN_TOKENS)
 
-    room = entry.context_length + (_NEXT_TURN_TOKENS if supervised else -settings.max_completion_tokens)
-    draw, sample, count = random.Random(0), list[tuple[Sequence[int], int]](), 0
+    max_tokens = entry.context_length + (_NEXT_TURN_TOKENS if supervised else -settings.max_completion_tokens)
+    rng = random.Random(0)
+    sample: list[tuple[Sequence[int], int]] = []
+    count = 0
     for count, row in enumerate(rows, start=1):
-        if (place := count - 1 if count <= SAMPLED_ROWS else draw.randrange(count)) >= SAMPLED_ROWS:
+        # This is reservoir sampling: once the sample is full, a new row may replace a random earlier one.
+        index = count - 1 if count <= SAMPLED_ROWS else rng.randrange(count)
+        if index >= SAMPLED_ROWS:
             continue
         try:
-            token_ids, taught = measure(row)
+            token_ids, trained_tokens = measure(row)
         except (TemplateError, TypeError) as error:
             raise row.error(name, f"messages: the model's chat template refuses them: {error}") from None
-        if len(token_ids) > room:
-            what, advice = (
-                ("they", "Shorten them")
-                if supervised
-                else ("the prompt and max_completion_tokens", "Shorten the prompt or lower max_completion_tokens")
-            )
-            raise row.error(
-                name, f"messages: {what} exceed the model's context of {entry.context_length:,} tokens. {advice}."
-            )
-        sample[place : place + 1] = [(array("i", token_ids), taught)]
+        if len(token_ids) > max_tokens:
+            problem = f"exceed the model's context of {entry.context_length:,} tokens"
+            if supervised:
+                raise row.error(name, f"messages: they {problem}. Shorten them.")
+            advice = "Shorten the prompt or lower max_completion_tokens."
+            raise row.error(name, f"messages: the prompt and max_completion_tokens {problem}. {advice}")
+        sample[index : index + 1] = [(array("i", token_ids), trained_tokens)]
     lengths = Lengths()
-    for each in sample:
-        lengths.add(*each)
+    for measured in sample:
+        lengths.add(*measured)
     return lengths.prompts(count)
 
 
 @lru_cache(maxsize=4)
 def _tokenizer(folder: Path) -> Tokenizer:
-    """Unlike transformers, this library does not bring torch."""
+    """Load a model's tokenizer with the `tokenizers` library, which unlike transformers does not import torch."""
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.no_truncation()
     tokenizer.no_padding()

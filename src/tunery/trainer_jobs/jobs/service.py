@@ -1,4 +1,4 @@
-"""Reads jobs, and records the wish to cancel one."""
+"""Reads and lists jobs, and records a request to cancel one."""
 
 import time
 from collections.abc import Mapping
@@ -14,9 +14,10 @@ from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, get_owned, owned, page
 from tunery.schemas.base import Page
+from tunery.schemas.job_options import JobOptions, pick_options
 from tunery.schemas.jobs import Job, JobError, QueuedJob
 from tunery.trainer_jobs.checkpoints.service import best_model
-from tunery.trainer_jobs.jobs import tasks
+from tunery.trainer_jobs.jobs import stored_request
 from tunery.trainer_jobs.jobs.references import UNFINISHED
 from tunery.trainer_jobs.jobs.tables import JobMetadataRow, JobRow
 
@@ -27,8 +28,9 @@ def get_job(platform: Platform, tenant_id: str, job_id: str) -> Job:
 
 
 def list_jobs(platform: Platform, tenant_id: str, paging: Paging, metadata: Mapping[str, str] | None) -> Page[Job]:
-    """Jobs that have all the pairs in `metadata`, or, if it is None, those that have no metadata."""
-    query, has_pair = owned(JobRow, tenant_id), exists().where(col(JobMetadataRow.job_id) == JobRow.id)
+    """List the jobs that have all the pairs in `metadata`. If `metadata` is None, list the jobs that have none."""
+    query = owned(JobRow, tenant_id)
+    has_pair = exists().where(col(JobMetadataRow.job_id) == JobRow.id)
     if metadata is None:
         query = query.where(~has_pair)
     for key, value in (metadata or {}).items():
@@ -39,11 +41,11 @@ def list_jobs(platform: Platform, tenant_id: str, paging: Paging, metadata: Mapp
 
 
 def list_queue(platform: Platform, limit: int) -> Page[QueuedJob]:
-    """Every tenant's unfinished jobs: those that run, then those that wait, then those that are paused."""
+    """List every tenant's unfinished jobs: first the running jobs, then the waiting, then the paused."""
     query = select(JobRow, TenantRow.name).join(TenantRow).where(col(JobRow.status).in_(UNFINISHED))
     query = query.order_by(col(JobRow.status) != "running", col(JobRow.status) == "paused", col(JobRow.created_at))
     with platform.db.read() as session:
-        found = session.exec(query.limit(limit + 1)).all()
+        rows = session.exec(query.limit(limit + 1)).all()
     queued = [
         QueuedJob(
             **job.model_dump(include={"id", "waiting_for", "paused_for", "step"}),
@@ -53,12 +55,13 @@ def list_queue(platform: Platform, limit: int) -> Page[QueuedJob]:
             base_model=catalog.name_of(job.base_model_id),
             status=_status(job),
         )
-        for job, tenant in found[:limit]
+        for job, tenant in rows[:limit]
     ]
-    return Page.of(queued, len(found) > limit)
+    return Page.of(queued, len(rows) > limit)
 
 
 def request_cancel(platform: Platform, tenant_id: str, job_id: str) -> None:
+    """Mark the job to be cancelled. Its reconciler then stops it."""
     with platform.db.write() as session:
         job = get_owned(session, JobRow, tenant_id, job_id)
         if job.finished_at and job.status != "cancelled":
@@ -68,6 +71,7 @@ def request_cancel(platform: Platform, tenant_id: str, job_id: str) -> None:
 
 
 def describe(session: Session, job: JobRow) -> Job:
+    """Return the job as the API shows it."""
     pairs = session.exec(select(JobMetadataRow).where(JobMetadataRow.job_id == job.id))
     return Job(
         id=job.id,
@@ -83,7 +87,7 @@ def describe(session: Session, job: JobRow) -> Job:
         error=JobError.model_validate(job.error) if job.error else None,
         training_file=job.training_file_id or "",
         validation_file=job.validation_file_id,
-        method=tasks.method(job),
+        method=stored_request.method(job),
         hyperparameters=job.hyperparameters,
         seed=job.seed,
         user_provided_suffix=job.suffix,
@@ -97,8 +101,10 @@ def describe(session: Session, job: JobRow) -> Job:
         spent_micros=round(caps.spent(session, job.tenant_id, job.id)),
         estimate=job.estimate,
         estimated_finish=int(job.finishes_at) if job.finishes_at and job.status == "running" else None,
+        **pick_options(job.options, JobOptions),
     )
 
 
 def _status(job: JobRow) -> str:
-    return "queued" if job.status == "running" and job.waiting_for else job.status  # its pod is pending
+    """Return the status that a user sees. A running job whose pod is still pending is shown as queued."""
+    return "queued" if job.status == "running" and job.waiting_for else job.status

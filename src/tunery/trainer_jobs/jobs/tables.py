@@ -1,4 +1,4 @@
-"""Files, jobs and what jobs leave behind."""
+"""The tables of jobs, their metadata and events, the slots that they run in, and the holds on their inputs."""
 
 from typing import Any
 
@@ -9,6 +9,8 @@ from tunery.core.tables import Leased, Owned
 
 
 class JobRow(Owned, Leased, table=True):
+    """A job. A new field of its request needs no column: see `tunery.schemas.job_options`."""
+
     __tablename__ = "jobs"
     __table_args__ = (
         Index(None, "tenant_id", "created_at"),
@@ -16,7 +18,7 @@ class JobRow(Owned, Leased, table=True):
         Index(None, "base_model_id", "paced_at"),
     )
 
-    # What was asked for. The API writes these.
+    # What the tenant asked for. The API writes these columns.
     key_id: str
     request_hash: str
     model: str
@@ -26,8 +28,9 @@ class JobRow(Owned, Leased, table=True):
     validation_file_id: str | None = Field(foreign_key="files.id")
     suffix: str | None
     seed: int = Field(sa_type=BigInteger)
-    method: str = "reinforcement"  # or supervised, or for a trainer's job external
-    # These four are read and written through `trainer_jobs.tasks`.
+    method: str = "reinforcement"  # or "supervised", or "external" for a trainer's job
+    # `stored_request.py` explains the next five columns.
+    options: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)
     tasks: list[dict[str, Any]] | None = Field(default=None, sa_type=JSON)
     grader: dict[str, Any] = Field(sa_type=JSON)
     evaluation_grader: dict[str, Any] | None = Field(default=None, sa_type=JSON)
@@ -36,11 +39,11 @@ class JobRow(Owned, Leased, table=True):
     hyperparameters: dict[str, Any] = Field(sa_type=JSON)
     forked_from: str | None = None
     budget_micros: int | None = Field(default=None, sa_type=BigInteger)
-    paused_for: str | None = None  # set as soon as a pause is wanted
+    paused_for: str | None = None  # the reason for a pause, set as soon as the pause is requested
     cancel_requested_at: float | None = None
     sweep_requested_at: float | None = None
 
-    # How it is going. Only the reconciler changes `status`.
+    # The job's progress. Only the reconciler changes `status`.
     status: str = "validating_files"
     waiting_since: float | None = None
     waiting_for: str | None = None
@@ -52,8 +55,8 @@ class JobRow(Owned, Leased, table=True):
     error: dict[str, Any] | None = Field(default=None, sa_type=JSON)
     fine_tuned_model: str | None = None
     rollout_bytes: int = Field(default=0, sa_type=BigInteger)
-    history: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # what the alarms remember
-    pace: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+    history: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # the alarms' record of earlier steps
+    pace: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # measured speeds, which calibrate estimates
     paced_at: float | None = None
     estimate: dict[str, Any] | None = Field(default=None, sa_type=JSON)
     finishes_at: float | None = None
@@ -81,7 +84,11 @@ class JobMetadataRow(SQLModel, table=True):
 
 
 class SlotRow(SQLModel, table=True):
-    """The right to run. The two unique numbers are what hold the limits across reconcilers."""
+    """A job's permission to run one workload.
+
+    Slots are numbered across the installation and within each tenant. Both numbers are unique, so reconcilers on
+    several servers cannot together exceed either limit.
+    """
 
     __tablename__ = "slots"
     __table_args__ = (UniqueConstraint("kind", "number"), UniqueConstraint("kind", "tenant_id", "tenant_number"))
@@ -94,6 +101,8 @@ class SlotRow(SQLModel, table=True):
 
 
 class EventRow(Owned, table=True):
+    """One event of a job. `number` orders the events, and `key` lets a repeated report replace an earlier one."""
+
     __tablename__ = "events"
     __table_args__ = (UniqueConstraint("job_id", "key"), UniqueConstraint("job_id", "number"))
 

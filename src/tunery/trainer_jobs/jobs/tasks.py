@@ -1,10 +1,8 @@
-"""How a job's row holds its tasks: one, several, or for a supervised job or a trainer's none.
+"""Looks up a job's tasks, and their graders, environments and files.
 
-With several, `grader` holds all of their graders, so that a job still has one series of grader versions.
+A task is a dataset with its grader. A reinforcement job lists several named tasks, or has a single task whose name is
+empty. Supervised jobs and trainers' jobs have no tasks.
 """
-
-from collections.abc import Sequence
-from typing import Any
 
 from sqlmodel import Session
 
@@ -19,13 +17,14 @@ from tunery.schemas.environments import AnyEnvironment
 from tunery.schemas.graders import AnyGrader
 from tunery.schemas.jobs import JobRequest
 from tunery.schemas.tasks import Task
+from tunery.trainer_jobs.jobs import stored_request
 from tunery.trainer_jobs.jobs.references import hold
 from tunery.trainer_jobs.jobs.tables import JobRow
 
-_OF_ONE_TASK = ("grader", "evaluation_grader", "environment")
-
 
 def pinned(platform: Platform, caller: Caller, request: JobRequest) -> list[Task]:
+    """Check the request's tasks, and return them with saved graders written out and judges' aliases resolved."""
+
     def pin(task: Task) -> Task:
         if task.evaluation_grader and not task.validation_file:
             message = f"{task.param('evaluation_grader')}: it scores held-out prompts, so give a validation_file"
@@ -37,33 +36,8 @@ def pinned(platform: Platform, caller: Caller, request: JobRequest) -> list[Task
     return list(map(pin, request.tasks))
 
 
-def columns(tasks: Sequence[Task]) -> dict[str, Any]:
-    written = [task.model_dump(mode="json", exclude_none=True) for task in tasks]
-    if not tasks:
-        return {"method": "supervised", "grader": {}}
-    if not tasks[0].name:
-        return {name: written[0].get(name) for name in _OF_ONE_TASK}
-    graders = {task["name"]: task.pop("grader") for task in written}
-    return {"tasks": written, "grader": {"type": "tasks", "name": ", ".join(graders), "graders": graders}}
-
-
-def method(job: JobRow) -> dict[str, Any]:
-    """As a request would give it."""
-    if job.method != "reinforcement":
-        return {"type": job.method, job.method: {"hyperparameters": job.hyperparameters}}
-    graders = {name: getattr(job, name) for name in _OF_ONE_TASK if getattr(job, name)}
-    several = [task | {"grader": job.grader["graders"][task["name"]]} for task in job.tasks or []]
-    given: dict[str, Any] = {"tasks": several} if several else graders
-    return {"type": job.method, job.method: given | {"hyperparameters": job.hyperparameters}}
-
-
-def request_of(job: JobRow) -> JobRequest:
-    files = {"training_file": job.training_file_id, "validation_file": job.validation_file_id}
-    return JobRequest(model=job.model, method=method(job), **files)
-
-
 def of(job: JobRow) -> list[Task]:
-    return request_of(job).tasks if job.method == "reinforcement" else []
+    return stored_request.request_of(job).tasks if job.method == "reinforcement" else []
 
 
 def graders(job: JobRow) -> list[AnyGrader]:
@@ -75,8 +49,9 @@ def environments(job: JobRow) -> list[AnyEnvironment]:
 
 
 def named(job: JobRow, name: str | None) -> Task:
-    """The task whose grader a request is about."""
-    if not (tasks := {task.name: task for task in of(job)}):
+    """Return the task that a request names, or raise a 400. If the job has one task, the name can be left out."""
+    tasks = {task.name: task for task in of(job)}
+    if not tasks:
         raise ApiError(
             400, f"This job is {job.method}, and has no grader. Start a reinforcement job from its model.", "grader"
         )
@@ -88,21 +63,24 @@ def named(job: JobRow, name: str | None) -> Task:
     return tasks[name]
 
 
-def revised(job: JobRow, name: str | None, grader: AnyGrader) -> list[Task]:
-    changed = named(job, name).name
-    return [task.model_copy(update={"grader": grader}) if task.name == changed else task for task in of(job)]
+def replace_grader(job: JobRow, task_name: str | None, grader: AnyGrader) -> None:
+    """Set the grader of one task on the job's row."""
+    task_name = named(job, task_name).name
+    tasks = [task.model_copy(update={"grader": grader}) if task.name == task_name else task for task in of(job)]
+    job.grader = stored_request.task_columns(tasks)["grader"]
 
 
 def files(session: Session, tenant_id: str, request: JobRequest) -> dict[str, tuple[FileRow, Dataset]]:
-    """By the names under which errors and workloads know them."""
-    own = {"training_file": request.training_file, "validation_file": request.validation_file}
-    ids = {name: file_id for task in request.tasks for name, file_id in task.files.items()} or own
-    found = {name: get_owned(session, FileRow, tenant_id, file_id, name) for name, file_id in ids.items() if file_id}
+    """Return each of the request's files and how to read it, by the name that errors and workloads use for it."""
+    supervised_ids = {"training_file": request.training_file, "validation_file": request.validation_file}
+    ids = {name: file_id for task in request.tasks for name, file_id in task.files.items()} or supervised_ids
+    rows = {name: get_owned(session, FileRow, tenant_id, file_id, name) for name, file_id in ids.items() if file_id}
     return {
-        name: (file, file.dataset.model_copy(update={"supervised": not request.tasks})) for name, file in found.items()
+        name: (file, file.dataset.model_copy(update={"supervised": not request.tasks})) for name, file in rows.items()
     }
 
 
 def hold_inputs(session: Session, job: JobRow) -> None:
+    """Keep the files of the job's named tasks, and the adapters that its judges use, from being deleted."""
     file_ids = [file_id for task in of(job) if task.name for file_id in task.files.values()]
     hold(session, job.id, [*file_ids, *pinning.judge_adapters(session, job.tenant_id, *graders(job))])

@@ -23,13 +23,14 @@ from tunery.grading import bundles
 from tunery.schemas.attempts import CHECKPOINT_FILES, EventReport, HeartbeatReply, JobSpec, Manifest
 from tunery.schemas.datasets import Dataset
 from tunery.schemas.graders import singles
+from tunery.schemas.job_options import JobOptions, ReinforcementOptions, pick_options
 from tunery.schemas.models import ADAPTER_FILES
 from tunery.schemas.rollouts import GroupReports
 from tunery.serving.adapters.tables import AdapterRow
 from tunery.serving.adapters.validation import check_adapter
 from tunery.trainer_jobs.checkpoints import service as checkpoints
 from tunery.trainer_jobs.estimates import service as estimates
-from tunery.trainer_jobs.jobs import events, tasks
+from tunery.trainer_jobs.jobs import events, stored_request, tasks
 from tunery.trainer_jobs.jobs.metering import bill_training, refund_judges
 from tunery.trainer_jobs.jobs.status import apply_transition
 from tunery.trainer_jobs.jobs.tables import JobRow
@@ -113,6 +114,7 @@ def _spec(platform: Platform, session: Session, job: JobRow, attempt: AttemptRow
         restarted=bool(previous and previous.end_reason in ("crashed", "interrupted")),
         vllm_command=settings.vllm_command if job.method == "reinforcement" and with_vllm else None,
         memory_bytes=capacity.memory_bytes(settings, entry, "training"),
+        **pick_options(job.options, JobOptions, ReinforcementOptions),
     )
 
 
@@ -170,7 +172,7 @@ def _on_end(platform: Platform, lease: Lease[JobRow], attempt: AttemptRow, endin
 
 
 def _files(session: Session, job: JobRow) -> dict[str, tuple[FileRow, Dataset]]:
-    return tasks.files(session, job.tenant_id, tasks.request_of(job)) if job.training_file_id else {}
+    return tasks.files(session, job.tenant_id, stored_request.request_of(job)) if job.training_file_id else {}
 
 
 def _output_prefix(job: JobRow, attempt: AttemptRow, step: int) -> str:

@@ -1,4 +1,6 @@
-"""Starts a new job from another's checkpoint, perhaps with a revised grader."""
+"""Forks a job: starts a new job from one of its checkpoints, perhaps with another grader or other hyperparameters."""
+
+from typing import Any
 
 from pydantic import ValidationError
 from sqlmodel import Session
@@ -10,44 +12,32 @@ from tunery.core.platform import Platform
 from tunery.core.scope import get_owned
 from tunery.schemas.base import explain
 from tunery.schemas.hyperparameters import RECIPE_SETTINGS, Hyperparameters, recipe_defaults
-from tunery.schemas.jobs import ForkRequest, Job, JobRequest
+from tunery.schemas.jobs import ForkRequest, Job
 from tunery.serving.adapters.tables import AdapterRow
 from tunery.trainer_jobs.checkpoints import service as checkpoints
-from tunery.trainer_jobs.jobs import creation, tasks
+from tunery.trainer_jobs.jobs import creation, stored_request, tasks
 from tunery.trainer_jobs.jobs.service import describe
 from tunery.trainer_jobs.jobs.tables import JobRow
 
 
 def fork_job(platform: Platform, caller: Caller, job_id: str, request: ForkRequest, idempotency_key: str | None) -> Job:
+    """Create a job whose request is a copy of this job's, with the changes in `request`."""
     with platform.db.read() as session:
         job = get_owned(session, JobRow, caller.tenant_id, job_id)
         if job.method == "external":
             raise ApiError(400, "A trainer's job cannot be forked. Start another trainer from one of its checkpoints.")
         step, model = _starting_point(session, job, request.step)
         metadata = describe(session, job).metadata
-    given = request.hyperparameters.model_dump(exclude_unset=True)
-    # It takes the steps that were left, or from a job's end as many again.
-    left = None if "n_epochs" in given or not job.total_steps else job.total_steps - step or job.total_steps
-    inherited = job.hyperparameters | ({"max_steps": left} if job.total_steps or "n_epochs" in given else {})
-    if given.get("recipe", inherited.get("recipe")) != inherited.get("recipe"):
-        before = Hyperparameters(**job.hyperparameters)  # what came with the old recipe goes with it
-        defaults = Hyperparameters.model_validate(recipe_defaults(before.recipe, before.max_completion_tokens))
-        inherited |= {
-            name: "auto"
-            for name in RECIPE_SETTINGS
-            if getattr(before, name) == getattr(defaults, name) and name in inherited
-        }
     if request.task:
-        tasks.named(job, request.task)
+        tasks.named(job, request.task)  # raises if the job has no such task
+    # The row has left its session, so the two changes below are not stored.
     if request.grader:
-        job.grader = tasks.columns(tasks.revised(job, request.task, request.grader))["grader"]  # on a copy of its row
-    job.hyperparameters = inherited | given
+        tasks.replace_grader(job, request.task, request.grader)
+    job.hyperparameters = _hyperparameters(job, step, request.hyperparameters.model_dump(exclude_unset=True))
     try:
-        forked = JobRequest(
+        forked = stored_request.request_of(
+            job,
             model=model,
-            training_file=job.training_file_id,
-            validation_file=job.validation_file_id,
-            method=tasks.method(job),
             suffix=request.suffix or job.suffix,
             seed=(job.seed + step) % 2**63,  # the same seed would replay the job's first batches
             metadata=metadata,
@@ -58,7 +48,26 @@ def fork_job(platform: Platform, caller: Caller, job_id: str, request: ForkReque
     return creation.create_job(platform, caller, forked, idempotency_key, is_retry=False, forked_from=job.id)
 
 
+def _hyperparameters(job: JobRow, step: int, changes: dict[str, Any]) -> dict[str, Any]:
+    """Return the hyperparameters of a fork that starts from `step`."""
+    inherited = dict(job.hyperparameters)
+    if "n_epochs" in changes:
+        inherited["max_steps"] = None
+    elif job.total_steps:
+        # The fork takes the steps that the job had left. A fork from the job's last step takes as many again.
+        inherited["max_steps"] = (job.total_steps - step) or job.total_steps
+    if "recipe" in changes and changes["recipe"] != inherited.get("recipe"):
+        # A setting that has the old recipe's default gets the new recipe's default instead.
+        before = Hyperparameters(**job.hyperparameters)
+        defaults = Hyperparameters.model_validate(recipe_defaults(before.recipe, before.max_completion_tokens))
+        for name in RECIPE_SETTINGS:
+            if name in inherited and getattr(before, name) == getattr(defaults, name):
+                inherited[name] = "auto"
+    return inherited | changes
+
+
 def _starting_point(session: Session, job: JobRow, step: int | None) -> tuple[int, str]:
+    """Return the step to fork from, by default the last checkpoint's, and the name of the model at that step."""
     start = session.get_one(AdapterRow, job.start_adapter_id).model if job.start_adapter_id else None
     models = {row.step: session.get_one(AdapterRow, row.adapter_id).model for row in checkpoints.of_job(session, job)}
     models[0] = start or catalog.name_of(job.base_model_id)

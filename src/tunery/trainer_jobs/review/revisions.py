@@ -1,4 +1,4 @@
-"""What can change in an unfinished job: whether it is paused, its budget and its grader."""
+"""Changes an unfinished job: pauses or resumes it, sets its budget, or revises its grader."""
 
 from sqlmodel import Session, col, select
 
@@ -29,7 +29,10 @@ def request_pause(platform: Platform, tenant_id: str, job_id: str) -> None:
 def request_resume(
     platform: Platform, tenant_id: str, job_id: str, grader: AnyGrader | None, task: str | None = None
 ) -> None:
-    """`grader` is pinned, and has been loaded once. Resuming a job that is not paused is harmless."""
+    """Let the job continue, with a revised `grader` if one is given. Resuming a job that is not paused is harmless.
+
+    The grader must come from `rescoring.check_revision`, which pins it and checks that it loads.
+    """
     with platform.db.write() as session:
         job = _unfinished(session, tenant_id, job_id, "resume")
         if grader and pinning.stored(grader) != pinning.stored(tasks.named(job, task).grader):
@@ -45,7 +48,7 @@ def request_resume(
 
 
 def set_budget(platform: Platform, tenant_id: str, job_id: str, micros: int | None) -> Job:
-    """A job that it had paused stays so until it is resumed."""
+    """Set or remove the job's budget. A job that paused for its old budget stays paused until it is resumed."""
     with platform.db.write() as session:
         job = _unfinished(session, tenant_id, job_id, "take a budget")
         job.budget_micros = micros
@@ -53,11 +56,12 @@ def set_budget(platform: Platform, tenant_id: str, job_id: str, micros: int | No
 
 
 def list_grader_versions(platform: Platform, tenant_id: str, job_id: str) -> Page[GraderVersion]:
-    """Oldest first. One that was replaced before it scored a step is left out."""
+    """List the job's graders, oldest first. A grader that was replaced before it scored a step is left out."""
     with platform.db.read() as session:
         job = get_owned(session, JobRow, tenant_id, job_id)
         former = select(FormerGraderRow).where(FormerGraderRow.job_id == job_id).order_by(col(FormerGraderRow.version))
-        versions, first = [], 1
+        versions = []
+        first = 1
         for row in session.exec(former):
             if row.last_step >= first:
                 versions.append(
@@ -69,6 +73,7 @@ def list_grader_versions(platform: Platform, tenant_id: str, job_id: str) -> Pag
 
 
 def _unfinished(session: Session, tenant_id: str, job_id: str, action: str) -> JobRow:
+    """Return the job, or raise a 400 that says it cannot do `action` because it has ended or is being cancelled."""
     job = get_owned(session, JobRow, tenant_id, job_id)
     if job.finished_at or job.cancel_requested_at:
         ended = job.status if job.finished_at else "cancelled"
@@ -77,9 +82,11 @@ def _unfinished(session: Session, tenant_id: str, job_id: str, action: str) -> J
 
 
 def _revise(session: Session, job: JobRow, grader: AnyGrader, task: str | None) -> None:
+    """Make `grader` the next version, which scores every step after the last checkpoint."""
     step = checkpoints.committed_step(session, job)
     session.add(FormerGraderRow(job_id=job.id, version=job.grader_version, last_step=step, grader=job.grader))
-    job.grader, job.grader_version = tasks.columns(tasks.revised(job, task, grader))["grader"], job.grader_version + 1
+    tasks.replace_grader(job, task, grader)
+    job.grader_version += 1
     alarms.forget(job, tasks.named(job, task).name)
     tasks.hold_inputs(session, job)
     which = f"the grader of {task}" if task else "the grader"

@@ -1,0 +1,48 @@
+"""The place to declare a new field of a job's input.
+
+An option is a field that the server only carries. Once it is declared in one of the three classes here, the server
+accepts it, stores it, returns it in `Job`, copies it to forks and sends it to the job's workloads. Declare it as in
+
+    validation_share: float = option(0.0, example=0.1, ge=0, lt=1, description="The share of the rows to hold out.")
+
+No two options may have the same name, because they are stored side by side.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+
+def option(default: Any, *, example: Any, **constraints: Any) -> Any:
+    """Declare a field that is left out of JSON while it has its default. `constraints` are those of `Field`.
+
+    Servers and workloads of the previous release refuse unknown fields, so they must not see an option that is unused.
+    `example` is a JSON value other than the default. The API reference shows it, and the tests send it through a job.
+    """
+    return Field(default, examples=[example], exclude_if=lambda value: value == default, **constraints)
+
+
+class JobOptions(BaseModel):
+    """Options for any job, given at the top level of the request. The runner reads them as `spec.NAME`."""
+
+
+class ReinforcementOptions(BaseModel):
+    """Options for a whole reinforcement job, given in `method.reinforcement`. The runner reads them as `spec.NAME`."""
+
+
+class TaskOptions(BaseModel):
+    """Options for one task. The runner reads them as `task.NAME`.
+
+    Like a grader, they are given in each of a job's `tasks`, or in `method.reinforcement` if the job lists no tasks.
+    """
+
+
+def pick_options(values: Mapping[str, Any], *groups: type[BaseModel]) -> dict[str, Any]:
+    """Return the items of `values` that are options in one of the `groups`."""
+    return {name: value for name, value in values.items() if any(name in group.model_fields for group in groups)}
+
+
+def dump_options(model: BaseModel, *groups: type[BaseModel]) -> dict[str, Any]:
+    """Return, as JSON, the model's options that are in one of the `groups` and differ from their defaults."""
+    return pick_options(model.model_dump(mode="json", by_alias=True), *groups)
