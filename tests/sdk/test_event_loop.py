@@ -2,8 +2,10 @@
 
 import asyncio
 import io
+import sqlite3
 import threading
 import tokenize
+from contextlib import closing
 
 import pytest
 
@@ -81,18 +83,13 @@ def test_files_are_not_touched_on_the_event_loop(client, tiny_entry, tmp_path, m
     assert (tmp_path / "copy" / weights).read_bytes() == (adapter_folder / weights).read_bytes()
 
 
-def test_the_loop_runs_while_rows_are_produced(client):
+def test_rows_can_come_from_an_iterator_that_works_only_on_its_own_thread(client):
     async def run():
-        loop = asyncio.get_running_loop()
-        loop_ran = threading.Event()
-
-        def rows():
-            loop.call_soon_threadsafe(loop_ran.set)
-            assert loop_ran.wait(30), "the rows are being read on the event loop"
-            yield {"prompt": "hi"}
-
-        async with client:
-            await client.files.upload(rows())
+        with closing(sqlite3.connect(":memory:")) as db:
+            rows = ({"prompt": text} for (text,) in db.execute("SELECT 'hi' UNION SELECT 'ho'"))
+            async with client:
+                file = await client.files.upload(rows)
+                assert await client.files.content(file.id) == b'{"prompt": "hi"}\n{"prompt": "ho"}\n'
 
     asyncio.run(run())
 

@@ -4,13 +4,14 @@ import io
 import json
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NotRequired, TypedDict
 
 from tunery.schemas.base import Deleted
 from tunery.schemas.files import MAX_FILE_BYTES, File
 from tunery.sdk.errors import TuneryError
-from tunery.sdk.transport.plans import Plan, Request, delete_at, fetch, fetch_all, path_of
+from tunery.sdk.transport.plans import Callback, Plan, Request, delete_at, fetch, fetch_all, path_of
 
 # A dataset: the path of its file, or its rows.
 Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -26,7 +27,7 @@ class ColumnNames(TypedDict):
 
 def upload_file(data: Rows, *, columns: ColumnNames | None = None) -> Plan[File]:
     """Upload a JSONL, JSON, CSV, TSV or Parquet file, or a list of rows."""
-    name, content = _open_rows(data)
+    name, content = yield from _open_rows(data)
     with content:
         if content.seek(0, io.SEEK_END) > MAX_FILE_BYTES:
             raise TuneryError(f"{name} is larger than the limit of {MAX_FILE_BYTES // 2**20} MB.")
@@ -55,7 +56,7 @@ def delete_file(file_id: str) -> Plan[Deleted]:
     return delete_at("files", file_id)
 
 
-def _open_rows(data: Rows) -> tuple[str, IO[bytes]]:
+def _open_rows(data: Rows) -> Plan[tuple[str, IO[bytes]]]:
     """Return a filename and an open file for the dataset. Rows in memory are written out as JSONL."""
     if isinstance(data, str | os.PathLike):
         try:
@@ -63,9 +64,16 @@ def _open_rows(data: Rows) -> tuple[str, IO[bytes]]:
         except OSError as error:
             raise TuneryError(f"The file {os.fspath(data)!r:.200} cannot be read: {error.strerror}.") from None
     content = io.BytesIO()
-    for number, row in enumerate(data, start=1):
+    if isinstance(data, list):
+        _write_rows(content, data)
+    else:  # An iterator is the user's code, and may work only on their thread, as a sqlite3 cursor does.
+        yield Callback(partial(_write_rows, content), data)
+    return "rows.jsonl", content
+
+
+def _write_rows(content: IO[bytes], rows: Iterable[Mapping[str, Any]]) -> None:
+    for number, row in enumerate(rows, start=1):
         try:
             content.write(json.dumps(row, ensure_ascii=False).encode() + b"\n")
         except (TypeError, ValueError) as error:
             raise TuneryError(f"Row {number} cannot be written as JSON: {error}.") from None
-    return "rows.jsonl", content
