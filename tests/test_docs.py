@@ -25,3 +25,9 @@ def test_links_lead_somewhere():
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
             anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
             assert anchors.count(anchor) == 1, (page.name, name, anchor)
+
+
+def test_the_paths_in_the_developers_pages_exist():
+    for name in ("architecture", "contributing"):
+        for path in re.findall(r"`(\w+/[\w/.]*)`", (ROOT / f"docs/{name}.md").read_text()):
+            assert (ROOT / path).exists() or (ROOT / "src/tunery" / path).exists(), (name, path)
