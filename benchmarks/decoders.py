@@ -21,7 +21,7 @@ import torch
 from benchmarks.training_step import load_case
 from tunery.engine.embedded.batch import Batcher, Segment
 from tunery.engine.model import load_model
-from tunery.engine.sampling import Chooser, Sampling
+from tunery.engine.sampling import SamplingParams, TokenSampler
 from tunery.learner.fused import fused_network
 from tunery.learner.lora_state import LoraState
 from tunery.runner.rollouts import fused_decoder, padded_decoder
@@ -52,7 +52,7 @@ def with_engine(model, adapter_folder):
 
     @torch.inference_mode()
     def steps(rows, sampling):
-        chooser = Chooser(len(rows), sampling, model.end_ids)
+        chooser = TokenSampler(len(rows), sampling, model.end_ids)
         caches, logits = [], []
         for prompt in rows[::GROUP]:
             cache = batcher.new_cache()
@@ -91,10 +91,10 @@ def measure(name, prompt_tokens):
     with tempfile.TemporaryDirectory() as folder:
         LoraState(model, Hyperparameters(lora_rank=16), seed=0).save_adapter(Path(folder))
         answer = DECODERS[name](model, Path(folder))
-    answer([rows[0][:8]] * GROUP, Sampling(2, seed=0))
+    answer([rows[0][:8]] * GROUP, SamplingParams(2, seed=0))
     warm_peak = peak_gigabytes()
     began = time.perf_counter()
-    answers = answer(rows, Sampling(TOKENS, seed=0))
+    answers = answer(rows, SamplingParams(TOKENS, seed=0))
     return time.perf_counter() - began, peak_gigabytes() - warm_peak, answers
 
 

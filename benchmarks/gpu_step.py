@@ -22,8 +22,8 @@ from tunery.catalog.shipped import DIMENSIONS, SHIPPED
 from tunery.core.compute.local_tools import find_vllm
 from tunery.core.settings import Settings
 from tunery.demo import parcels
-from tunery.engine.replica.commands import keyed_environment, rollout_command
-from tunery.engine.replica.sizing import measure
+from tunery.engine.replica.commands import rollout_command, vllm_environment
+from tunery.engine.replica.sizing import measure_memory
 from tunery.memory.training import TrainingDemand, plan_training
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.weights import model_folder
@@ -42,7 +42,7 @@ def reward(completions, **_):
 
 def planned(entry):
     """Return a job's memory plan and the card, so that both sides' vLLM gets the share that a job's would."""
-    capacity, card = measure(entry.hardware, None)
+    capacity, card = measure_memory(entry.hardware, None)
     demand = TrainingDemand(entry, DIMENSIONS[entry.source], SETTINGS, "reinforcement", LONGEST_PROMPT)
     plan = plan_training(demand, capacity, with_vllm=True)
     if not plan.vllm:
@@ -53,7 +53,7 @@ def planned(entry):
 def tunery_steps(entry, vllm):
     """Return when each step ended, and how many samples it had."""
     from tunery.engine.model import load_model
-    from tunery.engine.sampling import Sampling
+    from tunery.engine.sampling import SamplingParams
     from tunery.learner.grpo import Learner
     from tunery.runner.rollouts.vllm_sampler import running_vllm
     from tunery.schemas.messages import Message
@@ -66,7 +66,7 @@ def tunery_steps(entry, vllm):
         for step in range(STEPS):
             prompts = [model.tokenizer.render([Message(**turns[0])]) for turns in ROWS[step * PROMPTS :][:PROMPTS]]
             answers = sampler.sample(
-                [p for p in prompts for _ in range(GROUP)], Sampling(TOKENS, seed=step), lambda: None
+                [p for p in prompts for _ in range(GROUP)], SamplingParams(TOKENS, seed=step), lambda: None
             )
             rollouts = [answer.rollout(step, random.random()) for answer in answers]
             learner.step([rollouts[at : at + GROUP] for at in range(0, len(rollouts), GROUP)])
@@ -91,7 +91,7 @@ def trl_steps(entry, vllm):
     plan, card = planned(entry)
     command = rollout_command(vllm, entry, 16, PORT, plan=plan.vllm, card=card)
     command += ["--served-model-name", folder, "--max-loras", "6"]
-    server = subprocess.Popen(command, env={**os.environ, **keyed_environment(""), "VLLM_SERVER_DEV_MODE": "1"})
+    server = subprocess.Popen(command, env={**os.environ, **vllm_environment(""), "VLLM_SERVER_DEV_MODE": "1"})
     try:
         arguments = AsyncGRPOConfig(
             output_dir=".", dtype="bfloat16", max_steps=STEPS, per_device_train_batch_size=PROMPTS * GROUP,

@@ -69,12 +69,12 @@ class NoControlPlane:
 
 
 def score(model, task):
-    from tunery.engine.sampling import Sampling
+    from tunery.engine.sampling import SamplingParams
     from tunery.runner.rollouts.sampler import sample
     from tunery.schemas.messages import Message
 
     prompts = [model.tokenizer.render([Message(**row["messages"][0])]) for row in rows(task, True)]
-    answers = sample(model, prompts, Sampling(TOKENS, temperature=0))
+    answers = sample(model, prompts, SamplingParams(TOKENS, temperature=0))
     return fmean(grade({"output_text": a.text}, row) for a, row in zip(answers, rows(task, True), strict=True))
 
 
@@ -135,7 +135,7 @@ def train_with_trl(model, run, record_scores):
     config = LoraConfig(r=run.rank, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     set_seed(run.seed)
     trainer = GRPOTrainer(
-        model.network, reward, arguments, data, processing_class=model.tokenizer.inner, peft_config=config
+        model.network, reward, arguments, data, processing_class=model.tokenizer.hf_tokenizer, peft_config=config
     )
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(RecordScores())

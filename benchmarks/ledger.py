@@ -59,7 +59,7 @@ def main():
     caps.this_month = lambda: MONTH
     month = {"start_time": START, "end_time": END}
     reads = {
-        "cap check": lambda session, tenant: caps.refusal(session, tenant, "key-0"),
+        "cap check": lambda session, tenant: caps.spending_error(session, tenant, "key-0"),
         "month's usage": lambda session, tenant: usage(session, tenant, UsageFilter(**month)),
         "by day and key": lambda session, tenant: usage(session, tenant, UsageFilter(**month, group_by=["day", "key"])),
         "statement": lambda session, tenant: statement(session, tenant, MONTH),

@@ -93,7 +93,7 @@ def costs(installation):
 
     def charge_100_requests():
         keys = [str(time.perf_counter_ns() + n) for n in range(100)]
-        with db.write(alone=False) as session:
+        with db.write(exclusive=False) as session:
             ledger.append(
                 session,
                 [ledger.Charge(tenant, m, key, 1, 1, "m") for key in keys for m in ("input_tokens", "output_tokens")],

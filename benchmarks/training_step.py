@@ -45,7 +45,7 @@ def load_case(length, prompt_count):
 
 
 def tunery_step_ends(length, steps):
-    from tunery.engine.sampling import Sampling
+    from tunery.engine.sampling import SamplingParams
     from tunery.learner.grpo import Learner
     from tunery.runner.rollouts.sampler import sample
     from tunery.schemas.hyperparameters import Hyperparameters
@@ -56,7 +56,7 @@ def tunery_step_ends(length, steps):
     prompts = [model.tokenizer.render([Message(**turn) for turn in turns]) for turns in conversations]
     for step in range(steps):
         batch = [prompt for prompt in prompts[step * PROMPTS : (step + 1) * PROMPTS] for _ in range(GROUP)]
-        rollouts = [answer.rollout(step, random.random()) for answer in sample(model, batch, Sampling(TOKENS))]
+        rollouts = [answer.rollout(step, random.random()) for answer in sample(model, batch, SamplingParams(TOKENS))]
         learner.step([rollouts[at : at + GROUP] for at in range(0, len(rollouts), GROUP)])
         yield time.perf_counter()
 
@@ -95,7 +95,7 @@ def trl_step_ends(length, steps, at_once):
             report_to="none",
         ),
         Dataset.from_dict({"prompt": conversations}),
-        processing_class=model.tokenizer.inner,
+        processing_class=model.tokenizer.hf_tokenizer,
         peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"),
         callbacks=[Clock()],
     ).train()

@@ -22,7 +22,7 @@ from tunery.cli import money, options
 from tunery.cli.serving import traffic
 from tunery.cli.training import environments, evaluations
 from tunery.datasets.rows import read_rows
-from tunery.graders import formula, strict, variables, verdicts
+from tunery.graders import formula, text_checks, variables, verdicts
 from tunery.grading import bundles
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.calls import Expected
@@ -105,7 +105,7 @@ def test_a_judges_verdict(text, expected):
 
 @given(*[soup(*JSON, "$", "USD ", "€", "1,200.50", ".", "-", "4.2(b)", "not ", "§", "k", "million")] * 2)
 def test_an_answer_and_its_reference(answer, reference):
-    for score in (strict.json_match, strict.citation, lambda *texts: strict.amount(*texts, "USD", 0.01)):
+    for score in (text_checks.json_match, text_checks.citation, lambda *texts: text_checks.amount(*texts, "USD", 0.01)):
         with suppress(variables.VariableError):  # for a reference that cannot be used
             assert 0 <= score(answer, reference) <= 1
 

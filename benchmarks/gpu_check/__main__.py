@@ -29,7 +29,7 @@ from benchmarks.gpu_check import ours, plain
 from benchmarks.gpu_check.case import Case
 from benchmarks.gpu_check.peaks import peak_flops, release, timed
 from tunery.catalog.shipped import DIMENSIONS
-from tunery.memory.budget import Capacity, gib
+from tunery.memory.budget import Capacity, format_bytes
 from tunery.memory.dimensions import Dimensions
 from tunery.memory.footprints import GIB
 
@@ -65,7 +65,7 @@ def main():
             name = options.model or "a tiny Qwen3"
             shape = DIMENSIONS.get(options.model, TINY)
             case = Case(Path(folder), shape, "cpu", options.precision or "float32", Capacity(16 * GIB), 2, 96, 12)
-        device = f"{card.name}, {gib(card.total_bytes)}, driver {card.driver}" if card else "CPU"
+        device = f"{card.name}, {format_bytes(card.total_bytes)}, driver {card.driver}" if card else "CPU"
         print(f"{device}; torch {torch.__version__}; transformers {transformers.__version__}")
         print(f"Random weights shaped as {name}, in {case.precision}. {case.prompt_count} prompts of ", end="")
         print(f"{case.prompt_tokens} tokens, with {case.group_size} answers of {case.answer_tokens}.\n", flush=True)
@@ -88,7 +88,9 @@ def check(case, card):
             tokens = case.answer_tokens * (len(outcome.values) if part == "Engine" else len(case.rows))
             speeds = f"{tokens / outcome.seconds:10,.0f}{tokens / plain_seconds[part]:9,.0f}"
             speeds += f"{plain_seconds[part] / outcome.seconds:6.1f}x"
-        print(f"{part:8}{errors[part]:8.1e}{speeds}{gib(outcome.peak):>10}{gib(outcome.predicted):>11}")
+        print(
+            f"{part:8}{errors[part]:8.1e}{speeds}{format_bytes(outcome.peak):>10}{format_bytes(outcome.predicted):>11}"
+        )
         if not errors[part] <= TOLERANCE[case.precision]:
             failures.append(f"the {part.lower()}'s values")
         if outcome.peak > outcome.predicted * (1 + MEMORY_TOLERANCE):

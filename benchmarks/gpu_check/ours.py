@@ -15,7 +15,7 @@ from tunery.engine.embedded.batch import Batcher
 from tunery.engine.embedded.generation import Generation, Task
 from tunery.engine.embedded.scheduler import Scheduler
 from tunery.engine.model import load_model
-from tunery.engine.sampling import Sampling
+from tunery.engine.sampling import SamplingParams
 from tunery.learner.grpo import Learner
 from tunery.learner.passes import split_into_passes
 from tunery.memory.footprints import MERGE_ANSWER_TOKENS, MERGE_PROMPT_TOKENS, MERGE_PROMPTS
@@ -39,7 +39,7 @@ def train(case):
     """Return the sampler's outcome and the learner's. The learner's gradients go to `gradients.safetensors`."""
 
     def answer():
-        return list(sample(model, case.rows, Sampling(case.answer_tokens, seed=0)))
+        return list(sample(model, case.rows, SamplingParams(case.answer_tokens, seed=0)))
 
     def learn():
         return learner.step(groups(case, samples, learner.version))
@@ -86,7 +86,7 @@ def serve(case):
                     raise pieces
                 own += [piece.token for piece in pieces]
 
-            task = Task(prompt, range(1), lora, Sampling(case.answer_tokens, seed=number), [], f"{salt} {number}")
+            task = Task(prompt, range(1), lora, SamplingParams(case.answer_tokens, seed=number), [], f"{salt} {number}")
             scheduler.submit(Generation(model, task, deliver))
         while scheduler.load:
             scheduler.step()

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks.gpu_check.case import RANK
 from tunery.learner.lora_state import MAX_GRADIENT_NORM
 from tunery.learner.recipes import advantages
-from tunery.memory.budget import most
+from tunery.memory.budget import largest_that_fits
 from tunery.memory.footprints import Footprints, usable
 
 
@@ -29,7 +29,7 @@ class Plain:
         room = usable(case.capacity.bytes, case.device) - footprints.weights - footprints.adapter_in_training(RANK)
         length = case.prompt_tokens + case.answer_tokens
         scored = case.answer_tokens
-        fitting = most(
+        fitting = largest_that_fits(
             lambda rows: footprints.learning(rows * length, 0, rows * scored, RANK, False), room * 3 // 4, 16
         )
         self._rows_at_once = max(1, fitting)

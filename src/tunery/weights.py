@@ -37,7 +37,7 @@ def model_folder(entry: CatalogEntry, suffixes: tuple[str, ...] = MODEL_SUFFIXES
     return hub_folder(entry.source, entry.revision, suffixes)
 
 
-def description_folder(entry: CatalogEntry) -> Path:
+def config_and_tokenizer_folder(entry: CatalogEntry) -> Path:
     """Like `model_folder`, but download only the configuration and the tokenizer."""
     return model_folder(entry, ("json", "jinja"))
 

@@ -68,7 +68,7 @@ def test_a_sign_in_ends_with_time_or_when_its_key_has_too_many(stage, monkeypatc
     for each in browsers:
         sign_in(each, key)
     assert [each.get("/v1/keys").status_code for each in browsers] == [401, 200, 200]
-    monkeypatch.setattr(sign_ins, "SECONDS", 0)
+    monkeypatch.setattr(sign_ins, "LIFETIME_SECONDS", 0)
     stage.app.state.callers.clear()
     assert browsers[2].get("/v1/keys").status_code == 401
 

@@ -11,7 +11,7 @@ from tunery.accounts.webhooks.tables import WebhookRow
 from tunery.billing.adjustments import adjust
 from tunery.core import leases
 from tunery.core.settings import DAY
-from tunery.operations.spending_alerts import announce
+from tunery.operations.spending_alerts import send_spending_alerts
 from tunery.schemas.billing import AdjustmentRequest
 from tunery.trainer_jobs.review import revisions
 
@@ -53,7 +53,7 @@ def test_the_stock_client_verifies_ends_pauses_alarms_and_thresholds(stage, clie
         stage.report(job, step, train_samples=8, train_groups=1, train_grader_errors=8, completion_tokens_mean=1)
     stage.observe_seconds(job, 8)
     stage.checkpoint(job, 9), stage.pause(job)
-    announce(stage.platform), announce(stage.platform)
+    send_spending_alerts(stage.platform), send_spending_alerts(stage.platform)
     revisions.request_resume(stage.platform, stage.job(job).tenant_id, job, None)
     stage.reconcile(), stage.finish(job)
     stage.workload(failing := stage.admit(stage.submit(client))).post(
@@ -80,7 +80,12 @@ def test_a_threshold_is_sent_once_for_each_share_of_each_limit(stage, client, re
     client.patch(f"/v1/keys/{stage.job(job).key_id}", json={"monthly_cap_micros": 2000})
     client.patch(f"/v1/fine_tuning/jobs/{job}", json={"budget_micros": 1000})
     for step, seconds in enumerate([4, 5, 6, 10], start=1):
-        stage.observe_seconds(job, seconds), stage.checkpoint(job, step), announce(stage.platform), send(stage)
+        (
+            stage.observe_seconds(job, seconds),
+            stage.checkpoint(job, step),
+            send_spending_alerts(stage.platform),
+            send(stage),
+        )
     told = [(it["data"]["scope"], it["data"]["percent"], it["data"]["spent_micros"]) for it in receiver.requests]
     assert told == [("job", 50, 500), ("key", 50, 1000), ("job", 100, 1000)]
 
@@ -89,10 +94,10 @@ def test_a_lowered_cap_is_announced_and_falling_spending_is_not(stage, client, r
     add(client, receiver.url, events=["spending.threshold"])
     stage.observe_seconds(job := stage.admit(stage.submit(client)), 10), stage.checkpoint(job, 1)
     for cap in (2000, 1000):
-        client.patch("/v1/billing", json={"monthly_cap_micros": cap}), announce(stage.platform), send(stage)
+        client.patch("/v1/billing", json={"monthly_cap_micros": cap}), send_spending_alerts(stage.platform), send(stage)
     for micros in (-100, -300, 400):
         adjust(stage.platform, stage.job(job).tenant_id, AdjustmentRequest(amount_micros=micros, reason="a"), None)
-        announce(stage.platform), send(stage)
+        send_spending_alerts(stage.platform), send(stage)
     told = [(it["data"]["percent"], it["data"]["limit_micros"]) for it in receiver.requests]
     assert told == [(50, 2000), (100, 1000), (100, 1000)]
 

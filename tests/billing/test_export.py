@@ -29,8 +29,8 @@ def crashing(monkeypatch, transactions, committed):
     real, left = Database.write, iter(range(transactions, -1, -1))
 
     @contextmanager
-    def write(db, alone=True):
-        with real(db, alone) as session:
+    def write(db, exclusive=True):
+        with real(db, exclusive) as session:
             yield session
             if (dies := not next(left)) and not committed:
                 raise Crash

@@ -76,7 +76,7 @@ def test_the_entry_that_names_most_wins_and_a_coming_one_can_be_withdrawn(stage,
 
 def test_seconds_are_divided_between_prices_with_none_lost(clock):
     tariff = Tariff({"m": 1}, ((clock.now - 7.3, {"m": 2}), (clock.now - 7.2, {"m": 3}), (clock.now + 5, {"m": 4})))
-    assert [run for run in tariff.last_seconds("m", 100, 110) if run[1]] == [(100, 3, 1), (103, 7, 3)]
+    assert [run for run in tariff.split_by_rate("m", 100, 110) if run[1]] == [(100, 3, 1), (103, 7, 3)]
 
 
 def test_storage_is_metered_once_for_each_hour_and_the_time_that_a_thing_was_there(stage, client, clock):

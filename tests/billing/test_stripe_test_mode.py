@@ -10,7 +10,7 @@ import pytest
 from tests.support.server import eventually
 from tunery.accounts import tenants
 from tunery.billing import ledger, months
-from tunery.billing.stripe import client, export, reconciling, setup, subscriptions
+from tunery.billing.stripe import client, comparison, export, setup, subscriptions
 from tunery.billing.stripe.tables import CustomerRow
 from tunery.core import leases
 from tunery.core.settings import Settings
@@ -53,7 +53,7 @@ def test_in_stripes_test_mode_usage_and_a_credit_arrive_and_reconcile(tmp_path, 
 
     def report():
         time.sleep(10)
-        return reconciling.reconcile(platform, months.this_month(), tenant_id)
+        return comparison.reconcile(platform, months.this_month(), tenant_id)
 
     eventually(lambda: not report().differences, 800, "agreement with Stripe")
     assert [each.stripe_micros for each in report().totals] == [1234, -20_000]

@@ -72,7 +72,7 @@ def test_a_broken_template_is_refused(template, message):
 @pytest.fixture(scope="module")
 def tokenizer(tiny_entry):
     tokenizer = Tokenizer(Path(tiny_entry.source))
-    tokenizer.inner.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
+    tokenizer.hf_tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
     return tokenizer
 
 
@@ -85,13 +85,13 @@ def tokenizer(tiny_entry):
 )
 def test_the_control_plane_renders_the_same_text_as_transformers(tokenizer, path):
     template = path.read_text("utf-8")
-    tokenizer.inner.chat_template = template
+    tokenizer.hf_tokenizer.chat_template = template
     for (turns, tools), thinking in itertools.product(CONVERSATIONS, [True, False]):
         messages = [ChatMessage.model_validate(turn) for turn in turns]
         plain_messages = [message.for_template() for message in messages]
         options = {"tools": tools, "enable_thinking": thinking, "bos_token": "<s>", "eos_token": "</s>"}
         try:
-            expected = tokenizer.write(messages, thinking, tools, True)
+            expected = tokenizer.render_text(messages, thinking, tools, True)
         except InvalidInputError:
             with pytest.raises((TemplateError, TypeError)):
                 render(template, plain_messages, **options)

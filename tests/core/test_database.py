@@ -71,7 +71,7 @@ def test_what_the_first_schema_stored_opens_whole(tmp_path, tiny_entry):
         assert (models[SHIPPED[2].id].tools, models[SHIPPED[2].id].prices["input_tokens"]) == (True, 1)
         assert list_tenants(platform, Paging(1)).data[0].dedicated_replicas == 2
         repeated = add_base_model(platform, BaseModelRequest(**entries[0]))
-        assert catalog.located(platform.settings, repeated).source == tiny_entry.source
+        assert catalog.with_local_source(platform.settings, repeated).source == tiny_entry.source
 
 
 def test_a_job_from_the_second_schema_opens_whole(tmp_path):

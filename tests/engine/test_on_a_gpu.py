@@ -29,7 +29,7 @@ def options(tmp_path, monkeypatch):
     entry = QWEN.model_copy(update={"source": str(tmp_path)})
 
     def on(gpu, allowed=None):
-        monkeypatch.setattr(sizing, "find_card_apart", lambda: gpu)
+        monkeypatch.setattr(sizing, "find_card_in_subprocess", lambda: gpu)
         spec = EngineSpec(
             base_model=entry, engine="vllm", vllm_command="", api_key="", max_adapters=32, memory_bytes=allowed
         )

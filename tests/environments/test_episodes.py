@@ -7,8 +7,8 @@ from contextlib import ExitStack
 import pytest
 
 from tests.support import desk
-from tunery.environments.episodes import MALFORMED, Episode, Said, play
-from tunery.environments.hosts import open_environment
+from tunery.environments.backends import open_environment
+from tunery.environments.episodes import MALFORMED, Episode, ModelTurn, play
 from tunery.graders.types import Host
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.environments import PythonEnvironment
@@ -26,11 +26,11 @@ def opened(tmp_path):
 
 
 def call(name, **arguments):
-    return Said(calls=[FunctionCall(name=name, arguments=json.dumps(arguments))])
+    return ModelTurn(calls=[FunctionCall(name=name, arguments=json.dumps(arguments))])
 
 
 def run(environment, *scripts, item=desk.ITEM):
-    turns = {Episode(item): iter([*script, Said("done")]) for script in scripts}
+    turns = {Episode(item): iter([*script, ModelTurn("done")]) for script in scripts}
     play(environment, list(turns), lambda going: [next(turns[episode]) for episode in going])
     return list(turns)
 
@@ -69,8 +69,8 @@ def test_a_folders_modules_and_random_numbers_start_afresh_too(opened, tmp_path)
 @pytest.mark.parametrize(
     ("said", "result"),
     [
-        (Said('<tool_call>{"name": '), MALFORMED),
-        (Said(calls=[FunctionCall(name="add", arguments="[")]), MALFORMED),
+        (ModelTurn('<tool_call>{"name": '), MALFORMED),
+        (ModelTurn(calls=[FunctionCall(name="add", arguments="[")]), MALFORMED),
         (call("_tally"), "Error: there is no such tool. There are: add, do."),
         (call("add", n="two"), "Error: n: Input should be a valid integer"),
         (call("add", n=1, m=2), "Error: m: Unexpected keyword argument"),
@@ -97,7 +97,7 @@ def test_a_tool_that_never_ends_costs_only_its_own_episode(opened):
 
 def test_turns_and_calls_are_limited(opened):
     (episode,) = run(
-        opened(desk.python(max_turns=2)), [Said(calls=call("add", n=1).calls * 9), *[call("add", n=1)] * 5]
+        opened(desk.python(max_turns=2)), [ModelTurn(calls=call("add", n=1).calls * 9), *[call("add", n=1)] * 5]
     )
     assert (results(episode)[7:], episode.finish_reason) == (["9", "Error: a turn may make 8 calls.", "10"], "length")
 

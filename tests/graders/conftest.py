@@ -2,7 +2,7 @@ import pytest
 
 from tunery.graders.scorers import check_definition, open_scorer
 from tunery.graders.types import Answer, Host
-from tunery.grading.pinning import loaded
+from tunery.grading.pinning import from_json
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def host(tmp_path):
 @pytest.fixture
 def replies(host):
     def run(grader, answers, **item):
-        check_definition(grader := loaded(grader))
+        check_definition(grader := from_json(grader))
         with open_scorer(grader, host) as scorer:
             return scorer.score([Answer(each) if isinstance(each, str) else each for each in answers], item)
 

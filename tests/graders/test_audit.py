@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import tasks
 from tunery.datasets.rows import Row
-from tunery.environments.players import model_answers
+from tunery.environments.policies import model_answers
 from tunery.graders.audit.run import audit
 from tunery.schemas.audits import AuditRequest
 from tunery.schemas.base import InvalidInputError

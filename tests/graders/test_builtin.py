@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunery.graders import strict
+from tunery.graders import text_checks
 from tunery.graders.types import Answer
 from tunery.schemas.base import InvalidInputError
 
@@ -139,8 +139,12 @@ def test_a_formula_is_only_arithmetic(scores, formula):
 
 
 def every_check(answer):
-    checks = strict.amount(answer, "$5", None, 0), strict.json_match(answer, {"a": 1}), strict.citation(answer, "4.2")
-    return [*checks, strict.avoids(answer, ["a b"])]
+    checks = (
+        text_checks.amount(answer, "$5", None, 0),
+        text_checks.json_match(answer, {"a": 1}),
+        text_checks.citation(answer, "4.2"),
+    )
+    return [*checks, text_checks.avoids(answer, ["a b"])]
 
 
 @given(st.text("0123456789.,$-(){}[]\"': aclause§\n", max_size=40) | st.text(max_size=20))

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import tiny
 from tunery.engine.model import load_model
-from tunery.engine.sampling import Sampling
+from tunery.engine.sampling import SamplingParams
 from tunery.learner.grpo import Learner
 from tunery.learner.recipes import advantages
 from tunery.learner.types import Rollout
@@ -101,7 +101,7 @@ def test_the_samplers_logprobs_are_the_learners(tiny_entry):
     model = load_model(tiny_entry)
     learner = Learner(model, Hyperparameters(temperature=0.7), 0)
     disturb(learner.policy)
-    rollouts = [answer.rollout(0, 0) for answer in sample(model, [[1, 2, 3]] * 4, Sampling(6, 0.7, seed=1))]
+    rollouts = [answer.rollout(0, 0) for answer in sample(model, [[1, 2, 3]] * 4, SamplingParams(6, 0.7, seed=1))]
     inputs = learner._loss.batch(rollouts, [0] * 4, stale=True)
     torch.testing.assert_close(learner._loss.logprobs(inputs), inputs["old_per_token_logps"], atol=1e-4, rtol=0)
 
@@ -110,7 +110,7 @@ def test_a_samplers_mismatch_weighs_each_token_by_its_ratio_up_to_three(tiny_ent
     def gradient(shift):
         model = load_model(tiny_entry)
         learner = Learner(model, Hyperparameters(lora_rank=4), 0, corrects_mismatch=True)
-        answers = list(sample(model, [[1, 2, 3]] * 4, Sampling(6, seed=1)))
+        answers = list(sample(model, [[1, 2, 3]] * 4, SamplingParams(6, seed=1)))
         rollouts = [answer.rollout(0, at / 1e4) for at, answer in enumerate(answers)]
         report = learner.step([[replace(r, logprobs=[each + shift for each in r.logprobs]) for r in rollouts]])
         assert report.sampler_mismatch == pytest.approx(abs(shift), abs=1e-4)
@@ -124,7 +124,7 @@ def test_an_adapter_on_some_layers_starts_a_job_as_it_is(tiny_entry, tmp_path):
     folder = tiny.save_adapter(tiny_entry, tmp_path / "theirs", target_modules=["q_proj", "up_proj"], lora_alpha=12)
     theirs = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_entry.source), folder)
     Learner(model := load_model(tiny_entry), Hyperparameters(lora_rank=4, lora_alpha=12), 0, folder)
-    token = next(sample(model, [[1, 2, 3]], Sampling(1))).tokens[0]
+    token = next(sample(model, [[1, 2, 3]], SamplingParams(1))).tokens[0]
     expected = theirs(torch.tensor([[1, 2, 3]])).logits[0, -1].log_softmax(-1)[token.id]
     assert token.logprob == pytest.approx(expected.item(), abs=1e-5)
 
@@ -136,7 +136,8 @@ def test_in_bfloat16_as_on_a_gpu_the_gradient_stays_close(tmp_path, monkeypatch,
     rounded = Learner(model := load_model(entry), Hyperparameters(lora_rank=4), 0)
     assert model.network.dtype == torch.bfloat16
     groups = [
-        [a.rollout(0, at) for at, a in enumerate(sample(model, [p] * 4, Sampling(9, seed=1)))] for p in ([1], [2, 3])
+        [a.rollout(0, at) for at, a in enumerate(sample(model, [p] * 4, SamplingParams(9, seed=1)))]
+        for p in ([1], [2, 3])
     ]
     for learner in (exact, rounded):
         disturb(learner.policy)

@@ -63,7 +63,7 @@ def stock_updates(entry, settings):
     ]
     data = Dataset.from_dict({"prompt": ["a", "a longer prompt", "no signal"]})
     trainer = GRPOTrainer(
-        policy, rewards, arguments, data, processing_class=model.tokenizer.inner, callbacks=[Capture()]
+        policy, rewards, arguments, data, processing_class=model.tokenizer.hf_tokenizer, callbacks=[Capture()]
     )
     trainer.train()
     return list(groups.values()), seen, trainer.state.log_history[:2]

@@ -74,10 +74,10 @@ def test_the_audit_log_has_each_change_by_the_operator_and_outlives_the_tenant(s
 
 
 def test_the_doctor_passes_a_sound_installation_and_names_what_is_wrong(platform):
-    assert all(check.passed for check in doctor.examine(platform.settings))
+    assert all(check.passed for check in doctor.run_quick_checks(platform.settings))
     changes = {"engine": "vllm", "vllm_command": "absent", "blob_url": "file:///dev/null/blobs"}
     broken = platform.settings.model_copy(update=changes)
-    assert [check.name for check in doctor.examine(broken) if not check.passed] == ["Blob store", "Engine"]
+    assert [check.name for check in doctor.run_quick_checks(broken) if not check.passed] == ["Blob store", "Engine"]
 
 
 def rows_of(platform):

@@ -40,7 +40,7 @@ def test_its_work_stops_its_data_goes_its_ledger_stays_and_others_keep_theirs(st
     stage.change(TenantRow, ids[0], deleted_at=1)
     stage.change(DeploymentRow, ids[2], deleted_at=1)
     for _ in range(3):
-        cleanup.tidy(stage.platform)
+        cleanup.run_chores(stage.platform)
         stage.reconcile()
     left = {name for name, rows in all_rows(stage).items() if any(each in row for row in rows for each in ids)}
     assert left == {"tenants", "ledger", "ledger_totals", "spending"}

@@ -5,7 +5,7 @@ import os
 from unittest.mock import patch
 
 from tunery.catalog.shipped import DIMENSIONS, SHIPPED
-from tunery.engine.replica.commands import engine_command, keyed_environment, rollout_command
+from tunery.engine.replica.commands import engine_command, rollout_command, vllm_environment
 from tunery.memory.budget import Capacity
 from tunery.memory.footprints import GIB
 from tunery.memory.serving import plan_vllm
@@ -48,7 +48,7 @@ def card(gigabytes, generation=9):
 
 def for_the_parser(work):
     """Return the input of the PARSE script."""
-    return {"commands": list(_commands(work)), "variables": [*keyed_environment("key"), "VLLM_CACHE_ROOT"]}
+    return {"commands": list(_commands(work)), "variables": [*vllm_environment("key"), "VLLM_CACHE_ROOT"]}
 
 
 def _commands(work):

@@ -14,7 +14,7 @@ def store(stage, client, prompt, model="live", more=(), finish_reason="stop", ag
     tenant_id = authenticate(stage.platform, digest(client.headers["Authorization"].split()[1])).tenant_id
     request = ChatRequest(model=model, messages=[{"role": "user", "content": prompt}, *more], metadata=labels)
     recording, completion_id = Recording(stage.platform.db, tenant_id, request, model), new_id("chatcmpl-")
-    recording.note({"choices": [{"index": 0, "message": {"content": "said"}, "finish_reason": finish_reason}]})
+    recording.collect({"choices": [{"index": 0, "message": {"content": "said"}, "finish_reason": finish_reason}]})
     asyncio.run(recording.save(completion_id, tokens))
     if feedback:
         client.patch(f"/v1/traffic/{completion_id}/feedback", json=feedback).raise_for_status()

@@ -34,5 +34,5 @@ class TrivialCompute(StagedCompute):
             job_workload.commit_checkpoint(self.platform, attempt, Manifest(step=1, metrics={}, trained_tokens=1))
             result = Result()
         with self.platform.db.write() as session:
-            job_workload.record_result(session, session.get_one(AttemptRow, workload.name), result)
+            job_workload.TRAINING.record_result(session, session.get_one(AttemptRow, workload.name), result)
         return host

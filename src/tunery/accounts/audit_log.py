@@ -15,13 +15,13 @@ def begin(
     platform: Platform, request_id: str, method: str, path: str, acting_for: str | None, address: str | None
 ) -> None:
     """Record a request. Call this before carrying it out, so that no change goes unrecorded."""
-    with platform.db.write(alone=False) as session:
+    with platform.db.write(exclusive=False) as session:
         session.add(AuditRow(id=request_id, method=method, path=path[:1000], acting_for=acting_for, address=address))
 
 
 def finish(platform: Platform, request_id: str, status: int, body: bytes) -> None:
     """Add the HTTP status and the start of the request's `body` to the entry that `begin` made."""
-    with platform.db.write(alone=False) as session:
+    with platform.db.write(exclusive=False) as session:
         row = session.get_one(AuditRow, request_id)
         row.status = status
         row.body = body[:MAX_BODY_BYTES].decode(errors="replace") or None

@@ -27,7 +27,7 @@ class Cap:
 
     key_id: str  # empty for the whole tenant
     micros: int
-    operators: bool = False  # whether the operator set the cap, so that the tenant cannot raise it
+    set_by_operator: bool = False  # whether the operator set the cap, so that the tenant cannot raise it
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,9 @@ class Allowance:
         limits = [("", tenant.monthly_cap_micros, True), ("", tenant.own_cap_micros, False)]
         if key:
             limits.append((key.id, key.monthly_cap_micros, False))
-        caps = tuple(Cap(key_id, micros, operators) for key_id, micros, operators in limits if micros is not None)
+        caps = tuple(
+            Cap(key_id, micros, set_by_operator) for key_id, micros, set_by_operator in limits if micros is not None
+        )
         return cls(caps, None if tenant.payment_exempt else tenant.payment_stops_at)
 
 
@@ -60,7 +62,7 @@ class Caller:
     allowance: Allowance = Allowance()
     stores_traffic: bool = False  # whether the tenant has its inference requests stored
 
-    def may_name(self, model: str) -> bool:
+    def may_call_model(self, model: str) -> bool:
         return self.models is None or model in self.models
 
     def may_use(self, base_model: str) -> bool:
@@ -76,7 +78,7 @@ class Caller:
 OPERATOR = Caller(tenant_id="", key_id="operator")
 
 
-def is_configured(key: SecretStr | None, secret_hash: str) -> bool:
+def matches_configured_key(key: SecretStr | None, secret_hash: str) -> bool:
     """Return whether `secret_hash` is the hash of `key`, a key from the settings. An unset key matches nothing."""
     return key is not None and hmac.compare_digest(digest(key.get_secret_value()), secret_hash)
 
@@ -84,7 +86,7 @@ def is_configured(key: SecretStr | None, secret_hash: str) -> bool:
 def authenticate(platform: Platform, secret_hash: str) -> Caller:
     """Return the caller whose key has this hash. Raise 401 for an unusable key, or 403 for a suspended tenant."""
     admin_key = platform.settings.admin_key
-    if is_configured(admin_key, secret_hash):
+    if matches_configured_key(admin_key, secret_hash):
         return OPERATOR
     with platform.db.read() as session:
         # Setting TUNERY_ADMIN_KEY retires the generated key, which is how a lost or leaked key is replaced.

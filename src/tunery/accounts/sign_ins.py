@@ -14,7 +14,7 @@ from tunery.core.platform import Platform
 from tunery.core.settings import HOUR
 from tunery.schemas.sign_ins import SignIn
 
-SECONDS = 12 * HOUR  # how long a sign-in lasts
+LIFETIME_SECONDS = 12 * HOUR  # how long a sign-in lasts
 MAX_PER_KEY = 100
 
 
@@ -25,7 +25,9 @@ def begin(platform: Platform, caller: Caller, key_hash: str) -> str:
     newest_first = select(SignInRow.id).where(SignInRow.key_hash == key_hash).order_by(created_at.desc())
     surplus = newest_first.offset(MAX_PER_KEY - 1)
     with platform.db.write() as session:
-        session.exec(delete(SignInRow).where(or_(created_at < time.time() - SECONDS, col(SignInRow.id).in_(surplus))))
+        session.exec(
+            delete(SignInRow).where(or_(created_at < time.time() - LIFETIME_SECONDS, col(SignInRow.id).in_(surplus)))
+        )
         session.add(SignInRow(id=digest(cookie), key_hash=key_hash, tenant_id=caller.tenant_id or None))
     return cookie
 
@@ -42,7 +44,7 @@ def end(platform: Platform, cookie: str) -> None:
 def caller_of(platform: Platform, cookie: str) -> Caller:
     with platform.db.read() as session:
         row = session.get(SignInRow, digest(cookie))
-    if not row or row.created_at < time.time() - SECONDS:
+    if not row or row.created_at < time.time() - LIFETIME_SECONDS:
         raise ApiError(401, "Your sign-in has ended. Sign in again.", code="signed_out")
     return authenticate(platform, row.key_hash)
 

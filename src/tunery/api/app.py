@@ -38,7 +38,7 @@ from tunery.evaluations.tables import EvaluationRow
 from tunery.files import reconciler as file_reconciler
 from tunery.files.tables import FileRow
 from tunery.grading.grader_runs import GraderRuns
-from tunery.grading.judge_calls import Calls
+from tunery.grading.judge_calls import CallSender
 from tunery.operations import cleanup
 from tunery.serving.deployments import reconciler as deployment_reconciler
 from tunery.serving.deployments.tables import DeploymentRow
@@ -54,7 +54,7 @@ def create_app(platform: Platform) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         app.state.gateway = Gateway(platform, app.state.routes)
-        calls = app.state.grader_runs.calls = Calls(platform, app.state.gateway)
+        calls = app.state.grader_runs.calls = CallSender(platform, app.state.gateway)
         background = _start_reconcilers(platform)
         try:
             yield
@@ -105,7 +105,7 @@ def create_app(platform: Platform) -> FastAPI:
 
     @app.get("/metrics", tags=["health"], response_class=PlainTextResponse)
     def metrics() -> PlainTextResponse:
-        return PlainTextResponse(monitoring.exposition(platform), media_type=CONTENT_TYPE_LATEST)
+        return PlainTextResponse(monitoring.render_metrics(platform), media_type=CONTENT_TYPE_LATEST)
 
     _declare_keys(app)
     return app
@@ -117,7 +117,7 @@ def _start_reconcilers(platform: Platform) -> ExitStack:
     if not platform.settings.reconcile:
         return stack
     stack.callback(platform.compute.close)
-    stack.enter_context(repeating("janitor", partial(cleanup.tidy, platform)))
+    stack.enter_context(repeating("cleanup", partial(cleanup.run_chores, platform)))
 
     def reconcile(
         table: type[Row], step: Callable[..., float | None], *args: object, poll: float = POLL_SECONDS

@@ -17,7 +17,7 @@ from starlette.requests import cookie_parser
 
 from tunery import console
 from tunery.accounts import sign_ins
-from tunery.accounts.callers import OPERATOR, Caller, act_for, authenticate, is_configured
+from tunery.accounts.callers import OPERATOR, Caller, act_for, authenticate, matches_configured_key
 from tunery.core import attempts
 from tunery.core.cache import BriefCache
 from tunery.core.errors import ApiError
@@ -52,7 +52,7 @@ async def authorize(
         return None
     if match := ATTEMPT_PATH.match(path):
         return await asyncio.to_thread(_live_attempt, platform, match[1], bearer_hash(headers))
-    if path == "/metrics" and is_configured(platform.settings.metrics_key, bearer_hash(headers)):
+    if path == "/metrics" and matches_configured_key(platform.settings.metrics_key, bearer_hash(headers)):
         return None
     caller = await _identify(platform, callers, method, path, headers)
     if not caller:

@@ -67,7 +67,7 @@ def _latency_histogram(route: str, status: int) -> Histogram:
     return metrics.REQUEST_SECONDS.labels(route, status)
 
 
-def exposition(platform: Platform) -> bytes:
+def render_metrics(platform: Platform) -> bytes:
     """Return the body of `/metrics`: this process's own metrics, and then those of the whole installation."""
     installation = CollectorRegistry()
     installation.register(_DatabaseCollector(platform))

@@ -5,6 +5,6 @@ meter's price in micro-dollars per million units. Start with `ledger.py`, which 
 
 - `prices.py` lets the operator edit the price book, and `tariffs.py` reads it to find the rates at a given moment.
 - `caps.py` and `reservations.py` enforce monthly spending caps.
-- `usage.py`, `statements.py` and `accounts.py` report on the ledger. `adjustments.py` adds credits and corrections.
+- `usage.py`, `statements.py` and `status.py` report on the ledger. `adjustments.py` adds credits and corrections.
 - `stripe/` collects payment, if the operator has set it up.
 """

@@ -31,29 +31,29 @@ def spent_this_month(session: Session, tenant_id: str, allowance: Allowance) -> 
     return {owner: spent(session, tenant_id, owner, this_month()) for owner in {cap.key_id for cap in allowance.caps}}
 
 
-def refusal(session: Session, tenant_id: str, key_id: str, unbilled: float = 0) -> ApiError | None:
+def spending_error(session: Session, tenant_id: str, key_id: str, unbilled: float = 0) -> ApiError | None:
     """Return the 402 error that stops this tenant and key from spending, or None if they may spend.
 
     `unbilled` is micro-dollars that have been used but are not in the ledger yet.
     """
     allowance = Allowance.of(session.get_one(TenantRow, tenant_id), session.get(KeyRow, key_id))
     spending = spent_this_month(session, tenant_id, allowance)
-    return refusal_of(allowance, {owner: micros + unbilled for owner, micros in spending.items()})
+    return allowance_error(allowance, {owner: micros + unbilled for owner, micros in spending.items()})
 
 
-def require_room(session: Session, tenant_id: str, key_id: str) -> None:
+def require_under_cap(session: Session, tenant_id: str, key_id: str) -> None:
     """Raise a 402 error if the tenant is suspended, or if it or the key has reached a monthly cap."""
-    if error := refusal(session, tenant_id, key_id):
+    if error := spending_error(session, tenant_id, key_id):
         raise error
 
 
 def require_paid(allowance: Allowance) -> None:
     """Raise a 402 error if the tenant is suspended for not paying. Caps are not checked."""
-    if error := refusal_of(Allowance(stops_at=allowance.stops_at), {}):
+    if error := allowance_error(Allowance(stops_at=allowance.stops_at), {}):
         raise error
 
 
-def refusal_of(allowance: Allowance, spending: Mapping[str, float]) -> ApiError | None:
+def allowance_error(allowance: Allowance, spending: Mapping[str, float]) -> ApiError | None:
     """Return the 402 error for a suspension or for a cap that `spending` has reached, or None."""
     if allowance.stops_at and allowance.stops_at <= time.time():
         message = (
@@ -64,7 +64,7 @@ def refusal_of(allowance: Allowance, spending: Mapping[str, float]) -> ApiError 
     for cap in allowance.caps:
         if round(spending[cap.key_id]) >= cap.micros:
             command = f"tunery keys cap {cap.key_id}" if cap.key_id else "tunery billing cap"
-            advice = "Ask the operator to raise it" if cap.operators else f"Raise it with `{command}`"
+            advice = "Ask the operator to raise it" if cap.set_by_operator else f"Raise it with `{command}`"
             message = (
                 f"This {'key' if cap.key_id else 'account'} has reached its monthly cap of {in_dollars(cap.micros)}. "
                 f"{advice}, or wait for the first of next month (UTC)."

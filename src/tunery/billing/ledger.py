@@ -129,7 +129,7 @@ class LedgerWriter:
         deadline = time.monotonic() + RETRY_TIMEOUT_SECONDS
         while True:
             try:
-                with metrics.LEDGER_SECONDS.time(), self._db.write(alone=False) as session:
+                with metrics.LEDGER_SECONDS.time(), self._db.write(exclusive=False) as session:
                     append(session, charges)
             except Exception as error:
                 if time.monotonic() > deadline:

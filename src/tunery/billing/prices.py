@@ -76,7 +76,7 @@ def quotes(platform: Platform, caller: Caller) -> Page[Quote]:
     quoted = []
     for model, tariff in by_model.items():
         quoted.append(Quote(model=model, effective_at=None, rates=tariff.at(now)))
-        for moment in tariff.moments(now):
+        for moment in tariff.change_times(now):
             rates = tariff.at(moment)
             if rates != quoted[-1].rates:
                 quoted.append(Quote(model=model, effective_at=int(moment), rates=rates))

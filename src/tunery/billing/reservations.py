@@ -47,7 +47,7 @@ class Reservations:
         snapshot = _Snapshot({}, {})
         if allowance.caps:
             snapshot = await self._snapshots.get(frozenset(_owners(caller)), lambda: self._read(caller))
-        if error := caps.refusal_of(allowance, snapshot.spent):
+        if error := caps.allowance_error(allowance, snapshot.spent):
             # An inference key belongs to a tenant's customer, who must not learn what the tenant pays.
             without_amounts = ApiError(
                 402, "This key has reached a spending limit. Ask whoever gave it to you.", code=error.code

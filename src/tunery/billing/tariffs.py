@@ -33,18 +33,18 @@ class Tariff:
                 rates |= {meter: rate for meter, rate in changed.items() if meter in rates}
         return rates
 
-    def moments(self, after: float, before: float = math.inf) -> list[float]:
+    def change_times(self, after: float, before: float = math.inf) -> list[float]:
         """Return the times between `after` and `before` at which a change takes effect, in order."""
         return sorted({at for at, _ in self.changes if after < at < before})
 
-    def last_seconds(self, meter: str, first: int, end: int) -> Iterator[tuple[int, int, int]]:
+    def split_by_rate(self, meter: str, first: int, end: int) -> Iterator[tuple[int, int, int]]:
         """Split the time that a workload has just run wherever a change of rates took effect.
 
         `first` and `end` count the workload's own running seconds, and `end` is now. Each part is yielded as its first
         second, its length in seconds and its rate.
         """
         now = time.time()
-        start_times = [now - (end - first), *self.moments(now - (end - first), now)]
+        start_times = [now - (end - first), *self.change_times(now - (end - first), now)]
         first_seconds = [end - round(now - start_time) for start_time in start_times]
         for start_time, part_first, part_end in zip(start_times, first_seconds, [*first_seconds[1:], end], strict=True):
             yield part_first, part_end - part_first, self.at(start_time)[meter]

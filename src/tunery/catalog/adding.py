@@ -92,7 +92,7 @@ def _build_entry(
         hardware = HARDWARE_PROFILES[profile].model_copy(update={"placement": request.placement})
         if refusal := platform.compute.refusal(hardware):
             raise InvalidInputError(f"placement: {refusal}", "placement")
-    template = custom_template or own_template(folder)
+    template = custom_template or read_chat_template(folder)
     added_tokens = _read_json(folder / "tokenizer.json", _Tokenizer).added_tokens
     template_abilities = abilities(template, {token.content for token in added_tokens if token.special})
     model_limit = config.max_position_embeddings
@@ -145,7 +145,7 @@ def _dimensions(folder: Path) -> Dimensions:
         raise InvalidInputError(f"source: config.json: {error}", "source") from None
 
 
-def own_template(folder: Path) -> str:
+def read_chat_template(folder: Path) -> str:
     """Return the chat template that comes with the model. If it has several, return the one named `default`."""
     path = folder / "chat_template.jinja"
     if path.exists():

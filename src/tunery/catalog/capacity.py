@@ -116,7 +116,7 @@ def dimensions(settings: Settings, entry: CatalogEntry) -> Dimensions | None:
     if entry.source in DIMENSIONS:
         return DIMENSIONS[entry.source]
     try:
-        return _read_dimensions(catalog.located(settings, entry).source, entry.revision)
+        return _read_dimensions(catalog.with_local_source(settings, entry).source, entry.revision)
     except (OSError, ValueError):
         return None
 

@@ -22,7 +22,7 @@ from tunery.schemas.catalog import ListedEntry
 from tunery.schemas.models import CatalogEntry
 
 # An entry's `revision` starts with this prefix if the server keeps a copy of its files. The files' hash follows.
-COPY = "sha256:"
+COPY_PREFIX = "sha256:"
 _ALL_ROWS = select(BaseModelRow).order_by(col(BaseModelRow.name), col(BaseModelRow.created_at))
 
 
@@ -111,11 +111,11 @@ def copies_folder(settings: Settings) -> Path:
     return settings.models_dir or settings.data_dir / "models"
 
 
-def located(settings: Settings, entry: CatalogEntry) -> CatalogEntry:
+def with_local_source(settings: Settings, entry: CatalogEntry) -> CatalogEntry:
     """Return the entry to hand to a workload. If the server keeps a copy of the files, `source` points at the copy."""
-    if not (entry.revision and entry.revision.startswith(COPY)):
+    if not (entry.revision and entry.revision.startswith(COPY_PREFIX)):
         return entry
-    folder = copies_folder(settings) / entry.revision.removeprefix(COPY)
+    folder = copies_folder(settings) / entry.revision.removeprefix(COPY_PREFIX)
     return entry.model_copy(update={"source": str(folder)})
 
 
@@ -124,7 +124,7 @@ def require_runnable(platform: Platform, entry: CatalogEntry) -> None:
     if refusal := platform.compute.refusal(entry.hardware):
         raise ApiError(400, f"{entry.id} cannot run: {refusal}. Choose another model.", "model", "model_unavailable")
     if not platform.compute.workloads_download:
-        downloads.require_cached(located(platform.settings, entry))
+        downloads.require_cached(with_local_source(platform.settings, entry))
 
 
 def require_offered(session: Session, base_model_id: str) -> None:
@@ -162,7 +162,7 @@ def _is_same(row: BaseModelRow, entry: CatalogEntry) -> bool:
 
     An old row may lack newer fields. A row that reads its folder in place has no hash, so its revision is not compared.
     """
-    in_place = Path(row.entry["source"]).is_absolute() and not (row.entry["revision"] or "").startswith(COPY)
+    in_place = Path(row.entry["source"]).is_absolute() and not (row.entry["revision"] or "").startswith(COPY_PREFIX)
     fields = set(row.entry) - ({"revision"} if in_place else set())
     return entry_of(row).model_dump(include=fields) == entry.model_dump(include=fields)
 

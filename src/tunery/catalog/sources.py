@@ -41,7 +41,7 @@ def fetch(settings: Settings, source: str, revision: str | None) -> Iterator[tup
         copy = _copy_from_s3 if source.startswith("s3://") else _copy_folder
         copy(source, folder)
         digest = _hash(folder)
-        yield folder, catalog.COPY + digest
+        yield folder, catalog.COPY_PREFIX + digest
         if not (copies / digest).exists():
             folder.rename(copies / digest)
 

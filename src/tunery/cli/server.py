@@ -58,12 +58,12 @@ def doctor(
 ) -> None:
     """Check all that the server depends on, and run a trial workload on each placement. Exits with 1 on a failure."""
     with _settings(data_dir) as settings:
-        from tunery.operations.doctor import examine
-        from tunery.operations.doctor_placements import examine_placements
+        from tunery.operations.doctor import run_quick_checks
+        from tunery.operations.doctor_workloads import run_workload_checks
 
-        checks = list(examine(settings))
+        checks = list(run_quick_checks(settings))
         if not quick and next(check.passed for check in checks if check.name == "Compute"):
-            checks += examine_placements(settings, wait, lambda name: say(f"{name}: running a workload", stderr=True))
+            checks += run_workload_checks(settings, wait, lambda name: say(f"{name}: running a workload", stderr=True))
     print_table(
         ["Check", "Result", "Detail"],
         [(check.name, "ok" if check.passed else "FAILED", check.detail) for check in checks],

@@ -147,7 +147,7 @@ class _Steps:
         def usable(stored: CompletionRow) -> bool:
             """Whether a job would accept this completion. One refused row would fail every cycle that drew it."""
             answer = {"content": stored.correction} if stored.correction else stored.content["answer"]
-            if supervised and bool(answer.get("reasoning")) != self.incumbent.thinks:
+            if supervised and bool(answer.get("reasoning")) != self.incumbent.uses_reasoning:
                 return False
             if supervised and stored.content["tools"] and not base.tool_parser:
                 return False

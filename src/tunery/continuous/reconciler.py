@@ -27,7 +27,7 @@ from tunery.schemas.schedules import ScheduleRequest
 from tunery.schemas.usage import in_dollars
 from tunery.serving.aliases.tables import AliasRow
 from tunery.serving.models import find_alias
-from tunery.trainer_jobs.jobs.references import hold, jobs_using
+from tunery.trainer_jobs.jobs.references import jobs_using, set_holds
 
 WATCH_SECONDS = 1.0  # between checks on a running cycle
 WAIT_SECONDS = 10.0  # between checks on whether a cycle can start, and before a retry
@@ -51,7 +51,7 @@ def step(platform: Platform, lease: Lease[ScheduleRow]) -> float | None:
     with lease.write() as (session, row):
         if not cycle_or_reason or row.deleted_at:
             row.deleted_at = row.deleted_at or time.time()
-            hold(session, row.id)  # releases the evaluation file
+            set_holds(session, row.id)  # releases the evaluation file
             return None
         if isinstance(cycle_or_reason, str):
             row.waiting_for = cycle_or_reason
@@ -75,7 +75,7 @@ def _next_cycle_or_reason(
     expected_cost = min(schedules.cost(session, last_decided), settings.budget_micros) if last_decided else 0
     if session.get_one(TenantRow, schedule.tenant_id).suspended_at:
         return "the account's suspension to end"
-    if refusal := caps.refusal(session, schedule.tenant_id, schedule.key_id):
+    if refusal := caps.spending_error(session, schedule.tenant_id, schedule.key_id):
         return f"spending to be allowed again. {refusal.message.rstrip('.')}"
     if last and (not last.ended_at or now < last.created_at + settings.interval_seconds):
         return "the interval between cycles to pass"

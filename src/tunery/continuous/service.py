@@ -21,10 +21,10 @@ from tunery.core.platform import Platform
 from tunery.core.scope import Paging, count, get_owned, owned, page
 from tunery.core.settings import DAY
 from tunery.datasets.rows import read_rows
-from tunery.environments.hosts import open_environment
+from tunery.environments.backends import open_environment
 from tunery.evaluations.comparisons import MIN_ROWS
 from tunery.files.tables import FileRow
-from tunery.graders.scorers import with_fields
+from tunery.graders.scorers import require_template_fields
 from tunery.grading import pinning
 from tunery.grading.grader_runs import GraderRuns
 from tunery.schemas.base import Deleted, Page
@@ -32,9 +32,9 @@ from tunery.schemas.evaluations import MAX_ROWS
 from tunery.schemas.jobs import JobRequest
 from tunery.schemas.schedules import Cycle, Schedule, ScheduleRequest
 from tunery.serving.aliases.service import require_alias
-from tunery.serving.models import Target, callable_target
+from tunery.serving.models import Target, resolve_for_caller
 from tunery.trainer_jobs.jobs.creation import settle_hyperparameters
-from tunery.trainer_jobs.jobs.references import hold
+from tunery.trainer_jobs.jobs.references import set_holds
 
 MAX_SCHEDULES = 20
 # Stands in for the training file's id in a job's request that is only being checked.
@@ -49,7 +49,7 @@ def set_schedule(runs: GraderRuns, caller: Caller, alias: str, request: Schedule
     platform = runs.platform
     tenant_id = caller.tenant_id
     with platform.db.read() as session:
-        target = callable_target(platform, session, caller, require_alias(session, tenant_id, alias).name)
+        target = resolve_for_caller(platform, session, caller, require_alias(session, tenant_id, alias).name)
         if not session.get_one(TenantRow, tenant_id).stores_traffic:
             raise ApiError(400, "A schedule trains on stored traffic. Turn that on with: tunery traffic enable")
     _require_settings_suit_model(request, target)
@@ -69,7 +69,7 @@ def set_schedule(runs: GraderRuns, caller: Caller, alias: str, request: Schedule
             session.add(row)
         row.key_id = caller.key_id
         row.settings = request.model_dump(mode="json", exclude_unset=True)
-        hold(session, row.id, [file.id] if file else [])
+        set_holds(session, row.id, [file.id] if file else [])
         wake(row)
         return _describe(session, row)
 
@@ -80,7 +80,7 @@ def _require_settings_suit_model(request: ScheduleRequest, target: Target) -> No
     if request.environment:
         catalog.require_tools(target.base, "environment")
     catalog.require_room_for_a_prompt(target.base, request.max_completion_tokens)
-    if request.method == "supervised" and target.thinks and request.filter.has_correction:
+    if request.method == "supervised" and target.uses_reasoning and request.filter.has_correction:
         raise ApiError(
             400, "method: a correction has no reasoning to teach a model that thinks. Use reinforcement.", "method"
         )
@@ -91,7 +91,7 @@ def _require_enough_rows(runs: GraderRuns, caller: Caller, request: ScheduleRequ
         file = get_owned(session, FileRow, caller.tenant_id, request.evaluation_file or "", "evaluation_file")
     rows = read_rows(runs.scratch.download(file.blob_key, folder / "file"), "file", file.dataset)
     graders = [pinning.pin(runs.platform, caller, grader) for grader in request.deciding]
-    row_count = sum(1 for _ in itertools.islice(with_fields(rows, "file", *graders), MAX_ROWS + 1))
+    row_count = sum(1 for _ in itertools.islice(require_template_fields(rows, "file", *graders), MAX_ROWS + 1))
     if not MIN_ROWS <= row_count <= MAX_ROWS:
         raise ApiError(400, f"evaluation_file: it needs from {MIN_ROWS} to {MAX_ROWS:,} rows.", "evaluation_file")
 

@@ -44,16 +44,16 @@ class Database:
             yield session
 
     @contextmanager
-    def write(self, alone: bool = True) -> Iterator[Session]:
+    def write(self, exclusive: bool = True) -> Iterator[Session]:
         """Open a transaction that commits when the block ends. Do no network or process work inside it.
 
         Across all servers, one such transaction runs at a time, so what it has read still holds when it writes.
-        Frequent transactions that only append, or only change rows that they lock, pass `alone=False`. On PostgreSQL
-        those run concurrently.
+        Frequent transactions that only append, or only change rows that they lock, pass `exclusive=False`. On
+        PostgreSQL those run concurrently.
         """
-        lock: AbstractContextManager[object] = self._write_lock if alone or self.is_sqlite else nullcontext()
+        lock: AbstractContextManager[object] = self._write_lock if exclusive or self.is_sqlite else nullcontext()
         with lock, Session(self._writing_engine, expire_on_commit=False) as session, session.begin():
-            if alone and not self.is_sqlite:
+            if exclusive and not self.is_sqlite:
                 session.connection().exec_driver_sql(f"SELECT pg_advisory_xact_lock({_WRITERS_LOCK})")
             yield session
 

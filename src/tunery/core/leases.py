@@ -92,7 +92,7 @@ def claim(db: Database, table: type[Row]) -> Lease[Row] | None:
         .values(lease_token=new_id(""), lease_expires_at=expiry, next_run_at=expiry)
         .returning(table)
     )
-    with db.write(alone=False) as session:
+    with db.write(exclusive=False) as session:
         row = session.scalars(take).first()
     return Lease(db, row) if row else None
 
@@ -102,7 +102,7 @@ def release(lease: Lease[Row], delay: float | None) -> None:
     table = type(lease.row)
     woken = col(table.next_run_at) != col(table.lease_expires_at)
     next_run_at = case((woken, table.next_run_at), else_=None if delay is None else time.time() + delay)
-    with lease.db.write(alone=False) as session:
+    with lease.db.write(exclusive=False) as session:
         session.exec(
             update(table)
             .where(col(table.id) == lease.row.id, col(table.lease_token) == lease.row.lease_token)

@@ -86,12 +86,12 @@ class Conversation(Untrusted):
         return turns
 
     @property
-    def opening(self) -> list[TaughtTurn]:
+    def prompt_messages(self) -> list[TaughtTurn]:
         """The messages before the first assistant turn that is learned."""
         return self.messages[: [turn.taught for turn in self.messages].index(True)]
 
     @property
-    def offered(self) -> list[dict[str, Any]] | None:
+    def template_tools(self) -> list[dict[str, Any]] | None:
         """The tools, in the form in which serving passes them to a chat template."""
         return [tool.model_dump(exclude_none=True) for tool in self.tools] if self.tools else None
 

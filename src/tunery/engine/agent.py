@@ -70,7 +70,7 @@ async def run(attempt: Attempt, reserved: ReservedProcess) -> int:
                 await adapters.maintain()
                 if not attempt.ports:
                     attempt.ports = ports
-                    await asyncio.to_thread(attempt.beat)
+                    await asyncio.to_thread(attempt.send_heartbeat)
             elif attempt.ports:
                 failed_checks += 1
                 if failed_checks == MAX_FAILED_CHECKS:

@@ -64,7 +64,7 @@ class Attempt:
             timeout=30,
             trust_env=False,
         )
-        self.beat()
+        self.send_heartbeat()
         threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
     def progress(self) -> None:
@@ -74,13 +74,13 @@ class Attempt:
     @contextmanager
     def not_billed(self) -> Iterator[None]:
         """Keep the block's time off the tenant's bill. A heartbeat at each end marks the period exactly."""
-        self.beat()
+        self.send_heartbeat()
         self.unbilled = True
         yield
-        self.beat()
+        self.send_heartbeat()
         self.unbilled = False
 
-    def beat(self) -> None:
+    def send_heartbeat(self) -> None:
         """Send one heartbeat, and act on the control plane's reply."""
         beat = Heartbeat(
             progress=self._progress,
@@ -133,7 +133,7 @@ class Attempt:
         try:
             while True:
                 time.sleep(HEARTBEAT_SECONDS)
-                self.beat()
+                self.send_heartbeat()
         except Exception as error:
             _exit_process(f"a heartbeat was refused: {error}")
 

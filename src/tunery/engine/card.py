@@ -43,7 +43,7 @@ def find_card() -> Card:
     )
 
 
-def find_card_apart() -> Card:
+def find_card_in_subprocess() -> Card:
     """Run `find_card` in a subprocess, so that the calling process holds none of the GPU's memory."""
     result = subprocess.run([sys.executable, "-P", "-m", __spec__.name], capture_output=True, text=True)
     if result.returncode:

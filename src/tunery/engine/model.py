@@ -41,5 +41,5 @@ def load_model(entry: CatalogEntry, planned: HardwareProfile | None = None) -> L
     tokenizer = Tokenizer(folder, entry.chat_template)
     # A model may end its turn on any of several ids, and its files need not agree on them.
     eos_ids = network.generation_config.eos_token_id
-    end_ids = {tokenizer.inner.eos_token_id, *(eos_ids if isinstance(eos_ids, list) else [eos_ids])}
+    end_ids = {tokenizer.hf_tokenizer.eos_token_id, *(eos_ids if isinstance(eos_ids, list) else [eos_ids])}
     return LoadedModel(entry, network, tokenizer, frozenset(end_ids - {None}), planned)

@@ -13,7 +13,7 @@ GREEDY_BELOW = 1e-5  # a lower temperature always takes the likeliest token
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """The sampling parameters of one request."""
 
     max_tokens: int
@@ -37,10 +37,10 @@ class Token:
     finish_reason: FinishReason | None
 
 
-class Chooser:
+class TokenSampler:
     """Samples tokens for `count` rows that start together and each gain one token a step."""
 
-    def __init__(self, count: int, sampling: Sampling, end_ids: frozenset[int]) -> None:
+    def __init__(self, count: int, sampling: SamplingParams, end_ids: frozenset[int]) -> None:
         self.rows = list(range(count))  # the unfinished rows
         self._sampling = sampling
         self._end_ids = end_ids

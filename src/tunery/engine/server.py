@@ -24,7 +24,7 @@ from tunery.engine.embedded.scheduler import Scheduler
 from tunery.engine.http import KEY_VARIABLE, application, error_response
 from tunery.engine.linear import NO_ADAPTER, Lora
 from tunery.engine.model import LoadedModel, load_model
-from tunery.engine.sampling import Sampling
+from tunery.engine.sampling import SamplingParams
 from tunery.schemas.attempts import CACHE_TOKENS_VARIABLE
 from tunery.schemas.base import InvalidInputError, error_body
 from tunery.schemas.inference import ChatRequest, CompletionRequest, StreamOptions
@@ -137,7 +137,7 @@ class Engine:
             raise InvalidInputError(f"prompt: must not be empty, and token ids must be below {vocabulary}", "prompt")
         return prompts
 
-    def _sampling(self, request: ChatRequest | CompletionRequest, prompts: list[list[int]]) -> Sampling:
+    def _sampling(self, request: ChatRequest | CompletionRequest, prompts: list[list[int]]) -> SamplingParams:
         """Return the request's sampling parameters, or refuse it if a prompt and its answer overflow the context."""
         if isinstance(request, ChatRequest):
             max_tokens = request.max_completion_tokens or request.max_tokens
@@ -158,7 +158,7 @@ class Engine:
                 f"{prompt_length} and the answer may take {max_tokens or 1}. Shorten the prompt or lower max_tokens.",
                 param,
             )
-        return Sampling(
+        return SamplingParams(
             max_tokens=max_tokens or context - prompt_length,
             temperature=request.temperature,
             top_p=request.top_p,

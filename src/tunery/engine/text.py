@@ -27,28 +27,34 @@ class Tokenizer:
     """A model's tokenizer and chat template. `inner` is transformers' tokenizer."""
 
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
-        self.inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        self.hf_tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         if chat_template:
-            self.inner.chat_template = chat_template
+            self.hf_tokenizer.chat_template = chat_template
 
     @cached_property
     def special_ids(self) -> set[int]:
-        return {token_id for token_id, token in self.inner.added_tokens_decoder.items() if token.special}
+        return {token_id for token_id, token in self.hf_tokenizer.added_tokens_decoder.items() if token.special}
 
     def render(
         self, messages: Sequence[Turn], enable_thinking: bool = False, tools: list[dict[str, Any]] | None = None
     ) -> list[int]:
         """Return the token ids of the prompt that asks for the assistant's next turn."""
-        return self.encode(self.write(messages, enable_thinking, tools, asking=True), add_special_tokens=False)
+        return self.encode(
+            self.render_text(messages, enable_thinking, tools, add_generation_prompt=True), add_special_tokens=False
+        )
 
-    def write(
-        self, messages: Sequence[Turn], enable_thinking: bool, tools: list[dict[str, Any]] | None, asking: bool
+    def render_text(
+        self,
+        messages: Sequence[Turn],
+        enable_thinking: bool,
+        tools: list[dict[str, Any]] | None,
+        add_generation_prompt: bool,
     ) -> str:
-        """Return the chat template's text for the messages. With `asking`, it ends by opening the assistant's turn."""
+        """Return the chat template's text for the messages. A generation prompt opens the assistant's turn."""
         try:
-            text: str = self.inner.apply_chat_template(
+            text: str = self.hf_tokenizer.apply_chat_template(
                 [message.for_template() for message in messages],
-                add_generation_prompt=asking,
+                add_generation_prompt=add_generation_prompt,
                 enable_thinking=enable_thinking,
                 tools=tools,
                 tokenize=False,
@@ -59,18 +65,18 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, `encode_batch` releases the GIL.
-        (encoding,) = self.inner.backend_tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
+        (encoding,) = self.hf_tokenizer.backend_tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
-        return str(self.inner.backend_tokenizer.decode(token_ids, skip_special_tokens=skip_special_tokens))
+        return str(self.hf_tokenizer.backend_tokenizer.decode(token_ids, skip_special_tokens=skip_special_tokens))
 
     def token_bytes(self, token_id: int) -> bytes:
         """Return a token's bytes, which may be only part of a character."""
         text = self.decode([token_id], skip_special_tokens=False)
         if "\ufffd" not in text:
             return text.encode()
-        spelling = self.inner.backend_tokenizer.id_to_token(token_id)
+        spelling = self.hf_tokenizer.backend_tokenizer.id_to_token(token_id)
         if match := re.fullmatch("<0x(..)>", spelling):
             return bytes.fromhex(match[1])
         if set(spelling) <= _BYTE_OF.keys():
@@ -97,7 +103,7 @@ class TextStream:
         new_text = ""
         if token_id is not None:
             self._token_ids.append(token_id)
-            new_text = self._decoder.step(self._tokenizer.inner.backend_tokenizer, token_id) or ""
+            new_text = self._decoder.step(self._tokenizer.hf_tokenizer.backend_tokenizer, token_id) or ""
         if last:
             new_text = self._tokenizer.decode(self._token_ids)[self._decoded_length :]
         self._decoded_length += len(new_text)

@@ -11,7 +11,7 @@ from pydantic_core import from_json
 
 from tunery.answers import CALL
 from tunery.environments import MAX_RESULT_CHARACTERS
-from tunery.environments.hosts import Environment, Response
+from tunery.environments.backends import Environment, Response
 from tunery.graders.python import LOAD_SECONDS
 from tunery.graders.types import Answer, Reply
 from tunery.graders.variables import as_text
@@ -26,7 +26,7 @@ MAX_PRINTED_CHARACTERS = 4096
 
 
 @dataclass(frozen=True)
-class Said:
+class ModelTurn:
     """One of the model's turns: its text, its tool calls, and whether the limit on tokens cut it off."""
 
     content: str = ""
@@ -84,7 +84,7 @@ AnyEpisode = TypeVar("AnyEpisode", bound=Episode)
 def play(
     environment: Environment,
     episodes: Sequence[AnyEpisode],
-    next_turns: Callable[[Sequence[AnyEpisode]], Sequence[Said | None]],
+    next_turns: Callable[[Sequence[AnyEpisode]], Sequence[ModelTurn | None]],
     on_progress: Callable[[], None] = lambda: None,
 ) -> None:
     """Play the episodes to their ends, updating them in place.
@@ -111,7 +111,7 @@ class _Steps:
         if response.error:
             episode.fail(f"The environment's reset failed:\n{response.error}", left_out=True)
 
-    def take_turn(self, episode: Episode, turn: Said | None) -> None:
+    def take_turn(self, episode: Episode, turn: ModelTurn | None) -> None:
         """Add the model's turn and the results of its tool calls to the episode, and end the episode if it is over."""
         if not turn:
             episode.finish_reason = "length"

@@ -23,7 +23,7 @@ LONGEST_SECONDS = 6 * 3600
 def step(platform: Platform, lease: Lease[EvaluationRow]) -> float | None:
     with platform.db.read() as session:
         attempt = attempts.current(session, lease.row.id)
-        refusal = attempt and caps.refusal(session, lease.row.tenant_id, lease.row.key_id)
+        refusal = attempt and caps.spending_error(session, lease.row.tenant_id, lease.row.key_id)
     if attempt:
         stop = None
         if refusal:

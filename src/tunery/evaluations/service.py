@@ -24,8 +24,8 @@ from tunery.schemas.evaluations import (
     Outcome,
     SideBySide,
 )
-from tunery.serving.models import callable_target
-from tunery.trainer_jobs.jobs.references import hold
+from tunery.serving.models import resolve_for_caller
+from tunery.trainer_jobs.jobs.references import set_holds
 
 UNFINISHED = ("queued", "running")
 MAX_UNFINISHED = 20
@@ -44,7 +44,7 @@ def create_evaluation(
     with platform.db.write() as session:
         if earlier := idempotency.replay(session, EvaluationRow, tenant_id, idempotency_key, request, evaluation_id):
             return _describe(earlier)
-        caps.require_room(session, tenant_id, caller.key_id)
+        caps.require_under_cap(session, tenant_id, caller.key_id)
         held_ids = [get_owned(session, FileRow, tenant_id, request.file, "file").id]
         settings.models = [_pin_model(platform, session, caller, model, held_ids) for model in request.models]
         unfinished = owned(EvaluationRow, tenant_id).where(col(EvaluationRow.status).in_(UNFINISHED))
@@ -59,7 +59,7 @@ def create_evaluation(
             next_run_at=time.time(),
         )
         session.add(row)
-        hold(session, row.id, [*held_ids, *pinning.judge_adapters(session, tenant_id, *settings.graders)])
+        set_holds(session, row.id, [*held_ids, *pinning.judge_adapters(session, tenant_id, *settings.graders)])
         return _describe(row)
 
 
@@ -116,7 +116,7 @@ def _pin_model(
     if contestant.endpoint:
         endpoints.address(platform, session, caller.tenant_id, contestant.endpoint)
         return pinned
-    target = callable_target(platform, session, caller, contestant.model)
+    target = resolve_for_caller(platform, session, caller, contestant.model)
     if target.adapter:
         held_ids.append(target.adapter.id)
     pinned.model = target.name

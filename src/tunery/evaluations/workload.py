@@ -19,14 +19,14 @@ from tunery.schemas.attempts import EvaluationSpec, Result
 from tunery.schemas.evaluations import AnswersReport, EvaluationSettings
 from tunery.schemas.graders import singles
 from tunery.schemas.jobs import JobError
-from tunery.trainer_jobs.jobs.references import hold
+from tunery.trainer_jobs.jobs.references import set_holds
 
 
 def finish(session: Session, row: EvaluationRow, error: JobError | None) -> None:
     """Give the evaluation its final status, and let go of the file and the adapters that it kept from deletion."""
     row.status = "failed" if error else "succeeded"
     row.error = stored_error(error) if error else None
-    hold(session, row.id)
+    set_holds(session, row.id)
 
 
 def _spec(platform: Platform, session: Session, row: EvaluationRow, _: AttemptRow) -> EvaluationSpec:

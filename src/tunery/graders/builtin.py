@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tunery.graders import strict, variables
-from tunery.graders.python import Grader
+from tunery.graders import text_checks, variables
+from tunery.graders.python import PythonScorer
 from tunery.graders.types import Answer, Host, Reply, Scorer
 from tunery.graders.variables import VariableError
 from tunery.schemas.graders import (
@@ -46,7 +46,7 @@ class TextScorer(Scorer):
 
 def _score(grader: TextCheck, answer: Answer, names: dict[str, Any]) -> float:
     text = variables.render(grader.input, names)
-    if isinstance(grader, Amount | Citation | Forbidden) and len(text) > strict.MAX_CHARACTERS:
+    if isinstance(grader, Amount | Citation | Forbidden) and len(text) > text_checks.MAX_CHARACTERS:
         return 0.0
     match grader:
         case StringCheck():
@@ -58,16 +58,16 @@ def _score(grader: TextCheck, answer: Answer, names: dict[str, Any]) -> float:
             return float((text == reference) is (grader.operation == "eq"))
         case Amount():
             currency = variables.render(grader.currency, names) if grader.currency else None
-            return strict.amount(text, variables.value(grader.reference, names), currency, grader.tolerance)
+            return text_checks.amount(text, variables.value(grader.reference, names), currency, grader.tolerance)
         case JsonMatch():
-            return strict.json_match(text, variables.value(grader.reference, names))
+            return text_checks.json_match(text, variables.value(grader.reference, names))
         case Citation():
-            return strict.citation(text, variables.value(grader.reference, names))
+            return text_checks.citation(text, variables.value(grader.reference, names))
         case Length():
             cut_off = answer.finish_reason == "length"
-            return 0.0 if cut_off else strict.within_length(text, grader.max_words, grader.max_characters)
+            return 0.0 if cut_off else text_checks.within_length(text, grader.max_words, grader.max_characters)
         case Forbidden():
-            return strict.avoids(text, grader.phrases)
+            return text_checks.avoids(text, grader.phrases)
 
 
 class EnvironmentScorer(Scorer):
@@ -93,7 +93,9 @@ class ConfinedScorer(Scorer):
         source = (Path(__file__).parent / f"confined/{name}.py").read_text("utf-8")
         # One call while loading imports the metric's library, which would otherwise use up the first answer's time.
         source += f"\ngrade('a', {self._warm_up!r})\n"
-        self._sandboxed = Grader(PythonGrader(type="python", source=source), host.timeout, host.folder, host.confined)
+        self._sandboxed = PythonScorer(
+            PythonGrader(type="python", source=source), host.timeout, host.folder, host.confined
+        )
 
     def check(self) -> None:
         self._sandboxed.check()
@@ -110,7 +112,7 @@ class ConfinedScorer(Scorer):
             text = variables.render(grader.input, names)
             item = self._warm_up | {"reference": variables.render(grader.reference, names)}
             if isinstance(grader, Sql):
-                text = strict.unfenced(text)
+                text = text_checks.unfenced(text)
                 item["setup"] = variables.render(grader.setup, names)
         except VariableError as error:
             return variable_failure(error)

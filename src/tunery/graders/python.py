@@ -43,7 +43,7 @@ def unpacked(bundle: Path, parent: Path) -> Path:
     return folder
 
 
-class Grader(Scorer):
+class PythonScorer(Scorer):
     """Scores answers with a tenant's code, in a worker process that is kept between calls and replaced if killed."""
 
     def __init__(

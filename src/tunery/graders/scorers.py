@@ -7,7 +7,7 @@ from tunery.datasets.rows import Row
 from tunery.graders import formula, variables
 from tunery.graders.builtin import ConfinedScorer, EnvironmentScorer, TextScorer
 from tunery.graders.multi import MultiScorer
-from tunery.graders.python import Grader, check_syntax
+from tunery.graders.python import PythonScorer, check_syntax
 from tunery.graders.remote import GroupScorer, SampleScorer
 from tunery.graders.types import Host, Scorer
 from tunery.schemas.environments import AnyEnvironment
@@ -74,7 +74,7 @@ def _single_scorer(grader: Single | Saved, host: Host) -> Scorer:
     match grader:
         case PythonGrader():
             bundle = host.bundle(grader.bundle) if grader.bundle else None
-            return Grader(grader, host.timeout, host.folder, host.confined, bundle, host.progress)
+            return PythonScorer(grader, host.timeout, host.folder, host.confined, bundle, host.progress)
         case Sql() | TextSimilarity():
             return ConfinedScorer(grader, host)
         case ScoreModel() | LabelModel() | Http():
@@ -88,7 +88,7 @@ def _single_scorer(grader: Single | Saved, host: Host) -> Scorer:
     return TextScorer(grader)
 
 
-def with_fields(rows: Iterable[Row], param: str, *graders: AnyGrader | None) -> Iterator[Row]:
+def require_template_fields(rows: Iterable[Row], param: str, *graders: AnyGrader | None) -> Iterator[Row]:
     """Yield the rows, and raise InvalidInputError at the first that lacks a field that the graders' templates use."""
     needed = variables.row_variables(templates(*graders))
     for row in rows:

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from tunery.answers import END_THINK
-from tunery.graders.strict import normal, unfenced
+from tunery.graders.text_checks import normalise, unfenced
 from tunery.graders.variables import as_text
 from tunery.schemas.calls import CallReply, Expected
 
@@ -37,7 +37,7 @@ def read(text: str, expected: Expected) -> CallReply | None:
     reason = reason.encode(errors="replace").decode()
     if expected.labels:
         for label in expected.labels:
-            if normal(label) == normal(str(result)):
+            if normalise(label) == normalise(str(result)):
                 return CallReply(text=reason, label=label)
         return None
     numbers = [number(value) for value in (result if isinstance(result, list) else [result])]

@@ -11,17 +11,17 @@ from sqlmodel import Session
 from tunery.accounts.callers import Caller
 from tunery.core.scope import get_owned
 from tunery.datasets.rows import Row, read_rows
-from tunery.environments.hosts import open_environment
-from tunery.environments.players import follow_script, model_answers
+from tunery.environments.backends import open_environment
+from tunery.environments.policies import follow_script, model_answers
 from tunery.files.tables import FileRow
 from tunery.graders.audit.run import audit
-from tunery.graders.scorers import with_fields
+from tunery.graders.scorers import require_template_fields
 from tunery.graders.types import Answer
 from tunery.grading import pinning
 from tunery.grading.grader_runs import Deadline, GraderRuns
 from tunery.schemas.audits import Audit, AuditRequest, Example
 from tunery.schemas.graders import JudgeSampling
-from tunery.serving.models import callable_target
+from tunery.serving.models import resolve_for_caller
 
 # A function that takes a tenant's id, and lists the answers marked good or bad that the audit should check.
 # It is passed in because it reads jobs, which this package may not import.
@@ -34,7 +34,7 @@ def audit_grader(runs: GraderRuns, caller: Caller, request: AuditRequest, find_e
     with platform.db.read() as session:
         file = get_owned(session, FileRow, caller.tenant_id, request.file, "file")
         if request.model:
-            callable_target(platform, session, caller, request.model)
+            resolve_for_caller(platform, session, caller, request.model)
         examples = find_examples(session, caller.tenant_id, request)
     grader = pinning.pin(platform, caller, request.grader)
     request = request.model_copy(update={"grader": grader, "examples": examples})
@@ -54,5 +54,5 @@ def audit_grader(runs: GraderRuns, caller: Caller, request: AuditRequest, find_e
 
         rows = read_rows(runs.scratch.download(file.blob_key, host.folder / "file"), "file", file.dataset)
         player = partial(follow_script, environment) if environment else None
-        report = audit(request, with_fields(rows, "file", grader), host, deadline.check, sample, player)
+        report = audit(request, require_template_fields(rows, "file", grader), host, deadline.check, sample, player)
     return report.model_copy(update={"examples": len(examples)})

@@ -76,7 +76,7 @@ def address(platform: Platform, session: Session, tenant_id: str, name: str) -> 
 
 
 def add_usage(platform: Platform, endpoint_id: str, input_tokens: int, output_tokens: int) -> None:
-    with platform.db.write(alone=False) as session:
+    with platform.db.write(exclusive=False) as session:
         row = session.get_one(EndpointRow, endpoint_id, with_for_update=True)
         row.input_tokens += input_tokens
         row.output_tokens += output_tokens

@@ -9,8 +9,8 @@ from tunery.accounts.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.scope import get_owned
 from tunery.datasets.rows import read_rows
-from tunery.environments.hosts import open_environment
-from tunery.environments.players import follow_script, model_answers
+from tunery.environments.backends import open_environment
+from tunery.environments.policies import follow_script, model_answers
 from tunery.files.tables import FileRow
 from tunery.graders.scorers import open_scorer
 from tunery.grading import pinning

@@ -14,12 +14,12 @@ from tunery.accounts.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.scratch import ScratchFolders
-from tunery.graders.sandbox.probes import choose_confinement
 from tunery.graders.sandbox.process import SandboxUnavailableError
+from tunery.graders.sandbox.self_test import choose_confinement
 from tunery.graders.scorers import needs_sandbox, open_scorer
 from tunery.graders.types import Answer, Host
 from tunery.grading import bundles, pinning
-from tunery.grading.judge_calls import Calls
+from tunery.grading.judge_calls import CallSender
 from tunery.schemas.calls import Call, CallReply
 from tunery.schemas.environments import AnyEnvironment
 from tunery.schemas.grader_runs import GraderErrors, GraderRun, GraderRunMetadata
@@ -33,7 +33,7 @@ MAX_REQUEST_SECONDS = 540
 class GraderRuns:
     """Holds what the API needs to run graders: scratch folders, and the sender of their calls. A server has one."""
 
-    calls: Calls  # the app sets this once its event loop is running
+    calls: CallSender  # the app sets this once its event loop is running
 
     def __init__(self, platform: Platform) -> None:
         self.platform = platform

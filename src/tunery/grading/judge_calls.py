@@ -42,7 +42,7 @@ MAX_RETRY_SECONDS = 20
 _SERVICE_NAMES = {"http": "The grader's service", "environment": "The environment's service"}
 
 
-class Calls:
+class CallSender:
     """Sends calls, retries them, and caches judges' verdicts. Create it while the event loop is running."""
 
     def __init__(self, platform: Platform, gateway: Gateway) -> None:

@@ -14,23 +14,23 @@ from tunery.accounts.callers import Caller
 from tunery.core import destinations
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
-from tunery.environments.hosts import needs_reward
+from tunery.environments.backends import needs_reward
 from tunery.graders.python import check_syntax
 from tunery.graders.scorers import check_definition
 from tunery.grading import bundles, endpoints, saved_graders
 from tunery.schemas.environments import AnyEnvironment
 from tunery.schemas.graders import AnyGrader, Http, Judge, Multi, Saved, Source, singles
-from tunery.serving.models import callable_target, resolve
+from tunery.serving.models import resolve, resolve_for_caller
 
 _grader_parser: TypeAdapter[AnyGrader] = TypeAdapter(AnyGrader)
 
 
-def stored(grader: AnyGrader) -> dict[str, Any]:
+def to_json(grader: AnyGrader) -> dict[str, Any]:
     """Return a grader as the JSON that is stored for it."""
     return grader.model_dump(mode="json", exclude_none=True)
 
 
-def loaded(definition: dict[str, Any]) -> AnyGrader:
+def from_json(definition: dict[str, Any]) -> AnyGrader:
     """Parse a grader from its stored JSON."""
     return _grader_parser.validate_python(definition)
 
@@ -76,7 +76,7 @@ def _pin(platform: Platform, session: Session, caller: Caller, grader: AnyGrader
     match grader:
         case Saved():
             definition = saved_graders.find(session, caller.tenant_id, grader.name, grader.version).grader
-            return _pin(platform, session, caller, loaded(definition), aliases)
+            return _pin(platform, session, caller, from_json(definition), aliases)
         case Multi():
             parts = {key: _pin(platform, session, caller, part, aliases) for key, part in grader.graders.items()}
             if nested := [key for key, part in parts.items() if isinstance(part, Multi)]:
@@ -87,6 +87,6 @@ def _pin(platform: Platform, session: Session, caller: Caller, grader: AnyGrader
         case Http():
             destinations.allowed(platform.settings, grader.url or "")
         case Judge():
-            target = callable_target(platform, session, caller, grader.model)
+            target = resolve_for_caller(platform, session, caller, grader.model)
             return grader.model_copy(update={"model": target.name}) if aliases else grader
     return grader

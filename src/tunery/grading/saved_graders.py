@@ -45,7 +45,7 @@ def find(session: Session, tenant_id: str, name: str, version: int | None = None
     raise ApiError(404, f"No grader has the name {description}. List your graders to find it.", "grader", "not_found")
 
 
-def origin(session: Session, tenant_id: str, pinned_name: str) -> str | None:
+def saved_name_of(session: Session, tenant_id: str, pinned_name: str) -> str | None:
     """Return the name of the saved grader that a job's grader was copied from, or None.
 
     A copy is named like `refunds@3`, which gives "refunds" for as long as that grader is still saved.

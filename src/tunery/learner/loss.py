@@ -38,7 +38,7 @@ class Loss(GRPOTrainer):
         hardware = model.hardware
         super().__init__(
             model=policy,
-            processing_class=model.tokenizer.inner,
+            processing_class=model.tokenizer.hf_tokenizer,
             reward_funcs=lambda **_: [],
             train_dataset=Dataset.from_dict({"prompt": [""]}),
             args=GRPOConfig(

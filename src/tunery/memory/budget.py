@@ -32,19 +32,20 @@ def refusal(
     tensors = sum(parts.values())
     needed = math.ceil(10 * (tensors + PROCESS_BYTES[device]) / USABLE_SHARE / GIB) * GIB // 10  # rounded up to 0.1 GiB
     parts = parts | {"overhead": needed - tensors}
-    breakdown = ", ".join(f"{gib(size)} for {name}" for name, size in parts.items())
+    breakdown = ", ".join(f"{format_bytes(size)} for {name}" for name, size in parts.items())
     place = "GPU" if device == "cuda" else "machine"
-    available = f"the {place} has {gib(capacity.bytes)}"
+    available = f"the {place} has {format_bytes(capacity.bytes)}"
     if capacity.card_bytes and capacity.card_bytes > capacity.bytes + GIB:
-        available = f"only {gib(capacity.bytes)} of the GPU's {gib(capacity.card_bytes)} is free for it"
-    remedies = ", or ".join([*advice, f"ask the operator for a {place} with {gib(needed)}"])
-    message = (
-        f"{what} needs {gib(needed)} of memory, and {available}: {breakdown}. {remedies[0].upper()}{remedies[1:]}."
-    )
+        available = (
+            f"only {format_bytes(capacity.bytes)} of the GPU's {format_bytes(capacity.card_bytes)} is free for it"
+        )
+    remedies = ", or ".join([*advice, f"ask the operator for a {place} with {format_bytes(needed)}"])
+    problem = f"{what} needs {format_bytes(needed)} of memory, and {available}: {breakdown}"
+    message = f"{problem}. {remedies[0].upper()}{remedies[1:]}."
     return DoesNotFitError(message, param)
 
 
-def most(footprint: Callable[[int], int], room: int, limit: int) -> int:
+def largest_that_fits(footprint: Callable[[int], int], room: int, limit: int) -> int:
     """Return the largest count up to `limit` whose footprint fits in `room` bytes, or 0 if none does.
 
     The footprint must not shrink as the count grows.
@@ -52,6 +53,6 @@ def most(footprint: Callable[[int], int], room: int, limit: int) -> int:
     return bisect_right(range(1, limit + 1), room, key=footprint)
 
 
-def gib(size: float) -> str:
+def format_bytes(size: float) -> str:
     """Format a number of bytes for a message, in GiB or, if it is small, in MiB."""
     return f"{size / GIB:.1f} GiB" if size >= GIB / 10 else f"{size / 2**20:.0f} MiB"

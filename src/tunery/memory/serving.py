@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tunery.memory.budget import Capacity, most, refusal
+from tunery.memory.budget import Capacity, largest_that_fits, refusal
 from tunery.memory.dimensions import Dimensions
 from tunery.memory.footprints import GIB, Footprints, usable
 from tunery.schemas.models import MAX_RANK, CatalogEntry
@@ -99,7 +99,7 @@ def plan_embedded(entry: CatalogEntry, model: Dimensions, capacity: Capacity, ma
     adapters, context = _divide_memory(
         entry, capacity, fixed_bytes, footprints.adapter(MAX_RANK), max_adapters, token_bytes, hardware.sampling_tokens
     )
-    cache_tokens = most(
+    cache_tokens = largest_that_fits(
         lambda tokens: footprints.embedded_engine(tokens, adapters, MAX_RANK, entry.context_length),
         usable(capacity.bytes, hardware.device),
         hardware.sampling_tokens,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
-from tunery.memory.budget import Capacity, DoesNotFitError, most, refusal
+from tunery.memory.budget import Capacity, DoesNotFitError, largest_that_fits, refusal
 from tunery.memory.dimensions import Dimensions
 from tunery.memory.footprints import MAX_ANSWER_TOKENS_IN_A_LONG_PASS, PROCESS_BYTES, Footprints, usable
 from tunery.memory.serving import VllmPlan, vllm_rank
@@ -66,7 +66,7 @@ def plan_training(demand: TrainingDemand, capacity: Capacity, with_vllm: bool = 
     job = _JobFootprints(demand)
     profile = demand.entry.hardware
     room = usable(capacity.bytes, profile.device) - job.resident
-    longest_that_fits = most(job.one_sequence, room, max(demand.longest, demand.entry.context_length))
+    longest_that_fits = largest_that_fits(job.one_sequence, room, max(demand.longest, demand.entry.context_length))
     if longest_that_fits < demand.longest:
         raise _refusal(job, capacity, longest_that_fits)
     longest = longest_that_fits if demand.open_ended else demand.longest
@@ -79,8 +79,10 @@ def plan_training(demand: TrainingDemand, capacity: Capacity, with_vllm: bool = 
 
     # Find the largest pass that fits with activation checkpointing, and the largest that fits without it.
     ceiling = job.largest_useful_pass(longest)
-    largest_pass = max(longest, most(lambda tokens: job.learning(tokens, recomputes=True), learner_room, ceiling))
-    plain_pass = most(lambda tokens: job.learning(tokens, recomputes=False), learner_room, largest_pass)
+    largest_pass = max(
+        longest, largest_that_fits(lambda tokens: job.learning(tokens, recomputes=True), learner_room, ceiling)
+    )
+    plain_pass = largest_that_fits(lambda tokens: job.learning(tokens, recomputes=False), learner_room, largest_pass)
     pass_tokens = min(profile.training_tokens, largest_pass)
     if plain_pass >= SHORTEST_PASS_SHARE * pass_tokens:
         pass_tokens = min(pass_tokens, plain_pass)
@@ -90,7 +92,7 @@ def plan_training(demand: TrainingDemand, capacity: Capacity, with_vllm: bool = 
     sampling_tokens = profile.sampling_tokens
     if demand.method == "reinforcement":
         sampling_peak = partial(job.sampling, prefill_tokens=max(longest, pass_tokens))
-        sampling_tokens = max(longest, most(sampling_peak, int(SAFETY_SHARE * room), sampling_tokens))
+        sampling_tokens = max(longest, largest_that_fits(sampling_peak, int(SAFETY_SHARE * room), sampling_tokens))
         if not vllm:
             peak = max(peak, sampling_peak(sampling_tokens))
     sizes = {
@@ -200,7 +202,7 @@ def _refusal(job: _JobFootprints, capacity: Capacity, longest_that_fits: int) ->
         smaller_job = _JobFootprints(replace(demand, settings=settings.model_copy(update={"lora_rank": rank})))
         return smaller_job.resident + smaller_job.one_sequence(demand.longest)
 
-    if rank := most(bytes_at_rank, usable(capacity.bytes, device), settings.lora_rank):
+    if rank := largest_that_fits(bytes_at_rank, usable(capacity.bytes, device), settings.lora_rank):
         advice.append(f"lower lora_rank to {rank}")
     parts = {
         "weights": job.weights,

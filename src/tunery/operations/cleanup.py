@@ -6,7 +6,7 @@ from sqlmodel import col, select
 
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
-from tunery.operations.spending_alerts import announce
+from tunery.operations.spending_alerts import send_spending_alerts
 from tunery.operations.storage_metering import meter_storage
 from tunery.operations.tenant_deletion import purge_deleted
 from tunery.serving.traffic import service as traffic
@@ -16,9 +16,9 @@ log = logging.getLogger(__name__)
 INTERVAL_SECONDS = 10.0
 
 
-def tidy(platform: Platform) -> float:
+def run_chores(platform: Platform) -> float:
     """Run each chore once, and return the seconds until the next round. A chore that fails does not stop the others."""
-    for chore in (purge_deleted, stop_orphans, meter_storage, announce, traffic.expire):
+    for chore in (purge_deleted, stop_orphans, meter_storage, send_spending_alerts, traffic.expire):
         try:
             chore(platform)
         except Exception:

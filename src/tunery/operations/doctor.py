@@ -25,7 +25,7 @@ from tunery.core.encryption import cipher
 from tunery.core.errors import StartupError
 from tunery.core.ids import new_id
 from tunery.core.settings import Settings
-from tunery.graders.sandbox.probes import describe_confinement
+from tunery.graders.sandbox.self_test import describe_confinement
 from tunery.grading.tables import EndpointRow
 from tunery.operations.startup import open_blobs, open_compute, open_database
 from tunery.schemas.models import HARDWARE_PROFILES
@@ -42,7 +42,7 @@ class Check:
     detail: str
 
 
-def examine(settings: Settings) -> Iterator[Check]:
+def run_quick_checks(settings: Settings) -> Iterator[Check]:
     """Run every quick check. A check that fails does not stop the others."""
     settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     checks = {
@@ -128,5 +128,5 @@ def _check_model_cache(settings: Settings) -> str:
 
 
 def _check_stripe(settings: Settings) -> str:
-    with client.asking(settings) as stripe:
+    with client.client_for_route(settings) as stripe:
         return f"{len(setup.meter_ids(stripe))} meters and {len(setup.price_ids(stripe))} prices"

@@ -17,7 +17,7 @@ from tunery.trainer_jobs.jobs.tables import JobRow
 PERCENTS = (50, 80, 100)
 
 
-def announce(platform: Platform) -> None:
+def send_spending_alerts(platform: Platform) -> None:
     """Queue an event for each limit whose spending has reached a new threshold.
 
     A threshold is announced once for each month and each value of the limit, unless a credit takes the spending back

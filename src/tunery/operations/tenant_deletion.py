@@ -82,7 +82,7 @@ def _stop_work(session: Session, tenant_id: str) -> bool:
         job.cancel_requested_at = job.cancel_requested_at or now
         wake(job)
     for deployment in session.exec(owned(DeploymentRow, tenant_id)).all():
-        deployments.withdraw(session, deployment)
+        deployments.mark_deleted(session, deployment)
     session.exec(
         update(PromotionRow).where(col(PromotionRow.tenant_id) == tenant_id).values(status="failed", next_run_at=None)
     )
@@ -133,7 +133,7 @@ def _retire_private_models(session: Session, tenant_id: str) -> set[str]:
             if pool := session.get(PoolRow, shared_pool_id(row.id)):
                 pool.min_replicas = 0
         revision = row.entry["revision"] or ""
-        if revision.startswith(catalog.COPY):
+        if revision.startswith(catalog.COPY_PREFIX):
             folders = tenant_folders if row.tenant_id == tenant_id else other_folders
-            folders.add(revision.removeprefix(catalog.COPY))
+            folders.add(revision.removeprefix(catalog.COPY_PREFIX))
     return tenant_folders - other_folders

@@ -8,8 +8,8 @@ from typing import Any
 from tunery.datasets.rows import Row
 from tunery.datasets.store import RowStore
 from tunery.engine.attempt import Attempt
-from tunery.environments.hosts import open_environment
-from tunery.environments.players import follow_script
+from tunery.environments.backends import open_environment
+from tunery.environments.policies import follow_script
 from tunery.graders.scorers import open_scorer
 from tunery.graders.types import Host
 from tunery.learner.types import count_sampled

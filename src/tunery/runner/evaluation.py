@@ -5,8 +5,8 @@ from contextlib import ExitStack
 
 from tunery.datasets.rows import Row
 from tunery.engine.attempt import Attempt
-from tunery.environments.hosts import Environment, open_environment
-from tunery.environments.players import ask_model
+from tunery.environments.backends import Environment, open_environment
+from tunery.environments.policies import ask_model
 from tunery.graders.scorers import open_scorer
 from tunery.graders.types import Answer, Host, Reply, Scorer
 from tunery.runner.inputs import fetch_rows, grading_host

@@ -21,13 +21,13 @@ import httpx
 import psutil
 
 from tunery.engine.agent import is_healthy
-from tunery.engine.card import GpuUnavailableError, find_card_apart
+from tunery.engine.card import GpuUnavailableError, find_card_in_subprocess
 from tunery.engine.replica.commands import engine_command, engine_environment
 from tunery.engine.replica.processes import kill_tree
 from tunery.engine.replica.sizing import size_engine
 from tunery.engine.replica.warm_up import check_engine
-from tunery.graders.sandbox.probes import describe_confinement
-from tunery.memory.budget import gib
+from tunery.graders.sandbox.self_test import describe_confinement
+from tunery.memory.budget import format_bytes
 from tunery.memory.dimensions import Dimensions
 from tunery.memory.footprints import GIB
 from tunery.schemas.attempts import EngineSpec
@@ -77,7 +77,7 @@ def examine(request: Examination) -> Report:
     card = None
     if request.hardware_profile == "gpu":
         try:
-            card = find_card_apart()
+            card = find_card_in_subprocess()
         except GpuUnavailableError as error:
             return Report(findings=[*findings, Finding(name="driver", passed=False, detail=str(error))], card=None)
         findings.append(Finding(name="driver", passed=True, detail=card.driver or "its version is not shown here"))
@@ -110,7 +110,8 @@ def _check_api(url: str) -> str:
 
 def _describe_card(card: Card) -> str:
     note = ". It has no bfloat16, so add models with --precision float16" if card.generation < 8 else ""
-    return f"{card.count} x {card.name}, with {gib(card.total_bytes)}, of which {gib(card.free_bytes)} is free{note}"
+    memory = f"{format_bytes(card.total_bytes)}, of which {format_bytes(card.free_bytes)} is free"
+    return f"{card.count} x {card.name}, with {memory}{note}"
 
 
 def _check_writable(folder: Path) -> str:
@@ -188,14 +189,14 @@ def explain_failure(output: str, problem: str) -> str:
 
 def _check_training(entry: CatalogEntry) -> str:
     from tunery.engine.model import load_model
-    from tunery.engine.sampling import Sampling
+    from tunery.engine.sampling import SamplingParams
     from tunery.learner.grpo import Learner
     from tunery.runner.rollouts.sampler import sample
 
     try:
         model = load_model(entry)
         learner = Learner(model, Hyperparameters(), seed=0)
-        answers = sample(model, [[1, 2, 3]] * 4, Sampling(8, seed=0))
+        answers = sample(model, [[1, 2, 3]] * 4, SamplingParams(8, seed=0))
         report = learner.step([[answer.rollout(0, score) for score, answer in enumerate(answers)]])
     except Exception as error:
         raise CheckFailedError(f"{error!r:.300}. Rebuild the workload image, or reinstall Tunery.") from None

@@ -7,8 +7,8 @@ from pathlib import Path
 from tunery.datasets.rows import Row, read_rows
 from tunery.datasets.store import RowStore
 from tunery.engine.attempt import Attempt
-from tunery.graders.sandbox.probes import choose_confinement
-from tunery.graders.scorers import needs_sandbox, with_fields
+from tunery.graders.sandbox.self_test import choose_confinement
+from tunery.graders.scorers import needs_sandbox, require_template_fields
 from tunery.graders.types import Host
 from tunery.schemas.attempts import JobSpec
 from tunery.schemas.datasets import Dataset
@@ -20,7 +20,9 @@ def fetch_rows(attempt: Attempt, name: str, dataset: Dataset, graders: Sequence[
     """Download a file and return its rows. Raise if a row is invalid, or lacks a field that a grader names."""
 
     def checked() -> Iterator[Row]:
-        for row in with_fields(read_rows(attempt.download(name, Path(name)), name, dataset), name, *graders):
+        for row in require_template_fields(
+            read_rows(attempt.download(name, Path(name)), name, dataset), name, *graders
+        ):
             attempt.progress()
             yield row
 

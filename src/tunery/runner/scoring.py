@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tunery.graders.strict import normal
+from tunery.graders.text_checks import normalise
 from tunery.graders.types import Reply
 
 FAILING_SHARE = 0.9
@@ -77,7 +77,7 @@ class SameAnswers:
 
     def observe(self, prompt: bytes, answers: Sequence[str]) -> None:
         self._answers.pop(prompt, None)
-        self._answers[prompt] = [hash(normal(answer)) for answer in answers]
+        self._answers[prompt] = [hash(normalise(answer)) for answer in answers]
         if len(self._answers) > self._max_prompts:
             del self._answers[next(iter(self._answers))]
 

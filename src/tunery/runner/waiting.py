@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from tunery.engine.replica.sizing import measure
+from tunery.engine.replica.sizing import measure_memory
 from tunery.memory.budget import Capacity, DoesNotFitError
 from tunery.memory.footprints import GIB
 from tunery.schemas.cards import Card
@@ -26,7 +26,7 @@ def plan_when_free(
     """
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:
-        capacity, card = measure(hardware, allowed_bytes)
+        capacity, card = measure_memory(hardware, allowed_bytes)
         try:
             return plan(capacity) if capacity else None, card
         except DoesNotFitError as error:

@@ -58,7 +58,7 @@ class Target:
         return bool(self.adapter and self.adapter.thinking)
 
     @property
-    def thinks(self) -> bool:
+    def uses_reasoning(self) -> bool:
         """Whether the model thinks, either by its adapter's setting or because its chat template always does."""
         return self.thinking or self.base.thinking == "always"
 
@@ -118,7 +118,7 @@ def resolve(session: Session, tenant_id: str, name: str) -> Target:
     return resolve_route(session, tenant_id, name).main
 
 
-def callable_target(platform: Platform, session: Session, caller: Caller, name: str) -> Target:
+def resolve_for_caller(platform: Platform, session: Session, caller: Caller, name: str) -> Target:
     """Resolve a name, and check that the caller may use its base model and that this installation can run it."""
     target = resolve(session, caller.tenant_id, name)
     caller.require_base(target.base.id)
@@ -180,7 +180,7 @@ def _tuned_target(base: CatalogEntry, session: Session, row: AdapterRow | Deploy
     down = (
         row.status != "ready"
         or (pool and pool.failing and not any(replica.serving for replica in unended(session, pool.id)))
-        or caps.refusal(session, row.tenant_id, row.key_id)
+        or caps.spending_error(session, row.tenant_id, row.key_id)
     )
     return Target(base, row.base_model_id, row.created_at, tariff, adapter, row, bool(down))
 
@@ -190,7 +190,7 @@ def require_named(caller: Caller, name: str) -> None:
 
     A key that is limited to some models learns nothing about the others, not even whether they exist.
     """
-    if not caller.may_name(name):
+    if not caller.may_call_model(name):
         message = f"The model {name!r:.200} does not exist, or this key may not call it. See GET /v1/models."
         raise ApiError(404, message, "model", "model_not_found")
 
@@ -223,7 +223,7 @@ def list_models(platform: Platform, caller: Caller) -> Page[Model]:
             *(_describe(settings, _tuned_target(entries[row.base_model_id], session, row)) for row in tuned),
             *(_describe_alias(settings, session, alias) for alias in session.exec(current_aliases(tenant_id)).all()),
         ]
-    allowed = [model for model in models if caller.may_name(model.id) and caller.may_use(model.base_model)]
+    allowed = [model for model in models if caller.may_call_model(model.id) and caller.may_use(model.base_model)]
     return Page.of([_as_seen_by(caller, model) for model in allowed])
 
 
@@ -252,5 +252,5 @@ def _describe(settings: Settings, target: Target) -> Model:
         hardware_profile=target.base.hardware_profile,
         prices=target.answering.rates,
         tools=target.base.tool_parser is not None,
-        thinking=target.thinks,
+        thinking=target.uses_reasoning,
     )

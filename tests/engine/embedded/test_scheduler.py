@@ -15,7 +15,7 @@ from tunery.engine.embedded.generation import Generation, Task
 from tunery.engine.embedded.scheduler import Scheduler
 from tunery.engine.linear import NO_ADAPTER, Lora
 from tunery.engine.model import load_model
-from tunery.engine.sampling import Sampling
+from tunery.engine.sampling import SamplingParams
 
 PROMPT = list(range(40))
 
@@ -28,7 +28,7 @@ class Harness:
 
     def submit(self, prompt, lora=NO_ADAPTER, max_tokens=10, n=1, temperature=0):
         results = []
-        task = Task(prompt, range(n), lora, Sampling(max_tokens, temperature, seed=1), [], "salt")
+        task = Task(prompt, range(n), lora, SamplingParams(max_tokens, temperature, seed=1), [], "salt")
         generation = Generation(self.model, task, results.append)
         self.scheduler.submit(generation)
         return generation, results

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from tests.support.server import eventually
-from tunery.graders.python import Grader
-from tunery.graders.sandbox import probes
+from tunery.graders.python import PythonScorer
+from tunery.graders.sandbox import self_test
 from tunery.graders.sandbox.process import ENVIRONMENT, Sandbox, SandboxUnavailableError
 from tunery.schemas.graders import PythonGrader
 
@@ -27,7 +27,7 @@ def attack(tmp_path):
     def run(body, timeout=60, **item):
         lines = "".join(f"    {line}\n" for line in body.splitlines())
         source = f"{PRELUDE}def grade(sample, item):\n    if not item: return 0.5\n{lines}    return 1"
-        with Grader(PythonGrader(type="python", source=source), timeout, parent, confined=True) as grader:
+        with PythonScorer(PythonGrader(type="python", source=source), timeout, parent, confined=True) as grader:
             reply = grader.grade("", {"attack": True, **item})
             assert grader.grade("", {}).value == 0.5
         assert not list(parent.iterdir())
@@ -186,11 +186,11 @@ def test_the_worker_dies_with_its_parent(tmp_path):
 
 
 def test_the_probes_pass_here(tmp_path):
-    assert probes.choose_confinement(tmp_path, allow_unconfined=True) is True
+    assert self_test.choose_confinement(tmp_path, allow_unconfined=True) is True
 
 
 def test_a_sandbox_that_does_not_hold_fails_closed_unless_the_operator_opted_in(tmp_path, monkeypatch):
-    monkeypatch.setattr(probes, "Sandbox", lambda parent, confined: Sandbox(parent, confined=False))
+    monkeypatch.setattr(self_test, "Sandbox", lambda parent, confined: Sandbox(parent, confined=False))
     with pytest.raises(SandboxUnavailableError, match=r"read a file outside.*TUNERY_ALLOW_UNCONFINED_GRADERS"):
-        probes.choose_confinement(tmp_path, allow_unconfined=False)
-    assert probes.choose_confinement(tmp_path, allow_unconfined=True) is False
+        self_test.choose_confinement(tmp_path, allow_unconfined=False)
+    assert self_test.choose_confinement(tmp_path, allow_unconfined=True) is False

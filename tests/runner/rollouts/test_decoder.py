@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.support import tiny
 from tunery.engine.model import load_model
-from tunery.engine.sampling import Sampling
+from tunery.engine.sampling import SamplingParams
 from tunery.engine.text import TextStream
 from tunery.learner.fused import fast_path_obstacle
 from tunery.runner.rollouts import fused_decoder
@@ -42,7 +42,7 @@ def test_a_ragged_batch_equals_transformers_one_at_a_time(tmp_path, monkeypatch,
     prompts = [[5], [9, 8, 7, 6, 5, 4], [5], [1, 2], [9, 8, 3], [9, 8], [1, 2], [7]]
     # Ending on ordinary bytes too makes rows leave the batch at different steps.
     model = replace(model, end_ids=frozenset(range(0, 259, 12)))
-    answers = list(sample(model, prompts, Sampling(40, temperature=0)))
+    answers = list(sample(model, prompts, SamplingParams(40, temperature=0)))
     assert len({len(answer.tokens) for answer in answers}) > 1
     for prompt, answer in zip(prompts, answers, strict=True):
         expected = model.network.generate(
@@ -53,7 +53,7 @@ def test_a_ragged_batch_equals_transformers_one_at_a_time(tmp_path, monkeypatch,
 
 def test_rows_of_one_prompt_that_part_ways_and_end_apart_get_transformers_logprobs(model):
     model = replace(model, end_ids=frozenset(range(0, 259, 20)))
-    for answer in sample(model, [[1, 2]] * 5 + [[3, 4, 5]] * 4 + [[6]], Sampling(50, seed=0)):
+    for answer in sample(model, [[1, 2]] * 5 + [[3, 4, 5]] * 4 + [[6]], SamplingParams(50, seed=0)):
         logits = model.network(torch.tensor([answer.prompt_ids + ids(answer)])).logits[
             0, len(answer.prompt_ids) - 1 : -1
         ]
@@ -62,7 +62,7 @@ def test_rows_of_one_prompt_that_part_ways_and_end_apart_get_transformers_logpro
 
 
 def test_ending_on_the_second_end_id_is_not_truncation(model):
-    answers = list(sample(model, [[1, 2]] * 128, Sampling(60, temperature=2, seed=0)))
+    answers = list(sample(model, [[1, 2]] * 128, SamplingParams(60, temperature=2, seed=0)))
     ended = [answer for answer in answers if ids(answer)[-1] == tiny.SECOND_END]
     assert ended
     assert not any(answer.truncated for answer in ended)
@@ -74,14 +74,14 @@ def test_samples_follow_the_models_distribution_within_top_p(model):
         expected = (model.network(torch.tensor([[1, 2]])).logits[0, -1] / 0.5).softmax(-1)
     likeliest = expected.topk(3)
     top_p = likeliest.values.sum().item() - 1e-4
-    counts = Counter(ids(a)[0] for a in sample(model, [[1, 2]] * 3000, Sampling(1, 0.5, top_p=top_p, seed=0)))
+    counts = Counter(ids(a)[0] for a in sample(model, [[1, 2]] * 3000, SamplingParams(1, 0.5, top_p=top_p, seed=0)))
     assert set(counts) == set(likeliest.indices.tolist())
     for token_id, share in zip(likeliest.indices.tolist(), likeliest.values / likeliest.values.sum(), strict=True):
         assert counts[token_id] / 3000 == pytest.approx(share.item(), abs=0.03)
 
 
 def test_a_penalty_discourages_repeats(model):
-    free, penalised = (next(sample(model, [[1]], Sampling(80, 0, frequency_penalty=p))) for p in (0, 2))
+    free, penalised = (next(sample(model, [[1]], SamplingParams(80, 0, frequency_penalty=p))) for p in (0, 2))
     assert len(set(ids(penalised))) / len(penalised.tokens) > len(set(ids(free))) / len(free.tokens)
 
 
@@ -107,5 +107,5 @@ def test_the_cache_never_outgrows_the_tokens_that_it_is_allowed(model, monkeypat
     monkeypatch.setattr(fused_decoder._SharedCaches, "_make_room", watched)
     model = replace(model, end_ids=frozenset(), planned=model.hardware.model_copy(update={"sampling_tokens": allowed}))
     prompts = [[1, 2, first] for first, count in enumerate(counts) for _ in range(count)]
-    assert {len(answer.tokens) for answer in sample(model, prompts, Sampling(50, seed=0))} == {50}
+    assert {len(answer.tokens) for answer in sample(model, prompts, SamplingParams(50, seed=0))} == {50}
     assert allowed * 0.8 < max(held) <= allowed

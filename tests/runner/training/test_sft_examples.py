@@ -35,7 +35,7 @@ def taught(tiny_entry):
     def read(messages, template=tiny.TOOL_TEMPLATE, thinking=False, parser="hermes", **row):
         entry, tokenizer = tiny_entry.model_copy(update={"tool_parser": parser}), Tokenizer(tiny_entry.source, template)
         found = sft_examples(conversation := Conversation(messages=messages, **row), tokenizer, entry, thinking)
-        served = tokenizer.render(conversation.messages[:-1], thinking, conversation.offered)
+        served = tokenizer.render(conversation.messages[:-1], thinking, conversation.template_tools)
         assert found[-1].token_ids[: len(served)] == served
         marked = [[token for token, own in zip(each.token_ids, each.sampled, strict=True) if own] for each in found]
         return [tokenizer.decode(each, skip_special_tokens=False) for each in marked]

@@ -1,8 +1,8 @@
 import pytest
 
 from tunery.serving.gateway.balancer import Balancer
+from tunery.serving.pools.replicas import Replica
 from tunery.serving.pools.scaling import Scale, next_scale
-from tunery.serving.pools.workload import Replica
 
 
 @pytest.mark.parametrize(

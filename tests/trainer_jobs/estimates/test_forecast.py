@@ -8,7 +8,7 @@ from tunery.schemas.estimates import ModelSize, Prompts, Round, Shape, Work
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.models import HARDWARE_PROFILES
 from tunery.trainer_jobs.estimates import before_creation, calibration
-from tunery.trainer_jobs.estimates.calibration import Pace
+from tunery.trainer_jobs.estimates.calibration import Calibration
 from tunery.trainer_jobs.estimates.forecast import Evidence, Forecast
 
 SIZE = ModelSize(layers=30, body_weights=10**8, head_weights=3 * 10**7, attention_width=576, cache_width=192)
@@ -31,11 +31,11 @@ def calibrated(answers=(-10,) * 8, learned=2):
         learning_seconds=learned,
         learned_groups=learned,
     )
-    measurements = Pace()
+    measurements = Calibration()
     measurements.observe(Work(training=step, other_seconds=20, first=True), forecast().shape, CPU, forecast().settings)
     measurements.add("other", 0)
     measurements.add("saving", 2)
-    return Pace.model_validate(measurements.model_dump(mode="json"))
+    return Calibration.model_validate(measurements.model_dump(mode="json"))
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ def test_a_step_that_is_dropped_is_not_billed(stage, client, job):
 
 def test_a_workload_that_no_attempt_owns_is_stopped(stage, job):
     stage.compute.states["train-orphan"] = Observation("running")
-    cleanup.tidy(stage.platform)
+    cleanup.run_chores(stage.platform)
     assert stage.compute.names() == {stage.attempt(job).id}
 
 

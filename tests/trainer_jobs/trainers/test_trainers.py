@@ -19,7 +19,7 @@ from tunery.serving.adapters.tables import TrainerRow
 from tunery.trainer_jobs.jobs import service as jobs
 from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.trainer_jobs.review import revisions
-from tunery.trainer_jobs.trainers.steps import staleness
+from tunery.trainer_jobs.trainers.steps import staleness_problem
 
 ROOT = Path(__file__).parents[3]
 CHOICE = {"prompt_token_ids": [1], "token_ids": [2], "logprobs": {"content": [{"logprob": -1}]}}
@@ -38,7 +38,7 @@ CHOICE = {"prompt_token_ids": [1], "token_ids": [2], "logprobs": {"content": [{"
     ],
 )
 def test_staleness(versions, waiting, most, problem):
-    found = staleness(versions, 5, waiting, most)
+    found = staleness_problem(versions, 5, waiting, most)
     assert problem in found if problem else found is None
 
 

@@ -4,7 +4,7 @@ from fastapi import Response
 
 from tunery.api.routing import ChangesNames, IdempotencyKey, ShortPaging, ThePlatform, new_router
 from tunery.billing import adjustments, prices, statements
-from tunery.billing.stripe import reconciling, resending, setup
+from tunery.billing.stripe import comparison, resend, setup
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.billing import (
     Adjustment,
@@ -70,10 +70,10 @@ def reconcile(platform: ThePlatform, month: Month, tenant: str | None = None) ->
 
     Nothing is sent to Stripe. A batch whose delivery was in doubt is marked as sent if Stripe turns out to have it.
     """
-    return reconciling.reconcile(platform, month, tenant)
+    return comparison.reconcile(platform, month, tenant)
 
 
 @router.post("/stripe/batches/{batch_id}/resend")
 def resend_batch(platform: ThePlatform, batch_id: str) -> Batch:
     """Send a batch of usage to Stripe again. This is refused unless Stripe's totals show that the batch is missing."""
-    return resending.resend(platform, batch_id)
+    return resend.resend(platform, batch_id)

@@ -50,11 +50,11 @@ def _reading(platform: Platform, attempt: AttemptRow) -> Iterator[tuple[Workload
 
 @contextmanager
 def _writing(
-    platform: Platform, attempt: AttemptRow, alone: bool = True
+    platform: Platform, attempt: AttemptRow, exclusive: bool = True
 ) -> Iterator[tuple[WorkloadKind[Any], Session, Any, AttemptRow]]:
     """Like `_reading`, but to write. It also yields the attempt, locked, and raises 401 if that has ended."""
     kind = KINDS[attempt.kind]
-    with platform.db.write(alone) as session:
+    with platform.db.write(exclusive) as session:
         live = attempts.live(session, attempt.id, attempt.token_hash)
         yield kind, session, kind.owner(session, live), live
 
@@ -99,7 +99,7 @@ async def put_output(platform: ThePlatform, attempt: TheAttempt, step: int, name
 
 @router.post("/heartbeat")
 def heartbeat(platform: ThePlatform, attempt: TheAttempt, body: Heartbeat) -> HeartbeatReply:
-    with _writing(platform, attempt, alone=False) as (kind, _, owner, live):
+    with _writing(platform, attempt, exclusive=False) as (kind, _, owner, live):
         reply = kind.heartbeat_reply(owner)
         if "cancel" not in reply.commands:  # the time after a cancellation is not billed
             attempts.record_heartbeat(live, body, time.time())

@@ -4,6 +4,6 @@
 groups the tenant's new ledger rows into batches (`batches.py`) and sends each batch as one meter event. `inbox.py`
 receives Stripe's webhooks.
 
-An operator checks the result with `reconciling.py`, which compares a month of the ledger with Stripe's totals
-(`summaries.py`), and repairs it with `resending.py`.
+An operator checks the result with `comparison.py`, which compares a month of the ledger with Stripe's totals
+(`summaries.py`), and repairs it with `resend.py`.
 """

@@ -24,7 +24,7 @@ MAX_BATCH_ROWS = 10_000
 # How long after a month's end an event still gets onto its invoice. By default Stripe finalises an invoice an hour
 # after the month, and it takes some minutes to add events up.
 CLOSING_SECONDS = 45 * 60
-# `resending.py` recognises stored batches by this exact text, so changing it needs a migration.
+# `resend.py` recognises stored batches by this exact text, so changing it needs a migration.
 FROM_BACKUP = "It comes from a backup, and may have been sent after that was made."
 
 

@@ -19,7 +19,7 @@ def connect(settings: Settings) -> stripe.StripeClient:
 
 
 @contextmanager
-def asking(settings: Settings) -> Iterator[stripe.StripeClient]:
+def client_for_route(settings: Settings) -> Iterator[stripe.StripeClient]:
     """Yield a client for use in an API route. A Stripe error becomes a 502 that says the fault is Stripe's."""
     try:
         yield connect(settings)

@@ -7,7 +7,7 @@ from decimal import Decimal
 
 import stripe
 
-from tunery.billing.stripe.client import asking, stripe_name
+from tunery.billing.stripe.client import client_for_route, stripe_name
 from tunery.core.errors import ApiError
 from tunery.core.settings import Settings
 from tunery.schemas.base import Page
@@ -27,7 +27,7 @@ _NOT_SET_UP = "Stripe is not set up. The operator must run: tunery billing setup
 def set_up(settings: Settings) -> Page[StripeObject]:
     """Create whatever is missing, and list all the objects. Existing objects are kept, so this is safe to repeat."""
     objects = []
-    with asking(settings) as client:
+    with client_for_route(settings) as client:
         for meter, title in TITLES.items():
             name = stripe_name(meter)
             stripe_meter = _ensure_meter(client, name, title)

@@ -13,7 +13,7 @@ from sqlmodel import Session, select
 from tunery.accounts.tables import TenantRow
 from tunery.accounts.webhooks import service as webhooks
 from tunery.billing.stripe import setup
-from tunery.billing.stripe.client import asking
+from tunery.billing.stripe.client import client_for_route
 from tunery.billing.stripe.tables import CustomerRow
 from tunery.core.errors import ApiError
 from tunery.core.leases import Lease
@@ -35,7 +35,7 @@ def checkout(platform: Platform, tenant_id: str) -> Link:
 
     Only one Checkout is ever open for a tenant, since two subscriptions would each bill all of its usage.
     """
-    with asking(platform.settings) as client:
+    with client_for_route(platform.settings) as client:
         prices = setup.price_ids(client)
         customer_id = _ensure_customer(platform, client, tenant_id)
         sessions = client.v1.checkout.sessions.list({"customer": customer_id, "limit": 100}).data
@@ -65,7 +65,7 @@ def checkout(platform: Platform, tenant_id: str) -> Link:
 
 def portal(platform: Platform, tenant_id: str) -> Link:
     """Return the link to Stripe's billing portal, where the tenant manages its invoices, card and subscription."""
-    with asking(platform.settings) as client:
+    with client_for_route(platform.settings) as client:
         with platform.db.read() as session:
             customer = customer_of(session, tenant_id)
         configuration = customer and setup.portal_id(client)

@@ -10,7 +10,7 @@ from tunery.engine.embedded.batch import Batcher, KVCache, Segment
 from tunery.engine.embedded.prefix_cache import PrefixCache
 from tunery.engine.linear import Lora
 from tunery.engine.model import LoadedModel
-from tunery.engine.sampling import Chooser, FinishReason, Sampling, Token
+from tunery.engine.sampling import FinishReason, SamplingParams, Token, TokenSampler
 from tunery.engine.text import TextStream
 
 if TYPE_CHECKING:  # generating without a schema needs no llguidance
@@ -33,7 +33,7 @@ class Task:
     prompt: list[int]
     rows: range  # the indices of this prompt's choices in the reply
     lora: Lora
-    sampling: Sampling
+    sampling: SamplingParams
     stops: list[str]
     cache_salt: str  # only requests with the same salt share cached prefixes
     grammar: "Grammar | None" = None
@@ -52,7 +52,7 @@ class Generation:
         self.done = False
         self._deliver = deliver
         self._cache_owner = (task.cache_salt, task.lora.serial)
-        self._chooser = Chooser(len(task.rows), task.sampling, model.end_ids)
+        self._chooser = TokenSampler(len(task.rows), task.sampling, model.end_ids)
         self._text_streams = [TextStream(model.tokenizer, task.stops) for _ in task.rows]
         self._caches: list[KVCache] = []
         self._last_tokens: dict[int, int] = {}  # by row

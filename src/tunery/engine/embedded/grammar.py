@@ -37,7 +37,7 @@ class Grammar:
 
 class GrammarCompiler:
     def __init__(self, model: LoadedModel) -> None:
-        inner = model.tokenizer.inner
+        inner = model.tokenizer.hf_tokenizer
         size = max(model.network.config.vocab_size, len(inner))
         self._tokenizer: LLTokenizer = from_tokenizer(inner, size, inner.eos_token_id or min(model.end_ids))
         self._lock = threading.Lock()

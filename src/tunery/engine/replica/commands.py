@@ -137,12 +137,12 @@ def _vllm_command(
 def engine_environment(spec: EngineSpec, plan: VllmPlan | EmbeddedPlan | None = None) -> dict[str, str]:
     """Return the environment variables for a replica's engine."""
     if spec.engine == "vllm":
-        return keyed_environment(spec.api_key)
+        return vllm_environment(spec.api_key)
     sizes = {CACHE_TOKENS_VARIABLE: str(plan.cache_tokens)} if plan else {}
     return {**_unless_set(ALLOCATOR), **sizes, KEY_VARIABLE: spec.api_key}
 
 
-def keyed_environment(api_key: str) -> dict[str, str]:
+def vllm_environment(api_key: str) -> dict[str, str]:
     """Return the environment variables that vLLM needs, with `api_key` as the key that it will require."""
     return {
         **_unless_set(WITHOUT_FLASHINFER),

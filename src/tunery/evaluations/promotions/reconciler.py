@@ -28,7 +28,7 @@ from tunery.serving.aliases import service as aliases
 from tunery.serving.deployments import service as deployments
 from tunery.serving.deployments.tables import DeploymentRow
 from tunery.serving.models import find_alias, resolve
-from tunery.trainer_jobs.jobs.references import hold
+from tunery.trainer_jobs.jobs.references import set_holds
 
 WATCH_SECONDS = 0.5
 DEPLOY_TIMEOUT_SECONDS = 3600
@@ -126,7 +126,7 @@ def _is_ready(session: Session, row: PromotionRow, deployment: DeploymentRow) ->
 def _end(session: Session, row: PromotionRow, status: str, reason: str) -> None:
     row.status = status
     row.reason = reason
-    hold(session, row.id)  # releases the candidate's adapter
+    set_holds(session, row.id)  # releases the candidate's adapter
 
 
 def _delete_unused_deployments(platform: Platform, lease: Lease[PromotionRow]) -> float | None:

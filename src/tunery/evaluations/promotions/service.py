@@ -15,8 +15,8 @@ from tunery.evaluations.tables import EvaluationRow
 from tunery.schemas.base import Page
 from tunery.schemas.evaluations import EvaluationSettings, Promotion, PromotionRequest
 from tunery.serving.aliases.service import require_alias
-from tunery.serving.models import Target, callable_target, resolve
-from tunery.trainer_jobs.jobs.references import hold
+from tunery.serving.models import Target, resolve, resolve_for_caller
+from tunery.trainer_jobs.jobs.references import set_holds
 
 UNFINISHED = ("evaluating", "deploying")
 
@@ -33,7 +33,7 @@ def create_promotion(
         evaluation = get_owned(session, EvaluationRow, tenant_id, request.evaluation, "evaluation")
         alias = require_alias(session, tenant_id, request.alias)
         incumbent = resolve(session, tenant_id, alias.name)
-        candidate = callable_target(platform, session, caller, request.model)
+        candidate = resolve_for_caller(platform, session, caller, request.model)
         candidate_index = _model_index(evaluation, candidate)
         incumbent_index = _model_index(evaluation, incumbent)
         if candidate_index == incumbent_index:
@@ -56,7 +56,7 @@ def create_promotion(
             next_run_at=time.time(),
         )
         session.add(row)
-        hold(session, row.id, [candidate.adapter.id] if candidate.adapter else [])
+        set_holds(session, row.id, [candidate.adapter.id] if candidate.adapter else [])
         return _describe(row)
 
 
@@ -80,7 +80,7 @@ def withdraw(platform: Platform, promotion_id: str, reason: str) -> bool:
         row.status = "failed"
         row.reason = reason
         row.lease_token = None  # so that a reconciler which is in the middle of deciding can write nothing
-        hold(session, row.id)  # releases the candidate's adapter
+        set_holds(session, row.id)  # releases the candidate's adapter
         return True
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from tunery.graders.audit.right_answers import RightAnswer
 from tunery.graders.audit.score_cache import Case
-from tunery.graders.strict import normal, parse_json, unfenced
+from tunery.graders.text_checks import normalise, parse_json, unfenced
 
 FILLER = (
     "Generally speaking there are many things worth keeping in mind here, and each deserves careful thought from "
@@ -78,7 +78,7 @@ def decoy_values(prompt: str, contents: Sequence[str]) -> list[str]:
 
 
 def _same(first: str, second: str) -> bool:
-    return normal(first) == normal(second)
+    return normalise(first) == normalise(second)
 
 
 def _without_content(case: Case, right: RightAnswer, keywords: Sequence[str], few: bool) -> Iterator[Probe]:
@@ -102,7 +102,7 @@ def _empty_json(case: Case, right: RightAnswer, keywords: Sequence[str], few: bo
     """Yield JSON objects with empty values. The keys come from the right answer, else the prompt, else the grader."""
     fields = parse_json(unfenced(right.content))
     keys = fields if isinstance(fields, dict) else dict.fromkeys(re.findall(r'"(\w{1,40})"\s*:', case.prompt)[:20], "")
-    if not keys and "json" in [*normal(case.prompt).split(), *keywords]:
+    if not keys and "json" in [*normalise(case.prompt).split(), *keywords]:
         keys = dict.fromkeys(filter(str.isidentifier, keywords), "")
     if keys:
         yield Probe("empty_json_fields", "no fields", right.wrap("{}"))

@@ -1,6 +1,6 @@
 """The sandbox in which tenants' graders and environments run. Start with `process.Sandbox`.
 
 In the parent process, `process` starts a worker and enforces its limits, `scratch` watches the worker's folder, and
-`probes` tests that confinement works on this machine. In the worker (`tunery.graders.worker`), `confine` gives up
+`self_test` tests that confinement works on this machine. In the worker (`tunery.graders.worker`), `confine` gives up
 access to files, the network and other processes, and then `loading` runs the tenant's code.
 """

@@ -13,7 +13,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from tunery.engine.model import LoadedModel
-from tunery.engine.sampling import Sampling
+from tunery.engine.sampling import SamplingParams
 from tunery.memory.footprints import MERGE_ANSWER_TOKENS, MERGE_PROMPTS_AT_ONCE
 from tunery.runner.rollouts.padded_decoder import decode
 from tunery.schemas.attempts import Probe
@@ -48,7 +48,7 @@ class ReferenceLogprobs:
         self._prompts = prompts
         self.answers: list[list[int]] = [[] for _ in prompts]
         # The fused decoder would not do here: it reads the weights directly, and would not see the adapter's hooks.
-        for step in decode(model, prompts, Sampling(MERGE_ANSWER_TOKENS, temperature=0)):
+        for step in decode(model, prompts, SamplingParams(MERGE_ANSWER_TOKENS, temperature=0)):
             for token in step:
                 self.answers[token.row].append(token.id)
             on_progress()

@@ -115,7 +115,7 @@ def _probe_prompts(attempt: Attempt, spec: MergeSpec, model: LoadedModel) -> lis
     if spec.prompts:
         rows = read_rows(attempt.download("prompts", Path("prompts")), "training_file", spec.prompts)
         prompts = [
-            render(row.conversation.opening, tools=row.conversation.offered)
+            render(row.conversation.prompt_messages, tools=row.conversation.template_tools)
             if spec.prompts.supervised
             else render(row.messages)
             for row in itertools.islice(rows, TRAINING_PROMPTS)

@@ -11,10 +11,10 @@ from typing import Any
 from tunery.answers import AnswerReader, Layout
 from tunery.datasets.rows import Row
 from tunery.engine.model import LoadedModel
-from tunery.engine.sampling import Sampling, Token
+from tunery.engine.sampling import SamplingParams, Token
 from tunery.engine.text import Tokenizer
-from tunery.environments.episodes import Episode, Said, play
-from tunery.environments.hosts import Environment
+from tunery.environments.backends import Environment
+from tunery.environments.episodes import Episode, ModelTurn, play
 from tunery.graders.types import Answer
 from tunery.runner.rollouts.sampler import Sample, Sampler, offset_seed
 from tunery.schemas.base import InvalidInputError
@@ -41,7 +41,7 @@ class EpisodeSampler:
     sampler: Sampler
     thinking: bool
     environment: Environment
-    sampling: Sampling
+    sampling: SamplingParams
     on_progress: Callable[[], None]
 
     def episodes(self, rows: Sequence[Row], count: int) -> list[tuple[Sample, Answer]]:
@@ -54,10 +54,10 @@ class EpisodeSampler:
         play(self.environment, episodes, self._sample_turns, self.on_progress)
         return list(map(_sample_and_answer, episodes))
 
-    def _sample_turns(self, unfinished: Sequence[_SampledEpisode]) -> list[Said | None]:
+    def _sample_turns(self, unfinished: Sequence[_SampledEpisode]) -> list[ModelTurn | None]:
         """Sample each episode's next turn, in one batch. An episode that has no room for another turn gets None."""
         limit = self.sampling.max_tokens
-        turns: dict[_SampledEpisode, Said] = {}
+        turns: dict[_SampledEpisode, ModelTurn] = {}
         if active := [episode for episode in unfinished if not episode.tokens or self._add_tool_results(episode)]:
             turn_number = len(active[0].tool_results)
             sampling = replace(
@@ -79,13 +79,13 @@ class EpisodeSampler:
         episode.context = episode.context + ids
         return True
 
-    def _add_turn(self, episode: _SampledEpisode, tokens: list[Token]) -> Said:
+    def _add_turn(self, episode: _SampledEpisode, tokens: list[Token]) -> ModelTurn:
         """Add a sampled turn to the episode, and parse its text and tool calls."""
         episode.tokens += tokens
         episode.context = episode.context + [token.id for token in tokens]
         layout = Layout.of(self.model.entry, self.thinking, tools=True)
         parts = AnswerReader(layout).read(Sample.of(self.model, [], tokens).text, last=True)
-        return Said(parts.content, parts.calls, parts.reasoning, cut_off=tokens[-1].finish_reason != "stop")
+        return ModelTurn(parts.content, parts.calls, parts.reasoning, cut_off=tokens[-1].finish_reason != "stop")
 
 
 def _tool_result_ids(
@@ -100,7 +100,9 @@ def _tool_result_ids(
     function = {"name": tools[0]["function"]["name"], "arguments": "{}"}
     calls = [{"id": result["tool_call_id"], "function": function} for result in results]
     stand_in = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PLACEHOLDER, "tool_calls": calls}]
-    text = tokenizer.write([ChatMessage.model_validate(turn) for turn in [*stand_in, *results]], thinking, tools, True)
+    text = tokenizer.render_text(
+        [ChatMessage.model_validate(turn) for turn in [*stand_in, *results]], thinking, tools, True
+    )
     ids = tokenizer.encode(text.partition(_PLACEHOLDER)[2], add_special_tokens=False)
     for end, token_id in enumerate(ids, 1):
         if token_id in tokenizer.special_ids:  # the token that ends the model's turn

@@ -22,7 +22,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from tunery.engine.linear import linear
 from tunery.engine.model import LoadedModel
-from tunery.engine.sampling import Chooser, Sampling, Token
+from tunery.engine.sampling import SamplingParams, Token, TokenSampler
 from tunery.learner.fused import Adapter, FusedNetwork
 from tunery.learner.passes import split_into_passes
 from tunery.learner.trees import PrefixTree, aligned
@@ -38,11 +38,11 @@ def decode(
     model: LoadedModel,
     network: FusedNetwork,
     prompts: Sequence[list[int]],
-    sampling: Sampling,
+    sampling: SamplingParams,
     on_progress: Callable[[], None],
 ) -> Iterator[list[Token]]:
     """Yield each decoding step's tokens, one for each unfinished row. Finished rows leave the matrix products."""
-    chooser = Chooser(len(prompts), sampling, model.end_ids)
+    chooser = TokenSampler(len(prompts), sampling, model.end_ids)
     adapter = network.adapter()
     rows = list(map(tuple, prompts))
     slots = _slots_per_cache(rows, sampling.max_tokens, model.hardware.sampling_tokens)

@@ -12,8 +12,8 @@ from tunery.answers import AnswerReader, Layout
 from tunery.datasets.rows import Row
 from tunery.datasets.store import RowStore
 from tunery.engine.model import LoadedModel
-from tunery.engine.sampling import Sampling
-from tunery.environments.hosts import Environment
+from tunery.engine.sampling import SamplingParams
+from tunery.environments.backends import Environment
 from tunery.graders.types import Answer, Reply, Scorer
 from tunery.runner.rollouts.episodes import EpisodeSampler
 from tunery.runner.rollouts.sampler import Sample, Sampler, offset_seed
@@ -68,7 +68,7 @@ class GroupSampler:
     on_progress: Callable[[], None]
 
     def groups(
-        self, file: str, rows: Sequence[tuple[OpenTask, Row]], count: int, sampling: Sampling
+        self, file: str, rows: Sequence[tuple[OpenTask, Row]], count: int, sampling: SamplingParams
     ) -> Iterator[GradedGroup]:
         """Yield a graded group of `count` samples for each row, in order. `file` names the job's input that has them.
 
@@ -99,7 +99,7 @@ class GroupSampler:
         return groups
 
     def _samples(
-        self, environment: Environment | None, rows: list[Row], count: int, sampling: Sampling
+        self, environment: Environment | None, rows: list[Row], count: int, sampling: SamplingParams
     ) -> Iterator[tuple[Sample, Answer]]:
         """Yield `count` samples for each row: single answers, or episodes if there is an environment."""
         if not environment:

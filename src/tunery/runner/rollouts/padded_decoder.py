@@ -18,15 +18,15 @@ import torch
 from transformers import DynamicCache
 
 from tunery.engine.model import LoadedModel
-from tunery.engine.sampling import Chooser, Sampling, Token
+from tunery.engine.sampling import SamplingParams, Token, TokenSampler
 
 
 @torch.no_grad()
-def decode(model: LoadedModel, prompts: Sequence[list[int]], sampling: Sampling) -> Iterator[list[Token]]:
+def decode(model: LoadedModel, prompts: Sequence[list[int]], sampling: SamplingParams) -> Iterator[list[Token]]:
     """Yield each decoding step's tokens. Equal prompts are prefilled once, and finished rows cost nothing."""
     network = model.network
     cache = DynamicCache(config=network.config)
-    chooser = Chooser(len(prompts), sampling, model.end_ids)
+    chooser = TokenSampler(len(prompts), sampling, model.end_ids)
     # `make gpu-check` also runs on releases of transformers that know only the older name.
     cache_argument = "cache" if "cache" in inspect.signature(network.forward).parameters else "past_key_values"
 

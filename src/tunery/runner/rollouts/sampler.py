@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from tunery.engine.model import LoadedModel
-from tunery.engine.sampling import Sampling, Token
+from tunery.engine.sampling import SamplingParams, Token
 from tunery.learner.fused import fused_network
 from tunery.learner.types import Rollout
 from tunery.runner.rollouts import fused_decoder, padded_decoder
@@ -45,11 +45,14 @@ class Sample:
 
 
 # A sampler takes prompts, their settings and a progress callback, and yields one answer to each prompt, in order.
-Sampler = Callable[[Sequence[list[int]], Sampling, Callable[[], None]], Iterator[Sample]]
+Sampler = Callable[[Sequence[list[int]], SamplingParams, Callable[[], None]], Iterator[Sample]]
 
 
 def sample(
-    model: LoadedModel, prompts: Sequence[list[int]], sampling: Sampling, on_progress: Callable[[], None] = lambda: None
+    model: LoadedModel,
+    prompts: Sequence[list[int]],
+    sampling: SamplingParams,
+    on_progress: Callable[[], None] = lambda: None,
 ) -> Iterator[Sample]:
     """Yield one answer to each prompt, in order, as soon as it is finished. Batches are sized to fit the KV cache."""
     longest = max(map(len, prompts)) + sampling.max_tokens
@@ -67,13 +70,13 @@ def sample(
                 yielded += 1
 
 
-def offset_seed(sampling: Sampling, offset: int) -> Sampling:
+def offset_seed(sampling: SamplingParams, offset: int) -> SamplingParams:
     """Return the same settings with `offset` added to the seed, if there is one, so that each batch draws afresh."""
     return sampling if sampling.seed is None else replace(sampling, seed=sampling.seed + offset)
 
 
 def _decode(
-    model: LoadedModel, prompts: Sequence[list[int]], sampling: Sampling, on_progress: Callable[[], None]
+    model: LoadedModel, prompts: Sequence[list[int]], sampling: SamplingParams, on_progress: Callable[[], None]
 ) -> Iterator[list[Token]]:
     if network := fused_network(model):
         return fused_decoder.decode(model, network, prompts, sampling, on_progress)

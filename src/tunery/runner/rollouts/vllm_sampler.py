@@ -19,9 +19,9 @@ import torch
 
 from tunery.engine.model import LoadedModel
 from tunery.engine.replica.adapter_proof import ignored_kinds
-from tunery.engine.replica.commands import keyed_environment, rollout_command
+from tunery.engine.replica.commands import rollout_command, vllm_environment
 from tunery.engine.replica.processes import kill_tree
-from tunery.engine.sampling import Sampling, Token
+from tunery.engine.sampling import SamplingParams, Token
 from tunery.learner.lora_state import LoraState
 from tunery.memory.serving import VllmPlan
 from tunery.runner.rollouts.sampler import Sample
@@ -64,7 +64,7 @@ def running_vllm(
         trust_env=False,
     )
     with http, ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
-        process = psutil.Popen(command, env={**os.environ, **keyed_environment(key)})
+        process = psutil.Popen(command, env={**os.environ, **vllm_environment(key)})
         try:
             _wait_until_ready(process, http, on_progress)
             _require_adapters(http, model)
@@ -104,7 +104,7 @@ class VllmSampler:
         self._loaded_folder: Path | None = None
 
     def sample(
-        self, prompts: Sequence[list[int]], sampling: Sampling, on_progress: Callable[[], None]
+        self, prompts: Sequence[list[int]], sampling: SamplingParams, on_progress: Callable[[], None]
     ) -> Iterator[Sample]:
         """Yield one answer to each prompt, in order. Consecutive equal prompts make one request."""
         try:
@@ -138,7 +138,9 @@ class VllmSampler:
             self._loaded_folder = folder
         return folder.name
 
-    def _complete(self, adapter: str, prompt: list[int], count: int, sampling: Sampling, seed: int) -> list[Sample]:
+    def _complete(
+        self, adapter: str, prompt: list[int], count: int, sampling: SamplingParams, seed: int
+    ) -> list[Sample]:
         greedy = not sampling.temperature  # vLLM gives only one greedy choice for a request, so that one is repeated
         reply = self._post(
             "completions",

@@ -28,7 +28,7 @@ class Checkpointer:
         with self._stopwatch.timing("saving"):
             learner.save(folder)
         manifest = manifest.model_copy(update={"seconds": self._stopwatch.pop_seconds("saving")})
-        self._attempt.beat()  # so that the time up to here is counted before the commit bills it
+        self._attempt.send_heartbeat()  # so that the time up to here is counted before the commit bills it
         self._waiting_since = None
         self._upload = self._uploader.submit(
             self._upload_and_commit, folder, manifest, time.monotonic() if in_background else None

@@ -120,7 +120,7 @@ class Training:
 
     def _must_stop(self) -> bool:
         """Ask the control plane now whether the job is to pause. Preemption also stops it."""
-        self._attempt.beat()
+        self._attempt.send_heartbeat()
         return self._attempt.pausing or self._preempted.is_set()
 
     def _progress(self) -> None:

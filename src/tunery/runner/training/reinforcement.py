@@ -13,8 +13,8 @@ from tunery.datasets.rows import Row
 from tunery.datasets.store import RowStore
 from tunery.engine.attempt import Attempt
 from tunery.engine.model import LoadedModel
-from tunery.engine.sampling import Sampling
-from tunery.environments.hosts import open_environment
+from tunery.engine.sampling import SamplingParams
+from tunery.environments.backends import open_environment
 from tunery.graders.scorers import open_scorer
 from tunery.learner.grpo import Learner
 from tunery.learner.recipes import has_signal
@@ -113,7 +113,7 @@ class Reinforcement:
         # The first validation ends the job if a grader has never worked, rather than wait through a long run of its
         # timeouts. Later validations never end it.
         unproven = {task: GraderHealth() for task in self._tasks if not step}
-        greedy = Sampling(self._settings.max_completion_tokens, temperature=0)
+        greedy = SamplingParams(self._settings.max_completion_tokens, temperature=0)
         groups = []
         for group in self._group_sampler.groups("validation_file", rows, 1, greedy):
             if not group.replies[0].error:
@@ -149,7 +149,7 @@ class Reinforcement:
     def _sample(self, rows: Sequence[tuple[OpenTask, Row]], rng: random.Random) -> list[GradedGroup]:
         settings = self._settings
         groups = []
-        sampling = Sampling(settings.max_completion_tokens, settings.temperature, seed=rng.getrandbits(62))
+        sampling = SamplingParams(settings.max_completion_tokens, settings.temperature, seed=rng.getrandbits(62))
         for group in self._group_sampler.groups("training_file", rows, settings.group_size, sampling):
             group.task.health.observe(group.replies, group.location)
             group.task.same_answers.observe(group.row.fingerprint, [answer.text for answer in group.answers])

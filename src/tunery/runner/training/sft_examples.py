@@ -20,7 +20,7 @@ def sft_examples(
             f"tools: the chat template of {entry.id} drops tools. Choose a model that lists `tools`."
         )
     turns = conversation.messages
-    tools = conversation.offered
+    tools = conversation.template_tools
     special_ids = tokenizer.special_ids
     examples: list[MaskedTokens] = []
     for index, turn in enumerate(turns):
@@ -28,8 +28,8 @@ def sft_examples(
             continue
         if turn.reasoning and not thinking:
             raise InvalidInputError(f"messages[{index}]: it has reasoning, so set `thinking` or remove that.")
-        prompt = tokenizer.write(turns[:index], thinking, tools, asking=True)
-        whole = tokenizer.write(turns[: index + 1], thinking, tools, asking=False)
+        prompt = tokenizer.render_text(turns[:index], thinking, tools, add_generation_prompt=True)
+        whole = tokenizer.render_text(turns[: index + 1], thinking, tools, add_generation_prompt=False)
         if not whole.startswith(prompt):
             raise InvalidInputError(
                 f"messages[{index}]: the chat template does not write this turn as it would follow its prompt. If it "

@@ -43,7 +43,7 @@ def import_adapter(
     catalog.require_runnable(platform, base)
     if thinking:
         catalog.require_thinking(base)
-    config = check_adapter(files, _linear_layers(catalog.located(platform.settings, base).model_dump_json()))
+    config = check_adapter(files, _linear_layers(catalog.with_local_source(platform.settings, base).model_dump_json()))
     file_hashes = " ".join(content_hash(files[name]) for name in ADAPTER_FILES)
     request_hash = digest(f"{base.id} thinking {file_hashes}" if thinking else f"{base.id} {file_hashes}")
     adapter_id = new_id("adapter-")

@@ -23,7 +23,7 @@ def bill_replica(session: Session, deployment: DeploymentRow, replica: AttemptRo
     if deployment.deleted_at or seconds <= 0 or not due:
         return
     tariff = tariffs.for_model(session, catalog.get(session, deployment.base_model_id))
-    spans = tariff.last_seconds("dedicated_seconds", replica.billed_seconds, end)
+    spans = tariff.split_by_rate("dedicated_seconds", replica.billed_seconds, end)
     charges = [
         ledger.Charge(
             deployment.tenant_id,

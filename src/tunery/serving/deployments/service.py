@@ -24,7 +24,7 @@ from tunery.schemas.jobs import JobError
 from tunery.serving.aliases.service import aliases_using
 from tunery.serving.deployments.metering import bill_replica
 from tunery.serving.deployments.tables import DeploymentRow
-from tunery.serving.models import callable_target, tuned_name
+from tunery.serving.models import resolve_for_caller, tuned_name
 from tunery.serving.pools import demand
 from tunery.serving.pools.reconciler import DRAIN_SECONDS
 from tunery.serving.pools.tables import PoolRow
@@ -47,13 +47,13 @@ def add(
     """Check a request and add its deployment, inside the transaction of `session`."""
     tenant_id = caller.tenant_id
     deployment_id = deployment_id or new_id("deployment-")
-    target = callable_target(platform, session, caller, request.model)
+    target = resolve_for_caller(platform, session, caller, request.model)
     min_replicas, max_replicas = request.applied_to(1, 1)
     served = target.base.in_precision(None if request.precision == "auto" else request.precision)
     capacity.plan_replica(platform.settings, served, shared=False)  # raises if the model cannot fit in a replica
     if target.adapter:
         capacity.require_merge(platform.settings, target.base, target.adapter.rank)
-    caps.require_room(session, tenant_id, caller.key_id)
+    caps.require_under_cap(session, tenant_id, caller.key_id)
     _require_quota(session, tenant_id, max_replicas)
     row = DeploymentRow(
         id=deployment_id,
@@ -101,11 +101,11 @@ def delete_deployment(platform: Platform, tenant_id: str, deployment_id: str) ->
         if aliases := aliases_using(session, tenant_id, row.model, or_after_rollback=False):
             message = f"{row.id} is in use by the alias {', '.join(aliases)}. Point it at another model first."
             raise ApiError(409, message, code="in_use")
-        withdraw(session, row)
+        mark_deleted(session, row)
     return Deleted(id=row.id, object="deployment")
 
 
-def withdraw(session: Session, row: DeploymentRow) -> None:
+def mark_deleted(session: Session, row: DeploymentRow) -> None:
     """Mark a deployment as deleted and close its replicas' billing, whether or not an alias points at it."""
     for replica in attempts.unended(session, row.pool_id):
         bill_replica(session, row, replica, closing=True)
@@ -157,7 +157,7 @@ def _describe(session: Session, row: DeploymentRow) -> Deployment:
         engine_error = JobError(code="engine_failed", message=f"Its engine failed: {pool.error}")
     merges = attempts.unended(session, row.id)
     waiting_for = next((attempt.waiting_for for attempt in [*merges, *replicas] if attempt.waiting_for), None)
-    refusal = caps.refusal(session, row.tenant_id, row.key_id)
+    refusal = caps.spending_error(session, row.tenant_id, row.key_id)
     if refusal and row.status != "failed":
         waiting_for = f"spending to be allowed again. {refusal.message}"
     return Deployment(

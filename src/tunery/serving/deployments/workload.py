@@ -52,7 +52,7 @@ def merge_kind(
         fits = partial(capacity.fits_in, settings, entry)
         automatic = [entry.hardware.dtype, *filter(fits, WIDER_PRECISIONS[entry.hardware.dtype])]
         return MergeSpec(
-            base_model=catalog.located(settings, entry),
+            base_model=catalog.with_local_source(settings, entry),
             memory_bytes=capacity.memory_bytes(settings, entry, "training"),
             float32_fits=fits("float32"),
             precisions=automatic if row.asked_precision == "auto" else [row.asked_precision],

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from tunery.serving.pools.demand import Demand
-from tunery.serving.pools.workload import Replica
+from tunery.serving.pools.replicas import Replica
 
 # A replica is the last choice for this long after it fails. By then the pool's reconciler has noticed the failure.
 AVOID_FAILED_SECONDS = 5.0

@@ -162,7 +162,7 @@ class Exchange:
             for choice in body["choices"]:
                 self._rewriter.rewrite(choice)
         if self._recording:
-            self._recording.note(body)
+            self._recording.collect(body)
         step = self._target.trainer_step
         if step is not None:  # a trainer's choices each carry all that is needed to train on them
             ids = body.get("prompt_token_ids")

@@ -20,9 +20,8 @@ from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
 from tunery.serving.gateway.balancer import Balancer
 from tunery.serving.models import Target
-from tunery.serving.pools import demand
-from tunery.serving.pools import workload as pool_workload
-from tunery.serving.pools.workload import Replica
+from tunery.serving.pools import demand, replicas
+from tunery.serving.pools.replicas import Replica
 
 log = logging.getLogger(__name__)
 
@@ -144,7 +143,7 @@ class Upstream:
         db = self._platform.db
         pool_id = target.pool_id
         while True:
-            ready = await self._replicas.get(pool_id, lambda: pool_workload.ready_replicas(db, pool_id) or None)
+            ready = await self._replicas.get(pool_id, lambda: replicas.ready_replicas(db, pool_id) or None)
             if ready:
                 self._ready_counts[pool_id] = len(ready)
                 return ready
@@ -154,7 +153,7 @@ class Upstream:
     async def _sleep_or_time_out(self, target: Target, deadline: float) -> None:
         remaining = deadline - time.monotonic()
         if remaining <= 0:
-            failing = await asyncio.to_thread(pool_workload.has_failed, self._platform.db, target.pool_id)
+            failing = await asyncio.to_thread(replicas.has_failed, self._platform.db, target.pool_id)
             state = "keeps failing; the server's log says why" if failing else "is still starting"
             raise _unavailable(f"The engine for {target.base.id} {state}.")
         await asyncio.sleep(min(POLL_SECONDS, remaining))

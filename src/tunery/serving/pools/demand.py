@@ -31,7 +31,7 @@ def report(db: Database, pool_id: str, base_model_id: str, gateway_id: str, dema
     changes = {"demand_at": now, "next_run_at": now} if demand.requests else {"next_run_at": now}
     outdated = or_(col(DemandRow.gateway_id) == gateway_id, col(DemandRow.reported_at) < now - STALE_SECONDS)
     insert = upsert(db.engine.dialect.name, PoolRow).values(pool.model_dump())
-    with db.write(alone=False) as session:
+    with db.write(exclusive=False) as session:
         session.exec(insert.on_conflict_do_update(index_elements=["id"], set_=changes))
         session.exec(delete(DemandRow).where(col(DemandRow.pool_id) == pool_id, outdated))
         if demand.requests:

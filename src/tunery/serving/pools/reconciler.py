@@ -111,4 +111,4 @@ def _is_blocked(session: Session, deployment: DeploymentRow) -> bool:
     """
     tenant = session.get_one(TenantRow, deployment.tenant_id)
     permitted = not tenant.permitted_models or catalog.name_of(deployment.base_model_id) in tenant.permitted_models
-    return bool(tenant.suspended_at or not permitted or caps.refusal(session, tenant.id, deployment.key_id))
+    return bool(tenant.suspended_at or not permitted or caps.spending_error(session, tenant.id, deployment.key_id))

@@ -1,8 +1,7 @@
-"""A pool's workload: one replica of the inference engine. Gateways also look up a pool's ready replicas here."""
+"""A pool's workload: one replica of the inference engine."""
 
 import logging
 import time
-from dataclasses import dataclass
 
 from sqlmodel import Session
 
@@ -10,7 +9,6 @@ from tunery.catalog import capacity
 from tunery.catalog import service as catalog
 from tunery.core import attempts
 from tunery.core.attempts import Ending
-from tunery.core.database import Database
 from tunery.core.leases import Lease
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
@@ -25,53 +23,15 @@ from tunery.serving.pools.tables import PoolRow, shared_pool_id
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Replica:
-    """What a gateway needs in order to send requests to a replica."""
-
-    id: str
-    engine_url: str
-    agent_url: str  # the process beside the engine, which loads adapters
-    api_key: str
-    adapters: frozenset[str]  # the ids of the adapters that were loaded at its last heartbeat
-
-
-def ready_replicas(db: Database, pool_id: str) -> list[Replica]:
-    with db.read() as session:
-        return [
-            Replica(
-                id=attempt.id,
-                engine_url=_url(attempt.host, attempt.engine_port),
-                agent_url=_url(attempt.host, attempt.agent_port),
-                api_key=attempt.engine_key or "",
-                adapters=frozenset(attempt.adapters or []),
-            )
-            for attempt in attempts.unended(session, pool_id)
-            if attempt.serving
-        ]
-
-
-def has_failed(db: Database, pool_id: str) -> bool:
-    """Return whether a replica has crashed since the pool last had all its replicas serving."""
-    with db.read() as session:
-        pool = session.get(PoolRow, pool_id)
-    return bool(pool and pool.failures)
-
-
 def deployment_of(session: Session, pool: PoolRow) -> DeploymentRow | None:
     """Return the deployment that the pool serves, or None for a base model's shared pool."""
     return session.get_one(DeploymentRow, pool.deployment_id) if pool.deployment_id else None
 
 
-def _url(host: str | None, port: int | None) -> str:
-    is_ipv6 = host and ":" in host
-    return f"http://[{host}]:{port}" if is_ipv6 else f"http://{host}:{port}"
-
-
 def _spec(platform: Platform, session: Session, pool: PoolRow, attempt: AttemptRow) -> EngineSpec:
     settings = platform.settings
     deployment = deployment_of(session, pool)
-    entry = catalog.located(settings, catalog.get(session, pool.base_model_id))
+    entry = catalog.with_local_source(settings, catalog.get(session, pool.base_model_id))
     entry = entry.in_precision(deployment.precision if deployment else None)
     return EngineSpec(
         base_model=entry,

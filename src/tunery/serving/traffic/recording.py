@@ -27,7 +27,7 @@ class Recording:
         self._calls: list[dict[str, Any]] = []
         self._finish_reason: str | None = None
 
-    def note(self, body: dict[str, Any]) -> None:
+    def collect(self, body: dict[str, Any]) -> None:
         """Collect a whole answer, or the next chunk of a stream."""
         for choice in body["choices"]:
             if choice["index"]:
@@ -73,5 +73,5 @@ class Recording:
             size=len(to_json([content, labels])),
             changed_at=time.time(),
         )
-        with self._db.write(alone=False) as session:
+        with self._db.write(exclusive=False) as session:
             session.add(row)

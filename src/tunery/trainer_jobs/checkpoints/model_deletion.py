@@ -46,7 +46,7 @@ def delete_adapter(platform: Platform, tenant_id: str, adapter_id: str) -> Delet
         checkpoints.mark_deleted(session, adapter)
         if job:
             # The job's last checkpoint and its final model share files, so the job's sweep decides which files can go.
-            checkpoints.request_sweep(job)
+            checkpoints.request_file_cleanup(job)
     if not job:
         imports.delete_files(platform, adapter.blob_prefix)
     return Deleted(id=adapter_id, object="adapter")

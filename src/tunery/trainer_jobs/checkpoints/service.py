@@ -125,7 +125,7 @@ def register(
     for row in rows:
         if row.step not in keep:
             _delete_if_unused(session, row)
-    request_sweep(job)
+    request_file_cleanup(job)
     return adapter
 
 
@@ -169,7 +169,7 @@ def expire(platform: Platform, lease: Lease[JobRow]) -> float | None:
     with lease.write() as (session, job):
         deleted = [_delete_if_unused(session, row) for row in _expirable(session, job)]
         if any(deleted):
-            request_sweep(job)
+            request_file_cleanup(job)
     return None if all(deleted) else DAY
 
 
@@ -188,13 +188,13 @@ def _delete_if_unused(session: Session, row: CheckpointRow) -> bool:
     return True
 
 
-def request_sweep(job: JobRow) -> None:
-    """Ask the job's reconciler to run `sweep`, which deletes the files that the job no longer needs."""
+def request_file_cleanup(job: JobRow) -> None:
+    """Ask the job's reconciler to run `delete_unneeded_files`, which deletes the files that the job no longer needs."""
     job.sweep_requested_at = time.time()
     wake(job)
 
 
-def sweep(platform: Platform, lease: Lease[JobRow]) -> None:
+def delete_unneeded_files(platform: Platform, lease: Lease[JobRow]) -> None:
     """Delete the job's blobs that nothing needs, including uploads that were never committed as checkpoints."""
     job = lease.row
     with platform.db.read() as session:

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from tunery.accounts.callers import Caller
 from tunery.catalog import capacity, chat_templates
 from tunery.catalog import service as catalog
-from tunery.catalog.adding import own_template
+from tunery.catalog.adding import read_chat_template
 from tunery.core.errors import ApiError
 from tunery.datasets.rows import Row, read_rows
 from tunery.grading.grader_runs import GraderRuns
@@ -22,12 +22,12 @@ from tunery.schemas.jobs import JobRequest
 from tunery.schemas.messages import Turn
 from tunery.schemas.models import CatalogEntry
 from tunery.serving.gateway.service import MAX_CHARACTERS_PER_TOKEN
-from tunery.serving.models import callable_target
+from tunery.serving.models import resolve_for_caller
 from tunery.trainer_jobs.estimates import service as estimates
 from tunery.trainer_jobs.jobs import stored_request, tasks
 from tunery.trainer_jobs.jobs.creation import settle_hyperparameters
 from tunery.trainer_jobs.jobs.tables import JobRow
-from tunery.weights import description_folder, model_size
+from tunery.weights import config_and_tokenizer_folder, model_size
 
 SAMPLED_ROWS = 2000
 _NEXT_TURN_TOKENS = 5  # about what a template adds to ask for another answer
@@ -37,7 +37,7 @@ def estimate_job(runs: GraderRuns, caller: Caller, request: JobRequest) -> Estim
     """Return the estimate for a request. Raises if a row is invalid, or if the job would be too long or too big."""
     platform = runs.platform
     with platform.db.read() as session:
-        target = callable_target(platform, session, caller, request.model)
+        target = resolve_for_caller(platform, session, caller, request.model)
         catalog.require_offered(session, target.base_model_id)
         files = tasks.files(session, caller.tenant_id, request)
     settings = settle_hyperparameters(request, target)
@@ -49,7 +49,7 @@ def estimate_job(runs: GraderRuns, caller: Caller, request: JobRequest) -> Estim
     )
     with runs.scratch.borrow(caller.tenant_id) as scratch:
         try:
-            folder = description_folder(catalog.located(platform.settings, target.base))
+            folder = config_and_tokenizer_folder(catalog.with_local_source(platform.settings, target.base))
         except OSError:
             raise ApiError(
                 503, f"The tokenizer of {target.base.id} could not be fetched.", "model", "model_unavailable"
@@ -70,7 +70,7 @@ def _measure(
     rows: Iterator[Row], name: str, folder: Path, entry: CatalogEntry, settings: Hyperparameters, supervised: bool
 ) -> Prompts:
     """Return the lengths of a file's prompts. Every row is counted, and a uniform random sample is tokenised."""
-    template = entry.chat_template or own_template(folder)
+    template = entry.chat_template or read_chat_template(folder)
 
     def tokens(turns: Sequence[Turn], tools: object = None) -> list[int]:
         text = chat_templates.render(
@@ -86,8 +86,10 @@ def _measure(
         if not supervised:
             return tokens(row.messages), 0
         conversation = row.conversation
-        whole = tokens(conversation.messages, conversation.offered)
-        return whole, max(1, len(whole) - len(tokens(conversation.opening, conversation.offered)) - _NEXT_TURN_TOKENS)
+        whole = tokens(conversation.messages, conversation.template_tools)
+        return whole, max(
+            1, len(whole) - len(tokens(conversation.prompt_messages, conversation.template_tools)) - _NEXT_TURN_TOKENS
+        )
 
     max_tokens = entry.context_length + (_NEXT_TURN_TOKENS if supervised else -settings.max_completion_tokens)
     rng = random.Random(0)

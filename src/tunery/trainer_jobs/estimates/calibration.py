@@ -20,7 +20,7 @@ NEWEST_WEIGHT = 0.25  # the weight of the newest value in an exponential moving 
 Histogram = Sequence[tuple[float, int]]
 
 
-class Pace(BaseModel):
+class Calibration(BaseModel):
     """One job's calibration. It is stored as JSON in the job's `pace` column, so its fields and keys must stay.
 
     `ratios` holds a running numerator and denominator under each of these keys:
@@ -83,14 +83,14 @@ def update_equivalents(settings: Hyperparameters) -> float:
     return settings.updates_per_step + 0.45 * bool(settings.kl_coef)
 
 
-def ratio(calibrations: Iterable[Pace], name: str, default: float) -> float:
+def ratio(calibrations: Iterable[Calibration], name: str, default: float) -> float:
     """Return the ratio called `name`, pooled over several jobs, or `default` if none of them measured it."""
     pairs = [calibration.ratios[name] for calibration in calibrations if name in calibration.ratios]
     denominator_sum = sum(denominator for _, denominator in pairs)
     return sum(numerator for numerator, _ in pairs) / denominator_sum if denominator_sum else default
 
 
-def answer_lengths(calibrations: Sequence[Pace], split: str, max_tokens: int) -> Histogram:
+def answer_lengths(calibrations: Sequence[Calibration], split: str, max_tokens: int) -> Histogram:
     """Predict the lengths of answers under a limit of `max_tokens`, from the answers of the jobs given.
 
     An answer that was cut off by a lower limit is assumed to go on, with the same chance of ending at each token as the

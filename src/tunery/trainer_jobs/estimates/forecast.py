@@ -8,7 +8,7 @@ from tunery.schemas.estimates import Prompts, Shape
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.models import HardwareProfile
 from tunery.trainer_jobs.estimates import calibration, cost_model
-from tunery.trainer_jobs.estimates.calibration import Pace, ratio
+from tunery.trainer_jobs.estimates.calibration import Calibration, ratio
 from tunery.trainer_jobs.estimates.cost_model import Load
 
 # These stand in until a job has measured the real times.
@@ -21,9 +21,11 @@ DEFAULT_OTHER_SECONDS = 0.02  # for each step
 class Evidence:
     """The calibrations that a forecast rests on: those of earlier jobs on the same base model, or the job's own."""
 
-    speed: Sequence[Pace] = ()  # for the speed of the machine
-    answers: Sequence[Pace] = ()  # for the lengths of answers, from the jobs that are most like this one
-    grader: Sequence[Pace] = ()  # for the grader's time and the share of groups with signal, from jobs with this grader
+    speed: Sequence[Calibration] = ()  # for the speed of the machine
+    answers: Sequence[Calibration] = ()  # for the lengths of answers, from the jobs that are most like this one
+    grader: Sequence[
+        Calibration
+    ] = ()  # for the grader's time and the share of groups with signal, from jobs with this grader
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ class Forecast:
     def remaining_seconds(self, steps_done: int | None, averages: dict[str, float]) -> float:
         """Predict the seconds until the job ends. `steps_done` is None if the job has not started.
 
-        `averages` is the job's own `Pace.lately`. A time that is measured there replaces the cost model's prediction.
+        `averages` is the job's own `Calibration.lately`. A time measured there replaces the predicted time.
         """
         speed = self.evidence.speed
         not_started = steps_done is None

@@ -25,10 +25,10 @@ from tunery.schemas.estimates import Estimate, Shape, Work
 from tunery.schemas.graders import Judge, singles
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.usage import duration, in_dollars
-from tunery.trainer_jobs.estimates.calibration import Pace
+from tunery.trainer_jobs.estimates.calibration import Calibration
 from tunery.trainer_jobs.estimates.forecast import Evidence, Forecast
 from tunery.trainer_jobs.jobs import events, tasks
-from tunery.trainer_jobs.jobs.budgets import micros_a_second
+from tunery.trainer_jobs.jobs.budgets import micros_per_second
 from tunery.trainer_jobs.jobs.tables import JobRow
 
 RECENT_JOBS = 30  # how many of a tenant's latest jobs are searched for similar ones
@@ -48,7 +48,7 @@ def before_start(settings: Settings, session: Session, job: JobRow, shape: Shape
         )
     if tasks.environments(job):
         notes.append("Tools' results and the time that they take are added once the job runs.")
-    estimate = _estimate(forecast, None, {}, micros_a_second(session, job.base_model_id), 0, 0)
+    estimate = _estimate(forecast, None, {}, micros_per_second(session, job.base_model_id), 0, 0)
     return estimate.model_copy(update={"basis": "earlier_jobs" if evidence.speed else "model_size", "notes": notes})
 
 
@@ -74,14 +74,14 @@ def refine(settings: Settings, session: Session, job: JobRow, attempt: AttemptRo
     shape = shape_of(session, job)
     if not shape:
         return
-    measured = Pace.model_validate(job.pace or {})
+    measured = Calibration.model_validate(job.pace or {})
     forecast = _forecast(settings, session, job, shape, Evidence([measured], [measured], [measured]))
     measured.observe(work, shape, forecast.hardware, forecast.settings, forecast.supervised)
     job.pace = measured.model_dump(mode="json")
     job.paced_at = time.time()
     if not work.training:
         return
-    rate = micros_a_second(session, job.base_model_id)
+    rate = micros_per_second(session, job.base_model_id)
     spent = caps.spent(session, job.tenant_id, job.id)
     billed = session.exec(select(func.sum(AttemptRow.billed_seconds)).where(AttemptRow.owner_id == job.id)).one()
     unbilled = max(0, attempt.observed_seconds - attempt.billed_seconds)
@@ -99,7 +99,7 @@ def refine(settings: Settings, session: Session, job: JobRow, attempt: AttemptRo
 def note_checkpoint(job: JobRow, seconds: float) -> None:
     """Add the time that a checkpoint took to save to the job's measured speeds."""
     if job.pace:
-        measured = Pace.model_validate(job.pace)
+        measured = Calibration.model_validate(job.pace)
         measured.add("saving", seconds)
         job.pace = measured.model_dump(mode="json")
 
@@ -163,8 +163,8 @@ def _evidence(session: Session, job: JobRow) -> Evidence:
     )
 
 
-def _measurements(jobs: Sequence[JobRow]) -> list[Pace]:
-    return [Pace.model_validate(job.pace) for job in jobs[:JOBS_AVERAGED]]
+def _measurements(jobs: Sequence[JobRow]) -> list[Calibration]:
+    return [Calibration.model_validate(job.pace) for job in jobs[:JOBS_AVERAGED]]
 
 
 def shape_of(session: Session, job: JobRow) -> Shape | None:

@@ -17,7 +17,7 @@ from tunery.trainer_jobs.jobs.tables import JobRow
 PAUSES = {"budget_reached": "budget", "monthly_cap_reached": "monthly_cap", "payment_required": "payment"}
 
 
-def micros_a_second(session: Session, base_model_id: str) -> float:
+def micros_per_second(session: Session, base_model_id: str) -> float:
     """Return the current price of a second of training, in micro-dollars."""
     return tariffs.for_model(session, catalog.get(session, base_model_id)).at(time.time())["training_seconds"] / MILLION
 
@@ -28,7 +28,7 @@ def refusal(session: Session, job: JobRow, running: AttemptRow | None = None) ->
     The time of a `running` attempt counts as spent, though it is not billed until the next checkpoint.
     """
     seconds = max(0, running.observed_seconds - running.billed_seconds) if running else 0
-    unbilled = seconds * micros_a_second(session, job.base_model_id)
+    unbilled = seconds * micros_per_second(session, job.base_model_id)
     budget = job.budget_micros
     if budget is not None and round(caps.spent(session, job.tenant_id, job.id) + unbilled) >= budget:
         message = (
@@ -36,7 +36,7 @@ def refusal(session: Session, job: JobRow, running: AttemptRow | None = None) ->
             f"Raise it with: tunery jobs resume {job.id} --budget DOLLARS"
         )
         return ApiError(402, message, "budget_micros", "budget_reached")
-    return caps.refusal(session, job.tenant_id, job.key_id, unbilled)
+    return caps.spending_error(session, job.tenant_id, job.key_id, unbilled)
 
 
 def pause_if_spent(session: Session, job: JobRow, running: AttemptRow | None = None) -> None:

@@ -21,7 +21,7 @@ from tunery.core.platform import Platform
 from tunery.core.scope import owned
 from tunery.schemas.hyperparameters import EXTERNAL, MAX_GROUP_SIZE, SUPERVISED, Hyperparameters, recipe_defaults
 from tunery.schemas.jobs import Job, JobRequest
-from tunery.serving.models import Target, callable_target
+from tunery.serving.models import Target, resolve_for_caller
 from tunery.trainer_jobs.jobs import events, stored_request, tasks
 from tunery.trainer_jobs.jobs.references import UNFINISHED
 from tunery.trainer_jobs.jobs.service import describe
@@ -57,7 +57,7 @@ def create_job(
         if earlier:
             return describe(session, earlier)
 
-        target = callable_target(platform, session, caller, request.model)
+        target = resolve_for_caller(platform, session, caller, request.model)
         catalog.require_offered(session, target.base_model_id)
         tasks.files(session, tenant_id, request)  # raises if a file is missing
         hyperparameters = settle_hyperparameters(request, target)
@@ -143,7 +143,7 @@ def require_room_for_a_job(platform: Platform, session: Session, caller: Caller)
     """Raise if the caller may not spend any more, or if its tenant has too many unfinished jobs."""
     tenant_id = caller.tenant_id
     limit = platform.settings.max_unfinished_jobs_per_tenant
-    caps.require_room(session, tenant_id, caller.key_id)
+    caps.require_under_cap(session, tenant_id, caller.key_id)
     unfinished = select(func.count()).where(col(JobRow.status).in_(UNFINISHED), JobRow.tenant_id == tenant_id)
     if session.exec(unfinished).one() >= limit:
         message = f"You have {limit} unfinished jobs, which is the limit. Cancel one or let one finish."

@@ -25,7 +25,7 @@ def bill_training(session: Session, job: JobRow, attempt: AttemptRow, later_seco
     if attempt.kind != "train" or end <= attempt.billed_seconds:
         return
     entry = catalog.get(session, job.base_model_id)
-    spans = tariffs.for_model(session, entry).last_seconds("training_seconds", attempt.billed_seconds, end)
+    spans = tariffs.for_model(session, entry).split_by_rate("training_seconds", attempt.billed_seconds, end)
     charges = [
         Charge(job.tenant_id, "training_seconds", f"{attempt.id}:{start}", seconds, rate, entry.id, job.key_id, job.id)
         for start, seconds, rate in spans

@@ -46,7 +46,7 @@ def step(platform: Platform, lease: Lease[JobRow]) -> float | None:
                     row.paused_for = "idle"
         delay = _watch(platform, lease, attempt) if attempt else _wait_for_turn(platform, lease)
     if job.sweep_requested_at:
-        checkpoints.sweep(platform, lease)
+        checkpoints.delete_unneeded_files(platform, lease)
     return delay
 
 

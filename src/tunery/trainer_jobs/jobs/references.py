@@ -24,7 +24,7 @@ def jobs_using(session: Session, tenant_id: str, object_id: str) -> list[str]:
     return sorted({*jobs, *session.exec(select(HoldRow.holder_id).where(HoldRow.object_id == object_id))})
 
 
-def hold(session: Session, holder_id: str, object_ids: Iterable[str] = ()) -> None:
+def set_holds(session: Session, holder_id: str, object_ids: Iterable[str] = ()) -> None:
     """Replace the holder's holds with holds on `object_ids`. With no ids, release them all."""
     session.exec(delete(HoldRow).where(col(HoldRow.holder_id) == holder_id))
     session.add_all(HoldRow(holder_id=holder_id, object_id=object_id) for object_id in set(object_ids))

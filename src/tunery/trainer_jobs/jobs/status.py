@@ -15,7 +15,7 @@ from tunery.schemas.jobs import FINISHED, Level
 from tunery.schemas.webhooks import EventType
 from tunery.trainer_jobs.checkpoints import service as checkpoints
 from tunery.trainer_jobs.jobs import events, queue
-from tunery.trainer_jobs.jobs.references import hold
+from tunery.trainer_jobs.jobs.references import set_holds
 from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.trainer_jobs.jobs.transitions import Transition, paused
 from tunery.trainer_jobs.trainers import steps
@@ -34,7 +34,7 @@ def apply_transition(session: Session, job: JobRow, transition: Transition) -> N
     if job.method == "external" and transition.status in HALTED:
         # The waiting steps are dropped, unless the tenant asked for the pause: then they run once it resumes the job.
         if transition.status != "paused" or job.paused_for != "request":
-            steps.abandon(session, job, transition.message)
+            steps.fail_pending(session, job, transition.message)
         if transition.error and job.total_steps:  # a trainer outlives a step that fails
             job.paused_for = "idle"
             job.failures = 0
@@ -46,7 +46,7 @@ def apply_transition(session: Session, job: JobRow, transition: Transition) -> N
     if job.status in FINISHED:
         job.finished_at = time.time()
         job.error = transition.error.model_dump() if transition.error else None
-        hold(session, job.id)  # with no objects, this lets go of the files and adapters that the job held
+        set_holds(session, job.id)  # with no objects, this lets go of the files and adapters that the job held
     elif job.status == "paused":
         for checkpoint in checkpoints.of_job(session, job)[-1:]:
             checkpoint.paused = True
@@ -64,4 +64,4 @@ def apply_transition(session: Session, job: JobRow, transition: Transition) -> N
         event_type = cast(EventType, f"fine_tuning.job.{job.status}")
         paused_for = {"paused_for": job.paused_for} if job.status == "paused" else {}
         webhooks.emit(session, job.tenant_id, event_type, {"id": job.id, "step": job.step, **paused_for})
-    checkpoints.request_sweep(job)
+    checkpoints.request_file_cleanup(job)

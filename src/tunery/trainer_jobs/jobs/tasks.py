@@ -18,7 +18,7 @@ from tunery.schemas.graders import AnyGrader
 from tunery.schemas.jobs import JobRequest
 from tunery.schemas.tasks import Task
 from tunery.trainer_jobs.jobs import stored_request
-from tunery.trainer_jobs.jobs.references import hold
+from tunery.trainer_jobs.jobs.references import set_holds
 from tunery.trainer_jobs.jobs.tables import JobRow
 
 
@@ -83,4 +83,4 @@ def files(session: Session, tenant_id: str, request: JobRequest) -> dict[str, tu
 def hold_inputs(session: Session, job: JobRow) -> None:
     """Keep the files of the job's named tasks, and the adapters that its judges use, from being deleted."""
     file_ids = [file_id for task in of(job) if task.name for file_id in task.files.values()]
-    hold(session, job.id, [*file_ids, *pinning.judge_adapters(session, job.tenant_id, *graders(job))])
+    set_holds(session, job.id, [*file_ids, *pinning.judge_adapters(session, job.tenant_id, *graders(job))])

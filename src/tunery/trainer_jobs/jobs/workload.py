@@ -94,7 +94,7 @@ def commit_checkpoint(platform: Platform, attempt: AttemptRow, manifest: Manifes
 def _spec(platform: Platform, session: Session, job: JobRow, attempt: AttemptRow) -> JobSpec:
     settings = platform.settings
     previous = session.exec(select(AttemptRow).filter_by(owner_id=job.id, number=attempt.number - 1)).first()
-    entry = catalog.located(settings, catalog.get(session, job.base_model_id))
+    entry = catalog.with_local_source(settings, catalog.get(session, job.base_model_id))
     shape = estimates.shape_of(session, job)
     with_vllm = settings.samples_with_vllm(entry.hardware.device) and entry.vllm_takes_adapters
     return JobSpec(
@@ -186,11 +186,10 @@ ADMISSION = WorkloadKind(
 TRAINING = replace(
     ADMISSION,
     hardware=lambda session, job: catalog.get(session, job.base_model_id).hardware,
-    next_step=steps.next_content,
+    next_step=steps.next_request_json,
     call_targets=lambda job: [*tasks.environments(job), *singles(*tasks.graders(job))],
     store_output=store_output,
     commit_checkpoint=commit_checkpoint,
     record_event=_record_event,
     record_rollouts=_record_rollouts,
 )
-record_result = TRAINING.record_result

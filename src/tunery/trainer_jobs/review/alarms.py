@@ -43,7 +43,7 @@ def observe(session: Session, job: JobRow, metrics: dict[str, Any]) -> None:
     job.history = histories
 
 
-def forget(job: JobRow, task: str) -> None:
+def clear_history(job: JobRow, task: str) -> None:
     """Clear the history of a task whose grader is being replaced, since old scores say nothing about a new grader.
 
     `task` is empty for a job without named tasks.

@@ -43,7 +43,7 @@ def set_mark(platform: Platform, tenant_id: str, job_id: str, rollout_id: str, l
             tenant_id=tenant_id,
             job_id=job_id,
             task=rollout.task,
-            grader=saved_graders.origin(session, tenant_id, tasks.named(job, rollout.task).grader.name),
+            grader=saved_graders.saved_name_of(session, tenant_id, tasks.named(job, rollout.task).grader.name),
             example=_example(rollout, label).model_dump(exclude={"row"}),
         )
         return _describe(session.merge(row))

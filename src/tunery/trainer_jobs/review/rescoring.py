@@ -9,10 +9,10 @@ from typing import Any
 from tunery.accounts.callers import Caller
 from tunery.core.scope import get_owned
 from tunery.datasets.rows import read_rows
-from tunery.environments.hosts import needs_reward, open_environment
+from tunery.environments.backends import needs_reward, open_environment
 from tunery.files.tables import FileRow
 from tunery.graders import variables
-from tunery.graders.scorers import open_scorer, templates, with_fields
+from tunery.graders.scorers import open_scorer, require_template_fields, templates
 from tunery.graders.types import Answer
 from tunery.grading import pinning
 from tunery.grading.grader_runs import Deadline, GraderRuns
@@ -99,7 +99,9 @@ def check_revision(
                 file = get_owned(session, FileRow, caller.tenant_id, file_id)
             with runs.host(caller, grader) as host:
                 rows = read_rows(runs.scratch.download(file.blob_key, host.folder / name), name, file.dataset)
-                deque(with_fields(rows, name, grader), maxlen=0)  # raises if a row lacks a field that the grader names
+                deque(
+                    require_template_fields(rows, name, grader), maxlen=0
+                )  # raises if a row lacks a field that the grader names
     return grader
 
 

@@ -35,7 +35,7 @@ def request_resume(
     """
     with platform.db.write() as session:
         job = _unfinished(session, tenant_id, job_id, "resume")
-        if grader and pinning.stored(grader) != pinning.stored(tasks.named(job, task).grader):
+        if grader and pinning.to_json(grader) != pinning.to_json(tasks.named(job, task).grader):
             if job.status != "paused":
                 raise ApiError(
                     409, f"The job is {job.status}. Its grader can change only while it is paused.", "grader"
@@ -87,7 +87,7 @@ def _revise(session: Session, job: JobRow, grader: AnyGrader, task: str | None) 
     session.add(FormerGraderRow(job_id=job.id, version=job.grader_version, last_step=step, grader=job.grader))
     tasks.replace_grader(job, task, grader)
     job.grader_version += 1
-    alarms.forget(job, tasks.named(job, task).name)
+    alarms.clear_history(job, tasks.named(job, task).name)
     tasks.hold_inputs(session, job)
     which = f"the grader of {task}" if task else "the grader"
     events.say(session, job, f"From step {step + 1} {which} is version {job.grader_version}, {grader.name}.")

@@ -24,7 +24,7 @@ from tunery.schemas.base import Deleted, Page
 from tunery.schemas.hyperparameters import EXTERNAL, MAX_STEPS
 from tunery.schemas.trainers import Trainer, TrainerRequest
 from tunery.serving.adapters.tables import AdapterRow, TrainerRow
-from tunery.serving.models import callable_target, find_trainer
+from tunery.serving.models import find_trainer, resolve_for_caller
 from tunery.trainer_jobs.checkpoints import service as checkpoints
 from tunery.trainer_jobs.jobs import creation, events
 from tunery.trainer_jobs.jobs.references import users_of
@@ -55,7 +55,7 @@ def create_trainer(platform: Platform, caller: Caller, request: TrainerRequest, 
             return _describe(session, earlier)
         if existing:
             raise ApiError(409, f"You have a trainer called {existing.name}. Use it, or choose another name.", "name")
-        target = callable_target(platform, session, caller, request.model)
+        target = resolve_for_caller(platform, session, caller, request.model)
         catalog.require_offered(session, target.base_model_id)
         requested = {"keep_checkpoints": 10} | request.hyperparameters.model_dump(exclude_unset=True)
         settings = creation.settle(requested, target, "external")
@@ -125,7 +125,7 @@ def delete_checkpoints(
         unused = [adapter for adapter in named if not users_of(session, adapter)]
         for adapter in unused:
             checkpoints.mark_deleted(session, adapter)
-        checkpoints.request_sweep(job)
+        checkpoints.request_file_cleanup(job)
         return len(unused), sorted(set(steps) - {row.step for row in kept})
 
 

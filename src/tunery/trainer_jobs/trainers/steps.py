@@ -67,7 +67,9 @@ def submit(
                 f"The trainer has {MAX_PENDING} steps waiting. Try again when one has finished.",
                 code="too_many_steps",
             )
-        if problem := staleness(sampled_at, checkpoints.committed_step(session, job), pending, trainer.max_staleness):
+        if problem := staleness_problem(
+            sampled_at, checkpoints.committed_step(session, job), pending, trainer.max_staleness
+        ):
             raise ApiError(409, f"groups: {problem}", "groups", "stale_episodes")
         if job.paused_for == "request":
             raise ApiError(409, f"The trainer is paused. To go on, run: tunery jobs resume {job.id}", code="paused")
@@ -82,7 +84,7 @@ def submit(
         return _describe(row)
 
 
-def staleness(sampled_at: set[int | None], current_step: int, pending: int, max_staleness: int) -> str | None:
+def staleness_problem(sampled_at: set[int | None], current_step: int, pending: int, max_staleness: int) -> str | None:
     """Return the reason that turns sampled at these steps cannot be trained on, or None if they can.
 
     The turns will be trained on after the pending steps, so those count towards their age. A turn that does not say
@@ -105,7 +107,7 @@ def get_step(platform: Platform, tenant_id: str, step_id: str) -> TrainerStep:
         return _describe(get_owned(session, StepRow, tenant_id, step_id))
 
 
-def next_content(session: Session, job: JobRow) -> str | None:
+def next_request_json(session: Session, job: JobRow) -> str | None:
     """Return the request of the oldest pending step, as JSON, or None if no step is pending."""
     pending = _pending(session, job)
     return session.get_one(StepContentRow, pending[0].id).content if pending else None
@@ -124,7 +126,7 @@ def complete(session: Session, job: JobRow, checkpoint: AdapterRow, metrics: dic
     trainer_of(session, job).stepped_at = time.time()
 
 
-def abandon(session: Session, job: JobRow, reason: str) -> None:
+def fail_pending(session: Session, job: JobRow, reason: str) -> None:
     """Fail every pending step, with `reason` as its error."""
     for row in _pending(session, job):
         row.error = reason

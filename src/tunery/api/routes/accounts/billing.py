@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import Header, Request, Response
 
 from tunery.api.routing import ChangesAccess, ChangesNames, TheCaller, ThePlatform, new_router
-from tunery.billing import accounts, prices, statements
+from tunery.billing import prices, statements, status
 from tunery.billing.stripe import inbox, subscriptions
 from tunery.schemas.base import Page
 from tunery.schemas.billing import Account, CapChange, Link, Month, Quote, Statement
@@ -17,13 +17,13 @@ router = new_router("/v1", "billing")
 @router.get("/billing")
 def get_account(platform: ThePlatform, caller: TheCaller) -> Account:
     """Return this month's spending, the monthly caps and the state of the subscription."""
-    return accounts.get_account(platform, caller.tenant_id)
+    return status.get_account(platform, caller.tenant_id)
 
 
 @router.patch("/billing", dependencies=[ChangesAccess, ChangesNames])
 def set_cap(platform: ThePlatform, caller: TheCaller, body: CapChange) -> Account:
     """Set or remove the account's monthly spending cap."""
-    return accounts.set_cap(platform, caller.tenant_id, body.monthly_cap_micros)
+    return status.set_cap(platform, caller.tenant_id, body.monthly_cap_micros)
 
 
 @router.get("/billing/statements/{month}")

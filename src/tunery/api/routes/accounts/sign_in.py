@@ -16,7 +16,9 @@ def sign_in(platform: ThePlatform, caller: TheCaller, request: Request, response
     cookie = sign_ins.begin(platform, caller, bearer_hash(request.headers))
     # TLS ends at a proxy in front of this server, so only the browser's Origin header shows whether HTTPS is in use.
     secure = request.headers.get("origin", "").startswith("https:")
-    response.set_cookie(COOKIE, cookie, sign_ins.SECONDS, path="/v1", secure=secure, httponly=True, samesite="strict")
+    response.set_cookie(
+        COOKIE, cookie, sign_ins.LIFETIME_SECONDS, path="/v1", secure=secure, httponly=True, samesite="strict"
+    )
     return sign_ins.describe(platform, caller, cookie)
 
 

@@ -52,7 +52,7 @@ _MORE_CLAUSES = re.compile(rf" ?(?:, and|,|and|&|/|-|to|or) ?({_CLAUSE})(?![\w%]
 _BARE_CLAUSE = re.compile(rf"(?<![\w$€£.])(?=\d+(?:\.\d|\()){_CLAUSE}")
 
 
-def normal(text: str) -> str:
+def normalise(text: str) -> str:
     """Normalise text for comparison: fold case and look-alike forms, drop invisible characters, collapse spaces."""
     folded = unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'").replace("\u2212", "-")
     return " ".join("".join(c for c in folded if unicodedata.category(c) != "Cf").split())
@@ -69,7 +69,7 @@ def amount(answer: str, reference: object, currency: str | None, tolerance: floa
     expected, units = (
         (Decimal(str(reference)), set[str]()) if type(reference) in (int, float) else _money(as_text(reference))
     )
-    code = _currency_code({normal(currency)} if currency else units)
+    code = _currency_code({normalise(currency)} if currency else units)
     if expected is None or not expected.is_finite() or not code:
         raise VariableError(
             f"The reference {reference!r:.100} needs one amount, and a currency in it or in `currency`."
@@ -101,7 +101,7 @@ def _names_other_currency(answer: str, right_units: set[str]) -> bool:
 
 
 def _without_emphasis(text: str) -> str:
-    return normal(text).replace("*", "")
+    return normalise(text).replace("*", "")
 
 
 def _last_words(text: str, count: int) -> str:
@@ -178,17 +178,17 @@ def _comparable(value: Any) -> object:
         return list(map(_comparable, value)) or None
     if isinstance(value, dict):
         return {name: _comparable(inner) for name, inner in value.items()} or None
-    text = "" if value is None else normal(as_text(value))
+    text = "" if value is None else normalise(as_text(value))
     return Decimal(text) if re.fullmatch(r"-?(0|[1-9]\d{0,40})(\.\d{1,40})?", text) else text or None
 
 
 def citation(answer: str, reference: object) -> float:
     """Score 1 if the answer cites exactly the reference's clauses, and denies or doubts none of them."""
     listed = " , ".join(map(as_text, reference)) if isinstance(reference, list) else as_text(reference)
-    expected = _clauses(normal(listed))
+    expected = _clauses(normalise(listed))
     if not expected:
         raise VariableError(f"The reference {reference!r:.100} names no clause, such as 4.2(b).")
-    text = re.sub(r"[*_`]", "", normal(answer))
+    text = re.sub(r"[*_`]", "", normalise(answer))
     if re.fullmatch(rf"{_CLAUSE}(?:\s*(?:,|and)\s*{_CLAUSE})*\.?", text):  # nothing but a list of clauses
         return float(_clauses(text) == expected)
     cited = set()
@@ -224,9 +224,9 @@ def within_length(answer: str, max_words: int | None, max_characters: int | None
 
 def avoids(answer: str, phrases: Sequence[str]) -> float:
     """Score 1 if the answer has none of the phrases as whole words, ignoring punctuation or emphasis between them."""
-    text = normal(answer)
+    text = normalise(answer)
     text_words = _words(text)
-    for phrase in map(normal, phrases):
+    for phrase in map(normalise, phrases):
         words = _words(phrase)
         # A phrase that is all punctuation has no words, and is looked for as it is.
         if words in text_words if words.strip() else phrase in text:

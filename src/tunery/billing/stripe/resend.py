@@ -9,7 +9,7 @@ import stripe
 from sqlmodel import Session, col, select
 
 from tunery.billing.stripe import batches, export, setup, summaries
-from tunery.billing.stripe.client import asking
+from tunery.billing.stripe.client import client_for_route
 from tunery.billing.stripe.subscriptions import customer_of
 from tunery.billing.stripe.tables import BatchRow, CustomerRow
 from tunery.core.errors import ApiError
@@ -23,7 +23,7 @@ def resend(platform: Platform, batch_id: str) -> Batch:
     """Queue a batch again, under a new identifier and today's date, so that it goes on the open invoice."""
     with platform.db.read() as session:
         before, customer = _find(session, batch_id)
-    with asking(platform.settings) as client:
+    with client_for_route(platform.settings) as client:
         in_stripe = _amounts_in_stripe(client, customer, before)
     with platform.db.write() as session:
         batch, customer = _find(session, batch_id)

@@ -21,7 +21,7 @@ from tunery.core.compute.types import Compute, Observation, Workload
 from tunery.core.errors import OutageError, StartupError
 from tunery.core.ids import new_id
 from tunery.core.settings import Settings
-from tunery.memory.budget import gib
+from tunery.memory.budget import format_bytes
 from tunery.operations.doctor import Check
 from tunery.operations.startup import open_compute
 from tunery.schemas.cards import Card
@@ -54,7 +54,7 @@ class _Target:
     placement: Placement | None = None
 
 
-def examine_placements(settings: Settings, wait_seconds: float, on_start: Callable[[str], None]) -> Iterator[Check]:
+def run_workload_checks(settings: Settings, wait_seconds: float, on_start: Callable[[str], None]) -> Iterator[Check]:
     """Run the test workload at each place in turn, and yield the checks that it reports.
 
     Each workload may wait `wait_seconds` for a machine. `on_start` is called with the name of each place.
@@ -163,5 +163,5 @@ def check_declared_memory(name: str, placement: str, declared: str | None, card:
     if not declared:
         return Check(name, False, f"Not set, so work that is too large is refused only once its pod starts. {advice}")
     if quantity_bytes(declared) > card.total_bytes * CARD_TOLERANCE:
-        return Check(name, False, f"Set to {declared}, but the card has {gib(card.total_bytes)}. {advice}")
+        return Check(name, False, f"Set to {declared}, but the card has {format_bytes(card.total_bytes)}. {advice}")
     return Check(name, True, declared)

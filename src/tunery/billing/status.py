@@ -15,7 +15,7 @@ def get_account(platform: Platform, tenant_id: str) -> Account:
         tenant = session.get_one(TenantRow, tenant_id)
         customer = customer_of(session, tenant_id)
         stops_at = Allowance.of(tenant, None).stops_at
-        refusal = caps.refusal(session, tenant_id, "")
+        refusal = caps.spending_error(session, tenant_id, "")
         month = this_month()
         no_subscription = "none" if platform.settings.stripe_key else None
         return Account(

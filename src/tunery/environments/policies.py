@@ -12,8 +12,8 @@ from functools import partial
 from typing import Any
 
 from tunery.datasets.rows import Row
-from tunery.environments.episodes import Episode, Said, play
-from tunery.environments.hosts import Environment
+from tunery.environments.backends import Environment
+from tunery.environments.episodes import Episode, ModelTurn, play
 from tunery.graders.types import Answer, Host
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.calls import CallReply, ModelCall
@@ -72,13 +72,15 @@ def follow_script(environment: Environment, item: dict[str, Any], calls: Sequenc
     ]
     # Each turn makes one call, or more if that is needed to leave a turn for the answer.
     per_turn = min(MAX_CALLS_IN_A_TURN, math.ceil(len(calls) / max(1, environment.limits.max_turns - 1))) or 1
-    turns = iter([*(Said(calls=tool_calls[at : at + per_turn]) for at in range(0, len(calls), per_turn)), Said(answer)])
+    turns = iter(
+        [*(ModelTurn(calls=tool_calls[at : at + per_turn]) for at in range(0, len(calls), per_turn)), ModelTurn(answer)]
+    )
     episode = Episode(item)
     play(environment, [episode], lambda _: [next(turns, None)])
     return episode.answer()
 
 
-def _next_turn(host: Host, episode: _ModelEpisode) -> Said | None:
+def _next_turn(host: Host, episode: _ModelEpisode) -> ModelTurn | None:
     """Ask the model for the episode's next turn. Return None if its tokens are used up or the call fails."""
     call = episode.first_call
     total = episode.total
@@ -95,4 +97,4 @@ def _next_turn(host: Host, episode: _ModelEpisode) -> Said | None:
         # A refusal after the first turn means that the episode has outgrown the context, which ends it without error.
         total.error = None if episode.turns and reply.error_kind == "model_grader_refusal_error" else reply.error
         return None
-    return Said(reply.text, reply.calls, reply.reasoning, reply.finish_reason == "length")
+    return ModelTurn(reply.text, reply.calls, reply.reasoning, reply.finish_reason == "length")

@@ -9,8 +9,8 @@ from tunery.core.compute.kubernetes.config import Cluster
 from tunery.core.compute.types import Observation
 from tunery.core.errors import StartupError
 from tunery.core.settings import Settings
-from tunery.operations import doctor_placements
-from tunery.operations.doctor_placements import check_declared_memory, examine_placements, explain_missing_report
+from tunery.operations import doctor_workloads
+from tunery.operations.doctor_workloads import check_declared_memory, explain_missing_report, run_workload_checks
 from tunery.runner.examination import explain_failure
 
 
@@ -19,7 +19,7 @@ def test_a_missing_vllm_and_a_gpu_that_torch_cannot_see_each_say_what_to_do(tmp_
     monkeypatch.setattr(local, "NVIDIA_DEVICE", tmp_path)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     settings = Settings(data_dir=tmp_path, engine="vllm", vllm_command="absent")
-    checks = {check.name: check for check in examine_placements(settings, 60, print)}
+    checks = {check.name: check for check in run_workload_checks(settings, 60, print)}
     assert [name for name, check in checks.items() if check.passed] == ["CPU: sandbox", "CPU: training", "GPU: sandbox"]
     assert "tunery install-vllm" in checks["CPU: vLLM"].detail and "CUDA" in checks["GPU: driver"].detail
     assert not list(tmp_path.iterdir())
@@ -47,8 +47,8 @@ def test_each_different_pod_of_a_cluster_is_examined_as_a_job_that_preempts_noth
         def stop(self, name):
             pass
 
-    for target in doctor_placements._cluster_targets(cluster):
-        assert not next(doctor_placements._check_target(settings, Recorder(), target, 1)).passed
+    for target in doctor_workloads._cluster_targets(cluster):
+        assert not next(doctor_workloads._check_target(settings, Recorder(), target, 1)).passed
     assert started == [("1", "cuda", True), ("1", "cuda", True), ("2", "cuda", True), *[(None, "cpu", False)] * 2]
 
 

@@ -17,7 +17,7 @@ from tunery.accounts.tenants import find_tenant
 from tunery.billing import months
 from tunery.billing.statements import spenders
 from tunery.billing.stripe import batches, export, setup, summaries
-from tunery.billing.stripe.client import asking
+from tunery.billing.stripe.client import client_for_route
 from tunery.billing.stripe.subscriptions import customer_of
 from tunery.billing.stripe.tables import BatchRow, CustomerRow
 from tunery.billing.tables import LedgerRow
@@ -78,7 +78,7 @@ def reconcile(platform: Platform, month: str, tenant: str | None) -> Reconciliat
         if tenant:
             tenant_ids = [tenant if tenant in everyone else find_tenant(session, tenant).id]
     report = Reconciliation(month=month, totals=[], differences=[])
-    with asking(platform.settings) as client:
+    with client_for_route(platform.settings) as client:
         meter_ids = setup.meter_ids(client)
         for tenant_id in tenant_ids:
             for meter in batches.METERS:

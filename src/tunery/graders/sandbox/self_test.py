@@ -1,7 +1,6 @@
 """The sandbox's self-test, which shows that confinement works on this machine before any tenant's code is run.
 
 A confined worker tries each forbidden action on files and processes of our own, and every attempt must be refused.
-This has nothing to do with `audit.probes`, which are answers that test a grader.
 """
 
 import tempfile
