@@ -1,6 +1,6 @@
 """Runs the code in the manual, page by page, with the tiny model in place of a real one.
 
-The README's example runs on the real model, in `end_to_end`.
+The README's example and the tutorial run on the real model, in `end_to_end`. The code in contributing.md is excerpts.
 """
 
 import json
@@ -165,9 +165,12 @@ def parse(words):
     command.make_context("tunery", words)
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in sorted(ROOT.glob("docs/*.md")) if blocks(page)], ids=lambda page: page.stem
-)
+PAGES = [
+    page for page in sorted(ROOT.glob("docs/*.md")) if blocks(page) and page.stem not in ("tutorial", "contributing")
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_a_pages_code_runs(page, server, tenant, _outside, tiny_entry, tmp_path, monkeypatch):
     variables = {"TUNERY_BASE_URL": server.url, "TUNERY_API_KEY": tenant.key, "TUNERY_ADMIN_KEY": ADMIN_KEY}
     for name, value in (variables | {"FRONTIER_KEY": "k", "COLUMNS": "300"}).items():
