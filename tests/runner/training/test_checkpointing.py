@@ -38,7 +38,7 @@ class SlowStore:
         yield
         self.open.clear()
 
-    def beat(self):
+    def send_heartbeat(self):
         pass
 
     progress = beat
