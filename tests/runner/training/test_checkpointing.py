@@ -41,7 +41,7 @@ class SlowStore:
     def send_heartbeat(self):
         pass
 
-    progress = beat
+    progress = send_heartbeat
 
 
 @pytest.fixture
