@@ -9,7 +9,7 @@ from tunery.core import idempotency
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id, new_secret
 from tunery.core.platform import Platform
-from tunery.core.scope import Paging, count, get_owned, owned, page
+from tunery.core.scope import Paging, count, get_owned, owned, read_page
 from tunery.schemas.base import Page
 from tunery.schemas.keys import Key, KeyRequest, NewKey
 
@@ -51,9 +51,7 @@ def create_key(platform: Platform, tenant_id: str, request: KeyRequest, idempote
 
 
 def list_keys(platform: Platform, tenant_id: str, paging: Paging) -> Page[Key]:
-    with platform.db.read() as session:
-        rows, more = page(session, owned(KeyRow, tenant_id), KeyRow, tenant_id, paging)
-    return Page.of([_describe(row) for row in rows], more)
+    return read_page(platform.db, owned(KeyRow, tenant_id), KeyRow, tenant_id, paging, _describe)
 
 
 def set_cap(platform: Platform, tenant_id: str, key_id: str, micros: int | None) -> Key:

@@ -12,7 +12,7 @@ from tunery.core import idempotency
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
-from tunery.core.scope import Paging, owned, page
+from tunery.core.scope import Paging, owned, page, read_page
 from tunery.schemas.base import Page
 from tunery.schemas.keys import KeyRequest
 from tunery.schemas.tenants import Action, NewTenant, Tenant, TenantChanges
@@ -30,9 +30,7 @@ def create_tenant(platform: Platform, name: str, idempotency_key: str | None) ->
 
 
 def list_tenants(platform: Platform, paging: Paging) -> Page[Tenant]:
-    with platform.db.read() as session:
-        rows, more = page(session, _undeleted_tenants(), TenantRow, None, paging)
-    return Page.of([_describe(row) for row in rows], more)
+    return read_page(platform.db, _undeleted_tenants(), TenantRow, None, paging, _describe)
 
 
 def change_tenant(platform: Platform, tenant: str, changes: TenantChanges) -> Tenant:

@@ -15,7 +15,7 @@ from tunery.core import idempotency
 from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.platform import Platform
-from tunery.core.scope import Paging, page
+from tunery.core.scope import Paging, read_page
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.billing import Price, PriceRequest, Quote
 
@@ -47,9 +47,7 @@ def set_price(platform: Platform, request: PriceRequest, idempotency_key: str | 
 
 
 def list_prices(platform: Platform, paging: Paging) -> Page[Price]:
-    with platform.db.read() as session:
-        rows, more = page(session, select(PriceRow), PriceRow, None, paging, by=PriceRow.effective_at)
-    return Page.of([_describe(row) for row in rows], more)
+    return read_page(platform.db, select(PriceRow), PriceRow, None, paging, _describe, by=PriceRow.effective_at)
 
 
 def withdraw_price(platform: Platform, price_id: str) -> Deleted:

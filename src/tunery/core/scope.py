@@ -1,5 +1,6 @@
 """Queries that are limited to one tenant's rows, and cursor pagination. Tenant filtering is done only here."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
@@ -7,11 +8,14 @@ from sqlalchemy import func, tuple_
 from sqlmodel import Session, col, select
 from sqlmodel.sql.expression import SelectOfScalar
 
+from tunery.core.database import Database
 from tunery.core.errors import ApiError
 from tunery.core.tables import Owned, Record
+from tunery.schemas.base import Page
 
 OwnedRow = TypeVar("OwnedRow", bound=Owned)
 Row = TypeVar("Row", bound=Record)
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -64,3 +68,18 @@ def page(
     order = [getattr(col(column), paging.order)() for column in (by, table.id)]
     rows = list(session.exec(query.order_by(*order).limit(paging.limit + 1)))
     return rows[: paging.limit], len(rows) > paging.limit
+
+
+def read_page(
+    db: Database,
+    query: SelectOfScalar[Row],
+    table: type[Row],
+    tenant_id: str | None,
+    paging: Paging,
+    describe: Callable[[Row], Item],
+    by: Any = None,
+) -> Page[Item]:
+    """Read one `page` in a transaction of its own, and return it as the API's reply."""
+    with db.read() as session:
+        rows, more = page(session, query, table, tenant_id, paging, by)
+    return Page.of([describe(row) for row in rows], more)

@@ -11,7 +11,7 @@ from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
-from tunery.core.scope import Paging, count, get_owned, owned, page
+from tunery.core.scope import Paging, count, get_owned, owned, page, read_page
 from tunery.evaluations.tables import AnswersRow, EvaluationRow
 from tunery.files.tables import FileRow
 from tunery.grading import endpoints, pinning
@@ -69,9 +69,7 @@ def get_evaluation(platform: Platform, tenant_id: str, evaluation_id: str) -> Ev
 
 
 def list_evaluations(platform: Platform, tenant_id: str, paging: Paging) -> Page[Evaluation]:
-    with platform.db.read() as session:
-        rows, more = page(session, owned(EvaluationRow, tenant_id), EvaluationRow, tenant_id, paging)
-    return Page.of([_describe(row) for row in rows], more)
+    return read_page(platform.db, owned(EvaluationRow, tenant_id), EvaluationRow, tenant_id, paging, _describe)
 
 
 def list_answers(platform: Platform, tenant_id: str, evaluation_id: str, paging: Paging) -> Page[SideBySide]:

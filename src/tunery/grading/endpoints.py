@@ -12,7 +12,7 @@ from tunery.core.encryption import cipher
 from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.platform import Platform
-from tunery.core.scope import Paging, count, owned, page
+from tunery.core.scope import Paging, count, owned, read_page
 from tunery.grading.tables import EndpointRow
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.saved import Endpoint, EndpointRequest
@@ -51,9 +51,7 @@ def set_endpoint(platform: Platform, tenant_id: str, name: str, request: Endpoin
 
 
 def list_endpoints(platform: Platform, tenant_id: str, paging: Paging) -> Page[Endpoint]:
-    with platform.db.read() as session:
-        rows, more = page(session, owned(EndpointRow, tenant_id), EndpointRow, tenant_id, paging)
-    return Page.of([_describe(row) for row in rows], more)
+    return read_page(platform.db, owned(EndpointRow, tenant_id), EndpointRow, tenant_id, paging, _describe)
 
 
 def delete_endpoint(platform: Platform, tenant_id: str, name: str) -> Deleted:

@@ -15,7 +15,7 @@ from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
-from tunery.core.scope import Paging, count, get_owned, owned, page
+from tunery.core.scope import Paging, count, get_owned, owned, page, read_page
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.webhooks import Delivery, EventType, NewWebhook, Webhook, WebhookRequest
 
@@ -44,9 +44,7 @@ def create_webhook(
 
 
 def list_webhooks(platform: Platform, tenant_id: str, paging: Paging) -> Page[Webhook]:
-    with platform.db.read() as session:
-        rows, more = page(session, owned(WebhookRow, tenant_id), WebhookRow, tenant_id, paging)
-    return Page.of([_describe(row) for row in rows], more)
+    return read_page(platform.db, owned(WebhookRow, tenant_id), WebhookRow, tenant_id, paging, _describe)
 
 
 def delete_webhook(platform: Platform, tenant_id: str, webhook_id: str) -> Deleted:

@@ -9,7 +9,7 @@ from tunery.core import idempotency
 from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.platform import Platform
-from tunery.core.scope import Paging, get_owned, owned, page
+from tunery.core.scope import Paging, get_owned, owned, read_page
 from tunery.evaluations.promotions.tables import PromotionRow
 from tunery.evaluations.tables import EvaluationRow
 from tunery.schemas.base import Page
@@ -66,9 +66,7 @@ def get_promotion(platform: Platform, tenant_id: str, promotion_id: str) -> Prom
 
 
 def list_promotions(platform: Platform, tenant_id: str, paging: Paging) -> Page[Promotion]:
-    with platform.db.read() as session:
-        rows, more = page(session, owned(PromotionRow, tenant_id), PromotionRow, tenant_id, paging)
-    return Page.of([_describe(row) for row in rows], more)
+    return read_page(platform.db, owned(PromotionRow, tenant_id), PromotionRow, tenant_id, paging, _describe)
 
 
 def withdraw(platform: Platform, promotion_id: str, reason: str) -> bool:

@@ -10,7 +10,7 @@ from tunery.catalog import service as catalog
 from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.platform import Platform
-from tunery.core.scope import Paging, count, owned, page
+from tunery.core.scope import Paging, count, owned, page, read_page
 from tunery.schemas.aliases import Alias, AliasRequest, Canary
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.trainers import split_model
@@ -71,9 +71,7 @@ def get_alias(platform: Platform, tenant_id: str, name: str) -> Alias:
 
 
 def list_aliases(platform: Platform, tenant_id: str, paging: Paging) -> Page[Alias]:
-    with platform.db.read() as session:
-        rows, more = page(session, current_aliases(tenant_id), AliasRow, tenant_id, paging)
-    return Page.of([_describe(row) for row in rows], more)
+    return read_page(platform.db, current_aliases(tenant_id), AliasRow, tenant_id, paging, _describe)
 
 
 def alias_history(platform: Platform, tenant_id: str, name: str, paging: Paging) -> Page[Alias]:

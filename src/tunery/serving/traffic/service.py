@@ -12,7 +12,7 @@ from sqlmodel.sql.expression import SelectOfScalar
 from tunery.accounts.tables import TenantRow
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
-from tunery.core.scope import Paging, owned, page
+from tunery.core.scope import Paging, owned, read_page
 from tunery.core.settings import DAY
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.traffic import (
@@ -68,9 +68,7 @@ def ids(session: Session, query: Query, limit: int) -> list[str]:
 def list_completions(
     platform: Platform, tenant_id: str, filters: TrafficFilter, paging: Paging
 ) -> Page[StoredCompletion]:
-    with platform.db.read() as session:
-        rows, more = page(session, matching(tenant_id, filters), CompletionRow, tenant_id, paging)
-    return Page.of(list(map(_describe, rows)), more)
+    return read_page(platform.db, matching(tenant_id, filters), CompletionRow, tenant_id, paging, _describe)
 
 
 def get_completion(platform: Platform, tenant_id: str, completion_id: str) -> StoredCompletion:
