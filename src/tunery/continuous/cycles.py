@@ -106,7 +106,7 @@ class _Steps:
             raise ApiError(409, f"Its job failed: {job.error.message}" if job.error else "Its job was cancelled.")
         # A pause that a person asked for is waited out. Any other pause ends the cycle.
         if job.status == "paused" and job.paused_for not in (None, "request", "review"):
-            raise ApiError(409, f"Its job was paused for {job.paused_for} at step {job.step}, and is cancelled.")
+            raise ApiError(409, f"Its job was paused for {job.paused_for} at step {job.step}, so it was cancelled.")
         return {"candidate": job.fine_tuned_model, "status": "evaluating"} if job.fine_tuned_model else {}
 
     def evaluate(self) -> Changes:
@@ -119,7 +119,7 @@ class _Steps:
         if not cycle.evaluation_id:
             request = EvaluationRequest(
                 models=[cycle.incumbent, cycle.candidate],
-                grader=settings.deciding[0],
+                grader=settings.evaluation_grader or settings.grader,
                 environment=settings.environment,
                 guard_rails=settings.guard_rails,
                 max_completion_tokens=settings.max_completion_tokens,
@@ -159,13 +159,15 @@ class _Steps:
         with self.platform.db.read() as session:
             if held_out:
                 ids = rows.held_out(session)
-                graders = self.settings.deciding
+                graders = self.settings.deciding  # the evaluation's grader and its guard rails
             else:
                 ids = rows.training(session)
                 graders = [] if supervised else [self.settings.grader]
         pinned = [pinning.pin(self.platform, self.caller, grader) for grader in graders]
         required_variables = variables.row_variables(templates(*pinned))
-        file, counts = write_file(self.platform, cycle.tenant_id, ids, supervised, usable, required_variables, DAY)
+        file, counts = write_file(
+            self.platform, cycle.tenant_id, ids, supervised, usable, required_variables, expires_after=DAY
+        )
         if held_out:
             return {"held_out_file_id": file.id}
         return {"training_file_id": file.id, "new_rows": counts["new"], "older_rows": counts["older"]}

@@ -59,7 +59,7 @@ def set_schedule(runs: GraderRuns, caller: Caller, alias: str, request: Schedule
     pinning.check_environment(platform, caller, environment, graders)
     with runs.host(caller, graders[0], environment=environment) as host, open_environment(environment, host, graders):
         if request.evaluation_file:
-            _require_enough_rows(runs, caller, request, host.folder)
+            _check_evaluation_file(runs, caller, request, host.folder)
     with platform.db.write() as session:
         file = request.evaluation_file and get_owned(session, FileRow, tenant_id, request.evaluation_file)
         if not (row := session.exec(_schedule_of(tenant_id, alias)).first()):
@@ -86,7 +86,8 @@ def _require_settings_suit_model(request: ScheduleRequest, target: Target) -> No
         )
 
 
-def _require_enough_rows(runs: GraderRuns, caller: Caller, request: ScheduleRequest, folder: Path) -> None:
+def _check_evaluation_file(runs: GraderRuns, caller: Caller, request: ScheduleRequest, folder: Path) -> None:
+    """Refuse a file with too few rows or too many, or with a row that lacks a field that a grader reads."""
     with runs.platform.db.read() as session:
         file = get_owned(session, FileRow, caller.tenant_id, request.evaluation_file or "", "evaluation_file")
     rows = read_rows(runs.scratch.download(file.blob_key, folder / "file"), "file", file.dataset)

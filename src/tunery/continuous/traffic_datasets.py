@@ -58,7 +58,8 @@ def write_file(
     A completion is skipped if it is not `usable`, if its row lacks one of the `required_variables` (those that a
     grader's templates read), or if the row is too large.
 
-    Of equal prompts, a reinforcement file keeps one with a correction, else one with feedback, and else the first.
+    A reinforcement file has each prompt once. It takes a completion with a correction if there is one, else one with
+    feedback, and else the first.
     """
     counts = Counter[str]()
     fingerprints = set[bytes]()
@@ -81,7 +82,8 @@ def write_file(
                 counts[group] += 1
         if not counts:
             matches = sum(map(len, ids_by_group.values()))
-            raise ApiError(400, f"{matches:,} stored completion(s) match, and none gives a row.", "filter", "no_rows")
+            message = f"{matches:,} stored completion(s) match, and none can be used as a row of a dataset."
+            raise ApiError(400, message, "filter", "no_rows")
         upload = Upload(content, "traffic.jsonl", "fine-tune", expires_after)
         return create_file(platform, tenant_id, upload, idempotency_key), counts
 

@@ -21,6 +21,7 @@ LONGEST_SECONDS = 6 * 3600
 
 
 def step(platform: Platform, lease: Lease[EvaluationRow]) -> float | None:
+    """Supervise the evaluation's workload if it has one. Otherwise start the evaluation, or clear up a deleted one."""
     with platform.db.read() as session:
         attempt = attempts.current(session, lease.row.id)
         refusal = attempt and caps.spending_error(session, lease.row.tenant_id, lease.row.key_id)

@@ -112,7 +112,7 @@ def _pin_model(
     """
     pinned = contestant.model_copy(update={"label": contestant.label or contestant.model})
     if contestant.endpoint:
-        endpoints.address(platform, session, caller.tenant_id, contestant.endpoint)
+        endpoints.address(platform, session, caller.tenant_id, contestant.endpoint)  # raises if it is unusable
         return pinned
     target = resolve_for_caller(platform, session, caller, contestant.model)
     if target.adapter:

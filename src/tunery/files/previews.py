@@ -15,7 +15,7 @@ PREVIEW_ROWS = 5
 def preview_file(scratch: ScratchFolders, tenant_id: str, file_id: str, supervised: bool) -> Page[PreviewRow]:
     with scratch.platform.db.read() as session:
         file = get_owned(session, FileRow, tenant_id, file_id)
-    dataset = file.dataset.model_copy(update={"supervised": supervised})
+    dataset = file.dataset_for(supervised)
     with scratch.borrow(tenant_id) as folder:
         path = scratch.download(file.blob_key, folder / "file")
         rows = list(islice(read_rows(path, "file", dataset), PREVIEW_ROWS + 1))  # the extra row shows if there are more

@@ -17,7 +17,7 @@ from tunery.core.errors import ApiError, in_use
 from tunery.core.ids import digest, new_id
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
-from tunery.core.scope import Paging, get_owned, owned, page
+from tunery.core.scope import Paging, get_owned, owned, read_page
 from tunery.datasets.records import EXAMPLE
 from tunery.files.tables import FileRow
 from tunery.schemas.base import Deleted, Page
@@ -87,10 +87,9 @@ def open_file(platform: Platform, tenant_id: str, file_id: str) -> IO[bytes]:
 
 def list_files(platform: Platform, tenant_id: str, paging: Paging, purpose: str | None) -> Page[File]:
     query = owned(FileRow, tenant_id)
-    with platform.db.read() as session:
-        query = query.where(FileRow.purpose == purpose) if purpose else query
-        rows, more = page(session, query, FileRow, tenant_id, paging)
-    return Page.of([_describe(row) for row in rows], more)
+    if purpose:
+        query = query.where(FileRow.purpose == purpose)
+    return read_page(platform.db, query, FileRow, tenant_id, paging, _describe)
 
 
 def delete_file(platform: Platform, tenant_id: str, file_id: str, find_users: FindUsers) -> Deleted:

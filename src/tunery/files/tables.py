@@ -23,7 +23,11 @@ class FileRow(Owned, Leased, table=True):
     @property
     def dataset(self) -> Dataset:
         """What `datasets.rows.read_rows` needs to know in order to read this file."""
-        return Dataset(filename=self.filename, columns=self.columns)
+        return self.dataset_for(supervised=False)
+
+    def dataset_for(self, supervised: bool) -> Dataset:
+        """Return how to read this file: as a supervised job's conversations, or else as prompts."""
+        return Dataset(filename=self.filename, columns=self.columns, supervised=supervised)
 
     @property
     def blob_key(self) -> str:

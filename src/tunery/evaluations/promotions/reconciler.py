@@ -76,7 +76,7 @@ def _deploy(platform: Platform, lease: Lease[PromotionRow]) -> float:
     """Move the alias to the winning candidate, once any deployment that the candidate needs is ready.
 
     Each call is one transaction, so that the candidate's deployment is never created twice, and the alias moves only
-    if it is still at the version that lost.
+    if nobody has changed it since the promotion was created.
     """
     with lease.write() as (session, row):
         alias = find_alias(session, row.tenant_id, row.alias)

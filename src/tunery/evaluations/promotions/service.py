@@ -40,7 +40,7 @@ def create_promotion(
             raise ApiError(400, f"model: {alias.name} already points at that model", "model")
         same_alias = owned(PromotionRow, tenant_id).where(PromotionRow.alias == alias.name)
         if other := session.exec(same_alias.where(col(PromotionRow.status).in_(UNFINISHED))).first():
-            raise ApiError(409, f"{other.id} is still deciding on {alias.name}. Wait for it.", "alias", "in_use")
+            raise ApiError(409, f"Wait for {other.id}, an unfinished promotion of {alias.name}.", "alias", "in_use")
         row = PromotionRow(
             **request.model_dump(include={"guard_rail_tolerance", "rollback_seconds", "canary_weight"}),
             id=promotion_id,

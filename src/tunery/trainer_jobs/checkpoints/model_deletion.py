@@ -19,7 +19,7 @@ def delete_model(platform: Platform, tenant_id: str, name: str) -> Deleted:
         if find_alias(session, tenant_id, name):
             raise ApiError(400, f"{name} is an alias. To delete the name, use DELETE /v1/aliases/{name}.", "model")
         trainer_and_step = split_model(name)
-        if trainer_and_step and not trainer_and_step[1]:
+        if trainer_and_step and not trainer_and_step[1]:  # the name is a trainer's, and names no checkpoint
             raise ApiError(
                 400, f"{name} is a trainer. Delete the trainer itself, or name one of its checkpoints.", "model"
             )

@@ -124,7 +124,7 @@ def register(
     keep = {row.step for row in rows[-count:]} if job.method == "external" else steps_to_keep(rows, count)
     for row in rows:
         if row.step not in keep:
-            _delete_if_unused(session, row)
+            delete_if_unused(session, row)
     request_file_cleanup(job)
     return adapter
 
@@ -167,7 +167,7 @@ def expire(platform: Platform, lease: Lease[JobRow]) -> float | None:
     if seconds_left > 0:
         return seconds_left
     with lease.write() as (session, job):
-        deleted = [_delete_if_unused(session, row) for row in _expirable(session, job)]
+        deleted = [delete_if_unused(session, row) for row in _expirable(session, job)]
         if any(deleted):
             request_file_cleanup(job)
     return None if all(deleted) else DAY
@@ -179,7 +179,7 @@ def _expirable(session: Session, job: JobRow) -> list[CheckpointRow]:
     return [row for row in rows[:-1] if row not in ranked(rows)[:1]]
 
 
-def _delete_if_unused(session: Session, row: CheckpointRow) -> bool:
+def delete_if_unused(session: Session, row: CheckpointRow) -> bool:
     """Delete a checkpoint unless something, such as an alias, still needs it. Return whether it was deleted."""
     adapter = session.get_one(AdapterRow, row.adapter_id)
     if users_of(session, adapter):

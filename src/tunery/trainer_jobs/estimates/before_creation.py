@@ -30,7 +30,7 @@ from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.weights import config_and_tokenizer_folder, model_size
 
 SAMPLED_ROWS = 2000
-_NEXT_TURN_TOKENS = 5  # about what a template adds to ask for another answer
+_NEXT_TURN_TOKENS = 5  # about how many tokens a chat template adds at the end, to open the assistant's next turn
 
 
 def estimate_job(runs: GraderRuns, caller: Caller, request: JobRequest) -> Estimate:
@@ -82,14 +82,13 @@ def _measure(
         return list(encoding.ids)
 
     def measure(row: Row) -> tuple[list[int], int]:
-        """Return a row's tokens and, for a supervised job, roughly how many it trains on: all after the opening."""
+        """Return a row's tokens and, for a supervised job, roughly how many are trained on: all after the prompt."""
         if not supervised:
             return tokens(row.messages), 0
         conversation = row.conversation
         whole = tokens(conversation.messages, conversation.template_tools)
-        return whole, max(
-            1, len(whole) - len(tokens(conversation.prompt_messages, conversation.template_tools)) - _NEXT_TURN_TOKENS
-        )
+        prompt = tokens(conversation.prompt_messages, conversation.template_tools)
+        return whole, max(1, len(whole) - len(prompt) - _NEXT_TURN_TOKENS)
 
     max_tokens = entry.context_length + (_NEXT_TURN_TOKENS if supervised else -settings.max_completion_tokens)
     rng = random.Random(0)
@@ -110,7 +109,7 @@ def _measure(
                 raise row.error(name, f"messages: they {problem}. Shorten them.")
             advice = "Shorten the prompt or lower max_completion_tokens."
             raise row.error(name, f"messages: the prompt and max_completion_tokens {problem}. {advice}")
-        sample[index : index + 1] = [(array("i", token_ids), trained_tokens)]
+        sample[index : index + 1] = [(array("i", token_ids), trained_tokens)]  # appends, or replaces
     lengths = Lengths()
     for measured in sample:
         lengths.add(*measured)

@@ -23,9 +23,8 @@ class Evidence:
 
     speed: Sequence[Calibration] = ()  # for the speed of the machine
     answers: Sequence[Calibration] = ()  # for the lengths of answers, from the jobs that are most like this one
-    grader: Sequence[
-        Calibration
-    ] = ()  # for the grader's time and the share of groups with signal, from jobs with this grader
+    # For the grader's time and the share of groups with signal (unequal scores), from jobs with this grader.
+    grader: Sequence[Calibration] = ()
 
 
 @dataclass(frozen=True)
@@ -103,8 +102,8 @@ class Forecast:
         review_interval = self.settings.review_every or self.steps
         reviews = stops_left(review_interval) if steps_left else 0
         # The job validates and saves at each `eval_interval`, at each review and at its last step.
-        both = stops_left(math.lcm(self.settings.eval_interval, review_interval))
-        validations = stops_left(self.settings.eval_interval) + reviews - both + 1 if steps_left > 0 else 0
+        counted_twice = stops_left(math.lcm(self.settings.eval_interval, review_interval))
+        validations = stops_left(self.settings.eval_interval) + reviews - counted_twice + 1 if steps_left > 0 else 0
         step_seconds = averages.get("training seconds") or self.round_seconds("training")
         seconds = steps_left * (step_seconds + ratio(speed, "other", DEFAULT_OTHER_SECONDS))
         timed_saves = min(steps_left, seconds / max(self.checkpoint_seconds, 1e-3))

@@ -48,7 +48,8 @@ def before_start(settings: Settings, session: Session, job: JobRow, shape: Shape
         )
     if tasks.environments(job):
         notes.append("Tools' results and the time that they take are added once the job runs.")
-    estimate = _estimate(forecast, None, {}, micros_per_second(session, job.base_model_id), 0, 0)
+    rate = micros_per_second(session, job.base_model_id)
+    estimate = _estimate(forecast, done=None, lately={}, rate=rate, seconds=0, micros=0)
     return estimate.model_copy(update={"basis": "earlier_jobs" if evidence.speed else "model_size", "notes": notes})
 
 
@@ -109,7 +110,8 @@ def _estimate(
 ) -> Estimate:
     """Add the forecast of the remaining steps to `seconds` and `micros`, the time and cost that are already known.
 
-    `done` counts the finished steps, `lately` holds their moving averages, and `rate` is in micros a second.
+    `done` counts the finished steps, and is None before the job starts. `lately` holds those steps' moving averages,
+    and `rate` is the price of training in micro-dollars a second.
     """
     left = forecast.remaining_seconds(done, lately)
     # With no evidence of answers' lengths, the forecast assumes that every answer runs to the token limit.
@@ -131,18 +133,11 @@ def _forecast(settings: Settings, session: Session, job: JobRow, shape: Shape, e
     hyperparameters = Hyperparameters(**job.hyperparameters)
     hardware = entry.hardware
     method: Method = "supervised" if job.method == "supervised" else "reinforcement"
-    # If the memory has shrunk since admission and the job no longer fits, it is the runner that reports it.
+    # If the job no longer fits in memory, as it did at admission, the runner reports that. An estimate need not.
     with suppress(DoesNotFitError):
         if plan := capacity.plan_job(settings, entry, hyperparameters, method, shape.longest_prompt):
             hardware = plan.hardware
-    return Forecast(
-        shape,
-        hyperparameters,
-        hardware,
-        settings.checkpoint_seconds,
-        evidence,
-        job.method == "supervised",
-    )
+    return Forecast(shape, hyperparameters, hardware, settings.checkpoint_seconds, evidence, method == "supervised")
 
 
 def _evidence(session: Session, job: JobRow) -> Evidence:

@@ -123,7 +123,7 @@ def settle(requested: dict[str, Any], target: Target, method: str) -> Hyperparam
     if target.adapter:
         for name, value in [("lora_rank", target.adapter.rank), ("lora_alpha", target.adapter.alpha)]:
             if requested.setdefault(name, value) != value:
-                raise ApiError(400, f"{name}: a job that starts from an adapter keeps its value, {value}.", name)
+                raise ApiError(400, f"{name}: must be {value}, as in the adapter that the job starts from.", name)
     settled = Hyperparameters.model_validate(defaults | requested)
     if settled.thinking:
         catalog.require_thinking(target.base)

@@ -41,7 +41,8 @@ def refund_judges(session: Session, job: JobRow, attempt: AttemptRow) -> None:
         LedgerRow.tenant_id == job.tenant_id,
         LedgerRow.created_at >= max(attempt.created_at, checkpoint.created_at if checkpoint else 0),
         LedgerRow.job_id == job.id,
-        col(LedgerRow.meter).like("%tokens"),  # an IN would make the database read the whole meter
+        # With IN instead of LIKE, the database would read all of the tenant's entries for those meters.
+        col(LedgerRow.meter).like("%tokens"),
     )
     rows = session.exec(tokens_by_rate.group_by(col(LedgerRow.rate)))
     cost = sum(rate * int(tokens) for rate, tokens in rows)  # in millionths of a micro-dollar

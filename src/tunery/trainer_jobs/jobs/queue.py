@@ -18,6 +18,7 @@ from tunery.schemas.attempts import AttemptKind
 from tunery.trainer_jobs.jobs.tables import JobRow, SlotRow
 
 WAITING_STATUS = {"admit": "validating_files", "train": "queued"}
+# How `JobRow.waiting_for` begins when the installation's limit, and not the tenant's, is what the job waits for.
 FOR_CAPACITY = "free capacity"
 
 

@@ -32,6 +32,10 @@ BEHIND_SECONDS = 60.0
 
 
 def step(platform: Platform, lease: Lease[JobRow]) -> float | None:
+    """Move an unfinished job along, or expire a finished job's rollouts and checkpoints.
+
+    Return the seconds until the next call, or None if the job needs none until something wakes it.
+    """
     job = lease.row
     if job.finished_at:
         delays = [rollouts.expire(platform, lease), checkpoints.expire(platform, lease)]
@@ -51,7 +55,7 @@ def step(platform: Platform, lease: Lease[JobRow]) -> float | None:
 
 
 def _wait_for_turn(platform: Platform, lease: Lease[JobRow]) -> float | None:
-    """Step a job that has no workload: cancel, pause or resume it, start its next attempt, or let it wait."""
+    """Handle a job that has no workload: cancel, pause or resume it, start its next attempt, or let it wait."""
     limit = platform.settings.queue_timeout_seconds
     with lease.write() as (session, job):
         kind = workload_kind(job)
@@ -82,7 +86,7 @@ def _wait_for_turn(platform: Platform, lease: Lease[JobRow]) -> float | None:
 
 
 def _watch(platform: Platform, lease: Lease[JobRow], attempt: AttemptRow) -> float:
-    """Step a job that has a workload: hold it to its limits and its budget, and supervise the workload."""
+    """Handle a job that has a workload: hold it to its limits and its budget, and supervise the workload."""
     job = lease.row
     training = attempt.kind == "train"
     stop = _reason_to_stop(job, attempt, platform.settings.attempt_timeout_seconds)
@@ -113,7 +117,7 @@ def _reason_to_stop(job: JobRow, attempt: AttemptRow, timeout: float) -> Ending 
 
 
 def _note_waiting(session: Session, job: JobRow, reason: str | None, wait_id: object) -> None:
-    """Record what the job waits for. Each wait, in Tunery's queue or the cluster's, has one event, which is updated."""
+    """Record what the job waits for, in Tunery's queue or the cluster's. Calls with one `wait_id` share an event."""
     job.waiting_for = reason
     if reason:
         events.record(session, job, EventReport(key=f"waiting-{wait_id}", message=f"Waiting for {reason}."))

@@ -35,7 +35,8 @@ def apply_transition(session: Session, job: JobRow, transition: Transition) -> N
         # The waiting steps are dropped, unless the tenant asked for the pause: then they run once it resumes the job.
         if transition.status != "paused" or job.paused_for != "request":
             steps.fail_pending(session, job, transition.message)
-        if transition.error and job.total_steps:  # a trainer outlives a step that fails
+        # Once it has passed admission, which sets `total_steps`, a trainer outlives a step that fails.
+        if transition.error and job.total_steps:
             job.paused_for = "idle"
             job.failures = 0
             transition = replace(paused(job, job.step), warning=f"A step failed. {transition.message}")
@@ -48,7 +49,7 @@ def apply_transition(session: Session, job: JobRow, transition: Transition) -> N
         job.error = transition.error.model_dump() if transition.error else None
         set_holds(session, job.id)  # with no objects, this lets go of the files and adapters that the job held
     elif job.status == "paused":
-        for checkpoint in checkpoints.of_job(session, job)[-1:]:
+        for checkpoint in checkpoints.of_job(session, job)[-1:]:  # the latest, if there is one
             checkpoint.paused = True
     else:
         job.waiting_since = time.time()

@@ -41,25 +41,25 @@ class JobRow(Owned, Leased, table=True):
     budget_micros: int | None = Field(default=None, sa_type=BigInteger)
     paused_for: str | None = None  # the reason for a pause, set as soon as the pause is requested
     cancel_requested_at: float | None = None
-    sweep_requested_at: float | None = None
+    sweep_requested_at: float | None = None  # set until the reconciler has deleted the blobs that nothing needs
 
     # The job's progress. Only the reconciler changes `status`.
     status: str = "validating_files"
-    waiting_since: float | None = None
-    waiting_for: str | None = None
+    waiting_since: float | None = None  # when the job joined the queue, or None if it is not in the queue
+    waiting_for: str | None = None  # why the job cannot start, worded to follow "Waiting for"
     step: int = 0
     total_steps: int | None = None
     trained_tokens: int | None = Field(default=None, sa_type=BigInteger)
-    failures: int = 0
+    failures: int = 0  # how often its workload has crashed since the job last made progress
     finished_at: float | None = None
     error: dict[str, Any] | None = Field(default=None, sa_type=JSON)
     fine_tuned_model: str | None = None
     rollout_bytes: int = Field(default=0, sa_type=BigInteger)
     history: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # the alarms' record of earlier steps
     pace: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # measured speeds, which calibrate estimates
-    paced_at: float | None = None
+    paced_at: float | None = None  # when a step last added to `pace`
     estimate: dict[str, Any] | None = Field(default=None, sa_type=JSON)
-    finishes_at: float | None = None
+    finishes_at: float | None = None  # the estimated time of the job's end
 
     @property
     def blob_prefix(self) -> str:

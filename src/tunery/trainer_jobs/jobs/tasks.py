@@ -37,6 +37,7 @@ def pinned(platform: Platform, caller: Caller, request: JobRequest) -> list[Task
 
 
 def of(job: JobRow) -> list[Task]:
+    """Return the job's tasks, each with its current grader."""
     return stored_request.request_of(job).tasks if job.method == "reinforcement" else []
 
 
@@ -75,9 +76,7 @@ def files(session: Session, tenant_id: str, request: JobRequest) -> dict[str, tu
     supervised_ids = {"training_file": request.training_file, "validation_file": request.validation_file}
     ids = {name: file_id for task in request.tasks for name, file_id in task.files.items()} or supervised_ids
     rows = {name: get_owned(session, FileRow, tenant_id, file_id, name) for name, file_id in ids.items() if file_id}
-    return {
-        name: (file, file.dataset.model_copy(update={"supervised": not request.tasks})) for name, file in rows.items()
-    }
+    return {name: (file, file.dataset_for(supervised=not request.tasks)) for name, file in rows.items()}
 
 
 def hold_inputs(session: Session, job: JobRow) -> None:

@@ -45,9 +45,7 @@ def training_file_of(session: Session, adapter: AdapterRow) -> tuple[FileRow, Da
     if not job or not job.training_file_id:
         return None
     file = session.get_one(FileRow, job.training_file_id)
-    if file.deleted_at:
-        return None
-    return file, file.dataset.model_copy(update={"supervised": job.method == "supervised"})
+    return None if file.deleted_at else (file, file.dataset_for(supervised=job.method == "supervised"))
 
 
 def store_output(platform: Platform, attempt: AttemptRow, step: int, name: str, content: IO[bytes]) -> None:
@@ -82,6 +80,7 @@ def commit_checkpoint(platform: Platform, attempt: AttemptRow, manifest: Manifes
             steps.complete(session, job, adapter, manifest.metrics)
         job.trained_tokens = manifest.trained_tokens
         job.failures = 0
+        # Time spent on a later step that was dropped is not billed, because that step will be run again.
         attempt.observed_seconds -= min(manifest.dropped_seconds, attempt.observed_seconds)
         bill_training(session, job, attempt, manifest.later_seconds)
         estimates.note_checkpoint(job, manifest.seconds)

@@ -1,7 +1,6 @@
 """Tries a revised grader before a job switches to it: rescores stored rollouts, and checks it against the files."""
 
 import itertools
-from collections import deque
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
@@ -86,22 +85,21 @@ def check_revision(
     A faulty grader is thus refused while the job is still paused, and does not make the job fail.
     """
     with runs.platform.db.read() as session:
-        revised = tasks.named(get_owned(session, JobRow, caller.tenant_id, job_id), task)
+        job_task = tasks.named(get_owned(session, JobRow, caller.tenant_id, job_id), task)
     grader = runs.validate(caller, requested)
     if needs_reward(grader):
-        environment = revised.environment
+        environment = job_task.environment
         pinning.check_environment(runs.platform, caller, environment, [grader])
         with runs.host(caller, grader, environment=environment) as host, open_environment(environment, host, [grader]):
             pass  # opening the environment checks that it gives a reward
-    for name, file_id in revised.files.items():
+    for name, file_id in job_task.files.items():
         if variables.row_variables(templates(grader)):
             with runs.platform.db.read() as session:
                 file = get_owned(session, FileRow, caller.tenant_id, file_id)
             with runs.host(caller, grader) as host:
                 rows = read_rows(runs.scratch.download(file.blob_key, host.folder / name), name, file.dataset)
-                deque(
-                    require_template_fields(rows, name, grader), maxlen=0
-                )  # raises if a row lacks a field that the grader names
+                for _ in require_template_fields(rows, name, grader):
+                    pass  # reading a row raises if the row lacks a field that the grader names
     return grader
 
 

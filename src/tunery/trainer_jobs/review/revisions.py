@@ -50,7 +50,7 @@ def request_resume(
 def set_budget(platform: Platform, tenant_id: str, job_id: str, micros: int | None) -> Job:
     """Set or remove the job's budget. A job that paused for its old budget stays paused until it is resumed."""
     with platform.db.write() as session:
-        job = _unfinished(session, tenant_id, job_id, "take a budget")
+        job = _unfinished(session, tenant_id, job_id, "be given a budget")
         job.budget_micros = micros
         return describe(session, job)
 

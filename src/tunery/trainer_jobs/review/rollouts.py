@@ -27,7 +27,7 @@ from tunery.trainer_jobs.jobs import tasks
 from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.trainer_jobs.review.tables import GroupRow, RolloutRow
 
-# A rollout's `number` is step * _PER_STEP + the group's position * _PER_GROUP + the rollout's position in its group.
+# A rollout's `number` is step * _PER_STEP + the group's `place` * _PER_GROUP + the rollout's position in its group.
 _PER_GROUP = 64  # stored numbers depend on this value, so it cannot follow MAX_GROUP_SIZE without a migration
 _PER_STEP = 1024 * _PER_GROUP
 # The space that a database row takes besides its text: its ids, and their entries in the indexes.
@@ -55,7 +55,7 @@ def store(session: Session, job: JobRow, reports: Sequence[GroupReport], limit_b
     _remove_groups(session, job, col(GroupRow.id).in_(groups))
     for report in reports:
         # A step's first group clears the whole step, because an earlier run of it may have had more groups.
-        if not report.place:
+        if report.place == 0:
             earlier = matching(job, RolloutFilter(step=report.step, split=report.split)).subquery()
             earlier_ids = list(session.exec(select(earlier.c.group_id).distinct()))
             _remove_groups(session, job, col(GroupRow.id).in_(earlier_ids))

@@ -23,11 +23,10 @@ from tunery.core.scope import Paging, get_owned, owned, page
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.hyperparameters import EXTERNAL, MAX_STEPS
 from tunery.schemas.trainers import Trainer, TrainerRequest
-from tunery.serving.adapters.tables import AdapterRow, TrainerRow
+from tunery.serving.adapters.tables import TrainerRow
 from tunery.serving.models import find_trainer, resolve_for_caller
 from tunery.trainer_jobs.checkpoints import service as checkpoints
 from tunery.trainer_jobs.jobs import creation, events
-from tunery.trainer_jobs.jobs.references import users_of
 from tunery.trainer_jobs.jobs.tables import JobRow
 
 # A trainer's job has no planned end, and saves a checkpoint after every step.
@@ -60,7 +59,7 @@ def create_trainer(platform: Platform, caller: Caller, request: TrainerRequest, 
         requested = {"keep_checkpoints": 10} | request.hyperparameters.model_dump(exclude_unset=True)
         settings = creation.settle(requested, target, "external")
         if settings.thinking != target.thinking:
-            raise ApiError(400, "thinking: a trainer keeps that of the model that it starts from.", "thinking")
+            raise ApiError(400, "thinking: must be the same as in the model that the trainer starts from.", "thinking")
         capacity.plan_job(platform.settings, target.base, settings, "external")  # raises if the job cannot fit
         creation.require_room_for_a_job(platform, session, caller)
         start_from: dict[str, Any] = {
@@ -121,12 +120,9 @@ def delete_checkpoints(
     with platform.db.write() as session:
         job = session.get_one(JobRow, get_owned(session, TrainerRow, tenant_id, trainer_id).job_id)
         kept = checkpoints.of_job(session, job)
-        named = [session.get_one(AdapterRow, row.adapter_id) for row in kept[:-1] if row.step in steps]
-        unused = [adapter for adapter in named if not users_of(session, adapter)]
-        for adapter in unused:
-            checkpoints.mark_deleted(session, adapter)
+        deleted = sum(checkpoints.delete_if_unused(session, row) for row in kept[:-1] if row.step in steps)
         checkpoints.request_file_cleanup(job)
-        return len(unused), sorted(set(steps) - {row.step for row in kept})
+        return deleted, sorted(set(steps) - {row.step for row in kept})
 
 
 def _describe(session: Session, row: TrainerRow) -> Trainer:
