@@ -46,7 +46,7 @@ class Charge:
 
 
 @cache
-def _statements(dialect: str) -> tuple[Executable, Executable, Executable]:
+def _build_sql(dialect: str) -> tuple[Executable, Executable, Executable]:
     """Build the SQL that inserts charges, adds to the spending and adds to the daily totals."""
     insert = upsert(dialect, LedgerRow).on_conflict_do_nothing().returning(*LedgerRow.metadata.tables["ledger"].c)
     spending = upsert(dialect, SpendRow)
@@ -66,7 +66,7 @@ def append(session: Session, charges: Sequence[Charge]) -> None:
     if not rows:
         return
     connection = session.connection()
-    insert_charges, add_to_spending, add_to_totals = _statements(connection.dialect.name)
+    insert_charges, add_to_spending, add_to_totals = _build_sql(connection.dialect.name)
     totals: Counter[tuple[Any, ...]] = Counter()
     for row in connection.execute(insert_charges, rows).mappings():
         values = {**row, "day": int(row["created_at"] // DAY)}

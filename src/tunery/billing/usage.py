@@ -79,6 +79,7 @@ def _sums(session: Session, tenant_id: str, filters: UsageFilter) -> Iterator[tu
     first_day = -(-start // DAY)  # rounded up
     end_day = end // DAY
     head_end = min(end, first_day * DAY)
+    # Each span is a table, its time column, the start and end in that column's unit, and the day of its rows.
     spans: list[tuple[Any, Any, int, int, Any]] = [
         (LedgerRow, LedgerRow.created_at, start, head_end, literal(start // DAY)),
         (TotalRow, TotalRow.day, first_day, end_day, TotalRow.day),

@@ -22,12 +22,13 @@ from tunery.schemas.tasks import Task
 
 AttemptKind = Literal["admit", "train", "merge", "evaluate", "engine"]
 
+# The names of the environment variables that a workload is started with.
 URL_VARIABLE = "TUNERY_ATTEMPT_URL"
 TOKEN_VARIABLE = "TUNERY_ATTEMPT_TOKEN"
 HOST_VARIABLE = "TUNERY_LISTEN_HOST"
 GPUS_VARIABLE = "TUNERY_GPUS"
-CACHE_TOKENS_VARIABLE = "TUNERY_CACHE_TOKENS"
-PATIENCE_VARIABLE = "TUNERY_PATIENCE_SECONDS"
+CACHE_TOKENS_VARIABLE = "TUNERY_CACHE_TOKENS"  # the size of the embedded engine's KV cache
+PATIENCE_VARIABLE = "TUNERY_PATIENCE_SECONDS"  # how long the workload retries a request to the server
 HEARTBEAT_SECONDS = 1.0
 OPTIMIZER_STATE = "optimizer.safetensors"
 CHECKPOINT_FILES = (*ADAPTER_FILES, OPTIMIZER_STATE)
@@ -47,7 +48,7 @@ class JobSpec(Input, JobOptions, ReinforcementOptions):
     hyperparameters: Hyperparameters
     seed: int
     files: dict[str, Dataset] = Field(description="How to read each file, by the name of its input.")
-    warm_start: bool
+    warm_start: bool  # whether the job starts from an adapter, whose files are `start/<file>`
     total_steps: int | None
     checkpoint_step: int | None
     trained_tokens: int
@@ -112,6 +113,8 @@ class EngineSpec(Input):
 
 
 class Ports(Input):
+    """The ports of a replica's inference engine, and of the agent beside it that loads adapters."""
+
     engine: int = Field(ge=1, le=65535)
     agent: int = Field(ge=1, le=65535)
 

@@ -122,6 +122,7 @@ class Shape(Input):
 
         `files` is keyed by the names of the job's inputs. `weights` holds the weight of each of the job's tasks.
         """
+        # An input's name ends in "training_file" or "validation_file", after any "tasks.<name>.".
         training, held_out = (
             [prompts for name, prompts in files.items() if split in name.rpartition(".")[2]]
             for split in ("training", "validation")

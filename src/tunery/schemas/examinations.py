@@ -1,4 +1,4 @@
-"""The input and the report of the test workload that `tunery doctor` runs. See `operations.doctor_placements`."""
+"""The input and the report of the test workload that `tunery doctor` runs. See `operations.doctor_workloads`."""
 
 from typing import Literal
 

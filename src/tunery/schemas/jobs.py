@@ -38,13 +38,13 @@ class Reinforcement(Input, ReinforcementOptions, TaskOptions):
     evaluation_grader: AnyGrader | None = Field(None, description="Scores validation answers, and is never trained on.")
     hyperparameters: Hyperparameters = Hyperparameters()
 
-    _by_default = model_validator(mode="before")(graded_by_its_environment)
+    _default_grader = model_validator(mode="before")(graded_by_its_environment)
 
     @field_validator("tasks")
     @classmethod
     def _distinct_names(cls, tasks: list[Task] | None) -> list[Task] | None:
         if tasks and len({task.name for task in tasks} - {""}) < len(tasks):
-            raise ValueError("each needs a name of its own")
+            raise ValueError("each task needs a name of its own")
         return tasks
 
     @field_validator("environment", "grader", "evaluation_grader")

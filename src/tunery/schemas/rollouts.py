@@ -25,7 +25,7 @@ class Graded(Output):
     score: float | None = Field(
         allow_inf_nan=False, description="The grader's score. Null if the answer was left out of its group."
     )
-    parts: dict[str, float | None] = {}
+    parts: dict[str, float | None] = {}  # the score from each part of a grader that has several
     evaluation_score: float | None = Field(None, description="For a validation answer, the evaluation grader's score.")
     error: str | None = None
     judge_reasoning: str = ""

@@ -23,7 +23,7 @@ class Task(Input, TaskOptions):
         1.0, ge=0.001, le=1000, description="The task's share of the prompts, relative to the other tasks' weights."
     )
 
-    _by_default = model_validator(mode="before")(graded_by_its_environment)
+    _default_grader = model_validator(mode="before")(graded_by_its_environment)
 
     def param(self, field: str) -> str:
         """Return the name of one of the task's fields in errors. Workloads ask for its files by the same names."""

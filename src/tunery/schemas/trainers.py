@@ -23,7 +23,7 @@ TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_leng
 
 
 def split_model(model: object) -> tuple[str, int | None] | None:
-    """Parse a model name such as `trainer:brief:step3` into the trainer's name and the step, which is optional.
+    """Parse a model name such as `trainer:my-agent:step3` into the trainer's name and the step, which is optional.
 
     Return None if the value is not the model name of a trainer.
     """

@@ -35,12 +35,12 @@ class Target:
     """What a model's name stands for: a base model and, perhaps, an adapter and a deployment."""
 
     base: CatalogEntry
-    base_model_id: str  # identifies the revision of the base model
+    base_model_id: str  # identifies the revision of the base model, whereas `base.id` is the model's name
     created_at: float
     tariff: tariffs.Tariff
     adapter: AdapterRow | None = None
     deployment: DeploymentRow | None = None
-    down: bool = False  # the deployment is not ready, its engines keep failing, or a cap has stopped them
+    down: bool = False  # the deployment is not ready, its engines keep failing, or a spending cap has stopped them
     trainer_step: int | None = None  # set only if the name was a trainer's
 
     @cached_property
@@ -86,9 +86,12 @@ class Route:
         return self.canary if self.canary and draw < self.canary_weight else self.main
 
 
-def tuned_name(base_model_id: str, tenant_id: str, suffix: str, own_id: str) -> str:
-    """Build the public name of an adapter or a deployment, in OpenAI's format for fine-tuned models."""
-    return f"ft:{base_model_id}:{tenant_id[4:12]}:{suffix.replace(' ', '-')}:{own_id[-12:]}"
+def tuned_name(base_name: str, tenant_id: str, suffix: str, unique_id: str) -> str:
+    """Build the public name of an adapter or a deployment, in OpenAI's format for fine-tuned models.
+
+    The name holds the eight characters after the tenant id's "org-", and the last twelve of `unique_id`.
+    """
+    return f"ft:{base_name}:{tenant_id[4:12]}:{suffix.replace(' ', '-')}:{unique_id[-12:]}"
 
 
 def current_aliases(tenant_id: str) -> SelectOfScalar[AliasRow]:

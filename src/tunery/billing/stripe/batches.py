@@ -37,7 +37,7 @@ def freeze(session: Session, customer: CustomerRow) -> bool:
     now = time.time()
     for meter in METERS:
         for start, end in customer.periods:
-            conditions = unsent(customer.tenant_id, meter, start, min(end, now + 1))
+            conditions = unbatched_conditions(customer.tenant_id, meter, start, min(end, now + 1))
             times = select(LedgerRow.created_at).where(*conditions).order_by(col(LedgerRow.created_at))
             oldest = session.exec(times.limit(1)).first()
             if oldest is None:
@@ -45,7 +45,9 @@ def freeze(session: Session, customer: CustomerRow) -> bool:
             month = months.month_of(oldest)
             predates_restore = oldest < (customer.restored_at or 0)
             month_start, month_end = months.bounds(month)
+            # The batch ends at the restore if its oldest row is from before that, and otherwise with the period.
             cutoff = min(month_end, (predates_restore and customer.restored_at) or end)
+            # The time of the row that would fill the batch, or None if there are fewer rows than that.
             full_at = session.exec(times.offset(MAX_BATCH_ROWS - 1).limit(1)).first()
             conditions += [
                 col(LedgerRow.created_at).between(month_start, full_at or cutoff),
@@ -58,7 +60,7 @@ def freeze(session: Session, customer: CustomerRow) -> bool:
     return rows_left
 
 
-def unsent(tenant_id: str, meter: str, start: float, end: float) -> list[ColumnElement[bool]]:
+def unbatched_conditions(tenant_id: str, meter: str, start: float, end: float) -> list[ColumnElement[bool]]:
     """Return the SQL conditions for a meter's ledger rows, from `start` to `end`, that are in no batch."""
     return [
         col(LedgerRow.tenant_id) == tenant_id,

@@ -38,10 +38,11 @@ class _LocalRecords:
     customer: CustomerRow | None
     ledger: int  # the month's total, in micro-dollars
     unsubscribed: Sequence[UsageLine]  # used while there was no subscription
-    unfrozen_since: float | None  # the time of the oldest ledger row that is still waiting for a batch
+    unbatched_since: float | None  # the time of the oldest ledger row that is still waiting for a batch
     batches: Sequence[BatchRow]  # of this month's usage, or on this month's invoice
 
     def invoice_month(self, batch: BatchRow) -> str:
+        """Return the month whose invoice has the batch. Usage that was sent late is on a later month's than its own."""
         return batch.month if self.meter == "adjustments" else months.month_of(batch.timestamp)
 
     def on_invoice(self, *statuses: str) -> list[BatchRow]:
@@ -107,14 +108,13 @@ def _compare(
         return records, in_stripe
     customer_id = records.customer.id
     start, end = months.bounds(month)
+    sent = records.on_invoice("sent")
     if not meter_id:  # adjustments have no meter in Stripe
         in_stripe.update(export.adjustments_in_stripe(client, customer_id, month))
-    elif summaries.total(client, meter_id, customer_id, start, end) != sum(
-        batch.micros for batch in records.on_invoice("sent")
-    ):
+    elif summaries.total(client, meter_id, customer_id, start, end) != sum(batch.micros for batch in sent):
         in_stripe.update(summaries.by_hour(client, meter_id, customer_id, start, end))
     else:  # the month's totals agree, so there is no need to ask for each hour
-        for batch in records.on_invoice("sent"):
+        for batch in sent:
             in_stripe[records.bucket(batch)] += batch.micros
         return records, in_stripe
     _confirm_batches(platform, records, in_stripe)
@@ -156,7 +156,7 @@ def _read(session: Session, tenant_id: str, meter: str, month: str) -> _LocalRec
     for period_start, period_end in [*(customer.periods if customer else []), [end, end]]:
         unsubscribed += used(covered_until, min(period_start, end))
         covered_until = max(covered_until, period_end)
-        conditions = batches.unsent(tenant_id, meter, max(period_start, start), min(period_end, end))
+        conditions = batches.unbatched_conditions(tenant_id, meter, max(period_start, start), min(period_end, end))
         unbatched_times += session.exec(
             select(LedgerRow.created_at).where(*conditions).order_by(col(LedgerRow.created_at)).limit(1)
         )
@@ -199,20 +199,22 @@ def _not_sent(records: _LocalRecords, month_batches: Sequence[BatchRow]) -> Iter
     """Explain the part of the month's ledger that has not been sent to Stripe."""
     unbatched = records.ledger - sum(batch.micros for batch in month_batches)
     # With no rows waiting for a batch, all that is unbatched is put down to the time without a subscription.
-    unsubscribed = unbatched if records.unsubscribed and records.unfrozen_since is None else _cost(records.unsubscribed)
+    unsubscribed = (
+        unbatched if records.unsubscribed and records.unbatched_since is None else _cost(records.unsubscribed)
+    )
     yield records.difference(
         "unsubscribed", unsubscribed, "This was used while the tenant had no subscription.", needs_action=False
     )
     remainder = unbatched - unsubscribed
     pending = [batch for batch in month_batches if batch.status == "pending"]
     waiting = sum(batch.micros for batch in pending)
-    if records.unfrozen_since is not None:
+    if records.unbatched_since is not None:
         waiting += remainder
     elif records.meter == "adjustments" and abs(remainder) <= batches.CENT // 2:
         yield records.difference("rounding", remainder, "Stripe's balances are in whole cents.", needs_action=False)
     else:
         yield records.difference("unbatched", remainder, "The ledger and its batches differ. Was a row edited?")
-    stuck = time.time() - min([records.unfrozen_since or time.time(), *(batch.created_at for batch in pending)]) > HOUR
+    stuck = time.time() - min([records.unbatched_since or time.time(), *(batch.created_at for batch in pending)]) > HOUR
     cause = (records.customer and records.customer.error) or "The export runs every five minutes."
     yield records.difference("waiting", waiting, f"This has not been sent yet. {cause}", needs_action=stuck)
     for batch in month_batches:

@@ -121,7 +121,10 @@ def overall_status(statuses: Sequence[str]) -> str:
 
 
 def suspension_time(status: str, earlier: float | None, now: float, grace: float) -> float | None:
-    """Return when the tenant is to be suspended, if at all. A further failed payment never extends the grace period."""
+    """Return when the tenant is to be suspended, if at all.
+
+    `earlier` is the time that was already set. A further failed payment never extends the `grace` period past it.
+    """
     if status in ("none", "active"):
         return None
     return min(earlier or END_OF_TIME, now + (grace if status == "past_due" else 0))

@@ -28,7 +28,12 @@ class CustomerRow(Leased, table=True):
 
 
 class BatchRow(Record, table=True):
-    """A group of ledger rows of one meter and month, sent to Stripe as one amount that never changes."""
+    """A group of ledger rows of one meter and month, sent to Stripe as one amount that never changes.
+
+    A batch is `pending` until it is `sent`, or is `empty` if its amount is zero. Three statuses need the operator:
+    `in_doubt` (Stripe may or may not have the batch), `rejected` (Stripe refused it) and `uninvoiced` (the subscription
+    ended before it was sent).
+    """
 
     __tablename__ = "batches"
     __table_args__ = (
@@ -42,7 +47,7 @@ class BatchRow(Record, table=True):
     month: str
     micros: int = Field(sa_type=BigInteger)
     timestamp: int = Field(sa_type=BigInteger)  # decides which invoice the batch is on
-    status: str  # pending, sent, empty, in_doubt, rejected or uninvoiced
+    status: str
     round: int = 0  # how often the batch has been given a new identifier
     tries: int = 0
     # The first and the last try that Stripe may have recorded.
@@ -65,7 +70,7 @@ class CarryRow(SQLModel, table=True):
     month: str = Field(primary_key=True)
     meter: str = Field(primary_key=True)
     model: str = Field(primary_key=True)
-    carry: int = Field(sa_type=BigInteger)
+    carry: int = Field(sa_type=BigInteger)  # in millionths of a micro-dollar
 
 
 class NoticeRow(Leased, table=True):

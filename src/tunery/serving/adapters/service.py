@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tunery.catalog import service as catalog
 from tunery.core.blobs import tar_of
 from tunery.core.platform import Platform
-from tunery.core.scope import Paging, get_owned, owned, page
+from tunery.core.scope import Paging, get_owned, owned, read_page
 from tunery.schemas.base import Page
 from tunery.schemas.models import ADAPTER_FILES, Adapter
 from tunery.serving.adapters.tables import AdapterRow
@@ -13,10 +13,9 @@ from tunery.serving.adapters.tables import AdapterRow
 
 def list_adapters(platform: Platform, tenant_id: str, paging: Paging, model: str | None) -> Page[Adapter]:
     query = owned(AdapterRow, tenant_id)
-    with platform.db.read() as session:
-        query = query.where(AdapterRow.model == model) if model else query
-        rows, more = page(session, query, AdapterRow, tenant_id, paging)
-    return Page.of([describe(row) for row in rows], more)
+    if model:
+        query = query.where(AdapterRow.model == model)
+    return read_page(platform.db, query, AdapterRow, tenant_id, paging, describe)
 
 
 def get_adapter(platform: Platform, tenant_id: str, adapter_id: str) -> Adapter:

@@ -32,7 +32,7 @@ _VARIANTS = (
 
 
 class AdapterConfig(Untrusted):
-    """PEFT's adapter_config.json, limited to plain LoRA, which both engines and the learner read alike."""
+    """PEFT's adapter_config.json, limited to plain LoRA, which vLLM, the embedded engine and training read alike."""
 
     model_config = ConfigDict(extra="allow")
 

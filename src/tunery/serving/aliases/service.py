@@ -27,7 +27,7 @@ def set_alias(platform: Platform, caller: Caller, name: str, request: AliasReque
 
 
 def point(session: Session, caller: Caller, name: str, request: AliasRequest) -> AliasRow:
-    """Point an alias at the requested models, within the caller's transaction, creating the alias if need be.
+    """Point an alias at the requested models, within the transaction of `session`, creating the alias if need be.
 
     If it already points there, no version is added, so a repeated request does not lose the version to roll back to.
     """
@@ -91,7 +91,10 @@ def delete_alias(platform: Platform, tenant_id: str, name: str) -> Deleted:
 
 
 def aliases_using(session: Session, tenant_id: str, *models: str, or_after_rollback: bool = True) -> list[str]:
-    """Return the names of the aliases that send requests to any of the models, or by default would after a rollback."""
+    """Return the names of the aliases that send requests to any of the models.
+
+    With `or_after_rollback`, an alias also counts if one rollback would make it do so.
+    """
     uses_model = or_(col(AliasRow.model).in_(models), col(AliasRow.canary_model).in_(models))
     versions = {(row.name, row.version) for row in session.exec(owned(AliasRow, tenant_id).where(uses_model))}
     aliases = session.exec(current_aliases(tenant_id).where(col(AliasRow.name).in_({name for name, _ in versions})))
@@ -134,6 +137,7 @@ def _require_can_create(session: Session, tenant_id: str, name: str) -> None:
 def _add_version(
     session: Session, caller: Caller, name: str, targets: tuple[str, str | None, float], rollback_to: AliasRow | None
 ) -> AliasRow:
+    """Add an alias's next version. `targets` holds its model, its canary's model and its canary's weight."""
     tenant_id = caller.tenant_id
     model, canary_model, canary_weight = targets
     for target in filter(None, (model, canary_model)):

@@ -22,6 +22,7 @@ MAX_MERGES = 2  # at a time, over all tenants
 
 
 def step(platform: Platform, merge: WorkloadKind[DeploymentRow], lease: Lease[DeploymentRow]) -> float | None:
+    """Advance one deployment. Return the seconds until the next step, or None if there is nothing left to do."""
     with platform.db.read() as session:
         attempt = attempts.current(session, lease.row.id)
     if attempt:
@@ -54,7 +55,7 @@ def _wait_for_replica(session: Session, row: DeploymentRow) -> float | None:
     pool = session.get_one(PoolRow, row.pool_id)
     if pool.failures >= MAX_FAILURES:
         cause = (pool.error or "").rstrip(".")
-        message = f"Its engine failed to start {pool.failures} times, the last because {cause}."
+        message = f"The deployment's engine failed to start {pool.failures} times, the last because {cause}."
         fail(session, row, JobError(code="engine_failed", message=message))
     return WATCH_SECONDS
 

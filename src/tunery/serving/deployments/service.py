@@ -154,7 +154,7 @@ def _describe(session: Session, row: DeploymentRow) -> Deployment:
     replicas = attempts.unended(session, row.pool_id)
     engine_error = None
     if pool and pool.error:
-        engine_error = JobError(code="engine_failed", message=f"Its engine failed: {pool.error}")
+        engine_error = JobError(code="engine_failed", message=f"The deployment's engine failed: {pool.error}")
     merges = attempts.unended(session, row.id)
     waiting_for = next((attempt.waiting_for for attempt in [*merges, *replicas] if attempt.waiting_for), None)
     refusal = caps.spending_error(session, row.tenant_id, row.key_id)

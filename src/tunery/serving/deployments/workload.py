@@ -121,7 +121,8 @@ def _on_end(platform: Platform, lease: Lease[DeploymentRow], attempt: AttemptRow
     size = sum(map(platform.blobs.size, platform.blobs.keys(_output_prefix(platform, attempt))))
     with attempts.closing(lease, attempt, ending) as (session, row, _):
         row.status = "queued"
-        row.failures += not result.merge and ending.reason != "interrupted"
+        if not result.merge and ending.reason != "interrupted":
+            row.failures += 1
         if result.error:
             fail(session, row, result.error)
         elif result.merge and not row.deleted_at:
@@ -130,7 +131,7 @@ def _on_end(platform: Platform, lease: Lease[DeploymentRow], attempt: AttemptRow
             row.merged_at = time.time()
             row.size = size
             start_pool(session, row)
-        elif code := ending.failure_code(row.failures, MAX_FAILURES - 1):
+        elif code := ending.failure_code(row.failures, max_retries=MAX_FAILURES - 1):
             repeated = f"{row.failures} times, the last because {ending.detail.rstrip('.')}"
             why = f"because {ending.detail}" if ending.code else repeated
             fail(session, row, JobError(code=code, message=f"The merge stopped {why}."))

@@ -52,13 +52,12 @@ def translate(request: ChatRequest, target: Target) -> EngineRequest:
         param = "response_format"
     elif request.tool_choice not in ("auto", "none"):
         schema = _call_schema(request)
-        layout = Layout(calls="bare")
+        layout = Layout(calls="bare")  # the whole answer is one tool call, with no tags around it
         param = "tools"
     else:
         return EngineRequest(fields, Layout.of(target.base, target.thinking, bool(tools)))
-    template_options["enable_thinking"] = (
-        False  # the schema applies from the first token, which leaves no room to think
-    )
+    # The schema applies from the first token, which leaves no room to think.
+    template_options["enable_thinking"] = False
     return EngineRequest({**fields, "structured_outputs": {"json": schema | _SPACING}}, layout, param)
 
 

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 # The assumed length of an answer that the client did not wait for. It counts towards rate limits only.
 ABANDONED_TOKENS = 256
+# These fields of a request are not passed on as they are. The gateway translates them, or acts on them itself.
 _NOT_FOR_ENGINES = {"stream_options", "messages", "tools", "tool_choice", "parallel_tool_calls", "response_format"}
 _GRAMMAR_ERRORS = ("Grammar error: ", "Invalid grammar specification: ")
 
@@ -123,8 +124,9 @@ class Exchange:
         return b""
 
     async def _events(self, response: aiohttp.ClientResponse, line: bytes) -> AsyncIterator[bytes]:
-        """Relay a stream, starting with `line` if one was read ahead. The last event is held back until billing is
-        done.
+        """Relay a stream, starting with `line` if one was read ahead.
+
+        The last event is held back until billing is done.
         """
         options = self._request.stream_options or StreamOptions()
         last_event = _event(error_body(503, "The engine stopped in the middle of the answer. Try again."))

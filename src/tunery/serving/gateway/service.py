@@ -56,7 +56,8 @@ class Gateway:
         size = max(request.prompt_sizes)
         if size > MAX_CHARACTERS_PER_TOKEN * target.base.context_length:
             message = (
-                f"The prompt's length of {size:,} is beyond the model's context of {target.base.context_length} tokens."
+                f"The prompt has {size:,} characters or token ids, "
+                f"which is far beyond the model's context of {target.base.context_length} tokens."
             )
             raise ApiError(400, message, code="context_length_exceeded")
         billing = RequestBilling(self._ledger, self._reservations, caller, target)
@@ -64,7 +65,9 @@ class Gateway:
         if caller.stores_traffic and request.store is not False and isinstance(request, ChatRequest):
             recording = Recording(self._platform.db, caller.tenant_id, request, target.name)
         elif request.store:
-            raise ApiError(400, "store: only chats are stored, and only after: tunery traffic enable", "store")
+            raise ApiError(
+                400, "store: only chat completions are stored, once you have run `tunery traffic enable`", "store"
+            )
         return Exchange(self._upstream, billing, self._limiter, caller, target, request, recording)
 
     def _resolve(self, tenant_id: str, name: str) -> Route:

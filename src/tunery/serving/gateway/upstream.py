@@ -32,7 +32,7 @@ MAX_REQUESTS_PER_INFERENCE_KEY = 64
 POLL_SECONDS = 0.1
 # A request that an engine died on may be what killed it, so it is sent only a few times.
 MAX_SENDS = 3
-MAX_LOADS = 8  # of the adapter, for one request
+MAX_LOADS = 8  # how often one request may have its adapter loaded
 TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=5)  # an engine that hangs is stopped by its agent
 
 
@@ -62,8 +62,8 @@ class Upstream:
             connector=aiohttp.TCPConnector(limit=0), timeout=TIMEOUT, cookie_jar=aiohttp.DummyCookieJar()
         )
         self._replicas: BriefCache[list[Replica] | None] = BriefCache()
-        self._ready_counts: dict[str, int] = {}
-        self._in_flight: Counter[str] = Counter()
+        self._ready_counts: dict[str, int] = {}  # the replicas that take requests, by pool
+        self._in_flight: Counter[str] = Counter()  # the requests in progress, by tenant id or key id
         self._balancers: dict[str, Balancer] = {}
         self._reporters: dict[str, asyncio.Task[None]] = {}
 

@@ -35,6 +35,7 @@ DRAIN_SECONDS = 300.0  # the longest that a draining replica gets to finish its 
 
 
 def step(platform: Platform, lease: Lease[PoolRow]) -> float | None:
+    """Check a pool's replicas and resize it. Return the seconds until the next step, or None to wait until woken."""
     now = time.time()
     with platform.db.read() as session:
         replicas = attempts.unended(session, lease.row.id)

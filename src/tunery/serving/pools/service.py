@@ -21,6 +21,7 @@ from tunery.serving.deployments.tables import DeploymentRow
 from tunery.serving.pools import demand
 from tunery.serving.pools.reconciler import configured_range
 from tunery.serving.pools.tables import PoolRow, shared_pool_id
+from tunery.serving.pools.workload import deployment_of
 
 
 def list_pools(platform: Platform) -> Page[Pool]:
@@ -74,7 +75,9 @@ def _require_room_for_a_pin(settings: Settings, session: Session, pool: PoolRow)
         max_loaded = plan.loaded_adapters
         limit_name = "the adapters that a replica has memory for"
     if len(pool.pinned or []) >= max_loaded - 1:
-        raise ApiError(409, f"A pool may have {max_loaded - 1} pinned, one fewer than {limit_name}. Unpin an adapter.")
+        raise ApiError(
+            409, f"A pool may have {max_loaded - 1} pinned adapters, one fewer than {limit_name}. Unpin an adapter."
+        )
 
 
 def follow_catalog(platform: Platform, name: str) -> None:
@@ -127,7 +130,7 @@ def _status(replica: AttemptRow) -> str:
 
 
 def _describe(session: Session, settings: Settings, pool: PoolRow) -> Pool:
-    deployment = session.get_one(DeploymentRow, pool.deployment_id) if pool.deployment_id else None
+    deployment = deployment_of(session, pool)
     min_replicas, max_replicas = configured_range(settings, pool, deployment)
     load = demand.total(session, pool.id)
     replicas = [

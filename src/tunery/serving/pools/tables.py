@@ -8,7 +8,7 @@ from sqlmodel import Field, SQLModel
 
 from tunery.core.tables import Leased
 
-MAX_FAILURES = 3
+MAX_FAILURES = 3  # of replicas in a row before a pool counts as failing, and of merges before a deployment fails
 FAILING_SECONDS = 600
 
 

@@ -45,7 +45,10 @@ def _spec(platform: Platform, session: Session, pool: PoolRow, attempt: AttemptR
 
 
 def _input_key(session: Session, pool: PoolRow, name: str) -> str | None:
-    """Find an input. A dedicated replica may fetch only its merged weights, a shared one only its model's adapters."""
+    """Return the blob key of a file that a replica asks to download, or None if the replica may not have it.
+
+    A dedicated replica may fetch only its merged weights, and a shared one only its base model's adapters.
+    """
     folder, _, file = name.partition("/")
     if deployment := deployment_of(session, pool):
         if folder == "merged" and deployment.merge and file in deployment.merge["files"]:

@@ -20,10 +20,10 @@ class CompletionRow(Owned, table=True):
     finish_reason: str
     labels: dict[str, str] = Field(sa_type=JSON)  # the request's metadata
     prompt_tokens: int
-    prompt_hash: int  # of the user's last message
+    prompt_hash: int  # of the user's last message; it decides which prompts retraining holds out for evaluation
     size: int  # in bytes, for billing storage
     changed_at: float  # when the completion was stored, or its feedback last changed
     feedback_at: float | None = None
     score: float | None = None
     correction: str | None = None
-    fields: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+    fields: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # the feedback's values for a grader to read
