@@ -1,7 +1,8 @@
 """Inference: the code that loads a model and answers requests with it.
 
 An engine is a process that serves one base model, with many LoRA adapters, over OpenAI's HTTP protocol. It is either
-vLLM or Tunery's own embedded engine. A replica is one running engine together with its agent.
+vLLM or Tunery's own embedded engine. A replica is one running engine together with its agent. The gateway is the
+part of the control plane that passes clients' inference requests on to the replicas.
 
 - Start at `agent.py`, the program that a replica runs. Its parts are in `replica/`.
 - `server.py` is the embedded engine's program. Its parts are in `embedded/`.

@@ -24,7 +24,7 @@ _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 class Tokenizer:
-    """A model's tokenizer and chat template. `inner` is transformers' tokenizer."""
+    """A model's tokenizer and chat template. `hf_tokenizer` is transformers' tokenizer."""
 
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         self.hf_tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -97,9 +97,7 @@ class TextStream:
         self._held_back = ""
 
     def push(self, token_id: int | None, last: bool) -> str:
-        """Add a token, and return the text that can be released. Pass None for the end-of-turn token, which has no
-        text.
-        """
+        """Add a token, and return the text that can be released. Pass None for an end token, which has no text."""
         new_text = ""
         if token_id is not None:
             self._token_ids.append(token_id)

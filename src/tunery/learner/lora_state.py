@@ -39,7 +39,7 @@ class LoraState:
             task_type="CAUSAL_LM",
         )
         self.policy: Any = get_peft_model(model.network, config)
-        if warm_start:  # layers that it does not adapt start as in a new adapter, which changes nothing
+        if warm_start:  # layers that the warm start lacks begin as in a new adapter, which changes no output
             self._load_adapter(warm_start)
         self._weights = [weight for weight in self.policy.parameters() if weight.requires_grad]
         if not fused_network(model) and model.hardware.activation_checkpointing:

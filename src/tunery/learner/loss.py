@@ -1,4 +1,4 @@
-"""TRL's GRPO losses. They are given the fast path's logprobs if it covers the model, and otherwise TRL's own.
+"""Computes TRL's GRPO losses, from the fast path's logprobs if it covers the model, and otherwise from TRL's own.
 
 Tensor names end in their axes: R rollouts, T tokens.
 """
@@ -58,7 +58,7 @@ class Loss(GRPOTrainer):
         self.current_gradient_accumulation_steps = 1
         self._policy = policy
         self._loaded_model = model
-        self._latest_outputs: Any = None  # of `logprobs`, in TRL's form: logprobs, entropies and auxiliary loss
+        self._latest_outputs: Any = None  # set by `logprobs`, in TRL's form: logprobs, entropies and auxiliary loss
         self.on_fast_path = bool(fused_network(model))
 
     def set_recipe(self, recipe: Recipe) -> None:

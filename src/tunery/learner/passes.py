@@ -15,9 +15,9 @@ def split_into_passes(
 
     With `shares_prefixes`, the tokens with which several sequences begin count once, as they do in a `PrefixTree`.
 
-    A group is split only if it must be. A long prompt's pass may exceed the target, or the prompt would be computed
-    again for each answer. Such a pass has room for half the prompt's length in answers, up to a fixed limit, and is
-    never stretched past `max_tokens`.
+    A group holds sequences that begin alike, such as the answers to one prompt, and is split only if it must be. A long
+    prompt's pass may exceed the target, or the prompt would be computed again for each answer. Such a pass has room for
+    half the prompt's length in answers, up to a fixed limit, and is never stretched past `max_tokens`.
     """
 
     def new_tokens(previous: Tokens, tokens: Tokens) -> int:

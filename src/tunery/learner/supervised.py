@@ -22,6 +22,8 @@ class SupervisedReport:
 
 
 class SupervisedLearner(LoraState):
+    """Trains an adapter to predict the marked tokens of the sequences that it is given."""
+
     def step(
         self, sequences: Sequence[MaskedTokens], on_progress: Callable[[], None] = lambda: None
     ) -> SupervisedReport:
@@ -35,7 +37,7 @@ class SupervisedLearner(LoraState):
         return report
 
     def measure(self, sequences: Sequence[MaskedTokens], on_progress: Callable[[], None]) -> SupervisedReport:
-        """Return the loss and accuracy on the sequences. If gradients are enabled, also accumulate the loss's."""
+        """Return the loss and accuracy on the sequences. If gradients are enabled, also run the backward passes."""
         report = SupervisedReport(count_sampled(sequences))
         groups = _group_by_prefix(sequences)
         ordered = [sequence for group in groups for sequence in group]

@@ -39,7 +39,7 @@ class PrefixTree:
         self.ids_L = network.tensor(ids)
         self.positions_L = network.tensor(positions)
 
-        # A branch token sees an earlier token only if it lies in that token's subtree.
+        # A branch token sees an earlier token only if the branch token lies in the earlier token's subtree.
         size = len(ids)
         self._trunk_length = next((index for index, position in enumerate(positions) if position != index), size)
         index_L = torch.arange(size, device=self.ids_L.device)

@@ -25,7 +25,8 @@ class Rollout(MaskedTokens):
     policy_version: int  # how many steps the adapter had taken when it sampled this rollout
     score: float | None  # None leaves the rollout out of its group
     truncated: bool = False
-    # An episode can take several sequences. Each after the first has this set, and shares the first one's advantage.
+    # An episode takes several rollouts if a turn's prompt does not extend the turn before. Each rollout after the first
+    # has this set, and shares the first rollout's advantage.
     continues_episode: bool = False
 
 

@@ -5,4 +5,7 @@ process can repeat the plan with the memory that it measures.
 
 Start at `training.plan_training` or `serving.plan_serving`. Both search over the formulas in `footprints.py`, which
 take a model's shape from `dimensions.py`.
+
+The embedded engine is Tunery's own inference server, which can run in place of vLLM. The fast path is Tunery's own
+forward pass for training, which covers the architectures in `dimensions.FAST_PATH_TYPES`.
 """

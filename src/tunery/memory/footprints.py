@@ -29,7 +29,7 @@ MERGE_PROMPT_TOKENS = 1024
 MERGE_ANSWER_TOKENS = 16
 
 # For each logit of a sampled row: its float32 log-probability, and two float64 copies for the draw.
-_CHOOSER_BYTES = 20
+_TOKEN_SAMPLER_BYTES = 20
 _VLLM_GRAPH_BYTES = GIB * 3 // 4
 _VLLM_SAMPLER_BYTES = 24  # for each logit, with penalties and the sort for top_p
 
@@ -115,7 +115,7 @@ class Footprints:
         model = self.model
         cache = cache_tokens * self.cache_bytes_per_token
         cache_growth = cache // model.layers  # a growing cache is copied one layer at a time
-        token_choice = min(rows, MAX_SAMPLED_ROWS) * model.vocabulary * (self.element_bytes + _CHOOSER_BYTES)
+        token_choice = min(rows, MAX_SAMPLED_ROWS) * model.vocabulary * (self.element_bytes + _TOKEN_SAMPLER_BYTES)
         if not model.fast_path:  # transformers prefills the whole batch at once
             prefill_tokens = cache_tokens
             branched = 0

@@ -1,7 +1,8 @@
 """Fits a training job to its memory: the length of its passes, its sampling batches, and whether it gets a vLLM.
 
 A pass is one forward and backward pass. A reinforcement job also samples rollouts, either in its own process or with a
-vLLM that it starts on the same GPU.
+vLLM that it starts on the same GPU. The profile is the model's `HardwareProfile`, which has the usual sizes. A plan
+adjusts those sizes to fit.
 """
 
 from dataclasses import dataclass, replace
@@ -21,7 +22,8 @@ Method = Literal["reinforcement", "supervised", "external"]
 MIN_VLLM_CACHE_TOKENS = 16_384
 # A pass is shortened to avoid recomputing its activations, down to this share of the profile's length.
 SHORTEST_PASS_SHARE = 0.5
-# Sizes that only add speed fill at most this share of their room, since the formulas are accurate to about 15%.
+# Passes and sampling batches grow for speed only to this share of the memory that is left for them, since the formulas
+# are accurate to about 15%.
 SAFETY_SHARE = 0.85
 VLLM_SEQUENCES = 128
 VLLM_BATCHED_TOKENS = 2048
@@ -29,6 +31,8 @@ VLLM_BATCHED_TOKENS = 2048
 
 @dataclass(frozen=True)
 class TrainingPlan:
+    """The sizes with which a job fits in its memory."""
+
     hardware: HardwareProfile  # with the sizes that fit
     context_length: int  # the most tokens that one sequence may have
     vllm: VllmPlan | None  # None if the job samples in its own process, or not at all
@@ -77,7 +81,7 @@ def plan_training(demand: TrainingDemand, capacity: Capacity, with_vllm: bool = 
     vllm_bytes = vllm.bytes + PROCESS_BYTES["cuda"] if vllm else 0
     learner_room = int(SAFETY_SHARE * (room - vllm_bytes))
 
-    # Find the largest pass that fits with activation checkpointing, and the largest that fits without it.
+    # Find the largest pass that fits with activation checkpointing, and the largest that fits without (`plain_pass`).
     ceiling = job.largest_useful_pass(longest)
     largest_pass = max(
         longest, largest_that_fits(lambda tokens: job.learning(tokens, recomputes=True), learner_room, ceiling)

@@ -4,4 +4,7 @@ A workload is a process or a pod that the control plane starts. An attempt is on
 only link to the control plane: it fetches inputs, uploads outputs and sends heartbeats.
 
 The runner drives a job: its rows, graders, episodes and reports. `tunery.learner` updates the weights.
+
+The tenant is the customer who owns the job. A trainer is a job whose episodes the tenant's own code samples and scores.
+The fast path is Tunery's own forward pass for Llama and Qwen3 (`tunery.learner.fused`).
 """

@@ -43,7 +43,7 @@ def evaluate(attempt: Attempt, spec: EvaluationSpec) -> None:
         for first in range(spec.rows_done, len(rows), size):
             batch = [rows[at] for at in range(first, min(first + size, len(rows)))]
             # The models are asked one at a time, so that they do not slow each other.
-            by_model = [_ask(host, environment, settings, model, batch, not first) for model in settings.models]
+            by_model = [_ask(host, environment, settings, model, batch, first == 0) for model in settings.models]
             graded = _grade(settings, scorers, batch, list(zip(*by_model, strict=True)))
             for number, (row, outcomes) in enumerate(zip(batch, graded, strict=True), start=first + 1):
                 report = AnswersReport(
@@ -87,6 +87,7 @@ def _grade(
     settings: EvaluationSettings, scorers: Sequence[Scorer], rows: Sequence[Row], by_row: Sequence[Sequence[Answered]]
 ) -> list[list[Outcome]]:
     """Return the outcomes by row, then by model. A row's answers are one group, for a judge that ranks them."""
+    # A row that no model answered gets one empty answer, whose score is not used.
     groups = [
         ([answer for call, answer in answered if not call.error] or [Answer("")], row.item)
         for row, answered in zip(rows, by_row, strict=True)

@@ -53,7 +53,7 @@ GENERAL_REMEDY = "Rebuild the workload image, or on one machine run: tunery inst
 
 
 class CheckFailedError(Exception):
-    """The message says what is wrong, and what to do."""
+    """A check of the self-test failed. The message tells the operator what is wrong, and what to do."""
 
 
 def examine(request: Examination) -> Report:

@@ -1,11 +1,12 @@
-"""Imports the slow libraries, such as torch, once, and forks a process for each workload that the server starts.
+"""Imports the slow libraries, such as torch, once, and forks a process for each workload that the API server starts.
 
-It reads one JSON request a line from its standard input, and answers each with a number on its standard output:
+Once the imports are done, it prints its own process id. It then reads one JSON request a line from its standard input,
+and answers each with a number on its standard output:
 
 - `{"start": {...}}` forks a workload, and returns its process id.
 - `{"reap": pid}` waits for a workload that has ended, and returns its status as `subprocess` would.
 
-It ends when its input does. The workloads go on, for the next server to adopt.
+It ends when its input does. The workloads go on, for the next API server to adopt.
 """
 
 import gc

@@ -49,6 +49,7 @@ def grading_host(
 
 
 def job_host(attempt: Attempt, spec: JobSpec) -> Host:
+    """Return the `grading_host` for all of a job's tasks."""
     timeout = spec.hyperparameters.grader_timeout_seconds
     graders = [grader for task in spec.tasks for grader in task.graders]
     environments = [task.environment for task in spec.tasks]

@@ -5,10 +5,10 @@ import statistics
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 from tunery.graders.text_checks import normalise
 from tunery.graders.types import Reply
+from tunery.schemas.hyperparameters import ErrorScore
 
 FAILING_SHARE = 0.9
 # Failures are counted over enough prompts that a chance run of rows which break the grader cannot end a job.
@@ -27,7 +27,7 @@ class GraderFailedError(Exception):
 class ScoreStats:
     """A grader's scores, errors and printed output over one step or one validation."""
 
-    error_score: float | Literal["skip"]  # what an answer scores if the grader fails on it
+    error_score: ErrorScore  # what an answer scores if the grader fails on it
     scores: list[float | None] = field(default_factory=list)
     errors: int = 0
     first_error: str | None = None

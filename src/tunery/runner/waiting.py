@@ -1,4 +1,4 @@
-"""Waits, unbilled, for other workloads on the same GPU to free the memory that this one needs."""
+"""Waits for other workloads on the same GPU to free the memory that this one needs."""
 
 import time
 from collections.abc import Callable
@@ -22,7 +22,8 @@ def plan_when_free(
 ) -> tuple[Plan | None, Card | None]:
     """Call `plan` with the memory that is free, and return its result and the GPU. If it does not fit, wait and retry.
 
-    `plan` raises `DoesNotFitError` when the memory is too little. There is no plan if the memory is unknown.
+    `plan` raises `DoesNotFitError` when the memory is too little. There is no plan if the memory is unknown. `on_wait`
+    is called before each wait, and may raise to give up.
     """
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:

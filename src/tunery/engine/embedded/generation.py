@@ -52,7 +52,7 @@ class Generation:
         self.done = False
         self._deliver = deliver
         self._cache_owner = (task.cache_salt, task.lora.serial)
-        self._chooser = TokenSampler(len(task.rows), task.sampling, model.end_ids)
+        self._token_sampler = TokenSampler(len(task.rows), task.sampling, model.end_ids)
         self._text_streams = [TextStream(model.tokenizer, task.stops) for _ in task.rows]
         self._caches: list[KVCache] = []
         self._last_tokens: dict[int, int] = {}  # by row
@@ -85,7 +85,7 @@ class Generation:
         if self.prefilling:
             prefilled = self._caches[0].length
             return [Segment(self._caches[0], task.lora, task.prompt[prefilled : prefilled + prompt_tokens])]
-        return [Segment(self._caches[row], task.lora, [self._last_tokens[row]]) for row in self._chooser.rows]
+        return [Segment(self._caches[row], task.lora, [self._last_tokens[row]]) for row in self._token_sampler.rows]
 
     def advance(self, logits_RV: torch.Tensor, prefixes: PrefixCache) -> None:
         """Sample and deliver each running row's next token from the pass's logits, unless prefill is unfinished."""
@@ -97,9 +97,9 @@ class Generation:
             prefixes.store(self._cache_owner, task.prompt, prompt_cache)
             self._caches += [prompt_cache.copy_prefix(prompt_cache.length) for _ in task.rows[1:]]
             logits_RV = logits_RV.expand(len(task.rows), -1)
-        allowed_RV = task.grammar.allowed(self._chooser.rows, logits_RV) if task.grammar else None
-        pieces = [self._piece(token) for token in self._chooser.choose(logits_RV, allowed_RV)]
-        if not self._chooser.rows:
+        allowed_RV = task.grammar.allowed(self._token_sampler.rows, logits_RV) if task.grammar else None
+        pieces = [self._piece(token) for token in self._token_sampler.choose(logits_RV, allowed_RV)]
+        if not self._token_sampler.rows:
             self.done = True
         self._deliver(pieces)
 
@@ -112,7 +112,7 @@ class Generation:
         text = stream.push(None if reason == "stop" else token.id, last=reason is not None)
         if stream.stopped:
             reason = "stop"
-            self._chooser.finish(token.row)
+            self._token_sampler.finish(token.row)
         if reason:  # free the finished row's KV cache
             self._caches[token.row] = self._caches[token.row].copy_prefix(0)
         return Piece(replace(token, row=self.task.rows[token.row]), text, reason)

@@ -36,10 +36,14 @@ class Grammar:
 
 
 class GrammarCompiler:
+    """Compiles JSON schemas into grammars over one model's vocabulary. Any thread may call it."""
+
     def __init__(self, model: LoadedModel) -> None:
-        inner = model.tokenizer.hf_tokenizer
-        size = max(model.network.config.vocab_size, len(inner))
-        self._tokenizer: LLTokenizer = from_tokenizer(inner, size, inner.eos_token_id or min(model.end_ids))
+        hf_tokenizer = model.tokenizer.hf_tokenizer
+        size = max(model.network.config.vocab_size, len(hf_tokenizer))
+        self._tokenizer: LLTokenizer = from_tokenizer(
+            hf_tokenizer, size, hf_tokenizer.eos_token_id or min(model.end_ids)
+        )
         self._lock = threading.Lock()
 
     def compile(self, schema: dict[str, Any], rows: int) -> Grammar:

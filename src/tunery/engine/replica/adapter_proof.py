@@ -31,7 +31,8 @@ def ignored_kinds(engine: httpx.Client, layers: Mapping[str, tuple[int, int]], w
     The experts of a mixture of experts are left out, since vLLM loads their adapters only all together.
     """
     examples = {layer_kind(name): name for name in sorted(layers, reverse=True)}
-    examples = {kind: name for kind, name in examples.items() if kind.count("*") == 1}  # an expert has two
+    # An expert's name has two numbers: its layer's and its own.
+    examples = {kind: name for kind, name in examples.items() if kind.count("*") == 1}
     ignored = set()
     baseline = None
     for number, (kind, name) in enumerate(sorted(examples.items())):

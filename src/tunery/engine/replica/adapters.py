@@ -64,7 +64,7 @@ class Adapters:
 
     async def maintain(self) -> None:
         """Load the pinned adapters, and delete the files that the engine no longer needs."""
-        for adapter_id in self._attempt.pinned[: self._capacity - 1]:
+        for adapter_id in self._attempt.pinned[: self._capacity - 1]:  # this leaves room for one that is not pinned
             try:
                 await self._load(adapter_id)
             except (RefusedError, IgnoredAdapterError, aiohttp.ClientError) as error:

@@ -7,7 +7,7 @@ Tensor names end in their axes: T answer tokens, K likeliest tokens.
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -26,6 +26,7 @@ NEGLIGIBLE = 1e-4
 
 
 def keeps_update(check: MergeCheck) -> bool:
+    """Return whether the error from merging is small beside the adapter's update."""
     return check.error <= max(MAX_SHARE_LOST * check.update, NEGLIGIBLE)
 
 
@@ -33,7 +34,7 @@ class ReferenceLogprobs:
     """The unmerged adapter's greedy answers and their logprobs, against which a merged model is measured.
 
     Create it while the adapter is applied to the model. `distance` then measures the model as it is at each call.
-    The reference is computed inside `wider_type`, a context that may make the model compute more precisely.
+    The reference is computed inside `in_float32`, a context that makes the model compute in float32.
     """
 
     def __init__(
@@ -41,7 +42,7 @@ class ReferenceLogprobs:
         model: LoadedModel,
         prompts: Sequence[list[int]],
         on_progress: Callable[[], None],
-        wider_type: AbstractContextManager[None] | None = None,
+        in_float32: AbstractContextManager[None],
     ) -> None:
         self._network = model.network
         self._on_progress = on_progress
@@ -52,7 +53,7 @@ class ReferenceLogprobs:
             for token in step:
                 self.answers[token.row].append(token.id)
             on_progress()
-        with wider_type or nullcontext():
+        with in_float32:
             self._expected = self._logprobs().topk(TOP_TOKENS)
 
     @property

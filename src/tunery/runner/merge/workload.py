@@ -53,7 +53,7 @@ def merge(attempt: Attempt, spec: MergeSpec) -> Result:
     folder = Path("outputs")
     files = _save(attempt, spec, chosen, folder)
     for name in files:
-        attempt.upload(f"0/{name}", folder / name)
+        attempt.upload(f"0/{name}", folder / name)  # outputs are filed by step, and a merge has no steps
         attempt.progress()
     return Result(merge=Merge(precision=chosen.precision, check=chosen.check, files=files, probes=chosen.probes))
 

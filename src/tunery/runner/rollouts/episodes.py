@@ -101,7 +101,10 @@ def _tool_result_ids(
     calls = [{"id": result["tool_call_id"], "function": function} for result in results]
     stand_in = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PLACEHOLDER, "tool_calls": calls}]
     text = tokenizer.render_text(
-        [ChatMessage.model_validate(turn) for turn in [*stand_in, *results]], thinking, tools, True
+        [ChatMessage.model_validate(turn) for turn in [*stand_in, *results]],
+        thinking,
+        tools,
+        add_generation_prompt=True,
     )
     ids = tokenizer.encode(text.partition(_PLACEHOLDER)[2], add_special_tokens=False)
     for end, token_id in enumerate(ids, 1):

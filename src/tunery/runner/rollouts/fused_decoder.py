@@ -42,7 +42,7 @@ def decode(
     on_progress: Callable[[], None],
 ) -> Iterator[list[Token]]:
     """Yield each decoding step's tokens, one for each unfinished row. Finished rows leave the matrix products."""
-    chooser = TokenSampler(len(prompts), sampling, model.end_ids)
+    token_sampler = TokenSampler(len(prompts), sampling, model.end_ids)
     adapter = network.adapter()
     rows = list(map(tuple, prompts))
     slots = _slots_per_cache(rows, sampling.max_tokens, model.hardware.sampling_tokens)
@@ -55,7 +55,7 @@ def decode(
         on_progress()
     hidden_RM = torch.stack([last_hidden[prompt] for prompt in rows])
     while True:
-        tokens = chooser.choose(linear(hidden_RM, network.for_decoding.head_VM))
+        tokens = token_sampler.choose(linear(hidden_RM, network.for_decoding.head_VM))
         yield tokens
         unfinished = [token for token in tokens if not token.finish_reason]
         if not unfinished:

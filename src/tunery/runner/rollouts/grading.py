@@ -37,13 +37,13 @@ class OpenTask:
     evaluation_scorer: Scorer | None
     environment: Environment | None = None
     health: GraderHealth = field(default_factory=GraderHealth)
-    # It waits for enough prompts that a run of one label in a classification task is not taken for a collapse.
+    # The minimum is high enough that a run of one label in a classification task is not taken for a collapse.
     same_answers: SameAnswers = field(default_factory=lambda: SameAnswers(min_prompts=16, max_prompts=32))
 
 
 @dataclass
 class GradedGroup:
-    """One row's samples, the same as the grader is shown them (`answers`), and the grader's replies."""
+    """One row's answers, as tokens for the learner (`samples`) and as text for the grader, with its replies."""
 
     task: OpenTask
     row: Row

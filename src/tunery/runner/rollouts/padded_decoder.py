@@ -26,7 +26,7 @@ def decode(model: LoadedModel, prompts: Sequence[list[int]], sampling: SamplingP
     """Yield each decoding step's tokens. Equal prompts are prefilled once, and finished rows cost nothing."""
     network = model.network
     cache = DynamicCache(config=network.config)
-    chooser = TokenSampler(len(prompts), sampling, model.end_ids)
+    token_sampler = TokenSampler(len(prompts), sampling, model.end_ids)
     # `make gpu-check` also runs on releases of transformers that know only the older name.
     cache_argument = "cache" if "cache" in inspect.signature(network.forward).parameters else "past_key_values"
 
@@ -55,7 +55,7 @@ def decode(model: LoadedModel, prompts: Sequence[list[int]], sampling: SamplingP
     logits_RV = logits_RV[source_R]
     mask_RT = mask_RT[source_R]
     while True:
-        tokens = chooser.choose(logits_RV)
+        tokens = token_sampler.choose(logits_RV)
         yield tokens
         unfinished = [index for index, token in enumerate(tokens) if not token.finish_reason]
         if not unfinished:

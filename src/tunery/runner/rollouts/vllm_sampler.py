@@ -96,6 +96,8 @@ def _require_adapters(http: httpx.Client, model: LoadedModel) -> None:
 
 
 class VllmSampler:
+    """Samples from a running vLLM, and keeps vLLM's copy of the adapter up to date with the learner's."""
+
     def __init__(self, http: httpx.Client, threads: ThreadPoolExecutor, model: LoadedModel, learner: LoraState) -> None:
         self._http = http
         self._threads = threads

@@ -12,7 +12,10 @@ from tunery.schemas.attempts import CHECKPOINT_FILES, Manifest
 
 
 class Checkpointer:
-    """One upload runs at a time, so checkpoints are committed in order. Time spent waiting for one is not billed."""
+    """Writes and uploads checkpoints, and commits each: it posts the manifest, which tells the control plane to use it.
+
+    One upload runs at a time, so checkpoints are committed in order. Time spent waiting for an upload is not billed.
+    """
 
     def __init__(self, attempt: Attempt, stopwatch: Stopwatch) -> None:
         self._attempt = attempt

@@ -52,7 +52,7 @@ class External:
         highest_id = max(map(max, token_ids))
         if highest_id >= self._vocabulary_size:
             raise InvalidInputError(
-                f"groups: the model has no token {highest_id}. Was it sampled from another?", "groups"
+                f"groups: the model has no token {highest_id}. Was the episode sampled from another model?", "groups"
             )
         longest = max(map(len, token_ids))
         if longest > self._context_length:
@@ -93,9 +93,10 @@ class External:
 
 
 def episode_rollouts(episode: ScoredEpisode, version: int) -> list[Rollout]:
-    """Join an episode's turns into rollouts. A turn extends the last rollout if its prompt begins with all of that.
+    """Join an episode's turns into rollouts. A turn whose prompt begins with the whole last rollout extends it.
 
-    They all get the oldest version that sampled any turn. A turn whose version is unknown counts as stale.
+    Every rollout gets the oldest adapter version that sampled any turn. A turn whose version is unknown counts as
+    stale, which means older than the current `version`.
     """
     oldest = min(version - 1 if turn.trainer_step is None else turn.trainer_step for turn in episode.turns)
     rollouts: list[Rollout] = []

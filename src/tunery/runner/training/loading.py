@@ -26,7 +26,8 @@ def load_within_memory(attempt: Attempt, spec: JobSpec) -> tuple[LoadedModel, Tr
         path = "TRL's" if spec.tasks or spec.external else "transformers'"
         post_event(
             "slow-path",
-            f"The fast path does not cover a model with {obstacle}, so this job takes {path} own, which is slower.",
+            f"The fast path does not cover a model with {obstacle}, so this job takes {path} own forward "
+            "pass, which is slower.",
         )
 
     def while_waiting() -> None:

@@ -23,6 +23,8 @@ class StepDroppedError(Exception):
 
 
 class Method(Protocol):
+    """A way of training: reinforcement, supervised, or from a trainer's episodes."""
+
     @property
     def learner(self) -> LoraState: ...
 

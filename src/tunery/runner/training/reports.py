@@ -112,7 +112,7 @@ def _by_task(data: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _outcome(data: dict[str, Any], labels: dict[str, str], events: list[EventReport], tokens: int = 0) -> Outcome:
-    """Build an outcome. `labels` has the fields of `data` that go into the summary and the checkpoint, in words."""
+    """Build an outcome. `labels` maps each field of `data` for the summary and the checkpoint to its label."""
     phrases = []
     metrics: dict[str, float | None] = {}
     for name, label in labels.items():

@@ -27,7 +27,7 @@ def sft_examples(
         if not turn.taught:
             continue
         if turn.reasoning and not thinking:
-            raise InvalidInputError(f"messages[{index}]: it has reasoning, so set `thinking` or remove that.")
+            raise InvalidInputError(f"messages[{index}]: it has reasoning, so set `thinking` or remove the reasoning.")
         prompt = tokenizer.render_text(turns[:index], thinking, tools, add_generation_prompt=True)
         whole = tokenizer.render_text(turns[: index + 1], thinking, tools, add_generation_prompt=False)
         if not whole.startswith(prompt):
