@@ -60,5 +60,7 @@ def price(rates: Mapping[str, int], meter: str) -> str | None:
 
 
 def prices(rates: Mapping[str, int]) -> str:
-    """Format all the rates on one line, each with its unit."""
-    return ", ".join(f"{price(rates, meter)}{unit[1:]}" for meter, (unit, _) in PRICES.items() if meter in rates)
+    """Format all the rates on one line, each with its unit, as in "$0.10/M input, $2.00/h training"."""
+    return ", ".join(
+        f"{price(rates, meter)}{unit.removeprefix('$')}" for meter, (unit, _) in PRICES.items() if meter in rates
+    )

@@ -10,7 +10,6 @@ import typer
 from pydantic_core import from_json
 
 from tunery.schemas.job_options import TaskOptions, pick_options
-from tunery.schemas.jobs import MethodType
 from tunery.sdk.environments import Environment
 from tunery.sdk.errors import TuneryError
 from tunery.sdk.files import ColumnNames
@@ -22,11 +21,11 @@ GRADER_HELP = (
 GraderArgument = Annotated[str, typer.Argument(help=GRADER_HELP)]
 GraderOption = Annotated[str, typer.Option(help=GRADER_HELP)]
 RevisedGrader = Annotated[str | None, typer.Option(help=f"Switch to a revised grader. {GRADER_HELP}")]
-JobGrader = Annotated[str | None, typer.Option(help=GRADER_HELP)]
+OptionalGrader = Annotated[str | None, typer.Option(help=GRADER_HELP)]
 
 DATA_HELP = "Give the dataset as a JSONL, JSON, CSV, TSV or Parquet file, or as an uploaded file's id."
 Data = Annotated[str, typer.Option(help=DATA_HELP)]
-JobData = Annotated[str | None, typer.Option(help=DATA_HELP)]
+OptionalData = Annotated[str | None, typer.Option(help=DATA_HELP)]
 UserColumn = Annotated[str | None, typer.Option(help="Read the user's message from this column instead of `prompt`.")]
 SystemColumn = Annotated[str | None, typer.Option(help="Read a system message from this column.")]
 AssistantColumn = Annotated[
@@ -42,7 +41,6 @@ MaxSeconds = Annotated[
     float | None, typer.Option(help="Limit the total time of an episode's tool calls.", show_default="10")
 ]
 
-Method = Annotated[MethodType, typer.Option(help="A supervised job learns the answers in the rows, and has no grader.")]
 Tasks = Annotated[
     list[str] | None,
     typer.Option(
@@ -118,7 +116,7 @@ def task(text: str) -> Task:
             f"{text!r} is not like 'sums data=sums.jsonl grader=sums.py weight=2'", param_hint="--task"
         ) from None
     column_names = columns(fields.pop("user_column", None), fields.pop("system_column", None))
-    task_options = {name: _json_or_text(fields.pop(name)) for name in pick_options(fields, TaskOptions)}
+    task_options = {option: _json_or_text(fields.pop(option)) for option in pick_options(fields, TaskOptions)}
     scoring_fields = fields.keys() & {"grader", "environment"}
     other_fields = fields.keys() - {"validation", "evaluation_grader", *scoring_fields}
     if other_fields != {"data"} or not scoring_fields or not math.isfinite(weight):

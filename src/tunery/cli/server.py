@@ -56,7 +56,7 @@ def doctor(
         float, typer.Option(min=0, help="Let each trial workload wait this many seconds for a machine.")
     ] = 600,
 ) -> None:
-    """Check all that the server depends on, and run a trial workload on each placement. Exits with 1 on a failure."""
+    """Check what the server depends on, with a trial workload on each kind of machine. Exits with 1 on a failure."""
     with _settings(data_dir) as settings:
         from tunery.operations.doctor import run_quick_checks
         from tunery.operations.doctor_workloads import run_workload_checks
@@ -91,7 +91,7 @@ def install_vllm(
 
 
 def backup(folder: Path, data_dir: DataDir = None) -> None:
-    """Copy the database, the blobs and copied base models into a new folder. The server can go on running."""
+    """Copy the database, the stored files and copied base models into a new folder. The server can go on running."""
     with _settings(data_dir) as settings:
         from tunery.operations.backup import back_up
 

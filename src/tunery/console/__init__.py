@@ -24,7 +24,7 @@ FILES = {
     "/console": _FOLDER / "index.html",
     **{f"/console/{path.relative_to(_FOLDER)}": path for path in _FOLDER.rglob("*") if path.suffix in _TYPES},
 }
-OPEN_PATHS = {"/", "/console/", *FILES}
+OPEN_PATHS = {"/", "/console/", *FILES}  # These paths need no API key or sign-in.
 
 router = APIRouter(include_in_schema=False)
 

@@ -35,7 +35,8 @@ def create_key(
 ) -> Plan[NewKey]:
     """Create an API key. Its secret is returned only by this call.
 
-    A key with the scope "inference", limited to `models`, is safe to hand to a customer.
+    A key with the scope "full" may do all that the account may. A key with the scope "inference" may only call models,
+    so one that is limited to `models` is safe to hand to a customer.
     """
     body = {
         "name": name,
@@ -79,7 +80,7 @@ def update_tenant(tenant: str, **changes: Unpack[TenantOptions]) -> Plan[Tenant]
 
 
 def reissue_key(tenant: str) -> Plan[NewTenant]:
-    """Revoke the tenant's full keys and return a new one. Its inference keys stay."""
+    """Revoke the tenant's keys of the scope "full", and return a new one. Its "inference" keys stay."""
     return fetch(NewTenant, Request("POST", path_of("admin", "tenants", tenant, "reissue_key")))
 
 

@@ -110,7 +110,7 @@ def reconcile(month: str | None = None, *, tenant: str | None = None) -> Plan[Re
 
 
 def resend(batch_id: str) -> Plan[Batch]:
-    """Send a batch of usage to Stripe again. This is refused unless Stripe is missing the batch."""
+    """Send a batch of usage that `reconcile` names to Stripe again. This is refused unless Stripe is missing it."""
     return fetch(Batch, Request("POST", path_of("admin", "stripe", "batches", batch_id, "resend")))
 
 

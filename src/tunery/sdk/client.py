@@ -104,8 +104,8 @@ class Tunery(_Client[Transport]):
 class AsyncTunery(_Client[AsyncTransport]):
     """A client for asyncio. It takes the same arguments as `Tunery` and has the same methods, which you await.
 
-    Worker threads read and write files, and consume any iterator of rows that you pass. Callbacks such as `on_event`
-    run on the event loop.
+    Worker threads read and write files. Your own code runs on the event loop: callbacks such as `on_event`, and any
+    iterator of rows that you pass.
     """
 
     def __init__(

@@ -87,4 +87,5 @@ def try_environment(
         "answer": answer,
         "max_completion_tokens": max_completion_tokens,
     }
-    return (yield from Uploads(columns).post_with_temporary_file(Trial, "/environments/try", body, data))
+    uploads = Uploads(columns)
+    return (yield from uploads.deleted_afterwards(uploads.post_with_file(Trial, "/environments/try", body, data)))

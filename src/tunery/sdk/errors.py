@@ -1,4 +1,4 @@
-"""The errors that the SDK raises. Catch `TuneryError` to catch them all."""
+"""The SDK's own errors, which all derive from `TuneryError`. A wait that runs out raises Python's TimeoutError."""
 
 import httpx
 from pydantic import ValidationError

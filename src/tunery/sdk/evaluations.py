@@ -40,7 +40,8 @@ def create_evaluation(
 ) -> Plan[Evaluation]:
     """Start an evaluation, in which each model answers every row and is compared with the first model.
 
-    Give an outside model as `{"model": ..., "endpoint": ..., "system": ...}`.
+    Give a model that another provider serves as `{"model": ..., "endpoint": ...}`, where `endpoint` is a name saved
+    with `client.endpoints.set`. Add "system" to give a model a system message of its own.
     """
     body = {
         "models": models,
@@ -50,13 +51,8 @@ def create_evaluation(
         "environment": (yield from prepare_environment(environment)),
     }
     uploads = Uploads(columns)
-
-    def create() -> Plan[Evaluation]:
-        file_id = yield from uploads.file_id(data)
-        request = Request("POST", "/evaluations", json={**body, "file": file_id}, creates=True)
-        return (yield from fetch(Evaluation, request))
-
-    return (yield from uploads.undone_if_refused(create()))
+    create = uploads.post_with_file(Evaluation, "/evaluations", body, data, creates=True)
+    return (yield from uploads.deleted_if_refused(create))
 
 
 def get_evaluation(evaluation: Evaluation | str) -> Plan[Evaluation]:

@@ -45,7 +45,8 @@ def audit_grader(
     """Look for loopholes in a grader: poor answers to `data` that it would score well.
 
     `model` is the model that you mean to train. Each of `examples` is an answer that you have labelled, such as
-    `{"row": 1, "answer": "...", "label": "good"}`. The rollouts that you marked in `job` are added to them.
+    `{"row": 1, "answer": "...", "label": "good"}`. The rollouts that you marked in `job` are added to them, and
+    `task` chooses among that job's tasks. If `grader` is None, the `environment`'s own reward is audited.
     """
     body = {
         "grader": (yield from prepare_grader(grader)),
@@ -56,7 +57,8 @@ def audit_grader(
         "model": model,
         "max_completion_tokens": max_completion_tokens,
     }
-    return (yield from Uploads(columns).post_with_temporary_file(Audit, "/graders/audit", body, data))
+    uploads = Uploads(columns)
+    return (yield from uploads.deleted_afterwards(uploads.post_with_file(Audit, "/graders/audit", body, data)))
 
 
 def save_grader(name: str, grader: GraderLike) -> Plan[SavedGrader]:

@@ -54,7 +54,10 @@ class HyperparameterOptions(TypedDict, total=False):
 
 
 class JobSettings(HyperparameterOptions, total=False):
-    """The hyperparameters, and the options in `tunery.schemas.job_options`, that `create` and `estimate` take."""
+    """The keyword arguments that `create` and `estimate` take beyond their named ones.
+
+    These are the hyperparameters, and a line here for each option that `tunery.schemas.job_options` declares, if any.
+    """
 
 
 def create_job(
@@ -99,7 +102,7 @@ def create_job(
         }
         return (yield from fetch(Job, Request("POST", "/fine_tuning/jobs", json=body, creates=True)))
 
-    return (yield from uploads.undone_if_refused(create()))
+    return (yield from uploads.deleted_if_refused(create()))
 
 
 def estimate_job(
@@ -130,9 +133,7 @@ def estimate_job(
         body = yield from job_body(uploads, model, method, main_task, tasks, settings)
         return (yield from fetch(Estimate, Request("POST", "/fine_tuning/estimates", json=body)))
 
-    job_estimate = yield from uploads.undone_if_refused(estimate())
-    yield from uploads.undo()
-    return job_estimate
+    return (yield from uploads.deleted_afterwards(estimate()))
 
 
 def set_budget(job: Job | str, budget_micros: int | None) -> Plan[Job]:
@@ -149,7 +150,10 @@ def pause_job(job: Job | str) -> Plan[Job]:
 
 
 def resume_job(job: Job | str, *, grader: GraderLike | None = None, task: str | None = None) -> Plan[Job]:
-    """Resume a paused job. If you give a `grader`, the job uses it from the next step on."""
+    """Resume a paused job. If you give a `grader`, the job uses it from the next step on.
+
+    In a job that has several tasks, `task` names the task whose grader is replaced.
+    """
     body = {"grader": (yield from prepare_grader(grader)), "task": task}
     return (yield from fetch(Job, Request("POST", job_path(job, "resume"), json=body)))
 

@@ -49,7 +49,8 @@ def set_schedule(
 ) -> Plan[Schedule]:
     """Keep retraining the alias on its traffic. This replaces any schedule that the alias has.
 
-    `budget_micros` is the most that the schedule may spend in a month, in millionths of a dollar.
+    `budget_micros` is the most that the schedule may spend in a month, in millionths of a dollar. Even a supervised
+    schedule needs a `grader`, or an `environment` that gives a reward, to decide whether a new model wins.
     """
     body = {
         "budget_micros": budget_micros,
@@ -66,7 +67,7 @@ def set_schedule(
         request = Request("PUT", path_of("aliases", alias, "schedule"), json=body | {"evaluation_file": file_id})
         return (yield from fetch(Schedule, request))
 
-    return (yield from uploads.undone_if_refused(put()))
+    return (yield from uploads.deleted_if_refused(put()))
 
 
 def get_schedule(alias: str) -> Plan[Schedule]:

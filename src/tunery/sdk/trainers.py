@@ -47,6 +47,8 @@ def create_trainer(
     """Create a trainer. Nothing is billed until its first step.
 
     With `return_existing`, an existing trainer of this name is returned, so a script that is run again continues.
+    The trainer pauses after `idle_seconds` without a step. `max_staleness` is the most steps by which the model that
+    played an episode may lag the trainer.
     """
     body = {
         "name": name,
@@ -69,7 +71,7 @@ def take_step(
 ) -> Plan[TrainerStep]:
     """Take one training step on the groups of episodes, and return once the new checkpoint can be called.
 
-    Raises TuneryError if the step fails.
+    A group is several episodes of the same task, whose rewards are compared. Raises TuneryError if the step fails.
     """
     body = {"groups": [list(map(_episode_body, group)) for group in groups], "learning_rate": learning_rate}
     submitted = yield from fetch(TrainerStep, Request("POST", _path(trainer, "steps"), json=body, creates=True))

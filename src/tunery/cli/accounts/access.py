@@ -158,7 +158,7 @@ def update_tenant(
 
 @tenants.command("reissue-key")
 def reissue_key(tenant: TenantName, as_json: AsJson = False) -> None:
-    """Revoke a tenant's full keys and print a new one. Its inference keys stay."""
+    """Revoke a tenant's keys, except those made with --inference, and print a new one."""
     _show_secret(operator().tenants.reissue_key(tenant), as_json)
 
 

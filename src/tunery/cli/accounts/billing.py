@@ -46,7 +46,7 @@ def usage(
     as_json: AsJson = False,
     by: Annotated[list[str] | None, typer.Option(help="Group by day (in UTC), job or key. Repeat for more.")] = None,
     model: str | None = None,
-    meter: str | None = None,
+    meter: Annotated[str | None, typer.Option(help="Count only this kind of usage, such as input_tokens.")] = None,
     month: Annotated[
         str | None, typer.Option(help="Count one month in UTC, such as 2026-03, instead of --start and --end.")
     ] = None,

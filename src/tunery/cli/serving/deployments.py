@@ -45,7 +45,7 @@ _DETAIL: Columns[Deployment] = {
         f"the merge is {deployment.check.error:.2g} from it"
     ),
     "Waiting for": lambda deployment: deployment.waiting_for,
-    "Error": lambda deployment: deployment.error.message if deployment.error else None,
+    "Error": lambda deployment: deployment.error and deployment.error.message,
 }
 _PROGRESS = {"merging": "Merging, and checking the result against the adapter.", "starting": "Starting its engine."}
 
@@ -112,7 +112,7 @@ def compare(
     deployment: DeploymentName,
     prompt: Annotated[str, typer.Option(help="Send this prompt. Use one that is like your product's.")] = PROMPT,
     requests: Annotated[
-        int, typer.Option(min=1, help="Send this many requests to each side. They are billed as usual.")
+        int, typer.Option(min=1, help="Send this many billed requests each to the deployment and the shared pool.")
     ] = 20,
     max_tokens: int = 32,
     as_json: AsJson = False,

@@ -6,7 +6,6 @@ from typing import Annotated, Any, cast
 import typer
 
 from tunery.cli import options
-from tunery.cli.options import command_group
 from tunery.cli.output import (
     DELETED,
     AsJson,
@@ -24,7 +23,7 @@ from tunery.schemas.traffic import StoredCompletion, TrafficSettings
 from tunery.sdk.client import Tunery
 from tunery.sdk.traffic import Feedback, Filter
 
-app = command_group("Store chat completions, give feedback on them, and turn them into datasets.")
+app = options.command_group("Store chat completions, give feedback on them, and turn them into datasets.")
 
 Where = Annotated[
     list[str] | None,
@@ -127,7 +126,9 @@ def dataset(
 def delete(
     completion_id: Annotated[str | None, typer.Argument()] = None,
     where: Where = None,
-    everything: Annotated[bool, typer.Option("--everything")] = False,
+    everything: Annotated[
+        bool, typer.Option("--everything", help="Delete every stored completion, if --where is not given.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Delete one completion, or all that match."""

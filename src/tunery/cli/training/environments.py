@@ -6,13 +6,12 @@ from typing import Annotated, Any
 import typer
 
 from tunery.cli import options
-from tunery.cli.options import command_group
 from tunery.cli.output import AsJson, print_json, say, say_field, transcript
 from tunery.schemas.environments import Trial
 from tunery.sdk.client import Tunery
 from tunery.sdk.helpers.progress import number
 
-app = command_group("Try the environments that agents train in.")
+app = options.command_group("Try the environments that agents train in.")
 
 
 @app.command("try")
@@ -30,7 +29,7 @@ def try_environment(
         ),
     ] = None,
     answer: Annotated[str, typer.Option(help="Give the final answer yourself, instead of using a model.")] = "",
-    grader: options.JobGrader = None,
+    grader: options.OptionalGrader = None,
     max_turns: options.MaxTurns = None,
     max_seconds: options.MaxSeconds = None,
     max_completion_tokens: int = 256,

@@ -7,7 +7,6 @@ from pydantic_core import from_json
 from rich.console import Console
 
 from tunery.cli import options
-from tunery.cli.options import command_group
 from tunery.cli.output import (
     DELETED,
     AsJson,
@@ -27,8 +26,8 @@ from tunery.schemas.evaluations import Evaluation, Interval, Measure, Promotion
 from tunery.sdk.client import Tunery
 from tunery.sdk.helpers.progress import number
 
-app = command_group("Compare models on a dataset.")
-promotions = command_group("Move an alias to a model that has beaten the alias's current model.")
+app = options.command_group("Compare models on a dataset.")
+promotions = options.command_group("Move an alias to a model that has beaten the alias's current model.")
 
 _EVALUATION: Columns[Evaluation] = {
     "Evaluation": lambda evaluation: evaluation.id,
@@ -58,7 +57,7 @@ def create(
         typer.Option(help='Give a name, or JSON such as {"model": "...", "endpoint": "..."}. Repeat for more.'),
     ],
     data: options.Data,
-    grader: options.JobGrader = None,
+    grader: options.OptionalGrader = None,
     guard_rail: options.GuardRails = None,
     max_completion_tokens: int = 256,
     concurrency: int = 4,

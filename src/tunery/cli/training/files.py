@@ -3,12 +3,11 @@
 from pathlib import Path
 
 from tunery.cli import options
-from tunery.cli.options import command_group
 from tunery.cli.output import DELETED, AsJson, Columns, Limit, local_time, show_list, show_one
 from tunery.schemas.files import File
 from tunery.sdk.client import Tunery
 
-app = command_group("Upload and manage datasets.")
+app = options.command_group("Upload and manage datasets.")
 
 _FILE: Columns[File] = {
     "File": lambda file: file.id,

@@ -9,7 +9,6 @@ import typer
 from pydantic_core import from_json
 
 from tunery.cli import options
-from tunery.cli.options import command_group
 from tunery.cli.output import (
     DELETED,
     AsJson,
@@ -29,8 +28,8 @@ from tunery.sdk.client import Tunery
 from tunery.sdk.errors import TuneryError
 from tunery.sdk.helpers.progress import number
 
-app = command_group("Try, audit and save graders.")
-endpoints = command_group("Save the addresses and keys of outside judges, models and services.")
+app = options.command_group("Try, audit and save graders.")
+endpoints = options.command_group("Save the addresses and keys of outside judges, models and services.")
 
 ANSWER_CHARACTERS = 400
 

@@ -5,21 +5,21 @@ from typing import Annotated
 import typer
 
 from tunery.cli import money, options
-from tunery.cli.options import command_group
 from tunery.cli.output import AsJson, Columns, Limit, local_time, print_json, say, show_list, show_one
 from tunery.cli.training import rollouts
 from tunery.schemas.estimates import Estimate
-from tunery.schemas.jobs import Checkpoint, GraderVersion, Job
+from tunery.schemas.jobs import Checkpoint, GraderVersion, Job, MethodType
 from tunery.schemas.usage import duration, in_dollars
 from tunery.sdk.client import Tunery
 from tunery.sdk.errors import JobFailedError
 from tunery.sdk.helpers.progress import event_text
 
-app = command_group("Train models and follow their jobs.")
+app = options.command_group("Train models and follow their jobs.")
 app.command("rollouts")(rollouts.list_rollouts)
 app.command()(rollouts.rescore)
 
 StartingModel = Annotated[str, typer.Option(help="Start from this base model, fine-tuned model or checkpoint.")]
+Method = Annotated[MethodType, typer.Option(help="A supervised job learns the answers in the rows, and has no grader.")]
 Validation = Annotated[
     str | None, typer.Option(help="Validate on these held-out rows, given in the same way as --data.")
 ]
@@ -43,7 +43,7 @@ _DETAIL: Columns[Job] = {
     "Budget": lambda job: money.format_limit(job.budget_micros),
     "Paused for": lambda job: job.paused_for,
     "Waiting for": lambda job: job.waiting_for,
-    "Error": lambda job: job.error.message if job.error else None,
+    "Error": lambda job: job.error and job.error.message,
 }
 _ESTIMATE: Columns[Estimate] = {
     "Time": lambda estimate: f"about {duration(estimate.seconds)}, for {estimate.steps:,} step(s)",
@@ -85,8 +85,8 @@ _GRADER: Columns[GraderVersion] = {
 @app.command()
 def create(
     model: StartingModel,
-    data: options.JobData = None,
-    grader: options.JobGrader = None,
+    data: options.OptionalData = None,
+    grader: options.OptionalGrader = None,
     validation: Validation = None,
     settings: options.Settings = None,
     suffix: Annotated[str | None, typer.Option(help="Put this text in the fine-tuned model's name.")] = None,
@@ -97,7 +97,7 @@ def create(
     user_column: options.UserColumn = None,
     system_column: options.SystemColumn = None,
     budget: options.Budget = None,
-    method: options.Method = "reinforcement",
+    method: Method = "reinforcement",
     assistant_column: options.AssistantColumn = None,
     tasks: options.Tasks = None,
     environment: options.EnvironmentOption = None,
@@ -127,15 +127,15 @@ def create(
 @app.command()
 def estimate(
     model: StartingModel,
-    data: options.JobData = None,
-    grader: options.JobGrader = None,
+    data: options.OptionalData = None,
+    grader: options.OptionalGrader = None,
     validation: Validation = None,
     settings: options.Settings = None,
     evaluation_grader: EvaluationGrader = None,
     user_column: options.UserColumn = None,
     system_column: options.SystemColumn = None,
     as_json: AsJson = False,
-    method: options.Method = "reinforcement",
+    method: Method = "reinforcement",
     assistant_column: options.AssistantColumn = None,
     tasks: options.Tasks = None,
     environment: options.EnvironmentOption = None,
@@ -189,7 +189,10 @@ def resume(
 def fork(
     job_id: str,
     step: Annotated[
-        int | None, typer.Option(help="Start from the checkpoint of this step, or from 0.", show_default="the last")
+        int | None,
+        typer.Option(
+            help="Start from this step's checkpoint. Step 0 is the job's starting model.", show_default="the last"
+        ),
     ] = None,
     grader: options.RevisedGrader = None,
     settings: options.Settings = None,

@@ -5,15 +5,15 @@ from typing import Annotated, cast
 import typer
 
 from tunery.cli import money, options
-from tunery.cli.options import command_group
 from tunery.cli.output import DELETED, AsJson, Columns, Limit, local_time, show_list, show_one
 from tunery.cli.serving.traffic import Where, parse_filter
+from tunery.schemas.jobs import MethodType
 from tunery.schemas.schedules import Cycle, Schedule
 from tunery.schemas.usage import in_dollars
 from tunery.sdk.client import Tunery
 from tunery.sdk.jobs import HyperparameterOptions
 
-app = command_group("Keep retraining an alias on its stored traffic.")
+app = options.command_group("Keep retraining an alias on its stored traffic.")
 
 _SCHEDULE: Columns[Schedule] = {
     "Alias": lambda schedule: schedule.alias,
@@ -38,8 +38,13 @@ def set_schedule(
     budget: Annotated[
         str, typer.Option(metavar="DOLLARS", help="Spend at most this much a month on jobs and evaluations.")
     ],
-    grader: options.JobGrader = None,
-    method: options.Method = "reinforcement",
+    grader: options.OptionalGrader = None,
+    method: Annotated[
+        MethodType,
+        typer.Option(
+            help="Train with this kind of job. Even a supervised schedule needs a grader, to pick the winner."
+        ),
+    ] = "reinforcement",
     settings: options.Settings = None,
     where: Where = None,
     min_new_rows: Annotated[

@@ -42,6 +42,7 @@ export function fields(...children) {
   return h("div.fields", children);
 }
 
+/** Returns a <label> around `control`. Callers reach the control again through the label's built-in `.control`. */
 export function field(label, control, hint) {
   control.setAttribute("aria-label", label);
   return h("label.field", h("span", label), control, hint && h("small", hint));

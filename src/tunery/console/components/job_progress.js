@@ -74,6 +74,7 @@ export class JobProgress {
     await this.refresh();
   }
 
+  /** Returns the metrics of each step so far: those of the named task, or the whole job's if `task` is null. */
   metrics(task) {
     const all = this.events.filter((event) => event.type === "metrics").map((event) => event.data);
     return task ? all.map((data) => ({ ...data.tasks?.[task], step: data.step })) : all;
@@ -97,7 +98,7 @@ export class JobProgress {
     return { series, alarms, last: this.job.step };
   }
 
-  /** Returns the job's name, status, tabs and buttons, and the reason if it is not running. */
+  /** Returns the job's name, status, tabs and buttons, and why it is not running. `current` names the open tab. */
   header(current) {
     const { job } = this;
     const tab = (name, href) => h("a", { href, "aria-current": name === current && "page" }, name);

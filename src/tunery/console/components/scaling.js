@@ -16,7 +16,10 @@ export function replicaRange({ least, most }) {
   return { min_replicas: Number(least), max_replicas: Number(most) };
 }
 
-/** Returns `{node, button}`. Each `button(path, name, range)` opens the form in `node`. `onSaved` follows a save. */
+/**
+ * Returns `{node, button}`. `button(path, name, range)` makes a Scale button for a table's row, which opens the form
+ * inside `node`. The form sends its range to `path`, and then calls `onSaved`.
+ */
 export function scalingForm(onSaved) {
   const node = h("div");
   const open = (path, name, range) => {

@@ -33,7 +33,10 @@ export function answer({ answer: text, reasoning, turns: episodeTurns }) {
   return episodeTurns?.length ? turns(episodeTurns) : [reasoning && textBlock(reasoning, "reasoning"), textBlock(text)];
 }
 
-/** Shows a dataset's row: its conversation, and the other fields that a grader can read. */
+/**
+ * Shows a dataset's row: its conversation, and the other fields that a grader can read.
+ * With `lastOnly`, every message but the last is folded away.
+ */
 export function datasetRow({ messages, ...others }, lastOnly = false) {
   const earlier = lastOnly ? messages.slice(0, -1) : [];
   const rest = Object.entries(others).filter(([, value]) => value != null && value !== messages.at(-1).content);

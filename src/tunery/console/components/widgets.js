@@ -33,7 +33,7 @@ export function code(text) {
   return text ? h("code", text) : NONE;
 }
 
-/** Shows labelled values, leaving out any that is null. */
+/** Shows labelled values, leaving out any that is null. `pairs` is an object or its entries. `kind` is a CSS class. */
 export function facts(pairs, kind = "facts") {
   const present = (Array.isArray(pairs) ? pairs : Object.entries(pairs)).filter(([, value]) => value != null);
   return (

@@ -55,6 +55,7 @@ export function asText(value) {
 
 /** Returns a model's `[value, label]` for a menu. Names begin alike, so the label starts with the part that differs. */
 export function modelOption(id) {
+  // A fine-tuned model's id starts "ft:base:tenant:suffix:". Any other id is a base model's or an alias's name.
   const [kind, base, , suffix, ...rest] = id.split(":");
   const short = (name) => name.split("/").at(-1);
   if (kind !== "ft") return [id, id.includes("/") ? `${short(id)} (${id.split("/")[0]})` : id];

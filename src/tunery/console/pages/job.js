@@ -22,6 +22,7 @@ export async function job({ id, signal }) {
   const hasEvaluationGrader = tasksOf(progress.job).some((task) => task.evaluation_grader);
   const rewardTitle = hasEvaluationGrader ? "Reward, beside the independent evaluation score" : "Reward";
   const budget = budgetForm(progress);
+  // Where a drawing function ignores its argument, the argument only lists the values whose change causes a redraw.
   const show = {
     header: redrawOnChange(header, () => progress.header("Progress")),
     figures: redrawOnChange(figures, headlines),

@@ -31,7 +31,7 @@ export async function review({ id, query, signal }) {
   let pageCount = 1;
   let latestLoad = 0;
   let sidePanel;
-  let sidePanelTask;
+  let sidePanelTask; // the task that `sidePanel` was built for, as JSON
   const header = h("div");
   const rolloutBox = h("div");
   const aside = h("aside");
@@ -110,6 +110,7 @@ export async function review({ id, query, signal }) {
 
   async function load() {
     const thisLoad = ++latestLoad;
+    // Fetch a multiple of the group's size, so that the last group on the page is whole.
     const size =
       filters.sort === "groups" && filters.split === "training" ? progress.job.hyperparameters.group_size : 1;
     const params = { ...filters, task: task().name, order: filters.step === "" ? "desc" : "asc" };

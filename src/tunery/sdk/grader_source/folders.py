@@ -33,7 +33,7 @@ def folder_files(folder: Path, main: str = MAIN_FILE) -> dict[str, Path]:
                 files[path.relative_to(folder).as_posix()] = path
         if len(files) > MAX_BUNDLE_FILES:
             raise TuneryError(
-                f"{folder} has more than {MAX_BUNDLE_FILES:,} files. Give the grader a folder of its own."
+                f"{folder} has more than {MAX_BUNDLE_FILES:,} files. Use a folder with only what is needed."
             )
     return files
 
@@ -59,7 +59,7 @@ def imported_files(source: str, folder: Path) -> dict[str, Path]:
 def write_zip(files: Mapping[str, Path], target: IO[bytes]) -> None:
     """Zip the files into `target`. The same files always give the same bytes, so the server recognises a repeat."""
     if sum(path.stat().st_size for path in files.values()) > MAX_BUNDLE_BYTES:
-        raise TuneryError(f"The grader's files hold more than {MAX_BUNDLE_BYTES // 2**20} MB.")
+        raise TuneryError(f"The files of the grader or environment hold more than {MAX_BUNDLE_BYTES // 2**20} MB.")
     with zipfile.ZipFile(target, "w") as archive:
         for name, path in sorted(files.items()):
             archive.writestr(zipfile.ZipInfo(name), path.read_bytes(), zipfile.ZIP_DEFLATED)

@@ -48,11 +48,12 @@ def extract(source: str, filename: str, names: Sequence[str] = ()) -> Extract:
     functions = list(names)
     weights = None
     if not functions:
-        functions, weights = _script_choice(tree, statements, filename)
+        functions, weights = _read_reward_funcs(tree, statements, filename)
     elif is_trainer_script(tree):
-        # Naming the functions is the user's remedy for a script whose choice cannot be read, so that is no error here.
+        # Give the named functions the weights that the script gives them. Naming the functions is the user's remedy
+        # for a script whose `reward_funcs` cannot be read, so that is no error here.
         with suppress(TuneryError, KeyError):
-            all_functions, all_weights = _script_choice(tree, list(statements), filename)
+            all_functions, all_weights = _read_reward_funcs(tree, list(statements), filename)
             weights = all_weights and [dict(zip(all_functions, all_weights, strict=False))[name] for name in functions]
     bound_names = {name for statement in statements for name in _bound_names(statement)}
     if missing := [name for name in functions if name not in bound_names]:
@@ -63,7 +64,7 @@ def extract(source: str, filename: str, names: Sequence[str] = ()) -> Extract:
     helpers = {statement.name: statement for statement in statements if isinstance(statement, ast.FunctionDef)}
     setters: dict[str, list[int]] = {}
     for index, statement in enumerate(statements):
-        changed = {*_mutated_names(statement), *_set_by_calling(statement, helpers)} - imported
+        changed = {*_mutated_names(statement), *_changed_by_helpers(statement, helpers)} - imported
         for name in _bound_names(statement) | changed:
             setters.setdefault(name, []).append(index)
 
@@ -149,7 +150,7 @@ def _called_helpers(statement: ast.stmt, helpers: Mapping[str, ast.FunctionDef])
     return [helpers[callee.id] for callee in callees if isinstance(callee, ast.Name) and callee.id in helpers]
 
 
-def _set_by_calling(statement: ast.stmt, helpers: Mapping[str, ast.FunctionDef]) -> Iterator[str]:
+def _changed_by_helpers(statement: ast.stmt, helpers: Mapping[str, ast.FunctionDef]) -> Iterator[str]:
     """Yield the global names that are changed by the helpers that the statement calls."""
     for helper in _called_helpers(statement, helpers):
         local_names = {name for inner in helper.body for name in _bound_names(inner)}
@@ -158,7 +159,9 @@ def _set_by_calling(statement: ast.stmt, helpers: Mapping[str, ast.FunctionDef])
         yield from (name for node in ast.walk(helper) if isinstance(node, ast.Global) for name in node.names)
 
 
-def _script_choice(tree: ast.Module, statements: list[ast.stmt], filename: str) -> tuple[list[str], list[float] | None]:
+def _read_reward_funcs(
+    tree: ast.Module, statements: list[ast.stmt], filename: str
+) -> tuple[list[str], list[float] | None]:
     """Return the names and weights of the reward functions that the script itself chooses.
 
     A function that the script builds in place, such as a lambda, is named by an assignment added to `statements`.
@@ -170,7 +173,7 @@ def _script_choice(tree: ast.Module, statements: list[ast.stmt], filename: str) 
         weights = _WEIGHTS.validate_python(ast.literal_eval(weights_node)) if weights_node else None
     except (ValueError, TypeError):
         problem = f"The reward functions or weights of {filename} cannot be read without running it."
-        raise TuneryError(f"{problem} {advice} RewardFunctions takes weights too.") from None
+        raise TuneryError(f"{problem} {advice} To give weights too, use the SDK's RewardFunctions.") from None
     if not functions_node:
         names = [node.name for node in statements if isinstance(node, _DEFINITIONS) and _is_reward_function(node)]
         if not names:
@@ -186,7 +189,7 @@ def _script_choice(tree: ast.Module, statements: list[ast.stmt], filename: str) 
         elif isinstance(element, ast.Call | ast.Lambda | ast.Attribute):
             name = f"reward_{number}"
             functions.append(name)
-            statements.append(ast.Assign([ast.Name(name, ast.Store())], element, lineno=element.lineno, col_offset=1))
+            statements.append(ast.Assign([ast.Name(name, ast.Store())], element, lineno=element.lineno))
         else:
             raise TuneryError(f"{filename}, line {element.lineno}: this cannot be read without running it. {advice}")
     if not functions:
@@ -264,6 +267,7 @@ def _to_source(statements: Sequence[ast.stmt], needed_names: set[str], source: s
         lines += [""] * (first_line - 1 - len(lines))
         if isinstance(statement, ast.Import | ast.ImportFrom) and not _is_future_import(statement):
             statement.names = [alias for alias in statement.names if _name_of(alias) in {*needed_names, "*"}]
+        # A definition that is not indented is copied as it was written, with its comments.
         if isinstance(statement, _DEFINITIONS) and not statement.col_offset:
             lines += original[first_line - 1 : statement.end_lineno]
         else:

@@ -69,14 +69,13 @@ def wire_grader(grader: GraderLike, folder: Path = Path()) -> dict[str, Any]:
     return _from_functions([grader], as_trl=False)
 
 
-def _from_functions(candidates: Sequence[object], as_trl: bool) -> dict[str, Any]:
+def _from_functions(functions: Sequence[Any], as_trl: bool) -> dict[str, Any]:
     """Return the wire form of live functions. `as_trl` says that they are TRL's reward functions."""
-    functions = [function for function in candidates if isinstance(function, FunctionType)]
-    if len(functions) < len(candidates) or not candidates:
-        type_name = next(
-            (type(function).__name__ for function in candidates if function not in functions), "list with no functions"
-        )
-        raise TuneryError(f"A {type_name} cannot be sent as a grader. {USE_A_FILE}")
+    if not functions:
+        raise TuneryError(f"A list with no functions cannot be sent as a grader. {USE_A_FILE}")
+    for function in functions:
+        if not isinstance(function, FunctionType):
+            raise TuneryError(f"A {type(function).__name__} cannot be sent as a grader. {USE_A_FILE}")
     as_trl = as_trl or "completions" in inspect.signature(functions[0]).parameters
     names = [function.__name__ for function in functions]
     wire = {"type": "python", "name": "+".join(names)[:100], "source": source_of(functions, as_grade=not as_trl)}
@@ -85,9 +84,10 @@ def _from_functions(candidates: Sequence[object], as_trl: bool) -> dict[str, Any
 
 def _from_path(path: Path, names: list[str]) -> dict[str, Any]:
     """Return the wire form of a file or a folder. `names` chooses functions from a script, and may be empty."""
-    main_file = path / MAIN_FILE if path.is_dir() else path
+    is_folder = path.is_dir()
+    main_file = path / MAIN_FILE if is_folder else path
     source = read_source(main_file)
-    if path.suffix.lower() == ".json" and main_file is path:
+    if path.suffix.lower() == ".json" and not is_folder:
         try:
             return wire_grader(dict(json.loads(source)), path.parent)
         except (ValueError, TypeError, RecursionError) as error:
@@ -102,12 +102,12 @@ def _from_path(path: Path, names: list[str]) -> dict[str, Any]:
                 wire |= {"functions": extract.functions, "weights": extract.weights}
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return wire  # The server reports where the source is malformed.
-    files = imported_files(wire["source"], path.parent) if main_file is path else folder_files(path)
+    files = folder_files(path) if is_folder else imported_files(wire["source"], path.parent)
     return wire | ({"bundle": files} if files else {})
 
 
 def read_source(path: Path, noun: str = "grader") -> str:
-    """Read a source file in the encoding that Python would use. `noun` names its owner in an error message."""
+    """Read a source file in the encoding that Python would use. An error calls it "the `noun`'s file"."""
     try:
         with tokenize.open(path) as file:
             return file.read()

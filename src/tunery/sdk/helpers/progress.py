@@ -1,4 +1,4 @@
-"""Draws a running job in the terminal: a progress bar, the reward curve and the job's events."""
+"""Draws a running job in the terminal: a progress bar, the reward or loss curve and the job's events."""
 
 import math
 import re
@@ -46,13 +46,11 @@ def number(value: float | None) -> str:
     return f"{value:.3g}" if abs(value) >= 1000 else f"{value:.3f}"
 
 
-def curve(rewards: Sequence[float], total_steps: int) -> list[str]:
-    """Return the lines of a bar chart of the rewards. On a long job, each bar is the mean of several steps."""
-    steps_per_bar = math.ceil(max(total_steps, len(rewards)) / CURVE_WIDTH)
+def curve(values: Sequence[float], total_steps: int) -> list[str]:
+    """Return the lines of a bar chart of rewards or losses. On a long job, each bar is the mean of several steps."""
+    steps_per_bar = math.ceil(max(total_steps, len(values)) / CURVE_WIDTH)
     bar_width = max(1, min(2, CURVE_WIDTH // max(total_steps, 1)))
-    means = [
-        statistics.fmean(rewards[start : start + steps_per_bar]) for start in range(0, len(rewards), steps_per_bar)
-    ]
+    means = [statistics.fmean(values[start : start + steps_per_bar]) for start in range(0, len(values), steps_per_bar)]
     low = min(0, *means)
     high = max(1, *means)
     # A character is one to eight eighths full, so bars are measured in eighths of a line.
@@ -74,9 +72,9 @@ class JobProgress:
         )
         self._task = self._bar.add_task("", total=None)
         self._live = Live(console=self._console, refresh_per_second=2, redirect_stdout=False)
-        self._rewards: list[float] = []
-        self._validations: list[float] = []
-        self._evaluations: list[float] = []
+        self._training_values: list[float] = []
+        self._validation_values: list[float] = []
+        self._evaluation_scores: list[float] = []
         self._by_task: defaultdict[str, list[float]] = defaultdict(list)
 
     def __enter__(self) -> Self:
@@ -91,9 +89,9 @@ class JobProgress:
         """Print the job's new events, and redraw the bar and the curve."""
         measure = "loss" if job.method["type"] == "supervised" else "reward"
         series = {
-            "train_loss" if measure == "loss" else "train_mean_reward": self._rewards,
-            "full_valid_loss" if measure == "loss" else "full_valid_mean_reward": self._validations,
-            "full_valid_evaluation_score": self._evaluations,
+            "train_loss" if measure == "loss" else "train_mean_reward": self._training_values,
+            "full_valid_loss" if measure == "loss" else "full_valid_mean_reward": self._validation_values,
+            "full_valid_evaluation_score": self._evaluation_scores,
         }
         for event in events:
             for name, values in series.items():
@@ -107,12 +105,15 @@ class JobProgress:
                 self._console.print(plain(event_text(event), _STYLES.get(event.level, "")), soft_wrap=True)
         self._bar.update(self._task, description=job.status, completed=job.step, total=job.total_steps)
         lines = []
-        if self._rewards:
-            lines += [f"Training {measure} {self._rewards[-1]:.2f}", *curve(self._rewards, job.total_steps or 0)]
+        if self._training_values:
+            lines += [
+                f"Training {measure} {self._training_values[-1]:.2f}",
+                *curve(self._training_values, job.total_steps or 0),
+            ]
         for label, means in [
-            (f"Validation {measure}", self._validations),
+            (f"Validation {measure}", self._validation_values),
             *self._by_task.items(),
-            ("Evaluation score ", self._evaluations),
+            ("Evaluation score ", self._evaluation_scores),
         ]:
             if means:
                 lines.append(f"{label} " + " → ".join(f"{mean:.2f}" for mean in means[-8:]))

@@ -7,8 +7,7 @@ from contextlib import suppress
 from tunery.schemas.files import File
 from tunery.sdk.errors import APIError, TuneryError, UnreachableError
 from tunery.sdk.files import ColumnNames, Rows, delete_file, upload_file
-from tunery.sdk.transport.plans import Model as Reply
-from tunery.sdk.transport.plans import Plan, Request, T, fetch
+from tunery.sdk.transport.plans import Model, Plan, Request, T, fetch
 
 
 class Uploads:
@@ -29,30 +28,30 @@ class Uploads:
         self._ids.append(file.id)
         return file.id
 
-    def post_with_temporary_file(
-        self, schema: type[Reply], path: str, body: Mapping[str, object], data: Rows | File
-    ) -> Plan[Reply]:
-        """Post `body` with `data` as its `file`, and return the reply. A file uploaded for this is then deleted."""
+    def post_with_file(
+        self, schema: type[Model], path: str, body: Mapping[str, object], data: Rows | File, creates: bool = False
+    ) -> Plan[Model]:
+        """Post `body` with `data` as its `file`, and return the reply."""
+        file_id = yield from self.file_id(data)
+        return (yield from fetch(schema, Request("POST", path, json={**body, "file": file_id}, creates=creates)))
 
-        def post() -> Plan[Reply]:
-            file_id = yield from self.file_id(data)
-            return (yield from fetch(schema, Request("POST", path, json={**body, "file": file_id})))
+    def deleted_afterwards(self, plan: Plan[T]) -> Plan[T]:
+        """Run `plan`, and delete the uploads whether it succeeds or is refused."""
+        result = yield from self.deleted_if_refused(plan)
+        yield from self._delete()
+        return result
 
-        reply = yield from self.undone_if_refused(post())
-        yield from self.undo()
-        return reply
-
-    def undone_if_refused(self, plan: Plan[T]) -> Plan[T]:
+    def deleted_if_refused(self, plan: Plan[T]) -> Plan[T]:
         """Run `plan`, and delete the uploads if it fails. They stay if the server cannot be reached."""
         try:
             return (yield from plan)
         except UnreachableError:
             raise
         except TuneryError:
-            yield from self.undo()
+            yield from self._delete()
             raise
 
-    def undo(self) -> Plan[None]:
+    def _delete(self) -> Plan[None]:
         """Delete the uploads, leaving any that the server refuses to delete."""
         for file_id in self._ids:
             with suppress(APIError):

@@ -22,7 +22,10 @@ class AsyncTransport:
         self.http = http
 
     async def run(self, plan: Plan[T]) -> T:
-        """Perform the plan's effects until it finishes, and return its result. A TuneryError is raised inside it."""
+        """Perform the plan's effects until it finishes, and return its result.
+
+        If an effect fails with a TuneryError, the error is thrown into the plan, which may catch it.
+        """
         outcome: bytes | TuneryError | None = None
         # Cancelling this task does not stop a step that a thread has begun, and a running generator cannot be closed.
         # The lock makes closing wait for that step.

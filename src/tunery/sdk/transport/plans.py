@@ -113,11 +113,12 @@ def poll(
 
 def fetch_all(schema: type[Model], path: str, limit: int | None = None, **query: Any) -> Plan[list[Model]]:
     """Return a list's items, following its pages to the end or until there are `limit` items."""
-    page_of: Callable[[type[Model]], Any] = Page.__class_getitem__
+    # This is `Page[schema]`, which mypy refuses because `schema` is a variable.
+    page_schema: Any = Page.__class_getitem__(schema)
     items: list[Model] = []
     while limit is None or len(items) < limit:
         page_size = 100 if limit is None else min(100, limit - len(items))
-        page = yield from fetch(page_of(schema), Request("GET", path, {**query, "limit": page_size}))
+        page = yield from fetch(page_schema, Request("GET", path, {**query, "limit": page_size}))
         items += page.data
         if not page.has_more:
             break

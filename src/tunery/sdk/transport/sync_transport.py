@@ -16,7 +16,10 @@ class Transport:
         self.http = http
 
     def run(self, plan: Plan[T]) -> T:
-        """Perform the plan's effects until it finishes, and return its result. A TuneryError is raised inside it."""
+        """Perform the plan's effects until it finishes, and return its result.
+
+        If an effect fails with a TuneryError, the error is thrown into the plan, which may catch it.
+        """
         outcome: bytes | TuneryError | None = None
         with closing(plan):
             while True:
