@@ -39,6 +39,7 @@ class Allowance:
 
     @classmethod
     def of(cls, tenant: TenantRow, key: KeyRow | None) -> "Allowance":
+        """Return the limits on a request that the tenant makes with this key, or with no key."""
         limits = [("", tenant.monthly_cap_micros, True), ("", tenant.own_cap_micros, False)]
         if key:
             limits.append((key.id, key.monthly_cap_micros, False))
@@ -69,6 +70,7 @@ class Caller:
         return self.base_models is None or base_model in self.base_models
 
     def require_base(self, base_model: str) -> None:
+        """Raise 403 unless the operator permits the tenant to use this base model."""
         if not self.may_use(base_model):
             raise ApiError(
                 403, f"This account may not use {base_model}. Ask the operator.", "model", "model_not_permitted"

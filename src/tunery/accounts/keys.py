@@ -27,6 +27,7 @@ def ensure_admin_key(platform: Platform) -> str | None:
 
 
 def issue(session: Session, tenant_id: str, request: KeyRequest, key_id: str | None = None) -> NewKey:
+    """Add a key in the caller's transaction, without the checks that `create_key` makes."""
     row = KeyRow(id=key_id or new_id("key-"), tenant_id=tenant_id, **request.model_dump())
     session.add(row)
     return _with_new_secret(row)

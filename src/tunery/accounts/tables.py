@@ -16,7 +16,7 @@ class TenantRow(Record, table=True):
     permitted_models: list[str] | None = Field(sa_type=JSON)
     requests_per_minute: int
     tokens_per_minute: int
-    dedicated_replicas: int
+    dedicated_replicas: int  # the limit on the replicas of the tenant's deployments
     monthly_cap_micros: int | None = Field(default=None, sa_type=BigInteger)  # set by the operator
     own_cap_micros: int | None = Field(default=None, sa_type=BigInteger)  # set by the tenant
     payment_stops_at: float | None = None  # when spending stops for lack of payment
@@ -59,7 +59,7 @@ class SignInRow(Record, table=True):
 
 
 class ActionRow(Owned, table=True):
-    """A request that an operator made for a tenant."""
+    """A request that the operator made as a tenant. Unlike `AuditRow`, it covers reads, and goes with the tenant."""
 
     __tablename__ = "operator_actions"
     __table_args__ = (Index(None, "tenant_id", "created_at"),)

@@ -53,7 +53,7 @@ from tunery.trainer_jobs.jobs.tables import JobRow
 def create_app(platform: Platform) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        app.state.gateway = Gateway(platform, app.state.routes)
+        app.state.gateway = Gateway(platform, app.state.model_routes)
         calls = app.state.grader_runs.calls = CallSender(platform, app.state.gateway)
         background = _start_reconcilers(platform)
         try:
@@ -68,7 +68,7 @@ def create_app(platform: Platform) -> FastAPI:
     app.state.platform = platform
     app.state.grader_runs = GraderRuns(platform)
     app.state.callers = BriefCache()  # who each key or cookie belongs to
-    app.state.routes = BriefCache()  # where requests for each model name go
+    app.state.model_routes = BriefCache()  # which model answers to each name, and at what price
     app.add_middleware(Guard, platform=platform, callers=app.state.callers)
     errors.install(app)
     for routes in (

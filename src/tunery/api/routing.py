@@ -69,9 +69,9 @@ async def _grader_runs(request: Request) -> GraderRuns:
     return runs
 
 
-async def _changes_names(request: Request) -> AsyncIterator[None]:
+async def _changes_model_routes(request: Request) -> AsyncIterator[None]:
     yield
-    request.app.state.routes.clear()
+    request.app.state.model_routes.clear()
 
 
 async def _changes_access(request: Request) -> AsyncIterator[None]:
@@ -79,12 +79,13 @@ async def _changes_access(request: Request) -> AsyncIterator[None]:
     request.app.state.callers.clear()
 
 
-# A route that changes keys or permissions declares `ChangesAccess`, and one that changes how a model name is served
-# declares `ChangesNames`. Each clears this server's cache after the change is committed and before the reply is sent.
+# A route that changes keys, permissions or limits declares `ChangesAccess`. A route that changes what a model name
+# resolves to (the model, its price, or whether a cap has stopped its deployment) declares `ChangesModelRoutes`. Each
+# clears this server's cache after the change is committed and before the reply is sent.
 ChangesAccess = Depends(_changes_access, scope="function")
-ChangesNames = Depends(_changes_names, scope="function")
+ChangesModelRoutes = Depends(_changes_model_routes, scope="function")
 ThePlatform = Annotated[Platform, Depends(_platform)]
 TheCaller = Annotated[Caller, Depends(_caller)]
-TheGraderRuns = Annotated[GraderRuns, Depends(_grader_runs)]
+TheGraderRuns = Annotated[GraderRuns, Depends(_grader_runs)]  # runs graders in the API, and lends scratch folders
 IdempotencyKey = Annotated[str | None, Header(max_length=255)]  # see `core.idempotency`
 ShortPaging = Annotated[Paging, paging(20, 1000)]

@@ -61,7 +61,7 @@ def serve(settings: Settings, host: str, port: int) -> None:
         )
         # The objects that exist by now live as long as the process, and scanning them for garbage slows every request.
         gc.freeze()
-        gc.enable()
+        gc.enable()  # the CLI turns collection off, to import faster
         uvicorn.Server(config).run(listeners)
 
 

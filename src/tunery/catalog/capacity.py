@@ -45,6 +45,7 @@ def capacity(settings: Settings, entry: CatalogEntry, role: Role) -> Capacity | 
 
 
 def memory_bytes(settings: Settings, entry: CatalogEntry, role: Role) -> int | None:
+    """Return the size of `capacity`: the memory of one GPU, or for a CPU model the workload's RAM."""
     room = capacity(settings, entry, role)
     return room.bytes if room else None
 
@@ -64,11 +65,12 @@ def engine_for(settings: Settings, entry: CatalogEntry, shared: bool) -> Literal
 def plan_job(
     settings: Settings, entry: CatalogEntry, hyperparameters: Hyperparameters, method: Method, longest_prompt: int = 0
 ) -> TrainingPlan | None:
-    """Return the job's plan, or raise `DoesNotFitError`."""
+    """Return the job's memory plan, or None if too little is known. Raise `DoesNotFitError` if it cannot fit."""
     room = capacity(settings, entry, "training")
     model = dimensions(settings, entry) if room else None
     if not (room and model):
         return None
+    # In an `external` job the tenant sends its own episodes, which can be as long as the model's context.
     demand = TrainingDemand(entry, model, hyperparameters, method, longest_prompt, open_ended=method == "external")
     return plan_training(demand, room, settings.samples_with_vllm(entry.hardware.device) and entry.vllm_takes_adapters)
 

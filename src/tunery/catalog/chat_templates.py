@@ -1,10 +1,10 @@
-"""Renders chat templates in the control plane, to find what a template can do and to count tokens for estimates.
+"""Renders chat templates in the server, to find what a template can do and to count tokens for estimates.
 
 This is the second renderer, and no model reads its text. Prompts for a model are rendered by `tunery.engine.text`
 through transformers, because vLLM renders through transformers too, and a model must be trained on exactly the text
 that it is served. transformers also changes how it renders between releases, so a copy would drift.
 
-The control plane does not use transformers, because of the cost. Measured with transformers 5.27, it adds 133 MB to the
+The server does not use transformers, because of the cost. Measured with transformers 5.27, it adds 133 MB to the
 image. Importing only its template code takes 1 s and 32 MB of memory, and importing its tokenizers takes 4 s and 250 MB
 where torch is installed.
 
@@ -70,9 +70,9 @@ def abilities(template: str, special_tokens: Set[str] = frozenset()) -> Abilitie
         raise InvalidInputError(f"source: tokenizer.json {problem}.", "source")
     if thinking_off.rstrip().endswith(THINK):
         return Abilities(tool_parser, "always", opens_thinking=True)
-    return Abilities(
-        tool_parser, "unprompted" if thinking_on == thinking_off else "optional", thinking_on.rstrip().endswith(THINK)
-    )
+    if thinking_on == thinking_off:  # the template has no switch, so the model decides whether to think
+        return Abilities(tool_parser, "unprompted")
+    return Abilities(tool_parser, "optional", opens_thinking=thinking_on.rstrip().endswith(THINK))
 
 
 def _supports_tools(template: str) -> bool:

@@ -3,6 +3,8 @@
 An entry never changes, because adapters depend on its weights. Replacing a model adds a new row under the same name,
 called a revision, and existing adapters stay on their earlier row. A model is either public or private to one tenant. A
 retired model takes no new adapters.
+
+An entry's own `revision` field is something else: the Hugging Face commit of its files, or their hash.
 """
 
 import time
@@ -48,7 +50,8 @@ def add(platform: Platform, entry: CatalogEntry, tenant_id: str | None = None, r
         if last and not last.retired_at and last.tenant_id != tenant_id:
             raise ApiError(409, f"{entry.id} has another owner. Retire it first, or choose another id.", "tenant")
         same_entry = last and (entry_of(last) == entry if replace else _is_same(last, entry))
-        if not (last and same_entry and last.tenant_id == tenant_id):
+        already_added = last and same_entry and last.tenant_id == tenant_id
+        if not already_added:
             if last and not (last.retired_at or replace):
                 advice = "Choose another id, or replace it; existing adapters stay on the earlier entry."
                 raise ApiError(409, f"The catalog has a different entry for {entry.id}. {advice}", "id")
@@ -160,7 +163,8 @@ def revisions(session: Session, name: str) -> list[BaseModelRow]:
 def _is_same(row: BaseModelRow, entry: CatalogEntry) -> bool:
     """Return whether the row already holds this entry, comparing only the fields that the row has.
 
-    An old row may lack newer fields. A row that reads its folder in place has no hash, so its revision is not compared.
+    An old row may lack newer fields. It may also point at the operator's own folder instead of a copy, and then it has
+    no hash of the files, so `revision` is not compared.
     """
     in_place = Path(row.entry["source"]).is_absolute() and not (row.entry["revision"] or "").startswith(COPY_PREFIX)
     fields = set(row.entry) - ({"revision"} if in_place else set())

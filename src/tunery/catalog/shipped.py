@@ -12,7 +12,7 @@ def standard_entry(
 ) -> CatalogEntry:
     """Return an entry with the hardware profile's defaults. The prices are for a million input or output tokens."""
     context, learning_rate, dollars_an_hour = (8192, 2e-4, 0.36) if hardware == "cpu" else (32_768, 2e-5, 3.6)
-    prices = Prices(
+    prices = Prices(  # in millionths of a dollar for a million tokens or seconds
         input_tokens=round(dollars_in * 1e6),
         output_tokens=round(dollars_out * 1e6),
         training_seconds=round(dollars_an_hour / 3600 * 1e12),
@@ -53,6 +53,7 @@ SHIPPED = [
 SHIPPED += map(_with_tools, SHIPPED[:2])
 
 # Each shipped model's sizes from its config.json, by source, so that memory can be planned before it is downloaded.
+# The order is: layers, hidden size, MLP width, heads, KV heads, head size, vocabulary, tied embeddings, model type.
 DIMENSIONS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": Dimensions(30, 576, 1536, 9, 3, 64, 49_152, True, "llama"),
     "HuggingFaceTB/SmolLM2-360M-Instruct": Dimensions(32, 960, 2560, 15, 5, 64, 49_152, True, "llama"),

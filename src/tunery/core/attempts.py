@@ -1,7 +1,8 @@
 """Attempts: the database's record of each run of a workload.
 
-A workload is a process or pod that runs for an owner (a job, a deployment, an evaluation or a pool). Each run is one
-attempt with a token of its own, and a retry is a new attempt. `core/workloads/` launches and watches them.
+A workload is a process or pod that runs for an owner: a job, a deployment, an evaluation or a pool (the inference
+replicas that serve one model). Each run is one attempt with a token of its own, and a retry is a new attempt.
+`core/workloads/` launches and watches them.
 """
 
 import time
@@ -19,7 +20,8 @@ from tunery.core.leases import Lease, Row
 from tunery.core.tables import AttemptRow
 from tunery.schemas.attempts import HEARTBEAT_SECONDS, AttemptKind, Heartbeat
 
-# The arguments to Python that start each kind of workload.
+# The arguments to Python that start each kind of workload. `admit` checks a new job's data and graders before it
+# trains, `merge` merges a deployment's adapter into its base model, and `engine` is one inference replica.
 ARGUMENTS = {
     "admit": ("-m", "tunery.runner", "admit"),
     "train": ("-m", "tunery.runner", "train"),
@@ -108,7 +110,8 @@ def live(session: Session, attempt_id: str, token_hash: str | None, lock: bool =
 def record_heartbeat(attempt: AttemptRow, beat: Heartbeat, now: float) -> None:
     """Record a heartbeat. The time between heartbeats, by the server's clock, is the only time that is ever billed.
 
-    An engine replica's time counts only while it takes requests.
+    An engine replica's time counts only while it takes requests. Any other workload's time counts unless the workload
+    is held up by a fault of Tunery's.
     """
     billable = attempt.serving if attempt.kind == "engine" else not beat.held_up
     gap = now - (attempt.heartbeat_at or now)

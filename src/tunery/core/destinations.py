@@ -20,7 +20,10 @@ def allowed(settings: Settings, text: str) -> URL:
             return url
     except ValueError:
         pass
-    message = f"{text!r:.200} is not a destination that the operator allows. Ask for it in TUNERY_ALLOWED_DESTINATIONS."
+    message = (
+        f"{text!r:.200} is not a destination that the operator allows. "
+        "Ask the operator to add it to TUNERY_ALLOWED_DESTINATIONS."
+    )
     raise ApiError(400, message, "url", "destination_not_allowed")
 
 

@@ -77,7 +77,7 @@ def _any_due(table: type[Leased]) -> Executable:
 def claim(db: Database, table: type[Row]) -> Lease[Row] | None:
     """Lease the row that has been due the longest, or return None if no row is both due and free."""
     now = time.time()
-    # Nearly every poll finds nothing, and should then neither build a statement nor hold up the ledger's writes.
+    # Nearly every poll finds nothing, and should then neither build a statement nor block the writes for billing.
     with db.engine.connect() as connection:
         if not connection.execute(_any_due(table), {"now": now}).first():
             return None

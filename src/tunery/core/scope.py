@@ -1,4 +1,4 @@
-"""Queries that are limited to one tenant's rows, and cursor pagination. Tenant filtering is done only here."""
+"""Queries that are limited to one tenant's rows, and cursor pagination."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -55,7 +55,11 @@ def page(
     paging: Paging,
     by: Any = None,
 ) -> tuple[list[Row], bool]:
-    """Return one page of `query`'s rows, and whether more follow. Rows are sorted by the column `by`, or by age."""
+    """Return one page of `query`'s rows, and whether more follow. Rows are sorted by the column `by`, or by age.
+
+    `query` must already be limited to the tenant. `tenant_id` only checks that the cursor is that tenant's row, and is
+    None for a table whose rows belong to no tenant.
+    """
     by = table.created_at if by is None else by
     if paging.after:
         # A deleted row still serves as a cursor, because callers delete as they page.

@@ -51,7 +51,7 @@ class IdempotencyRow(SQLModel, table=True):
 
 
 class AttemptRow(Record, table=True):
-    """An attempt: one run of a workload (a process or pod). Its owner is a job, a merge, an evaluation or a pool."""
+    """An attempt: one run of a workload (a process or pod). Its owner is a job, deployment, evaluation or pool."""
 
     __tablename__ = "attempts"
     __table_args__ = (
@@ -63,7 +63,7 @@ class AttemptRow(Record, table=True):
 
     kind: str
     owner_id: str
-    number: int
+    number: int  # counts the owner's attempts, from 1
     tenant_id: str | None = Field(foreign_key="tenants.id")
     token_hash: str | None = None
     launched_at: float | None = None
@@ -72,15 +72,15 @@ class AttemptRow(Record, table=True):
     waiting_since: float | None = None  # when the wait for `waiting_for` began
     evicted_at: float | None = None  # when the cluster began to stop the workload
     heartbeat_at: float | None = None
-    progress: int = Field(default=0, sa_type=BigInteger)
+    progress: int = Field(default=0, sa_type=BigInteger)  # a counter that changes unless the workload is stalled
     progress_at: float | None = None
     observed_seconds: float = 0.0  # running time, added up from heartbeats
-    billed_seconds: int = 0  # how much of the running time is in the ledger
+    billed_seconds: int = 0  # how much of the running time is in the billing ledger
     host: str | None = None
-    engine_port: int | None = None
-    agent_port: int | None = None
-    engine_key: str | None = None
-    adapters: list[str] | None = Field(default=None, sa_type=JSON)
+    engine_port: int | None = None  # where a replica takes inference requests
+    agent_port: int | None = None  # where the process that manages a replica's engine listens
+    engine_key: str | None = None  # the API key with which the server calls a replica
+    adapters: list[str] | None = Field(default=None, sa_type=JSON)  # the ids of those that a replica has loaded
     draining_at: float | None = None  # when the replica stopped taking new requests
     result: dict[str, Any] | None = Field(default=None, sa_type=JSON)
     ended_at: float | None = None

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from alembic.migration import MigrationContext
 from pydantic import BaseModel, ValidationError
-from sqlalchemy import MetaData, Table, func, select
+from sqlalchemy import MetaData, Table, select, text
 from sqlalchemy.exc import SQLAlchemyError
 
 from tunery.billing.stripe.batches import note_restore
@@ -39,7 +39,10 @@ class Manifest(BaseModel):
 
 
 def back_up(settings: Settings, folder: Path) -> Manifest:
-    """Copy the database, the blobs, the cached base models and the secret key into an empty folder."""
+    """Copy the database, the blobs and the secret key into an empty folder.
+
+    Base models that came from a folder or from S3 are copied too. Those from Hugging Face can be downloaded again.
+    """
     if folder.exists() and any(folder.iterdir()):
         raise StartupError(f"{folder} is not empty. Choose another folder.")
     if not (settings.database_url or (settings.data_dir / "tunery.db").exists()):
@@ -82,7 +85,7 @@ def restore(settings: Settings, folder: Path) -> Manifest:
     with locked(settings), closing(open_database(settings)) as db:
         with db.read() as session:
             revision = MigrationContext.configure(session.connection()).get_current_revision()
-            if revision and (revision > manifest.revision or _count_rows(db, "tenants")):
+            if revision and (revision > manifest.revision or _has_tenants(db)):
                 raise StartupError(
                     "The database is in use, or its schema is newer than the backup's. Restore into an empty one."
                 )
@@ -93,7 +96,7 @@ def restore(settings: Settings, folder: Path) -> Manifest:
         _load(db, folder / "tables")
         db.migrate()
         with db.write() as session:
-            note_restore(session)
+            note_restore(session)  # usage that the backup holds as unsent may since have reached Stripe
     return manifest
 
 
@@ -107,10 +110,9 @@ def _tables(db: Database) -> list[Table]:
     return [table for table in metadata.sorted_tables if table.name != "alembic_version"]
 
 
-def _count_rows(db: Database, name: str) -> int:
-    table = next(table for table in _tables(db) if table.name == name)
+def _has_tenants(db: Database) -> bool:
     with db.engine.connect() as connection:
-        return connection.scalar(select(func.count()).select_from(table)) or 0
+        return bool(connection.scalar(text("SELECT count(*) FROM tenants")))
 
 
 def _dump(db: Database, folder: Path) -> tuple[str, dict[str, int]]:

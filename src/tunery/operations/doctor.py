@@ -102,6 +102,7 @@ def _check_compute(settings: Settings) -> str:
             hardware = HARDWARE_PROFILES["cpu"].model_copy(update={"placement": name})
             for kind in ("train", "engine"):
                 check(Workload(f"{kind}-doctor", [], {}, hardware))
+        # No such workload exists. These calls only show that the server has the rights to read and to delete.
         compute.observe("train-doctor")
         compute.stop("train-doctor")
     usable = [name for name, profile in HARDWARE_PROFILES.items() if not compute.refusal(profile)]

@@ -31,7 +31,7 @@ from tunery.schemas.models import HARDWARE_PROFILES, ProfileName
 POLL_SECONDS = 0.5
 IMAGE_PULL_SECONDS = 30.0  # the wait for an image whose pull is being refused, which more waiting would not fix
 RUN_SECONDS = 1200.0
-# A card that is sold as 24 GB has a little less.
+# How far a declared `gpuMemory` may exceed the real figure. A GPU that is sold as 24 GB has a little less.
 CARD_TOLERANCE = 1.1
 # Advice for the operator, by the reason that a pod is pending.
 REMEDIES = {

@@ -53,6 +53,7 @@ def _spending_with_limits(session: Session) -> Iterator[tuple[str, SpendRow, int
     """Yield the scope, the spending and the limit of each account, key and job that may need an alert."""
     has_webhook = col(SpendRow.tenant_id).in_(select(WebhookRow.tenant_id).where(col(WebhookRow.deleted_at).is_(None)))
     in_this_month = col(SpendRow.month) == this_month()
+    # A tenant's total spending is in the row whose `owner_id` is empty. Other rows are a key's or a job's.
     tenants = select(SpendRow, TenantRow).join(TenantRow).where(has_webhook, in_this_month, SpendRow.owner_id == "")
     for row, tenant in session.exec(tenants):
         if caps := Allowance.of(tenant, None).caps:
@@ -63,7 +64,7 @@ def _spending_with_limits(session: Session) -> Iterator[tuple[str, SpendRow, int
         ("key", keys.where(in_this_month), KeyRow.monthly_cap_micros),
         ("job", jobs.where(col(JobRow.status).in_(UNFINISHED)), JobRow.budget_micros),
     ]:
-        # A row matters only if it has about reached the lowest threshold, or has an announcement to take back.
+        # A row matters only if it has about reached 50% of its limit, or has an announced threshold to reset.
         near = or_(col(limit) <= 2 * col(SpendRow.micros) + 1, col(SpendRow.announced_percent) > 0)
         for row, micros in session.exec(query.where(has_webhook, col(limit).is_not(None), near)):
             yield scope, row, micros or 0

@@ -42,7 +42,9 @@ def meter_storage(platform: Platform) -> None:
             tenant.storage_carry, whole = math.modf(tenant.storage_carry + megabyte_hours)
             tenant.storage_metered_at = end
             rate = tariffs.for_storage(session).at(start)["storage_mb_hours"]
-            charge = ledger.Charge(tenant_id, "storage_mb_hours", str(end), int(whole), rate, "", created_at=end - 1)
+            charge = ledger.Charge(
+                tenant_id, "storage_mb_hours", str(end), int(whole), rate, model="", created_at=end - 1
+            )
             ledger.append(session, [charge])
 
 

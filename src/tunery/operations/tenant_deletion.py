@@ -109,7 +109,8 @@ def _delete_rows(session: Session, tenant_id: str) -> None:
     }
     is_tenants_pool = col(PoolRow.deployment_id).in_(owned_ids["deployments"])
     pools = select(col(PoolRow.id)).where(is_tenants_pool)
-    # The loop below would miss holds, pools and their demand, which it cannot trace to a tenant or a job.
+    # The loop below would miss three tables, which name no tenant or job: holds (which keep a file or an adapter from
+    # being deleted while work needs it), deployments' pools, and the pools' reported demand.
     holds = tables["holds"]
     session.exec(delete(holds).where(or_(*(holds.c.holder_id.in_(ids) for ids in owned_ids.values()))))
     session.exec(delete(tables["pool_demand"]).where(tables["pool_demand"].c.pool_id.in_(pools)))

@@ -1,4 +1,7 @@
-"""Sends webhooks' queued events, with retries. Each step sends one event, so a slow receiver cannot hog a sender."""
+"""Sends webhooks' queued events, with retries.
+
+Each step sends one event, so that a slow receiver cannot keep a sending thread from the other webhooks.
+"""
 
 import asyncio
 import time

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import Query
 
 from tunery.accounts import audit_log, tenants
-from tunery.api.routing import ChangesAccess, ChangesNames, IdempotencyKey, ShortPaging, ThePlatform, new_router
+from tunery.api.routing import ChangesAccess, ChangesModelRoutes, IdempotencyKey, ShortPaging, ThePlatform, new_router
 from tunery.catalog import service as catalog
 from tunery.operations import base_models, tenant_deletion
 from tunery.schemas.base import Deleted, Page
@@ -30,7 +30,7 @@ def list_tenants(platform: ThePlatform, paging: ShortPaging) -> Page[Tenant]:
     return tenants.list_tenants(platform, paging)
 
 
-@router.patch("/tenants/{tenant}", dependencies=[ChangesAccess, ChangesNames])
+@router.patch("/tenants/{tenant}", dependencies=[ChangesAccess, ChangesModelRoutes])
 def change_tenant(platform: ThePlatform, tenant: str, body: TenantChanges) -> Tenant:
     """Change a tenant's limits, or suspend it. In every admin route, `tenant` is the tenant's id or its name."""
     return tenants.change_tenant(platform, tenant, body)
@@ -60,7 +60,7 @@ def list_actions(platform: ThePlatform, tenant: str, paging: ShortPaging) -> Pag
     return tenants.list_actions(platform, tenant, paging)
 
 
-@router.post("/models", dependencies=[ChangesNames])
+@router.post("/models", dependencies=[ChangesModelRoutes])
 def add_base_model(platform: ThePlatform, body: BaseModelRequest) -> ListedEntry:
     """Add a base model to the catalog. The reply comes once the model's files are in the model cache."""
     return base_models.add_base_model(platform, body)
@@ -72,7 +72,7 @@ def list_base_models(platform: ThePlatform) -> Page[ListedEntry]:
     return catalog.list_entries(platform)
 
 
-@router.delete("/models/{model:path}", dependencies=[ChangesNames])
+@router.delete("/models/{model:path}", dependencies=[ChangesModelRoutes])
 def retire_base_model(platform: ThePlatform, model: str) -> ListedEntry:
     """Stop offering a base model. The adapters, deployments and aliases that use it keep answering."""
     return base_models.retire_base_model(platform, model)

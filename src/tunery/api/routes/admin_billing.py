@@ -2,7 +2,7 @@
 
 from fastapi import Response
 
-from tunery.api.routing import ChangesNames, IdempotencyKey, ShortPaging, ThePlatform, new_router
+from tunery.api.routing import ChangesModelRoutes, IdempotencyKey, ShortPaging, ThePlatform, new_router
 from tunery.billing import adjustments, prices, statements
 from tunery.billing.stripe import comparison, resend, setup
 from tunery.schemas.base import Deleted, Page
@@ -21,7 +21,7 @@ from tunery.schemas.billing import (
 router = new_router("/v1/admin", "admin")
 
 
-@router.post("/prices", dependencies=[ChangesNames])
+@router.post("/prices", dependencies=[ChangesModelRoutes])
 def set_price(platform: ThePlatform, body: PriceRequest, idempotency_key: IdempotencyKey = None) -> Price:
     """Add an entry to the price book. It takes effect now or at a later time, never in the past."""
     return prices.set_price(platform, body, idempotency_key)
@@ -32,7 +32,7 @@ def list_prices(platform: ThePlatform, paging: ShortPaging) -> Page[Price]:
     return prices.list_prices(platform, paging)
 
 
-@router.delete("/prices/{price_id}", dependencies=[ChangesNames])
+@router.delete("/prices/{price_id}", dependencies=[ChangesModelRoutes])
 def withdraw_price(platform: ThePlatform, price_id: str) -> Deleted:
     """Delete an entry of the price book. An entry that has already taken effect cannot be deleted."""
     return prices.withdraw_price(platform, price_id)

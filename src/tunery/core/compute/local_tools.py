@@ -22,21 +22,14 @@ VLLM_FOLDER = Path(sys.prefix, "vllm")
 
 def install_vllm(folder: Path) -> Path:
     """Install the pinned vLLM into an environment of its own, and return its command. Repeating this is harmless."""
+    if subprocess.run([sys.executable, "-m", "venv", str(folder)]).returncode:
+        raise StartupError(f"{folder} could not be made. Choose another --folder.")
     with as_file(files("tunery") / "engine/vllm.txt") as requirements:
-        steps = {
-            f"{folder} could not be made. Choose another --folder.": [sys.executable, "-m", "venv", folder],
-            "pip could not install vLLM. It needs Linux and about 15 GB of disk, and its own error is above.": [
-                folder / "bin/python",
-                "-m",
-                "pip",
-                "install",
-                "--requirement",
-                requirements,
-            ],
-        }
-        for failure, command in steps.items():
-            if subprocess.run(list(map(str, command))).returncode:
-                raise StartupError(failure)
+        install = [f"{folder}/bin/python", "-m", "pip", "install", "--requirement", str(requirements)]
+        if subprocess.run(install).returncode:
+            raise StartupError(
+                "pip could not install vLLM. It needs Linux and about 15 GB of disk, and its own error is above."
+            )
     return folder / "bin/vllm"
 
 

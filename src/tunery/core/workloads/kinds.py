@@ -67,11 +67,12 @@ class WorkloadKind(Generic[Row]):
 
     hardware: Callable[[Session, Row], HardwareProfile] = lambda *_: HARDWARE_PROFILES["cpu"]
     heartbeat_reply: Callable[[Row], HeartbeatReply] = lambda _: HeartbeatReply()
+    # The JSON of the next training step that a tenant has submitted itself, or None if no step is waiting.
     next_step: Callable[[Session, Row], str | None] = _TRAINING_ONLY
     # The graders, environments and models that the server will call for the workload.
     call_targets: Callable[[Row], Sequence[object]] = lambda _: ()
 
-    # What the workload writes.
+    # What the workload writes. `store_output` takes a step's number, a file's name and the file's content.
     store_output: Callable[[Platform, AttemptRow, int, str, IO[bytes]], None] = _TRAINING_ONLY
     commit_checkpoint: Callable[[Platform, AttemptRow, Manifest], None] = _TRAINING_ONLY
     record_event: Callable[[Platform, Session, Row, AttemptRow, EventReport], None] = _TRAINING_ONLY

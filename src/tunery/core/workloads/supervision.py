@@ -43,6 +43,7 @@ def detect_ending(
     """
     if attempt.result is not None:
         return PREEMPTED if attempt.result.get("preempted") else Ending("finished")
+    # An exit during an eviction is not a crash, unless its `code` gives a cause of the workload's own.
     if observed.state == "exited" and (observed.code or not attempt.evicted_at):
         return Ending("crashed", observed.detail, observed.code)
     if observed.state == "absent" and attempt.launched_at:
@@ -117,7 +118,8 @@ def _changes(attempt: AttemptRow, observed: Observation, now: float) -> dict[str
     columns: dict[str, Any] = {"waiting_for": waiting_for, "host": attempt.host or observed.host}
     if waiting_for != attempt.waiting_for:
         columns.update(pending_at=now, waiting_since=now)
-    # The end of a long wait shows as a change of reason, so only a short wait needs `pending_at` kept exact.
+    # A wait with a reason ends in the branch above, so its `pending_at` is written only every 10 seconds. The end of a
+    # wait with no reason changes no column, so its `pending_at` is written at every look.
     elif pending and now - (attempt.pending_at or 0) > (10 if waiting_for else 0):
         columns.update(pending_at=now)
     if observed.state == "stopping":

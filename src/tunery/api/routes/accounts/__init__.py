@@ -1,1 +1,1 @@
-"""The routes for an account: keys, usage, billing and webhooks."""
+"""The routes for an account: keys, usage, billing, webhooks and console sign-ins."""

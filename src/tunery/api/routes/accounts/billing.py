@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fastapi import Header, Request, Response
 
-from tunery.api.routing import ChangesAccess, ChangesNames, TheCaller, ThePlatform, new_router
+from tunery.api.routing import ChangesAccess, ChangesModelRoutes, TheCaller, ThePlatform, new_router
 from tunery.billing import prices, statements, status
 from tunery.billing.stripe import inbox, subscriptions
 from tunery.schemas.base import Page
@@ -20,7 +20,7 @@ def get_account(platform: ThePlatform, caller: TheCaller) -> Account:
     return status.get_account(platform, caller.tenant_id)
 
 
-@router.patch("/billing", dependencies=[ChangesAccess, ChangesNames])
+@router.patch("/billing", dependencies=[ChangesAccess, ChangesModelRoutes])
 def set_cap(platform: ThePlatform, caller: TheCaller, body: CapChange) -> Account:
     """Set or remove the account's monthly spending cap."""
     return status.set_cap(platform, caller.tenant_id, body.monthly_cap_micros)

@@ -3,7 +3,7 @@
 from tunery.accounts import keys
 from tunery.api.routing import (
     ChangesAccess,
-    ChangesNames,
+    ChangesModelRoutes,
     IdempotencyKey,
     ShortPaging,
     TheCaller,
@@ -30,7 +30,7 @@ def list_keys(platform: ThePlatform, caller: TheCaller, paging: ShortPaging) -> 
     return keys.list_keys(platform, caller.tenant_id, paging)
 
 
-@router.patch("/{key_id}", dependencies=[ChangesAccess, ChangesNames])
+@router.patch("/{key_id}", dependencies=[ChangesAccess, ChangesModelRoutes])
 def set_key_cap(platform: ThePlatform, caller: TheCaller, key_id: str, body: CapChange) -> Key:
     """Set or remove the key's monthly spending cap."""
     return keys.set_cap(platform, caller.tenant_id, key_id, body.monthly_cap_micros)

@@ -1,1 +1,1 @@
-"""The routes for serving a model: models, aliases, deployments and stored traffic."""
+"""The routes for serving a model: inference, models, aliases, deployments and stored traffic."""

@@ -1,6 +1,6 @@
 """Routes for aliases. An alias is a tenant's stable name for a model, and can be pointed at another model."""
 
-from tunery.api.routing import ChangesNames, ShortPaging, TheCaller, ThePlatform, new_router
+from tunery.api.routing import ChangesModelRoutes, ShortPaging, TheCaller, ThePlatform, new_router
 from tunery.schemas.aliases import Alias, AliasName, AliasRequest
 from tunery.schemas.base import Deleted, Page
 from tunery.serving.aliases import service as aliases
@@ -13,7 +13,7 @@ def list_aliases(platform: ThePlatform, caller: TheCaller, paging: ShortPaging) 
     return aliases.list_aliases(platform, caller.tenant_id, paging)
 
 
-@router.put("/{name}", dependencies=[ChangesNames])
+@router.put("/{name}", dependencies=[ChangesModelRoutes])
 def set_alias(platform: ThePlatform, caller: TheCaller, name: AliasName, body: AliasRequest) -> Alias:
     """Create an alias, or point it at another model. The change applies from the next request."""
     return aliases.set_alias(platform, caller, name, body)
@@ -29,13 +29,13 @@ def get_alias_history(platform: ThePlatform, caller: TheCaller, name: str, pagin
     return aliases.alias_history(platform, caller.tenant_id, name, paging)
 
 
-@router.post("/{name}/rollback", dependencies=[ChangesNames])
+@router.post("/{name}/rollback", dependencies=[ChangesModelRoutes])
 def roll_back_alias(platform: ThePlatform, caller: TheCaller, name: str) -> Alias:
     """Undo the alias's latest change. Calling this again goes further back."""
     return aliases.roll_back(platform, caller, name)
 
 
-@router.delete("/{name}", dependencies=[ChangesNames])
+@router.delete("/{name}", dependencies=[ChangesModelRoutes])
 def delete_alias(platform: ThePlatform, caller: TheCaller, name: str) -> Deleted:
     """Delete the alias and its history. The models that it pointed at stay."""
     return aliases.delete_alias(platform, caller.tenant_id, name)

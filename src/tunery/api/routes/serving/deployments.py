@@ -2,7 +2,7 @@
 
 from fastapi.responses import StreamingResponse
 
-from tunery.api.routing import ChangesNames, IdempotencyKey, ShortPaging, TheCaller, ThePlatform, new_router
+from tunery.api.routing import ChangesModelRoutes, IdempotencyKey, ShortPaging, TheCaller, ThePlatform, new_router
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.deployments import Deployment, DeploymentRequest, ReplicaRange
 from tunery.serving.deployments import service as deployments
@@ -34,7 +34,7 @@ def scale_deployment(platform: ThePlatform, caller: TheCaller, deployment_id: st
     return deployments.scale_deployment(platform, caller.tenant_id, deployment_id, body)
 
 
-@router.delete("/{deployment_id}", dependencies=[ChangesNames])
+@router.delete("/{deployment_id}", dependencies=[ChangesModelRoutes])
 def delete_deployment(platform: ThePlatform, caller: TheCaller, deployment_id: str) -> Deleted:
     """Delete the deployment. Its billing ends at once."""
     return deployments.delete_deployment(platform, caller.tenant_id, deployment_id)

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import Form, UploadFile
 from fastapi.responses import StreamingResponse
 
-from tunery.api.routing import ChangesNames, IdempotencyKey, TheCaller, ThePlatform, new_router, paging
+from tunery.api.routing import ChangesModelRoutes, IdempotencyKey, TheCaller, ThePlatform, new_router, paging
 from tunery.core.scope import Paging
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, Model
@@ -27,7 +27,7 @@ def get_model(platform: ThePlatform, caller: TheCaller, model: str) -> Model:
     return models.get_model(platform, caller, model)
 
 
-@router.delete("/models/{model:path}", dependencies=[ChangesNames])
+@router.delete("/models/{model:path}", dependencies=[ChangesModelRoutes])
 def delete_model(platform: ThePlatform, caller: TheCaller, model: str) -> Deleted:
     """Delete a fine-tuned model or a checkpoint, by its name. A model that is in use cannot be deleted."""
     return model_deletion.delete_model(platform, caller.tenant_id, model)
@@ -48,7 +48,7 @@ def import_adapter(
     return imports.import_adapter(platform, caller, base_model, files, idempotency_key, thinking)
 
 
-@router.delete("/adapters/{adapter_id}", dependencies=[ChangesNames])
+@router.delete("/adapters/{adapter_id}", dependencies=[ChangesModelRoutes])
 def delete_adapter(platform: ThePlatform, caller: TheCaller, adapter_id: str) -> Deleted:
     return model_deletion.delete_adapter(platform, caller.tenant_id, adapter_id)
 

@@ -1,1 +1,1 @@
-"""The routes for making a model: graders, jobs, trainers, evaluations and schedules."""
+"""The routes for making a model: files, graders, jobs and their rollouts, trainers, evaluations and schedules."""

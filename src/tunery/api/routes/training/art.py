@@ -85,7 +85,7 @@ def list_art_events(platform: ThePlatform, caller: TheCaller, step_id: str, afte
     events: dict[str, Json] = {"training_started": {"num_sequences": 1}}
     if step.error:
         events["training_failed"] = {"error_message": step.error}
-    elif step.step:
+    elif step.step:  # a step gets its number once it has run
         events["gradient_step"] = {_ART_METRIC_NAMES.get(name, name): value for name, value in step.metrics.items()}
         events["training_ended"] = {}
     items = [{"id": kind, "type": kind, "data": data} for kind, data in events.items()]

@@ -62,7 +62,7 @@ def list_graders(platform: ThePlatform, caller: TheCaller, paging: ShortPaging) 
 @router.put("/graders/{name}")
 def save_grader(runs: TheGraderRuns, caller: TheCaller, name: ShortName, body: GraderBody) -> SavedGrader:
     """Save a grader as the next version of this name."""
-    grader = runs.validate(caller, body.grader, aliases=False)
+    grader = runs.validate(caller, body.grader, aliases=False)  # a saved judge goes on following its alias
     return saved_graders.save_grader(runs.platform, caller.tenant_id, name, grader)
 
 

@@ -43,7 +43,8 @@ def create_job(
     idempotency_key: IdempotencyKey = None,
     x_stainless_retry_count: Annotated[int, Header(include_in_schema=False)] = 0,
 ) -> Job:
-    return creation.create_job(platform, caller, body, idempotency_key, x_stainless_retry_count > 0)
+    # OpenAI's clients retry without an idempotency key, but count their tries in the header X-Stainless-Retry-Count.
+    return creation.create_job(platform, caller, body, idempotency_key, is_retry=x_stainless_retry_count > 0)
 
 
 @router.post("/estimates")
@@ -89,6 +90,7 @@ async def pause_job(platform: ThePlatform, caller: TheCaller, job_id: str) -> Jo
     The reply waits up to a minute for the job to pause.
     """
     await asyncio.to_thread(revisions.request_pause, platform, caller.tenant_id, job_id)
+    # A job that is still validating its files has no step to finish. `paused_for` is empty if the pause was called off.
     return await _wait_until(
         lambda job: job.status in ("paused", "validating_files") or not job.paused_for, platform, caller, job_id, 60
     )

@@ -38,7 +38,7 @@ class KubernetesCompute:
 
     @cached_property
     def _api(self) -> client.ApiClient:
-        """The API client. It is made on first use, because a gateway server has no cluster rights and needs none."""
+        """The API client. It is made on first use, because a server for inference alone has no cluster rights."""
         configuration = client.Configuration()
         try:
             if path := os.environ.get("KUBECONFIG"):
@@ -76,7 +76,9 @@ class KubernetesCompute:
         by_owner = statuses.of_owner(owner, bool(pods))
         if by_owner.state == "preempted" and not pods:  # the pod may have started and ended since the last listing
             by_pods = statuses.of_pods(self._pods(fresh=True).get(name, []))
-        return by_owner if by_owner.code in ("timeout", "queued") or not by_pods else by_pods
+        if by_owner.code in ("timeout", "queued"):  # the Job's deadline or suspension explains whatever its pods show
+            return by_owner
+        return by_pods or by_owner
 
     def names(self) -> set[str]:
         """Return our workloads' names, except those of `tunery doctor`, which a server would stop as orphans."""
@@ -109,7 +111,10 @@ class KubernetesCompute:
             return self._listed_pods
 
     def _method(self, verb: str, name: str) -> Any:
-        """Return the client's method for `verb` on this workload. An engine is a Deployment, and any other a Job."""
+        """Return the client's method for `verb`, given a workload's name or just its kind.
+
+        An engine is a Deployment, and any other workload is a Job.
+        """
         api, kind = (client.AppsV1Api, "deployment") if name.startswith("engine") else (client.BatchV1Api, "job")
         return getattr(api(self._api), f"{verb}_namespaced_{kind}")
 

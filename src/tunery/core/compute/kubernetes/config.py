@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 Objects = list[dict[str, Any]]
+# What a pod is for. A `utility` pod checks a new job or runs an evaluation, and uses the placement of that name.
 Role = Literal["training", "serving", "utility"]
 
 

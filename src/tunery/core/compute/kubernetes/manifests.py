@@ -93,7 +93,7 @@ def _pod(cluster: Cluster, workload: Workload, placement: Placement) -> dict[str
         "HF_HUB_CACHE": f"{MODELS}/huggingface/hub",
         "HF_HUB_OFFLINE": "1",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-        "GOMP_SPINCOUNT": "1000",
+        "GOMP_SPINCOUNT": "1000",  # shortens OpenMP's busy-wait, which is slow on shared cores
         GPUS_VARIABLE: str(placement.gpus),
         PATIENCE_VARIABLE: str(PATIENCE_SECONDS),
         # NVIDIA's runtime would otherwise show every GPU on the node to a pod that asked for none.
@@ -105,6 +105,7 @@ def _pod(cluster: Cluster, workload: Workload, placement: Placement) -> dict[str
         "name": "workload",
         "image": placement.image or cluster.image,
         "imagePullPolicy": cluster.image_pull_policy,
+        # Kubernetes would expand `$(NAME)` in an argument, unless the `$` is doubled.
         "command": [cluster.python, "-P", *(argument.replace("$", "$$") for argument in workload.arguments)],
         "workingDir": "/work",
         "env": [
