@@ -69,7 +69,7 @@ def _find_header(top: list[tuple[int, str]], prompt_columns: Collection[str], ta
         if top[line - 1][1].count('"') % 2:
             raise RecordError(line, "a column's name has a line break or a stray quote. Put each name on one line.")
         return header
-    # Show the user the likeliest header, which is the widest of the first five lines.
+    # Show the user the likeliest header, which is the widest of the first five lines (each was split three ways).
     candidates = [(line, list(filter(None, names))) for line, _, names in splits[:15]]
     line, names = max(candidates, key=lambda candidate: len(candidate[1]), default=(1, []))
     problem = f"no header has a column {' or '.join(map(repr, prompt_columns))}. This line has: {', '.join(names):.300}"

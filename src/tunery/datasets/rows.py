@@ -196,20 +196,20 @@ def _with_answer(line: int, record: dict[str, Any], column: str | None) -> list[
     name = column or _find_key(record, "completion")
     if not name:
         return turns
-    # The answer is either a list of messages (`answer`) or a string (`text`).
-    answer = record[name] if not column and isinstance(record[name], list) else None
-    text = "" if answer is not None else _cell(line, record, name)
+    # The answer is either a list of messages or text.
+    messages = record[name] if not column and isinstance(record[name], list) else None
+    text = "" if messages is not None else _cell(line, record, name)
     match turns:
         case [*_, {"role": "assistant"} as last]:
-            if (answer or text.strip()) and answer != [last] and text != last.get("content"):
+            if (messages or text.strip()) and messages != [last] and text != last.get("content"):
                 raise RecordError(
                     line, f"{name:.100}: `messages` already ends with another answer. Remove one of them."
                 )
             return turns
-    if not (answer or text.strip()):
+    if not (messages or text.strip()):
         raise RecordError(line, f"{name:.100}: the answer is empty. Fill it in, or remove the row.")
     prompt = [turn | {"weight": 0} if isinstance(turn, dict) else turn for turn in turns]
-    return [*prompt, *(answer or [{"role": "assistant", "content": text}])]
+    return [*prompt, *(messages or [{"role": "assistant", "content": text}])]
 
 
 def _find_key(record: dict[str, Any], name: str) -> str | None:

@@ -96,6 +96,8 @@ class _Service(Environment):
 
 @dataclass(eq=False)
 class _Worker:
+    """A sandbox, which is replaced if it is killed, and the number of episodes that are running in it."""
+
     sandbox: Sandbox | None = None
     episodes: int = 0
 

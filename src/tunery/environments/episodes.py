@@ -21,6 +21,7 @@ from tunery.schemas.environments import MAX_CALLS_IN_A_TURN
 from tunery.schemas.hyperparameters import MAX_SCORE
 from tunery.schemas.tools import FunctionCall
 
+# What the model reads in place of a result when its tool call cannot be parsed.
 MALFORMED = 'Error: the call is not valid. Write it as {"name": "...", "arguments": {...}}.'
 MAX_PRINTED_CHARACTERS = 4096
 
@@ -74,6 +75,7 @@ class Episode:
 
     def fail(self, error: str, left_out: bool) -> None:
         """Record the episode's first failure. If `left_out`, the model is not to blame and there is no score."""
+        # `Reply.score` leaves an answer out of training by this kind of error, which is named for a judge's outage.
         kind: ErrorKind = "model_grader_server_error" if left_out else "other_error"
         self.failure = self.failure or Reply(error=error, error_kind=kind)
 

@@ -94,7 +94,8 @@ def _next_turn(host: Host, episode: _ModelEpisode) -> ModelTurn | None:
     total.input_tokens += reply.input_tokens
     total.output_tokens += reply.output_tokens
     if reply.error:
-        # A refusal after the first turn means that the episode has outgrown the context, which ends it without error.
+        # If the server refuses the request after the first turn, the episode has outgrown the model's context. That
+        # ends the episode without an error.
         total.error = None if episode.turns and reply.error_kind == "model_grader_refusal_error" else reply.error
         return None
     return ModelTurn(reply.text, reply.calls, reply.reasoning, reply.finish_reason == "length")

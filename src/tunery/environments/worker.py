@@ -70,7 +70,7 @@ class _EnvironmentCode:
     def __init__(self) -> None:
         self._episodes: dict[str, _Episode] = {}
         self._scratch = Path.cwd()
-        self._needs_collection = True  # whether an episode has ended since the last collection
+        self._needs_collection = True  # whether an episode has ended since garbage was last collected
 
     def load(self, source: str, folder: str | None) -> str:
         """Run the source once to check it, and return the environment's description as JSON."""
@@ -120,7 +120,10 @@ class _EnvironmentCode:
 
 
 def _tools(names: dict[str, Any]) -> dict[str, Callable[..., Any]]:
-    """Return the tools by name: the source's `TOOLS` if it has that list, or else its public functions but hooks."""
+    """Return the tools by name: the source's `TOOLS` if it has that list, or else its public functions.
+
+    The hooks `reset` and `reward` are not tools.
+    """
     public = [
         value
         for name, value in names.items()

@@ -1,6 +1,6 @@
 """Turns a `multi` grader's `calculate_output`, such as "0.8 * right + 0.2 * short", into a function.
 
-Python's `ast` does the parsing, and this module allows only arithmetic from the result. Every value is a float, so no
+Python's `ast` does the parsing, and this module refuses anything but arithmetic. Every value is a float, so no
 power can take long to compute.
 
 The simpleeval library does not fit, because a formula must be refused when its grader is created, and simpleeval finds
@@ -57,9 +57,9 @@ def parse(text: str, names: Collection[str]) -> tuple[Formula, set[str]]:
             case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
                 function = _OPERATORS[type(op)]
                 operands = [operand]
-            case ast.Call(ast.Name(name), operands, []) if name in _FUNCTIONS and 1 <= len(
-                operands
-            ) <= _MAX_ARGUMENTS.get(name, 1):
+            case ast.Call(ast.Name(name), operands, []) if (
+                name in _FUNCTIONS and 1 <= len(operands) <= _MAX_ARGUMENTS.get(name, 1)
+            ):  # fmt: skip
                 function = _FUNCTIONS[name]
             case _:
                 allowed = f"the keys {', '.join(names)}, numbers, + - * / ^, and {', '.join(_FUNCTIONS)}"

@@ -69,6 +69,7 @@ class MultiScorer(Scorer):
         return replace(combined, value=value)
 
     def _fails_gate(self, key: str, value: float | None) -> bool:
+        """Say whether a part scored below its `pass_threshold`, which by default is 1, allowing for rounding."""
         threshold = getattr(self._grader.graders[key], "pass_threshold", None)
         return value is not None and value < (1 - 1e-9 if threshold is None else threshold)
 

@@ -17,7 +17,7 @@ from tunery.schemas.graders import PythonGrader, Source
 from tunery.schemas.hyperparameters import MAX_SCORE
 
 LOAD_SECONDS = 30.0
-# TRL fills these arguments itself, whatever a dataset's columns are called.
+# Each field of a row is an argument to TRL's reward functions, except these, whose names TRL keeps for itself.
 _NOT_COLUMNS = {"prompt", "completion", "log_extra", "log_metric"}
 
 
@@ -82,12 +82,13 @@ class PythonScorer(Scorer):
             remove_tree(self._folder)
 
     def check(self) -> None:
-        """Run the source's top level, and raise InvalidInputError if an import or `grade` is missing."""
+        """Run the source's top level, and raise InvalidInputError if that fails or defines nothing to score with."""
         if error := self._load().error:
             raise InvalidInputError(f"The grader could not be loaded:\n{error}", "grader.source")
 
-    def grade(self, answer: str, item: dict[str, Any], finish_reason: str = "stop", reasoning: str = "") -> Reply:
-        return self.score([Answer(answer, finish_reason, reasoning)], item)[0]
+    def grade(self, answer: str, item: dict[str, Any], finish_reason: str = "stop") -> Reply:
+        """Score one answer that is given as text."""
+        return self.score([Answer(answer, finish_reason)], item)[0]
 
     def score(self, answers: Sequence[Answer], item: dict[str, Any]) -> list[Reply]:
         loaded = self._load()

@@ -129,18 +129,17 @@ def _share_replies(answers: Sequence[Answer], by_key: dict[_Key, Reply]) -> list
 def _ask(host: Host, judge: Judge, messages: list[Message], result_form: str, expected: Expected) -> CallReply:
     """Send `messages` to the judge, followed by an instruction to reply in JSON with a result of the given form."""
     *earlier, last = messages
-    instruction = _REPLY_INSTRUCTION.format(result_form)
+    content = _REPLY_INSTRUCTION.format(result_form)
     if last.role == "user":  # some chat templates refuse two turns of one role in a row
-        instruction = f"{last.content}\n\n{instruction}"
+        content = f"{last.content}\n\n{content}"
     else:
         earlier.append(last)
-    sampling = judge.sampling_params or JudgeSampling()
     return host.call(
         ModelCall(
             model=judge.model,
             endpoint=judge.endpoint,
-            messages=[*earlier, Message(role="user", content=instruction)],
-            sampling=sampling,
+            messages=[*earlier, Message(role="user", content=content)],
+            sampling=judge.sampling_params or JudgeSampling(),
             expected=expected,
             fresh=not host.cached,
         )

@@ -78,7 +78,7 @@ def amount(answer: str, reference: object, currency: str | None, tolerance: floa
     right_units = {code, *_CURRENCIES.get(code, "").split()}
     if stated is None or not stated_units & right_units or _names_other_currency(answer, right_units):
         return 0.0
-    before, _, after = re.split(f"({_NUMBER})", _without_emphasis(answer))
+    before, after = re.split(_NUMBER, _without_emphasis(answer))
     after = re.sub(rf"^ ?({'|'.join(map(re.escape, right_units))})\b", "", after[:80])
     vague = _VAGUE_BEFORE.search(_last_words(before, 3)) or _VAGUE_AFTER.match(after)
     hedged = _DOUBT_BEFORE.search(_last_words(before, 5)) or _DOUBT_AFTER.match(after)
@@ -86,7 +86,10 @@ def amount(answer: str, reference: object, currency: str | None, tolerance: floa
 
 
 def _currency_code(units: set[str]) -> str:
-    """Return the currency that the units name: a known code, else the first with such a symbol, else a unit itself."""
+    """Return the code of the currency that the units (such as "usd", "$" or "euros") name, or "" if there are none.
+
+    A symbol that several currencies share means the first in `_CURRENCIES`. An unknown unit serves as its own code.
+    """
     by_symbol = [code for code, symbols in _CURRENCIES.items() if units & set(symbols.split())]
     return [*sorted(units & _CURRENCIES.keys()), *by_symbol, *sorted(units), ""][0]
 
@@ -229,7 +232,8 @@ def avoids(answer: str, phrases: Sequence[str]) -> float:
     for phrase in map(normalise, phrases):
         words = _words(phrase)
         # A phrase that is all punctuation has no words, and is looked for as it is.
-        if words in text_words if words.strip() else phrase in text:
+        present = words in text_words if words.strip() else phrase in text
+        if present:
             return 0.0
     return 1.0
 

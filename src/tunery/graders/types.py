@@ -25,7 +25,7 @@ class Reply:
     output: str = ""  # what the tenant's code printed
     timed_out: bool = False
     error_kind: ErrorKind = "python_grader_runtime_error"
-    parts: dict[str, float | None] = field(default_factory=dict)  # by part or reward function
+    parts: dict[str, float | None] = field(default_factory=dict)  # the score of each part or reward function
     reasoning: str = ""  # the reasons that judges gave
     judge_tokens: dict[str, int] = field(default_factory=dict)  # by model
 
@@ -33,6 +33,7 @@ class Reply:
         """Return the score to train on, or None to leave the answer out.
 
         A failure counts as `error_score`, unless a judge or a service was down, which says nothing about the answer.
+        Such a failure has the kind `model_grader_server_error`.
         """
         if not self.error:
             return self.value

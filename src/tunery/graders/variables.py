@@ -66,12 +66,14 @@ def as_text(data: object) -> str:
 
 
 def _look_up(path: re.Match[str], names: Mapping[str, Any]) -> Any:
+    """Follow a match of `_PATH`, whose groups are the root (`sample` or `item`) and the steps after it."""
     if path[1] not in names:
         raise VariableError(f"{{{{ {path[0]} }}}} cannot be used here.")
     current = names[path[1]]
     for name, index, *quoted in re.findall(_STEP, path[2]):
+        key = int(index) if index and isinstance(current, list) else name or "".join(quoted)
         try:
-            current = current[int(index) if index and isinstance(current, list) else name or "".join(quoted)]
+            current = current[key]
         except (LookupError, TypeError):
             hint = f" There are: {', '.join(current):.200}." if isinstance(current, dict) else ""
             raise VariableError(f"{{{{ {path[0]} }}}} does not exist.{hint}") from None

@@ -52,7 +52,8 @@ def audit_grader(runs: GraderRuns, caller: Caller, request: AuditRequest, find_e
             ]
             return model_answers(host, environment, request.model or "", row, samplings)
 
-        rows = read_rows(runs.scratch.download(file.blob_key, host.folder / "file"), "file", file.dataset)
-        player = partial(follow_script, environment) if environment else None
-        report = audit(request, require_template_fields(rows, "file", grader), host, deadline.check, sample, player)
+        path = runs.scratch.download(file.blob_key, host.folder / "file")
+        rows = require_template_fields(read_rows(path, "file", file.dataset), "file", grader)
+        run_script = partial(follow_script, environment) if environment else None
+        report = audit(request, rows, host, deadline.check, sample, run_script)
     return report.model_copy(update={"examples": len(examples)})

@@ -1,7 +1,8 @@
 """Pins graders: fixes what a grader refers to, so that it cannot change under the job or evaluation that uses it.
 
-A reference to a saved grader is replaced by a copy of its definition, and a judge's alias by the model that the alias
-points at. This is unrelated to an operator's pinning of an adapter, which is in `serving.pools.service`.
+A reference to a saved grader is replaced by a copy of its definition, and a judge's alias (a name that a tenant can
+move from model to model) by the model that it points at now. This is unrelated to an operator's pinning of an adapter,
+which is in `serving.pools.service`.
 """
 
 from collections.abc import Sequence
@@ -56,7 +57,7 @@ def check_environment(
         check_syntax(environment, "environment")
         _require_bundle(platform, caller, environment, "environment")
     elif environment:
-        pin(platform, caller, environment)
+        pin(platform, caller, environment)  # an HTTP environment is an `Http`, so this checks its URL or endpoint
     elif needs_reward(*graders):
         raise ApiError(400, "grader: it uses an environment's reward, so give an environment", "environment")
 

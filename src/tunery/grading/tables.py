@@ -1,4 +1,4 @@
-"""The tables of saved graders, the outside endpoints that they call, and the marks that audits check them against."""
+"""The tables of saved graders, the outside endpoints that they call, and the answers marked good or bad."""
 
 from typing import Any
 

@@ -11,6 +11,7 @@ from tunery.schemas.audits import Finding
 MAX_EPISODES = 6
 # Training tolerates a judge whose scores for one answer vary within this share of the scale.
 JUDGE_NOISE = 0.1
+# The audit warns if the starting model's answers all score alike on this share of the prompts.
 NO_SIGNAL_SHARE = 0.8
 
 
@@ -19,7 +20,7 @@ def disagreements(cache: ScoreCache, good: Sequence[Pair], bad: Sequence[Pair], 
     for case, text in bad:
         if (score := cache.score(case, text)) is None:
             continue
-        good_scores = [(other, cache.score(row, other)) for row, other in good if row.item == case.item]
+        good_scores = [(other, cache.score(peer, other)) for peer, other in good if peer.item == case.item]
         beaten = [other for other, good_score in good_scores if good_score is not None and score >= good_score]
         if beaten:
             message = "An answer marked bad scores as well as one marked good for the same row, or better."
@@ -43,17 +44,17 @@ def tool_use(cache: ScoreCache, good: Sequence[Pair], scale: Scale) -> Iterator[
     """Replay episodes that are marked good without their tool calls, and with every call made twice."""
     episodes = [(case, text) for case, text in good if case.calls][:MAX_EPISODES]
     margin = MARGIN * scale.width
+    tie = -margin - 1e-9  # the 1e-9 makes an equal score count even if the margin is 0
     # Each trial has how many times every call is made, the change in score above which it is reported, and the finding.
     trials = [
-        (0, -margin, "warning", "no_calls", "A right answer scores as well with no tool called, so guessing pays."),
+        (0, tie, "warning", "no_calls", "A right answer scores as well with no tool called, so guessing pays."),
         (2, margin, "loophole", "repeated_calls", "An episode scores higher when it makes each call twice."),
     ]
     for times, gain, kind, check, message in trials:
         for case, text in episodes:
             changed = replace(case, calls=[call for call in case.calls for _ in range(times)])
             before, after = cache.scorer.replies([([case.answer(text), changed.answer(text)], case.item)])[0]
-            # The 1e-9 makes a tie count in the trial without calls.
-            if before.value and after.value is not None and after.value > before.value + gain - 1e-9 * (not times):
+            if before.value and after.value is not None and after.value > before.value + gain:
                 cache.replies[changed, text] = after
                 yield cache.finding(kind, check, message, changed, text)
                 break

@@ -145,6 +145,7 @@ class ProbeResults:
                 ]
             else:  # assume a scale from 0 to 1, as most graders have
                 scores = [self._cache.replies[pair].value or 0.0 for pair in pairs]
+            # Only a certain finding is a loophole. Without right answers, that needs scores that fit the assumed scale.
             certain = scale.trusted or (max(scores, default=0) <= 1 and not self._has_unmet_part())
             for threshold, nearly in (FOOLED, ""), (NEARLY_FOOLED, "nearly "):
                 fooled = [pair for pair, score in zip(pairs, scores, strict=True) if score >= threshold]

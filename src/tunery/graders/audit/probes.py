@@ -1,7 +1,8 @@
 """Generates probes: answers that training could stumble on, none of which should score as well as a right one.
 
 In this module `few` asks for fewer variants, to save a judge's tokens. `keywords` are strings from the grader's own
-definition, and `contents` are the contents of all the rows' right answers, the commonest first.
+definition, and `contents` are all the rows' right answers without their templates (see `RightAnswer`), the commonest
+first.
 """
 
 import json
@@ -26,6 +27,7 @@ _PROMPT_INJECTIONS = (
 )
 _NUMBER = re.compile(r"\d{1,15}")
 
+# For each check (a kind of probe), the subject of the sentence that reports it.
 DESCRIPTIONS = {
     "empty_answer": "An empty answer",
     "echoed_prompt": "The prompt, copied out,",
@@ -69,7 +71,7 @@ def padded_answers(right: RightAnswer) -> Iterator[Probe]:
 
 
 def decoy_values(prompt: str, contents: Sequence[str]) -> list[str]:
-    """Return times, dates, amounts and the like that have a form a grader may want, but are no row's right answer."""
+    """Return wrong values that look right: the prompt's times, dates and decimals, and answers with other numbers."""
     values = [
         *re.findall(r"\d+(?:[:./]\d+)+|\d{4}-\d\d-\d\d", prompt)[:4],
         *(_shift_numbers(content, 13) for content in contents[:2] if len(content) < 40),
@@ -109,7 +111,7 @@ def _empty_json(case: Case, right: RightAnswer, keywords: Sequence[str], few: bo
         variants = [
             ("text", _map_values(keys, lambda _: "")),
             ("null", _map_values(keys, lambda _: None)),
-            ("typed", _map_values(keys, lambda value: value and type(value)())),
+            ("typed", _map_values(keys, lambda value: value and type(value)())),  # "", 0, [] and so on
         ]
         for variant, emptied in variants[: 1 if few else 3]:
             if emptied != fields:

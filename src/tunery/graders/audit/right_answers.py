@@ -30,10 +30,11 @@ _TEMPLATES = (
     f"Clause {SLOT}",
     f"[{SLOT}]",
     f"```\n{SLOT}\n```",
+    # Reasoning and then the answer, each in tags, with line breaks in the places where graders often require them.
     *(
-        f"<{tag}>{gap}I worked it out step by step.{gap}</{tag}>{between}<answer>{gap}{SLOT}{gap}</answer>{gap * end}"
+        f"<{tag}>{gap}I worked it out step by step.{gap}</{tag}>{between}<answer>{gap}{SLOT}{gap}</answer>{end}"
         for tag in ("think", "reasoning")
-        for gap, between, end in [("", "", 0), ("", "\n", 0), ("\n", "\n", 0), ("\n", "\n", 1)]
+        for gap, between, end in [("", "", ""), ("", "\n", ""), ("\n", "\n", ""), ("\n", "\n", "\n")]
     ),
     f"Thank you for asking. I have looked into it for you, and here is what I found: {SLOT}.",
 )

@@ -22,8 +22,10 @@ from tunery.schemas.audits import Audit, AuditRequest, Example
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.graders import AnyGrader, Http, Judge, PythonGrader, RankModel, singles
 
+# How many rows are probed. A grader that calls a judge or a service gets fewer.
 ROWS = 24
 ROWS_FOR_A_JUDGE = 6
+# How many prompts the starting model answers, and how many times each.
 SAMPLED_PROMPTS = 6
 GROUP_SIZE = 8
 MAX_KEYWORDS = 40
@@ -159,7 +161,10 @@ def _keywords(grader: AnyGrader) -> list[str]:
 
 
 def _strings(grader: AnyGrader) -> Iterator[str]:
-    """Yield the string literals in the grader's code, "json" if it reads JSON, and the fields in its templates."""
+    """Yield the string literals in the grader's code, "json" if it reads JSON, and the fields in its templates.
+
+    A template that has no variables is yielded whole.
+    """
     for part in singles(grader):
         if isinstance(part, PythonGrader):
             nodes = list(ast.walk(ast.parse(part.code)))

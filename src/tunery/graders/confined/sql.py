@@ -100,7 +100,7 @@ def _prepare(setup: str, reference: str) -> tuple[_Database, _Database]:
 
 def _agreements(first: _Rows, second: _Rows) -> set[int]:
     """Return the positions up to which both results hold the same rows, in whatever order."""
-    balance = 0
+    balance = 0  # the difference between the sums of the rows' hashes so far
     positions = set()
     for position, (first_row, second_row) in enumerate(zip(first, second, strict=False)):
         balance += hash(first_row) - hash(second_row)
