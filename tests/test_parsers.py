@@ -23,7 +23,7 @@ from tunery.cli.serving import traffic
 from tunery.cli.training import environments, evaluations
 from tunery.datasets.rows import read_rows
 from tunery.graders import formula, text_checks, variables, verdicts
-from tunery.grading import bundles
+from tunery.grading.saved import bundles
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.calls import Expected
 from tunery.schemas.datasets import Dataset

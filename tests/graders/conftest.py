@@ -2,7 +2,7 @@ import pytest
 
 from tunery.graders.scorers import check_definition, open_scorer
 from tunery.graders.types import Answer, Host
-from tunery.grading.pinning import from_json
+from tunery.grading.saved.pinning import from_json
 
 
 @pytest.fixture

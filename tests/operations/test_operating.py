@@ -24,7 +24,7 @@ from tunery.operations.startup import open_platform
 
 def test_a_json_log_has_each_requests_id_and_no_key_or_prompt(stage, caplog, monkeypatch):
     client, lines = stage.tenant(), []
-    monkeypatch.setattr("tunery.grading.saved_graders.save_grader", lambda *given: int(given[3].phrases[0]))
+    monkeypatch.setattr("tunery.grading.saved.service.save_grader", lambda *given: int(given[3].phrases[0]))
     monkeypatch.setattr(caplog.handler, "emit", lambda record: lines.append(logs.JsonFormatter().format(record)))
     with caplog.at_level(logging.INFO, "tunery.requests"):
         reply = client.put(

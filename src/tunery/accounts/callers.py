@@ -66,12 +66,12 @@ class Caller:
     def may_call_model(self, model: str) -> bool:
         return self.models is None or model in self.models
 
-    def may_use(self, base_model: str) -> bool:
+    def may_use_base_model(self, base_model: str) -> bool:
         return self.base_models is None or base_model in self.base_models
 
-    def require_base(self, base_model: str) -> None:
+    def require_base_model(self, base_model: str) -> None:
         """Raise 403 unless the operator permits the tenant to use this base model."""
-        if not self.may_use(base_model):
+        if not self.may_use_base_model(base_model):
             raise ApiError(
                 403, f"This account may not use {base_model}. Ask the operator.", "model", "model_not_permitted"
             )

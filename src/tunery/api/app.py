@@ -38,7 +38,7 @@ from tunery.evaluations.tables import EvaluationRow
 from tunery.files import reconciler as file_reconciler
 from tunery.files.tables import FileRow
 from tunery.grading.grader_runs import GraderRuns
-from tunery.grading.judge_calls import CallSender
+from tunery.grading.judges.calls import CallSender
 from tunery.operations import cleanup
 from tunery.serving.deployments import reconciler as deployment_reconciler
 from tunery.serving.deployments.tables import DeploymentRow

@@ -7,4 +7,6 @@ meter's price in micro-dollars per million units. Start with `ledger.py`, which 
 - `caps.py` and `reservations.py` enforce monthly spending caps.
 - `usage.py`, `statements.py` and `status.py` report on the ledger. `adjustments.py` adds credits and corrections.
 - `stripe/` collects payment, if the operator has set it up.
+
+Storage is metered by `tunery.operations.storage_metering`, since that reads the tables of features above this one.
 """

@@ -67,7 +67,7 @@ def quotes(platform: Platform, caller: Caller) -> Page[Quote]:
         by_model: dict[str | None, tariffs.Tariff] = {
             row.name: tariffs.for_model(session, catalog.entry_of(row))
             for row in catalog.visible(session, caller.tenant_id).values()
-            if caller.may_use(row.name)
+            if caller.may_use_base_model(row.name)
         }
         by_model[None] = tariffs.for_storage(session)
     now = time.time()

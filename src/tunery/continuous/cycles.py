@@ -20,7 +20,7 @@ from tunery.evaluations import service as evaluations
 from tunery.evaluations.promotions import service as promotions
 from tunery.graders import variables
 from tunery.graders.scorers import templates
-from tunery.grading import pinning
+from tunery.grading.saved import pinning
 from tunery.schemas.evaluations import EvaluationRequest, PromotionRequest
 from tunery.schemas.schedules import ScheduleRequest
 from tunery.schemas.usage import in_dollars

@@ -25,8 +25,8 @@ from tunery.environments.backends import open_environment
 from tunery.evaluations.comparisons import MIN_ROWS
 from tunery.files.tables import FileRow
 from tunery.graders.scorers import require_template_fields
-from tunery.grading import pinning
 from tunery.grading.grader_runs import GraderRuns
+from tunery.grading.saved import pinning
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.evaluations import MAX_ROWS
 from tunery.schemas.jobs import JobRequest

@@ -83,7 +83,7 @@ def read_rows(path: Path, param: str, dataset: Dataset | None = None) -> Iterato
     """
     dataset = dataset or Dataset()
     unit, records = _records(path, dataset)
-    max_rows = MAX_ROWS[param.rpartition(".")[2]]
+    max_rows = MAX_ROWS[param.rpartition(".")[2]]  # a task's file is called `tasks.NAME.training_file`
     count = size = 0
     try:
         for line, record in records:

@@ -14,7 +14,8 @@ from tunery.core.platform import Platform
 from tunery.core.scope import Paging, count, get_owned, owned, page, read_page
 from tunery.evaluations.tables import AnswersRow, EvaluationRow
 from tunery.files.tables import FileRow
-from tunery.grading import endpoints, pinning
+from tunery.grading.judges import endpoints
+from tunery.grading.saved import pinning
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.evaluations import (
     Contestant,

@@ -14,7 +14,7 @@ from tunery.evaluations.comparisons import summarise
 from tunery.evaluations.service import outcomes
 from tunery.evaluations.tables import AnswersRow, EvaluationRow
 from tunery.files.tables import FileRow
-from tunery.grading import bundles
+from tunery.grading.saved import bundles
 from tunery.schemas.attempts import EvaluationSpec, Result
 from tunery.schemas.evaluations import AnswersReport, EvaluationSettings
 from tunery.schemas.graders import singles

@@ -79,7 +79,7 @@ class EnvironmentScorer(Scorer):
 
 
 class ConfinedScorer(Scorer):
-    """Runs the `sql` or `text_similarity` grader in the sandbox, by loading its file from `confined/`."""
+    """Runs the `sql` or `text_similarity` grader in the sandbox, by loading its file from `slow_checks/`."""
 
     def __init__(self, grader: Sql | TextSimilarity, host: Host) -> None:
         self._grader = grader
@@ -90,7 +90,7 @@ class ConfinedScorer(Scorer):
         else:
             name = "similarity"
             self._warm_up = {"reference": "a", "metric": grader.evaluation_metric}
-        source = (Path(__file__).parent / f"confined/{name}.py").read_text("utf-8")
+        source = (Path(__file__).parent / f"slow_checks/{name}.py").read_text("utf-8")
         # One call while loading imports the metric's library, which would otherwise use up the first answer's time.
         source += f"\ngrade('a', {self._warm_up!r})\n"
         self._sandboxed = PythonScorer(

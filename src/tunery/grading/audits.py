@@ -17,8 +17,8 @@ from tunery.files.tables import FileRow
 from tunery.graders.audit.run import audit
 from tunery.graders.scorers import require_template_fields
 from tunery.graders.types import Answer
-from tunery.grading import pinning
 from tunery.grading.grader_runs import Deadline, GraderRuns
+from tunery.grading.saved import pinning
 from tunery.schemas.audits import Audit, AuditRequest, Example
 from tunery.schemas.graders import JudgeSampling
 from tunery.serving.models import resolve_for_caller

@@ -13,8 +13,8 @@ from tunery.environments.backends import open_environment
 from tunery.environments.policies import follow_script, model_answers
 from tunery.files.tables import FileRow
 from tunery.graders.scorers import open_scorer
-from tunery.grading import pinning
 from tunery.grading.grader_runs import GraderRuns
+from tunery.grading.saved import pinning
 from tunery.schemas.environments import Trial, TrialRequest
 from tunery.schemas.graders import EnvironmentReward, JudgeSampling
 

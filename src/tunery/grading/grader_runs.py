@@ -18,8 +18,8 @@ from tunery.graders.sandbox.process import SandboxUnavailableError
 from tunery.graders.sandbox.self_test import choose_confinement
 from tunery.graders.scorers import needs_sandbox, open_scorer
 from tunery.graders.types import Answer, Host
-from tunery.grading import bundles, pinning
-from tunery.grading.judge_calls import CallSender
+from tunery.grading.judges.calls import CallSender
+from tunery.grading.saved import bundles, pinning
 from tunery.schemas.calls import Call, CallReply
 from tunery.schemas.environments import AnyEnvironment
 from tunery.schemas.grader_runs import GraderErrors, GraderRun, GraderRunMetadata

@@ -124,7 +124,7 @@ def resolve(session: Session, tenant_id: str, name: str) -> Target:
 def resolve_for_caller(platform: Platform, session: Session, caller: Caller, name: str) -> Target:
     """Resolve a name, and check that the caller may use its base model and that this installation can run it."""
     target = resolve(session, caller.tenant_id, name)
-    caller.require_base(target.base.id)
+    caller.require_base_model(target.base.id)
     catalog.require_runnable(platform, target.base)
     return target
 
@@ -206,7 +206,7 @@ def get_model(platform: Platform, caller: Caller, name: str) -> Model:
             model = _describe_alias(settings, session, alias)
         else:
             model = _describe(settings, resolve(session, caller.tenant_id, name))
-    caller.require_base(model.base_model)
+    caller.require_base_model(model.base_model)
     return _as_seen_by(caller, model)
 
 
@@ -226,7 +226,9 @@ def list_models(platform: Platform, caller: Caller) -> Page[Model]:
             *(_describe(settings, _tuned_target(entries[row.base_model_id], session, row)) for row in tuned),
             *(_describe_alias(settings, session, alias) for alias in session.exec(current_aliases(tenant_id)).all()),
         ]
-    allowed = [model for model in models if caller.may_call_model(model.id) and caller.may_use(model.base_model)]
+    allowed = [
+        model for model in models if caller.may_call_model(model.id) and caller.may_use_base_model(model.base_model)
+    ]
     return Page.of([_as_seen_by(caller, model) for model in allowed])
 
 

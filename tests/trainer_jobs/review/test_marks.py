@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import desk, tasks
-from tunery.grading import saved_graders
+from tunery.grading.saved import service as saved_graders
 from tunery.schemas.audits import AuditRequest
 from tunery.schemas.graders import Length
 from tunery.trainer_jobs.jobs.tables import JobRow

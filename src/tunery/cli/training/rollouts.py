@@ -74,7 +74,7 @@ def rescore(
     print_table(["", "Stored", "Revised"], rows)
     winners = f"{rescoring.groups_with_new_winner} of {rescoring.groups} groups have another winner"
     changes = f"{rescoring.changed} of {rescoring.samples} scores change"
-    say(f"\n{changes}, {winners}, and the grader failed on {rescoring.errors}.")
+    say(f"\n{changes}, {winners}, and the grader failed on {rescoring.errors} answer(s).")
 
 
 def _show_prompt(rollout: Rollout) -> None:

@@ -19,7 +19,7 @@ _TRAINER: Columns[Trainer] = {
 @app.command("list")
 def list_trainers(limit: Limit = 20, as_json: AsJson = False) -> None:
     """List trainers, newest first."""
-    show_list(Tunery().trainers.list(limit), _TRAINER, as_json, "None yet. The SDK and ART's client make them.")
+    show_list(Tunery().trainers.list(limit), _TRAINER, as_json, "No trainers yet. Create one from the SDK.")
 
 
 @app.command()

@@ -72,6 +72,7 @@ def engine_command(
             # vLLM's CPU kernels give a request with no adapter whichever adapter is in the last slot, which may be
             # another tenant's. So on a CPU the base model is served as an adapter that changes nothing.
             blank = write_adapter(work / "blank", *min(linear_modules(folder).items()), strength=0)
+            # The real base model gets a name that no request uses, so that the blank adapter can have the entry's id.
             options |= {"served-model-name": ":bare", "lora-modules": f"{entry.id}={blank}"}
     # vLLM keys its compile cache by the model's path, so the path of merged weights must be the same on every replica.
     if folder.parent == Path.cwd():

@@ -39,7 +39,7 @@ def import_adapter(
     base = target.base
     if base.id != base_model:
         raise ApiError(400, f"base_model: name the base model itself, {base.id}", "base_model")
-    caller.require_base(base.id)
+    caller.require_base_model(base.id)
     catalog.require_runnable(platform, base)
     if thinking:
         catalog.require_thinking(base)

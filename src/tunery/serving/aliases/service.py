@@ -147,7 +147,7 @@ def _add_version(
             raise ApiError(
                 400, f"{target} names a trainer, which can change or go away. Name one of its checkpoints.", "model"
             )
-        caller.require_base(resolve(session, tenant_id, target).base.id)
+        caller.require_base_model(resolve(session, tenant_id, target).base.id)
     if current := find_alias(session, tenant_id, name):
         current.replaced_at = time.time()
     # Counted over deleted versions too, so that the number is unique and two racing changes cannot both win.

@@ -52,7 +52,7 @@ class Gateway:
         else:
             route = await self.routes.get((caller.tenant_id, request.model), look_up)
         target = route.pick(random.random()).answering
-        caller.require_base(target.base.id)
+        caller.require_base_model(target.base.id)
         size = max(request.prompt_sizes)
         if size > MAX_CHARACTERS_PER_TOKEN * target.base.context_length:
             message = (

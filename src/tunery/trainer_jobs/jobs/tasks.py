@@ -11,7 +11,7 @@ from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.scope import get_owned
 from tunery.files.tables import FileRow
-from tunery.grading import pinning
+from tunery.grading.saved import pinning
 from tunery.schemas.datasets import Dataset
 from tunery.schemas.environments import AnyEnvironment
 from tunery.schemas.graders import AnyGrader

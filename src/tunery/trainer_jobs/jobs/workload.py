@@ -19,7 +19,7 @@ from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
 from tunery.core.workloads.kinds import WorkloadKind
 from tunery.files.tables import FileRow
-from tunery.grading import bundles
+from tunery.grading.saved import bundles
 from tunery.schemas.attempts import CHECKPOINT_FILES, EventReport, HeartbeatReply, JobSpec, Manifest
 from tunery.schemas.datasets import Dataset
 from tunery.schemas.graders import singles

@@ -12,7 +12,7 @@ from sqlmodel import Session, col
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.scope import count, get_owned, owned
-from tunery.grading import saved_graders
+from tunery.grading.saved import service as saved_graders
 from tunery.grading.tables import MarkRow
 from tunery.schemas.audits import MAX_EXAMPLES, AuditRequest, Example
 from tunery.schemas.base import Deleted, Page, explain

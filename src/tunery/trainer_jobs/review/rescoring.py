@@ -13,8 +13,8 @@ from tunery.files.tables import FileRow
 from tunery.graders import variables
 from tunery.graders.scorers import open_scorer, require_template_fields, templates
 from tunery.graders.types import Answer
-from tunery.grading import pinning
 from tunery.grading.grader_runs import Deadline, GraderRuns
+from tunery.grading.saved import pinning
 from tunery.schemas.graders import AnyGrader
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.rollouts import RescoreRequest, Rescoring, RevisedScore, Rollout, ScoreChange

@@ -7,7 +7,7 @@ from tunery.core.errors import ApiError
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.scope import get_owned
-from tunery.grading import pinning
+from tunery.grading.saved import pinning
 from tunery.schemas.base import Page
 from tunery.schemas.graders import AnyGrader
 from tunery.schemas.jobs import GraderVersion, Job

@@ -52,7 +52,7 @@ def submit(
                 400, "The trainer's job has ended. Create a new trainer from its checkpoint.", code="finished"
             )
         entry = catalog.get(session, job.base_model_id)
-        caller.require_base(entry.id)
+        caller.require_base_model(entry.id)
         if longest > entry.context_length:
             raise ApiError(
                 400, f"groups: a turn is longer than the model's context of {entry.context_length} tokens.", "groups"

@@ -10,7 +10,9 @@ from fastapi import Query, UploadFile
 
 from tunery.api.routing import ShortPaging, TheCaller, TheGraderRuns, ThePlatform, new_router
 from tunery.billing import caps
-from tunery.grading import audits, endpoints, environment_trials, saved_graders
+from tunery.grading import audits, environment_trials
+from tunery.grading.judges import endpoints
+from tunery.grading.saved import service as saved_graders
 from tunery.schemas.audits import Audit, AuditRequest
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.environments import Trial, TrialRequest

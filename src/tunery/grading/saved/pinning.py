@@ -18,7 +18,9 @@ from tunery.core.platform import Platform
 from tunery.environments.backends import needs_reward
 from tunery.graders.python import check_syntax
 from tunery.graders.scorers import check_definition
-from tunery.grading import bundles, endpoints, saved_graders
+from tunery.grading.judges import endpoints
+from tunery.grading.saved import bundles
+from tunery.grading.saved import service as saved_graders
 from tunery.schemas.environments import AnyEnvironment
 from tunery.schemas.graders import AnyGrader, Http, Judge, Multi, Saved, Source, singles
 from tunery.serving.models import resolve, resolve_for_caller

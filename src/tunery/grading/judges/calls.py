@@ -25,9 +25,9 @@ from tunery.core.errors import ApiError
 from tunery.core.ids import digest
 from tunery.core.platform import Platform
 from tunery.graders import verdicts
-from tunery.grading import endpoints
-from tunery.grading.call_formats import CallError, Usage, chat_body, read_completion, read_score, status_error
-from tunery.grading.endpoints import Address
+from tunery.grading.judges import endpoints
+from tunery.grading.judges.endpoints import Address
+from tunery.grading.judges.formats import CallError, Usage, chat_body, read_completion, read_score, status_error
 from tunery.schemas.base import explain
 from tunery.schemas.calls import CALL_SECONDS, CALL_TRIES, Call, CallReply, EnvironmentCall, ModelCall
 from tunery.schemas.inference import ChatRequest
