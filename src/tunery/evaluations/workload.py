@@ -86,7 +86,7 @@ def _on_end(platform: Platform, lease: Lease[EvaluationRow], attempt: AttemptRow
         if results or error:
             finish(session, row, error)
         elif code or ending.reason == "stopped":
-            message = f"It stopped because {ending.detail}."
+            message = f"The evaluation stopped because {ending.detail or 'it ended without answering every row'}."
             finish(session, row, JobError(code=code or "workload_failed", message=message))
 
 

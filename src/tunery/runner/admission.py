@@ -92,7 +92,7 @@ def _check_task(attempt: Attempt, host: Host, task: Task, files: dict[str, RowSt
         for name in task.files:
             row = files[name][0]
             failure = follow_script(environment, row.item, [], "").failure
-            if failure and failure.error and failure.score() is None:
+            if failure and failure.error and failure.score() is None:  # the environment's service is down
                 raise row.error(name, failure.error)
         return environment.tools
 

@@ -41,8 +41,8 @@ _DETAIL: Columns[Deployment] = {
     "Precision": lambda deployment: deployment.precision,
     "Check": lambda deployment: (
         deployment.check
-        and f"the adapter moves log-probabilities by {deployment.check.update:.2g}; "
-        f"the merge is {deployment.check.error:.2g} from it"
+        and f"the merged model's log-probabilities differ from the adapter's by {deployment.check.error:.2g}, "
+        f"and the adapter's from the base model's by {deployment.check.update:.2g}"
     ),
     "Waiting for": lambda deployment: deployment.waiting_for,
     "Error": lambda deployment: deployment.error and deployment.error.message,

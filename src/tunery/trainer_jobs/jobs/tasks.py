@@ -53,9 +53,8 @@ def named(job: JobRow, name: str | None) -> Task:
     """Return the task that a request names, or raise a 400. If the job has one task, the name can be left out."""
     tasks = {task.name: task for task in of(job)}
     if not tasks:
-        raise ApiError(
-            400, f"This job is {job.method}, and has no grader. Start a reinforcement job from its model.", "grader"
-        )
+        message = "A supervised job or a trainer's job has no grader. Start a reinforcement job from its model."
+        raise ApiError(400, message, "grader")
     if len(tasks) == 1 and not name:
         return tasks.popitem()[1]
     if name not in tasks:
