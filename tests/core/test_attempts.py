@@ -34,5 +34,5 @@ def test_detect_ending(changes, state, up_since, reason, detail):
 def test_time_that_was_not_observed_is_not_counted():
     attempt = AttemptRow()
     for now in (100, 101, 102, 150, 151, 140, 141):
-        record_heartbeat(attempt, Heartbeat(progress=0), now)
+        record_heartbeat(attempt, Heartbeat(progress=0), now, billable=True)
     assert attempt.observed_seconds == 4

@@ -5,7 +5,6 @@ from typing import get_args
 import pytest
 
 from tunery.api.workloads import KINDS
-from tunery.core.attempts import ARGUMENTS
 from tunery.core.errors import ApiError
 from tunery.schemas.attempts import AttemptKind
 
@@ -21,7 +20,7 @@ ONLY_FOR = {
 
 
 def test_every_kind_can_be_started_and_served():
-    assert set(KINDS) == set(ARGUMENTS) == set(get_args(AttemptKind))
+    assert set(KINDS) == set(get_args(AttemptKind))
 
 
 @pytest.mark.parametrize(

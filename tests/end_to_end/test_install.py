@@ -13,7 +13,7 @@ import pytest
 from tests.support import tasks
 from tests.support.server import Server
 from tunery import Tunery, console
-from tunery.core.attempts import ARGUMENTS
+from tunery.trainer_jobs.jobs.workload import TRAINING
 
 pytestmark = [pytest.mark.services, pytest.mark.timeout(1200)]
 
@@ -116,7 +116,11 @@ def test_the_clusters_server_image_has_no_torch_and_serves_from_postgres_and_s3(
 def test_the_clusters_workload_image_runs_an_admission_and_a_training(scripts, tmp_path, tiny_entry):
     """Without vLLM, whose wheels need CUDA. The server starts its workloads with the image's Python."""
     entry = build("workload", scripts)
-    assert "sqlalchemy" not in run(scripts / "pip", "freeze").lower() and entry[1:] == ["-P", *ARGUMENTS["train"][:-1]]
+    assert "sqlalchemy" not in run(scripts / "pip", "freeze").lower() and entry[1:] == [
+        "-P",
+        "-m",
+        *TRAINING.command.split()[:-1],
+    ]
     launcher = f"import sys; from tunery.cli.main import main; sys.executable = {str(entry[0])!r}; main()"
     with Server(tmp_path / "data", tiny_entry, launcher=["-c", launcher]) as server:
         tenant = server.tenant()

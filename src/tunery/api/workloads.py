@@ -9,9 +9,9 @@ from tunery.serving.pools.workload import ENGINE
 from tunery.trainer_jobs.jobs.workload import ADMISSION, TRAINING, training_file_of
 
 KINDS: dict[str, WorkloadKind[Any]] = {
-    "admit": ADMISSION,
+    "admit": ADMISSION,  # checks a new job's files and graders
     "train": TRAINING,
-    "merge": merge_kind(training_file_of),
+    "merge": merge_kind(training_file_of),  # merges a deployment's adapter into its base model
     "evaluate": EVALUATION,
-    "engine": ENGINE,
+    "engine": ENGINE,  # one inference replica
 }

@@ -20,15 +20,6 @@ from tunery.core.leases import Lease, Row
 from tunery.core.tables import AttemptRow
 from tunery.schemas.attempts import HEARTBEAT_SECONDS, AttemptKind, Heartbeat
 
-# The arguments to Python that start each kind of workload. `admit` checks a new job's data and graders before it
-# trains, `merge` merges a deployment's adapter into its base model, and `engine` is one inference replica.
-ARGUMENTS = {
-    "admit": ("-m", "tunery.runner", "admit"),
-    "train": ("-m", "tunery.runner", "train"),
-    "merge": ("-m", "tunery.runner", "merge"),
-    "evaluate": ("-m", "tunery.runner", "evaluate"),
-    "engine": ("-m", "tunery.engine.agent"),
-}
 # A longer gap between heartbeats means that the server or the workload was down, so it is not counted.
 LONGEST_COUNTED_GAP = 3 * HEARTBEAT_SECONDS
 
@@ -107,13 +98,8 @@ def live(session: Session, attempt_id: str, token_hash: str | None, lock: bool =
     return attempt
 
 
-def record_heartbeat(attempt: AttemptRow, beat: Heartbeat, now: float) -> None:
-    """Record a heartbeat. The time between heartbeats, by the server's clock, is the only time that is ever billed.
-
-    An engine replica's time counts only while it takes requests. Any other workload's time counts unless the workload
-    is held up by a fault of Tunery's.
-    """
-    billable = attempt.serving if attempt.kind == "engine" else not beat.held_up
+def record_heartbeat(attempt: AttemptRow, beat: Heartbeat, now: float, billable: bool) -> None:
+    """Record a heartbeat. The time between heartbeats, by the server's clock, is the only time that is ever billed."""
     gap = now - (attempt.heartbeat_at or now)
     if billable and 0 < gap <= LONGEST_COUNTED_GAP:
         attempt.observed_seconds += gap

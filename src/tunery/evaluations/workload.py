@@ -91,5 +91,11 @@ def _on_end(platform: Platform, lease: Lease[EvaluationRow], attempt: AttemptRow
 
 
 EVALUATION = WorkloadKind(
-    EvaluationRow, _spec, _input_key, _on_end, call_targets=_call_targets, record_answers=_record_answers
+    EvaluationRow,
+    "tunery.runner evaluate",
+    _spec,
+    _input_key,
+    _on_end,
+    call_targets=_call_targets,
+    record_answers=_record_answers,
 )

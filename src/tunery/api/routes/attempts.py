@@ -102,7 +102,7 @@ def heartbeat(platform: ThePlatform, attempt: TheAttempt, body: Heartbeat) -> He
     with _writing(platform, attempt, exclusive=False) as (kind, _, owner, live):
         reply = kind.heartbeat_reply(owner)
         if "cancel" not in reply.commands:  # the time after a cancellation is not billed
-            attempts.record_heartbeat(live, body, time.time())
+            attempts.record_heartbeat(live, body, time.time(), kind.is_billable(live, body))
         return reply
 
 

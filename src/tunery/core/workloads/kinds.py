@@ -18,6 +18,7 @@ from tunery.schemas.attempts import (
     EngineSpec,
     EvaluationSpec,
     EventReport,
+    Heartbeat,
     HeartbeatReply,
     JobSpec,
     Manifest,
@@ -56,6 +57,7 @@ class WorkloadKind(Generic[Row]):
     """
 
     owner_table: type[Row]
+    command: str  # what follows `python -m` to start the workload
 
     # What the workload reads: its instructions, and the blob key of a named input (None if it has no such input).
     spec: Callable[[Platform, Session, Row, AttemptRow], Spec]
@@ -68,6 +70,8 @@ class WorkloadKind(Generic[Row]):
     hardware: Callable[[Session, Row], HardwareProfile] = lambda *_: HARDWARE_PROFILES["cpu"]
     heartbeat_reply: Callable[[Row], HeartbeatReply] = lambda _: HeartbeatReply()
     # The JSON of the next training step that a tenant has submitted itself, or None if no step is waiting.
+    # Whether the time up to a heartbeat is billed. By default it is, unless a fault of Tunery's held the workload up.
+    is_billable: Callable[[AttemptRow, Heartbeat], bool] = lambda _, beat: not beat.held_up
     next_step: Callable[[Session, Row], str | None] = _TRAINING_ONLY
     # The graders, environments and models that the server will call for the workload.
     call_targets: Callable[[Row], Sequence[object]] = lambda _: ()

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from tunery.core.attempts import ARGUMENTS, LONGEST_COUNTED_GAP, Ending
+from tunery.core.attempts import LONGEST_COUNTED_GAP, Ending
 from tunery.core.compute.types import Observation, Workload
 from tunery.core.ids import digest, new_secret
 from tunery.core.leases import Lease, Row
@@ -105,7 +105,7 @@ def _observe(platform: Platform, kind: WorkloadKind[Row], lease: Lease[Row], att
     if absent:  # otherwise a step that was cut short has started the workload, and its token must stay valid
         _update(lease, attempt, token_hash=digest(token))
     environment = {URL_VARIABLE: f"{platform.internal_url}/internal/attempts/{attempt.id}/", TOKEN_VARIABLE: token}
-    workload = Workload(attempt.id, ARGUMENTS[attempt.kind], environment, hardware, attempt.tenant_id)
+    workload = Workload(attempt.id, ("-m", *kind.command.split()), environment, hardware, attempt.tenant_id)
     host = platform.compute.start(workload)
     _update(lease, attempt, launched_at=time.time(), pending_at=time.time(), host=host)
     return None

@@ -69,6 +69,7 @@ def merge_kind(
 
     return WorkloadKind(
         DeploymentRow,
+        "tunery.runner merge",
         spec,
         input_key,
         _on_end,

@@ -74,10 +74,12 @@ def _on_end(_: Platform, lease: Lease[PoolRow], replica: AttemptRow, ending: End
 
 ENGINE = WorkloadKind(
     PoolRow,
+    "tunery.engine.agent",
     _spec,
     _input_key,
     _on_end,
     hardware=lambda session, pool: catalog.get(session, pool.base_model_id).hardware,
     heartbeat_reply=lambda pool: HeartbeatReply(pinned=pool.pinned or []),
+    is_billable=lambda replica, _: replica.serving,
     check_result=forbidden("Only a job's attempt has a result."),
 )

@@ -180,10 +180,17 @@ def _output_prefix(job: JobRow, attempt: AttemptRow, step: int) -> str:
 
 # Admission runs on a CPU, writes only its result, and may call the job's environments but not its graders.
 ADMISSION = WorkloadKind(
-    JobRow, _spec, _input_key, _on_end, heartbeat_reply=_heartbeat_reply, call_targets=tasks.environments
+    JobRow,
+    "tunery.runner admit",
+    _spec,
+    _input_key,
+    _on_end,
+    heartbeat_reply=_heartbeat_reply,
+    call_targets=tasks.environments,
 )
 TRAINING = replace(
     ADMISSION,
+    command="tunery.runner train",
     hardware=lambda session, job: catalog.get(session, job.base_model_id).hardware,
     next_step=steps.next_request_json,
     call_targets=lambda job: [*tasks.environments(job), *singles(*tasks.graders(job))],
