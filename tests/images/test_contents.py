@@ -93,7 +93,7 @@ def test_with_no_gpu_it_trains_on_the_cpu_and_says_what_cuda_lacks(workload, pro
     options = {"vllm_command": "vllm", "allow_unconfined_graders": False, "api_url": None}
     asked = Examination(hardware_profile=profile, engine="vllm", trains=True, **options).model_dump_json()
     findings = Report.model_validate_json(
-        workload("python", "-m", "tunery.runner.examination", asked).splitlines()[-1]
+        workload("python", "-m", "tunery.runner.doctor_check", asked).splitlines()[-1]
     ).findings
     assert {each.name: each.passed for each in findings} == results, findings
     (failure,) = (each.detail for each in findings if not each.passed)

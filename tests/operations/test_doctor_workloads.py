@@ -11,7 +11,7 @@ from tunery.core.errors import StartupError
 from tunery.core.settings import Settings
 from tunery.operations import doctor_workloads
 from tunery.operations.doctor_workloads import check_declared_memory, explain_missing_report, run_workload_checks
-from tunery.runner.examination import explain_failure
+from tunery.runner.doctor_check import explain_failure
 
 
 @pytest.mark.services
@@ -58,7 +58,7 @@ def test_each_different_pod_of_a_cluster_is_examined_as_a_job_that_preempts_noth
         (Observation("pending", "a machine with a free GPU", "unschedulable"), "free GPU. Compare the placement's"),
         (Observation("pending", "its container image, which cannot be pulled", "image_pull"), "images.pullSecrets"),
         (Observation("exited", "it ran out of memory", "out_of_memory"), "Raise the placement's memory"),
-        (Observation("exited", "it exited: No module named tunery.runner.examination"), "this release's"),
+        (Observation("exited", "it exited: No module named tunery.runner.doctor_check"), "this release's"),
     ],
 )
 def test_a_workload_that_gives_no_report_is_explained(observation, advice):

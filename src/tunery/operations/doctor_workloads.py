@@ -1,7 +1,7 @@
 """The slow checks of `tunery doctor`, which run a test workload wherever real workloads would run.
 
 On Kubernetes that is each placement: the operator's named choice of nodes, GPUs and image for a pod. On one machine it
-is the CPU and the GPU. The workload, `tunery.runner.examination`, serves and trains a tiny model.
+is the CPU and the GPU. The workload, `tunery.runner.doctor_check`, serves and trains a tiny model.
 """
 
 import tempfile
@@ -105,7 +105,7 @@ def _check_target(settings: Settings, compute: Compute, target: _Target, wait_se
         allow_unconfined_graders=settings.allow_unconfined_graders,
         api_url=settings.internal_url if target.placement else None,
     )
-    arguments = ["-m", "tunery.runner.examination", request.model_dump_json()]
+    arguments = ["-m", "tunery.runner.doctor_check", request.model_dump_json()]
     workload = Workload(new_id("doctor-"), arguments, {}, hardware, role=target.roles[0])
     try:
         observation = _run(compute, workload, wait_seconds)

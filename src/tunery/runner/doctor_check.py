@@ -1,4 +1,4 @@
-"""The self-test that `tunery doctor` runs on a placement: `python -m tunery.runner.examination JSON`.
+"""The self-test that `tunery doctor` runs on a placement: `python -m tunery.runner.doctor_check JSON`.
 
 A placement is a kind of machine on which workloads run. The self-test checks the network, the sandbox and the GPU
 there, then serves and trains a tiny random model as real workloads would. Its last line of output is its report.
