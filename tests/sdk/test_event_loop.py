@@ -5,6 +5,7 @@ import io
 import sqlite3
 import threading
 import tokenize
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -90,6 +91,20 @@ def test_rows_can_come_from_an_iterator_that_works_only_on_its_own_thread(client
             async with client:
                 file = await client.files.upload(rows)
                 assert await client.files.content(file.id) == b'{"prompt": "hi"}\n{"prompt": "ho"}\n'
+
+    asyncio.run(run())
+
+
+def test_requests_go_on_while_the_users_own_threads_are_all_busy(client):
+    async def run():
+        loop = asyncio.get_running_loop()
+        loop.set_default_executor(ThreadPoolExecutor(1))
+        uploaded = threading.Event()
+        busy = loop.run_in_executor(None, uploaded.wait, 30)
+        async with client:
+            await client.files.upload([{"prompt": "hi"}])
+        uploaded.set()
+        assert await busy, "the upload waited for the loop's default thread"
 
     asyncio.run(run())
 

@@ -6,7 +6,8 @@ plan's own code, the reading of an upload and the writing of a download.
 
 import asyncio
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from typing import cast
 
@@ -20,6 +21,8 @@ from tunery.sdk.transport.plans import Callback, Effect, Finished, Pause, Plan, 
 class AsyncTransport:
     def __init__(self, http: httpx.AsyncClient) -> None:
         self.http = http
+        # The loop's default threads are the user's, and their being busy must not hold up a request.
+        self._threads = ThreadPoolExecutor(thread_name_prefix="tunery")
 
     async def run(self, plan: Plan[T]) -> T:
         """Perform the plan's effects until it finishes, and return its result.
@@ -41,7 +44,7 @@ class AsyncTransport:
 
         try:
             while True:
-                step = await asyncio.to_thread(take_step)
+                step = await self._in_thread(take_step)
                 if isinstance(step, Finished):
                     return step.result
                 try:
@@ -49,7 +52,7 @@ class AsyncTransport:
                 except TuneryError as error:
                     outcome = error
         except BaseException:
-            await asyncio.to_thread(close)
+            await self._in_thread(close)
             raise
 
     async def lines(self, request: Request) -> AsyncGenerator[str, None]:
@@ -58,6 +61,9 @@ class AsyncTransport:
             with reading_reply(self.http):
                 async for line in response.aiter_lines():
                     yield line
+
+    async def _in_thread(self, function: Callable[..., T], *arguments: object) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
 
     async def _perform(self, effect: Effect) -> bytes:
         if isinstance(effect, Pause):
@@ -72,7 +78,7 @@ class AsyncTransport:
             async with aclosing(await self._send(effect, stream=True)) as response:
                 with reading_reply(self.http):
                     async for chunk in response.aiter_bytes():
-                        await asyncio.to_thread(effect.save_to.write, chunk)
+                        await self._in_thread(effect.save_to.write, chunk)
         else:
             return (await self._send(effect, stream=False)).content
         return b""
@@ -81,7 +87,7 @@ class AsyncTransport:
         exchange = Exchange(self.http, request)
         while True:
             try:
-                http_request = await asyncio.to_thread(_build_upload, exchange) if request.files else exchange.build()
+                http_request = await self._build_upload(exchange) if request.files else exchange.build()
                 response = await self.http.send(http_request, stream=stream)
                 if response.is_success:
                     return response
@@ -90,21 +96,22 @@ class AsyncTransport:
             except httpx.TransportError as error:
                 await asyncio.sleep(exchange.delay_after(error))
 
-
-def _build_upload(exchange: Exchange) -> httpx.Request:
-    """Build a request that carries files. This blocks, because httpx measures the files and guesses their types."""
-    request = exchange.build()
-    request.stream = _ThreadedBody(cast(Iterable[bytes], request.stream))
-    return request
+    async def _build_upload(self, exchange: Exchange) -> httpx.Request:
+        """Build a request that carries files. httpx measures the files and guesses their types, which blocks."""
+        request = await self._in_thread(exchange.build)
+        request.stream = _ThreadedBody(cast(Iterable[bytes], request.stream), self._threads)
+        return request
 
 
 class _ThreadedBody(httpx.AsyncByteStream):
     """A multipart body whose chunks are read in a worker thread. httpx would read the files on the event loop."""
 
-    def __init__(self, body: Iterable[bytes]) -> None:
+    def __init__(self, body: Iterable[bytes], threads: ThreadPoolExecutor) -> None:
         self._body = body
+        self._threads = threads
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         chunks = iter(self._body)
-        while (chunk := await asyncio.to_thread(next, chunks, None)) is not None:
+        loop = asyncio.get_running_loop()
+        while (chunk := await loop.run_in_executor(self._threads, next, chunks, None)) is not None:
             yield chunk
