@@ -6,7 +6,7 @@ There are three kinds of call:
 - To the tenant's own service behind an http grader.
 - To the tenant's own service behind an http environment.
 
-An outside address must be one that the operator allows. `call_formats` builds the requests and reads the responses.
+An outside address must be one that the operator allows. `formats.py` builds the requests and reads the responses.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""The wire formats of the calls that `judge_calls` sends: how a request is built, and how its response is read.
+"""The wire formats of the calls that `calls.py` sends: how a request is built, and how its response is read.
 
 Models speak OpenAI's chat completions format. An http grader's service answers with a score. Nothing here does I/O.
 """
