@@ -18,3 +18,5 @@ STEP_SECONDS = Histogram(
 )
 STEP_FAILURES = Counter("tunery_reconcile_failures", "Reconciler steps that raised an exception.", ["table"])
 ATTEMPTS_ENDED = Counter("tunery_workloads_ended", "Workloads that ended, by kind and reason.", ["kind", "reason"])
+DAMAGED_BLOBS = Counter("tunery_damaged_blobs", "Reads that found a blob missing or damaged.", ["fault"])
+ADAPTER_LOAD_FAILURES = Counter("tunery_adapter_load_failures", "Adapters that a replica could not load.", ["reason"])

@@ -32,6 +32,9 @@ PATIENCE_VARIABLE = "TUNERY_PATIENCE_SECONDS"  # how long the workload retries a
 HEARTBEAT_SECONDS = 1.0
 OPTIMIZER_STATE = "optimizer.safetensors"
 CHECKPOINT_FILES = (*ADAPTER_FILES, OPTIMIZER_STATE)
+# Error codes that pass from the control plane or an agent to the tenant.
+DATA_DAMAGED = "data_damaged"  # a stored file is missing, or is not what was stored
+ADAPTER_REFUSED = "adapter_refused"  # the engine cannot apply an adapter
 MemoryBytes = Annotated[
     int | None, Field(description="The GPU's or machine's memory that the workload may use, if known.")
 ]
