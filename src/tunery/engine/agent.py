@@ -11,19 +11,19 @@ import os
 import signal
 import socket
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from tunery.engine.attempt import Attempt
+from tunery.engine.attempt import Attempt, RefusedError
 from tunery.engine.card import GpuUnavailableError
 from tunery.engine.forks import ReservedProcess
 from tunery.engine.http import application
 from tunery.engine.replica.adapters import Adapters
 from tunery.engine.replica.commands import engine_command, engine_environment
+from tunery.engine.replica.health import is_healthy
 from tunery.engine.replica.sizing import size_engine
 from tunery.engine.replica.warm_up import WrongAnswerError, check_engine
 from tunery.memory.budget import DoesNotFitError
@@ -35,8 +35,8 @@ log = logging.getLogger(__name__)
 HOST = os.environ.get(HOST_VARIABLE, "127.0.0.1")
 FAMILY = socket.AF_INET6 if ":" in HOST else socket.AF_INET
 CHECK_SECONDS = 2.0
-HEALTH_SECONDS = 5.0
 MAX_FAILED_CHECKS = 6
+PINNED_SECONDS = 10.0  # the longest that a new replica waits for its pinned adapters before it takes requests
 
 
 async def run(attempt: Attempt, reserved: ReservedProcess) -> int:
@@ -67,8 +67,10 @@ async def run(attempt: Attempt, reserved: ReservedProcess) -> int:
                 attempt.progress()
                 if not attempt.ports:
                     adapters.ignored_kinds = await check_engine(engine, str(url), spec)
-                await adapters.maintain()
+                pinned_loads = adapters.maintain()
                 if not attempt.ports:
+                    if pinned_loads:
+                        await asyncio.wait(pinned_loads, timeout=PINNED_SECONDS)
                     attempt.ports = ports
                     await asyncio.to_thread(attempt.send_heartbeat)
             elif attempt.ports:
@@ -91,13 +93,6 @@ def _with_merged_weights(attempt: Attempt, spec: EngineSpec) -> EngineSpec:
     return spec.model_copy(update={"base_model": spec.base_model.model_copy(update={"source": str(folder)})})
 
 
-async def is_healthy(engine: aiohttp.ClientSession) -> bool:
-    with suppress(aiohttp.ClientError, TimeoutError):
-        async with engine.get("/health", timeout=aiohttp.ClientTimeout(total=HEALTH_SECONDS)) as response:
-            return response.ok
-    return False
-
-
 if __name__ == "__main__":
     engine_process = ReservedProcess()  # forked before the heartbeat thread and the signal handler exist
     # SIGTERM is ignored, so that the replica keeps answering until the control plane has drained it.
@@ -107,3 +102,5 @@ if __name__ == "__main__":
         sys.exit(f"The engine exited with status {status}.")
     except (WrongAnswerError, DoesNotFitError, GpuUnavailableError) as error:
         sys.exit(str(error))
+    except RefusedError as error:  # the merged weights are damaged, for instance
+        sys.exit(error.detail.message)

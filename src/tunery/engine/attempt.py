@@ -6,6 +6,7 @@ those routes the workload reads its spec and inputs, uploads its outputs and sen
 the control plane.
 """
 
+import asyncio
 import logging
 import os
 import signal
@@ -13,11 +14,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
 import httpx
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from tunery.schemas.attempts import (
     HEARTBEAT_SECONDS,
@@ -28,6 +30,7 @@ from tunery.schemas.attempts import (
     HeartbeatReply,
     Ports,
 )
+from tunery.schemas.base import ErrorDetail, ErrorReply
 from tunery.schemas.calls import CALL_SECONDS, CALL_TRIES, Call, CallBody, CallReply
 
 log = logging.getLogger(__name__)
@@ -39,6 +42,8 @@ PATIENCE_SECONDS = float(os.environ.get(PATIENCE_VARIABLE, 60))
 # How long a request is retried while the server answers 503, because its database or blob store is down.
 OUTAGE_SECONDS = 900.0
 UPLOAD_SECONDS = 600.0  # the reply waits until gigabytes are stored
+FETCH_PAUSES = (0.25, 1.0, 2.0)  # the seconds between the tries of a `fetch`
+FETCH_SILENCE_SECONDS = 20.0
 
 
 class Attempt:
@@ -122,12 +127,47 @@ class Attempt:
         self._send(request)
         return path
 
+    async def fetch(self, name: str, path: Path) -> None:
+        """Download an input that the workload can do without. Unlike `download`, this soon gives up and ends nothing.
+
+        Raise `RefusedError` for a 4xx status, and `httpx.HTTPError` if the control plane fails or falls silent.
+        """
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for pause in FETCH_PAUSES:
+            try:
+                return await self._fetch_once(name, path)
+            except httpx.ReadTimeout:
+                raise
+            except httpx.HTTPError:
+                await asyncio.sleep(pause)
+        return await self._fetch_once(name, path)
+
     def upload(self, name: str, path: Path) -> None:
         def request() -> httpx.Response:
             with path.open("rb") as file:
                 return self._http.put(f"outputs/{name}", content=file, timeout=UPLOAD_SECONDS)
 
         self._send(request)
+
+    @cached_property
+    def _async_http(self) -> httpx.AsyncClient:
+        return httpx.AsyncClient(
+            base_url=self._http.base_url,
+            headers=self._http.headers,
+            timeout=FETCH_SILENCE_SECONDS,
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            trust_env=False,
+        )
+
+    async def _fetch_once(self, name: str, path: Path) -> None:
+        async with self._async_http.stream("GET", f"inputs/{name}") as response:
+            if response.is_client_error:
+                await response.aread()
+                raise RefusedError(response)
+            response.raise_for_status()
+            with path.open("wb") as file:
+                async for chunk in response.aiter_bytes():
+                    file.write(chunk)
 
     def _send_heartbeats(self) -> None:
         try:
@@ -159,7 +199,7 @@ class Attempt:
                     return response
                 problem = f"{response.status_code} {response.text[:500]}"
                 if response.is_client_error:
-                    raise RefusedError(problem)
+                    raise RefusedError(response)
                 if response.status_code == httpx.codes.SERVICE_UNAVAILABLE:
                     retry_seconds = max(retry_seconds, OUTAGE_SECONDS)
             self._retrying_threads.add(threading.get_ident())
@@ -171,7 +211,15 @@ class Attempt:
 
 
 class RefusedError(Exception):
-    """The control plane answered a request with a 4xx status."""
+    """The control plane answered a request with a 4xx status. `detail` is the error that it gave, if any."""
+
+    def __init__(self, response: httpx.Response) -> None:
+        super().__init__(f"{response.status_code} {response.text[:500]}")
+        self.status = response.status_code
+        try:
+            self.detail = ErrorReply.model_validate_json(response.content).error
+        except ValidationError:  # the reply came from a proxy
+            self.detail = ErrorDetail(message=str(self), type="invalid_request_error")
 
 
 def _exit_process(reason: str) -> NoReturn:

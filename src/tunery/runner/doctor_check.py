@@ -20,9 +20,9 @@ import aiohttp
 import httpx
 import psutil
 
-from tunery.engine.agent import is_healthy
 from tunery.engine.card import GpuUnavailableError, find_card_in_subprocess
 from tunery.engine.replica.commands import engine_command, engine_environment
+from tunery.engine.replica.health import is_healthy
 from tunery.engine.replica.processes import kill_tree
 from tunery.engine.replica.sizing import size_engine
 from tunery.engine.replica.warm_up import check_engine

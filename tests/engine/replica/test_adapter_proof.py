@@ -18,7 +18,7 @@ from aiohttp.test_utils import TestServer
 from tests.support import tiny
 from tests.support.server import eventually
 from tunery.engine.replica.adapter_proof import ignored_kinds
-from tunery.engine.replica.adapters import Adapters, IgnoredAdapterError
+from tunery.engine.replica.adapters import Adapters, LoadError
 from tunery.engine.replica.commands import engine_command, engine_environment
 from tunery.engine.replica.processes import kill_tree
 from tunery.engine.replica.warm_up import WrongAnswerError, check_engine
@@ -36,13 +36,13 @@ def test_an_adapter_on_a_layer_that_the_engine_ignores_is_never_loaded(tiny_entr
     monkeypatch.chdir(tmp_path)
     source = tiny.save_adapter(tiny_entry, tmp_path / "source", target_modules=["q_proj", "up_proj"])
 
-    def download(name, path):
+    async def fetch(name, path):
         path.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source / path.name, path)
 
-    adapters = Adapters(SimpleNamespace(download=download), None, spec_of(tiny_entry, 2))
+    adapters = Adapters(SimpleNamespace(fetch=fetch), None, spec_of(tiny_entry, 2))
     adapters.ignored_kinds = {"model.layers.*.mlp.up_proj", "model.layers.*.mlp.down_proj"}
-    with pytest.raises(IgnoredAdapterError, match=r"does not apply adapters to model\.layers\.\*\.mlp\.up_proj$"):
+    with pytest.raises(LoadError, match=r"does not apply adapters to model\.layers\.\*\.mlp\.up_proj$"):
         asyncio.run(adapters._load("adapter-1"))
 
 
