@@ -19,6 +19,8 @@ _PATTERN_MESSAGES = {
     TASK_NAME: "may hold up to 40 letters, digits, '-' and '_'",
 }
 Name = Annotated[str, Field(min_length=1, max_length=512, pattern=ONE_LINE)]
+# A field's own `Field(max_length=...)` cannot shorten a `Name`, since pydantic lets the limit in the type win.
+DisplayName = Annotated[Name, Field(max_length=100)]
 
 
 def _fail_fast(node: object) -> None:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from tunery.schemas.base import Input, Name, Output
+from tunery.schemas.base import DisplayName, Input, Name, Output
 from tunery.schemas.usage import END_OF_TIME, Micros
 
 PerMinute = Annotated[int, Field(ge=1, lt=2**31)]
@@ -14,7 +14,7 @@ ModelNames = Annotated[list[Name], Field(min_length=1, max_length=100)]
 class KeyRequest(Input):
     """A key to create. A `full` key can do all that the tenant can. An `inference` key only calls and lists models."""
 
-    name: Name = Field(max_length=100)
+    name: DisplayName
     scope: Literal["full", "inference"] = "full"
     models: ModelNames | None = Field(None, description="For an inference key, the only model names that it may call.")
     expires_at: int | None = Field(None, le=END_OF_TIME)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from tunery.schemas.base import Input, Name, Output
+from tunery.schemas.base import DisplayName, Input, Output
 from tunery.schemas.keys import ModelNames, PerMinute
 from tunery.schemas.usage import Micros
 
@@ -13,7 +13,7 @@ ACT_FOR_HEADER = "Tunery-Tenant"
 
 
 class TenantRequest(Input):
-    name: Name = Field(max_length=100)
+    name: DisplayName
 
 
 class TenantChanges(Input):
