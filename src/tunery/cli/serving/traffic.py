@@ -132,7 +132,11 @@ def delete(
     as_json: AsJson = False,
 ) -> None:
     """Delete one completion, or all that match."""
-    if completion_id:
+    if completion_id is not None:
+        if where or everything:
+            raise typer.BadParameter(
+                "an id names one completion, so leave out --where and --everything, or leave out the id"
+            )
         show_one(Tunery().traffic.delete(completion_id), DELETED, as_json)
     else:
         result = Tunery().traffic.delete_matching(everything=everything, **parse_filter(where))

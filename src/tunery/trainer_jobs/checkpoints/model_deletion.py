@@ -7,7 +7,7 @@ from tunery.schemas.base import Deleted
 from tunery.schemas.trainers import split_model
 from tunery.serving.adapters import imports
 from tunery.serving.adapters.tables import AdapterRow
-from tunery.serving.models import find_alias, resolve
+from tunery.serving.models import find_alias, find_trainer, resolve
 from tunery.trainer_jobs.checkpoints import service as checkpoints
 from tunery.trainer_jobs.jobs.references import users_of
 from tunery.trainer_jobs.jobs.tables import JobRow
@@ -19,11 +19,15 @@ def delete_model(platform: Platform, tenant_id: str, name: str) -> Deleted:
         if find_alias(session, tenant_id, name):
             raise ApiError(400, f"{name} is an alias. To delete the name, use DELETE /v1/aliases/{name}.", "model")
         trainer_and_step = split_model(name)
-        if trainer_and_step and not trainer_and_step[1]:  # the name is a trainer's, and names no checkpoint
+        if trainer_and_step and trainer_and_step[1] is None:
             raise ApiError(
                 400, f"{name} is a trainer. Delete the trainer itself, or name one of its checkpoints.", "model"
             )
         target = resolve(session, tenant_id, name)
+        trainer = trainer_and_step and find_trainer(session, tenant_id, trainer_and_step[0])
+        if trainer and not (target.adapter and target.adapter.job_id == trainer.job_id):
+            message = f"{name} is {target.name}, which the trainer started from, and is not one of its checkpoints."
+            raise ApiError(400, message, "model")
         if deployment := target.deployment:
             raise ApiError(400, f"{name} is a deployment. Use DELETE /v1/deployments/{deployment.id}.", "model")
         adapter = target.adapter
