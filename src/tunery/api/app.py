@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from importlib.metadata import version
+from typing import Any
 
 from fastapi import FastAPI
 from fastapi.responses import PlainTextResponse
@@ -16,7 +17,6 @@ from sqlalchemy import text
 
 from tunery import console
 from tunery.accounts.webhooks import reconciler as webhook_reconciler
-from tunery.accounts.webhooks.tables import WebhookRow
 from tunery.api import errors, monitoring
 from tunery.api.guard import Guard
 from tunery.api.routes import admin, admin_billing, attempts
@@ -29,7 +29,7 @@ from tunery.billing.stripe.tables import CustomerRow, NoticeRow
 from tunery.continuous import reconciler as schedule_reconciler
 from tunery.continuous.tables import ScheduleRow
 from tunery.core.cache import BriefCache
-from tunery.core.leases import POLL_SECONDS, Row, reconciler, repeating
+from tunery.core.leases import Row, reconciler, repeating
 from tunery.core.platform import Platform
 from tunery.evaluations import reconciler as evaluation_reconciler
 from tunery.evaluations.promotions import reconciler as promotion_reconciler
@@ -117,12 +117,11 @@ def _start_reconcilers(platform: Platform) -> ExitStack:
     if not platform.settings.reconcile:
         return stack
     stack.callback(platform.compute.close)
-    stack.enter_context(repeating("cleanup", partial(cleanup.run_chores, platform)))
+    for chore in cleanup.CHORES:  # each has a thread, so that deleting much of one tenant's data holds up no other
+        stack.enter_context(repeating(chore.__name__, partial(cleanup.run_chores, platform, [chore])))
 
-    def reconcile(
-        table: type[Row], step: Callable[..., float | None], *args: object, poll: float = POLL_SECONDS
-    ) -> None:
-        stack.enter_context(reconciler(platform.db, table, partial(step, platform, *args), poll))
+    def reconcile(table: type[Row], step: Callable[..., float | None], *args: object, **options: Any) -> None:
+        stack.enter_context(reconciler(platform.db, table, partial(step, platform, *args), **options))
 
     reconcile(JobRow, job_reconciler.step)
     reconcile(PoolRow, pool_reconciler.step)
@@ -131,11 +130,11 @@ def _start_reconcilers(platform: Platform) -> ExitStack:
     reconcile(EvaluationRow, evaluation_reconciler.step)
     reconcile(PromotionRow, promotion_reconciler.step)
     reconcile(ScheduleRow, schedule_reconciler.step, poll=0.5)
-    for _ in range(webhook_reconciler.SENDERS):
-        reconcile(WebhookRow, webhook_reconciler.step, poll=1)
+    stack.enter_context(webhook_reconciler.sending(platform))
     if platform.settings.stripe_key:
-        reconcile(CustomerRow, export.step, poll=1)
-        reconcile(NoticeRow, inbox.step, poll=1)
+        # Stripe limits the rate of requests, so each of these takes one step at a time.
+        reconcile(CustomerRow, export.step, poll=1, threads=1)
+        reconcile(NoticeRow, inbox.step, poll=1, threads=1)
     return stack
 
 

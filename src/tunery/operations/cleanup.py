@@ -1,6 +1,7 @@
 """The chores that every server repeats in the background: the periodic work that belongs to no one row's reconciler."""
 
 import logging
+from collections.abc import Callable, Sequence
 
 from sqlmodel import col, select
 
@@ -16,9 +17,9 @@ log = logging.getLogger(__name__)
 INTERVAL_SECONDS = 10.0
 
 
-def run_chores(platform: Platform) -> float:
-    """Run each chore once, and return the seconds until the next round. A chore that fails does not stop the others."""
-    for chore in (purge_deleted, stop_orphans, meter_storage, send_spending_alerts, traffic.expire):
+def run_chores(platform: Platform, chores: Sequence[Callable[[Platform], None]] | None = None) -> float:
+    """Run these chores, or all, and return the seconds until the next round. One that fails does not stop the rest."""
+    for chore in chores or CHORES:
         try:
             chore(platform)
         except Exception:
@@ -40,3 +41,6 @@ def stop_orphans(platform: Platform) -> None:
     for name in workloads - live_attempts:
         log.warning("Stopping %s, which no attempt owns", name)
         platform.compute.stop(name)
+
+
+CHORES = (purge_deleted, stop_orphans, meter_storage, send_spending_alerts, traffic.expire)

@@ -112,7 +112,15 @@ def test_the_quota_counts_each_deployments_maximum(stage, client, model):
     same = [client.post("/v1/deployments", json={"model": model}, headers={"Idempotency-Key": "k"}) for _ in range(2)]
     assert same[0].json()["id"] == same[1].json()["id"]
     tenants.change_tenant(stage.platform, "acme", TenantChanges(dedicated_replicas=3))
-    assert state(client, create(stage, client, model))["status"] == "queued"  # two merges run at a time
+    assert state(client, create(stage, client, model))["status"] == "queued"  # a tenant merges one at a time
+
+
+def test_one_tenant_cannot_take_every_merge(stage, client, model):
+    assert [state(client, create(stage, client, model))["status"] for _ in range(2)] == ["merging", "queued"]
+    for status in ("merging", "queued"):  # two merges run at a time in all
+        other = stage.tenant()
+        stage.finish(job_id := stage.admit(stage.submit(other)))
+        assert state(other, create(stage, other, stage.job(job_id).fine_tuned_model))["status"] == status
 
 
 def test_a_merge_that_keeps_crashing_fails_and_frees_its_quota(stage, client, model):

@@ -1,11 +1,14 @@
 """Sends webhooks' queued events, with retries.
 
-Each step sends one event, so that a slow receiver cannot keep a sending thread from the other webhooks.
+Each step sends one event, so that a slow receiver cannot keep a sending thread from the other webhooks. A tenant
+gets only a few of the threads, so its slow receivers delay no other tenant's events.
 """
 
 import asyncio
 import time
+from contextlib import AbstractContextManager
 from datetime import UTC, datetime
+from functools import partial
 
 import aiohttp
 from cryptography.fernet import InvalidToken
@@ -19,14 +22,20 @@ from tunery.accounts.webhooks.tables import DeliveryRow, WebhookRow
 from tunery.core import destinations
 from tunery.core.encryption import cipher
 from tunery.core.errors import ApiError
-from tunery.core.leases import Lease
+from tunery.core.leases import Lease, reconciler
 from tunery.core.platform import Platform
 from tunery.core.settings import DAY, HOUR, Settings
 
-SENDERS = 4  # how many of these reconcilers a server runs
+SENDERS = 64  # the most events that one server sends at once
+SENDERS_PER_TENANT = 4
 TIMEOUT_SECONDS = 10  # shorter than a lease, so that no other server sends the same event meanwhile
 RETRY_SECONDS = (5, 30, 120, 600, 1800, 2 * HOUR, 5 * HOUR, 10 * HOUR, DAY, DAY)
 KEPT_SECONDS = 30 * DAY  # how long a finished delivery stays listed
+
+
+def sending(platform: Platform) -> AbstractContextManager[None]:
+    """Send queued events in the background for as long as the context is open."""
+    return reconciler(platform.db, WebhookRow, partial(step, platform), threads=SENDERS, per_owner=SENDERS_PER_TENANT)
 
 
 def step(platform: Platform, lease: Lease[WebhookRow]) -> float | None:

@@ -3,8 +3,7 @@
 A deployment's status goes from `queued` through `merging` and `starting` to `ready`, or ends as `failed`.
 """
 
-from sqlalchemy import func
-from sqlmodel import Session, col, select
+from sqlmodel import Session, select
 
 from tunery.core import attempts
 from tunery.core.attempts import Ending
@@ -18,7 +17,7 @@ from tunery.serving.deployments.workload import delete_weights, fail, start_pool
 from tunery.serving.pools.tables import MAX_FAILURES, PoolRow
 
 WATCH_SECONDS = 0.5
-MAX_MERGES = 2  # at a time, over all tenants
+MAX_MERGES = 2  # at a time, over all tenants; each tenant runs one at a time
 
 
 def step(platform: Platform, merge: WorkloadKind[DeploymentRow], lease: Lease[DeploymentRow]) -> float | None:
@@ -40,11 +39,12 @@ def _begin(session: Session, row: DeploymentRow) -> float:
     """Start the merge when there is room for it. A deployment of a base model has nothing to merge."""
     if not row.adapter_id:
         start_pool(session, row)
-    elif session.exec(select(func.count()).where(col(DeploymentRow.status) == "merging")).one() >= MAX_MERGES:
+        return 0
+    busy_tenants = session.exec(select(DeploymentRow.tenant_id).filter_by(status="merging")).all()
+    if row.tenant_id in busy_tenants or len(busy_tenants) >= MAX_MERGES:
         return 2 * WATCH_SECONDS
-    else:
-        row.status = "merging"
-        attempts.begin(session, "merge", row.id, row.tenant_id)
+    row.status = "merging"
+    attempts.begin(session, "merge", row.id, row.tenant_id)
     return 0
 
 
