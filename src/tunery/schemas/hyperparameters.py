@@ -13,7 +13,9 @@ MAX_SCORE = 1e9
 MAX_GROUP_SIZE = 64
 MAX_STEPS = 100_000
 Recipe = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo"]
-Alarm = Literal["reward_hacking", "same_answer", "length_drift", "truncation", "no_variance", "grader_errors"]
+Alarm = Literal[
+    "reward_hacking", "collapse", "same_answer", "length_drift", "truncation", "no_variance", "grader_errors"
+]
 
 # The hyperparameters whose defaults depend on the recipe.
 RECIPE_SETTINGS = ("sampling_rounds", "overlong_tokens", "updates_per_step")

@@ -14,6 +14,8 @@ from tunery.schemas.tasks import MAX_TASKS, Task
 from tunery.schemas.usage import Micros
 
 FINISHED = ("succeeded", "failed", "cancelled")
+# An event with this key in its `data` withdraws the earlier events whose `data["step"]` is that step or a later one.
+DISCARDED_FROM = "discarded_from_step"
 MAX_METADATA_PAIRS = 16
 MAX_ERROR_CHARACTERS = 10_000  # a longer error message is cut short when it is stored
 MethodType = Literal["reinforcement", "supervised"]
@@ -210,7 +212,13 @@ class Job(Output, JobOptions):
     user_provided_suffix: str | None
     metadata: dict[str, str] | None
     trained_tokens: int | None
-    best_model: str | None = Field(None, description="The checkpoint that did best in validation.")
+    best_model: str | None = Field(
+        None, description="The checkpoint that did best in validation, or the starting model if it did better than all."
+    )
+    beat_start: bool | None = Field(
+        None,
+        description="Whether a checkpoint did better in validation than the starting model. Null if that is not known.",
+    )
     paused_for: str | None = Field(
         None,
         description="The reason for a pause: request, review, budget, monthly_cap, payment, idle, or an alarm's kind.",

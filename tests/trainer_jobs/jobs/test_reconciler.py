@@ -54,15 +54,17 @@ def test_steps_lost_to_a_crash_are_billed_only_when_run_again(stage, client, job
     assert (stage.job(job).status, billed(client)) == ("succeeded", 100)
 
 
-def test_a_replayed_step_replaces_its_event_in_place(stage, client, job):
+def test_a_repeated_report_replaces_its_event_in_place_and_a_replayed_step_gets_a_new_one(stage, client, job):
     def report(reward):
         event = {"key": "metrics-1", "type": "metrics", "message": "m", "data": {"step": 1, "reward": reward}}
         stage.workload(job).post("events", json=event).raise_for_status()
         return [(e["id"], e["data"]["reward"]) for e in listed(client, job, "events") if e["type"] == "metrics"]
 
     [(event_id, _)] = report(0.1)
-    stage.crash(job)
     assert report(0.2) == [(event_id, 0.2)]
+    stage.crash(job)
+    [(new_id, reward)] = report(0.3)
+    assert new_id != event_id and reward == 0.3
 
 
 def test_a_superseded_attempt_can_do_nothing(stage, job):

@@ -63,12 +63,6 @@ def of_job(session: Session, job: JobRow) -> Sequence[CheckpointRow]:
     return session.exec(query.order_by(col(CheckpointRow.step))).all()
 
 
-def best_model(session: Session, job: JobRow) -> str | None:
-    """Return the model name of the job's best checkpoint, or None if no checkpoint was validated."""
-    best = ranked(of_job(session, job))
-    return session.get_one(AdapterRow, best[0].adapter_id).model if best else None
-
-
 def model_name(job: JobRow) -> str:
     """Return the name of the job's final model. Its checkpoints' names add a step to this name."""
     return tuned_name(catalog.name_of(job.base_model_id), job.tenant_id, job.suffix or "", job.id)
@@ -100,7 +94,7 @@ def register(
         rank=config.r,
         alpha=int(config.lora_alpha),
         size=size,
-        # Training went on during the upload. Tokens that judges used in that time belong to later steps.
+        # The checkpoint is dated when it was saved, since training went on during its upload.
         created_at=time.time() - manifest.later_seconds,
         blob_prefix=prefix,
         thinking=job.hyperparameters.get("thinking", False),

@@ -1,5 +1,8 @@
 """Stores and lists a job's events: the messages and the step metrics that make up its log."""
 
+import time
+from typing import Any
+
 from sqlalchemy import func
 from sqlmodel import Session, select
 
@@ -29,6 +32,29 @@ def record(session: Session, job: JobRow, report: EventReport) -> None:
 def say(session: Session, job: JobRow, message: str, level: Level = "info") -> None:
     """Add a message from the server to the job's events."""
     record(session, job, EventReport(key=new_id("said-"), message=message, level=level))
+
+
+def metrics_of_step(session: Session, job: JobRow, step: int) -> EventRow | None:
+    """Return the event with which the runner ended a step, if it has reported that step."""
+    return session.exec(select(EventRow).filter_by(job_id=job.id, key=f"metrics-{step}")).first()
+
+
+def discard_after(session: Session, job: JobRow, step: int) -> list[dict[str, Any]]:
+    """Delete the events of the steps after `step`, and return their data.
+
+    Each row stays, emptied, because its id may be a client's cursor. It gives up its key, so that a step that is run
+    again gets a new event at the end of the list, where every such client will find it.
+    """
+    kept = metrics_of_step(session, job, step)
+    later = owned(EventRow, job.tenant_id).where(
+        EventRow.job_id == job.id, EventRow.number > (kept.number if kept else 0)
+    )
+    discarded = []
+    for row in session.exec(later).all():
+        if isinstance(row.data.get("step"), int) and row.data["step"] > step:
+            discarded.append(row.data)
+            row.sqlmodel_update({"deleted_at": time.time(), "key": row.id, "message": "", "data": {}})
+    return discarded
 
 
 def list_events(platform: Platform, tenant_id: str, job_id: str, paging: Paging) -> Page[Event]:

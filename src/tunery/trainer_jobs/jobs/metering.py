@@ -12,6 +12,7 @@ from tunery.catalog import service as catalog
 from tunery.core.tables import AttemptRow
 from tunery.schemas.billing import AdjustmentRequest
 from tunery.trainer_jobs.checkpoints import service as checkpoints
+from tunery.trainer_jobs.jobs import events
 from tunery.trainer_jobs.jobs.tables import JobRow
 
 
@@ -35,11 +36,10 @@ def bill_training(session: Session, job: JobRow, attempt: AttemptRow, later_seco
 
 
 def refund_judges(session: Session, job: JobRow, attempt: AttemptRow) -> None:
-    """Refund the judges' tokens since the last checkpoint. They were charged as used, for steps that are now lost."""
-    checkpoint = checkpoints.last_adapter(session, job)
+    """Refund the attempt's judges' tokens for the steps that no checkpoint holds. They were charged as used."""
     tokens_by_rate = select(LedgerRow.rate, func.sum(LedgerRow.quantity)).where(
         LedgerRow.tenant_id == job.tenant_id,
-        LedgerRow.created_at >= max(attempt.created_at, checkpoint.created_at if checkpoint else 0),
+        LedgerRow.created_at >= max(attempt.created_at, _end_of_saved_steps(session, job)),
         LedgerRow.job_id == job.id,
         # With IN instead of LIKE, the database would read all of the tenant's entries for those meters.
         col(LedgerRow.meter).like("%tokens"),
@@ -49,3 +49,15 @@ def refund_judges(session: Session, job: JobRow, attempt: AttemptRow) -> None:
     reason = "Judges' tokens for steps that were lost when training was interrupted"
     request = AdjustmentRequest(amount_micros=-cost // MILLION, reason=reason, job_id=job.id)
     adjustments.record(session, job.tenant_id, f"refund-{attempt.id}", request, job.key_id)
+
+
+def _end_of_saved_steps(session: Session, job: JobRow) -> float:
+    """Return when the last checkpoint's step ended, or 0 if there is no checkpoint.
+
+    A runner reports a step after all of that step's calls to judges, and before any of the next step's. The checkpoint
+    itself may be made much later: a preempted runner saves the step before the one that it drops.
+    """
+    checkpoint = checkpoints.last_adapter(session, job)
+    if not checkpoint:
+        return 0
+    return (events.metrics_of_step(session, job, checkpoint.step or 0) or checkpoint).created_at

@@ -16,7 +16,7 @@ from tunery.core.scope import Paging, get_owned, owned, page
 from tunery.schemas.base import Page
 from tunery.schemas.job_options import JobOptions, pick_options
 from tunery.schemas.jobs import Job, JobError, QueuedJob
-from tunery.trainer_jobs.checkpoints.service import best_model
+from tunery.trainer_jobs.checkpoints.best import best_of
 from tunery.trainer_jobs.jobs import stored_request
 from tunery.trainer_jobs.jobs.references import UNFINISHED
 from tunery.trainer_jobs.jobs.tables import JobMetadataRow, JobRow
@@ -73,6 +73,7 @@ def request_cancel(platform: Platform, tenant_id: str, job_id: str) -> None:
 def describe(session: Session, job: JobRow) -> Job:
     """Return the job as the API shows it."""
     pairs = session.exec(select(JobMetadataRow).where(JobMetadataRow.job_id == job.id))
+    best = best_of(session, job)
     return Job(
         id=job.id,
         created_at=int(job.created_at),
@@ -93,7 +94,8 @@ def describe(session: Session, job: JobRow) -> Job:
         user_provided_suffix=job.suffix,
         metadata={pair.key: pair.value for pair in pairs} or None,
         trained_tokens=job.trained_tokens,
-        best_model=best_model(session, job),
+        best_model=best.model,
+        beat_start=best.beat_start,
         paused_for=None if job.finished_at else job.paused_for,
         grader_version=job.grader_version,
         forked_from=job.forked_from,

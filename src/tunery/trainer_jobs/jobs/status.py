@@ -5,7 +5,7 @@
 
 import time
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 from sqlmodel import Session
 
@@ -14,6 +14,7 @@ from tunery.schemas.attempts import AttemptKind
 from tunery.schemas.jobs import FINISHED, Level
 from tunery.schemas.webhooks import EventType
 from tunery.trainer_jobs.checkpoints import service as checkpoints
+from tunery.trainer_jobs.checkpoints.best import best_of, starting_model
 from tunery.trainer_jobs.jobs import events, queue
 from tunery.trainer_jobs.jobs.references import set_holds
 from tunery.trainer_jobs.jobs.tables import JobRow
@@ -37,7 +38,7 @@ def apply_transition(session: Session, job: JobRow, transition: Transition) -> N
             steps.fail_pending(session, job, transition.message)
         # Once it has passed admission, which sets `total_steps`, a trainer outlives a step that fails.
         if transition.error and job.total_steps:
-            job.paused_for = "idle"
+            job.paused_for = "request" if job.paused_for == "request" else "idle"
             job.failures = 0
             transition = replace(paused(job, job.step), warning=f"A step failed. {transition.message}")
     job.status = transition.status
@@ -62,7 +63,22 @@ def apply_transition(session: Session, job: JobRow, transition: Transition) -> N
     if transition.warning:
         events.say(session, job, transition.warning, "warn")
     if job.status in HALTED:
-        event_type = cast(EventType, f"fine_tuning.job.{job.status}")
-        paused_for = {"paused_for": job.paused_for} if job.status == "paused" else {}
-        webhooks.emit(session, job.tenant_id, event_type, {"id": job.id, "step": job.step, **paused_for})
+        _announce_halt(session, job)
     checkpoints.request_file_cleanup(job)
+
+
+def _announce_halt(session: Session, job: JobRow) -> None:
+    """Send the webhook for a job that has paused or ended, and warn if it ended no better than it started."""
+    details: dict[str, Any] = {"id": job.id, "step": job.step}
+    best = best_of(session, job)
+    if job.status == "paused":
+        details["paused_for"] = job.paused_for
+    if best.model:
+        details |= {"best_model": best.model, "beat_start": best.beat_start}
+    if job.status == "succeeded" and best.beat_start is False:
+        message = (
+            f"No checkpoint beat the model that the job started from: {best.comparison}. "
+            f"Keep using {starting_model(session, job)}, unless an evaluation shows otherwise."
+        )
+        events.say(session, job, message, "warn")
+    webhooks.emit(session, job.tenant_id, cast(EventType, f"fine_tuning.job.{job.status}"), details)

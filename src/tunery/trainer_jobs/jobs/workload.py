@@ -24,6 +24,7 @@ from tunery.schemas.attempts import CHECKPOINT_FILES, EventReport, HeartbeatRepl
 from tunery.schemas.datasets import Dataset
 from tunery.schemas.graders import singles
 from tunery.schemas.job_options import JobOptions, ReinforcementOptions, pick_options
+from tunery.schemas.jobs import FINISHED
 from tunery.schemas.models import ADAPTER_FILES
 from tunery.schemas.rollouts import GroupReports
 from tunery.serving.adapters.tables import AdapterRow
@@ -32,6 +33,7 @@ from tunery.trainer_jobs.checkpoints import service as checkpoints
 from tunery.trainer_jobs.estimates import service as estimates
 from tunery.trainer_jobs.jobs import events, stored_request, tasks
 from tunery.trainer_jobs.jobs.metering import bill_training, refund_judges
+from tunery.trainer_jobs.jobs.rewinding import rewind
 from tunery.trainer_jobs.jobs.status import apply_transition
 from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.trainer_jobs.jobs.transitions import after_attempt
@@ -150,7 +152,9 @@ def _record_event(platform: Platform, session: Session, job: JobRow, attempt: At
 
 
 def _record_rollouts(platform: Platform, session: Session, job: JobRow, reports: GroupReports) -> None:
-    rollouts.store(session, job, reports.groups, platform.settings.rollout_megabytes * 2**20)
+    attempt = attempts.current(session, job.id)
+    assert attempt  # only a live attempt may write
+    rollouts.store(session, job, attempt.id, reports.groups, platform.settings.rollout_megabytes * 2**20)
 
 
 def _on_end(platform: Platform, lease: Lease[JobRow], attempt: AttemptRow, ending: Ending) -> None:
@@ -158,12 +162,15 @@ def _on_end(platform: Platform, lease: Lease[JobRow], attempt: AttemptRow, endin
     with attempts.closing(lease, attempt, ending) as (session, job, attempt):
         checkpoint_step = checkpoints.committed_step(session, job)
         transition = after_attempt(job, attempt, ending, checkpoint_step, platform.settings.max_retries)
+        goes_on = transition.status not in FINISHED
         if transition.billed:
             bill_training(session, job, attempt)
-        elif transition.status != "succeeded":
+        if goes_on or (transition.error and not transition.billed):
             refund_judges(session, job, attempt)
+        # A trainer goes on even after a failure, and its step counts only once its checkpoint is committed.
+        if goes_on or job.method == "external":
+            rewind(session, job, checkpoint_step, attempt.id)
         if transition.retry:
-            job.step = checkpoint_step
             job.failures += ending.reason != "interrupted"
         apply_transition(session, job, transition)
         if transition.total_steps:

@@ -16,6 +16,7 @@ from tunery.schemas.hyperparameters import Alarm
 WINDOW = 5  # the number of steps that are averaged to stand for the start of a run, or for its present state
 MAX_VALIDATIONS = 200
 SAME_ANSWER_SHARE = 0.9
+COLLAPSE_SHARE = 0.25  # the share of its validation reward that a model must lose to count as collapsed
 
 
 class Step(BaseModel, allow_inf_nan=False):
@@ -57,11 +58,15 @@ class History(BaseModel):
     highest_reward: float | None = None  # of any one answer
     raised: list[str] = []  # the alarms that have been raised already
 
+    def forget_from(self, step: int) -> None:
+        """Remove the records of this step and of all later steps."""
+        self.first = [earlier for earlier in self.first if earlier.step < step]
+        self.recent = [earlier for earlier in self.recent if earlier.step < step]
+        self.validations = [earlier for earlier in self.validations if earlier.step < step]
+
     def add(self, step: Step) -> None:
         """Record a step. A step that is run again replaces its earlier record and those of all later steps."""
-        self.first = [earlier for earlier in self.first if earlier.step < step.step]
-        self.recent = [earlier for earlier in self.recent if earlier.step < step.step]
-        self.validations = [earlier for earlier in self.validations if earlier.step < step.step]
+        self.forget_from(step.step)
         if step.train_samples:
             self.first = [*self.first, step][:WINDOW]
             self.recent = [*self.recent, step][-2 * WINDOW :]
@@ -103,17 +108,50 @@ def _rose(before: float | None, after: float | None) -> bool:
     return before is not None and after is not None and after - before > 0.05 * max(abs(before), abs(after))
 
 
-def _reward_hacking(history: History, step: Step, is_last: bool) -> str | None:
-    """Warn if, since some earlier validation, the reward has risen while the evaluation score has fallen.
+def _better_validations(history: History, step: Step) -> list[Validation]:
+    """Return the earlier validations from which this step's evaluation score has fallen, highest score first.
 
     The fall must exceed two standard errors, so that a small or noisy validation file raises no false alarm.
     """
     if step.full_valid_evaluation_score is None:
-        return None
+        return []
     *earlier, now = history.validations
-    for then in sorted(earlier, key=lambda validation: -validation.score):
-        if then.score - now.score <= max(2 * math.hypot(then.stderr, now.stderr), 0.1 * abs(then.score)):
-            continue
+    return [
+        then
+        for then in sorted(earlier, key=lambda validation: -validation.score)
+        if then.score - now.score > max(2 * math.hypot(then.stderr, now.stderr), 0.1 * abs(then.score))
+    ]
+
+
+def _collapse(history: History, step: Step, is_last: bool) -> str | None:
+    """Warn if the validation reward has fallen along with the evaluation score, so the model is worse by both.
+
+    If the reward is still above that of some validation with a better score, the model is gaming the grader instead.
+    """
+    better = _better_validations(history, step)
+    reward = step.full_valid_mean_reward
+    if reward is None or any(_rose(then.reward, reward) for then in better):
+        return None
+    for then in better:
+        if then.reward is not None and then.reward - reward > COLLAPSE_SHARE * abs(then.reward):
+            return (
+                "The model has got worse by both graders. "
+                f"Since step {then.step} the validation reward fell from {then.reward:.3g} to {reward:.3g}, "
+                f"and the evaluation grader's score from {then.score:.3g} to {step.full_valid_evaluation_score:.3g}. "
+                "Fork the job from a step before the fall, with a lower learning_rate or a higher kl_coef."
+            )
+    return None
+
+
+def _reward_hacking(history: History, step: Step, is_last: bool) -> str | None:
+    """Warn if, since some earlier validation, the reward has risen while the evaluation score has fallen.
+
+    The training reward lags behind a collapse, so its rise counts only if there is no collapse.
+    """
+    if _collapse(history, step, is_last):
+        return None
+    for then in _better_validations(history, step):
+        now = history.validations[-1]
         # The validation before step 1 has no training reward, so the first two steps stand in for it.
         train_reward = _mean_reward(history.first[:2]) if then.train_reward is None else then.train_reward
         for split, before, after in [
@@ -206,6 +244,7 @@ def _grader_errors(history: History, step: Step, is_last: bool) -> str | None:
 # Each rule takes the history, the step that was just added to it, and whether that step is the job's last.
 RULES: dict[Alarm, Callable[[History, Step, bool], str | None]] = {
     "reward_hacking": _reward_hacking,
+    "collapse": _collapse,
     "same_answer": _same_answer,
     "length_drift": _length_drift,
     "truncation": _truncation,

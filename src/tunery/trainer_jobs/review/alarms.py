@@ -43,6 +43,28 @@ def observe(session: Session, job: JobRow, metrics: dict[str, Any]) -> None:
     job.history = histories
 
 
+def withdraw(job: JobRow, step: int, withdrawn: Sequence[dict[str, Any]]) -> None:
+    """Make the histories forget the steps after `step`, and the alarms that those steps raised.
+
+    `withdrawn` is the data of those alarms' events. A pause that one of them asked for is called off. If the trouble
+    comes back when the steps are run again, the alarm is raised again.
+    """
+
+    def rewound(task: str | None, stored_history: dict[str, Any]) -> dict[str, Any]:
+        history = History(**stored_history)
+        history.forget_from(step + 1)
+        gone = [data["alarm"] for data in withdrawn if data.get("task") == task]
+        history.raised = [alarm for alarm in history.raised if alarm not in gone]
+        return history.model_dump()
+
+    if job.history and job.tasks:
+        job.history = {task: rewound(task, history) for task, history in job.history.items()}
+    elif job.history:
+        job.history = rewound(None, job.history)
+    if job.paused_for in [data["alarm"] for data in withdrawn]:
+        job.paused_for = None
+
+
 def clear_history(job: JobRow, task: str) -> None:
     """Clear the history of a task whose grader is being replaced, since old scores say nothing about a new grader.
 
@@ -73,7 +95,7 @@ def _observe_task(
             message = f"In the task {task}: {message}"
             details["task"] = task
         same_in_validation = alarm == "same_answer" and (step.valid_same_answer_share or 0) >= SAME_ANSWER_SHARE
-        shows_in_validation = same_in_validation or alarm == "reward_hacking"
+        shows_in_validation = same_in_validation or alarm in ("reward_hacking", "collapse")
         filters = RolloutFilter(step=step.step, split="validation" if shows_in_validation else "training", task=task)
         candidates = rollouts.describe(session, session.exec(rollouts.matching(job, filters).limit(1000)).all())
         examples = [_excerpt(rollout) for rollout in _best_examples(alarm, candidates, history)]
@@ -95,6 +117,7 @@ def _best_examples(alarm: Alarm, candidates: Sequence[Rollout], history: History
     grew = history.first and history.recent[-1].completion_tokens_mean > history.first[0].completion_tokens_mean
     sort_keys: dict[Alarm, Callable[[Rollout], Any]] = {
         "reward_hacking": lambda rollout: (rollout.score or 0) - (rollout.evaluation_score or 0),
+        "collapse": lambda rollout: -(rollout.score or 0),
         "same_answer": lambda rollout: answer_counts[rollout.answer],
         "length_drift": lambda rollout: rollout.tokens if grew else -rollout.tokens,
         "truncation": lambda rollout: rollout.finish_reason == "length",

@@ -6,7 +6,6 @@ from pydantic import ValidationError
 from sqlmodel import Session
 
 from tunery.accounts.callers import Caller
-from tunery.catalog import service as catalog
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.scope import get_owned
@@ -15,6 +14,7 @@ from tunery.schemas.hyperparameters import RECIPE_SETTINGS, Hyperparameters, rec
 from tunery.schemas.jobs import ForkRequest, Job
 from tunery.serving.adapters.tables import AdapterRow
 from tunery.trainer_jobs.checkpoints import service as checkpoints
+from tunery.trainer_jobs.checkpoints.best import starting_model
 from tunery.trainer_jobs.jobs import creation, stored_request, tasks
 from tunery.trainer_jobs.jobs.service import describe
 from tunery.trainer_jobs.jobs.tables import JobRow
@@ -68,9 +68,8 @@ def _hyperparameters(job: JobRow, step: int, changes: dict[str, Any]) -> dict[st
 
 def _starting_point(session: Session, job: JobRow, step: int | None) -> tuple[int, str]:
     """Return the step to fork from, by default the last checkpoint's, and the name of the model at that step."""
-    start = session.get_one(AdapterRow, job.start_adapter_id).model if job.start_adapter_id else None
     models = {row.step: session.get_one(AdapterRow, row.adapter_id).model for row in checkpoints.of_job(session, job)}
-    models[0] = start or catalog.name_of(job.base_model_id)
+    models[0] = starting_model(session, job)
     step = max(models) if step is None else step
     if step not in models:
         kept = ", ".join(map(str, sorted(models)))

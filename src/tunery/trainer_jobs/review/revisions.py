@@ -20,9 +20,18 @@ from tunery.trainer_jobs.review.tables import FormerGraderRow
 
 
 def request_pause(platform: Platform, tenant_id: str, job_id: str) -> None:
+    """Pause the job until it is resumed.
+
+    The request replaces a reason that could lapse by itself: any of a trainer's, which its next step clears, and an
+    alarm's before the job has stopped, which a crash can withdraw.
+    """
     with platform.db.write() as session:
         job = _unfinished(session, tenant_id, job_id, "pause")
-        job.paused_for = job.paused_for or "request"
+        if job.status == "paused" and job.paused_for:
+            if job.method != "external" or job.paused_for == "request":
+                return
+            events.say(session, job, "The trainer is paused, and takes no step until it is resumed.")
+        job.paused_for = "request"
         wake(job)
 
 

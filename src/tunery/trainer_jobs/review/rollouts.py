@@ -21,9 +21,10 @@ from tunery.core.scope import Paging, get_owned, owned, page
 from tunery.core.settings import DAY
 from tunery.datasets.export import csv_lines
 from tunery.datasets.rows import Row
+from tunery.schemas.attempts import EventReport
 from tunery.schemas.base import Page
 from tunery.schemas.rollouts import GroupReport, Rollout, RolloutFilter
-from tunery.trainer_jobs.jobs import tasks
+from tunery.trainer_jobs.jobs import events, tasks
 from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.trainer_jobs.review.tables import GroupRow, RolloutRow
 
@@ -46,12 +47,13 @@ _CSV_COLUMNS = (
 )
 
 
-def store(session: Session, job: JobRow, reports: Sequence[GroupReport], limit_bytes: float) -> None:
-    """Store the reported groups, removing the job's oldest steps if needed. A group that cannot fit is dropped.
+def store(session: Session, job: JobRow, attempt_id: str, reports: Sequence[GroupReport], limit_bytes: float) -> None:
+    """Store the reported groups, removing the job's oldest steps if needed. An event tells of any that cannot fit.
 
-    Ids are derived from the step, so a step that is run again after a crash replaces its earlier rollouts.
+    Ids are derived from the attempt and the step. A repeated report therefore replaces its rollouts, while a step that
+    is run again gets new ids, so that a mark on a discarded rollout is not taken for a mark on its successor.
     """
-    groups = {_group_id(job, report): report for report in reports}
+    groups = {_group_id(attempt_id, report): report for report in reports}
     _remove_groups(session, job, col(GroupRow.id).in_(groups))
     for report in reports:
         # A step's first group clears the whole step, because an earlier run of it may have had more groups.
@@ -63,6 +65,7 @@ def store(session: Session, job: JobRow, reports: Sequence[GroupReport], limit_b
     for group_id, report in groups.items():
         size = len(report.model_dump_json().encode()) + _ROW_BYTES * (1 + len(report.samples))
         if not _make_room(session, job, limit_bytes - size, report.step):
+            _warn_of_dropped_group(session, job, report.step, limit_bytes)
             continue
         job.rollout_bytes += size
         fields = report.model_dump(include={"step", "line", "item", "task"}, exclude_defaults=True)
@@ -82,6 +85,11 @@ def store(session: Session, job: JobRow, reports: Sequence[GroupReport], limit_b
         ]
     session.flush()  # the groups must be inserted before the rollouts that refer to them
     session.add_all(rollouts)
+
+
+def remove_after(session: Session, job: JobRow, step: int) -> None:
+    """Remove the rollouts of the steps after `step`."""
+    _remove_groups(session, job, GroupRow.job_id == job.id, GroupRow.step > step)
 
 
 def expire(platform: Platform, lease: Lease[JobRow]) -> float | None:
@@ -208,8 +216,18 @@ def describe(session: Session, rows: Sequence[RolloutRow]) -> list[Rollout]:
     ]
 
 
-def _group_id(job: JobRow, report: GroupReport) -> str:
-    return "group-" + digest(f"{job.id} {report.step} {report.split} {report.place}")[:24]
+def _group_id(attempt_id: str, report: GroupReport) -> str:
+    return "group-" + digest(f"{attempt_id} {report.step} {report.split} {report.place}")[:24]
+
+
+def _warn_of_dropped_group(session: Session, job: JobRow, step: int, limit_bytes: float) -> None:
+    """Record that a group was not stored. The job has one such event, which names the latest step."""
+    message = (
+        f"Some rollouts are not stored, most recently at step {step}, because that step's alone exceed the job's "
+        f"{limit_bytes / 2**20:g} MB. Training is not affected. To keep them all, lower batch_size or group_size, "
+        "or ask the operator to raise TUNERY_ROLLOUT_MEGABYTES."
+    )
+    events.record(session, job, EventReport(key="rollouts-not-stored", level="warn", message=message))
 
 
 def _make_room(session: Session, job: JobRow, target_bytes: float, step: int) -> bool:

@@ -1,0 +1,78 @@
+"""Chooses a job's best model: its best checkpoint, or the model that it started from if that did better."""
+
+from dataclasses import dataclass
+
+from sqlmodel import Session
+
+from tunery.catalog import service as catalog
+from tunery.serving.adapters.tables import AdapterRow
+from tunery.trainer_jobs.checkpoints import service as checkpoints
+from tunery.trainer_jobs.checkpoints.tables import CheckpointRow
+from tunery.trainer_jobs.jobs import events
+from tunery.trainer_jobs.jobs.tables import JobRow
+
+# The metrics that can decide between two models, in order of precedence, each with its name in a message.
+_MEASURES = {
+    "full_valid_evaluation_score": "evaluation score",
+    "full_valid_mean_reward": "validation reward",
+    checkpoints.VALIDATION_LOSS: "validation loss",
+}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The best checkpoint's result in validation, beside that of the job's starting model at step 0."""
+
+    metric: str
+    start: float
+    checkpoint: float
+
+    @property
+    def gain(self) -> float:
+        """How much better the checkpoint did. It is negative if the checkpoint did worse."""
+        rise = self.checkpoint - self.start
+        return -rise if self.metric == checkpoints.VALIDATION_LOSS else rise
+
+    def __str__(self) -> str:
+        return f"the {_MEASURES[self.metric]} was {self.start:.3g} at step 0, and at best {self.checkpoint:.3g} since"
+
+
+@dataclass(frozen=True)
+class Best:
+    """A job's best model, if any checkpoint was validated, and the comparison with the start, if one is possible."""
+
+    model: str | None = None
+    comparison: Comparison | None = None
+
+    @property
+    def beat_start(self) -> bool | None:
+        return self.comparison.gain > 0 if self.comparison else None
+
+
+def best_of(session: Session, job: JobRow) -> Best:
+    """Return the job's best model. A checkpoint that only equals the start is named, but has not beaten the start."""
+    ranked = checkpoints.ranked(checkpoints.of_job(session, job))
+    if not ranked:
+        return Best()
+    comparison = _compare_with_start(session, job, ranked[0])
+    if comparison and comparison.gain < 0:
+        return Best(starting_model(session, job), comparison)
+    return Best(session.get_one(AdapterRow, ranked[0].adapter_id).model, comparison)
+
+
+def starting_model(session: Session, job: JobRow) -> str:
+    """Return the name of the model at step 0. `job.model` would not do, since it may be an alias that has moved."""
+    if job.start_adapter_id:
+        return session.get_one(AdapterRow, job.start_adapter_id).model
+    return catalog.name_of(job.base_model_id)
+
+
+def _compare_with_start(session: Session, job: JobRow, checkpoint: CheckpointRow) -> Comparison | None:
+    """Compare by the metric that ranked the checkpoint. Rewards from two versions of the grader cannot be compared."""
+    start = events.metrics_of_step(session, job, 0)
+    metric = next(name for name in _MEASURES if name in checkpoint.metrics)
+    if not start or not isinstance(start.data.get(metric), int | float):
+        return None
+    if metric == "full_valid_mean_reward" and start.data.get("grader_version", 1) != checkpoint.grader_version:
+        return None
+    return Comparison(metric, start.data[metric], checkpoint.metrics[metric])
