@@ -18,6 +18,7 @@ from tunery.core.cache import BriefCache
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
+from tunery.serving.gateway.adapter_loads import AdapterLoads
 from tunery.serving.gateway.balancer import Balancer
 from tunery.serving.models import Target
 from tunery.serving.pools import demand, replicas
@@ -61,6 +62,7 @@ class Upstream:
         self._http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0), timeout=TIMEOUT, cookie_jar=aiohttp.DummyCookieJar()
         )
+        self._adapter_loads = AdapterLoads(self._http)
         self._replicas: BriefCache[list[Replica] | None] = BriefCache()
         self._ready_counts: dict[str, int] = {}  # the replicas that take requests, by pool
         self._in_flight: Counter[str] = Counter()  # the requests in progress, by tenant id or key id
@@ -114,6 +116,7 @@ class Upstream:
         body = {**body, "model": adapter_id or target.base.id}
         timeout = max_wait if wait is None else min(wait, max_wait)
         deadline = time.monotonic() + timeout
+        self._adapter_loads.refuse_if_failing(adapter_id)
         sends = loads = 0
         while sends < MAX_SENDS and loads < MAX_LOADS:
             replica = slot.replica
@@ -126,10 +129,10 @@ class Upstream:
                 )
                 if not (response.ok and body["stream"]):
                     await response.read()
-                if response.status != 404 or not adapter_id:
+                if response.status != 404 or not (target.adapter and adapter_id):
                     return await _require_ok(response)
                 loads += 1  # a 404 means that the engine has not loaded the adapter
-                await self._load_adapter(slot.balancer, replica, adapter_id)
+                await self._adapter_loads.load(slot.balancer, replica, target.adapter)
             except (aiohttp.ClientError, TimeoutError) as error:
                 if not isinstance(error, aiohttp.ClientConnectorError):  # the engine may have received the request
                     sends += 1
@@ -157,17 +160,6 @@ class Upstream:
             state = "keeps failing; the server's log says why" if failing else "is still starting"
             raise _unavailable(f"The engine for {target.base.id} {state}.")
         await asyncio.sleep(min(POLL_SECONDS, remaining))
-
-    async def _load_adapter(self, balancer: Balancer, replica: Replica, adapter_id: str) -> None:
-        url = f"{replica.agent_url}/adapters/{adapter_id}"
-        body = {"idle_seconds": balancer.idle_seconds(replica)}
-        async with self._http.put(url, json=body, headers=_headers(replica)) as response:
-            if response.status == 404:
-                raise ApiError(404, "The model has been deleted.", "model", "model_not_found")
-            if not response.ok:
-                log.error("%s could not be loaded: %s", adapter_id, await response.text())
-                response.raise_for_status()
-            balancer.note_loaded(replica, (await response.json())["loaded"])
 
     async def _report_demand(self, target: Target, balancer: Balancer) -> None:
         """Write the pool's demand to the database at intervals, until it has been reported as zero."""
