@@ -98,6 +98,11 @@ def backup(folder: Path, data_dir: DataDir = None) -> None:
         manifest = back_up(settings, folder)
     files = len(manifest.hashes) - len(manifest.rows)
     say(f"Saved {sum(manifest.rows.values()):,} rows and {files:,} files to {folder}")
+    if manifest.faults:
+        raise TuneryError(
+            f"{manifest.describe_faults()}\nAll else was saved, and this backup can be restored. To mend one of these, "
+            "copy it from the blobs folder of an earlier backup into the blob store, or have its tenant delete it."
+        )
 
 
 def restore(folder: Path, data_dir: DataDir = None) -> None:
@@ -108,6 +113,8 @@ def restore(folder: Path, data_dir: DataDir = None) -> None:
         manifest = backup.restore(settings, folder)
     rows = manifest.rows
     say(f"Restored {rows['tenants']:,} tenant(s), {rows['jobs']:,} job(s) and {rows['ledger']:,} charge(s).")
+    if manifest.faults:
+        say(manifest.describe_faults())
 
 
 def require_extras(*modules: str) -> None:

@@ -7,17 +7,18 @@ import shutil
 import tarfile
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Protocol, cast
 
 CHUNK_BYTES = 1024 * 1024
+PARTIAL = ".partial"  # ends the name of a file that is still being written
 
 
 class BlobStore(Protocol):
-    """Stores files by key. A missing key raises FileNotFoundError.
+    """Stores files by key. Keys are paths made from our own ids, never from a user's text.
 
-    Keys are paths made from our own ids, never from a user's text.
+    A missing key raises `FileNotFoundError`, which the platform's `CheckedBlobStore` turns into an error for users.
     """
 
     def put(self, key: str, content: IO[bytes]) -> None:
@@ -33,6 +34,9 @@ class BlobStore(Protocol):
     def delete(self, key: str) -> None:
         """Delete a blob. A missing key is not an error."""
 
+    def discard_unfinished(self, before: float) -> None:
+        """Discard the parts of the writes that were interrupted before this time. They never show among the keys."""
+
 
 class FolderBlobStore:
     """A `BlobStore` in a local folder, with one file for each key."""
@@ -43,7 +47,7 @@ class FolderBlobStore:
     def put(self, key: str, content: IO[bytes]) -> None:
         path = self._path(key)
         path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+        descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=PARTIAL)
         try:
             with os.fdopen(descriptor, "wb") as file:
                 shutil.copyfileobj(content, file, CHUNK_BYTES)
@@ -65,13 +69,22 @@ class FolderBlobStore:
         return self._path(key).stat().st_size
 
     def keys(self, prefix: str) -> list[str]:
-        paths = (Path(folder, name) for folder, _, names in os.walk(self._path(prefix)) for name in names)
-        return sorted(path.relative_to(self._root).as_posix() for path in paths)
+        return [key for key in self._files(prefix) if not key.endswith(PARTIAL)]
 
     def delete(self, key: str) -> None:
         self._path(key).unlink(missing_ok=True)
         with suppress(OSError):
             self._path(key).parent.rmdir()
+
+    def discard_unfinished(self, before: float) -> None:
+        for name in self._files("tenants/"):
+            with suppress(FileNotFoundError):  # the write has just finished
+                if name.endswith(PARTIAL) and self._path(name).stat().st_mtime < before:
+                    self.delete(name)
+
+    def _files(self, prefix: str) -> list[str]:
+        paths = (Path(folder, name) for folder, _, names in os.walk(self._path(prefix)) for name in names)
+        return sorted(path.relative_to(self._root).as_posix() for path in paths)
 
     def _path(self, key: str) -> Path:
         if key.startswith("/") or ".." in key.split("/"):
@@ -87,16 +100,19 @@ def chunks(content: IO[bytes]) -> Iterator[bytes]:
 
 def tar_of(blobs: BlobStore, prefix: str, names: Sequence[str], modified_at: float) -> Iterator[bytes]:
     """Stream a tar of the named blobs under `prefix`. All are opened first, so deleting them later is harmless."""
-    members = [(name, blobs.size(prefix + name), blobs.open(prefix + name)) for name in names]
+    with ExitStack() as stack:
+        members = [(name, blobs.size(prefix + name), stack.enter_context(blobs.open(prefix + name))) for name in names]
+        opened = stack.pop_all()
 
     def archive() -> Iterator[bytes]:
-        for name, size, content in members:
-            member = tarfile.TarInfo(name)
-            member.size = size
-            member.mtime = int(modified_at)
-            yield member.tobuf()
-            yield from chunks(content)
-            yield bytes(-size % tarfile.BLOCKSIZE)
+        with opened:
+            for name, size, content in members:
+                member = tarfile.TarInfo(name)
+                member.size = size
+                member.mtime = int(modified_at)
+                yield member.tobuf()
+                yield from chunks(content)
+                yield bytes(-size % tarfile.BLOCKSIZE)
         yield bytes(2 * tarfile.BLOCKSIZE)
 
     return archive()

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, TYPE_CHECKING, Any, cast
 
 import boto3
@@ -66,6 +66,20 @@ class S3BlobStore:
         """Delete one blob. There is no batch delete, because that needs a checksum on which stores disagree."""
         with _mapping_errors(key):
             self._s3.delete_object(Bucket=self._bucket, Key=self._prefix + key)
+
+    def discard_unfinished(self, before: float) -> None:
+        """Abort the multipart uploads of tenants' blobs. The rest of the bucket may belong to another program."""
+        with _mapping_errors("tenants/"):
+            pages = self._s3.get_paginator("list_multipart_uploads").paginate(
+                Bucket=self._bucket, Prefix=f"{self._prefix}tenants/"
+            )
+            uploads = [upload for page in pages for upload in page.get("Uploads", [])]
+            for upload in uploads:
+                if upload["Initiated"].timestamp() < before:
+                    with suppress(self._s3.exceptions.NoSuchUpload):  # another server has just aborted it
+                        self._s3.abort_multipart_upload(
+                            Bucket=self._bucket, Key=upload["Key"], UploadId=upload["UploadId"]
+                        )
 
 
 @contextmanager

@@ -50,6 +50,25 @@ class IdempotencyRow(SQLModel, table=True):
     created_at: float = Field(default_factory=lambda: time.time(), index=True)
 
 
+class BlobRow(SQLModel, table=True):
+    """The size and hash of what was written to the blob store under a key. See `core.checked_blobs`.
+
+    A key that was written twice with different content has two rows, since either write may have been the last.
+    """
+
+    __tablename__ = "blobs"
+
+    key: str = Field(primary_key=True)
+    sha256: str = Field(primary_key=True)
+    size: int = Field(sa_type=BigInteger)  # in bytes
+    tenant_id: str | None  # this and the next two are parts of the key
+    kind: str
+    owner_id: str
+    created_at: float = Field(default_factory=lambda: time.time())
+    stored_at: float | None = None  # None until a write has finished
+    damaged_at: float | None = None  # when a large blob was last read and found damaged
+
+
 class AttemptRow(Record, table=True):
     """An attempt: one run of a workload (a process or pod). Its owner is a job, deployment, evaluation or pool."""
 

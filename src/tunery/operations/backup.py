@@ -3,10 +3,13 @@
 A backup holds plain files and JSON Lines, so it can move between SQLite and PostgreSQL, and between a disk and S3.
 """
 
+import errno
 import json
+import logging
 import shutil
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
@@ -20,13 +23,16 @@ from tunery.billing.stripe.batches import note_restore
 from tunery.catalog import service as catalog
 from tunery.core.blobs import BlobStore, FolderBlobStore, content_hash
 from tunery.core.database import Database
-from tunery.core.errors import StartupError
+from tunery.core.errors import OutageError, StartupError
 from tunery.core.settings import Settings
+from tunery.operations.backup_check import BlobFault, find_faults
 from tunery.operations.startup import locked, open_blobs, open_database
-from tunery.schemas.models import ADAPTER_FILES
+
+log = logging.getLogger(__name__)
 
 MANIFEST = "backup.json"
 ROWS_AT_ONCE = 500
+MAX_SNAPSHOTS = 3
 
 
 class Manifest(BaseModel):
@@ -36,12 +42,17 @@ class Manifest(BaseModel):
     revision: str  # of the database's schema
     rows: dict[str, int]  # the count in each table
     hashes: dict[str, str]  # by each file's path in the backup
+    faults: list[BlobFault] = []  # the blobs that were already missing or damaged when the backup was made
+
+    def describe_faults(self) -> str:
+        return "\n".join(["These were missing or damaged when the backup was made:", *map(str, self.faults)])
 
 
 def back_up(settings: Settings, folder: Path) -> Manifest:
     """Copy the database, the blobs and the secret key into an empty folder.
 
     Base models that came from a folder or from S3 are copied too. Those from Hugging Face can be downloaded again.
+    A blob that is missing or damaged stops nothing, and is listed in the manifest's `faults`.
     """
     if folder.exists() and any(folder.iterdir()):
         raise StartupError(f"{folder} is not empty. Choose another folder.")
@@ -51,21 +62,27 @@ def back_up(settings: Settings, folder: Path) -> Manifest:
     tables_folder.mkdir(parents=True)
     folder.chmod(0o700)
     blobs = open_blobs(settings)
-    backup_blobs = FolderBlobStore(folder / "blobs")
-    # Blobs never change, so two passes catch all that the database's snapshot refers to. The first pass gets the blobs
-    # that are deleted just after the snapshot, and the second gets the blobs that were made just before it.
-    _copy_blobs(blobs, backup_blobs)
-    with closing(open_database(settings)) as db:
-        revision, rows = _dump(db, tables_folder)
-    _copy_blobs(blobs, backup_blobs)
-    if missing := set(_needed_blobs(tables_folder)) - set(backup_blobs.keys("tenants/")):
-        raise StartupError(
-            f"{min(missing)} is in the database but not in the blob store. Back up again, to a new folder."
-        )
+    saved = FolderBlobStore(folder / "blobs")
+    rows_of = partial(_rows_if_any, tables_folder)
+    # Blobs never change. The first pass gets those that are deleted just after the database's snapshot, and the second
+    # gets those that were made just before it. One that comes and goes between the passes, as a busy job's checkpoint
+    # can, looks lost. So a fault is believed only once a second snapshot shows it too.
+    _save_blobs(blobs, saved, blobs.keys("tenants/"))
+    hash_of = cache(lambda name: _hash(folder / name))
+    faults: list[BlobFault] = []
+    for _ in range(MAX_SNAPSHOTS):
+        with closing(open_database(settings)) as db:
+            revision, rows = _dump(db, tables_folder)
+        untenanted = [row["key"] for row in rows_of("blobs") if not row["tenant_id"]]
+        _save_blobs(blobs, saved, [*blobs.keys("tenants/"), *untenanted])
+        earlier_faults = faults
+        faults = find_faults(saved, rows_of, lambda key: hash_of(f"blobs/{key}"))
+        if set(faults) <= set(earlier_faults):
+            break
     for name, path in _other_files(settings).items():
         _copy(path, folder / name)
-    hashes = {path.relative_to(folder).as_posix(): _hash(path) for path in sorted(folder.rglob("*")) if path.is_file()}
-    manifest = Manifest(revision=revision, rows=rows, hashes=hashes)
+    names = [path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")) if path.is_file()]
+    manifest = Manifest(revision=revision, rows=rows, hashes={name: hash_of(name) for name in names}, faults=faults)
     (folder / MANIFEST).write_text(manifest.model_dump_json())
     return manifest
 
@@ -90,7 +107,7 @@ def restore(settings: Settings, folder: Path) -> Manifest:
                     "The database is in use, or its schema is newer than the backup's. Restore into an empty one."
                 )
         db.migrate(manifest.revision)
-        _copy_blobs(FolderBlobStore(folder / "blobs"), open_blobs(settings))
+        _restore_blobs(FolderBlobStore(folder / "blobs"), open_blobs(settings))
         for name, path in _other_files(settings).items():
             _copy(folder / name, path)
         _load(db, folder / "tables")
@@ -152,21 +169,29 @@ def _rows(folder: Path, table: str) -> Iterator[dict[str, Any]]:
         yield from map(json.loads, file)
 
 
-def _needed_blobs(folder: Path) -> Iterator[str]:
-    """Yield the key of each blob that the backed-up files and adapters need."""
-    for row in _rows(folder, "files"):
-        if not row["deleted_at"]:
-            yield f"tenants/{row['tenant_id']}/files/{row['id']}/content"
-    for row in _rows(folder, "adapters"):
-        if not row["deleted_at"]:
-            yield from (row["blob_prefix"] + name for name in ADAPTER_FILES)
+def _rows_if_any(folder: Path, table: str) -> Iterable[dict[str, Any]]:
+    """Return a table's rows, or none if the database has an earlier release's schema, without that table."""
+    return _rows(folder, table) if (folder / f"{table}.jsonl").exists() else []
 
 
-def _copy_blobs(source: BlobStore, target: BlobStore) -> None:
-    """Copy the tenants' blobs that the target lacks. A blob that is deleted meanwhile is skipped."""
-    for key in sorted(set(source.keys("tenants/")) - set(target.keys("tenants/"))):
-        with suppress(FileNotFoundError), source.open(key) as content:
-            target.put(key, content)
+def _save_blobs(store: BlobStore, saved: BlobStore, keys: list[str]) -> None:
+    """Copy the blobs that the backup lacks. One that is deleted meanwhile, or cannot be read, is skipped."""
+    for key in sorted(set(keys) - set(saved.keys(""))):
+        try:
+            with store.open(key) as content:
+                saved.put(key, content)
+        except FileNotFoundError:
+            continue
+        except (OSError, OutageError) as error:
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise StartupError("The backup's disk is full. Make room, and back up to a new folder.") from None
+            log.warning("%s could not be copied: %s", key, error)
+
+
+def _restore_blobs(saved: BlobStore, store: BlobStore) -> None:
+    for key in sorted(set(saved.keys("")) - set(store.keys("tenants/"))):
+        with saved.open(key) as content:
+            store.put(key, content)
 
 
 def _other_files(settings: Settings) -> dict[str, Path]:

@@ -6,6 +6,7 @@ The libraries for Kubernetes and S3 are slow to import, so they are imported onl
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -13,12 +14,14 @@ from filelock import FileLock, Timeout
 
 from tunery.catalog import service as catalog
 from tunery.core.blobs import BlobStore, FolderBlobStore
+from tunery.core.checked_blobs import CheckedBlobStore
 from tunery.core.compute.local import LocalCompute
 from tunery.core.compute.types import Compute
 from tunery.core.database import Database
 from tunery.core.errors import StartupError
 from tunery.core.platform import Platform
 from tunery.core.settings import Settings
+from tunery.operations.unhashed_blobs import seems_whole
 
 # Added to the deadline of a Kubernetes Job, so that Kubernetes ends the Job only if no server has timed it out first.
 DEADLINE_SLACK_SECONDS = 3600
@@ -32,9 +35,9 @@ def open_platform(settings: Settings, internal_url: str) -> Iterator[Platform]:
     """
     with locked(settings), closing(open_database(settings)) as db:
         db.migrate()
-        platform = Platform(
-            settings, db, open_blobs(settings), open_compute(settings), settings.internal_url or internal_url
-        )
+        store = open_blobs(settings)
+        blobs = CheckedBlobStore(store, db, partial(seems_whole, store, db))
+        platform = Platform(settings, db, blobs, open_compute(settings), settings.internal_url or internal_url)
         catalog.seed(platform)
         yield platform
 
@@ -57,6 +60,7 @@ def open_database(settings: Settings) -> Database:
 
 
 def open_blobs(settings: Settings) -> BlobStore:
+    """Return the bare store, which checks no hashes."""
     url = settings.blob_url or ""
     if url.startswith("s3://"):
         from tunery.core.s3_blobs import S3BlobStore

@@ -20,13 +20,15 @@ from tunery.api.workloads import KINDS
 from tunery.catalog import downloads
 from tunery.core import attempts
 from tunery.core.blobs import chunks
+from tunery.core.checked_blobs import DamagedBlobError
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
 from tunery.core.workloads.kinds import Spec, WorkloadKind
-from tunery.schemas.attempts import EventReport, Heartbeat, HeartbeatReply, Manifest, Result
+from tunery.schemas.attempts import DATA_DAMAGED, EventReport, Heartbeat, HeartbeatReply, Manifest, Result
 from tunery.schemas.calls import CallBody, CallReply
 from tunery.schemas.evaluations import AnswersReport
+from tunery.schemas.jobs import JobError
 from tunery.schemas.rollouts import GroupReports
 
 router = new_router("/internal/attempts/{attempt_id}", "attempts")
@@ -74,11 +76,23 @@ def get_spec(platform: ThePlatform, attempt: TheAttempt) -> Spec:
 
 @router.get("/inputs/{name:path}")
 def get_input(platform: ThePlatform, attempt: TheAttempt, name: str) -> StreamingResponse:
+    """Stream one of the workload's inputs.
+
+    A damaged input becomes the attempt's result, since no retry can mend it. Only a replica goes on, as it has others
+    to serve.
+    """
     with _reading(platform, attempt) as (kind, session, owner):
         key = kind.input_key(session, owner, name)
     if not key:
         raise ApiError(404, "This attempt has no such input.")
-    return StreamingResponse(chunks(platform.blobs.open(key)), media_type="application/octet-stream")
+    try:
+        content = platform.blobs.open(key)
+    except DamagedBlobError as error:
+        if attempt.kind != "engine":
+            with _writing(platform, attempt) as (kind, session, _, live):
+                kind.record_result(session, live, Result(error=JobError(code=DATA_DAMAGED, message=error.message)))
+        raise
+    return StreamingResponse(chunks(content), media_type="application/octet-stream")
 
 
 @router.get("/step")

@@ -8,14 +8,14 @@ from typing import Literal
 
 from tunery.core.attempts import Ending
 from tunery.core.tables import AttemptRow
-from tunery.schemas.attempts import Admission, Result
+from tunery.schemas.attempts import DATA_DAMAGED, Admission, Result
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.jobs import MAX_ERROR_CHARACTERS, JobError
 from tunery.trainer_jobs.jobs.tables import JobRow
 
 WORKLOAD_NAMES = {"admit": "The check", "train": "Training"}
 # The errors that are not the tenant's fault, so the time since the last checkpoint is not billed.
-UNBILLED_ERRORS = ("sandbox_unavailable", "out_of_memory", "does_not_fit", "gpu_unavailable")
+UNBILLED_ERRORS = ("sandbox_unavailable", "out_of_memory", "does_not_fit", "gpu_unavailable", DATA_DAMAGED)
 # How each value of `JobRow.paused_for` is explained. Any other value is the name of an alarm.
 PAUSE_CAUSES = {
     "request": "",
