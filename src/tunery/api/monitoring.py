@@ -70,8 +70,23 @@ def _latency_histogram(route: str, status: int) -> Histogram:
 def render_metrics(platform: Platform) -> bytes:
     """Return the body of `/metrics`: this process's own metrics, and then those of the whole installation."""
     installation = CollectorRegistry()
+    installation.register(_StorageCollector(platform))
     installation.register(_DatabaseCollector(platform))
     return generate_latest(REGISTRY) + generate_latest(installation)
+
+
+class _StorageCollector(Collector):
+    """Collects whether this server can write charges, and the room on its disk."""
+
+    def __init__(self, platform: Platform) -> None:
+        self._platform = platform
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        room = self._platform.disk.look()
+        can_bill = not self._platform.db.write_fault
+        yield GaugeMetricFamily("tunery_billing_up", "Whether charges can be written. If not, 503 is sent.", can_bill)
+        yield GaugeMetricFamily("tunery_disk_free_bytes", "Free room on the server's fullest disk.", room.free)
+        yield GaugeMetricFamily("tunery_disk_low", "Whether uploads are refused for lack of room.", room.is_low)
 
 
 class _DatabaseCollector(Collector):

@@ -1,7 +1,7 @@
 """Writes charges to the ledger, each exactly once, and updates the running totals in the same transaction.
 
-`append` works inside the caller's transaction. `LedgerWriter` is for the gateway, which commits many requests' charges
-together.
+`append` works inside the caller's transaction. `ledger_writer.py` is for the gateway, which commits many requests'
+charges together.
 """
 
 import asyncio
@@ -13,19 +13,19 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from sqlalchemy import Executable
+from sqlalchemy import Executable, false, update
+from sqlalchemy.exc import SQLAlchemyError
 from sqlmodel import Session, col
 
 from tunery.billing.months import month_of
 from tunery.billing.tables import MILLION, LedgerRow, SpendRow, TotalRow
 from tunery.core import metrics
-from tunery.core.database import Database, upsert
+from tunery.core.database import DISK_IS_FULL, UNREACHABLE, Database, storage_fault, upsert
+from tunery.core.errors import ApiError
 from tunery.core.settings import DAY
 from tunery.schemas.usage import LedgerMeter
 
 log = logging.getLogger(__name__)
-
-# Long enough for a database to restart or fail over. Requests wait for their charges to be written meanwhile.
 RETRY_TIMEOUT_SECONDS = 300
 _TOTAL_KEY = ("tenant_id", "day", "meter", "model", "job_id", "key_id", "rate")
 _SPEND_KEY = ("tenant_id", "owner_id", "month")
@@ -60,15 +60,16 @@ def _build_sql(dialect: str) -> tuple[Executable, Executable, Executable]:
     )
 
 
-def append(session: Session, charges: Sequence[Charge]) -> None:
-    """Insert the charges that are not in the ledger yet, and add them to the daily totals and the spending."""
+def append(session: Session, charges: Sequence[Charge]) -> int:
+    """Insert the charges that the ledger lacks, add them to the daily totals and the spending, and return how many."""
     rows = [vars(charge) for charge in charges if charge.quantity]
     if not rows:
-        return
+        return 0
     connection = session.connection()
     insert_charges, add_to_spending, add_to_totals = _build_sql(connection.dialect.name)
     totals: Counter[tuple[Any, ...]] = Counter()
-    for row in connection.execute(insert_charges, rows).mappings():
+    inserted = connection.execute(insert_charges, rows).mappings().all()
+    for row in inserted:
         values = {**row, "day": int(row["created_at"] // DAY)}
         totals[tuple(values[name] for name in _TOTAL_KEY)] += row["quantity"]
     spending: Counter[tuple[str, str, str]] = Counter()
@@ -83,6 +84,33 @@ def append(session: Session, charges: Sequence[Charge]) -> None:
         connection.execute(add_to_spending, spent)
         used = [dict(zip(_TOTAL_KEY, key, strict=True), quantity=n) for key, n in sorted(totals.items())]
         connection.execute(add_to_totals, used)
+    return len(inserted)
+
+
+def find_fault(db: Database) -> str | None:
+    """Return why charges could not be written at present, or None if they could. This changes no row."""
+    try:
+        if db.disk_is_full():
+            return DISK_IS_FULL
+        with db.write(exclusive=False) as session:
+            session.exec(update(LedgerRow).where(false()).values(note=None))
+    except (SQLAlchemyError, OSError) as error:
+        return storage_fault(error) or UNREACHABLE
+    return None
+
+
+def refusal(fault: str) -> ApiError:
+    message = (
+        f"The server cannot record usage because {fault}, so it answers no requests to models. "
+        "Nothing was charged. Try again shortly, or ask the operator."
+    )
+    return ApiError(503, message, code="billing_unavailable", retry_after=2)
+
+
+def require_writable(db: Database) -> None:
+    """Raise 503 while charges cannot be written. This asks nothing of the database."""
+    if fault := db.write_fault:
+        raise refusal(fault)
 
 
 class LedgerWriter:

@@ -1,5 +1,7 @@
 """Transactions and migrations, on SQLite or PostgreSQL."""
 
+import shutil
+import sqlite3
 import threading
 import time
 from collections.abc import Iterator
@@ -17,19 +19,41 @@ from sqlalchemy.exc import OperationalError
 from sqlmodel import Session, SQLModel, create_engine
 
 from tunery.core.errors import StartupError
+from tunery.core.reserve_file import FULL_BYTES, ReserveFile
 
 _WRITERS_LOCK = 0x54554E45  # the id of the PostgreSQL advisory lock that serializes writers
 # A server that freezes inside a transaction must not block the other servers for long.
 _TIMEOUTS = "-c lock_timeout=30s -c idle_in_transaction_session_timeout=20s"
 
+# Why the database takes no writes. Each completes "... because", and may be shown to anyone.
+DISK_IS_FULL = "the database's disk is full"
+READ_ONLY = "the database is read-only"
+UNREACHABLE = "the database cannot be reached"
+_POSTGRES_FAULTS = {"53100": DISK_IS_FULL, "25006": READ_ONLY, "42501": READ_ONLY}  # by SQLSTATE
+_SQLITE_FAULTS = {
+    sqlite3.SQLITE_FULL: DISK_IS_FULL,
+    sqlite3.SQLITE_READONLY: READ_ONLY,
+    sqlite3.SQLITE_IOERR: "the database's disk is full or failing",
+}
+
 
 class Database:
-    """The connection pool and its transactions. `failed_at` is when the database last could not be reached."""
+    """The connection pool and its transactions.
+
+    `failed_at` is when the database last could not be reached or took no writes. `write_fault` says why charges cannot
+    be written at present, and is None while they can. Only SQLite has a `folder`, and a `reserve` of room in it.
+    """
 
     def __init__(self, url: str) -> None:
         self.failed_at = 0.0
+        self.write_fault: str | None = None
+        self._faults: dict[str, str | None] = {}  # by who reported each
+        self._faults_lock = threading.Lock()
         self.is_sqlite = url.startswith("sqlite")
         self.engine = _sqlite(url) if self.is_sqlite else _postgres(url)
+        file = Path(self.engine.url.database or "").absolute()
+        self.folder = file.parent if self.is_sqlite else None
+        self.reserve = ReserveFile(Path(f"{file}-reserve")) if self.is_sqlite else None
         event.listen(self.engine, "handle_error", self._note_failure)
         snapshot = {} if self.is_sqlite else {"isolation_level": "REPEATABLE READ"}
         self._reading_engine = self.engine.execution_options(**snapshot)
@@ -57,7 +81,19 @@ class Database:
                 session.connection().exec_driver_sql(f"SELECT pg_advisory_xact_lock({_WRITERS_LOCK})")
             yield session
 
+    def report_fault(self, reporter: str, fault: str | None) -> None:
+        """Replace one reporter's reason why charges cannot be written. `write_fault` is set while any has one."""
+        with self._faults_lock:
+            self._faults[reporter] = fault
+            self.write_fault = next(filter(None, self._faults.values()), None)
+
+    def disk_is_full(self) -> bool:
+        """Return whether SQLite's disk has next to no room. PostgreSQL's disk cannot be seen from here."""
+        return self.folder is not None and shutil.disk_usage(self.folder).free < FULL_BYTES
+
     def migrate(self, revision: str = "head") -> None:
+        if self.reserve:
+            self.reserve.release()  # so that a server can start on a full disk, and take deletions
         try:
             with self._foreign_keys_off(), self.write() as session:
                 command.upgrade(alembic_config(session.connection()), revision)
@@ -85,8 +121,19 @@ class Database:
             self.engine.dispose()
 
     def _note_failure(self, context: ExceptionContext) -> None:
-        if context.is_disconnect or context.connection is None:
+        fault = storage_fault(context.original_exception)
+        if fault or context.is_disconnect or context.connection is None:
             self.failed_at = time.time()
+        if fault == READ_ONLY and not self.is_sqlite:
+            # A connection stays read-only, or stays with the old primary, after PostgreSQL takes writes again.
+            context.is_disconnect = True
+
+
+def storage_fault(error: BaseException) -> str | None:
+    """Return why the database takes no writes, if that is what an error of SQLAlchemy's or of a driver's says."""
+    cause = getattr(error, "orig", error)
+    sqlite_code = getattr(cause, "sqlite_errorcode", 0) & 0xFF  # the higher bits only add detail
+    return _SQLITE_FAULTS.get(sqlite_code) or _POSTGRES_FAULTS.get(getattr(cause, "sqlstate", ""))
 
 
 def alembic_config(connection: Connection) -> Config:

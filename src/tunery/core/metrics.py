@@ -12,6 +12,7 @@ LEDGER_SECONDS = Histogram("tunery_ledger_commit_seconds", "Time to commit a bat
 LOST_CHARGES = Counter(
     "tunery_lost_charges", "Charges that could not be written to the ledger, and were logged instead."
 )
+OWED_CHARGES = Gauge("tunery_owed_charges", "Charges that are kept in memory until the ledger can be written.")
 TOKENS = Counter("tunery_tokens", "Tokens served.", ["meter"])
 STEP_SECONDS = Histogram(
     "tunery_reconcile_seconds", "Time for one reconciler step on one row.", ["table"], buckets=_BUCKETS

@@ -45,6 +45,12 @@ class Settings(BaseSettings):
     models_dir: Path | None = Field(
         None, description="The folder for copies of base models. The default is `models` in the data folder."
     )
+    min_free_disk: ByteSize | None = Field(
+        None,
+        ge=32 * 2**20,
+        description="How much of the disk to keep free for the database, such as `5GB`. Uploads and checkpoints that "
+        "would leave less are refused. The default is a twentieth of the disk, from 32 MiB to 1 GiB.",
+    )
     compute: Literal["local", "kubernetes"] = Field(
         "local", description="Where workloads (the processes that train, serve and evaluate models) run."
     )

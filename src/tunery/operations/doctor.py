@@ -14,13 +14,16 @@ from pathlib import Path
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from cryptography.fernet import InvalidToken
+from sqlalchemy import inspect
 from sqlmodel import col, select
 
+from tunery.billing import ledger
 from tunery.billing.stripe import client, setup
 from tunery.catalog import service as catalog
 from tunery.core.compute.local_tools import find_vllm
 from tunery.core.compute.types import Workload
 from tunery.core.database import alembic_config
+from tunery.core.disk import Disk
 from tunery.core.encryption import cipher
 from tunery.core.errors import StartupError
 from tunery.core.ids import new_id
@@ -47,6 +50,8 @@ def run_quick_checks(settings: Settings) -> Iterator[Check]:
     settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     checks = {
         "Database": _check_database,
+        "Billing": _check_billing,
+        "Disk": _check_disk,
         "Blob store": _check_blobs,
         "Compute": _check_compute,
         "Engine": _check_engine,
@@ -79,6 +84,23 @@ def _check_database(settings: Settings) -> str:
             except InvalidToken:
                 raise StartupError("Saved endpoints' keys were encrypted under another TUNERY_SECRET_KEY.") from None
     return f"{dialect}, schema {current}"
+
+
+def _check_billing(settings: Settings) -> str:
+    with closing(open_database(settings)) as db:
+        if not db.disk_is_full() and not inspect(db.engine).has_table("ledger"):
+            return "the ledger is made at the first start"
+        if fault := ledger.find_fault(db):
+            raise StartupError(f"Charges cannot be written, so inference is refused: {fault}.")
+    return "charges can be written"
+
+
+def _check_disk(settings: Settings) -> str:
+    with closing(open_database(settings)) as db:
+        room = Disk(settings, db.folder).look()
+    if room.is_low:
+        raise StartupError(f"Uploads and checkpoints are refused: {room}. Make room, or delete files or models.")
+    return str(room)
 
 
 def _check_blobs(settings: Settings) -> str:

@@ -74,8 +74,9 @@ spec:
           ports:
             - {name: private, containerPort: 8000}
             - {name: public, containerPort: 8080}
-          startupProbe: {httpGet: {path: /healthz, port: private}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 150}
-          readinessProbe: {httpGet: {path: /healthz, port: private}, periodSeconds: 3, timeoutSeconds: 5}
+          # Plain /healthz also fails while charges cannot be written, when a server must still start, list and delete.
+          startupProbe: {httpGet: {path: "/healthz?reachable=true", port: private}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 150}
+          readinessProbe: {httpGet: {path: "/healthz?reachable=true", port: private}, periodSeconds: 3, timeoutSeconds: 5}
           # Not /healthz, which fails with the database down. A restart would not mend that.
           livenessProbe: {httpGet: {path: /console, port: private}, periodSeconds: 30, timeoutSeconds: 20}
           lifecycle:

@@ -16,6 +16,10 @@ from tunery.schemas.attempts import TOKEN_VARIABLE, URL_VARIABLE
 # An image registry that refuses for this long is not just busy.
 IMAGE_PULL_SECONDS = 180
 PREEMPTED = Ending("interrupted", "the cluster took its machine back")
+# A workload that fails this soon after the server's storage did is taken to have failed because of that.
+AFTER_FAULT_SECONDS = 60
+WAITING_FOR_ROOM = "room on the server's disk"
+WAITING_FOR_DATABASE = "the server's database"
 
 
 def supervise(
@@ -29,7 +33,10 @@ def supervise(
     if ending:
         # The workload is stopped before its attempt is closed and its slot is freed, so that the limits on how much
         # runs at once hold for processes and not just for rows.
+        was_full = platform.disk.look().is_full  # before the workload's folder is removed
         platform.compute.stop(attempt.id)
+        if not stop:
+            ending = _allow_for_faults(platform, lease, attempt, ending, was_full)
         kind.on_end(platform, lease, attempt, ending)
     return bool(ending)
 
@@ -66,6 +73,43 @@ def detect_ending(
     return None
 
 
+def _allow_for_faults(
+    platform: Platform, lease: Lease[Row], attempt: AttemptRow, ending: Ending, was_full: bool
+) -> Ending:
+    """Turn a failure that the server's storage may have caused into an interruption, which is retried and not billed.
+
+    A workload that fails for a reason of its own will do so again in its next attempt.
+    """
+    if ending.reason != "crashed" and not (attempt.result or {}).get("error"):
+        return ending
+    is_local = platform.settings.compute == "local"
+    since = max(attempt.created_at, attempt.launched_at or 0, time.time() - AFTER_FAULT_SECONDS)
+    if is_local and was_full and not platform.disk.look().is_low:
+        # Its own files filled the disk, and would in every attempt. So its retries are counted.
+        ending = Ending("crashed", "the server's disk has too little room for its files, which the operator can mend")
+    elif is_local and platform.disk.full_at > since:
+        ending = Ending("interrupted", "the server's disk was full")
+    elif platform.db.failed_at > since:
+        ending = Ending("interrupted", "the server could not write to its database")
+    else:
+        return ending
+    attempt.result = None
+    _update(lease, attempt, result=None)
+    return ending
+
+
+def _reason_to_wait(platform: Platform, attempt: AttemptRow) -> str | None:
+    """Return what a workload must wait for before it is launched, if it would have no room or could not be billed.
+
+    An engine writes little, so models are served until the disk is full.
+    """
+    if platform.settings.compute == "local":
+        room = platform.disk.look()
+        if room.is_full or (room.is_low and attempt.kind != "engine"):
+            return WAITING_FOR_ROOM
+    return WAITING_FOR_DATABASE if platform.db.write_fault else None
+
+
 def _pending_timeout(attempt: AttemptRow, observed: Observation, settings: Settings, now: float) -> Ending | None:
     """Return an ending if the workload has waited too long to start.
 
@@ -87,13 +131,17 @@ def _observe(platform: Platform, kind: WorkloadKind[Row], lease: Lease[Row], att
     observed = platform.compute.observe(attempt.id)
     now = time.time()
     absent = observed.state == "absent"
+    if absent and not attempt.launched_at and (reason := _reason_to_wait(platform, attempt)):
+        _update(lease, attempt, **_changes(attempt, Observation("pending", reason), now))
+        return None
     if not absent and observed.state != "running":  # the workload may have sent its result since the row was read
         with platform.db.read() as session:
             attempt.result = session.get_one(AttemptRow, attempt.id).result
     if absent and not attempt.launched_at and platform.settings.compute != "local":  # the cluster may be refusing it
         observed = Observation("pending", "the cluster to accept it", "unschedulable")
     up_since = max(platform.started_at, platform.db.failed_at)
-    if ending := detect_ending(attempt, observed, platform.settings, now, up_since):
+    has_waited = attempt.waiting_for in (WAITING_FOR_ROOM, WAITING_FOR_DATABASE)  # which no timeout applies to
+    if not has_waited and (ending := detect_ending(attempt, observed, platform.settings, now, up_since)):
         return ending
     if attempt.launched_at:
         _update(lease, attempt, **_changes(attempt, observed, now))
@@ -107,12 +155,13 @@ def _observe(platform: Platform, kind: WorkloadKind[Row], lease: Lease[Row], att
     environment = {URL_VARIABLE: f"{platform.internal_url}/internal/attempts/{attempt.id}/", TOKEN_VARIABLE: token}
     workload = Workload(attempt.id, ("-m", *kind.command.split()), environment, hardware, attempt.tenant_id)
     host = platform.compute.start(workload)
-    _update(lease, attempt, launched_at=time.time(), pending_at=time.time(), host=host)
+    no_longer_waiting = {"waiting_for": None} if has_waited else {}
+    _update(lease, attempt, launched_at=time.time(), pending_at=time.time(), host=host, **no_longer_waiting)
     return None
 
 
 def _changes(attempt: AttemptRow, observed: Observation, now: float) -> dict[str, Any]:
-    """Return the columns of a launched attempt that the observation changes."""
+    """Return the columns of an attempt that the observation changes."""
     pending = observed.state == "pending" and not attempt.heartbeat_at
     waiting_for = observed.detail if pending and observed.detail else None  # a wait with no reason is too short to show
     columns: dict[str, Any] = {"waiting_for": waiting_for, "host": attempt.host or observed.host}

@@ -1,0 +1,51 @@
+"""Names in the log the charges that could not be written to the ledger, and bills them from that log later.
+
+The ledger takes each charge once. So it is safe to log a charge that may yet be written, and to bill a log twice.
+"""
+
+import json
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+
+from pydantic import TypeAdapter, ValidationError
+
+from tunery.billing import ledger
+from tunery.billing.ledger import Charge
+from tunery.core.database import Database
+from tunery.core.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+MARKER = "Unwritten charge"
+_CHARGE = TypeAdapter(Charge)
+
+
+def log_charges(charges: Sequence[Charge], summary: str) -> None:
+    """Log a summary, which completes "3 charge(s) ...", and then each charge in full on a line of its own."""
+    if charges:
+        log.error("%d charge(s) %s. `tunery bill-log` bills them from the lines below.", len(charges), summary)
+    for charge in charges:
+        log.error("%s %s", MARKER, json.dumps(vars(charge)))
+
+
+def bill_log(db: Database, lines: Iterable[str]) -> tuple[int, int]:
+    """Write the charges that a log names. Return how many it names, and how many of those the ledger lacked."""
+    charges = {(each.tenant_id, each.meter, each.source_key): each for each in _read(lines)}
+    with db.write() as session:
+        return len(charges), ledger.append(session, list(charges.values()))
+
+
+def _read(lines: Iterable[str]) -> Iterator[Charge]:
+    """Yield the charges in a log of either format.
+
+    A charge counts only at the start of a record's message, since other messages may quote what a tenant wrote.
+    """
+    for number, line in enumerate(lines, 1):
+        if f"{MARKER} {{" not in line:
+            continue
+        try:
+            message = json.loads(line)["message"] if line.startswith("{") else line.partition(" ERROR ")[2]
+            if message.startswith(MARKER):
+                yield _CHARGE.validate_json(message.removeprefix(MARKER))
+        except (ValidationError, ValueError, KeyError):
+            raise StartupError(f"Line {number} names a charge that cannot be read. Mend or remove it.") from None
