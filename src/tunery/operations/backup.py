@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 MANIFEST = "backup.json"
 ROWS_AT_ONCE = 500
 MAX_SNAPSHOTS = 3
+# The manifest holds the schema's revision, and the other two tables hold only passing state.
+NOT_SAVED = ("alembic_version", "changes", "rate_buckets")
 
 
 class Manifest(BaseModel):
@@ -124,7 +126,7 @@ def _tables(db: Database) -> list[Table]:
     """
     metadata = MetaData()
     metadata.reflect(db.engine)
-    return [table for table in metadata.sorted_tables if table.name != "alembic_version"]
+    return [table for table in metadata.sorted_tables if table.name not in NOT_SAVED]
 
 
 def _has_tenants(db: Database) -> bool:
