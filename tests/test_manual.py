@@ -29,6 +29,7 @@ ONLY_PARSED = (
     "install-vllm",
     "backup",
     "restore",
+    "bill-log",
     "models add",
     "billing reconcile",
     "billing resend",

@@ -14,7 +14,8 @@ from tunery import APIError
 from tunery.accounts import tenants
 from tunery.accounts.callers import authenticate
 from tunery.billing import caps
-from tunery.billing.ledger import Charge, LedgerWriter
+from tunery.billing.ledger import Charge
+from tunery.billing.ledger_writer import LedgerWriter
 from tunery.billing.months import this_month
 from tunery.billing.reservations import Reservations
 from tunery.core.errors import ApiError

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from tunery.accounts.tenants import create_tenant
 from tunery.billing import caps, ledger
-from tunery.billing.ledger import Charge, LedgerWriter
+from tunery.billing.ledger import Charge
+from tunery.billing.ledger_writer import LedgerWriter
 from tunery.billing.usage import usage
 from tunery.core.settings import DAY
 from tunery.schemas.usage import UsageFilter

@@ -18,8 +18,11 @@ FORM_PATHS = ("/v1/files", "/v1/adapters", "/v1/graders/bundles")
 SPOOLED_AFTER_BYTES = MB
 # A workload's files are spooled to the data folder.
 OUTPUT_PATH = re.compile(r"/internal/attempts/[^/]+/outputs/.+")
-# These store rows or files of any size, or start work that does.
-GROWING_PATH = re.compile(r"/v1/(trainers/[^/]+/steps|preview/(sft-)?training-jobs|traffic/datasets|admin/models)")
+# These store rows or files of any size, or go on with training that will.
+GROWING_PATH = re.compile(
+    r"/v1/(trainers/[^/]+/steps|preview/(sft-)?training-jobs|traffic/datasets|admin/models)"
+    r"|/internal/attempts/[^/]+/(events|rollouts)"
+)
 # A workload waits until these are accepted, so refusing them holds up its work.
 PROGRESS_PATH = re.compile(r"/internal/attempts/[^/]+/(events|rollouts|answers|calls)")
 # Besides DELETE itself, these delete something or must come before a deletion.
@@ -42,7 +45,7 @@ class RefuseGrowth:
             return await self._upload(scope, receive, send)
         if GROWING_PATH.fullmatch(path):
             await asyncio.to_thread(self.platform.disk.require_room)
-        elif PROGRESS_PATH.fullmatch(path):
+        if PROGRESS_PATH.fullmatch(path):
             ledger.require_writable(self.platform.db)
         return await self.app(scope, receive, send)
 

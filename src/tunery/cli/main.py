@@ -86,6 +86,7 @@ for command in (
     server.install_vllm,
     server.backup,
     server.restore,
+    server.bill_log,
     access.audit_log,
 ):
     app.command()(command)

@@ -117,6 +117,17 @@ def restore(folder: Path, data_dir: DataDir = None) -> None:
         say(manifest.describe_faults())
 
 
+def bill_log(log: Annotated[Path, typer.Argument(exists=True, dir_okay=False)], data_dir: DataDir = None) -> None:
+    """Bill the charges that a server's log names as unwritten. None is billed twice. The server can go on running."""
+    with _settings(data_dir) as settings:
+        from tunery.billing import unwritten
+        from tunery.operations.startup import open_database
+
+        with closing(open_database(settings)) as db, log.open(errors="replace") as lines:
+            named, added = unwritten.bill_log(db, lines)
+    say(f"The log names {named:,} charge(s). {added:,} were billed, and the ledger already had the rest.")
+
+
 def require_extras(*modules: str) -> None:
     """Raise an error that says what to install, unless all these modules can be imported."""
     if not all(map(find_spec, modules)):

@@ -25,6 +25,7 @@ const OPERATOR_PAGES = { tenants, queue, pools };
 const DETAIL_PAGES = { "jobs/new": newJob, "jobs/*": job, "jobs/*/review": review, "evaluations/*": evaluation };
 
 const [bar, main, outage] = ["#bar", "main", "#outage"].map((name) => document.querySelector(name));
+const HEALTH_SECONDS = 15;
 let signedIn = null;
 let pageController = new AbortController();
 
@@ -77,8 +78,18 @@ function showBar(sections, current) {
   );
 }
 
+/** Shows a banner for as long as the server cannot bill, or is short of disk. Pages report other failures. */
+async function showHealth() {
+  if (document.hidden) return;
+  const health = await fetch("/healthz?reachable=true")
+    .then((response) => response.json())
+    .catch(() => ({}));
+  document.querySelector("#health").textContent = health.message ?? "";
+}
+
 async function showPage() {
   if (!signedIn) return;
+  showHealth();
   const signal = leavePage();
   const sections = signedIn.tenant === null ? OPERATOR_PAGES : TENANT_PAGES;
   const [path, query] = location.hash.replace(/^#\/?/, "").split("?");
@@ -104,6 +115,7 @@ async function showPage() {
   document.title = `${main.querySelector("h1").textContent} · Tunery`;
 }
 
+setInterval(showHealth, HEALTH_SECONDS * 1000);
 addEventListener("hashchange", showPage);
 addEventListener("signedout", (event) => signedIn && askForKey(event.detail));
 signIn().then(

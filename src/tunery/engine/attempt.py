@@ -41,6 +41,8 @@ Spec = TypeVar("Spec", bound=BaseModel)
 PATIENCE_SECONDS = float(os.environ.get(PATIENCE_VARIABLE, 60))
 # How long a request is retried while the server answers 503, because its database or blob store is down.
 OUTAGE_SECONDS = 900.0
+# The codes of the 503s with which the server asks a workload to wait, for as long as it takes.
+WAIT_CODES = ("disk_full", "billing_unavailable")
 UPLOAD_SECONDS = 600.0  # the reply waits until gigabytes are stored
 FETCH_PAUSES = (0.25, 1.0, 2.0)  # the seconds between the tries of a `fetch`
 FETCH_SILENCE_SECONDS = 20.0
@@ -202,6 +204,9 @@ class Attempt:
                     raise RefusedError(response)
                 if response.status_code == httpx.codes.SERVICE_UNAVAILABLE:
                     retry_seconds = max(retry_seconds, OUTAGE_SECONDS)
+                    if any(f'"code":"{code}"' in response.text for code in WAIT_CODES):
+                        failing_since = None
+                        self.progress()  # so that the wait is not taken for a hang
             self._retrying_threads.add(threading.get_ident())
             failing_since = failing_since or time.monotonic()
             if time.monotonic() - failing_since > retry_seconds:

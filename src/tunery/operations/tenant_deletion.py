@@ -61,10 +61,14 @@ def purge_deleted(platform: Platform) -> None:
         with platform.db.write() as session:
             if _stop_work(session, tenant_id):
                 continue
+        if platform.disk.is_low:  # deleting many rows takes room, so the files go first
+            _delete_files(platform, tenant_id)
+        with platform.db.write() as session:
+            if _stop_work(session, tenant_id):
+                continue
             _delete_rows(session, tenant_id)
             folders = _retire_private_models(session, tenant_id)
-        for key in platform.blobs.keys(f"tenants/{tenant_id}/"):
-            platform.blobs.delete(key)
+        _delete_files(platform, tenant_id)
         for name in folders:
             shutil.rmtree(catalog.copies_folder(platform.settings) / name, ignore_errors=True)
         cluster = platform.settings.kubernetes
@@ -96,6 +100,11 @@ def _stop_work(session: Session, tenant_id: str) -> bool:
         col(AttemptRow.tenant_id) == tenant_id, col(AttemptRow.ended_at).is_(None)
     )
     return bool(jobs or session.scalars(running).first())
+
+
+def _delete_files(platform: Platform, tenant_id: str) -> None:
+    for key in platform.blobs.keys(f"tenants/{tenant_id}/"):
+        platform.blobs.delete(key)
 
 
 def _delete_rows(session: Session, tenant_id: str) -> None:

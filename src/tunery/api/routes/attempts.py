@@ -116,7 +116,8 @@ def heartbeat(platform: ThePlatform, attempt: TheAttempt, body: Heartbeat) -> He
     with _writing(platform, attempt, exclusive=False) as (kind, _, owner, live):
         reply = kind.heartbeat_reply(owner)
         if "cancel" not in reply.commands:  # the time after a cancellation is not billed
-            attempts.record_heartbeat(live, body, time.time(), kind.is_billable(live, body))
+            is_unusable = live.kind == "engine" and platform.db.write_fault  # requests to a replica are refused
+            attempts.record_heartbeat(live, body, time.time(), kind.is_billable(live, body) and not is_unusable)
         return reply
 
 
