@@ -13,11 +13,15 @@ from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
 
+# The limit on a tenant's calls to all routes but inference. A higher limit on inference raises this one to match, since
+# a tenant may send feedback on each answer.
+API_CALLS_PER_MINUTE = 6000
+
 
 @dataclass(frozen=True)
 class RateLimit:
     owner_id: str  # a tenant's id or a key's
-    unit: str  # requests or tokens
+    unit: str  # requests, tokens, API calls or model lookups
     per_minute: int
 
 
@@ -58,10 +62,16 @@ class Caller:
     inference_only: bool = False
     models: frozenset[str] | None = None  # the model names that the key may call; None allows all
     base_models: frozenset[str] | None = None  # the base models that the tenant may use; None allows all
-    limits: tuple[RateLimit, ...] = ()
+    limits: tuple[RateLimit, ...] = ()  # on inference
+    api_limits: tuple[RateLimit, ...] = ()  # on all other routes
+    expires_at: float | None = None  # when the key stops working
     job_id: str = ""  # the job or evaluation that the usage is billed under
     allowance: Allowance = Allowance()
     stores_traffic: bool = False  # whether the tenant has its inference requests stored
+
+    def require_unexpired(self) -> None:
+        if self.expires_at and self.expires_at <= time.time():
+            raise ApiError(401, "This key has expired.", code="invalid_api_key")
 
     def may_call_model(self, model: str) -> bool:
         return self.models is None or model in self.models
@@ -98,13 +108,15 @@ def authenticate(platform: Platform, secret_hash: str) -> Caller:
         if not key:
             raise ApiError(401, "This key is not valid.", code="invalid_api_key")
         tenant = session.get_one(TenantRow, key.tenant_id)
-    if key.revoked_at or (key.expires_at and key.expires_at <= time.time()):
-        raise ApiError(401, f"This key has {'been revoked' if key.revoked_at else 'expired'}.", code="invalid_api_key")
+    if key.revoked_at:
+        raise ApiError(401, "This key has been revoked.", code="invalid_api_key")
+    caller = _caller(tenant, key)
+    caller.require_unexpired()
     if tenant.deleted_at:
         raise ApiError(401, "This account has been deleted.", code="invalid_api_key")
     if tenant.suspended_at:
         raise ApiError(403, "This account is suspended. Ask the operator.", code="account_suspended")
-    return _caller(tenant, key)
+    return caller
 
 
 def act_for(platform: Platform, tenant: str, method: str, path: str) -> Caller:
@@ -141,6 +153,20 @@ def _caller(tenant: TenantRow, key: KeyRow | None) -> Caller:
         models=frozenset(key.models) if key and key.models else None,
         base_models=frozenset(tenant.permitted_models) if tenant.permitted_models else None,
         limits=tuple(limits),
+        api_limits=_api_limits(tenant, key) if key else (),
+        expires_at=key.expires_at if key else None,
         allowance=Allowance.of(tenant, key),
         stores_traffic=tenant.stores_traffic,
     )
+
+
+def _api_limits(tenant: TenantRow, key: KeyRow) -> tuple[RateLimit, ...]:
+    """Return the limits on a key's calls to routes other than inference.
+
+    Inference keys can only look models up. They have an allowance apart from the tenant's own, so that its customers
+    cannot lock it out, and no one of them can use more than a tenth.
+    """
+    per_minute = max(API_CALLS_PER_MINUTE, tenant.requests_per_minute)
+    if key.scope == "full":
+        return (RateLimit(tenant.id, "API calls", per_minute),)
+    return RateLimit(tenant.id, "model lookups", per_minute), RateLimit(key.id, "model lookups", per_minute // 10)

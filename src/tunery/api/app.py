@@ -28,7 +28,7 @@ from tunery.billing.stripe import export, inbox
 from tunery.billing.stripe.tables import CustomerRow, NoticeRow
 from tunery.continuous import reconciler as schedule_reconciler
 from tunery.continuous.tables import ScheduleRow
-from tunery.core.cache import BriefCache
+from tunery.core.changes import WatchedCache
 from tunery.core.leases import Row, reconciler, repeating
 from tunery.core.platform import Platform
 from tunery.evaluations import reconciler as evaluation_reconciler
@@ -43,6 +43,7 @@ from tunery.operations import cleanup
 from tunery.serving.deployments import reconciler as deployment_reconciler
 from tunery.serving.deployments.tables import DeploymentRow
 from tunery.serving.gateway.service import Gateway
+from tunery.serving.gateway.shared_limits import open_limiter
 from tunery.serving.pools import reconciler as pool_reconciler
 from tunery.serving.pools.tables import PoolRow
 from tunery.trainer_jobs.jobs import reconciler as job_reconciler
@@ -67,9 +68,9 @@ def create_app(platform: Platform) -> FastAPI:
     app = FastAPI(title="Tunery", version=version("tunery"), lifespan=lifespan, docs_url=None, redoc_url=None)
     app.state.platform = platform
     app.state.grader_runs = GraderRuns(platform)
-    app.state.callers = BriefCache()  # who each key or cookie belongs to
-    app.state.model_routes = BriefCache()  # which model answers to each name, and at what price
-    app.add_middleware(Guard, platform=platform, callers=app.state.callers)
+    app.state.callers = WatchedCache(platform.db)  # who each key or cookie belongs to
+    app.state.model_routes = WatchedCache(platform.db)  # which model answers to each name, and at what price
+    app.add_middleware(Guard, platform=platform, callers=app.state.callers, limiter=open_limiter(platform.db))
     errors.install(app)
     for routes in (
         inference,

@@ -19,7 +19,7 @@ from tunery import console
 from tunery.accounts import sign_ins
 from tunery.accounts.callers import OPERATOR, Caller, act_for, authenticate, matches_configured_key
 from tunery.core import attempts
-from tunery.core.cache import BriefCache
+from tunery.core.changes import WatchedCache
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest
 from tunery.core.platform import Platform
@@ -42,7 +42,7 @@ def bearer_hash(headers: Headers) -> str:
 
 
 async def authorize(
-    platform: Platform, callers: BriefCache[Caller], method: str, path: str, headers: Headers, on_public_port: bool
+    platform: Platform, callers: WatchedCache[Caller], method: str, path: str, headers: Headers, on_public_port: bool
 ) -> Caller | AttemptRow | None:
     """Return the caller, or for a workload its attempt. Raise 401 or 403 if the sender may not use the route.
 
@@ -74,7 +74,7 @@ async def authorize(
 
 
 async def _identify(
-    platform: Platform, callers: BriefCache[Caller], method: str, path: str, headers: Headers
+    platform: Platform, callers: WatchedCache[Caller], method: str, path: str, headers: Headers
 ) -> Caller | None:
     """Return the caller that the request's key belongs to, or without a key the one that its cookie does.
 
@@ -83,12 +83,19 @@ async def _identify(
     cookie = None if "authorization" in headers else cookie_parser(headers.get("cookie", "")).get(COOKIE)
     if not cookie:
         key_hash = bearer_hash(headers)
-        return await callers.get(key_hash, lambda: authenticate(platform, key_hash))
+        caller = await callers.get(key_hash, lambda: authenticate(platform, key_hash), _topics)
+        caller.require_unexpired()
+        return caller
     if (method, path) != ("GET", SIGN_IN_PATH):  # the console learns its CSRF token from this route
         sign_ins.require_csrf_token(cookie, headers.get(CSRF_HEADER, ""))
     if (method, path) == ("DELETE", SIGN_IN_PATH):
         return None
     return await callers.get((COOKIE, cookie), lambda: sign_ins.caller_of(platform, cookie))
+
+
+def _topics(caller: Caller) -> tuple[str, ...]:
+    """Return the topics of the change log that make a cached caller out of date. The admin key has none."""
+    return () if caller is OPERATOR else (caller.tenant_id, caller.key_id)
 
 
 def _live_attempt(platform: Platform, attempt_id: str, token_hash: str) -> AttemptRow:

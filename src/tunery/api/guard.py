@@ -1,13 +1,14 @@
 """The ASGI middleware that every request passes before it reaches a route.
 
-It gives the request an id, authenticates it before any of its body is read, limits the size of that body, and records
-the operator's changes in the audit log. It also answers any exception that a route lets out, and times the request.
+It gives the request an id, authenticates it before any of its body is read, limits the size of that body, keeps each
+tenant to its share of the server, and records the operator's changes in the audit log. It also answers any exception
+that a route lets out, and times the request.
 """
 
 import asyncio
 import re
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -15,10 +16,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tunery.accounts import audit_log
 from tunery.accounts.callers import OPERATOR, Caller
-from tunery.api import logs, monitoring
+from tunery.api import fair_shares, logs, monitoring
 from tunery.api.authentication import authorize
 from tunery.api.errors import as_api_error, error_response
-from tunery.core.cache import BriefCache
+from tunery.core.changes import WatchedCache
 from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.platform import Platform
@@ -26,6 +27,7 @@ from tunery.schemas.files import MAX_FILE_BYTES
 from tunery.schemas.rollouts import MAX_REPORT_BYTES
 from tunery.schemas.saved import MAX_BUNDLE_BYTES
 from tunery.schemas.trainers import MAX_ART_BYTES, MAX_STEP_BYTES
+from tunery.serving.gateway.rate_limits import RateLimiter
 
 MB = 1024 * 1024
 # The public port (`TUNERY_PUBLIC_PORT`) does not serve paths that start with these.
@@ -33,6 +35,9 @@ PRIVATE_PATHS = ("/internal", "/v1/admin", "/metrics")
 # Where a workload uploads files, such as weights, and where it sends its larger reports.
 OUTPUT_PATH = re.compile(r"/internal/attempts/[^/]+/outputs/")
 REPORT_PATH = re.compile(r"/internal/attempts/[^/]+/(rollouts|answers|calls)")
+# Where tenants upload files, which go to disk as they arrive, and where the gateway applies rate limits of its own.
+UPLOAD_PATHS = {"/v1/files", "/v1/adapters", "/v1/graders/bundles"}
+INFERENCE_PATHS = {"/v1/chat/completions", "/v1/completions"}
 _NO_SNIFFING = (b"x-content-type-options", b"nosniff")
 
 
@@ -61,6 +66,9 @@ class _GuardedRequest:
     max_bytes: int
     inner_receive: Receive
     inner_send: Send
+    bodies: fair_shares.Bodies
+    sender: Caller | None = None  # the tenant's caller, if the body is to be kept in memory
+    held_bytes: int = 0  # how much of the body is counted in `bodies`
     status: int = 0  # 0 until the reply has begun
     received_bytes: int = 0
     audited_body: bytes | None = None  # the start of the body, or None if the audit log is not to have it
@@ -82,6 +90,11 @@ class _GuardedRequest:
         if self.received_bytes > self.max_bytes:
             # FastAPI would report any other kind of exception as a parse error.
             raise HTTPException(413, self.too_large_message)
+        if self.sender and self.received_bytes > fair_shares.SMALL_BODY_BYTES and message["type"] == "http.request":
+            self.bodies.hold(self.sender, self.received_bytes - self.held_bytes)
+            self.held_bytes = self.received_bytes
+            if not message.get("more_body"):
+                await self.bodies.wait_to_parse(self.sender, self.received_bytes)
         if self.audited_body is not None:
             self.audited_body = (self.audited_body + chunk)[: audit_log.MAX_BODY_BYTES]
         return message
@@ -93,12 +106,14 @@ class Guard:
 
     app: ASGIApp
     platform: Platform
-    callers: BriefCache[Caller]
+    callers: WatchedCache[Caller]
+    limiter: RateLimiter
+    bodies: fair_shares.Bodies = field(default_factory=fair_shares.Bodies)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        request = _GuardedRequest(new_id("req-"), body_limit(scope["path"]), receive, send)
+        request = _GuardedRequest(new_id("req-"), body_limit(scope["path"]), receive, send, self.bodies)
         started_at = time.monotonic()
         logs.request_id.set(request.id)
         monitoring.open_requests.add(request.id)
@@ -109,6 +124,8 @@ class Guard:
                 raise
             await error_response(as_api_error(error, request.id))(scope, receive, request.send)
         finally:
+            if request.sender and request.held_bytes:
+                self.bodies.release(request.sender, request.held_bytes)
             monitoring.open_requests.discard(request.id)
             monitoring.record_request(scope, request.status, time.monotonic() - started_at)
 
@@ -122,6 +139,11 @@ class Guard:
         caller = scope["auth"] = await authorize(self.platform, self.callers, method, path, headers, on_public_port)
         if int(headers.get("content-length", 0)) > request.max_bytes:
             raise ApiError(413, request.too_large_message)
+        if isinstance(caller, Caller) and caller.tenant_id:
+            request.sender = None if path in UPLOAD_PATHS else caller
+            if path not in INFERENCE_PATHS:
+                await self.limiter.admit_everywhere(caller.api_limits)
+                fair_shares.thread_owner.set(fair_shares.threads_of(caller))
         if method == "GET" or not (isinstance(caller, Caller) and caller.key_id == OPERATOR.key_id):
             return await self.app(scope, request.receive, request.send)
 

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
+from tunery.core.threads import run_for
+
 Value = TypeVar("Value")
 
 SECONDS = 1.0
@@ -21,13 +23,14 @@ class BriefCache(Generic[Value]):
         self._lookups: dict[Hashable, asyncio.Future[Value]] = {}
         self._expires_at = 0.0
 
-    async def get(self, key: Hashable, load: Callable[[], Value]) -> Value:
+    async def get(self, key: Hashable, load: Callable[[], Value], owner: Hashable = None) -> Value:
+        """Return the value for `key`. If it is not cached, `load` runs on a thread of `owner`'s, or of this cache's."""
         if time.monotonic() >= self._expires_at:
             self.clear()
         lookups = self._lookups  # `clear` may replace the attribute before the callback below runs
         lookup = lookups.get(key)
         if not lookup:
-            lookup = lookups[key] = asyncio.get_running_loop().run_in_executor(None, load)
+            lookup = lookups[key] = asyncio.create_task(run_for(owner or self, load))
 
             def forget_if_empty(done: asyncio.Future[Value]) -> None:
                 if done.cancelled() or done.exception() or done.result() is None:

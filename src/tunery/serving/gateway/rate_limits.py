@@ -32,14 +32,26 @@ class RateLimiter:
                 f"This {owner} is limited to {worst.per_minute:,} {worst.unit} a minute. Try again in {seconds} s."
             )
             raise ApiError(429, message, code="rate_limit_exceeded", retry_after=seconds)
-        self.spend(limits, "requests", 1)
+        self._count_requests(limits, 1)
+
+    async def admit_everywhere(self, limits: Sequence[RateLimit]) -> None:
+        """Admit a request with regard to what all gateways have admitted. Here, this gateway is the only one."""
+        self.admit(limits)
 
     def spend(self, limits: Sequence[RateLimit], unit: str, amount: int) -> None:
         """Take `amount` requests or tokens out of the buckets for that unit.
 
         Tokens are known only after the answer, so a bucket can go into debt, which later requests wait out.
         """
-        now = self._clock()
         for limit in limits:
             if limit.unit == unit:
-                self._full_at[limit] = max(now, self._full_at.get(limit, now)) + 60 * amount / limit.per_minute
+                self._take(limit, amount)
+
+    def _count_requests(self, limits: Sequence[RateLimit], requests: int) -> None:
+        for limit in limits:
+            if limit.unit != "tokens":
+                self._take(limit, requests)
+
+    def _take(self, limit: RateLimit, amount: int) -> None:
+        now = self._clock()
+        self._full_at[limit] = max(now, self._full_at.get(limit, now)) + 60 * amount / limit.per_minute

@@ -1,6 +1,5 @@
 """The gateway's entry point: checks a request against caps and rate limits, and resolves its model's name."""
 
-import asyncio
 import random
 from functools import partial
 
@@ -9,14 +8,15 @@ from tunery.billing.ledger import LedgerWriter
 from tunery.billing.reservations import Reservations
 from tunery.catalog import capacity
 from tunery.catalog import service as catalog
-from tunery.core.cache import BriefCache
+from tunery.core import changes
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
+from tunery.core.threads import run_for
 from tunery.schemas.inference import ChatRequest, InferenceRequest
 from tunery.schemas.trainers import split_model
 from tunery.serving.gateway.exchange import Exchange
-from tunery.serving.gateway.rate_limits import RateLimiter
 from tunery.serving.gateway.request_billing import RequestBilling
+from tunery.serving.gateway.shared_limits import open_limiter
 from tunery.serving.gateway.upstream import Upstream
 from tunery.serving.models import Route, require_named, resolve_route
 from tunery.serving.traffic.recording import Recording
@@ -28,12 +28,12 @@ MAX_CHARACTERS_PER_TOKEN = 16
 class Gateway:
     """The state that all of one server's inference requests share."""
 
-    def __init__(self, platform: Platform, routes: BriefCache[Route] | None = None) -> None:
-        self.routes = routes or BriefCache()
+    def __init__(self, platform: Platform, routes: changes.WatchedCache[Route] | None = None) -> None:
+        self.routes = routes or changes.WatchedCache(platform.db)
         self._platform = platform
         self._upstream = Upstream(platform)
         self._ledger = LedgerWriter(platform.db)
-        self._limiter = RateLimiter()
+        self._limiter = open_limiter(platform.db)
         self._reservations = Reservations(platform.db)
 
     async def close(self) -> None:
@@ -44,13 +44,15 @@ class Gateway:
         """Admit a request, and return the `Exchange` that will answer it. The caller must close the exchange."""
         require_named(caller, request.model)
         await self._reservations.check(caller)
-        self._limiter.admit(caller.limits)
+        await self._limiter.admit_everywhere(caller.limits)
         look_up = partial(self._resolve, caller.tenant_id, request.model)
+        owner = (caller.tenant_id, "lookups")
         if split_model(request.model):
             # A trainer's name skips the cache. Once any server has reported a step as done, that step must answer.
-            route = await asyncio.to_thread(look_up)
+            route = await run_for(owner, look_up)
         else:
-            route = await self.routes.get((caller.tenant_id, request.model), look_up)
+            topics_of = partial(_topics, caller.tenant_id)
+            route = await self.routes.get((caller.tenant_id, request.model), look_up, topics_of, owner)
         target = route.pick(random.random()).answering
         caller.require_base_model(target.base.id)
         size = max(request.prompt_sizes)
@@ -79,3 +81,13 @@ class Gateway:
                 # This raises if no replica of the shared pool could ever start.
                 capacity.plan_replica(self._platform.settings, target.base, shared=True)
         return route
+
+
+def _topics(tenant_id: str, route: Route) -> tuple[str, ...]:
+    """Return the topics of the change log that make a cached route out of date.
+
+    The log does not say when a deployment goes down, so a route to one has no topics and is looked up each second.
+    """
+    if any(target and target.deployment for target in (route.main, route.canary)):
+        return ()
+    return changes.CATALOG, changes.models_of(tenant_id)
