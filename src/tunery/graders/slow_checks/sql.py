@@ -100,10 +100,13 @@ def _prepare(setup: str, reference: str) -> tuple[_Database, _Database]:
 
 def _agreements(first: _Rows, second: _Rows) -> set[int]:
     """Return the positions up to which both results hold the same rows, in whatever order."""
-    balance = 0  # the difference between the sums of the rows' hashes so far
+    # How many more times each row has come in the first result than in the second. Rows that are even are left out.
+    balance: dict[tuple[object, ...], int] = {}
     positions = set()
     for position, (first_row, second_row) in enumerate(zip(first, second, strict=False)):
-        balance += hash(first_row) - hash(second_row)
+        for row, change in ((first_row, 1), (second_row, -1)):
+            if count := balance.pop(row, 0) + change:
+                balance[row] = count
         if not balance:
             positions.add(position)
     return positions
