@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks.audit_corpus import flawed, held_out, sound, tasks
 from tunery.datasets.rows import Row
 from tunery.graders.audit.run import audit
+from tunery.graders.sandbox.local import LocalSandboxes
 from tunery.graders.types import Host
 from tunery.schemas.audits import AuditRequest
 from tunery.sdk.grader_source import wire_grader
@@ -24,7 +25,7 @@ def report(entry, folder, examples):
     marked = [{"row": at + 1, "answer": task.good(row), "label": "good"} for at, row in enumerate(task.rows[:examples])]
     request = AuditRequest(grader=wire_grader(entry.grader), file="rows", examples=marked)
     rows = [Row(line, json.dumps(row)) for line, row in enumerate(task.rows, start=1)]
-    return audit(request, rows, Host(folder, True, 5, call=None, bundle=None))
+    return audit(request, rows, Host(LocalSandboxes(folder), 5, call=None))
 
 
 def measure(corpus, examples, folder):

@@ -9,6 +9,7 @@ import pytest
 from tests.support import desk
 from tunery.environments.backends import open_environment
 from tunery.environments.episodes import MALFORMED, Episode, ModelTurn, play
+from tunery.graders.sandbox.local import LocalSandboxes
 from tunery.graders.types import Host
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.environments import PythonEnvironment
@@ -18,7 +19,7 @@ from tunery.schemas.tools import FunctionCall
 
 @pytest.fixture
 def opened(tmp_path):
-    host = Host(tmp_path, True, 5, None, lambda _: tmp_path / "bundle.zip")
+    host = Host(LocalSandboxes(tmp_path, download=lambda _: tmp_path / "bundle.zip"), 5, None)
     with ExitStack() as stack:
         yield lambda definition, *graders: stack.enter_context(
             open_environment(PythonEnvironment(**definition), host, graders)

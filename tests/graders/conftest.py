@@ -1,5 +1,6 @@
 import pytest
 
+from tunery.graders.sandbox.local import LocalSandboxes
 from tunery.graders.scorers import check_definition, open_scorer
 from tunery.graders.types import Answer, Host
 from tunery.grading.saved.pinning import from_json
@@ -7,7 +8,7 @@ from tunery.grading.saved.pinning import from_json
 
 @pytest.fixture
 def host(tmp_path):
-    return Host(tmp_path, True, 5, call=None, bundle=None)
+    return Host(LocalSandboxes(tmp_path), 5, call=None)
 
 
 @pytest.fixture

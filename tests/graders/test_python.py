@@ -1,13 +1,14 @@
 import pytest
 
 from tunery.graders.python import PythonScorer, check_syntax
+from tunery.graders.sandbox.local import LocalSandboxes
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.graders import PythonGrader
 
 
 @pytest.fixture
 def grader(tmp_path):
-    return lambda source: PythonScorer(PythonGrader(type="python", source=source), 5, tmp_path, confined=True)
+    return lambda source: PythonScorer(PythonGrader(type="python", source=source), 5, LocalSandboxes(tmp_path))
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from tests.support import tasks
 from tests.support.tasks import rows
 from tunery import TuneryError
 from tunery.graders.python import PythonScorer
+from tunery.graders.sandbox.local import LocalSandboxes
 from tunery.schemas.graders import PythonGrader
 from tunery.sdk.grader_source import wire_grader
 
@@ -63,7 +64,7 @@ def uses_a_client(sample, item):
 
 @pytest.mark.parametrize("function", [score, with_bonus(3), uses_a_neighbours_function])
 def test_a_function_scores_in_the_sandbox_as_it_does_here(tmp_path, function):
-    with PythonScorer(PythonGrader(**wire_grader(function)), 10, tmp_path, confined=True) as grader:
+    with PythonScorer(PythonGrader(**wire_grader(function)), 10, LocalSandboxes(tmp_path)) as grader:
         reply = grader.grade("One%20two no three", {"json": "1"})
     assert (reply.error, reply.value) == (None, function({"output_text": "One%20two no three"}, {"json": "1"}))
 

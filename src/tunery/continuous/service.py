@@ -2,7 +2,6 @@
 
 import itertools
 import time
-from pathlib import Path
 from typing import Any
 
 from sqlmodel import Session, col
@@ -20,7 +19,6 @@ from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, count, get_owned, owned, page
 from tunery.core.settings import DAY
-from tunery.datasets.rows import read_rows
 from tunery.environments.backends import open_environment
 from tunery.evaluations.comparisons import MIN_ROWS
 from tunery.files.tables import FileRow
@@ -57,9 +55,10 @@ def set_schedule(runs: GraderRuns, caller: Caller, alias: str, request: Schedule
     graders = [runs.validate(caller, grader) for grader in requested_graders if grader]
     environment = request.environment
     pinning.check_environment(platform, caller, environment, graders)
-    with runs.host(caller, graders[0], environment=environment) as host, open_environment(environment, host, graders):
-        if request.evaluation_file:
-            _check_evaluation_file(runs, caller, request, host.folder)
+    with runs.host(caller) as host, open_environment(environment, host, graders):
+        pass  # opening the environment checks it
+    if request.evaluation_file:
+        _check_evaluation_file(runs, caller, request)
     with platform.db.write() as session:
         file = request.evaluation_file and get_owned(session, FileRow, tenant_id, request.evaluation_file)
         if not (row := session.exec(_schedule_of(tenant_id, alias)).first()):
@@ -86,13 +85,13 @@ def _require_settings_suit_model(request: ScheduleRequest, target: Target) -> No
         )
 
 
-def _check_evaluation_file(runs: GraderRuns, caller: Caller, request: ScheduleRequest, folder: Path) -> None:
+def _check_evaluation_file(runs: GraderRuns, caller: Caller, request: ScheduleRequest) -> None:
     """Refuse a file with too few rows or too many, or with a row that lacks a field that a grader reads."""
     with runs.platform.db.read() as session:
         file = get_owned(session, FileRow, caller.tenant_id, request.evaluation_file or "", "evaluation_file")
-    rows = read_rows(runs.scratch.download(file.blob_key, folder / "file"), "file", file.dataset)
     graders = [pinning.pin(runs.platform, caller, grader) for grader in request.deciding]
-    row_count = sum(1 for _ in itertools.islice(require_template_fields(rows, "file", *graders), MAX_ROWS + 1))
+    with runs.rows(file, "file") as rows:
+        row_count = sum(1 for _ in itertools.islice(require_template_fields(rows, "file", *graders), MAX_ROWS + 1))
     if not MIN_ROWS <= row_count <= MAX_ROWS:
         raise ApiError(400, f"evaluation_file: it needs from {MIN_ROWS} to {MAX_ROWS:,} rows.", "evaluation_file")
 

@@ -14,11 +14,9 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from tunery.graders.python import LOAD_SECONDS, unpacked
+from tunery.graders.python import LOAD_SECONDS
 from tunery.graders.remote import CALLS_AT_ONCE
-from tunery.graders.sandbox.process import Sandbox
-from tunery.graders.sandbox.scratch import remove_tree
-from tunery.graders.types import Host
+from tunery.graders.types import AnySandbox, Host
 from tunery.schemas.base import InvalidInputError, explain
 from tunery.schemas.calls import EnvironmentCall
 from tunery.schemas.environments import AnyEnvironment, Description, HttpEnvironment, Limits, PythonEnvironment
@@ -98,7 +96,7 @@ class _Service(Environment):
 class _Worker:
     """A sandbox, which is replaced if it is killed, and the number of episodes that are running in it."""
 
-    sandbox: Sandbox | None = None
+    sandbox: AnySandbox | None = None
     episodes: int = 0
 
 
@@ -106,7 +104,7 @@ class _Worker:
 class _EpisodeState:
     worker: _Worker
     history: list[Request]  # the episode's requests that succeeded
-    sandbox: Sandbox | None = None  # the process that has run `history`
+    sandbox: AnySandbox | None = None  # the process that has run `history`
 
 
 class _Sandboxed(Environment):
@@ -117,9 +115,8 @@ class _Sandboxed(Environment):
 
     def __init__(self, definition: PythonEnvironment, host: Host) -> None:
         super().__init__(definition)
-        self._code = definition.code
+        self._definition = definition
         self._host = host
-        self._folder = unpacked(host.bundle(definition.bundle), host.folder) if definition.bundle else None
         self._workers = [_Worker()]
         self._episodes: dict[str, _EpisodeState] = {}
 
@@ -145,8 +142,6 @@ class _Sandboxed(Environment):
         for worker in self._workers:
             if worker.sandbox:
                 worker.sandbox.close()
-        if self._folder:
-            remove_tree(self._folder)
 
     def _reserve_worker(self) -> _Worker:
         """Count a new episode against the first worker that has room for it, adding a worker if none has."""
@@ -172,8 +167,8 @@ class _Sandboxed(Environment):
 
     def _start(self, worker: _Worker) -> Response:
         """Start a process for the worker and load the source into it. The response describes the environment."""
-        worker.sandbox = Sandbox(self._host.folder, self._host.confined, self._folder, "environment")
-        loaded = self._ask(worker, {"source": self._code, "folder": self._folder}, LOAD_SECONDS)
+        worker.sandbox = self._host.sandboxes.start("environment", self._definition.bundle)
+        loaded = self._ask(worker, {"source": self._definition.code, "folder": worker.sandbox.readable}, LOAD_SECONDS)
         if loaded.error:
             worker.sandbox.close()
         return loaded

@@ -16,7 +16,7 @@ def preview_file(scratch: ScratchFolders, tenant_id: str, file_id: str, supervis
     with scratch.platform.db.read() as session:
         file = get_owned(session, FileRow, tenant_id, file_id)
     dataset = file.dataset_for(supervised)
-    with scratch.borrow(tenant_id) as folder:
+    with scratch.borrow() as folder:
         path = scratch.download(file.blob_key, folder / "file")
         rows = list(islice(read_rows(path, "file", dataset), PREVIEW_ROWS + 1))  # the extra row shows if there are more
     return Page.of([PreviewRow(line=row.line, item=row.item) for row in rows[:PREVIEW_ROWS]], len(rows) > PREVIEW_ROWS)

@@ -93,9 +93,7 @@ class ConfinedScorer(Scorer):
         source = (Path(__file__).parent / f"slow_checks/{name}.py").read_text("utf-8")
         # One call while loading imports the metric's library, which would otherwise use up the first answer's time.
         source += f"\ngrade('a', {self._warm_up!r})\n"
-        self._sandboxed = PythonScorer(
-            PythonGrader(type="python", source=source), host.timeout, host.folder, host.confined
-        )
+        self._sandboxed = PythonScorer(PythonGrader(type="python", source=source), host.timeout, host.sandboxes)
 
     def check(self) -> None:
         self._sandboxed.check()

@@ -2,16 +2,11 @@
 
 import ast
 import math
-import tempfile
-import zipfile
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Self
 
-from tunery.graders.sandbox.process import Sandbox
-from tunery.graders.sandbox.scratch import remove_tree
-from tunery.graders.types import Answer, Reply, Scorer
+from tunery.graders.types import Answer, AnySandbox, Reply, Sandboxes, Scorer
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.graders import PythonGrader, Source
 from tunery.schemas.hyperparameters import MAX_SCORE
@@ -35,39 +30,23 @@ def check_syntax(grader: Source, noun: str = "grader") -> None:
         raise InvalidInputError(f"{noun}: nested too deeply for Python to parse", f"{noun}.source") from None
 
 
-def unpacked(bundle: Path, parent: Path) -> Path:
-    """Extract a bundle (a zip of a tenant's code and its packages) into a new folder under `parent`, and return it."""
-    folder = Path(tempfile.mkdtemp(prefix="bundle-", dir=parent)).resolve()
-    with zipfile.ZipFile(bundle) as archive:
-        archive.extractall(folder)
-    return folder
-
-
 class PythonScorer(Scorer):
     """Scores answers with a tenant's code, in a worker process that is kept between calls and replaced if killed."""
 
     def __init__(
-        self,
-        grader: PythonGrader,
-        timeout: float,
-        parent: Path,
-        confined: bool,
-        bundle: Path | None = None,
-        progress: dict[str, int] | None = None,
+        self, grader: PythonGrader, timeout: float, sandboxes: Sandboxes, progress: dict[str, int] | None = None
     ) -> None:
-        """Prepare the grader. Its worker starts on first use, with a scratch folder under `parent`.
+        """Prepare the grader. Its worker starts on first use.
 
         `progress` is what TRL's functions get as `trainer_state`. The caller keeps it up to date.
         """
         self._grader = grader
         self._timeout = timeout
-        self._parent = parent
-        self._confined = confined
+        self._sandboxes = sandboxes
         self._progress = {"global_step": 0, "max_steps": 1} if progress is None else progress
-        self._sandbox: Sandbox | None = None
+        self._sandbox: AnySandbox | None = None
         self._functions: list[str] = []  # the names of the reward functions; empty if the source has `grade`
         self._printed_on_load = ""
-        self._folder = unpacked(bundle, parent) if bundle else None
 
     def __enter__(self) -> Self:
         return self
@@ -78,8 +57,6 @@ class PythonScorer(Scorer):
     def close(self) -> None:
         if self._sandbox:
             self._sandbox.close()
-        if self._folder:
-            remove_tree(self._folder)
 
     def check(self) -> None:
         """Run the source's top level, and raise InvalidInputError if that fails or defines nothing to score with."""
@@ -151,8 +128,8 @@ class PythonScorer(Scorer):
         """Start a worker and load the source into it, unless one is running. The reply holds any error."""
         if self._sandbox and self._sandbox.alive:
             return Reply()
-        self._sandbox = Sandbox(self._parent, self._confined, self._folder)
-        request = {"source": self._grader.code, "folder": self._folder, "functions": self._grader.functions}
+        self._sandbox = self._sandboxes.start("grader", self._grader.bundle)
+        request = {"source": self._grader.code, "folder": self._sandbox.readable, "functions": self._grader.functions}
         reply = self._sandbox.call(request, LOAD_SECONDS)
         if reply.error:
             self._sandbox.close()

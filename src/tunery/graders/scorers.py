@@ -73,8 +73,7 @@ def open_scorer(grader: AnyGrader, host: Host) -> Iterator[Scorer]:
 def _single_scorer(grader: Single | Saved, host: Host) -> Scorer:
     match grader:
         case PythonGrader():
-            bundle = host.bundle(grader.bundle) if grader.bundle else None
-            return PythonScorer(grader, host.timeout, host.folder, host.confined, bundle, host.progress)
+            return PythonScorer(grader, host.timeout, host.sandboxes, host.progress)
         case Sql() | TextSimilarity():
             return ConfinedScorer(grader, host)
         case ScoreModel() | LabelModel() | Http():

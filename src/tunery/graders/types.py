@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from pydantic_core import from_json
 
@@ -73,15 +73,36 @@ class Answer:
         }
 
 
+CodeKind = Literal["grader", "environment"]
+
+
+class AnySandbox(Protocol):
+    """A process that runs a tenant's code, here or in a pod. `sandbox.process.Sandbox` describes its members."""
+
+    alive: bool
+    readable: Path | None
+    text: str
+    functions: dict[str, list[float | None]]
+
+    def call(self, request: object, timeout: float) -> Reply: ...
+
+    def close(self) -> None: ...
+
+
+class Sandboxes(Protocol):
+    """A place where sandboxes run."""
+
+    def start(self, kind: CodeKind, bundle: str | None) -> AnySandbox:
+        """Start a sandbox that can read the bundle (a zip of a tenant's code and its packages) with this id."""
+
+
 @dataclass(frozen=True)
 class Host:
     """What graders and environments need from the process that runs them, which is the server or a job's runner."""
 
-    folder: Path  # where scratch folders are made
-    confined: bool  # false only if the machine cannot confine tenants' code and the operator allows running it anyway
+    sandboxes: Sandboxes
     timeout: float  # the seconds that sandboxed code may take for one answer
     call: Callable[[Call], CallReply]  # has the server call a model or a tenant's service
-    bundle: Callable[[str], Path]  # fetches a bundle (a zip of a tenant's code and its packages) by its id
     cached: bool = True  # whether a judge's earlier reply to the same question may be reused
     # What TRL's reward functions get as `trainer_state`.
     progress: dict[str, int] = field(default_factory=lambda: {"global_step": 0, "max_steps": 1})

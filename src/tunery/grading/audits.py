@@ -9,15 +9,16 @@ from functools import partial
 from sqlmodel import Session
 
 from tunery.accounts.callers import Caller
+from tunery.core import slow_work
 from tunery.core.scope import get_owned
-from tunery.datasets.rows import Row, read_rows
+from tunery.datasets.rows import Row
 from tunery.environments.backends import open_environment
 from tunery.environments.policies import follow_script, model_answers
 from tunery.files.tables import FileRow
 from tunery.graders.audit.run import audit
 from tunery.graders.scorers import require_template_fields
 from tunery.graders.types import Answer
-from tunery.grading.grader_runs import Deadline, GraderRuns
+from tunery.grading.grader_runs import GraderRuns
 from tunery.grading.saved import pinning
 from tunery.schemas.audits import Audit, AuditRequest, Example
 from tunery.schemas.graders import JudgeSampling
@@ -30,7 +31,6 @@ FindExamples = Callable[[Session, str, AuditRequest], list[Example]]
 
 def audit_grader(runs: GraderRuns, caller: Caller, request: AuditRequest, find_examples: FindExamples) -> Audit:
     platform = runs.platform
-    deadline = Deadline("Make the grader faster, or leave out the model or some examples.")
     with platform.db.read() as session:
         file = get_owned(session, FileRow, caller.tenant_id, request.file, "file")
         if request.model:
@@ -40,20 +40,19 @@ def audit_grader(runs: GraderRuns, caller: Caller, request: AuditRequest, find_e
     request = request.model_copy(update={"grader": grader, "examples": examples})
     pinning.check_environment(platform, caller, request.environment, [grader])
     with (
-        runs.host(caller, grader, environment=request.environment) as host,
+        runs.rows(file, "file") as file_rows,
+        runs.host(caller) as host,
         open_environment(request.environment, host, [grader]) as environment,
     ):
 
         def sample(row: Row, count: int) -> list[Answer]:
-            deadline.check()
             samplings = [
                 JudgeSampling(seed=seed, temperature=1, max_completions_tokens=request.max_completion_tokens)
                 for seed in range(count)
             ]
             return model_answers(host, environment, request.model or "", row, samplings)
 
-        path = runs.scratch.download(file.blob_key, host.folder / "file")
-        rows = require_template_fields(read_rows(path, "file", file.dataset), "file", grader)
+        rows = require_template_fields(file_rows, "file", grader)
         run_script = partial(follow_script, environment) if environment else None
-        report = audit(request, rows, host, deadline.check, sample, run_script)
+        report = audit(request, rows, host, slow_work.current().check, sample, run_script)
     return report.model_copy(update={"examples": len(examples)})

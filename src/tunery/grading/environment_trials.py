@@ -8,7 +8,6 @@ import itertools
 from tunery.accounts.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.scope import get_owned
-from tunery.datasets.rows import read_rows
 from tunery.environments.backends import open_environment
 from tunery.environments.policies import follow_script, model_answers
 from tunery.files.tables import FileRow
@@ -30,13 +29,13 @@ def try_environment(runs: GraderRuns, caller: Caller, request: TrialRequest) -> 
     pinning.check_environment(platform, caller, request.environment, [requested_grader])
     grader = requested_grader or EnvironmentReward(type="environment")
     with (
-        runs.host(caller, grader, environment=request.environment) as host,
+        runs.host(caller) as host,
         open_environment(request.environment, host, [requested_grader]) as environment,
         open_scorer(grader, host) as scorer,
     ):
         assert environment
-        rows = read_rows(runs.scratch.download(file.blob_key, host.folder / "file"), "file", file.dataset)
-        row = next(itertools.islice(rows, request.row - 1, None), None)
+        with runs.rows(file, "file") as rows:
+            row = next(itertools.islice(rows, request.row - 1, None), None)
         if not row:
             raise ApiError(400, f"row: the file has fewer than {request.row} rows", "row")
         if request.model:

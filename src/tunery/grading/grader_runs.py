@@ -6,37 +6,39 @@ A tenant's code runs in a sandbox, which is a confined child process of the API 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import IO
 
 from tunery.accounts.callers import Caller
+from tunery.core import slow_work
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.scratch import ScratchFolders
+from tunery.core.slow_work import SlowWork, Work
+from tunery.datasets.rows import Row, read_rows
+from tunery.files.tables import FileRow
+from tunery.graders.sandbox.local import LocalSandboxes
 from tunery.graders.sandbox.process import SandboxUnavailableError
 from tunery.graders.sandbox.self_test import choose_confinement
-from tunery.graders.scorers import needs_sandbox, open_scorer
-from tunery.graders.types import Answer, Host
+from tunery.graders.scorers import open_scorer
+from tunery.graders.types import Answer, Host, Sandboxes
 from tunery.grading.judges.calls import CallSender
 from tunery.grading.saved import bundles, pinning
 from tunery.schemas.calls import Call, CallReply
-from tunery.schemas.environments import AnyEnvironment
 from tunery.schemas.grader_runs import GraderErrors, GraderRun, GraderRunMetadata
 from tunery.schemas.graders import DEFAULT_TIMEOUT_SECONDS, AnyGrader, GraderRunRequest
 from tunery.schemas.saved import Bundle
 
-# A little under the ten minutes after which clients give up.
-MAX_REQUEST_SECONDS = 540
-
 
 class GraderRuns:
-    """Holds what the API needs to run graders: scratch folders, and the sender of their calls. A server has one."""
+    """Holds what the API needs to run graders: threads, folders, and the sender of their calls. A server has one."""
 
     calls: CallSender  # the app sets this once its event loop is running
 
     def __init__(self, platform: Platform) -> None:
         self.platform = platform
+        self.slow_work = SlowWork()
         self.scratch = ScratchFolders(platform)
 
     @cached_property
@@ -47,13 +49,13 @@ class GraderRuns:
     def validate(self, caller: Caller, grader: AnyGrader, aliases: bool = True) -> AnyGrader:
         """Pin the grader (see `pinning.pin`), check that its code loads, and return the pinned grader."""
         pinned = pinning.pin(self.platform, caller, grader, aliases)
-        with self.host(caller, pinned) as host, open_scorer(pinned, host):
+        with self.host(caller) as host, open_scorer(pinned, host):
             return pinned
 
     def run(self, caller: Caller, request: GraderRunRequest) -> GraderRun:
         """Score one answer, and report the result in the format of OpenAI's grader runs."""
         grader = pinning.pin(self.platform, caller, request.grader)
-        with self.host(caller, grader) as host, open_scorer(grader, host) as scorer:
+        with self.host(caller) as host, open_scorer(grader, host) as scorer:
             started = time.monotonic()
             (reply,) = scorer.score([Answer(request.model_sample)], request.item or {})
             seconds = time.monotonic() - started
@@ -84,43 +86,38 @@ class GraderRuns:
         )
 
     def add_bundle(self, tenant_id: str, content: IO[bytes]) -> Bundle:
-        with self.scratch.borrow(tenant_id) as folder:
+        with self.scratch.borrow() as folder:
             return bundles.create_bundle(self.platform, tenant_id, content, folder)
 
     @contextmanager
-    def host(
-        self,
-        caller: Caller,
-        grader: AnyGrader,
-        timeout: float = DEFAULT_TIMEOUT_SECONDS,
-        environment: AnyEnvironment | None = None,
-    ) -> Iterator[Host]:
-        """Yield what the grader needs from the server: a scratch folder, a way to send calls, and its bundles."""
+    def rows(self, file: FileRow, param: str) -> Iterator[Iterator[Row]]:
+        """Yield a file's rows. `param` is the request's field that named the file."""
+        with self.scratch.borrow() as folder:
+            path = self.scratch.download(file.blob_key, folder / "file")
+            yield slow_work.paced(read_rows(path, param, file.dataset))
+
+    @contextmanager
+    def host(self, caller: Caller, timeout: float = DEFAULT_TIMEOUT_SECONDS) -> Iterator[Host]:
+        """Yield what graders and environments need from the server: sandboxes, and a way to send calls.
+
+        Both raise as soon as the request's work must stop.
+        """
+        work = slow_work.current()
 
         def send_call(call: Call) -> CallReply:
-            return self.calls.send_from_thread(caller, call)
+            work.check()
+            return work.wait_for(self.calls.send_from_thread(caller, call))
 
-        def download_bundle(folder: Path, bundle_id: str) -> Path:
-            return self.scratch.download(bundles.blob_key(caller.tenant_id, bundle_id), folder / bundle_id)
+        try:
+            with self._local_sandboxes(caller.tenant_id, work) as sandboxes:
+                yield Host(sandboxes, timeout, send_call)
+        except SandboxUnavailableError as error:
+            raise ApiError(503, str(error), code="sandbox_unavailable") from None
 
-        with self.scratch.borrow(caller.tenant_id) as folder:
-            try:
-                confined = self.confined if needs_sandbox(grader, environments=[environment]) else True
-                yield Host(folder, confined, timeout, send_call, cache(partial(download_bundle, folder)))
-            except SandboxUnavailableError as error:
-                raise ApiError(503, str(error), code="sandbox_unavailable") from None
+    @contextmanager
+    def _local_sandboxes(self, tenant_id: str, work: Work) -> Iterator[Sandboxes]:
+        def download(bundle_id: str) -> Path:
+            return self.scratch.download(bundles.blob_key(tenant_id, bundle_id), folder / bundle_id)
 
-
-class Deadline:
-    """Ends a long request before its client gives up, so that the client gets an error with `advice` in it."""
-
-    def __init__(self, advice: str) -> None:
-        self._advice = advice
-        self._expires_at = time.monotonic() + MAX_REQUEST_SECONDS
-
-    def check(self) -> None:
-        """Raise 400 if the deadline has passed."""
-        if time.monotonic() > self._expires_at:
-            raise ApiError(
-                400, f"This took more than {MAX_REQUEST_SECONDS} seconds. {self._advice}", "grader", "timeout"
-            )
+        with self.scratch.borrow() as folder:
+            yield LocalSandboxes(folder, lambda: self.confined, download, work.watch)

@@ -1,12 +1,12 @@
 """Downloads a workload's inputs into its working folder, and sets up the host on which its graders run."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache
 from pathlib import Path
 
 from tunery.datasets.rows import Row, read_rows
 from tunery.datasets.store import RowStore
 from tunery.engine.attempt import Attempt
+from tunery.graders.sandbox.local import LocalSandboxes
 from tunery.graders.sandbox.self_test import choose_confinement
 from tunery.graders.scorers import needs_sandbox, require_template_fields
 from tunery.graders.types import Host
@@ -42,10 +42,11 @@ def grading_host(
     allow_unconfined: bool,
     environments: Sequence[AnyEnvironment | None] = (),
 ) -> Host:
-    """Return what graders and environments run with: a folder, a sandbox, and calls through the control plane."""
+    """Return what graders and environments run with: sandboxes, and calls through the control plane."""
     sandboxed = needs_sandbox(*graders, environments=environments)
     confined = choose_confinement(Path.cwd(), allow_unconfined) if sandboxed else True
-    return Host(Path.cwd(), confined, timeout, attempt.call, cache(lambda name: attempt.download(name, Path(name))))
+    sandboxes = LocalSandboxes(Path.cwd(), lambda: confined, lambda name: attempt.download(name, Path(name)))
+    return Host(sandboxes, timeout, attempt.call)
 
 
 def job_host(attempt: Attempt, spec: JobSpec) -> Host:

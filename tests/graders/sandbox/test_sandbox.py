@@ -12,6 +12,7 @@ import pytest
 from tests.support.server import eventually
 from tunery.graders.python import PythonScorer
 from tunery.graders.sandbox import self_test
+from tunery.graders.sandbox.local import LocalSandboxes
 from tunery.graders.sandbox.process import ENVIRONMENT, Sandbox, SandboxUnavailableError
 from tunery.schemas.graders import PythonGrader
 
@@ -27,7 +28,7 @@ def attack(tmp_path):
     def run(body, timeout=60, **item):
         lines = "".join(f"    {line}\n" for line in body.splitlines())
         source = f"{PRELUDE}def grade(sample, item):\n    if not item: return 0.5\n{lines}    return 1"
-        with PythonScorer(PythonGrader(type="python", source=source), timeout, parent, confined=True) as grader:
+        with PythonScorer(PythonGrader(type="python", source=source), timeout, LocalSandboxes(parent)) as grader:
             reply = grader.grade("", {"attack": True, **item})
             assert grader.grade("", {}).value == 0.5
         assert not list(parent.iterdir())

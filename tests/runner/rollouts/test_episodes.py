@@ -10,6 +10,7 @@ from tunery.datasets.rows import Row
 from tunery.engine.model import load_model
 from tunery.engine.sampling import SamplingParams, Token
 from tunery.environments.backends import open_environment
+from tunery.graders.sandbox.local import LocalSandboxes
 from tunery.graders.types import Host
 from tunery.learner.recipes import group_advantages
 from tunery.runner.rollouts.episodes import EpisodeSampler
@@ -34,7 +35,8 @@ def played(model, tmp_path, turns, tokens=200):
         ends = [None] * (len(ids) - 1) + ["stop" if ids[-1] in model.end_ids else "length"]
         yield Sample.of(model, given[0], [Token(0, n, -1, -0.5, [], end) for n, end in zip(ids, ends, strict=True)])
 
-    with open_environment(PythonEnvironment(**desk.python()), Host(tmp_path, True, 5, None, None)) as environment:
+    host = Host(LocalSandboxes(tmp_path), 5, None)
+    with open_environment(PythonEnvironment(**desk.python()), host) as environment:
         player = EpisodeSampler(model, sampler, False, environment, SamplingParams(tokens), lambda: None)
         ((sample, answer),) = player.episodes([Row(1, json.dumps(desk.ITEM))], 1)
     return sample, answer, prompts

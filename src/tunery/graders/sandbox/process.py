@@ -10,15 +10,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Literal, cast
+from typing import IO, cast
 
 import psutil
 from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import to_json
 
 from tunery.graders.sandbox import scratch
-from tunery.graders.types import Reply
+from tunery.graders.types import CodeKind, Reply
 from tunery.schemas.graders import MAX_PARTS
 
 MEMORY_BYTES = 2 * 1024**3
@@ -49,7 +50,8 @@ class Sandbox:
     """One worker process, with a scratch folder under `parent`. The worker dies with the thread that started it.
 
     It may also read the folder `readable`. After each call, `functions` holds the scores that each reward function
-    gave, and `text` holds an environment's reply.
+    gave, and `text` holds an environment's reply. During a call, `watch` is given the worker's pid at short intervals.
+    If it raises, the worker is killed.
     """
 
     def __init__(
@@ -57,9 +59,12 @@ class Sandbox:
         parent: Path,
         confined: bool,
         readable: Path | None = None,
-        kind: Literal["grader", "environment"] = "grader",
+        kind: CodeKind = "grader",
+        watch: Callable[[int], None] = lambda _: None,
     ) -> None:
         self._kind = kind
+        self._watch = watch
+        self.readable = readable
         self.text = ""
         self.functions: dict[str, list[float | None]] = {}
         self._scratch = Path(tempfile.mkdtemp(prefix="grader-", dir=parent))
@@ -100,7 +105,11 @@ class Sandbox:
             return self._kill_with_error(f"The {self._kind} {limit} and was stopped.", output)
         except (EOFError, BrokenPipeError, ValidationError):
             return self._kill_with_error(f"The {self._kind}'s process crashed, exited or wrote over its reply.", output)
-        self.functions, self.text = line.functions, line.text
+        except BaseException:
+            self.close()
+            raise
+        self.functions = line.functions
+        self.text = line.text
         return Reply(line.value, line.error, _printed_text(output))
 
     def close(self) -> None:
@@ -117,6 +126,7 @@ class Sandbox:
 
     def _exchange(self, request: bytes, timeout: float, output: bytearray) -> bytes:
         """Write the request and read the reply, checking limits meanwhile. What the worker prints goes to `output`."""
+        self._watch(self._process.pid)
         unsent = memoryview(request)
         reply = b""
         now = time.monotonic()
@@ -147,6 +157,7 @@ class Sandbox:
                     output += printed[: MAX_OUTPUT_BYTES + 1 - len(output)]
                 now = time.monotonic()
                 if now > next_check and not reply.endswith(b"\n"):
+                    self._watch(self._process.pid)
                     self._check_limits()
                     next_check = now + CHECK_INTERVAL_SECONDS
                     if now > deadline:

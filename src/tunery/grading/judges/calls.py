@@ -12,6 +12,8 @@ An outside address must be one that the operator allows. `formats.py` builds the
 import asyncio
 import time
 from collections import OrderedDict
+from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import aiohttp
@@ -24,6 +26,7 @@ from tunery.core import destinations
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest
 from tunery.core.platform import Platform
+from tunery.core.threads import run_for
 from tunery.graders import verdicts
 from tunery.grading.judges import endpoints
 from tunery.grading.judges.endpoints import Address
@@ -40,6 +43,11 @@ DEFAULT_JUDGE_TOKENS = 512
 RETRY_SECONDS = 0.5
 MAX_RETRY_SECONDS = 20
 _SERVICE_NAMES = {"http": "The grader's service", "environment": "The environment's service"}
+
+
+def _threads_of(caller: Caller) -> tuple[str, str]:
+    """Return the owner of the threads for a tenant's calls, which do not wait behind the tenant's own requests."""
+    return caller.tenant_id, "calls"
 
 
 class CallSender:
@@ -60,10 +68,9 @@ class CallSender:
     async def close(self) -> None:
         await self._http.close()
 
-    def send_from_thread(self, caller: Caller, call: Call) -> CallReply:
-        """Run `send` on the event loop, and block the calling thread until the reply comes."""
-        future = asyncio.run_coroutine_threadsafe(self.send(caller, call), self._loop)
-        return future.result(CALL_TRIES * (CALL_SECONDS + MAX_RETRY_SECONDS))
+    def send_from_thread(self, caller: Caller, call: Call) -> Future[CallReply]:
+        """Start `send` on the event loop. Cancelling the future stops the call."""
+        return asyncio.run_coroutine_threadsafe(self.send(caller, call), self._loop)
 
     async def send(self, caller: Caller, call: Call) -> CallReply:
         """Send a call on the caller's behalf, or answer it from the cache of verdicts.
@@ -73,7 +80,7 @@ class CallSender:
         """
         usage = Usage()
         try:
-            address = await asyncio.to_thread(self._address, caller, call)
+            address = await run_for(_threads_of(caller), partial(self._address, caller, call))
         except ApiError as error:
             return CallReply(error=error.message, error_kind="model_grader_server_error")
         cache_key = None
@@ -95,7 +102,9 @@ class CallSender:
                 self._verdicts.popitem(last=False)
         tokens = {"input_tokens": usage.prompt_tokens, "output_tokens": usage.completion_tokens}
         if address and address.endpoint_id and any(tokens.values()):
-            await asyncio.to_thread(endpoints.add_usage, self._platform, address.endpoint_id, **tokens)
+            await run_for(
+                _threads_of(caller), partial(endpoints.add_usage, self._platform, address.endpoint_id, **tokens)
+            )
         return reply.model_copy(update=tokens)
 
     def _address(self, caller: Caller, call: Call) -> Address | None:

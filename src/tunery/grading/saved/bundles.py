@@ -10,14 +10,17 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 import zipfile
 import zlib
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import IO
 
 from packaging.requirements import InvalidRequirement, Requirement
 
+from tunery.core import slow_work
 from tunery.core.blobs import content_hash
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest
@@ -31,6 +34,7 @@ from tunery.schemas.saved import MAX_BUNDLE_BYTES, MAX_BUNDLE_FILES, Bundle
 MAX_REQUIREMENTS = 50
 MAX_INSTALLED_BYTES = 1024**3
 INSTALL_SECONDS = 480
+_PIP = "tunery.grading.saved.pip_without_builds"
 _ARCHIVE_SUFFIX = r"\.(whl|zip|tar|tgz|tbz|txz|tlz|gz|bz2|xz|lz|lzma)\b"
 
 
@@ -70,7 +74,7 @@ def create_bundle(platform: Platform, tenant_id: str, content: IO[bytes], parent
         if sum(path.stat().st_size for path in files) > MAX_INSTALLED_BYTES:
             raise InvalidInputError("requirements.txt: its packages take more than 1 GB. Use an http grader.", "file")
         with zipfile.ZipFile(packed, "w", strict_timestamps=False) as archive:
-            for path in files:
+            for path in slow_work.paced(files):
                 archive.write(path, path.relative_to(folder))
         packed.seek(0)
         platform.blobs.put(blob_key(tenant_id, bundle.id), packed)
@@ -136,21 +140,41 @@ def _install(requirements: list[str], target: Path, index: str | None) -> None:
         environment = {name: value for name, value in environment.items() if not re.match("PIP_.*(INDEX|LINKS)", name)}
         environment |= {"PIP_INDEX_URL": index, "PIP_CONFIG_FILE": os.devnull}
     options = ["--only-binary=:all:", "--no-compile", "--no-input", "--quiet", "--disable-pip-version-check"]
-    command = [sys.executable, "-I", "-m", "pip", "install", *options, f"--target={target}", "--", *requirements]
+    command = [sys.executable, "-I", "-m", _PIP, "install", *options, f"--target={target}", "--", *requirements]
     target.mkdir()
-    try:
-        result = subprocess.run(
-            command, cwd=target, env=environment, capture_output=True, text=True, timeout=INSTALL_SECONDS
-        )
-    except subprocess.TimeoutExpired:
-        raise InvalidInputError(
-            f"requirements.txt: installing took more than {INSTALL_SECONDS} seconds.", "file"
-        ) from None
-    if result.returncode:
+    status, complaints = _run_pip(command, target, environment)
+    if status:
         errors = " ".join(
-            line.removeprefix("ERROR: ")[:300] for line in result.stderr.splitlines() if line.startswith("ERROR")
+            line.removeprefix("ERROR: ")[:300] for line in complaints.splitlines() if line.startswith("ERROR")
         )
         redacted = re.sub(r"\w+://\S+", "the index", errors)[:1000]
         raise InvalidInputError(
             f"requirements.txt cannot be installed as wheels from the operator's index. {redacted}", "file"
         )
+
+
+def _run_pip(command: list[str], folder: Path, environment: dict[str, str]) -> tuple[int, str]:
+    """Return pip's exit status and its standard error. It is killed if it takes too long or the work must stop."""
+    work = slow_work.current()
+    deadline = time.monotonic() + INSTALL_SECONDS
+    # A killed pip leaves its temporary files, so they go into a folder that is removed.
+    with (
+        tempfile.TemporaryDirectory(dir=folder.parent.parent) as temporary,
+        subprocess.Popen(
+            command,
+            cwd=folder,
+            env=environment | {"TMPDIR": temporary},
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+        ) as pip,
+    ):
+        try:
+            while time.monotonic() < deadline:
+                work.watch(pip.pid)
+                with suppress(subprocess.TimeoutExpired):
+                    _, complaints = pip.communicate(timeout=slow_work.POLL_SECONDS)
+                    return pip.returncode, complaints
+        finally:
+            pip.kill()
+    raise InvalidInputError(f"requirements.txt: installing took more than {INSTALL_SECONDS} seconds.", "file")

@@ -14,6 +14,7 @@ from tunery.catalog import capacity, chat_templates
 from tunery.catalog import service as catalog
 from tunery.catalog.adding import read_chat_template
 from tunery.core.errors import ApiError
+from tunery.core.slow_work import paced
 from tunery.datasets.rows import Row, read_rows
 from tunery.grading.grader_runs import GraderRuns
 from tunery.schemas.estimates import Estimate, Lengths, Prompts, Shape
@@ -47,7 +48,7 @@ def estimate_job(runs: GraderRuns, caller: Caller, request: JobRequest) -> Estim
         hyperparameters=settings.model_dump(),
         **stored_request.columns(request, tasks.pinned(platform, caller, request)),
     )
-    with runs.scratch.borrow(caller.tenant_id) as scratch:
+    with runs.scratch.borrow() as scratch:
         try:
             folder = config_and_tokenizer_folder(catalog.with_local_source(platform.settings, target.base))
         except OSError:
@@ -57,7 +58,7 @@ def estimate_job(runs: GraderRuns, caller: Caller, request: JobRequest) -> Estim
         prompts = {}
         for name, (file, dataset) in files.items():
             rows = read_rows(runs.scratch.download(file.blob_key, scratch / name), name, dataset)
-            prompts[name] = _measure(rows, name, folder, target.base, settings, dataset.supervised)
+            prompts[name] = _measure(paced(rows), name, folder, target.base, settings, dataset.supervised)
     shape = Shape.of(model_size(folder), prompts, [task.weight for task in request.tasks])
     if problem := settings.too_many_steps(shape.training.rows):
         raise ApiError(400, problem, "n_epochs")

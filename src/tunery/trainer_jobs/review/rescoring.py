@@ -6,14 +6,14 @@ from statistics import fmean
 from typing import Any
 
 from tunery.accounts.callers import Caller
+from tunery.core import slow_work
 from tunery.core.scope import get_owned
-from tunery.datasets.rows import read_rows
 from tunery.environments.backends import needs_reward, open_environment
 from tunery.files.tables import FileRow
 from tunery.graders import variables
 from tunery.graders.scorers import open_scorer, require_template_fields, templates
 from tunery.graders.types import Answer
-from tunery.grading.grader_runs import Deadline, GraderRuns
+from tunery.grading.grader_runs import GraderRuns
 from tunery.grading.saved import pinning
 from tunery.schemas.graders import AnyGrader
 from tunery.schemas.hyperparameters import Hyperparameters
@@ -37,15 +37,14 @@ def rescore(runs: GraderRuns, caller: Caller, job_id: str, request: RescoreReque
     stored = rollouts.latest_groups(
         runs.platform, caller.tenant_id, job_id, request.step, request.groups, task.name or None
     )
-    deadline = Deadline("Ask for fewer groups.")
     errors = 0
     pairs: list[tuple[Scores, Scores]] = []  # each group's scores, before and after
     changes: list[ScoreChange] = []
     scores: dict[str, RevisedScore] = {}
-    with runs.host(caller, grader, settings.grader_timeout_seconds) as host, open_scorer(grader, host) as scorer:
+    with runs.host(caller, settings.grader_timeout_seconds) as host, open_scorer(grader, host) as scorer:
         host.progress.update(global_step=job.step, max_steps=job.total_steps or 1)
         while groups := list(itertools.islice(stored, GROUPS_AT_ONCE)):
-            deadline.check()
+            slow_work.current().check()
             for group, replies in zip(groups, scorer.score_many(list(map(_grader_input, groups))), strict=True):
                 rescored = [
                     ScoreChange(
@@ -90,14 +89,13 @@ def check_revision(
     if needs_reward(grader):
         environment = job_task.environment
         pinning.check_environment(runs.platform, caller, environment, [grader])
-        with runs.host(caller, grader, environment=environment) as host, open_environment(environment, host, [grader]):
+        with runs.host(caller) as host, open_environment(environment, host, [grader]):
             pass  # opening the environment checks that it gives a reward
     for name, file_id in job_task.files.items():
         if variables.row_variables(templates(grader)):
             with runs.platform.db.read() as session:
                 file = get_owned(session, FileRow, caller.tenant_id, file_id)
-            with runs.host(caller, grader) as host:
-                rows = read_rows(runs.scratch.download(file.blob_key, host.folder / name), name, file.dataset)
+            with runs.rows(file, name) as rows:
                 for _ in require_template_fields(rows, name, grader):
                     pass  # reading a row raises if the row lacks a field that the grader names
     return grader

@@ -4,7 +4,7 @@ What ART calls a model is a trainer here: an adapter that learns from episodes w
 What ART calls a training job is one step of that trainer.
 """
 
-import asyncio
+from functools import partial
 from typing import Any
 
 from fastapi import Request
@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from tunery.api.routing import ShortPaging, TheCaller, ThePlatform, new_router
 from tunery.core.errors import ApiError
+from tunery.core.threads import run_for
 from tunery.schemas.art import CheckpointSteps, ModelRequest, read_training_job
 from tunery.schemas.base import explain
 from tunery.schemas.trainers import TrainerRequest
@@ -74,8 +75,9 @@ def delete_art_checkpoints(platform: ThePlatform, caller: TheCaller, trainer_id:
 async def create_art_training_job(platform: ThePlatform, caller: TheCaller, request: Request) -> Json:
     """Queue one training step on ART's trajectories. The reply's `id` is the step's."""
     # The body is parsed on a thread, because it can be large enough to hold up inference on the event loop.
-    trainer_id, step = await asyncio.to_thread(read_training_job, await request.body())
-    return {"id": (await asyncio.to_thread(steps.submit, platform, caller, trainer_id, step, None)).id}
+    body = await request.body()
+    trainer_id, step = await run_for(caller.tenant_id, partial(read_training_job, body))
+    return {"id": (await run_for(caller.tenant_id, partial(steps.submit, platform, caller, trainer_id, step, None))).id}
 
 
 @router.get("/training-jobs/{step_id}/events")

@@ -6,6 +6,7 @@ from fastapi import Form, UploadFile
 from fastapi.responses import StreamingResponse
 
 from tunery.api.routing import IdempotencyKey, TheCaller, TheGraderRuns, ThePlatform, new_router, paging
+from tunery.api.slow_routes import slow
 from tunery.billing import caps
 from tunery.core.blobs import chunks
 from tunery.core.scope import Paging
@@ -64,6 +65,7 @@ def get_file_content(platform: ThePlatform, caller: TheCaller, file_id: str) -> 
 
 
 @router.get("/{file_id}/preview")
+@slow("Preview a smaller file.")
 def preview_file(runs: TheGraderRuns, caller: TheCaller, file_id: str, supervised: bool = False) -> Page[PreviewRow]:
     """Return the file's first five rows, as a job would read them."""
     return previews.preview_file(runs.scratch, caller.tenant_id, file_id, supervised)

@@ -9,6 +9,7 @@ from typing import Annotated
 from fastapi import Query, UploadFile
 
 from tunery.api.routing import ShortPaging, TheCaller, TheGraderRuns, ThePlatform, new_router
+from tunery.api.slow_routes import SLOW_GRADER, slow
 from tunery.billing import caps
 from tunery.grading import audits, environment_trials
 from tunery.grading.judges import endpoints
@@ -25,6 +26,7 @@ router = new_router("/v1", "graders")
 
 
 @router.post("/fine_tuning/alpha/graders/validate", response_model_exclude_none=True, response_model_exclude_unset=True)
+@slow(SLOW_GRADER)
 def validate_grader(runs: TheGraderRuns, caller: TheCaller, body: GraderBody) -> GraderBody:
     """Check that a grader can be used, and return it unchanged."""
     runs.validate(caller, body.grader)
@@ -32,24 +34,28 @@ def validate_grader(runs: TheGraderRuns, caller: TheCaller, body: GraderBody) ->
 
 
 @router.post("/fine_tuning/alpha/graders/run")
+@slow(SLOW_GRADER)
 def run_grader(runs: TheGraderRuns, caller: TheCaller, body: GraderRunRequest) -> GraderRun:
     """Score one answer with a grader."""
     return runs.run(caller, body)
 
 
 @router.post("/graders/audit")
+@slow("Make the grader faster, or leave out the model or some examples.")
 def audit_grader(runs: TheGraderRuns, caller: TheCaller, body: AuditRequest) -> Audit:
     """Look for the ways in which a model could get a high score from a grader without giving a right answer."""
     return audits.audit_grader(runs, caller, body, marks.examples_for)
 
 
 @router.post("/environments/try")
+@slow("Make the environment faster, or lower its max_turns.")
 def try_environment(runs: TheGraderRuns, caller: TheCaller, body: TrialRequest) -> Trial:
     """Play one episode in an environment, with a model or with scripted tool calls."""
     return environment_trials.try_environment(runs, caller, body)
 
 
 @router.post("/graders/bundles")
+@slow("List fewer packages in requirements.txt.")
 def create_bundle(runs: TheGraderRuns, caller: TheCaller, file: UploadFile) -> Bundle:
     """Upload a zip of a grader's folder. The reply comes once the folder's `requirements.txt` is installed."""
     caps.require_paid(caller.allowance)
@@ -62,6 +68,7 @@ def list_graders(platform: ThePlatform, caller: TheCaller, paging: ShortPaging) 
 
 
 @router.put("/graders/{name}")
+@slow(SLOW_GRADER)
 def save_grader(runs: TheGraderRuns, caller: TheCaller, name: ShortName, body: GraderBody) -> SavedGrader:
     """Save a grader as the next version of this name."""
     grader = runs.validate(caller, body.grader, aliases=False)  # a saved judge goes on following its alias

@@ -3,15 +3,18 @@
 import asyncio
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 from fastapi import Header, Request
 
 from tunery.accounts.callers import Caller
 from tunery.api.routing import IdempotencyKey, ShortPaging, TheCaller, TheGraderRuns, ThePlatform, new_router, paging
+from tunery.api.slow_routes import SLOW_GRADER, run_slow, slow
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging
+from tunery.core.threads import run_for
 from tunery.schemas.base import Page
 from tunery.schemas.estimates import Estimate
 from tunery.schemas.jobs import (
@@ -48,6 +51,7 @@ def create_job(
 
 
 @router.post("/estimates")
+@slow("Estimate with a smaller file.")
 def create_estimate(runs: TheGraderRuns, caller: TheCaller, body: JobRequest) -> Estimate:
     """Estimate the time and cost of a job, without creating it. Nothing is billed."""
     return estimate_job(runs, caller, body)
@@ -79,7 +83,7 @@ def set_budget(platform: ThePlatform, caller: TheCaller, job_id: str, body: Budg
 @router.post("/jobs/{job_id}/cancel")
 async def cancel_job(platform: ThePlatform, caller: TheCaller, job_id: str) -> Job:
     """Cancel the job. Billing stops at once. The reply waits up to ten seconds for the job to stop."""
-    await asyncio.to_thread(jobs.request_cancel, platform, caller.tenant_id, job_id)
+    await run_for(caller.tenant_id, partial(jobs.request_cancel, platform, caller.tenant_id, job_id))
     return await _wait_until(lambda job: job.finished, platform, caller, job_id)
 
 
@@ -89,7 +93,7 @@ async def pause_job(platform: ThePlatform, caller: TheCaller, job_id: str) -> Jo
 
     The reply waits up to a minute for the job to pause.
     """
-    await asyncio.to_thread(revisions.request_pause, platform, caller.tenant_id, job_id)
+    await run_for(caller.tenant_id, partial(revisions.request_pause, platform, caller.tenant_id, job_id))
     # A job that is still validating its files has no step to finish. `paused_for` is empty if the pause was called off.
     return await _wait_until(
         lambda job: job.status in ("paused", "validating_files") or not job.paused_for, platform, caller, job_id, 60
@@ -97,11 +101,16 @@ async def pause_job(platform: ThePlatform, caller: TheCaller, job_id: str) -> Jo
 
 
 @router.post("/jobs/{job_id}/resume")
-async def resume_job(runs: TheGraderRuns, caller: TheCaller, job_id: str, body: ResumeRequest | None = None) -> Job:
+async def resume_job(
+    runs: TheGraderRuns, caller: TheCaller, request: Request, job_id: str, body: ResumeRequest | None = None
+) -> Job:
     """Resume a paused job, with a revised grader if the body has one."""
     grader, task = (body.grader, body.task) if body else (None, None)
-    checked_grader = await asyncio.to_thread(check_revision, runs, caller, job_id, grader, task) if grader else None
-    await asyncio.to_thread(revisions.request_resume, runs.platform, caller.tenant_id, job_id, checked_grader, task)
+    if grader:
+        grader = await run_slow(request, SLOW_GRADER, partial(check_revision, runs, caller, job_id, grader, task))
+    await run_for(
+        caller.tenant_id, partial(revisions.request_resume, runs.platform, caller.tenant_id, job_id, grader, task)
+    )
     return await _wait_until(lambda job: job.status != "paused", runs.platform, caller, job_id)
 
 
@@ -144,7 +153,7 @@ async def _wait_until(
     """
     deadline = time.monotonic() + seconds
     while True:
-        job = await asyncio.to_thread(jobs.get_job, platform, caller.tenant_id, job_id)
+        job = await run_for(caller.tenant_id, partial(jobs.get_job, platform, caller.tenant_id, job_id))
         if done(job) or time.monotonic() > deadline:
             return job
         await asyncio.sleep(0.05)

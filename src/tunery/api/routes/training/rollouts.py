@@ -6,6 +6,7 @@ from fastapi import Depends, Query
 from fastapi.responses import StreamingResponse
 
 from tunery.api.routing import TheCaller, TheGraderRuns, ThePlatform, new_router, paging
+from tunery.api.slow_routes import slow
 from tunery.core.scope import Paging
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.marks import Mark, MarkRequest
@@ -40,6 +41,7 @@ def export_rollouts(
 
 
 @router.post("/rescore")
+@slow("Ask for fewer groups.")
 def rescore(runs: TheGraderRuns, caller: TheCaller, job_id: str, body: RescoreRequest) -> Rescoring:
     """Show how a revised grader would have scored the job's stored rollouts. Nothing is changed."""
     return rescoring.rescore(runs, caller, job_id, body)

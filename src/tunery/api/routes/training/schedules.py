@@ -1,6 +1,7 @@
 """Routes for schedules. A schedule keeps retraining an alias on its stored traffic, and an alias has at most one."""
 
 from tunery.api.routing import ShortPaging, TheCaller, TheGraderRuns, ThePlatform, new_router
+from tunery.api.slow_routes import SLOW_GRADER, slow
 from tunery.continuous import service as schedules
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.schedules import Cycle, Schedule, ScheduleRequest
@@ -14,6 +15,7 @@ def list_schedules(platform: ThePlatform, caller: TheCaller, paging: ShortPaging
 
 
 @router.put("/aliases/{name}/schedule")
+@slow(SLOW_GRADER)
 def set_schedule(runs: TheGraderRuns, caller: TheCaller, name: str, body: ScheduleRequest) -> Schedule:
     """Create or replace the schedule that retrains this alias on its stored traffic."""
     return schedules.set_schedule(runs, caller, name, body)

@@ -1,0 +1,23 @@
+"""Lowers the priority of a process that works for a tenant, so that it cannot starve the server or an engine."""
+
+import os
+from contextlib import suppress
+
+import psutil
+
+# Beside a process of normal priority, this leaves a tenth of a core, so that an honest grader still ends in time.
+NICENESS = 10
+# Each thread has a share of its own, so a process with several gets the smallest share for each.
+NICENESS_WITH_THREADS = 19
+
+
+def lower_priority(pid: int) -> None:
+    """Lower the priority of every thread of a process, unless it has ended or its priority is lower already."""
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        # Linux keeps a priority for each thread, and other systems one for the process.
+        ids = [thread.id for thread in process.threads()] if psutil.LINUX else [pid]
+        niceness = NICENESS if len(ids) == 1 else NICENESS_WITH_THREADS
+        for each in ids:
+            with suppress(ProcessLookupError):
+                os.setpriority(os.PRIO_PROCESS, each, max(niceness, os.getpriority(os.PRIO_PROCESS, each)))
