@@ -172,7 +172,7 @@ def is_whole(blobs: BlobStore, key: str) -> bool:
 
 def _report(key: str, fault: Fault) -> DamagedBlobError:
     """Tell the operator of a blob's fault, and return the error for its reader."""
-    log.error("The blob %s is %s. Copy it back from the blobs folder of a backup.", key, fault)
+    log.error("The blob %s is %s. Copy its folder back from the blobs of a backup.", key, fault)
     metrics.DAMAGED_BLOBS.labels(fault).inc()
     return DamagedBlobError(key, fault)
 
