@@ -22,7 +22,7 @@ from tunery.core.settings import Settings
 from tunery.operations.base_models import add_base_model
 from tunery.operations.startup import open_platform
 from tunery.schemas.catalog import BaseModelRequest
-from tunery.serving.models import list_models
+from tunery.serving.model_listing import list_models
 from tunery.trainer_jobs.jobs.service import get_job
 
 

@@ -124,10 +124,15 @@ def with_local_source(settings: Settings, entry: CatalogEntry) -> CatalogEntry:
 
 def require_runnable(platform: Platform, entry: CatalogEntry) -> None:
     """Refuse a model that this installation has no hardware for, or whose files its workloads cannot get yet."""
-    if refusal := platform.compute.refusal(entry.hardware):
-        raise ApiError(400, f"{entry.id} cannot run: {refusal}. Choose another model.", "model", "model_unavailable")
+    require_hardware(platform, entry)
     if not platform.compute.workloads_download:
         downloads.require_cached(with_local_source(platform.settings, entry))
+
+
+def require_hardware(platform: Platform, entry: CatalogEntry) -> None:
+    """Refuse a model that this installation has no hardware for."""
+    if refusal := platform.compute.refusal(entry.hardware):
+        raise ApiError(400, f"{entry.id} cannot run: {refusal}. Choose another model.", "model", "model_unavailable")
 
 
 def require_offered(session: Session, base_model_id: str) -> None:

@@ -129,6 +129,12 @@ class Model(Output):
     prices: dict[str, int] = Field(description="Each meter's rate, in micro-dollars per million units.")
     tools: bool = Field(False, description="Whether requests may offer tools to the model.")
     thinking: bool = Field(False, description="Whether the model reasons before it answers.")
+    cannot_serve: str | None = Field(
+        None, description="Why this installation refuses every request to the model, or null if it can serve it."
+    )
+    cannot_train: str | None = Field(
+        None, description="Why this installation refuses every job on the model, or null if it can train it."
+    )
 
 
 class Adapter(Output):

@@ -6,7 +6,10 @@ from tunery.sdk.transport.plans import Plan, Request, delete_at, fetch, fetch_al
 
 
 def list_models() -> Plan[list[Model]]:
-    """List the models that you can call: base models first, then your own models, checkpoints and aliases."""
+    """List base models first, then your own models, checkpoints and aliases.
+
+    A model that this installation cannot run is listed too, with the reason in `cannot_serve` or `cannot_train`.
+    """
     return fetch_all(Model, "/models")
 
 

@@ -1,28 +1,26 @@
-"""Resolves the name in a request's `model`, and lists the models that a caller may use.
+"""Resolves the name in a request's `model`.
 
 A name can be an alias, a base model, an adapter, a deployment, or a trainer (a job that its client drives step by
 step). It resolves to a `Target`. An alias with a canary has two targets, so the general result is a `Route`.
 """
 
 import time
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 
-from sqlmodel import Session, col
+from sqlmodel import Session, col, select
 from sqlmodel.sql.expression import SelectOfScalar
 
 from tunery.accounts.callers import Caller
 from tunery.billing import caps, tariffs
-from tunery.catalog import capacity
 from tunery.catalog import service as catalog
 from tunery.catalog.tables import BaseModelRow
 from tunery.core.attempts import unended
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.scope import owned
-from tunery.core.settings import Settings
-from tunery.schemas.base import Page
-from tunery.schemas.models import CatalogEntry, Model
+from tunery.schemas.models import CatalogEntry
 from tunery.schemas.trainers import split_model
 from tunery.serving.adapters.tables import AdapterRow, TrainerRow
 from tunery.serving.aliases.tables import AliasRow
@@ -42,6 +40,7 @@ class Target:
     deployment: DeploymentRow | None = None
     down: bool = False  # the deployment is not ready, its engines keep failing, or a spending cap has stopped them
     trainer_step: int | None = None  # set only if the name was a trainer's
+    only_by_alias: bool = False  # the name is a retired base model's or a failed deployment's
 
     @cached_property
     def name(self) -> str:
@@ -129,6 +128,33 @@ def resolve_for_caller(platform: Platform, session: Session, caller: Caller, nam
     return target
 
 
+def resolve_all(session: Session, tenant_id: str, names: Collection[str] | None) -> dict[str, Target]:
+    """Resolve these names, or with None all, of a tenant's base models, adapters and deployments, in that order.
+
+    The number of queries does not grow with the number of names. A name that stands for nothing is left out, and a few
+    names that were not asked for may be included.
+    """
+    adapter_query = owned(AdapterRow, tenant_id).order_by(col(AdapterRow.created_at))
+    deployment_query = owned(DeploymentRow, tenant_id).order_by(col(DeploymentRow.created_at))
+    if names is not None:
+        deployment_query = deployment_query.where(col(DeploymentRow.model).in_(names))
+    deployments = session.exec(deployment_query).all()
+    if names is not None:
+        adapter_query = adapter_query.where(col(AdapterRow.model).in_({*names, *(d.source_model for d in deployments)}))
+    adapters = session.exec(adapter_query).all()
+    # For as long as this holds the pools, the session finds each of them without a query.
+    _pools = session.exec(select(PoolRow).where(col(PoolRow.id).in_([row.pool_id for row in deployments]))).all()
+    base_target = cache(lambda row_id: _base_target(session, session.get_one(BaseModelRow, row_id)))
+    spending_error = cache(partial(caps.spending_error, session, tenant_id))
+    bases = catalog.visible(session, tenant_id)
+    targets = {name: base_target(row.id) for name, row in bases.items() if names is None or name in names}
+    for adapter in adapters:
+        targets[adapter.model] = _adapter_target(base_target(adapter.base_model_id), adapter)
+    for row in deployments:
+        targets[row.model] = _deployment_target(session, base_target(row.base_model_id), row, spending_error)
+    return targets
+
+
 def _target(session: Session, tenant_id: str, name: str, by_alias: bool) -> Target:
     """Resolve a name that is not an alias.
 
@@ -141,11 +167,12 @@ def _target(session: Session, tenant_id: str, name: str, by_alias: bool) -> Targ
             raise ApiError(404, f"{name} is retired. Use a model from GET /v1/models.", "model", "model_retired")
         return _base_target(session, base)
     if adapter := session.exec(owned(AdapterRow, tenant_id).where(AdapterRow.model == name)).first():
-        return _tuned_target(catalog.get(session, adapter.base_model_id), session, adapter)
+        return _adapter_target(_base_target_of(session, adapter), adapter)
     if deployment := session.exec(owned(DeploymentRow, tenant_id).where(DeploymentRow.model == name)).first():
         if deployment.error and not by_alias:
             raise ApiError(409, f"{name} failed: {deployment.error['message']}", "model", "deployment_failed")
-        return _tuned_target(catalog.get(session, deployment.base_model_id), session, deployment)
+        spending_error = partial(caps.spending_error, session, tenant_id)
+        return _deployment_target(session, _base_target_of(session, deployment), deployment, spending_error)
     examples = ", ".join([row.name for row in catalog.visible(session, tenant_id).values() if not row.retired_at][:8])
     message = f"The model {name!r:.200} does not exist. Use one from GET /v1/models, such as: {examples}."
     raise ApiError(404, message, "model", "model_not_found")
@@ -166,26 +193,36 @@ def _trainer_target(session: Session, tenant_id: str, name: str, step: int | Non
     if not adapter and trainer.start_adapter_id:
         adapter = session.get_one(AdapterRow, trainer.start_adapter_id)
     base = _base_target(session, session.get_one(BaseModelRow, trainer.base_model_id))
-    return replace(base, adapter=adapter, trainer_step=step)
+    return replace(base, adapter=adapter, trainer_step=step, only_by_alias=False)
 
 
 def _base_target(session: Session, row: BaseModelRow) -> Target:
     entry = catalog.entry_of(row)
-    return Target(entry, row.id, row.created_at, tariffs.for_model(session, entry))
+    tariff = tariffs.for_model(session, entry)
+    return Target(entry, row.id, row.created_at, tariff, only_by_alias=row.retired_at is not None)
 
 
-def _tuned_target(base: CatalogEntry, session: Session, row: AdapterRow | DeploymentRow) -> Target:
-    tariff = tariffs.for_model(session, base)
-    if isinstance(row, AdapterRow):
-        return Target(base, row.base_model_id, row.created_at, tariff, row)
+def _base_target_of(session: Session, row: AdapterRow | DeploymentRow) -> Target:
+    return _base_target(session, session.get_one(BaseModelRow, row.base_model_id))
+
+
+def _adapter_target(base: Target, row: AdapterRow) -> Target:
+    return Target(base.base, base.base_model_id, row.created_at, base.tariff, row)
+
+
+def _deployment_target(
+    session: Session, base: Target, row: DeploymentRow, spending_error: Callable[[str], ApiError | None]
+) -> Target:
+    """Return a deployment's target. `spending_error` takes the id of the key that the deployment spends under."""
     adapter = session.get_one(AdapterRow, row.adapter_id) if row.adapter_id else None
-    pool = session.get(PoolRow, row.pool_id)
-    down = (
-        row.status != "ready"
-        or (pool and pool.failing and not any(replica.serving for replica in unended(session, pool.id)))
-        or caps.spending_error(session, row.tenant_id, row.key_id)
-    )
-    return Target(base, row.base_model_id, row.created_at, tariff, adapter, row, bool(down))
+    down = row.status != "ready" or _engines_fail(session, row) or spending_error(row.key_id) is not None
+    failed = row.status == "failed"
+    return Target(base.base, base.base_model_id, row.created_at, base.tariff, adapter, row, down, only_by_alias=failed)
+
+
+def _engines_fail(session: Session, deployment: DeploymentRow) -> bool:
+    pool = session.get(PoolRow, deployment.pool_id)
+    return bool(pool and pool.failing and not any(replica.serving for replica in unended(session, pool.id)))
 
 
 def require_named(caller: Caller, name: str) -> None:
@@ -196,66 +233,3 @@ def require_named(caller: Caller, name: str) -> None:
     if not caller.may_call_model(name):
         message = f"The model {name!r:.200} does not exist, or this key may not call it. See GET /v1/models."
         raise ApiError(404, message, "model", "model_not_found")
-
-
-def get_model(platform: Platform, caller: Caller, name: str) -> Model:
-    require_named(caller, name)
-    settings = platform.settings
-    with platform.db.read() as session:
-        if alias := find_alias(session, caller.tenant_id, name):
-            model = _describe_alias(settings, session, alias)
-        else:
-            model = _describe(settings, resolve(session, caller.tenant_id, name))
-    caller.require_base_model(model.base_model)
-    return _as_seen_by(caller, model)
-
-
-def list_models(platform: Platform, caller: Caller) -> Page[Model]:
-    """List the models that the caller may use, all on one page, which is what OpenAI's clients expect."""
-    tenant_id = caller.tenant_id
-    settings = platform.settings
-    with platform.db.read() as session:
-        bases = [row for row in catalog.visible(session, tenant_id).values() if not row.retired_at]
-        tuned: list[AdapterRow | DeploymentRow] = [
-            *session.exec(owned(AdapterRow, tenant_id).order_by(col(AdapterRow.created_at))),
-            *session.exec(owned(DeploymentRow, tenant_id).where(DeploymentRow.status != "failed")),
-        ]
-        entries = {key: catalog.get(session, key) for key in {row.base_model_id for row in tuned}}
-        models = [
-            *(_describe(settings, _base_target(session, row)) for row in bases),
-            *(_describe(settings, _tuned_target(entries[row.base_model_id], session, row)) for row in tuned),
-            *(_describe_alias(settings, session, alias) for alias in session.exec(current_aliases(tenant_id)).all()),
-        ]
-    allowed = [
-        model for model in models if caller.may_call_model(model.id) and caller.may_use_base_model(model.base_model)
-    ]
-    return Page.of([_as_seen_by(caller, model) for model in allowed])
-
-
-def _as_seen_by(caller: Caller, model: Model) -> Model:
-    """Hide the prices from an inference key, whose holder is a tenant's customer and must not learn what it pays."""
-    return model.model_copy(update={"prices": {}}) if caller.inference_only else model
-
-
-def _describe_alias(settings: Settings, session: Session, alias: AliasRow) -> Model:
-    alias_fields = {"id": alias.name, "owned_by": alias.tenant_id, "created": int(alias.created_at)}
-    return _describe(settings, _target(session, alias.tenant_id, alias.model, by_alias=True)).model_copy(
-        update=alias_fields
-    )
-
-
-def _describe(settings: Settings, target: Target) -> Model:
-    deployment = target.deployment
-    tuned = deployment or target.adapter
-    served = target.base.in_precision(deployment.precision if deployment else None)
-    return Model(
-        id=target.name,
-        created=int(target.created_at),
-        owned_by=tuned.tenant_id if tuned else "system",
-        base_model=target.base.id,
-        context_length=capacity.served_context(settings, served, shared=not deployment),
-        hardware_profile=target.base.hardware_profile,
-        prices=target.answering.rates,
-        tools=target.base.tool_parser is not None,
-        thinking=target.uses_reasoning,
-    )

@@ -28,6 +28,8 @@ _MODEL: Columns[Model] = {
     "Hardware": lambda model: model.hardware_profile,
     "Tools": lambda model: "yes" if model.tools else "no",
     **{money.PRICES[meter][0]: _price_cell(meter) for meter in Prices.model_fields},
+    "Serve": lambda model: "no" if model.cannot_serve else "yes",
+    "Train": lambda model: "no" if model.cannot_train else "yes",
 }
 _ENTRY: Columns[ListedEntry] = {
     "Model": lambda entry: entry.id,
@@ -49,8 +51,12 @@ _ENTRY_DETAIL: Columns[ListedEntry] = {
 
 @app.command("list")
 def list_models(as_json: AsJson = False) -> None:
-    """List every model that you can call, with its prices."""
-    show_list(Tunery().models.list(), _MODEL, as_json, "The catalog is empty.")
+    """List your models and the base models, with their prices and whether they can be served and trained here."""
+    models = Tunery().models.list()
+    show_list(models, _MODEL, as_json, "The catalog is empty.")
+    reasons = dict.fromkeys(reason for model in models for reason in (model.cannot_serve, model.cannot_train) if reason)
+    if reasons and not as_json:
+        say("\n" + "\n".join(reasons))
 
 
 @app.command("delete")

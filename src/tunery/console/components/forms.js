@@ -56,13 +56,13 @@ export function dollarInput(label, name, attributes = {}, hint) {
   return input(label, name, { type: "number", min: 0, step: "any", ...attributes }, hint);
 }
 
-/** Returns a menu. Each option is a value, or a `[value, label]` pair. */
+/** Returns a menu. Each option is a value, or `[value, label]`, or `[value, label, attributes]`. */
 export function select(options, attributes = {}) {
   const pairs = options.map((option) => (Array.isArray(option) ? option : [option, option]));
   return h(
     "select",
     attributes,
-    pairs.map(([value, label]) => h("option", { value }, label)),
+    pairs.map(([value, label, more]) => h("option", { value, ...more }, label)),
   );
 }
 

@@ -61,3 +61,17 @@ export function modelOption(id) {
   if (kind !== "ft") return [id, id.includes("/") ? `${short(id)} (${id.split("/")[0]})` : id];
   return [id, [suffix, ...rest.reverse(), short(base)].filter(Boolean).join(" · ")];
 }
+
+/** Returns the menu option of a listed model, which cannot be chosen if this installation cannot serve it. */
+export function servingOption(model) {
+  return unlessRefused(modelOption(model.id), model.cannot_serve, "cannot be served here");
+}
+
+/** Returns the menu option of a listed model, which cannot be chosen if this installation cannot train it. */
+export function trainingOption(model) {
+  return unlessRefused(modelOption(model.id), model.cannot_train, "cannot be trained here");
+}
+
+function unlessRefused([value, label], reason, remark) {
+  return reason ? [value, `${label}: ${remark}`, { disabled: true, title: reason }] : [value, label];
+}

@@ -2,7 +2,7 @@
 
 import { get, route, send } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
-import { modelOption, time } from "../lib/format.js";
+import { servingOption, time } from "../lib/format.js";
 import { actionButton, field, fields, form, input, select } from "../components/forms.js";
 import { deleteButton } from "../components/model_buttons.js";
 import { code, heading, pagedList, panel, table } from "../components/widgets.js";
@@ -49,7 +49,7 @@ export async function aliases() {
     pagedList(null, "/aliases", (items) => table(columns, items, empty)),
     get("/models"),
   ]);
-  const options = models.data.map((model) => modelOption(model.id));
+  const options = models.data.map(servingOption);
   const point = async ({ name, model, canary, share }) => {
     await send("PUT", route`/aliases/${name.trim()}`, {
       model,

@@ -2,7 +2,7 @@
 
 import { get, getUpTo, route, send } from "../lib/api.js";
 import { h } from "../lib/dom.js";
-import { modelOption, money } from "../lib/format.js";
+import { modelOption, money, servingOption } from "../lib/format.js";
 import { field, fields, form, select } from "../components/forms.js";
 import { deleteButton, tryLink } from "../components/model_buttons.js";
 import { replicaFields, replicaRange, scalingForm } from "../components/scaling.js";
@@ -42,8 +42,10 @@ export async function deployments({ query, signal }) {
     await send("POST", "/deployments", { model: values.model, ...replicaRange(values) });
     await list.refresh();
   };
+  // An adapter that cannot be served is marked but can be chosen, since its merged model needs less memory.
+  const marked = new Map(models.data.map((model) => [model.id, servingOption(model).slice(0, 2)]));
   const choice = select(
-    adapters.data.map((adapter) => modelOption(adapter.model)),
+    adapters.data.map((adapter) => marked.get(adapter.model) ?? modelOption(adapter.model)),
     { name: "model", required: true, value: query.get("model") },
   );
   const createForm = adapters.data.length

@@ -2,7 +2,7 @@
 
 import { get, poll, route, send } from "../lib/api.js";
 import { h, redrawOnChange } from "../lib/dom.js";
-import { NONE, count, milliseconds, modelOption, money, score, time } from "../lib/format.js";
+import { NONE, count, milliseconds, money, score, servingOption, time } from "../lib/format.js";
 import { fileChooser } from "../components/file_chooser.js";
 import { field, fields, form, input, select } from "../components/forms.js";
 import { graderChooser } from "../components/grader_editor.js";
@@ -29,7 +29,7 @@ export async function evaluations({ signal }) {
     fileChooser("Held-out data"),
     graderChooser("Grader"),
   ]);
-  const options = models.data.map((model) => modelOption(model.id));
+  const options = models.data.map(servingOption);
   const start = async ({ baseline, candidate, tokens }) => {
     const body = {
       models: [baseline, candidate].filter(Boolean),

@@ -2,7 +2,7 @@
 
 import { get, route, send } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
-import { modelOption, money, time, toMicros } from "../lib/format.js";
+import { money, servingOption, time, toMicros } from "../lib/format.js";
 import { actionButton, dollarInput, field, fields, form, input, select } from "../components/forms.js";
 import { badge, code, heading, newKeyNotice, pagedList, panel, table } from "../components/widgets.js";
 
@@ -49,7 +49,7 @@ export async function keys() {
     fill(newKeyBox, newKeyNotice(key.api_key)).querySelector("input").focus();
     await list.refresh();
   };
-  const modelSelect = select([["", "Any"], ...models.data.map((model) => modelOption(model.id))], { name: "model" });
+  const modelSelect = select([["", "Any"], ...models.data.map(servingOption)], { name: "model" });
   const formFields = fields(
     input("Name", "name", { required: true, maxlength: 100 }),
     field(

@@ -4,7 +4,7 @@ import { get, route, withQuery } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { count, money, time } from "../lib/format.js";
 import { deleteButton, tryLink } from "../components/model_buttons.js";
-import { code, heading, pagedList, panel, table } from "../components/widgets.js";
+import { code, heading, note, pagedList, panel, table } from "../components/widgets.js";
 
 export async function models() {
   const adapterColumns = {
@@ -26,6 +26,11 @@ export async function models() {
     Model: (model) => code(model.id),
     Context: (model) => count(model.context_length),
     Tools: (model) => (model.tools ? "Yes" : "No"),
+    Serve: (model) => (model.cannot_serve ? ["No", note(model.cannot_serve)] : "Yes"),
+    Train: (model) => {
+      if (!model.cannot_train) return "Yes";
+      return ["No", model.cannot_train !== model.cannot_serve && note(model.cannot_train)];
+    },
     "A million tokens in": (model) => money(model.prices.input_tokens),
     "A million tokens out": (model) => money(model.prices.output_tokens),
     "An hour of training": (model) => money(Math.round((model.prices.training_seconds * 3600) / 1e6)),

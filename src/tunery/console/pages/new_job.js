@@ -2,7 +2,7 @@
 
 import { get, route, send } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
-import { count, duration, modelOption, roughMoney, toMicros } from "../lib/format.js";
+import { count, duration, roughMoney, toMicros, trainingOption } from "../lib/format.js";
 import { fileChooser } from "../components/file_chooser.js";
 import { actionButton, checkbox, dollarInput, field, fields, input, select } from "../components/forms.js";
 import { graderChooser } from "../components/grader_editor.js";
@@ -33,7 +33,7 @@ export async function newJob() {
       hint: "Gives an independent score on the validation data, and is never trained on.",
     }),
   ]);
-  const model = select(models.data.map((item) => modelOption(item.id)));
+  const model = select(models.data.map(trainingOption));
   const numbers = (labels) =>
     Object.entries(labels).map(([name, label]) => input(label, name, { inputmode: "decimal", placeholder: "Default" }));
   const common = numbers(COMMON);

@@ -2,7 +2,7 @@
 
 import { get, getUpTo, request } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
-import { count, milliseconds, modelOption } from "../lib/format.js";
+import { count, milliseconds, servingOption } from "../lib/format.js";
 import { errorMessage, field, fields, form, input, select } from "../components/forms.js";
 import { facts, heading, note, panel } from "../components/widgets.js";
 
@@ -13,12 +13,12 @@ export async function playground({ query, signal }) {
     get("/adapters", { limit: 1 }),
   ]);
   const ids = models.map((entry) => entry.id);
-  const [base, adapter, merged] = ["Base model", "Adapter", "Merged deployment"].map((label) => column(label, ids));
+  const [base, adapter, merged] = ["Base model", "Adapter", "Merged deployment"].map((label) => column(label, models));
 
   /** Fills the three columns with the named model and its relatives: its base model, adapter and deployment. */
   function selectRelatedModels(name) {
     const source = deployments.find((deployment) => deployment.model === name)?.source_model ?? name;
-    const model = models.find((entry) => entry.id === source) ?? models[0];
+    const model = models.find((entry) => entry.id === source) ?? models.find((entry) => !entry.cannot_serve);
     base.choose(model?.base_model);
     adapter.choose(model?.id !== model?.base_model && model.id);
     merged.choose(
@@ -66,9 +66,9 @@ export async function playground({ query, signal }) {
   ];
 }
 
-function column(label, ids) {
+function column(label, models) {
   const output = h("div.output", { "aria-live": "polite" }, note("Its answer appears here."));
-  const choice = select([["", "None"], ...ids.map(modelOption)], { onchange: () => fill(output) });
+  const choice = select([["", "None"], ...models.map(servingOption)], { onchange: () => fill(output) });
 
   async function ask(body, signal) {
     const reasoning = h("div.reasoning");
@@ -112,7 +112,7 @@ function column(label, ids) {
 
   const choose = (id) => {
     const previous = choice.value;
-    choice.value = ids.includes(id) ? id : "";
+    choice.value = models.some((model) => model.id === id) ? id : "";
     if (choice.value !== previous) fill(output, note("Its answer appears here."));
   };
   return { choice, choose, ask, node: panel("", field(label, choice), output) };

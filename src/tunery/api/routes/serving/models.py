@@ -9,7 +9,7 @@ from tunery.api.routing import ChangesModelRoutes, IdempotencyKey, TheCaller, Th
 from tunery.core.scope import Paging
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, Model
-from tunery.serving import models
+from tunery.serving import model_listing
 from tunery.serving.adapters import imports
 from tunery.serving.adapters import service as adapters
 from tunery.trainer_jobs.checkpoints import model_deletion
@@ -19,12 +19,12 @@ router = new_router("/v1", "models")
 
 @router.get("/models")
 def list_models(platform: ThePlatform, caller: TheCaller) -> Page[Model]:
-    return models.list_models(platform, caller)
+    return model_listing.list_models(platform, caller)
 
 
 @router.get("/models/{model:path}")
 def get_model(platform: ThePlatform, caller: TheCaller, model: str) -> Model:
-    return models.get_model(platform, caller, model)
+    return model_listing.get_model(platform, caller, model)
 
 
 @router.delete("/models/{model:path}", dependencies=[ChangesModelRoutes])

@@ -1,0 +1,35 @@
+"""The console does not offer a model that the installation cannot run."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import Console, chromium
+from tunery.core.compute.local import NVIDIA_DEVICE
+
+pytestmark = [
+    pytest.mark.services,
+    pytest.mark.skipif(NVIDIA_DEVICE.exists(), reason="needs a machine without a GPU"),
+]
+
+
+def test_a_model_that_needs_a_gpu_is_explained_and_cannot_be_chosen(server, tenant):
+    with chromium() as browser, browser.new_context() as context:
+        console = Console(context, server.url)
+        console.sign_in(tenant.key)
+        console.open("models", "Models")
+        console.shows("Qwen/Qwen3-8B cannot run: it needs a GPU")
+        console.fits()
+        for path, title, label, verb in [
+            ("jobs/new", "New job", "Start from", "trained"),
+            ("playground", "Playground", "Base model", "served"),
+            ("aliases", "Aliases", "Model", "served"),
+            ("evaluations", "Evaluations", "Baseline", "served"),
+            ("keys", "Keys", "Model", "served"),
+        ]:
+            console.open(path, title)
+            option = console.field(label).locator("option[value='Qwen/Qwen3-8B']")
+            expect(option).to_have_attribute("disabled", "")
+            expect(option).to_contain_text(f"cannot be {verb} here")
+            assert console.field(label).input_value() != "Qwen/Qwen3-8B"
+        console.open("deployments", "Deployments")
+    assert console.faults == []
