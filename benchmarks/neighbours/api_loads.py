@@ -1,5 +1,7 @@
 """Loads on the API itself: more calls than the server can answer, sent without heed to its refusals."""
 
+import json
+
 from benchmarks.neighbours.scene import Load, without_pause
 
 
@@ -15,4 +17,20 @@ def writes(scene):
     return calls(scene, 50, "POST", "/v1/keys", json={"name": "noise"})
 
 
-LOADS = [Load("Fifty writes at once", writes)]
+def long_lists(scene):
+    for _ in range(1000):
+        scene.noisy.sdk.keys.create("noise")
+    return calls(scene, 50, "GET", "/v1/keys?limit=1000")
+
+
+def large_bodies(scene):
+    """Each body is just under 4 MB of the smallest messages, and is refused once it has been parsed."""
+    body = json.dumps({"model": scene.entry.id, "messages": [{"role": "user", "content": "a"}] * 110_000})
+    return calls(scene, 50, "POST", "/v1/chat/completions", content=body, headers={"Content-Type": "application/json"})
+
+
+LOADS = [
+    Load("Fifty writes at once", writes),
+    Load("Fifty long lists at once", long_lists),
+    Load("Fifty large bodies at once", large_bodies),
+]

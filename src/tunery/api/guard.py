@@ -8,7 +8,7 @@ that a route lets out, and times the request.
 import asyncio
 import re
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -16,9 +16,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tunery.accounts import audit_log
 from tunery.accounts.callers import OPERATOR, Caller
-from tunery.api import fair_shares, logs, monitoring
+from tunery.api import logs, monitoring
 from tunery.api.authentication import authorize
 from tunery.api.errors import as_api_error, error_response
+from tunery.api.fair_shares import FairShares
 from tunery.core.changes import WatchedCache
 from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
@@ -35,9 +36,6 @@ PRIVATE_PATHS = ("/internal", "/v1/admin", "/metrics")
 # Where a workload uploads files, such as weights, and where it sends its larger reports.
 OUTPUT_PATH = re.compile(r"/internal/attempts/[^/]+/outputs/")
 REPORT_PATH = re.compile(r"/internal/attempts/[^/]+/(rollouts|answers|calls)")
-# Where tenants upload files, which go to disk as they arrive, and where the gateway applies rate limits of its own.
-UPLOAD_PATHS = {"/v1/files", "/v1/adapters", "/v1/graders/bundles"}
-INFERENCE_PATHS = {"/v1/chat/completions", "/v1/completions"}
 _NO_SNIFFING = (b"x-content-type-options", b"nosniff")
 
 
@@ -66,9 +64,6 @@ class _GuardedRequest:
     max_bytes: int
     inner_receive: Receive
     inner_send: Send
-    bodies: fair_shares.Bodies
-    sender: Caller | None = None  # the tenant's caller, if the body is to be kept in memory
-    held_bytes: int = 0  # how much of the body is counted in `bodies`
     status: int = 0  # 0 until the reply has begun
     received_bytes: int = 0
     audited_body: bytes | None = None  # the start of the body, or None if the audit log is not to have it
@@ -90,11 +85,6 @@ class _GuardedRequest:
         if self.received_bytes > self.max_bytes:
             # FastAPI would report any other kind of exception as a parse error.
             raise HTTPException(413, self.too_large_message)
-        if self.sender and self.received_bytes > fair_shares.SMALL_BODY_BYTES and message["type"] == "http.request":
-            self.bodies.hold(self.sender, self.received_bytes - self.held_bytes)
-            self.held_bytes = self.received_bytes
-            if not message.get("more_body"):
-                await self.bodies.wait_to_parse(self.sender, self.received_bytes)
         if self.audited_body is not None:
             self.audited_body = (self.audited_body + chunk)[: audit_log.MAX_BODY_BYTES]
         return message
@@ -108,12 +98,14 @@ class Guard:
     platform: Platform
     callers: WatchedCache[Caller]
     limiter: RateLimiter
-    bodies: fair_shares.Bodies = field(default_factory=fair_shares.Bodies)
+
+    def __post_init__(self) -> None:
+        self.fair_shares = FairShares(self.app, self.limiter)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        request = _GuardedRequest(new_id("req-"), body_limit(scope["path"]), receive, send, self.bodies)
+        request = _GuardedRequest(new_id("req-"), body_limit(scope["path"]), receive, send)
         started_at = time.monotonic()
         logs.request_id.set(request.id)
         monitoring.open_requests.add(request.id)
@@ -124,8 +116,6 @@ class Guard:
                 raise
             await error_response(as_api_error(error, request.id))(scope, receive, request.send)
         finally:
-            if request.sender and request.held_bytes:
-                self.bodies.release(request.sender, request.held_bytes)
             monitoring.open_requests.discard(request.id)
             monitoring.record_request(scope, request.status, time.monotonic() - started_at)
 
@@ -139,13 +129,11 @@ class Guard:
         caller = scope["auth"] = await authorize(self.platform, self.callers, method, path, headers, on_public_port)
         if int(headers.get("content-length", 0)) > request.max_bytes:
             raise ApiError(413, request.too_large_message)
-        if isinstance(caller, Caller) and caller.tenant_id:
-            request.sender = None if path in UPLOAD_PATHS else caller
-            if path not in INFERENCE_PATHS:
-                await self.limiter.admit_everywhere(caller.api_limits)
-                fair_shares.thread_owner.set(fair_shares.threads_of(caller))
-        if method == "GET" or not (isinstance(caller, Caller) and caller.key_id == OPERATOR.key_id):
+        if not isinstance(caller, Caller):
             return await self.app(scope, request.receive, request.send)
+        forward = self.fair_shares if caller.tenant_id else self.app
+        if method == "GET" or caller.key_id != OPERATOR.key_id:
+            return await forward(scope, request.receive, request.send)
 
         # What remains is a change made with the admin key, which goes into the audit log. A request that is made for a
         # tenant may hold prompts or keys, so its body is left out.
@@ -155,7 +143,7 @@ class Guard:
             audit_log.begin, self.platform, request.id, method, path, caller.tenant_id or None, address
         )
         try:
-            return await self.app(scope, request.receive, request.send)
+            return await forward(scope, request.receive, request.send)
         finally:
             await asyncio.to_thread(
                 audit_log.finish, self.platform, request.id, request.status or 500, request.audited_body or b""
