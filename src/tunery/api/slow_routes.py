@@ -2,13 +2,13 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial, wraps
 from typing import Any, TypeVar
 
 from fastapi import Request
 
-from tunery.core.slow_work import SlowWork, Work
+from tunery.core.slow_work import SlowWork, Work, client_left
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ async def run_slow(request: Request, advice: str, function: Callable[[], T]) -> 
     work = Work(request.auth.tenant_id, advice)
 
     async def abandon_on_disconnect() -> None:
-        await disconnection(request)
+        await _disconnection(request)
         slow_work.abandon(work)
 
     result = asyncio.wrap_future(slow_work.submit(work, function))
@@ -53,7 +53,21 @@ async def run_slow(request: Request, advice: str, function: Callable[[], T]) -> 
         watcher.cancel()
 
 
-async def disconnection(request: Request) -> None:
+async def unless_client_leaves(request: Request, coroutine: Coroutine[Any, Any, T]) -> T:
+    """Return the coroutine's result, or cancel it and raise if the client leaves first."""
+    task = asyncio.create_task(coroutine)
+    watcher = asyncio.create_task(_disconnection(request))
+    try:
+        await asyncio.wait([task, watcher], return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
+            raise client_left()
+        return task.result()
+    finally:
+        task.cancel()
+        watcher.cancel()
+
+
+async def _disconnection(request: Request) -> None:
     """Return once the client has left."""
     while (await request.receive())["type"] != "http.disconnect":
         pass

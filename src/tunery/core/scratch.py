@@ -24,6 +24,7 @@ class ScratchFolders:
 
     def download(self, blob_key: str, path: Path) -> Path:
         """Copy a blob to `path`, and return the path."""
+        self.platform.disk.require_room(scratch=self.platform.blobs.size(blob_key))
         with self.platform.blobs.open(blob_key) as content, path.open("wb") as file:
             file.writelines(paced(iter(partial(content.read, CHUNK_BYTES), b"")))
         return path
@@ -31,5 +32,6 @@ class ScratchFolders:
     @contextmanager
     def borrow(self) -> Iterator[Path]:
         """Yield a temporary folder."""
+        self.platform.disk.require_room()
         with tempfile.TemporaryDirectory(dir=self.root) as folder:
             yield Path(folder)

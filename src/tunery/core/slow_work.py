@@ -31,6 +31,11 @@ POLL_SECONDS = 0.05
 SLICE_SECONDS = 0.0005
 
 
+def client_left() -> ApiError:
+    """Return the error that ends work which nobody is waiting for. Only the log and the metrics show it."""
+    return ApiError(499, "The client left before the reply was ready.")
+
+
 @dataclass(eq=False)
 class Work:
     """One request's slow work."""
@@ -49,7 +54,7 @@ class Work:
     def check(self) -> None:
         """Raise if the work must stop."""
         if self.abandoned:
-            raise ApiError(499, "The client left before the reply was ready.")
+            raise client_left()
         if time.monotonic() > self.deadline:
             raise ApiError(400, f"This took more than {MAX_SECONDS} seconds. {self.advice}", "grader", "timeout")
 

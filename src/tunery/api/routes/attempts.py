@@ -16,6 +16,7 @@ from sqlmodel import Session
 
 from tunery.accounts.callers import Caller, on_behalf
 from tunery.api.routing import TheGraderRuns, ThePlatform, new_router
+from tunery.api.slow_routes import unless_client_leaves
 from tunery.api.workloads import KINDS
 from tunery.catalog import downloads
 from tunery.core import attempts
@@ -140,8 +141,11 @@ def post_answers(platform: ThePlatform, attempt: TheAttempt, body: AnswersReport
 
 
 @router.post("/calls")
-async def post_call(runs: TheGraderRuns, attempt: TheAttempt, body: CallBody) -> CallReply:
-    """Call a model, a grader or an environment for the workload, which has no network access and no keys."""
+async def post_call(runs: TheGraderRuns, attempt: TheAttempt, body: CallBody, request: Request) -> CallReply:
+    """Call a model, a grader or an environment for the workload, which has no network access and no keys.
+
+    The call is given up if the workload is stopped meanwhile.
+    """
 
     def authorise() -> Caller:
         """Return the caller that the call is made for and billed to."""
@@ -151,7 +155,7 @@ async def post_call(runs: TheGraderRuns, attempt: TheAttempt, body: CallBody) ->
             return on_behalf(session, owner.tenant_id, owner.key_id, owner.id)
 
     caller = await asyncio.to_thread(authorise)
-    return await runs.calls.send(caller, body.call)
+    return await unless_client_leaves(request, runs.calls.send(caller, body.call))
 
 
 @router.post("/checkpoints")

@@ -75,8 +75,8 @@ class CallSender:
     async def send(self, caller: Caller, call: Call) -> CallReply:
         """Send a call on the caller's behalf, or answer it from the cache of verdicts.
 
-        A failure is returned as a reply with `error` set, and is never cached. The exception is a 402 from Tunery's
-        own gateway (the caller may not spend more), which is raised.
+        A failure is returned as a reply with `error` set, and is never cached. But if Tunery's own gateway refuses
+        because the caller may not spend more, or because it cannot bill, that error is raised.
         """
         usage = Usage()
         try:
@@ -165,7 +165,8 @@ class CallSender:
         except ValidationError as error:
             raise status_error(400, explain(error.errors()).message) from None
         except ApiError as error:
-            if error.status == 402:  # a spending limit is not the grader's failure, so tell whoever ran the grader
+            # A limit on spending or a fault in billing is not the grader's failure, so tell whoever ran the grader.
+            if error.status == 402 or error.code == "billing_unavailable":
                 raise
             raise status_error(error.status, error.message, error.retry_after) from None
         except TimeoutError:

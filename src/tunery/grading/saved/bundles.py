@@ -22,6 +22,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from tunery.core import slow_work
 from tunery.core.blobs import content_hash
+from tunery.core.checked_blobs import is_whole
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest
 from tunery.core.platform import Platform
@@ -63,7 +64,7 @@ def create_bundle(platform: Platform, tenant_id: str, content: IO[bytes], parent
     if content.seek(0, io.SEEK_END) > MAX_BUNDLE_BYTES + 2**20:
         raise ApiError(413, f"A grader's folder may hold at most {MAX_BUNDLE_BYTES // 2**20} MB.", "file")
     bundle = Bundle(id=f"bundle-{digest(tenant_id + content_hash(content))[:32]}")
-    if exists(platform, tenant_id, bundle.id):
+    if exists(platform, tenant_id, bundle.id) and is_whole(platform.blobs, blob_key(tenant_id, bundle.id)):
         return bundle
     with tempfile.TemporaryDirectory(dir=parent) as scratch, tempfile.TemporaryFile(dir=parent) as packed:
         folder = Path(scratch)
@@ -76,6 +77,7 @@ def create_bundle(platform: Platform, tenant_id: str, content: IO[bytes], parent
         with zipfile.ZipFile(packed, "w", strict_timestamps=False) as archive:
             for path in slow_work.paced(files):
                 archive.write(path, path.relative_to(folder))
+        platform.disk.require_room(stored=packed.tell())
         packed.seek(0)
         platform.blobs.put(blob_key(tenant_id, bundle.id), packed)
     return bundle

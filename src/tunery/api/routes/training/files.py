@@ -60,8 +60,10 @@ def get_file(platform: ThePlatform, caller: TheCaller, file_id: str) -> File:
 
 @router.get("/{file_id}/content")
 def get_file_content(platform: ThePlatform, caller: TheCaller, file_id: str) -> StreamingResponse:
+    # The length shows a client that a download was broken off, even through a proxy that speaks HTTP/1.0.
+    headers = {"Content-Length": str(files.get_file(platform, caller.tenant_id, file_id).bytes)}
     content = files.open_file(platform, caller.tenant_id, file_id)
-    return StreamingResponse(chunks(content), media_type="application/octet-stream")
+    return StreamingResponse(chunks(content), headers=headers, media_type="application/octet-stream")
 
 
 @router.get("/{file_id}/preview")
