@@ -1,11 +1,13 @@
 """What the embedded engine's and the agent's HTTP servers share: an API key, and errors in OpenAI's format."""
 
 import hmac
+from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic import ValidationError
 
+from tunery.schemas.attempts import TENANT_HEADER
 from tunery.schemas.base import InvalidInputError, error_body, explain
 
 # vLLM reads its key from this variable. The embedded engine does too, so the agent starts both in the same way.
@@ -15,6 +17,14 @@ MAX_BODY_BYTES = 16 * 1024 * 1024
 
 def error_response(status: int, message: str, param: str | None = None, code: str | None = None) -> web.Response:
     return web.json_response(error_body(status, message, param, code), status=status)
+
+
+def tenant_of(request: web.Request, body: dict[str, Any]) -> str:
+    """Return whose share of the engine an inference request uses.
+
+    A gateway of the previous release names no tenant. Its cache salt differs by tenant, and also by inference key.
+    """
+    return request.headers.get(TENANT_HEADER) or str(body.get("cache_salt", ""))
 
 
 def application(api_key: str) -> web.Application:

@@ -9,10 +9,11 @@ import json
 import os
 import sys
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from aiohttp import web
 
@@ -21,7 +22,7 @@ from tunery.engine.embedded.generation import Generation, Piece, Task
 from tunery.engine.embedded.grammar import GrammarCompiler
 from tunery.engine.embedded.replies import Reply
 from tunery.engine.embedded.scheduler import Scheduler
-from tunery.engine.http import KEY_VARIABLE, application, error_response
+from tunery.engine.http import KEY_VARIABLE, application, error_response, tenant_of
 from tunery.engine.linear import NO_ADAPTER, Lora
 from tunery.engine.model import LoadedModel, load_model
 from tunery.engine.sampling import SamplingParams
@@ -41,6 +42,7 @@ class Engine:
         self._layers = batcher.layers
         self.scheduler = Scheduler(batcher, model.hardware.sampling_tokens)
         self._adapters: dict[str, Lora] = {model.entry.id: NO_ADAPTER}
+        self._tenant_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -76,6 +78,7 @@ class Engine:
 
     async def _generate(self, http_request: web.Request) -> web.StreamResponse:
         body = await http_request.json()
+        tenant = tenant_of(http_request, body)
         cache_salt = body.pop("cache_salt", "")
         template_options = body.pop("chat_template_kwargs", {})
         schema = body.pop("structured_outputs", {}).get("json")
@@ -83,35 +86,38 @@ class Engine:
         request = ChatRequest.model_validate(body) if is_chat else CompletionRequest.model_validate(body)
         if (lora := self._adapters.get(request.model)) is None:
             return error_response(404, f"The model `{request.model}` does not exist.", "model")
-        prompts = await asyncio.to_thread(self._prompts, request, template_options)
-        sampling = self._sampling(request, prompts)
-        n = request.n
-        grammar = await asyncio.to_thread(self._grammars.compile, schema, n) if schema else None
-        tasks = [
-            Task(prompt, range(index * n, (index + 1) * n), lora, sampling, request.stop, cache_salt, grammar)
-            for index, prompt in enumerate(prompts)
-        ]
+        # Tenants share the threads that tokenize and compile, so each has only one request on them at a time.
+        async with self._tenant_locks.setdefault(tenant, asyncio.Lock()):
+            prompts = await asyncio.to_thread(self._prompts, request, template_options)
+            sampling = self._sampling(request, prompts)
+            n = request.n
+            tasks = []
+            for index, prompt in enumerate(prompts):
+                grammar = await asyncio.to_thread(self._grammars.compile, schema, n) if schema else None
+                rows = range(index * n, (index + 1) * n)
+                tasks.append(Task(prompt, rows, lora, sampling, request.stop, cache_salt, grammar, tenant))
         reply = Reply(request, prompts, self._model.tokenizer)
-        async with aclosing(self._pieces(tasks, reply)) as pieces:
+        async with self._running(tasks, reply) as pieces:
             if request.stream:
                 return await _stream(http_request, pieces, reply, request.stream_options or StreamOptions())
             async for _ in pieces:
                 pass
             return web.json_response(reply.whole())
 
-    async def _pieces(self, tasks: list[Task], reply: Reply) -> AsyncGenerator[Piece, None]:
-        """Run the tasks, and yield each piece after adding it to the reply. Closing the generator cancels the tasks."""
+    @asynccontextmanager
+    async def _running(self, tasks: list[Task], reply: Reply) -> AsyncIterator[AsyncIterator[Piece]]:
+        """Submit the tasks, wait until work on one has begun, and give their pieces. Leaving cancels the tasks.
+
+        A stream's headers thus tell the gateway that the request has begun to cost something.
+        """
         results: asyncio.Queue[list[Piece] | Exception] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
         def deliver(result: list[Piece] | Exception) -> None:
             loop.call_soon_threadsafe(results.put_nowait, result)
 
-        generations = [Generation(self._model, task, deliver) for task in tasks]
-        unfinished_rows = tasks[-1].rows.stop
-        try:
-            for generation in generations:
-                self.scheduler.submit(generation)
+        async def pieces() -> AsyncIterator[Piece]:
+            unfinished_rows = tasks[-1].rows.stop
             while unfinished_rows:
                 result = await results.get()
                 if isinstance(result, Exception):
@@ -122,6 +128,14 @@ class Engine:
                         unfinished_rows -= 1
                     reply.add(piece)
                     yield piece
+
+        generations = [Generation(self._model, task, deliver, on_start=lambda: deliver([])) for task in tasks]
+        try:
+            for generation in generations:
+                self.scheduler.submit(generation)
+            if isinstance(first := await results.get(), Exception):
+                raise first
+            yield pieces()
         finally:
             for generation in generations:
                 generation.cancel()
@@ -187,6 +201,11 @@ async def _stream(
             await send(chunk)
     except InvalidInputError as error:
         await send(error_body(400, error.message))
+        return response
+    except ConnectionError:  # the client has left
+        raise
+    except Exception:  # the scheduler has logged it, and a cut connection would look like a dead engine
+        await send(error_body(500, "The model failed in the middle of the answer."))
         return response
     if options.include_usage:
         await send(reply.usage_chunk())

@@ -29,6 +29,7 @@ HOST_VARIABLE = "TUNERY_LISTEN_HOST"
 GPUS_VARIABLE = "TUNERY_GPUS"
 CACHE_TOKENS_VARIABLE = "TUNERY_CACHE_TOKENS"  # the size of the embedded engine's KV cache
 PATIENCE_VARIABLE = "TUNERY_PATIENCE_SECONDS"  # how long the workload retries a request to the server
+TENANT_HEADER = "Tunery-Tenant"  # tells a replica whose share of the engine an inference request uses
 HEARTBEAT_SECONDS = 1.0
 OPTIMIZER_STATE = "optimizer.safetensors"
 CHECKPOINT_FILES = (*ADAPTER_FILES, OPTIMIZER_STATE)

@@ -26,9 +26,9 @@ class Harness:
         self.batcher = Batcher(self.model)
         self.scheduler = Scheduler(self.batcher, cache_tokens)
 
-    def submit(self, prompt, lora=NO_ADAPTER, max_tokens=10, n=1, temperature=0):
+    def submit(self, prompt, lora=NO_ADAPTER, max_tokens=10, n=1, temperature=0, tenant="a"):
         results = []
-        task = Task(prompt, range(n), lora, SamplingParams(max_tokens, temperature, seed=1), [], "salt")
+        task = Task(prompt, range(n), lora, SamplingParams(max_tokens, temperature, seed=1), [], "salt", tenant=tenant)
         generation = Generation(self.model, task, results.append)
         self.scheduler.submit(generation)
         return generation, results

@@ -3,7 +3,8 @@
 The new tokens of all the sequences are laid end to end, with no padding. transformers runs the model and calls
 `_attend`, which makes each sequence's tokens attend only to that sequence's KV cache.
 
-Tensor names end in their axes: H heads, T tokens, D head size, S sequences, V vocabulary.
+Tensor names end in their axes: H heads, K key heads, G query heads of one key head, T tokens, C tokens of context,
+D head size, S sequences, V vocabulary.
 """
 
 import itertools
@@ -19,12 +20,26 @@ from tunery.engine.linear import NO_ADAPTER, Lora, SharedLayers
 from tunery.engine.model import LoadedModel
 
 
-@dataclass
+@dataclass(eq=False)
 class KVCache:
     """One sequence's KV cache. The first `length` tokens are filled, and the tensor may have room for more."""
 
     tensor: torch.Tensor  # axes: layers, keys or values, 1, heads, tokens, head size
     length: int = 0
+    # The tokens that come before this cache's own. The answers to one prompt share that prompt's cache in this way.
+    prompt: "KVCache | None" = None
+
+    @property
+    def position(self) -> int:
+        """The position in its sequence of the next token."""
+        return self.length + (self.prompt.length if self.prompt else 0)
+
+    def branch(self) -> "KVCache":
+        """Return an empty cache that continues this one, which must not grow afterwards.
+
+        Branches take one token a pass, and those of one cache that are in the same pass must be equally long.
+        """
+        return KVCache(self.tensor[..., :0, :].clone(), prompt=self)
 
     def copy_prefix(self, length: int) -> "KVCache":
         """Return a copy that holds only the first `length` tokens."""
@@ -54,6 +69,7 @@ class Batcher:
 
     def __init__(self, model: LoadedModel) -> None:
         self._network = network = model.network
+        self.device: torch.device = network.device
         config = network.config
         # These kinds of RoPE depend on the longest sequence in a pass, so one request would alter another's answer.
         rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
@@ -87,7 +103,7 @@ class Batcher:
             segment.cache.reserve(count)
             placed_segments.append((segment, slice(len(token_ids), len(token_ids) + count)))
             token_ids += segment.token_ids
-            positions += range(segment.cache.length, segment.cache.length + count)
+            positions += range(segment.cache.position, segment.cache.position + count)
         self.layers.spans = []
         for lora, neighbours in itertools.groupby(placed_segments, lambda placed: placed[0].lora):
             slices = [tokens for _, tokens in neighbours]
@@ -117,7 +133,7 @@ class Batcher:
             raise ValueError(f"the embedded engine cannot run the {self._network.config.model_type} architecture")
 
     def _tensor(self, values: Sequence[object]) -> torch.Tensor:
-        return torch.tensor(values, device=self._empty_cache.device)
+        return torch.tensor(values, device=self.device)
 
 
 def _attend(
@@ -132,29 +148,73 @@ def _attend(
     sliding_window: int | None = None,
     **_: object,
 ) -> tuple[torch.Tensor, None]:
-    """Compute one layer's attention for transformers, a segment at a time, and store the new keys and values."""
+    """Compute one layer's attention for transformers, and store the new keys and values."""
     new_entries = torch.stack([keys_1HTD, values_1HTD])
     outputs = []
-    for segment, tokens in placed_segments:
-        start = segment.cache.length
-        count = tokens.stop - tokens.start
-        layer_cache = segment.cache.tensor[layer.layer_idx, ..., : start + count, :]
-        layer_cache[..., start:, :] = new_entries[..., tokens, :]
-        keys, values = layer_cache.unbind()
-        queries = queries_1HTD[:, :, tokens]
-        if count == 1 and not sliding_window:
-            outputs.append(scaled_dot_product_attention(queries, keys, values, scale=scaling, enable_gqa=True))
-            continue
-        mask = new_entries.new_ones(count, start + count, dtype=torch.bool).tril(start)
-        if sliding_window:
-            mask = mask.triu(start - sliding_window + 1)
-        # Query heads that share a key head are passed as extra queries of one head. For a mask with grouped heads, CUDA
-        # has no fused kernel and would hold every attention score at once.
-        folded_queries = queries.unflatten(1, (keys.shape[1], -1)).flatten(2, 3)
-        mask = mask.repeat(folded_queries.shape[2] // count, 1)
-        attended = scaled_dot_product_attention(folded_queries, keys, values, mask, scale=scaling)
-        outputs.append(attended.unflatten(2, (-1, count)).flatten(1, 2))
+    for prompt, neighbours in itertools.groupby(placed_segments, lambda placed: placed[0].cache.prompt):
+        queries = []
+        caches = []
+        for segment, tokens in neighbours:
+            start = segment.cache.length
+            layer_cache = segment.cache.tensor[layer.layer_idx, ..., : start + tokens.stop - tokens.start, :]
+            layer_cache[..., start:, :] = new_entries[..., tokens, :]
+            queries.append(queries_1HTD[:, :, tokens])
+            caches.append(layer_cache)
+        if prompt:
+            prompt_cache = prompt.tensor[layer.layer_idx, ..., : prompt.length, :]
+            outputs.append(_attend_branches(torch.cat(queries, dim=2), prompt_cache, caches, scaling, sliding_window))
+        else:
+            outputs += [_attend_alone(*own, scaling, sliding_window) for own in zip(queries, caches, strict=True)]
     return torch.cat(outputs, dim=2).transpose(1, 2), None
+
+
+def _attend_alone(
+    queries_1HTD: torch.Tensor, cache: torch.Tensor, scaling: float | None, sliding_window: int | None
+) -> torch.Tensor:
+    """Attend from one sequence's new tokens to one layer of its KV cache, which ends with those tokens."""
+    keys, values = cache.unbind()
+    count = queries_1HTD.shape[2]
+    if count == 1 and not sliding_window:
+        return scaled_dot_product_attention(queries_1HTD, keys, values, scale=scaling, enable_gqa=True)
+    start = keys.shape[2] - count
+    mask = keys.new_ones(count, start + count, dtype=torch.bool).tril(start)
+    if sliding_window:
+        mask = mask.triu(start - sliding_window + 1)
+    # Query heads that share a key head are passed as extra queries of one head. For a mask with grouped heads, CUDA
+    # has no fused kernel and would hold every attention score at once.
+    folded_queries = queries_1HTD.unflatten(1, (keys.shape[1], -1)).flatten(2, 3)
+    mask = mask.repeat(folded_queries.shape[2] // count, 1)
+    attended = scaled_dot_product_attention(folded_queries, keys, values, mask, scale=scaling)
+    return attended.unflatten(2, (-1, count)).flatten(1, 2)
+
+
+def _attend_branches(
+    queries_1HSD: torch.Tensor,
+    prompt_cache: torch.Tensor,
+    caches: list[torch.Tensor],
+    scaling: float | None,
+    sliding_window: int | None,
+) -> torch.Tensor:
+    """Attend from one new token of each branch to the prompt, which is read once for all, and to the branch's own."""
+    prompt_keys_KCD, prompt_values_KCD = prompt_cache[:, 0]
+    key_heads, prompt_length, head_size = prompt_keys_KCD.shape
+    queries_KGSD = queries_1HSD[0].unflatten(0, (key_heads, -1)) * (scaling or head_size**-0.5)
+    prompt_scores_KGSC = (queries_KGSD.flatten(1, 2) @ prompt_keys_KCD.mT).unflatten(1, (-1, len(caches)))
+    own_scores = [
+        torch.bmm(queries_KGD, cache[0, 0].mT)
+        for queries_KGD, cache in zip(queries_KGSD.unbind(2), caches, strict=True)
+    ]
+    scores_KGSC = torch.cat([prompt_scores_KGSC, torch.stack(own_scores, dim=2)], dim=-1)
+    if sliding_window:
+        scores_KGSC[..., :-sliding_window] = -torch.inf
+    weights_KGSC = scores_KGSC.softmax(-1)
+    from_prompt = weights_KGSC[..., :prompt_length].flatten(1, 2) @ prompt_values_KCD
+    from_own = [
+        torch.bmm(weights_KGC, cache[1, 0])
+        for weights_KGC, cache in zip(weights_KGSC[..., prompt_length:].unbind(2), caches, strict=True)
+    ]
+    attended_KGSD = from_prompt.view(queries_KGSD.shape) + torch.stack(from_own, dim=2)
+    return attended_KGSD.flatten(0, 1)[None]
 
 
 AttentionInterface.register("tunery", _attend)

@@ -1,5 +1,6 @@
 """The state of one prompt while it is being answered. Each choice that was asked for (OpenAI's `n`) is a row."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from tunery.engine.embedded.batch import Batcher, KVCache, Segment
-from tunery.engine.embedded.prefix_cache import PrefixCache
+from tunery.engine.embedded.prefix_cache import CacheOwner, PrefixCache
 from tunery.engine.linear import Lora
 from tunery.engine.model import LoadedModel
 from tunery.engine.sampling import FinishReason, SamplingParams, Token, TokenSampler
@@ -37,37 +38,56 @@ class Task:
     stops: list[str]
     cache_salt: str  # only requests with the same salt share cached prefixes
     grammar: "Grammar | None" = None
+    tenant: str = ""  # whose share of the engine the task uses
 
 
 class Generation:
-    """A task in progress. It prefills the prompt once, and then decodes one token a step for each row.
+    """A task in progress. It prefills the prompt once, and then decodes in rounds of one token for each row.
 
-    `deliver` gets each step's pieces, or the error that ended the generation. Every method but `cancel` runs on the
-    scheduler's thread, and so does `deliver`.
+    The prompt may take many steps, and so may a round. `deliver` gets each round's pieces, or the error that ended the
+    generation, and `on_start` is called as prefill begins. Every method but `cancel` runs on the scheduler's thread,
+    and so do those two.
     """
 
-    def __init__(self, model: LoadedModel, task: Task, deliver: Callable[[list[Piece] | Exception], None]) -> None:
+    def __init__(
+        self,
+        model: LoadedModel,
+        task: Task,
+        deliver: Callable[[list[Piece] | Exception], None],
+        on_start: Callable[[], None] = lambda: None,
+    ) -> None:
         self.task = task
         self.cached_tokens = 0  # how much of the prompt came from the prefix cache
+        self.prefilled_tokens = 0
+        self.answer_tokens = 0  # in each unfinished row
+        self.sampled_at = 0.0  # when the last round ended
         self.done = False
         self._deliver = deliver
-        self._cache_owner = (task.cache_salt, task.lora.serial)
+        self._on_start = on_start
+        self._cache_owner = CacheOwner(task.tenant, task.cache_salt, task.lora.serial)
         self._token_sampler = TokenSampler(len(task.rows), task.sampling, model.end_ids)
         self._text_streams = [TextStream(model.tokenizer, task.stops) for _ in task.rows]
-        self._caches: list[KVCache] = []
+        self._prompt_cache: KVCache | None = None
+        self._row_caches: dict[int, KVCache] = {}
         self._last_tokens: dict[int, int] = {}  # by row
+        self._round_logits: list[torch.Tensor] = []  # for each row that has had its pass in this round
 
     @property
     def held_tokens(self) -> int:
         """The tokens in this generation's KV caches. During prefill, the tokens that will be there once it ends."""
-        if self.prefilling:
-            return len(self.task.rows) * len(self.task.prompt)
-        return sum(cache.length for cache in self._caches)
+        return len(self.task.prompt) + len(self._token_sampler.rows) * self.answer_tokens
 
     @property
     def prefilling(self) -> bool:
         """Whether the prompt is still being processed, so that no token has been sampled yet."""
-        return not self._last_tokens
+        return not self.answer_tokens
+
+    @property
+    def pending_tokens(self) -> int:
+        """How many tokens must go through the model before the next ones can be sampled."""
+        if self.prefilling:
+            return len(self.task.prompt) - self.prefilled_tokens
+        return len(self._token_sampler.rows) - len(self._round_logits)
 
     def cancel(self) -> None:
         self.done = True
@@ -76,31 +96,52 @@ class Generation:
         self.done = True
         self._deliver(error)
 
-    def segments(self, batcher: Batcher, prefixes: PrefixCache, prompt_tokens: int) -> list[Segment]:
-        """Return the next pass's input: up to `prompt_tokens` more of the prompt, or each running row's last token."""
-        task = self.task
-        if not self._caches:
-            self._caches = [prefixes.restore(self._cache_owner, task.prompt) or batcher.new_cache()]
-            self.cached_tokens = self._caches[0].length
-        if self.prefilling:
-            prefilled = self._caches[0].length
-            return [Segment(self._caches[0], task.lora, task.prompt[prefilled : prefilled + prompt_tokens])]
-        return [Segment(self._caches[row], task.lora, [self._last_tokens[row]]) for row in self._token_sampler.rows]
+    def start(self, batcher: Batcher, prefixes: PrefixCache) -> int:
+        """Make the prompt's KV cache unless it exists, and return how many tokens were copied from the prefix cache."""
+        if self._prompt_cache:
+            return 0
+        self._on_start()
+        self._prompt_cache = prefixes.restore(self._cache_owner, self.task.prompt) or batcher.new_cache()
+        self.cached_tokens = self._prompt_cache.length
+        self.prefilled_tokens = self.cached_tokens
+        return self.cached_tokens
 
-    def advance(self, logits_RV: torch.Tensor, prefixes: PrefixCache) -> None:
-        """Sample and deliver each running row's next token from the pass's logits, unless prefill is unfinished."""
+    def segments(self, tokens: int) -> list[Segment]:
+        """Return the input for up to `tokens` of the pending tokens: a chunk of the prompt, or rows' last tokens."""
         task = self.task
+        assert self._prompt_cache
         if self.prefilling:
-            prompt_cache = self._caches[0]
-            if prompt_cache.length < len(task.prompt):
-                return
+            return [Segment(self._prompt_cache, task.lora, task.prompt[self.prefilled_tokens :][:tokens])]
+        rows = self._token_sampler.rows[len(self._round_logits) :][:tokens]
+        return [Segment(self._row_caches[row], task.lora, [self._last_tokens[row]]) for row in rows]
+
+    def advance(self, logits_SV: torch.Tensor, prefixes: PrefixCache) -> None:
+        """Take the logits of this generation's segments. Once no token is pending, sample and deliver a round."""
+        task = self.task
+        prompt_cache = self._prompt_cache
+        assert prompt_cache
+        if not self.prefilling:
+            self._round_logits += logits_SV.clone().unbind()  # a view would keep the whole pass's logits in memory
+            if not self.pending_tokens:
+                self._sample(torch.stack(self._round_logits))
+            return
+        self.prefilled_tokens = prompt_cache.length
+        if not self.pending_tokens:
             prefixes.store(self._cache_owner, task.prompt, prompt_cache)
-            self._caches += [prompt_cache.copy_prefix(prompt_cache.length) for _ in task.rows[1:]]
-            logits_RV = logits_RV.expand(len(task.rows), -1)
-        allowed_RV = task.grammar.allowed(self._token_sampler.rows, logits_RV) if task.grammar else None
+            rows = self._token_sampler.rows
+            self._row_caches = {row: prompt_cache.branch() if len(rows) > 1 else prompt_cache for row in rows}
+            self._sample(logits_SV.expand(len(rows), -1))
+
+    def _sample(self, logits_RV: torch.Tensor) -> None:
+        grammar = self.task.grammar
+        allowed_RV = grammar.allowed(self._token_sampler.rows, logits_RV) if grammar else None
         pieces = [self._piece(token) for token in self._token_sampler.choose(logits_RV, allowed_RV)]
+        self._round_logits = []
+        self.answer_tokens += 1
+        self.sampled_at = time.monotonic()
         if not self._token_sampler.rows:
             self.done = True
+            self._prompt_cache = None  # the request keeps this generation until its other prompts are answered too
         self._deliver(pieces)
 
     def _piece(self, token: Token) -> Piece:
@@ -113,6 +154,6 @@ class Generation:
         if stream.stopped:
             reason = "stop"
             self._token_sampler.finish(token.row)
-        if reason:  # free the finished row's KV cache
-            self._caches[token.row] = self._caches[token.row].copy_prefix(0)
+        if reason:
+            del self._row_caches[token.row]
         return Piece(replace(token, row=self.task.rows[token.row]), text, reason)

@@ -1,28 +1,34 @@
-"""Continuous batching: each step is one forward pass for all running generations, whatever their adapters."""
+"""Continuous batching: each step is one forward pass, for any mix of tenants and adapters."""
 
 import logging
 import queue
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
 import torch
 
-from tunery.engine.embedded.batch import Batcher, Segment
+from tunery.engine.embedded.batch import Batcher
 from tunery.engine.embedded.generation import Generation
 from tunery.engine.embedded.prefix_cache import PrefixCache
+from tunery.engine.embedded.steps import STEP_SIZES, plan_step
+from tunery.engine.rooms import Room, whose_turn
 from tunery.memory.footprints import ENGINE_MAX_RUNNING, ENGINE_PROMPT_TOKENS_A_STEP
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 STUCK_SECONDS = 300.0
+RESERVED_GENERATIONS = 8
 
 
 class Scheduler:
-    """Admits generations in order of arrival, as far as `cache_tokens` of KV cache allow, and steps them together.
+    """Admits generations as far as `cache_tokens` of KV cache allow, and steps them together.
+
+    Tenants are admitted in turn (see `rooms.py`), and each tenant's generations in order of arrival. There is a reserve
+    beyond `cache_tokens` for tenants that hold little, and the prefix cache gives up the memory for it.
 
     One thread calls `step` in a loop. Any thread may call `submit` and `between_steps`.
     """
@@ -30,16 +36,20 @@ class Scheduler:
     def __init__(self, batcher: Batcher, cache_tokens: int) -> None:
         self._batcher = batcher
         self._cache_tokens = cache_tokens
-        self._prefixes = PrefixCache(cache_tokens // 4)
+        self._reserved_tokens = cache_tokens // 8
+        self._prefix_tokens = cache_tokens // 4
+        self._step_size = STEP_SIZES[batcher.device.type]
+        self._prefixes = PrefixCache(self._prefix_tokens)
         self._arrivals: queue.SimpleQueue[Generation | Callable[[], None]] = queue.SimpleQueue()
-        self._waiting: deque[Generation] = deque()
+        self._waiting: dict[str, deque[Generation]] = {}  # by tenant
         self._running: list[Generation] = []
         self._step_began_at = 0.0
 
     @property
     def load(self) -> int:
         """How many generations are running or waiting."""
-        return self._arrivals.qsize() + len(self._waiting) + len(self._running)
+        queues = list(self._waiting.values())  # copied at once, since the scheduler's thread may be changing it
+        return self._arrivals.qsize() + sum(map(len, queues)) + len(self._running)
 
     @property
     def stuck(self) -> bool:
@@ -73,42 +83,59 @@ class Scheduler:
         while not self._arrivals.empty() or not (self._waiting or self._running):
             arrival = self._arrivals.get()
             if isinstance(arrival, Generation):
-                self._waiting.append(arrival)
+                self._waiting.setdefault(arrival.task.tenant, deque()).append(arrival)
             else:
                 arrival()
         self._step_began_at = time.monotonic()
-        while self._waiting and (self._waiting[0].done or self._has_room(self._waiting[0])):
-            self._running.append(self._waiting.popleft())
-        live = [generation for generation in self._running if not generation.done]
+        self._running = [generation for generation in self._running if not generation.done]
+        slots = Room(ENGINE_MAX_RUNNING, RESERVED_GENERATIONS)
+        cache = Room(self._cache_tokens, self._reserved_tokens)
+        for generation in self._running:
+            slots.add(generation.task.tenant, 1)
+            cache.add(generation.task.tenant, generation.held_tokens)
+        self._admit(slots, cache)
+        if (overflow := cache.held.total() - self._cache_tokens) > 0:
+            self._prefixes.shrink_to(self._prefix_tokens - min(overflow, self._reserved_tokens))
+        # When the answers have outgrown the KV cache, only the oldest goes on, until it ends and frees its room.
+        with_room = {tenant for tenant in cache.held if cache.fits(tenant)}
         try:
-            # When the answers have outgrown the KV cache, only the oldest runs, until it ends and frees its room.
-            self._advance(live if self._held_tokens() <= self._cache_tokens else live[:1])
+            self._advance([each for each in self._running if each.task.tenant in with_room or each is self._running[0]])
         except Exception as error:
             log.exception("A forward pass failed")
             for generation in self._running:
                 generation.fail(error)
         self._running = [generation for generation in self._running if not generation.done]
 
-    def _has_room(self, generation: Generation) -> bool:
-        fits = self._held_tokens() + generation.held_tokens <= self._cache_tokens
-        return (fits and len(self._running) < ENGINE_MAX_RUNNING) or not self._running
-
-    def _held_tokens(self) -> int:
-        return sum(generation.held_tokens for generation in self._running)
+    def _admit(self, slots: Room, cache: Room) -> None:
+        """Start the waiting generations that have room, and drop those that were cancelled while they waited."""
+        while True:
+            for tenant, waiting in list(self._waiting.items()):
+                while waiting and waiting[0].done:
+                    waiting.popleft()
+                if not waiting:
+                    del self._waiting[tenant]
+            needs = {tenant: {slots: 1, cache: waiting[0].held_tokens} for tenant, waiting in self._waiting.items()}
+            chosen = whose_turn(needs)
+            if chosen is None:
+                return
+            self._waiting[chosen] = self._waiting.pop(chosen)  # the tenant goes behind the others that hold as little
+            self._running.append(self._waiting[chosen].popleft())
+            for room, amount in needs[chosen].items():
+                room.add(chosen, amount)
 
     @torch.inference_mode()
     def _advance(self, generations: list[Generation]) -> None:
-        batch: list[tuple[Generation, list[Segment]]] = []
-        # A long prompt is prefilled in chunks, so that it holds up the answers in progress only briefly.
-        prefill_budget = ENGINE_PROMPT_TOKENS_A_STEP
-        for generation in generations:
-            if prefill_budget or not generation.prefilling:
-                segments = generation.segments(self._batcher, self._prefixes, prefill_budget)
-                batch.append((generation, segments))
-                if generation.prefilling:
-                    prefill_budget -= len(segments[0].token_ids)
-        if not batch:
+        if not generations:
             return
+        by_tenant = defaultdict(list)
+        for generation in generations:
+            by_tenant[generation.task.tenant].append(generation)
+        batch = plan_step(
+            list(by_tenant.values()),
+            self._step_size,
+            ENGINE_PROMPT_TOKENS_A_STEP,
+            lambda generation: generation.start(self._batcher, self._prefixes),
+        )
         batch.sort(key=lambda entry: entry[0].task.lora.serial)  # puts each adapter's segments side by side
         logits = self._batcher.forward([segment for _, segments in batch for segment in segments])
         row_counts = [len(segments) for _, segments in batch]

@@ -18,6 +18,7 @@ class Balancer:
         self.requests = 0
         self._requests_per_replica = requests_per_replica
         self._peak = 0
+        self._by_tenant: Counter[str] = Counter()
         self._in_flight: Counter[str] = Counter()  # by replica
         self._last_used: defaultdict[str, dict[str, float]] = defaultdict(dict)  # by replica, then by adapter
         self._failed_at: dict[str, float] = {}
@@ -27,12 +28,21 @@ class Balancer:
         """Whether there has been no request since `take_demand`."""
         return not self._peak
 
-    def enter(self) -> None:
+    def has_place(self, tenant_id: str, places: int) -> bool:
+        """Return whether the pool takes another request. Once full, it takes only a tenant that has under its share."""
+        tenants = len(self._by_tenant) + (tenant_id not in self._by_tenant)
+        return self.requests < places or self._by_tenant[tenant_id] < places // tenants
+
+    def enter(self, tenant_id: str) -> None:
         self.requests += 1
+        self._by_tenant[tenant_id] += 1
         self._peak = max(self._peak, self.requests)
 
-    def leave(self) -> None:
+    def leave(self, tenant_id: str) -> None:
         self.requests -= 1
+        self._by_tenant[tenant_id] -= 1
+        if not self._by_tenant[tenant_id]:
+            del self._by_tenant[tenant_id]
 
     def take(self, replicas: Sequence[Replica], adapter_id: str | None) -> Replica:
         """Choose a replica for a request. Call `release` when the request is over.

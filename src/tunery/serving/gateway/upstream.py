@@ -18,6 +18,7 @@ from tunery.core.cache import BriefCache
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
+from tunery.schemas.attempts import TENANT_HEADER
 from tunery.serving.gateway.adapter_loads import AdapterLoads
 from tunery.serving.gateway.balancer import Balancer
 from tunery.serving.models import Target
@@ -42,6 +43,7 @@ class PoolSlot:
     """One request's slot in a pool, from `Upstream.enter` to `Upstream.leave`."""
 
     target: Target
+    tenant_id: str
     owners: tuple[str, ...]  # the tenant, and perhaps the key, whose concurrency limits the request counts towards
     cache_owner: str  # only requests with the same owner share the engine's prefix cache
     balancer: Balancer
@@ -85,18 +87,19 @@ class Upstream:
         balancer = self._balancers.get(pool_id)
         if not balancer:
             balancer = self._balancers[pool_id] = Balancer(self._platform.settings.requests_per_replica)
-        if balancer.requests >= MAX_REQUESTS_PER_POOL * self._ready_counts.get(pool_id, 1):
+        if not balancer.has_place(caller.tenant_id, MAX_REQUESTS_PER_POOL * self._ready_counts.get(pool_id, 1)):
             raise _unavailable(f"{target.base.id} has too many requests waiting.")
         self._in_flight.update(limits.keys())
-        balancer.enter()
+        balancer.enter(caller.tenant_id)
         if pool_id not in self._reporters:
             self._reporters[pool_id] = asyncio.create_task(self._report_demand(target, balancer))
         # Inference keys belong to a tenant's different customers, who must not share cached prompts.
-        return PoolSlot(target, tuple(limits), caller.key_id if caller.inference_only else caller.tenant_id, balancer)
+        cache_owner = caller.key_id if caller.inference_only else caller.tenant_id
+        return PoolSlot(target, caller.tenant_id, tuple(limits), cache_owner, balancer)
 
     def leave(self, slot: PoolSlot) -> None:
         slot.release()
-        slot.balancer.leave()
+        slot.balancer.leave(slot.tenant_id)
         for owner in slot.owners:
             self._in_flight[owner] -= 1
             if not self._in_flight[owner]:
@@ -125,7 +128,7 @@ class Upstream:
             body["cache_salt"] = digest(replica.api_key + slot.cache_owner)  # keeps owners' cached prompts apart
             try:
                 response = await self._http.post(
-                    replica.engine_url + route, data=to_json(body), headers=_headers(replica)
+                    replica.engine_url + route, data=to_json(body), headers=_headers(replica, slot.tenant_id)
                 )
                 if not (response.ok and body["stream"]):
                     await response.read()
@@ -183,8 +186,8 @@ def _concurrency_limits(caller: Caller) -> dict[str, int]:
     return {caller.tenant_id: MAX_REQUESTS_PER_TENANT, **key_limit}
 
 
-def _headers(replica: Replica) -> dict[str, str]:
-    return {"Authorization": f"Bearer {replica.api_key}", "Content-Type": "application/json"}
+def _headers(replica: Replica, tenant_id: str) -> dict[str, str]:
+    return {"Authorization": f"Bearer {replica.api_key}", "Content-Type": "application/json", TENANT_HEADER: tenant_id}
 
 
 async def _require_ok(response: aiohttp.ClientResponse) -> aiohttp.ClientResponse:
