@@ -73,7 +73,8 @@ def test_an_abandoned_multipart_upload_is_aborted_and_another_programs_is_not(s3
     store = open_blobs(Settings(data_dir=tmp_path, blob_url=url))
     keys = [f"{prefix}/other/x", f"{prefix}/{KEY}"]
     for key in keys:
-        s3.client.create_multipart_upload(Bucket="tunery", Key=key)
+        upload_id = s3.client.create_multipart_upload(Bucket="tunery", Key=key)["UploadId"]
+        s3.client.upload_part(Bucket="tunery", Key=key, UploadId=upload_id, PartNumber=1, Body=CONTENT)
 
     def unfinished():
         uploads = s3.client.list_multipart_uploads(Bucket="tunery", Prefix=prefix)["Uploads"]

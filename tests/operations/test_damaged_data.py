@@ -5,15 +5,19 @@ import os
 import time
 import zipfile
 
+import httpx
 import pytest
 from sqlmodel import select
 from typer.testing import CliRunner
 
+from tests.support import tasks
 from tests.support.damage import forget_hashes, harm, key_of
+from tests.support.server import eventually
+from tunery import APIError
 from tunery.catalog import service as catalog
 from tunery.cli import main
 from tunery.core.blobs import FolderBlobStore
-from tunery.core.checked_blobs import is_whole
+from tunery.core.checked_blobs import CHECK_FIRST_BYTES, is_whole
 from tunery.core.settings import Settings
 from tunery.core.tables import BlobRow
 from tunery.operations import backup, leftovers
@@ -35,7 +39,11 @@ def assert_named(reply, name, fault):
 
 
 @pytest.mark.services
-@pytest.mark.parametrize(("hashed", "how"), [(True, "zeroed"), (False, "truncated")])
+@pytest.mark.parametrize(
+    ("database_url", "hashed", "how"),
+    [("sqlite", True, "zeroed"), ("postgres", False, "truncated")],
+    indirect=["database_url"],
+)
 def test_every_download_and_a_backup_name_what_is_damaged(stage, tmp_path, hashed, how):
     client = stage.tenant()
     stage.finish(job_id := stage.admit(stage.submit(client)))
@@ -66,6 +74,29 @@ def test_every_download_and_a_backup_name_what_is_damaged(stage, tmp_path, hashe
 
     upload_bundle(client)
     assert is_whole(stage.platform.blobs, bundle)
+
+
+@pytest.mark.services
+def test_a_large_damaged_file_is_broken_off_and_fails_its_job_on_the_first_try(server, tenant):
+    content = b"x" * (CHECK_FIRST_BYTES + 1)
+    downloaded, trained_on = (
+        tenant.http.post("/v1/files", data={"purpose": "fine-tune"}, files={"file": content}).json()["id"]
+        for _ in range(2)
+    )
+    for path in (server.folder / "blobs/tenants" / tenant.id).glob("files/*/content"):
+        with path.open("r+b") as file:
+            file.write(bytes(8))
+    with pytest.raises(httpx.RemoteProtocolError):
+        tenant.http.get(f"/v1/files/{downloaded}/content")
+    with pytest.raises(APIError, match=f"{downloaded} is damaged"):
+        tenant.sdk.files.content(downloaded)
+
+    job_id = tenant.http.post("/v1/fine_tuning/jobs", json=tasks.job_body(trained_on)).raise_for_status().json()["id"]
+    error = eventually(lambda: tenant.sdk.jobs.get(job_id).error)
+    assert error.code == "data_damaged" and f"{trained_on} is damaged" in error.message
+    assert not [event for event in tenant.sdk.jobs.events(job_id) if "start again" in event.message]
+    for file_id in (downloaded, trained_on):
+        tenant.sdk.files.delete(file_id)
 
 
 def test_a_job_whose_checkpoint_is_lost_fails_at_once_with_that_cause_and_unbilled(stage):

@@ -73,13 +73,14 @@ class S3BlobStore:
             pages = self._s3.get_paginator("list_multipart_uploads").paginate(
                 Bucket=self._bucket, Prefix=f"{self._prefix}tenants/"
             )
-            uploads = [upload for page in pages for upload in page.get("Uploads", [])]
-            for upload in uploads:
-                if upload["Initiated"].timestamp() < before:
-                    with suppress(self._s3.exceptions.NoSuchUpload):  # another server has just aborted it
-                        self._s3.abort_multipart_upload(
-                            Bucket=self._bucket, Key=upload["Key"], UploadId=upload["UploadId"]
-                        )
+            for upload in [upload for page in pages for upload in page.get("Uploads", [])]:
+                names: dict[str, Any] = {"Bucket": self._bucket, "Key": upload["Key"], "UploadId": upload["UploadId"]}
+                with suppress(self._s3.exceptions.NoSuchUpload):  # it has just been finished or aborted
+                    times = [part["LastModified"] for part in self._s3.list_parts(**names).get("Parts", [])]
+                    # Some stores, such as SeaweedFS, do not say when an upload began.
+                    written_at = max(times, default=upload.get("Initiated"))
+                    if written_at and written_at.timestamp() < before:
+                        self._s3.abort_multipart_upload(**names)
 
 
 @contextmanager
