@@ -5,9 +5,9 @@ caps that apply to one caller, and the time of its suspension.
 """
 
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
-from sqlmodel import Session
+from sqlmodel import Session, col, select
 
 from tunery.accounts.callers import Allowance
 from tunery.accounts.tables import KeyRow, TenantRow
@@ -24,6 +24,12 @@ def spent(session: Session, tenant_id: str, owner_id: str, month: str = "") -> f
     """
     row = session.get(SpendRow, (tenant_id, owner_id, month), populate_existing=True)
     return row.micros if row else 0.0
+
+
+def spent_by(session: Session, tenant_id: str, job_ids: Collection[str]) -> dict[str, float]:
+    """Return the micro-dollars spent by each of these jobs or evaluations, in one query."""
+    query = select(SpendRow.owner_id, SpendRow.micros).filter_by(tenant_id=tenant_id, month="")
+    return dict.fromkeys(job_ids, 0.0) | dict(session.exec(query.where(col(SpendRow.owner_id).in_(job_ids))).all())
 
 
 def spent_this_month(session: Session, tenant_id: str, allowance: Allowance) -> dict[str, float]:

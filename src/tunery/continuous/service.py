@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from sqlmodel import Session, col
@@ -130,7 +131,8 @@ def list_cycles(platform: Platform, tenant_id: str, alias: str, paging: Paging) 
     with platform.db.read() as session:
         query = owned(CycleRow, tenant_id).where(CycleRow.alias == require_alias(session, tenant_id, alias).name)
         rows, more = page(session, query, CycleRow, tenant_id, paging)
-        return Page.of([_describe_cycle(session, row) for row in rows], more)
+        costs = _costs(session, tenant_id, rows)
+    return Page.of([_describe_cycle(row, costs[row.id]) for row in rows], more)
 
 
 def cycles_of(schedule: ScheduleRow) -> SelectOfScalar[CycleRow]:
@@ -145,19 +147,26 @@ def cycles_of(schedule: ScheduleRow) -> SelectOfScalar[CycleRow]:
 
 def cost(session: Session, cycle: CycleRow) -> int:
     """Return what a cycle's job and evaluation have cost so far, in micro-dollars."""
-    owner_ids = [cycle.job_id, cycle.evaluation_id]
-    return round(sum(caps.spent(session, cycle.tenant_id, owner_id) for owner_id in owner_ids if owner_id))
+    return _costs(session, cycle.tenant_id, [cycle])[cycle.id]
+
+
+def _costs(session: Session, tenant_id: str, cycles: Sequence[CycleRow]) -> dict[str, int]:
+    """Return the `cost` of each cycle, by its id, in one query."""
+    owners = {cycle.id: [each for each in (cycle.job_id, cycle.evaluation_id) if each] for cycle in cycles}
+    spent = caps.spent_by(session, tenant_id, [owner_id for ids in owners.values() for owner_id in ids])
+    return {cycle_id: round(sum(spent[owner_id] for owner_id in ids)) for cycle_id, ids in owners.items()}
 
 
 def spent_this_month(session: Session, schedule: ScheduleRow) -> int:
     """Return the cost, in micro-dollars, of the alias's cycles that started in this calendar month."""
     recent = session.exec(cycles_of(schedule).where(CycleRow.created_at > time.time() - 32 * DAY)).all()
-    return sum(cost(session, cycle) for cycle in recent if month_of(cycle.created_at) == this_month())
+    of_this_month = [cycle for cycle in recent if month_of(cycle.created_at) == this_month()]
+    return sum(_costs(session, schedule.tenant_id, of_this_month).values())
 
 
-def _describe_cycle(session: Session, row: CycleRow) -> Cycle:
+def _describe_cycle(row: CycleRow, spent_micros: int) -> Cycle:
     fields = row.model_dump(include=set(Cycle.model_fields) - {"created_at"})
-    return Cycle(**fields, created_at=int(row.created_at), spent_micros=cost(session, row))
+    return Cycle(**fields, created_at=int(row.created_at), spent_micros=spent_micros)
 
 
 def _schedule_of(tenant_id: str, alias: str) -> SelectOfScalar[ScheduleRow]:

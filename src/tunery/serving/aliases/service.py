@@ -2,7 +2,8 @@
 
 import time
 
-from sqlalchemy import func, or_, update
+from sqlalchemy import exists, func, or_, update
+from sqlalchemy.orm import aliased
 from sqlmodel import Session, col, select
 
 from tunery.accounts.callers import Caller
@@ -95,15 +96,17 @@ def aliases_using(session: Session, tenant_id: str, *models: str, or_after_rollb
 
     With `or_after_rollback`, an alias also counts if one rollback would make it do so.
     """
-    uses_model = or_(col(AliasRow.model).in_(models), col(AliasRow.canary_model).in_(models))
-    versions = {(row.name, row.version) for row in session.exec(owned(AliasRow, tenant_id).where(uses_model))}
-    aliases = session.exec(current_aliases(tenant_id).where(col(AliasRow.name).in_({name for name, _ in versions})))
-    return [
-        alias.name
-        for alias in aliases
-        if (alias.name, alias.version) in versions
-        or (or_after_rollback and (alias.name, alias.rollback_to) in versions)
-    ]
+    version = aliased(AliasRow)
+    numbers = [AliasRow.version, AliasRow.rollback_to] if or_after_rollback else [AliasRow.version]
+    uses_model = exists().where(
+        col(version.tenant_id) == tenant_id,
+        col(version.name) == AliasRow.name,
+        col(version.version).in_(numbers),
+        col(version.deleted_at).is_(None),
+        or_(col(version.model).in_(models), col(version.canary_model).in_(models)),
+    )
+    query = current_aliases(tenant_id).where(uses_model).order_by(col(AliasRow.name))
+    return list(session.scalars(query.with_only_columns(col(AliasRow.name))))
 
 
 def _model_or_source(session: Session, tenant_id: str, model: str) -> str:

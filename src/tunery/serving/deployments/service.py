@@ -1,7 +1,9 @@
 """Creates, lists, scales, exports and deletes a tenant's deployments. `reconciler` carries the changes out."""
 
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
 
 from sqlalchemy import func
 from sqlmodel import Session, col, select
@@ -18,16 +20,18 @@ from tunery.core.ids import new_id
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, get_owned, owned, page
+from tunery.core.tables import AttemptRow
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.deployments import Deployment, DeploymentRequest, ReplicaRange
 from tunery.schemas.jobs import JobError
+from tunery.schemas.models import CatalogEntry
 from tunery.serving.aliases.service import aliases_using
 from tunery.serving.deployments.metering import bill_replica
 from tunery.serving.deployments.tables import DeploymentRow
 from tunery.serving.models import resolve_for_caller, tuned_name
 from tunery.serving.pools import demand
 from tunery.serving.pools.reconciler import DRAIN_SECONDS
-from tunery.serving.pools.tables import PoolRow
+from tunery.serving.pools.tables import DemandRow, PoolRow
 
 
 def create_deployment(
@@ -80,7 +84,7 @@ def get_deployment(platform: Platform, tenant_id: str, deployment_id: str) -> De
 def list_deployments(platform: Platform, tenant_id: str, paging: Paging) -> Page[Deployment]:
     with platform.db.read() as session:
         rows, more = page(session, owned(DeploymentRow, tenant_id), DeploymentRow, tenant_id, paging)
-        return Page.of([_describe(session, row) for row in rows], more)
+        return Page.of(_describe_all(session, tenant_id, rows), more)
 
 
 def scale_deployment(platform: Platform, tenant_id: str, deployment_id: str, request: ReplicaRange) -> Deployment:
@@ -135,9 +139,12 @@ def _require_quota(session: Session, tenant_id: str, added_replicas: int) -> Non
     quota = session.get_one(TenantRow, tenant_id, with_for_update=True).dedicated_replicas
     active = owned(DeploymentRow, tenant_id).where(DeploymentRow.status != "failed").subquery()
     taken = session.exec(select(func.coalesce(func.sum(active.c.max_replicas), 0))).one()
-    # A deleted deployment's replicas count for as long as they are finishing answers.
+    # A deleted deployment's replicas count for as long as they are finishing answers. Most have had no request at all.
+    asked_for = select(PoolRow.deployment_id).join(DemandRow)
     draining = select(DeploymentRow).where(
-        DeploymentRow.tenant_id == tenant_id, col(DeploymentRow.deleted_at) > time.time() - DRAIN_SECONDS
+        DeploymentRow.tenant_id == tenant_id,
+        col(DeploymentRow.deleted_at) > time.time() - DRAIN_SECONDS,
+        col(DeploymentRow.id).in_(asked_for),
     )
     taken += sum(len(demand.total(session, row.pool_id).by_replica) for row in session.exec(draining).all())
     if taken + added_replicas > quota:
@@ -149,16 +156,45 @@ def _require_quota(session: Session, tenant_id: str, added_replicas: int) -> Non
 
 
 def _describe(session: Session, row: DeploymentRow) -> Deployment:
-    base = catalog.get(session, row.base_model_id)
-    pool = session.get(PoolRow, row.pool_id)
-    replicas = attempts.unended(session, row.pool_id)
+    return _describe_all(session, row.tenant_id, [row])[0]
+
+
+def _describe_all(session: Session, tenant_id: str, rows: Sequence[DeploymentRow]) -> list[Deployment]:
+    """Describe some of a tenant's deployments, with no query for each."""
+    pool_ids = [row.pool_id for row in rows]
+    pools = {pool.id: pool for pool in session.exec(select(PoolRow).where(col(PoolRow.id).in_(pool_ids)))}
+    running = defaultdict(list)
+    unended = select(AttemptRow).filter_by(ended_at=None).order_by(col(AttemptRow.number))
+    for attempt in session.exec(unended.where(col(AttemptRow.owner_id).in_([*pool_ids, *(row.id for row in rows)]))):
+        running[attempt.owner_id].append(attempt)
+    base = cache(partial(catalog.get, session))
+    spending_error = cache(partial(caps.spending_error, session, tenant_id))
+    return [
+        _deployment(
+            row,
+            base(row.base_model_id),
+            pools.get(row.pool_id),
+            merges=running[row.id],
+            replicas=running[row.pool_id],
+            refusal=None if row.status == "failed" else spending_error(row.key_id),
+        )
+        for row in rows
+    ]
+
+
+def _deployment(
+    row: DeploymentRow,
+    base: CatalogEntry,
+    pool: PoolRow | None,
+    merges: list[AttemptRow],
+    replicas: list[AttemptRow],
+    refusal: ApiError | None,
+) -> Deployment:
     engine_error = None
     if pool and pool.error:
         engine_error = JobError(code="engine_failed", message=f"The deployment's engine failed: {pool.error}")
-    merges = attempts.unended(session, row.id)
     waiting_for = next((attempt.waiting_for for attempt in [*merges, *replicas] if attempt.waiting_for), None)
-    refusal = caps.spending_error(session, row.tenant_id, row.key_id)
-    if refusal and row.status != "failed":
+    if refusal:
         waiting_for = f"spending to be allowed again. {refusal.message}"
     return Deployment(
         **row.model_dump(include={"id", "model", "source_model", "status", "min_replicas", "max_replicas"}),

@@ -1,15 +1,16 @@
 """Chooses a job's best model: its best checkpoint, or the model that it started from if that did better."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sqlmodel import Session
+from sqlmodel import Session, col, select
 
 from tunery.catalog import service as catalog
 from tunery.serving.adapters.tables import AdapterRow
 from tunery.trainer_jobs.checkpoints import service as checkpoints
 from tunery.trainer_jobs.checkpoints.tables import CheckpointRow
-from tunery.trainer_jobs.jobs import events
-from tunery.trainer_jobs.jobs.tables import JobRow
+from tunery.trainer_jobs.jobs.tables import EventRow, JobRow
 
 # The metrics that can decide between two models, in order of precedence, each with its name in a message.
 _MEASURES = {
@@ -51,13 +52,33 @@ class Best:
 
 def best_of(session: Session, job: JobRow) -> Best:
     """Return the job's best model. A checkpoint that only equals the start is named, but has not beaten the start."""
-    ranked = checkpoints.ranked(checkpoints.of_job(session, job))
-    if not ranked:
+    return best_of_each(session, [job])[job.id]
+
+
+def best_of_each(session: Session, jobs: Sequence[JobRow]) -> dict[str, Best]:
+    """Return the best model of each of these jobs, by the job's id, in the same few queries however many they are."""
+    job_ids = [job.id for job in jobs]
+    kept = defaultdict(list)
+    query = select(CheckpointRow).where(col(CheckpointRow.job_id).in_(job_ids), col(CheckpointRow.deleted_at).is_(None))
+    for row in session.exec(query):
+        kept[row.job_id].append(row)
+    winners = {job_id: ranked[0] for job_id, rows in kept.items() if (ranked := checkpoints.ranked(rows))}
+    step_zero = select(EventRow).where(col(EventRow.job_id).in_(winners), EventRow.key == "metrics-0")
+    starts = {event.job_id: event for event in session.exec(step_zero)}
+    adapter_ids = {*(row.adapter_id for row in winners.values()), *(job.start_adapter_id for job in jobs)}
+    # For as long as this holds the adapters, the session finds each of them without a query.
+    _adapters = session.exec(select(AdapterRow).where(col(AdapterRow.id).in_(adapter_ids))).all()
+    return {job.id: _choose(session, job, winners.get(job.id), starts.get(job.id)) for job in jobs}
+
+
+def _choose(session: Session, job: JobRow, checkpoint: CheckpointRow | None, start: EventRow | None) -> Best:
+    """Choose between a job's best checkpoint and its starting model, whose metrics are in the event `start`."""
+    if not checkpoint:
         return Best()
-    comparison = _compare_with_start(session, job, ranked[0])
+    comparison = _compare_with_start(start, checkpoint)
     if comparison and comparison.gain < 0:
         return Best(starting_model(session, job), comparison)
-    return Best(session.get_one(AdapterRow, ranked[0].adapter_id).model, comparison)
+    return Best(session.get_one(AdapterRow, checkpoint.adapter_id).model, comparison)
 
 
 def starting_model(session: Session, job: JobRow) -> str:
@@ -67,9 +88,8 @@ def starting_model(session: Session, job: JobRow) -> str:
     return catalog.name_of(job.base_model_id)
 
 
-def _compare_with_start(session: Session, job: JobRow, checkpoint: CheckpointRow) -> Comparison | None:
+def _compare_with_start(start: EventRow | None, checkpoint: CheckpointRow) -> Comparison | None:
     """Compare by the metric that ranked the checkpoint. Rewards from two versions of the grader cannot be compared."""
-    start = events.metrics_of_step(session, job, 0)
     metric = next(name for name in _MEASURES if name in checkpoint.metrics)
     if not start or not isinstance(start.data.get(metric), int | float):
         return None

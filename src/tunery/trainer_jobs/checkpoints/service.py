@@ -9,7 +9,7 @@ import math
 import time
 from collections.abc import Sequence
 
-from sqlmodel import Session, col
+from sqlmodel import Session, col, select
 
 from tunery.catalog import service as catalog
 from tunery.core import attempts
@@ -135,13 +135,15 @@ def list_checkpoints(platform: Platform, tenant_id: str, job_id: str, paging: Pa
         get_owned(session, JobRow, tenant_id, job_id)
         query = owned(CheckpointRow, tenant_id).where(CheckpointRow.job_id == job_id)
         rows, more = page(session, query, CheckpointRow, tenant_id, paging, by=CheckpointRow.step)
+        names = select(AdapterRow.id, AdapterRow.model).where(col(AdapterRow.id).in_([row.adapter_id for row in rows]))
+        models = dict(session.exec(names).all())
         described = [
             Checkpoint(
                 id=row.id,
                 created_at=int(row.created_at),
                 fine_tuning_job_id=job_id,
                 step_number=row.step,
-                fine_tuned_model_checkpoint=session.get_one(AdapterRow, row.adapter_id).model,
+                fine_tuned_model_checkpoint=models[row.adapter_id],
                 metrics=row.metrics,
             )
             for row in rows

@@ -1,7 +1,8 @@
 """Reads and lists jobs, and records a request to cancel one."""
 
 import time
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 from sqlalchemy import exists
 from sqlmodel import Session, col, select
@@ -16,7 +17,7 @@ from tunery.core.scope import Paging, get_owned, owned, page
 from tunery.schemas.base import Page
 from tunery.schemas.job_options import JobOptions, pick_options
 from tunery.schemas.jobs import Job, JobError, QueuedJob
-from tunery.trainer_jobs.checkpoints.best import best_of
+from tunery.trainer_jobs.checkpoints.best import Best, best_of_each
 from tunery.trainer_jobs.jobs import stored_request
 from tunery.trainer_jobs.jobs.references import UNFINISHED
 from tunery.trainer_jobs.jobs.tables import JobMetadataRow, JobRow
@@ -37,7 +38,7 @@ def list_jobs(platform: Platform, tenant_id: str, paging: Paging, metadata: Mapp
         query = query.where(has_pair.where(col(JobMetadataRow.key) == key, col(JobMetadataRow.value) == value))
     with platform.db.read() as session:
         rows, more = page(session, query, JobRow, tenant_id, paging)
-        return Page.of([describe(session, row) for row in rows], more)
+        return Page.of(_describe_all(session, tenant_id, rows), more)
 
 
 def list_queue(platform: Platform, limit: int) -> Page[QueuedJob]:
@@ -72,8 +73,21 @@ def request_cancel(platform: Platform, tenant_id: str, job_id: str) -> None:
 
 def describe(session: Session, job: JobRow) -> Job:
     """Return the job as the API shows it."""
-    pairs = session.exec(select(JobMetadataRow).where(JobMetadataRow.job_id == job.id))
-    best = best_of(session, job)
+    return _describe_all(session, job.tenant_id, [job])[0]
+
+
+def _describe_all(session: Session, tenant_id: str, jobs: Sequence[JobRow]) -> list[Job]:
+    """Describe some of a tenant's jobs, in the same few queries however many they are."""
+    job_ids = [job.id for job in jobs]
+    metadata = defaultdict[str, dict[str, str]](dict)
+    for pair in session.exec(select(JobMetadataRow).where(col(JobMetadataRow.job_id).in_(job_ids))):
+        metadata[pair.job_id][pair.key] = pair.value
+    best = best_of_each(session, jobs)
+    spent = caps.spent_by(session, tenant_id, job_ids)
+    return [_describe(job, metadata[job.id], best[job.id], spent[job.id]) for job in jobs]
+
+
+def _describe(job: JobRow, metadata: dict[str, str], best: Best, spent_micros: float) -> Job:
     return Job(
         id=job.id,
         created_at=int(job.created_at),
@@ -92,7 +106,7 @@ def describe(session: Session, job: JobRow) -> Job:
         hyperparameters=job.hyperparameters,
         seed=job.seed,
         user_provided_suffix=job.suffix,
-        metadata={pair.key: pair.value for pair in pairs} or None,
+        metadata=metadata or None,
         trained_tokens=job.trained_tokens,
         best_model=best.model,
         beat_start=best.beat_start,
@@ -100,7 +114,7 @@ def describe(session: Session, job: JobRow) -> Job:
         grader_version=job.grader_version,
         forked_from=job.forked_from,
         budget_micros=job.budget_micros,
-        spent_micros=round(caps.spent(session, job.tenant_id, job.id)),
+        spent_micros=round(spent_micros),
         estimate=job.estimate,
         estimated_finish=int(job.finishes_at) if job.finishes_at and job.status == "running" else None,
         **pick_options(job.options, JobOptions),
