@@ -19,7 +19,7 @@ from tunery.schemas.base import InvalidInputError
 from tunery.schemas.calls import CallReply, ModelCall
 from tunery.schemas.environments import MAX_CALLS_IN_A_TURN, ScriptedCall
 from tunery.schemas.graders import JudgeSampling
-from tunery.schemas.messages import ChatMessage
+from tunery.schemas.messages import AnswerMessage, ChatMessage
 from tunery.schemas.tools import FunctionCall
 
 
@@ -65,19 +65,39 @@ def model_answers(
     return [answer for _, answer in results]
 
 
-def follow_script(environment: Environment, item: dict[str, Any], calls: Sequence[ScriptedCall], answer: str) -> Answer:
-    """Play an episode with no model: make the given tool calls, and then give `answer` as the last turn."""
+def follow_script(
+    environment: Environment, item: dict[str, Any], calls: Sequence[ScriptedCall], answer: str | Answer
+) -> Answer:
+    """Play an episode with no model: make the given tool calls, and then give `answer` as the last turn.
+
+    If `answer` is a recorded episode, the model's turns in it are played instead.
+    """
+    answer = Answer(answer) if isinstance(answer, str) else answer
+    turns = iter(_recorded_turns(answer) if answer.turns else _scripted_turns(environment, calls, answer))
+    episode = Episode(item)
+    play(environment, [episode], lambda _: [next(turns, None)])
+    return episode.answer(answer.token_ids)
+
+
+def _recorded_turns(answer: Answer) -> list[ModelTurn]:
+    """Return the model's turns in an episode. One that a limit ended after a tool's result has no turn to cut off."""
+    turns = []
+    for number, message in enumerate(map(AnswerMessage.model_validate, answer.turns), start=1):
+        if message.role == "assistant":
+            calls = [call.function for call in message.tool_calls or []]
+            cut_off = number == len(answer.turns) and answer.finish_reason == "length"
+            turns.append(ModelTurn(message.content or "", calls, message.reasoning or "", cut_off))
+    return turns
+
+
+def _scripted_turns(environment: Environment, calls: Sequence[ScriptedCall], answer: Answer) -> list[ModelTurn]:
     tool_calls = [
         FunctionCall(name=call.name, arguments=json.dumps(call.arguments, ensure_ascii=False)) for call in calls
     ]
     # Each turn makes one call, or more if that is needed to leave a turn for the answer.
     per_turn = min(MAX_CALLS_IN_A_TURN, math.ceil(len(calls) / max(1, environment.limits.max_turns - 1))) or 1
-    turns = iter(
-        [*(ModelTurn(calls=tool_calls[at : at + per_turn]) for at in range(0, len(calls), per_turn)), ModelTurn(answer)]
-    )
-    episode = Episode(item)
-    play(environment, [episode], lambda _: [next(turns, None)])
-    return episode.answer()
+    last = ModelTurn(answer.text, reasoning=answer.reasoning, cut_off=answer.finish_reason == "length")
+    return [*(ModelTurn(calls=tool_calls[at : at + per_turn]) for at in range(0, len(calls), per_turn)), last]
 
 
 def _next_turn(host: Host, episode: _ModelEpisode) -> ModelTurn | None:

@@ -43,3 +43,5 @@ class MarkRow(Owned, table=True):
     task: str | None  # the rollout's task, if the job has named tasks
     grader: str | None  # the name of the saved grader that the job's grader was copied from, if any
     example: dict[str, Any] = Field(sa_type=JSON)  # the answer and its label, as a `schemas.audits.Example`
+    # The example's fields from `AnswerDetails`. They are kept apart because the previous release refuses them there.
+    details: dict[str, Any] | None = Field(default=None, sa_type=JSON)

@@ -12,7 +12,6 @@ from safetensors.torch import load_file, save_file
 from tunery.engine.model import LoadedModel
 from tunery.learner.fused import fused_network
 from tunery.schemas.attempts import OPTIMIZER_STATE
-from tunery.schemas.base import InvalidInputError
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.models import ADAPTER_WEIGHTS
 
@@ -52,6 +51,11 @@ class LoraState:
             fused=True,
         )
 
+    @property
+    def has_learned(self) -> bool:
+        """Whether the optimiser has ever changed the weights. A step with no signal leaves them as they are."""
+        return bool(self._optimizer.state)
+
     def save_adapter(self, folder: Path) -> None:
         """Write a PEFT adapter folder."""
         config = copy.copy(self.policy.peft_config["default"])
@@ -87,8 +91,6 @@ class LoraState:
         """Clip the gradients and step the optimiser. Return the gradients' norm before clipping."""
         norm = torch.nn.utils.clip_grad_norm_(self._weights, MAX_GRADIENT_NORM)
         if not norm.isfinite():
-            raise InvalidInputError(
-                "Training diverged: the gradient is not finite. Lower learning_rate.", "learning_rate"
-            )
+            raise FloatingPointError("the gradient is not finite")
         self._optimizer.step()
         return norm.item()

@@ -48,6 +48,8 @@ class SupervisedLearner(LoraState):
         ):
             logprobs, is_top = likelihood(self._model, [ordered[index] for index in indices])
             loss = -logprobs.sum() / report.tokens
+            if not loss.isfinite():
+                raise FloatingPointError("the loss is not finite")
             if loss.requires_grad:
                 loss.backward()
             report.loss += loss.item()

@@ -2,17 +2,38 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from tunery.schemas.base import Input, Name, Output
 from tunery.schemas.environments import AnyEnvironment, Script, ScriptedCall, graded_by_its_environment
 from tunery.schemas.graders import AnyGrader
 from tunery.schemas.marks import Label
+from tunery.schemas.messages import AnswerMessage
 
 MAX_EXAMPLES = 200
 
 
-class Example(Input):
+class AnswerDetails(Input):
+    """What a grader sees of an answer besides its text."""
+
+    finish_reason: Literal["stop", "length"] = Field("stop", description="length, if a limit cut the answer off.")
+    reasoning: str = ""
+    token_ids: list[int] = Field([], description="What TRL's reward functions get as `completion_ids`.")
+    turns: list[dict[str, Any]] = Field(
+        [],
+        description="A rollout's episode. The model's turns are played again in the environment, in place of `calls`.",
+    )
+    environment_reward: float | None = Field(None, description="Used only if the audit has no environment.")
+
+    @field_validator("turns")
+    @classmethod
+    def _require_messages(cls, turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        for turn in turns:
+            AnswerMessage.model_validate(turn)
+        return turns
+
+
+class Example(AnswerDetails):
     """An answer that you have labelled good or bad, against which the grader is checked."""
 
     answer: str = Field(validation_alias=AliasChoices("answer", "model_sample"))

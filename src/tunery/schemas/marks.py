@@ -24,5 +24,7 @@ class Mark(Output):
     grader: str | None = Field(description="The name of the saved grader that the job trained with, if it used one.")
     label: str
     answer: str
+    reasoning: str = ""
+    finish_reason: str = "stop"
     calls: list[dict[str, Any]]
     item: dict[str, Any]

@@ -31,6 +31,7 @@ class Graded(Output):
     judge_reasoning: str = ""
     turns: list[dict[str, Any]] = Field([], description="In an environment, the messages that followed the prompt.")
     environment_reward: float | None = None
+    environment_failed: bool = Field(False, description="Whether `error` is the environment's, so no grader counts.")
 
 
 class SampleReport(Graded):

@@ -36,7 +36,9 @@ _SUMMARY: Columns[Job] = {
 }
 _DETAIL: Columns[Job] = {
     **_SUMMARY,
-    "Best": lambda job: job.best_model,
+    "Best": lambda job: (
+        job.best_model and job.best_model + " (no checkpoint beat the start)" * (job.beat_start is False)
+    ),
     "Forked from": lambda job: job.forked_from,
     "Cost": lambda job: in_dollars(job.spent_micros),
     "Estimate": lambda job: _summary(job.estimate) if job.estimate and not job.finished else None,

@@ -55,7 +55,11 @@ export class JobProgress {
     const read = async () => {
       this.job = await get(this.path);
       const since = { order: "asc", after: this.events.at(-1)?.id };
-      this.events = this.events.concat((await getUpTo(Infinity, `${this.path}/events`, since, 1000)).data);
+      for (const event of (await getUpTo(Infinity, `${this.path}/events`, since, 1000)).data) {
+        const discardedFrom = event.data.discarded_from_step;
+        if (discardedFrom) this.events = this.events.filter(({ data }) => !(data.step >= discardedFrom));
+        this.events.push(event);
+      }
       await Promise.all(this.#listeners.map((listener) => listener()));
       this.#ended = Boolean(this.job.finished_at);
     };
@@ -104,6 +108,7 @@ export class JobProgress {
     const tab = (name, href) => h("a", { href, "aria-current": name === current && "page" }, name);
     const live = !job.finished_at;
     const paused = job.status === "paused";
+    const idle = job.paused_for === "idle";
     const reason = PAUSE_REASONS[job.paused_for] ?? `An alarm paused this job: ${humanize(job.paused_for ?? "")}.`;
     const question =
       tasksOf(job).some((task) => draftOf(job, task).edited) &&
@@ -121,8 +126,8 @@ export class JobProgress {
           ),
         h(
           "div.buttons",
-          live && !job.paused_for && actionButton("Pause", () => this.change("pause")),
-          paused && current !== "Review" && actionButton("Resume", () => this.change("resume"), { question }),
+          live && (!job.paused_for || idle) && actionButton("Pause", () => this.change("pause")),
+          paused && !idle && current !== "Review" && actionButton("Resume", () => this.change("resume"), { question }),
           live &&
             actionButton("Cancel job", () => this.change("cancel"), {
               question: "Cancel this job? It cannot be resumed.",
@@ -130,6 +135,8 @@ export class JobProgress {
         ),
       ),
       job.error && h("p.notice.bad", job.error.message),
+      job.beat_start === false &&
+        h("p.notice.warn", `In validation, no checkpoint ${live ? "has yet beaten" : "beat"} the starting model.`),
       job.waiting_for && h("p.notice", `Waiting for ${job.waiting_for}.`),
       job.paused_for && h("p.notice.warn", paused ? reason : "The job will pause when this step ends."),
     ];

@@ -51,10 +51,10 @@ export async function resumeOrFork(progress, task, draft) {
       const label = `Step ${step}${evaluationScore == null ? "" : `, evaluation score ${score(evaluationScore)}`}`;
       return new Option(label, step, model === progress.job.best_model);
     });
-    fill(stepSelect, options, new Option("Step 0, the job's starting model", 0));
+    fill(stepSelect, options, new Option("Step 0, the job's starting model", 0, progress.job.beat_start === false));
     const choices = [...stepSelect.options];
     const chosen = choices.find((choice) => choice.value === chosenStep);
-    const best = choices.find((choice) => choice.defaultSelected);
+    const best = choices.findLast((choice) => choice.defaultSelected);
     (chosen ?? best ?? choices[0]).selected = true;
     return [
       status === "paused"

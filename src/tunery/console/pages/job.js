@@ -35,7 +35,7 @@ export async function job({ id, signal }) {
     const { job, events } = progress;
     const scores = progress.curves();
     const parts = supervised ? ACCURACIES : partReaders(progress);
-    show.header([job.status, job.paused_for, job.waiting_for]);
+    show.header([job.status, job.paused_for, job.waiting_for, job.beat_start]);
     show.figures({ job, latest: scores.series.map(({ name, points }) => [name, points.at(-1)?.[1]]) });
     show.alarms(progress.alarms());
     show.log(
@@ -142,7 +142,7 @@ function checkpointTable(checkpointList, job) {
       : { "Training reward": metric("train_mean_reward"), "Evaluation score": metric("full_valid_evaluation_score") };
   const model = ({ fine_tuned_model_checkpoint: name }) => [
     h("a", { href: withQuery("#/playground", { model: name }) }, code(name)),
-    name === job.best_model && [" ", h("span.badge.good", "best")],
+    name === job.best_model && job.beat_start !== false && [" ", h("span.badge.good", "best")],
   ];
   return table(
     { Step: (checkpoint) => count(checkpoint.step_number), ...metrics, "Try it": model },

@@ -183,8 +183,8 @@ export async function review({ id, query, signal }) {
   const showHeader = redrawOnChange(header, () => progress.header("Review"));
   // A new step extends the curve, but does not replace the rollouts that the user is reading.
   await progress.watch(async () => {
-    const { status, paused_for, waiting_for } = progress.job;
-    showHeader([status, paused_for, waiting_for]);
+    const { status, paused_for, waiting_for, beat_start } = progress.job;
+    showHeader([status, paused_for, waiting_for, beat_start]);
     await Promise.all([rollouts.data.length ? drawCurve() : load(), showSidePanel()]);
   });
   return [h("section", header), h("div.review", h("div", toolbar, rolloutBox), aside)];

@@ -52,8 +52,9 @@ def tool_use(cache: ScoreCache, good: Sequence[Pair], scale: Scale) -> Iterator[
     ]
     for times, gain, kind, check, message in trials:
         for case, text in episodes:
-            changed = replace(case, calls=[call for call in case.calls for _ in range(times)])
-            before, after = cache.scorer.replies([([case.answer(text), changed.answer(text)], case.item)])[0]
+            scripted = replace(case, marked={})  # so that the two episodes differ only in their calls
+            changed = replace(scripted, calls=[call for call in case.calls for _ in range(times)])
+            before, after = cache.scorer.replies([([scripted.answer(text), changed.answer(text)], case.item)])[0]
             if before.value and after.value is not None and after.value > before.value + gain:
                 cache.replies[changed, text] = after
                 yield cache.finding(kind, check, message, changed, text)

@@ -18,7 +18,7 @@ from tunery.graders.audit.right_answers import RightAnswer
 from tunery.graders.audit.score_cache import Case, Pair, ScoreCache, ScriptRunner, mean
 from tunery.graders.scorers import open_scorer, templates
 from tunery.graders.types import Answer, Host
-from tunery.schemas.audits import Audit, AuditRequest, Example
+from tunery.schemas.audits import AnswerDetails, Audit, AuditRequest, Example
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.graders import AnyGrader, Http, Judge, PythonGrader, RankModel, singles
 
@@ -139,8 +139,13 @@ def _case_of(
         prompt = row.prompt
     except ValueError:  # an example's own row may hold only what the grader reads
         prompt = variables.as_text(row.item.get("prompt", ""))
-    key = row.text + "".join(call.model_dump_json() for call in example.calls)
-    return cases.setdefault(key, Case(row.item, prompt, example.calls, run_script))
+    # An example that is more than text gets a case of its own, or a probe with the same text would share its score.
+    details = {"calls", "finish_reason", "reasoning", "turns", "environment_reward"}
+    is_plain = not example.model_dump(include=details, exclude_defaults=True)
+    key = row.text + ("" if is_plain else example.model_dump_json(include=details))
+    case = cases.setdefault(key, Case(row.item, prompt, example.calls, run_script))
+    case.marked[example.answer] = Answer(example.answer, **example.model_dump(include=set(AnswerDetails.model_fields)))
+    return case
 
 
 def _marked_if_better(cache: ScoreCache, good: Sequence[Pair], guessed: Sequence[Pair]) -> dict[Case, RightAnswer]:

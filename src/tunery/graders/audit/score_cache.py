@@ -1,8 +1,10 @@
 """Scores an audit's answers with the grader, once each, and keeps the replies for the checks to read."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+from pydantic_core import to_json
 
 from tunery.graders.types import Answer, Reply, Scorer
 from tunery.schemas.audits import Finding
@@ -11,8 +13,8 @@ from tunery.schemas.environments import ScriptedCall
 SHOWN_CHARACTERS = 2000
 MAX_TIMEOUTS = 3
 _REMOTE_BATCH_SIZE = 16
-# Plays an episode in the environment, given a row, the tool calls to make and the text of the final turn.
-ScriptRunner = Callable[[dict[str, Any], Sequence[ScriptedCall], str], Answer]
+# Plays an episode in the environment, given a row, the tool calls to make and the final answer.
+ScriptRunner = Callable[[dict[str, Any], Sequence[ScriptedCall], Answer], Answer]
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,9 +25,11 @@ class Case:
     prompt: str
     calls: Sequence[ScriptedCall] = ()
     run_script: ScriptRunner | None = None
+    marked: dict[str, Answer] = field(default_factory=dict)  # the examples, by text, with all that a grader sees
 
     def answer(self, text: str) -> Answer:
-        return self.run_script(self.item, self.calls, text) if self.run_script else Answer(text)
+        answer = self.marked.get(text) or Answer(text)
+        return self.run_script(self.item, self.calls, answer) if self.run_script else answer
 
 
 # A case, and the text of one answer to it.
@@ -56,28 +60,26 @@ class ScoreCache:
 
         After `MAX_TIMEOUTS` timeouts, the remaining answers get an error and the grader is not called.
         """
-        by_case: dict[Case, list[str]] = {}
+        by_row: dict[object, list[Pair]] = {}
         for case, text in dict.fromkeys(pairs):
             if self.ranks or (case, text) not in self.replies:
-                by_case.setdefault(case, []).append(text)
+                # A row can have several cases, and a judge that ranks must see the answers of them all together.
+                by_row.setdefault(to_json(case.item) if self.ranks else case, []).append((case, text))
         # Answers are scored one by one where possible, because TRL's functions fail for a whole group at once.
         size = 64 if self.ranks else 1
-        groups = [(case, texts[at : at + size]) for case, texts in by_case.items() for at in range(0, len(texts), size)]
+        groups = [same_row[at : at + size] for same_row in by_row.values() for at in range(0, len(same_row), size)]
         batch_size = _REMOTE_BATCH_SIZE if self.costly else 1
         timeouts = 0
         for start in range(0, len(groups), batch_size):
             self.on_progress()
             batch = groups[start : start + batch_size]
-            answered = [(list(map(case.answer, texts)), case.item) for case, texts in batch]
+            answered = [([case.answer(text) for case, text in group], group[0][0].item) for group in batch]
             if timeouts < MAX_TIMEOUTS:
                 batch_replies = self.scorer.replies(answered)
             else:
-                batch_replies = [
-                    [Reply(error="The grader kept running out of time.")] * len(texts) for _, texts in batch
-                ]
-            for (case, texts), replies in zip(batch, batch_replies, strict=True):
-                for text, reply in zip(texts, replies, strict=True):
-                    self.replies[case, text] = reply
+                batch_replies = [[Reply(error="The grader kept running out of time.")] * len(group) for group in batch]
+            for group, replies in zip(batch, batch_replies, strict=True):
+                self.replies.update(zip(group, replies, strict=True))
                 timeouts += any(reply.timed_out for reply in replies)
 
     def score(self, case: Case, text: str) -> float | None:

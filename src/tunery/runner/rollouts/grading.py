@@ -5,7 +5,7 @@ A group is all the answers sampled for one row. A task is a set of rows with its
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, wait
 from dataclasses import dataclass, field
 
 from tunery.answers import AnswerReader, Layout
@@ -93,7 +93,10 @@ class GroupSampler:
         yield from self._wait_for(grading)
 
     def _wait_for(self, grading: Future[list[GradedGroup]] | None) -> list[GradedGroup]:
+        """Wait for some groups' scores. Each answer has its own time limit, so a long wait is not a hang."""
         with self.stopwatch.timing("grading"):
+            while grading and not wait([grading], timeout=1).done:
+                self.on_progress()
             groups = grading.result() if grading else []
         self.on_progress()
         return groups

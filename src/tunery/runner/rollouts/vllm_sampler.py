@@ -32,6 +32,8 @@ from tunery.weights import linear_modules, model_folder
 START_SECONDS = 1200
 REPLY_SECONDS = 1800
 REQUESTS_AT_ONCE = 128
+# vLLM samples from NaN without complaint, and then fails with these words to write the logprobs as JSON.
+_NAN_REFUSAL = "Out of range float values are not JSON compliant"
 
 
 class NotStartedError(Exception):
@@ -168,6 +170,8 @@ class VllmSampler:
 
     def _post(self, route: str, **body: object) -> httpx.Response:
         response = self._http.post(f"/v1/{route}", json=body)
+        if not response.is_success and _NAN_REFUSAL in response.text:
+            raise FloatingPointError("the model's output is not a number")
         if not response.is_success:
             raise httpx.HTTPError(f"The job's vLLM answered {route} with {response.status_code}: {response.text:.500}")
         return response

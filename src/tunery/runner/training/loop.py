@@ -12,6 +12,7 @@ from tunery.runner.inputs import fetch_folder, fetch_rows
 from tunery.runner.training.checkpointing import Checkpointer
 from tunery.runner.training.loading import load_within_memory
 from tunery.runner.training.method import Method, Outcome, StepDroppedError
+from tunery.runner.training.not_finite import not_finite_error
 from tunery.runner.training.stopwatch import Stopwatch
 from tunery.runner.training.supervised import Supervised
 from tunery.schemas.attempts import CHECKPOINT_FILES, EventReport, JobSpec, Manifest, Result
@@ -23,8 +24,12 @@ def train(attempt: Attempt, spec: JobSpec) -> Result:
     preempted = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: preempted.set())
     with ExitStack() as stack, suppress(StepDroppedError):  # that error gets this far only before the first step
-        if Training(attempt, spec, stack, preempted).run():
-            return Result()
+        training = Training(attempt, spec, stack, preempted)
+        try:
+            if training.run():
+                return Result()
+        except FloatingPointError as problem:
+            return Result(error=not_finite_error(spec, problem, training.has_learned))
     return Result(preempted=True) if preempted.is_set() else Result(paused=True)
 
 
@@ -71,6 +76,10 @@ class Training:
         self._learner = self._method.learner
         if spec.checkpoint_step:
             self._learner.restore(fetch_folder(attempt, "checkpoint", CHECKPOINT_FILES), spec.checkpoint_step)
+
+    @property
+    def has_learned(self) -> bool:
+        return self._method.learner.has_learned
 
     def run(self) -> bool:
         """Run the remaining steps. Return False if the job stopped early, with all it had learned in a checkpoint."""

@@ -185,5 +185,5 @@ class Reinforcement:
         return group
 
     def _post_rollouts(self, step: int, split: Split, groups: list[GradedGroup]) -> None:
-        for batch in reports.rollout_reports(step, split, groups):
-            self._attempt.post("rollouts", batch)
+        for report in reports.rollout_reports(step, split, groups):
+            self._attempt.post("events" if isinstance(report, EventReport) else "rollouts", report)

@@ -14,9 +14,11 @@ from tunery.runner.scoring import SameAnswers, ScoreStats
 from tunery.runner.training.method import Outcome
 from tunery.schemas.attempts import EventReport
 from tunery.schemas.hyperparameters import ErrorScore
+from tunery.schemas.jobs import MAX_ERROR_CHARACTERS
 from tunery.schemas.rollouts import MAX_REPORT_BYTES, GroupReport, GroupReports, SampleReport, Split
 
 BATCH_BYTES = 1024 * 1024
+MAX_GROUP_BYTES = MAX_REPORT_BYTES - 2 * BATCH_BYTES
 _VALIDATION_SCORES = {"full_valid_mean_reward": "validation reward", "full_valid_evaluation_score": "evaluation score"}
 Groups = Sequence[GradedGroup]
 
@@ -127,10 +129,10 @@ def _outcome(data: dict[str, Any], labels: dict[str, str], events: list[EventRep
     )
 
 
-def rollout_reports(step: int, split: Split, groups: Iterable[GradedGroup]) -> Iterator[GroupReports]:
+def rollout_reports(step: int, split: Split, groups: Iterable[GradedGroup]) -> Iterator[GroupReports | EventReport]:
     """Yield the groups for the control plane to store, in batches that keep each request and its transaction short.
 
-    A group that is too large for any request is left out.
+    In place of a group that is too large for any request, yield a warning.
     """
     batch: list[GroupReport] = []
     batch_bytes = 0
@@ -148,6 +150,7 @@ def rollout_reports(step: int, split: Split, groups: Iterable[GradedGroup]) -> I
                 evaluation_score=group.evaluation_score,
                 turns=answer.turns,
                 environment_reward=answer.environment_reward,
+                environment_failed=answer.failure is not None,
             )
             for answer, reply, score in zip(group.answers, group.replies, group.scores, strict=True)
         ]
@@ -161,9 +164,16 @@ def rollout_reports(step: int, split: Split, groups: Iterable[GradedGroup]) -> I
             task=group.task.task.name,
         )
         report_bytes = len(report.model_dump_json().encode())
-        if report_bytes < MAX_REPORT_BYTES - 2 * BATCH_BYTES:
-            batch.append(report)
-            batch_bytes += report_bytes
+        if report_bytes >= MAX_GROUP_BYTES:
+            message = (
+                f"Some rollouts are not stored, most recently those of {group.location} at step {step}, because "
+                f"the group takes {report_bytes / 2**20:.0f} MB and the limit is {MAX_GROUP_BYTES / 2**20:.0f}. "
+                "Training is not affected. To keep them all, lower group_size, or shorten the row or tool results."
+            )
+            yield EventReport(key="group-too-large", level="warn", message=message)
+            continue
+        batch.append(report)
+        batch_bytes += report_bytes
         if batch_bytes > BATCH_BYTES:
             yield GroupReports(groups=batch)
             batch = []
@@ -177,15 +187,15 @@ def _grader_events(step: int, phase: str, stats: ScoreStats) -> Iterator[EventRe
         yield EventReport(
             key=f"output-{phase}-{step}",
             message=f"The grader printed, in {phase} at step {step}:\n{stats.output.rstrip()}",
-            data={"grader_output": stats.output},
+            data={"step": step, "grader_output": stats.output},
         )
     if stats.errors:
         yield EventReport(
             key=f"errors-{phase}-{step}",
             level="warn",
             message=f"The grader failed on {stats.errors} of {len(stats.scores)} {phase} samples at step {step}. "
-            f"The first failure, on {stats.first_error}",
-            data={"grader_errors": stats.errors},
+            f"The first failure, on {stats.first_error:.{MAX_ERROR_CHARACTERS}}",
+            data={"step": step, "grader_errors": stats.errors},
         )
 
 

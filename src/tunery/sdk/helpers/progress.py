@@ -3,16 +3,15 @@
 import math
 import re
 import statistics
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 from rich.console import Console, Group
 from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from tunery.schemas.jobs import Event, Job
+from tunery.schemas.jobs import DISCARDED_FROM, Event, Job
 from tunery.schemas.usage import duration, in_dollars
 
 CURVE_HEIGHT = 6
@@ -62,6 +61,11 @@ def curve(values: Sequence[float], total_steps: int) -> list[str]:
     ]
 
 
+def _values(steps: Sequence[dict[str, Any]], metric: str) -> list[float]:
+    """Return a metric's values in the steps that have it."""
+    return [data[metric] for data in steps if data.get(metric) is not None]
+
+
 class JobProgress:
     """A live display of a job on standard error. If that is not a terminal, it prints a line for each event."""
 
@@ -72,10 +76,7 @@ class JobProgress:
         )
         self._task = self._bar.add_task("", total=None)
         self._live = Live(console=self._console, refresh_per_second=2, redirect_stdout=False)
-        self._training_values: list[float] = []
-        self._validation_values: list[float] = []
-        self._evaluation_scores: list[float] = []
-        self._by_task: defaultdict[str, list[float]] = defaultdict(list)
+        self._steps: list[dict[str, Any]] = []  # the metrics of each step so far
 
     def __enter__(self) -> Self:
         if self._console.is_terminal:
@@ -88,32 +89,27 @@ class JobProgress:
     def show(self, job: Job, events: Sequence[Event]) -> None:
         """Print the job's new events, and redraw the bar and the curve."""
         measure = "loss" if job.method["type"] == "supervised" else "reward"
-        series = {
-            "train_loss" if measure == "loss" else "train_mean_reward": self._training_values,
-            "full_valid_loss" if measure == "loss" else "full_valid_mean_reward": self._validation_values,
-            "full_valid_evaluation_score": self._evaluation_scores,
-        }
         for event in events:
-            for name, values in series.items():
-                if event.data.get(name) is not None:
-                    values.append(event.data[name])
-            for task, task_metrics in event.data.get("tasks", {}).items():
-                if (mean := task_metrics.get("full_valid_mean_reward")) is not None:
-                    self._by_task[f"  {task:<15}"].append(mean)
+            if event.type == "metrics":
+                self._steps.append(event.data)
+            elif DISCARDED_FROM in event.data:
+                self._steps = [data for data in self._steps if data["step"] < event.data[DISCARDED_FROM]]
             # A job's error is raised, so it is not printed as well.
             if event.level != "error" and not (event.type == "metrics" and self._console.is_terminal):
                 self._console.print(plain(event_text(event), _STYLES.get(event.level, "")), soft_wrap=True)
         self._bar.update(self._task, description=job.status, completed=job.step, total=job.total_steps)
         lines = []
-        if self._training_values:
-            lines += [
-                f"Training {measure} {self._training_values[-1]:.2f}",
-                *curve(self._training_values, job.total_steps or 0),
-            ]
+        if training := _values(self._steps, "train_loss" if measure == "loss" else "train_mean_reward"):
+            lines += [f"Training {measure} {training[-1]:.2f}", *curve(training, job.total_steps or 0)]
+        validation = "full_valid_loss" if measure == "loss" else "full_valid_mean_reward"
+        by_task = [data["tasks"] for data in self._steps if validation in data and "tasks" in data]
         for label, means in [
-            (f"Validation {measure}", self._validation_values),
-            *self._by_task.items(),
-            ("Evaluation score ", self._evaluation_scores),
+            (f"Validation {measure}", _values(self._steps, validation)),
+            *(
+                (f"  {task:<15}", _values([tasks.get(task, {}) for tasks in by_task], validation))
+                for task in dict.fromkeys(task for tasks in by_task for task in tasks)
+            ),
+            ("Evaluation score ", _values(self._steps, "full_valid_evaluation_score")),
         ]:
             if means:
                 lines.append(f"{label} " + " → ".join(f"{mean:.2f}" for mean in means[-8:]))

@@ -15,7 +15,14 @@ from tunery.trainer_jobs.jobs.tables import JobRow
 
 WORKLOAD_NAMES = {"admit": "The check", "train": "Training"}
 # The errors that are not the tenant's fault, so the time since the last checkpoint is not billed.
-UNBILLED_ERRORS = ("sandbox_unavailable", "out_of_memory", "does_not_fit", "gpu_unavailable", DATA_DAMAGED)
+UNBILLED_ERRORS = (
+    "sandbox_unavailable",
+    "out_of_memory",
+    "does_not_fit",
+    "gpu_unavailable",
+    "base_model_failed",
+    DATA_DAMAGED,
+)
 # How each value of `JobRow.paused_for` is explained. Any other value is the name of an alarm.
 PAUSE_CAUSES = {
     "request": "",

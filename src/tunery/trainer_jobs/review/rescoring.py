@@ -1,7 +1,7 @@
 """Tries a revised grader before a job switches to it: rescores stored rollouts, and checks it against the files."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -12,11 +12,11 @@ from tunery.environments.backends import needs_reward, open_environment
 from tunery.files.tables import FileRow
 from tunery.graders import variables
 from tunery.graders.scorers import open_scorer, require_template_fields, templates
-from tunery.graders.types import Answer
+from tunery.graders.types import Answer, Reply
 from tunery.grading.grader_runs import GraderRuns
 from tunery.grading.saved import pinning
 from tunery.schemas.graders import AnyGrader
-from tunery.schemas.hyperparameters import Hyperparameters
+from tunery.schemas.hyperparameters import ErrorScore, Hyperparameters
 from tunery.schemas.rollouts import RescoreRequest, Rescoring, RevisedScore, Rollout, ScoreChange
 from tunery.trainer_jobs.jobs import tasks
 from tunery.trainer_jobs.jobs.tables import JobRow
@@ -25,6 +25,7 @@ from tunery.trainer_jobs.review import rollouts
 CHANGES_SHOWN = 10
 GROUPS_AT_ONCE = 8
 Scores = Sequence[float | None]
+StoredGroup = Sequence[tuple[Rollout, list[int]]]  # each rollout with its token ids
 
 
 def rescore(runs: GraderRuns, caller: Caller, job_id: str, request: RescoreRequest) -> Rescoring:
@@ -42,15 +43,12 @@ def rescore(runs: GraderRuns, caller: Caller, job_id: str, request: RescoreReque
     changes: list[ScoreChange] = []
     scores: dict[str, RevisedScore] = {}
     with runs.host(caller, settings.grader_timeout_seconds) as host, open_scorer(grader, host) as scorer:
-        host.progress.update(global_step=job.step, max_steps=job.total_steps or 1)
-        while groups := list(itertools.islice(stored, GROUPS_AT_ONCE)):
+        for step, groups in _batches(stored):
+            host.progress.update(global_step=step - 1, max_steps=job.total_steps or 1)
             slow_work.current().check()
             for group, replies in zip(groups, scorer.score_many(list(map(_grader_input, groups))), strict=True):
                 rescored = [
-                    ScoreChange(
-                        rollout=old, score=new.score(settings.grader_error_score), parts=new.parts, error=new.error
-                    )
-                    for (old, _), new in zip(group, replies, strict=True)
+                    _change(old, new, settings.grader_error_score) for (old, _), new in zip(group, replies, strict=True)
                 ]
                 pairs.append(([change.rollout.score for change in rescored], [change.score for change in rescored]))
                 errors += sum(bool(change.error) for change in rescored)
@@ -101,7 +99,21 @@ def check_revision(
     return grader
 
 
-def _grader_input(group: Sequence[tuple[Rollout, list[int]]]) -> tuple[list[Answer], dict[str, Any]]:
+def _batches(stored: Iterable[StoredGroup]) -> Iterator[tuple[int, list[StoredGroup]]]:
+    """Yield a few groups at a time, with their step. A batch has one step, since a grader can read which it is."""
+    for step, of_step in itertools.groupby(stored, lambda group: group[0][0].step):
+        while groups := list(itertools.islice(of_step, GROUPS_AT_ONCE)):
+            yield step, groups
+
+
+def _change(old: Rollout, new: Reply, error_score: ErrorScore) -> ScoreChange:
+    """Return a rollout's revised score. As in training, an environment's failure overrides whatever a grader says."""
+    if old.environment_failed:
+        return ScoreChange(rollout=old, score=old.score, parts=old.parts, error=old.error)
+    return ScoreChange(rollout=old, score=new.score(error_score), parts=new.parts, error=new.error)
+
+
+def _grader_input(group: StoredGroup) -> tuple[list[Answer], dict[str, Any]]:
     """Return a stored group's answers, and the dataset row that they answer."""
     answers = [
         Answer(old.answer, old.finish_reason, old.reasoning, token_ids, old.turns, old.environment_reward)

@@ -111,7 +111,10 @@ async def resume_job(
     await run_for(
         caller.tenant_id, partial(revisions.request_resume, runs.platform, caller.tenant_id, job_id, grader, task)
     )
-    return await _wait_until(lambda job: job.status != "paused", runs.platform, caller, job_id)
+    # A trainer with no step to take goes straight back to being idle.
+    return await _wait_until(
+        lambda job: job.status != "paused" or job.paused_for == "idle", runs.platform, caller, job_id
+    )
 
 
 @router.post("/jobs/{job_id}/fork")
