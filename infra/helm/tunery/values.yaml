@@ -31,7 +31,7 @@ api:
   replicas: 2
   resources:
     requests: {cpu: 500m, memory: 1Gi}
-    limits: {memory: 8Gi} # graders that are tried or audited run here
+    limits: {memory: 8Gi} # estimates, previews and audits read their files here
   serviceAccountAnnotations: {} # for a cloud's workload identity
   clusterIP: "" # set it where pods have no DNS
 
@@ -55,7 +55,8 @@ modelCache:
   accessMode: ReadWriteMany
 
 # A base model uses the placement named after its hardware profile, unless its catalog entry names another.
-# `utility` is for checking jobs and running evaluations. Set one to null to remove it.
+# `utility` is for checking jobs, running evaluations and running the graders that tenants try or audit.
+# Set one to null to remove it.
 placements:
   gpu:
     gpus: 1

@@ -4,6 +4,7 @@ from typing import Any
 
 from tunery.core.workloads.kinds import WorkloadKind
 from tunery.evaluations.workload import EVALUATION
+from tunery.grading.pods.workload import SANDBOX_POD
 from tunery.serving.deployments.workload import merge_kind
 from tunery.serving.pools.workload import ENGINE
 from tunery.trainer_jobs.jobs.workload import ADMISSION, TRAINING, training_file_of
@@ -14,4 +15,5 @@ KINDS: dict[str, WorkloadKind[Any]] = {
     "merge": merge_kind(training_file_of),  # merges a deployment's adapter into its base model
     "evaluate": EVALUATION,
     "engine": ENGINE,  # one inference replica
+    "sandbox": SANDBOX_POD,  # on a cluster, runs the graders and environments that a tenant tries
 }

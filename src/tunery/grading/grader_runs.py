@@ -1,11 +1,12 @@
 """Runs a grader during an API request, outside any job: to validate it, try it on one answer, or audit it.
 
-A tenant's code runs in a sandbox, which is a confined child process of the API server.
+A tenant's code runs in a sandbox. That is a confined child process of the API server, or on a cluster of a pod that
+has no secrets (see `pods`).
 """
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import IO
@@ -24,6 +25,7 @@ from tunery.graders.sandbox.self_test import choose_confinement
 from tunery.graders.scorers import open_scorer
 from tunery.graders.types import Answer, Host, Sandboxes
 from tunery.grading.judges.calls import CallSender
+from tunery.grading.pods.service import PodSandboxes
 from tunery.grading.saved import bundles, pinning
 from tunery.schemas.calls import Call, CallReply
 from tunery.schemas.grader_runs import GraderErrors, GraderRun, GraderRunMetadata
@@ -109,10 +111,15 @@ class GraderRuns:
             return work.wait_for(self.calls.send_from_thread(caller, call))
 
         try:
-            with self._local_sandboxes(caller.tenant_id, work) as sandboxes:
+            with self._sandboxes(caller.tenant_id, work) as sandboxes:
                 yield Host(sandboxes, timeout, send_call)
         except SandboxUnavailableError as error:
             raise ApiError(503, str(error), code="sandbox_unavailable") from None
+
+    def _sandboxes(self, tenant_id: str, work: Work) -> AbstractContextManager[Sandboxes]:
+        if self.platform.settings.compute == "local":
+            return self._local_sandboxes(tenant_id, work)
+        return closing(PodSandboxes(self.platform, tenant_id, work))
 
     @contextmanager
     def _local_sandboxes(self, tenant_id: str, work: Work) -> Iterator[Sandboxes]:

@@ -31,8 +31,9 @@ from tunery.schemas.graders import Judge
 from tunery.schemas.jobs import MAX_ERROR_CHARACTERS, JobError
 from tunery.schemas.models import HARDWARE_PROFILES, HardwareProfile
 from tunery.schemas.rollouts import GroupReports
+from tunery.schemas.sandbox_pods import SandboxPodSpec
 
-Spec = JobSpec | EngineSpec | MergeSpec | EvaluationSpec
+Spec = JobSpec | EngineSpec | MergeSpec | EvaluationSpec | SandboxPodSpec
 
 
 def forbidden(message: str) -> Callable[..., NoReturn]:

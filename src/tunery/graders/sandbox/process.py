@@ -91,10 +91,14 @@ class Sandbox:
 
     def call(self, request: object, timeout: float) -> Reply:
         """Send one request and return its reply. A worker that exceeds a limit or breaks the protocol is killed."""
+        return self.call_with_json(to_json(request), timeout)
+
+    def call_with_json(self, request: bytes, timeout: float) -> Reply:
+        """Do as `call` does, with a request that is already one line of JSON."""
         output = bytearray()
         self._process.send_signal(signal.SIGCONT)
         try:
-            line = _WorkerReply.model_validate_json(self._exchange(to_json(request) + b"\n", timeout, output))
+            line = _WorkerReply.model_validate_json(self._exchange(request + b"\n", timeout, output))
             # The worker is frozen between calls, so that a thread left running can do nothing while it is unwatched.
             self._process.send_signal(signal.SIGSTOP)
             self._check_limits()

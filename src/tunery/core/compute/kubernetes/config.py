@@ -7,7 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 Objects = list[dict[str, Any]]
-# What a pod is for. A `utility` pod checks a new job or runs an evaluation, and uses the placement of that name.
+# What a pod is for. A `utility` pod checks a new job, runs an evaluation or runs the graders that a tenant tries. It
+# uses the placement of that name.
 Role = Literal["training", "serving", "utility"]
 
 

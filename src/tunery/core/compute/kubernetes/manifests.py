@@ -87,6 +87,10 @@ def _pod(cluster: Cluster, workload: Workload, placement: Placement) -> dict[str
     cache_mounts = (
         [{"name": "models", "mountPath": COMPILED, "subPath": f"{cache.parent.name}/{cache.name}"}] if cache else []
     )
+    # A sandbox pod loads no model, so it does not get the cache, which also holds other tenants' private models.
+    loads_models = workload.kind != "sandbox"
+    models_mount = {"name": "models", "mountPath": MODELS, "readOnly": True}
+    models_claim = {"claimName": cluster.model_cache_claim, "readOnly": not cache}
     variables = {
         "HOME": "/work",
         "USER": "tunery",  # libraries ask for a name, and the user id may have none
@@ -124,7 +128,7 @@ def _pod(cluster: Cluster, workload: Workload, placement: Placement) -> dict[str
             {"name": "work", "mountPath": "/work"},
             {"name": "tmp", "mountPath": "/tmp"},
             {"name": "shared-memory", "mountPath": "/dev/shm"},
-            {"name": "models", "mountPath": MODELS, "readOnly": True},
+            *([models_mount] if loads_models else []),
             *cache_mounts,
             *cluster.volume_mounts,
         ],
@@ -147,10 +151,7 @@ def _pod(cluster: Cluster, workload: Workload, placement: Placement) -> dict[str
             {"name": "work", "emptyDir": {}},
             {"name": "tmp", "emptyDir": {}},
             {"name": "shared-memory", "emptyDir": {"medium": "Memory", "sizeLimit": placement.shared_memory}},
-            {
-                "name": "models",
-                "persistentVolumeClaim": {"claimName": cluster.model_cache_claim, "readOnly": not cache},
-            },
+            *([{"name": "models", "persistentVolumeClaim": models_claim}] if loads_models else []),
             *cluster.volumes,
         ],
         **_without_none(serviceAccountName=cluster.service_account_name, runtimeClassName=placement.runtime_class_name),
