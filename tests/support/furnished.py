@@ -1,9 +1,20 @@
 """Gives a tenant one of each kind of object, through the SDK."""
 
+import io
+import zipfile
+
 from tests.support import tasks
 
 SHORT = {"type": "length", "max_words": 1}
 STEP = {"groups": [[{"reward": 1, "turns": [{"prompt_token_ids": [1], "token_ids": [2], "logprobs": [0]}]}]]}
+
+
+def upload_bundle(http, data=b""):
+    """Upload a grader's folder that holds `data`, and return the reply."""
+    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("grader.py", "def grade(sample, item):\n    return 1\n")
+        archive.writestr("data", data)
+    return http.post("/v1/graders/bundles", files={"file": packed.getvalue()})
 
 
 def furnish(tenant, job, outside_url):
@@ -29,6 +40,7 @@ def furnish(tenant, job, outside_url):
         "webhook_id": sdk.webhooks.create(outside_url, events=["subscription.changed"]).id,
         "model": job.fine_tuned_model,
         "name": name,
+        "bundle_id": upload_bundle(tenant.http).json()["id"],
         "evaluation_id": evaluation.id,
         "promotion_id": sdk.promotions.create(name, tasks.MODEL, evaluation=evaluation.id).id,
         "completion_id": completion.id,

@@ -28,6 +28,7 @@ UNSTEADY = (
     "/v1/schedules",
     "/v1/models",
     "/v1/traffic",
+    "/v1/storage",
     "/v1/sign_in",
     "/v1/admin",
 )

@@ -67,7 +67,7 @@ class Caller:
     expires_at: float | None = None  # when the key stops working
     job_id: str = ""  # the job or evaluation that the usage is billed under
     allowance: Allowance = Allowance()
-    stores_traffic: bool = False  # whether the tenant has its inference requests stored
+    stores_traffic: bool = False  # whether the tenant has its inference requests stored, and has room for them
 
     def require_unexpired(self) -> None:
         if self.expires_at and self.expires_at <= time.time():
@@ -156,7 +156,7 @@ def _caller(tenant: TenantRow, key: KeyRow | None) -> Caller:
         api_limits=_api_limits(tenant, key) if key else (),
         expires_at=key.expires_at if key else None,
         allowance=Allowance.of(tenant, key),
-        stores_traffic=tenant.stores_traffic,
+        stores_traffic=tenant.stores_traffic and not tenant.storage_refusal,
     )
 
 

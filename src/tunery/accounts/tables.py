@@ -4,6 +4,7 @@ from sqlalchemy import JSON, BigInteger, Index
 from sqlmodel import Field
 
 from tunery.core.tables import Owned, Record
+from tunery.schemas.storage import DEFAULT_QUOTA_BYTES
 
 
 class TenantRow(Record, table=True):
@@ -25,6 +26,10 @@ class TenantRow(Record, table=True):
     storage_carry: float = 0.0  # the part of a megabyte-hour that is not charged yet
     stores_traffic: bool = False
     traffic_days: float | None = None  # how long stored requests are kept; None if the tenant has never stored any
+    storage_quota_bytes: int = Field(
+        default=DEFAULT_QUOTA_BYTES, sa_type=BigInteger, sa_column_kwargs={"server_default": str(DEFAULT_QUOTA_BYTES)}
+    )
+    storage_refusal: str | None = None  # set while the quota is used up, to the message that says so
 
 
 class AdminKeyRow(Record, table=True):

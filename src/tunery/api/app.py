@@ -20,9 +20,10 @@ from tunery.accounts.webhooks import reconciler as webhook_reconciler
 from tunery.api import errors, monitoring
 from tunery.api.guard import Guard
 from tunery.api.routes import admin, admin_billing, attempts
-from tunery.api.routes.accounts import billing, keys, sign_in, usage, webhooks
+from tunery.api.routes.accounts import billing, keys, sign_in, storage, usage, webhooks
 from tunery.api.routes.serving import aliases, deployments, inference, models, traffic
 from tunery.api.routes.training import art, evaluations, files, graders, jobs, rollouts, schedules, trainers
+from tunery.api.storage_gate import StorageGate
 from tunery.api.workloads import KINDS
 from tunery.billing.stripe import export, inbox
 from tunery.billing.stripe.tables import CustomerRow, NoticeRow
@@ -46,6 +47,7 @@ from tunery.serving.gateway.service import Gateway
 from tunery.serving.gateway.shared_limits import open_limiter
 from tunery.serving.pools import reconciler as pool_reconciler
 from tunery.serving.pools.tables import PoolRow
+from tunery.storage import expiry
 from tunery.trainer_jobs.jobs import reconciler as job_reconciler
 from tunery.trainer_jobs.jobs.references import jobs_using
 from tunery.trainer_jobs.jobs.tables import JobRow
@@ -70,6 +72,7 @@ def create_app(platform: Platform) -> FastAPI:
     app.state.grader_runs = GraderRuns(platform)
     app.state.callers = WatchedCache(platform.db)  # who each key or cookie belongs to
     app.state.model_routes = WatchedCache(platform.db)  # which model answers to each name, and at what price
+    app.add_middleware(StorageGate, platform=platform)  # a middleware that is added later runs earlier
     app.add_middleware(Guard, platform=platform, callers=app.state.callers, limiter=open_limiter(platform.db))
     errors.install(app)
     for routes in (
@@ -88,6 +91,7 @@ def create_app(platform: Platform) -> FastAPI:
         deployments,
         keys,
         usage,
+        storage,
         billing,
         webhooks,
         sign_in,
@@ -120,6 +124,7 @@ def _start_reconcilers(platform: Platform) -> ExitStack:
     stack.callback(platform.compute.close)
     for chore in cleanup.CHORES:  # each has a thread, so that deleting much of one tenant's data holds up no other
         stack.enter_context(repeating(chore.__name__, partial(cleanup.run_chores, platform, [chore])))
+    stack.enter_context(repeating("expiry", partial(expiry.expire, platform)))
 
     def reconcile(table: type[Row], step: Callable[..., float | None], *args: object, **options: Any) -> None:
         stack.enter_context(reconciler(platform.db, table, partial(step, platform, *args), **options))

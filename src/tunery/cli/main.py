@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from tunery.cli import server
-from tunery.cli.accounts import access, billing, prices, webhooks
+from tunery.cli.accounts import access, billing, prices, storage, webhooks
 from tunery.cli.demo import STEPS, run_demo
 from tunery.cli.output import AsJson, print_json, say
 from tunery.cli.serving import adapters, aliases, deployments, models, pools, traffic
@@ -48,6 +48,7 @@ _GROUPS = {
     "promotions": evaluations.promotions,
     "files": files.app,
     "adapters": adapters.app,
+    "storage": storage.app,
     "keys": access.keys,
     "tenants": access.tenants,
     "pools": pools.app,

@@ -17,10 +17,11 @@ import { newJob } from "./pages/new_job.js";
 import { playground } from "./pages/playground.js";
 import { pools } from "./pages/pools.js";
 import { review } from "./pages/review.js";
+import { storage } from "./pages/storage.js";
 import { tenants } from "./pages/tenants.js";
 import { usage } from "./pages/usage.js";
 
-const TENANT_PAGES = { jobs, playground, models, aliases, deployments, evaluations, keys, usage };
+const TENANT_PAGES = { jobs, playground, models, aliases, deployments, evaluations, keys, storage, usage };
 const OPERATOR_PAGES = { tenants, queue, pools };
 const DETAIL_PAGES = { "jobs/new": newJob, "jobs/*": job, "jobs/*/review": review, "evaluations/*": evaluation };
 

@@ -104,8 +104,8 @@ class _Steps:
         job = jobs.get_job(self.platform, cycle.tenant_id, cycle.job_id)
         if job.status in ("failed", "cancelled"):
             raise ApiError(409, f"Its job failed: {job.error.message}" if job.error else "Its job was cancelled.")
-        # A pause that a person asked for is waited out. Any other pause ends the cycle.
-        if job.status == "paused" and job.paused_for not in (None, "request", "review"):
+        # A pause that a person asked for, or that a full storage quota caused, is waited out. Others end the cycle.
+        if job.status == "paused" and job.paused_for not in (None, "request", "review", "storage"):
             raise ApiError(409, f"Its job was paused for {job.paused_for} at step {job.step}, so it was cancelled.")
         return {"candidate": job.fine_tuned_model, "status": "evaluating"} if job.fine_tuned_model else {}
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from sqlmodel import Session, col
 
+from tunery.accounts.storage_refusal import storage_error
 from tunery.accounts.tables import TenantRow
 from tunery.accounts.webhooks import service as webhooks
 from tunery.billing import caps
@@ -51,6 +52,7 @@ def step(platform: Platform, lease: Lease[ScheduleRow]) -> float | None:
     with lease.write() as (session, row):
         if not cycle_or_reason or row.deleted_at:
             row.deleted_at = row.deleted_at or time.time()
+            row.settings = {}
             set_holds(session, row.id)  # releases the evaluation file
             return None
         if isinstance(cycle_or_reason, str):
@@ -77,6 +79,8 @@ def _next_cycle_or_reason(
         return "the account's suspension to end"
     if refusal := caps.spending_error(session, schedule.tenant_id, schedule.key_id):
         return f"spending to be allowed again. {refusal.message.rstrip('.')}"
+    if refusal := storage_error(session, schedule.tenant_id):
+        return f"room to store its files. {refusal.message.rstrip('.')}"
     if last and (not last.ended_at or now < last.created_at + settings.interval_seconds):
         return "the interval between cycles to pass"
     if alias.canary_model:
@@ -118,6 +122,7 @@ def _advance(platform: Platform, lease: Lease[ScheduleRow], cycle: CycleRow) -> 
         cycle = session.get_one(CycleRow, cycle.id).sqlmodel_update(changes)
         if cycle.status in (*cycles.DECIDED, "failed"):
             cycle.ended_at = time.time()
+            cycle.settings = {}  # they may be large, and no quota counts them
             payload = cycle.model_dump(include={"id", "alias", "status", "reason", "candidate"})
             webhooks.emit(session, cycle.tenant_id, "schedule.cycle.ended", payload)
     if cycle.ended_at:

@@ -4,6 +4,7 @@ import itertools
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from pydantic import ValidationError
@@ -30,16 +31,21 @@ _FEEDBACK_FIRST = [
     TrafficFilter(has_correction=False, has_feedback=True),
     TrafficFilter(has_feedback=False),
 ]
+# A function that holds so many bytes of the tenant's storage quota while its context is open, or raises.
+# It is passed in because it measures all that a tenant stores, which this package may not import.
+RoomFor = Callable[[int], AbstractContextManager[object]]
 
 
 def create_dataset(
-    platform: Platform, tenant_id: str, request: TrafficDatasetRequest, idempotency_key: str | None
+    platform: Platform, tenant_id: str, request: TrafficDatasetRequest, idempotency_key: str | None, room_for: RoomFor
 ) -> File:
     """Create a file from the latest stored completions that match the request's filter."""
     with platform.db.read() as session:
         ids = traffic.ids(session, traffic.matching(tenant_id, request.filter).order_by(LATEST_FIRST), request.limit)
     supervised = request.method == "supervised"
-    file, _ = write_file(platform, tenant_id, {"all": ids}, supervised, idempotency_key=idempotency_key)
+    file, _ = write_file(
+        platform, tenant_id, {"all": ids}, supervised, idempotency_key=idempotency_key, room_for=room_for
+    )
     return file
 
 
@@ -52,6 +58,7 @@ def write_file(
     required_variables: Sequence[str] = (),
     expires_after: int | None = None,
     idempotency_key: str | None = None,
+    room_for: RoomFor = nullcontext,
 ) -> tuple[File, Counter[str]]:
     """Write completions to a new file. Return the file, and how many rows came from each named group of ids.
 
@@ -64,6 +71,7 @@ def write_file(
     counts = Counter[str]()
     fingerprints = set[bytes]()
     filters = [TrafficFilter()] if supervised else _FEEDBACK_FIRST
+    platform.disk.require_room()
     with tempfile.TemporaryFile(dir=platform.settings.data_dir) as content:
         for traffic_filter, (group, ids) in itertools.product(filters, ids_by_group.items()):
             for stored in filter(usable, _read(platform, tenant_id, ids, traffic_filter)):
@@ -85,7 +93,9 @@ def write_file(
             message = f"{matches:,} stored completion(s) match, and none can be used as a row of a dataset."
             raise ApiError(400, message, "filter", "no_rows")
         upload = Upload(content, "traffic.jsonl", "fine-tune", expires_after)
-        return create_file(platform, tenant_id, upload, idempotency_key), counts
+        platform.disk.require_room(stored=content.tell())
+        with room_for(content.tell()):
+            return create_file(platform, tenant_id, upload, idempotency_key), counts
 
 
 def _has_variables(row: dict[str, Any], names: Sequence[str]) -> bool:

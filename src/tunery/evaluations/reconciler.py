@@ -5,6 +5,7 @@ import time
 from sqlalchemy import delete
 from sqlmodel import select
 
+from tunery.accounts.storage_refusal import storage_error
 from tunery.billing import caps
 from tunery.core import attempts
 from tunery.core.attempts import Ending
@@ -25,10 +26,13 @@ def step(platform: Platform, lease: Lease[EvaluationRow]) -> float | None:
     with platform.db.read() as session:
         attempt = attempts.current(session, lease.row.id)
         refusal = attempt and caps.spending_error(session, lease.row.tenant_id, lease.row.key_id)
+        no_room = attempt and storage_error(session, lease.row.tenant_id)
     if attempt:
         stop = None
         if refusal:
             stop = Ending("stopped", f"it may spend no more. {refusal.message.rstrip('.')}", refusal.code)
+        elif no_room:
+            stop = Ending("stopped", f"its answers cannot be stored. {no_room.message.rstrip('.')}", no_room.code)
         elif lease.row.deleted_at or time.time() - attempt.started_at > LONGEST_SECONDS:
             stop = Ending("stopped", f"it ran for {LONGEST_SECONDS // 3600} hours")  # if deleted, this is never shown
         return 0 if supervise(platform, EVALUATION, lease, attempt, stop) else WATCH_SECONDS
@@ -36,6 +40,8 @@ def step(platform: Platform, lease: Lease[EvaluationRow]) -> float | None:
         if row.deleted_at:
             session.exec(delete(AnswersRow).filter_by(evaluation_id=row.id))
             finish(session, row, JobError(code="deleted", message="The evaluation was deleted."))
+            row.settings = {}
+            row.results = None
         elif row.status == "queued":
             busy_tenants = session.exec(select(EvaluationRow.tenant_id).filter_by(status="running")).all()
             if row.tenant_id in busy_tenants or len(busy_tenants) >= MAX_RUNNING:

@@ -6,7 +6,7 @@ from sqlmodel import Session, col, select
 
 from tunery.accounts.callers import Caller
 from tunery.billing import caps
-from tunery.core import idempotency
+from tunery.core import idempotency, record_sizes
 from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.leases import wake
@@ -60,6 +60,7 @@ def create_evaluation(
             next_run_at=time.time(),
         )
         session.add(row)
+        record_sizes.add(session, "evaluations", row, record_sizes.size_of(row))
         set_holds(session, row.id, [*held_ids, *pinning.judge_adapters(session, tenant_id, *settings.graders)])
         return _describe(row)
 
@@ -92,6 +93,7 @@ def delete_evaluation(platform: Platform, tenant_id: str, evaluation_id: str) ->
     with platform.db.write() as session:
         row = get_owned(session, EvaluationRow, tenant_id, evaluation_id)
         row.deleted_at = time.time()
+        record_sizes.forget(session, row.id)
         wake(row)
     return Deleted(id=evaluation_id, object="evaluation")
 

@@ -2,7 +2,7 @@
 
 from sqlmodel import Session
 
-from tunery.core import attempts
+from tunery.core import attempts, record_sizes
 from tunery.core.attempts import Ending
 from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
@@ -59,7 +59,10 @@ def _record_answers(session: Session, row: EvaluationRow, report: AnswersReport)
         raise ApiError(409, "That is not the evaluation's next row.")
     if report.number > row.rows_done:  # otherwise the workload is repeating a report whose reply was lost
         fields = report.model_dump(mode="json", exclude={"total"})
-        session.add(AnswersRow(id=new_id("evalrow-"), tenant_id=row.tenant_id, evaluation_id=row.id, **fields))
+        answers = AnswersRow(id=new_id("evalrow-"), tenant_id=row.tenant_id, evaluation_id=row.id, **fields)
+        session.add(answers)
+        if not row.deleted_at:
+            record_sizes.add(session, "evaluations", row, record_sizes.size_of(answers))
         row.rows_done = report.number
         row.total_rows = report.total
         row.failures = 0

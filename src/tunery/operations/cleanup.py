@@ -11,6 +11,7 @@ from tunery.operations.spending_alerts import send_spending_alerts
 from tunery.operations.storage_metering import meter_storage
 from tunery.operations.tenant_deletion import purge_deleted
 from tunery.serving.traffic import service as traffic
+from tunery.storage.quotas import refresh_active
 
 log = logging.getLogger(__name__)
 
@@ -43,4 +44,4 @@ def stop_orphans(platform: Platform) -> None:
         platform.compute.stop(name)
 
 
-CHORES = (purge_deleted, stop_orphans, meter_storage, send_spending_alerts, traffic.expire)
+CHORES = (purge_deleted, stop_orphans, meter_storage, send_spending_alerts, traffic.expire, refresh_active)

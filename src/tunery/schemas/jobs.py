@@ -221,7 +221,8 @@ class Job(Output, JobOptions):
     )
     paused_for: str | None = Field(
         None,
-        description="The reason for a pause: request, review, budget, monthly_cap, payment, idle, or an alarm's kind.",
+        description="The reason for a pause: request, review, budget, monthly_cap, payment, storage, idle, "
+        "or an alarm's kind.",
     )
     grader_version: int = 1
     forked_from: str | None = Field(None, description="In a fork, the original job's id. `model` names the checkpoint.")

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from tunery.schemas.base import DisplayName, Input, Output
 from tunery.schemas.keys import ModelNames, PerMinute
+from tunery.schemas.storage import DEFAULT_QUOTA_BYTES, MAX_QUOTA_BYTES
 from tunery.schemas.usage import Micros
 
 # With the admin key, this header names the tenant to act for. Its value is percent-encoded.
@@ -32,6 +33,9 @@ class TenantChanges(Input):
     payment_exempt: bool = Field(
         False, description="If true, the tenant is never suspended for a failed payment or a cancelled subscription."
     )
+    storage_quota_bytes: int = Field(
+        DEFAULT_QUOTA_BYTES, ge=0, le=MAX_QUOTA_BYTES, description="The most that the tenant may store."
+    )
 
 
 class Tenant(Output):
@@ -46,6 +50,7 @@ class Tenant(Output):
     dedicated_replicas: int
     monthly_cap_micros: int | None = None
     payment_exempt: bool = False
+    storage_quota_bytes: int = DEFAULT_QUOTA_BYTES
 
 
 class NewTenant(Tenant):

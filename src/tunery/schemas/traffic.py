@@ -27,6 +27,7 @@ class TrafficSettingsChange(Input):
 class TrafficSettings(Output):
     enabled: bool
     retention_days: float
+    blocked: str | None = Field(None, description="Why completions are not being stored, though that is enabled.")
 
 
 class Feedback(Input):

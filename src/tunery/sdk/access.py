@@ -21,6 +21,7 @@ class TenantOptions(TypedDict, total=False):
     dedicated_replicas: int
     monthly_cap_micros: int | None
     payment_exempt: bool
+    storage_quota_bytes: int
 
 
 def create_key(

@@ -28,6 +28,7 @@ from tunery.sdk.resources import (
     Promotions,
     Resource,
     Schedules,
+    Storage,
     Tenants,
     Traffic,
     Trainers,
@@ -63,6 +64,7 @@ class _Client(Resource[AnyTransport]):
         self.usage: Usage[AnyTransport] = Usage(transport)
         self.billing: Billing[AnyTransport] = Billing(transport)
         self.prices: Prices[AnyTransport] = Prices(transport)
+        self.storage: Storage[AnyTransport] = Storage(transport)
         self.webhooks: Webhooks[AnyTransport] = Webhooks(transport)
         self.tenants: Tenants[AnyTransport] = Tenants(transport)
 

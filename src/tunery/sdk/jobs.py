@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Literal, TypedDict, Unpack
 
+from tunery.schemas.base import Deleted
 from tunery.schemas.estimates import Estimate
 from tunery.schemas.files import File
 from tunery.schemas.hyperparameters import Alarm
@@ -198,6 +199,11 @@ def list_jobs(limit: int | None = None) -> Plan[list[Job]]:
 def cancel_job(job: Job | str) -> Plan[Job]:
     """Stop the job and its billing. Its checkpoints stay usable."""
     return fetch(Job, Request("POST", job_path(job, "cancel")))
+
+
+def delete_job(job: Job | str, *, models: bool = False) -> Plan[Deleted]:
+    """Delete a job that has ended, with its events, rollouts and marks. Its models stay, unless `models` is true."""
+    return fetch(Deleted, Request("DELETE", job_path(job), {"models": models}))
 
 
 def list_events(job: Job | str, after: str | None = None) -> Plan[list[Event]]:

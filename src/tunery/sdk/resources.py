@@ -22,6 +22,7 @@ from tunery.sdk import (
     models,
     rollouts,
     schedules,
+    storage,
     traffic,
     trainers,
     webhooks,
@@ -79,6 +80,7 @@ class Jobs(Resource[AnyTransport]):
     get = Operation(jobs.get_job)
     list = Operation(jobs.list_jobs)
     cancel = Operation(jobs.cancel_job)
+    delete = Operation(jobs.delete_job)
     events = Operation(jobs.list_events)
     checkpoints = Operation(jobs.list_checkpoints)
     wait = Operation(jobs.wait_for_job)
@@ -210,6 +212,12 @@ class Usage(Resource[AnyTransport]):
     export = Operation(billing.export_usage)
 
 
+class Storage(Resource[AnyTransport]):
+    get = Operation(storage.get_storage)
+    largest = Operation(storage.list_largest)
+    delete_bundle = Operation(storage.delete_bundle)
+
+
 class Billing(Resource[AnyTransport]):
     """Statements, caps and payment. `adjust` and the methods below it need the admin key."""
 
@@ -259,5 +267,6 @@ class Tenants(Resource[AnyTransport]):
     update = Operation(access.update_tenant)
     reissue_key = Operation(access.reissue_key)
     actions = Operation(access.list_actions)
+    storage = Operation(storage.get_tenant_storage)
     delete = Operation(access.delete_tenant)
     audit_log = Operation(access.list_audit_log)

@@ -7,10 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from tunery.cli import money
+from tunery.cli.accounts.storage import parse_size, show_storage
 from tunery.cli.operator import operator
 from tunery.cli.options import command_group
 from tunery.cli.output import DELETED, AsJson, Columns, Limit, local_time, print_json, say, show_list, show_one
 from tunery.schemas.keys import Key, NewKey
+from tunery.schemas.storage import in_bytes
 from tunery.schemas.tenants import Action, AuditEntry, NewTenant, Tenant
 from tunery.sdk.client import Tunery
 
@@ -48,6 +50,7 @@ _TENANT: Columns[Tenant] = {
     "Requests/min": lambda tenant: f"{tenant.requests_per_minute:,}",
     "Tokens/min": lambda tenant: f"{tenant.tokens_per_minute:,}",
     "Replicas": lambda tenant: tenant.dedicated_replicas,
+    "Storage": lambda tenant: in_bytes(tenant.storage_quota_bytes),
     "Cap": _cap,
     "Name": lambda tenant: tenant.name,
     "Base models": lambda tenant: ", ".join(tenant.permitted_models or ["all"]),
@@ -137,6 +140,9 @@ def update_tenant(
     ] = None,
     monthly_cap: MonthlyCap = None,
     payment_exempt: Annotated[bool | None, typer.Option(help="Never suspend the tenant for not paying.")] = None,
+    storage_quota: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Limit what the tenant stores, as in 100GB.")
+    ] = None,
 ) -> None:
     """Suspend or resume a tenant, or change its limits. Settings that you omit stay as they are."""
     if model and all_models:
@@ -151,9 +157,17 @@ def update_tenant(
     changes: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
     if monthly_cap is not None:
         changes["monthly_cap_micros"] = money.limit(monthly_cap)
+    if storage_quota is not None:
+        changes["storage_quota_bytes"] = parse_size(storage_quota)
     if model or all_models:
         changes["permitted_models"] = model or None
     show_one(operator().tenants.update(tenant, **changes), _TENANT, as_json)
+
+
+@tenants.command("storage")
+def show_tenant_storage(tenant: TenantName, as_json: AsJson = False) -> None:
+    """Show what a tenant stores, by kind, against its quota."""
+    show_storage(operator().tenants.storage(tenant), as_json)
 
 
 @tenants.command("reissue-key")

@@ -36,6 +36,7 @@ Where = Annotated[
 _SETTINGS: Columns[TrafficSettings] = {
     "Storing": lambda settings: "on" if settings.enabled else "off",
     "Kept for": lambda settings: f"{settings.retention_days:g} days",
+    "Stopped": lambda settings: settings.blocked,
 }
 
 

@@ -1,10 +1,11 @@
 // The operator's Tenants page: creates and suspends tenants, sets their limits and reissues their keys.
 
-import { route, send } from "../lib/api.js";
+import { get, route, send } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import { count, money, time, toMicros } from "../lib/format.js";
 import { actionButton, dollarInput, fields, form, input } from "../components/forms.js";
 import { badge, code, heading, newKeyNotice, note, pagedList, panel, table } from "../components/widgets.js";
+import { size } from "./storage.js";
 
 const LIMITS = {
   requests_per_minute: "Requests a minute",
@@ -18,10 +19,15 @@ export async function tenants() {
   const showKey = (tenant) => open(`The key of ${tenant.name}`, newKeyNotice(tenant.api_key));
   const change = (tenant, body) => send("PATCH", route`/admin/tenants/${tenant.id}`, body).then(list.refresh);
 
-  function editLimits(tenant) {
-    const save = async ({ cap, ...limits }) => {
+  async function editLimits(tenant) {
+    const stored = await get(route`/admin/tenants/${tenant.id}/storage`);
+    const save = async ({ cap, quota, ...limits }) => {
       const numbers = Object.entries(limits).map(([name, value]) => [name, Number(value)]);
-      await change(tenant, { ...Object.fromEntries(numbers), monthly_cap_micros: toMicros(cap) });
+      await change(tenant, {
+        ...Object.fromEntries(numbers),
+        monthly_cap_micros: toMicros(cap),
+        storage_quota_bytes: Math.round(quota * 1e9),
+      });
       fill(detailBox);
     };
     const cap = {
@@ -31,6 +37,8 @@ export async function tenants() {
     const boxes = Object.entries(LIMITS).map(([name, label]) =>
       input(label, name, { type: "number", min: 0, value: tenant[name], required: true }),
     );
+    const quota = { type: "number", min: 0, step: "any", value: tenant.storage_quota_bytes / 1e9, required: true };
+    boxes.push(input("Storage quota in GB", "quota", quota, `It stores ${size(stored.used_bytes)}.`));
     open(
       `The limits of ${tenant.name}`,
       form("Save", save, fields(boxes, dollarInput("Monthly cap in dollars", "cap", cap))),
@@ -52,6 +60,7 @@ export async function tenants() {
     Tenant: (tenant) => [h("b", tenant.name), note(code(tenant.id))],
     Status: (tenant) => badge(tenant.suspended ? "suspended" : "active"),
     ...Object.fromEntries(Object.entries(LIMITS).map(([name, label]) => [label, (tenant) => count(tenant[name])])),
+    "Storage quota": (tenant) => size(tenant.storage_quota_bytes),
     "Monthly cap": (tenant) => money(tenant.monthly_cap_micros),
     Created: (tenant) => time(tenant.created_at),
     Actions: actions,

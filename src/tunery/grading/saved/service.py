@@ -6,6 +6,7 @@ from sqlalchemy import func, update
 from sqlmodel import Session, col, select
 from sqlmodel.sql.expression import SelectOfScalar
 
+from tunery.core import record_sizes
 from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.platform import Platform
@@ -33,6 +34,7 @@ def save_grader(platform: Platform, tenant_id: str, name: str, grader: AnyGrader
         version = (session.exec(highest).one() or 0) + 1
         row = GraderRow(id=new_id("grader-"), tenant_id=tenant_id, name=name, version=version, grader=definition)
         session.add(row)
+        record_sizes.add(session, "graders", row, record_sizes.size_of(row))
         return _describe(row)
 
 
@@ -73,6 +75,8 @@ def delete_grader(platform: Platform, tenant_id: str, name: str) -> Deleted:
     """Delete every version of a grader. Jobs, evaluations and other saved graders keep their own copies of it."""
     with platform.db.write() as session:
         find(session, tenant_id, name)
+        saved = owned(GraderRow, tenant_id).where(GraderRow.name == name).with_only_columns(col(GraderRow.id))
+        record_sizes.forget(session, *session.scalars(saved))
         versions = update(GraderRow).where(col(GraderRow.tenant_id) == tenant_id, col(GraderRow.name) == name)
         session.exec(versions.values(deleted_at=time.time(), grader={}))
         marks = update(MarkRow).where(col(MarkRow.tenant_id) == tenant_id, col(MarkRow.grader) == name)

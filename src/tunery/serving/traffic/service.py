@@ -9,9 +9,11 @@ from sqlalchemy import delete
 from sqlmodel import Session, col, select
 from sqlmodel.sql.expression import SelectOfScalar
 
+from tunery.accounts.storage_refusal import storage_error
 from tunery.accounts.tables import TenantRow
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
+from tunery.core.record_sizes import ROW_BYTES
 from tunery.core.scope import Paging, owned, read_page
 from tunery.core.settings import DAY
 from tunery.schemas.base import Deleted, Page
@@ -23,6 +25,7 @@ from tunery.schemas.traffic import (
     TrafficSettings,
     TrafficSettingsChange,
 )
+from tunery.serving.traffic import totals
 from tunery.serving.traffic.tables import CompletionRow
 
 DELETE_BATCH_SIZE = 1000  # rows in one transaction, during which other writers wait
@@ -40,7 +43,7 @@ def change_settings(platform: Platform, tenant_id: str, change: TrafficSettingsC
         settings = _settings(tenant).model_copy(update=change.model_dump(exclude_unset=True))
         tenant.stores_traffic = settings.enabled
         tenant.traffic_days = settings.retention_days
-    return settings
+        return _settings(tenant)
 
 
 def matching(tenant_id: str, filters: TrafficFilter) -> Query:
@@ -82,9 +85,13 @@ def give_feedback(platform: Platform, tenant_id: str, completion_id: str, feedba
         row = _find(session, tenant_id, completion_id)
         changes = feedback.model_dump(exclude_unset=True)
         if changes != row.model_dump(include=set(changes)):
-            row.size -= _feedback_bytes(row)
+            earlier_bytes = _feedback_bytes(row)
             row.sqlmodel_update(changes)
-            row.size += _feedback_bytes(row)
+            growth = _feedback_bytes(row) - earlier_bytes
+            if growth > 0 and (error := storage_error(session, tenant_id)):
+                raise error
+            row.size += growth
+            totals.adjust(session, tenant_id, [(row.created_at, growth)])
             row.changed_at = time.time()
             row.feedback_at = row.changed_at if row.score is not None or row.correction or row.fields else None
         return _describe(row)
@@ -94,6 +101,7 @@ def delete_completion(platform: Platform, tenant_id: str, completion_id: str) ->
     """Erase a completion. Its emptied row is kept, so that its id still works as a cursor for paging."""
     with platform.db.write() as session:
         row = _find(session, tenant_id, completion_id)
+        totals.adjust(session, tenant_id, [(row.created_at, -row.size - ROW_BYTES)])
         row.content = {}
         row.labels = {}
         row.fields = row.correction = None
@@ -105,7 +113,7 @@ def delete_completion(platform: Platform, tenant_id: str, completion_id: str) ->
 def delete_matching(platform: Platform, tenant_id: str, filters: TrafficFilter) -> TrafficDeleted:
     query = matching(tenant_id, filters).where(CompletionRow.created_at <= time.time())
     deleted = 0
-    while count := _delete_batch(platform, query):
+    while count := _delete_batch(platform, tenant_id, query):
         deleted += count
     return TrafficDeleted(deleted=deleted)
 
@@ -119,17 +127,21 @@ def expire(platform: Platform) -> None:
         tenants = session.exec(select(TenantRow).where(col(TenantRow.traffic_days).is_not(None))).all()
     for tenant in tenants:
         expired = CompletionRow.created_at < time.time() - (tenant.traffic_days or 0) * DAY
+        query = select(CompletionRow).where(CompletionRow.tenant_id == tenant.id, expired)
         for _ in range(20):
-            if not _delete_batch(platform, select(CompletionRow).where(CompletionRow.tenant_id == tenant.id, expired)):
+            if not _delete_batch(platform, tenant.id, query):
                 break
 
 
-def _delete_batch(platform: Platform, query: Query) -> int:
+def _delete_batch(platform: Platform, tenant_id: str, query: Query) -> int:
     with platform.db.read() as session:
         batch_ids = ids(session, query, DELETE_BATCH_SIZE)
     if batch_ids:
         with platform.db.write() as session:
-            session.exec(delete(CompletionRow).where(col(CompletionRow.id).in_(batch_ids)))
+            in_batch = col(CompletionRow.id).in_(batch_ids)
+            counted = select(CompletionRow.created_at, CompletionRow.size).filter_by(deleted_at=None).where(in_batch)
+            totals.adjust(session, tenant_id, [(at, -size - ROW_BYTES) for at, size in session.exec(counted)])
+            session.exec(delete(CompletionRow).where(in_batch))
     return len(batch_ids)
 
 
@@ -143,7 +155,8 @@ def _find(session: Session, tenant_id: str, completion_id: str) -> CompletionRow
 
 def _settings(tenant: TenantRow) -> TrafficSettings:
     days = tenant.traffic_days or TrafficSettingsChange().retention_days
-    return TrafficSettings(enabled=tenant.stores_traffic, retention_days=days)
+    blocked = tenant.storage_refusal if tenant.stores_traffic else None
+    return TrafficSettings(enabled=tenant.stores_traffic, retention_days=days, blocked=blocked)
 
 
 def _describe(row: CompletionRow) -> StoredCompletion:

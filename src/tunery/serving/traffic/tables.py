@@ -1,9 +1,9 @@
-"""The table of stored chat completions."""
+"""The tables of stored chat completions and of their total size."""
 
 from typing import Any
 
-from sqlalchemy import JSON, Index
-from sqlmodel import Field
+from sqlalchemy import JSON, BigInteger, Index
+from sqlmodel import Field, SQLModel
 
 from tunery.core.tables import Owned
 
@@ -27,3 +27,13 @@ class CompletionRow(Owned, table=True):
     score: float | None = None
     correction: str | None = None
     fields: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # the feedback's values for a grader to read
+
+
+class TrafficTotalRow(SQLModel, table=True):
+    """The bytes of a tenant's completions that were stored up to `counted_until`. See `totals`."""
+
+    __tablename__ = "traffic_totals"
+
+    tenant_id: str = Field(foreign_key="tenants.id", primary_key=True)
+    size: int = Field(sa_type=BigInteger)
+    counted_until: float

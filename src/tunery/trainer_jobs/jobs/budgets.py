@@ -1,9 +1,10 @@
-"""Pauses a job that has used up its own budget, or the monthly spending cap of its API key or its tenant."""
+"""Pauses a job that has used up its own budget, a monthly spending cap, or its tenant's storage quota."""
 
 import time
 
 from sqlmodel import Session
 
+from tunery.accounts.storage_refusal import storage_error
 from tunery.billing import caps, tariffs
 from tunery.billing.tables import MILLION
 from tunery.catalog import service as catalog
@@ -14,7 +15,12 @@ from tunery.trainer_jobs.jobs import events
 from tunery.trainer_jobs.jobs.tables import JobRow
 
 # The value of `JobRow.paused_for` for each error code of `refusal`.
-PAUSES = {"budget_reached": "budget", "monthly_cap_reached": "monthly_cap", "payment_required": "payment"}
+PAUSES = {
+    "budget_reached": "budget",
+    "monthly_cap_reached": "monthly_cap",
+    "payment_required": "payment",
+    "storage_quota_reached": "storage",
+}
 
 
 def micros_per_second(session: Session, base_model_id: str) -> float:
@@ -23,7 +29,7 @@ def micros_per_second(session: Session, base_model_id: str) -> float:
 
 
 def refusal(session: Session, job: JobRow, running: AttemptRow | None = None) -> ApiError | None:
-    """Return the error that says why the job may spend no more, or None if it may.
+    """Return the error that says why the job may not go on, or None if it may.
 
     The time of a `running` attempt counts as spent, though it is not billed until the next checkpoint.
     """
@@ -36,7 +42,7 @@ def refusal(session: Session, job: JobRow, running: AttemptRow | None = None) ->
             f"Raise it with: tunery jobs resume {job.id} --budget DOLLARS"
         )
         return ApiError(402, message, "budget_micros", "budget_reached")
-    return caps.spending_error(session, job.tenant_id, job.key_id, unbilled)
+    return caps.spending_error(session, job.tenant_id, job.key_id, unbilled) or storage_error(session, job.tenant_id)
 
 
 def pause_if_spent(session: Session, job: JobRow, running: AttemptRow | None = None) -> None:

@@ -14,7 +14,7 @@ from tunery.accounts.callers import Caller
 from tunery.billing import caps
 from tunery.catalog import capacity
 from tunery.catalog import service as catalog
-from tunery.core import idempotency
+from tunery.core import idempotency, record_sizes
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
@@ -81,6 +81,7 @@ def create_job(
         session.add(job)
         session.flush()
         tasks.hold_inputs(session, job)
+        record_sizes.add(session, "jobs", job, record_sizes.size_of(job) + len(str(request.metadata)))
         session.add_all(JobMetadataRow(job_id=job_id, key=k, value=v) for k, v in (request.metadata or {}).items())
         checked = "the files and the grader" if pinned else "the files"
         events.say(session, job, f"Created {job_id}. Checking {checked}.")

@@ -6,6 +6,7 @@ from typing import Any
 from sqlalchemy import func
 from sqlmodel import Session, select
 
+from tunery.core import record_sizes
 from tunery.core.ids import new_id
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, get_owned, owned, page
@@ -26,7 +27,9 @@ def record(session: Session, job: JobRow, report: EventReport) -> None:
         earlier.sqlmodel_update(fields)
         return
     number = (session.exec(select(func.max(EventRow.number)).where(of_job)).one() or 0) + 1
-    session.add(EventRow(id=new_id("ftevent-"), tenant_id=job.tenant_id, job_id=job.id, number=number, **fields))
+    row = EventRow(id=new_id("ftevent-"), tenant_id=job.tenant_id, job_id=job.id, number=number, **fields)
+    session.add(row)
+    record_sizes.add(session, "jobs", job, record_sizes.size_of(row))
 
 
 def say(session: Session, job: JobRow, message: str, level: Level = "info") -> None:

@@ -15,7 +15,7 @@ from tunery.core.tables import AttemptRow
 from tunery.core.workloads.supervision import supervise
 from tunery.schemas.attempts import EventReport
 from tunery.trainer_jobs.checkpoints import service as checkpoints
-from tunery.trainer_jobs.jobs import budgets, events, queue
+from tunery.trainer_jobs.jobs import budgets, deletion, events, queue
 from tunery.trainer_jobs.jobs.status import apply_transition, workload_kind
 from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.trainer_jobs.jobs.transitions import CANCELLED, RESUMED, failure, paused
@@ -32,13 +32,15 @@ BEHIND_SECONDS = 60.0
 
 
 def step(platform: Platform, lease: Lease[JobRow]) -> float | None:
-    """Move an unfinished job along, or expire a finished job's rollouts and checkpoints.
+    """Move an unfinished job along, expire a finished job's rollouts and checkpoints, or clear up a deleted job.
 
     Return the seconds until the next call, or None if the job needs none until something wakes it.
     """
     job = lease.row
     if job.finished_at:
         delays = [rollouts.expire(platform, lease), checkpoints.expire(platform, lease)]
+        if job.deleted_at:
+            delays.append(deletion.delete_rows(lease))
         delay = min((seconds for seconds in delays if seconds is not None), default=None)
     else:
         with platform.db.read() as session:
@@ -70,7 +72,7 @@ def _wait_for_turn(platform: Platform, lease: Lease[JobRow]) -> float | None:
         elif job.paused_for and kind == "train":
             apply_transition(session, job, paused(job, job.step))
         elif reason := queue.take_slot(session, platform.settings, job, kind):
-            if time.time() - (job.waiting_since or 0) <= limit:
+            if time.time() - max(job.waiting_since or 0, platform.disk.low_at) <= limit:
                 if reason != job.waiting_for:
                     _note_waiting(session, job, reason, job.waiting_since)
                 return min(QUEUE_SECONDS if queue.is_head(session, job, kind) else BEHIND_SECONDS, limit)

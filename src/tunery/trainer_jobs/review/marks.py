@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from sqlalchemy import ColumnElement
 from sqlmodel import Session, col
 
+from tunery.core import record_sizes
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.scope import count, get_owned, owned
@@ -46,6 +47,9 @@ def set_mark(platform: Platform, tenant_id: str, job_id: str, rollout_id: str, l
             grader=saved_graders.saved_name_of(session, tenant_id, tasks.named(job, rollout.task).grader.name),
             example=_example(rollout, label).model_dump(exclude={"row"}),
         )
+        replaced = session.get(MarkRow, rollout_id)
+        replaced_bytes = record_sizes.size_of(replaced) if replaced else 0
+        record_sizes.add(session, "jobs", job, record_sizes.size_of(row) - replaced_bytes)
         return _describe(session.merge(row))
 
 
@@ -56,6 +60,7 @@ def delete_mark(platform: Platform, tenant_id: str, job_id: str, rollout_id: str
         row = session.exec(query).first()
         if not row:
             raise ApiError(404, f"The job has no mark on {rollout_id!r:.100}.", code="not_found")
+        record_sizes.add(session, "jobs", session.get_one(JobRow, row.job_id), -record_sizes.size_of(row))
         session.delete(row)
     return Deleted(id=rollout_id, object="mark")
 

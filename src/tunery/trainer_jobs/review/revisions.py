@@ -1,8 +1,9 @@
 """Changes an unfinished job: pauses or resumes it, sets its budget, or revises its grader."""
 
+from pydantic_core import to_json
 from sqlmodel import Session, col, select
 
-from tunery.core import attempts
+from tunery.core import attempts, record_sizes
 from tunery.core.errors import ApiError
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
@@ -95,6 +96,7 @@ def _revise(session: Session, job: JobRow, grader: AnyGrader, task: str | None) 
     step = checkpoints.committed_step(session, job)
     session.add(FormerGraderRow(job_id=job.id, version=job.grader_version, last_step=step, grader=job.grader))
     tasks.replace_grader(job, task, grader)
+    record_sizes.add(session, "jobs", job, record_sizes.ROW_BYTES + len(to_json(job.grader)))
     job.grader_version += 1
     alarms.clear_history(job, tasks.named(job, task).name)
     tasks.hold_inputs(session, job)

@@ -14,7 +14,7 @@ from sqlmodel import Session
 from tunery.accounts.callers import Caller
 from tunery.catalog import capacity
 from tunery.catalog import service as catalog
-from tunery.core import idempotency
+from tunery.core import idempotency, record_sizes
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.leases import wake
@@ -83,6 +83,7 @@ def create_trainer(platform: Platform, caller: Caller, request: TrainerRequest, 
         trainer_fields = request.model_dump(include={"name", "idle_seconds", "max_staleness"})
         row = TrainerRow(id=trainer_id, tenant_id=tenant_id, job_id=job.id, **start_from, **trainer_fields)
         session.add_all([job, row])
+        record_sizes.add(session, "jobs", job, record_sizes.size_of(job) + record_sizes.size_of(row))
         session.flush()
         events.say(session, job, f"Created {job.id} for the trainer {row.name}.")
         return _describe(session, row)

@@ -7,13 +7,13 @@ a crash can neither lose a step nor apply it twice.
 import time
 from collections.abc import Sequence
 
-from sqlalchemy import delete, or_
+from sqlalchemy import delete, func, or_
 from sqlmodel import Session, col, select
 
 from tunery.accounts.callers import Caller
 from tunery.catalog import capacity
 from tunery.catalog import service as catalog
-from tunery.core import attempts, idempotency
+from tunery.core import attempts, idempotency, record_sizes
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.leases import wake
@@ -79,6 +79,7 @@ def submit(
         session.add(row)
         session.flush()
         session.add(StepContentRow(step_id=step_id, job_id=job.id, content=content))
+        record_sizes.add(session, "jobs", job, record_sizes.size_of(row) + len(content))
         job.paused_for = None
         wake(job)
         return _describe(row)
@@ -122,7 +123,7 @@ def complete(session: Session, job: JobRow, checkpoint: AdapterRow, metrics: dic
     row.step = checkpoint.step
     row.model = checkpoint.model
     row.metrics = metrics
-    _end(session, row, "succeeded")
+    _end(session, job, row, "succeeded")
     trainer_of(session, job).stepped_at = time.time()
 
 
@@ -130,7 +131,7 @@ def fail_pending(session: Session, job: JobRow, reason: str) -> None:
     """Fail every pending step, with `reason` as its error."""
     for row in _pending(session, job):
         row.error = reason
-        _end(session, row, "failed")
+        _end(session, job, row, "failed")
 
 
 def is_idle(session: Session, job: JobRow) -> bool:
@@ -159,9 +160,12 @@ def _pending(session: Session, job: JobRow) -> Sequence[StepRow]:
     return session.exec(query.order_by(col(StepRow.created_at), col(StepRow.id))).all()
 
 
-def _end(session: Session, row: StepRow, status: str) -> None:
+def _end(session: Session, job: JobRow, row: StepRow, status: str) -> None:
     row.status = status
-    session.exec(delete(StepContentRow).where(col(StepContentRow.step_id) == row.id))
+    of_step = col(StepContentRow.step_id) == row.id
+    length = session.exec(select(func.length(StepContentRow.content)).where(of_step)).first() or 0
+    record_sizes.add(session, "jobs", job, -length)
+    session.exec(delete(StepContentRow).where(of_step))
 
 
 def _describe(row: StepRow) -> TrainerStep:

@@ -1,5 +1,6 @@
 """Routes for stored traffic: the chat completions that a tenant has chosen to keep, and its feedback on them."""
 
+from functools import partial
 from typing import Annotated
 
 from fastapi import Depends, Request
@@ -27,6 +28,7 @@ from tunery.schemas.traffic import (
     TrafficSettingsChange,
 )
 from tunery.serving.traffic import service as traffic
+from tunery.storage import quotas
 
 router = new_router("/v1", "traffic")
 
@@ -79,7 +81,8 @@ def create_traffic_dataset(
     platform: ThePlatform, caller: TheCaller, body: TrafficDatasetRequest, idempotency_key: IdempotencyKey = None
 ) -> File:
     """Make a training file from the latest stored completions that match the filter."""
-    return traffic_datasets.create_dataset(platform, caller.tenant_id, body, idempotency_key)
+    room_for = partial(quotas.room_for, platform, caller.tenant_id)
+    return traffic_datasets.create_dataset(platform, caller.tenant_id, body, idempotency_key, room_for)
 
 
 @router.get("/traffic/{completion_id}")

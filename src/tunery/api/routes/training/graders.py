@@ -20,6 +20,7 @@ from tunery.schemas.environments import Trial, TrialRequest
 from tunery.schemas.grader_runs import GraderRun
 from tunery.schemas.graders import GraderBody, GraderRunRequest, ShortName
 from tunery.schemas.saved import Bundle, Endpoint, EndpointRequest, SavedGrader
+from tunery.storage import bundles
 from tunery.trainer_jobs.review import marks
 
 router = new_router("/v1", "graders")
@@ -59,7 +60,9 @@ def try_environment(runs: TheGraderRuns, caller: TheCaller, body: TrialRequest) 
 def create_bundle(runs: TheGraderRuns, caller: TheCaller, file: UploadFile) -> Bundle:
     """Upload a zip of a grader's folder. The reply comes once the folder's `requirements.txt` is installed."""
     caps.require_paid(caller.allowance)
-    return runs.add_bundle(caller.tenant_id, file.file)
+    bundle = runs.add_bundle(caller.tenant_id, file.file)
+    bundles.admit(runs.platform, caller.tenant_id, bundle.id)
+    return bundle
 
 
 @router.get("/graders")
