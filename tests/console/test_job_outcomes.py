@@ -1,0 +1,46 @@
+"""The console's account of a job that was restarted and did no good, and of an idle trainer, in real Chromium."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support import tasks
+from tests.support.browser import Console, chromium
+from tests.support.server import eventually
+
+pytestmark = [pytest.mark.services, pytest.mark.long]
+
+
+@pytest.fixture
+def console(server, tenant):
+    with chromium() as browser, browser.new_context() as context:
+        console = Console(context, server.url)
+        console.sign_in(tenant.key)
+        yield console
+    assert console.faults == []
+
+
+def test_discarded_steps_leave_the_page_and_a_job_that_did_no_good_says_so(console, server, tenant, tmp_path):
+    against = tasks.python(tasks.LETTERS.replace("return ", "return -"))
+    options = {"validation": tasks.rows(3), "max_steps": 40, "eval_interval": 40, "batch_size": 8}
+    job = tasks.start(tenant, evaluation_grader=against, **options)
+    console.open(f"jobs/{job.id}", job.id)
+    eventually(lambda: tenant.sdk.jobs.get(job).step >= 3)
+    for runner in server.workloads("tunery.runner train"):
+        runner.kill()
+    job = tenant.sdk.jobs.wait(job, timeout=300)
+    assert (job.best_model, job.beat_start) == (tasks.MODEL, False)
+    assert [data["step"] for data in tenant.metrics(job)] == list(range(41))
+    console.shows("no checkpoint beat the starting model", "their events and rollouts are discarded")
+    expect(console.page.locator(".badge", has_text="best")).to_have_count(0)
+    console.page.screenshot(path=tmp_path / "job.png", full_page=True)
+    console.open(f"jobs/{job.id}/review", job.id)
+    expect(console.field("Fork from")).to_have_value("0")
+
+
+def test_an_idle_trainer_is_paused_and_resumed(console, tenant):
+    job = tenant.sdk.trainers.create("idle", model=tasks.MODEL).job_id
+    console.open(f"jobs/{job}", job)
+    for shown, button in [("The trainer is idle", "Pause"), ("You paused this job", "Resume")]:
+        console.shows(shown)
+        console.click(button)
+    console.shows("The trainer is idle")

@@ -1,0 +1,22 @@
+"""The terminal's display of a job."""
+
+from types import SimpleNamespace
+
+from tunery.schemas.jobs import Event
+from tunery.sdk.helpers.progress import JobProgress
+
+
+def test_the_steps_that_a_restart_discards_leave_the_curves():
+    def event(kind, **data):
+        return Event(id="e", created_at=0, level="info", message="m", type=kind, data=data)
+
+    def validation(step, reward):
+        scores = {"full_valid_mean_reward": reward}
+        return event("metrics", step=step, **scores, tasks={"a": scores})
+
+    job = SimpleNamespace(method={"type": "reinforcement"}, status="running", step=1, total_steps=2, estimate=None)
+    display = JobProgress()
+    display.show(job, [validation(0, 0.1), validation(1, 0.9)])
+    display.show(job, [event("message", discarded_from_step=1), validation(1, 0.2)])
+    _, *lines = display._live.get_renderable().renderables
+    assert [line.plain.split(maxsplit=1)[1][-11:] for line in lines] == ["0.10 → 0.20"] * 2
