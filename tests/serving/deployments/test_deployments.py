@@ -132,6 +132,7 @@ def test_a_merge_that_keeps_crashing_fails_and_frees_its_quota(stage, client, mo
     assert (failed["status"], stored(stage)) == ("failed", [])
     assert "killed by signal 9" in failed["error"]["message"]
     assert client.put("/v1/aliases/live", json={"model": failed["model"]}).status_code == 409
+    assert client.patch(f"/v1/deployments/{deployment_id}", json={"min_replicas": 1}).status_code == 409
     assert client.get(f"/v1/deployments/{deployment_id}/content").status_code == 409
     assert create(stage, client, model, max_replicas=2)
 

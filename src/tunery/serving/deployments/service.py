@@ -90,6 +90,9 @@ def list_deployments(platform: Platform, tenant_id: str, paging: Paging) -> Page
 def scale_deployment(platform: Platform, tenant_id: str, deployment_id: str, request: ReplicaRange) -> Deployment:
     with platform.db.write() as session:
         row = get_owned(session, DeploymentRow, tenant_id, deployment_id)
+        if row.status == "failed":
+            message = f"{row.id} has failed, so it cannot be scaled. Delete it, and deploy the model again."
+            raise ApiError(409, message, code="finished")
         min_replicas, max_replicas = request.applied_to(row.min_replicas, row.max_replicas)
         if max_replicas > row.max_replicas:
             _require_quota(session, tenant_id, max_replicas - row.max_replicas)
