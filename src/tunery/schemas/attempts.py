@@ -20,7 +20,7 @@ from tunery.schemas.jobs import JobError, Level
 from tunery.schemas.models import ADAPTER_FILES, MODEL_FILE, CatalogEntry, Precision
 from tunery.schemas.tasks import Task
 
-AttemptKind = Literal["admit", "train", "merge", "evaluate", "engine"]
+AttemptKind = Literal["admit", "train", "merge", "evaluate", "engine", "sandbox"]
 
 # The names of the environment variables that a workload is started with.
 URL_VARIABLE = "TUNERY_ATTEMPT_URL"

@@ -50,7 +50,7 @@ class PodServer(ThreadingTCPServer):
         """Start a sandbox and pass it the calls that come, until it is killed or the connection ends."""
         request = SandboxRequest.model_validate_json(link.receive(MAX_GREETING_BYTES, GREETING_SECONDS))
         if not hmac.compare_digest(request.key.encode(), self._spec.key.encode()):
-            return None
+            return
         link.send(b"", GREETING_SECONDS)
         self._on_use()
         with ExitStack() as stack:
@@ -58,7 +58,8 @@ class PodServer(ThreadingTCPServer):
             try:
                 sandbox = Sandbox(self._folder, self._confined, readable, request.kind, lambda _: link.require_open())
             except SandboxUnavailableError as error:
-                return _send(link, SandboxStatus(state="unavailable", error=str(error)))
+                _send(link, SandboxStatus(state="unavailable", error=str(error)))
+                return
             stack.enter_context(closing(sandbox))
             _send(link, SandboxStatus(state="started", readable=readable))
             while sandbox.alive:
