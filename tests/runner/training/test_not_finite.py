@@ -34,6 +34,7 @@ def test_a_job_from_an_adapter_that_gives_nan_fails_once_and_is_billed(tenant, t
     assert_fails_once(tenant, tasks.start(tenant, model=model, validation=tasks.rows(1)), "model")
 
 
+@pytest.mark.long
 def test_so_do_a_supervised_job_and_a_trainers_step(tenant, tiny_entry, tmp_path):
     model = overflowing_model(tenant, tiny_entry, tmp_path)
     job = tenant.sdk.jobs.create(model=model, method="supervised", data=CONVERSATIONS, validation=CONVERSATIONS)

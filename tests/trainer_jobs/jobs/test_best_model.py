@@ -11,6 +11,8 @@ SCORE = "full_valid_evaluation_score"
 LOSS = "full_valid_loss"
 
 
+@pytest.mark.services
+@pytest.mark.long_on("postgres")
 @pytest.mark.parametrize(
     ("start", "checkpoint", "grader_version", "names_start", "beat_start"),
     [

@@ -39,6 +39,8 @@ def end(stage, job, **result):
     stage.reconcile()
 
 
+@pytest.mark.services
+@pytest.mark.long_on("postgres")
 @pytest.mark.parametrize(
     ("result", "spent"),
     [
@@ -57,6 +59,7 @@ def test_judges_are_refunded_by_step_however_late_the_checkpoint_is_saved(stage,
     assert get(client, job)["spent_micros"] == spent
 
 
+@pytest.mark.long_on("postgres")
 def test_a_first_validation_that_will_be_repeated_after_a_pause_is_refunded_once(stage, client, job):
     judge(stage, job, 1)
     stage.report(job, 0)
@@ -91,6 +94,8 @@ def test_a_client_that_follows_the_job_keeps_its_cursor_and_sees_the_steps_again
     assert (notice, replayed["reward"]) == ({"discarded_from_step": 2}, 2)
 
 
+@pytest.mark.services
+@pytest.mark.long_on("postgres")
 @pytest.mark.parametrize("also_requested", [False, True])
 def test_a_discarded_steps_alarm_is_withdrawn_with_its_pause_and_can_be_raised_again(
     stage, client, job, also_requested
@@ -109,6 +114,8 @@ def test_a_discarded_steps_alarm_is_withdrawn_with_its_pause_and_can_be_raised_a
     assert sum("alarm" in event["data"] for event in events(client, job)) == 1
 
 
+@pytest.mark.services
+@pytest.mark.long_on("postgres")
 def test_a_mark_on_a_discarded_rollout_does_not_pass_to_its_successor(stage, client, job):
     for answer in ("discarded", "kept"):
         stage.crash(job)
@@ -118,6 +125,8 @@ def test_a_mark_on_a_discarded_rollout_does_not_pass_to_its_successor(stage, cli
     assert [mark["answer"] for mark in get(client, job, "marks")] == ["kept", "discarded"]
 
 
+@pytest.mark.services
+@pytest.mark.long_on("postgres")
 def test_rollouts_that_cannot_be_stored_get_one_warning(stage, client, job):
     stage.platform.settings.rollout_megabytes = 0.01
     for step in (1, 2):

@@ -10,6 +10,7 @@ BY_STEP = "def reward(completions, trainer_state, **_):\n    return [trainer_sta
 
 
 @pytest.mark.services
+@pytest.mark.long_on("postgres")
 def test_each_group_is_rescored_at_its_own_step_and_a_failed_episode_stays_failed(stage):
     client = stage.tenant()
     job = stage.admit(stage.submit(client))
