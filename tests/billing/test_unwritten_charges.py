@@ -12,6 +12,7 @@ from sqlalchemy import event
 from sqlmodel import select
 from typer.testing import CliRunner
 
+from tests.support.server import eventually
 from tunery.accounts.tenants import create_tenant
 from tunery.api.logs import JsonFormatter
 from tunery.billing import ledger_writer, unwritten
@@ -64,9 +65,7 @@ def test_owed_charges_refuse_new_work_and_are_written_with_no_further_traffic(pl
             with pytest.raises(ApiError, match="cannot record usage") as refused:
                 writer.require_writable()
             assert (refused.value.status, refused.value.code, written(platform)) == (503, "billing_unavailable", [])
-        async with asyncio.timeout(30):
-            while platform.db.write_fault:
-                await asyncio.sleep(0.01)
+        await asyncio.to_thread(eventually, lambda: not platform.db.write_fault)
 
     asyncio.run(run())
     assert written(platform) == ["a", "b"]
@@ -98,7 +97,8 @@ def test_charges_given_up_at_shutdown_are_billed_once_from_a_log_of_either_forma
 
     with read_only(platform):
         asyncio.run(run())
-    quoted = TEXT.format(logging.makeLogRecord({"levelname": "ERROR", "msg": f"A grader said: {unwritten.MARKER} {{}}"}))
+    forged = f"A grader said: {unwritten.MARKER} {{}}"
+    quoted = TEXT.format(logging.makeLogRecord({"levelname": "ERROR", "msg": forged}))
     for formatter, billed in [(TEXT, 3), (JsonFormatter(), 0)]:
         (tmp_path / "log").write_text("\n".join([quoted, *map(formatter.format, caplog.records)]))
         command = ["bill-log", str(tmp_path / "log"), "--data-dir", str(platform.settings.data_dir)]
