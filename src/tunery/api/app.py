@@ -13,13 +13,13 @@ from typing import Any
 from fastapi import FastAPI
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
-from sqlalchemy import text
 
 from tunery import console
 from tunery.accounts.webhooks import reconciler as webhook_reconciler
 from tunery.api import errors, monitoring
 from tunery.api.guard import Guard
-from tunery.api.routes import admin, admin_billing, attempts
+from tunery.api.room import MakeRoomToDelete, RefuseGrowth
+from tunery.api.routes import admin, admin_billing, attempts, health
 from tunery.api.routes.accounts import billing, keys, sign_in, storage, usage, webhooks
 from tunery.api.routes.serving import aliases, deployments, inference, models, traffic
 from tunery.api.routes.training import art, evaluations, files, graders, jobs, rollouts, schedules, trainers
@@ -40,7 +40,8 @@ from tunery.files import reconciler as file_reconciler
 from tunery.files.tables import FileRow
 from tunery.grading.grader_runs import GraderRuns
 from tunery.grading.judges.calls import CallSender
-from tunery.operations import cleanup
+from tunery.operations import cleanup, leftovers
+from tunery.operations.storage_watch import StorageWatch
 from tunery.serving.deployments import reconciler as deployment_reconciler
 from tunery.serving.deployments.tables import DeploymentRow
 from tunery.serving.gateway.service import Gateway
@@ -73,7 +74,9 @@ def create_app(platform: Platform) -> FastAPI:
     app.state.callers = WatchedCache(platform.db)  # who each key or cookie belongs to
     app.state.model_routes = WatchedCache(platform.db)  # which model answers to each name, and at what price
     app.add_middleware(StorageGate, platform=platform)  # a middleware that is added later runs earlier
+    app.add_middleware(RefuseGrowth, platform=platform)
     app.add_middleware(Guard, platform=platform, callers=app.state.callers, limiter=open_limiter(platform.db))
+    app.add_middleware(MakeRoomToDelete, platform=platform)
     errors.install(app)
     for routes in (
         inference,
@@ -97,16 +100,11 @@ def create_app(platform: Platform) -> FastAPI:
         sign_in,
         admin,
         admin_billing,
+        health,
     ):
         app.include_router(routes.router)
     app.include_router(attempts.router, include_in_schema=False)
     app.include_router(console.router)
-
-    @app.get("/healthz", tags=["health"], openapi_extra={"security": []})
-    def health() -> dict[str, str]:
-        with platform.db.read() as session:
-            session.connection().execute(text("SELECT 1"))
-        return {"status": "ok"}
 
     @app.get("/metrics", tags=["health"], response_class=PlainTextResponse)
     def metrics() -> PlainTextResponse:
@@ -119,12 +117,14 @@ def create_app(platform: Platform) -> FastAPI:
 def _start_reconcilers(platform: Platform) -> ExitStack:
     """Start the background threads, which run until the returned stack is closed."""
     stack = ExitStack()
+    stack.enter_context(repeating("storage_watch", StorageWatch(platform).look))  # a gateway needs it too
     if not platform.settings.reconcile:
         return stack
     stack.callback(platform.compute.close)
     for chore in cleanup.CHORES:  # each has a thread, so that deleting much of one tenant's data holds up no other
         stack.enter_context(repeating(chore.__name__, partial(cleanup.run_chores, platform, [chore])))
     stack.enter_context(repeating("expiry", partial(expiry.expire, platform)))
+    stack.enter_context(repeating("leftovers", partial(leftovers.remove_leftovers, platform)))
 
     def reconcile(table: type[Row], step: Callable[..., float | None], *args: object, **options: Any) -> None:
         stack.enter_context(reconciler(platform.db, table, partial(step, platform, *args), **options))
