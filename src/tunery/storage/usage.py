@@ -1,6 +1,7 @@
 """Measures what a tenant stores, by kind, and lists its largest objects."""
 
 import time
+from collections import Counter
 from functools import cache
 from typing import Any, get_args
 
@@ -27,13 +28,15 @@ _TENANT = bindparam("tenant_id", type_=col(FileRow.tenant_id).type)  # type: ign
 
 def measure(session: Session, tenant_id: str) -> list[StorageLine]:
     """Return what the tenant stores of each kind. This reads one narrow row or index entry for each object."""
-    lines = {kind: StorageLine(kind=kind, bytes=0, objects=0) for kind in get_args(Kind)}
+    sizes = Counter(traffic=traffic_totals.stored_bytes(session, tenant_id))
+    counts = Counter[str]()
     for kind, size, objects in session.connection().execute(_totals(), {"tenant_id": tenant_id}):
-        lines[kind].bytes += int(size or 0)
-        lines[kind].objects += int(objects or 0)
-    lines["traffic"].bytes = traffic_totals.stored_bytes(session, tenant_id)
-    lines["traffic"].objects = None
-    return list(lines.values())
+        sizes[kind] += int(size or 0)
+        counts[kind] += int(objects or 0)
+    return [
+        StorageLine(kind=kind, bytes=sizes[kind], objects=None if kind == "traffic" else counts[kind])
+        for kind in get_args(Kind)
+    ]
 
 
 def uploading(session: Session, tenant_id: str) -> tuple[int, int]:

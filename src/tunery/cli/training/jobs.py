@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from tunery.cli import money, options
-from tunery.cli.output import AsJson, Columns, Limit, local_time, print_json, say, show_list, show_one
+from tunery.cli.output import DELETED, AsJson, Columns, Limit, local_time, print_json, say, show_list, show_one
 from tunery.cli.training import rollouts
 from tunery.schemas.estimates import Estimate
 from tunery.schemas.jobs import Checkpoint, GraderVersion, Job, MethodType
@@ -224,7 +224,7 @@ def watch(job_id: str, as_json: AsJson = False) -> None:
     try:
         job = Tunery().jobs.wait(job_id, progress=True)
         show_one(job, _DETAIL, as_json)
-        if job.status == "paused" and job.paused_for not in ("budget", "monthly_cap", "payment"):
+        if job.status == "paused" and job.paused_for not in ("budget", "monthly_cap", "payment", "storage"):
             if job.method["type"] == "reinforcement":
                 say(f"Read its answers with: tunery jobs rollouts {job_id} --sort highest", stderr=True)
             say(f"Go on with: tunery jobs resume {job_id}", stderr=True)
@@ -253,6 +253,16 @@ def get(job_id: str, as_json: AsJson = False) -> None:
 def cancel(job_id: str, as_json: AsJson = False) -> None:
     """Stop a job and its billing. Its checkpoints stay usable."""
     show_one(Tunery().jobs.cancel(job_id), _DETAIL, as_json)
+
+
+@app.command()
+def delete(
+    job_id: str,
+    models: Annotated[bool, typer.Option("--models", help="Also delete its model and its checkpoints.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Delete a job that has ended, with its events, rollouts and marks."""
+    show_one(Tunery().jobs.delete(job_id, models=models), DELETED, as_json)
 
 
 @app.command()

@@ -19,6 +19,7 @@ const PAUSE_REASONS = {
   budget: "The job has spent its budget. Raise the budget to resume it.",
   monthly_cap: "Your monthly cap has been reached.",
   payment: "A payment is due.",
+  storage: "Your storage quota is used up. Delete something under Storage, and then resume the job.",
   idle: "The trainer is idle. Its next step wakes it.",
 };
 

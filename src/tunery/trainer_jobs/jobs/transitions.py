@@ -31,6 +31,7 @@ PAUSE_CAUSES = {
     "budget": " by its budget",
     "monthly_cap": " by a monthly cap",
     "payment": " because payment is required",
+    "storage": " because the storage quota is used up",
 }
 ADVICE = {
     "out_of_memory": "Lower max_completion_tokens, group_size or batch_size, or ask the operator for more memory.",
