@@ -15,7 +15,7 @@ from tunery.core.platform import Platform
 from tunery.core.scope import count, get_owned, owned
 from tunery.grading.saved import service as saved_graders
 from tunery.grading.tables import MarkRow
-from tunery.schemas.audits import MAX_EXAMPLES, AuditRequest, Example
+from tunery.schemas.audits import MAX_EXAMPLES, AnswerDetails, AuditRequest, Example
 from tunery.schemas.base import Deleted, Page, explain
 from tunery.schemas.graders import Saved
 from tunery.schemas.marks import Label, Mark
@@ -25,6 +25,8 @@ from tunery.trainer_jobs.jobs import tasks
 from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.trainer_jobs.review import rollouts
 from tunery.trainer_jobs.review.tables import RolloutRow
+
+_DETAILS = set(AnswerDetails.model_fields)
 
 
 def set_mark(platform: Platform, tenant_id: str, job_id: str, rollout_id: str, label: Label) -> Mark:
@@ -38,6 +40,7 @@ def set_mark(platform: Platform, tenant_id: str, job_id: str, rollout_id: str, l
         if count(session, other_marks) >= MAX_EXAMPLES:
             raise ApiError(429, f"The job has {MAX_EXAMPLES} marks, which is the limit. Remove one.")
         (rollout,) = rollouts.describe(session, [rollout_row])
+        example = _example(rollout, rollout_row.sample["token_ids"], label)
         row = MarkRow(
             id=rollout_id,
             created_at=time.time(),
@@ -45,7 +48,8 @@ def set_mark(platform: Platform, tenant_id: str, job_id: str, rollout_id: str, l
             job_id=job_id,
             task=rollout.task,
             grader=saved_graders.saved_name_of(session, tenant_id, tasks.named(job, rollout.task).grader.name),
-            example=_example(rollout, label).model_dump(exclude={"row"}),
+            example=example.model_dump(exclude={"row", *_DETAILS}),
+            details=example.model_dump(include=_DETAILS, exclude_defaults=True),
         )
         replaced = session.get(MarkRow, rollout_id)
         replaced_bytes = record_sizes.size_of(replaced) if replaced else 0
@@ -81,7 +85,7 @@ def examples_for(session: Session, tenant_id: str, request: AuditRequest) -> lis
     if request.job:
         task = tasks.named(get_owned(session, JobRow, tenant_id, request.job, "job"), request.task).name
         condition |= _of_job(session, tenant_id, request.job) & (col(MarkRow.task) == (task or None))
-    marked = [Example(**row.example) for row in _latest(session, tenant_id, condition)]
+    marked = [Example(**row.example | (row.details or {})) for row in _latest(session, tenant_id, condition)]
     usable = [example for example in marked if request.environment or not example.calls]
     return [*(request.examples or []), *usable][:MAX_EXAMPLES]
 
@@ -99,11 +103,13 @@ def _latest(session: Session, tenant_id: str, condition: ColumnElement[bool]) ->
     return list(session.exec(query.limit(MAX_EXAMPLES)))
 
 
-def _example(rollout: Rollout, label: Label) -> Example:
+def _example(rollout: Rollout, token_ids: list[int], label: Label) -> Example:
+    """Copy all that the job's grader saw of a rollout, so that an audit's grader gives it the same score."""
+    details = rollout.model_dump(include=_DETAILS) | {"token_ids": token_ids}
     try:
         functions = [ToolCall(**call).function for turn in rollout.turns for call in turn.get("tool_calls", [])]
         calls = [{"name": function.name, "arguments": function.parsed_arguments} for function in functions]
-        return Example(answer=rollout.answer, calls=calls, label=label, item=rollout.item)
+        return Example(answer=rollout.answer, calls=calls, label=label, item=rollout.item, **details)
     except ValidationError as error:
         raise ApiError(
             400, f"This rollout cannot be marked, because an audit could not replay it: {explain(error.errors())}"
@@ -112,4 +118,5 @@ def _example(rollout: Rollout, label: Label) -> Example:
 
 def _describe(row: MarkRow) -> Mark:
     fields = row.model_dump(include={"id", "job_id", "task", "grader"})
-    return Mark(**fields, **row.example, created_at=int(row.created_at))
+    details = {name: value for name, value in (row.details or {}).items() if name in Mark.model_fields}
+    return Mark(**fields, **row.example | details, created_at=int(row.created_at))
