@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 from tunery.graders.text_checks import normalise
 from tunery.graders.types import Reply
+from tunery.schemas.graders import FAILING_SHARE
 from tunery.schemas.hyperparameters import ErrorScore
 
-FAILING_SHARE = 0.9
 # Failures are counted over enough prompts that a chance run of rows which break the grader cannot end a job.
 WINDOW_PROMPTS = 32
 # A grader that has never once worked is given up on sooner: after this many prompts and samples.
@@ -57,6 +57,11 @@ class ScoreStats:
     @property
     def mean(self) -> float | None:
         return statistics.fmean(self.scored) if self.scored else None
+
+    @property
+    def failing(self) -> bool:
+        """Whether the grader failed on so many answers that the mean would measure the grader and not the model."""
+        return self.errors > 0 and self.errors >= FAILING_SHARE * len(self.scores)
 
     @property
     def stderr(self) -> float:

@@ -12,6 +12,8 @@ from tunery.schemas.base import Input, Name
 
 MAX_SOURCE_CHARACTERS = 256 * 1024
 DEFAULT_TIMEOUT_SECONDS = 5.0
+# A grader that fails on this share of the answers counts as broken, and the mean of its scores is not reported.
+FAILING_SHARE = 0.9
 MAX_PARTS = 16
 ANSWER = "{{ sample.output_text }}"
 

@@ -1,12 +1,14 @@
-"""What the runner reports of groups that are too large or too slow."""
+"""What the runner reports of groups that are too large or too slow, or that a grader fails on."""
 
 import threading
 from concurrent.futures import Future
 from types import SimpleNamespace
 
+import pytest
+
 from tunery.datasets.rows import Row
 from tunery.graders.types import Answer, Reply
-from tunery.runner.rollouts.grading import GradedGroup, GroupSampler
+from tunery.runner.rollouts.grading import GradedGroup, GroupSampler, OpenTask
 from tunery.runner.scoring import ScoreStats
 from tunery.runner.training import reports
 from tunery.runner.training.stopwatch import Stopwatch
@@ -29,6 +31,28 @@ def test_an_error_of_any_length_fits_its_event():
     stats.add(Reply(error="x" * 100_000), "line 1")
     (event,) = reports._grader_events(3, "training", stats)
     assert event.data == {"step": 3, "grader_errors": 1}
+
+
+def validated(name, replies, evaluation):
+    task = OpenTask(SimpleNamespace(name=name, weight=1), None, None, None, None)
+    row = Row(1, '{"messages": [{"role": "user", "content": "a"}]}')
+    return [GradedGroup(task, row, "line 1", [], [Answer("x")], [reply], evaluation=evaluation) for reply in replies]
+
+
+@pytest.mark.parametrize(("errors", "reward"), [(8, {"full_valid_mean_reward": 0.2}), (9, {})])
+def test_a_grader_that_fails_on_nearly_all_of_a_validation_gives_the_checkpoint_no_score(errors, reward):
+    broken = Reply(error="boom")
+    groups = validated("", [broken] * errors + [Reply(1)] * (10 - errors), broken)
+    outcome = reports.validation_outcome(3, groups, 0)
+    assert (outcome.metrics, outcome.data["valid_evaluation_errors"]) == (reward, 10)
+    assert outcome.summary.endswith("evaluation score none")
+    assert "The evaluation grader failed on 10 of 10 validation samples at step 3, so" in outcome.events[-1].message
+
+
+def test_a_task_whose_grader_fails_does_not_drop_out_of_the_jobs_score():
+    groups = validated("easy", [Reply(1)], Reply(1)) + validated("hard", [Reply(0)], Reply(error="boom"))
+    data = reports.validation_outcome(3, groups, 0).data
+    assert (data["full_valid_mean_reward"], data["full_valid_evaluation_score"]) == (0.5, None)
 
 
 def test_waiting_for_a_slow_grader_counts_as_progress():

@@ -56,6 +56,7 @@ def validated(reward, score, stderr=0.05):
         (lambda n: {"groups_without_signal": 2, "train_mean_reward": 1} if n > 3 else {}, {}),
         (lambda n: {"train_grader_errors": 8 * (n > 7)}, {"grader_errors": 8}),
         (lambda n: {"train_grader_errors": n % 2}, {}),
+        (lambda n: {"valid_samples": 10, "valid_evaluation_errors": 9 if n > 3 else 8}, {"grader_errors": 4}),
     ],
 )
 def test_rules(changes, expected):

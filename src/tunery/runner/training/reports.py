@@ -20,6 +20,11 @@ from tunery.schemas.rollouts import MAX_REPORT_BYTES, GroupReport, GroupReports,
 BATCH_BYTES = 1024 * 1024
 MAX_GROUP_BYTES = MAX_REPORT_BYTES - 2 * BATCH_BYTES
 _VALIDATION_SCORES = {"full_valid_mean_reward": "validation reward", "full_valid_evaluation_score": "evaluation score"}
+# For each of those scores, the field that counts its grader's failures.
+_VALIDATION_ERRORS = {
+    "full_valid_mean_reward": "valid_grader_errors",
+    "full_valid_evaluation_score": "valid_evaluation_errors",
+}
 Groups = Sequence[GradedGroup]
 
 
@@ -60,7 +65,10 @@ def training_outcome(step: int, groups: Groups, error_score: ErrorScore, report:
 
 
 def validation_outcome(step: int, groups: Groups, error_score: ErrorScore) -> Outcome:
-    """Summarise a validation, in which each group is one greedy answer."""
+    """Summarise a validation, in which each group is one greedy answer.
+
+    A grader that failed on nearly every answer gives no score, so that it cannot choose the best model.
+    """
 
     def measure(subset: Groups) -> dict[str, Any]:
         stats = _score_stats(subset, error_score)
@@ -68,9 +76,13 @@ def validation_outcome(step: int, groups: Groups, error_score: ErrorScore) -> Ou
         same_answers = SameAnswers(min_prompts=8, max_prompts=len(subset))
         for group in subset:
             same_answers.observe(group.row.fingerprint, [group.answers[0].text])
-        evaluated = {"full_valid_evaluation_score": evaluation.mean, "valid_evaluation_stderr": evaluation.stderr}
+        evaluated = {
+            "full_valid_evaluation_score": None if evaluation.failing else evaluation.mean,
+            "valid_evaluation_stderr": evaluation.stderr,
+            "valid_evaluation_errors": evaluation.errors,
+        }
         return {
-            "full_valid_mean_reward": stats.mean,
+            "full_valid_mean_reward": None if stats.failing else stats.mean,
             "valid_parts": stats.part_means,
             "valid_samples": len(stats.scores),
             "valid_grader_errors": stats.errors,
@@ -82,7 +94,11 @@ def validation_outcome(step: int, groups: Groups, error_score: ErrorScore) -> Ou
     data = _with_tasks(groups, measure)
     weights = {group.task.task.name: group.task.task.weight for group in groups}
     for name in _VALIDATION_SCORES:  # a task counts by its weight, however long its file is
-        if means := {task: mean for task, mean in _by_task(data, name).items() if mean is not None}:
+        means = {task: mean for task, mean in _by_task(data, name).items() if mean is not None}
+        errors = _by_task(data, _VALIDATION_ERRORS[name])
+        if any(errors[task] for task in errors.keys() - means.keys()):
+            data[name] = None  # a mean of the other tasks alone could not be compared with another step's
+        elif means:
             data[name] = fmean(means.values(), [weights[task] for task in means])
     stats_by_phase = {
         "validation": _score_stats(groups, error_score),
@@ -190,10 +206,13 @@ def _grader_events(step: int, phase: str, stats: ScoreStats) -> Iterator[EventRe
             data={"step": step, "grader_output": stats.output},
         )
     if stats.errors:
+        grader = "The evaluation grader" if phase == "evaluation" else "The grader"
+        samples = "training samples" if phase == "training" else "validation samples"
+        effect = ", so its mean is not reported" if stats.failing and phase != "training" else ""
         yield EventReport(
             key=f"errors-{phase}-{step}",
             level="warn",
-            message=f"The grader failed on {stats.errors} of {len(stats.scores)} {phase} samples at step {step}. "
+            message=f"{grader} failed on {stats.errors} of {len(stats.scores)} {samples} at step {step}{effect}. "
             f"The first failure, on {stats.first_error:.{MAX_ERROR_CHARACTERS}}",
             data={"step": step, "grader_errors": stats.errors},
         )

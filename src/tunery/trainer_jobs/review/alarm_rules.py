@@ -11,6 +11,7 @@ from statistics import fmean
 
 from pydantic import BaseModel
 
+from tunery.schemas.graders import FAILING_SHARE
 from tunery.schemas.hyperparameters import Alarm
 
 WINDOW = 5  # the number of steps that are averaged to stand for the start of a run, or for its present state
@@ -32,11 +33,20 @@ class Step(BaseModel, allow_inf_nan=False):
     groups_without_signal: int = 0  # groups whose answers all got the same score
     completion_tokens_mean: float = 0
     same_answer_share: float | None = None
-    # These four are reported only by a step that ends with a validation.
+    # The rest are reported only by a step that ends with a validation.
     full_valid_mean_reward: float | None = None
     full_valid_evaluation_score: float | None = None
     valid_evaluation_stderr: float = 0
     valid_same_answer_share: float | None = None
+    valid_samples: int = 0
+    valid_grader_errors: int = 0
+    valid_evaluation_errors: int = 0
+
+    @property
+    def validation_failed(self) -> bool:
+        """Whether either grader failed on nearly all of this step's validation answers, and so gave no score."""
+        errors = max(self.valid_grader_errors, self.valid_evaluation_errors)
+        return errors > 0 and errors >= FAILING_SHARE * self.valid_samples
 
 
 class Validation(BaseModel):
@@ -230,13 +240,23 @@ def _no_variance(history: History, step: Step, is_last: bool) -> str | None:
 
 
 def _grader_errors(history: History, step: Step, is_last: bool) -> str | None:
-    """Warn if the grader failed in this step, and on a tenth of the recent answers."""
+    """Warn if the grader failed in this step and on a tenth of the recent answers, or if a validation has no score.
+
+    Step 0 is exempt, since an untrained model often gives answers that no grader can read.
+    """
     latest = history.recent[-WINDOW:]
     share = _share(latest, "train_grader_errors")
     if share >= 0.1 and step.train_grader_errors and (len(latest) >= 2 or is_last):
         return (
             f"The grader failed on {share:.0%} of the latest answers, which distorts what the model learns. "
             "Read the errors in the rollouts, and fix the grader."
+        )
+    if step.step and step.validation_failed:
+        grader = "evaluation grader" if step.valid_evaluation_errors > step.valid_grader_errors else "grader"
+        return (
+            f"The {grader} failed on nearly every validation answer, so it gave this step no score. "
+            "Either it is broken, or the model's answers have taken a form that it cannot read. "
+            "Read its error in the job's events, and the validation rollouts."
         )
     return None
 

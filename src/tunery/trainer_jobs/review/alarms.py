@@ -95,7 +95,8 @@ def _observe_task(
             message = f"In the task {task}: {message}"
             details["task"] = task
         same_in_validation = alarm == "same_answer" and (step.valid_same_answer_share or 0) >= SAME_ANSWER_SHARE
-        shows_in_validation = same_in_validation or alarm in ("reward_hacking", "collapse")
+        errors_in_validation = alarm == "grader_errors" and step.validation_failed and not step.train_grader_errors
+        shows_in_validation = same_in_validation or errors_in_validation or alarm in ("reward_hacking", "collapse")
         filters = RolloutFilter(step=step.step, split="validation" if shows_in_validation else "training", task=task)
         candidates = rollouts.describe(session, session.exec(rollouts.matching(job, filters).limit(1000)).all())
         examples = [_excerpt(rollout) for rollout in _best_examples(alarm, candidates, history)]
