@@ -89,7 +89,7 @@ def test_review_revise_resume_evaluate_and_promote(tunery, tenant, outside, file
         in tunery("promotions", "create", "live", job["fine_tuned_model"], "--evaluation", evaluation.id).stdout
     )
     assert (
-        "not surely better"
+        "worse than the incumbent"
         in tunery("promotions", "create", "live", tasks.MODEL, "--evaluation", evaluation.id, code=6).stdout
     )
     assert tenant.sdk.aliases.get("live").model == job["fine_tuned_model"]

@@ -1,4 +1,4 @@
-"""The console's account of a job that was restarted and did no good, and of an idle trainer, in real Chromium."""
+"""The console's account of jobs, trainers and evaluations that did not go as planned, in real Chromium."""
 
 import pytest
 from playwright.sync_api import expect
@@ -35,6 +35,21 @@ def test_discarded_steps_leave_the_page_and_a_job_that_did_no_good_says_so(conso
     console.page.screenshot(path=tmp_path / "job.png", full_page=True)
     console.open(f"jobs/{job.id}/review", job.id)
     expect(console.field("Fork from")).to_have_value("0")
+
+
+def test_an_evaluation_shows_its_graders_failures(console, tenant):
+    def evaluate(formula):
+        grader = tasks.python(f"def grade(sample, item):\n    return {formula}")
+        options = {"models": [tasks.MODEL], "data": tasks.rows(4), "max_completion_tokens": 2}
+        evaluation = tenant.sdk.evaluations.create(grader=grader, **options).id
+        console.open(f"evaluations/{evaluation}", evaluation)
+
+    evaluate("1 / item['at']")
+    console.shows("A grader failed on 1 of the 4 answers", "Median latency")
+    evaluate("1 / 0")
+    console.shows("A grader failed on 4 of the 4 answers, so there are no scores")
+    expect(console.page.get_by_text("Results come when")).to_have_count(0)
+    console.open("evaluations", "with warnings")
 
 
 def test_an_idle_trainer_is_paused_and_resumed(console, tenant):

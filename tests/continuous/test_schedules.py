@@ -56,7 +56,7 @@ class StagedSchedule:
         lines = self.stage.workload(owner_id).get(f"inputs/{name}").iter_lines()
         return {json.loads(line)["messages"][0]["content"] for line in lines}
 
-    def play(self, score, seconds=1, before_the_verdict=lambda: None):
+    def play(self, score, seconds=1, before_the_verdict=lambda: None, error=None):
         """Finish the running cycle, in which the candidate scores `score` and the incumbent 0.5.
 
         Return the prompts that the cycle trained on, and those that it held out.
@@ -68,7 +68,7 @@ class StagedSchedule:
         evaluation = self.cycle["evaluation_id"]
         held_out = self.prompts(evaluation, "file")
         for number in range(1, 13):
-            outcomes = [{"score": value, "finish_reason": "stop"} for value in (0.5, score)]
+            outcomes = [{"score": value, "finish_reason": "stop", "error": error} for value in (0.5, score)]
             report = {"number": number, "total": 12, "line": number, "prompt": "p", "outcomes": outcomes}
             self.stage.workload(evaluation).post("answers", json=report).raise_for_status()
         self.stage.workload(evaluation).post("result", json={})
@@ -99,6 +99,15 @@ def test_cycles_mix_new_rows_with_older_never_train_on_those_held_out_and_stop_a
     assert len(schedule.get("files")["data"]) == 0
     schedule.traffic(12)
     assert "larger budget" in schedule.waiting_for and schedule.get("aliases/live/schedule")["spent_micros"] == 7500
+
+
+def test_a_cycle_whose_grader_failed_on_every_row_fails_and_does_not_blame_the_candidate(stage):
+    schedule = StagedSchedule(stage)
+    schedule.traffic(150)
+    schedule.play(score=1, error="KeyError: 'city'")
+    cycle = schedule.cycle
+    assert (cycle["status"], schedule.get("aliases/live")["model"]) == ("failed", tasks.MODEL)
+    assert "A grader failed on 24 of the 24 answers" in cycle["reason"] and "KeyError" in cycle["reason"]
 
 
 def test_a_winner_can_become_a_canary_which_holds_the_next_cycle_back(stage):

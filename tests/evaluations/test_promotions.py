@@ -22,21 +22,27 @@ def outcomes(scores, rail=1, **fields):
     ("candidate", "tolerance", "reason"),
     [
         (outcomes([1] * 20), 0, "beats the incumbent by +0.5"),
-        (outcomes([0, 1] * 9 + [1, 1]), 0, "not surely better"),
+        (outcomes([0, 1] * 9 + [1, 1]), 0, "not surely better or worse"),
+        (outcomes([0, 1] * 9 + [0, 0]), 0, "not surely better or worse"),
+        (outcomes([0] * 20), 0, "is worse than the incumbent. Its score differs by -0.5"),
+        (outcomes([0, 1] * 10), 0, "scores the same"),
+        (outcomes([1e-15, 1 + 1e-15] * 10), 0, "scores the same"),
         (outcomes([1] * 20, rail=0.95), 0, "safe falls by 0.05"),
-        (outcomes([1] * 20, rail=0.95), 0.05, "beats the incumbent"),
+        (outcomes([1] * 20, rail=0.95), 0.05, "no guard rail falls by more than the 0.05 allowed"),
         (outcomes([1] * 20, rail=None), 0, "no row with a score"),
         (outcomes([1] * 5 + [None] * 15), 0, "scored only one"),
-        (outcomes([1] * 20, error="down"), 0, "failed on 20"),
+        (outcomes([1] * 20, error="down"), 0, "could not be compared. On 20 of 20"),
     ],
 )
 def test_verdict(candidate, tolerance, reason):
     won, said = verdict(candidate, outcomes([0, 1] * 10), ["safe"], tolerance)
-    assert reason in said and won == ("beats" in reason)
+    assert reason in said and won == ("beats" in said)
 
 
 def test_a_grader_that_fails_on_the_incumbent_hands_no_win():
     assert not verdict(outcomes([0.2] * 20), outcomes([0] * 20, error="boom"), [], 0)[0]
+    seldom_failed = outcomes([1] * 190) + outcomes([0] * 10, error="boom")
+    assert "scores the same as the incumbent, over 190 rows" in verdict(outcomes([1] * 200), seldom_failed, [], 0)[1]
 
 
 def test_intervals_cover_the_truth_and_pairing_narrows_them():
@@ -108,6 +114,16 @@ def test_the_alias_moves_only_to_a_winner(contest, score, status):
     assert contest.finish(score)["status"] == status
     assert contest.get("aliases/live")["model"] == (contest.new if score == 1 else contest.old)
     assert contest.client.delete(f"/v1/files/{contest.file}").status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("own", "status"), [({"reasoning_effort": "high"}, 400), ({"temperature": 0, "label": "b"}, 200)]
+)
+def test_a_model_that_was_evaluated_with_settings_of_its_own_cannot_be_promoted(contest, own, status):
+    models = ["live", {"model": contest.new, **own}]
+    evaluation = contest.post("evaluations", models=models, file=contest.file, grader=SHORT)["id"]
+    body = {"alias": "live", "model": contest.new, "evaluation": evaluation}
+    assert contest.client.post("/v1/promotions", json=body).status_code == status
 
 
 def test_a_crashed_evaluation_goes_on_from_its_last_row(stage, contest):

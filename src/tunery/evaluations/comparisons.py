@@ -14,6 +14,8 @@ RESAMPLES = 2000
 MIN_ROWS = 10
 # No candidate wins if more than this share of the rows cannot be compared.
 MAX_ERROR_SHARE = 0.05
+# A difference smaller than this is taken for an error of rounding.
+EPSILON = 1e-9
 
 Scores = Sequence[float | None]
 
@@ -65,6 +67,7 @@ def summarise(
         model=contestant.model,
         guard_rails={rail: measure(rail) for rail in rails},
         errors=len(errors),
+        unanswered=sum(bool(outcome.error) and not outcome.finish_reason for outcome in outcomes),
         first_error=errors[0] if errors else None,
         truncated=sum(outcome.finish_reason == "length" for outcome in outcomes),
         latency_p50=p50,
@@ -85,20 +88,31 @@ def verdict(
     pairs = list(zip(candidate, incumbent, strict=True))
     failed = sum(bool(new.error or old.error) or (new.score is None) != (old.score is None) for new, old in pairs)
     if failed > MAX_ERROR_SHARE * len(pairs):
-        return False, f"A model or a grader failed on {failed} of {len(pairs)} rows, or scored only one of the two."
+        return False, (
+            f"The models could not be compared. On {failed} of {len(pairs)} rows a model or a grader failed, "
+            "or the grader scored only one of the two. The evaluation's answers show the errors."
+        )
+    # The score that stands in for a failure on the incumbent's answer must not count as the candidate's gain.
+    incumbent = [Outcome() if outcome.error else outcome for outcome in incumbent]
     gap = difference(_scores(candidate, None), _scores(incumbent, None))
-    if gap.low is None:
+    if gap.low is None or gap.high is None:
         return False, f"Both models have a score on only {gap.rows} row(s), and a comparison needs {MIN_ROWS}."
     figures = f"{gap.mean:+.3g} (95% interval {gap.low:+.3g} to {gap.high:+.3g}, over {gap.rows} rows)"
-    if gap.low <= 0:
-        return False, f"The candidate is not surely better. Its score differs from the incumbent's by {figures}."
+    if gap.high < -EPSILON:
+        return False, f"The candidate is worse than the incumbent. Its score differs by {figures}."
+    if max(-gap.low, gap.high) <= EPSILON:
+        return False, f"The candidate scores the same as the incumbent, over {gap.rows} rows."
+    if gap.low <= EPSILON:
+        return False, f"The candidate is not surely better or worse than the incumbent. Its score differs by {figures}."
+    about_rails = ", and no guard rail falls" if rails else ""
     for rail in rails:
         change = difference(_scores(candidate, rail), _scores(incumbent, rail)).mean
         if change is None:
             return False, f"The guard rail {rail} has no row with a score for both models."
-        if change < -tolerance - 1e-9:
+        if change < -tolerance - EPSILON:
             return False, f"The guard rail {rail} falls by {-change:.3g}, although the score changes by {figures}."
-    about_rails = ", and no guard rail falls" if rails else ""
+        if change < -EPSILON:
+            about_rails = f", and no guard rail falls by more than the {tolerance:g} allowed"
     return True, f"The candidate beats the incumbent by {figures}{about_rails}."
 
 

@@ -12,6 +12,7 @@ from tunery.core.ids import new_id
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, count, get_owned, owned, page, read_page
+from tunery.evaluations import failures
 from tunery.evaluations.tables import AnswersRow, EvaluationRow
 from tunery.files.tables import FileRow
 from tunery.grading.judges import endpoints
@@ -22,6 +23,7 @@ from tunery.schemas.evaluations import (
     Evaluation,
     EvaluationRequest,
     EvaluationSettings,
+    ModelResult,
     Outcome,
     SideBySide,
 )
@@ -131,4 +133,7 @@ def _pin_model(
 
 def _describe(row: EvaluationRow) -> Evaluation:
     fields = row.model_dump(include={"id", "status", "error", "settings", "rows_done", "total_rows"})
-    return Evaluation(**fields, created_at=int(row.created_at), file=row.file_id, results=row.results or [])
+    results = [ModelResult(**result) for result in row.results or []]
+    error_score = row.settings.get("grader_error_score", 0)
+    warnings = [warning for result in results for warning in failures.warnings(result, row.rows_done, error_score)]
+    return Evaluation(**fields, created_at=int(row.created_at), file=row.file_id, results=results, warnings=warnings)

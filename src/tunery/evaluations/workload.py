@@ -11,6 +11,7 @@ from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
 from tunery.core.workloads.kinds import WorkloadKind, stored_error
 from tunery.evaluations.comparisons import summarise
+from tunery.evaluations.failures import fatal_error
 from tunery.evaluations.service import outcomes
 from tunery.evaluations.tables import AnswersRow, EvaluationRow
 from tunery.files.tables import FileRow
@@ -71,20 +72,23 @@ def _record_answers(session: Session, row: EvaluationRow, report: AnswersReport)
 def _on_end(platform: Platform, lease: Lease[EvaluationRow], attempt: AttemptRow, ending: Ending) -> None:
     """Finish the evaluation if every row is answered or it cannot go on. Otherwise queue it for a retry."""
     results = None
+    failure = None
     if lease.row.rows_done == lease.row.total_rows:
         settings = EvaluationSettings(**lease.row.settings)
         with platform.db.read() as session:
             by_model = outcomes(session, lease.row)
-        results = [  # each model is compared with the first
-            summarise(model, model_outcomes, by_model[0], list(settings.guard_rails)).model_dump()
-            for model, model_outcomes in zip(settings.models, by_model, strict=True)
-        ]
+        failure = fatal_error(settings.models, by_model)
+        if not failure:
+            results = [  # each model is compared with the first
+                summarise(model, model_outcomes, by_model[0], list(settings.guard_rails)).model_dump()
+                for model, model_outcomes in zip(settings.models, by_model, strict=True)
+            ]
     with attempts.closing(lease, attempt, ending) as (session, row, attempt):
         row.status = "queued"
         row.results = results
         finished_early = ending.reason == "finished" and row.rows_done != row.total_rows
         row.failures += ending.reason == "crashed" or finished_early
-        error = Result.model_validate(attempt.result or {}).error
+        error = Result.model_validate(attempt.result or {}).error or failure
         code = ending.failure_code(row.failures, platform.settings.max_retries)
         if results or error:
             finish(session, row, error)

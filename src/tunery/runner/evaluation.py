@@ -10,6 +10,7 @@ from tunery.environments.policies import ask_model
 from tunery.graders.scorers import open_scorer
 from tunery.graders.types import Answer, Host, Reply, Scorer
 from tunery.runner.inputs import fetch_rows, grading_host
+from tunery.runner.scoring import WINDOW_PROMPTS, GraderFailedError
 from tunery.schemas.attempts import EvaluationSpec
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.calls import CallReply, ModelCall
@@ -39,6 +40,7 @@ def evaluate(attempt: Attempt, spec: EvaluationSpec) -> None:
         for model in settings.models:
             if not model.endpoint:  # wake a model of ours first, so that its cold start is not counted as latency
                 attempt.call(_model_call(model, [Message(role="user", content="Hello")], 1))
+        never_graded = not spec.rows_done  # whether every answer so far is known to have an error
         size = max(8, settings.concurrency)
         for first in range(spec.rows_done, len(rows), size):
             batch = [rows[at] for at in range(first, min(first + size, len(rows)))]
@@ -50,6 +52,14 @@ def evaluate(attempt: Attempt, spec: EvaluationSpec) -> None:
                     number=number, total=len(rows), line=row.line, prompt=row.prompt, outcomes=outcomes
                 )
                 attempt.post("answers", report)
+            answered = [outcome for outcomes in graded for outcome in outcomes if outcome.finish_reason]
+            never_graded = never_graded and all(outcome.error for outcome in answered)
+            # The control plane judges a finished evaluation. Stopping sooner saves paying for the remaining answers.
+            if never_graded and answered and WINDOW_PROMPTS <= first + size < len(rows):
+                raise GraderFailedError(
+                    f"A grader failed on every answer to the first {first + size} rows. Fix it, or have it return 0 "
+                    f"for an answer that it cannot read. The latest failure:\n{answered[-1].error}"
+                )
 
 
 def _model_call(model: Contestant, messages: list[Message], tokens: int) -> ModelCall:
@@ -106,6 +116,8 @@ def _grade(
 
 def _outcome(settings: EvaluationSettings, call: CallReply, answer: Answer, replies: Sequence[Reply]) -> Outcome:
     score, *guard_rail_scores = (reply.score(settings.grader_error_score) for reply in replies)
+    sources = ["", *(f"In the guard rail {name}: " for name in settings.guard_rails)]
+    errors = [source + reply.error for source, reply in zip(sources, replies, strict=True) if reply.error]
     return Outcome(
         **call.model_dump(include={"seconds", "input_tokens", "output_tokens"}),
         answer=answer.text,
@@ -114,5 +126,5 @@ def _outcome(settings: EvaluationSettings, call: CallReply, answer: Answer, repl
         score=score,
         parts=replies[0].parts,
         guard_rails=dict(zip(settings.guard_rails, guard_rail_scores, strict=True)),
-        error=next((reply.error for reply in replies if reply.error), None),
+        error=errors[0] if errors else None,
     )

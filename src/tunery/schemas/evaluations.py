@@ -137,6 +137,9 @@ class ModelResult(Measure):
     model: str
     guard_rails: dict[str, Measure]
     errors: int = Field(description="The number of rows on which the model or a grader failed.")
+    unanswered: int | None = Field(
+        None, description="How many of those errors are the model's own. Null in the results of an earlier release."
+    )
     first_error: str | None
     truncated: int
     latency_p50: float | None = Field(description="The median time for a whole answer, in milliseconds.")
@@ -159,6 +162,7 @@ class Evaluation(Output):
     rows_done: int
     total_rows: int | None
     results: list[ModelResult]
+    warnings: list[str] = Field([], description="The failures that the scores in `results` leave out or count as 0.")
 
 
 class PromotionRequest(Input):

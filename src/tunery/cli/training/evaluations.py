@@ -31,7 +31,7 @@ promotions = options.command_group("Move an alias to a model that has beaten the
 
 _EVALUATION: Columns[Evaluation] = {
     "Evaluation": lambda evaluation: evaluation.id,
-    "Status": lambda evaluation: evaluation.status,
+    "Status": lambda evaluation: evaluation.status + ", with warnings" * bool(evaluation.warnings),
     "Rows": lambda evaluation: f"{evaluation.rows_done}/{evaluation.total_rows}" if evaluation.total_rows else None,
     "Created": lambda evaluation: local_time(evaluation.created_at),
 }
@@ -213,6 +213,8 @@ def _show(evaluation: Evaluation) -> None:
     print()
     print_table(["", *letters], rows)
     say("\nRanges are 95% intervals.")
+    for warning in evaluation.warnings:
+        say(warning, "yellow")
     for letter, result in zip(letters, results, strict=True):
         if result.first_error:
             say(f"{letter}'s first error: {result.first_error}", "yellow")

@@ -18,7 +18,7 @@ export async function evaluations({ signal }) {
       item.settings.models.map(({ label, model }, index) =>
         h("div", item.results[index] && h("b", `${score(item.results[index].score.mean)} `), code(label ?? model)),
       ),
-    Status: (item) => badge(item.status),
+    Status: (item) => [badge(item.status), item.warnings.length > 0 && [" ", h("span.badge.warn", "with warnings")]],
     Rows: rowProgress,
     Created: (item) => time(item.created_at),
   };
@@ -59,7 +59,8 @@ export async function evaluation({ id, signal }) {
   const show = redrawOnChange(summary, () => [
     heading("Evaluation", badge(current.status), h("span.note", `${current.id} · rows: ${rowProgress(current)}`)),
     current.error && h("p.notice.bad", current.error.message),
-    panel("", resultsTable(current.results)),
+    current.warnings.map((warning) => h("p.notice.warn", warning)),
+    !current.error && panel("", resultsTable(current.results)),
   ]);
   show(current);
   let ended = false;

@@ -13,7 +13,7 @@ from tunery.core.scope import Paging, get_owned, owned, read_page
 from tunery.evaluations.promotions.tables import PromotionRow
 from tunery.evaluations.tables import EvaluationRow
 from tunery.schemas.base import Page
-from tunery.schemas.evaluations import EvaluationSettings, Promotion, PromotionRequest
+from tunery.schemas.evaluations import Contestant, EvaluationSettings, Promotion, PromotionRequest
 from tunery.serving.aliases.service import require_alias
 from tunery.serving.models import Target, resolve, resolve_for_caller
 from tunery.trainer_jobs.jobs.references import set_holds
@@ -89,14 +89,18 @@ def _model_index(evaluation: EvaluationRow, target: Target) -> int:
     settings of its own does not count, because those would not apply to the alias's requests.
     """
     names = [
-        None if entry.endpoint or entry.system or entry.temperature or entry.max_completion_tokens else entry.model
-        for entry in EvaluationSettings(**evaluation.settings).models
+        None if _has_own_settings(entry) else entry.model for entry in EvaluationSettings(**evaluation.settings).models
     ]
     for name in (target.name, target.deployment and target.deployment.source_model):
         if name and name in names:
             return names.index(name)
     message = f"evaluation: it must include {target.name}, served here, with no system prompt or settings of its own"
     raise ApiError(400, message, "evaluation")
+
+
+def _has_own_settings(entry: Contestant) -> bool:
+    """Return whether an entry was asked differently from a plain name. Only its label and prices change no answer."""
+    return any(entry.model_dump(exclude={"model", "label", "input_price", "output_price"}).values())
 
 
 def _describe(row: PromotionRow) -> Promotion:
