@@ -40,6 +40,8 @@ from tunery.files import reconciler as file_reconciler
 from tunery.files.tables import FileRow
 from tunery.grading.grader_runs import GraderRuns
 from tunery.grading.judges.calls import CallSender
+from tunery.grading.pods import reconciler as sandbox_pod_reconciler
+from tunery.grading.pods.tables import SandboxPodRow
 from tunery.operations import cleanup, leftovers
 from tunery.operations.storage_watch import StorageWatch
 from tunery.serving.deployments import reconciler as deployment_reconciler
@@ -136,6 +138,8 @@ def _start_reconcilers(platform: Platform) -> ExitStack:
     reconcile(EvaluationRow, evaluation_reconciler.step)
     reconcile(PromotionRow, promotion_reconciler.step)
     reconcile(ScheduleRow, schedule_reconciler.step, poll=0.5)
+    if platform.settings.compute != "local":
+        reconcile(SandboxPodRow, sandbox_pod_reconciler.step)
     stack.enter_context(webhook_reconciler.sending(platform))
     if platform.settings.stripe_key:
         # Stripe limits the rate of requests, so each of these takes one step at a time.

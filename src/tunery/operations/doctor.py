@@ -136,6 +136,8 @@ def _check_engine(settings: Settings) -> str:
 
 
 def _check_sandbox(settings: Settings) -> str:
+    if settings.compute == "kubernetes":
+        return "graders run in workloads' pods, where the check of each placement tests it"
     with tempfile.TemporaryDirectory(dir=settings.data_dir) as folder:
         return describe_confinement(Path(folder), settings.allow_unconfined_graders)
 

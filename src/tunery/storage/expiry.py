@@ -98,7 +98,7 @@ def _rules() -> list[_Rule]:
         _Rule(PromotionRow, PromotionRow.created_at, KEPT_HISTORY),
         _Rule(AliasRow, AliasRow.replaced_at, KEPT_HISTORY, (is_no_rollback_target,)),
         _Rule(KeyRow, KeyRow.revoked_at, KEPT_HISTORY, key_is_unused),
-        _Rule(AttemptRow, AttemptRow.ended_at, KEPT_HISTORY, (AttemptRow.kind == "engine",)),
+        _Rule(AttemptRow, AttemptRow.ended_at, KEPT_HISTORY, (col(AttemptRow.kind).in_(["engine", "sandbox"]),)),
         # While its row stays, a deleted version's number is not given to another grader.
         _Rule(GraderRow, GraderRow.deleted_at, KEPT_HISTORY),
         *map(deleted, (AliasRow, ScheduleRow, EvaluationRow, EndpointRow, WebhookRow, CompletionRow)),
