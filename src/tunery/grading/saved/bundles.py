@@ -13,8 +13,9 @@ import tempfile
 import time
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -35,6 +36,7 @@ from tunery.schemas.saved import MAX_BUNDLE_BYTES, MAX_BUNDLE_FILES, Bundle
 MAX_REQUIREMENTS = 50
 MAX_INSTALLED_BYTES = 1024**3
 INSTALL_SECONDS = 480
+MEASURE_SECONDS = 1.0
 _PIP = "tunery.grading.saved.pip_without_builds"
 _ARCHIVE_SUFFIX = r"\.(whl|zip|tar|tgz|tbz|txz|tlz|gz|bz2|xz|lz|lzma)\b"
 
@@ -70,10 +72,9 @@ def create_bundle(platform: Platform, tenant_id: str, content: IO[bytes], parent
         folder = Path(scratch)
         _unpack(content, folder)
         if requirements := _requirements(folder / "requirements.txt"):
-            _install(requirements, folder / PACKAGES, platform.settings.package_index)
+            _install(requirements, folder / PACKAGES, platform.settings.package_index, platform.disk.require_room)
+        _require_within(MAX_INSTALLED_BYTES, folder)
         files = [path for path in folder.rglob("*") if path.is_file()]
-        if sum(path.stat().st_size for path in files) > MAX_INSTALLED_BYTES:
-            raise InvalidInputError("requirements.txt: its packages take more than 1 GB. Use an http grader.", "file")
         with zipfile.ZipFile(packed, "w", strict_timestamps=False) as archive:
             for path in slow_work.paced(files):
                 archive.write(path, path.relative_to(folder))
@@ -135,16 +136,28 @@ def _requirements(path: Path) -> list[str]:
     return requirements
 
 
-def _install(requirements: list[str], target: Path, index: str | None) -> None:
+def _require_within(max_bytes: int, *folders: Path) -> None:
+    """Raise if the folders' files add up to more than `max_bytes`. Files may come and go while they are counted."""
+    size = 0
+    for parent, _, names in slow_work.paced(chain.from_iterable(map(os.walk, folders))):
+        for name in names:
+            with suppress(FileNotFoundError):
+                size += Path(parent, name).lstat().st_size
+    if size > max_bytes:
+        raise InvalidInputError("requirements.txt: its packages take more than 1 GB. Use an http grader.", "file")
+
+
+def _install(requirements: list[str], target: Path, index: str | None, require_room: Callable[[], None]) -> None:
     """Install wheels into `target`. Building a source package would run its code outside the sandbox."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("TUNERY_")}
     if index:  # passed in a variable and not as an argument, because its URL may hold a password
         environment = {name: value for name, value in environment.items() if not re.match("PIP_.*(INDEX|LINKS)", name)}
         environment |= {"PIP_INDEX_URL": index, "PIP_CONFIG_FILE": os.devnull}
     options = ["--only-binary=:all:", "--no-compile", "--no-input", "--quiet", "--disable-pip-version-check"]
+    options.append("--no-cache-dir")  # a cache would keep tenants' downloads outside their quotas
     command = [sys.executable, "-I", "-m", _PIP, "install", *options, f"--target={target}", "--", *requirements]
     target.mkdir()
-    status, complaints = _run_pip(command, target, environment)
+    status, complaints = _run_pip(command, target, environment, require_room)
     if status:
         errors = " ".join(
             line.removeprefix("ERROR: ")[:300] for line in complaints.splitlines() if line.startswith("ERROR")
@@ -155,10 +168,13 @@ def _install(requirements: list[str], target: Path, index: str | None) -> None:
         )
 
 
-def _run_pip(command: list[str], folder: Path, environment: dict[str, str]) -> tuple[int, str]:
-    """Return pip's exit status and its standard error. It is killed if it takes too long or the work must stop."""
+def _run_pip(
+    command: list[str], folder: Path, environment: dict[str, str], require_room: Callable[[], None]
+) -> tuple[int, str]:
+    """Return pip's exit status and standard error. It is killed if it takes too much time or disk, or the work ends."""
     work = slow_work.current()
     deadline = time.monotonic() + INSTALL_SECONDS
+    measure_at = 0.0
     # A killed pip leaves its temporary files, so they go into a folder that is removed.
     with (
         tempfile.TemporaryDirectory(dir=folder.parent.parent) as temporary,
@@ -174,6 +190,10 @@ def _run_pip(command: list[str], folder: Path, environment: dict[str, str]) -> t
         try:
             while time.monotonic() < deadline:
                 work.watch(pip.pid)
+                require_room()
+                if time.monotonic() > measure_at:
+                    _require_within(2 * MAX_INSTALLED_BYTES, folder, Path(temporary))  # the wheels, and their files
+                    measure_at = time.monotonic() + MEASURE_SECONDS
                 with suppress(subprocess.TimeoutExpired):
                     _, complaints = pip.communicate(timeout=slow_work.POLL_SECONDS)
                     return pip.returncode, complaints
