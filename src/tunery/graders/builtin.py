@@ -29,22 +29,25 @@ def variable_failure(error: VariableError) -> Reply:
 
 
 class TextScorer(Scorer):
-    """Runs the checks on text that are safe to run in this process, outside the sandbox."""
+    """Runs the checks on text that are safe to run outside the sandbox."""
 
-    def __init__(self, grader: TextCheck) -> None:
+    def __init__(self, grader: TextCheck, host: Host) -> None:
         self._grader = grader
+        self._check_text = host.check_text or check_text
 
     def score(self, answers: Sequence[Answer], item: dict[str, Any]) -> list[Reply]:
-        replies = []
-        for answer in answers:
-            try:
-                replies.append(Reply(_score(self._grader, answer, {"sample": answer.sample, "item": item})))
-            except VariableError as error:
-                replies.append(variable_failure(error))
-        return replies
+        return [self._check_text(self._grader, {"sample": answer.sample, "item": item}) for answer in answers]
 
 
-def _score(grader: TextCheck, answer: Answer, names: dict[str, Any]) -> float:
+def check_text(grader: TextCheck, names: dict[str, Any]) -> Reply:
+    """Score one answer in this process. `names` holds its `sample` and its `item`."""
+    try:
+        return Reply(_score(grader, names))
+    except VariableError as error:
+        return variable_failure(error)
+
+
+def _score(grader: TextCheck, names: dict[str, Any]) -> float:
     text = variables.render(grader.input, names)
     if isinstance(grader, Amount | Citation | Forbidden) and len(text) > text_checks.MAX_CHARACTERS:
         return 0.0
@@ -64,7 +67,7 @@ def _score(grader: TextCheck, answer: Answer, names: dict[str, Any]) -> float:
         case Citation():
             return text_checks.citation(text, variables.value(grader.reference, names))
         case Length():
-            cut_off = answer.finish_reason == "length"
+            cut_off = names["sample"]["choices"][0]["finish_reason"] == "length"
             return 0.0 if cut_off else text_checks.within_length(text, grader.max_words, grader.max_characters)
         case Forbidden():
             return text_checks.avoids(text, grader.phrases)

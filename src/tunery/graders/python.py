@@ -1,11 +1,11 @@
 """The `python` grader: a tenant's `grade(sample, item)`, or reward functions written for TRL, run in the sandbox."""
 
-import ast
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
 
+from tunery.graders.source_outlines import outlines
 from tunery.graders.types import Answer, AnySandbox, Reply, Sandboxes, Scorer
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.graders import PythonGrader, Source
@@ -16,18 +16,11 @@ LOAD_SECONDS = 30.0
 _NOT_COLUMNS = {"prompt", "completion", "log_extra", "log_metric"}
 
 
-def check_syntax(grader: Source, noun: str = "grader") -> None:
-    """Raise InvalidInputError if the source does not parse. None of it is run. `noun` names it in the message."""
-    try:
-        ast.parse(grader.code)
-    except SyntaxError as error:
-        where = f", line {error.lineno}" if error.lineno else ""
-        text = f": {error.text.strip()[:200]}" if error.text else ""
-        raise InvalidInputError(f"{noun}{where}: syntax error ({error.msg}){text}", f"{noun}.source") from None
-    except ValueError as error:  # a null byte, before Python 3.11.4
-        raise InvalidInputError(f"{noun}: syntax error ({error})", f"{noun}.source") from None
-    except (RecursionError, MemoryError):
-        raise InvalidInputError(f"{noun}: nested too deeply for Python to parse", f"{noun}.source") from None
+def check_syntax(*sources: Source, noun: str = "grader") -> None:
+    """Raise InvalidInputError if a source does not parse. None of it is run. `noun` names it in the message."""
+    for outline in outlines([source.code for source in sources]):
+        if outline.problem:
+            raise InvalidInputError(f"{noun}{outline.problem}", f"{noun}.source")
 
 
 class PythonScorer(Scorer):

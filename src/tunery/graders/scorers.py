@@ -33,9 +33,7 @@ def check_definition(grader: AnyGrader) -> None:
     """Raise InvalidInputError for the faults that show without running anything: in formulas, code and templates."""
     if isinstance(grader, Multi) and grader.calculate_output is not None:
         formula.parse(grader.calculate_output, grader.graders)
-    for part in singles(grader):
-        if isinstance(part, PythonGrader):
-            check_syntax(part)
+    check_syntax(*(part for part in singles(grader) if isinstance(part, PythonGrader)))
     for template in templates(grader):
         variables.check(template)
 
@@ -84,7 +82,7 @@ def _single_scorer(grader: Single | Saved, host: Host) -> Scorer:
             return EnvironmentScorer()
         case Saved():
             raise TypeError("a saved grader is looked up before it is run")
-    return TextScorer(grader)
+    return TextScorer(grader, host)
 
 
 def require_template_fields(rows: Iterable[Row], param: str, *graders: AnyGrader | None) -> Iterator[Row]:

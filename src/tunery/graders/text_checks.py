@@ -15,6 +15,8 @@ from tunery.graders.variables import VariableError, as_text
 
 MAX_CHARACTERS = 200_000
 LONGEST_WORD = 40  # a longer run of characters counts as several words, so that leaving out spaces gains nothing
+_PIECE_CHARACTERS = 256
+_MAX_ACCENTS = 30
 # Words that deny or doubt a figure. They are looked for just before it and just after it, within its own phrase.
 _DOUBT_BEFORE = re.compile(
     r"\b(not|never|neither|nor|cannot|or|except|unless|maybe|perhaps|probably|possibly|wrong|incorrect|false|isnt|than|instead)\b|n't\b"
@@ -54,8 +56,31 @@ _BARE_CLAUSE = re.compile(rf"(?<![\w$€£.])(?=\d+(?:\.\d|\()){_CLAUSE}")
 
 def normalise(text: str) -> str:
     """Normalise text for comparison: fold case and look-alike forms, drop invisible characters, collapse spaces."""
-    folded = unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'").replace("\u2212", "-")
-    return " ".join("".join(c for c in folded if unicodedata.category(c) != "Cf").split())
+    composed = "".join(unicodedata.normalize("NFKC", piece) for piece in _pieces(text))
+    folded = composed.casefold().replace("\u2019", "'").replace("\u2212", "-")
+    invisible = {ord(character): None for character in set(folded) if unicodedata.category(character) == "Cf"}
+    return " ".join(folded.translate(invisible).split())
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """Yield the text in short pieces, since normalising a run of accents takes time with the square of its length.
+
+    A character is parted from its accents only if it has more than any language gives it.
+    """
+    start = 0
+    while start < len(text):
+        end = start + _PIECE_CHARACTERS
+        limit = min(len(text), end + _MAX_ACCENTS)
+        while end < limit and _joins_previous(text[end]):
+            end += 1
+        yield text[start:end]
+        start = end
+
+
+def _joins_previous(character: str) -> bool:
+    """Say whether a character may combine with the one before it, as an accent or a Hangul vowel or final does."""
+    first = unicodedata.normalize("NFKD", character)[0]
+    return unicodedata.category(first)[0] == "M" or "\u1160" <= first <= "\u11ff"
 
 
 def unfenced(text: str) -> str:

@@ -106,6 +106,8 @@ class Host:
     cached: bool = True  # whether a judge's earlier reply to the same question may be reused
     # What TRL's reward functions get as `trainer_state`.
     progress: dict[str, int] = field(default_factory=lambda: {"global_step": 0, "max_steps": 1})
+    # Takes the place of `builtin.check_text` in the server, whose process must not be kept busy.
+    check_text: Callable[[Any, dict[str, Any]], Reply] | None = None
 
 
 # Answers to one prompt, and the prompt's row.

@@ -6,7 +6,7 @@ has no secrets (see `pods`).
 
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import IO
@@ -23,6 +23,7 @@ from tunery.graders.sandbox.local import LocalSandboxes
 from tunery.graders.sandbox.process import SandboxUnavailableError
 from tunery.graders.sandbox.self_test import choose_confinement
 from tunery.graders.scorers import open_scorer
+from tunery.graders.text_process import TextProcess
 from tunery.graders.types import Answer, Host, Sandboxes
 from tunery.grading.judges.calls import CallSender
 from tunery.grading.pods.service import PodSandboxes
@@ -111,20 +112,19 @@ class GraderRuns:
             return work.wait_for(self.calls.send_from_thread(caller, call))
 
         try:
-            with self._sandboxes(caller.tenant_id, work) as sandboxes:
-                yield Host(sandboxes, timeout, send_call)
+            with (
+                self.scratch.borrow() as folder,
+                self._sandboxes(caller.tenant_id, work, folder) as sandboxes,
+                closing(TextProcess(folder, work.watch)) as text_process,
+            ):
+                yield Host(sandboxes, timeout, send_call, check_text=text_process.check_text)
         except SandboxUnavailableError as error:
             raise ApiError(503, str(error), code="sandbox_unavailable") from None
 
-    def _sandboxes(self, tenant_id: str, work: Work) -> AbstractContextManager[Sandboxes]:
-        if self.platform.settings.compute == "local":
-            return self._local_sandboxes(tenant_id, work)
-        return closing(PodSandboxes(self.platform, tenant_id, work))
-
-    @contextmanager
-    def _local_sandboxes(self, tenant_id: str, work: Work) -> Iterator[Sandboxes]:
+    def _sandboxes(self, tenant_id: str, work: Work, folder: Path) -> AbstractContextManager[Sandboxes]:
         def download(bundle_id: str) -> Path:
             return self.scratch.download(bundles.blob_key(tenant_id, bundle_id), folder / bundle_id)
 
-        with self.scratch.borrow() as folder:
-            yield LocalSandboxes(folder, lambda: self.confined, download, work.watch)
+        if self.platform.settings.compute == "local":
+            return nullcontext(LocalSandboxes(folder, lambda: self.confined, download, work.watch))
+        return closing(PodSandboxes(self.platform, tenant_id, work))

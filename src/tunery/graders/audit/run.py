@@ -1,6 +1,5 @@
 """Runs one audit: samples the rows, finds right answers, runs the probes and checks, and gathers the findings."""
 
-import ast
 import random
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,6 +16,7 @@ from tunery.graders.audit.probe_findings import ProbeResults
 from tunery.graders.audit.right_answers import RightAnswer
 from tunery.graders.audit.score_cache import Case, Pair, ScoreCache, ScriptRunner, mean
 from tunery.graders.scorers import open_scorer, templates
+from tunery.graders.source_outlines import outlines
 from tunery.graders.types import Answer, Host
 from tunery.schemas.audits import AnswerDetails, Audit, AuditRequest, Example
 from tunery.schemas.base import InvalidInputError
@@ -170,14 +170,9 @@ def _strings(grader: AnyGrader) -> Iterator[str]:
 
     A template that has no variables is yielded whole.
     """
-    for part in singles(grader):
-        if isinstance(part, PythonGrader):
-            nodes = list(ast.walk(ast.parse(part.code)))
-            constants = [node for node in nodes if isinstance(node, ast.Constant)]
-            for constant in sorted(constants, key=lambda node: (node.lineno, node.col_offset)):
-                if isinstance(constant.value, str):
-                    yield constant.value.replace("output_json", "json")
-            if any(alias.name == "json" for node in nodes if isinstance(node, ast.Import) for alias in node.names):
-                yield "json"
+    for outline in outlines([part.code for part in singles(grader) if isinstance(part, PythonGrader)]):
+        yield from (text.replace("output_json", "json") for text in outline.strings)
+        if "json" in outline.imports:
+            yield "json"
     for template in templates(grader):
         yield from re.findall(r"item\.(\w+)", template) if "{{" in template else [template]

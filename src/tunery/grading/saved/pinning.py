@@ -56,7 +56,7 @@ def check_environment(
 ) -> None:
     """Check an environment as far as is possible without running it. `graders` must already be pinned."""
     if isinstance(environment, Source):
-        check_syntax(environment, "environment")
+        check_syntax(environment, noun="environment")
         _require_bundle(platform, caller, environment, "environment")
     elif environment:
         pin(platform, caller, environment)  # an HTTP environment is an `Http`, so this checks its URL or endpoint
