@@ -12,6 +12,8 @@ from tunery.accounts.keys import ensure_admin_key
 from tunery.api import logs
 from tunery.api.app import create_app
 from tunery.api.header_limit import HeaderLimitProtocol
+from tunery.api.shutdown import PromptServer
+from tunery.api.stalled_clients import StalledClientProtocol
 from tunery.core.compute.local_tools import with_local_tools
 from tunery.core.errors import StartupError
 from tunery.core.settings import Settings
@@ -23,6 +25,10 @@ log = logging.getLogger(__name__)
 # The address at which a server that listens on all interfaces can reach itself.
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _M_ARENA_MAX = -8  # from glibc's malloc.h
+
+
+class HttpProtocol(HeaderLimitProtocol, StalledClientProtocol):
+    """uvicorn's HTTP protocol, with limits on what a client can make the server buffer in either direction."""
 
 
 def serve(settings: Settings, host: str, port: int) -> None:
@@ -54,7 +60,7 @@ def serve(settings: Settings, host: str, port: int) -> None:
             app,
             log_config=None,
             access_log=False,
-            http=HeaderLimitProtocol,
+            http=HttpProtocol,
             ws="none",
             proxy_headers=False,
             timeout_graceful_shutdown=settings.drain_seconds,
@@ -62,7 +68,7 @@ def serve(settings: Settings, host: str, port: int) -> None:
         # The objects that exist by now live as long as the process, and scanning them for garbage slows every request.
         gc.freeze()
         gc.enable()  # the CLI turns collection off, to import faster
-        uvicorn.Server(config).run(listeners)
+        PromptServer(config).run(listeners)
 
 
 def _share_one_heap() -> None:

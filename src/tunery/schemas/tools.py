@@ -14,6 +14,10 @@ MAX_SCHEMA_DEPTH = 40
 # An engine enforces a schema with a grammar. That has a rule for each array item up to `minItems` or `maxItems`, and
 # building a million rules takes seconds.
 MAX_COUNTED_ITEMS = 5000
+# The time to build a grammar grows with the square of the number of properties.
+MAX_PROPERTIES = 2000
+# An engine walks through all of the text that a schema dictates, anew for each token of it.
+MAX_FIXED_CHARACTERS = 2000
 
 
 def require_small(schema: dict[str, Any]) -> dict[str, Any]:
@@ -22,17 +26,37 @@ def require_small(schema: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(f"a schema to enforce may have at most {MAX_SCHEMA_BYTES // 1024} kB")
     level: list[Any] = [schema]  # the schema is walked one level of nesting at a time
     counted: float = 0
+    properties = 0
     for _ in range(MAX_SCHEMA_DEPTH):
         objects = [node for node in level if isinstance(node, dict)]
         arrays = [node for node in level if isinstance(node, list)]
         for node in objects:
             counted += max(_item_count(node.get("minItems")), _item_count(node.get("maxItems")))
+            properties += len(_property_names(node))
+            if any(len(text) > MAX_FIXED_CHARACTERS for text in _fixed_texts(node)):
+                raise ValueError(
+                    f"a const, enum value or property name may have {MAX_FIXED_CHARACTERS:,} characters at most"
+                )
         level = list(chain(*map(dict.values, objects), *arrays))  # every value that is nested one level deeper
     if level:
         raise ValueError(f"a schema to enforce may be nested at most {MAX_SCHEMA_DEPTH} deep")
     if counted > MAX_COUNTED_ITEMS:
         raise ValueError(f"the minItems or maxItems of a schema's arrays may add up to at most {MAX_COUNTED_ITEMS:,}")
+    if properties > MAX_PROPERTIES:
+        raise ValueError(f"a schema to enforce may have at most {MAX_PROPERTIES:,} properties in all")
     return schema
+
+
+def _property_names(node: dict[str, Any]) -> list[str]:
+    properties = node.get("properties")
+    return list(properties) if isinstance(properties, dict) else []
+
+
+def _fixed_texts(node: dict[str, Any]) -> list[str]:
+    """Return the strings that a schema can make an answer spell out."""
+    enum = node.get("enum")
+    values = [node.get("const"), *(enum if isinstance(enum, list) else []), *_property_names(node)]
+    return [value for value in values if isinstance(value, str)]
 
 
 def _item_count(limit: object) -> float:

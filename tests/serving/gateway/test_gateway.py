@@ -19,6 +19,8 @@ GREEDY = {"messages": MESSAGES, "temperature": 0, "max_tokens": 12}
 # The tiny model's greedy answer to this falls into a loop, and so runs to the limit.
 ENDLESS = {"model": "test/long", "prompt": "go on", "temperature": 0, "max_tokens": 8000}
 TOOL = {"type": "function", "function": {"name": "find"}}
+MANY_PROPERTIES = {"properties": {f"{number:x}": {} for number in range(6000)}}
+AMBIGUOUS = {"type": "string", "pattern": r"^((\w{1,50} ?){1,50}){1,50}$"}
 
 
 def schema(definition):
@@ -92,7 +94,7 @@ def test_leaving_a_whole_request_stops_generation(server, tenant):
     with pytest.raises(httpx.ReadTimeout):
         tenant.http.post("/v1/completions", json=ENDLESS, timeout=0.3)
     eventually(lambda: engine_load(server, "test/long") == 0, 3)
-    assert tenant.used("output_tokens") == 1
+    eventually(lambda: 1 < tenant.used("output_tokens") < 8000, 3)
 
 
 def test_an_engine_that_dies_in_mid_stream_is_an_error_not_a_short_answer(server, tenant):
@@ -112,7 +114,8 @@ def test_a_request_that_may_fill_the_cache_holds_up_no_other(server, tenant):
 
 
 def test_abandoned_requests_use_up_a_keys_token_rate(server, tenant):
-    customer = server.client(tenant.sdk.keys.create("a", tokens_per_minute=100).api_key)
+    tenant.openai.completions.create(**{**ENDLESS, "max_tokens": 1})  # waiting for a cold start uses up nothing
+    customer = server.client(tenant.sdk.keys.create("a", tokens_per_minute=5).api_key)
     with pytest.raises(httpx.ReadTimeout):
         customer.post("/v1/completions", json=ENDLESS, timeout=0.5)
     eventually(lambda: customer.post("/v1/completions", json={"model": "nothing", "prompt": "a"}).status_code == 429, 5)
@@ -181,6 +184,8 @@ def test_completions(tenant):
         ("chat/completions", {"response_format": {"type": "json_schema"}}, 400, "json_schema: this field is required"),
         ("chat/completions", {"response_format": schema({"maxItems": 10**400})}, 400, "add up to at most 5,000"),
         ("chat/completions", {"response_format": schema({"title": "x" * 70_000})}, 400, "at most 64 kB"),
+        ("chat/completions", {"response_format": schema(MANY_PROPERTIES)}, 400, "at most 2,000 properties"),
+        ("chat/completions", {"response_format": schema(AMBIGUOUS)}, 400, "too many choices open at once"),
         ("completions", {"prompt": "a", "tools": [TOOL]}, 400, "tools: this parameter is not supported"),
         ("completions", {"prompt": "x" * 3_000_000}, 400, "beyond the model's context"),
         ("completions", {"prompt": [999]}, 400, "token ids must be below 259"),

@@ -22,13 +22,14 @@ _SPACING = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ?"
 class EngineRequest:
     """What to ask of an engine for one chat.
 
-    `fields` go into the body. `layout` says how reasoning and tool calls are marked in the answer. `schema_param` names
-    the caller's parameter whose schema is enforced, for use in error messages.
+    `fields` go into the body. `layout` says how reasoning and tool calls are marked in the answer. `schema` is the JSON
+    schema to enforce, if any, and `schema_param` names the caller's parameter that gave it, for use in error messages.
     """
 
     fields: dict[str, Any]
     layout: Layout = PLAIN
-    schema_param: str | None = None
+    schema: dict[str, Any] | None = None
+    schema_param: str = ""
 
 
 def translate(request: ChatRequest, target: Target) -> EngineRequest:
@@ -58,7 +59,7 @@ def translate(request: ChatRequest, target: Target) -> EngineRequest:
         return EngineRequest(fields, Layout.of(target.base, target.thinking, bool(tools)))
     # The schema applies from the first token, which leaves no room to think.
     template_options["enable_thinking"] = False
-    return EngineRequest({**fields, "structured_outputs": {"json": schema | _SPACING}}, layout, param)
+    return EngineRequest(fields, layout, schema | _SPACING, param)
 
 
 def _answer_schema(request: ChatRequest) -> dict[str, Any]:

@@ -1,13 +1,16 @@
-"""Relays one inference request to an engine and its answer back, and bills the tokens used."""
+"""Relays one inference request to an engine and its answer back, and bills the tokens used.
+
+The engine is always asked for a stream, and is read at its own pace and not the client's. The gateway therefore knows
+at every moment what the engine has done, whenever the client leaves.
+"""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
-from contextlib import suppress
+import time
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-import aiohttp
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from tunery.accounts.callers import Caller
 from tunery.answers import PLAIN
@@ -16,25 +19,30 @@ from tunery.core.ids import new_id
 from tunery.schemas.base import error_body
 from tunery.schemas.inference import ChatRequest, InferenceRequest, StreamOptions
 from tunery.serving.gateway import chat_requests
+from tunery.serving.gateway.answer_memory import AnswerMemory
 from tunery.serving.gateway.chat_responses import ChoiceRewriter
+from tunery.serving.gateway.engine_stream import EngineStream
+from tunery.serving.gateway.preparation import estimate_milliseconds
 from tunery.serving.gateway.rate_limits import RateLimiter
 from tunery.serving.gateway.request_billing import RequestBilling
-from tunery.serving.gateway.token_usage import TokenCounter
-from tunery.serving.gateway.upstream import Upstream
+from tunery.serving.gateway.schema_checks import schema_error
+from tunery.serving.gateway.sharing import Sharing
+from tunery.serving.gateway.upstream import MAX_SENDS, Upstream
+from tunery.serving.gateway.whole_answer import WholeAnswer
 from tunery.serving.models import Target
 from tunery.serving.traffic.recording import Recording
 
 log = logging.getLogger(__name__)
 
-# The assumed length of an answer that the client did not wait for. It counts towards rate limits only.
-ABANDONED_TOKENS = 256
+PIECE_BYTES = 64 * 1024  # the most of an answer that is handed to the HTTP server at once
 # These fields of a request are not passed on as they are. The gateway translates them, or acts on them itself.
 _NOT_FOR_ENGINES = {"stream_options", "messages", "tools", "tool_choice", "parallel_tool_calls", "response_format"}
+_STREAMED = {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 _GRAMMAR_ERRORS = ("Grammar error: ", "Invalid grammar specification: ")
 
 
 class Exchange:
-    """One request and its answer. Call `start`, and then always `close`.
+    """One request and its answer. Call `start`, and then always `close`, once the answer has been sent.
 
     The request's charges are committed to the ledger before the last byte of the answer is sent.
     """
@@ -44,6 +52,7 @@ class Exchange:
         upstream: Upstream,
         billing: RequestBilling,
         limiter: RateLimiter,
+        sharing: Sharing,
         caller: Caller,
         target: Target,
         request: InferenceRequest,
@@ -57,105 +66,189 @@ class Exchange:
             self._engine_request = chat_requests.translate(request, target)
             if self._engine_request.layout != PLAIN:
                 self._rewriter = ChoiceRewriter(self._engine_request.layout, request.parallel_tool_calls)
+        self._memory = AnswerMemory(sharing.answer_bytes, caller)
+        self._memory.require_room_to_begin()
         self._slot = upstream.enter(caller, target)
         self._upstream = upstream
         self._billing = billing
         self._limiter = limiter
+        self._sharing = sharing
         self._caller = caller
         self._target = target
         self._request = request
         self._id = new_id("chatcmpl-" if self._chat else "cmpl-")
-        self._response: aiohttp.ClientResponse | None = None
-        self._tokens = TokenCounter(request.n)
-        self._billed = False
+        self._end_preparation: Callable[[], object] | None = None
+        self._stream: EngineStream | None = None  # None until an engine has begun on the request
+        self._reading: asyncio.Task[bytes] | None = None  # fills `_unsent`, for a client that asked for a stream
+        self._unsent = bytearray()
+        self._billable = request.stream  # whether the engine's work is charged even if the answer is not completed
+        self._settled = False
 
     async def start(self, cold_start_seconds: float | None = None) -> bytes | AsyncIterator[bytes]:
         """Send the request to an engine, and return the whole answer or, for a stream, its server-sent events."""
+        await self._billing.reserve(self._request)
+        longest_wait = self._sharing.cold_start_seconds
+        if cold_start_seconds is not None:
+            longest_wait = min(longest_wait, cold_start_seconds)
+        # Otherwise requests that take turns to be prepared would each wait for a cold start in turn.
+        wait = max(0, longest_wait - await self._begin_preparation())
+        stream = await self._send(wait)
+        if not self._request.stream:
+            return await self._whole_answer(stream, longest_wait)
+        # vLLM rejects a bad schema only after it has answered 200, and the caller should get a 400.
+        chunks = await self._read(stream) if self._engine_request.schema else []
+        if stream.error and not chunks:
+            raise self._failure(stream)
+        return self._events(stream, chunks)
+
+    def close(self, client_left: bool = False) -> None:
+        """Stop the engine if it is still generating, and bill its work if the client has left or has seen part of it.
+
+        An engine reports no usage before a prompt's first token. Until then the request therefore runs on, in the
+        background, and keeps its place. This never awaits, so a cancellation cannot interrupt it.
+        """
+        self._billable |= client_left
+        if self._reading:
+            self._reading.cancel()
+        self._unsent.clear()
+        self._memory.resize(0)
+        if self._stream and self._stream.prefilling:
+            task = asyncio.create_task(self._stream.skip_prefill())
+            self._sharing.abandoned.add(task)
+            task.add_done_callback(self._sharing.abandoned.discard)
+            task.add_done_callback(lambda _: self._leave())
+        else:
+            self._leave()
+
+    async def _begin_preparation(self) -> float:
+        """Check the request's schema, and wait for the tenant's turn to be prepared. Return the seconds of the wait."""
+        tenant_id = self._caller.tenant_id
+        schema = self._engine_request.schema
+        grammar_seconds = 0.0
+        if schema:
+            param = self._engine_request.schema_param
+            grammar_seconds = await self._sharing.schemas.check(tenant_id, schema, self._request.n, param)
+        milliseconds = estimate_milliseconds(self._request, grammar_seconds)
+        if not milliseconds or self._target.deployment:  # a deployment's engines serve no one else
+            return 0
+        began = time.monotonic()
+        self._end_preparation = await self._sharing.preparation.enter(tenant_id, self._target.pool_id, milliseconds)
+        return time.monotonic() - began
+
+    def _note_prepared(self) -> None:
+        if self._end_preparation:
+            self._end_preparation()
+            self._end_preparation = None
+
+    async def _send(self, wait: float) -> EngineStream:
+        """Send the request, and return once an engine has begun on it. Cancelling this costs the caller nothing."""
         request = self._request
-        await self._billing.reserve(request)
         body = request.model_dump(exclude=_NOT_FOR_ENGINES, exclude_unset=True) | self._engine_request.fields
-        body |= {"stream": request.stream, "temperature": request.temperature}
-        if request.stream:
-            # Usage on every chunk is what lets a stream that the client drops be billed for its part.
-            body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+        body |= {"temperature": request.temperature, **_STREAMED}
+        if self._engine_request.schema:
+            body["structured_outputs"] = {"json": self._engine_request.schema}
         route = "/v1/chat/completions" if self._chat else "/v1/completions"
         try:
-            self._response = await self._upstream.send(self._slot, route, body, cold_start_seconds)
+            response = await self._upstream.send(self._slot, route, body, wait)
         except ApiError as error:
             raise self._schema_error(error.message) or error from None
-        except asyncio.CancelledError:
-            # The client got nothing, so it is not billed. The engine's work still counts towards its rate limit,
-            # estimated at four characters to a token.
-            sizes = request.prompt_sizes
-            tokens = sum(sizes) // 4 + ABANDONED_TOKENS * request.n * len(sizes)
-            self._limiter.spend(self._caller.limits, "tokens", tokens)
+        self._stream = EngineStream(response, request)
+        return self._stream
+
+    async def _read(self, stream: EngineStream) -> list[dict[str, Any]]:
+        chunks = await stream.read()
+        if not stream.prefilling:
+            self._note_prepared()
+        return chunks
+
+    async def _whole_answer(self, stream: EngineStream, wait: float) -> bytes:
+        """Collect the answer and return its JSON. If the engine dies meanwhile, start again on another."""
+        answer = await self._collect(stream)
+        for _ in range(MAX_SENDS - 1):
+            if stream.finished or stream.error:
+                break
+            stream.close()
+            self._stream = None
+            self._slot.release(failed=True)
+            stream = await self._send(wait)
+            answer = await self._collect(stream)
+        if not stream.finished:
+            raise self._failure(stream)
+        content = answer.encode(self._to_response(answer.without_logprobs()))
+        self._memory.resize(len(content))
+        await self._bill_and_store(stream)
+        return content
+
+    async def _collect(self, stream: EngineStream) -> WholeAnswer:
+        answer = WholeAnswer(self._chat)
+        while chunks := await self._read(stream):
+            for chunk in chunks:
+                answer.add(chunk)
+            self._hold(answer.size)
+        return answer
+
+    def _hold(self, size: int) -> None:
+        """Count the answer's unsent bytes against their limits. An answer that is ended for its size is billed."""
+        self._memory.resize(size)
+        try:
+            self._memory.require_within_limits()
+        except ApiError:
+            self._billable = True
             raise
-        if request.stream:
-            return self._events(self._response, await self._first_line(self._response))
-        answer = await self._response.json(loads=from_json)
-        self._tokens.add_answer(answer)
-        answer = self._to_response(answer)
-        await self._bill_and_store()
-        return to_json(answer)
 
-    def close(self) -> None:
-        """Stop the engine if it is still generating, and bill what was sent.
+    async def _events(self, stream: EngineStream, chunks: list[dict[str, Any]]) -> AsyncIterator[bytes]:
+        """Yield a stream's events as fast as the client takes them, starting with `chunks`, which were read ahead."""
+        changed = asyncio.Event()
+        reading = self._reading = asyncio.create_task(self._read_events(stream, chunks, changed))
+        reading.add_done_callback(lambda _: changed.set())
+        while self._unsent or not reading.done():
+            if self._unsent:
+                piece = bytes(self._unsent[:PIECE_BYTES])
+                del self._unsent[:PIECE_BYTES]
+                self._memory.resize(len(self._unsent))
+                yield piece
+            else:
+                changed.clear()
+                await changed.wait()
+        yield reading.result()
 
-        This never awaits, so a cancellation cannot interrupt it.
-        """
-        if self._response:
-            self._response.close()
-        if self._response and not self._billed:
-            self._bill()
-        self._billing.close()
-        self._upstream.leave(self._slot)
-
-    async def _first_line(self, response: aiohttp.ClientResponse) -> bytes:
-        """Read a stream's first line ahead of time if a schema is enforced, and otherwise return nothing.
-
-        vLLM rejects a bad schema only after it has answered 200, and the caller should get a 400.
-        """
-        with suppress(aiohttp.ClientError):
-            line = await response.content.readline() if self._engine_request.schema_param else b""
-            error = line.startswith(b'data: {"error"') and self._schema_error(_error_message(line))
-            if error:
-                raise error
-            return line
-        return b""
-
-    async def _events(self, response: aiohttp.ClientResponse, line: bytes) -> AsyncIterator[bytes]:
-        """Relay a stream, starting with `line` if one was read ahead.
-
-        The last event is held back until billing is done.
-        """
+    async def _read_events(self, stream: EngineStream, chunks: list[dict[str, Any]], changed: asyncio.Event) -> bytes:
+        """Add events to `_unsent` until the stream ends, bill the request, and only then return the last event."""
         options = self._request.stream_options or StreamOptions()
-        last_event = _event(error_body(503, "The engine stopped in the middle of the answer. Try again."))
-        with suppress(aiohttp.ClientError, TimeoutError):
-            while line or (line := await response.content.readline()):
-                if line.startswith(b"data: [DONE]"):
-                    last_event = b"data: [DONE]\n\n"
-                elif line.startswith(b"data: "):
-                    chunk = from_json(line[6:])
-                    if "error" in chunk:
-                        if error := self._schema_error(_error_message(line)):
-                            last_event = _event(error_body(400, error.message, error.param))
-                        else:
-                            log.error("An engine failed in the middle of %s: %.500s", self._id, chunk)
-                        break
-                    self._tokens.add_chunk(chunk)
+        try:
+            while chunks or (chunks := await self._read(stream)):
+                for chunk in chunks:
                     if chunk["choices"] and not (options.include_usage and options.continuous_usage_stats):
                         chunk["usage"] = None
                     if chunk["choices"] or options.include_usage:
-                        yield _event(self._to_response(chunk))
-                line = b""
-        await self._bill_and_store()
-        yield last_event
+                        self._unsent += _event(self._to_response(chunk))
+                chunks = []
+                changed.set()
+                self._hold(len(self._unsent))
+            if not stream.finished:
+                raise self._failure(stream)
+            last_event = b"data: [DONE]\n\n"
+        except ApiError as error:
+            last_event = _event(error_body(error.status, error.message, error.param, error.code))
+        await self._bill_and_store(stream)
+        return last_event
+
+    def _failure(self, stream: EngineStream) -> ApiError:
+        """Return the caller's error for a stream that ended without finishing."""
+        if error := stream.error:
+            message = str(error["message"])
+            if refusal := self._schema_error(message):
+                return refusal
+            if error.get("code") == 400:  # vLLM checks some parameters only after it has answered 200
+                return ApiError(400, message, error.get("param"))
+            log.error("An engine failed in the middle of %s: %.500s", self._id, error)
+        message = "The engine stopped in the middle of the answer. Try again."
+        return ApiError(503, message, code="model_unavailable", retry_after=5)
 
     def _schema_error(self, message: str) -> ApiError | None:
         """Return a 400 error if the engine's message says that it cannot enforce the request's schema."""
-        param = self._engine_request.schema_param
-        if param and message.startswith(_GRAMMAR_ERRORS):
-            return ApiError(400, f"{param}: the schema cannot be enforced: {message.partition(': ')[2]}", param)
+        if self._engine_request.schema and message.startswith(_GRAMMAR_ERRORS):
+            return schema_error(self._engine_request.schema_param, message.partition(": ")[2])
         return None
 
     def _to_response(self, body: dict[str, Any]) -> dict[str, Any]:
@@ -176,22 +269,30 @@ class Exchange:
             "model": self._request.model if self._caller.inference_only else self._target.name,
         }
 
-    async def _bill_and_store(self) -> None:
+    async def _bill_and_store(self, stream: EngineStream) -> None:
         """Bill the request and store its recording. Both come before the last byte, so feedback can follow at once."""
-        billed = self._bill()
+        self._billable = True
+        billed = self._settle(stream)
         if self._recording:
-            await self._recording.save(self._id, self._tokens.totals()["input_tokens"])
-        await billed
+            await self._recording.save(self._id, stream.tokens.totals()["input_tokens"])
+        if billed:
+            await billed
 
-    def _bill(self) -> asyncio.Future[None]:
-        used = self._tokens.totals()
-        self._billed = True
+    def _settle(self, stream: EngineStream) -> asyncio.Future[None] | None:
+        """Let the engine go, count its work towards the rate limits, and queue the charge, if there is one."""
+        self._settled = True
+        stream.close()
+        self._slot.release()
+        used = stream.tokens.totals()
         self._limiter.spend(self._caller.limits, "tokens", sum(used.values()))
-        return self._billing.charge(self._id, used)
+        return self._billing.charge(self._id, used) if self._billable else None
 
-
-def _error_message(line: bytes) -> str:
-    return str(from_json(line[6:])["error"]["message"])
+    def _leave(self) -> None:
+        if self._stream and not self._settled:
+            self._settle(self._stream)
+        self._note_prepared()
+        self._billing.close()
+        self._upstream.leave(self._slot)
 
 
 def _event(body: object) -> bytes:

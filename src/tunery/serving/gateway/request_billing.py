@@ -5,7 +5,8 @@ import math
 from collections.abc import Mapping
 
 from tunery.accounts.callers import Caller
-from tunery.billing.ledger import Charge, LedgerWriter
+from tunery.billing.ledger import Charge
+from tunery.billing.ledger_writer import LedgerWriter
 from tunery.billing.reservations import Reservations
 from tunery.billing.tables import MILLION
 from tunery.schemas.inference import InferenceRequest

@@ -4,11 +4,12 @@ import random
 from functools import partial
 
 from tunery.accounts.callers import Caller
-from tunery.billing.ledger import LedgerWriter
+from tunery.billing.ledger_writer import LedgerWriter
 from tunery.billing.reservations import Reservations
 from tunery.catalog import capacity
 from tunery.catalog import service as catalog
 from tunery.core import changes
+from tunery.core.disk import no_room
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.threads import run_for
@@ -17,6 +18,7 @@ from tunery.schemas.trainers import split_model
 from tunery.serving.gateway.exchange import Exchange
 from tunery.serving.gateway.request_billing import RequestBilling
 from tunery.serving.gateway.shared_limits import open_limiter
+from tunery.serving.gateway.sharing import Sharing
 from tunery.serving.gateway.upstream import Upstream
 from tunery.serving.models import Route, require_named, resolve_route
 from tunery.serving.traffic.recording import Recording
@@ -35,13 +37,16 @@ class Gateway:
         self._ledger = LedgerWriter(platform.db)
         self._limiter = open_limiter(platform.db)
         self._reservations = Reservations(platform.db)
+        self._sharing = Sharing(platform.settings)
 
     async def close(self) -> None:
+        await self._sharing.close()
         await self._upstream.close()
         await self._ledger.close()
 
     async def open(self, caller: Caller, request: InferenceRequest) -> Exchange:
         """Admit a request, and return the `Exchange` that will answer it. The caller must close the exchange."""
+        self._ledger.require_writable()
         require_named(caller, request.model)
         await self._reservations.check(caller)
         await self._limiter.admit_everywhere(caller.limits)
@@ -65,12 +70,15 @@ class Gateway:
         billing = RequestBilling(self._ledger, self._reservations, caller, target)
         recording = None
         if caller.stores_traffic and request.store is not False and isinstance(request, ChatRequest):
-            recording = Recording(self._platform.db, caller.tenant_id, request, target.name)
+            if not (self._platform.db.is_sqlite and self._platform.disk.is_low):
+                recording = Recording(self._platform.db, caller.tenant_id, request, target.name)
+            elif request.store:
+                raise no_room()
         elif request.store:
             raise ApiError(
                 400, "store: only chat completions are stored, once you have run `tunery traffic enable`", "store"
             )
-        return Exchange(self._upstream, billing, self._limiter, caller, target, request, recording)
+        return Exchange(self._upstream, billing, self._limiter, self._sharing, caller, target, request, recording)
 
     def _resolve(self, tenant_id: str, name: str) -> Route:
         with self._platform.db.read() as session:

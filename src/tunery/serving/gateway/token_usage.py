@@ -18,20 +18,19 @@ class TokenCounter:
         self._inputs: dict[int, int] = {}  # by prompt
         self._outputs: dict[int, int] = {}  # by choice
 
-    def add_answer(self, body: dict[str, Any]) -> None:
-        """Take the whole request's usage, in place of anything counted so far."""
-        usage = TokenUsage.model_validate(body["usage"])
-        self._inputs = {0: usage.prompt_tokens}
-        self._outputs = {0: usage.completion_tokens}
-
     def add_chunk(self, chunk: dict[str, Any]) -> None:
-        if not chunk["choices"]:
-            self.add_answer(chunk)
-            return
         usage = TokenUsage.model_validate(chunk["usage"])
+        if not chunk["choices"]:
+            self._inputs = {0: usage.prompt_tokens}
+            self._outputs = {0: usage.completion_tokens}
+            return
         index = chunk["choices"][0]["index"]
         self._inputs[index // self._choices_per_prompt] = usage.prompt_tokens
         self._outputs[index] = usage.completion_tokens
+
+    @property
+    def prompts_seen(self) -> int:
+        return len(self._inputs)
 
     def totals(self) -> dict[Meter, int]:
         return {"input_tokens": sum(self._inputs.values()), "output_tokens": sum(self._outputs.values())}

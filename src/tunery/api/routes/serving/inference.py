@@ -1,6 +1,6 @@
 """Routes for chat and text completions, which hand each request to the gateway.
 
-If the client disconnects, its generation is stopped.
+If the client disconnects, its generation is stopped. A request counts towards its limits until its answer is sent.
 """
 
 import asyncio
@@ -11,14 +11,13 @@ from typing import Annotated, Any, get_type_hints
 from fastapi import Header, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic_core import from_json
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from tunery.api.routing import StrictRoute, new_router
 from tunery.schemas.inference import COLD_START_HEADER, ChatCompletion, ChatRequest, CompletionRequest, InferenceRequest
+from tunery.serving.gateway.exchange import PIECE_BYTES, Exchange
 from tunery.serving.gateway.service import Gateway
 
-# A stream is ended if its client reads nothing for this long, which frees its place in the pool.
-STALLED_SECONDS = 60
 # Watching for a disconnect costs an asyncio task, so it begins only for requests that take longer than this.
 WATCH_AFTER_SECONDS = 0.1
 ColdStart = Annotated[
@@ -80,12 +79,13 @@ class _Relay(Response):
             await receive()  # the body has been read, so only a disconnect can come
             cancel_scope.reschedule(0)  # expiring the timeout cancels the relay
 
+        exchange = await self._gateway.open(scope["auth"], self._request)
         timer = asyncio.get_running_loop().call_later(
             WATCH_AFTER_SECONDS, lambda: watchers.append(asyncio.create_task(watch_for_disconnect()))
         )
         try:
             async with asyncio.timeout(None) as cancel_scope:
-                await self._relay(scope, receive, send)
+                await self._relay(exchange, send)
         except TimeoutError:
             if not cancel_scope.expired():
                 raise
@@ -93,21 +93,18 @@ class _Relay(Response):
             timer.cancel()
             for watcher in watchers:
                 watcher.cancel()
+            exchange.close(client_left=cancel_scope.expired())
 
-    async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_with_timeout(message: Message) -> None:
-            async with asyncio.timeout(STALLED_SECONDS):
-                await send(message)
-
-        exchange = await self._gateway.open(scope["auth"], self._request)
-        try:
-            answer = await exchange.start(self._cold_start_seconds)
-            if isinstance(answer, bytes):
-                await Response(answer, media_type="application/json")(scope, receive, send)
-            else:
-                headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-                stream = StreamingResponse(answer, 200, headers, "text/event-stream")
-                with suppress(TimeoutError):
-                    await stream.stream_response(send_with_timeout)
-        finally:
-            exchange.close()
+    async def _relay(self, exchange: Exchange, send: Send) -> None:
+        """Send the answer, and return only when all but its last piece has left the server."""
+        answer = await exchange.start(self._cold_start_seconds)
+        if not isinstance(answer, bytes):
+            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+            await StreamingResponse(answer, 200, headers, "text/event-stream").stream_response(send)
+            return
+        head = [(b"content-length", b"%d" % len(answer)), (b"content-type", b"application/json")]
+        await send({"type": "http.response.start", "status": 200, "headers": head})
+        # Each `send` first waits until the client has taken the earlier pieces.
+        for start in range(0, len(answer), PIECE_BYTES):
+            end = start + PIECE_BYTES
+            await send({"type": "http.response.body", "body": answer[start:end], "more_body": end < len(answer)})

@@ -1,0 +1,126 @@
+"""Schemas and prompts that would hold up a shared engine before it generates anything."""
+
+import asyncio
+import time
+
+import pytest
+import torch
+from llguidance import LLMatcher, LLTokenizer
+
+from tunery.core.errors import ApiError
+from tunery.engine.embedded import grammar
+from tunery.schemas.base import InvalidInputError
+from tunery.schemas.inference import CompletionRequest
+from tunery.schemas.tools import require_small
+from tunery.serving.gateway import preparation, schema_checks
+from tunery.serving.gateway.chat_requests import _SPACING
+from tunery.serving.gateway.schema_checks import SchemaChecker, Trial
+
+TEXT = {"type": "string"}
+
+
+def optional(count):
+    return {"type": "object", "properties": {f"{number:x}": {} for number in range(count)}}
+
+
+def matching(pattern):
+    return {**TEXT, "pattern": pattern}
+
+
+REAL = [
+    {"type": "object"},
+    optional(100),
+    {"enum": [f"product {number}" for number in range(1000)]},
+    {"type": "array", "items": {**TEXT, "format": "date-time"}, "maxItems": 5000},
+    {"properties": {"children": {"type": "array", "items": {"$ref": "#"}}, "note": {**TEXT, "maxLength": 10**6}}},
+    matching(r"^https?://(www\.)?[-a-zA-Z0-9@:%._+~#=]{1,256}\.[a-zA-Z0-9()]{1,6}([-a-zA-Z0-9()@:%_+.~#?&/=]*)$"),
+]
+NESTED_LISTS = [{"type": "array", "minItems": 1, "maxItems": most, "items": {"$ref": "#"}} for most in range(2, 60)]
+COSTLY = [
+    ({"patternProperties": {f"^{number:06}.*x$": TEXT for number in range(900)}}, "too long to prepare"),
+    ({"anyOf": NESTED_LISTS}, "too many choices open"),
+    ({"type": "array", "maxItems": 0, "items": matching("^.*[aeiou].{20}$")}, "match in too many ways"),
+    ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+]
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        (optional(6000), "at most 2,000 properties"),
+        ({"anyOf": [optional(700)] * 3}, "at most 2,000 properties"),
+        ({"items": {"const": "x" * 2001}}, "2,000 characters"),
+        ({"enum": ["x" * 2001]}, "2,000 characters"),
+        ({"properties": {"x" * 2001: {}}}, "2,000 characters"),
+    ],
+)
+def test_a_schema_past_a_limit_is_refused_without_being_built(schema, message):
+    with pytest.raises(ValueError, match=message):
+        require_small(schema)
+
+
+@pytest.mark.services
+def test_a_trial_refuses_small_but_costly_schemas_and_then_passes_real_ones():
+    async def run():
+        checker = SchemaChecker()
+        for number, (schema, message) in enumerate(COSTLY):
+            with pytest.raises(ApiError, match=f"^tools: the schema cannot be enforced: .*{message}"):
+                await checker.check(f"noisy-{number}", require_small(schema) | _SPACING, 1, "tools")
+        for schema in REAL:
+            assert await checker.check("quiet", require_small(schema) | _SPACING, 8, "tools") > 0
+        await checker.close()
+
+    asyncio.run(run())
+
+
+def test_abandoned_trials_keep_their_tenants_turn_and_are_remembered(monkeypatch):
+    tried = []
+
+    def stage_trial(_, text):
+        tried.append(text)
+        time.sleep(0.02)
+        return Trial(schema_checks.MAX_BUILD_SECONDS / 4), 0.02
+
+    async def run():
+        checker = SchemaChecker()
+        for number in range(8):
+            abandoned = asyncio.create_task(checker.check("noisy", {"const": number}, 1, "tools"))
+            await asyncio.sleep(0)
+            abandoned.cancel()
+        await checker.check("quiet", {"const": "quiet"}, 1, "tools")
+        with pytest.raises(ApiError, match="Lower n to 4"):
+            await checker.check("noisy", {"const": 0}, 5, "tools")
+        await checker.close()
+
+    monkeypatch.setattr(SchemaChecker, "_try", stage_trial)
+    asyncio.run(run())
+    assert tried == [b'{"const":0}', b'{"const":"quiet"}']
+
+
+def test_a_tenants_costly_requests_are_prepared_in_turn_and_hold_up_no_one_else(monkeypatch):
+    monkeypatch.setattr(preparation, "REST_FACTOR", 0)
+    long = preparation.estimate_milliseconds(CompletionRequest(model="a", prompt=["x" * 60_000] * 16), 0)
+
+    async def run():
+        limiter = preparation.PreparationLimiter()
+        prepared = await limiter.enter("noisy", "pool", long)
+        abandoned, second, third = (asyncio.create_task(limiter.enter("noisy", "pool", long)) for _ in range(3))
+        await asyncio.gather(*(limiter.enter("quiet", "pool", 2) for _ in range(50)))
+        abandoned.cancel()
+        await asyncio.sleep(0.01)
+        assert not second.done()
+        prepared()
+        prepared = await second
+        assert not third.done()
+        prepared()
+        await third
+
+    asyncio.run(run())
+
+
+def test_the_embedded_engine_ends_an_answer_whose_masks_take_too_long(monkeypatch):
+    monkeypatch.setattr(grammar, "ALLOWANCE_SECONDS", 0)
+    matcher = LLMatcher(LLTokenizer("byte"), LLMatcher.grammar_from_json_schema(TEXT))
+    assert grammar.Grammar(matcher, 1, seconds_a_mask=10).allowed([0], torch.zeros(1, 256)).any()
+    with pytest.raises(InvalidInputError, match="Grammar error: it takes too long for each token"):
+        grammar.Grammar(matcher, 1, seconds_a_mask=0).allowed([0], torch.zeros(1, 256))
