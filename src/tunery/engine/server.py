@@ -80,6 +80,7 @@ class Engine:
         body = await http_request.json()
         tenant = tenant_of(http_request, body)
         cache_salt = body.pop("cache_salt", "")
+        body.pop("stream_interval", None)  # sent here only while a pool changes from this engine to vLLM
         template_options = body.pop("chat_template_kwargs", {})
         schema = body.pop("structured_outputs", {}).get("json")
         is_chat = "/chat/" in http_request.path

@@ -37,7 +37,7 @@ def test_a_whole_answer_that_is_not_waited_for_is_billed_as_far_as_it_got(server
 
 
 def test_a_whole_answer_has_all_that_its_stream_has(tenant):
-    options = {"model": MODEL, "prompt": ["one", "three"], "n": 2, "seed": 1, "max_tokens": 6, "logprobs": 2}
+    options = {"model": MODEL, "prompt": ["one", "three"], "n": 2, "seed": 1, "max_tokens": 40, "logprobs": 2}
     options["extra_body"] = {"return_token_ids": True}
     whole = tenant.openai.completions.create(**options)
     parts = [chunk.choices[0] for chunk in tenant.openai.completions.create(**options, stream=True)]

@@ -38,6 +38,9 @@ PIECE_BYTES = 64 * 1024  # the most of an answer that is handed to the HTTP serv
 # These fields of a request are not passed on as they are. The gateway translates them, or acts on them itself.
 _NOT_FOR_ENGINES = {"stream_options", "messages", "tools", "tool_choice", "parallel_tool_calls", "response_format"}
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
+# For a whole answer, vLLM is asked to send the tokens after the first in chunks of this many, since each chunk costs
+# the gateway time. The embedded engine makes too few tokens a second for that to matter.
+_TOKENS_A_CHUNK = 32
 _GRAMMAR_ERRORS = ("Grammar error: ", "Invalid grammar specification: ")
 
 
@@ -145,6 +148,8 @@ class Exchange:
         request = self._request
         body = request.model_dump(exclude=_NOT_FOR_ENGINES, exclude_unset=True) | self._engine_request.fields
         body |= {"temperature": request.temperature, **_STREAMED}
+        if not request.stream and self._upstream.runs_vllm(self._target):
+            body["stream_interval"] = _TOKENS_A_CHUNK
         if self._engine_request.schema:
             body["structured_outputs"] = {"json": self._engine_request.schema}
         route = "/v1/chat/completions" if self._chat else "/v1/completions"

@@ -14,6 +14,7 @@ import aiohttp
 from pydantic_core import to_json
 
 from tunery.accounts.callers import Caller
+from tunery.catalog.capacity import engine_for
 from tunery.core.cache import BriefCache
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
@@ -105,10 +106,13 @@ class Upstream:
             if not self._in_flight[owner]:
                 del self._in_flight[owner]
 
+    def runs_vllm(self, target: Target) -> bool:
+        return engine_for(self._platform.settings, target.base, shared=not target.deployment) == "vllm"
+
     async def send(
         self, slot: PoolSlot, route: str, body: dict[str, Any], wait: float | None
     ) -> aiohttp.ClientResponse:
-        """Send a request to a replica, and return its 200 response, which is fully read unless it is a stream.
+        """Send a request to a replica, and return its 200 response, whose stream is still to be read.
 
         `wait` shortens how many seconds to wait for a cold start. The engine is sent an adapter's id, never a name that
         a user chose.
@@ -130,7 +134,7 @@ class Upstream:
                 response = await self._http.post(
                     replica.engine_url + route, data=to_json(body), headers=_headers(replica, slot.tenant_id)
                 )
-                if not (response.ok and body["stream"]):
+                if not response.ok:
                     await response.read()
                 if response.status != 404 or not (target.adapter and adapter_id):
                     return await _require_ok(response)
