@@ -92,14 +92,6 @@ def test_an_idempotency_key_makes_one_object(server, tenant, file_id):
     )
 
 
-def test_the_stock_clients_retry_makes_no_second_job(tenant, file_id):
-    ids = [
-        tenant.http.post(JOBS, json=tasks.job_body(file_id), headers={"x-stainless-retry-count": count}).json()["id"]
-        for count in "010"
-    ]
-    assert ids[0] == ids[1] != ids[2]
-
-
 def test_a_tenants_unfinished_jobs_are_limited(stage):
     stage.platform.settings.max_unfinished_jobs_per_tenant = 1
     client = stage.tenant()

@@ -18,6 +18,7 @@ from tunery import console
 from tunery.accounts.webhooks import reconciler as webhook_reconciler
 from tunery.api import errors, monitoring
 from tunery.api.guard import Guard
+from tunery.api.retries import TrackTries
 from tunery.api.room import MakeRoomToDelete, RefuseGrowth
 from tunery.api.routes import admin, admin_billing, attempts, health
 from tunery.api.routes.accounts import billing, keys, sign_in, storage, usage, webhooks
@@ -79,6 +80,7 @@ def create_app(platform: Platform) -> FastAPI:
     app.add_middleware(RefuseGrowth, platform=platform)
     app.add_middleware(Guard, platform=platform, callers=app.state.callers, limiter=open_limiter(platform.db))
     app.add_middleware(MakeRoomToDelete, platform=platform)
+    app.add_middleware(TrackTries)
     errors.install(app)
     for routes in (
         inference,

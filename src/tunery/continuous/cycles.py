@@ -100,7 +100,7 @@ class _Steps:
             answer_tokens = None if self.settings.method == "supervised" else tokens
             return self._write_file(held_out=False, answer_tokens=answer_tokens)
         if not cycle.job_id:
-            return {"job_id": creation.create_job(self.platform, self.caller, request, cycle.id, is_retry=False).id}
+            return {"job_id": creation.create_job(self.platform, self.caller, request, cycle.id).id}
         job = jobs.get_job(self.platform, cycle.tenant_id, cycle.job_id)
         if job.status in ("failed", "cancelled"):
             raise ApiError(409, f"Its job failed: {job.error.message}" if job.error else "Its job was cancelled.")

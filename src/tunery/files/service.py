@@ -38,7 +38,7 @@ class Upload:
     columns: Columns | None = None
 
 
-def create_file(platform: Platform, tenant_id: str, upload: Upload, idempotency_key: str | None) -> File:
+def create_file(platform: Platform, tenant_id: str, upload: Upload, request_key: idempotency.RequestKey) -> File:
     """Store an upload. The content is written before the row, and is removed again if no new row is committed."""
     size = upload.content.seek(0, io.SEEK_END)
     if not size:
@@ -65,7 +65,7 @@ def create_file(platform: Platform, tenant_id: str, upload: Upload, idempotency_
     committed = None
     try:
         with platform.db.write() as session:
-            stored = idempotency.replay(session, FileRow, tenant_id, idempotency_key, request_hash, row.id) or row
+            stored = idempotency.replay(session, FileRow, tenant_id, request_key, request_hash, row.id) or row
             session.add(stored)
         committed = stored
     finally:

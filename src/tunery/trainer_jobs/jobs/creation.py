@@ -18,7 +18,6 @@ from tunery.core import idempotency, record_sizes
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
-from tunery.core.scope import owned
 from tunery.schemas.hyperparameters import EXTERNAL, MAX_GROUP_SIZE, SUPERVISED, Hyperparameters, recipe_defaults
 from tunery.schemas.jobs import Job, JobRequest
 from tunery.serving.models import Target, resolve_for_caller
@@ -27,7 +26,6 @@ from tunery.trainer_jobs.jobs.references import UNFINISHED
 from tunery.trainer_jobs.jobs.service import describe
 from tunery.trainer_jobs.jobs.tables import JobMetadataRow, JobRow
 
-RETRY_WINDOW_SECONDS = 900
 # A supervised job's default learning rate is this many times the catalog's, because its gradients are far less noisy.
 SUPERVISED_RATE_FACTOR = 5
 # For each method that takes only some hyperparameters: what an error calls such a job, and the ones that it takes.
@@ -38,23 +36,16 @@ def create_job(
     platform: Platform,
     caller: Caller,
     request: JobRequest,
-    idempotency_key: str | None,
-    is_retry: bool,
+    request_key: idempotency.RequestKey,
     forked_from: str | None = None,
 ) -> Job:
-    """Create a job, or return the one that an earlier copy of this request created.
-
-    `is_retry` is for OpenAI's clients, which repeat a slow or failed request with no idempotency key.
-    """
+    """Create a job, or return the one that an earlier copy of this request created."""
     pinned = tasks.pinned(platform, caller, request)
     job_id = new_id("ftjob-")
     request_hash = digest(request.model_dump_json(exclude_unset=True))
     tenant_id = caller.tenant_id
     with platform.db.write() as session:
-        earlier = idempotency.replay(session, JobRow, tenant_id, idempotency_key, request_hash, job_id)
-        if is_retry and not idempotency_key:
-            earlier = _recent_duplicate(session, tenant_id, request_hash)
-        if earlier:
+        if earlier := idempotency.replay(session, JobRow, tenant_id, request_key, request_hash, job_id, is_usable):
             return describe(session, earlier)
 
         target = resolve_for_caller(platform, session, caller, request.model)
@@ -134,10 +125,9 @@ def settle(requested: dict[str, Any], target: Target, method: str) -> Hyperparam
     return settled
 
 
-def _recent_duplicate(session: Session, tenant_id: str, request_hash: str) -> JobRow | None:
-    recent = owned(JobRow, tenant_id).where(JobRow.created_at > time.time() - RETRY_WINDOW_SECONDS)
-    same = recent.where(JobRow.request_hash == request_hash).order_by(col(JobRow.created_at).desc())
-    return session.exec(same).first()
+def is_usable(job: JobRow) -> bool:
+    """Return whether a job has been neither cancelled nor failed, and so could stand for a request to create one."""
+    return not job.cancel_requested_at and job.status not in ("cancelled", "failed")
 
 
 def require_room_for_a_job(platform: Platform, session: Session, caller: Caller) -> None:

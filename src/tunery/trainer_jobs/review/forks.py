@@ -45,7 +45,7 @@ def fork_job(platform: Platform, caller: Caller, job_id: str, request: ForkReque
         )
     except ValidationError as error:
         raise explain(error.errors()) from None
-    return creation.create_job(platform, caller, forked, idempotency_key, is_retry=False, forked_from=job.id)
+    return creation.create_job(platform, caller, forked, idempotency_key, forked_from=job.id)
 
 
 def _hyperparameters(job: JobRow, step: int, changes: dict[str, Any]) -> dict[str, Any]:

@@ -33,7 +33,9 @@ from tunery.trainer_jobs.jobs.tables import JobRow
 _FIXED_HYPERPARAMETERS = {"max_steps": MAX_STEPS, "eval_interval": 1}
 
 
-def create_trainer(platform: Platform, caller: Caller, request: TrainerRequest, idempotency_key: str | None) -> Trainer:
+def create_trainer(
+    platform: Platform, caller: Caller, request: TrainerRequest, request_key: idempotency.RequestKey
+) -> Trainer:
     """Create a trainer and its job. With `return_existing`, return the trainer of that name if there is one."""
     tenant_id = caller.tenant_id
     trainer_id = new_id("trainer-")
@@ -50,7 +52,16 @@ def create_trainer(platform: Platform, caller: Caller, request: TrainerRequest, 
                 advice = f"Choose another name, or run: tunery trainers delete {existing.id}"
                 raise ApiError(409, f"The job of the trainer {existing.name} has ended. {advice}", "name", "finished")
             return _describe(session, existing)
-        if earlier := idempotency.replay(session, TrainerRow, tenant_id, idempotency_key, request_hash, trainer_id):
+        earlier = idempotency.replay(
+            session,
+            TrainerRow,
+            tenant_id,
+            request_key,
+            request_hash,
+            trainer_id,
+            is_usable=lambda trainer: creation.is_usable(session.get_one(JobRow, trainer.job_id)),
+        )
+        if earlier:
             return _describe(session, earlier)
         if existing:
             raise ApiError(409, f"You have a trainer called {existing.name}. Use it, or choose another name.", "name")

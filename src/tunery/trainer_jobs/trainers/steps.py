@@ -31,7 +31,7 @@ MAX_PENDING = 4
 
 
 def submit(
-    platform: Platform, caller: Caller, trainer_id: str, request: StepRequest, idempotency_key: str | None
+    platform: Platform, caller: Caller, trainer_id: str, request: StepRequest, request_key: idempotency.RequestKey
 ) -> TrainerStep:
     """Check a step and add it to the trainer's queue, waking the trainer if it is idle."""
     tenant_id = caller.tenant_id
@@ -42,7 +42,10 @@ def submit(
     longest = max(len(turn.prompt_token_ids) + len(turn.token_ids) for turn in turns)
     sampled_at = {turn.trainer_step for turn in turns}
     with platform.db.write() as session:
-        if earlier := idempotency.replay(session, StepRow, tenant_id, idempotency_key, request_hash, step_id):
+        earlier = idempotency.replay(
+            session, StepRow, tenant_id, request_key, request_hash, step_id, is_usable=lambda step: not step.error
+        )
+        if earlier:
             return _describe(earlier)
         trainer = get_owned(session, TrainerRow, tenant_id, trainer_id)
         job = session.get_one(JobRow, trainer.job_id)

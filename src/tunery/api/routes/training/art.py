@@ -10,6 +10,7 @@ from typing import Any
 from fastapi import Request
 from pydantic import ValidationError
 
+from tunery.api.retries import KeylessTry, ShowsReceipt
 from tunery.api.routing import ShortPaging, TheCaller, ThePlatform, new_router
 from tunery.core.errors import ApiError
 from tunery.core.threads import run_for
@@ -34,7 +35,7 @@ Json = dict[str, Any]
 
 
 @router.post("/models")
-def create_art_model(platform: ThePlatform, caller: TheCaller, body: ModelRequest) -> Json:
+def create_art_model(platform: ThePlatform, caller: TheCaller, body: ModelRequest, this_try: KeylessTry) -> Json:
     """Create a trainer named `entity/project/name`, for ART's client."""
     entity = body.entity or ENTITY
     try:
@@ -46,7 +47,7 @@ def create_art_model(platform: ThePlatform, caller: TheCaller, body: ModelReques
         )
     except ValidationError as error:
         raise explain(error.errors()) from None
-    trainer = trainers.create_trainer(platform, caller, request, None)
+    trainer = trainers.create_trainer(platform, caller, request, this_try)
     return body.model_dump(exclude={"return_existing"}) | {"id": trainer.id, "run_id": None, "entity": entity}
 
 
@@ -72,15 +73,18 @@ def delete_art_checkpoints(platform: ThePlatform, caller: TheCaller, trainer_id:
 
 
 @router.post("/training-jobs")
-async def create_art_training_job(platform: ThePlatform, caller: TheCaller, request: Request) -> Json:
+async def create_art_training_job(
+    platform: ThePlatform, caller: TheCaller, request: Request, this_try: KeylessTry
+) -> Json:
     """Queue one training step on ART's trajectories. The reply's `id` is the step's."""
     # The body is parsed on a thread, because it can be large enough to hold up inference on the event loop.
     body = await request.body()
     trainer_id, step = await run_for(caller.tenant_id, partial(read_training_job, body))
-    return {"id": (await run_for(caller.tenant_id, partial(steps.submit, platform, caller, trainer_id, step, None))).id}
+    submitted = await run_for(caller.tenant_id, partial(steps.submit, platform, caller, trainer_id, step, this_try))
+    return {"id": submitted.id}
 
 
-@router.get("/training-jobs/{step_id}/events")
+@router.get("/training-jobs/{step_id}/events", dependencies=[ShowsReceipt])
 def list_art_events(platform: ThePlatform, caller: TheCaller, step_id: str, after: str | None = None) -> Json:
     """Report a step's progress as the events that ART's client polls for."""
     step = steps.get_step(platform, caller.tenant_id, step_id)

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 from fastapi import Form, UploadFile
 from fastapi.responses import StreamingResponse
 
-from tunery.api.routing import IdempotencyKey, TheCaller, TheGraderRuns, ThePlatform, new_router, paging
+from tunery.api.retries import KeyOrTry, ShowsReceipt
+from tunery.api.routing import TheCaller, TheGraderRuns, ThePlatform, new_router, paging
 from tunery.api.slow_routes import slow
 from tunery.billing import caps
 from tunery.core.blobs import chunks
@@ -24,12 +25,12 @@ router = new_router("/v1/files", "files")
 def create_file(
     platform: ThePlatform,
     caller: TheCaller,
+    request_key: KeyOrTry,
     file: UploadFile,
     purpose: Annotated[Literal["fine-tune"], Form()],
     expires_after: Annotated[int | None, Form(alias="expires_after[seconds]", ge=3600, le=2_592_000)] = None,
     user_column: Annotated[Name | None, Form(alias="columns[user]")] = None,
     system_column: Annotated[Name | None, Form(alias="columns[system]")] = None,
-    idempotency_key: IdempotencyKey = None,
     assistant_column: Annotated[Name | None, Form(alias="columns[assistant]")] = None,
 ) -> File:
     """Upload a dataset. The `columns[...]` fields name the columns that hold each row's messages."""
@@ -40,7 +41,7 @@ def create_file(
     if user_column or assistant_column:
         columns = Columns(user=user_column, system=system_column, assistant=assistant_column)
     upload = files.Upload(file.file, (file.filename or "upload")[:255], purpose, expires_after, columns)
-    return files.create_file(platform, caller.tenant_id, upload, idempotency_key)
+    return files.create_file(platform, caller.tenant_id, upload, request_key)
 
 
 @router.get("")
@@ -53,7 +54,7 @@ def list_files(
     return files.list_files(platform, caller.tenant_id, paging, purpose)
 
 
-@router.get("/{file_id}")
+@router.get("/{file_id}", dependencies=[ShowsReceipt])
 def get_file(platform: ThePlatform, caller: TheCaller, file_id: str) -> File:
     return files.get_file(platform, caller.tenant_id, file_id)
 

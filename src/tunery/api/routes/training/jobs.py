@@ -6,9 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Annotated
 
-from fastapi import Header, Request
+from fastapi import Request
 
 from tunery.accounts.callers import Caller
+from tunery.api.retries import KeyOrTry, ShowsReceipt
 from tunery.api.routing import IdempotencyKey, ShortPaging, TheCaller, TheGraderRuns, ThePlatform, new_router, paging
 from tunery.api.slow_routes import SLOW_GRADER, run_slow, slow
 from tunery.core.errors import ApiError
@@ -39,15 +40,8 @@ router = new_router("/v1/fine_tuning", "fine-tuning")
 
 
 @router.post("/jobs")
-def create_job(
-    platform: ThePlatform,
-    caller: TheCaller,
-    body: JobRequest,
-    idempotency_key: IdempotencyKey = None,
-    x_stainless_retry_count: Annotated[int, Header(include_in_schema=False)] = 0,
-) -> Job:
-    # OpenAI's clients retry without an idempotency key, but count their tries in the header X-Stainless-Retry-Count.
-    return creation.create_job(platform, caller, body, idempotency_key, is_retry=x_stainless_retry_count > 0)
+def create_job(platform: ThePlatform, caller: TheCaller, body: JobRequest, request_key: KeyOrTry) -> Job:
+    return creation.create_job(platform, caller, body, request_key)
 
 
 @router.post("/estimates")
@@ -69,7 +63,7 @@ def list_jobs(platform: ThePlatform, caller: TheCaller, paging: ShortPaging, req
     return jobs.list_jobs(platform, caller.tenant_id, paging, None if query.get("metadata") == "null" else pairs)
 
 
-@router.get("/jobs/{job_id}")
+@router.get("/jobs/{job_id}", dependencies=[ShowsReceipt])
 def get_job(platform: ThePlatform, caller: TheCaller, job_id: str) -> Job:
     return jobs.get_job(platform, caller.tenant_id, job_id)
 
@@ -87,7 +81,7 @@ async def cancel_job(platform: ThePlatform, caller: TheCaller, job_id: str) -> J
     return await _wait_until(lambda job: job.finished, platform, caller, job_id)
 
 
-@router.post("/jobs/{job_id}/pause")
+@router.post("/jobs/{job_id}/pause", dependencies=[ShowsReceipt])
 async def pause_job(platform: ThePlatform, caller: TheCaller, job_id: str) -> Job:
     """Pause the job. A running job first finishes its step and saves a checkpoint.
 
@@ -135,12 +129,12 @@ def list_grader_versions(platform: ThePlatform, caller: TheCaller, job_id: str) 
     return revisions.list_grader_versions(platform, caller.tenant_id, job_id)
 
 
-@router.get("/jobs/{job_id}/events")
+@router.get("/jobs/{job_id}/events", dependencies=[ShowsReceipt])
 def list_events(platform: ThePlatform, caller: TheCaller, job_id: str, paging: ShortPaging) -> Page[Event]:
     return events.list_events(platform, caller.tenant_id, job_id, paging)
 
 
-@router.get("/jobs/{job_id}/checkpoints")
+@router.get("/jobs/{job_id}/checkpoints", dependencies=[ShowsReceipt])
 def list_checkpoints(
     platform: ThePlatform, caller: TheCaller, job_id: str, paging: Annotated[Paging, paging(10, 1000)]
 ) -> Page[Checkpoint]:
