@@ -18,7 +18,12 @@ from tunery.engine.model import load_model
 from tunery.engine.sampling import SamplingParams
 from tunery.learner.grpo import Learner
 from tunery.learner.passes import split_into_passes
-from tunery.memory.footprints import MERGE_ANSWER_TOKENS, MERGE_PROMPT_TOKENS, MERGE_PROMPTS
+from tunery.memory.footprints import (
+    ENGINE_PROMPT_TOKENS_A_STEP,
+    MERGE_ANSWER_TOKENS,
+    MERGE_PROMPT_TOKENS,
+    MERGE_PROMPTS,
+)
 from tunery.runner.merge.workload import merge
 from tunery.runner.rollouts.sampler import Sample, sample
 from tunery.schemas.attempts import MergeSpec
@@ -77,7 +82,7 @@ def groups(case, samples, version):
 def serve(case):
     prompts = case.rows[:: max(1, len(case.rows) // ENGINE_REQUESTS)]
 
-    def answer(salt):
+    def answer(salt, answer_tokens):
         tokens = [[] for _ in prompts]
         for number, prompt in enumerate(prompts):
 
@@ -86,23 +91,26 @@ def serve(case):
                     raise pieces
                 own += [piece.token for piece in pieces]
 
-            task = Task(prompt, range(1), lora, SamplingParams(case.answer_tokens, seed=number), [], f"{salt} {number}")
+            task = Task(prompt, range(1), lora, SamplingParams(answer_tokens, seed=number), [], f"{salt} {number}")
             scheduler.submit(Generation(model, task, deliver))
         while scheduler.load:
             scheduler.step()
-        return [Sample(prompt, own, "") for prompt, own in zip(prompts, tokens, strict=True)]
+        return [Sample(prompt, own[: case.answer_tokens], "") for prompt, own in zip(prompts, tokens, strict=True)]
 
-    cache_tokens = len(prompts) * (case.prompt_tokens + case.answer_tokens)
+    # Prompts are prefilled in turn. To fill the cache, the first answer must last until the last prompt is read.
+    prefill_steps = len(prompts) * case.prompt_tokens // ENGINE_PROMPT_TOKENS_A_STEP[case.device]
+    filling_tokens = case.answer_tokens + prefill_steps * 3 // 2
+    cache_tokens = len(prompts) * (case.prompt_tokens + filling_tokens)
     with measuring(case.device) as peaks:
         model = replace(load_model(case.entry), end_ids=frozenset())
         peaks.lap("loading")  # on the CPU this has the weights' file too, which is only mapped
         batcher = Batcher(model)
         lora = batcher.layers.read(case.adapter)
         scheduler = Scheduler(batcher, cache_tokens)
-        samples = answer("first")
+        samples = answer("first", filling_tokens)
         peaks.lap("engine")
-    samples, seconds = timed(lambda: answer("second")) if case.timed else (samples, 0)
-    # These requests all start together, so the engine reads its prompts before the answers fill its cache.
+    samples, seconds = timed(lambda: answer("second", case.answer_tokens)) if case.timed else (samples, 0)
+    # The engine has read its last prompt before the answers fill its cache.
     predict = partial(case.footprints.embedded_engine, adapters=1, rank=RANK, sequences=len(prompts))
     prefill = predict(cache_tokens=len(prompts) * case.prompt_tokens, longest_prompt=case.prompt_tokens)
     decode = predict(cache_tokens=cache_tokens, longest_prompt=1)

@@ -21,7 +21,7 @@ USABLE_SHARE = 0.95
 # cannot disagree with the formulas.
 LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**27}
 MAX_ANSWER_TOKENS_IN_A_LONG_PASS = 2048
-ENGINE_PROMPT_TOKENS_A_STEP = 512
+ENGINE_PROMPT_TOKENS_A_STEP = {"cpu": 224, "cuda": 512}
 ENGINE_MAX_RUNNING = 64
 MERGE_PROMPTS = 8
 MERGE_PROMPTS_AT_ONCE = 4
@@ -138,11 +138,12 @@ class Footprints:
         model = self.model
         packed_head = model.head_weights * self.element_bytes if self.packs_weights else 0
         held_tokens = cache_tokens + max(cache_tokens // 4, sequences * 64) + cache_tokens // 4
-        step_tokens = min(ENGINE_PROMPT_TOKENS_A_STEP, sequences * longest_prompt) + sequences
+        prompt_tokens = ENGINE_PROMPT_TOKENS_A_STEP[self.hardware.device]
+        step_tokens = min(prompt_tokens, sequences * longest_prompt) + sequences
         # `forward` adds attention to the MLP. Here only the larger counts: transformers frees one before the other.
         activations_per_token = 5 * model.hidden + max(3 * model.inner, 4 * (model.query_width + model.key_width))
         prefill = step_tokens * activations_per_token * self.element_bytes
-        mask = self._mask(longest_prompt, min(ENGINE_PROMPT_TOKENS_A_STEP, longest_prompt))
+        mask = self._mask(longest_prompt, min(prompt_tokens, longest_prompt))
         step = max(prefill, mask + prefill // 3, sequences * model.vocabulary * self.element_bytes)
         running = adapters * self.adapter(rank) + held_tokens * self.cache_bytes_per_token + step
         # While the engine starts, it holds an untied output head twice: as it was loaded, and packed.

@@ -55,7 +55,7 @@ def assert_like(network, generation, results):
 
 @pytest.mark.parametrize(("architecture", "config"), [("llama", {}), ("qwen3", {}), ("mistral", {"sliding_window": 8})])
 def test_mixed_adapters_joining_in_mid_flight_match_peft(tmp_path, monkeypatch, architecture, config):
-    monkeypatch.setattr(scheduler_module, "ENGINE_PROMPT_TOKENS_A_STEP", 24)
+    monkeypatch.setitem(scheduler_module.ENGINE_PROMPT_TOKENS_A_STEP, "cpu", 24)
     entry = tiny.build(tmp_path / "model", architecture, **config)
     harness = Harness(entry)
     variants = [(AutoModelForCausalLM.from_pretrained(entry.source), NO_ADAPTER)]

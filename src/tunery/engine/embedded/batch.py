@@ -185,7 +185,7 @@ def _attend_alone(
     folded_queries = queries_1HTD.unflatten(1, (keys.shape[1], -1)).flatten(2, 3)
     mask = mask.repeat(folded_queries.shape[2] // count, 1)
     attended = scaled_dot_product_attention(folded_queries, keys, values, mask, scale=scaling)
-    return attended.unflatten(2, (-1, count)).flatten(1, 2)
+    return attended.reshape(queries_1HTD.shape)
 
 
 def _attend_branches(
@@ -214,7 +214,8 @@ def _attend_branches(
         for weights_KGC, cache in zip(weights_KGSC[..., prompt_length:].unbind(2), caches, strict=True)
     ]
     attended_KGSD = from_prompt.view(queries_KGSD.shape) + torch.stack(from_own, dim=2)
-    return attended_KGSD.flatten(0, 1)[None]
+    attended_1HSD: torch.Tensor = attended_KGSD.flatten(0, 1)[None]
+    return attended_1HSD
 
 
 AttentionInterface.register("tunery", _attend)

@@ -133,7 +133,7 @@ class Scheduler:
         batch = plan_step(
             list(by_tenant.values()),
             self._step_size,
-            ENGINE_PROMPT_TOKENS_A_STEP,
+            ENGINE_PROMPT_TOKENS_A_STEP[self._batcher.device.type],
             lambda generation: generation.start(self._batcher, self._prefixes),
         )
         batch.sort(key=lambda entry: entry[0].task.lora.serial)  # puts each adapter's segments side by side
