@@ -2,7 +2,8 @@
 
 The agent starts an engine (vLLM or the embedded engine), checks that it answers correctly, and tells the control plane
 that the replica is ready. After that it watches the engine's health, and downloads and loads adapters when the gateway
-asks for them by id. Inference requests go straight to the engine, and not through the agent.
+asks for them by id. Inference requests go straight to the engine, except that those for a shared vLLM wait in the agent
+for their tenant's turn.
 """
 
 import asyncio
@@ -25,9 +26,11 @@ from tunery.engine.replica.adapters import Adapters
 from tunery.engine.replica.commands import engine_command, engine_environment
 from tunery.engine.replica.health import is_healthy
 from tunery.engine.replica.sizing import size_engine
+from tunery.engine.replica.vllm_proxy import VllmProxy
+from tunery.engine.replica.vllm_turns import vllm_limits
 from tunery.engine.replica.warm_up import WrongAnswerError, check_engine
 from tunery.memory.budget import DoesNotFitError
-from tunery.memory.serving import EmbeddedPlan
+from tunery.memory.serving import EmbeddedPlan, VllmPlan
 from tunery.schemas.attempts import HOST_VARIABLE, EngineSpec, Ports
 
 log = logging.getLogger(__name__)
@@ -53,11 +56,17 @@ async def run(attempt: Attempt, reserved: ReservedProcess) -> int:
     process = reserved.process
     headers = {"Authorization": f"Bearer {spec.api_key}"}
     url = URL.build(scheme="http", host=HOST, port=ports.engine)
-    async with aiohttp.ClientSession(url, headers=headers) as engine:
+    # vLLM closes a connection that has been idle for five seconds, and a request sent at that moment would fail.
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+    async with aiohttp.ClientSession(url, headers=headers, connector=connector) as engine:
         app = application(spec.api_key)
         adapters = Adapters(attempt, engine, spec)
         app.router.add_put("/adapters/{id:[a-z0-9-]+}", adapters.put)
-        runner = web.AppRunner(app, access_log=None)
+        if spec.engine == "vllm" and spec.max_adapters:
+            limits = vllm_limits(plan if isinstance(plan, VllmPlan) else None, spec.max_adapters)
+            app.add_routes(VllmProxy(engine, adapters, spec.base_model, limits).routes())
+            ports = Ports(engine=ports.agent, agent=ports.agent)
+        runner = web.AppRunner(app, handler_cancellation=True, access_log=None)
         await runner.setup()
         await web.SockSite(runner, listener).start()
         failed_checks = 0

@@ -30,6 +30,7 @@ class VllmPlan:
     adapter_slots: int  # different adapters in one batch
     sequences: int
     batched_tokens: int
+    reserved_sequences: int = 0  # those of `sequences` that a shared pool keeps for tenants that have few
 
     @property
     def memory_share(self) -> float:
@@ -68,6 +69,8 @@ def plan_vllm(entry: CatalogEntry, model: Dimensions, capacity: Capacity, max_ad
     footprints = Footprints(model, entry.hardware)
     gpus = capacity.gpus
     sequences = 64 if capacity.bytes < 32 * GIB else 256
+    reserved_sequences = sequences // 8 if max_adapters else 0
+    sequences += reserved_sequences
     batched_tokens = 2048 if capacity.bytes < 64 * GIB else 8192
     fixed_bytes = footprints.vllm(sequences, batched_tokens, gpus)
     token_bytes = footprints.cache_bytes_per_token // min(gpus, model.key_heads)
@@ -87,6 +90,7 @@ def plan_vllm(entry: CatalogEntry, model: Dimensions, capacity: Capacity, max_ad
         adapter_slots=slots,
         sequences=sequences,
         batched_tokens=batched_tokens,
+        reserved_sequences=reserved_sequences,
     )
 
 

@@ -7,7 +7,7 @@ import asyncio
 import logging
 import shutil
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import aiohttp
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 # vLLM may read an unloaded adapter's files again for a request that is still running, and dies if they are gone.
 KEEP_FILES_SECONDS = {"vllm": 3600, "embedded": 0}
 DOWNLOAD_SECONDS = 300.0
+IDLE_SECONDS = 300.0  # an adapter that has been unused for this long gives way to any other
 # How long a failure is given as the answer before its adapter is tried again, by the failure's status.
 RETRY_SECONDS = {404: 15.0, 409: 15.0, 503: 2.0, 500: 0.0}
 
@@ -51,7 +52,7 @@ class Adapters:
     """The adapters that one engine has loaded.
 
     Past its capacity, the least recently used adapter is unloaded. Pinned adapters, which the control plane has asked
-    the replica to keep, go last.
+    the replica to keep, go last. A tenant that has over half of the places unloads its own before any other tenant's.
     """
 
     def __init__(self, attempt: Attempt, engine: aiohttp.ClientSession, spec: EngineSpec) -> None:
@@ -62,6 +63,7 @@ class Adapters:
         self._keep_files_seconds = KEEP_FILES_SECONDS[spec.engine]
         self._root = Path.cwd() / "adapters"
         self._used_at: dict[str, float] = {}  # when each loaded adapter was last used
+        self._tenant_ids: dict[str, str] = {}  # whose each loaded adapter is, where that is known
         self._unloaded_at: dict[str, float] = {}  # the adapters that are on disk but not loaded, and since when
         self._loads: dict[str, Load] = {}  # the loads in progress, by adapter
         self._failures: dict[str, LoadError] = {}  # the loads that failed lately, by adapter
@@ -71,7 +73,7 @@ class Adapters:
     async def put(self, request: web.Request) -> web.Response:
         """Handle the gateway's `PUT /adapters/{id}`: load that adapter, and reply with the ids of all that are loaded.
 
-        Inference requests bypass the agent, so the gateway reports in the body how long each adapter has been idle.
+        Inference requests may bypass the agent, so the gateway reports in the body how long each adapter was idle.
         """
         body = await request.json()
         now = time.monotonic()
@@ -84,6 +86,16 @@ class Adapters:
         if failure:
             return error_response(failure.status, str(failure), code=failure.code)
         return web.json_response({"loaded": list(self._used_at)})
+
+    def is_loaded(self, adapter_id: str) -> bool:
+        return adapter_id in self._used_at
+
+    async def use(self, adapter_id: str, tenant_id: str) -> None:
+        """Note that a request is about to use an adapter, and load it again if it has been evicted."""
+        if adapter_id in self._used_at:
+            self._used_at[adapter_id] = time.monotonic()
+        elif load := self._start(adapter_id, tenant_id):
+            await asyncio.shield(load)
 
     def maintain(self) -> list[Load]:
         """Delete the files that the engine no longer needs. Start to load the pinned adapters, and return the loads."""
@@ -108,6 +120,8 @@ class Adapters:
         """Load an adapter in its turn among its tenant's, and return the failure if there is one."""
         try:
             async with self._tenant_locks[tenant_id] if tenant_id else asyncio.Lock():
+                if tenant_id:
+                    self._tenant_ids[adapter_id] = tenant_id
                 await self._load(adapter_id)
         except LoadError as failure:
             log.warning("%s could not be loaded: %s", adapter_id, failure)
@@ -117,6 +131,8 @@ class Adapters:
             return failure
         finally:
             del self._loads[adapter_id]
+            if adapter_id not in self._used_at:
+                self._tenant_ids.pop(adapter_id, None)
         return None
 
     async def _load(self, adapter_id: str) -> None:
@@ -159,14 +175,25 @@ class Adapters:
             raise LoadError(409, ADAPTER_REFUSED, f"vLLM does not apply adapters to {', '.join(sorted(ignored))}")
 
     async def _evict(self, newest: str) -> None:
-        pinned = self._attempt.pinned
         while len(self._used_at) > self._capacity:
-            evicted = min(self._used_at, key=lambda name: (name == newest, name in pinned, self._used_at[name]))
+            evicted = self._first_to_evict(newest)
             del self._used_at[evicted]
+            self._tenant_ids.pop(evicted, None)
             self._unloaded_at[evicted] = time.monotonic()
             if refusal := await self._tell_engine("unload", lora_name=evicted):
                 log.warning("%s could not be unloaded: %s", evicted, refusal)
         self._delete_expired_files()
+
+    def _first_to_evict(self, newest: str) -> str:
+        places = Counter(self._tenant_ids.values())
+        idle_since = time.monotonic() - IDLE_SECONDS
+
+        def claim_to_stay(name: str) -> tuple[bool, bool, bool, float]:
+            over_share = places[self._tenant_ids.get(name, "")] > max(2, self._capacity // 2)
+            protected = self._used_at[name] > idle_since and not over_share
+            return name == newest, name in self._attempt.pinned, protected, self._used_at[name]
+
+        return min(self._used_at, key=claim_to_stay)
 
     def _delete_expired_files(self) -> None:
         cutoff = time.monotonic() - self._keep_files_seconds

@@ -9,7 +9,8 @@ from tunery.engine.card import ALLOCATOR
 from tunery.engine.http import KEY_VARIABLE
 from tunery.engine.replica.adapter_proof import write_adapter
 from tunery.engine.replica.sizing import gpu_count
-from tunery.memory.serving import ADAPTERS_IN_A_BATCH, EmbeddedPlan, VllmPlan, vllm_rank
+from tunery.engine.replica.vllm_turns import BLOCK_TOKENS, vllm_limits
+from tunery.memory.serving import EmbeddedPlan, VllmPlan, vllm_rank
 from tunery.schemas.attempts import CACHE_TOKENS_VARIABLE, EngineSpec
 from tunery.schemas.cards import Card
 from tunery.schemas.models import MAX_RANK, CatalogEntry
@@ -21,6 +22,7 @@ WITHOUT_FLASHINFER = {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_ALLREDUCE_USE_FL
 ATTENTION_BACKENDS = {7: "TRITON_ATTN", 10: "FLASH_ATTN"}
 # Where a folder has files in Mistral's format too, vLLM prefers them, and their tokenizer refuses chat_template_kwargs.
 TRANSFORMERS_FILES = {"tokenizer-mode": "hf", "config-format": "hf", "load-format": "safetensors"}
+VLLM_EXTENSIONS = Path(__file__).parents[1] / "vllm_extensions"
 
 
 def engine_command(
@@ -63,15 +65,28 @@ def engine_command(
         options["chat-template"] = template
     if spec.max_adapters:
         flags.append("enable-lora")
+        limits = vllm_limits(vllm_plan, spec.max_adapters)
         options |= {
             "max-lora-rank": MAX_RANK,
-            "max-loras": vllm_plan.adapter_slots if vllm_plan else min(ADAPTERS_IN_A_BATCH, spec.max_adapters),
+            "max-loras": limits.adapter_slots,
             "max-cpu-loras": spec.max_adapters + 1,
+            # An engine with adapters is shared by tenants, and the agent gives them turns within these limits.
+            "scheduling-policy": "priority",
+            "max-num-seqs": limits.sequences,
+            "max-num-batched-tokens": limits.step_tokens,
+            "long-prefill-token-threshold": limits.chunk_tokens,
+            "renderer-num-workers": 4,  # by default one thread tokenizes every tenant's prompts
         }
         if on_cpu:
+            layers = linear_modules(folder)
+            # Each choice prefills again whatever of its prompt does not fill a block, and the default block is 128.
+            options["block-size"] = BLOCK_TOKENS
+            # This spares the output head, which no adapter changes. vLLM has names of its own for experts' layers.
+            if not any(".experts." in name for name in layers):
+                options["lora-target-modules"] = sorted({name.rpartition(".")[2] for name in layers})
             # vLLM's CPU kernels give a request with no adapter whichever adapter is in the last slot, which may be
             # another tenant's. So on a CPU the base model is served as an adapter that changes nothing.
-            blank = write_adapter(work / "blank", *min(linear_modules(folder).items()), strength=0)
+            blank = write_adapter(work / "blank", *min(layers.items()), strength=0)
             # The real base model gets a name that no request uses, so that the blank adapter can have the entry's id.
             options |= {"served-model-name": ":bare", "lora-modules": f"{entry.id}={blank}"}
     # vLLM keys its compile cache by the model's path, so the path of merged weights must be the same on every replica.
@@ -120,6 +135,7 @@ def _vllm_command(
     flags = [*flags, "disable-uvicorn-access-log"]
     if hardware.device == "cpu":
         flags.append("enforce-eager")
+        options["worker-cls"] = "tunery_cpu_worker.Worker"
     if plan:
         options |= {
             "gpu-memory-utilization": plan.memory_share,
@@ -131,7 +147,9 @@ def _vllm_command(
         }
     if card and card.generation in ATTENTION_BACKENDS and hardware.dtype != "float32":
         options["attention-backend"] = ATTENTION_BACKENDS[card.generation]
-    arguments = [part for name, value in options.items() for part in (f"--{name}", str(value))]
+    arguments = []
+    for name, value in options.items():
+        arguments += [f"--{name}", *(value if isinstance(value, list) else [str(value)])]
     return [program, "serve", str(folder), *arguments, *(f"--{flag}" for flag in flags)]
 
 
@@ -148,6 +166,7 @@ def vllm_environment(api_key: str) -> dict[str, str]:
     return {
         **_unless_set(WITHOUT_FLASHINFER),
         KEY_VARIABLE: api_key,
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(VLLM_EXTENSIONS), os.environ.get("PYTHONPATH")])),
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
         "VLLM_NO_USAGE_STATS": "1",
         # vLLM's workers talk to each other over sockets, which must not face the network.
