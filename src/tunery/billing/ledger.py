@@ -4,8 +4,6 @@
 charges together.
 """
 
-import asyncio
-import logging
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -19,14 +17,11 @@ from sqlmodel import Session, col
 
 from tunery.billing.months import month_of
 from tunery.billing.tables import MILLION, LedgerRow, SpendRow, TotalRow
-from tunery.core import metrics
 from tunery.core.database import DISK_IS_FULL, UNREACHABLE, Database, storage_fault, upsert
 from tunery.core.errors import ApiError
 from tunery.core.settings import DAY
 from tunery.schemas.usage import LedgerMeter
 
-log = logging.getLogger(__name__)
-RETRY_TIMEOUT_SECONDS = 300
 _TOTAL_KEY = ("tenant_id", "day", "meter", "model", "job_id", "key_id", "rate")
 _SPEND_KEY = ("tenant_id", "owner_id", "month")
 
@@ -111,61 +106,3 @@ def require_writable(db: Database) -> None:
     """Raise 503 while charges cannot be written. This asks nothing of the database."""
     if fault := db.write_fault:
         raise refusal(fault)
-
-
-class LedgerWriter:
-    """Writes charges by group commit, so that many requests share one disk sync.
-
-    As soon as one commit ends, all the charges that arrived meanwhile go into the next.
-    """
-
-    def __init__(self, db: Database) -> None:
-        self._db = db
-        self._waiting: list[tuple[Sequence[Charge], asyncio.Future[None]]] = []
-        self._task: asyncio.Task[None] | None = None
-
-    def record(self, charges: Sequence[Charge]) -> asyncio.Future[None]:
-        """Queue the charges, and return a future that is done once they are committed.
-
-        They are written even if nobody awaits the future.
-        """
-        durable = asyncio.get_running_loop().create_future()
-        self._waiting.append((charges, durable))
-        if self._task is None or self._task.done():
-            self._task = asyncio.create_task(self._drain())
-        return durable
-
-    async def close(self) -> None:
-        """Wait for the queued charges to be written."""
-        if self._task:
-            await self._task
-
-    async def _drain(self) -> None:
-        while self._waiting:
-            batch, self._waiting = self._waiting, []
-            error = await asyncio.to_thread(self._commit, [charge for charges, _ in batch for charge in charges])
-            for _, durable in batch:
-                if durable.cancelled():
-                    continue
-                if error:
-                    durable.set_exception(error)
-                else:
-                    durable.set_result(None)
-
-    def _commit(self, charges: Sequence[Charge]) -> Exception | None:
-        """Write the charges, retrying until the timeout. Return the last error if they could not be written."""
-        deadline = time.monotonic() + RETRY_TIMEOUT_SECONDS
-        while True:
-            try:
-                with metrics.LEDGER_SECONDS.time(), self._db.write(exclusive=False) as session:
-                    append(session, charges)
-            except Exception as error:
-                if time.monotonic() > deadline:
-                    log.error("These charges could not be written (%s): %s", type(error).__name__, charges)
-                    metrics.LOST_CHARGES.inc(len(charges))
-                    return error
-                time.sleep(0.2)
-            else:
-                for meter in {charge.meter for charge in charges}:
-                    metrics.TOKENS.labels(meter).inc(sum(each.quantity for each in charges if each.meter == meter))
-                return None
