@@ -17,6 +17,8 @@ from tests.support import tasks
 from tests.support.server import Server, eventually
 from tests.support.small_disk import MB, mounted
 from tests.support.staged import Stage
+from tests.support.storing import set_quota
+from tunery.core.disk import Disk
 from tunery.core.settings import Settings
 from tunery.core.tables import AttemptRow
 from tunery.operations import doctor
@@ -99,6 +101,26 @@ def test_an_upload_is_refused_if_it_would_leave_the_disk_low_even_when_its_lengt
     chunked = client.post("/v1/files", content=pieces, headers={"Content-Type": "multipart/form-data; boundary=a"})
     assert refusal(chunked) == (503, "disk_full")
     upload(client, 2).raise_for_status()
+
+
+def test_one_tenant_cannot_fill_the_disk_within_its_default_quota(stage, disk):
+    greedy = stage.tenant()
+    assert [upload(greedy, 20).status_code for _ in range(3)] == [200, 200, 413]
+    upload(stage.tenant(), 20).raise_for_status()
+    chosen = stage.platform.settings.model_copy(update={"storage_quota": 10**12})
+    assert Disk(chosen, None).default_quota() == 10**12
+
+
+def test_a_tenant_sees_what_it_stores_on_a_full_disk_and_frees_its_quota_there(stage, disk):
+    client = stage.tenant()
+    file_id = upload(client, 1).json()["id"]
+    set_quota(stage, client, 1000)
+    disk.fill()
+    assert "is used up" in client.get("/v1/storage").raise_for_status().json()["blocked"]
+    client.delete(f"/v1/files/{file_id}").raise_for_status()
+    disk.fill()
+    storage = client.get("/v1/storage").raise_for_status().json()
+    assert (storage["used_bytes"], storage["blocked"]) == (0, None)
 
 
 def test_a_server_starts_on_a_disk_that_is_full_to_the_last_byte(disk):

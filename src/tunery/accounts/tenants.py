@@ -20,7 +20,8 @@ from tunery.schemas.tenants import Action, NewTenant, Tenant, TenantChanges
 
 def create_tenant(platform: Platform, name: str, idempotency_key: str | None) -> NewTenant:
     """Create a tenant with an API key. A repeated request adds another key, since the first secret is not stored."""
-    tenant = TenantRow(id=new_id("org-"), name=name, **TenantChanges().model_dump(exclude={"suspended"}))
+    limits = TenantChanges(storage_quota_bytes=platform.disk.default_quota())
+    tenant = TenantRow(id=new_id("org-"), name=name, **limits.model_dump(exclude={"suspended"}))
     with platform.db.write() as session:
         if earlier_id := idempotency.replay_id(session, "tenants", idempotency_key, digest(name), tenant.id):
             tenant = find_tenant(session, earlier_id)

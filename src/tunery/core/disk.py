@@ -16,11 +16,13 @@ from urllib.parse import unquote
 from tunery.core.errors import ApiError
 from tunery.core.reserve_file import FULL_BYTES, MB
 from tunery.core.settings import Settings
+from tunery.schemas.storage import DEFAULT_QUOTA_BYTES
 
 # Unless the operator sets it, the room that is kept free is this share of the disk, within these bounds.
 KEPT_SHARE = 0.05
 MIN_KEPT_BYTES = 2 * FULL_BYTES
 MAX_KEPT_BYTES = 1024 * MB
+QUOTA_SHARE = 0.25  # the most of a local blob store's disk that a tenant's default quota covers
 
 
 def no_room() -> ApiError:
@@ -81,10 +83,17 @@ class Disk:
 
     def room(self, folder: Path) -> Room:
         """Return the room on the disk that holds the folder, or that will hold it once it is made."""
-        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        existing = _existing(folder)
         total, _, free = shutil.disk_usage(existing)
         kept = self._settings.min_free_disk or min(MAX_KEPT_BYTES, int(KEPT_SHARE * total))
         return Room(folder, existing.stat().st_dev, free, max(MIN_KEPT_BYTES, kept))
+
+    def default_quota(self) -> int:
+        """Return a new tenant's storage quota. Unless the operator sets it, one tenant cannot fill the disk."""
+        if self._settings.storage_quota is not None:
+            return int(self._settings.storage_quota)
+        shares = [QUOTA_SHARE * shutil.disk_usage(_existing(folder)).total for folder in self._blob_folders]
+        return int(min([DEFAULT_QUOTA_BYTES, *shares])) // 10**6 * 10**6
 
     def require_room(self, scratch: int = 0, stored: int = 0, spooled: int = 0) -> None:
         """Raise 503 if a disk is low, or would be with so many more bytes.
@@ -106,3 +115,8 @@ class Disk:
             needed[room.device] += size
             if room.free - needed[room.device] < room.kept:
                 raise no_room()
+
+
+def _existing(folder: Path) -> Path:
+    """Return the folder, or its nearest parent if it has not been made yet."""
+    return next(path for path in (folder, *folder.parents) if path.exists())

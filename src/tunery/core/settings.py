@@ -11,6 +11,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from yarl import URL
 
 from tunery.core.compute.kubernetes.config import Cluster
+from tunery.schemas.storage import MAX_QUOTA_BYTES
 
 HOUR = 3600
 DAY = 24 * HOUR
@@ -50,6 +51,12 @@ class Settings(BaseSettings):
         ge=32 * 2**20,
         description="How much of the disk to keep free for the database, such as `5GB`. Uploads and checkpoints that "
         "would leave less are refused. The default is a twentieth of the disk, from 32 MiB to 1 GiB.",
+    )
+    storage_quota: ByteSize | None = Field(
+        None,
+        le=MAX_QUOTA_BYTES,
+        description="The storage quota that a new tenant starts with, such as `20GB`. The default is 50 GB, or a "
+        "quarter of the disk that holds the blobs if that is less.",
     )
     compute: Literal["local", "kubernetes"] = Field(
         "local", description="Where workloads (the processes that train, serve and evaluate models) run."

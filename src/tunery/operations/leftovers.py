@@ -32,6 +32,8 @@ def remove_leftovers(platform: Platform) -> float:
 
 
 def _discard_unfinished_uploads(platform: Platform, before: float) -> None:
+    if not platform.settings.blob_url:  # the blobs are in the data folder, where no other server can be writing
+        before = max(before, platform.started_at)
     platform.blobs.discard_unfinished(before)
 
 

@@ -105,9 +105,10 @@ class Standing:
         largest = max(self.kinds, key=lambda line: line.bytes)
         if not largest.bytes:
             return "Ask the operator for a larger quota."
+        listing = "tunery traffic list" if largest.kind == "traffic" else f"tunery storage largest {largest.kind}"
         return (
-            f"The largest part is {largest.kind}: delete some with `{_DELETE_COMMANDS[largest.kind]}`. "
-            "`tunery storage show` lists the rest. Or ask the operator for a larger quota."
+            f"The largest part is {largest.kind}: list them with `{listing}`, and delete some with "
+            f"`{_DELETE_COMMANDS[largest.kind]}`. Or ask the operator for a larger quota."
         )
 
 
@@ -146,10 +147,9 @@ def refresh_active(platform: Platform) -> None:
 
 
 def get_storage(platform: Platform, tenant: str) -> Storage:
-    """Describe the storage of a tenant, given its id or its name."""
+    """Describe the storage of a tenant, given its id or its name. This only reads, so it works on a full disk."""
     with platform.db.read() as session:
-        tenant_id = find_tenant(session, tenant).id
-    standing = refresh(platform, tenant_id)
+        standing = standing_of(session, find_tenant(session, tenant).id)
     refusal = standing.refusal(0, adds_object=True)
     return Storage(
         quota_bytes=standing.quota_bytes,

@@ -58,12 +58,11 @@ export async function storage() {
       Quota: size(status.quota_bytes),
       Objects: `${count(status.objects)} of ${count(status.max_objects)}`,
     };
-    const deleteTraffic = ["Delete all", "Delete all stored traffic for good?", "POST", "/traffic/deletions", {}];
+    const deleteTraffic = ["Delete traffic", "Delete all stored traffic for good?", "POST", "/traffic/deletions", {}];
     const kindColumns = {
       Kind: (line) => [h("b", KINDS[line.kind][0]), note(KINDS[line.kind][1])],
       Size: (line) => size(line.bytes),
       Objects: (line) => count(line.objects),
-      Actions: (line) => (line.kind === "traffic" && line.bytes ? deleteButton(...deleteTraffic) : null),
     };
     const itemColumns = {
       Object: ({ id, name }) => [code(id), name && name !== id && note(name)],
@@ -72,7 +71,8 @@ export async function storage() {
       Actions: (item) => actions(kind, item),
     };
     fill(summary, status.blocked && h("p.notice.bad", status.blocked), facts(figures, "headlines"));
-    fill(kinds, table(kindColumns, status.kinds));
+    const hasTraffic = status.kinds.some((line) => line.kind === "traffic" && line.bytes);
+    fill(kinds, table(kindColumns, status.kinds), hasTraffic && h("div.buttons", deleteButton(...deleteTraffic)));
     fill(
       largest,
       table(itemColumns, page.data, "You store none of these."),
