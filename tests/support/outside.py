@@ -2,7 +2,7 @@
 
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -33,8 +33,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         for header in headers:
             self.send_header(*header)
-        self.end_headers()
-        self.wfile.write(json.dumps(reply).encode())
+        with suppress(ConnectionError):  # the caller gave up waiting
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
 
     def log_message(self, *_):
         pass
