@@ -11,6 +11,7 @@ from tunery.accounts import keys
 from tunery.billing import adjustments, ledger, months, prices, statements
 from tunery.billing.tariffs import Tariff
 from tunery.core.errors import ApiError
+from tunery.core.scope import Paging
 from tunery.core.settings import HOUR
 from tunery.operations import tenant_deletion
 from tunery.operations.storage_metering import meter_storage
@@ -72,6 +73,16 @@ def test_the_entry_that_names_most_wins_and_a_coming_one_can_be_withdrawn(stage,
     assert rates() == [1, 2, 3]
     clock.now += 10
     assert rates() == [1, 2, 6]
+
+
+def test_repeating_the_key_of_a_withdrawn_price_makes_no_other(stage, clock):
+    request = PriceRequest(rates={"training_seconds": 1}, effective_at=int(time.time()) + HOUR)
+    price = prices.set_price(stage.platform, request, "once")
+    assert prices.set_price(stage.platform, request, "once") == price
+    prices.withdraw_price(stage.platform, price.id)
+    with pytest.raises(ApiError, match="has been withdrawn"):
+        prices.set_price(stage.platform, request, "once")
+    assert prices.list_prices(stage.platform, Paging(10, None, "desc")).data == []
 
 
 def test_seconds_are_divided_between_prices_with_none_lost(clock):

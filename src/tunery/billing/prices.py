@@ -33,7 +33,10 @@ def set_price(platform: Platform, request: PriceRequest, idempotency_key: str | 
     price_id = new_id("price-")
     with platform.db.write() as session:
         earlier_id = idempotency.replay_id(session, "prices", idempotency_key, request, price_id)
-        if earlier_id and (earlier := session.get(PriceRow, earlier_id)):
+        if earlier_id:
+            if not (earlier := session.get(PriceRow, earlier_id)):
+                message = f"This Idempotency-Key made {earlier_id}, which has been withdrawn. Use a new key."
+                raise ApiError(404, message, code="not_found")
             return _describe(earlier)
         if request.effective_at is not None and request.effective_at < time.time() - LEEWAY_SECONDS:
             message = "effective_at: a price cannot be set for the past. Omit it to start now, or give a credit."
