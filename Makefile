@@ -67,6 +67,7 @@ bench: install
 	$(BIN)/python -m benchmarks.dataset_check
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.ledger
+	$(BIN)/python -m benchmarks.ledger_archive
 	$(BIN)/python -m benchmarks.estimates
 
 images:

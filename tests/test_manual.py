@@ -33,6 +33,7 @@ ONLY_PARSED = (
     "models add",
     "billing reconcile",
     "billing resend",
+    "billing invoice",
     "pools scale",
 )
 ROW = {"prompt": "Where?", "completion": "Leeds", "city": "Leeds", "parcels": 3, "refund": "$4", "policy": "Be kind."}

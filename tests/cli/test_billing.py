@@ -1,4 +1,5 @@
 import json
+from contextlib import closing
 
 import pytest
 import typer
@@ -6,7 +7,9 @@ import typer
 from tests.support import stripe as stand_in
 from tests.support import tasks
 from tests.support.server import ADMIN_KEY, Server, eventually
+from tunery.billing import ledger, months
 from tunery.cli import money
+from tunery.core.database import Database
 from tunery.schemas import usage
 
 
@@ -76,8 +79,14 @@ def test_an_operator_and_a_tenant_go_from_setup_to_a_reconciled_month(tunery, tm
                 f"max_completion_tokens=8"
             ).stdout
         )
-        stripe.change(subscription, "canceled")
+        with closing(Database(f"sqlite:///{tmp_path}/data/tunery.db")) as db, db.write() as session:
+            ledger.append(session, [ledger.Charge(tenant.id, "input_tokens", "old", 5, 10**6, "m", created_at=1.6e9)])
+        assert json.loads(run("billing archive 2020-09 --json").stdout)["charges"] == 1
+        assert "archived" in run("billing archives").stdout
+        assert "can be archived from" in run("billing archive 2999-01", code=1).stderr
+        stripe.cancel(subscription)
         stripe.deliver(server.admin)
+        assert "less than an hour ago" in run(f"billing invoice acme {months.this_month()}", code=1).stderr
         eventually(
             lambda: any(each["data"].get("status") == "cancelled" for each in _outside.requests if "data" in each)
         )

@@ -252,6 +252,11 @@ def test_an_operator_makes_a_tenant_whose_revoked_key_ends_its_sign_in(console, 
     console.click("Save")
     console.shows("0 to 2")
     console.fits()
+    console.open("ledger", "Ledger")
+    console.fill({"Month, in UTC": "2020-01"})
+    console.click("Archive")
+    expect(page.get_by_role("row").filter(has_text="2020-01")).to_contain_text("archived")
+    console.fits()
 
     console.click("Sign out")
     expect(console.field("API key")).to_be_visible()

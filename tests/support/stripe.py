@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import stripe
 from stripe import params
 
+from tests.support.stripe_invoices import Invoicing
 from tests.support.stripe_params import InvalidError, parse
 from tunery.billing import months
 
@@ -19,10 +20,10 @@ KEY, SECRETS = "sk_test_stand_in", ("whsec_snapshot", "whsec_thin")
 HOUR, DAY = 3600, 86_400
 
 
-class Stripe:
+class Stripe(Invoicing):
     """The stand-in's state. A test can set `lag`, the seconds by which the meters' summaries lag, and `faults`.
 
-    `faults` lists what goes wrong with the next meter events, balance transactions and sessions, in order.
+    `faults` lists what goes wrong with the next meter events, balance transactions, sessions and invoices, in order.
 
     A fault is 400, 429, 500, `500 after` (it is stored all the same), `lost` (stored, with no reply), `unsent`, or
     `dropped` (200, and later an error report).
@@ -34,6 +35,7 @@ class Stripe:
     def reset(self):
         self.objects, self.events, self.replies, self.reports, self.outbox = {}, [], {}, {}, []
         self.faults, self.lag, self.down, self.invalid = [], 0, False, []
+        self.billing_mode = "flexible"
         self._numbers = itertools.count(1)
 
     @property
@@ -57,7 +59,10 @@ class Stripe:
             status="active",
             start_date=int(time.time()),
             ended_at=None,
+            billed_to=int(time.time()),
         )
+        if self.billing_mode == "classic":
+            self._begin_invoice(made, made["start_date"], finalizes_at=time.time())
         self._notify("checkout.session.completed", session)
         return made
 
@@ -67,8 +72,7 @@ class Stripe:
 
     def fail_payment(self, subscription):
         self.change(subscription, "past_due")
-        unpaid = {"status": "open", "attempted": True, "hosted_invoice_url": "https://stripe.example/invoice"}
-        return self._add("invoice", unpaid, customer=subscription["customer"])
+        return self.new_invoice({"status": "open", "attempted": True, "customer": subscription["customer"]})
 
     def deliver(self, client, order=list):
         waiting, self.outbox = self.outbox, []
@@ -95,6 +99,7 @@ class Stripe:
             return None
         if headers["Authorization"] != f"Bearer {KEY}":
             return _error(401, "Invalid API Key provided: sk_test_****rong")
+        self.advance()
         key = headers["Idempotency-Key"]
         if key in self.replies and time.time() < self.replies[key][0] + DAY:
             _, earlier, reply = self.replies[key]
@@ -103,11 +108,7 @@ class Stripe:
                 if earlier == (path, form)
                 else _error(400, "Keys must be used with the same parameters.", "idempotency_error")
             )
-        fault = (
-            self.faults.pop(0)
-            if self.faults and method == "POST" and path.endswith(("_events", "_transactions", "/sessions"))
-            else None
-        )
+        fault = self.faults.pop(0) if self.faults and method == "POST" and path.endswith(_FALLIBLE) else None
         if fault in (400, 429, "unsent"):
             return None if fault == "unsent" else _error(fault, "Refused.")
         try:
@@ -130,15 +131,28 @@ class Stripe:
         if route == "POST /v1/billing/meters/*/reactivate":
             self.objects[owner]["status"] = "active"
             return 200, self.objects[owner]
+        if method == "GET" and re.fullmatch(r"/v1/customers/\w+", path):
+            return 200, self.objects[path.rpartition("/")[2]]
+        if route == "GET /v1/invoices/*/lines":
+            return _page(self.objects[owner]["all_lines"], parse(form, params.InvoiceLineItemListParams))
+        if route == "POST /v1/invoices/*/finalize":
+            parse(form, params.InvoiceFinalizeInvoiceParams)
+            return 200, self.finalize(self.objects[owner])
+        if route == "POST /v1/invoiceitems":
+            return 200, self._add_item(parse(form, params.InvoiceItemCreateParams))
         if path.startswith("/v2/core/events/"):
             return 200, self.reports[path.rpartition("/")[2]]
         kind, module, stem = _COLLECTIONS[route.partition(" /v1/")[2]]
         given = parse(form, getattr(module, f"{stem}{'Create' if method == 'POST' else 'List'}Params"))
         given |= {"customer": owner} if owner else {}
+        # Stripe's guides do not say whether a deleted customer's objects can be listed, so this assumes the worse.
+        if "deleted" in self.objects.get(given.get("customer"), {}):
+            return _error(400, f"No such customer: '{given['customer']}'")
         if method == "POST":
             return 200, self._create(kind, given)
         filters = ("customer", "active", *["status"] * (kind == "invoice"))
         found = self.all(kind, **{name: given[name] for name in filters if name in given})
+        found = [it for it in found if "created" not in given or it["created"] >= given["created"]["gte"]]
         for plural, name in [("ids", "id"), ("lookup_keys", "lookup_key")]:
             found = [it for it in found if plural not in given or it[name] in given[plural]]
         return _page([it for it in found if it.get("status") != "canceled" or given.get("status") == "all"], given)
@@ -154,7 +168,12 @@ class Stripe:
             raise InvalidError("It already exists.")
         if any("quantity" in item for item in given.get("line_items", [])) or len(given.get("unit_label", "")) > 12:
             raise InvalidError("A metered price takes no quantity, and a unit label has 12 characters at most.")
+        if kind == "invoice":
+            return self.new_invoice(given)
+        if kind == "customer_balance_transaction":
+            self.objects[given["customer"]]["balance"] += given["amount"]
         defaults = {
+            "balance": 0,
             "status": "open" if kind == "checkout.session" else "active",
             "active": True,
             "event_time_window": None,
@@ -224,6 +243,7 @@ class Stripe:
         self.outbox.append((json.dumps(thin), SECRETS[1]))
 
 
+_FALLIBLE = ("_events", "_transactions", "/sessions", "/invoices", "/invoiceitems", "/finalize")
 _COLLECTIONS = {
     "billing/meters": ("billing.meter", params.billing, "Meter"),
     "products": ("product", params, "Product"),

@@ -26,6 +26,8 @@ from tunery.api.routes.serving import aliases, deployments, inference, models, t
 from tunery.api.routes.training import art, evaluations, files, graders, jobs, rollouts, schedules, trainers
 from tunery.api.storage_gate import StorageGate
 from tunery.api.workloads import KINDS
+from tunery.billing.archive import reconciler as archive_reconciler
+from tunery.billing.archive.tables import ArchiveRow
 from tunery.billing.stripe import export, inbox
 from tunery.billing.stripe.tables import CustomerRow, NoticeRow
 from tunery.continuous import reconciler as schedule_reconciler
@@ -143,6 +145,7 @@ def _start_reconcilers(platform: Platform) -> ExitStack:
     if platform.settings.compute != "local":
         reconcile(SandboxPodRow, sandbox_pod_reconciler.step)
     stack.enter_context(webhook_reconciler.sending(platform))
+    reconcile(ArchiveRow, archive_reconciler.step, poll=1, threads=1)
     if platform.settings.stripe_key:
         # Stripe limits the rate of requests, so each of these takes one step at a time.
         reconcile(CustomerRow, export.step, poll=1, threads=1)

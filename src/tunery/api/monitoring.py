@@ -15,6 +15,7 @@ from starlette.types import Scope
 
 from tunery.accounts.webhooks.tables import WebhookRow
 from tunery.api import logs
+from tunery.billing.archive.tables import ArchiveRow
 from tunery.billing.stripe.tables import BatchRow, CustomerRow, NoticeRow
 from tunery.continuous.tables import ScheduleRow
 from tunery.core import metrics
@@ -40,6 +41,7 @@ _RECONCILED_TABLES = (
     WebhookRow,
     CustomerRow,
     NoticeRow,
+    ArchiveRow,
 )
 # Routes that end in these are called so often that only their failures are logged.
 _QUIET_ROUTES = ("/heartbeat", "/healthz", "/metrics", "/console")
@@ -130,5 +132,6 @@ def _gauges(session: Session) -> Iterator[GaugeMetricFamily]:
         lag.add_metric([str(table.__tablename__)], max(0, time.time() - earliest_due) if earliest_due else 0)
     batches = GaugeMetricFamily("tunery_stripe_batches", "Batches that Stripe is not known to have.", labels=["status"])
     for status in ("pending", "in_doubt", "rejected", "uninvoiced"):
-        batches.add_metric([status], session.exec(select(func.count()).where(BatchRow.status == status)).one())
+        query = select(func.count()).where(BatchRow.status == status, col(BatchRow.invoiced_at).is_(None))
+        batches.add_metric([status], session.exec(query).one())
     yield from (jobs, workloads, lag, batches)

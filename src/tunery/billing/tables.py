@@ -14,6 +14,7 @@ _UNSENT = text("batch_id IS NULL")
 class LedgerRow(SQLModel, table=True):
     """One charge. Rows are only ever appended, except that the Stripe export sets `batch_id` once.
 
+    `archive` moves the rows of settled months to the blob store.
     `job_id` and `key_id` are empty where they do not apply.
     """
 

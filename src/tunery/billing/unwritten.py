@@ -10,7 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pydantic import TypeAdapter, ValidationError
 
 from tunery.billing import ledger
+from tunery.billing.archive import parts
 from tunery.billing.ledger import Charge
+from tunery.core.blobs import BlobStore
 from tunery.core.database import Database
 from tunery.core.errors import StartupError
 
@@ -28,11 +30,22 @@ def log_charges(charges: Sequence[Charge], summary: str) -> None:
         log.error("%s %s", MARKER, json.dumps(vars(charge)))
 
 
-def bill_log(db: Database, lines: Iterable[str]) -> tuple[int, int]:
-    """Write the charges that a log names. Return how many it names, and how many of those the ledger lacked."""
-    charges = {(each.tenant_id, each.meter, each.source_key): each for each in _read(lines)}
-    with db.write() as session:
-        return len(charges), ledger.append(session, list(charges.values()))
+def bill_log(db: Database, blobs: BlobStore, lines: Iterable[str]) -> tuple[int, int]:
+    """Write the charges that a log names. Return how many it names, and how many the ledger and its archive lacked."""
+    unbilled = {(each.tenant_id, each.meter, each.source_key): each for each in _read(lines)}
+    named = len(unbilled)
+    checked: set[str] = set()
+    # More of the ledger may be archived while the parts are being read, so they are listed again before the write.
+    while True:
+        with db.write() as session:
+            found = parts.covering(session, [(each.tenant_id, each.created_at) for each in unbilled.values()])
+            unchecked = {part.id: part for own in found for part in own if part.id not in checked}
+            if not unchecked:
+                return named, ledger.append(session, list(unbilled.values()))
+        for part in unchecked.values():
+            for row in parts.read(blobs, part):
+                unbilled.pop((row["tenant_id"], row["meter"], row["source_key"]), None)
+        checked.update(unchecked)
 
 
 def _read(lines: Iterable[str]) -> Iterator[Charge]:

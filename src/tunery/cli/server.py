@@ -121,10 +121,16 @@ def bill_log(log: Annotated[Path, typer.Argument(exists=True, dir_okay=False)], 
     """Bill the charges that a server's log names as unwritten. None is billed twice. The server can go on running."""
     with _settings(data_dir) as settings:
         from tunery.billing import unwritten
-        from tunery.operations.startup import open_database
+        from tunery.core.checked_blobs import CheckedBlobStore, DamagedBlobError
+        from tunery.core.errors import OutageError, StartupError
+        from tunery.operations.startup import open_blobs, open_database
 
         with closing(open_database(settings)) as db, log.open(errors="replace") as lines:
-            named, added = unwritten.bill_log(db, lines)
+            blobs = CheckedBlobStore(open_blobs(settings), db, seems_whole=lambda key: False)
+            try:
+                named, added = unwritten.bill_log(db, blobs, lines)
+            except (DamagedBlobError, OutageError) as error:
+                raise StartupError(f"Nothing was billed, since the ledger's archive cannot be read. {error}") from None
     say(f"The log names {named:,} charge(s). {added:,} were billed, and the ledger already had the rest.")
 
 

@@ -12,6 +12,7 @@ import { evaluation, evaluations } from "./pages/evaluations.js";
 import { job } from "./pages/job.js";
 import { jobs, queue } from "./pages/jobs.js";
 import { keys } from "./pages/keys.js";
+import { ledger } from "./pages/ledger.js";
 import { models } from "./pages/models.js";
 import { newJob } from "./pages/new_job.js";
 import { playground } from "./pages/playground.js";
@@ -22,7 +23,7 @@ import { tenants } from "./pages/tenants.js";
 import { usage } from "./pages/usage.js";
 
 const TENANT_PAGES = { jobs, playground, models, aliases, deployments, evaluations, keys, storage, usage };
-const OPERATOR_PAGES = { tenants, queue, pools };
+const OPERATOR_PAGES = { tenants, queue, pools, ledger };
 const DETAIL_PAGES = { "jobs/new": newJob, "jobs/*": job, "jobs/*/review": review, "evaluations/*": evaluation };
 
 const [bar, main, outage] = ["#bar", "main", "#outage"].map((name) => document.querySelector(name));

@@ -34,7 +34,7 @@ class Place(NamedTuple):
     """What a blob's key says about it. A tenant's keys begin `tenants/<tenant_id>/<kind>/<owner_id>/`."""
 
     tenant_id: str | None
-    kind: str  # files, adapters, jobs, deployments or bundles
+    kind: str  # files, adapters, jobs, deployments, bundles or ledger
     owner_id: str
 
 
@@ -48,6 +48,8 @@ def place_of(key: str) -> Place:
 def name_of(key: str) -> str:
     """Return what a blob is a part of, in the words that its owner knows it by."""
     _, kind, owner_id = place_of(key)
+    if kind == "ledger":
+        return f"the archived charges of {owner_id}"
     if kind == "jobs":
         return f"the checkpoint at step {key.split('/')[-2]} of {owner_id}"
     return f"the merged weights of {owner_id}" if kind == "deployments" else owner_id

@@ -11,9 +11,11 @@ from sqlmodel import Session, SQLModel, col
 
 from tunery.accounts.tables import TenantRow
 from tunery.accounts.tenants import find_tenant
+from tunery.billing.archive.tables import BLOB_KIND as ARCHIVE_KIND
 from tunery.catalog import service as catalog
 from tunery.catalog.tables import BaseModelRow
 from tunery.continuous.tables import ScheduleRow
+from tunery.core.checked_blobs import place_of
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.scope import owned
@@ -29,7 +31,17 @@ from tunery.serving.pools.tables import PoolRow, shared_pool_id
 from tunery.trainer_jobs.jobs.tables import JobRow
 
 # The tables that a purge leaves alone.
-KEPT = ("tenants", "base_models", "ledger", "ledger_totals", "spending", "stripe_customers", "batches", "batch_carries")
+KEPT = (
+    "tenants",
+    "base_models",
+    "ledger",
+    "ledger_totals",
+    "ledger_parts",
+    "spending",
+    "stripe_customers",
+    "batches",
+    "batch_carries",
+)
 # How long after the deletion each purge is due. There are two, because an upload that was accepted before the deletion
 # can end long after it.
 FIRST_PURGE_SECONDS = 5.0
@@ -104,7 +116,8 @@ def _stop_work(session: Session, tenant_id: str) -> bool:
 
 def _delete_files(platform: Platform, tenant_id: str) -> None:
     for key in platform.blobs.keys(f"tenants/{tenant_id}/"):
-        platform.blobs.delete(key)
+        if place_of(key).kind != ARCHIVE_KIND:
+            platform.blobs.delete(key)
 
 
 def _delete_rows(session: Session, tenant_id: str) -> None:
@@ -127,7 +140,9 @@ def _delete_rows(session: Session, tenant_id: str) -> None:
     for table in reversed(SQLModel.metadata.sorted_tables):
         if table.name in KEPT:
             continue
-        if "tenant_id" in table.c:
+        if table.name == "blobs":  # the hashes of the ledger's archive stay with it
+            session.exec(delete(table).where(table.c.tenant_id == tenant_id, table.c.kind != ARCHIVE_KIND))
+        elif "tenant_id" in table.c:
             session.exec(delete(table).where(table.c.tenant_id == tenant_id))
         elif "job_id" in table.c:
             session.exec(delete(table).where(table.c.job_id.in_(owned_ids["jobs"])))

@@ -154,3 +154,27 @@ class Batch(Output):
     meter: str
     amount_micros: int
     status: str
+
+
+class OneOffInvoice(Output):
+    """An invoice in Stripe for the part of a month that the end of a subscription left on no other invoice."""
+
+    id: str = Field(description="Stripe's id for the invoice.")
+    object: Literal["invoice"] = "invoice"
+    tenant_id: str
+    month: str
+    amount_micros: int = Field(description="The amount due, after the customer's balance has been applied.")
+    url: str | None = Field(description="Stripe's page on which the tenant pays.")
+
+
+class LedgerArchive(Output):
+    """A month of the ledger that is being moved to the blob store, or has been."""
+
+    id: str = Field(description="The month, such as 2026-03.")
+    object: Literal["ledger.archive"] = "ledger.archive"
+    status: str = Field(description="archiving, archived, or waiting if some tenants' charges cannot be moved yet.")
+    charges: int = Field(description="How many charges have been moved.")
+    bytes: int = Field(description="The size of the archive's files.")
+    waiting_for: dict[str, str] = Field(
+        description="Why a tenant's charges cannot be moved yet, by the tenant's id. They are tried again every hour."
+    )

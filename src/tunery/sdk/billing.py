@@ -5,7 +5,7 @@ defaults to the current month. A meter is one kind of usage, such as input token
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack
@@ -15,7 +15,9 @@ from tunery.schemas.billing import (
     Account,
     Adjustment,
     Batch,
+    LedgerArchive,
     Link,
+    OneOffInvoice,
     Price,
     Quote,
     Reconciliation,
@@ -23,7 +25,7 @@ from tunery.schemas.billing import (
     StripeObject,
 )
 from tunery.schemas.usage import Grouping, Usage
-from tunery.sdk.transport.plans import Plan, Request, delete_at, fetch, fetch_all, path_of
+from tunery.sdk.transport.plans import Plan, Request, delete_at, fetch, fetch_all, path_of, poll
 
 
 class UsageOptions(TypedDict, total=False):
@@ -112,6 +114,29 @@ def reconcile(month: str | None = None, *, tenant: str | None = None) -> Plan[Re
 def resend(batch_id: str) -> Plan[Batch]:
     """Send a batch of usage that `reconcile` names to Stripe again. This is refused unless Stripe is missing it."""
     return fetch(Batch, Request("POST", path_of("admin", "stripe", "batches", batch_id, "resend")))
+
+
+def invoice(tenant: str, month: str) -> Plan[OneOffInvoice]:
+    """Have Stripe invoice what the end of a subscription left on no invoice. A repeat bills nothing twice."""
+    return fetch(OneOffInvoice, Request("POST", path_of("admin", "tenants", tenant, "invoices", month), slow=True))
+
+
+def archive(month: str) -> Plan[LedgerArchive]:
+    """Start moving a settled month's charges to the blob store. No report changes, and this is safe to repeat."""
+    return fetch(LedgerArchive, Request("POST", path_of("admin", "ledger", "archives", month)))
+
+
+def wait_for_archive(
+    month: str, *, on_poll: Callable[[LedgerArchive], None] | None = None, timeout: float | None = None
+) -> Plan[LedgerArchive]:
+    """Wait until a month is archived, or until all that is left of it is waiting to be settled."""
+    request = Request("GET", path_of("admin", "ledger", "archives", month))
+    return poll(lambda: fetch(LedgerArchive, request), lambda latest: latest.status != "archiving", on_poll, timeout)
+
+
+def list_archives() -> Plan[list[LedgerArchive]]:
+    """List the months that are archived or being archived, latest first."""
+    return fetch_all(LedgerArchive, "/admin/ledger/archives")
 
 
 def set_price(

@@ -234,6 +234,10 @@ class Billing(Resource[AnyTransport]):
     setup = Operation(billing.set_up_stripe)
     reconcile = Operation(billing.reconcile)
     resend = Operation(billing.resend)
+    invoice = Operation(billing.invoice)
+    archive = Operation(billing.archive)
+    wait_for_archive = Operation(billing.wait_for_archive)
+    archives = Operation(billing.list_archives)
 
 
 class Prices(Resource[AnyTransport]):

@@ -1,16 +1,19 @@
-"""The operator's routes for prices, credits, statements and Stripe."""
+"""The operator's routes for prices, credits, statements, archives and Stripe."""
 
 from fastapi import Response
 
 from tunery.api.routing import ChangesModelRoutes, IdempotencyKey, ShortPaging, ThePlatform, new_router
 from tunery.billing import adjustments, prices, statements
-from tunery.billing.stripe import comparison, resend, setup
+from tunery.billing.archive import service as archives
+from tunery.billing.stripe import comparison, one_off, resend, setup
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.billing import (
     Adjustment,
     AdjustmentRequest,
     Batch,
+    LedgerArchive,
     Month,
+    OneOffInvoice,
     Price,
     PriceRequest,
     Reconciliation,
@@ -58,6 +61,22 @@ def export_statements(platform: ThePlatform, month: Month) -> Response:
     return Response(b"".join(statements.as_csv(list_statements(platform, month).data)), media_type="text/csv")
 
 
+@router.post("/ledger/archives/{month}")
+def archive_month(platform: ThePlatform, month: Month) -> LedgerArchive:
+    """Start moving a settled month's charges to the blob store. No report changes, and it is safe to repeat."""
+    return archives.archive(platform, month)
+
+
+@router.get("/ledger/archives/{month}")
+def get_archive(platform: ThePlatform, month: Month) -> LedgerArchive:
+    return archives.get_archive(platform, month)
+
+
+@router.get("/ledger/archives")
+def list_archives(platform: ThePlatform, paging: ShortPaging) -> Page[LedgerArchive]:
+    return archives.list_archives(platform, paging)
+
+
 @router.post("/stripe/setup")
 def set_up_stripe(platform: ThePlatform) -> Page[StripeObject]:
     """Create the meters, products and prices that Tunery needs in Stripe. It is safe to repeat."""
@@ -77,3 +96,12 @@ def reconcile(platform: ThePlatform, month: Month, tenant: str | None = None) ->
 def resend_batch(platform: ThePlatform, batch_id: str) -> Batch:
     """Send a batch of usage to Stripe again. This is refused unless Stripe's totals show that the batch is missing."""
     return resend.resend(platform, batch_id)
+
+
+@router.post("/tenants/{tenant}/invoices/{month}")
+def invoice_tenant(platform: ThePlatform, tenant: str, month: Month) -> OneOffInvoice:
+    """Have Stripe invoice the part of a month that the end of a subscription left on no invoice.
+
+    A repeat bills nothing twice. It is refused if nothing is left.
+    """
+    return one_off.invoice(platform, tenant, month)

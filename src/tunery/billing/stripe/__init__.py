@@ -5,5 +5,6 @@ groups the tenant's new ledger rows into batches (`batches.py`) and sends each b
 receives Stripe's webhooks.
 
 An operator checks the result with `comparison.py`, which compares a month of the ledger with Stripe's totals
-(`summaries.py`), and repairs it with `resend.py`.
+(`records.py` and `summaries.py`), and repairs it with `resend.py`. Where a subscription has ended, `shortfalls.py` also
+compares the month with Stripe's invoices (`invoices.py`), and `one_off.py` invoices what they lack.
 """

@@ -20,6 +20,7 @@ from tunery.schemas.usage import Meter
 
 METERS = (*get_args(Meter), "adjustments")
 CENT = 10_000  # micro-dollars
+FAILED = ("in_doubt", "rejected", "uninvoiced")  # the statuses that need the operator
 MAX_BATCH_ROWS = 10_000
 # How long after a month's end an event still gets onto its invoice. By default Stripe finalises an invoice an hour
 # after the month, and it takes some minutes to add events up.

@@ -7,65 +7,22 @@ is reconciliation in the accounting sense. The background reconciler is in `expo
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import stripe
-from sqlalchemy import or_
-from sqlmodel import Session, col, select
+from sqlmodel import select
 
 from tunery.accounts.tenants import find_tenant
 from tunery.billing import months
 from tunery.billing.statements import spenders
-from tunery.billing.stripe import batches, export, setup, summaries
+from tunery.billing.stripe import batches, export, invoices, setup, shortfalls, summaries
 from tunery.billing.stripe.client import client_for_route
+from tunery.billing.stripe.records import LocalRecords, cost
+from tunery.billing.stripe.records import read as read_records
 from tunery.billing.stripe.subscriptions import customer_of
 from tunery.billing.stripe.tables import BatchRow, CustomerRow
-from tunery.billing.tables import LedgerRow
-from tunery.billing.usage import usage
 from tunery.core.platform import Platform
 from tunery.core.settings import HOUR
 from tunery.schemas.billing import Difference, MeterTotals, Reconciliation
-from tunery.schemas.usage import UsageFilter, UsageLine
-
-
-@dataclass(frozen=True)
-class _LocalRecords:
-    """Tunery's records of one tenant's meter for one month, all read at the same moment."""
-
-    tenant_id: str
-    meter: str
-    month: str
-    customer: CustomerRow | None
-    ledger: int  # the month's total, in micro-dollars
-    unsubscribed: Sequence[UsageLine]  # used while there was no subscription
-    unbatched_since: float | None  # the time of the oldest ledger row that is still waiting for a batch
-    batches: Sequence[BatchRow]  # of this month's usage, or on this month's invoice
-
-    def invoice_month(self, batch: BatchRow) -> str:
-        """Return the month whose invoice has the batch. Usage that was sent late is on a later month's than its own."""
-        return batch.month if self.meter == "adjustments" else months.month_of(batch.timestamp)
-
-    def on_invoice(self, *statuses: str) -> list[BatchRow]:
-        """Return the batches with one of these statuses that belong on this month's invoice."""
-        return [row for row in self.batches if row.status in statuses and self.invoice_month(row) == self.month]
-
-    def bucket(self, batch: BatchRow) -> object:
-        """Return the finest unit for which Stripe gives a total: the batch's hour, or its id if it is an adjustment."""
-        return batch.id if self.meter == "adjustments" else summaries.hour_of(batch.timestamp)
-
-    def difference(
-        self, kind: str, micros: int, detail: str, rows: Sequence[BatchRow] = (), needs_action: bool = True
-    ) -> Difference:
-        ids = [row.id for row in sorted(rows, key=lambda row: -row.micros)]
-        return Difference(
-            tenant_id=self.tenant_id,
-            meter=self.meter,
-            kind=kind,
-            amount_micros=micros,
-            detail=detail,
-            batch_ids=ids,
-            needs_action=needs_action,
-        )
 
 
 def reconcile(platform: Platform, month: str, tenant: str | None) -> Reconciliation:
@@ -82,9 +39,16 @@ def reconcile(platform: Platform, month: str, tenant: str | None) -> Reconciliat
     with client_for_route(platform.settings) as client:
         meter_ids = setup.meter_ids(client)
         for tenant_id in tenant_ids:
+            with platform.db.read() as session:
+                customer = customer_of(session, tenant_id)
+            invoiced = invoices.read(client, customer, month) if customer else invoices.Invoiced([], None)
             for meter in batches.METERS:
-                records, in_stripe = _compare(platform, client, tenant_id, meter, meter_ids.get(meter), month)
-                report.differences += [gap for gap in _differences(records, in_stripe) if gap.amount_micros]
+                records = read_records(platform, tenant_id, meter, month)
+                if invoiced.customer_deleted:
+                    in_stripe = _as_sent(records)
+                else:
+                    records, in_stripe = _compare(platform, client, records, meter_ids.get(meter))
+                report.differences += [gap for gap in _differences(records, in_stripe, invoiced) if gap.amount_micros]
                 if records.ledger or in_stripe.total():
                     totals = MeterTotals(
                         tenant_id=tenant_id, meter=meter, ledger_micros=records.ledger, stripe_micros=in_stripe.total()
@@ -94,15 +58,14 @@ def reconcile(platform: Platform, month: str, tenant: str | None) -> Reconciliat
 
 
 def _compare(
-    platform: Platform, client: stripe.StripeClient, tenant_id: str, meter: str, meter_id: str | None, month: str
-) -> tuple[_LocalRecords, Counter[object]]:
+    platform: Platform, client: stripe.StripeClient, records: LocalRecords, meter_id: str | None
+) -> tuple[LocalRecords, Counter[object]]:
     """Return Tunery's records, and the micro-dollars that Stripe has in each bucket.
 
     Where the two may differ, the records are read again afterwards, so that a batch that was sent in between does not
     look like a surplus in Stripe.
     """
-    with platform.db.read() as session:
-        records = _read(session, tenant_id, meter, month)
+    month = records.month
     in_stripe: Counter[object] = Counter()
     if not records.customer:
         return records, in_stripe
@@ -114,15 +77,20 @@ def _compare(
     elif summaries.total(client, meter_id, customer_id, start, end) != sum(batch.micros for batch in sent):
         in_stripe.update(summaries.by_hour(client, meter_id, customer_id, start, end))
     else:  # the month's totals agree, so there is no need to ask for each hour
-        for batch in sent:
-            in_stripe[records.bucket(batch)] += batch.micros
-        return records, in_stripe
+        return records, _as_sent(records)
     _confirm_batches(platform, records, in_stripe)
-    with platform.db.read() as session:
-        return _read(session, tenant_id, meter, month), in_stripe
+    return read_records(platform, records.tenant_id, records.meter, month), in_stripe
 
 
-def _confirm_batches(platform: Platform, records: _LocalRecords, in_stripe: Counter[object]) -> None:
+def _as_sent(records: LocalRecords) -> Counter[object]:
+    """Return the micro-dollars in each bucket if Stripe has exactly what it was sent."""
+    amounts: Counter[object] = Counter()
+    for batch in records.on_invoice("sent"):
+        amounts[records.bucket(batch)] += batch.micros
+    return amounts
+
+
+def _confirm_batches(platform: Platform, records: LocalRecords, in_stripe: Counter[object]) -> None:
     """Mark unconfirmed batches as sent where Stripe has their bucket's full amount, which shows that they arrived."""
     tried = [
         batch
@@ -142,44 +110,9 @@ def _confirm_batches(platform: Platform, records: _LocalRecords, in_stripe: Coun
                     row.error = None
 
 
-def _read(session: Session, tenant_id: str, meter: str, month: str) -> _LocalRecords:
-    def used(start: int, end: int) -> list[UsageLine]:
-        filters = UsageFilter(start_time=start, end_time=end, meter=meter)
-        return usage(session, tenant_id, filters).data if start < end else []
-
-    start, end = months.bounds(month)
-    customer = customer_of(session, tenant_id)
-    unsubscribed: list[UsageLine] = []
-    unbatched_times: list[float] = []
-    covered_until = start
-    # Walk through the subscription periods and the gap before each. An empty period at the end adds the last gap.
-    for period_start, period_end in [*(customer.periods if customer else []), [end, end]]:
-        unsubscribed += used(covered_until, min(period_start, end))
-        covered_until = max(covered_until, period_end)
-        conditions = batches.unbatched_conditions(tenant_id, meter, max(period_start, start), min(period_end, end))
-        unbatched_times += session.exec(
-            select(LedgerRow.created_at).where(*conditions).order_by(col(LedgerRow.created_at)).limit(1)
-        )
-    of_meter = select(BatchRow).where(BatchRow.tenant_id == tenant_id, BatchRow.meter == meter)
-    in_month = or_(col(BatchRow.month) == month, col(BatchRow.timestamp).between(start, end - 1))
-    batch_rows = session.exec(of_meter.where(in_month).order_by(col(BatchRow.created_at))).all()
-    return _LocalRecords(
-        tenant_id,
-        meter,
-        month,
-        customer,
-        _cost(used(start, end)),
-        unsubscribed,
-        min(unbatched_times, default=None),
-        batch_rows,
-    )
-
-
-def _cost(lines: Sequence[UsageLine]) -> int:
-    return sum(line.amount_micros for line in lines)
-
-
-def _differences(records: _LocalRecords, in_stripe: Counter[object]) -> Iterator[Difference]:
+def _differences(
+    records: LocalRecords, in_stripe: Counter[object], invoiced: invoices.Invoiced
+) -> Iterator[Difference]:
     yield from _not_sent(records, [batch for batch in records.batches if batch.month == records.month])
     for batch in records.batches:
         invoice_month = records.invoice_month(batch)
@@ -191,17 +124,16 @@ def _differences(records: _LocalRecords, in_stripe: Counter[object]) -> Iterator
             )
             yield records.difference("moved", sign * batch.micros, detail, [batch], needs_action=False)
     yield from _not_counted(records, in_stripe)
-    if records.customer and records.meter != "adjustments":
-        yield from _not_invoiced(records, records.customer.periods)
+    if records.meter != "adjustments":
+        yield from _not_invoiced(records, invoiced)
+    yield from shortfalls.differences(records, invoiced)
 
 
-def _not_sent(records: _LocalRecords, month_batches: Sequence[BatchRow]) -> Iterator[Difference]:
+def _not_sent(records: LocalRecords, month_batches: Sequence[BatchRow]) -> Iterator[Difference]:
     """Explain the part of the month's ledger that has not been sent to Stripe."""
     unbatched = records.ledger - sum(batch.micros for batch in month_batches)
     # With no rows waiting for a batch, all that is unbatched is put down to the time without a subscription.
-    unsubscribed = (
-        unbatched if records.unsubscribed and records.unbatched_since is None else _cost(records.unsubscribed)
-    )
+    unsubscribed = unbatched if records.unsubscribed and records.unbatched_since is None else cost(records.unsubscribed)
     yield records.difference(
         "unsubscribed", unsubscribed, "This was used while the tenant had no subscription.", needs_action=False
     )
@@ -218,11 +150,11 @@ def _not_sent(records: _LocalRecords, month_batches: Sequence[BatchRow]) -> Iter
     cause = (records.customer and records.customer.error) or "The export runs every five minutes."
     yield records.difference("waiting", waiting, f"This has not been sent yet. {cause}", needs_action=stuck)
     for batch in month_batches:
-        if batch.status in ("in_doubt", "rejected", "uninvoiced"):
+        if batch.status in batches.FAILED:
             yield records.difference(batch.status, batch.micros, batch.error or "", [batch])
 
 
-def _not_counted(records: _LocalRecords, in_stripe: Counter[object]) -> Iterator[Difference]:
+def _not_counted(records: LocalRecords, in_stripe: Counter[object]) -> Iterator[Difference]:
     """Explain each bucket in which Stripe's total differs from what was sent."""
     sent: defaultdict[object, list[BatchRow]] = defaultdict(list)
     for batch in records.on_invoice("sent"):
@@ -249,13 +181,16 @@ def _not_counted(records: _LocalRecords, in_stripe: Counter[object]) -> Iterator
             yield records.difference("missing", shortfall, detail, suspects or rows)
 
 
-def _not_invoiced(records: _LocalRecords, periods: Sequence[Sequence[int]]) -> Iterator[Difference]:
-    """Find usage that Stripe has counted, but that may be on no invoice or on two.
+def _not_invoiced(records: LocalRecords, invoiced: invoices.Invoiced) -> Iterator[Difference]:
+    """Find usage of continuing subscriptions that Stripe has counted, but that may be on no invoice or on two.
 
     Stripe's totals include these amounts, so they are no part of the gap between the ledger and Stripe.
     """
+    periods = invoiced.continuing
     late = doubled = 0
     for batch in records.on_invoice("sent"):
+        if invoiced.ended_at is not None and not invoiced.continues_at(batch.timestamp):
+            continue  # `shortfalls` has checked this against the invoices themselves
         if (batch.last_try_at or 0) >= batches.closes_at(periods, batch.timestamp):
             late += batch.micros
         if sum(start <= batch.timestamp < end for start, end in periods) > 1:

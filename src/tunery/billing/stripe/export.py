@@ -14,6 +14,7 @@ from collections import Counter
 import stripe
 from sqlmodel import col, select
 
+from tunery.billing import months
 from tunery.billing.stripe import batches, subscriptions
 from tunery.billing.stripe.client import connect, describe_error, stripe_name
 from tunery.billing.stripe.tables import BatchRow, CustomerRow
@@ -112,7 +113,10 @@ def _begin_try(batch: BatchRow, customer: CustomerRow, now: float) -> bool:
     if not batch.first_try_at and now >= batches.closes_at(customer.periods, batch.timestamp):
         if now >= batches.closes_at(customer.periods, now):
             batch.status = "uninvoiced"
-            batch.error = "The subscription ended before this batch was sent."
+            batch.error = (
+                "The subscription ended before this batch was sent. To invoice it: "
+                f"tunery billing invoice {batch.tenant_id} {months.month_of(batch.timestamp)}"
+            )
             return False
         batch.timestamp = int(now)
     batch.tries += 1

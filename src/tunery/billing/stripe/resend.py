@@ -8,6 +8,7 @@ import time
 import stripe
 from sqlmodel import Session, col, select
 
+from tunery.billing import months
 from tunery.billing.stripe import batches, export, setup, summaries
 from tunery.billing.stripe.client import client_for_route
 from tunery.billing.stripe.subscriptions import customer_of
@@ -29,8 +30,11 @@ def resend(platform: Platform, batch_id: str) -> Batch:
         batch, customer = _find(session, batch_id)
         if (batch.round, batch.timestamp) != (before.round, before.timestamp) or batch.status in ("pending", "empty"):
             raise ApiError(409, f"{batch_id} is {batch.status}, so there is nothing to do.")
+        if batch.invoiced_at:
+            raise ApiError(409, f"{batch_id} has been left to a one-off invoice, so resending would bill it twice.")
         if time.time() >= batches.closes_at(customer.periods, time.time()):
-            raise ApiError(409, "The tenant has no subscription now, so there is no invoice to put the batch on.")
+            command = f"tunery billing invoice {batch.tenant_id} {months.month_of(batch.timestamp)}"
+            raise ApiError(409, f"The tenant has no subscription now. To invoice the batch without one: {command}")
         stripe_lacks = _balance_lacks if batch.meter == "adjustments" else _meter_lacks
         if not stripe_lacks(session, batch, in_stripe):
             raise ApiError(409, f"Stripe may already have {batch_id}, so resending could bill it twice.")

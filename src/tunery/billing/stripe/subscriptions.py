@@ -8,7 +8,8 @@ import time
 from collections.abc import Sequence
 
 import stripe
-from sqlmodel import Session, select
+from sqlalchemy import delete
+from sqlmodel import Session, col, select
 
 from tunery.accounts.tables import TenantRow
 from tunery.accounts.webhooks import service as webhooks
@@ -24,6 +25,8 @@ from tunery.schemas.usage import END_OF_TIME
 
 # The metadata key that marks a customer or a subscription as Tunery's.
 MARK = "tunery_tenant"
+# The metadata key that marks a one-off invoice, and gives its month.
+ONE_OFF_MARK = "tunery_month"
 
 
 def customer_of(session: Session, tenant_id: str) -> CustomerRow | None:
@@ -40,7 +43,9 @@ def checkout(platform: Platform, tenant_id: str) -> Link:
         customer_id = _ensure_customer(platform, client, tenant_id)
         sessions = client.v1.checkout.sessions.list({"customer": customer_id, "limit": 100}).data
         latest = next((session for session in sessions if session.client_reference_id == tenant_id), None)
-        if any(not subscription.ended_at for subscription in _subscriptions(client, customer_id, with_incomplete=True)):
+        if any(
+            not subscription.ended_at for subscription in list_subscriptions(client, customer_id, with_incomplete=True)
+        ):
             raise ApiError(409, "You have a subscription. To manage it: tunery billing portal", code="subscribed")
         _require_no_debt(client, customer_id)
         if not latest or latest.status != "open":
@@ -85,9 +90,12 @@ def portal(platform: Platform, tenant_id: str) -> Link:
 
 def refresh(settings: Settings, client: stripe.StripeClient, lease: Lease[CustomerRow]) -> None:
     """Read a customer's subscriptions from Stripe, store their status, and set or lift the tenant's suspension."""
-    subscriptions = _subscriptions(client, lease.row.id)
+    deleted = is_deleted(client.v1.customers.retrieve(lease.row.id))
+    subscriptions = [] if deleted else list_subscriptions(client, lease.row.id)
     with lease.write() as (session, row):
-        status = overall_status([subscription.status for subscription in subscriptions])
+        # Deleting a customer cancels its subscriptions.
+        statuses = ["canceled" for _ in row.periods] if deleted else [each.status for each in subscriptions]
+        status = overall_status(statuses)
         tenant = session.get_one(TenantRow, row.tenant_id)
         tenant.payment_stops_at = suspension_time(
             status, tenant.payment_stops_at, time.time(), settings.payment_grace_days * DAY
@@ -103,12 +111,23 @@ def refresh(settings: Settings, client: stripe.StripeClient, lease: Lease[Custom
                 {"id": tenant.id, "status": status, "suspends_at": suspends_at},
             )
         row.status = status
-        row.periods = sorted(
-            [subscription.start_date, subscription.ended_at or END_OF_TIME] for subscription in subscriptions
-        )
+        row.periods = ended_now(row.periods) if deleted else periods_of(subscriptions)
         row.frozen_at = 0  # export at once, since the change may be about to close an invoice
         row.refreshed_at = time.time()
         row.notices_seen = lease.row.notices
+
+
+def is_deleted(customer: stripe.Customer) -> bool:
+    return "deleted" in customer
+
+
+def periods_of(subscriptions: Sequence[stripe.Subscription]) -> list[list[int]]:
+    return sorted([subscription.start_date, subscription.ended_at or END_OF_TIME] for subscription in subscriptions)
+
+
+def ended_now(periods: Sequence[Sequence[int]]) -> list[list[int]]:
+    """Return the periods, with those that are still open ending now."""
+    return [[start, min(end, int(time.time()))] for start, end in periods]
 
 
 def overall_status(statuses: Sequence[str]) -> str:
@@ -130,7 +149,7 @@ def suspension_time(status: str, earlier: float | None, now: float, grace: float
     return min(earlier or END_OF_TIME, now + (grace if status == "past_due" else 0))
 
 
-def _subscriptions(
+def list_subscriptions(
     client: stripe.StripeClient, customer_id: str, with_incomplete: bool = False
 ) -> list[stripe.Subscription]:
     """List the customer's subscriptions to Tunery. The operator may sell the same customer other things."""
@@ -148,17 +167,24 @@ def _subscriptions(
 def _require_no_debt(client: stripe.StripeClient, customer_id: str) -> None:
     """Refuse a tenant with an unpaid invoice. A new subscription takes no payment up front, yet lifts a suspension."""
     for invoice in client.v1.invoices.list({"customer": customer_id, "status": "open"}).auto_paging_iter():
-        if invoice.attempted:
+        if invoice.attempted or (invoice.metadata and ONE_OFF_MARK in invoice.metadata):
             raise ApiError(409, f"Pay your open invoice first: {invoice.hosted_invoice_url}", code="unpaid_invoice")
 
 
 def _ensure_customer(platform: Platform, client: stripe.StripeClient, tenant_id: str) -> str:
+    """Return the id of the tenant's customer. One that was deleted in Stripe is replaced, if it never subscribed."""
     with platform.db.read() as session:
-        if row := customer_of(session, tenant_id):
-            return row.id
+        earlier = customer_of(session, tenant_id)
         name = session.get_one(TenantRow, tenant_id).name
+    if earlier and not is_deleted(client.v1.customers.retrieve(earlier.id)):
+        return earlier.id
+    if earlier and earlier.periods:
+        message = "Your customer record was deleted in Stripe, so you cannot subscribe. Ask the operator."
+        raise ApiError(409, message, code="customer_deleted")
     customer = client.v1.customers.create({"name": name, "metadata": {MARK: tenant_id}})
     with platform.db.write() as session:  # if two requests each created a customer, the first to get here wins
+        if earlier:
+            session.exec(delete(CustomerRow).where(col(CustomerRow.id) == earlier.id))
         row = customer_of(session, tenant_id) or CustomerRow(
             id=customer.id, tenant_id=tenant_id, next_run_at=time.time()
         )

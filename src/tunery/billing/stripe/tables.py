@@ -53,6 +53,7 @@ class BatchRow(Record, table=True):
     # The first and the last try that Stripe may have recorded.
     first_try_at: float | None = None
     last_try_at: float | None = None
+    invoiced_at: float | None = None  # when it was left to a one-off invoice, after which it is never resent
     error: str | None = None
 
     @property

@@ -1,4 +1,4 @@
-"""The commands of `tunery billing` that an operator uses: credits, charges, statements and Stripe."""
+"""The commands of `tunery billing` that an operator uses: credits, charges, statements, archives and Stripe."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,12 +9,21 @@ from tunery.cli import money
 from tunery.cli.accounts.access import TenantName
 from tunery.cli.operator import operator
 from tunery.cli.output import AsJson, Columns, dollars, print_json, say, show_list, show_one
-from tunery.schemas.billing import Adjustment, Difference, MeterTotals, Statement, StripeObject
+from tunery.schemas.billing import (
+    Adjustment,
+    Difference,
+    LedgerArchive,
+    MeterTotals,
+    OneOffInvoice,
+    Statement,
+    StripeObject,
+)
 from tunery.sdk.errors import APIError
 
 app = typer.Typer()
 
 Month = Annotated[str | None, typer.Argument(help="Give a month in UTC, such as 2026-03.", show_default="this month")]
+GivenMonth = Annotated[str, typer.Argument(help="Give a month in UTC, such as 2026-03.")]
 CsvFile = Annotated[Path | None, typer.Option("--csv", help="Save the result to this CSV file.")]
 Amount = Annotated[str, typer.Argument(metavar="DOLLARS")]
 Reason = Annotated[str, typer.Option(help="Give the reason, which the tenant sees on its statement.")]
@@ -49,6 +58,18 @@ _DIFFERENCE: Columns[Difference] = {
     "Amount": lambda difference: dollars(difference.amount_micros),
     "Detail": lambda difference: " ".join([difference.detail, *difference.batch_ids]),
 }
+_INVOICE: Columns[OneOffInvoice] = {
+    "Invoice": lambda sent: sent.id,
+    "Due": lambda sent: dollars(sent.amount_micros),
+    "Link": lambda sent: sent.url or "",
+}
+_ARCHIVE: Columns[LedgerArchive] = {
+    "Month": lambda month: month.id,
+    "Status": lambda month: month.status,
+    "Charges": lambda month: f"{month.charges:,}",
+    "Size": lambda month: f"{month.bytes / 1e6:,.1f} MB",
+    "Tenants waiting": lambda month: str(len(month.waiting_for)),
+}
 
 
 @app.command()
@@ -70,6 +91,26 @@ def statements(month: Month = None, csv: CsvFile = None, as_json: AsJson = False
         say(f"Saved to {operator().billing.export_statements(csv, month)}")
     else:
         show_list(operator().billing.statements(month), _STATEMENT, as_json, "Nothing was used in that month.")
+
+
+@app.command()
+def archive(month: GivenMonth, as_json: AsJson = False) -> None:
+    """For operators: move a settled month's charges to the blob store. No statement or report changes."""
+    billing = operator().billing
+    billing.archive(month)
+    say(f"Archiving {month}. If you stop this command, the server carries on.", stderr=True)
+    latest = billing.wait_for_archive(month)
+    show_one(latest, _ARCHIVE, as_json)
+    for tenant_id, reason in latest.waiting_for.items():
+        say(f"{tenant_id} will be tried again every hour. {reason}", "yellow", stderr=True)
+    if latest.waiting_for:
+        raise typer.Exit(6)
+
+
+@app.command()
+def archives(as_json: AsJson = False) -> None:
+    """For operators: list the months of the ledger that are archived."""
+    show_list(operator().billing.archives(), _ARCHIVE, as_json, "No month has been archived.")
 
 
 @app.command()
@@ -110,3 +151,9 @@ def resend(batch_ids: list[str]) -> None:
             refused = True
             say(error.message, "red", stderr=True)
     raise typer.Exit(int(refused))
+
+
+@app.command()
+def invoice(tenant: TenantName, month: GivenMonth, as_json: AsJson = False) -> None:
+    """For operators: have Stripe invoice what the end of a subscription left on no invoice. It is safe to repeat."""
+    show_one(operator().billing.invoice(tenant, month), _INVOICE, as_json)

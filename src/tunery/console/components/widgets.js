@@ -6,10 +6,10 @@ import { NONE, humanize } from "../lib/format.js";
 import { actionButton } from "./forms.js";
 
 const TONES = {
-  good: ["succeeded", "ready", "active", "passed"],
+  good: ["succeeded", "ready", "active", "passed", "archived"],
   bad: ["failed", "suspended", "loophole", "disagreement", "non_determinism", "error"],
   warn: ["paused", "warning", "warn", "inconclusive"],
-  busy: ["running", "queued", "validating_files", "merging", "starting"],
+  busy: ["running", "queued", "validating_files", "merging", "starting", "archiving"],
 };
 
 export function heading(title, ...beside) {

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import Query, Response
 
 from tunery.api.routing import TheCaller, ThePlatform, new_router
-from tunery.billing.usage import as_csv, usage
+from tunery.billing.usage import as_csv, report
 from tunery.schemas.usage import Usage, UsageFilter
 
 router = new_router("/v1/usage", "usage")
@@ -16,8 +16,7 @@ Filters = Annotated[UsageFilter, Query()]
 @router.get("")
 def get_usage(platform: ThePlatform, caller: TheCaller, filters: Filters) -> Usage:
     """Report usage and its cost, with a line for each model and meter."""
-    with platform.db.read() as session:
-        return usage(session, caller.tenant_id, filters)
+    return report(platform, caller.tenant_id, filters)
 
 
 @router.get("/export")

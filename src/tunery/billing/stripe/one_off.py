@@ -1,0 +1,145 @@
+"""Implements `tunery billing invoice`, which bills what the end of a subscription has left on no invoice.
+
+The amount is what Stripe's invoices lack, counting earlier one-off invoices, so a repeat bills nothing twice. A run
+that is cut short leaves a draft, which the next run finishes.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import stripe
+from sqlalchemy import update
+from sqlmodel import col
+
+from tunery.accounts.tables import TenantRow
+from tunery.accounts.tenants import find_tenant
+from tunery.billing import months
+from tunery.billing.stripe import batches, invoices, records, setup, shortfalls, subscriptions
+from tunery.billing.stripe.client import client_for_route
+from tunery.billing.stripe.invoices import Invoiced
+from tunery.billing.stripe.tables import BatchRow, CustomerRow
+from tunery.core import leases
+from tunery.core.errors import ApiError
+from tunery.core.leases import Lease
+from tunery.core.platform import Platform
+from tunery.schemas.billing import OneOffInvoice
+
+DAYS_UNTIL_DUE = 14
+LEASE_SECONDS = 120.0  # long enough to read a customer's invoices
+_TITLES = {**setup.TITLES, "adjustments": "Credits and corrections"}
+
+
+def invoice(platform: Platform, tenant: str, month: str) -> OneOffInvoice:
+    """Send a tenant, which may have been deleted, one invoice for all of a month that is on no other."""
+    with platform.db.read() as session:
+        tenant_id = (session.get(TenantRow, tenant) or find_tenant(session, tenant)).id
+        customer = subscriptions.customer_of(session, tenant_id)
+    with client_for_route(platform.settings) as client:
+        if not customer:
+            raise _nothing_owed(month)
+        with _leased(platform, customer.id) as lease:
+            subscriptions.refresh(platform.settings, client, lease)
+            with platform.db.read() as session:
+                customer = session.get_one(CustomerRow, customer.id)
+            invoiced = invoices.read(client, customer, month)
+            if invoiced.ended_at is None:
+                raise _nothing_owed(month)
+            if reason := shortfalls.obstacle(invoiced):
+                raise ApiError(409, reason, code="cannot_invoice")
+            cents = {meter: _take_shortfall(platform, lease, invoiced, meter, month) for meter in batches.METERS}
+            if not (any(cents.values()) or invoiced.one_off_draft or invoiced.balance >= shortfalls.MINIMUM_CHARGE):
+                raise _nothing_owed(month)
+            sent = _send(client, lease, invoiced, month, cents)
+    return OneOffInvoice(
+        id=sent.id,
+        tenant_id=tenant_id,
+        month=month,
+        amount_micros=sent.amount_due * batches.CENT,
+        url=sent.hosted_invoice_url,
+    )
+
+
+def _nothing_owed(month: str) -> ApiError:
+    message = f"No subscription's end has left any of this tenant's usage for {month} off an invoice."
+    return ApiError(409, message, code="nothing_to_invoice")
+
+
+@contextmanager
+def _leased(platform: Platform, customer_id: str) -> Iterator[Lease[CustomerRow]]:
+    """Hold the customer's lease, which keeps out the export and any other run of this command."""
+    for _ in range(20):
+        with platform.db.write() as session:
+            leases.wake(session.get_one(CustomerRow, customer_id))
+        if lease := leases.claim(platform.db, CustomerRow, customer_id):
+            break
+        time.sleep(0.25)
+    else:
+        raise ApiError(409, "Other work with Stripe is in progress for this tenant. Try again shortly.", code="busy")
+    try:
+        lease.extend(LEASE_SECONDS)
+        yield lease
+    except leases.LeaseLostError:
+        raise ApiError(502, "Stripe answered too slowly. It is safe to try again.", code="stripe_error") from None
+    finally:
+        leases.release(lease, 0)
+
+
+def _take_shortfall(platform: Platform, lease: Lease[CustomerRow], invoiced: Invoiced, meter: str, month: str) -> int:
+    """Mark a meter's stranded batches so that they can never be resent, and return the cents to invoice."""
+    tenant_id = lease.row.tenant_id
+    stranded = shortfalls.stranded_batches(records.read(platform, tenant_id, meter, month), invoiced)
+    with lease.write() as (session, _):
+        for batch in stranded:
+            # A batch that was resent meanwhile has a new round, and goes on the new subscription's invoice.
+            same = (col(BatchRow.id) == batch.id) & (col(BatchRow.round) == batch.round)
+            session.exec(update(BatchRow).where(same).values(invoiced_at=batch.invoiced_at or time.time()))
+    micros = shortfalls.owed(records.read(platform, tenant_id, meter, month), invoiced)
+    cents = (micros + batches.CENT // 2) // batches.CENT
+    return cents if meter == "adjustments" else max(0, cents)
+
+
+def _send(
+    client: stripe.StripeClient, lease: Lease[CustomerRow], invoiced: Invoiced, month: str, cents: dict[str, int]
+) -> stripe.Invoice:
+    """Create the invoice or take up its draft, add the items that it lacks, and finalise it."""
+
+    def options(name: str) -> stripe.RequestOptions:
+        lease.extend(LEASE_SECONDS)
+        # A retry shares the key of a request that Stripe may still be working on. The key changes each minute, or
+        # Stripe would replay a 500 for a day.
+        return {"idempotency_key": f"{name}-{time.time() // 60:.0f}"}
+
+    customer_id = lease.row.id
+    invoice_id = invoiced.one_off_draft
+    if not invoice_id:
+        invoice_id = client.v1.invoices.create(
+            {
+                "customer": customer_id,
+                "currency": "usd",
+                "auto_advance": False,
+                "collection_method": "send_invoice",
+                "days_until_due": DAYS_UNTIL_DUE,
+                "pending_invoice_items_behavior": "exclude",
+                "description": f"Usage in {month} that no subscription's invoice covered",
+                "metadata": {subscriptions.ONE_OFF_MARK: month},
+            },
+            options(f"one-off-{customer_id}-{month}-{invoiced.one_off_count}"),
+        ).id
+    start, end = months.bounds(month)
+    for meter, wanted in cents.items():
+        present = invoiced.on_one_off_draft[meter] // batches.CENT
+        if wanted != present:
+            client.v1.invoice_items.create(
+                {
+                    "customer": customer_id,
+                    "invoice": invoice_id,
+                    "amount": wanted - present,
+                    "currency": "usd",
+                    "description": _TITLES[meter],
+                    "period": {"start": start, "end": end - 1},
+                    "metadata": {invoices.METER_KEY: meter},
+                },
+                options(f"{invoice_id}-{meter}-{present}"),
+            )
+    return client.v1.invoices.finalize_invoice(invoice_id, {"auto_advance": True}, options(f"{invoice_id}-finalize"))
