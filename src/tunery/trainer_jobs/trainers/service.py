@@ -6,10 +6,11 @@ the method "external", which gives it a place in the queue, checkpoints, retries
 
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from sqlmodel import Session
+from sqlalchemy.orm import aliased
+from sqlmodel import Session, col, select
 
 from tunery.accounts.callers import Caller
 from tunery.catalog import capacity
@@ -23,7 +24,7 @@ from tunery.core.scope import Paging, get_owned, owned, page
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.hyperparameters import EXTERNAL, MAX_STEPS
 from tunery.schemas.trainers import Trainer, TrainerRequest
-from tunery.serving.adapters.tables import TrainerRow
+from tunery.serving.adapters.tables import AdapterRow, TrainerRow
 from tunery.serving.models import find_trainer, resolve_for_caller
 from tunery.trainer_jobs.checkpoints import service as checkpoints
 from tunery.trainer_jobs.jobs import creation, events
@@ -108,7 +109,7 @@ def get_trainer(platform: Platform, tenant_id: str, trainer_id: str) -> Trainer:
 def list_trainers(platform: Platform, tenant_id: str, paging: Paging) -> Page[Trainer]:
     with platform.db.read() as session:
         rows, more = page(session, owned(TrainerRow, tenant_id), TrainerRow, tenant_id, paging)
-        return Page.of([_describe(session, row) for row in rows], more)
+        return Page.of(_describe_all(session, rows), more)
 
 
 def delete_trainer(platform: Platform, tenant_id: str, trainer_id: str) -> Deleted:
@@ -138,13 +139,29 @@ def delete_checkpoints(
 
 
 def _describe(session: Session, row: TrainerRow) -> Trainer:
-    job = session.get_one(JobRow, row.job_id)
-    last = checkpoints.last_adapter(session, job)
-    return Trainer(
-        **row.model_dump(include={"id", "name", "job_id", "idle_seconds", "max_staleness"}),
-        created_at=int(row.created_at),
-        model=f"trainer:{row.name}",
-        step=last.step if last else 0,
-        checkpoint=last and last.model,
-        status=job.status,
+    return _describe_all(session, [row])[0]
+
+
+def _describe_all(session: Session, rows: Sequence[TrainerRow]) -> list[Trainer]:
+    """Describe trainers in one query, each with its job's status and its latest checkpoint."""
+    saved = aliased(AdapterRow)
+    latest = select(saved.id).where(saved.job_id == JobRow.id, col(saved.deleted_at).is_(None))
+    latest_id = latest.order_by(col(saved.step).desc()).limit(1).scalar_subquery()
+    query = (
+        select(JobRow.id, JobRow.status, AdapterRow.step, AdapterRow.model)
+        .outerjoin(AdapterRow, col(AdapterRow.id) == latest_id)
+        .where(col(JobRow.id).in_([row.job_id for row in rows]))
     )
+    progress: dict[str, dict[str, Any]] = {
+        job_id: {"status": status, "step": step or 0, "checkpoint": checkpoint}
+        for job_id, status, step, checkpoint in session.exec(query)
+    }
+    return [
+        Trainer(
+            **row.model_dump(include={"id", "name", "job_id", "idle_seconds", "max_staleness"}),
+            **progress[row.job_id],
+            created_at=int(row.created_at),
+            model=f"trainer:{row.name}",
+        )
+        for row in rows
+    ]
