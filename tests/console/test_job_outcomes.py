@@ -42,14 +42,15 @@ def test_an_evaluation_shows_its_graders_failures(console, tenant):
         grader = tasks.python(f"def grade(sample, item):\n    return {formula}")
         options = {"models": [tasks.MODEL], "data": tasks.rows(4), "max_completion_tokens": 2}
         evaluation = tenant.sdk.evaluations.create(grader=grader, **options).id
-        console.open(f"evaluations/{evaluation}", evaluation)
+        console.open(f"evaluations/{evaluation}", "Evaluation")
 
     evaluate("1 / item['at']")
     console.shows("A grader failed on 1 of the 4 answers", "Median latency")
     evaluate("1 / 0")
     console.shows("A grader failed on 4 of the 4 answers, so there are no scores")
     expect(console.page.get_by_text("Results come when")).to_have_count(0)
-    console.open("evaluations", "with warnings")
+    console.open("evaluations", "Evaluations")
+    console.shows("with warnings")
 
 
 def test_an_idle_trainer_is_paused_and_resumed(console, tenant):
