@@ -93,7 +93,7 @@ def reports(shop):
 
 
 def as_log(charges):
-    return [f"now ERROR {unwritten.MARKER} {json.dumps(vars(charge))}" for charge in charges]
+    return [json.dumps({"message": f"{unwritten.MARKER} {json.dumps(vars(charge))}"}) for charge in charges]
 
 
 def test_every_report_is_the_same_afterwards(shop, stripe, clock):
