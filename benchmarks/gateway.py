@@ -19,13 +19,14 @@ import aiohttp
 import uvicorn
 from fastapi import FastAPI, Request, Response
 
-from benchmarks.instant_engine import USAGE, read_message
+from benchmarks.instant_engine import read_message
 from tests.support import tiny
 from tests.support.server import Server
 
 ROUTE = "/v1/chat/completions"
 ENGINE = Path(__file__).with_name("instant_engine.py")
 SECONDS, ROUNDS, TENANTS = 3, 15, 4
+CASES = [(2, 32), (2, 256), (512, 256)]  # the tokens in each answer, and the concurrent requests
 
 
 def serve_bare(descriptor, engine_port):
@@ -62,23 +63,25 @@ async def load(port, requests, concurrency):
     return sum(counts), time.perf_counter() - started
 
 
-def raw_request(key, model):
-    body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8})
+def raw_request(key, model, tokens=2):
+    body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": tokens})
     headers = f"Host: a\r\nAuthorization: Bearer {key}\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
     return f"POST {ROUTE} HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode()
 
 
 def compare(server, entry, bare_port, tenants):
-    requests, metered = [raw_request(tenant.key, entry.id) for tenant in tenants], 1
-    for concurrency in (32, 256):
+    metered = sum(tenant.used("output_tokens") for tenant in tenants)
+    for tokens, concurrency in CASES:
+        requests = [raw_request(tenant.key, entry.id, tokens) for tenant in tenants]
         rates = {bare_port: [], server.port: []}
         for port in [*rates] * ROUNDS:
             count, seconds = asyncio.run(load(port, requests, concurrency))
             rates[port].append(count / seconds)
-            metered += count if port == server.port else 0
+            metered += count * tokens if port == server.port else 0
         bare, ours = (statistics.median(each) for each in rates.values())
-        print(f"Concurrency {concurrency}: bare {bare:,.0f} a second, Tunery {ours:,.0f} ({ours / bare:.0%})")
-    assert sum(tenant.used("output_tokens") for tenant in tenants) == metered * USAGE["completion_tokens"]
+        case = f"{tokens} tokens, concurrency {concurrency}"
+        print(f"{case}: bare {bare:,.0f} a second, Tunery {ours:,.0f} ({ours / bare:.0%})", flush=True)
+    assert sum(tenant.used("output_tokens") for tenant in tenants) == metered
 
 
 def main(folder):

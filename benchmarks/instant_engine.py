@@ -6,15 +6,14 @@ import json
 import random
 import re
 import sys
+from functools import cache
+from itertools import pairwise
 
-CHOICE = {"index": 0, "finish_reason": "stop", "delta": {"role": "assistant", "content": "Hello"}}
-USAGE = {"prompt_tokens": 9, "completion_tokens": 2, "total_tokens": 11}
-CHUNK = {"id": "a", "object": "chat.completion.chunk", "model": "a", "usage": USAGE}
-# The gateway asks for a stream, whatever its client asked for. The benchmark's bare proxy gets the same reply.
-EVENTS = [json.dumps(CHUNK | {"choices": [CHOICE]}), json.dumps(CHUNK | {"choices": []}), "[DONE]"]
-BODY = "".join(f"data: {event}\n\n" for event in EVENTS).encode()
-REPLY = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%s"
-STREAM_REPLY = REPLY % (len(BODY), BODY)
+PROMPT_TOKENS = 9
+HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
+# A longer stream is sent with a pause before each chunk, so that its reader is woken for each, as a real engine's is.
+MAX_TOKENS_AT_ONCE = 8
+PAUSE_SECONDS = 0.001
 
 
 async def read_message(reader):
@@ -25,17 +24,51 @@ async def read_message(reader):
     return head
 
 
+def completion(tokens_so_far, *choices):
+    usage = {"prompt_tokens": PROMPT_TOKENS, "completion_tokens": tokens_so_far}
+    usage["total_tokens"] = PROMPT_TOKENS + tokens_so_far
+    return json.dumps({"id": "a", "model": "a", "choices": choices, "usage": usage}).encode()
+
+
+@cache
+def reply_to_chat(tokens, stream, tokens_a_chunk):
+    """Return the parts of a reply. As in vLLM, a stream's first token has a chunk of its own."""
+    if not stream:
+        message = {"role": "assistant", "content": " word" * tokens}
+        body = completion(tokens, {"index": 0, "finish_reason": "length", "message": message})
+        return [HEAD % len(body) + body]
+    events = []
+    for start, end in pairwise([0, *range(1, tokens, tokens_a_chunk), tokens]):
+        choice = {"index": 0, "finish_reason": "length" if end == tokens else None}
+        events.append(b"data: %s\n\n" % completion(end, choice | {"delta": {"content": " word" * (end - start)}}))
+    events[-1] += b"data: %s\n\ndata: [DONE]\n\n" % completion(tokens)
+    parts = [HEAD % sum(map(len, events)), *events]
+    return parts if tokens > MAX_TOKENS_AT_ONCE else [b"".join(parts)]
+
+
 def reply_to_agent():
     """Return a whole answer with new logprobs, since a replica's agent checks that an adapter changes them."""
     choice = {"index": 0, "text": "a", "logprobs": {"top_logprobs": [{"a": -random.random()}]}}
-    body = json.dumps({"choices": [choice], "usage": USAGE}).encode()
-    return REPLY % (len(body), body)
+    body = completion(1, choice)
+    return [HEAD % len(body) + body]
+
+
+def reply_to(message):
+    head, _, body = message.partition(b"\r\n\r\n")
+    if not head.startswith(b"POST /v1/chat/completions"):
+        return reply_to_agent()
+    request = json.loads(body)
+    return reply_to_chat(request.get("max_tokens") or 1, request.get("stream"), request.get("stream_interval", 1))
 
 
 async def answer(reader, writer):
     try:
         while message := await read_message(reader):
-            writer.write(reply_to_agent() if message.startswith(b"POST /v1/completions") else STREAM_REPLY)
+            first, *others = reply_to(message)
+            writer.write(first)
+            for part in others:
+                await asyncio.sleep(PAUSE_SECONDS)
+                writer.write(part)
     except (asyncio.IncompleteReadError, ConnectionError):
         writer.close()
 
