@@ -20,16 +20,16 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 
 from benchmarks.instant_engine import read_message
+from benchmarks.instant_server import INSTANT, engine_port
 from tests.support import tiny
 from tests.support.server import Server
 
 ROUTE = "/v1/chat/completions"
-ENGINE = Path(__file__).with_name("instant_engine.py")
 SECONDS, ROUNDS, TENANTS = 3, 15, 4
 CASES = [(2, 32), (2, 256), (512, 256)]  # the tokens in each answer, and the concurrent requests
 
 
-def serve_bare(descriptor, engine_port):
+def serve_bare(descriptor, port):
     @asynccontextmanager
     async def lifespan(app):
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as app.state.http:
@@ -39,7 +39,7 @@ def serve_bare(descriptor, engine_port):
 
     @app.post(ROUTE)
     async def relay(request: Request):
-        async with app.state.http.post(f"http://127.0.0.1:{engine_port}{ROUTE}", data=await request.body()) as reply:
+        async with app.state.http.post(f"http://127.0.0.1:{port}{ROUTE}", data=await request.body()) as reply:
             return Response(await reply.read(), media_type="application/json")
 
     uvicorn.Server(uvicorn.Config(app, log_level="error")).run([socket.socket(fileno=int(descriptor))])
@@ -88,15 +88,14 @@ def main(folder):
     entry = tiny.build(folder / "model")
     first, second = sorted(os.sched_getaffinity(0))[:2]
     os.sched_setaffinity(0, {first})
-    with Server(folder / "data", entry, engine="vllm", vllm_command=ENGINE) as server:
+    with Server(folder / "data", entry, **INSTANT) as server:
         tenants = [server.tenant() for _ in range(TENANTS)]
         for tenant in tenants:
             server.operator.tenants.update(tenant.id, requests_per_minute=10**9, tokens_per_minute=10**9)
         tenants[0].sdk.chat(entry.id, "Start the engine.")
-        (engine,) = server.workloads(ENGINE.name)
-        engine_port = engine.cmdline()[engine.cmdline().index("--port") + 1]
+        port = engine_port(server.process.pid)
         with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
-            command = [sys.executable, "-m", "benchmarks.gateway", str(listener.fileno()), engine_port]
+            command = [sys.executable, "-m", "benchmarks.gateway", str(listener.fileno()), port]
             with subprocess.Popen(command, pass_fds=[listener.fileno()]) as bare:
                 for pid in (0, *(process.pid for process in server.workloads())):
                     os.sched_setaffinity(pid, {second})

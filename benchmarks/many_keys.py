@@ -13,8 +13,9 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from benchmarks.gateway import ENGINE, raw_request
+from benchmarks.gateway import raw_request
 from benchmarks.instant_engine import read_message
+from benchmarks.instant_server import INSTANT
 from tests.support import postgres, tiny
 from tests.support.server import Server
 from tunery.accounts.tables import KeyRow
@@ -67,7 +68,7 @@ def seconds_to_revoke(server, database_url, key):
 
 def measure(name, database_url, folder, entry, cores):
     os.sched_setaffinity(0, {cores[0]})
-    with Server(folder, entry, database_url=database_url, engine="vllm", vllm_command=ENGINE) as server:
+    with Server(folder, entry, database_url=database_url, **INSTANT) as server:
         os.sched_setaffinity(0, {cores[1]})
         sides = {
             "one key": new_keys(server, 1),
