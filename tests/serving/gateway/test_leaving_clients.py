@@ -61,14 +61,14 @@ class Scene:
         self._engine = engine
         self._gateway = gateway
 
-    def send(self, *script, **changes):
+    def send(self, *script, path="/v1/completions", body=BODY, **changes):
         """Send a request from a client that reads nothing. Return its socket, and the engine's script for it."""
         client = self._exits.enter_context(socket.socket())
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         client.connect(("127.0.0.1", self._port))
-        body = json.dumps(BODY | changes)
+        body = json.dumps(body | changes)
         head = f"Host: a\r\nAuthorization: {self.http.headers['Authorization']}\r\nContent-Length: {len(body)}"
-        client.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+        client.sendall(f"POST {path} HTTP/1.1\r\nContent-Type: application/json\r\n{head}\r\n\r\n{body}".encode())
         return client, self.answer(*script)
 
     def answer(self, *script):
@@ -143,6 +143,16 @@ def test_an_abandoned_request_keeps_its_place_until_its_first_token_and_is_bille
     engine.put(tokens(1, finished=False))
     assert eventually(scene.used) == {"input_tokens": PROMPT_TOKENS, "output_tokens": 1}
     assert scene.places == 0
+
+
+def test_an_abandoned_run_of_a_grader_is_billed_for_its_judge(scene):
+    judge = {"type": "score_model", "name": "judge", "model": MODEL, "input": [{"role": "user", "content": "Rate it."}]}
+    run = {"grader": judge, "model_sample": "a"}
+    client, engine = scene.send(BEGIN, path="/v1/fine_tuning/alpha/graders/run", body=run)
+    client.close()
+    eventually(lambda: scene.abandoned)
+    engine.put(tokens(1, finished=False))
+    assert eventually(scene.used) == {"input_tokens": PROMPT_TOKENS, "output_tokens": 1}
 
 
 def test_a_request_that_only_waited_for_its_turn_costs_nothing(scene):

@@ -156,12 +156,17 @@ class CallSender:
             body.setdefault("max_completion_tokens", DEFAULT_JUDGE_TOKENS)
             body["response_format"] = {"type": "json_schema", "json_schema": {"schema": verdicts.schema(call.expected)}}
         try:
-            async with asyncio.timeout(CALL_SECONDS):
+            async with asyncio.timeout(CALL_SECONDS) as time_limit:
                 exchange = await self._gateway.open(caller, ChatRequest.model_validate(body))
+                client_left = False
                 try:
                     answer = await exchange.start()
+                except asyncio.CancelledError:
+                    # A workload's call is cut off when its attempt ends, and the next attempt pays for it.
+                    client_left = not (time_limit.expired() or caller.job_id)
+                    raise
                 finally:
-                    exchange.close()
+                    exchange.close(client_left)
         except ValidationError as error:
             raise status_error(400, explain(error.errors()).message) from None
         except ApiError as error:
