@@ -2,10 +2,15 @@
 
 import asyncio
 import time
+from datetime import datetime
+from typing import Literal
+from uuid import UUID
 
 import pytest
 import torch
 from llguidance import LLMatcher, LLTokenizer
+from openai import pydantic_function_tool
+from pydantic import BaseModel, Field
 
 from tunery.core.errors import ApiError
 from tunery.engine.embedded import grammar
@@ -27,7 +32,18 @@ def matching(pattern):
     return {**TEXT, "pattern": pattern}
 
 
+class Order(BaseModel):
+    id: UUID
+    placed_at: datetime
+    status: Literal["open", "paid"]
+    email: str | None = Field(None, pattern=r"^[\w.-]+@([\w-]+\.)+[\w-]{2,4}$")
+    total: float = Field(ge=0, le=1000)
+    parts: list["Order"] = Field(max_length=50)
+
+
 REAL = [
+    Order.model_json_schema(),
+    pydantic_function_tool(Order)["function"]["parameters"],
     {"type": "object"},
     optional(100),
     {"enum": [f"product {number}" for number in range(1000)]},

@@ -71,6 +71,7 @@ class Upstream:
         self._in_flight: Counter[str] = Counter()  # the requests in progress, by tenant id or key id
         self._balancers: dict[str, Balancer] = {}
         self._reporters: dict[str, asyncio.Task[None]] = {}
+        self._engines: dict[str, str] = {}  # the kind of each pool's engines, worked out anew after it has been idle
 
     async def close(self) -> None:
         for reporter in self._reporters.values():
@@ -93,6 +94,7 @@ class Upstream:
         self._in_flight.update(limits.keys())
         balancer.enter(caller.tenant_id)
         if pool_id not in self._reporters:
+            self._engines[pool_id] = engine_for(self._platform.settings, target.base, shared=not target.deployment)
             self._reporters[pool_id] = asyncio.create_task(self._report_demand(target, balancer))
         # Inference keys belong to a tenant's different customers, who must not share cached prompts.
         cache_owner = caller.key_id if caller.inference_only else caller.tenant_id
@@ -107,7 +109,7 @@ class Upstream:
                 del self._in_flight[owner]
 
     def runs_vllm(self, target: Target) -> bool:
-        return engine_for(self._platform.settings, target.base, shared=not target.deployment) == "vllm"
+        return self._engines[target.pool_id] == "vllm"
 
     async def send(
         self, slot: PoolSlot, route: str, body: dict[str, Any], wait: float | None
