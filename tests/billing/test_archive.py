@@ -1,5 +1,6 @@
 """Archiving a settled month changes no report, loses no charge and bills none twice."""
 
+import asyncio
 import itertools
 import json
 import random
@@ -15,6 +16,7 @@ from tunery.billing import ledger, months, unwritten
 from tunery.billing.archive import parts, reconciler, service
 from tunery.billing.archive.tables import ArchiveRow, PartRow
 from tunery.billing.ledger import Charge
+from tunery.billing.ledger_writer import LedgerWriter
 from tunery.billing.tables import LedgerRow
 from tunery.billing.usage import report
 from tunery.core import leases
@@ -189,6 +191,12 @@ def test_a_replayed_charge_is_dropped_and_a_new_one_from_a_log_is_billed(shop, c
     charges = fill(shop)
     clock.now = END + 8 * DAY
     archive(shop)
+
+    async def retry_owed():
+        await LedgerWriter(platform.db).record(charges)
+
+    asyncio.run(retry_owed())
+    assert in_ledger(platform) == 0
     log = as_log([*charges, replace(charges[0], source_key="unwritten")])
     assert unwritten.bill_log(platform.db, platform.blobs, log) == (len(charges) + 1, 1)
     assert archive(shop)["charges"] == len(charges) + 1

@@ -15,6 +15,7 @@ from sqlalchemy import Executable, false, update
 from sqlalchemy.exc import SQLAlchemyError
 from sqlmodel import Session, col
 
+from tunery.billing.archive import parts
 from tunery.billing.months import month_of
 from tunery.billing.tables import MILLION, LedgerRow, SpendRow, TotalRow
 from tunery.core.database import DISK_IS_FULL, UNREACHABLE, Database, storage_fault, upsert
@@ -56,7 +57,10 @@ def _build_sql(dialect: str) -> tuple[Executable, Executable, Executable]:
 
 
 def append(session: Session, charges: Sequence[Charge]) -> int:
-    """Insert the charges that the ledger lacks, add them to the daily totals and the spending, and return how many."""
+    """Insert the charges that the ledger lacks, add them to the daily totals and the spending, and return how many.
+
+    This does not look in the archive. Charges that may be old must first go through `outside_archive`.
+    """
     rows = [vars(charge) for charge in charges if charge.quantity]
     if not rows:
         return 0
@@ -80,6 +84,18 @@ def append(session: Session, charges: Sequence[Charge]) -> int:
         used = [dict(zip(_TOTAL_KEY, key, strict=True), quantity=n) for key, n in sorted(totals.items())]
         connection.execute(add_to_totals, used)
     return len(inserted)
+
+
+def outside_archive(session: Session, charges: Sequence[Charge]) -> Sequence[Charge]:
+    """Return the charges that no part of an archive could hold. Recent charges, as nearly all are, cost no query.
+
+    The others may be repeats. One that waited so long was logged, and `tunery bill-log` bills it if it is new.
+    """
+    horizon = time.time() - parts.MIN_AGE_SECONDS
+    if all(charge.created_at > horizon for charge in charges):
+        return charges
+    covering = parts.covering(session, [(charge.tenant_id, charge.created_at) for charge in charges])
+    return [charge for charge, found in zip(charges, covering, strict=True) if not found]
 
 
 def find_fault(db: Database) -> str | None:

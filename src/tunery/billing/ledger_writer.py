@@ -99,7 +99,7 @@ class LedgerWriter:
         """Write the charges. Give up on any that the ledger can never hold, which would keep out all the later ones."""
         try:
             with metrics.LEDGER_SECONDS.time(), self._db.write(exclusive=False) as session:
-                ledger.append(session, charges)
+                ledger.append(session, ledger.outside_archive(session, charges))
         except (IntegrityError, DataError, OverflowError) as error:
             if len(charges) == 1:
                 metrics.LOST_CHARGES.inc()
