@@ -63,6 +63,8 @@ bench: install
 	$(BIN)/python -m benchmarks.engine
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.gateway
+	$(BIN)/python -m benchmarks.many_keys
+	$(BIN)/python -m benchmarks.neighbours
 	$(BIN)/python -m benchmarks.audit
 	$(BIN)/python -m benchmarks.dataset_check
 	$(BIN)/python -m benchmarks.scale
