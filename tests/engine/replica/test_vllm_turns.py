@@ -92,9 +92,9 @@ def test_a_tenants_many_adapters_evict_each_other_unless_anothers_is_idle(idle_s
             await staged.put("own", "quiet")
             for number in range(12):
                 await staged.put(f"adapter-{number}")
-            assert staged.adapters.is_loaded("own") == stays
+            assert ("own" in staged.attempt.adapters) == stays
             assert len(staged.attempt.adapters) == 8
             await staged.adapters.use("adapter-0", "noisy")
-            assert staged.adapters.is_loaded("adapter-0")
+            assert "adapter-0" in staged.attempt.adapters
 
     asyncio.run(check())

@@ -87,8 +87,9 @@ class Adapters:
             return error_response(failure.status, str(failure), code=failure.code)
         return web.json_response({"loaded": list(self._used_at)})
 
-    def is_loaded(self, adapter_id: str) -> bool:
-        return adapter_id in self._used_at
+    def has_files(self, adapter_id: str) -> bool:
+        """Return whether the adapter is loaded, or was evicted and can be loaded again without a download."""
+        return adapter_id in self._used_at or adapter_id in self._unloaded_at
 
     async def use(self, adapter_id: str, tenant_id: str) -> None:
         """Note that a request is about to use an adapter, and load it again if it has been evicted."""

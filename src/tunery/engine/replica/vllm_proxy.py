@@ -48,7 +48,8 @@ class VllmProxy:
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         body = from_json(await request.read())
         model = body["model"]
-        if model != self._base.id and not self._adapters.is_loaded(model):
+        # An evicted adapter is loaded only in its request's turn. Loaded now, it could be evicted again before then.
+        if model != self._base.id and not self._adapters.has_files(model):
             return error_response(404, f"The model `{model}` does not exist.", "model")
         parts = self._split(body, tenant_of(request, body))
         turns = [turn for turn, _ in parts]
