@@ -2,8 +2,11 @@
 
 import io
 import os
+import signal
+import sqlite3
 import time
 import zipfile
+from contextlib import closing
 
 import httpx
 import pytest
@@ -12,7 +15,7 @@ from typer.testing import CliRunner
 
 from tests.support import tasks
 from tests.support.damage import forget_hashes, harm, key_of
-from tests.support.server import eventually
+from tests.support.server import Server, eventually
 from tunery import APIError
 from tunery.catalog import service as catalog
 from tunery.cli import main
@@ -21,6 +24,7 @@ from tunery.core.checked_blobs import CHECK_FIRST_BYTES, is_whole
 from tunery.core.settings import Settings
 from tunery.core.tables import BlobRow
 from tunery.operations import backup, leftovers
+from tunery.operations.late_hashes import PAUSE_SECONDS, LateHashes
 from tunery.operations.startup import open_blobs, open_platform
 from tunery.sdk.errors import TuneryError
 
@@ -186,3 +190,39 @@ def test_what_a_kill_left_is_removed_once_it_is_old_and_nothing_else_is(stage, m
     assert not any(path.parent.exists() for path in halves) and platform.blobs.keys("tenants/") == kept
     with platform.db.read() as session:
         assert set(session.exec(select(BlobRow.key))) == set(kept) - {unrecorded}
+
+
+@pytest.mark.services
+def test_an_earlier_releases_blobs_get_hashes_unless_they_are_already_short(stage):
+    platform = stage.platform
+    client = stage.tenant()
+    stage.finish(job_id := stage.admit(stage.submit(client)))
+    stage.deploy(client.post("/v1/deployments", json={"model": stage.job(job_id).fine_tuned_model}).json()["id"])
+    forget_hashes(platform)
+    harm(platform, short := key_of(platform, "/files/"), "truncated")
+    open_blobs(platform.settings).put(unknown := "tenants/tenant-1/files/file-1/content", io.BytesIO(b"x"))
+    hashes = LateHashes(platform)
+    while hashes.step() == PAUSE_SECONDS:
+        pass
+    with platform.db.read() as session:
+        assert set(session.exec(select(BlobRow.key))) == set(platform.blobs.keys("tenants/")) - {short, unknown}
+    for key in (key_of(platform, "adapter_model"), key_of(platform, "/deployments/")):
+        assert is_whole(platform.blobs, key)
+        harm(platform, key, "zeroed")
+        assert not is_whole(platform.blobs, key)
+
+
+@pytest.mark.services
+def test_a_restarted_server_removes_a_cut_off_upload_and_hashes_an_earlier_releases_file(tmp_path):
+    with Server(tmp_path / "data") as server:
+        file_id = server.tenant().sdk.files.upload(tasks.rows(1)).id
+        server.stop(signal.SIGKILL)
+        (content,) = (server.folder / "blobs").rglob("content")
+        half = content.parent.with_name("file-cut-off") / "tmp1.partial"
+        half.parent.mkdir()
+        half.write_text("half")
+        with closing(sqlite3.connect(server.folder / "tunery.db", isolation_level=None)) as database:
+            database.execute("DELETE FROM blobs")
+            server.start()
+            eventually(lambda: not half.parent.exists())
+            assert eventually(lambda: database.execute("SELECT owner_id FROM blobs").fetchall()) == [(file_id,)]

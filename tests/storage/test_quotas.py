@@ -24,7 +24,7 @@ from tests.support.storing import (
     upload,
     used,
 )
-from tunery.api import storage_gate
+from tunery.api import monitoring, storage_gate
 from tunery.core.errors import ApiError
 from tunery.operations import cleanup
 from tunery.serving.traffic import totals
@@ -145,6 +145,7 @@ def test_at_the_quota_every_route_that_stores_refuses_and_reading_still_works(st
         assert "is used up" in refusal(client.request(method, f"/v1/{path}", json={}))
     assert client.get(f"/v1/files/{file_id}/content").content == b"x" * KB
     assert "is used up" in client.get("/v1/storage").json()["blocked"]
+    assert b"tunery_tenants_at_storage_quota 1.0" in monitoring.render_metrics(stage.platform)
 
 
 @pytest.mark.services

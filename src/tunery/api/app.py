@@ -46,6 +46,7 @@ from tunery.grading.judges.calls import CallSender
 from tunery.grading.pods import reconciler as sandbox_pod_reconciler
 from tunery.grading.pods.tables import SandboxPodRow
 from tunery.operations import cleanup, leftovers
+from tunery.operations.late_hashes import LateHashes
 from tunery.operations.storage_watch import StorageWatch
 from tunery.serving.deployments import reconciler as deployment_reconciler
 from tunery.serving.deployments.tables import DeploymentRow
@@ -131,6 +132,7 @@ def _start_reconcilers(platform: Platform) -> ExitStack:
         stack.enter_context(repeating(chore.__name__, partial(cleanup.run_chores, platform, [chore])))
     stack.enter_context(repeating("expiry", partial(expiry.expire, platform)))
     stack.enter_context(repeating("leftovers", partial(leftovers.remove_leftovers, platform)))
+    stack.enter_context(repeating("late_hashes", LateHashes(platform).step))
 
     def reconcile(table: type[Row], step: Callable[..., float | None], *args: object, **options: Any) -> None:
         stack.enter_context(reconciler(platform.db, table, partial(step, platform, *args), **options))

@@ -5,12 +5,14 @@ The JSON form is meant for a log collector, so it never holds a key or any part 
 
 import json
 import logging
+import re
 import traceback
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
 from sqlalchemy.exc import OperationalError
 
+from tunery.billing.unwritten import CONTINUED
 from tunery.core.errors import OutageError
 
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
@@ -20,10 +22,20 @@ requests = logging.getLogger("tunery.requests")
 def configure(as_json: bool) -> None:
     """Send the log to stderr. Only the JSON form has a line for each request."""
     handler = logging.StreamHandler()
-    handler.setFormatter(JsonFormatter() if as_json else logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(JsonFormatter() if as_json else TextFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.captureWarnings(True)
     requests.setLevel(logging.INFO if as_json else logging.WARNING)
+
+
+class TextFormatter(logging.Formatter):
+    """Formats a record as text, and marks each of its lines after the first."""
+
+    def __init__(self) -> None:
+        super().__init__("%(asctime)s %(levelname)s %(message)s")
+
+    def format(self, record: logging.LogRecord) -> str:
+        return re.sub(r"\r\n?|\n", f"\n{CONTINUED}", super().format(record))
 
 
 class JsonFormatter(logging.Formatter):

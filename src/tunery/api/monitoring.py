@@ -13,6 +13,7 @@ from sqlalchemy.exc import OperationalError
 from sqlmodel import Session, col, select
 from starlette.types import Scope
 
+from tunery.accounts.tables import TenantRow
 from tunery.accounts.webhooks.tables import WebhookRow
 from tunery.api import logs
 from tunery.billing.archive.tables import ArchiveRow
@@ -134,4 +135,7 @@ def _gauges(session: Session) -> Iterator[GaugeMetricFamily]:
     for status in ("pending", "in_doubt", "rejected", "uninvoiced"):
         query = select(func.count()).where(BatchRow.status == status, col(BatchRow.invoiced_at).is_(None))
         batches.add_metric([status], session.exec(query).one())
+    is_full = col(TenantRow.storage_refusal).is_not(None) & col(TenantRow.deleted_at).is_(None)
+    full_tenants = session.exec(select(func.count()).where(is_full)).one()
+    yield GaugeMetricFamily("tunery_tenants_at_storage_quota", "Tenants that can store no more.", full_tenants)
     yield from (jobs, workloads, lag, batches)

@@ -5,6 +5,7 @@ The ledger takes each charge once. So it is safe to log a charge that may yet be
 
 import json
 import logging
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from pydantic import TypeAdapter, ValidationError
@@ -19,6 +20,10 @@ from tunery.core.errors import StartupError
 log = logging.getLogger(__name__)
 
 MARKER = "Unwritten charge"
+# In the text log, this begins each later line of a message, so that no quoted text can pass for a record of its own.
+CONTINUED = "  ... "
+# Where the server's part of a line starts. A tool that collects logs may have put a prefix before it.
+_START = re.compile(rf'\d\d:\d\d:\d\d,\d{{3}} [A-Z]+ |{{"|{re.escape(CONTINUED)}')
 _CHARGE = TypeAdapter(Charge)
 
 
@@ -57,8 +62,20 @@ def _read(lines: Iterable[str]) -> Iterator[Charge]:
         if f"{MARKER} {{" not in line:
             continue
         try:
-            message = json.loads(line)["message"] if line.startswith("{") else line.partition(" ERROR ")[2]
+            message = _message(line)
             if message.startswith(MARKER):
                 yield _CHARGE.validate_json(message.removeprefix(MARKER))
         except (ValidationError, ValueError, KeyError):
-            raise StartupError(f"Line {number} names a charge that cannot be read. Mend or remove it.") from None
+            raise StartupError(
+                f"Line {number} names a charge that cannot be read. Give each record a line, as the server wrote it."
+            ) from None
+
+
+def _message(line: str) -> str:
+    """Return the message of the record that starts on a line, or nothing if the line continues an earlier record."""
+    start = _START.search(line)
+    if not start:
+        raise ValueError("the line holds no record")
+    if start[0] == CONTINUED:
+        return ""
+    return str(json.loads(line[start.start() :])["message"]) if start[0] == '{"' else line[start.end() :]
