@@ -46,7 +46,8 @@ def serve(settings: Settings, host: str, port: int) -> None:
     with open_platform(settings, url) as platform:
         app = create_app(platform)
         try:
-            if not app.state.grader_runs.confined:
+            # On a cluster, graders run in other pods, which test their own sandboxes.
+            if settings.compute == "local" and not app.state.grader_runs.confined:
                 log.warning("Graders run unconfined: tenants' code can do whatever this server can.")
         except SandboxUnavailableError as error:
             log.warning("Every job will fail. %s", error)
