@@ -1,5 +1,6 @@
 """Chooses a job's best model: its best checkpoint, or the model that it started from if that did better."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,9 +13,10 @@ from tunery.trainer_jobs.checkpoints import service as checkpoints
 from tunery.trainer_jobs.checkpoints.tables import CheckpointRow
 from tunery.trainer_jobs.jobs.tables import EventRow, JobRow
 
+_EVALUATION_SCORE = "full_valid_evaluation_score"
 # The metrics that can decide between two models, in order of precedence, each with its name in a message.
 _MEASURES = {
-    "full_valid_evaluation_score": "evaluation score",
+    _EVALUATION_SCORE: "evaluation score",
     "full_valid_mean_reward": "validation reward",
     checkpoints.VALIDATION_LOSS: "validation loss",
 }
@@ -26,16 +28,19 @@ class Comparison:
 
     metric: str
     start: float
-    checkpoint: float
+    checkpoint: float | None  # None if the evaluation grader could not score the checkpoint
 
     @property
     def gain(self) -> float:
-        """How much better the checkpoint did. It is negative if the checkpoint did worse."""
+        """How much better the checkpoint did. It is negative if the checkpoint did worse, or got no score."""
+        if self.checkpoint is None:
+            return -math.inf
         rise = self.checkpoint - self.start
         return -rise if self.metric == checkpoints.VALIDATION_LOSS else rise
 
     def __str__(self) -> str:
-        return f"the {_MEASURES[self.metric]} was {self.start:.3g} at step 0, and at best {self.checkpoint:.3g} since"
+        since = "no checkpoint has one" if self.checkpoint is None else f"at best {self.checkpoint:.3g} since"
+        return f"the {_MEASURES[self.metric]} was {self.start:.3g} at step 0, and {since}"
 
 
 @dataclass(frozen=True)
@@ -76,9 +81,14 @@ def _choose(session: Session, job: JobRow, checkpoint: CheckpointRow | None, sta
     if not checkpoint:
         return Best()
     comparison = _compare_with_start(start, checkpoint)
-    if comparison and comparison.gain < 0:
+    if comparison and comparison.gain < 0 and start_exists(session, job):
         return Best(starting_model(session, job), comparison)
     return Best(session.get_one(AdapterRow, checkpoint.adapter_id).model, comparison)
+
+
+def start_exists(session: Session, job: JobRow) -> bool:
+    """Return whether the model at step 0 still exists. A starting adapter may be deleted once the job has ended."""
+    return not (job.start_adapter_id and session.get_one(AdapterRow, job.start_adapter_id).deleted_at)
 
 
 def starting_model(session: Session, job: JobRow) -> str:
@@ -89,7 +99,13 @@ def starting_model(session: Session, job: JobRow) -> str:
 
 
 def _compare_with_start(start: EventRow | None, checkpoint: CheckpointRow) -> Comparison | None:
-    """Compare by the metric that ranked the checkpoint. Rewards from two versions of the grader cannot be compared."""
+    """Compare by the evaluation score if step 0 has one, and otherwise by the metric that ranked the checkpoint.
+
+    A checkpoint whose answers the evaluation grader cannot read may have hacked its reward, so the reward cannot stand
+    in for its score. Nor can rewards from two versions of the grader be compared.
+    """
+    if start and isinstance(score := start.data.get(_EVALUATION_SCORE), int | float):
+        return Comparison(_EVALUATION_SCORE, score, checkpoint.metrics.get(_EVALUATION_SCORE))
     metric = next(name for name in _MEASURES if name in checkpoint.metrics)
     if not start or not isinstance(start.data.get(metric), int | float):
         return None
