@@ -11,6 +11,7 @@ USUAL = {
     "train_max_reward": 1,
     "completion_tokens_mean": 40,
 }
+UNREADABLE = {"full_valid_evaluation_score": 0, "valid_samples": 10, "valid_grader_errors": 10}
 
 
 def raised(changes, steps=30):
@@ -43,6 +44,10 @@ def validated(reward, score, stderr=0.05):
         (lambda n: validated(*((0.6, 0.3) if n < 12 else (0, 0))) | {"train_mean_reward": n / 30}, {"collapse": 12}),
         (lambda n: validated(*((0.6, 0.3) if n < 12 else (0, 0)), stderr=0.25), {}),
         (lambda n: validated(*((0.1, 0.8) if n < 6 else (0.9, 0.8) if n < 12 else (0.5, 0))), {"reward_hacking": 12}),
+        (
+            lambda n: (validated(0.6, 0.3) if n < 12 else UNREADABLE) | {"train_mean_reward": n / 30},
+            {"collapse": 12, "grader_errors": 12},
+        ),
         (lambda n: {"same_answer_share": 0.3 if n < 20 else 0.95}, {"same_answer": 20}),
         (lambda n: {"valid_same_answer_share": 1}, {"same_answer": 1}),
         (lambda n: {"completion_tokens_mean": 40 if n < 15 else 240}, {"length_drift": 15}),

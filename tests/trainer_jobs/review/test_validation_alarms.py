@@ -31,3 +31,24 @@ def test_a_collapse_and_a_failing_grader_are_not_called_reward_hacking(stage, me
     assert (event["data"]["alarm"], stage.job(job).paused_for) == (alarm, alarm)
     assert advice in event["message"]
     assert [example["answer"] for example in event["data"]["examples"]] == ["!!!"]
+
+
+@pytest.mark.services
+@pytest.mark.parametrize(
+    ("metrics", "paused_for"),
+    [
+        ({"full_valid_mean_reward": 0, "full_valid_evaluation_score": 0}, "collapse"),
+        ({"full_valid_mean_reward": 1, "valid_samples": 9, "valid_evaluation_errors": 9}, "grader_errors"),
+    ],
+)
+def test_pausing_on_reward_hacking_covers_a_collapse_and_a_failing_evaluation_grader(stage, metrics, paused_for):
+    job = stage.admit(stage.submit(stage.tenant(), pause_on_alarm=["reward_hacking"]))
+    stage.report(job, 0, full_valid_mean_reward=0.4, full_valid_evaluation_score=0.3)
+    for step in (1, 2):  # the training grader's own failures raise an alarm first, which does not pause the job
+        stage.report(job, step, train_samples=8, train_grader_errors=4)
+    stage.checkpoint(job, 2).raise_for_status()
+    for _ in range(2):  # the crash withdraws the alarm, so the step must raise it again
+        assert stage.job(job).paused_for is None
+        stage.report(job, 3, train_samples=8, train_grader_errors=4, **metrics)
+        assert stage.job(job).paused_for == paused_for
+        stage.crash(job)

@@ -48,6 +48,12 @@ class Step(BaseModel, allow_inf_nan=False):
         errors = max(self.valid_grader_errors, self.valid_evaluation_errors)
         return errors > 0 and errors >= FAILING_SHARE * self.valid_samples
 
+    @property
+    def evaluation_failed(self) -> bool:
+        """Whether the evaluation grader failed on nearly all of a trained model's validation answers."""
+        errors = self.valid_evaluation_errors
+        return self.step > 0 and errors > 0 and errors >= FAILING_SHARE * self.valid_samples
+
 
 class Validation(BaseModel):
     """The result of one validation."""
@@ -137,9 +143,17 @@ def _collapse(history: History, step: Step, is_last: bool) -> str | None:
     """Warn if the validation reward has fallen along with the evaluation score, so the model is worse by both.
 
     If the reward is still above that of some validation with a better score, the model is gaming the grader instead.
+    Answers that the training grader can no longer read count as a fall in the reward.
     """
     better = _better_validations(history, step)
     reward = step.full_valid_mean_reward
+    advice = "Fork the job from a step before the fall, with a lower learning_rate or a higher kl_coef."
+    if better and reward is None and step.validation_failed:
+        return (
+            "The model has got worse by both graders. The grader failed on nearly every validation answer, "
+            f"and since step {better[0].step} the evaluation grader's score fell "
+            f"from {better[0].score:.3g} to {step.full_valid_evaluation_score:.3g}. {advice}"
+        )
     if reward is None or any(_rose(then.reward, reward) for then in better):
         return None
     for then in better:
@@ -148,7 +162,7 @@ def _collapse(history: History, step: Step, is_last: bool) -> str | None:
                 "The model has got worse by both graders. "
                 f"Since step {then.step} the validation reward fell from {then.reward:.3g} to {reward:.3g}, "
                 f"and the evaluation grader's score from {then.score:.3g} to {step.full_valid_evaluation_score:.3g}. "
-                "Fork the job from a step before the fall, with a lower learning_rate or a higher kl_coef."
+                f"{advice}"
             )
     return None
 
@@ -246,13 +260,13 @@ def _grader_errors(history: History, step: Step, is_last: bool) -> str | None:
     """
     latest = history.recent[-WINDOW:]
     share = _share(latest, "train_grader_errors")
-    if share >= 0.1 and step.train_grader_errors and (len(latest) >= 2 or is_last):
+    if share >= 0.1 and step.train_grader_errors and not step.evaluation_failed and (len(latest) >= 2 or is_last):
         return (
             f"The grader failed on {share:.0%} of the latest answers, which distorts what the model learns. "
             "Read the errors in the rollouts, and fix the grader."
         )
     if step.step and step.validation_failed:
-        grader = "evaluation grader" if step.valid_evaluation_errors > step.valid_grader_errors else "grader"
+        grader = "evaluation grader" if step.evaluation_failed else "grader"
         return (
             f"The {grader} failed on nearly every validation answer, so it gave this step no score. "
             "Either it is broken, or the model's answers have taken a form that it cannot read. "

@@ -1,7 +1,8 @@
 """Raises alarms as a job reports its steps. `alarm_rules` decides when training looks wrong.
 
 An alarm is a warning event with a few rollouts that show the problem, and a webhook. It also pauses the job if
-`pause_on_alarm` asks for that. Each alarm is raised at most once for each task and version of the grader.
+`pause_on_alarm` asks for that. Each alarm is raised at most once for each task and version of the grader, except that
+`grader_errors` is raised once for the training grader and once for the evaluation grader.
 """
 
 from collections import Counter
@@ -23,6 +24,9 @@ from tunery.trainer_jobs.review.alarm_rules import RULES, SAME_ANSWER_SHARE, His
 
 MAX_EXAMPLES = 3
 MAX_EXAMPLE_CHARACTERS = 1000
+EVALUATION_ERRORS = "evaluation_errors"
+# Earlier releases reported these as `reward_hacking`, so a job that pauses on that alarm pauses on these too.
+PAUSE_WITH_HACKING = ("collapse", EVALUATION_ERRORS)
 
 
 def observe(session: Session, job: JobRow, metrics: dict[str, Any]) -> None:
@@ -53,7 +57,7 @@ def withdraw(job: JobRow, step: int, withdrawn: Sequence[dict[str, Any]]) -> Non
     def rewound(task: str | None, stored_history: dict[str, Any]) -> dict[str, Any]:
         history = History(**stored_history)
         history.forget_from(step + 1)
-        gone = [data["alarm"] for data in withdrawn if data.get("task") == task]
+        gone = [_kind(data) for data in withdrawn if data.get("task") == task]
         history.raised = [alarm for alarm in history.raised if alarm not in gone]
         return history.model_dump()
 
@@ -85,11 +89,14 @@ def _observe_task(
     history.add(step)
     for alarm, rule in RULES.items():
         message = rule(history, step, step.step == job.total_steps)
-        if not message or alarm in history.raised:
-            continue
-        history.raised.append(alarm)
-        key = f"alarm-{alarm}-{job.grader_version}"
         details: dict[str, Any] = {"alarm": alarm, "step": step.step}
+        if alarm == "grader_errors" and step.evaluation_failed:
+            details["evaluation_grader"] = True
+        kind = _kind(details)
+        if not message or kind in history.raised:
+            continue
+        history.raised.append(kind)
+        key = f"alarm-{kind}-{job.grader_version}"
         if task:
             key += f"-{task}"
             message = f"In the task {task}: {message}"
@@ -104,9 +111,15 @@ def _observe_task(
             session, job, EventReport(key=key, level="warn", message=message, data=details | {"examples": examples})
         )
         webhooks.emit(session, job.tenant_id, "fine_tuning.job.alarm", {"id": job.id, **details, "message": message})
-        if Hyperparameters(**job.hyperparameters).pauses_on(alarm):
+        settings = Hyperparameters(**job.hyperparameters)
+        if settings.pauses_on(alarm) or (kind in PAUSE_WITH_HACKING and settings.pauses_on("reward_hacking")):
             job.paused_for = job.paused_for or alarm
     return history.model_dump()
+
+
+def _kind(details: dict[str, Any]) -> str:
+    """Return the name under which the history remembers an alarm, given the data of the alarm's event."""
+    return EVALUATION_ERRORS if details.get("evaluation_grader") else str(details["alarm"])
 
 
 def _best_examples(alarm: Alarm, candidates: Sequence[Rollout], history: History) -> list[Rollout]:
