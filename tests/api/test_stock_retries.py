@@ -13,6 +13,8 @@ from tests.trainer_jobs.trainers.test_trainers import CHOICE
 from tunery.api import guard
 from tunery.core.errors import ApiError
 from tunery.files import service as files
+from tunery.serving.gateway.rate_limits import RateLimiter
+from tunery.trainer_jobs.jobs import creation
 from tunery.trainer_jobs.jobs import service as jobs
 
 pytestmark = pytest.mark.long_on("postgres")
@@ -162,3 +164,20 @@ def test_a_slow_first_try_that_its_retry_overtakes_creates_nothing(stage, monkey
     monkeypatch.setattr(files, "create_file", let_the_retry_finish_first)
     send("0")
     assert ids == [file["id"] for file in tenant.get("/v1/files").json()["data"]] * 2
+
+
+@pytest.mark.parametrize("body_is_read", [True, False])
+def test_the_refusal_of_another_job_of_the_same_length_does_not_duplicate_a_retried_one(
+    stage, client, proxy, body_is_read
+):
+    body = tasks.job_body(upload(client))
+
+    def send(seed, count):
+        headers = {"x-stainless-retry-count": count}
+        return proxy.staged.post("/v1/fine_tuning/jobs", headers=headers, json=body | {"seed": seed})
+
+    lost = send(1, "0").json()["id"]
+    refuser = (creation, "create_job") if body_is_read else (RateLimiter, "admit_everywhere")
+    with patch.object(*refuser, side_effect=ApiError(429, "Try again shortly.")):
+        assert send(2, "0").status_code == 429
+    assert send(1, "1").json()["id"] == lost

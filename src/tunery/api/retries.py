@@ -1,6 +1,9 @@
 """Gathers what `core.retries` needs to know about a request from OpenAI's client or ART's."""
 
+import asyncio
+import hashlib
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated
@@ -18,8 +21,35 @@ from tunery.core.threads import run_for
 COUNT_HEADER = "x-stainless-retry-count"  # the number of earlier tries. These clients send it with every request
 # The routes at which these clients create an object.
 CREATING_PATHS = ("/v1/files", "/v1/fine_tuning/jobs", "/v1/preview/models", "/v1/preview/training-jobs")
+# The bodies of these routes are small, are the same in each try, and are read before the route's dependencies run.
+HASHED_PATHS = ("/v1/fine_tuning/jobs", "/v1/preview/models")
+READ_SECONDS = 1  # how long a refusal waits for the rest of such a body
 MAX_REFUSALS = 10_000
 _TRY = "tunery.try"  # the key in the request's scope
+
+
+class _HashedBody:
+    """Wraps one request's `receive`, to hash its body as it is read. It keeps none of the body."""
+
+    def __init__(self, receive: Receive) -> None:
+        self._receive = receive
+        self._hash = hashlib.sha256()
+        self._ended = False
+        self.hash: str | None = None  # None until the whole body has been read
+
+    async def receive(self) -> Message:
+        message = await self._receive()
+        self._hash.update(message.get("body", b""))
+        self._ended = not message.get("more_body")
+        if self._ended and message["type"] == "http.request":
+            self.hash = self._hash.hexdigest()
+        return message
+
+    async def read_rest(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(READ_SECONDS):
+                while not self._ended:
+                    await self.receive()
 
 
 @dataclass
@@ -27,32 +57,41 @@ class TrackTries:
     """An ASGI middleware that remembers when each refused first try arrived, so that its retry finds no older object.
 
     It keeps that in memory and runs outside `Guard`, because the usual causes are a rate limit and a database that is
-    down. The body may then be unread, so a request is known only by its key, its path and its length.
+    down. A request is known by its key, its path, its length and, where its body was hashed, that hash.
     """
 
     app: ASGIApp
-    _refused_at: dict[str, float] = field(default_factory=dict)  # oldest first
+    _refused_at: dict[tuple[str, str | None], float] = field(default_factory=dict)  # oldest first
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         creates = scope.get("method") == "POST" and scope["path"] in CREATING_PATHS
         if not creates or COUNT_HEADER not in (headers := Headers(scope=scope)):
             return await self.app(scope, receive, send)
         request = digest(f"{headers.get('authorization')} {scope['path']} {headers.get('content-length')}")
-        if headers[COUNT_HEADER] != "0":
-            scope[_TRY] = {"is_retry": True, "since": self._refused_at.get(request, 0)}
-            return await self.app(scope, receive, send)
+        is_retry = headers[COUNT_HEADER] != "0"
+        is_hashed = scope["path"] in HASHED_PATHS
+        body = _HashedBody(receive)
         arrived_at = time.time()
-        scope[_TRY] = {"is_retry": False, "since": arrived_at}
+
+        def describe_try(api_key_id: str) -> retries.Try:
+            refused_at = max(self._refused_at.get((request, body_hash), 0) for body_hash in (None, body.hash))
+            return retries.Try(api_key_id, is_retry, since=refused_at if is_retry else arrived_at)
 
         async def send_and_note(message: Message) -> None:
-            if message["type"] == "http.response.start" and _is_retried(message["status"]):
-                self._refused_at.pop(request, None)
-                self._refused_at[request] = arrived_at
-                if len(self._refused_at) > MAX_REFUSALS:
-                    del self._refused_at[next(iter(self._refused_at))]
+            if message["type"] == "http.response.start" and _is_retried(message["status"]) and not is_retry:
+                if is_hashed:
+                    await body.read_rest()
+                self._note_refusal((request, body.hash), arrived_at)
             await send(message)
 
-        return await self.app(scope, receive, send_and_note)
+        scope[_TRY] = describe_try
+        return await self.app(scope, body.receive if is_hashed else receive, send_and_note)
+
+    def _note_refusal(self, request: tuple[str, str | None], arrived_at: float) -> None:
+        self._refused_at.pop(request, None)
+        self._refused_at[request] = arrived_at
+        if len(self._refused_at) > MAX_REFUSALS:
+            del self._refused_at[next(iter(self._refused_at))]
 
 
 def _is_retried(status: int) -> bool:
@@ -60,7 +99,7 @@ def _is_retried(status: int) -> bool:
 
 
 async def _keyless_try(request: Request, caller: TheCaller) -> retries.Try | None:
-    return retries.Try(caller.key_id, **request.scope[_TRY]) if _TRY in request.scope else None
+    return request.scope[_TRY](caller.key_id) if _TRY in request.scope else None
 
 
 KeylessTry = Annotated[retries.Try | None, Depends(_keyless_try)]
