@@ -29,6 +29,7 @@ ONLY_PARSED = (
     "install-vllm",
     "backup",
     "restore",
+    "accept-blob",
     "bill-log",
     "models add",
     "billing reconcile",

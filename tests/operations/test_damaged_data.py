@@ -1,9 +1,12 @@
 """A missing or damaged blob is named on every way out, stops no backup, and what a kill leaves behind is removed."""
 
+import errno
 import io
 import os
 import signal
 import sqlite3
+import subprocess
+import sys
 import time
 import zipfile
 from contextlib import closing
@@ -17,6 +20,7 @@ from tests.support import tasks
 from tests.support.damage import forget_hashes, harm, key_of
 from tests.support.server import Server, eventually
 from tunery import APIError
+from tunery.accounts.tables import TenantRow
 from tunery.catalog import service as catalog
 from tunery.cli import main
 from tunery.core.blobs import FolderBlobStore
@@ -160,6 +164,62 @@ def test_a_checkpoint_that_comes_and_goes_during_a_backup_is_no_fault(stage, tmp
     assert list((tmp_path / "backup").rglob("2/optimizer.safetensors"))
 
 
+@pytest.mark.services
+@pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+def test_a_backup_lists_a_blob_that_it_cannot_read_and_a_lost_bundle_with_no_hash(stage, tmp_path, monkeypatch):
+    platform = stage.platform
+    lost = key_of(platform, upload_bundle(stage.tenant()))
+    forget_hashes(platform)
+    harm(platform, lost, "removed")
+    unreadable = "tenants/tenant-1/bundles/bundle-1/content"
+    open_blobs(platform.settings).put(unreadable, io.BytesIO(b"x"))
+
+    def fail(store, key):
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(FolderBlobStore, "open", fail)
+    faults = backup.back_up(platform.settings, tmp_path / "backup").faults
+    assert {fault.key: fault.fault for fault in faults} == {lost: "missing", unreadable: "unreadable"}
+
+
+@pytest.mark.services
+@pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+def test_a_manifest_is_utf8_whatever_the_locale(stage, tmp_path):
+    stage.change(TenantRow, stage.job(stage.submit(stage.tenant())).tenant_id, name="Café")
+    harm(stage.platform, key_of(stage.platform, "/files/"), "removed")
+    settings = stage.platform.settings
+    ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "TUNERY_DATABASE_URL": settings.database_url}
+    command = [sys.executable, "-m", "tunery", "backup", tmp_path / "backup", "--data-dir", settings.data_dir]
+    subprocess.run(command, env=os.environ | ascii_locale, capture_output=True, check=False)
+    (fault,) = backup.Manifest.model_validate_json((tmp_path / "backup" / backup.MANIFEST).read_bytes()).faults
+    assert "Café" in fault.tenant
+
+
+def test_a_blob_that_was_hashed_damaged_is_served_once_the_operator_accepts_a_good_copy(stage, monkeypatch):
+    platform = stage.platform
+    client = stage.tenant()
+    download = f"/v1/files/{stage.job(stage.submit(client)).training_file_id}/content"
+    forget_hashes(platform)
+    good = harm(platform, key := key_of(platform, "/files/"), "zeroed")
+    LateHashes(platform).step()
+    monkeypatch.setenv("TUNERY_DATABASE_URL", platform.settings.database_url)
+
+    def accept(key):
+        return CliRunner().invoke(main.app, ["accept-blob", key, "--data-dir", str(platform.settings.data_dir)])
+
+    harm(platform, key, "truncated")
+    assert "is not whole" in str(accept(key).exception)
+    for wrong in (f"blobs/{key}", f"/{key}", key.removesuffix("/content")):
+        assert "No hash is recorded" in str(accept(wrong).exception)
+    harm(platform, key, "removed")
+    assert "is missing" in str(accept(key).exception)
+    open_blobs(platform.settings).put(key, io.BytesIO(good))
+    assert client.get(download).status_code == 409
+    assert accept(key).exit_code == 0 and client.get(download).content == good
+    harm(platform, key, "zeroed")
+    assert client.get(download).status_code == 409
+
+
 def test_what_a_kill_left_is_removed_once_it_is_old_and_nothing_else_is(stage, monkeypatch):
     platform = stage.platform
     data = platform.settings.data_dir
@@ -198,6 +258,7 @@ def test_an_earlier_releases_blobs_get_hashes_unless_they_are_already_short(stag
     client = stage.tenant()
     stage.finish(job_id := stage.admit(stage.submit(client)))
     stage.deploy(client.post("/v1/deployments", json={"model": stage.job(job_id).fine_tuned_model}).json()["id"])
+    upload_bundle(client)
     forget_hashes(platform)
     harm(platform, short := key_of(platform, "/files/"), "truncated")
     open_blobs(platform.settings).put(unknown := "tenants/tenant-1/files/file-1/content", io.BytesIO(b"x"))

@@ -1,6 +1,7 @@
 """A server whose disk is really full: what it refuses, what still works, and how it recovers."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from tests.support.server import Server, eventually
 from tests.support.small_disk import MB, mounted
 from tests.support.staged import Stage
 from tests.support.storing import set_quota
+from tunery.api.monitoring import render_metrics
 from tunery.core.disk import Disk
 from tunery.core.settings import Settings
 from tunery.core.tables import AttemptRow
@@ -141,6 +143,37 @@ def test_training_is_held_up_while_the_disk_is_low(stage, disk):
     disk.empty()
     stage.finish(job)
     assert stage.job(job).status == "succeeded"
+
+
+@pytest.mark.parametrize("owner", ["job", "deployment"])
+def test_an_output_that_waits_for_room_on_a_disk_that_is_not_low_is_reported(stage, disk, caplog, owner):
+    client = stage.tenant()
+    owner_id = stage.admit(stage.submit(client))
+    output = "outputs/1/optimizer.safetensors"
+    shown_at = f"/v1/fine_tuning/jobs/{owner_id}/events"
+    if owner == "deployment":
+        stage.finish(owner_id)
+        owner_id = client.post("/v1/deployments", json={"model": stage.job(owner_id).fine_tuned_model}).json()["id"]
+        stage.reconcile()
+        output = "outputs/0/model.safetensors"
+        shown_at = f"/v1/deployments/{owner_id}"
+
+    def reported():
+        (line,) = re.findall(r"^tunery_disk_needed_bytes (.+)", render_metrics(stage.platform).decode(), re.MULTILINE)
+        return client.get("/healthz").json()["status"], float(line) / MB
+
+    disk.fill(leaving=45 * MB)
+    for _ in range(2):
+        assert refusal(stage.workload(owner_id).put(output, content=bytes(10 * MB))) == (503, "disk_full")
+    stage.watch.look()
+    stage.reconcile()
+    assert not stage.platform.disk.is_low and reported() == ("low_disk", 52)
+    assert caplog.text.count(f"{owner_id} waits until 52 MB are free") == 1
+    assert client.get(shown_at).text.count("room on the server's disk") == 1
+
+    disk.empty()
+    stage.workload(owner_id).put(output, content=bytes(10 * MB)).raise_for_status()
+    assert reported() == ("ok", 0)
 
 
 @pytest.mark.parametrize("ending", ["crash", "error"])

@@ -3,18 +3,21 @@
 import time
 
 import pytest
-from sqlalchemy import delete, update
+from sqlalchemy import delete, select, update
 
 from tests.support import tasks
 from tests.support.furnished import SHORT, upload_bundle
 from tests.support.stored import store
 from tests.support.storing import KB, caller_of, delete_deployment, evaluate, row_counts, upload, used
+from tunery.core import attempts
 from tunery.core.record_sizes import RecordSizeRow
 from tunery.core.settings import DAY
+from tunery.core.tables import AttemptRow
 from tunery.grading.tables import GraderRow
 from tunery.serving.traffic import totals
 from tunery.serving.traffic.tables import CompletionRow
 from tunery.storage import expiry
+from tunery.trainer_jobs.jobs.tables import JobRow
 
 
 def expire_later(stage, monkeypatch, kept):
@@ -95,3 +98,30 @@ def test_totals_are_corrected_for_what_a_server_of_the_previous_release_did(stag
         session.exec(update(GraderRow).values(deleted_at=time.time()))
     expiry.expire(stage.platform)
     assert used(client) == expected
+
+
+@pytest.mark.parametrize("next_run_in", [None, 30 * DAY])
+def test_a_deleted_job_that_a_server_of_the_previous_release_put_to_sleep_is_cleared_up(stage, next_run_in):
+    client = stage.tenant()
+    job_id = stage.submit(client)
+    stage.change(JobRow, job_id, cancel_requested_at=time.time())
+    stage.reconcile()
+    client.delete(f"/v1/fine_tuning/jobs/{job_id}").raise_for_status()
+    stage.change(JobRow, job_id, next_run_at=next_run_in and time.time() + next_run_in)
+    assert row_counts(stage, "events") != [0]
+    expiry.expire(stage.platform)
+    stage.reconcile()
+    assert row_counts(stage, "events") == [0]
+    expiry.expire(stage.platform)
+    assert stage.job(job_id).next_run_at is None
+
+
+@pytest.mark.parametrize("kind", ["sandbox", "engine"])
+def test_of_a_pods_or_a_pools_attempts_the_running_one_and_the_latest_ended_stay(stage, monkeypatch, kind):
+    tenant_id = caller_of(stage, stage.tenant()).tenant_id
+    with stage.platform.db.write() as session:
+        for ended_at in (1, 2, 3, None):
+            attempts.begin(session, kind, "owner-1", tenant_id).ended_at = ended_at
+    expire_later(stage, monkeypatch, kept=1)
+    with stage.platform.db.read() as session:
+        assert sorted(session.scalars(select(AttemptRow.number))) == [3, 4]

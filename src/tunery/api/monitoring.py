@@ -25,6 +25,7 @@ from tunery.core.tables import AttemptRow
 from tunery.evaluations.promotions.tables import PromotionRow
 from tunery.evaluations.tables import EvaluationRow
 from tunery.files.tables import FileRow
+from tunery.operations import room_waits
 from tunery.serving.deployments.tables import DeploymentRow
 from tunery.serving.pools.tables import PoolRow
 from tunery.trainer_jobs.jobs.references import UNFINISHED
@@ -138,4 +139,6 @@ def _gauges(session: Session) -> Iterator[GaugeMetricFamily]:
     is_full = col(TenantRow.storage_refusal).is_not(None) & col(TenantRow.deleted_at).is_(None)
     full_tenants = session.exec(select(func.count()).where(is_full)).one()
     yield GaugeMetricFamily("tunery_tenants_at_storage_quota", "Tenants that can store no more.", full_tenants)
+    room_needed = room_waits.most_needed(session)
+    yield GaugeMetricFamily("tunery_disk_needed_bytes", "The most free room that a workload waits for.", room_needed)
     yield from (jobs, workloads, lag, batches)

@@ -8,8 +8,10 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tunery.billing import ledger
+from tunery.core.disk import NoRoomError
 from tunery.core.platform import Platform
 from tunery.core.reserve_file import MB
+from tunery.operations import room_waits
 from tunery.schemas.sign_ins import SIGN_IN_PATH
 from tunery.schemas.tenants import ACT_FOR_HEADER
 
@@ -54,15 +56,23 @@ class RefuseGrowth:
         announced = int(Headers(scope=scope).get("content-length", 0))
         received = 0
         checked = 0
+        is_output = scope["path"] not in FORM_PATHS
+        refused = False
 
         def check() -> None:
+            nonlocal refused
             to_come = max(MB if received else 0, announced - received)
             stored = self._arrived + to_come
-            if scope["path"] in FORM_PATHS:
+            if is_output:
+                try:
+                    self.platform.disk.require_room(stored=stored, scratch=to_come)
+                except NoRoomError as refusal:
+                    refused = True
+                    room_waits.begin(self.platform, scope["auth"], refusal)
+                    raise
+            else:
                 spools = max(announced, received) >= SPOOLED_AFTER_BYTES
                 self.platform.disk.require_room(stored=stored, spooled=to_come if spools else 0)
-            else:
-                self.platform.disk.require_room(stored=stored, scratch=to_come)
 
         async def receive_within_room() -> Message:
             nonlocal received, checked
@@ -80,6 +90,8 @@ class RefuseGrowth:
             await self.app(scope, receive_within_room, send)
         finally:
             self._arrived -= received
+        if is_output and not refused:
+            await asyncio.to_thread(room_waits.end, self.platform, scope["auth"])
 
 
 @dataclass

@@ -87,6 +87,7 @@ for command in (
     server.install_vllm,
     server.backup,
     server.restore,
+    server.accept_blob,
     server.bill_log,
     access.audit_log,
 ):

@@ -117,6 +117,17 @@ def restore(folder: Path, data_dir: DataDir = None) -> None:
         say(manifest.describe_faults())
 
 
+def accept_blob(key: str, data_dir: DataDir = None) -> None:
+    """Record a blob's present content as correct, after you have put a good copy back. The server can go on running."""
+    with _settings(data_dir) as settings:
+        from tunery.operations.accepted_blobs import accept
+        from tunery.operations.startup import open_blobs, open_database
+
+        with closing(open_database(settings)) as db:
+            accept(open_blobs(settings), db, key)
+    say(f"Recorded the hash of {key} as it now is.")
+
+
 def bill_log(log: Annotated[Path, typer.Argument(exists=True, dir_okay=False)], data_dir: DataDir = None) -> None:
     """Bill the charges that a server's log names as unwritten. None is billed twice. The server can go on running."""
     with _settings(data_dir) as settings:

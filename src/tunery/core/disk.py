@@ -23,14 +23,14 @@ KEPT_SHARE = 0.05
 MIN_KEPT_BYTES = 2 * FULL_BYTES
 MAX_KEPT_BYTES = 1024 * MB
 QUOTA_SHARE = 0.25  # the most of a local blob store's disk that a tenant's default quota covers
+NO_ROOM = (
+    "The server's disk has too little room to store this. "
+    "Delete files or models that you no longer need, or ask the operator to make room."
+)
 
 
 def no_room() -> ApiError:
-    message = (
-        "The server's disk has too little room to store this. "
-        "Delete files or models that you no longer need, or ask the operator to make room."
-    )
-    return ApiError(503, message, code="disk_full")
+    return ApiError(503, NO_ROOM, code="disk_full")
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,15 @@ class Room:
 
     def __str__(self) -> str:
         return f"{self.folder} has {self.free // MB:,} MB free, and {self.kept // MB:,} MB must stay free"
+
+
+class NoRoomError(ApiError):
+    """A disk was measured and cannot take a write. It could if `needed` bytes were free."""
+
+    def __init__(self, room: Room, needed: int) -> None:
+        super().__init__(503, NO_ROOM, code="disk_full")
+        self.room = room
+        self.needed = needed
 
 
 class Disk:
@@ -110,11 +119,14 @@ class Disk:
     def require_room_in(self, uses: Iterable[tuple[Path, int]]) -> None:
         """Raise 503 unless each folder can take so many more bytes. Folders on one disk share its room."""
         needed = Counter[int]()
+        rooms: dict[int, Room] = {}
         for folder, size in uses:
             room = self.room(folder)
+            rooms.setdefault(room.device, room)
             needed[room.device] += size
-            if room.free - needed[room.device] < room.kept:
-                raise no_room()
+        for device, room in rooms.items():
+            if room.free - needed[device] < room.kept:
+                raise NoRoomError(room, room.kept + needed[device])
 
 
 def _existing(folder: Path) -> Path:

@@ -89,6 +89,7 @@ class AttemptRow(Record, table=True):
     pending_at: float | None = None  # when the workload was last seen waiting to run
     waiting_for: str | None = None
     waiting_since: float | None = None  # when the wait for `waiting_for` began
+    room_needed: int | None = Field(default=None, sa_type=BigInteger)  # the free bytes that an output waits for
     evicted_at: float | None = None  # when the cluster began to stop the workload
     heartbeat_at: float | None = None
     progress: int = Field(default=0, sa_type=BigInteger)  # a counter that changes unless the workload is stalled

@@ -54,7 +54,7 @@ def back_up(settings: Settings, folder: Path) -> Manifest:
     """Copy the database, the blobs and the secret key into an empty folder.
 
     Base models that came from a folder or from S3 are copied too. Those from Hugging Face can be downloaded again.
-    A blob that is missing or damaged stops nothing, and is listed in the manifest's `faults`.
+    A blob that is missing, damaged or unreadable stops nothing, and is listed in the manifest's `faults`.
     """
     if folder.exists() and any(folder.iterdir()):
         raise StartupError(f"{folder} is not empty. Choose another folder.")
@@ -76,16 +76,16 @@ def back_up(settings: Settings, folder: Path) -> Manifest:
         with closing(open_database(settings)) as db:
             revision, rows = _dump(db, tables_folder)
         untenanted = [row["key"] for row in rows_of("blobs") if not row["tenant_id"]]
-        _save_blobs(blobs, saved, [*blobs.keys("tenants/"), *untenanted])
+        unreadable = _save_blobs(blobs, saved, [*blobs.keys("tenants/"), *untenanted])
         earlier_faults = faults
-        faults = find_faults(saved, rows_of, lambda key: hash_of(f"blobs/{key}"))
+        faults = find_faults(saved, rows_of, lambda key: hash_of(f"blobs/{key}"), unreadable)
         if set(faults) <= set(earlier_faults):
             break
     for name, path in _other_files(settings).items():
         _copy(path, folder / name)
     names = [path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")) if path.is_file()]
     manifest = Manifest(revision=revision, rows=rows, hashes={name: hash_of(name) for name in names}, faults=faults)
-    (folder / MANIFEST).write_text(manifest.model_dump_json())
+    (folder / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
     return manifest
 
 
@@ -176,8 +176,9 @@ def _rows_if_any(folder: Path, table: str) -> Iterable[dict[str, Any]]:
     return _rows(folder, table) if (folder / f"{table}.jsonl").exists() else []
 
 
-def _save_blobs(store: BlobStore, saved: BlobStore, keys: list[str]) -> None:
-    """Copy the blobs that the backup lacks. One that is deleted meanwhile, or cannot be read, is skipped."""
+def _save_blobs(store: BlobStore, saved: BlobStore, keys: list[str]) -> list[str]:
+    """Copy the blobs that the backup lacks, and return those that could not be copied, unless they were deleted."""
+    unreadable = []
     for key in sorted(set(keys) - set(saved.keys(""))):
         try:
             with store.open(key) as content:
@@ -188,6 +189,8 @@ def _save_blobs(store: BlobStore, saved: BlobStore, keys: list[str]) -> None:
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise StartupError("The backup's disk is full. Make room, and back up to a new folder.") from None
             log.warning("%s could not be copied: %s", key, error)
+            unreadable.append(key)
+    return unreadable
 
 
 def _restore_blobs(saved: BlobStore, store: BlobStore) -> None:

@@ -5,37 +5,44 @@ It reads the saved rows and not the tables' classes, because a backup may be mad
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from tunery.core.blobs import BlobStore
 from tunery.core.checked_blobs import Fault, name_of, place_of
+from tunery.grading.saved import bundles
 from tunery.operations.unhashed_blobs import is_whole_zip
 from tunery.schemas.attempts import OPTIMIZER_STATE
 from tunery.schemas.models import ADAPTER_FILES
 
 RowsOf = Callable[[str], Iterable[dict[str, Any]]]  # takes a table's name
+BackupFault = Fault | Literal["unreadable"]
 # The kinds of blob that are needed only while a row of another table says so.
 _KINDS_WITH_ROWS = ("files", "adapters", "jobs", "deployments")
 
 
 class BlobFault(BaseModel, frozen=True):
     key: str
-    fault: Fault
+    fault: BackupFault
     tenant: str | None  # its name and id
 
     def __str__(self) -> str:
         return f"{self.fault}: {name_of(self.key)}, of {self.tenant or 'no tenant'}, at {self.key}"
 
 
-def find_faults(saved: BlobStore, rows_of: RowsOf, hash_of: Callable[[str], str]) -> list[BlobFault]:
-    """Check each needed blob against its recorded hash or, if an earlier release stored it, its recorded size."""
+def find_faults(
+    saved: BlobStore, rows_of: RowsOf, hash_of: Callable[[str], str], unreadable: list[str]
+) -> list[BlobFault]:
+    """Check each needed blob against its recorded hash or, if an earlier release stored it, its recorded size.
+
+    Each `unreadable` key is a fault whatever the rows say, since an earlier release kept no row for a bundle.
+    """
     present = set(saved.keys(""))
     hashes = defaultdict(set)
     for row in rows_of("blobs"):
         hashes[row["key"]].add(row["sha256"])
-    faults: dict[str, Fault] = {}
+    faults: dict[str, BackupFault] = {}
     for keys, size in _needed(rows_of):
         for key in keys:
             if key not in present:
@@ -50,6 +57,7 @@ def find_faults(saved: BlobStore, rows_of: RowsOf, hash_of: Callable[[str], str]
             with saved.open(key) as content:
                 if not is_whole_zip(content):
                     faults[key] = "damaged"
+    faults.update(dict.fromkeys(unreadable, "unreadable"))
     tenants = {row["id"]: f"the tenant {row['name']} ({row['id']})" for row in rows_of("tenants")}
     return [
         BlobFault(key=key, fault=faults[key], tenant=tenants.get(place_of(key).tenant_id)) for key in sorted(faults)
@@ -74,6 +82,9 @@ def _needed(rows_of: RowsOf) -> Iterator[tuple[list[str], int]]:
         if row["merge"] and not row["deleted_at"] and row["status"] != "failed":
             prefix = f"tenants/{row['tenant_id']}/deployments/{row['id']}/{row['merge_attempt_id']}/"
             yield [prefix + name for name in row["merge"]["files"]], row.get("size", 0)
+    for row in rows_of("record_sizes"):
+        if row["kind"] == "bundles":
+            yield [bundles.blob_key(row["tenant_id"], row["id"])], 0
     for row in rows_of("blobs"):
         if row["stored_at"] and row["kind"] not in _KINDS_WITH_ROWS:
             yield [row["key"]], 0

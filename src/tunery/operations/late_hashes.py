@@ -11,9 +11,11 @@ from sqlmodel import Session, col, select
 from tunery.core.blobs import content_hash
 from tunery.core.checked_blobs import DamagedBlobError, place_of
 from tunery.core.platform import Platform
+from tunery.core.record_sizes import RecordSizeRow
 from tunery.core.settings import HOUR
 from tunery.core.tables import BlobRow
 from tunery.files.tables import FileRow
+from tunery.grading.saved import bundles
 from tunery.schemas.models import ADAPTER_FILES
 from tunery.serving.adapters.tables import AdapterRow
 from tunery.serving.deployments.tables import DeploymentRow
@@ -45,6 +47,8 @@ class LateHashes:
         size = self.platform.blobs.size(key)
         row = BlobRow(key=key, sha256=sha256, size=size, stored_at=time.time(), **place_of(key)._asdict())
         with self.platform.db.write() as session:
+            if row.kind == "bundles" and not session.get(RecordSizeRow, row.owner_id):
+                return  # it was deleted meanwhile, and a backup would take its hash to mean that it is lost
             if not session.exec(select(BlobRow.key).where(BlobRow.key == key)).first():
                 session.add(row)
 
@@ -56,7 +60,11 @@ def _unhashed_keys(session: Session) -> Iterator[str]:
 
 
 def _keys_in_use(session: Session) -> Iterator[str]:
-    """Yield the keys of the files, adapters and merged weights. A bundle's zip has checksums of its own."""
+    """Yield the keys of the bundles, files, adapters and merged weights."""
+    for tenant_id, bundle_id in session.exec(
+        select(RecordSizeRow.tenant_id, RecordSizeRow.id).filter_by(kind="bundles")
+    ):
+        yield bundles.blob_key(tenant_id, bundle_id)
     files = select(FileRow).where(col(FileRow.deleted_at).is_(None))
     for file in session.exec(files.execution_options(yield_per=KEYS_AT_ONCE)):
         yield file.blob_key

@@ -32,6 +32,7 @@ from tunery.serving.traffic.tables import CompletionRow
 from tunery.storage import bundles
 from tunery.storage.tables import ReservationRow
 from tunery.trainer_jobs.checkpoints.tables import CheckpointRow
+from tunery.trainer_jobs.jobs import deletion as job_deletion
 from tunery.trainer_jobs.jobs.tables import JobRow
 
 KEPT_DELETED = 1000  # of each kind of deleted object
@@ -63,6 +64,7 @@ def expire(platform: Platform) -> float:
     with platform.db.write() as session:
         session.exec(delete(ReservationRow).where(col(ReservationRow.expires_at) < time.time() - HOUR))
     _forget_deleted_records(platform)
+    job_deletion.wake_uncleared(platform)
     for rule in _rules():
         _apply(platform, rule)
     return HOUR

@@ -21,6 +21,7 @@ from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, get_owned, owned, page
 from tunery.core.tables import AttemptRow
+from tunery.core.workloads.supervision import WAITING_FOR_ROOM
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.deployments import Deployment, DeploymentRequest, ReplicaRange
 from tunery.schemas.jobs import JobError
@@ -197,6 +198,8 @@ def _deployment(
     if pool and pool.error:
         engine_error = JobError(code="engine_failed", message=f"The deployment's engine failed: {pool.error}")
     waiting_for = next((attempt.waiting_for for attempt in [*merges, *replicas] if attempt.waiting_for), None)
+    if any(merge.room_needed for merge in merges):
+        waiting_for = WAITING_FOR_ROOM
     if refusal:
         waiting_for = f"spending to be allowed again. {refusal.message}"
     return Deployment(

@@ -6,12 +6,12 @@ The job's own row stays, emptied, since its models and its forks refer to it. Wh
 import time
 from typing import Any
 
-from sqlalchemy import delete, update
+from sqlalchemy import delete, exists, or_, update
 from sqlmodel import Session, col, select
 
 from tunery.core import record_sizes
 from tunery.core.errors import ApiError, in_use
-from tunery.core.leases import Lease
+from tunery.core.leases import Lease, wake
 from tunery.core.platform import Platform
 from tunery.core.scope import get_owned, owned
 from tunery.core.tables import AttemptRow
@@ -25,6 +25,7 @@ from tunery.trainer_jobs.review.tables import FormerGraderRow, GroupRow, Rollout
 from tunery.trainer_jobs.trainers.tables import StepRow
 
 DELETE_BATCH_SIZE = 1000  # rows in one transaction, during which other writers wait
+_LARGE_TABLES: list[Any] = [RolloutRow, GroupRow, EventRow, StepRow]
 
 
 def delete_job(platform: Platform, tenant_id: str, job_id: str, with_models: bool) -> Deleted:
@@ -52,9 +53,8 @@ def delete_job(platform: Platform, tenant_id: str, job_id: str, with_models: boo
 
 def delete_rows(lease: Lease[JobRow]) -> float | None:
     """Remove a batch of a deleted job's rows. Return 0 if more may be left, or None once they have all gone."""
-    large_tables: list[Any] = [RolloutRow, GroupRow, EventRow, StepRow]
     with lease.write() as (session, job):
-        for table in large_tables:
+        for table in _LARGE_TABLES:
             batch = select(table.id).where(table.job_id == job.id).limit(DELETE_BATCH_SIZE)
             if session.exec(delete(table).where(table.id.in_(batch))).rowcount == DELETE_BATCH_SIZE:
                 return 0
@@ -63,6 +63,18 @@ def delete_rows(lease: Lease[JobRow]) -> float | None:
         # The attempts stay, because the queue takes turns by when each tenant last ran.
         session.exec(update(AttemptRow).where(col(AttemptRow.owner_id) == job.id).values(result=None))
     return None
+
+
+def wake_uncleared(platform: Platform) -> None:
+    """Wake the deleted jobs that still have rows. A server of the previous release puts them to sleep uncleared."""
+    has_rows = or_(*(exists().where(table.job_id == JobRow.id) for table in _LARGE_TABLES))
+    with platform.db.read() as session:
+        job_ids = session.exec(select(JobRow.id).where(col(JobRow.deleted_at).is_not(None), has_rows)).all()
+    for job_id in job_ids:
+        with platform.db.write() as session:
+            job = session.get(JobRow, job_id)
+            if job:
+                wake(job)
 
 
 def _delete_models(session: Session, job: JobRow) -> None:

@@ -22,6 +22,7 @@ def upgrade() -> None:
         sa.Column("storage_quota_bytes", sa.BigInteger(), nullable=False, server_default=str(DEFAULT_QUOTA_BYTES)),
     )
     op.add_column("tenants", sa.Column("storage_refusal", sa.String(), nullable=True))
+    op.add_column("attempts", sa.Column("room_needed", sa.BigInteger(), nullable=True))
     _create_owned("record_sizes", sa.Column("kind", sa.String(), nullable=False))
     op.create_index("ix_record_sizes_tenant_id_kind_size", "record_sizes", ["tenant_id", "kind", "size"])
     _create_owned("storage_reservations", sa.Column("expires_at", sa.Float(), nullable=False))
