@@ -162,8 +162,8 @@ class CallSender:
                 try:
                     answer = await exchange.start()
                 except asyncio.CancelledError:
-                    # A workload's call is cut off when its attempt ends, and the next attempt pays for it.
-                    client_left = not (time_limit.expired() or caller.job_id)
+                    # A workload's call is free if its attempt's end cuts it off, as the next attempt pays for it.
+                    client_left = time_limit.expired() or not caller.job_id
                     raise
                 finally:
                     exchange.close(client_left)
