@@ -17,6 +17,7 @@ from weakref import WeakValueDictionary
 
 from aiohttp import web
 
+from tunery.engine.abandoning import Abandonable
 from tunery.engine.embedded.batch import Batcher
 from tunery.engine.embedded.generation import Generation, Piece, Task
 from tunery.engine.embedded.grammar import GrammarCompiler
@@ -31,6 +32,8 @@ from tunery.schemas.base import InvalidInputError, error_body
 from tunery.schemas.inference import ChatRequest, CompletionRequest, StreamOptions
 from tunery.schemas.models import CatalogEntry
 
+_OVERFLOW = "With this adapter, the model's output is not a number. Its weights are too large: use another adapter."
+
 
 class Engine:
     """The HTTP handlers for one base model and its loaded adapters."""
@@ -43,6 +46,7 @@ class Engine:
         self.scheduler = Scheduler(batcher, model.hardware.sampling_tokens)
         self._adapters: dict[str, Lora] = {model.entry.id: NO_ADAPTER}
         self._tenant_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._abandonable = Abandonable()
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -52,6 +56,7 @@ class Engine:
             web.post("/v1/completions", self._generate),
             web.post("/v1/load_lora_adapter", self._load_adapter),
             web.post("/v1/unload_lora_adapter", self._unload_adapter),
+            self._abandonable.route(),
         ]
 
     async def _health(self, _: web.Request) -> web.Response:
@@ -98,7 +103,7 @@ class Engine:
                 rows = range(index * n, (index + 1) * n)
                 tasks.append(Task(prompt, rows, lora, sampling, request.stop, cache_salt, grammar, tenant))
         reply = Reply(request, prompts, self._model.tokenizer)
-        async with self._running(tasks, reply) as pieces:
+        async with self._running(http_request, tasks, reply) as pieces:
             if request.stream:
                 return await _stream(http_request, pieces, reply, request.stream_options or StreamOptions())
             async for _ in pieces:
@@ -106,7 +111,9 @@ class Engine:
             return web.json_response(reply.whole())
 
     @asynccontextmanager
-    async def _running(self, tasks: list[Task], reply: Reply) -> AsyncIterator[AsyncIterator[Piece]]:
+    async def _running(
+        self, http_request: web.Request, tasks: list[Task], reply: Reply
+    ) -> AsyncIterator[AsyncIterator[Piece]]:
         """Submit the tasks, wait until work on one has begun, and give their pieces. Leaving cancels the tasks.
 
         A stream's headers thus tell the gateway that the request has begun to cost something.
@@ -122,6 +129,9 @@ class Engine:
             while unfinished_rows:
                 result = await results.get()
                 if isinstance(result, Exception):
+                    reply.prefilled_tokens = sum(generation.prefilled_tokens for generation in generations)
+                    if isinstance(result, FloatingPointError) and tasks[0].lora is not NO_ADAPTER:
+                        raise InvalidInputError(_OVERFLOW, "model")
                     raise result
                 reply.cached_tokens = sum(generation.cached_tokens for generation in generations)
                 for piece in result:
@@ -130,13 +140,18 @@ class Engine:
                     reply.add(piece)
                     yield piece
 
+        async def abandon() -> int:
+            stopping = self.scheduler.between_steps(lambda: sum(generation.abandon() for generation in generations))
+            return await asyncio.wrap_future(stopping)
+
         generations = [Generation(self._model, task, deliver, on_start=lambda: deliver([])) for task in tasks]
         try:
             for generation in generations:
                 self.scheduler.submit(generation)
             if isinstance(first := await results.get(), Exception):
                 raise first
-            yield pieces()
+            with self._abandonable.offering(http_request, abandon):
+                yield pieces()
         finally:
             for generation in generations:
                 generation.cancel()
@@ -201,7 +216,9 @@ async def _stream(
                 chunk["usage"] = reply.usage_of_choice(piece.token.row)
             await send(chunk)
     except InvalidInputError as error:
-        await send(error_body(400, error.message))
+        # vLLM's code is the status. The request caused this failure, so the gateway is told what to bill.
+        refusal = error_body(400, error.message, error.param)["error"] | {"code": 400}
+        await send({"error": refusal, "usage": reply.usage_at_failure()})
         return response
     except ConnectionError:  # the client has left
         raise

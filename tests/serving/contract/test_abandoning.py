@@ -17,14 +17,28 @@ def is_rate_limited(client):
     return client.post("/v1/completions", json={"model": "nothing", "prompt": "a"}).status_code == 429
 
 
-def test_a_stream_closed_before_its_first_token_is_billed_its_prompts_and_uses_up_the_token_limit(server, tenant):
+def test_a_stream_closed_before_its_first_token_is_billed_what_had_begun_and_uses_up_the_token_limit(server, tenant):
     customer = server.client(tenant.sdk.keys.create("a", tokens_per_minute=1000).api_key)
-    body = {"model": MODEL, "prompt": ["a" * 4000, "b" * 3000], "max_tokens": 90, "stream": True}
+    body = {
+        "model": MODEL,
+        "prompt": [letter * 4000 for letter in "abcdefghijklmnop"],
+        "max_tokens": 90,
+        "stream": True,
+    }
     with customer.stream("POST", "/v1/completions", json=body) as reply:
         assert reply.status_code == 200
-    assert eventually(lambda: tenant.used("input_tokens")) == 7000
-    assert tenant.used("output_tokens") < 180
+    prompts, remainder = divmod(eventually(lambda: tenant.used("input_tokens")), 4000)
+    assert prompts <= 4 and not remainder  # a few more may begin before the client has gone
+    assert prompts <= tenant.used("output_tokens") < 90
     assert is_rate_limited(customer)
+
+
+def test_leaving_stops_the_answers_that_have_begun_and_the_prompts_that_have_not(tenant):
+    body = {"model": MODEL, "prompt": ["a", *(letter * 3500 for letter in "bcdefghijklmnop")], "max_tokens": 500}
+    with tenant.http.stream("POST", "/v1/completions", json=body | {"stream": True, "temperature": 0}) as reply:
+        next(reply.iter_lines())
+    assert eventually(lambda: tenant.used("input_tokens")) in range(1 + 3500, 5 * 3500, 3500)
+    assert tenant.used("output_tokens") < 250
 
 
 def test_a_whole_answer_that_is_not_waited_for_is_billed_as_far_as_it_got(server, tenant):

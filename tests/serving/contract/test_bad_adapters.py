@@ -1,12 +1,15 @@
 """An adapter that cannot be loaded fails its owner's requests with the cause, and the engine goes on for everyone."""
 
+import shutil
 import sqlite3
 from contextlib import closing
 
 import openai
 import pytest
+import safetensors.numpy
 
 from tests.support.asking import ask
+from tests.support.server import eventually
 from tests.support.tasks import MODEL
 from tunery import APIError
 
@@ -40,3 +43,18 @@ def test_a_missing_zeroed_or_refused_adapter_fails_only_its_own_requests(server,
     assert not list(tmp_path.iterdir())
     assert ask(tenant, good.model).choices
     assert [replica.id for replica in server.pool(f"shared:{MODEL}").replicas] == replicas
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_adapter_that_overflows_is_billed_its_prompt(server, tenant, folders, tmp_path, stream, request):
+    weights = shutil.copytree(folders[0], tmp_path / "adapter") / "adapter_model.safetensors"
+    tensors = safetensors.numpy.load_file(weights)
+    safetensors.numpy.save_file({name: tensor * 1e30 for name, tensor in tensors.items()}, weights)
+    model = tenant.sdk.adapters.upload(MODEL, weights.parent).model
+    customer = server.client(tenant.sdk.keys.create("a", tokens_per_minute=100).api_key)
+    body = {"model": model, "prompt": "a" * 1000, "stream": stream}
+    reply = customer.post("/v1/completions", json=body)
+    if request.node.callspec.params["server"] == "embedded":  # vLLM goes on sampling
+        assert reply.status_code == (200 if stream else 400) and "not a number" in reply.text
+    assert eventually(lambda: tenant.used("input_tokens")) == 1000
+    assert customer.post("/v1/completions", json=body).status_code == 429

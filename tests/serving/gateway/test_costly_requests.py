@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field
 from tunery.core.errors import ApiError
 from tunery.engine.embedded import grammar
 from tunery.schemas.base import InvalidInputError
-from tunery.schemas.inference import CompletionRequest
+from tunery.schemas.inference import ChatRequest, CompletionRequest
 from tunery.schemas.tools import require_small
 from tunery.serving.gateway import preparation, schema_checks
 from tunery.serving.gateway.chat_requests import _SPACING
@@ -132,6 +132,20 @@ def test_a_tenants_costly_requests_are_prepared_in_turn_and_hold_up_no_one_else(
         await third
 
     asyncio.run(run())
+
+
+def test_a_prompt_counts_for_each_time_that_a_shared_vllm_renders_it():
+    one = CompletionRequest(model="a", prompt="x" * 20_000, n=8)
+    several = CompletionRequest(model="a", prompt=["x" * 10_000] * 2, n=8)
+    assert preparation.estimate_milliseconds(one, 0) == preparation.estimate_milliseconds(several, 0) == 10
+    assert preparation.estimate_milliseconds(one, 0, splits_choices=True) == 80
+    assert preparation.estimate_milliseconds(several, 0, splits_choices=True) == 90
+
+
+def test_a_tool_call_counts_as_much_as_a_message():
+    call = {"id": "a", "type": "function", "function": {"name": "a", "arguments": "{}"}}
+    request = ChatRequest(model="a", messages=[{"role": "assistant", "tool_calls": [call] * 200}])
+    assert preparation.estimate_milliseconds(request, 0) == 10
 
 
 def test_the_embedded_engine_ends_an_answer_whose_masks_take_too_long(monkeypatch):

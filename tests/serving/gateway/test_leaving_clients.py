@@ -17,7 +17,8 @@ from tests.support.staged import Stage
 from tests.support.tasks import MODEL
 from tunery.api import stalled_clients
 from tunery.api.server import HttpProtocol
-from tunery.serving.gateway import answer_memory, upstream
+from tunery.grading.judges import calls
+from tunery.serving.gateway import answer_memory, preparation, upstream
 from tunery.serving.pools import replicas
 
 pytestmark = pytest.mark.services
@@ -26,6 +27,8 @@ MB = answer_memory.MB
 BODY = {"model": MODEL, "prompt": "a"}
 BEGIN = b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n"
 PROMPT_TOKENS = 7
+JUDGE = {"type": "score_model", "name": "judge", "model": MODEL, "input": [{"role": "user", "content": "Rate it."}]}
+GRADER_RUN = {"path": "/v1/fine_tuning/alpha/graders/run", "body": {"grader": JUDGE, "model_sample": "a"}}
 
 
 def tokens(count, text="x", finished=True):
@@ -61,15 +64,19 @@ class Scene:
         self._engine = engine
         self._gateway = gateway
 
-    def send(self, *script, path="/v1/completions", body=BODY, **changes):
-        """Send a request from a client that reads nothing. Return its socket, and the engine's script for it."""
+    def send(self, *script, **request):
+        """Begin a request, and return its socket and the engine's script for it."""
+        return self.begin(**request), self.answer(*script)
+
+    def begin(self, path="/v1/completions", body=BODY, **changes):
+        """Send a request from a client that reads nothing, and return its socket."""
         client = self._exits.enter_context(socket.socket())
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         client.connect(("127.0.0.1", self._port))
         body = json.dumps(body | changes)
         head = f"Host: a\r\nAuthorization: {self.http.headers['Authorization']}\r\nContent-Length: {len(body)}"
         client.sendall(f"POST {path} HTTP/1.1\r\nContent-Type: application/json\r\n{head}\r\n\r\n{body}".encode())
-        return client, self.answer(*script)
+        return client
 
     def answer(self, *script):
         """Wait for the engine's next request, and begin to answer it."""
@@ -146,13 +153,44 @@ def test_an_abandoned_request_keeps_its_place_until_its_first_token_and_is_bille
 
 
 def test_an_abandoned_run_of_a_grader_is_billed_for_its_judge(scene):
-    judge = {"type": "score_model", "name": "judge", "model": MODEL, "input": [{"role": "user", "content": "Rate it."}]}
-    run = {"grader": judge, "model_sample": "a"}
-    client, engine = scene.send(BEGIN, path="/v1/fine_tuning/alpha/graders/run", body=run)
+    client, engine = scene.send(BEGIN, **GRADER_RUN)
     client.close()
     eventually(lambda: scene.abandoned)
     engine.put(tokens(1, finished=False))
     assert eventually(scene.used) == {"input_tokens": PROMPT_TOKENS, "output_tokens": 1}
+
+
+def test_a_judges_call_that_times_out_is_billed(scene, monkeypatch):
+    monkeypatch.setattr(calls, "CALL_SECONDS", 1)
+    monkeypatch.setattr(calls, "CALL_TRIES", 1)
+    _, engine = scene.send(BEGIN, **GRADER_RUN)
+    eventually(lambda: scene.abandoned)
+    engine.put(tokens(1, finished=False))
+    assert eventually(scene.used) == {"input_tokens": PROMPT_TOKENS, "output_tokens": 1}
+
+
+def test_an_engine_that_cannot_stop_some_prompts_is_left_at_the_first_token(scene):
+    client, engine = scene.send(BEGIN, prompt=["a"] * 16)
+    client.close()
+    scene.answer(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n", None)
+    engine.put(tokens(1, finished=False))
+    assert eventually(scene.used) == {"input_tokens": PROMPT_TOKENS, "output_tokens": 1}
+
+
+def test_a_short_wait_for_a_cold_start_is_kept_behind_a_long_prompt_that_waits_longer(scene, monkeypatch):
+    monkeypatch.setattr(replicas, "ready_replicas", lambda *_: [])
+    monkeypatch.setattr(preparation, "MAX_MILLISECONDS", 1)
+    body = BODY | {"prompt": "a" * preparation.CHARACTERS_A_MILLISECOND}
+    scene.begin(body=body)
+    eventually(lambda: scene.places)
+    reply = scene.http.post("/v1/completions", json=body, headers={"Tunery-Cold-Start-Seconds": "0"}, timeout=10)
+    assert reply.status_code == 503 and "still starting" in reply.text
+
+
+def test_a_whole_answer_that_its_own_request_makes_fail_is_billed(scene):
+    refusal = b'data: {"error": {"message": "It takes too long.", "code": 400}}\n\n'
+    assert scene.ask([BEGIN, tokens(5, finished=False), refusal, None]).status_code == 400
+    assert eventually(scene.used) == {"input_tokens": PROMPT_TOKENS, "output_tokens": 5}
 
 
 def test_a_request_that_only_waited_for_its_turn_costs_nothing(scene):

@@ -62,6 +62,7 @@ class Generation:
         self.answer_tokens = 0  # in each unfinished row
         self.sampled_at = 0.0  # when the last round ended
         self.done = False
+        self._abandoned = False
         self._deliver = deliver
         self._on_start = on_start
         self._cache_owner = CacheOwner(task.tenant, task.cache_salt, task.lora.serial)
@@ -91,6 +92,13 @@ class Generation:
 
     def cancel(self) -> None:
         self.done = True
+
+    def abandon(self) -> bool:
+        """Stop, or stop at the first token if the prompt is being prefilled. Return whether any work had begun."""
+        self._abandoned = True
+        if not (self.prefilling and self._prompt_cache):
+            self.done = True
+        return bool(self._prompt_cache or self.answer_tokens)
 
     def fail(self, error: Exception) -> None:
         self.done = True
@@ -139,7 +147,7 @@ class Generation:
         self._round_logits = []
         self.answer_tokens += 1
         self.sampled_at = time.monotonic()
-        if not self._token_sampler.rows:
+        if self._abandoned or not self._token_sampler.rows:
             self.done = True
             self._prompt_cache = None  # the request keeps this generation until its other prompts are answered too
         self._deliver(pieces)

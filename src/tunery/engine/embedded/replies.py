@@ -25,6 +25,7 @@ class Reply:
         self._tokenizer = tokenizer
         self._rows: list[list[Piece]] = [[] for _ in range(len(prompts) * request.n)]
         self.cached_tokens = 0
+        self.prefilled_tokens = 0  # set only if the request fails
         self._text_offsets = [0] * len(self._rows)
         self._id = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._created = int(time.time())
@@ -35,6 +36,10 @@ class Reply:
     def usage(self) -> Json:
         usage = _usage(sum(map(len, self._prompts)), sum(map(len, self._rows)))
         return {**usage, "prompt_tokens_details": {"cached_tokens": self.cached_tokens}}
+
+    def usage_at_failure(self) -> Json:
+        """Return the token usage of a request that failed, whose prompts count as far as they were prefilled."""
+        return _usage(self.prefilled_tokens, sum(map(len, self._rows)))
 
     def usage_of_choice(self, row: int) -> Json:
         """Return the token usage of one choice alone, which vLLM puts on each of that choice's chunks."""

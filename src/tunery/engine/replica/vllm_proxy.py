@@ -5,12 +5,13 @@ It runs in the agent, because that is the one place that sees the requests of ev
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext, suppress
 
 import aiohttp
 from aiohttp import web
 from pydantic_core import from_json, to_json
 
+from tunery.engine.abandoning import Abandonable
 from tunery.engine.http import error_response, tenant_of
 from tunery.engine.replica.adapters import Adapters
 from tunery.engine.replica.vllm_choices import (
@@ -41,9 +42,14 @@ class VllmProxy:
         self._base = base
         self._limits = limits
         self._turns = VllmTurns(limits)
+        self._abandonable = Abandonable()
 
     def routes(self) -> list[web.RouteDef]:
-        return [web.post("/v1/chat/completions", self._generate), web.post("/v1/completions", self._generate)]
+        return [
+            web.post("/v1/chat/completions", self._generate),
+            web.post("/v1/completions", self._generate),
+            self._abandonable.route(),
+        ]
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         body = from_json(await request.read())
@@ -95,25 +101,44 @@ class VllmProxy:
         """Send each choice in its own turn, and reply with one stream."""
         stream = JoinedStream(body.get("n", 1))
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        # vLLM renders each choice's prompt anew, on threads that all tenants share, so the choices are sent one by one.
+        rendering = asyncio.Lock()
+        abandoned = False
 
         async def relay_choice(index: int, turn: Turn, choice: Json) -> None:
-            async with self._send(request.path, choice, turn) as reply:
-                if not reply.ok:
-                    raise ChoiceError(reply.status, await reply.read())
-                await response.prepare(request)
-                async for line in reply.content:
-                    self._turns.prefilled(turn)
-                    if data := stream.event(index, line):
-                        await response.write(data)
+            with suppress(asyncio.CancelledError):  # stopping one choice must not stop the others
+                async with self._send(request.path, choice, turn, rendering) as reply:
+                    if not reply.ok:
+                        raise ChoiceError(reply.status, await reply.read())
+                    await response.prepare(request)
+                    async for line in reply.content:
+                        self._turns.prefilled(turn)
+                        if data := stream.event(index, line):
+                            await response.write(data)
+                            if abandoned:
+                                break
             self._turns.end([turn])
+
+        async def abandon() -> int:
+            nonlocal abandoned
+            abandoned = True
+            begun = [turn for turn, _ in choices if turn.begun.is_set() and not turn.after]
+            stopped = []
+            for task, (turn, _) in zip(tasks, choices, strict=True):
+                if not (turn in begun and turn.prefilling):
+                    task.cancel()
+                    stopped.append(turn)
+            self._turns.end(stopped)
+            return len(begun)
 
         tasks: list[asyncio.Task[None]] = []
         try:
             if len(prompts_of(body)) > 1:
                 await self._check(request.path, body, choices[0][0])
             tasks = [asyncio.create_task(relay_choice(index, *choice)) for index, choice in enumerate(choices)]
-            await asyncio.gather(*tasks)
-            ending = stream.ending()
+            with self._abandonable.offering(request, abandon):
+                await asyncio.gather(*tasks)
+            ending = b"" if abandoned else stream.ending()
         except ChoiceError as error:
             if not response.prepared:
                 return web.Response(status=error.status, body=error.body, content_type="application/json")
@@ -134,17 +159,24 @@ class VllmProxy:
                 raise ChoiceError(reply.status, await reply.read())
 
     @asynccontextmanager
-    async def _send(self, path: str, body: Json, turn: Turn) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Wait for the turn, and give vLLM's reply. An adapter that was evicted meanwhile is loaded again."""
+    async def _send(
+        self, path: str, body: Json, turn: Turn, rendering: asyncio.Lock | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Wait for the turn, and give vLLM's reply. An adapter that was evicted meanwhile is loaded again.
+
+        `rendering` is held until vLLM sends its headers, which it does as soon as it has rendered the prompt.
+        """
         await turn.begun.wait()
-        data = to_json(body | {"priority": turn.priority})
         headers = {"Content-Type": "application/json"}
         for sends in range(1, MAX_SENDS + 1):
-            if body["model"] != self._base.id:
-                await self._adapters.use(body["model"], turn.tenant)
-            async with self._engine.post(
-                path, data=data, headers=headers, timeout=NO_TIMEOUT, read_bufsize=MAX_EVENT_BYTES
-            ) as reply:
+            async with rendering or nullcontext():
+                if body["model"] != self._base.id:
+                    await self._adapters.use(body["model"], turn.tenant)
+                data = to_json(body | {"priority": turn.priority})
+                reply = await self._engine.post(
+                    path, data=data, headers=headers, timeout=NO_TIMEOUT, read_bufsize=MAX_EVENT_BYTES
+                )
+            async with reply:
                 if reply.status != 404 or sends == MAX_SENDS:
                     yield reply
                     return

@@ -43,8 +43,10 @@ class EngineStream:
                 chunks = self._parse(lines)
         return chunks
 
-    async def skip_prefill(self) -> None:
-        """Read on, and keep only the counts, until the engine has reported every prompt."""
+    async def skip_prefill(self, prompts: int | None = None) -> None:
+        """Read on, and keep only the counts, until the engine has reported so many prompts, or else every one."""
+        if prompts is not None:
+            self._prompts = prompts
         while self.prefilling:
             await self.read()
 
@@ -62,6 +64,8 @@ class EngineStream:
                 chunk = from_json(line[6:])
                 if "error" in chunk:
                     self.error = chunk["error"]
+                    if "usage" in chunk:  # the embedded engine's, if the request itself caused the error
+                        self.tokens.add_chunk(chunk | {"choices": []})
                     self.ended = True
                     break
                 self.tokens.add_chunk(chunk)

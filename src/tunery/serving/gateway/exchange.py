@@ -93,8 +93,8 @@ class Exchange:
         longest_wait = self._sharing.cold_start_seconds
         if cold_start_seconds is not None:
             longest_wait = min(longest_wait, cold_start_seconds)
-        # Otherwise requests that take turns to be prepared would each wait for a cold start in turn.
-        wait = max(0, longest_wait - await self._begin_preparation())
+        # The wait is shortened, or else the requests in line would each wait in turn for an engine that has died.
+        wait = max(0, longest_wait - await self._begin_preparation(longest_wait))
         stream = await self._send(wait)
         if not self._request.stream:
             return await self._whole_answer(stream, longest_wait)
@@ -116,14 +116,19 @@ class Exchange:
         self._unsent.clear()
         self._memory.resize(0)
         if self._stream and self._stream.prefilling:
-            task = asyncio.create_task(self._stream.skip_prefill())
+            task = asyncio.create_task(self._abandon(self._stream))
             self._sharing.abandoned.add(task)
             task.add_done_callback(self._sharing.abandoned.discard)
             task.add_done_callback(lambda _: self._leave())
         else:
             self._leave()
 
-    async def _begin_preparation(self) -> float:
+    async def _abandon(self, stream: EngineStream) -> None:
+        """Wait for the first token of each prompt that the engine has begun on. It stops its work on all the rest."""
+        several_prompts = len(self._request.prompt_sizes) > 1
+        await stream.skip_prefill(await self._upstream.abandon(self._slot) if several_prompts else None)
+
+    async def _begin_preparation(self, cold_start_seconds: float) -> float:
         """Check the request's schema, and wait for the tenant's turn to be prepared. Return the seconds of the wait."""
         tenant_id = self._caller.tenant_id
         schema = self._engine_request.schema
@@ -131,10 +136,12 @@ class Exchange:
         if schema:
             param = self._engine_request.schema_param
             grammar_seconds = await self._sharing.schemas.check(tenant_id, schema, self._request.n, param)
-        milliseconds = estimate_milliseconds(self._request, grammar_seconds)
+        milliseconds = estimate_milliseconds(self._request, grammar_seconds, self._upstream.runs_vllm(self._target))
         if not milliseconds or self._target.deployment:  # a deployment's engines serve no one else
             return 0
         began = time.monotonic()
+        # The line has no deadline, so a request joins it only once the pool has started.
+        await self._upstream.wait_for_cold_start(self._target, cold_start_seconds)
         self._end_preparation = await self._sharing.preparation.enter(tenant_id, self._target.pool_id, milliseconds)
         return time.monotonic() - began
 
@@ -178,7 +185,9 @@ class Exchange:
             stream = await self._send(wait)
             answer = await self._collect(stream)
         if not stream.finished:
-            raise self._failure(stream)
+            failure = self._failure(stream)
+            self._billable = failure.status == 400  # the request itself caused it
+            raise failure
         content = answer.encode(self._to_response(answer.without_logprobs()))
         self._memory.resize(len(content))
         await self._bill_and_store(stream)

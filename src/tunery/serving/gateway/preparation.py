@@ -19,10 +19,18 @@ CHARACTERS_A_MILLISECOND = 2000
 MESSAGES_A_MILLISECOND = 20
 
 
-def estimate_milliseconds(request: InferenceRequest, grammar_seconds: float) -> int:
-    """Return about how long an engine's processor needs to prepare a request."""
-    messages = len(request.messages) if isinstance(request, ChatRequest) else 0
-    prompts = sum(request.prompt_sizes) / CHARACTERS_A_MILLISECOND + messages / MESSAGES_A_MILLISECOND
+def estimate_milliseconds(request: InferenceRequest, grammar_seconds: float, splits_choices: bool = False) -> int:
+    """Return about how long an engine's processor needs to prepare a request.
+
+    A replica that `splits_choices` renders a prompt for each choice, and once more to check it if there are several.
+    """
+    messages = 0
+    if isinstance(request, ChatRequest):
+        messages = sum(1 + len(message.tool_calls or []) for message in request.messages)
+    sizes = request.prompt_sizes
+    prompts = sum(sizes) / CHARACTERS_A_MILLISECOND + messages / MESSAGES_A_MILLISECOND
+    if splits_choices:
+        prompts *= request.n + (len(sizes) > 1)
     return int(prompts + 1000 * grammar_seconds)
 
 

@@ -7,6 +7,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,7 @@ from tunery.core.cache import BriefCache
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
-from tunery.schemas.attempts import TENANT_HEADER
+from tunery.schemas.attempts import ABANDON_PATH, REQUEST_HEADER, TENANT_HEADER
 from tunery.serving.gateway.adapter_loads import AdapterLoads
 from tunery.serving.gateway.balancer import Balancer
 from tunery.serving.models import Target
@@ -49,6 +50,7 @@ class PoolSlot:
     cache_owner: str  # only requests with the same owner share the engine's prefix cache
     balancer: Balancer
     replica: Replica | None = None
+    request_name: str = ""  # what the replica knows the request by
 
     def release(self, failed: bool = False) -> None:
         if self.replica:
@@ -132,9 +134,10 @@ class Upstream:
             if not replica:
                 replica = slot.replica = slot.balancer.take(await self._wait_for_replicas(target, deadline), adapter_id)
             body["cache_salt"] = digest(replica.api_key + slot.cache_owner)  # keeps owners' cached prompts apart
+            slot.request_name = new_id("request-")
             try:
                 response = await self._http.post(
-                    replica.engine_url + route, data=to_json(body), headers=_headers(replica, slot.tenant_id)
+                    replica.engine_url + route, data=to_json(body), headers=_headers(replica, slot)
                 )
                 if not response.ok:
                     await response.read()
@@ -150,6 +153,24 @@ class Upstream:
                 self._replicas.clear()
                 await self._sleep_or_time_out(target, deadline)
         raise _unavailable(f"The engine for {target.base.id} could not answer.")
+
+    async def abandon(self, slot: PoolSlot) -> int | None:
+        """Have the replica stop all of a request but the prefills that have begun (see `engine/abandoning.py`).
+
+        Return how many prompts to wait for, or None if the answer has already ended. A deployment's vLLM and a replica
+        of the previous release cannot do this, and are left at the first token.
+        """
+        if replica := slot.replica:
+            with suppress(aiohttp.ClientError, TimeoutError):
+                async with self._http.post(replica.engine_url + ABANDON_PATH, headers=_headers(replica, slot)) as reply:
+                    reply.raise_for_status()
+                    prompts: int | None = (await reply.json())["prompts_begun"]
+                    return prompts
+        return 1
+
+    async def wait_for_cold_start(self, target: Target, seconds: float) -> None:
+        """Return once the pool has a ready replica, or raise 503 if it has none after `seconds`."""
+        await self._wait_for_replicas(target, time.monotonic() + seconds)
 
     async def _wait_for_replicas(self, target: Target, deadline: float) -> list[Replica]:
         db = self._platform.db
@@ -192,8 +213,13 @@ def _concurrency_limits(caller: Caller) -> dict[str, int]:
     return {caller.tenant_id: MAX_REQUESTS_PER_TENANT, **key_limit}
 
 
-def _headers(replica: Replica, tenant_id: str) -> dict[str, str]:
-    return {"Authorization": f"Bearer {replica.api_key}", "Content-Type": "application/json", TENANT_HEADER: tenant_id}
+def _headers(replica: Replica, slot: PoolSlot) -> dict[str, str]:
+    return {
+        "Authorization": f"Bearer {replica.api_key}",
+        "Content-Type": "application/json",
+        TENANT_HEADER: slot.tenant_id,
+        REQUEST_HEADER: slot.request_name,
+    }
 
 
 async def _require_ok(response: aiohttp.ClientResponse) -> aiohttp.ClientResponse:
