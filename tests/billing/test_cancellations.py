@@ -1,9 +1,14 @@
 """However a subscription ends, its usage reaches an invoice once, or reconciling says what to do."""
 
 import pytest
+from sqlalchemy import delete, update
+from sqlmodel import select
 
 from tunery.billing import months
-from tunery.billing.stripe.tables import CustomerRow
+from tunery.billing.archive import settlement
+from tunery.billing.stripe import batches
+from tunery.billing.stripe.tables import BatchRow, CustomerRow
+from tunery.billing.tables import LedgerRow
 from tunery.core import leases
 from tunery.core.settings import DAY, HOUR
 
@@ -24,9 +29,9 @@ def to_do(shop, month=JANUARY):
     ]
 
 
-def invoice(shop, month=JANUARY):
+def invoice(shop, month=JANUARY, **params):
     """Return the dollars that are due on the new invoice, or the code of the error."""
-    reply = shop.admin.post(f"/v1/admin/tenants/{shop.tenant_id}/invoices/{month}").json()
+    reply = shop.admin.post(f"/v1/admin/tenants/{shop.tenant_id}/invoices/{month}", params=params).json()
     return reply["error"]["code"] if "error" in reply else reply["amount_micros"] / DOLLAR
 
 
@@ -206,3 +211,139 @@ def test_a_deleted_customer_that_never_subscribed_is_replaced(shop, stripe):
     shop.settle()
     shop.subscribe()
     assert shop.account()["subscription"] == "active"
+
+
+def invoice_by_hand(shop, cents):
+    sent = shop.stripe.new_invoice({"customer": shop.subscription["customer"]})
+    line = {"amount": cents, "period": {"start": 0, "end": 0}, "metadata": {}, "pricing": None}
+    shop.stripe._set_lines(sent, [line])
+    shop.stripe.finalize(sent)["status"] = "paid"
+    return sent
+
+
+def resend(shop, batch_id):
+    """Return the batch's new status, or the message of the error."""
+    reply = shop.admin.post(f"/v1/admin/stripe/batches/{batch_id}/resend").json()
+    return reply["error"]["message"] if "error" in reply else reply["status"]
+
+
+def end_with_unsent_dollar(shop, invoice_now=True):
+    """Cancel the subscription before a further $1 has been sent, and return the id of its batch."""
+    spend(shop, 1), shop.settle(10)
+    shop.stripe.cancel(shop.subscription, invoice_now=invoice_now)
+    shop.settle(2 * HOUR)
+    return shop.report()["differences"][0]["batch_ids"][0]
+
+
+def restore(shop, *changes):
+    """Undo what the backup lacks with these statements, and note the restore."""
+    with shop.platform.db.write() as session:
+        for change in changes:
+            session.exec(change)
+        batches.note_restore(session)
+
+
+@pytest.mark.parametrize(("already_billed", "due"), [(0, 4), (1, 3), (50, 0)])
+def test_usage_that_was_invoiced_by_hand_is_not_billed_again(subscribed, stripe, already_billed, due):
+    shop = subscribed
+    end_with_unsent_dollar(shop, invoice_now=False)
+    by_hand = invoice_by_hand(shop, 100)
+    assert (invoice(shop), len(stripe.all("invoice"))) == ("cannot_invoice", 1)
+    assert by_hand["id"] in shop.report()["differences"][1]["detail"]
+    given = {"already_billed_micros": already_billed * DOLLAR}
+    assert (invoice(shop, **given), invoice(shop, **given), to_do(shop)) == (due, "nothing_to_invoice", [])
+    shop.settle(10 * DAY)
+    with shop.platform.db.read() as session:
+        assert settlement.obstacle(shop.platform.settings, session, shop.tenant_id, JANUARY) is None
+
+
+def test_what_was_already_billed_is_deducted_once_even_if_a_run_is_cut_short(subscribed, stripe):
+    shop = subscribed
+    stripe.cancel(shop.subscription)
+    shop.settle(2 * HOUR)
+    stripe.faults = [None, "lost"]
+    assert (invoice(shop, already_billed_micros=DOLLAR), invoice(shop)) == ("stripe_error", 2)
+    spend(shop, 2)
+    assert invoice(shop, already_billed_micros=DOLLAR) == 2
+
+
+def test_a_batch_that_may_have_been_invoiced_by_hand_is_not_resent(subscribed):
+    batch_id = end_with_unsent_dollar(subscribed)
+    by_hand = invoice_by_hand(subscribed, 100)
+    subscribed.subscribe()
+    assert by_hand["id"] in resend(subscribed, batch_id)
+    by_hand["status"] = "void"
+    assert resend(subscribed, batch_id) == "pending"
+
+
+def test_a_batch_whose_one_off_invoice_a_restore_forgot_is_not_resent(subscribed, stripe):
+    shop = subscribed
+    batch_id = end_with_unsent_dollar(shop)
+    assert invoice(shop) == 1
+    stripe.all("invoice", status="open")[0]["status"] = "paid"
+    restore(shop, update(BatchRow).values(invoiced_at=None))
+    shop.settle(10), shop.subscribe()
+    assert "restore" in resend(shop, batch_id)
+    assert (invoice(shop), to_do(shop)) == ("nothing_to_invoice", [])
+    shop.settle(5 * DAY)
+    assert stripe.invoiced() == {"output_tokens": 400}
+
+
+def test_a_batch_whose_resending_a_restore_forgot_is_billed_only_on_the_operators_word(subscribed, stripe):
+    shop = subscribed
+    batch_id = end_with_unsent_dollar(shop)
+    with shop.platform.db.read() as session:
+        backup = session.get_one(BatchRow, batch_id).model_dump()
+    shop.subscribe()
+    assert resend(shop, batch_id) == "pending"
+    shop.settle(300)
+    restore(shop, update(BatchRow).where(BatchRow.id == batch_id).values(backup))
+    assert "restore" in resend(shop, batch_id)
+    assert (invoice(shop), invoice(shop, already_billed_micros=DOLLAR)) == ("cannot_invoice", 0)
+
+
+def test_invoiced_usage_that_a_restore_lost_is_not_to_be_refunded(subscribed, stripe):
+    shop = subscribed
+    spend(shop, 2), shop.settle(300), shop.settle(10)
+    stripe.cancel(shop.subscription, invoice_now=True)
+    lost = delete(LedgerRow).where(LedgerRow.quantity == 2 * DOLLAR // 4)
+    restore(shop, lost, delete(BatchRow).where(BatchRow.micros == 2 * DOLLAR))
+    shop.settle(2 * HOUR)
+    (excess,) = [it for it in shop.report()["differences"] if it["kind"] == "overinvoiced"]
+    assert ("restore" in excess["detail"], excess["needs_action"]) == (True, False)
+
+
+@pytest.mark.parametrize(("sent_since", "due"), [(False, 1), (True, "nothing_to_invoice")])
+def test_a_batch_from_a_backup_is_invoiced_once_after_its_subscription_ended(subscribed, stripe, sent_since, due):
+    shop = subscribed
+    spend(shop, 1), shop.settle(300 if sent_since else 1), shop.settle(10)
+    stripe.cancel(shop.subscription, invoice_now=True)
+    unbatch = update(LedgerRow).where(LedgerRow.quantity == DOLLAR // 4).values(batch_id=None)
+    restore(shop, unbatch, delete(BatchRow).where(BatchRow.micros == DOLLAR))
+    shop.settle(7 * HOUR)
+    with shop.platform.db.read() as session:
+        batch_id = session.exec(select(BatchRow.id).where(BatchRow.status == "in_doubt")).one()
+    assert "tunery billing invoice" in resend(shop, batch_id)
+    assert (invoice(shop), to_do(shop), stripe.invoiced()) == (due, [], {"output_tokens": 400})
+
+
+def test_an_adjustment_from_a_backup_is_resent_to_the_balance_without_a_subscription(subscribed, stripe):
+    shop = subscribed
+    shop.adjust(2 * DOLLAR), shop.settle(10)
+    stripe.cancel(shop.subscription, invoice_now=True)
+    restore(shop)
+    shop.settle(2 * HOUR)
+    assert shop.resend() == [200]
+    shop.settle()
+    assert (to_do(shop), invoice(shop), to_do(shop)) == ([("in_balance", 2)], 2, [])
+
+
+def test_resend_does_not_recommend_an_invoice_that_would_not_take_the_batch(subscribed, stripe):
+    shop = subscribed
+    spend(shop, 1)
+    restore(shop)
+    shop.settle(10 * DAY)
+    stripe.cancel(shop.subscription)
+    shop.settle(2 * HOUR)
+    advice = resend(shop, shop.report(JANUARY)["differences"][0]["batch_ids"][0])
+    assert (invoice(shop), "subscribes again" in advice) == ("nothing_to_invoice", True)

@@ -86,7 +86,9 @@ def test_an_operator_and_a_tenant_go_from_setup_to_a_reconciled_month(tunery, tm
         assert "can be archived from" in run("billing archive 2999-01", code=1).stderr
         stripe.cancel(subscription)
         stripe.deliver(server.admin)
-        assert "less than an hour ago" in run(f"billing invoice acme {months.this_month()}", code=1).stderr
+        invoice = f"billing invoice acme {months.this_month()}"
+        assert "less than an hour ago" in run(invoice, code=1).stderr
+        assert "less than an hour ago" in run(f"{invoice} --already-billed 0", code=1).stderr
         eventually(
             lambda: any(each["data"].get("status") == "cancelled" for each in _outside.requests if "data" in each)
         )

@@ -116,9 +116,13 @@ def resend(batch_id: str) -> Plan[Batch]:
     return fetch(Batch, Request("POST", path_of("admin", "stripe", "batches", batch_id, "resend")))
 
 
-def invoice(tenant: str, month: str) -> Plan[OneOffInvoice]:
-    """Have Stripe invoice what the end of a subscription left on no invoice. A repeat bills nothing twice."""
-    return fetch(OneOffInvoice, Request("POST", path_of("admin", "tenants", tenant, "invoices", month), slow=True))
+def invoice(tenant: str, month: str, *, already_billed_micros: int | None = None) -> Plan[OneOffInvoice]:
+    """Have Stripe invoice what the end of a subscription left on no invoice. A repeat bills nothing twice.
+
+    `already_billed_micros` is how much of that was billed some other way. The invoice deducts it.
+    """
+    path = path_of("admin", "tenants", tenant, "invoices", month)
+    return fetch(OneOffInvoice, Request("POST", path, {"already_billed_micros": already_billed_micros}, slow=True))
 
 
 def archive(month: str) -> Plan[LedgerArchive]:

@@ -1,6 +1,8 @@
 """The operator's routes for prices, credits, statements, archives and Stripe."""
 
-from fastapi import Response
+from typing import Annotated
+
+from fastapi import Query, Response
 
 from tunery.api.routing import ChangesModelRoutes, IdempotencyKey, ShortPaging, ThePlatform, new_router
 from tunery.billing import adjustments, prices, statements
@@ -99,9 +101,12 @@ def resend_batch(platform: ThePlatform, batch_id: str) -> Batch:
 
 
 @router.post("/tenants/{tenant}/invoices/{month}")
-def invoice_tenant(platform: ThePlatform, tenant: str, month: Month) -> OneOffInvoice:
+def invoice_tenant(
+    platform: ThePlatform, tenant: str, month: Month, already_billed_micros: Annotated[int | None, Query(ge=0)] = None
+) -> OneOffInvoice:
     """Have Stripe invoice the part of a month that the end of a subscription left on no invoice.
 
-    A repeat bills nothing twice. It is refused if nothing is left.
+    A repeat bills nothing twice. It is refused if nothing is left. `already_billed_micros` is how much of that part
+    was billed some other way, and is deducted. It must be given if another invoice may hold some of the month.
     """
-    return one_off.invoice(platform, tenant, month)
+    return one_off.invoice(platform, tenant, month, already_billed_micros)

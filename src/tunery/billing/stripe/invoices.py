@@ -21,6 +21,7 @@ DRAFT_SECONDS = 72 * HOUR
 # How long Stripe is given, after a subscription's end, to create its final invoice.
 FINAL_INVOICE_SECONDS = HOUR
 METER_KEY = "tunery_meter"  # the metadata key that gives the meter of a one-off invoice's item
+ALREADY_BILLED = "already_billed"  # stands for the meter on the item that deducts what was billed some other way
 _METERS_BY_PRODUCT = {stripe_name(meter): meter for meter in batches.METERS}
 
 
@@ -36,6 +37,7 @@ class Invoiced:
     lines: Counter[str] = field(default_factory=Counter)  # how many lines make up each of those amounts
     drafts: list[str] = field(default_factory=list)  # the ids of subscriptions' invoices that are not finalised
     straddling: list[str] = field(default_factory=list)  # the ids of invoices that mix this month with another
+    others: list[str] = field(default_factory=list)  # the ids of invoices since, with charges that are not Tunery's
     one_off_count: int = 0
     one_off_draft: str | None = None  # the id of a one-off invoice that was begun and not finalised
     on_one_off_draft: Counter[str] = field(default_factory=Counter)  # in micro-dollars, by meter
@@ -68,10 +70,16 @@ def read(client: stripe.StripeClient, customer: CustomerRow, month: str) -> Invo
         if invoice.status == "void" and invoice.latest_revision:
             continue
         details = invoice.parent and invoice.parent.subscription_details
+        one_off_month = invoice.metadata and invoice.metadata.to_dict().get(subscriptions.ONE_OFF_MARK)
+        if one_off_month:
+            if one_off_month == month:
+                _add_one_off_invoice(client, invoiced, invoice)
+            continue
+        lines = _lines(client, invoice)
         if details and details.subscription in ended_ids:
-            _add_subscription_invoice(client, invoiced, invoice, start, end)
-        elif invoice.metadata and invoice.metadata.to_dict().get(subscriptions.ONE_OFF_MARK) == month:
-            _add_one_off_invoice(client, invoiced, invoice)
+            _add_subscription_invoice(invoiced, invoice, lines, start, end)
+        if invoice.status != "void" and any(line.amount > 0 and not (details and _meter(line)) for line in lines):
+            invoiced.others.append(invoice.id)
     return invoiced
 
 
@@ -81,12 +89,16 @@ def _lines(client: stripe.StripeClient, invoice: stripe.Invoice) -> list[stripe.
     return list(client.v1.invoices.line_items.list(invoice.id, {"limit": 100}).auto_paging_iter())
 
 
+def _meter(line: stripe.InvoiceLineItem) -> str | None:
+    price = line.pricing and line.pricing.price_details
+    return _METERS_BY_PRODUCT.get(price.product) if price else None
+
+
 def _add_subscription_invoice(
-    client: stripe.StripeClient, invoiced: Invoiced, invoice: stripe.Invoice, start: int, end: int
+    invoiced: Invoiced, invoice: stripe.Invoice, lines: list[stripe.InvoiceLineItem], start: int, end: int
 ) -> None:
-    for line in _lines(client, invoice):
-        price = line.pricing and line.pricing.price_details
-        meter = price and _METERS_BY_PRODUCT.get(price.product)
+    for line in lines:
+        meter = _meter(line)
         if not meter or line.period.start >= end or line.period.end <= start:
             continue
         if invoice.status == "draft":

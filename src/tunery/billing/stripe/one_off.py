@@ -27,11 +27,14 @@ from tunery.schemas.billing import OneOffInvoice
 
 DAYS_UNTIL_DUE = 14
 LEASE_SECONDS = 120.0  # long enough to read a customer's invoices
-_TITLES = {**setup.TITLES, "adjustments": "Credits and corrections"}
+_TITLES = {**setup.TITLES, "adjustments": "Credits and corrections", invoices.ALREADY_BILLED: "Already billed"}
 
 
-def invoice(platform: Platform, tenant: str, month: str) -> OneOffInvoice:
-    """Send a tenant, which may have been deleted, one invoice for all of a month that is on no other."""
+def invoice(platform: Platform, tenant: str, month: str, already_billed_micros: int | None = None) -> OneOffInvoice:
+    """Send a tenant, which may have been deleted, one invoice for all of a month that is on no other.
+
+    `already_billed_micros` is how much of that the operator says was billed some other way. The invoice deducts it.
+    """
     with platform.db.read() as session:
         tenant_id = (session.get(TenantRow, tenant) or find_tenant(session, tenant)).id
         customer = subscriptions.customer_of(session, tenant_id)
@@ -47,10 +50,25 @@ def invoice(platform: Platform, tenant: str, month: str) -> OneOffInvoice:
                 raise _nothing_owed(month)
             if reason := shortfalls.obstacle(invoiced):
                 raise ApiError(409, reason, code="cannot_invoice")
-            cents = {meter: _take_shortfall(platform, lease, invoiced, meter, month) for meter in batches.METERS}
+            stranded = [
+                batch
+                for meter in batches.METERS
+                for batch in shortfalls.stranded_batches(records.read(platform, tenant_id, meter, month), invoiced)
+            ]
+            if already_billed_micros is None and (reason := shortfalls.doubt(customer, month, invoiced, stranded)):
+                raise ApiError(409, reason, code="cannot_invoice")
+            _take(lease, stranded)
+            cents = {
+                meter: _cents_owed(records.read(platform, tenant_id, meter, month), invoiced)
+                for meter in batches.METERS
+            }
             if not (any(cents.values()) or invoiced.one_off_draft or invoiced.balance >= shortfalls.MINIMUM_CHARGE):
-                raise _nothing_owed(month)
-            sent = _send(client, lease, invoiced, month, cents)
+                raise _nothing_owed(
+                    month, settled=any(row.status != "sent" and not row.invoiced_at for row in stranded)
+                )
+            # The deduction goes first, so that no draft is left with the charges but without it.
+            deduction = _cents_to_deduct(invoiced, already_billed_micros, sum(cents.values()))
+            sent = _send(client, lease, invoiced, month, {invoices.ALREADY_BILLED: -deduction, **cents})
     return OneOffInvoice(
         id=sent.id,
         tenant_id=tenant_id,
@@ -60,8 +78,10 @@ def invoice(platform: Platform, tenant: str, month: str) -> OneOffInvoice:
     )
 
 
-def _nothing_owed(month: str) -> ApiError:
+def _nothing_owed(month: str, settled: bool = False) -> ApiError:
     message = f"No subscription's end has left any of this tenant's usage for {month} off an invoice."
+    if settled:
+        message += " The invoices already cover its failed batches, which now need no action."
     return ApiError(409, message, code="nothing_to_invoice")
 
 
@@ -85,18 +105,27 @@ def _leased(platform: Platform, customer_id: str) -> Iterator[Lease[CustomerRow]
         leases.release(lease, 0)
 
 
-def _take_shortfall(platform: Platform, lease: Lease[CustomerRow], invoiced: Invoiced, meter: str, month: str) -> int:
-    """Mark a meter's stranded batches so that they can never be resent, and return the cents to invoice."""
-    tenant_id = lease.row.tenant_id
-    stranded = shortfalls.stranded_batches(records.read(platform, tenant_id, meter, month), invoiced)
+def _take(lease: Lease[CustomerRow], stranded: list[BatchRow]) -> None:
+    """Mark the stranded batches so that they can never be resent."""
     with lease.write() as (session, _):
         for batch in stranded:
             # A batch that was resent meanwhile has a new round, and goes on the new subscription's invoice.
             same = (col(BatchRow.id) == batch.id) & (col(BatchRow.round) == batch.round)
             session.exec(update(BatchRow).where(same).values(invoiced_at=batch.invoiced_at or time.time()))
-    micros = shortfalls.owed(records.read(platform, tenant_id, meter, month), invoiced)
-    cents = (micros + batches.CENT // 2) // batches.CENT
-    return cents if meter == "adjustments" else max(0, cents)
+
+
+def _cents_owed(local: records.LocalRecords, invoiced: Invoiced) -> int:
+    cents = (shortfalls.owed(local, invoiced) + batches.CENT // 2) // batches.CENT
+    return cents if local.meter == "adjustments" else max(0, cents)
+
+
+def _cents_to_deduct(invoiced: Invoiced, already_billed_micros: int | None, total_cents: int) -> int:
+    """Return what was already billed and no earlier one-off invoice has deducted, up to this invoice's total."""
+    if already_billed_micros is None:
+        micros = -invoiced.on_one_off_draft[invoices.ALREADY_BILLED]
+    else:
+        micros = already_billed_micros + invoiced.micros[invoices.ALREADY_BILLED]
+    return max(0, min(total_cents, (micros + batches.CENT // 2) // batches.CENT))
 
 
 def _send(

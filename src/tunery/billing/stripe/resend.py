@@ -9,8 +9,9 @@ import stripe
 from sqlmodel import Session, col, select
 
 from tunery.billing import months
-from tunery.billing.stripe import batches, export, setup, summaries
+from tunery.billing.stripe import batches, export, invoices, setup, shortfalls, summaries
 from tunery.billing.stripe.client import client_for_route
+from tunery.billing.stripe.invoices import Invoiced
 from tunery.billing.stripe.subscriptions import customer_of
 from tunery.billing.stripe.tables import BatchRow, CustomerRow
 from tunery.core.errors import ApiError
@@ -24,7 +25,9 @@ def resend(platform: Platform, batch_id: str) -> Batch:
     """Queue a batch again, under a new identifier and today's date, so that it goes on the open invoice."""
     with platform.db.read() as session:
         before, customer = _find(session, batch_id)
+    month = before.month if before.meter == "adjustments" else months.month_of(before.timestamp)
     with client_for_route(platform.settings) as client:
+        invoiced = invoices.read(client, customer, month)
         in_stripe = _amounts_in_stripe(client, customer, before)
     with platform.db.write() as session:
         batch, customer = _find(session, batch_id)
@@ -32,9 +35,8 @@ def resend(platform: Platform, batch_id: str) -> Batch:
             raise ApiError(409, f"{batch_id} is {batch.status}, so there is nothing to do.")
         if batch.invoiced_at:
             raise ApiError(409, f"{batch_id} has been left to a one-off invoice, so resending would bill it twice.")
-        if time.time() >= batches.closes_at(customer.periods, time.time()):
-            command = f"tunery billing invoice {batch.tenant_id} {months.month_of(batch.timestamp)}"
-            raise ApiError(409, f"The tenant has no subscription now. To invoice the batch without one: {command}")
+        if reason := _obstacle(batch, customer, month, invoiced):
+            raise ApiError(409, reason)
         stripe_lacks = _balance_lacks if batch.meter == "adjustments" else _meter_lacks
         if not stripe_lacks(session, batch, in_stripe):
             raise ApiError(409, f"Stripe may already have {batch_id}, so resending could bill it twice.")
@@ -44,6 +46,27 @@ def resend(platform: Platform, batch_id: str) -> Batch:
         batch.first_try_at = batch.last_try_at = batch.error = None
         wake(customer)
         return Batch(**batch.model_dump(include={"id", "tenant_id", "meter", "status"}), amount_micros=batch.micros)
+
+
+def _obstacle(batch: BatchRow, customer: CustomerRow, month: str, invoiced: Invoiced) -> str | None:
+    """Return why the customer's subscriptions or invoices rule out a resend, with what to do instead, or None."""
+    subscribed = time.time() < batches.closes_at(customer.periods, time.time())
+    if not shortfalls.is_stranded(batch, invoiced):
+        if subscribed or batch.meter == "adjustments":  # the customer's balance needs no subscription
+            return None
+        return (
+            "The tenant has no subscription now. Resend the batch when it subscribes again, or collect the amount "
+            "some other way and make the tenant payment-exempt."
+        )
+    if reason := shortfalls.doubt(customer, month, invoiced, [batch]):
+        return reason
+    command = f"tunery billing invoice {batch.tenant_id} {month}"
+    if invoiced.one_off_count and batch.timestamp < (customer.restored_at or 0):
+        return (
+            f"{batch.id} may be on a one-off invoice that was sent before the restore from backup. "
+            f"To bill only what the invoices lack: {command}"
+        )
+    return None if subscribed else f"The tenant has no subscription now. To invoice the batch without one: {command}"
 
 
 def _find(session: Session, batch_id: str) -> tuple[BatchRow, CustomerRow]:

@@ -5,29 +5,26 @@ meters.
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tunery.billing import months
 from tunery.billing.stripe import batches, invoices
 from tunery.billing.stripe.invoices import Invoiced
 from tunery.billing.stripe.records import LocalRecords
-from tunery.billing.stripe.tables import BatchRow
+from tunery.billing.stripe.tables import BatchRow, CustomerRow
 from tunery.schemas.billing import Difference
 
 MINIMUM_CHARGE = 50 * batches.CENT  # Stripe leaves a smaller amount in the customer's balance
 
 
-def stranded_batches(records: LocalRecords, invoiced: Invoiced) -> list[BatchRow]:
-    """Return the month's batches that no continuing subscription will invoice, and that a one-off invoice may take.
+def is_stranded(batch: BatchRow, invoiced: Invoiced) -> bool:
+    """Return whether no continuing subscription will invoice the batch, so that a one-off invoice may take it."""
+    statuses = ("rejected",) if batch.meter == "adjustments" else ("sent", *batches.FAILED)
+    return batch.status in statuses and invoiced.ended_at is not None and not invoiced.continues_at(batch.timestamp)
 
-    A batch from a backup is left out, since it may have been sent, and invoiced, under a later date.
-    """
-    statuses = ("rejected",) if records.meter == "adjustments" else ("sent", *batches.FAILED)
-    return [
-        batch
-        for batch in records.on_invoice(*statuses)
-        if not invoiced.continues_at(batch.timestamp) and batch.error != batches.FROM_BACKUP
-    ]
+
+def stranded_batches(records: LocalRecords, invoiced: Invoiced) -> list[BatchRow]:
+    return [batch for batch in records.on_invoice("sent", *batches.FAILED) if is_stranded(batch, invoiced)]
 
 
 def owed(records: LocalRecords, invoiced: Invoiced) -> int:
@@ -61,8 +58,27 @@ def obstacle(invoiced: Invoiced) -> str | None:
     return None
 
 
+def doubt(customer: CustomerRow, month: str, invoiced: Invoiced, stranded: Sequence[BatchRow]) -> str | None:
+    """Return why the shortfall may be on an invoice that Tunery cannot add up, with what to do, or None."""
+    restored_at = customer.restored_at or 0
+    restored = [
+        batch.id
+        for batch in stranded
+        if batch.status != "sent" and not batch.invoiced_at and batch.timestamp < restored_at
+    ]
+    later_invoices = any(start < restored_at and end > months.bounds(month)[1] for start, end in customer.periods)
+    if invoiced.others:
+        reason = f"Some of this month may have been invoiced by hand, on {', '.join(invoiced.others)}."
+    elif restored and later_invoices:
+        reason = f"Before the restore from backup, {', '.join(restored)} may have gone onto a later invoice."
+    else:
+        return None
+    command = f"tunery billing invoice {customer.tenant_id} {month} --already-billed DOLLARS"
+    return f"{reason} Check in Stripe how much was billed that way, which may be 0, and run: {command}"
+
+
 def differences(records: LocalRecords, invoiced: Invoiced) -> Iterator[Difference]:
-    if invoiced.ended_at is None:
+    if invoiced.ended_at is None or not records.customer:
         return
     micros = owed(records, invoiced)
     if reason := obstacle(invoiced):
@@ -72,13 +88,21 @@ def differences(records: LocalRecords, invoiced: Invoiced) -> Iterator[Differenc
             kind = "draft_invoice" if invoiced.drafts else "on_no_invoice"
             yield records.difference(kind, micros, reason, needs_action=not _too_soon(invoiced))
     elif micros < 0 and records.meter != "adjustments":
-        detail = "Stripe's invoices hold more than this month's usage. Check them, and issue a credit note."
-        yield records.difference("overinvoiced", micros, detail)
+        restored = (records.customer.restored_at or 0) > months.bounds(records.month)[0]
+        advice = (
+            "The restore from backup has lost what was used and invoiced after the backup, so credit nothing unless "
+            "an invoice is itself wrong."
+            if restored
+            else "Check them, and issue a credit note."
+        )
+        detail = f"Stripe's invoices hold more than this month's usage in the ledger. {advice}"
+        yield records.difference("overinvoiced", micros, detail, needs_action=not restored)
     else:
         # Storage is still charged while there is no subscription, so that alone needs no action until the month ends.
         only_accruing = abs(micros - records.lapsed) < batches.CENT and time.time() < months.bounds(records.month)[1]
         command = f"tunery billing invoice {records.tenant_id} {records.month}"
-        detail = f"A subscription ended, and this is on no invoice. To invoice it: {command}"
+        warning = doubt(records.customer, records.month, invoiced, stranded_batches(records, invoiced))
+        detail = f"A subscription ended without invoicing this. {warning or f'To invoice it: {command}'}"
         yield records.difference("on_no_invoice", micros, detail, needs_action=not only_accruing)
     if records.meter == "adjustments" and invoiced.balance >= MINIMUM_CHARGE and not reason:
         command = f"tunery billing invoice {records.tenant_id} {records.month}"

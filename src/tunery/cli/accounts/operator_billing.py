@@ -154,6 +154,14 @@ def resend(batch_ids: list[str]) -> None:
 
 
 @app.command()
-def invoice(tenant: TenantName, month: GivenMonth, as_json: AsJson = False) -> None:
+def invoice(
+    tenant: TenantName,
+    month: GivenMonth,
+    already_billed: Annotated[
+        str | None, typer.Option(metavar="DOLLARS", help="Deduct this much, which you have billed some other way.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
     """For operators: have Stripe invoice what the end of a subscription left on no invoice. It is safe to repeat."""
-    show_one(operator().billing.invoice(tenant, month), _INVOICE, as_json)
+    micros = None if already_billed is None else money.micros(already_billed)
+    show_one(operator().billing.invoice(tenant, month, already_billed_micros=micros), _INVOICE, as_json)
