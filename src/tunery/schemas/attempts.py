@@ -56,7 +56,7 @@ class JobSpec(Input, JobOptions, ReinforcementOptions):
     files: dict[str, Dataset] = Field(description="How to read each file, by the name of its input.")
     warm_start: bool  # whether the job starts from an adapter, whose files are `start/<file>`
     total_steps: int | None
-    checkpoint_step: int | None
+    checkpoint_step: int | None  # the last step that is kept. Step 0, the first validation, has no files
     trained_tokens: int
     checkpoint_seconds: float
     allow_unconfined_graders: bool

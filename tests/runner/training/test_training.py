@@ -94,3 +94,22 @@ def test_a_row_without_a_field_that_the_grader_names_fails_admission(tenant):
     grader = {"type": "json_match", "reference": "{{ item.booking }}"}
     with pytest.raises(JobFailedError, match=r"training_file, line 3: the grader's \{\{ item.booking"):
         run(tenant, grader=grader, data=[*tasks.rows(2, booking={"a": 1}), *tasks.rows(1)])
+
+
+@pytest.mark.services
+def test_a_job_that_starts_again_does_not_repeat_its_first_validation(server, tenant):
+    grader = "import time\ndef grade(sample, item):\n    time.sleep(item['seconds'])\n    return 1"
+    options = {"validation": tasks.rows(1, seconds=0), "batch_size": 1, "group_size": 2, "max_steps": 1}
+    job = tasks.start(tenant, grader, tasks.rows(1, seconds=1), **options)
+
+    def first_validation():
+        listing = tenant.sdk.jobs.rollouts(job, step=0, split="validation")
+        return [rollout.id for rollout in listing]
+
+    eventually(lambda: tenant.metrics(job), 120)
+    (runner,) = server.workloads("tunery.runner train")
+    runner.kill()
+    before = first_validation()
+    tenant.sdk.jobs.wait(job, timeout=120)
+    assert "It will start again" in str(tenant.sdk.jobs.events(job))
+    assert before and first_validation() == before

@@ -4,6 +4,7 @@ import pytest
 
 from tunery.billing import ledger
 from tunery.trainer_jobs.jobs import service as jobs
+from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.trainer_jobs.review import revisions
 
 FLAT = {"train_samples": 2, "train_groups": 1, "groups_without_signal": 1}
@@ -60,15 +61,25 @@ def test_judges_are_refunded_by_step_however_late_the_checkpoint_is_saved(stage,
 
 
 @pytest.mark.long_on("postgres")
-def test_a_first_validation_that_will_be_repeated_after_a_pause_is_refunded_once(stage, client, job):
+def test_a_first_validation_is_kept_paid_for_and_repeated_only_for_a_new_grader(stage, client, job):
+    def is_validated():
+        return stage.workload(job).get("spec").raise_for_status().json()["checkpoint_step"] == 0
+
     judge(stage, job, 1)
     stage.report(job, 0)
-    end(stage, job, paused=True)
     judge(stage, job, 10)
-    stage.report(job, 1)
-    stage.checkpoint(job, 1).raise_for_status()
+    end(stage, job, paused=True)
+    assert get(client, job)["spent_micros"] == 1
+    assert is_validated()
+    stage.change(JobRow, job, grader_version=2)
+    assert not is_validated()
+    judge(stage, job, 100)
     stage.crash(job)
-    assert get(client, job)["spent_micros"] == 10
+    judge(stage, job, 1000)
+    stage.report(job, 0)
+    stage.crash(job)
+    assert get(client, job)["spent_micros"] == 1001
+    assert is_validated()
 
 
 def test_a_job_cancelled_after_a_restart_shows_nothing_beyond_its_step(stage, client, job):

@@ -87,7 +87,7 @@ class Training:
         settings = self._spec.hyperparameters
         total = self._spec.total_steps or 0
         self._attempt.unbilled = False
-        if not method.learner.version:
+        if self._spec.checkpoint_step is None:
             if self._must_stop():
                 return False
             if baseline := method.validate(0):

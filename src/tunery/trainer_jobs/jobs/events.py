@@ -20,11 +20,14 @@ def record(session: Session, job: JobRow, report: EventReport) -> None:
     """Store an event, replacing any earlier one with the same key.
 
     A replaced event keeps its id and its position, so that a client that follows the job does not see it twice.
+    Replaced metrics get a new time, because refunds count from the end of a step.
     """
     of_job = EventRow.job_id == job.id
     fields = report.model_dump(exclude={"work"})
     if earlier := session.exec(select(EventRow).where(of_job, EventRow.key == report.key)).first():
         earlier.sqlmodel_update(fields)
+        if report.type == "metrics":
+            earlier.created_at = time.time()
         return
     number = (session.exec(select(func.max(EventRow.number)).where(of_job)).one() or 0) + 1
     row = EventRow(id=new_id("ftevent-"), tenant_id=job.tenant_id, job_id=job.id, number=number, **fields)

@@ -36,7 +36,7 @@ def bill_training(session: Session, job: JobRow, attempt: AttemptRow, later_seco
 
 
 def refund_judges(session: Session, job: JobRow, attempt: AttemptRow) -> None:
-    """Refund the attempt's judges' tokens for the steps that no checkpoint holds. They were charged as used."""
+    """Refund the attempt's judges' tokens for the steps that are not kept. They were charged as used."""
     tokens_by_rate = select(LedgerRow.rate, func.sum(LedgerRow.quantity)).where(
         LedgerRow.tenant_id == job.tenant_id,
         LedgerRow.created_at >= max(attempt.created_at, _end_of_saved_steps(session, job)),
@@ -52,12 +52,12 @@ def refund_judges(session: Session, job: JobRow, attempt: AttemptRow) -> None:
 
 
 def _end_of_saved_steps(session: Session, job: JobRow) -> float:
-    """Return when the last checkpoint's step ended, or 0 if there is no checkpoint.
+    """Return when the last checkpoint's step ended. With no checkpoint, return when step 0 did, or else 0.
 
     A runner reports a step after all of that step's calls to judges, and before any of the next step's. The checkpoint
-    itself may be made much later: a preempted runner saves the step before the one that it drops.
+    itself may be made much later: a preempted runner saves the step before the one that it drops. Step 0 needs no
+    checkpoint: its validation is kept once it is reported, and is run again only for a new grader.
     """
     checkpoint = checkpoints.last_adapter(session, job)
-    if not checkpoint:
-        return 0
-    return (events.metrics_of_step(session, job, checkpoint.step or 0) or checkpoint).created_at
+    end = events.metrics_of_step(session, job, checkpoints.committed_step(session, job)) or checkpoint
+    return end.created_at if end else 0

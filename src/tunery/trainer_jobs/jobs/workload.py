@@ -108,7 +108,7 @@ def _spec(platform: Platform, session: Session, job: JobRow, attempt: AttemptRow
         external=job.method == "external",
         warm_start=job.start_adapter_id is not None,
         total_steps=job.total_steps,
-        checkpoint_step=checkpoints.committed_step(session, job) or None,
+        checkpoint_step=_last_kept_step(session, job),
         trained_tokens=job.trained_tokens or 0,
         checkpoint_seconds=settings.checkpoint_seconds,
         allow_unconfined_graders=settings.allow_unconfined_graders,
@@ -117,6 +117,14 @@ def _spec(platform: Platform, session: Session, job: JobRow, attempt: AttemptRow
         memory_bytes=capacity.memory_bytes(settings, entry, "training"),
         **pick_options(job.options, JobOptions, ReinforcementOptions),
     )
+
+
+def _last_kept_step(session: Session, job: JobRow) -> int | None:
+    """Return the last checkpoint's step. With none, return 0 if step 0 was validated under the current grader."""
+    if step := checkpoints.committed_step(session, job):
+        return step
+    start = events.metrics_of_step(session, job, 0)
+    return 0 if start and start.data.get("grader_version", 1) == job.grader_version else None
 
 
 def _input_key(session: Session, job: JobRow, name: str) -> str | None:
