@@ -82,6 +82,7 @@ class Reader:
                 json.dumps(ROW) + "\n" + json.dumps(ROW | {"prompt": "Whither?"}) + "\n" * 3
             )
         Path("cities.csv").write_text("text\nLeeds\n")
+        Path("server.log").touch()
         Path("marks.jsonl").write_text('{"row": 1, "answer": "Leeds", "label": "good"}')
         tenant.sdk.graders.save("tone", tasks.python(tasks.LETTERS))
         tenant.sdk.aliases.set("support", tasks.MODEL)
