@@ -6,6 +6,7 @@ PostgreSQL share the second. The last line for each database is how long a revoc
 
 import asyncio
 import itertools
+import math
 import os
 import statistics
 import tempfile
@@ -29,15 +30,14 @@ UNLIMITED = {"requests_per_minute": 10**9, "tokens_per_minute": 10**9}
 
 
 async def rate(port, requests, seconds):
-    """Send the requests in turn, over and over, and return how many were answered each second."""
-    turns = itertools.cycle(requests)
+    """Send an iterator's requests until it or the time runs out, and return how many were answered each second."""
     started = time.perf_counter()
 
     async def client():
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         count = 0
-        while time.perf_counter() - started < seconds:
-            writer.write(next(turns))
+        while time.perf_counter() - started < seconds and (request := next(requests, None)):
+            writer.write(request)
             assert (head := await read_message(reader)).startswith(b"HTTP/1.1 200"), head
             count += 1
         writer.close()
@@ -77,15 +77,17 @@ def measure(name, database_url, folder, entry, cores):
         }
         requests = {side: [raw_request(key["api_key"], entry.id) for key in keys] for side, keys in sides.items()}
         for side in sides:  # start the engine, and use each key once
-            asyncio.run(rate(server.port, requests[side], 2 * SECONDS))
+            asyncio.run(rate(server.port, iter(requests[side]), math.inf))
         for process in server.workloads():
             os.sched_setaffinity(process.pid, {cores[1]})
+        in_turn = {side: itertools.cycle(requests[side]) for side in sides}
         rates = {side: [] for side in sides}
         for side in [*sides] * ROUNDS:
-            rates[side].append(asyncio.run(rate(server.port, requests[side], SECONDS)))
+            rates[side].append(asyncio.run(rate(server.port, in_turn[side], SECONDS)))
         medians = {side: statistics.median(each) for side, each in rates.items()}
         for side, median in medians.items():
-            print(f"{name}, {side}: {median:,.0f} a second ({median / medians['one key']:.0%})", flush=True)
+            spread = f"from {min(rates[side]):,.0f} to {max(rates[side]):,.0f}"
+            print(f"{name}, {side}: {median:,.0f} a second ({median / medians['one key']:.0%}), {spread}", flush=True)
         waits = [seconds_to_revoke(server, database_url, key) for key in sides["1,000 keys of one tenant"][:5]]
         print(f"{name}, the slowest of five revocations: {max(waits):.2f} s")
 

@@ -1,17 +1,20 @@
 """Loads on a replica's agent: a tenant calls, without pause, an adapter of its own that cannot be loaded."""
 
+import json
 import shutil
 from contextlib import contextmanager
 
 from benchmarks.neighbours.scene import Load, without_pause
 from tunery.engine.replica.adapter_proof import write_adapter
-from tunery.schemas.models import ADAPTER_WEIGHTS
+from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from tunery.weights import linear_modules, model_folder
 
 
 def new_adapter(scene, tenant):
     layer, shape = min(item for item in linear_modules(model_folder(scene.entry)).items() if "q_proj" in item[0])
     folder = write_adapter(scene.folder / "adapter", layer, shape, 1)
+    config = json.loads((folder / ADAPTER_CONFIG).read_text())
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(config | {"peft_type": "LORA"}))
     adapter = tenant.sdk.adapters.upload(scene.entry.id, folder)
     shutil.rmtree(folder)
     return adapter

@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from sqlalchemy import Executable, false, update
+from sqlalchemy import JSON, Connection, Executable, bindparam, false, func, literal_column, select, update
+from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import SQLAlchemyError
-from sqlmodel import Session, col
+from sqlmodel import Session, SQLModel, col
 
 from tunery.billing.archive import parts
 from tunery.billing.months import month_of
@@ -45,8 +46,8 @@ class Charge:
 def _build_sql(dialect: str) -> tuple[Executable, Executable, Executable]:
     """Build the SQL that inserts charges, adds to the spending and adds to the daily totals."""
     insert = upsert(dialect, LedgerRow).on_conflict_do_nothing().returning(*LedgerRow.metadata.tables["ledger"].c)
-    spending = upsert(dialect, SpendRow)
-    totals = upsert(dialect, TotalRow)
+    spending = _upsert_many(dialect, SpendRow, [*_SPEND_KEY, "micros"])
+    totals = _upsert_many(dialect, TotalRow, [*_TOTAL_KEY, "quantity"])
     spent = {"micros": col(SpendRow.micros) + spending.excluded.micros}
     used = {"quantity": col(TotalRow.quantity) + totals.excluded.quantity}
     return (
@@ -54,6 +55,24 @@ def _build_sql(dialect: str) -> tuple[Executable, Executable, Executable]:
         spending.on_conflict_do_update(index_elements=_SPEND_KEY, set_=spent),
         totals.on_conflict_do_update(index_elements=_TOTAL_KEY, set_=used),
     )
+
+
+def _upsert_many(dialect: str, table: type[SQLModel], columns: list[str]) -> sqlite.Insert | postgresql.Insert:
+    """Return an INSERT for `_execute_many`.
+
+    PostgreSQL gets all the rows as one JSON parameter. Its driver would otherwise send a statement for each, which with
+    many tenants takes a large part of a gateway's time.
+    """
+    insert = upsert(dialect, table)
+    if dialect == "sqlite":
+        return insert
+    row_type = literal_column(f"NULL::{table.__tablename__}")
+    rows = func.json_populate_recordset(row_type, bindparam("rows", type_=JSON)).table_valued(*columns)
+    return insert.from_select(columns, select(rows))
+
+
+def _execute_many(connection: Connection, statement: Executable, rows: list[dict[str, Any]]) -> None:
+    connection.execute(statement, rows if connection.dialect.name == "sqlite" else {"rows": rows})
 
 
 def append(session: Session, charges: Sequence[Charge]) -> int:
@@ -80,9 +99,9 @@ def append(session: Session, charges: Sequence[Charge]) -> int:
     if totals:
         # Rows are updated in sorted order, the tenant's own row first, so that two servers never deadlock.
         spent = [dict(zip(_SPEND_KEY, key, strict=True), micros=n / MILLION) for key, n in sorted(spending.items())]
-        connection.execute(add_to_spending, spent)
+        _execute_many(connection, add_to_spending, spent)
         used = [dict(zip(_TOTAL_KEY, key, strict=True), quantity=n) for key, n in sorted(totals.items())]
-        connection.execute(add_to_totals, used)
+        _execute_many(connection, add_to_totals, used)
     return len(inserted)
 
 
