@@ -26,9 +26,10 @@ class Harness:
         self.batcher = Batcher(self.model)
         self.scheduler = Scheduler(self.batcher, cache_tokens)
 
-    def submit(self, prompt, lora=NO_ADAPTER, max_tokens=10, n=1, temperature=0, tenant="a"):
+    def submit(self, prompt, lora=NO_ADAPTER, max_tokens=10, n=1, temperature=0, tenant="a", top_p=1):
         results = []
-        task = Task(prompt, range(n), lora, SamplingParams(max_tokens, temperature, seed=1), [], "salt", tenant=tenant)
+        sampling = SamplingParams(max_tokens, temperature, top_p, seed=1)
+        task = Task(prompt, range(n), lora, sampling, [], "salt", tenant=tenant)
         generation = Generation(self.model, task, results.append)
         self.scheduler.submit(generation)
         return generation, results

@@ -61,6 +61,12 @@ def test_a_short_request_takes_no_more_steps_beside_another_tenants_load(harness
     assert all(1 < tokens_in(segments) <= 1 + SIZE.least_share for segments in harness.passes[-3:])
 
 
+def test_sampling_counts_as_work_from_the_first_token(harness):
+    generations = [harness.submit([number], max_tokens=9, n=16, temperature=1, top_p=0.9)[0] for number in range(40)]
+    harness.scheduler.step()
+    assert sum(each.answer_tokens for each in generations) == 2  # 16 sorts take 48 of a step's 64 units
+
+
 def test_busy_tenants_get_equal_tokens_however_many_requests_they_have_and_whenever_they_came(harness):
     early = [harness.submit([number] * 150, max_tokens=1)[0] for number in range(3)]
     for _ in range(2):

@@ -13,7 +13,9 @@ from tunery.engine.embedded.batch import Segment
 from tunery.engine.embedded.generation import Generation
 from tunery.engine.linear import NO_ADAPTER, Lora
 
-ROW_WORK = 2  # a decoded token also has its logits computed and sampled
+ROW_WORK = 1.5  # a decoded token also has its logits computed
+SAMPLE_WORK = 0.5
+TOP_P_WORK = 2.5  # sampling with `top_p` also sorts the vocabulary
 ADAPTER_WORK = 6  # each adapter in a step has its weights read once
 # Each of these adds one unit of work.
 CONTEXT_ATTENDED = 2500  # tokens of context, for each new token that attends to them
@@ -79,6 +81,8 @@ def _spend(generations: Sequence[Generation], work: float, tokens: float, start:
         count = int(min(affordable, generation.pending_tokens, tokens))
         plan.append((generation, generation.segments(count)))
         work -= count * _work_per_token(generation)
+        if count == generation.pending_tokens:
+            work -= _work_of_first_tokens(generation)
         tokens -= count
     return plan
 
@@ -86,7 +90,10 @@ def _spend(generations: Sequence[Generation], work: float, tokens: float, start:
 def _demand(generations: Sequence[Generation]) -> float:
     """Return the work that would give each of the generations its next token."""
     adapters = {NO_ADAPTER}
-    return sum(_work_to_join(each, adapters) + each.pending_tokens * _work_per_token(each) for each in generations)
+    return sum(
+        _work_to_join(each, adapters) + each.pending_tokens * _work_per_token(each) + _work_of_first_tokens(each)
+        for each in generations
+    )
 
 
 def _work_to_join(generation: Generation, adapters: set[Lora]) -> float:
@@ -98,4 +105,15 @@ def _work_to_join(generation: Generation, adapters: set[Lora]) -> float:
 
 def _work_per_token(generation: Generation) -> float:
     attention = generation.prefilled_tokens / CONTEXT_ATTENDED
-    return attention + (1 if generation.prefilling else ROW_WORK + generation.answer_tokens / CONTEXT_READ)
+    if generation.prefilling:
+        return attention + 1
+    return attention + ROW_WORK + _work_to_sample(generation) + generation.answer_tokens / CONTEXT_READ
+
+
+def _work_of_first_tokens(generation: Generation) -> float:
+    """Return the work of sampling each row's first token, which falls in the step that ends the prefill."""
+    return len(generation.task.rows) * _work_to_sample(generation) if generation.prefilling else 0
+
+
+def _work_to_sample(generation: Generation) -> float:
+    return SAMPLE_WORK + (TOP_P_WORK if generation.task.sampling.top_p < 1 else 0)
