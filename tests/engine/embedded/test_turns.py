@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from tests.engine.embedded.test_scheduler import PROMPT, Harness, assert_like
-from tunery.engine.embedded import steps
+from tunery.engine.embedded import scheduler, steps
 from tunery.engine.embedded.prefix_cache import CacheOwner, PrefixCache
 from tunery.engine.embedded.steps import StepSize, share
 from tunery.engine.linear import Lora
@@ -65,6 +65,19 @@ def test_sampling_counts_as_work_from_the_first_token(harness):
     generations = [harness.submit([number], max_tokens=9, n=16, temperature=1, top_p=0.9)[0] for number in range(40)]
     harness.scheduler.step()
     assert sum(each.answer_tokens for each in generations) == 2  # 16 sorts take 48 of a step's 64 units
+
+
+def test_loading_adapters_waits_for_its_share_of_the_time_only_beside_another_tenant(harness, monkeypatch):
+    monkeypatch.setattr(scheduler, "CHORE_SHARE", 1e-12)
+    harness.submit([1], max_tokens=300)
+    quiet, _ = harness.submit([2], max_tokens=4, tenant="quiet")
+    loads = [harness.scheduler.between_steps(list) for _ in range(3)]
+    while not quiet.done:
+        harness.scheduler.step()
+    assert [load.done() for load in loads] == [True, False, False]
+    for _ in range(2):
+        harness.scheduler.step()
+    assert all(load.done() for load in loads)
 
 
 def test_busy_tenants_get_equal_tokens_however_many_requests_they_have_and_whenever_they_came(harness):

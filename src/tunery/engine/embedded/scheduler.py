@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 STUCK_SECONDS = 300.0
 RESERVED_GENERATIONS = 8
+# The most of the time that work between steps may take while several tenants have generations running.
+CHORE_SHARE = 0.1
 
 
 class Scheduler:
@@ -44,6 +46,8 @@ class Scheduler:
         self._waiting: dict[str, deque[Generation]] = {}  # by tenant
         self._running: list[Generation] = []
         self._step_began_at = 0.0
+        self._chores: deque[Callable[[], None]] = deque()  # the work from `between_steps`
+        self._next_chore_at = 0.0
 
     @property
     def load(self) -> int:
@@ -80,12 +84,13 @@ class Scheduler:
 
     def step(self) -> None:
         """Admit the waiting generations that fit, and run one forward pass. Block while there is nothing to do."""
-        while not self._arrivals.empty() or not (self._waiting or self._running):
+        while not self._arrivals.empty() or not (self._waiting or self._running or self._chores):
             arrival = self._arrivals.get()
             if isinstance(arrival, Generation):
                 self._waiting.setdefault(arrival.task.tenant, deque()).append(arrival)
             else:
-                arrival()
+                self._chores.append(arrival)
+        self._do_chore()
         self._step_began_at = time.monotonic()
         self._running = [generation for generation in self._running if not generation.done]
         slots = Room(ENGINE_MAX_RUNNING, RESERVED_GENERATIONS)
@@ -105,6 +110,14 @@ class Scheduler:
             for generation in self._running:
                 generation.fail(error)
         self._running = [generation for generation in self._running if not generation.done]
+
+    def _do_chore(self) -> None:
+        """Do the oldest work from `between_steps`, unless it would take too much of several tenants' time."""
+        tenants = {generation.task.tenant for generation in self._running} | self._waiting.keys()
+        began_at = time.monotonic()
+        if self._chores and (len(tenants) <= 1 or began_at >= self._next_chore_at):
+            self._chores.popleft()()
+            self._next_chore_at = began_at + (time.monotonic() - began_at) / CHORE_SHARE
 
     def _admit(self, slots: Room, cache: Room) -> None:
         """Start the waiting generations that have room, and drop those that were cancelled while they waited."""
