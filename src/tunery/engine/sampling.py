@@ -6,6 +6,7 @@ A row is one answer that is being sampled. Tensor names end in their axes: R row
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy
 import torch
 
 FinishReason = Literal["stop", "length"]
@@ -100,11 +101,18 @@ class TokenSampler:
         logprobs_RV = (scores_RV / sampling.temperature).log_softmax(-1) if needs_softmax else scores_RV
         weights_RV = logprobs_RV.exp().double()
         if sampling.top_p < 1:
-            sorted_RV, order_RV = weights_RV.sort(descending=True)
-            outside_RV = sorted_RV.cumsum(-1) - sorted_RV >= sampling.top_p
-            weights_RV.scatter_(1, order_RV, sorted_RV.masked_fill(outside_RV, 0))
+            weights_RV.masked_fill_(weights_RV < _least_kept(weights_RV, sampling.top_p), 0)
         # Finished rows draw a number too, so that a row's text does not depend on when the other rows end.
         draws_R1 = torch.rand(len(self._sampled), 1, generator=self._random, dtype=torch.float64)[self.rows]
         cumulative_RV = weights_RV.cumsum(-1)
         targets_R1 = draws_R1.to(scores_RV.device) * cumulative_RV[:, -1:]
         return torch.searchsorted(cumulative_RV, targets_R1, right=True), logprobs_RV
+
+
+def _least_kept(weights_RV: torch.Tensor, top_p: float) -> torch.Tensor:
+    """Return the least weight among each row's likeliest tokens that together reach `top_p`."""
+    # On a CPU, NumPy's sort is many times as fast as torch's.
+    sorted_RV = torch.from_numpy(numpy.sort(weights_RV.numpy())) if weights_RV.is_cpu else weights_RV.sort().values
+    cumulative_RV = sorted_RV.cumsum(-1)
+    dropped_R1 = torch.searchsorted(cumulative_RV, cumulative_RV[:, -1:] - top_p, right=True)
+    return sorted_RV.gather(1, dropped_R1.clamp(max=weights_RV.shape[1] - 1))

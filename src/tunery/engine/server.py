@@ -70,7 +70,7 @@ class Engine:
         name = body["lora_name"]
         if name in self._adapters:
             return error_response(400, f"The lora adapter '{name}' has already been loaded.")
-        loading = self.scheduler.between_steps(lambda: self._layers.read(Path(body["lora_path"])))
+        loading = self.scheduler.between_steps(lambda: self._layers.read(Path(body["lora_path"])), slow=True)
         self._adapters[name] = await asyncio.wrap_future(loading)
         return web.Response(text="Success")
 

@@ -64,14 +64,14 @@ def test_a_short_request_takes_no_more_steps_beside_another_tenants_load(harness
 def test_sampling_counts_as_work_from_the_first_token(harness):
     generations = [harness.submit([number], max_tokens=9, n=16, temperature=1, top_p=0.9)[0] for number in range(40)]
     harness.scheduler.step()
-    assert sum(each.answer_tokens for each in generations) == 2  # 16 sorts take 48 of a step's 64 units
+    assert sum(each.answer_tokens for each in generations) == 4  # each takes 17 of a step's 64 units
 
 
 def test_loading_adapters_waits_for_its_share_of_the_time_only_beside_another_tenant(harness, monkeypatch):
     monkeypatch.setattr(scheduler, "CHORE_SHARE", 1e-12)
     harness.submit([1], max_tokens=300)
     quiet, _ = harness.submit([2], max_tokens=4, tenant="quiet")
-    loads = [harness.scheduler.between_steps(list) for _ in range(3)]
+    loads = [harness.scheduler.between_steps(list, slow=True) for _ in range(3)]
     while not quiet.done:
         harness.scheduler.step()
     assert [load.done() for load in loads] == [True, False, False]

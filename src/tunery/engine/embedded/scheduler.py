@@ -6,6 +6,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -22,7 +23,7 @@ T = TypeVar("T")
 
 STUCK_SECONDS = 300.0
 RESERVED_GENERATIONS = 8
-# The most of the time that work between steps may take while several tenants have generations running.
+# The most of the time that slow work between steps may take while several tenants have generations running.
 CHORE_SHARE = 0.1
 
 
@@ -46,7 +47,7 @@ class Scheduler:
         self._waiting: dict[str, deque[Generation]] = {}  # by tenant
         self._running: list[Generation] = []
         self._step_began_at = 0.0
-        self._chores: deque[Callable[[], None]] = deque()  # the work from `between_steps`
+        self._chores: deque[Callable[[], None]] = deque()  # the slow work from `between_steps`
         self._next_chore_at = 0.0
 
     @property
@@ -64,8 +65,8 @@ class Scheduler:
         """Queue a generation. It starts when the KV cache has room for its prompt."""
         self._arrivals.put(generation)
 
-    def between_steps(self, work: Callable[[], T]) -> Future[T]:
-        """Run other tensor work, such as loading an adapter, on the scheduler's thread.
+    def between_steps(self, work: Callable[[], T], slow: bool = False) -> Future[T]:
+        """Run other work on the scheduler's thread. If it is `slow`, as loading an adapter is, it may have to wait.
 
         OpenMP starts a team of threads for each thread that computes, and with more threads than cores they all slow
         down.
@@ -79,7 +80,7 @@ class Scheduler:
                 except Exception as error:
                     future.set_exception(error)
 
-        self._arrivals.put(run)
+        self._arrivals.put(partial(self._chores.append, run) if slow else run)
         return future
 
     def step(self) -> None:
@@ -89,7 +90,7 @@ class Scheduler:
             if isinstance(arrival, Generation):
                 self._waiting.setdefault(arrival.task.tenant, deque()).append(arrival)
             else:
-                self._chores.append(arrival)
+                arrival()
         self._do_chore()
         self._step_began_at = time.monotonic()
         self._running = [generation for generation in self._running if not generation.done]
@@ -112,7 +113,7 @@ class Scheduler:
         self._running = [generation for generation in self._running if not generation.done]
 
     def _do_chore(self) -> None:
-        """Do the oldest work from `between_steps`, unless it would take too much of several tenants' time."""
+        """Do the oldest slow work from `between_steps`, unless it would take too much of several tenants' time."""
         tenants = {generation.task.tenant for generation in self._running} | self._waiting.keys()
         began_at = time.monotonic()
         if self._chores and (len(tenants) <= 1 or began_at >= self._next_chore_at):

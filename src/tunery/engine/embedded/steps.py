@@ -15,7 +15,7 @@ from tunery.engine.linear import NO_ADAPTER, Lora
 
 ROW_WORK = 1.5  # a decoded token also has its logits computed
 SAMPLE_WORK = 0.5
-TOP_P_WORK = 2.5  # sampling with `top_p` also sorts the vocabulary
+TOP_P_WORK = 0.5  # sampling with `top_p` also sorts the vocabulary
 ADAPTER_WORK = 6  # each adapter in a step has its weights read once
 # Each of these adds one unit of work.
 CONTEXT_ATTENDED = 2500  # tokens of context, for each new token that attends to them
@@ -33,7 +33,7 @@ class StepSize:
     least_share: int  # what a busy tenant still gets beside one that needs almost nothing
 
 
-STEP_SIZES = {"cpu": StepSize(most=224, least_share=16), "cuda": StepSize(most=8192, least_share=512)}
+STEP_SIZES = {"cpu": StepSize(most=224, least_share=12), "cuda": StepSize(most=8192, least_share=512)}
 
 
 def share(demands: Sequence[float], size: StepSize) -> float:
