@@ -177,7 +177,7 @@ def test_the_refusal_of_another_job_of_the_same_length_does_not_duplicate_a_retr
         return proxy.staged.post("/v1/fine_tuning/jobs", headers=headers, json=body | {"seed": seed})
 
     lost = send(1, "0").json()["id"]
-    refuser = (creation, "create_job") if body_is_read else (RateLimiter, "admit_everywhere")
+    refuser = (creation, "create_job") if body_is_read else (RateLimiter, "admit")
     with patch.object(*refuser, side_effect=ApiError(429, "Try again shortly.")):
         assert send(2, "0").status_code == 429
     assert send(1, "1").json()["id"] == lost
