@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from sqlalchemy import JSON, Connection, Executable, bindparam, false, func, literal_column, select, update
+from sqlalchemy import JSON, Connection, Executable, bindparam, false, func, select, text, update
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import SQLAlchemyError
 from sqlmodel import Session, SQLModel, col
@@ -66,7 +66,7 @@ def _upsert_many(dialect: str, table: type[SQLModel], columns: list[str]) -> sql
     insert = upsert(dialect, table)
     if dialect == "sqlite":
         return insert
-    row_type = literal_column(f"NULL::{table.__tablename__}")
+    row_type = text(f"NULL::{table.__tablename__}")
     rows = func.json_populate_recordset(row_type, bindparam("rows", type_=JSON)).table_valued(*columns)
     return insert.from_select(columns, select(rows))
 
