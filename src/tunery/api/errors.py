@@ -1,6 +1,5 @@
 """Turns exceptions into HTTP replies. Every error reply has the shape of OpenAI's, so that its clients can read it."""
 
-import errno
 import logging
 
 from fastapi import FastAPI, Request
@@ -11,7 +10,7 @@ from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from starlette.exceptions import HTTPException
 
 from tunery.core.database import DISK_IS_FULL, storage_fault
-from tunery.core.disk import no_room
+from tunery.core.disk import is_out_of_room, no_room
 from tunery.core.errors import ApiError, OutageError
 from tunery.memory.budget import DoesNotFitError
 from tunery.schemas.base import InvalidInputError, error_body, explain
@@ -37,7 +36,7 @@ def as_api_error(error: Exception, request_id: str) -> ApiError:
     if isinstance(error, ApiError):
         return error
     fault = storage_fault(error)
-    if fault or _is_out_of_room(error):
+    if fault or is_out_of_room(error):
         log.error("%s failed because %s", request_id, fault or "a disk is full")
         if fault in (None, DISK_IS_FULL):
             return no_room()
@@ -55,15 +54,11 @@ def install(app: FastAPI) -> None:
         app.add_exception_handler(error_type, _handle)
 
 
-def _is_out_of_room(error: BaseException | None) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-
-
 async def _handle(request: Request, error: Exception) -> JSONResponse:
     if isinstance(error, HTTPException):  # FastAPI reports whatever is raised while it reads a body as a parse error
         if isinstance(error.__cause__, ApiError):
             error = error.__cause__
-        elif _is_out_of_room(error.__cause__):
+        elif is_out_of_room(error.__cause__):
             error = no_room()
     if isinstance(error, RequestValidationError):
         error = explain(error.errors(), skip=1)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tunery.api.fair_shares import UPLOAD_PATHS
 from tunery.billing import ledger
 from tunery.core.disk import NoRoomError
 from tunery.core.platform import Platform
@@ -15,8 +16,7 @@ from tunery.operations import room_waits
 from tunery.schemas.sign_ins import SIGN_IN_PATH
 from tunery.schemas.tenants import ACT_FOR_HEADER
 
-# Starlette spools these forms to the system's temporary folder, once they are larger than this.
-FORM_PATHS = ("/v1/files", "/v1/adapters", "/v1/graders/bundles")
+# Starlette spools a tenant's upload to the system's temporary folder, once it is larger than this.
 SPOOLED_AFTER_BYTES = MB
 # A workload's files are spooled to the data folder.
 OUTPUT_PATH = re.compile(r"/internal/attempts/[^/]+/outputs/.+")
@@ -43,7 +43,7 @@ class RefuseGrowth:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"] if scope.get("method") in ("POST", "PUT") else ""
-        if path in FORM_PATHS or OUTPUT_PATH.fullmatch(path):
+        if path in UPLOAD_PATHS or OUTPUT_PATH.fullmatch(path):
             return await self._upload(scope, receive, send)
         if GROWING_PATH.fullmatch(path):
             await asyncio.to_thread(self.platform.disk.require_room)
@@ -56,7 +56,7 @@ class RefuseGrowth:
         announced = int(Headers(scope=scope).get("content-length", 0))
         received = 0
         checked = 0
-        is_output = scope["path"] not in FORM_PATHS
+        is_output = scope["path"] not in UPLOAD_PATHS
         refused = False
 
         def check() -> None:

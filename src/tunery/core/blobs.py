@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import io
 import os
 import shutil
 import tarfile
@@ -9,7 +10,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import IO, Protocol, cast
+from typing import IO, Any, Protocol, cast
 
 CHUNK_BYTES = 1024 * 1024
 PARTIAL = ".partial"  # ends the name of a file that is still being written
@@ -90,6 +91,21 @@ class FolderBlobStore:
         if key.startswith("/") or ".." in key.split("/"):
             raise ValueError(f"not a blob key: {key!r}")
         return self._root / key
+
+
+class SeekableReader(io.RawIOBase):
+    """The base of a blob's read-only file object. A subclass supplies `read` and `seek`."""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
 
 
 def chunks(content: IO[bytes]) -> Iterator[bytes]:

@@ -7,13 +7,13 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import IO, Any, Literal, NamedTuple, cast
+from typing import IO, Literal, NamedTuple, cast
 
 from sqlalchemy import delete, update
 from sqlmodel import col, select
 
 from tunery.core import metrics
-from tunery.core.blobs import CHUNK_BYTES, BlobStore, chunks
+from tunery.core.blobs import CHUNK_BYTES, BlobStore, SeekableReader, chunks
 from tunery.core.database import Database
 from tunery.core.errors import ApiError
 from tunery.core.tables import BlobRow
@@ -179,7 +179,7 @@ def _report(key: str, fault: Fault) -> DamagedBlobError:
     return DamagedBlobError(key, fault)
 
 
-class _CheckingReader(io.RawIOBase):
+class _CheckingReader(SeekableReader):
     """A blob that is hashed as it is read. The read that reaches its end raises if the hash is wrong.
 
     A reader that seeks may never reach the end, so the first seek reads and checks all that is left.
@@ -196,12 +196,6 @@ class _CheckingReader(io.RawIOBase):
         self._position = 0
         self._passed = False
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
     def tell(self) -> int:
         return self._position
 
@@ -211,11 +205,6 @@ class _CheckingReader(io.RawIOBase):
             self.read(CHUNK_BYTES)
         self._position = self._content.seek(target)
         return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
 
     def read(self, size: int = -1, /) -> bytes:
         left = max(0, self._size - self._position)

@@ -4,6 +4,7 @@ A disk is *low* when it has less free than `TUNERY_MIN_FREE_DISK`. Whatever woul
 that the database can still bill and delete. A disk is *full* when next to nothing is free.
 """
 
+import errno
 import shutil
 import tempfile
 import time
@@ -27,6 +28,11 @@ NO_ROOM = (
     "The server's disk has too little room to store this. "
     "Delete files or models that you no longer need, or ask the operator to make room."
 )
+
+
+def is_out_of_room(error: BaseException | None) -> bool:
+    """Return whether a write failed because its disk, or its user's quota on that disk, is full."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def no_room() -> ApiError:

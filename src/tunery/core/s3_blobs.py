@@ -11,6 +11,7 @@ from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
+from tunery.core.blobs import SeekableReader
 from tunery.core.errors import OutageError
 
 if TYPE_CHECKING:
@@ -101,7 +102,7 @@ class _ReadOnly:
         self.read = content.read
 
 
-class _Reader(io.RawIOBase):
+class _Reader(SeekableReader):
     """A seekable file over an S3 object. Sequential reads share one GET; a seek or a dropped connection starts another.
 
     Every later GET requires the first one's ETag, so a reader never mixes two versions of an object. The libraries
@@ -124,20 +125,9 @@ class _Reader(io.RawIOBase):
         self._size = response["ContentLength"]
         self._etag = response["ETag"]
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._position = offset + (0, self._position, self._size)[whence]
         return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
 
     def read(self, size: int = -1, /) -> bytes:
         """Read `size` bytes. As with a local file, fewer are returned only at the end of the object."""

@@ -3,14 +3,12 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
+from tunery.core.blobs import chunks
 from tunery.core.platform import Platform
 from tunery.core.slow_work import paced
 from tunery.graders.sandbox.scratch import remove_tree
-
-CHUNK_BYTES = 1024 * 1024
 
 
 class ScratchFolders:
@@ -26,7 +24,7 @@ class ScratchFolders:
         """Copy a blob to `path`, and return the path."""
         self.platform.disk.require_room(scratch=self.platform.blobs.size(blob_key))
         with self.platform.blobs.open(blob_key) as content, path.open("wb") as file:
-            file.writelines(paced(iter(partial(content.read, CHUNK_BYTES), b"")))
+            file.writelines(paced(chunks(content)))
         return path
 
     @contextmanager

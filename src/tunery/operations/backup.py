@@ -3,7 +3,6 @@
 A backup holds plain files and JSON Lines, so it can move between SQLite and PostgreSQL, and between a disk and S3.
 """
 
-import errno
 import json
 import logging
 import shutil
@@ -23,6 +22,7 @@ from tunery.billing.stripe.batches import note_restore
 from tunery.catalog import service as catalog
 from tunery.core.blobs import BlobStore, FolderBlobStore, content_hash
 from tunery.core.database import Database
+from tunery.core.disk import is_out_of_room
 from tunery.core.errors import OutageError, StartupError
 from tunery.core.settings import Settings
 from tunery.operations.backup_check import BlobFault, find_faults
@@ -186,7 +186,7 @@ def _save_blobs(store: BlobStore, saved: BlobStore, keys: list[str]) -> list[str
         except FileNotFoundError:
             continue
         except (OSError, OutageError) as error:
-            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            if is_out_of_room(error):
                 raise StartupError("The backup's disk is full. Make room, and back up to a new folder.") from None
             log.warning("%s could not be copied: %s", key, error)
             unreadable.append(key)

@@ -15,6 +15,7 @@ from tunery.accounts.tables import KeyRow, TenantRow
 from tunery.accounts.webhooks.tables import WebhookRow
 from tunery.billing.tables import TotalRow
 from tunery.continuous.tables import CycleRow, ScheduleRow
+from tunery.core import record_sizes
 from tunery.core.platform import Platform
 from tunery.core.record_sizes import RecordSizeRow
 from tunery.core.settings import DAY, HOUR
@@ -78,7 +79,7 @@ def _forget_deleted_records(platform: Platform) -> None:
             ids = session.scalars(deleted.where(col(table.deleted_at).is_not(None))).all()
         for record_id in ids:
             with platform.db.write() as session:
-                session.exec(delete(RecordSizeRow).where(col(RecordSizeRow.id) == record_id))
+                record_sizes.forget(session, record_id)
 
 
 def _rules() -> list[_Rule]:
