@@ -29,7 +29,7 @@ CREATES = re.compile(
     r"|fine_tuning/jobs(/[^/]+/fork)?)|PUT /v1/graders/[^/]+"
 )
 ADDS = re.compile(r"POST /v1/(trainers/[^/]+/steps|preview/training-jobs)|PUT /v1/fine_tuning/jobs/[^/]+/marks/[^/]+")
-# Resuming a job makes its own check, of a verdict that must be up to date if the tenant has just made room.
+# A resume reads the tenant's `storage_refusal`, which is refreshed first in case the tenant has just made room.
 RESUMES = re.compile(r"POST /v1/fine_tuning/jobs/[^/]+/resume")
 # A smaller body is checked but gets no reservation, which would cost two more commits.
 RESERVED_FROM_BYTES = 64 * 1024

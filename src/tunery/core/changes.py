@@ -93,7 +93,7 @@ class WatchedCache(Generic[Value]):
         return value
 
     def clear(self) -> None:
-        """Make all that has been committed so far hold from the next `get`."""
+        """Make the next `get` read the change log first, so that it sees every change committed so far."""
         self._cleared_at = time.monotonic()
         self._lookups.clear()
 

@@ -19,6 +19,8 @@ FULL_BYTES = 2 * SLICE_BYTES
 
 
 class ReserveFile:
+    """The file that holds room on SQLite's disk."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock = threading.Lock()

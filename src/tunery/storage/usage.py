@@ -91,7 +91,7 @@ def _totals() -> Executable:
 
 def _objects(kind: ListedKind) -> Select[Any]:
     """Return the query for the id, the creation time, the name and the size of each object of a kind."""
-    has_size = col(RecordSizeRow.id)
+    sized_id = col(RecordSizeRow.id)
     match kind:
         case "files":
             return _stored(FileRow, FileRow.id, FileRow.created_at, FileRow.filename, FileRow.size)
@@ -104,13 +104,13 @@ def _objects(kind: ListedKind) -> Select[Any]:
             states = _optimizer_states().subquery()
             size = RecordSizeRow.size + JobRow.rollout_bytes + func.coalesce(states.c.size, 0)
             jobs = _stored(JobRow, JobRow.id, JobRow.created_at, JobRow.suffix, size.label("size"))
-            return jobs.join(RecordSizeRow, has_size == JobRow.id).outerjoin(states, states.c.job_id == JobRow.id)
+            return jobs.join(RecordSizeRow, sized_id == JobRow.id).outerjoin(states, states.c.job_id == JobRow.id)
         case "graders":
             name = col(GraderRow.name)
             versions = _stored(
                 GraderRow, name.label("id"), func.min(GraderRow.created_at), name, func.sum(RecordSizeRow.size)
             )
-            return versions.join(RecordSizeRow, has_size == GraderRow.id).group_by(name)
+            return versions.join(RecordSizeRow, sized_id == GraderRow.id).group_by(name)
         case "evaluations" | "bundles":
             records = _stored(
                 RecordSizeRow, RecordSizeRow.id, RecordSizeRow.created_at, null().label("name"), RecordSizeRow.size

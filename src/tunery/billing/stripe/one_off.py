@@ -57,7 +57,7 @@ def invoice(platform: Platform, tenant: str, month: str, already_billed_micros: 
             ]
             if already_billed_micros is None and (reason := shortfalls.doubt(customer, month, invoiced, stranded)):
                 raise ApiError(409, reason, code="cannot_invoice")
-            _take(lease, stranded)
+            _mark_invoiced(lease, stranded)
             cents = {
                 meter: _cents_owed(records.read(platform, tenant_id, meter, month), invoiced)
                 for meter in batches.METERS
@@ -105,7 +105,7 @@ def _leased(platform: Platform, customer_id: str) -> Iterator[Lease[CustomerRow]
         leases.release(lease, 0)
 
 
-def _take(lease: Lease[CustomerRow], stranded: list[BatchRow]) -> None:
+def _mark_invoiced(lease: Lease[CustomerRow], stranded: list[BatchRow]) -> None:
     """Mark the stranded batches so that they can never be resent."""
     with lease.write() as (session, _):
         for batch in stranded:
