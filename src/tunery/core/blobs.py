@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import io
 import os
 import shutil
 import tarfile
