@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import shutil
@@ -6,8 +7,8 @@ from contextlib import closing
 import pytest
 from hypothesis import settings
 
+from tests.support import families, tasks, tiny
 from tests.support import outside as outside_services
-from tests.support import tasks, tiny
 from tests.support.server import Server
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -43,6 +44,12 @@ def _no_outside_settings():
 @pytest.fixture(scope="session")
 def tiny_entry(tmp_path_factory):
     return tiny.build(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def family_entry(tmp_path_factory):
+    """Return the entry of a row of `families.ROWS`, by name. Each model is built once, and must not be changed."""
+    return functools.cache(lambda name: families.build(tmp_path_factory.mktemp("family"), name))
 
 
 @pytest.fixture(scope="session")

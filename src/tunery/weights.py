@@ -8,6 +8,7 @@ from pathlib import Path
 import huggingface_hub  # its functions load on first use, which keeps starts quick
 from safetensors import safe_open
 
+from tunery.families.architecture import Architecture
 from tunery.memory.dimensions import Dimensions
 from tunery.schemas.estimates import ModelSize
 from tunery.schemas.models import MODEL_FILE, MODEL_SUFFIXES, CatalogEntry
@@ -52,15 +53,26 @@ def hub_folder(repository: str, revision: str | None, suffixes: tuple[str, ...] 
 
 
 def linear_modules(folder: Path) -> dict[str, tuple[int, int]]:
-    """Return the weight shape (outputs, inputs) of each linear layer that an adapter may change, by name."""
+    """Return the weight shape (outputs, inputs) of each linear layer that an adapter may change.
+
+    Those are the layers inside the text model's decoder layers. They are named as transformers names them.
+    """
+    architecture = Architecture.read(folder)
     modules = {}
     for path in folder.glob("*.safetensors"):
         with safe_open(path, "numpy") as tensors:
             for name in tensors.keys():  # noqa: SIM118 - the file is not iterable
                 shape = tensors.get_slice(name).get_shape()
-                if ".layers." in name and name.endswith(".weight") and len(shape) == 2:
-                    modules[name.removesuffix(".weight")] = (shape[0], shape[1])
+                layer = architecture.in_transformers(name.removesuffix(".weight"))
+                if layer and name.endswith(".weight") and len(shape) == 2:
+                    modules[layer] = (shape[0], shape[1])
     return modules
+
+
+def trained_modules(folder: Path) -> dict[str, tuple[int, int]]:
+    """Return those of the `linear_modules` that a job trains."""
+    architecture = Architecture.read(folder)
+    return {name: shape for name, shape in linear_modules(folder).items() if architecture.takes_lora(name)}
 
 
 def model_size(folder: Path) -> ModelSize:

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tunery.engine.text import Tokenizer
+from tunery.families.architecture import Architecture
 from tunery.schemas.models import CatalogEntry, HardwareProfile
 from tunery.weights import model_folder
 
@@ -14,7 +15,8 @@ from tunery.weights import model_folder
 @dataclass(frozen=True)
 class LoadedModel:
     entry: CatalogEntry
-    network: Any  # transformers' model
+    architecture: Architecture
+    network: Any  # transformers' model, in the class that the checkpoint was saved from
     tokenizer: Tokenizer
     end_ids: frozenset[int]  # the tokens that end the assistant's turn
     planned: HardwareProfile | None = None  # sizes that `tunery.memory` has fitted to this GPU or machine
@@ -24,22 +26,37 @@ class LoadedModel:
         """The batch and cache sizes to use: the planned sizes if there are any, or else the catalog entry's."""
         return self.planned or self.entry.hardware
 
+    @property
+    def linear_layers(self) -> list[str]:
+        """The names of the network's linear layers that an adapter may change."""
+        modules = self.network.named_modules()
+        names = (name for name, module in modules if isinstance(module, torch.nn.Linear))
+        return [name for name in names if self.architecture.in_transformers(name)]
+
 
 def load_model(entry: CatalogEntry, planned: HardwareProfile | None = None) -> LoadedModel:
     # cuDNN's attention, which torch prefers on recent cards, takes a good part of a second to plan each new shape.
     # Nearly every pass and every decoded token has a new shape.
     torch.backends.cuda.enable_cudnn_sdp(False)
     folder = model_folder(entry)
-    network: Any = AutoModelForCausalLM.from_pretrained(
-        folder,
-        dtype=getattr(torch, entry.hardware.dtype),
-        attn_implementation="sdpa",
-        use_safetensors=True,
-        trust_remote_code=False,
+    architecture = Architecture.read(folder)
+    auto_class = AutoModelForImageTextToText if architecture.has_vision else AutoModelForCausalLM
+    network: Any = auto_class.from_pretrained(
+        folder, dtype=getattr(torch, entry.hardware.dtype), use_safetensors=True, trust_remote_code=False
     )
+    if architecture.has_vision:
+        _drop_towers(network)
     network.to(entry.hardware.device).eval()
     tokenizer = Tokenizer(folder, entry.chat_template)
     # A model may end its turn on any of several ids, and its files need not agree on them.
     eos_ids = network.generation_config.eos_token_id
     end_ids = {tokenizer.hf_tokenizer.eos_token_id, *(eos_ids if isinstance(eos_ids, list) else [eos_ids])}
-    return LoadedModel(entry, network, tokenizer, frozenset(end_ids - {None}), planned)
+    return LoadedModel(entry, architecture, network, tokenizer, frozenset(end_ids - {None}), planned)
+
+
+def _drop_towers(network: Any) -> None:
+    """Free the vision and audio towers and their projections, which text never passes through."""
+    text_model = network.get_decoder()
+    for name, module in list(network.model.named_children()):
+        if text_model not in module.modules():
+            setattr(network.model, name, None)

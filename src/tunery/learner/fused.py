@@ -18,8 +18,8 @@ from torch.utils.checkpoint import checkpoint
 
 from tunery.engine.linear import linear, packed
 from tunery.engine.model import LoadedModel
+from tunery.families.architecture import Architecture
 from tunery.learner.pointwise import rms_norm, swiglu
-from tunery.memory.dimensions import FAST_PATH_TYPES
 
 # An attention function takes a layer's index and its queries, keys and values, and returns each query's output.
 Attend = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
@@ -35,7 +35,7 @@ _FUSED_PROJECTIONS = (
 
 def fast_path_obstacle(config: Any) -> str | None:
     """Return the feature that keeps a model off the fast path, in words for the tenant, or None if it has none."""
-    if config.model_type not in FAST_PATH_TYPES:
+    if not Architecture.of(config.to_dict()).family.fast_path:
         return f"the {config.model_type} architecture"
     rope = config.rope_parameters["rope_type"]
     obstacles = {

@@ -34,7 +34,7 @@ class LoraState:
         config = LoraConfig(
             r=hyperparameters.lora_rank,
             lora_alpha=hyperparameters.lora_alpha,
-            target_modules="all-linear",
+            target_modules=list(filter(model.architecture.takes_lora, model.linear_layers)),
             task_type="CAUSAL_LM",
         )
         self.policy: Any = get_peft_model(model.network, config)

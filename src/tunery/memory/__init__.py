@@ -7,5 +7,5 @@ Start at `training.plan_training` or `serving.plan_serving`. Both search over th
 take a model's shape from `dimensions.py`.
 
 The embedded engine is Tunery's own inference server, which can run in place of vLLM. The fast path is Tunery's own
-forward pass for training, which covers the architectures in `dimensions.FAST_PATH_TYPES`.
+forward pass for training, which covers the families that declare `fast_path`.
 """

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-# The architectures that Tunery trains with its own fused forward pass. Others go through transformers and PEFT.
-FAST_PATH_TYPES = ("llama", "qwen3")
+from tunery.families.architecture import Architecture
 
 
 @dataclass(frozen=True)
@@ -23,12 +22,13 @@ class Dimensions:
     tied: bool  # whether the output head shares the embedding's weights
     model_type: str
     experts: int = 1  # MLPs in each layer
-    fast_path: bool = True  # see FAST_PATH_TYPES
+    fast_path: bool = True  # see `Family.fast_path`
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> Self:
         """Read the contents of a `config.json`. A size that is missing gets a default that suits a small model."""
         model_type = config.get("model_type", "")
+        fast_path = Architecture.of(config).family.fast_path
         config = config | (config.get("text_config") or {})
 
         def size(*names: str, default: int) -> int:
@@ -52,7 +52,7 @@ class Dimensions:
             tied=bool(config.get("tie_word_embeddings", True)),
             model_type=model_type,
             experts=size("num_experts", "num_local_experts", default=1),
-            fast_path=model_type in FAST_PATH_TYPES,
+            fast_path=fast_path,
         )
 
     @classmethod

@@ -11,6 +11,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from tunery.families.architecture import Architecture
 from tunery.weights import WEIGHTS_INDEX, weight_files
 
 SHARD_BYTES = 2 * 10**9
@@ -83,6 +84,7 @@ def write_merged(
     source: Path, folder: Path, merger: Merger, base_dtype: torch.dtype, on_progress: Callable[[], None]
 ) -> None:
     """Write the merged weights under the names that the base model's files give them, one shard in memory at a time."""
+    architecture = Architecture.read(source)
     shards = _shards(source, merger.stored.itemsize)
     weight_map = {}
     total_bytes = 0
@@ -93,7 +95,7 @@ def write_merged(
             with safe_open(path, "pt") as stored:
                 tensor = stored.get_tensor(name)
             if tensor.is_floating_point():  # round it first to the type in which it is trained and served
-                tensor = merger.weight(name, tensor.to(base_dtype), merger.stored)
+                tensor = merger.weight(architecture.in_transformers(name) or name, tensor.to(base_dtype), merger.stored)
             tensors[name] = tensor.cpu().contiguous()
             weight_map[name] = file
             total_bytes += tensor.nbytes

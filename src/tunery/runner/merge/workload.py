@@ -70,10 +70,9 @@ def _choose_precision(attempt: Attempt, spec: MergeSpec, adapter: Path) -> _Choi
     """Return the first precision that keeps the update, or what each would lose. The loaded weights never change."""
     model = load_model(spec.base_model)
     network = model.network
-    layers = [name for name, module in network.named_modules() if type(module) is torch.nn.Linear]
     matrices = {
         name: (down.to(network.device), up.to(network.device))
-        for name, (down, up) in read_matrices(adapter, layers).items()
+        for name, (down, up) in read_matrices(adapter, model.linear_layers).items()
     }
     base = Merger({}, torch.float32)
     with unmerged(network, matrices):

@@ -1,0 +1,1 @@
+"""One file for each model family. Each defines `FAMILY`, and is found by being in this folder."""

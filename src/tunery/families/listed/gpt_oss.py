@@ -1,0 +1,12 @@
+"""gpt-oss: a mixture of experts, whose attention has sinks, and a sliding window in every other layer.
+
+The experts and their router are not trained.
+"""
+
+from tunery.families.family import ATTENTION, TEXT_ONLY, Family
+
+FAMILY = Family(
+    name="gpt-oss",
+    model_types={"gpt_oss": TEXT_ONLY},
+    lora_layers=ATTENTION,
+)

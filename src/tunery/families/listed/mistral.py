@@ -1,0 +1,9 @@
+"""Mistral 7B, Nemo and Ministral 8B: Llama's architecture, in some models with a sliding window."""
+
+from tunery.families.family import ATTENTION, MLP, TEXT_ONLY, Family
+
+FAMILY = Family(
+    name="Mistral",
+    model_types={"mistral": TEXT_ONLY, "ministral": TEXT_ONLY},
+    lora_layers=(*ATTENTION, *MLP),
+)

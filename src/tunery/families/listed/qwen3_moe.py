@@ -1,0 +1,9 @@
+"""Qwen3 MoE: Qwen3 with a mixture of experts in place of each MLP. The experts and their router are not trained."""
+
+from tunery.families.family import ATTENTION, TEXT_ONLY, Family
+
+FAMILY = Family(
+    name="Qwen3 MoE",
+    model_types={"qwen3_moe": TEXT_ONLY},
+    lora_layers=ATTENTION,
+)
