@@ -48,6 +48,7 @@ class Loss(GRPOTrainer):
                 max_completion_length=hyperparameters.max_completion_tokens,
                 # TRL's default sums the mismatch over an answer, and so drops whole answers for being long.
                 vllm_importance_sampling_mode="token_truncate",
+                router_aux_loss_coef=0.0,  # a mixture of experts keeps its router as it is
                 use_cpu=hardware.device == "cpu",
                 bf16=hardware.dtype == "bfloat16",
                 report_to="none",

@@ -51,7 +51,7 @@ def decode(model: LoadedModel, prompts: Sequence[list[int]], sampling: SamplingP
     logits_RV = forward(tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in distinct]), mask_RT)
     # Each row gets a copy of its prompt's KV cache.
     source_R = tensor([distinct.index(tuple(prompt)) for prompt in prompts])
-    cache.batch_select_indices(source_R)
+    cache.reorder_cache(source_R)
     logits_RV = logits_RV[source_R]
     mask_RT = mask_RT[source_R]
     while True:
@@ -61,6 +61,6 @@ def decode(model: LoadedModel, prompts: Sequence[list[int]], sampling: SamplingP
         if not unfinished:
             return
         if len(unfinished) < len(tokens):
-            cache.batch_select_indices(tensor(unfinished))
+            cache.reorder_cache(tensor(unfinished))
         mask_RT = torch.nn.functional.pad(mask_RT[unfinished], (0, 1), value=1)
         logits_RV = forward(tensor([[tokens[index].id] for index in unfinished]), mask_RT)
