@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import huggingface_hub  # its functions load on first use, which keeps starts quick
@@ -76,12 +75,12 @@ def trained_modules(folder: Path) -> dict[str, tuple[int, int]]:
 
 
 def model_size(folder: Path) -> ModelSize:
-    """Return the sizes that a job's cost depends on. For a mixture of experts, they count only one expert."""
+    """Return the sizes that a job's cost depends on. For a mixture of experts, they count one token's experts."""
     model = Dimensions.read(folder)
     return ModelSize(
         layers=model.layers,
-        body_weights=replace(model, experts=1).body_weights,
+        body_weights=model.active_weights,
         head_weights=model.head_weights,
         attention_width=model.query_width,
-        cache_width=model.key_width,
+        cache_width=max(1, model.totals.cached // (2 * model.layers)),
     )

@@ -7,7 +7,6 @@ adapter that is named so.
 import importlib
 import json
 import pkgutil
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -16,10 +15,10 @@ from typing import Any, Self
 
 from tunery.families import listed
 from tunery.families.family import TEXT_ONLY, WITH_VISION, WITH_VISION_OLD_LAYOUT, Family, LayerPaths
+from tunery.families.layers import TextConfig
 
 # An adapter trained on the text model alone, or with another release of transformers, has another of these paths.
 _KNOWN_PATHS = {TEXT_ONLY.files, WITH_VISION.files, WITH_VISION_OLD_LAYOUT.files}
-_ROUTER_OR_EXPERT = re.compile(r"(^|\.)(experts|router|gate|shared_expert_gate)(\.|$)")
 
 
 @cache
@@ -61,6 +60,10 @@ class Architecture:
         """Whether the checkpoint wraps its text model, as one with a vision or an audio tower does."""
         return self.paths != TEXT_ONLY
 
+    def text_config(self, config: Mapping[str, Any]) -> TextConfig:
+        """Return the text model's part of this model's `config.json`."""
+        return TextConfig({**self.family.config_defaults, **config, **(config.get("text_config") or {})})
+
     def in_transformers(self, name: str) -> str | None:
         """Return transformers' name for something in the text model's decoder layers, however `name` spells it.
 
@@ -76,7 +79,4 @@ class Architecture:
         """Return whether a job trains the linear layer with this name."""
         if not (name := self.in_transformers(layer)):
             return False
-        within_layer = name.partition(".layers.")[2].partition(".")[2]
-        if self.family.lora_layers is None:
-            return not _ROUTER_OR_EXPERT.search(within_layer)
-        return within_layer in self.family.lora_layers
+        return self.family.trains(name.partition(".layers.")[2].partition(".")[2])

@@ -1,10 +1,15 @@
 """What a family's file declares."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tunery.families.layers import Layer, TextConfig, llama_layer
 
 ATTENTION = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj")
 MLP = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+_ROUTER_OR_EXPERT = re.compile(r"(^|\.)(experts|router|gate|shared_expert_gate)(\.|$)")
 
 
 @dataclass(frozen=True)
@@ -39,3 +44,11 @@ class Family:
     lora_layers: tuple[str, ...] | None
     # Whether `learner/fused.py` can run it. A feature of one model's configuration may still rule that out.
     fast_path: bool = False
+    # transformers' defaults for the sizes that the family's `config.json` files leave out.
+    config_defaults: Mapping[str, Any] = field(default_factory=dict)
+    # Returns the sizes of the decoder layer with a given index.
+    describe_layer: Callable[[TextConfig, int], Layer] = llama_layer
+
+    def trains(self, layer: str) -> bool:
+        """Return whether a job trains the linear layer that has this name within its decoder layer."""
+        return not _ROUTER_OR_EXPERT.search(layer) if self.lora_layers is None else layer in self.lora_layers

@@ -1,20 +1,43 @@
 """The sizes of a decoder's layers, read from its configuration."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from tunery.families.architecture import Architecture
+from tunery.families.layers import Layer, attention, mlp
+
+
+@dataclass(frozen=True)
+class LayerTotals:
+    """Sums over a model's decoder layers. They leave out the experts of a mixture of experts."""
+
+    linear_weights: int
+    adapter_weights: int  # at rank 1, on the layers that a job trains
+    cached: int  # as in `Layer`
+    state: int = 0
+    embedding: int = 0
+
+    @classmethod
+    def of(cls, layers: list[Layer], architecture: Architecture) -> Self:
+        linear = [(name, shape) for layer in layers for name, shape in layer.linear.items()]
+        return cls(
+            linear_weights=sum(outputs * inputs for _, (outputs, inputs) in linear),
+            adapter_weights=sum(sum(shape) for name, shape in linear if architecture.family.trains(name)),
+            cached=sum(layer.cached for layer in layers),
+            state=sum(layer.state for layer in layers),
+            embedding=sum(layer.embedding for layer in layers),
+        )
 
 
 @dataclass(frozen=True)
 class Dimensions:
-    """A model's shape. The `*_weights` properties count parameters, not bytes."""
+    """The shape of a text model. The `*_weights` properties count parameters, not bytes."""
 
     layers: int
     hidden: int
-    inner: int  # the width of an MLP
+    inner: int  # the width of an MLP, or of one expert
     heads: int
     key_heads: int  # key-value heads, which are fewer than `heads` under grouped-query attention
     head_size: int
@@ -23,37 +46,32 @@ class Dimensions:
     model_type: str
     experts: int = 1  # MLPs in each layer
     fast_path: bool = True  # see `Family.fast_path`
+    active_experts: int = 1  # those of the `experts` that each token passes through
+    # Set if the layers are not all like Llama's, and so cannot be worked out from the sizes above.
+    counted: LayerTotals | None = field(default=None, repr=False)
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> Self:
-        """Read the contents of a `config.json`. A size that is missing gets a default that suits a small model."""
-        model_type = config.get("model_type", "")
-        fast_path = Architecture.of(config).family.fast_path
-        config = config | (config.get("text_config") or {})
-
-        def size(*names: str, default: int) -> int:
-            name = next((name for name in names if config.get(name)), None)
-            value = config[name] if name else default
-            sizes = value if isinstance(value, list) else [value]  # some models give a size for each layer
-            if not all(isinstance(number, int) and number > 0 for number in sizes):
-                raise ValueError(f"{name} must be a positive whole number")
-            return int(max(sizes))
-
-        hidden = size("hidden_size", default=1024)
-        heads = size("num_attention_heads", default=16)
-        return cls(
-            layers=size("num_hidden_layers", default=24),
-            hidden=hidden,
-            inner=size("moe_intermediate_size", "intermediate_size", default=4 * hidden),
-            heads=heads,
-            key_heads=size("num_key_value_heads", default=heads),
-            head_size=size("head_dim", default=max(1, hidden // heads)),
-            vocabulary=size("vocab_size", default=50_000),
-            tied=bool(config.get("tie_word_embeddings", True)),
-            model_type=model_type,
-            experts=size("num_experts", "num_local_experts", default=1),
-            fast_path=fast_path,
+        """Read the contents of a `config.json`. Raise `ValueError` if a size is not a positive whole number."""
+        architecture = Architecture.of(config)
+        text = architecture.text_config(config)
+        model = cls(
+            layers=text.layers,
+            hidden=text.hidden,
+            inner=text.size("moe_intermediate_size", default=text.inner) if text.experts else text.inner,
+            heads=text.heads,
+            key_heads=text.key_heads,
+            head_size=text.head_size,
+            vocabulary=text.size("vocab_size", default=50_000),
+            tied=bool(text.values.get("tie_word_embeddings", True)),
+            model_type=architecture.model_type,
+            experts=text.experts or 1,
+            fast_path=architecture.family.fast_path,
+            active_experts=text.size("num_experts_per_tok", "top_k_experts", default=1) if text.experts else 1,
         )
+        layers = [architecture.family.describe_layer(text, index) for index in range(text.layers)]
+        totals = LayerTotals.of(layers, architecture)
+        return model if totals == model.totals else replace(model, counted=totals)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -68,22 +86,40 @@ class Dimensions:
         return self.key_heads * self.head_size
 
     @property
+    def totals(self) -> LayerTotals:
+        if self.counted:
+            return self.counted
+        shapes = (attention(self.hidden, self.query_width, self.key_width) | mlp(self.hidden, self.inner)).values()
+        return LayerTotals(
+            linear_weights=self.layers * sum(outputs * inputs for outputs, inputs in shapes),
+            adapter_weights=self.layers * sum(map(sum, shapes)),
+            cached=self.layers * 2 * self.key_width,
+        )
+
+    @property
     def head_weights(self) -> int:
         """The parameters of the output head."""
         return self.hidden * self.vocabulary
 
     @property
+    def expert_weights(self) -> int:
+        """The parameters of all the experts, or 0 in a dense model."""
+        return self.layers * self.experts * 3 * self.hidden * self.inner if self.experts > 1 else 0
+
+    @property
     def body_weights(self) -> int:
-        """The parameters of the decoder layers' attention and MLPs."""
-        attention = 2 * self.query_width + 2 * self.key_width
-        return self.layers * self.hidden * (attention + 3 * self.inner * self.experts)
+        """The parameters of the decoder layers' attention, MLPs and experts."""
+        return self.totals.linear_weights + self.expert_weights
+
+    @property
+    def active_weights(self) -> int:
+        """Those of the `body_weights` that each token passes through."""
+        return self.totals.linear_weights + self.expert_weights * self.active_experts // self.experts
 
     @property
     def weights(self) -> int:
-        return self.body_weights + self.head_weights * (1 if self.tied else 2)
+        return self.body_weights + self.totals.embedding + self.head_weights * (1 if self.tied else 2)
 
     def adapter_weights(self, rank: int) -> int:
-        """Count the weights of a LoRA on every linear layer but the output head."""
-        attention = 4 * self.hidden + 2 * self.query_width + 2 * self.key_width
-        mlp = 3 * (self.hidden + self.inner)
-        return self.layers * rank * (attention + mlp)
+        """Count the weights of a LoRA on the layers that a job trains."""
+        return rank * self.totals.adapter_weights

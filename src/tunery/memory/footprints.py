@@ -69,7 +69,7 @@ class Footprints:
     @property
     def cache_bytes_per_token(self) -> int:
         """The size of one token's keys and values in the KV cache."""
-        return 2 * self.model.layers * self.model.key_width * self.element_bytes
+        return self.model.totals.cached * self.element_bytes
 
     def adapter(self, rank: int) -> int:
         """Return the size of an adapter that is loaded for inference."""

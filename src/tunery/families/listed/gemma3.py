@@ -6,4 +6,11 @@ FAMILY = Family(
     name="Gemma 3",
     model_types={"gemma3": WITH_VISION_OLD_LAYOUT, "gemma3_text": TEXT_ONLY},
     lora_layers=(*ATTENTION, *MLP),
+    config_defaults={
+        "vocab_size": 262_208,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 131_072,
+    },
 )
