@@ -132,7 +132,8 @@ def _vllm_command(
     hardware = entry.hardware
     # Without "generation-config", the model's own sampling defaults would fill in what a request leaves out.
     options = options | TRANSFORMERS_FILES | {"dtype": hardware.dtype, "generation-config": "vllm"}
-    flags = [*flags, "disable-uvicorn-access-log"]
+    # With "language-model-only", a vision tower is neither loaded nor profiled.
+    flags = [*flags, "disable-uvicorn-access-log", "language-model-only"]
     if hardware.device == "cpu":
         flags.append("enforce-eager")
         options["worker-cls"] = "tunery_cpu_worker.Worker"
