@@ -10,7 +10,7 @@ from safetensors import safe_open
 from tunery.families.architecture import Architecture
 from tunery.memory.dimensions import Dimensions
 from tunery.schemas.estimates import ModelSize
-from tunery.schemas.models import MODEL_FILE, MODEL_SUFFIXES, CatalogEntry
+from tunery.schemas.models import MODEL_FILE, MODEL_SUFFIXES, CatalogEntry, ServingWeights
 
 WEIGHTS_INDEX = "model.safetensors.index.json"
 # Mistral's repositories hold the weights a second time under this name, and vLLM would load both.
@@ -30,7 +30,7 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
 
 
-def model_folder(entry: CatalogEntry, suffixes: tuple[str, ...] = MODEL_SUFFIXES) -> Path:
+def model_folder(entry: CatalogEntry | ServingWeights, suffixes: tuple[str, ...] = MODEL_SUFFIXES) -> Path:
     """Return the model's folder, downloading it if needed. A commit that is already cached needs no network."""
     if Path(entry.source).is_absolute():
         return Path(entry.source)

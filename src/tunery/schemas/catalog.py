@@ -5,6 +5,8 @@ from pydantic import ConfigDict, Field
 from tunery.schemas.base import Input, Name
 from tunery.schemas.models import MAX_CONTEXT, BaseModelName, CatalogEntry, Precision, ProfileName, Rate
 
+NO_SERVING_WEIGHTS = "none"
+
 
 class PriceChanges(Input):
     """Rates that replace the hardware profile's defaults."""
@@ -25,6 +27,12 @@ class BaseModelRequest(Input):
     revision: Name | None = Field(
         None, description="The branch, tag or commit to use, if `source` is a Hugging Face id."
     )
+    serving_weights: Name | None = Field(
+        None,
+        description="A quantised copy of the model for vLLM to serve, named in the same way as `source`. "
+        f"`{NO_SERVING_WEIGHTS}` drops those of the entry that is replaced.",
+    )
+    serving_revision: Name | None = Field(None, description="Like `revision`, for `serving_weights`.")
     context_length: int | None = Field(None, ge=16, le=MAX_CONTEXT)
     hardware_profile: ProfileName | None = None
     learning_rate: float | None = Field(None, gt=0, le=1)

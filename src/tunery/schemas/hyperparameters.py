@@ -7,7 +7,8 @@ from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_
 
 from tunery.schemas.base import Input
 from tunery.schemas.graders import DEFAULT_TIMEOUT_SECONDS
-from tunery.schemas.models import MAX_RANK
+from tunery.schemas.job_options import option
+from tunery.schemas.models import FULL_BITS, MAX_RANK, BaseBits
 
 MAX_SCORE = 1e9
 MAX_GROUP_SIZE = 64
@@ -23,13 +24,14 @@ RECIPE_SETTINGS = ("sampling_rounds", "overlong_tokens", "updates_per_step")
 SUPERVISED = frozenset(
     """
     batch_size n_epochs max_steps learning_rate learning_rate_multiplier lora_rank lora_alpha thinking eval_interval
-    keep_checkpoints review_every
+    keep_checkpoints review_every base_bits
     """.split()  # noqa: SIM905
 )
 # The hyperparameters that apply to a trainer, whose job has the method "external".
 EXTERNAL = frozenset(
     """
     learning_rate lora_rank lora_alpha kl_coef recipe updates_per_step max_completion_tokens thinking keep_checkpoints
+    base_bits
     """.split()  # noqa: SIM905
 )
 
@@ -76,6 +78,12 @@ class Hyperparameters(Input):
     )
     lora_alpha: int = Field(
         32, ge=1, le=1024, description="Scales the adapter's effect. The default is twice the rank."
+    )
+    base_bits: BaseBits = option(
+        FULL_BITS,
+        example=4,
+        description="4 or 8 quantises the base model's weights while the job trains, to save memory (QLoRA). "
+        "16 leaves them as they are.",
     )
     kl_coef: float = Field(
         0.0, ge=0, le=10, description="The weight of the KL penalty, which keeps the model near its starting point."
@@ -141,6 +149,10 @@ class Hyperparameters(Input):
             return validate(value.split(",") if isinstance(value, str) else value)
         except ValueError:
             raise ValueError(f"must be true, false or a list of {', '.join(get_args(Alarm))}") from None
+
+    def given(self) -> dict[str, Any]:
+        """Return the hyperparameters that were set, even to a default that is left out of JSON."""
+        return {name: value for name, value in self if name in self.model_fields_set}
 
     def steps_for(self, rows: int) -> int:
         """Return the number of steps that a job takes on a training file with this many rows."""

@@ -1,10 +1,11 @@
 """Base models, the hardware that they run on, and the LoRA adapters that are trained on them."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Final, Literal, Self
 
 from pydantic import Field
 
 from tunery.schemas.base import Input, Name, Output
+from tunery.schemas.job_options import option
 
 MAX_RANK = 64
 MAX_CONTEXT = 65_536
@@ -18,6 +19,9 @@ MODEL_FILE = rf"^[A-Za-z0-9][A-Za-z0-9._-]{{0,80}}\.({'|'.join(MODEL_SUFFIXES)})
 
 ProfileName = Literal["cpu", "gpu"]  # the keys of `HARDWARE_PROFILES`
 Precision = Literal["float32", "bfloat16", "float16"]
+BaseBits = Literal[4, 8, 16]
+FULL_BITS: Final = 16  # as `BaseBits`, this leaves the weights in the model's precision, even if that is float32
+QuantisationMethod = Literal["fp8", "awq", "gptq", "mxfp4", "compressed-tensors"]
 Rate = Annotated[int, Field(ge=0, lt=2**63)]  # micro-dollars per million units
 BaseModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._/-]*$", max_length=200)]
 
@@ -44,6 +48,15 @@ class HardwareProfile(Input):
     placement: str | None = Field(
         None, description="The placement to run on, in a cluster. The default is the one named `cpu` or `gpu`."
     )
+    base_bits: BaseBits = Field(FULL_BITS, description="A job's hyperparameter of the same name.")
+
+    @property
+    def quantises(self) -> bool:
+        """Whether the decoder layers' weights are quantised as they are loaded."""
+        return self.base_bits != FULL_BITS
+
+    def with_base_bits(self, bits: BaseBits) -> Self:
+        return self.model_copy(update={"base_bits": bits})
 
 
 # The largest sizes that are worth using. `tunery.memory` lowers them to what a card or a machine has room for.
@@ -67,6 +80,26 @@ class Prices(Input):
         default_factory=lambda prices: prices.get("training_seconds", 0),
         description="The rate for each replica. The default is the training rate, since the hardware is the same.",
     )
+
+
+class Quantisation(Input):
+    """How a checkpoint's weights are quantised."""
+
+    method: QuantisationMethod
+    weight_bytes: int = Field(gt=0, description="The size of the text model's tensors in the checkpoint's files.")
+
+    @property
+    def precisions(self) -> tuple[Precision, ...]:
+        """The precisions in which vLLM can compute with these weights."""
+        return ("bfloat16",) if self.method == "mxfp4" else ("bfloat16", "float16")
+
+
+class ServingWeights(Input):
+    """A quantised copy of a base model, which vLLM serves in place of the weights that jobs train on."""
+
+    source: Name
+    revision: Name | None = None
+    quantisation: Quantisation
 
 
 class CatalogEntry(Input):
@@ -99,15 +132,61 @@ class CatalogEntry(Input):
     placement: Name | None = Field(
         None, description="In a cluster, a placement to use in place of the hardware profile's."
     )
+    quantisation: Quantisation | None = option(
+        None,
+        example={"method": "mxfp4", "weight_bytes": 13_761_264_768},
+        description="Set if `source` is itself quantised. Jobs then train on its dequantised weights.",
+    )
+    serving_weights: ServingWeights | None = option(
+        None,
+        example={"source": "Qwen/Qwen3-8B-AWQ", "quantisation": {"method": "awq", "weight_bytes": 6_100_000_000}},
+        description="Quantised weights for vLLM to serve in place of those in `source`.",
+    )
 
     def in_precision(self, precision: Precision | None) -> Self:
-        """Return a copy of the entry in a deployment's precision, or the entry itself if `precision` is None."""
-        return self.model_copy(update={"precision": precision}) if precision else self
+        """Return a copy of the entry in a deployment's precision, or the entry itself if `precision` is None.
+
+        The copy has no serving weights if they cannot run in that precision.
+        """
+        if not precision:
+            return self
+        entry = self.model_copy(update={"precision": precision})
+        if self.serving_weights and precision not in self.serving_weights.quantisation.precisions:
+            return entry.without_serving_weights()
+        return entry
+
+    def merged(self, precision: Precision | None) -> Self:
+        """Return the entry as it is once an adapter is merged into it, in a deployment's precision.
+
+        Quantising a merged layer would round the update away, so a merged model is unquantised. The exception is MXFP4,
+        which only experts have. No job trains those, so they stay as they are wherever vLLM can run them.
+        """
+        entry = self.without_serving_weights().in_precision(precision)
+        keeps_experts = self.quantisation and self.quantisation.method == "mxfp4" and entry.vllm_runs_source
+        return entry if keeps_experts else entry.model_copy(update={"quantisation": None})
+
+    def without_serving_weights(self) -> Self:
+        return self.model_copy(update={"serving_weights": None})
+
+    @property
+    def checkpoints(self) -> list["CatalogEntry | ServingWeights"]:
+        """Whatever in the entry has a `source` and a `revision`, and so has files to fetch and to keep."""
+        return [self, self.serving_weights] if self.serving_weights else [self]
+
+    @property
+    def served(self) -> "CatalogEntry | ServingWeights":
+        """The one of the `checkpoints` whose weights a replica's vLLM loads."""
+        return self.serving_weights or self
+
+    @property
+    def vllm_runs_source(self) -> bool:
+        """Whether vLLM can compute with the weights in `source`, in the entry's precision."""
+        return not self.quantisation or self.hardware.dtype in self.quantisation.precisions
 
     @property
     def vllm_takes_adapters(self) -> bool:
         """Whether vLLM can apply adapters to this model. Its LoRA kernels for CUDA work only in 16 bits."""
-        return self.hardware.device == "cpu" or self.hardware.dtype != "float32"
+        return self.vllm_runs_source and (self.hardware.device == "cpu" or self.hardware.dtype != "float32")
 
     @property
     def hardware(self) -> HardwareProfile:
@@ -129,6 +208,9 @@ class Model(Output):
     prices: dict[str, int] = Field(description="Each meter's rate, in micro-dollars per million units.")
     tools: bool = Field(False, description="Whether requests may offer tools to the model.")
     thinking: bool = Field(False, description="Whether the model reasons before it answers.")
+    quantisation: str | None = Field(
+        None, description="The method by which the weights that answer are quantised, or null if they are not."
+    )
     cannot_serve: str | None = Field(
         None, description="Why this installation refuses every request to the model, or null if it can serve it."
     )

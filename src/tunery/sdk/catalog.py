@@ -16,6 +16,8 @@ class BaseModelOptions(TypedDict, total=False):
 
     id: str | None
     revision: str | None
+    serving_weights: str | None
+    serving_revision: str | None
     context_length: int | None
     hardware_profile: Literal["cpu", "gpu"] | None
     learning_rate: float | None

@@ -39,6 +39,7 @@ class HyperparameterOptions(TypedDict, total=False):
     temperature: float
     lora_rank: int
     lora_alpha: int
+    base_bits: Literal[4, 8, 16]
     kl_coef: float
     recipe: str
     sampling_rounds: int

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack
 
 from pydantic import BaseModel
 
@@ -27,6 +27,7 @@ class TrainerOptions(TypedDict, total=False):
     learning_rate: float
     lora_rank: int
     lora_alpha: int
+    base_bits: Literal[4, 8, 16]
     kl_coef: float
     recipe: str
     updates_per_step: int

@@ -84,10 +84,7 @@ def create_job(
 
 def settle_hyperparameters(request: JobRequest, target: Target) -> Hyperparameters:
     """Return the hyperparameters that the job will use: those in the request, and defaults for all others."""
-    requested = {
-        **(request.hyperparameters or Hyperparameters()).model_dump(exclude_unset=True),
-        **request.method.hyperparameters.model_dump(exclude_unset=True),
-    }
+    requested = (request.hyperparameters or Hyperparameters()).given() | request.method.hyperparameters.given()
     if any(task.environment for task in request.tasks):
         catalog.require_tools(target.base, "environment")
     return settle(requested, target, request.method.type)

@@ -33,7 +33,7 @@ def fork_job(platform: Platform, caller: Caller, job_id: str, request: ForkReque
     # The row has left its session, so the two changes below are not stored.
     if request.grader:
         tasks.replace_grader(job, request.task, request.grader)
-    job.hyperparameters = _hyperparameters(job, step, request.hyperparameters.model_dump(exclude_unset=True))
+    job.hyperparameters = _hyperparameters(job, step, request.hyperparameters.given())
     try:
         forked = stored_request.request_of(
             job,
