@@ -33,7 +33,7 @@ NO_ADAPTER = Lora()
 class SharedLayers:
     """Replaces a network's linear layers with layers that can apply many adapters in one forward pass.
 
-    Before each pass, set `spans` to say which adapter each slice of the tokens gets.
+    Before each pass, call `apply` to say which adapter each of its tokens gets.
     """
 
     def __init__(self, network: Any) -> None:
@@ -42,6 +42,16 @@ class SharedLayers:
         self._names = [name for name, module in network.named_modules() if type(module) is torch.nn.Linear]
         for name in self._names:
             network.set_submodule(name, _Linear(name, network.get_submodule(name), self))
+
+    def apply(self, sequences: Iterable[tuple[Lora, int]]) -> None:
+        """Take the adapter and the number of tokens of each sequence, in the order in which they lie in the input."""
+        self.spans = []
+        start = 0
+        for lora, neighbours in itertools.groupby(sequences, lambda sequence: sequence[0]):
+            stop = start + sum(count for _, count in neighbours)
+            if lora is not NO_ADAPTER:
+                self.spans.append((lora, slice(start, stop)))
+            start = stop
 
     def read(self, folder: Path) -> Lora:
         """Load the adapter in a PEFT folder, in the network's precision and on its device."""

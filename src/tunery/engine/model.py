@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from tunery.engine.rope import fix_rope_factors
 from tunery.engine.text import Tokenizer
 from tunery.families.architecture import Architecture
 from tunery.schemas.models import CatalogEntry, HardwareProfile
@@ -41,8 +42,10 @@ def load_model(entry: CatalogEntry, planned: HardwareProfile | None = None) -> L
     folder = model_folder(entry)
     architecture = Architecture.read(folder)
     auto_class = AutoModelForImageTextToText if architecture.has_vision else AutoModelForCausalLM
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    fix_rope_factors(config, entry.context_length)
     network: Any = auto_class.from_pretrained(
-        folder, dtype=getattr(torch, entry.hardware.dtype), use_safetensors=True, trust_remote_code=False
+        folder, config=config, dtype=getattr(torch, entry.hardware.dtype), use_safetensors=True, trust_remote_code=False
     )
     if architecture.has_vision:
         _drop_towers(network)

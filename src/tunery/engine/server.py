@@ -21,6 +21,7 @@ from tunery.engine.abandoning import Abandonable
 from tunery.engine.embedded.batch import Batcher
 from tunery.engine.embedded.generation import Generation, Piece, Task
 from tunery.engine.embedded.grammar import GrammarCompiler
+from tunery.engine.embedded.prefix_cache import MAX_SNAPSHOTS
 from tunery.engine.embedded.replies import Reply
 from tunery.engine.embedded.scheduler import Scheduler
 from tunery.engine.http import KEY_VARIABLE, application, error_response, tenant_of
@@ -43,6 +44,7 @@ class Engine:
         self._grammars = GrammarCompiler(model)
         batcher = Batcher(model)
         self._layers = batcher.layers
+        self._state_tokens = batcher.state_tokens
         self.scheduler = Scheduler(batcher, model.hardware.sampling_tokens)
         self._adapters: dict[str, Lora] = {model.entry.id: NO_ADAPTER}
         self._tenant_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -162,7 +164,7 @@ class Engine:
         if isinstance(request, ChatRequest):
             return [tokenizer.render(request.messages, **template_options)]
         prompts = [tokenizer.encode(prompt) if isinstance(prompt, str) else prompt for prompt in request.prompts]
-        vocabulary = self._model.network.config.vocab_size
+        vocabulary = self._model.network.config.get_text_config().vocab_size
         if not all(prompt and min(prompt) >= 0 and max(prompt) < vocabulary for prompt in prompts):
             raise InvalidInputError(f"prompt: must not be empty, and token ids must be below {vocabulary}", "prompt")
         return prompts
@@ -180,7 +182,10 @@ class Engine:
         entry = self._model.entry
         prompt_length = max(map(len, prompts))
         rows = len(prompts) * request.n
-        context = min(entry.context_length, self._model.hardware.sampling_tokens // rows)
+        for_states = (rows + MAX_SNAPSHOTS) * self._state_tokens
+        context = min(entry.context_length, max(0, self._model.hardware.sampling_tokens - for_states) // rows)
+        if context < 2 and rows > 1:
+            raise InvalidInputError(f"This model has no room for {rows} choices at once. Ask for fewer.", "n")
         if prompt_length + (max_tokens or 1) > context:
             per_choice = f" for each of {rows} choices" if context < entry.context_length else ""
             raise InvalidInputError(

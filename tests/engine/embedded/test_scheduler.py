@@ -107,9 +107,3 @@ def test_an_adapter_that_is_dropped_leaves_nothing_behind(tiny_entry, tmp_path):
 
     before = objects_after_reading()
     assert objects_after_reading() - before < 1000
-
-
-def test_a_model_with_state_other_than_attention_is_refused(tmp_path):
-    entry = tiny.build(tmp_path, "lfm2", layer_types=["conv", "full_attention"])
-    with pytest.raises(ValueError, match="cannot run the lfm2 architecture"):
-        Harness(entry)

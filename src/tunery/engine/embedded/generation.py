@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from tunery.engine.embedded.batch import Batcher, KVCache, Segment
-from tunery.engine.embedded.prefix_cache import CacheOwner, PrefixCache
+from tunery.engine.embedded.batch import Batcher
+from tunery.engine.embedded.kv_cache import KVCache, Segment
+from tunery.engine.embedded.prefix_cache import MAX_SNAPSHOTS, CacheOwner, PrefixCache
 from tunery.engine.linear import Lora
 from tunery.engine.model import LoadedModel
 from tunery.engine.sampling import FinishReason, SamplingParams, Token, TokenSampler
@@ -69,6 +70,7 @@ class Generation:
         self._token_sampler = TokenSampler(len(task.rows), task.sampling, model.end_ids)
         self._text_streams = [TextStream(model.tokenizer, task.stops) for _ in task.rows]
         self._prompt_cache: KVCache | None = None
+        self._snapshot_lengths: list[int] = []  # where prefill stops, to keep the recurrent state for the prefix cache
         self._row_caches: dict[int, KVCache] = {}
         self._last_tokens: dict[int, int] = {}  # by row
         self._round_logits: list[torch.Tensor] = []  # for each row that has had its pass in this round
@@ -77,6 +79,11 @@ class Generation:
     def held_tokens(self) -> int:
         """The tokens in this generation's KV caches. During prefill, the tokens that will be there once it ends."""
         return len(self.task.prompt) + len(self._token_sampler.rows) * self.answer_tokens
+
+    @property
+    def held_states(self) -> int:
+        """The most recurrent states that this generation holds from here on, if the model has recurrent layers."""
+        return len(self._token_sampler.rows) + (MAX_SNAPSHOTS if self.prefilling else 0)
 
     @property
     def prefilling(self) -> bool:
@@ -111,7 +118,8 @@ class Generation:
         self._on_start()
         self._prompt_cache = prefixes.restore(self._cache_owner, self.task.prompt) or batcher.new_cache()
         self.cached_tokens = self._prompt_cache.length
-        self.prefilled_tokens = self.cached_tokens
+        self._snapshot_lengths = prefixes.snapshot_lengths(self._cache_owner, self.task.prompt)
+        self._note_prefill(self._prompt_cache)
         return self.cached_tokens
 
     def segments(self, tokens: int) -> list[Segment]:
@@ -119,7 +127,9 @@ class Generation:
         task = self.task
         assert self._prompt_cache
         if self.prefilling:
-            return [Segment(self._prompt_cache, task.lora, task.prompt[self.prefilled_tokens :][:tokens])]
+            start = self.prefilled_tokens
+            stop = min([start + tokens, *(length for length in self._snapshot_lengths if length > start)])
+            return [Segment(self._prompt_cache, task.lora, task.prompt[start:stop])]
         rows = self._token_sampler.rows[len(self._round_logits) :][:tokens]
         return [Segment(self._row_caches[row], task.lora, [self._last_tokens[row]]) for row in rows]
 
@@ -133,12 +143,20 @@ class Generation:
             if not self.pending_tokens:
                 self._sample(torch.stack(self._round_logits))
             return
-        self.prefilled_tokens = prompt_cache.length
+        self._note_prefill(prompt_cache)
         if not self.pending_tokens:
             prefixes.store(self._cache_owner, task.prompt, prompt_cache)
+            prompt_cache.snapshots = {}
             rows = self._token_sampler.rows
             self._row_caches = {row: prompt_cache.branch() if len(rows) > 1 else prompt_cache for row in rows}
+            if len(rows) > 1:
+                prompt_cache.state = {}  # each branch has its own
             self._sample(logits_SV.expand(len(rows), -1))
+
+    def _note_prefill(self, cache: KVCache) -> None:
+        self.prefilled_tokens = cache.length
+        if cache.length in self._snapshot_lengths:
+            cache.snapshots[cache.length] = dict(cache.state)
 
     def _sample(self, logits_RV: torch.Tensor) -> None:
         grammar = self.task.grammar

@@ -56,7 +56,7 @@ class GrammarCompiler:
 
     def __init__(self, model: LoadedModel) -> None:
         hf_tokenizer = model.tokenizer.hf_tokenizer
-        size = max(model.network.config.vocab_size, len(hf_tokenizer))
+        size = max(model.network.config.get_text_config().vocab_size, len(hf_tokenizer))
         self._tokenizer: LLTokenizer = from_tokenizer(
             hf_tokenizer, size, hf_tokenizer.eos_token_id or min(model.end_ids)
         )

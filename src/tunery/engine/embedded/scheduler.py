@@ -42,7 +42,7 @@ class Scheduler:
         self._reserved_tokens = cache_tokens // 8
         self._prefix_tokens = cache_tokens // 4
         self._step_size = STEP_SIZES[batcher.device.type]
-        self._prefixes = PrefixCache(self._prefix_tokens)
+        self._prefixes = PrefixCache(self._prefix_tokens, batcher.state_tokens)
         self._arrivals: queue.SimpleQueue[Generation | Callable[[], None]] = queue.SimpleQueue()
         self._waiting: dict[str, deque[Generation]] = {}  # by tenant
         self._running: list[Generation] = []
@@ -98,7 +98,7 @@ class Scheduler:
         cache = Room(self._cache_tokens, self._reserved_tokens)
         for generation in self._running:
             slots.add(generation.task.tenant, 1)
-            cache.add(generation.task.tenant, generation.held_tokens)
+            cache.add(generation.task.tenant, self._cache_use(generation))
         self._admit(slots, cache)
         if (overflow := cache.held.total() - self._cache_tokens) > 0:
             self._prefixes.shrink_to(self._prefix_tokens - min(overflow, self._reserved_tokens))
@@ -111,6 +111,9 @@ class Scheduler:
             for generation in self._running:
                 generation.fail(error)
         self._running = [generation for generation in self._running if not generation.done]
+
+    def _cache_use(self, generation: Generation) -> int:
+        return generation.held_tokens + generation.held_states * self._batcher.state_tokens
 
     def _do_chore(self) -> None:
         """Do the oldest slow work from `between_steps`, unless it would take too much of several tenants' time."""
@@ -128,7 +131,9 @@ class Scheduler:
                     waiting.popleft()
                 if not waiting:
                     del self._waiting[tenant]
-            needs = {tenant: {slots: 1, cache: waiting[0].held_tokens} for tenant, waiting in self._waiting.items()}
+            needs = {
+                tenant: {slots: 1, cache: self._cache_use(waiting[0])} for tenant, waiting in self._waiting.items()
+            }
             chosen = whose_turn(needs)
             if chosen is None:
                 return

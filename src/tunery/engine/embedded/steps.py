@@ -9,8 +9,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tunery.engine.embedded.batch import Segment
 from tunery.engine.embedded.generation import Generation
+from tunery.engine.embedded.kv_cache import Segment
 from tunery.engine.linear import NO_ADAPTER, Lora
 
 ROW_WORK = 1.5  # a decoded token also has its logits computed
@@ -78,8 +78,9 @@ def _spend(generations: Sequence[Generation], work: float, tokens: float, start:
         work -= start(generation) / CONTEXT_COPIED
         work -= _work_to_join(generation, adapters)
         affordable = max(1, round(work / _work_per_token(generation)))
-        count = int(min(affordable, generation.pending_tokens, tokens))
-        plan.append((generation, generation.segments(count)))
+        segments = generation.segments(int(min(affordable, tokens)))
+        plan.append((generation, segments))
+        count = sum(len(segment.token_ids) for segment in segments)
         work -= count * _work_per_token(generation)
         if count == generation.pending_tokens:
             work -= _work_of_first_tokens(generation)
