@@ -52,7 +52,7 @@ def for_the_parser(work):
 
 
 def _commands(work):
-    shipped = [entry for entry in SHIPPED if entry.hardware_profile == "gpu"]
+    shipped = [entry for entry in SHIPPED if entry.id.startswith("Qwen/Qwen3-")]
     for entry, (gigabytes, generation) in itertools.product(shipped, [(22, 8), (32, 7), (80, 9), (180, 10)]):
         model = DIMENSIONS[entry.source]
         gpu = card(gigabytes, generation)

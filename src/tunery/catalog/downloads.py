@@ -4,6 +4,8 @@ import logging
 import math
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import constants
@@ -25,16 +27,22 @@ def require_cached(entry: CatalogEntry) -> None:
 
     This never waits for the download, so it is safe to call inside a transaction.
     """
+    if not (Path(entry.source).is_absolute() or _marker_file(entry).exists()):
+        raise in_background(entry, partial(_download, entry))
+
+
+def in_background(entry: CatalogEntry, download: Callable[[], None]) -> ApiError:
+    """Start the model's `download`, unless it is running or has just failed. Return the 503 to answer with."""
     marker = _marker_file(entry)
-    if Path(entry.source).is_absolute() or marker.exists():
-        return
     with _lock:
         if time.monotonic() >= _retry_at.get(marker, 0):
             _retry_at[marker] = math.inf
-            threading.Thread(target=_download, args=[entry], daemon=True).start()
-        downloading = _retry_at[marker] == math.inf
-    state = "is being downloaded" if downloading else "could not be downloaded; the server's log says why"
-    raise ApiError(503, f"{entry.id} {state}. Try again shortly.", "model", "model_unavailable", retry_after=20)
+            threading.Thread(target=_run, args=[entry, download], daemon=True).start()
+        if _retry_at[marker] == math.inf:
+            message = f"{entry.id} is being downloaded. Try again shortly."
+        else:
+            message = f"{entry.id} could not be downloaded. The server's log tells the operator why."
+    return ApiError(503, message, "model", "model_unavailable", retry_after=20)
 
 
 def mark_cached(entry: CatalogEntry) -> None:
@@ -53,9 +61,16 @@ def _marker_file(entry: CatalogEntry) -> Path:
 
 
 def _download(entry: CatalogEntry) -> None:
+    hub_folder(entry.source, entry.revision)
+    mark_cached(entry)
+
+
+def _run(entry: CatalogEntry, download: Callable[[], None]) -> None:
+    retry_at = 0.0
     try:
-        hub_folder(entry.source, entry.revision)
-        mark_cached(entry)
+        download()
     except Exception:
         log.exception("%s could not be downloaded", entry.id)
-    _retry_at[_marker_file(entry)] = time.monotonic() + RETRY_SECONDS
+        retry_at = time.monotonic() + RETRY_SECONDS
+    with _lock:
+        _retry_at[_marker_file(entry)] = retry_at

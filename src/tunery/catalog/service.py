@@ -1,8 +1,8 @@
 """Stores and looks up the catalog's base models. Tenants can use no other models.
 
-An entry never changes, because adapters depend on its weights. Replacing a model adds a new row under the same name,
-called a revision, and existing adapters stay on their earlier row. A model is either public or private to one tenant. A
-retired model takes no new adapters.
+An entry never changes once it is pinned to its files, because adapters depend on its weights. Replacing a model adds a
+new row under the same name, called a revision, and existing adapters stay on their earlier row. A model is either
+public or private to one tenant. A retired model takes no new adapters.
 
 An entry's own `revision` field is something else: the Hugging Face commit of its files, or their hash.
 """
@@ -13,8 +13,7 @@ from pathlib import Path
 from sqlalchemy import or_
 from sqlmodel import Session, col, select
 
-from tunery.catalog import downloads
-from tunery.catalog.shipped import SHIPPED
+from tunery.catalog.shipped import SHIPPED, is_unpinned
 from tunery.catalog.tables import BaseModelRow
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
@@ -35,7 +34,7 @@ def seed(platform: Platform) -> None:
             row = session.get(BaseModelRow, entry.id)
             if not row:
                 session.add(BaseModelRow(id=entry.id, name=entry.id, entry=entry.model_dump()))
-            elif row.entry["source"] == entry.source:
+            elif row.entry["source"] == entry.source and not is_unpinned(entry):
                 row.entry = entry.model_dump() | row.entry
 
 
@@ -47,6 +46,9 @@ def add(platform: Platform, entry: CatalogEntry, tenant_id: str | None = None, r
     with platform.db.write() as session:
         rows = revisions(session, entry.id)
         last = rows[-1] if rows else None
+        if last and is_unpinned(entry_of(last)):  # nothing can have used it, so it gives way
+            last.entry = entry.model_dump()
+            last.tenant_id = tenant_id
         if last and not last.retired_at and last.tenant_id != tenant_id:
             raise ApiError(409, f"{entry.id} has another owner. Retire it first, or choose another id.", "tenant")
         same_entry = last and (entry_of(last) == entry if replace else _is_same(last, entry))
@@ -120,13 +122,6 @@ def with_local_source(settings: Settings, entry: CatalogEntry) -> CatalogEntry:
         return entry
     folder = copies_folder(settings) / entry.revision.removeprefix(COPY_PREFIX)
     return entry.model_copy(update={"source": str(folder)})
-
-
-def require_runnable(platform: Platform, entry: CatalogEntry) -> None:
-    """Refuse a model that this installation has no hardware for, or whose files its workloads cannot get yet."""
-    require_hardware(platform, entry)
-    if not platform.compute.workloads_download:
-        downloads.require_cached(with_local_source(platform.settings, entry))
 
 
 def require_hardware(platform: Platform, entry: CatalogEntry) -> None:

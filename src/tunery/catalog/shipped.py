@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from tunery.memory.dimensions import Dimensions
+from tunery.catalog.shipped_sizes import DIMENSIONS as DIMENSIONS
 from tunery.schemas.models import CatalogEntry, Prices
 
 
@@ -33,6 +33,10 @@ def _qwen3(size: str, revision: str, dollars_in: float, dollars_out: float) -> C
     return entry.model_copy(update={"tool_parser": "hermes", "thinking": "optional"})
 
 
+def _unpinned(name: str, dollars_in: float, dollars_out: float, thinking: str = "never") -> CatalogEntry:
+    return standard_entry(name, None, "gpu", dollars_in, dollars_out).model_copy(update={"thinking": thinking})
+
+
 def _with_tools(entry: CatalogEntry) -> CatalogEntry:
     """Return a variant of a SmolLM2 entry whose chat template supports tools.
 
@@ -52,13 +56,27 @@ SHIPPED = [
 ]
 SHIPPED += map(_with_tools, SHIPPED[:2])
 
-# Each shipped model's sizes from its config.json, by source, so that memory can be planned before it is downloaded.
-# The order is: layers, hidden size, MLP width, heads, KV heads, head size, vocabulary, tied embeddings, model type.
-DIMENSIONS = {
-    "HuggingFaceTB/SmolLM2-135M-Instruct": Dimensions(30, 576, 1536, 9, 3, 64, 49_152, True, "llama"),
-    "HuggingFaceTB/SmolLM2-360M-Instruct": Dimensions(32, 960, 2560, 15, 5, 64, 49_152, True, "llama"),
-    "Qwen/Qwen3-0.6B": Dimensions(28, 1024, 3072, 16, 8, 128, 151_936, True, "qwen3"),
-    "Qwen/Qwen3-1.7B": Dimensions(28, 2048, 6144, 16, 8, 128, 151_936, True, "qwen3"),
-    "Qwen/Qwen3-4B": Dimensions(36, 2560, 9728, 32, 8, 128, 151_936, True, "qwen3"),
-    "Qwen/Qwen3-8B": Dimensions(36, 4096, 12_288, 32, 8, 128, 151_936, False, "qwen3"),
-}
+# These entries have no commit. Their first download pins one, and reads their tools and thinking from their files.
+UNPINNED = [
+    _unpinned("Qwen/Qwen3.5-2B", 0.1, 0.4, thinking="optional"),
+    _unpinned("Qwen/Qwen3.5-9B", 0.2, 0.8, thinking="optional"),
+    _unpinned("meta-llama/Llama-3.2-3B-Instruct", 0.15, 0.6),
+    _unpinned("meta-llama/Llama-3.1-8B-Instruct", 0.2, 0.8),
+    _unpinned("google/gemma-4-E2B-it", 0.15, 0.6, thinking="optional"),
+    _unpinned("google/gemma-4-E4B-it", 0.2, 0.8, thinking="optional"),
+    _unpinned("mistralai/Ministral-3-3B-Instruct-2512-BF16", 0.15, 0.6),
+    _unpinned("mistralai/Ministral-3-8B-Instruct-2512-BF16", 0.2, 0.8),
+    _unpinned("microsoft/Phi-4-mini-instruct", 0.15, 0.6),
+    _unpinned("microsoft/phi-4", 0.3, 1.2),
+    _unpinned("HuggingFaceTB/SmolLM3-3B", 0.15, 0.6, thinking="optional"),
+    _unpinned("openai/gpt-oss-20b", 0.3, 1.2, thinking="always"),
+]
+SHIPPED += UNPINNED
+UNPINNED_SOURCES = {entry.source for entry in UNPINNED}
+# The commit that a first download takes, where one has been confirmed. The others take the latest.
+CONFIRMED_COMMITS = {"HuggingFaceTB/SmolLM3-3B": "fcdab600285a1a9288ed2b08a38e2499bb9cca79"}
+
+
+def is_unpinned(entry: CatalogEntry) -> bool:
+    """Return whether this is a shipped entry that still waits for its first download."""
+    return entry.revision is None and entry.id == entry.source and entry.source in UNPINNED_SOURCES

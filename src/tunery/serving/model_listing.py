@@ -12,6 +12,7 @@ from sqlmodel import Session, col
 from tunery.accounts.callers import Caller
 from tunery.catalog import capacity
 from tunery.catalog import service as catalog
+from tunery.catalog.shipped import is_unpinned
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.memory.budget import DoesNotFitError
@@ -82,7 +83,7 @@ class _Describer:
             hardware_profile=target.base.hardware_profile,
             # An inference key's holder is a tenant's customer, and must not learn what the tenant pays.
             prices={} if self._caller.inference_only else target.answering.rates,
-            tools=target.base.tool_parser is not None,
+            tools=target.base.tool_parser is not None or is_unpinned(target.base),  # every listed family has tools
             thinking=target.uses_reasoning,
             cannot_serve=next(filter(None, refusals), None),
             cannot_train=self._cannot_train(target.base_model_id, target.adapter.rank if target.adapter else 1),

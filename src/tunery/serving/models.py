@@ -15,6 +15,7 @@ from sqlmodel.sql.expression import SelectOfScalar
 from tunery.accounts.callers import Caller
 from tunery.billing import caps, tariffs
 from tunery.catalog import service as catalog
+from tunery.catalog.availability import require_runnable
 from tunery.catalog.tables import BaseModelRow
 from tunery.core.attempts import unended
 from tunery.core.errors import ApiError
@@ -124,7 +125,7 @@ def resolve_for_caller(platform: Platform, session: Session, caller: Caller, nam
     """Resolve a name, and check that the caller may use its base model and that this installation can run it."""
     target = resolve(session, caller.tenant_id, name)
     caller.require_base_model(target.base.id)
-    catalog.require_runnable(platform, target.base)
+    require_runnable(platform, target.base)
     return target
 
 

@@ -7,6 +7,7 @@ from typing import IO
 from tunery.accounts.callers import Caller
 from tunery.billing import caps
 from tunery.catalog import service as catalog
+from tunery.catalog.availability import require_runnable
 from tunery.core import idempotency
 from tunery.core.blobs import content_hash
 from tunery.core.errors import ApiError
@@ -40,7 +41,7 @@ def import_adapter(
     if base.id != base_model:
         raise ApiError(400, f"base_model: name the base model itself, {base.id}", "base_model")
     caller.require_base_model(base.id)
-    catalog.require_runnable(platform, base)
+    require_runnable(platform, base)
     if thinking:
         catalog.require_thinking(base)
     config = check_adapter(files, _linear_layers(catalog.with_local_source(platform.settings, base).model_dump_json()))

@@ -7,7 +7,7 @@ from tunery.accounts.callers import Caller
 from tunery.billing.ledger_writer import LedgerWriter
 from tunery.billing.reservations import Reservations
 from tunery.catalog import capacity
-from tunery.catalog import service as catalog
+from tunery.catalog.availability import require_runnable
 from tunery.core import changes
 from tunery.core.disk import no_room
 from tunery.core.errors import ApiError
@@ -84,7 +84,7 @@ class Gateway:
         with self._platform.db.read() as session:
             route = resolve_route(session, tenant_id, name)
         for target in filter(None, (route.main, route.canary)):
-            catalog.require_runnable(self._platform, target.base)
+            require_runnable(self._platform, target.base)
             if not target.answering.deployment:
                 # This raises if no replica of the shared pool could ever start.
                 capacity.plan_replica(self._platform.settings, target.base, shared=True)

@@ -7,6 +7,7 @@ from sqlmodel import Session, col, select
 
 from tunery.catalog import capacity
 from tunery.catalog import service as catalog
+from tunery.catalog.availability import require_runnable
 from tunery.core import attempts
 from tunery.core.errors import ApiError
 from tunery.core.leases import wake
@@ -114,7 +115,7 @@ def unpin(session: Session, adapter: AdapterRow) -> None:
 
 def _shared_pool(platform: Platform, session: Session, base_model_id: str) -> PoolRow:
     """Return a base model's shared pool, creating its row if there is none yet."""
-    catalog.require_runnable(platform, catalog.get(session, base_model_id))
+    require_runnable(platform, catalog.get(session, base_model_id))
     pool_id = shared_pool_id(base_model_id)
     pool = session.get(PoolRow, pool_id)
     if not pool:
