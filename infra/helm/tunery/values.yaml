@@ -24,6 +24,7 @@ cpuEngine: embedded
 settings:
   TUNERY_COLD_START_SECONDS: "600"
   TUNERY_HEARTBEAT_TIMEOUT_SECONDS: "90" # longer than the cluster takes to notice a lost node, which costs no retry
+  TUNERY_MAX_LORA_RANK: "64" # up to 256, which leaves a shared pool less memory for its KV cache
   TUNERY_MAX_RUNNING_JOBS: "8"
 
 # Every replica answers every route and runs the reconcilers.

@@ -25,6 +25,7 @@ from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.platform import Platform
 from tunery.schemas.files import MAX_FILE_BYTES
+from tunery.schemas.models import MAX_RANK, RANK_CEILING, max_adapter_bytes
 from tunery.schemas.rollouts import MAX_REPORT_BYTES
 from tunery.schemas.saved import MAX_BUNDLE_BYTES
 from tunery.schemas.trainers import MAX_ART_BYTES, MAX_STEP_BYTES
@@ -39,12 +40,12 @@ REPORT_PATH = re.compile(r"/internal/attempts/[^/]+/(rollouts|answers|calls)")
 _NO_SNIFFING = (b"x-content-type-options", b"nosniff")
 
 
-def body_limit(path: str) -> int:
+def body_limit(path: str, max_rank: int = MAX_RANK) -> int:
     """Return the most bytes that the body of a request to this path may have."""
     if path == "/v1/files":
         return MAX_FILE_BYTES + MB  # room for the form around the file
     if path == "/v1/adapters":
-        return 2048 * MB
+        return max_adapter_bytes(max_rank)
     if path == "/v1/graders/bundles":
         return MAX_BUNDLE_BYTES + 2 * MB
     if path == "/v1/preview/training-jobs":
@@ -52,7 +53,7 @@ def body_limit(path: str) -> int:
     if path.startswith("/v1/trainers/"):
         return MAX_STEP_BYTES
     if OUTPUT_PATH.match(path):
-        return 8192 * MB
+        return 4 * max_adapter_bytes(RANK_CEILING)  # a job keeps its rank if the operator lowers the highest
     return MAX_REPORT_BYTES if REPORT_PATH.fullmatch(path) else 4 * MB
 
 
@@ -105,7 +106,8 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        request = _GuardedRequest(new_id("req-"), body_limit(scope["path"]), receive, send)
+        max_bytes = body_limit(scope["path"], self.platform.settings.max_lora_rank)
+        request = _GuardedRequest(new_id("req-"), max_bytes, receive, send)
         started_at = time.monotonic()
         logs.request_id.set(request.id)
         monitoring.open_requests.add(request.id)

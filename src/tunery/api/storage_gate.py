@@ -118,7 +118,7 @@ class StorageGate:
         size = int(headers.get("content-length", 0))
         if "transfer-encoding" in headers:
             standing = await run_for(tenant_id, partial(require_room, 1))
-            size = min(standing.free_bytes, body_limit(scope["path"]))
+            size = min(standing.free_bytes, body_limit(scope["path"], self.platform.settings.max_lora_rank))
         elif size < RESERVED_FROM_BYTES:
             await run_for(tenant_id, partial(require_room, size))
             return await self.app(scope, receive, send)

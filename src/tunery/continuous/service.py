@@ -13,6 +13,7 @@ from tunery.accounts.tables import TenantRow
 from tunery.billing import caps
 from tunery.billing.months import month_of, this_month
 from tunery.catalog import service as catalog
+from tunery.catalog.ranks import require_rank
 from tunery.continuous.tables import CycleRow, ScheduleRow
 from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
@@ -51,7 +52,7 @@ def set_schedule(runs: GraderRuns, caller: Caller, alias: str, request: Schedule
         target = resolve_for_caller(platform, session, caller, require_alias(session, tenant_id, alias).name)
         if not session.get_one(TenantRow, tenant_id).stores_traffic:
             raise ApiError(400, "A schedule trains on stored traffic. Turn that on with: tunery traffic enable")
-    _require_settings_suit_model(request, target)
+    _require_settings_suit_model(platform, request, target)
     requested_graders = [request.grader, request.evaluation_grader, *request.guard_rails.values()]
     graders = [runs.validate(caller, grader) for grader in requested_graders if grader]
     environment = request.environment
@@ -74,9 +75,10 @@ def set_schedule(runs: GraderRuns, caller: Caller, alias: str, request: Schedule
         return _describe(session, row)
 
 
-def _require_settings_suit_model(request: ScheduleRequest, target: Target) -> None:
+def _require_settings_suit_model(platform: Platform, request: ScheduleRequest, target: Target) -> None:
     """Refuse settings that would fail every cycle, some of them only after the training has been paid for."""
-    settle_hyperparameters(job_request(request, target.name, NO_FILE_YET), target)
+    hyperparameters = settle_hyperparameters(job_request(request, target.name, NO_FILE_YET), target)
+    require_rank(platform.settings, hyperparameters.lora_rank)
     if request.environment:
         catalog.require_tools(target.base, "environment")
     catalog.require_room_for_a_prompt(target.base, request.max_completion_tokens)

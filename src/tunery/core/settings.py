@@ -11,6 +11,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from yarl import URL
 
 from tunery.core.compute.kubernetes.config import Cluster
+from tunery.schemas.models import MAX_RANK, RANK_CEILING
 from tunery.schemas.storage import MAX_QUOTA_BYTES
 
 HOUR = 3600
@@ -198,6 +199,13 @@ class Settings(BaseSettings):
         32, ge=1, description="How many concurrent requests a replica should handle before the pool adds another."
     )
     max_loaded_adapters: int = Field(32, ge=1, description="How many LoRA adapters one engine keeps loaded.")
+    max_lora_rank: int = Field(
+        MAX_RANK,
+        ge=16,
+        le=RANK_CEILING,
+        description="The highest rank of a job, an imported adapter, or an adapter on a shared pool, from 16 to 256. "
+        "A shared pool keeps room for this rank in every adapter's place.",
+    )
 
     @field_validator("internal_url")
     @classmethod

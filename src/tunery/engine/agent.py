@@ -45,6 +45,7 @@ PINNED_SECONDS = 10.0  # the longest that a new replica waits for its pinned ada
 async def run(attempt: Attempt, reserved: ReservedProcess) -> int:
     """Serve until the engine exits, and return its status. The engine runs in the `reserved` process."""
     spec = await asyncio.to_thread(_with_merged_weights, attempt, attempt.spec(EngineSpec))
+    attempt.max_rank = spec.max_rank
     listener = socket.create_server((HOST, 0), family=FAMILY)
     with socket.create_server((HOST, 0), family=FAMILY) as engine_port_finder:
         ports = Ports(engine=engine_port_finder.getsockname()[1], agent=listener.getsockname()[1])

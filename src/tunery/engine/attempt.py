@@ -32,6 +32,7 @@ from tunery.schemas.attempts import (
 )
 from tunery.schemas.base import ErrorDetail, ErrorReply
 from tunery.schemas.calls import CALL_SECONDS, CALL_TRIES, Call, CallBody, CallReply
+from tunery.schemas.models import MAX_RANK
 
 log = logging.getLogger(__name__)
 Spec = TypeVar("Spec", bound=BaseModel)
@@ -60,6 +61,7 @@ class Attempt:
         self.ports: Ports | None = None  # a replica sets this once it is ready
         self.adapters: list[str] = []  # the ids of the adapters that a replica has loaded
         self.pinned: list[str] = []  # the ids of the adapters that a replica must keep loaded
+        self.max_rank = MAX_RANK  # the highest rank that a replica has room for
         self.pausing = False  # whether the control plane has asked the job to pause
         self.unbilled = False  # true while the workload recovers from a fault of the platform's
         self.started = time.monotonic()
@@ -94,6 +96,7 @@ class Attempt:
             held_up=self.unbilled or bool(self._retrying_threads - {threading.get_ident()}),
             ports=self.ports,
             adapters=self.adapters,
+            max_rank=self.max_rank,
         )
         reply = HeartbeatReply.model_validate_json(self.post("heartbeat", beat).content)
         self.pinned = reply.pinned

@@ -49,22 +49,29 @@ class EmbeddedPlan:
 
 def vllm_rank(rank: int) -> int:
     """Return the smallest of vLLM's slot sizes that holds an adapter of this rank."""
-    return next(ceiling for ceiling in (8, 16, 32, MAX_RANK) if rank <= ceiling)
+    return next(ceiling for ceiling in (8, 16, 32, 64, 128, 256) if rank <= ceiling)
 
 
 def plan_serving(
-    entry: CatalogEntry, model: Dimensions, capacity: Capacity, engine: Literal["embedded", "vllm"], max_adapters: int
+    entry: CatalogEntry,
+    model: Dimensions,
+    capacity: Capacity,
+    engine: Literal["embedded", "vllm"],
+    max_adapters: int,
+    max_rank: int = MAX_RANK,
 ) -> VllmPlan | EmbeddedPlan | None:
     """Return the engine's plan, or raise `DoesNotFitError`.
 
     vLLM on a CPU has no plan, because `VLLM_CPU_KVCACHE_SPACE` sets its size.
     """
     if engine == "embedded":
-        return plan_embedded(entry, model, capacity, max_adapters)
-    return plan_vllm(entry, model, capacity, max_adapters) if entry.hardware.device == "cuda" else None
+        return plan_embedded(entry, model, capacity, max_adapters, max_rank)
+    return plan_vllm(entry, model, capacity, max_adapters, max_rank) if entry.hardware.device == "cuda" else None
 
 
-def plan_vllm(entry: CatalogEntry, model: Dimensions, capacity: Capacity, max_adapters: int) -> VllmPlan:
+def plan_vllm(
+    entry: CatalogEntry, model: Dimensions, capacity: Capacity, max_adapters: int, max_rank: int = MAX_RANK
+) -> VllmPlan:
     """Plan a vLLM that takes all its memory. Whatever the weights and the adapter slots leave becomes KV cache."""
     footprints = Footprints(model, entry.hardware)
     gpus = capacity.gpus
@@ -74,7 +81,7 @@ def plan_vllm(entry: CatalogEntry, model: Dimensions, capacity: Capacity, max_ad
     batched_tokens = 2048 if capacity.bytes < 64 * GIB else 8192
     fixed_bytes = footprints.vllm(sequences, batched_tokens, gpus)
     token_bytes = footprints.cache_bytes_per_token // min(gpus, model.key_heads)
-    slot_bytes = footprints.vllm_slot(MAX_RANK)
+    slot_bytes = footprints.vllm_slot(vllm_rank(max_rank))
     max_slots = min(ADAPTERS_IN_A_BATCH, max_adapters)
     slots, context = _divide_memory(
         entry, capacity, fixed_bytes, slot_bytes, max_slots, int(token_bytes * VLLM_CACHE_MARGIN), entry.context_length
@@ -94,17 +101,21 @@ def plan_vllm(entry: CatalogEntry, model: Dimensions, capacity: Capacity, max_ad
     )
 
 
-def plan_embedded(entry: CatalogEntry, model: Dimensions, capacity: Capacity, max_adapters: int) -> EmbeddedPlan:
+def plan_embedded(
+    entry: CatalogEntry, model: Dimensions, capacity: Capacity, max_adapters: int, max_rank: int = MAX_RANK
+) -> EmbeddedPlan:
     """Plan the embedded engine, which keeps every loaded adapter on the device and uses only one GPU."""
     hardware = entry.hardware
     footprints = Footprints(model, hardware)
-    fixed_bytes = footprints.embedded_engine(0, 0, MAX_RANK, entry.context_length)
+    if not max_adapters:  # a deployment reads no adapter, so a raised rank costs it nothing
+        max_rank = MAX_RANK
+    fixed_bytes = footprints.embedded_engine(0, 0, max_rank, entry.context_length)
     token_bytes = footprints.cache_bytes_per_token * 3 // 2  # with room to grow, and the prefix cache
     adapters, context = _divide_memory(
-        entry, capacity, fixed_bytes, footprints.adapter(MAX_RANK), max_adapters, token_bytes, hardware.sampling_tokens
+        entry, capacity, fixed_bytes, footprints.adapter(max_rank), max_adapters, token_bytes, hardware.sampling_tokens
     )
     cache_tokens = largest_that_fits(
-        lambda tokens: footprints.embedded_engine(tokens, adapters, MAX_RANK, entry.context_length),
+        lambda tokens: footprints.embedded_engine(tokens, adapters, max_rank, entry.context_length),
         usable(capacity.bytes, hardware.device),
         hardware.sampling_tokens,
     )

@@ -32,6 +32,7 @@ from tunery.graders.sandbox.self_test import describe_confinement
 from tunery.grading.tables import EndpointRow
 from tunery.operations.startup import open_blobs, open_compute, open_database
 from tunery.schemas.models import HARDWARE_PROFILES
+from tunery.serving.adapters.tables import AdapterRow
 
 MIN_FREE_BYTES = 2 * 1024**3
 
@@ -55,6 +56,7 @@ def run_quick_checks(settings: Settings) -> Iterator[Check]:
         "Blob store": _check_blobs,
         "Compute": _check_compute,
         "Engine": _check_engine,
+        "Highest rank": _check_rank,
         "Sandbox": _check_sandbox,
         "Model cache": _check_model_cache,
         **({"Stripe": _check_stripe} if settings.stripe_key else {}),
@@ -133,6 +135,18 @@ def _check_compute(settings: Settings) -> str:
 
 def _check_engine(settings: Settings) -> str:
     return find_vllm(settings) if settings.runs_vllm_here else settings.engine
+
+
+def _check_rank(settings: Settings) -> str:
+    too_high = select(AdapterRow.rank).filter_by(deleted_at=None).where(AdapterRow.rank > settings.max_lora_rank)
+    with closing(open_database(settings)) as db, db.read() as session:
+        ranks = session.exec(too_high).all() if inspect(session.connection()).has_table("adapters") else []
+    if ranks:
+        raise StartupError(
+            f"Shared pools refuse {len(ranks):,} stored adapter(s), whose rank is above {settings.max_lora_rank}. "
+            f"Set TUNERY_MAX_LORA_RANK to {max(ranks)}, or have their tenants deploy or delete them."
+        )
+    return str(settings.max_lora_rank)
 
 
 def _check_sandbox(settings: Settings) -> str:

@@ -15,9 +15,9 @@ from tunery.schemas.deployments import MergeCheck
 from tunery.schemas.estimates import Seconds, Shape, Work
 from tunery.schemas.evaluations import EvaluationSettings
 from tunery.schemas.hyperparameters import Hyperparameters
-from tunery.schemas.job_options import JobOptions, ReinforcementOptions
+from tunery.schemas.job_options import JobOptions, ReinforcementOptions, option
 from tunery.schemas.jobs import JobError, Level
-from tunery.schemas.models import ADAPTER_FILES, MODEL_FILE, CatalogEntry, Precision
+from tunery.schemas.models import ADAPTER_FILES, MAX_RANK, MODEL_FILE, CatalogEntry, Precision
 from tunery.schemas.tasks import Task
 
 AttemptKind = Literal["admit", "train", "merge", "evaluate", "engine", "sandbox"]
@@ -38,6 +38,7 @@ CHECKPOINT_FILES = (*ADAPTER_FILES, OPTIMIZER_STATE)
 # Error codes that pass from the control plane or an agent to the tenant.
 DATA_DAMAGED = "data_damaged"  # a stored file is missing, or is not what was stored
 ADAPTER_REFUSED = "adapter_refused"  # the engine cannot apply an adapter
+RANK_TOO_HIGH = "rank_too_high"  # an adapter's rank is above what the installation, or one replica, has room for
 MemoryBytes = Annotated[
     int | None, Field(description="The GPU's or machine's memory that the workload may use, if known.")
 ]
@@ -116,6 +117,7 @@ class EngineSpec(Input):
     max_adapters: int = Field(description="Zero for a dedicated replica, which runs with no LoRA at all.")
     merge: Merge | None = None
     memory_bytes: MemoryBytes = None
+    max_rank: int = option(MAX_RANK, example=256, description="The highest rank of the adapters that it must serve.")
 
 
 class Ports(Input):
@@ -130,6 +132,7 @@ class Heartbeat(Input):
     held_up: bool = Field(False, description="Whether the workload is waiting out a platform fault, unbilled.")
     ports: Ports | None = Field(None, description="Set once a replica is ready.")
     adapters: list[str] = Field([], description="The ids of the adapters that a replica has loaded.")
+    max_rank: int = option(MAX_RANK, example=256, description="The highest rank that a replica was started for.")
 
 
 class HeartbeatReply(Input):
@@ -172,10 +175,19 @@ class Admission(Input):
     shape: Shape | None = None
 
 
+class Crash(Input):
+    """An exception that nothing expected. It is retried, unless the last crash was at the same place."""
+
+    place: str = Field(max_length=1000, description="The exception's type, and the lines of code that raised it.")
+    message: str = Field(max_length=1000)
+    traceback: str = Field(max_length=4000, description="For the server's log.")
+
+
 class Result(Input):
-    """A workload's final report. An error fails the job. A workload that ends with no result is retried."""
+    """A workload's final report. An error is never retried. A workload that ends with no result is."""
 
     error: JobError | None = None
+    crash: Crash | None = option(None, example={"place": "KeyError a.py:1", "message": "KeyError", "traceback": ""})
     admission: Admission | None = None
     merge: Merge | None = None
     paused: bool = False

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_
 from tunery.schemas.base import Input
 from tunery.schemas.graders import DEFAULT_TIMEOUT_SECONDS
 from tunery.schemas.job_options import option
-from tunery.schemas.models import FULL_BITS, MAX_RANK, BaseBits
+from tunery.schemas.models import FULL_BITS, RANK_CEILING, BaseBits
 
 MAX_SCORE = 1e9
 MAX_GROUP_SIZE = 64
@@ -74,7 +74,7 @@ class Hyperparameters(Input):
         1.0, ge=0.01, le=2, description="The temperature at which training answers are sampled. Validation is greedy."
     )
     lora_rank: int = Field(
-        16, ge=1, le=MAX_RANK, description="The adapter's rank. It covers every linear layer except the output head."
+        16, ge=1, le=RANK_CEILING, description="The adapter's rank, up to the model's `max_lora_rank`."
     )
     lora_alpha: int = Field(
         32, ge=1, le=1024, description="Scales the adapter's effect. The default is twice the rank."

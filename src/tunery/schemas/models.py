@@ -7,7 +7,8 @@ from pydantic import Field
 from tunery.schemas.base import Input, Name, Output
 from tunery.schemas.job_options import option
 
-MAX_RANK = 64
+MAX_RANK = 64  # the highest LoRA rank, unless the operator sets another
+RANK_CEILING = 256  # the highest that the operator can set
 MAX_CONTEXT = 65_536
 MAX_SAMPLED_ROWS = 256  # the most sequences that a job samples in one batch
 ADAPTER_CONFIG = "adapter_config.json"
@@ -29,6 +30,11 @@ BaseModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._/-]*$", m
 def tensor_names(layer: str) -> tuple[str, str]:
     """Return PEFT's names for a layer's two LoRA matrices: A, which projects down to the rank, and B, back up."""
     return f"base_model.model.{layer}.lora_A.weight", f"base_model.model.{layer}.lora_B.weight"
+
+
+def max_adapter_bytes(max_rank: int) -> int:
+    """Return the most bytes that an imported adapter may have: 2 GiB, and more in proportion to a raised rank."""
+    return 2**31 * max(max_rank, MAX_RANK) // MAX_RANK
 
 
 class HardwareProfile(Input):
@@ -217,6 +223,7 @@ class Model(Output):
     cannot_train: str | None = Field(
         None, description="Why this installation refuses every job on the model, or null if it can train it."
     )
+    max_lora_rank: int = Field(MAX_RANK, description="The highest rank that a job or an imported adapter may have.")
 
 
 class Adapter(Output):
@@ -232,3 +239,4 @@ class Adapter(Output):
     rank: int
     bytes: int
     thinking: bool = False
+    notes: list[str] = Field([], description="In the reply to an import, what was changed to make it a plain LoRA.")

@@ -26,7 +26,7 @@ def with_prefix(path):
         ({}, lambda path: path.write_bytes(path.read_bytes()[:-100]), "cut off"),
         ({}, lambda path: path.write_bytes(path.read_bytes()[:100]), "cut off"),
         ({"use_dora": True}, None, "use_dora is not supported"),
-        ({"r": 128}, None, "r: Input should be less than or equal to 64"),
+        ({"r": 128}, None, "the rank is 128, and the highest that this installation allows is 64"),
         ({"target_modules": ["q_proj", "lm_head"]}, None, "lm_head.* matches no layer"),
     ],
 )

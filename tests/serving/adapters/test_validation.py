@@ -32,7 +32,7 @@ def test_a_fitting_adapter_passes():
         ),
         ({}, safetensors.numpy.save({DOWN: numpy.ones((2, 4), "f")}), "needs a tensor .*lora_B"),
         ({"r": 3}, GOOD, r"shape \(3, 4\)"),
-        ({"r": 128}, GOOD, "r: "),
+        ({"r": 257}, GOOD, "r: "),
         ({"r": "2"}, GOOD, "r: "),
         ({"lora_alpha": "2"}, GOOD, "lora_alpha: "),
         ({"target_modules": ["p_proj"]}, GOOD, "target_modules leave out"),

@@ -114,7 +114,8 @@ async def put_output(platform: ThePlatform, attempt: TheAttempt, step: int, name
 
 @router.post("/heartbeat")
 def heartbeat(platform: ThePlatform, attempt: TheAttempt, body: Heartbeat) -> HeartbeatReply:
-    with _writing(platform, attempt, exclusive=False) as (kind, _, owner, live):
+    with _writing(platform, attempt, exclusive=False) as (kind, session, owner, live):
+        kind.on_heartbeat(platform, session, owner, live, body)
         reply = kind.heartbeat_reply(owner)
         if "cancel" not in reply.commands:  # the time after a cancellation is not billed
             is_unusable = live.kind == "engine" and platform.db.write_fault  # requests to a replica are refused

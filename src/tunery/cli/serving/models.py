@@ -28,6 +28,7 @@ _MODEL: Columns[Model] = {
     "Hardware": lambda model: model.hardware_profile,
     "Tools": lambda model: "yes" if model.tools else "no",
     **{money.PRICES[meter][0]: _price_cell(meter) for meter in Prices.model_fields},
+    "Max rank": lambda model: model.max_lora_rank,
     "Serve": lambda model: "no" if model.cannot_serve else "yes",
     "Train": lambda model: "no" if model.cannot_train else "yes",
 }

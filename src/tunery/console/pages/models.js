@@ -26,6 +26,7 @@ export async function models() {
     Model: (model) => code(model.id),
     Context: (model) => count(model.context_length),
     Tools: (model) => (model.tools ? "Yes" : "No"),
+    "Highest rank": (model) => count(model.max_lora_rank),
     Serve: (model) => (model.cannot_serve ? ["No", note(model.cannot_serve)] : "Yes"),
     Train: (model) => {
       if (!model.cannot_train) return "Yes";

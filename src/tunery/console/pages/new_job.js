@@ -38,7 +38,12 @@ export async function newJob() {
     Object.entries(labels).map(([name, label]) => input(label, name, { inputmode: "decimal", placeholder: "Default" }));
   const common = numbers(COMMON);
   const sampling = numbers(SAMPLING);
-  const otherSettings = input("Other hyperparameters", null, { placeholder: "recipe=dapo lora_rank=32" });
+  const otherSettings = input(
+    "Other hyperparameters",
+    null,
+    { placeholder: "recipe=dapo lora_rank=32" },
+    models.data.length ? `lora_rank may be up to ${models.data[0].max_lora_rank}.` : null,
+  );
   const pauseOnAlarm = checkbox("Pause on an alarm", { checked: true });
   const name = input("Name", null, { maxlength: 64 }, "It goes into the model's name.");
   const budget = dollarInput(

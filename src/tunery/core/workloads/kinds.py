@@ -70,9 +70,10 @@ class WorkloadKind(Generic[Row]):
 
     hardware: Callable[[Session, Row], HardwareProfile] = lambda *_: HARDWARE_PROFILES["cpu"]
     heartbeat_reply: Callable[[Row], HeartbeatReply] = lambda _: HeartbeatReply()
-    # The JSON of the next training step that a tenant has submitted itself, or None if no step is waiting.
+    on_heartbeat: Callable[[Platform, Session, Row, AttemptRow, Heartbeat], None] = lambda *_: None
     # Whether the time up to a heartbeat is billed. By default it is, unless a fault of Tunery's held the workload up.
     is_billable: Callable[[AttemptRow, Heartbeat], bool] = lambda _, beat: not beat.held_up
+    # The JSON of the next training step that a tenant has submitted itself, or None if no step is waiting.
     next_step: Callable[[Session, Row], str | None] = _TRAINING_ONLY
     # The graders, environments and models that the server will call for the workload.
     call_targets: Callable[[Row], Sequence[object]] = lambda _: ()

@@ -19,7 +19,7 @@ from tunery.engine.attempt import Attempt, RefusedError
 from tunery.engine.http import error_response
 from tunery.engine.replica.adapter_proof import kinds_in
 from tunery.engine.replica.health import is_healthy
-from tunery.schemas.attempts import ADAPTER_REFUSED, DATA_DAMAGED, EngineSpec
+from tunery.schemas.attempts import ADAPTER_REFUSED, DATA_DAMAGED, RANK_TOO_HIGH, EngineSpec
 from tunery.schemas.models import ADAPTER_FILES
 
 log = logging.getLogger(__name__)
@@ -80,6 +80,9 @@ class Adapters:
         for adapter_id, seconds in body["idle_seconds"].items():
             if adapter_id in self._used_at:
                 self._used_at[adapter_id] = max(self._used_at[adapter_id], now - seconds)
+        if "rank" in body and body["rank"] > self._attempt.max_rank:  # the control plane is replacing this replica
+            message = f"the engine was started for ranks up to {self._attempt.max_rank}, and is being replaced"
+            return error_response(503, message, code=RANK_TOO_HIGH)
         adapter_id = request.match_info["id"]
         load = self._start(adapter_id, body.get("tenant_id"))
         failure = await asyncio.shield(load) if load else self._failures.get(adapter_id)

@@ -13,7 +13,7 @@ from tunery.engine.replica.vllm_turns import BLOCK_TOKENS, vllm_limits
 from tunery.memory.serving import EmbeddedPlan, VllmPlan, vllm_rank
 from tunery.schemas.attempts import CACHE_TOKENS_VARIABLE, EngineSpec
 from tunery.schemas.cards import Card
-from tunery.schemas.models import MAX_RANK, CatalogEntry
+from tunery.schemas.models import CatalogEntry
 from tunery.weights import linear_modules, model_folder
 
 # FlashInfer compiles its kernels with nvcc when vLLM starts, and the image has no nvcc. Operators can override these.
@@ -67,7 +67,7 @@ def engine_command(
         flags.append("enable-lora")
         limits = vllm_limits(vllm_plan, spec.max_adapters)
         options |= {
-            "max-lora-rank": MAX_RANK,
+            "max-lora-rank": vllm_rank(spec.max_rank),
             "max-loras": limits.adapter_slots,
             "max-cpu-loras": spec.max_adapters + 1,
             # An engine with adapters is shared by tenants, and the agent gives them turns within these limits.

@@ -34,7 +34,8 @@ def size_engine(spec: EngineSpec) -> tuple[VllmPlan | EmbeddedPlan | None, Card 
     if not capacity:
         return None, None
     capacity = replace(capacity, gpus=gpu_count())
-    return plan_serving(entry, Dimensions.read(model_folder(entry)), capacity, spec.engine, spec.max_adapters), card
+    model = Dimensions.read(model_folder(entry))
+    return plan_serving(entry, model, capacity, spec.engine, spec.max_adapters, spec.max_rank), card
 
 
 def gpu_count() -> int:

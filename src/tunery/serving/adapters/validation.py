@@ -12,7 +12,7 @@ import numpy
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from tunery.schemas.base import InvalidInputError, Untrusted, explain
-from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MAX_RANK, tensor_names
+from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, RANK_CEILING, tensor_names
 
 MAX_JSON_BYTES = 4 * 1024 * 1024
 # For each dtype: its size in bytes, and its exponent's bits, which are all set in an infinity or a NaN.
@@ -37,7 +37,7 @@ class AdapterConfig(Untrusted):
     model_config = ConfigDict(extra="allow")
 
     peft_type: Literal["LORA"]
-    r: int = Field(ge=1, le=MAX_RANK, strict=True)
+    r: int = Field(ge=1, le=RANK_CEILING, strict=True)
     lora_alpha: float = Field(ge=1, le=1024, strict=True, multiple_of=1)
     target_modules: list[str] | str
     bias: Literal["none"] = "none"

@@ -8,7 +8,7 @@ import aiohttp
 
 from tunery.core import metrics
 from tunery.core.errors import ApiError
-from tunery.schemas.attempts import ADAPTER_REFUSED, DATA_DAMAGED
+from tunery.schemas.attempts import ADAPTER_REFUSED, DATA_DAMAGED, RANK_TOO_HIGH
 from tunery.serving.adapters.tables import AdapterRow
 from tunery.serving.gateway.balancer import Balancer
 from tunery.serving.pools.replicas import Replica
@@ -38,7 +38,7 @@ class AdapterLoads:
         Raise `ApiError` if the fault is the adapter's, and `aiohttp.ClientError` if it is the replica's.
         """
         url = f"{replica.agent_url}/adapters/{adapter.id}"
-        body = {"idle_seconds": balancer.idle_seconds(replica), "tenant_id": adapter.tenant_id}
+        body = {"idle_seconds": balancer.idle_seconds(replica), "tenant_id": adapter.tenant_id, "rank": adapter.rank}
         async with self._http.put(url, json=body, headers={"Authorization": f"Bearer {replica.api_key}"}) as response:
             if response.status == 404:
                 raise ApiError(404, "The model has been deleted.", "model", "model_not_found")
@@ -67,5 +67,5 @@ def _error_for_owner(adapter: AdapterRow, reply: dict[str, Any]) -> ApiError:
     if reply["code"] == ADAPTER_REFUSED:
         message = f"{failed}, because the engine refuses its weights. Ask the operator, whose log says why."
         return ApiError(409, message, "model", ADAPTER_REFUSED)
-    message = f"{failed}, because its weights could not be fetched. Try again shortly."
-    return ApiError(503, message, code="model_unavailable", retry_after=5)
+    cause = reply["message"] if reply["code"] == RANK_TOO_HIGH else "its weights could not be fetched"
+    return ApiError(503, f"{failed}, because {cause}. Try again shortly.", code="model_unavailable", retry_after=5)

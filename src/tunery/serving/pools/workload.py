@@ -13,7 +13,7 @@ from tunery.core.leases import Lease
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
 from tunery.core.workloads.kinds import WorkloadKind, forbidden
-from tunery.schemas.attempts import EngineSpec, HeartbeatReply, Merge
+from tunery.schemas.attempts import EngineSpec, Heartbeat, HeartbeatReply, Merge
 from tunery.schemas.models import ADAPTER_FILES
 from tunery.serving.adapters.tables import AdapterRow
 from tunery.serving.deployments.metering import bill_replica
@@ -40,6 +40,7 @@ def _spec(platform: Platform, session: Session, pool: PoolRow, attempt: AttemptR
         vllm_command=settings.vllm_command,
         api_key=attempt.engine_key or "",
         max_adapters=0 if deployment else settings.max_loaded_adapters,
+        max_rank=settings.max_lora_rank,
         merge=Merge.model_validate(deployment.merge) if deployment and deployment.merge else None,
     )
 
@@ -58,6 +59,21 @@ def _input_key(session: Session, pool: PoolRow, name: str) -> str | None:
         if adapter and not adapter.deleted_at and shared_pool_id(adapter.base_model_id) == pool.id:
             return adapter.blob_prefix + file
     return None
+
+
+def _replace_if_outgrown(
+    platform: Platform, session: Session, pool: PoolRow, replica: AttemptRow, beat: Heartbeat
+) -> None:
+    """Evict a shared replica that was started before the operator raised the highest rank.
+
+    It waits until the pool's other replicas all serve, so that they are replaced one at a time.
+    """
+    if pool.deployment_id or beat.max_rank >= platform.settings.max_lora_rank:
+        return
+    if all(each.serving for each in attempts.unended(session, pool.id)):
+        log.warning("%s is being replaced, since it serves ranks only up to %s", replica.id, beat.max_rank)
+        replica.evicted_at = time.time()
+        replica.draining_at = replica.evicted_at
 
 
 def _on_end(_: Platform, lease: Lease[PoolRow], replica: AttemptRow, ending: Ending) -> None:
@@ -80,6 +96,7 @@ ENGINE = WorkloadKind(
     _on_end,
     hardware=lambda session, pool: catalog.get(session, pool.base_model_id).hardware,
     heartbeat_reply=lambda pool: HeartbeatReply(pinned=pool.pinned or []),
+    on_heartbeat=_replace_if_outgrown,
     is_billable=lambda replica, _: replica.serving,
     check_result=forbidden("Only a job's attempt has a result."),
 )

@@ -13,6 +13,7 @@ from tunery.accounts.callers import Caller
 from tunery.catalog import capacity, chat_templates
 from tunery.catalog import service as catalog
 from tunery.catalog.adding import read_chat_template
+from tunery.catalog.ranks import require_rank
 from tunery.core.errors import ApiError
 from tunery.core.slow_work import paced
 from tunery.datasets.rows import Row, read_rows
@@ -42,6 +43,7 @@ def estimate_job(runs: GraderRuns, caller: Caller, request: JobRequest) -> Estim
         catalog.require_offered(session, target.base_model_id)
         files = tasks.files(session, caller.tenant_id, request)
     settings = settle_hyperparameters(request, target)
+    require_rank(platform.settings, settings.lora_rank)
     job = JobRow(  # this row is never stored
         tenant_id=caller.tenant_id,
         base_model_id=target.base_model_id,

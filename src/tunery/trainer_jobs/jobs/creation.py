@@ -14,6 +14,7 @@ from tunery.accounts.callers import Caller
 from tunery.billing import caps
 from tunery.catalog import capacity
 from tunery.catalog import service as catalog
+from tunery.catalog.ranks import require_rank
 from tunery.core import idempotency, record_sizes
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
@@ -52,6 +53,7 @@ def create_job(
         catalog.require_offered(session, target.base_model_id)
         tasks.files(session, tenant_id, request)  # raises if a file is missing
         hyperparameters = settle_hyperparameters(request, target)
+        require_rank(platform.settings, hyperparameters.lora_rank)
         # Planning the job's memory raises if the job cannot fit.
         capacity.plan_job(platform.settings, target.base, hyperparameters, request.method.type)
         require_room_for_a_job(platform, session, caller)

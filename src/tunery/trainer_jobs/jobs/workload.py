@@ -71,6 +71,8 @@ def commit_checkpoint(platform: Platform, attempt: AttemptRow, manifest: Manifes
     with ExitStack() as stack:
         files = {name: stack.enter_context(platform.blobs.open(prefix + name)) for name in ADAPTER_FILES}
         config = check_adapter(files, admission.modules if admission else {})
+    if config.r > max(platform.settings.max_lora_rank, job.hyperparameters["lora_rank"]):
+        raise ApiError(400, f"The checkpoint's rank, {config.r}, is higher than the job may have.")
     size = sum(platform.blobs.size(prefix + name) for name in ADAPTER_FILES)
     with platform.db.write() as session:
         attempt = attempts.live(session, attempt.id, attempt.token_hash)

@@ -15,6 +15,7 @@ from sqlmodel import Session, col, select
 from tunery.accounts.callers import Caller
 from tunery.catalog import capacity
 from tunery.catalog import service as catalog
+from tunery.catalog.ranks import require_rank
 from tunery.core import idempotency, record_sizes
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
@@ -72,6 +73,7 @@ def create_trainer(
         settings = creation.settle(requested, target, "external")
         if settings.thinking != target.thinking:
             raise ApiError(400, "thinking: must be the same as in the model that the trainer starts from.", "thinking")
+        require_rank(platform.settings, settings.lora_rank)
         capacity.plan_job(platform.settings, target.base, settings, "external")  # raises if the job cannot fit
         creation.require_room_for_a_job(platform, session, caller)
         start_from: dict[str, Any] = {
