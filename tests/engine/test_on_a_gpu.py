@@ -1,5 +1,6 @@
 """What an engine is given on a GPU. No test here has one, so each card is staged."""
 
+import itertools
 import json
 import subprocess
 from pathlib import Path
@@ -13,7 +14,7 @@ from tunery.catalog.shipped import DIMENSIONS, SHIPPED
 from tunery.engine import card as cards
 from tunery.engine.model import load_model
 from tunery.engine.replica import sizing
-from tunery.engine.replica.commands import engine_command, engine_environment
+from tunery.engine.replica.commands import engine_command, engine_environment, rollout_command
 from tunery.memory.budget import DoesNotFitError
 from tunery.memory.footprints import GIB
 from tunery.schemas.attempts import EngineSpec
@@ -23,10 +24,10 @@ QWEN = next(entry for entry in SHIPPED if entry.id == "Qwen/Qwen3-8B")
 
 
 @pytest.fixture
-def options(tmp_path, monkeypatch):
+def options(tmp_path, monkeypatch, tiny_entry):
     """The options of a pool's vLLM for Qwen3-8B, on a card."""
     monkeypatch.setattr(sizing.Dimensions, "read", lambda _: DIMENSIONS[QWEN.source])
-    entry = QWEN.model_copy(update={"source": str(tmp_path)})
+    entry = QWEN.model_copy(update={"source": tiny_entry.source})
 
     def on(gpu, allowed=None):
         monkeypatch.setattr(sizing, "find_card_in_subprocess", lambda: gpu)
@@ -34,7 +35,7 @@ def options(tmp_path, monkeypatch):
             base_model=entry, engine="vllm", vllm_command="", api_key="", max_adapters=32, memory_bytes=allowed
         )
         command = engine_command(spec, "127.0.0.1", 1, tmp_path, *sizing.size_engine(spec))
-        return dict(zip(command[3::2], command[4::2], strict=False)) | engine_environment(spec)
+        return dict(itertools.pairwise(command)) | engine_environment(spec)
 
     return on
 
@@ -48,6 +49,14 @@ def test_vllm_is_sized_to_the_card_or_to_the_part_that_it_may_take(options):
     )
     with pytest.raises(DoesNotFitError, match=r"only 10\.0 GiB of the GPU's 80\.0 GiB is free"):
         options(card(80).model_copy(update={"free_bytes": 10 * GIB}))
+
+
+def test_vllm_gives_adapters_no_room_for_experts(family_entry, tmp_path):
+    entry = family_entry("qwen3-moe").model_copy(update={"hardware_profile": "gpu"})
+    spec = EngineSpec(base_model=entry, engine="vllm", vllm_command="", api_key="", max_adapters=2)
+    for command in engine_command(spec, "127.0.0.1", 1, tmp_path), rollout_command("", entry, 8, 1):
+        listed = command[command.index("--lora-target-modules") + 1 :]
+        assert listed[:5] == ["gate", "k_proj", "o_proj", "q_proj", "v_proj"] and listed[5].startswith("--")
 
 
 def test_vllm_needs_no_nvcc_unless_the_operator_asks_for_flashinfer(options, monkeypatch):

@@ -4,6 +4,7 @@ import itertools
 import os
 from unittest.mock import patch
 
+from tests.support import tiny
 from tunery.catalog.shipped import DIMENSIONS, SHIPPED
 from tunery.engine.replica.commands import engine_command, rollout_command, vllm_environment
 from tunery.memory.budget import Capacity
@@ -52,6 +53,7 @@ def for_the_parser(work):
 
 
 def _commands(work):
+    tiny.build(work)
     shipped = [entry for entry in SHIPPED if entry.id.startswith("Qwen/Qwen3-")]
     for entry, (gigabytes, generation) in itertools.product(shipped, [(22, 8), (32, 7), (80, 9), (180, 10)]):
         model = DIMENSIONS[entry.source]

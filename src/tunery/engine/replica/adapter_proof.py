@@ -25,15 +25,19 @@ def layer_kind(name: str) -> str:
     return re.sub(r"\.\d+(?=\.)", ".*", name)
 
 
+def is_expert(name: str) -> bool:
+    """Return whether a layer belongs to one of the experts of a mixture of experts."""
+    return ".experts." in name
+
+
 def ignored_kinds(engine: httpx.Client, layers: Mapping[str, tuple[int, int]], work: Path) -> set[str]:
     """Load a test adapter for one layer of each kind, and return the kinds whose adapter changed no logprob.
 
-    The experts of a mixture of experts are left out, since vLLM loads their adapters only all together.
+    The experts of a mixture of experts always count as ignored, since vLLM is started with no room for their adapters.
     """
     examples = {layer_kind(name): name for name in sorted(layers, reverse=True)}
-    # An expert's name has two numbers: its layer's and its own.
-    examples = {kind: name for kind, name in examples.items() if kind.count("*") == 1}
-    ignored = set()
+    ignored = set(filter(is_expert, examples))
+    examples = {kind: name for kind, name in examples.items() if kind not in ignored}
     baseline = None
     for number, (kind, name) in enumerate(sorted(examples.items())):
         shape = layers[name]

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from tunery.engine.card import ALLOCATOR
 from tunery.engine.http import KEY_VARIABLE
-from tunery.engine.replica.adapter_proof import write_adapter
+from tunery.engine.replica.adapter_proof import is_expert, write_adapter
 from tunery.engine.replica.sizing import gpu_count
 from tunery.engine.replica.vllm_turns import BLOCK_TOKENS, vllm_limits
 from tunery.memory.serving import EmbeddedPlan, VllmPlan, vllm_rank
 from tunery.schemas.attempts import CACHE_TOKENS_VARIABLE, EngineSpec
 from tunery.schemas.cards import Card
 from tunery.schemas.models import CatalogEntry
-from tunery.weights import linear_modules, model_folder
+from tunery.weights import linear_modules, model_folder, trained_modules
 
 # FlashInfer compiles its kernels with nvcc when vLLM starts, and the image has no nvcc. Operators can override these.
 WITHOUT_FLASHINFER = {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
@@ -78,15 +78,11 @@ def engine_command(
             "renderer-num-workers": 4,  # by default one thread tokenizes every tenant's prompts
         }
         if on_cpu:
-            layers = linear_modules(folder)
             # Each choice prefills again whatever of its prompt does not fill a block, and the default block is 128.
             options["block-size"] = BLOCK_TOKENS
-            # This spares the output head, which no adapter changes. vLLM has names of its own for experts' layers.
-            if not any(".experts." in name for name in layers):
-                options["lora-target-modules"] = sorted({name.rpartition(".")[2] for name in layers})
             # vLLM's CPU kernels give a request with no adapter whichever adapter is in the last slot, which may be
             # another tenant's. So on a CPU the base model is served as an adapter that changes nothing.
-            blank = write_adapter(work / "blank", *min(layers.items()), strength=0)
+            blank = write_adapter(work / "blank", *min(trained_modules(folder).items()), strength=0)
             # The real base model gets a name that no request uses, so that the blank adapter can have the entry's id.
             options |= {"served-model-name": ":bare", "lora-modules": f"{entry.id}={blank}"}
     # vLLM keys its compile cache by the model's path, so the path of merged weights must be the same on every replica.
@@ -134,6 +130,8 @@ def _vllm_command(
     options = options | TRANSFORMERS_FILES | {"dtype": hardware.dtype, "generation-config": "vllm"}
     # With "language-model-only", a vision tower is neither loaded nor profiled.
     flags = [*flags, "disable-uvicorn-access-log", "language-model-only"]
+    if "enable-lora" in flags and (layers := _adaptable_layers(folder)):
+        options["lora-target-modules"] = layers
     if hardware.device == "cpu":
         flags.append("enforce-eager")
         options["worker-cls"] = "tunery_cpu_worker.Worker"
@@ -152,6 +150,15 @@ def _vllm_command(
     for name, value in options.items():
         arguments += [f"--{name}", *(value if isinstance(value, list) else [str(value)])]
     return [program, "serve", str(folder), *arguments, *(f"--{flag}" for flag in flags)]
+
+
+def _adaptable_layers(folder: Path) -> list[str]:
+    """Return the last part of the name of each linear layer that vLLM should have room to adapt.
+
+    Left to itself, vLLM gives every adapter slot room for the output head, and for each expert of a mixture of experts.
+    For the experts of Qwen3-30B-A3B, that is 6 GiB a slot at rank 64.
+    """
+    return sorted({name.rpartition(".")[2] for name in linear_modules(folder) if not is_expert(name)})
 
 
 def engine_environment(spec: EngineSpec, plan: VllmPlan | EmbeddedPlan | None = None) -> dict[str, str]:
