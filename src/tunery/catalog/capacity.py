@@ -85,7 +85,7 @@ def plan_replica(
     if not (room and model):
         return None
     adapters = settings.max_loaded_adapters if shared else 0
-    return plan_serving(entry, model, room, engine_for(settings, entry, shared), adapters)
+    return plan_serving(entry, model, room, engine_for(settings, entry, shared), adapters, settings.max_lora_rank)
 
 
 def served_context(settings: Settings, entry: CatalogEntry, shared: bool) -> int:

@@ -12,6 +12,7 @@ from sqlmodel import Session, col
 from tunery.accounts.callers import Caller
 from tunery.catalog import capacity
 from tunery.catalog import service as catalog
+from tunery.catalog.ranks import require_rank
 from tunery.catalog.shipped import is_unpinned
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
@@ -72,7 +73,9 @@ class _Describer:
         deployment = target.deployment
         owner = alias or deployment or target.adapter
         refusals = (
-            self._cannot_serve(each.base_model_id, not each.answering.deployment) for each in (target, canary) if each
+            self._cannot_serve(each.base_model_id, not each.answering.deployment, each.rank)
+            for each in (target, canary)
+            if each
         )
         return Model(
             id=alias.name if alias else target.name,
@@ -86,18 +89,20 @@ class _Describer:
             tools=target.base.tool_parser is not None or is_unpinned(target.base),  # every listed family has tools
             thinking=target.uses_reasoning,
             cannot_serve=next(filter(None, refusals), None),
-            cannot_train=self._cannot_train(target.base_model_id, target.adapter.rank if target.adapter else 1),
+            cannot_train=self._cannot_train(target.base_model_id, target.rank),
+            max_lora_rank=self._platform.settings.max_lora_rank,
         )
 
     def _served_context(self, base_model_id: str, precision: Precision | None, shared: bool) -> int:
         served = self._entry(base_model_id).in_precision(precision)
         return capacity.served_context(self._platform.settings, served, shared)
 
-    def _require_servable(self, base_model_id: str, shared: bool) -> None:
+    def _require_servable(self, base_model_id: str, shared: bool, rank: int) -> None:
         """Raise what the gateway would for any request to the model."""
         entry = self._entry(base_model_id)
         catalog.require_hardware(self._platform, entry)
         if shared:
+            require_rank(self._platform.settings, rank, "model")
             capacity.plan_replica(self._platform.settings, entry, shared=True)
 
     def _require_trainable(self, base_model_id: str, rank: int) -> None:
@@ -105,6 +110,7 @@ class _Describer:
         entry = self._entry(base_model_id)
         catalog.require_hardware(self._platform, entry)
         catalog.require_offered(self._session, base_model_id)
+        require_rank(self._platform.settings, rank, "model")
         capacity.plan_job(self._platform.settings, entry, Hyperparameters(lora_rank=rank), "supervised")
 
 

@@ -53,6 +53,11 @@ class Target:
         return self.deployment.pool_id if self.deployment else shared_pool_id(self.base_model_id)
 
     @property
+    def rank(self) -> int:
+        """The adapter's rank, or the lowest rank if there is no adapter."""
+        return self.adapter.rank if self.adapter else 1
+
+    @property
     def thinking(self) -> bool:
         """Whether the adapter is set to think before it answers."""
         return bool(self.adapter and self.adapter.thinking)

@@ -66,8 +66,9 @@ async def agent():
         app.router.add_put("/adapters/{id}", adapters.put)
         async with TestClient(TestServer(app)) as gateway, attempt._async_http:
 
-            async def put(adapter_id, tenant_id="noisy"):
-                reply = await gateway.put(f"/adapters/{adapter_id}", json={"idle_seconds": {}, "tenant_id": tenant_id})
+            async def put(adapter_id, tenant_id="noisy", **more):
+                body = {"idle_seconds": {}, "tenant_id": tenant_id, **more}
+                reply = await gateway.put(f"/adapters/{adapter_id}", json=body)
                 return reply.status, (await reply.json()).get("error", {}).get("code")
 
             yield SimpleNamespace(put=put, calls=calls, hanging=hanging, attempt=attempt, adapters=adapters)
@@ -91,6 +92,17 @@ def test_a_bad_adapter_is_tried_once_however_often_it_is_asked_for(adapter_id, r
 
     asyncio.run(check())
     assert [folder.name for folder in (tmp_path / "adapters").iterdir()] == ["good"]
+
+
+def test_a_replica_loads_no_adapter_above_the_rank_that_it_was_started_for():
+    async def check():
+        async with agent() as staged:
+            staged.attempt.max_rank = 64
+            assert await staged.put("large", rank=65) == (503, "rank_too_high")
+            assert not staged.calls
+            assert await staged.put("good", rank=64) == (200, None)
+
+    asyncio.run(check())
 
 
 def test_an_engine_that_has_failed_is_not_blamed_on_the_adapter():

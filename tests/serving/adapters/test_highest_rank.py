@@ -56,7 +56,7 @@ def test_an_engine_is_started_and_planned_for_the_highest_rank(tiny_entry, tmp_p
         Capacity(40 * GIB),
         32,
     )
-    assert plan_vllm(*sizes, 256).adapter_slots < plan_vllm(*sizes).adapter_slots
+    assert plan_vllm(*sizes, 256).cache_tokens < 0.6 * plan_vllm(*sizes).cache_tokens
     assert plan_embedded(*sizes, 256).loaded_adapters < plan_embedded(*sizes).loaded_adapters / 3
 
 

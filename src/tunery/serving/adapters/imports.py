@@ -8,6 +8,7 @@ from tunery.accounts.callers import Caller
 from tunery.billing import caps
 from tunery.catalog import service as catalog
 from tunery.catalog.availability import require_runnable
+from tunery.catalog.ranks import require_rank
 from tunery.core import idempotency
 from tunery.core.blobs import content_hash
 from tunery.core.errors import ApiError
@@ -45,6 +46,7 @@ def import_adapter(
     if thinking:
         catalog.require_thinking(base)
     config = check_adapter(files, _linear_layers(catalog.with_local_source(platform.settings, base).model_dump_json()))
+    require_rank(platform.settings, config.r, "adapter_config")
     file_hashes = " ".join(content_hash(files[name]) for name in ADAPTER_FILES)
     request_hash = digest(f"{base.id} thinking {file_hashes}" if thinking else f"{base.id} {file_hashes}")
     adapter_id = new_id("adapter-")

@@ -8,6 +8,7 @@ from tunery.billing.ledger_writer import LedgerWriter
 from tunery.billing.reservations import Reservations
 from tunery.catalog import capacity
 from tunery.catalog.availability import require_runnable
+from tunery.catalog.ranks import require_rank
 from tunery.core import changes
 from tunery.core.disk import no_room
 from tunery.core.errors import ApiError
@@ -86,6 +87,7 @@ class Gateway:
         for target in filter(None, (route.main, route.canary)):
             require_runnable(self._platform, target.base)
             if not target.answering.deployment:
+                require_rank(self._platform.settings, target.rank, "model")
                 # This raises if no replica of the shared pool could ever start.
                 capacity.plan_replica(self._platform.settings, target.base, shared=True)
         return route

@@ -8,6 +8,7 @@ from sqlmodel import Session, col, select
 from tunery.catalog import capacity
 from tunery.catalog import service as catalog
 from tunery.catalog.availability import require_runnable
+from tunery.catalog.ranks import require_rank
 from tunery.core import attempts
 from tunery.core.errors import ApiError
 from tunery.core.leases import wake
@@ -61,6 +62,7 @@ def set_pinned(platform: Platform, name: str, pinned: bool) -> Pool:
         pool = _shared_pool(platform, session, adapter.base_model_id)
         unpin(session, adapter)
         if pinned:
+            require_rank(platform.settings, adapter.rank, "model")
             _require_room_for_a_pin(platform.settings, session, pool)
             pool.pinned = [*(pool.pinned or []), adapter.id]
         wake(pool)
