@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from tunery.engine.embedded.kv_cache import PlacedSegments
+from tunery.engine.embedded.kv_cache import PLACED_SEGMENTS
 
 IMPLEMENTATION = "tunery"
 # Where attention scores must be held in memory, only this many tokens' are held at once.
@@ -59,7 +59,6 @@ def _attend(
     values_1HTD: torch.Tensor,
     attention_mask: int | None,
     *,
-    placed_segments: PlacedSegments,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
@@ -71,9 +70,12 @@ def _attend(
     attributes = vars(layer)
     shares = attributes.get("is_kv_shared_layer") or attributes.get("store_full_length_kv")
     place = layer.layer_type if shares else layer
+    value_size = values_1HTD.shape[-1]
+    if missing := keys_1HTD.shape[-1] - value_size:  # as in multi-head latent attention
+        values_1HTD = pad(values_1HTD, (0, missing))
     new_entries = torch.stack([keys_1HTD, values_1HTD])
     outputs = []
-    for prompt, neighbours in itertools.groupby(placed_segments, lambda placed: placed[0].cache.prompt):
+    for prompt, neighbours in itertools.groupby(PLACED_SEGMENTS.get(), lambda placed: placed[0].cache.prompt):
         queries = []
         caches = []
         for segment, tokens in neighbours:
@@ -84,7 +86,7 @@ def _attend(
             outputs.append(_attend_branches(torch.cat(queries, dim=2), prompt_cache, caches, scoring))
         else:
             outputs += [_attend_alone(*own, scoring) for own in zip(queries, caches, strict=True)]
-    return torch.cat(outputs, dim=2).transpose(1, 2).contiguous(), None
+    return torch.cat(outputs, dim=2)[..., :value_size].transpose(1, 2).contiguous(), None
 
 
 def _attend_alone(queries_1HTD: torch.Tensor, cache: torch.Tensor, scoring: _Scoring) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """What the engine keeps of one sequence between forward passes, and what one sequence adds to a pass."""
 
 from collections.abc import Hashable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 import torch
@@ -74,5 +75,6 @@ class Segment:
     token_ids: Sequence[int]
 
 
-# Each segment of a pass, with its slice of the pass's tokens.
-PlacedSegments = list[tuple[Segment, slice]]
+# Each segment of the pass that is running, with its slice of the pass's tokens. The layers read it from here, because
+# not every model hands its keyword arguments down to them.
+PLACED_SEGMENTS: ContextVar[list[tuple[Segment, slice]]] = ContextVar("placed_segments")

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
-from tunery.engine.embedded.kv_cache import PlacedSegments, Segment
+from tunery.engine.embedded.kv_cache import PLACED_SEGMENTS, Segment
 from tunery.engine.linear import SharedLayers
 
 
@@ -29,7 +29,7 @@ class _PerSequence(torch.nn.Module):
         self._layer = layer
         self._shared = shared
 
-    def forward(self, hidden_states: torch.Tensor, *, placed_segments: PlacedSegments, **_: object) -> torch.Tensor:
+    def forward(self, hidden_states: torch.Tensor, **_: object) -> torch.Tensor:
         def batch_of(placed: tuple[Segment, slice]) -> object:
             segment, _ = placed
             is_decoding = len(segment.token_ids) == 1 and segment.cache.position > 0
@@ -37,7 +37,7 @@ class _PerSequence(torch.nn.Module):
 
         spans_of_pass = self._shared.spans
         outputs = []
-        for _batch, neighbours in itertools.groupby(placed_segments, batch_of):
+        for _batch, neighbours in itertools.groupby(PLACED_SEGMENTS.get(), batch_of):
             segments, slices = zip(*neighbours, strict=True)
             self._shared.apply((segment.lora, len(segment.token_ids)) for segment in segments)
             outputs.append(self._run(segments, hidden_states[0, slices[0].start : slices[-1].stop]))

@@ -1,0 +1,59 @@
+"""A sequence's recurrent state follows it through pauses and the prefix cache, and counts against the cache."""
+
+import pytest
+
+from tests.engine.embedded.test_architectures import TEXT, endless_harness
+from tests.engine.embedded.test_scheduler import assert_like
+from tests.support import families
+from tunery.engine.embedded.prefix_cache import UNSETTLED_TOKENS
+
+STATE_TOKENS = 40  # 20 KiB of state, beside 512 bytes of keys and values for each token
+
+
+@pytest.fixture
+def entry(family_entry):
+    return family_entry("qwen3.5")
+
+
+def cached_tokens(harness, entry, prompts):
+    """Answer the prompts one after another, and return how much of each came from the prefix cache."""
+    network = families.stock_network(entry.source)
+    cached = []
+    for prompt in prompts:
+        generation, results = harness.submit(prompt, max_tokens=2)
+        harness.drain()
+        assert_like(network, generation, results)
+        cached.append(generation.cached_tokens)
+    return cached
+
+
+def test_a_repeated_prompt_and_a_next_turn_resume_near_the_end(entry):
+    first = TEXT[:60]
+    next_turn = first[:-3] + TEXT[100:130]  # the template drops the first prompt's opening of the reasoning
+    near_end = len(first) - UNSETTLED_TOKENS
+    assert cached_tokens(endless_harness(entry), entry, [first, first, next_turn, [5]]) == [0, near_end, near_end, 0]
+
+
+def test_a_shared_system_prompt_is_skipped_from_its_third_use(entry):
+    prompts = [TEXT[:40] + [number] * 20 for number in range(4)]
+    assert cached_tokens(endless_harness(entry), entry, prompts) == [0, 0, 40, 40]
+
+
+def test_snapshots_count_against_the_prefix_cache(entry):
+    harness = endless_harness(entry, cache_tokens=4 * (2 * 30 + STATE_TOKENS))
+    first = TEXT[:30]
+    assert cached_tokens(harness, entry, [first, first, TEXT[1:31], first]) == [0, 30 - UNSETTLED_TOKENS, 0, 0]
+
+
+def test_states_limit_how_many_answers_run_and_paused_ones_resume_exactly(entry):
+    harness = endless_harness(entry, cache_tokens=260)
+    assert harness.batcher.state_tokens == STATE_TOKENS
+    runs = [harness.submit(TEXT[number:][:5], max_tokens=45, n=2, temperature=1) for number in range(3)]
+    first, second, third = (generation for generation, _ in runs)
+    while not first.done:
+        harness.scheduler.step()
+    assert 0 < second.answer_tokens < 30
+    assert not third.answer_tokens
+    harness.drain()
+    for run in runs:
+        assert_like(families.stock_network(entry.source), *run)
