@@ -1,8 +1,11 @@
 """Finds a base model's files, on disk or on Hugging Face, and reads sizes from them without torch."""
 
 import json
+import math
 import re
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub  # its functions load on first use, which keeps starts quick
 from safetensors import safe_open
@@ -28,6 +31,42 @@ def weight_files(folder: Path) -> list[Path]:
     if not index.exists():
         return [folder / "model.safetensors"]
     return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """A tensor in a safetensors file."""
+
+    path: Path
+    name: str
+    dtype: str  # as safetensors names it, such as BF16
+    shape: tuple[int, ...]
+    offset: int  # from the start of the file
+    bytes: int
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    def read(self) -> Any:
+        """Return the tensor itself. Only a workload may call this, since it loads torch."""
+        with safe_open(self.path, "pt") as file:
+            return file.get_tensor(self.name)
+
+
+def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """Describe a model's tensors, by their names in its files. Raise `SafetensorError` if a file is damaged."""
+    tensors = {}
+    for path in weight_files(folder):
+        # safetensors checks the header, but does not tell where each tensor lies.
+        with path.open("rb") as file, safe_open(path, "numpy") as checked:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            for name in checked.keys():  # noqa: SIM118 - the file is not iterable
+                fields = header[name]
+                start, end = fields["data_offsets"]
+                shape = tuple(fields["shape"])
+                tensors[name] = StoredTensor(path, name, fields["dtype"], shape, file.tell() + start, end - start)
+    return tensors
 
 
 def model_folder(entry: CatalogEntry | ServingWeights, suffixes: tuple[str, ...] = MODEL_SUFFIXES) -> Path:
@@ -58,13 +97,10 @@ def linear_modules(folder: Path) -> dict[str, tuple[int, int]]:
     """
     architecture = Architecture.read(folder)
     modules = {}
-    for path in folder.glob("*.safetensors"):
-        with safe_open(path, "numpy") as tensors:
-            for name in tensors.keys():  # noqa: SIM118 - the file is not iterable
-                shape = tensors.get_slice(name).get_shape()
-                layer = architecture.in_transformers(name.removesuffix(".weight"))
-                if layer and name.endswith(".weight") and len(shape) == 2:
-                    modules[layer] = (shape[0], shape[1])
+    for name, tensor in stored_tensors(folder).items():
+        layer = architecture.in_transformers(name.removesuffix(".weight"))
+        if layer and name.endswith(".weight") and len(tensor.shape) == 2:
+            modules[layer] = (tensor.shape[0], tensor.shape[1])
     return modules
 
 

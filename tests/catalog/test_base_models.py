@@ -102,7 +102,7 @@ def edit(path, **changes):
         (shutil.rmtree, {}, "No such file"),
         (lambda folder: (folder / "config.json").rename(folder / "adapter_config.json"), {}, "holds an adapter"),
         (lambda folder: (folder / "config.json").write_text("{"), {}, "config.json: Invalid JSON"),
-        (lambda folder: edit(folder / "config.json", quantization_config={"bits": 4}), {}, "quantised"),
+        (lambda folder: edit(folder / "config.json", quantization_config={"bits": 4}), {}, "an unnamed method"),
         (lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), {}, "Only safetensors"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"version https"), {}, "cut off or damaged"),
         (lambda folder: (folder / "tokenizer.json").unlink(), {}, "no tokenizer.json"),

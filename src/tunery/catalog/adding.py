@@ -11,6 +11,8 @@ from tunery.catalog import capacity, downloads
 from tunery.catalog import service as catalog
 from tunery.catalog import sources as model_sources
 from tunery.catalog.chat_templates import abilities
+from tunery.catalog.quantised import UnusableError, read_quantisation, require_trainable
+from tunery.catalog.serving_weights import with_serving_weights
 from tunery.catalog.shipped import standard_entry
 from tunery.core.platform import Platform
 from tunery.memory.dimensions import Dimensions
@@ -25,7 +27,6 @@ Content = TypeVar("Content", bound=BaseModel)
 class _Config(BaseModel):
     model_type: str
     max_position_embeddings: int | None = None
-    quantization_config: object = None
 
 
 class _NamedTemplate(BaseModel):
@@ -70,9 +71,11 @@ def add_base_model(platform: Platform, request: BaseModelRequest, tenant_id: str
             entry = _build_entry(platform, request, name, folder, revision, earlier)
         except ValidationError as error:
             raise explain(error.errors()) from None
-        # This raises if the model is too large to serve.
-        capacity.plan_replica(platform.settings, entry, shared=True, model=_dimensions(folder))
-        added = catalog.add(platform, entry, tenant_id, request.replace)
+        model = _dimensions(folder)
+        with with_serving_weights(platform.settings, request, earlier, entry, folder) as entry:
+            # This raises if the model is too large to serve.
+            capacity.plan_replica(platform.settings, entry, shared=True, model=model)
+            added = catalog.add(platform, entry, tenant_id, request.replace)
     if from_hub and not platform.compute.workloads_download:
         downloads.mark_cached(entry)
     return added
@@ -107,6 +110,8 @@ def _build_entry(
         "context_length": min(defaults.context_length, model_limit or defaults.context_length),
         **request.model_dump(exclude_none=True, include=set(CatalogEntry.model_fields)),
         "prices": Prices(**prices | request.prices.model_dump(exclude_none=True)),
+        "quantisation": read_quantisation(folder),
+        "serving_weights": None,
     }
     return CatalogEntry(**fields | {"id": name, "revision": revision, "chat_template": custom_template})
 
@@ -121,8 +126,6 @@ def _check_files(folder: Path, source: str) -> _Config:
         hint = " It holds an adapter: use `tunery adapters upload`." if (folder / ADAPTER_CONFIG).exists() else ""
         raise refusal(f"has no config.json.{hint}")
     config = _read_json(folder / "config.json", _Config)
-    if config.quantization_config:
-        raise refusal("is quantised. Adapters are trained on, and merged into, unquantised weights.")
     if not (folder / "tokenizer.json").exists():
         raise refusal("has no tokenizer.json. Save the tokenizer beside the model.")
     index = folder / WEIGHTS_INDEX
@@ -131,10 +134,13 @@ def _check_files(folder: Path, source: str) -> _Config:
         if not (folder / name).exists():
             raise refusal(f"has no {name}. Only safetensors weights are loaded.")
     try:
+        require_trainable(folder)
         if not linear_modules(folder):
             raise refusal("has no linear layers under `layers`, which is where adapters go.")
     except SafetensorError as error:
         raise refusal(f"has weights that are cut off or damaged: {error}") from None
+    except UnusableError as error:
+        raise refusal(str(error)) from None
     return config
 
 

@@ -23,14 +23,15 @@ def is_hub_id(source: str) -> bool:
 
 
 @contextmanager
-def fetch(settings: Settings, source: str, revision: str | None) -> Iterator[tuple[Path, str]]:
+def fetch(settings: Settings, source: str, revision: str | None, param: str = "source") -> Iterator[tuple[Path, str]]:
     """Yield a local folder with the model's files, and their revision: a commit, or else a hash of the files.
 
     Files from S3 or a folder are copied, and the copy is kept only if the block raises nothing. A local folder is
-    copied so that saving a newer model over it cannot change what adapters were trained on.
+    copied so that saving a newer model over it cannot change what adapters were trained on. `param` names the
+    request's field in errors.
     """
     if is_hub_id(source):
-        folder = _download(source, revision)
+        folder = _download(source, revision, param)
         yield folder, folder.name
         return
     copies = catalog.copies_folder(settings)
@@ -39,14 +40,14 @@ def fetch(settings: Settings, source: str, revision: str | None) -> Iterator[tup
         folder = Path(scratch, "files")
         folder.mkdir()
         copy = _copy_from_s3 if source.startswith("s3://") else _copy_folder
-        copy(source, folder)
+        copy(source, folder, param)
         digest = _hash(folder)
         yield folder, catalog.COPY_PREFIX + digest
         if not (copies / digest).exists():
             folder.rename(copies / digest)
 
 
-def _download(repository: str, revision: str | None) -> Path:
+def _download(repository: str, revision: str | None, param: str) -> Path:
     try:
         return hub_folder(repository, revision)
     except HFValidationError:
@@ -59,19 +60,19 @@ def _download(repository: str, revision: str | None) -> Path:
         problem = f"has no revision {revision!r}."
     except OSError as error:
         problem = f"could not be downloaded: {error.__cause__ or error}"
-    raise InvalidInputError(f"source: {repository} {problem}", "source")
+    raise InvalidInputError(f"{param}: {repository} {problem}", param)
 
 
-def _copy_folder(source: str, folder: Path) -> None:
+def _copy_folder(source: str, folder: Path, param: str) -> None:
     try:
         for path in Path(source).iterdir():
             if is_model_file(path.name) and path.is_file():
                 shutil.copyfile(path, folder / path.name)
     except OSError as error:
-        raise InvalidInputError(f"source: the server cannot copy {source}: {error.strerror}.", "source") from None
+        raise InvalidInputError(f"{param}: the server cannot copy {source}: {error.strerror}.", param) from None
 
 
-def _copy_from_s3(source: str, folder: Path) -> None:
+def _copy_from_s3(source: str, folder: Path, param: str) -> None:
     """Copy a model's files from S3, with the server's own credentials and endpoint as boto3 finds them."""
     from botocore.exceptions import BotoCoreError, ClientError
 
@@ -87,7 +88,7 @@ def _copy_from_s3(source: str, folder: Path) -> None:
                 if is_model_file(name):
                     s3.download_file(bucket, item["Key"], str(folder / name))
     except (BotoCoreError, ClientError) as error:
-        raise InvalidInputError(f"source: the server cannot read {source}: {error}", "source") from None
+        raise InvalidInputError(f"{param}: the server cannot read {source}: {error}", param) from None
 
 
 def _hash(folder: Path) -> str:

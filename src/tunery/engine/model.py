@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from tunery.engine.quantising import quantise
 from tunery.engine.rope import fix_rope_factors
 from tunery.engine.text import Tokenizer
 from tunery.families.architecture import Architecture
@@ -44,12 +45,27 @@ def load_model(entry: CatalogEntry, planned: HardwareProfile | None = None) -> L
     auto_class = AutoModelForImageTextToText if architecture.has_vision else AutoModelForCausalLM
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     fix_rope_factors(config, entry.context_length)
+    for part in (config, config.get_text_config()):
+        if quantisation := getattr(part, "quantization_config", None):
+            quantisation["dequantize"] = True
+    hardware = planned or entry.hardware
+    # Weights that are loaded in their files' own type are only mapped into memory. Those that will be quantised are
+    # therefore not widened first.
+    widen_later = hardware.quantises and hardware.dtype == "float32"
     network: Any = auto_class.from_pretrained(
-        folder, config=config, dtype=getattr(torch, entry.hardware.dtype), use_safetensors=True, trust_remote_code=False
+        folder,
+        config=config,
+        dtype="auto" if widen_later else getattr(torch, hardware.dtype),
+        use_safetensors=True,
+        trust_remote_code=False,
     )
     if architecture.has_vision:
         _drop_towers(network)
-    network.to(entry.hardware.device).eval()
+    if hardware.quantises:
+        quantise(network, architecture, hardware)
+    if widen_later:
+        network.float()
+    network.to(hardware.device).eval()
     tokenizer = Tokenizer(folder, entry.chat_template)
     # A model may end its turn on any of several ids, and its files need not agree on them.
     eos_ids = network.generation_config.eos_token_id

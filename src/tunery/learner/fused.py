@@ -20,6 +20,7 @@ from tunery.engine.linear import linear, packed
 from tunery.engine.model import LoadedModel
 from tunery.families.architecture import Architecture
 from tunery.learner.pointwise import rms_norm, swiglu
+from tunery.schemas.models import HardwareProfile
 
 # An attention function takes a layer's index and its queries, keys and values, and returns each query's output.
 Attend = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
@@ -33,12 +34,13 @@ _FUSED_PROJECTIONS = (
 )
 
 
-def fast_path_obstacle(config: Any) -> str | None:
+def fast_path_obstacle(config: Any, hardware: HardwareProfile | None = None) -> str | None:
     """Return the feature that keeps a model off the fast path, in words for the tenant, or None if it has none."""
     if not Architecture.of(config.to_dict()).family.fast_path:
         return f"the {config.model_type} architecture"
     rope = config.rope_parameters["rope_type"]
     obstacles = {
+        "quantised weights": hardware and hardware.quantises,
         "sliding-window attention": getattr(config, "sliding_window", None),
         "biases in its layers": config.attention_bias or getattr(config, "mlp_bias", False),
         f"the {config.hidden_act} activation": config.hidden_act != "silu",
@@ -51,7 +53,7 @@ def fused_network(model: LoadedModel) -> "FusedNetwork | None":
     """Return the model's fused network, or None if the fast path does not cover the model. It is built only once."""
     network = model.network
     if not hasattr(network, "fused"):
-        network.fused = None if fast_path_obstacle(network.config) else FusedNetwork(model)
+        network.fused = None if fast_path_obstacle(network.config, model.hardware) else FusedNetwork(model)
     fused: FusedNetwork | None = network.fused
     return fused
 

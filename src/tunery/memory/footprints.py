@@ -8,7 +8,7 @@ its source, and have not been measured.
 from dataclasses import dataclass
 
 from tunery.memory.dimensions import Dimensions
-from tunery.schemas.models import MAX_SAMPLED_ROWS, HardwareProfile
+from tunery.schemas.models import MAX_SAMPLED_ROWS, HardwareProfile, Quantisation
 
 GIB = 2**30
 FLOAT32 = 4
@@ -27,10 +27,12 @@ MERGE_PROMPTS = 8
 MERGE_PROMPTS_AT_ONCE = 4
 MERGE_PROMPT_TOKENS = 1024
 MERGE_ANSWER_TOKENS = 16
+QUANTISED_GROUP = 64  # the weights that share an offset and a step, in a job with fewer `base_bits`
 
 # For each logit of a sampled row: its float32 log-probability, and two float64 copies for the draw.
 _TOKEN_SAMPLER_BYTES = 20
 _VLLM_GRAPH_BYTES = GIB * 3 // 4
+_VLLM_MXFP4_PADDING = 1.1  # its kernels pad gpt-oss's experts from 2,880 by 2,880 to as much as 3,072 by 2,944
 _VLLM_SAMPLER_BYTES = 24  # for each logit, with penalties and the sort for top_p
 
 
@@ -53,7 +55,33 @@ class Footprints:
 
     @property
     def weights(self) -> int:
-        return self.model.weights * self.element_bytes
+        """The size of the weights as transformers holds them, where a quantised checkpoint is dequantised."""
+        model = self.model
+        if not self.hardware.quantises:
+            return model.weights * self.element_bytes
+        group_bytes = QUANTISED_GROUP * self.hardware.base_bits // 8 + 2 * self.element_bytes
+        unquantised = (model.weights - model.body_weights) * self.element_bytes
+        return unquantised + model.body_weights // QUANTISED_GROUP * group_bytes
+
+    @property
+    def expanded_weights(self) -> int:
+        """The most that a job with fewer `base_bits` holds for the one module that is running, or 0 for other jobs.
+
+        That module is a layer's experts or its largest linear layer. At 4 bits, its codes are first unpacked to bytes.
+        """
+        model = self.model
+        if not self.hardware.quantises:
+            return 0
+        joined = 2 if model.model_type == "phi3" else 1  # Phi's gate and up projections are one layer
+        linear = model.hidden * max(joined * model.inner, model.query_width)
+        largest = max(linear, model.expert_weights // model.layers)
+        return largest * (self.element_bytes + (self.hardware.base_bits == 4))
+
+    def vllm_weights(self, quantisation: Quantisation | None) -> int:
+        """Return the size of the weights as vLLM holds them, where a quantised checkpoint stays quantised."""
+        if not quantisation:
+            return self.model.weights * self.element_bytes
+        return int(quantisation.weight_bytes * (_VLLM_MXFP4_PADDING if quantisation.method == "mxfp4" else 1))
 
     @property
     def packs_weights(self) -> bool:
@@ -149,10 +177,10 @@ class Footprints:
         # While the engine starts, it holds an untied output head twice: as it was loaded, and packed.
         return self.weights + (packed_head + running if model.tied else max(packed_head, running))
 
-    def vllm(self, sequences: int, batched_tokens: int, gpus: int = 1) -> int:
+    def vllm(self, sequences: int, batched_tokens: int, gpus: int = 1, quantisation: Quantisation | None = None) -> int:
         """Return what vLLM holds on each GPU besides its KV cache and its adapter slots."""
         sampler = sequences * self.model.vocabulary * _VLLM_SAMPLER_BYTES
-        return self.weights // gpus + _VLLM_GRAPH_BYTES + self.forward(batched_tokens) + sampler
+        return self.vllm_weights(quantisation) // gpus + _VLLM_GRAPH_BYTES + self.forward(batched_tokens) + sampler
 
     def vllm_slot(self, rank: int) -> int:
         """Return the size of one of vLLM's adapter slots, which also covers the embedding and the output head."""

@@ -56,6 +56,10 @@ class TrainingDemand:
     open_ended: bool = False
 
     @property
+    def hardware(self) -> HardwareProfile:
+        return self.entry.hardware.with_base_bits(self.settings.base_bits)
+
+    @property
     def longest_answer(self) -> int:
         return 0 if self.method == "supervised" else self.settings.max_completion_tokens
 
@@ -68,7 +72,7 @@ class TrainingDemand:
 def plan_training(demand: TrainingDemand, capacity: Capacity, with_vllm: bool = False) -> TrainingPlan:
     """Return the plan, or raise `DoesNotFitError`. An open-ended job gets the longest context that fits."""
     job = _JobFootprints(demand)
-    profile = demand.entry.hardware
+    profile = demand.hardware
     room = usable(capacity.bytes, profile.device) - job.resident
     longest_that_fits = largest_that_fits(job.one_sequence, room, max(demand.longest, demand.entry.context_length))
     if longest_that_fits < demand.longest:
@@ -76,7 +80,7 @@ def plan_training(demand: TrainingDemand, capacity: Capacity, with_vllm: bool = 
     longest = longest_that_fits if demand.open_ended else demand.longest
 
     vllm = None
-    if with_vllm and demand.method == "reinforcement" and profile.device == "cuda":
+    if with_vllm and demand.method == "reinforcement" and profile.device == "cuda" and not profile.quantises:
         vllm = _plan_vllm(job, capacity, room, longest)
     vllm_bytes = vllm.bytes + PROCESS_BYTES["cuda"] if vllm else 0
     learner_room = int(SAFETY_SHARE * (room - vllm_bytes))
@@ -120,9 +124,13 @@ class _JobFootprints:
     def __init__(self, demand: TrainingDemand) -> None:
         self.demand = demand
         self._usual_pass = demand.entry.hardware.training_tokens
-        self.footprints = footprints = Footprints(demand.model, demand.entry.hardware)
+        # The fast path reads the weights directly, and so cannot run a model whose weights are quantised.
+        model = replace(demand.model, fast_path=False) if demand.hardware.quantises else demand.model
+        self.footprints = footprints = Footprints(model, demand.hardware)
         settings = demand.settings
-        self.weights = footprints.weights + (footprints.sampler_weights if demand.method == "reinforcement" else 0)
+        self.weights = footprints.weights + footprints.expanded_weights
+        if demand.method == "reinforcement":
+            self.weights += footprints.sampler_weights
         self.adapter = footprints.adapter_in_training(settings.lora_rank, with_reference=bool(settings.kl_coef))
         self.resident = self.weights + self.adapter  # held for the whole job
 
@@ -163,7 +171,8 @@ def _plan_vllm(job: _JobFootprints, capacity: Capacity, room: int, longest: int)
     # A power of two, so that jobs of about the same length share what vLLM has compiled.
     context = min(entry.context_length, max(256, 1 << (longest - 1).bit_length()))
     rank = vllm_rank(settings.lora_rank)
-    fixed = footprints.vllm(VLLM_SEQUENCES, VLLM_BATCHED_TOKENS) + footprints.vllm_slot(rank)
+    fixed = footprints.vllm(VLLM_SEQUENCES, VLLM_BATCHED_TOKENS, quantisation=entry.quantisation)
+    fixed += footprints.vllm_slot(rank)
 
     def cache_tokens_left(pass_tokens: int) -> int:
         learner_bytes = int(job.learning(pass_tokens, recomputes=True) / SAFETY_SHARE) + 1
@@ -202,14 +211,17 @@ def _refusal(job: _JobFootprints, capacity: Capacity, longest_that_fits: int) ->
     if demand.longest_prompt and longest_that_fits > answer:
         advice.append(f"keep {'prompts' if answer else 'conversations'} within {longest_that_fits - answer:,} tokens")
 
-    def bytes_at_rank(rank: int) -> int:
-        smaller_job = _JobFootprints(replace(demand, settings=settings.model_copy(update={"lora_rank": rank})))
+    def bytes_with(**changes: int) -> int:
+        smaller_job = _JobFootprints(replace(demand, settings=settings.model_copy(update=changes)))
         return smaller_job.resident + smaller_job.one_sequence(demand.longest)
 
-    if rank := largest_that_fits(bytes_at_rank, usable(capacity.bytes, device), settings.lora_rank):
+    room = usable(capacity.bytes, device)
+    if rank := largest_that_fits(lambda rank: bytes_with(lora_rank=rank), room, settings.lora_rank):
         advice.append(f"lower lora_rank to {rank}")
+    if bits := next((bits for bits in (8, 4) if bytes_with(base_bits=bits) <= room), None):
+        advice.append(f"set base_bits to {bits}")
     parts = {
-        "weights": job.weights,
+        f"weights in {settings.base_bits} bits" if demand.hardware.quantises else "weights": job.weights,
         f"an adapter of rank {settings.lora_rank} and its optimiser": job.adapter,
         f"a sequence of {demand.longest:,} tokens": job.one_sequence(demand.longest),
     }

@@ -157,8 +157,9 @@ def _retire_private_models(session: Session, tenant_id: str) -> set[str]:
             row.retired_at = row.retired_at or time.time()
             if pool := session.get(PoolRow, shared_pool_id(row.id)):
                 pool.min_replicas = 0
-        revision = row.entry["revision"] or ""
-        if revision.startswith(catalog.COPY_PREFIX):
-            folders = tenant_folders if row.tenant_id == tenant_id else other_folders
-            folders.add(revision.removeprefix(catalog.COPY_PREFIX))
+        folders = tenant_folders if row.tenant_id == tenant_id else other_folders
+        for checkpoint in catalog.entry_of(row).checkpoints:
+            revision = checkpoint.revision or ""
+            if revision.startswith(catalog.COPY_PREFIX):
+                folders.add(revision.removeprefix(catalog.COPY_PREFIX))
     return tenant_folders - other_folders

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import save_file
 
 from tunery.families.architecture import Architecture
-from tunery.weights import WEIGHTS_INDEX, weight_files
+from tunery.runner.merge.stored import BaseTensor, base_tensors
+from tunery.weights import WEIGHTS_INDEX
 
 SHARD_BYTES = 2 * 10**9
 ROWS_AT_ONCE = 8192
@@ -81,19 +81,24 @@ def unmerged(network: Any, matrices: Matrices) -> Iterator[None]:
 
 
 def write_merged(
-    source: Path, folder: Path, merger: Merger, base_dtype: torch.dtype, on_progress: Callable[[], None]
+    source: Path,
+    folder: Path,
+    merger: Merger,
+    base_dtype: torch.dtype,
+    on_progress: Callable[[], None],
+    keep_mxfp4: bool = False,
 ) -> None:
     """Write the merged weights under the names that the base model's files give them, one shard in memory at a time."""
     architecture = Architecture.read(source)
-    shards = _shards(source, merger.stored.itemsize)
+    base = base_tensors(source, keep_mxfp4)
+    shards = _shards(base, merger.stored.itemsize)
     weight_map = {}
     total_bytes = 0
     for number, shard in enumerate(shards, 1):
         file = "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         tensors = {}
-        for path, name in shard:
-            with safe_open(path, "pt") as stored:
-                tensor = stored.get_tensor(name)
+        for name in shard:
+            tensor = base[name].read()
             if tensor.is_floating_point():  # round it first to the type in which it is trained and served
                 tensor = merger.weight(architecture.in_transformers(name) or name, tensor.to(base_dtype), merger.stored)
             tensors[name] = tensor.cpu().contiguous()
@@ -107,17 +112,15 @@ def write_merged(
         )
 
 
-def _shards(source: Path, item_bytes: int) -> list[list[tuple[Path, str]]]:
-    """Divide the base model's tensors into shards. Each tensor is given by its file and its name."""
-    shards: list[list[tuple[Path, str]]] = [[]]
+def _shards(tensors: Mapping[str, BaseTensor], item_bytes: int) -> list[list[str]]:
+    """Divide the names of the tensors into shards."""
+    shards: list[list[str]] = [[]]
     filled = 0
-    for path in weight_files(source):
-        with safe_open(path, "pt") as stored:
-            for name in stored.keys():  # noqa: SIM118 - it is not iterable
-                size = torch.Size(stored.get_slice(name).get_shape()).numel() * item_bytes
-                if filled and filled + size > SHARD_BYTES:
-                    shards.append([])
-                    filled = 0
-                shards[-1].append((path, name))
-                filled += size
+    for name, tensor in tensors.items():
+        size = tensor.elements * item_bytes
+        if filled and filled + size > SHARD_BYTES:
+            shards.append([])
+            filled = 0
+        shards[-1].append(name)
+        filled += size
     return shards

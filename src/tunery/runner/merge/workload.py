@@ -130,12 +130,17 @@ def _save(attempt: Attempt, spec: MergeSpec, chosen: _Choice, folder: Path) -> l
     """
     source = model_folder(spec.base_model)
     folder.mkdir(exist_ok=True)
-    write_merged(source, folder, chosen.merger, getattr(torch, spec.base_model.hardware.dtype), attempt.progress)
+    stays_quantised = bool(spec.base_model.merged(chosen.precision).quantisation)
+    base_dtype = getattr(torch, spec.base_model.hardware.dtype)
+    write_merged(source, folder, chosen.merger, base_dtype, attempt.progress, keep_mxfp4=stays_quantised)
     for path in source.iterdir():
         if is_model_file(path.name) and "safetensors" not in path.name:
             shutil.copyfile(path, folder / path.name)
     config = json.loads((source / "config.json").read_bytes())
     config.pop("torch_dtype", None)  # the older name of "dtype"
+    if not stays_quantised:
+        for part in (config, config.get("text_config") or {}):
+            part.pop("quantization_config", None)
     (folder / "config.json").write_text(json.dumps(config | {"dtype": chosen.precision}, indent=2))
     if template := spec.base_model.chat_template:
         (folder / "chat_template.jinja").write_text(template, "utf-8")

@@ -22,7 +22,9 @@ def load_within_memory(attempt: Attempt, spec: JobSpec) -> tuple[LoadedModel, Tr
         attempt.post("events", EventReport(key=key, message=message))
 
     entry = spec.base_model
-    if obstacle := fast_path_obstacle(AutoConfig.from_pretrained(model_folder(entry), trust_remote_code=False)):
+    hardware = entry.hardware.with_base_bits(spec.hyperparameters.base_bits)
+    config = AutoConfig.from_pretrained(model_folder(entry), trust_remote_code=False)
+    if obstacle := fast_path_obstacle(config, hardware):
         path = "TRL's" if spec.tasks or spec.external else "transformers'"
         post_event(
             "slow-path",
@@ -42,7 +44,7 @@ def load_within_memory(attempt: Attempt, spec: JobSpec) -> tuple[LoadedModel, Tr
 
     plan, card = plan_when_free(entry.hardware, spec.memory_bytes, plan_for, while_waiting)
     if not plan:
-        return load_model(entry), None, None
+        return load_model(entry, hardware), None, None
     if card and spec.vllm_command and not plan.vllm:
         post_event("no-vllm", "The GPU has no room for vLLM beside the learner, so the slower sampler is used.")
     if is_open_ended(spec) and plan.context_length < entry.context_length:

@@ -27,6 +27,8 @@ MACHINES = {
     "cpu": Machine(flops=7.5e10, weight_bandwidth=6e9, cache_bandwidth=4e9, layer_seconds=1.5e-3, start_seconds=15),
     "cuda": Machine(flops=3e14, weight_bandwidth=2e12, cache_bandwidth=3e11, layer_seconds=1.5e-3, start_seconds=60),
 }
+# Expanding quantised weights and then using them moves about this many times their expanded size through memory.
+QUANTISED_READS = 5
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,8 @@ def _forward_seconds(
 def _pass_overhead_seconds(size: ModelSize, hardware: HardwareProfile) -> float:
     """Return the fixed cost of a forward pass, which runs each layer and reads each weight whatever its tokens."""
     machine = MACHINES[hardware.device]
-    weight_bytes = (size.body_weights + size.head_weights) * _dtype_bytes(hardware)
+    reads = QUANTISED_READS if hardware.quantises else 1
+    weight_bytes = (reads * size.body_weights + size.head_weights) * _dtype_bytes(hardware)
     return (size.layers + 1) * machine.layer_seconds + weight_bytes / machine.weight_bandwidth
 
 

@@ -24,6 +24,7 @@ from tunery.schemas.attempts import Admission, Result
 from tunery.schemas.estimates import Estimate, Shape, Work
 from tunery.schemas.graders import Judge, singles
 from tunery.schemas.hyperparameters import Hyperparameters
+from tunery.schemas.models import FULL_BITS
 from tunery.schemas.usage import duration, in_dollars
 from tunery.trainer_jobs.estimates.calibration import Calibration
 from tunery.trainer_jobs.estimates.forecast import Evidence, Forecast
@@ -131,7 +132,7 @@ def _estimate(
 def _forecast(settings: Settings, session: Session, job: JobRow, shape: Shape, evidence: Evidence) -> Forecast:
     entry = catalog.get(session, job.base_model_id)
     hyperparameters = Hyperparameters(**job.hyperparameters)
-    hardware = entry.hardware
+    hardware = entry.hardware.with_base_bits(hyperparameters.base_bits)
     method: Method = "supervised" if job.method == "supervised" else "reinforcement"
     # If the job no longer fits in memory, as it did at admission, the runner reports that. An estimate need not.
     with suppress(DoesNotFitError):
@@ -143,7 +144,8 @@ def _forecast(settings: Settings, session: Session, job: JobRow, shape: Shape, e
 def _evidence(session: Session, job: JobRow) -> Evidence:
     """Return the measurements of earlier jobs on the same base model.
 
-    Speed is taken from any tenant's jobs. Answers' lengths and graders' timings are taken only from this tenant's.
+    Speed is taken from any tenant's jobs with the same `base_bits`. Answers' lengths and graders' timings are taken
+    only from this tenant's.
     """
     measured = select(JobRow).where(JobRow.base_model_id == job.base_model_id, col(JobRow.paced_at).is_not(None))
     latest = measured.order_by(col(JobRow.paced_at).desc())
@@ -151,8 +153,10 @@ def _evidence(session: Session, job: JobRow) -> Evidence:
     same_method = [other for other in of_tenant if other.method == job.method]
     same_grader = [other for other in same_method if other.grader == job.grader]
     same_file = [other for other in same_method if other.training_file_id == job.training_file_id]
+    bits = func.coalesce(col(JobRow.hyperparameters)["base_bits"].as_integer(), FULL_BITS)
+    same_bits = latest.where(bits == job.hyperparameters.get("base_bits", FULL_BITS))
     return Evidence(
-        speed=_measurements(session.exec(latest.limit(JOBS_AVERAGED)).all()),
+        speed=_measurements(session.exec(same_bits.limit(JOBS_AVERAGED)).all()),
         answers=_measurements(same_file or same_grader or same_method),
         grader=_measurements(same_grader),
     )
