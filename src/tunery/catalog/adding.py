@@ -76,7 +76,7 @@ def add_base_model(platform: Platform, request: BaseModelRequest, tenant_id: str
             # This raises if the model is too large to serve.
             capacity.plan_replica(platform.settings, entry, shared=True, model=model)
             added = catalog.add(platform, entry, tenant_id, request.replace)
-    if from_hub and not platform.compute.workloads_download:
+    if not platform.compute.workloads_download:
         downloads.mark_cached(entry)
     return added
 

@@ -24,7 +24,7 @@ from tunery.memory.dimensions import Dimensions
 from tunery.memory.serving import EmbeddedPlan, VllmPlan, check_merge, plan_serving
 from tunery.memory.training import Method, TrainingDemand, TrainingPlan, plan_training
 from tunery.schemas.hyperparameters import Hyperparameters
-from tunery.schemas.models import CatalogEntry, Precision
+from tunery.schemas.models import CatalogEntry, Precision, Quantisation
 
 Role = Literal["training", "serving"]
 
@@ -58,8 +58,14 @@ def quantity_bytes(quantity: str) -> int:
 
 
 def engine_for(settings: Settings, entry: CatalogEntry, shared: bool) -> Literal["embedded", "vllm"]:
-    """Return which engine serves the model. A shared pool is embedded if vLLM cannot apply the model's adapters."""
-    return "embedded" if shared and not entry.vllm_takes_adapters else settings.engine_on(entry.hardware.device)
+    """Return the model's engine. It is the embedded one if vLLM cannot run the weights, or apply adapters."""
+    vllm_can = entry.vllm_takes_adapters if shared else entry.vllm_runs_source
+    return settings.engine_on(entry.hardware.device) if vllm_can else "embedded"
+
+
+def served_quantisation(settings: Settings, entry: CatalogEntry, shared: bool) -> Quantisation | None:
+    """Return how the weights that a replica answers with are quantised. The embedded engine always reads `source`."""
+    return entry.served.quantisation if engine_for(settings, entry, shared) == "vllm" else entry.quantisation
 
 
 def plan_job(
@@ -97,9 +103,9 @@ def served_context(settings: Settings, entry: CatalogEntry, shared: bool) -> int
 
 
 def fits_in(settings: Settings, entry: CatalogEntry, precision: Precision) -> bool:
-    """Return whether a deployment's replica has room for the model in this precision."""
+    """Return whether a deployment's replica has room for a merged model in this precision."""
     try:
-        plan_replica(settings, entry.in_precision(precision), shared=False)
+        plan_replica(settings, entry.merged(precision), shared=False)
     except DoesNotFitError:
         return False
     return True

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
+from tunery.catalog.sources import is_hub_id
 from tunery.core.errors import ApiError
-from tunery.schemas.models import CatalogEntry
+from tunery.schemas.models import CatalogEntry, ServingWeights
 from tunery.weights import hub_folder
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ def require_cached(entry: CatalogEntry) -> None:
 
     This never waits for the download, so it is safe to call inside a transaction.
     """
-    if not (Path(entry.source).is_absolute() or _marker_file(entry).exists()):
+    if _missing(entry):
         raise in_background(entry, partial(_download, entry))
 
 
@@ -46,13 +47,18 @@ def in_background(entry: CatalogEntry, download: Callable[[], None]) -> ApiError
 
 
 def mark_cached(entry: CatalogEntry) -> None:
-    """Record that all of the model's files are in the cache."""
-    marker = _marker_file(entry)
-    marker.parent.mkdir(parents=True, exist_ok=True)
-    marker.touch()
+    """Record that all of the model's files are in the cache, those of its serving weights too."""
+    for marker in map(_marker_file, _missing(entry)):
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
 
 
-def _marker_file(entry: CatalogEntry) -> Path:
+def _missing(entry: CatalogEntry) -> list[CatalogEntry | ServingWeights]:
+    """Return those of the entry's checkpoints that come from Hugging Face and are not known to be cached."""
+    return [each for each in entry.checkpoints if is_hub_id(each.source) and not _marker_file(each).exists()]
+
+
+def _marker_file(entry: CatalogEntry | ServingWeights) -> Path:
     """Return the path of the file whose existence means that the model's download is complete.
 
     The cache alone cannot tell a finished download from one that was cut off between two files.
@@ -61,7 +67,8 @@ def _marker_file(entry: CatalogEntry) -> Path:
 
 
 def _download(entry: CatalogEntry) -> None:
-    hub_folder(entry.source, entry.revision)
+    for checkpoint in _missing(entry):
+        hub_folder(checkpoint.source, checkpoint.revision)
     mark_cached(entry)
 
 

@@ -79,7 +79,7 @@ def plan_vllm(
     reserved_sequences = sequences // 8 if max_adapters else 0
     sequences += reserved_sequences
     batched_tokens = 2048 if capacity.bytes < 64 * GIB else 8192
-    fixed_bytes = footprints.vllm(sequences, batched_tokens, gpus)
+    fixed_bytes = footprints.vllm(sequences, batched_tokens, gpus, entry.served.quantisation)
     token_bytes = footprints.cache_bytes_per_token // min(gpus, model.key_heads)
     slot_bytes = footprints.vllm_slot(vllm_rank(max_rank))
     max_slots = min(ADAPTERS_IN_A_BATCH, max_adapters)

@@ -163,6 +163,7 @@ function settings(job) {
     facts({
       Job: code(job.id),
       "Started from": code(job.model),
+      "Base weights": job.hyperparameters.base_bits && `${job.hyperparameters.base_bits} bits`,
       "Forked from": link(job.forked_from),
       Result: job.fine_tuned_model && code(job.fine_tuned_model),
       Grader:

@@ -27,7 +27,10 @@ export async function models() {
     Context: (model) => count(model.context_length),
     Tools: (model) => (model.tools ? "Yes" : "No"),
     "Highest rank": (model) => count(model.max_lora_rank),
-    Serve: (model) => (model.cannot_serve ? ["No", note(model.cannot_serve)] : "Yes"),
+    Serve: (model) => {
+      if (model.cannot_serve) return ["No", note(model.cannot_serve)];
+      return model.quantisation ? `Yes, quantised (${model.quantisation})` : "Yes";
+    },
     Train: (model) => {
       if (!model.cannot_train) return "Yes";
       return ["No", model.cannot_train !== model.cannot_serve && note(model.cannot_train)];

@@ -13,6 +13,11 @@ const METHODS = [
   ["reinforcement", "Reinforcement, by a grader"],
   ["supervised", "Supervised, by examples"],
 ];
+const BASE_BITS = [
+  ["", "As they are"],
+  ["8", "8 bits"],
+  ["4", "4 bits (QLoRA)"],
+];
 const COMMON = { max_steps: "Steps", batch_size: "Prompts per step", learning_rate: "Learning rate" };
 const SAMPLING = {
   group_size: "Answers per prompt",
@@ -38,6 +43,8 @@ export async function newJob() {
     Object.entries(labels).map(([name, label]) => input(label, name, { inputmode: "decimal", placeholder: "Default" }));
   const common = numbers(COMMON);
   const sampling = numbers(SAMPLING);
+  const baseBits = select(BASE_BITS, { name: "base_bits" });
+  const baseWeights = field("Base weights", baseBits, "Fewer bits fit a larger model, and train more slowly.");
   const otherSettings = input(
     "Other hyperparameters",
     null,
@@ -67,6 +74,7 @@ export async function newJob() {
     const entries = [...boxes.filter(([, text]) => text), ...pairs].map(([key, text]) => [key, parseValue(text)]);
     return {
       ...(supervised() ? {} : { pause_on_alarm: pauseOnAlarm.control.checked }),
+      ...(baseBits.value ? { base_bits: Number(baseBits.value) } : {}),
       ...Object.fromEntries(entries),
     };
   }
@@ -133,7 +141,7 @@ export async function newJob() {
     panel("Model", fields(field("Start from", model), field("Method", method), name)),
     panel("Data", training, validation),
     grading,
-    panel("Settings", fields(common, sampling, otherSettings, budget), pauseOnAlarm),
+    panel("Settings", fields(common, sampling, baseWeights, otherSettings, budget), pauseOnAlarm),
     panel(
       "Estimate and start",
       estimateBox,

@@ -54,7 +54,8 @@ def add(
     deployment_id = deployment_id or new_id("deployment-")
     target = resolve_for_caller(platform, session, caller, request.model)
     min_replicas, max_replicas = request.applied_to(1, 1)
-    served = target.base.in_precision(None if request.precision == "auto" else request.precision)
+    precision = None if request.precision == "auto" else request.precision
+    served = target.base.merged(precision) if target.adapter else target.base.in_precision(precision)
     capacity.plan_replica(platform.settings, served, shared=False)  # raises if the model cannot fit in a replica
     if target.adapter:
         capacity.require_merge(platform.settings, target.base, target.adapter.rank)

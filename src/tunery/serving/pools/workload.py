@@ -32,7 +32,10 @@ def _spec(platform: Platform, session: Session, pool: PoolRow, attempt: AttemptR
     settings = platform.settings
     deployment = deployment_of(session, pool)
     entry = catalog.with_local_source(settings, catalog.get(session, pool.base_model_id))
-    entry = entry.in_precision(deployment.precision if deployment else None)
+    if deployment:
+        entry = (
+            entry.merged(deployment.precision) if deployment.adapter_id else entry.in_precision(deployment.precision)
+        )
     return EngineSpec(
         base_model=entry,
         engine=capacity.engine_for(settings, entry, shared=not deployment),

@@ -25,7 +25,7 @@ from tunery.schemas.datasets import Dataset
 from tunery.schemas.graders import singles
 from tunery.schemas.job_options import JobOptions, ReinforcementOptions, pick_options
 from tunery.schemas.jobs import FINISHED
-from tunery.schemas.models import ADAPTER_FILES
+from tunery.schemas.models import ADAPTER_FILES, FULL_BITS
 from tunery.schemas.rollouts import GroupReports
 from tunery.serving.adapters.tables import AdapterRow
 from tunery.serving.adapters.validation import check_adapter
@@ -100,6 +100,8 @@ def _spec(platform: Platform, session: Session, job: JobRow, attempt: AttemptRow
     entry = catalog.with_local_source(settings, catalog.get(session, job.base_model_id))
     shape = estimates.shape_of(session, job)
     with_vllm = settings.samples_with_vllm(entry.hardware.device) and entry.vllm_takes_adapters
+    # vLLM cannot hold the weights as a job with fewer bits rounds them, so it would sample from another model.
+    with_vllm &= job.hyperparameters.get("base_bits", FULL_BITS) == FULL_BITS
     return JobSpec(
         longest_prompt=shape.longest_prompt if shape else None,
         base_model=entry,
