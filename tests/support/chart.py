@@ -43,7 +43,7 @@ def installed(folder, own_values):
                 store.client.upload_file(str(path), "tunery", f"tiny/{path.name}")
             operator = Tunery(base_url=f"http://{API}:8000", api_key=ADMIN_KEY)
             fields = entry.model_dump(include={"id", "context_length", "learning_rate", "prices"})
-            operator.models.add("s3://tunery/tiny", **fields)
+            operator.models.add("s3://tunery/tiny", **fields, skip_trial=True)
             tenant = _tenant(operator)
             yield SimpleNamespace(
                 operator=operator, tenant=tenant, database=database, store=store, url=url, models=folder / "models"

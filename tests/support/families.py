@@ -284,7 +284,7 @@ def build(folder, name, **text_changes):
     import transformers
 
     row = ROWS[name]
-    token_ids = _write_tokenizer(folder, row)
+    token_ids = write_tokenizer(folder, row)
     text = SIZES | row.text | token_ids | text_changes
     wrapper = row.wrapper | {"text_config": text, "tie_word_embeddings": text["tie_word_embeddings"]}
     config = json.dumps((wrapper if row.wrapper else text) | {"architectures": [row.network_class]}, indent=2)
@@ -325,7 +325,7 @@ def save_adapter(entry, folder, seed=0, **options):
     return folder
 
 
-def _write_tokenizer(folder, row):
+def write_tokenizer(folder, row):
     """Write a tokenizer over bytes with the row's marker tokens, and return the ids that config.json names."""
     import tokenizers
     import transformers

@@ -56,7 +56,12 @@ class Server:
         self.admin = self.client(ADMIN_KEY)
         self.operator = Tunery(base_url=self.url, api_key=ADMIN_KEY)
         for entry in models:
-            self.admin.post("/v1/admin/models", json=entry.model_dump(exclude_defaults=True)).raise_for_status()
+            self.add_untried(entry)
+
+    def add_untried(self, entry):
+        """Add a model without its trial, which takes seconds. `operator.models.add` runs the trial."""
+        body = entry.model_dump(exclude_defaults=True) | {"skip_trial": True}
+        self.admin.post("/v1/admin/models", json=body).raise_for_status()
 
     def start(self):
         command = [sys.executable, *self.launcher, "serve", "--port", str(self.port), "--data-dir", self.folder]

@@ -12,6 +12,11 @@ MLP = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
 _ROUTER_OR_EXPERT = re.compile(r"(^|\.)(experts|router|gate|shared_expert_gate)(\.|$)")
 
 
+def layer_kind(name: str) -> str:
+    """Return a layer's name without its numbers, as in `model.layers.*.mlp.up_proj`."""
+    return re.sub(r"\.\d+(?=\.)", ".*", name)
+
+
 @dataclass(frozen=True)
 class LayerPaths:
     """The path to a model's list of decoder layers, as its files, transformers and vLLM each spell it."""

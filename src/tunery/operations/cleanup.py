@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from sqlmodel import col, select
 
+from tunery.catalog import trial
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
 from tunery.operations.spending_alerts import send_spending_alerts
@@ -32,7 +33,7 @@ def stop_orphans(platform: Platform) -> None:
     """Stop the workloads that no live attempt owns. An attempt is the database's record of one run of a workload.
 
     An attempt's row is committed before its workload starts. Listing the workloads before reading the rows therefore
-    never takes a new workload for an orphan.
+    never takes a new workload for an orphan. A model's trial has no attempt, and is an orphan once its time is up.
     """
     workloads = platform.compute.names()
     if not workloads:
@@ -40,8 +41,9 @@ def stop_orphans(platform: Platform) -> None:
     with platform.db.read() as session:
         live_attempts = set(session.exec(select(AttemptRow.id).where(col(AttemptRow.ended_at).is_(None))))
     for name in workloads - live_attempts:
-        log.warning("Stopping %s, which no attempt owns", name)
-        platform.compute.stop(name)
+        if not trial.may_be_running(name):
+            log.warning("Stopping %s, which no attempt owns", name)
+            platform.compute.stop(name)
 
 
 CHORES = (purge_deleted, stop_orphans, meter_storage, send_spending_alerts, traffic.expire, refresh_active)

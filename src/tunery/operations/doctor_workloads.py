@@ -5,7 +5,6 @@ is the CPU and the GPU. The workload, `tunery.runner.doctor_check`, serves and t
 """
 
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from tunery.catalog.capacity import quantity_bytes
 from tunery.core.compute.kubernetes.config import Cluster, Placement, Role
 from tunery.core.compute.local import LocalCompute
 from tunery.core.compute.local_tools import with_local_tools
+from tunery.core.compute.one_off import report_of, run_to_end
 from tunery.core.compute.types import Compute, Observation, Workload
 from tunery.core.errors import OutageError, StartupError
 from tunery.core.ids import new_id
@@ -28,8 +28,6 @@ from tunery.schemas.cards import Card
 from tunery.schemas.examinations import Examination, Report
 from tunery.schemas.models import HARDWARE_PROFILES, ProfileName
 
-POLL_SECONDS = 0.5
-IMAGE_PULL_SECONDS = 30.0  # the wait for an image whose pull is being refused, which more waiting would not fix
 RUN_SECONDS = 1200.0
 # How far a declared `gpuMemory` may exceed the real figure. A GPU that is sold as 24 GB has a little less.
 CARD_TOLERANCE = 1.1
@@ -108,8 +106,8 @@ def _check_target(settings: Settings, compute: Compute, target: _Target, wait_se
     arguments = ["-m", "tunery.runner.doctor_check", request.model_dump_json()]
     workload = Workload(new_id("doctor-"), arguments, {}, hardware, role=target.roles[0])
     try:
-        observation = _run(compute, workload, wait_seconds)
-        report = Report.model_validate_json(observation.output.rpartition("\n")[2])
+        observation = run_to_end(compute, workload, wait_seconds, RUN_SECONDS)
+        report = Report.model_validate_json(report_of(observation))
     except OutageError as error:
         yield Check(target.name, False, str(error))
     except ValidationError:
@@ -119,23 +117,6 @@ def _check_target(settings: Settings, compute: Compute, target: _Target, wait_se
             yield Check(f"{target.name}: {finding.name}", finding.passed, finding.detail)
         if report.card and target.placement and target.placement_name:
             yield check_declared_memory(target.name, target.placement_name, target.placement.gpu_memory, report.card)
-
-
-def _run(compute: Compute, workload: Workload, wait_seconds: float) -> Observation:
-    """Run a workload until it ends or takes too long, and return its last observation. It is always stopped."""
-    started_at = time.monotonic()
-    try:
-        compute.start(workload)
-        while (observation := compute.observe(workload.name)).state in ("pending", "running"):
-            limit = wait_seconds + (RUN_SECONDS if observation.state == "running" else 0)
-            if observation.code == "image_pull":
-                limit = min(limit, IMAGE_PULL_SECONDS)
-            if time.monotonic() - started_at > limit:
-                break
-            time.sleep(POLL_SECONDS)
-        return observation
-    finally:
-        compute.stop(workload.name)
 
 
 def explain_missing_report(observation: Observation, wait_seconds: float) -> str:

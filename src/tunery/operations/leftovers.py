@@ -53,7 +53,7 @@ def _remove_ownerless_blobs(platform: Platform, before: float) -> None:
 
 
 def _remove_scratch_folders(platform: Platform, before: float) -> None:
-    """Delete the half-made copies of base models, and the folders of the doctor's checks."""
+    """Delete the half-made copies of base models, their trials' inputs, and the folders of the doctor's checks."""
     settings = platform.settings
     for folder in [*catalog.copies_folder(settings).glob("partial-*"), *settings.data_dir.glob("doctor-*")]:
         with suppress(FileNotFoundError):  # a folder that changes under us is in use

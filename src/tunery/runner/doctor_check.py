@@ -13,7 +13,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
@@ -30,6 +29,7 @@ from tunery.graders.sandbox.self_test import describe_confinement
 from tunery.memory.budget import format_bytes
 from tunery.memory.dimensions import Dimensions
 from tunery.memory.footprints import GIB
+from tunery.runner.final_report import exit_with_report
 from tunery.schemas.attempts import EngineSpec
 from tunery.schemas.cards import Card
 from tunery.schemas.examinations import MAX_DETAIL_CHARACTERS, Examination, Finding, Report
@@ -40,7 +40,6 @@ from tunery.schemas.models import CatalogEntry, Prices
 MODEL = Dimensions(2, 256, 512, heads=16, key_heads=8, head_size=64, vocabulary=512, tied=False, model_type="qwen3")
 ENGINE_BYTES = 4 * GIB  # on one machine, real workloads may be using the rest of the card
 START_SECONDS = 900
-TERMINATION_LOG = Path("/dev/termination-log")  # where Kubernetes reads a pod's final message
 # Advice for the operator, by the words in the engine's error that call for it.
 REMEDIES = {
     "Failed to infer device type": "This vLLM is built for CUDA. For CPU models set TUNERY_CPU_ENGINE=embedded.",
@@ -204,9 +203,4 @@ def _check_training(entry: CatalogEntry) -> str:
 
 
 if __name__ == "__main__":
-    report_json = examine(Examination.model_validate_json(sys.argv[1])).model_dump_json()
-    if TERMINATION_LOG.exists():
-        with suppress(OSError):
-            TERMINATION_LOG.write_text(report_json)
-    print(f"\n{report_json}", flush=True)
-    os._exit(0)  # tearing torch down takes seconds, and may print
+    exit_with_report(examine(Examination.model_validate_json(sys.argv[1])))

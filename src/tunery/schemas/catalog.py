@@ -3,6 +3,7 @@
 from pydantic import ConfigDict, Field
 
 from tunery.schemas.base import Input, Name
+from tunery.schemas.job_options import option
 from tunery.schemas.models import MAX_CONTEXT, BaseModelName, CatalogEntry, Precision, ProfileName, Rate
 
 NO_SERVING_WEIGHTS = "none"
@@ -47,6 +48,9 @@ class BaseModelRequest(Input):
         False,
         description="Whether to replace a model that already has this id. Existing adapters keep the earlier model.",
     )
+    skip_trial: bool = Field(
+        False, description="Whether to add the model without first training and serving a small random copy of it."
+    )
 
 
 class ListedEntry(CatalogEntry):
@@ -56,3 +60,8 @@ class ListedEntry(CatalogEntry):
 
     tenant_id: str | None = None
     status: str = Field("active", description="active, replaced or retired.")
+    warnings: list[str] = option(
+        [],
+        example=["acme/support was added without a trial."],
+        description="Only in the reply to adding a model: that its family is not listed, and what went unproved.",
+    )

@@ -27,12 +27,14 @@ class BaseModelOptions(TypedDict, total=False):
     chat_template: str | None
     tenant: str | None
     replace: bool
+    skip_trial: bool
 
 
 def add_base_model(source: str, **options: Unpack[BaseModelOptions]) -> Plan[ListedEntry]:
-    """Add a base model to the catalog, and wait until the server has fetched its files.
+    """Add a base model to the catalog, and wait until the server has tried it and fetched its files.
 
-    `source` is a Hugging Face id, an absolute path on the server, or `s3://bucket/prefix`.
+    `source` is a Hugging Face id, an absolute path on the server, or `s3://bucket/prefix`. The trial trains and serves
+    a small random copy of the model. The entry's `warnings` say if its family is not listed, and what went unproved.
     """
     return fetch(ListedEntry, Request("POST", "/admin/models", json={"source": source, **options}, slow=True))
 

@@ -94,12 +94,16 @@ def add(
     placement: Annotated[
         str | None, typer.Option(help="On a cluster, run the model on this placement of the Helm chart.")
     ] = None,
+    skip_trial: Annotated[
+        bool, typer.Option("--skip-trial", help="Do not first train and serve a small random copy of the model.")
+    ] = False,
 ) -> None:
-    """For operators: add a base model to the catalog, and fetch its files."""
+    """For operators: try a base model, fetch its files and add it to the catalog."""
     template = read_text(chat_template) if chat_template else None
     if source.startswith(".") or Path(source, "config.json").exists():
         source = str(Path(source).resolve())
-    say(f"Fetching {source}. A large model takes a while.", stderr=True)
+    trial = "" if skip_trial else ", and trying whether a small random copy of it trains and serves"
+    say(f"Fetching {source}{trial}. A large model takes a while.", stderr=True)
     entry = operator().models.add(
         source,
         id=name,
@@ -113,8 +117,11 @@ def add(
         chat_template=template,
         prices=money.rates(input_price, output_price, training_price, dedicated_price),
         replace=replace,
+        skip_trial=skip_trial,
     )
     show_one(entry, _ENTRY_DETAIL, as_json)
+    for warning in entry.warnings:
+        say(warning, "yellow", stderr=True)
 
 
 @app.command()

@@ -4,7 +4,6 @@ vLLM loads a tensor whose name matches none of its modules without complaint, an
 """
 
 import json
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -13,16 +12,12 @@ import numpy
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
+from tunery.families.family import layer_kind
 from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, tensor_names
 
 PROMPT = [11, 23, 5, 42, 17, 8, 31, 2]  # token ids that every vocabulary has
 # An ignored adapter adds exact zeros, so anything above rounding shows that it was applied.
 MIN_CHANGE = 1e-4
-
-
-def layer_kind(name: str) -> str:
-    """Return a layer's name without its numbers, as in `model.layers.*.mlp.up_proj`."""
-    return re.sub(r"\.\d+(?=\.)", ".*", name)
 
 
 def is_expert(name: str) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vllm.v1.worker.cpu_worker import CPUWorker  # type: ignore[import-not-found]
+from vllm.v1.worker.cpu_worker import CPUWorker
 
 
 class Worker(CPUWorker):  # type: ignore[misc]
