@@ -90,18 +90,26 @@ def hub_folder(repository: str, revision: str | None, suffixes: tuple[str, ...] 
     return Path(folder)
 
 
-def linear_modules(folder: Path) -> dict[str, tuple[int, int]]:
-    """Return the weight shape (outputs, inputs) of each linear layer that an adapter may change.
-
-    Those are the layers inside the text model's decoder layers. They are named as transformers names them.
-    """
+def layer_matrices(folder: Path) -> dict[str, tuple[int, int]]:
+    """Return the shape of each matrix that is stored for the text model's decoder layers, by transformers' names."""
     architecture = Architecture.read(folder)
-    modules = {}
+    matrices = {}
     for name, tensor in stored_tensors(folder).items():
         layer = architecture.in_transformers(name.removesuffix(".weight"))
         if layer and name.endswith(".weight") and len(tensor.shape) == 2:
-            modules[layer] = (tensor.shape[0], tensor.shape[1])
-    return modules
+            matrices[layer] = (tensor.shape[0], tensor.shape[1])
+    return matrices
+
+
+def linear_modules(folder: Path) -> dict[str, tuple[int, int]]:
+    """Return the weight shape (outputs, inputs) of each linear layer that an adapter may change.
+
+    Those are the `layer_matrices` that transformers loads as linear layers.
+    """
+    config = json.loads((folder / "config.json").read_bytes())
+    architecture = Architecture.of(config)
+    text = architecture.text_config(config)
+    return {name: shape for name, shape in layer_matrices(folder).items() if architecture.loads_as_linear(name, text)}
 
 
 def trained_modules(folder: Path) -> dict[str, tuple[int, int]]:

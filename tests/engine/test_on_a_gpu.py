@@ -56,7 +56,7 @@ def test_vllm_gives_adapters_no_room_for_experts(family_entry, tmp_path):
     spec = EngineSpec(base_model=entry, engine="vllm", vllm_command="", api_key="", max_adapters=2)
     for command in engine_command(spec, "127.0.0.1", 1, tmp_path), rollout_command("", entry, 8, 1):
         listed = command[command.index("--lora-target-modules") + 1 :]
-        assert listed[:5] == ["gate", "k_proj", "o_proj", "q_proj", "v_proj"] and listed[5].startswith("--")
+        assert listed[:4] == ["k_proj", "o_proj", "q_proj", "v_proj"] and listed[4].startswith("--")
 
 
 def test_vllm_needs_no_nvcc_unless_the_operator_asks_for_flashinfer(options, monkeypatch):

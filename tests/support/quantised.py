@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import families
 from tunery.schemas.models import CatalogEntry
-from tunery.weights import linear_modules
+from tunery.weights import layer_matrices
 
 GROUP = 32
 BLOCK = 128
@@ -188,7 +188,7 @@ def build(folder, name, row=None):
     _save(source, weights)
     twin = {name: tensor.float() for name, tensor in weights.items()}
     factors = _rescale(weights) if form.rescales else {}
-    layers = {layer.partition(".layers.")[2] for layer in linear_modules(source)}
+    layers = {layer.partition(".layers.")[2] for layer in layer_matrices(source)}
     for name in list(weights):
         layer = name.removesuffix(".weight")
         if not form.quantise and name.endswith(("experts.gate_up_proj", "experts.down_proj")):

@@ -7,6 +7,7 @@ adapter that is named so.
 import importlib
 import json
 import pkgutil
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -19,6 +20,9 @@ from tunery.families.layers import TextConfig
 
 # An adapter trained on the text model alone, or with another release of transformers, has another of these paths.
 _KNOWN_PATHS = {TEXT_ONLY.files, WITH_VISION.files, WITH_VISION_OLD_LAYOUT.files}
+# Files store routers and each expert as linear layers, but transformers holds them as plain tensors. It leaves out the
+# layers for multi-token prediction.
+_NOT_LOADED_AS_LINEAR = re.compile(r"\.experts\.|\.(gate|router)$|(^|\.)mtp\.")
 
 
 @cache
@@ -74,6 +78,15 @@ class Architecture:
                 return self.paths.transformers + name.removeprefix(path)
         # Other architectures have other paths, such as `gpt_neox.layers`, which every program spells alike.
         return name if ".layers." in name and not (self.is_listed or self.has_vision) else None
+
+    def loads_as_linear(self, layer: str, config: TextConfig) -> bool:
+        """Return whether transformers makes a linear layer of the matrix that the model's files hold for `layer`."""
+        index, _, within_layer = layer.partition(".layers.")[2].partition(".")
+        if _NOT_LOADED_AS_LINEAR.search(layer) or not index.isdecimal() or int(index) >= config.layers:
+            return False
+        if self.is_listed and self.family.trains(within_layer):  # Gemma 4's files hold projections that it never uses
+            return within_layer in self.family.describe_layer(config, int(index)).linear
+        return True
 
     def takes_lora(self, layer: str) -> bool:
         """Return whether a job trains the linear layer with this name."""

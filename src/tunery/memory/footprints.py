@@ -201,7 +201,8 @@ class Footprints:
         tokens = MERGE_PROMPTS_AT_ONCE * length
         # In float32, transformers' attention has no fused kernel on CUDA, and holds every score.
         scores = 3 * model.heads * tokens * length * FLOAT32 if self.hardware.device == "cuda" else 0
-        layer = in_float32.forward(tokens) + scores + model.inner * model.hidden * FLOAT32
+        widest_module = max(model.inner * model.hidden, model.expert_weights // model.layers)  # experts are one module
+        layer = in_float32.forward(tokens) + scores + widest_module * FLOAT32
         head = model.head_weights * FLOAT32 if self.element_bytes < FLOAT32 else 0
         logits = MERGE_PROMPTS * MERGE_ANSWER_TOKENS * model.vocabulary * FLOAT32
         return self.weights + in_float32.adapter(rank) + max(answering, layer, head + logits, 2 * logits)

@@ -12,7 +12,7 @@ import httpx
 
 from tunery.engine.replica.adapter_proof import ignored_kinds
 from tunery.schemas.attempts import EngineSpec, Probe
-from tunery.weights import linear_modules, model_folder
+from tunery.weights import layer_matrices, model_folder
 
 # How far a merged model's logprob may be from the adapter's. In 16 bits, rounding alone moves a logprob by tenths.
 TOLERANCE = {"float32": 0.02, "float16": 0.25, "bfloat16": 1.0}
@@ -48,7 +48,7 @@ async def check_engine(engine: aiohttp.ClientSession, url: str, spec: EngineSpec
 def _prove_adapters(url: str, spec: EngineSpec) -> set[str]:
     headers = {"Authorization": f"Bearer {spec.api_key}"}
     with httpx.Client(base_url=url, headers=headers, timeout=PROOF_SECONDS, trust_env=False) as engine:
-        return ignored_kinds(engine, linear_modules(model_folder(spec.base_model)), Path.cwd())
+        return ignored_kinds(engine, layer_matrices(model_folder(spec.base_model)), Path.cwd())
 
 
 async def _check_chat(engine: aiohttp.ClientSession, spec: EngineSpec) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors.torch import save_file
@@ -35,8 +35,9 @@ class Merger:
             return base.to(down, copy=True).addmm_(up, down).to(self.stored).to(dtype)
         if self.stored in (base.dtype, dtype, torch.float32) or base.dim() < 2:
             return base.to(self.stored).to(dtype)
-        merged = torch.empty_like(base, dtype=dtype)  # an output head is too large to hold in a third type
-        for source, target in zip(base.split(ROWS_AT_ONCE), merged.split(ROWS_AT_ONCE), strict=True):
+        merged = base.new_empty(base.shape, dtype=dtype)  # an output head is too large to hold in a third type
+        sources = base.flatten(0, -2).split(ROWS_AT_ONCE)
+        for source, target in zip(sources, merged.view(-1, base.shape[-1]).split(ROWS_AT_ONCE), strict=True):
             target.copy_(source.to(self.stored))
         return merged
 
@@ -44,21 +45,35 @@ class Merger:
 @contextmanager
 def computing_with(network: Any, merger: Merger, dtype: torch.dtype) -> Iterator[None]:
     """Make the network compute in `dtype` with merged weights, which each module holds only while it runs."""
+    vocabulary = network.get_input_embeddings().num_embeddings
 
     def add_hooks(prefix: str, module: torch.nn.Module, hooks: ExitStack) -> None:
         parameters = dict(module.named_parameters(prefix, recurse=False))
+        for name, child in module.named_children():
+            if isinstance(child, torch.nn.Conv1d):  # a recurrent layer reads these weights without calling their module
+                parameters |= child.named_parameters(f"{prefix}.{name}")
         bases = {name: parameter.data for name, parameter in parameters.items()}
 
         def use_merged(*_: object) -> None:
             for name, parameter in parameters.items():
                 parameter.data = merger.weight(name, bases[name], dtype)
 
+        def use_rows(_: object, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+            """Convert only the rows that are looked up, since Gemma 4's embeddings are far larger than any layer."""
+            token_ids, rows = inputs[0].unique(return_inverse=True)
+            for name, parameter in parameters.items():
+                parameter.data = merger.weight(name, bases[name][token_ids], dtype)
+            return cast(torch.Tensor, rows)
+
         def restore_base(*_: object) -> None:
             for name, parameter in parameters.items():
                 parameter.data = bases[name]
 
-        if parameters:
-            hooks.enter_context(module.register_forward_pre_hook(use_merged))
+        embeds_tokens = isinstance(module, torch.nn.Embedding) and module.num_embeddings == vocabulary
+        if embeds_tokens:
+            module.padding_idx = None  # it matters only to gradients, and may lie beyond the rows that are looked up
+        if parameters and not isinstance(module, torch.nn.Conv1d):
+            hooks.enter_context(module.register_forward_pre_hook(use_rows if embeds_tokens else use_merged))
             hooks.enter_context(module.register_forward_hook(restore_base, always_call=True))
 
     with ExitStack() as hooks:
