@@ -2,7 +2,12 @@
 
 from typing import Any
 
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.v1.worker.cpu_worker import CPUWorker
+
+# Whenever adapters are enabled, vLLM runs experts with kernels that can adapt them, and those need a GPU. Tunery adapts
+# no expert, so this has vLLM choose the experts' kernels as if there were no adapters.
+FusedMoEConfig.is_lora_enabled = property(lambda config: False, lambda config, value: None)
 
 
 class Worker(CPUWorker):  # type: ignore[misc]
