@@ -6,7 +6,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
-def assert_served_like_peft(tenant, model, base, messages, folder):
+def assert_served_like_peft(tenant, model, base, messages, folder, download=True):
+    """Without `download`, the folder already holds the adapter to compare with."""
     reply = tenant.openai.chat.completions.create(
         model=model,
         messages=messages,
@@ -18,7 +19,7 @@ def assert_served_like_peft(tenant, model, base, messages, folder):
     choice = reply.choices[0]
     prompt = AutoTokenizer.from_pretrained(base).apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     network = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
-    peft = PeftModel.from_pretrained(network, str(tenant.sdk.adapters.download(model, folder)))
+    peft = PeftModel.from_pretrained(network, str(tenant.sdk.adapters.download(model, folder) if download else folder))
 
     def logprobs():
         with torch.no_grad():

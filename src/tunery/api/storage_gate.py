@@ -119,10 +119,11 @@ class StorageGate:
         if "transfer-encoding" in headers:
             standing = await run_for(tenant_id, partial(require_room, 1))
             size = min(standing.free_bytes, body_limit(scope["path"], self.platform.settings.max_lora_rank))
-        elif size < RESERVED_FROM_BYTES:
+        elif size < RESERVED_FROM_BYTES and scope["path"] != "/v1/adapters":  # an adapter may grow when it is converted
             await run_for(tenant_id, partial(require_room, size))
             return await self.app(scope, receive, send)
         reservation_id = await run_for(tenant_id, partial(quotas.reserve, self.platform, tenant_id, size, creates))
+        scope["reservation_id"] = reservation_id
         upload = _Upload(self.platform, tenant_id, reservation_id, size, receive, send)
         try:
             return await self.app(scope, upload.receive, upload.send)

@@ -224,9 +224,12 @@ class RefusedError(Exception):
     def __init__(self, response: httpx.Response) -> None:
         super().__init__(f"{response.status_code} {response.text[:500]}")
         self.status = response.status_code
+        self.route = response.url.path.partition("/attempts/")[2].partition("/")[2]  # such as "checkpoints"
+        self.by_control_plane = True
         try:
             self.detail = ErrorReply.model_validate_json(response.content).error
         except ValidationError:  # the reply came from a proxy
+            self.by_control_plane = False
             self.detail = ErrorDetail(message=str(self), type="invalid_request_error")
 
 

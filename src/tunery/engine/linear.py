@@ -15,6 +15,8 @@ from typing import Any, cast
 import torch
 from safetensors.torch import load
 
+from tunery.engine.faults import adapter_mismatch
+from tunery.families.spellings import respelled
 from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, tensor_names
 
 
@@ -67,15 +69,16 @@ def read_matrices(folder: Path, layers: Iterable[str]) -> dict[str, tuple[torch.
     A tensor that matches no layer is an error, because ignoring it would silently give the base model's answers.
     """
     config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+    layers = list(layers)
     # load_file leaks two objects for each tensor (safetensors 0.8), and an engine loads adapters without end.
-    tensors = load((folder / ADAPTER_WEIGHTS).read_bytes())
+    tensors = respelled(load((folder / ADAPTER_WEIGHTS).read_bytes()), layers)
     matrices = {}
     for name in layers:
         down, up = tensor_names(name)
         if down in tensors:
             matrices[name] = (tensors.pop(down).float(), tensors.pop(up).float() * config["lora_alpha"] / config["r"])
     if tensors or not matrices:
-        raise ValueError(f"the adapter does not fit the model: {sorted(tensors)[:3]}")
+        raise adapter_mismatch(list(tensors))
     return matrices
 
 

@@ -9,11 +9,13 @@ from peft import LoraConfig, get_peft_model
 from peft.utils.save_and_load import get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 
+from tunery.engine.faults import adapter_mismatch
 from tunery.engine.model import LoadedModel
+from tunery.families.spellings import respelled
 from tunery.learner.fused import fused_network
 from tunery.schemas.attempts import OPTIMIZER_STATE
 from tunery.schemas.hyperparameters import Hyperparameters
-from tunery.schemas.models import ADAPTER_WEIGHTS
+from tunery.schemas.models import ADAPTER_WEIGHTS, tensor_names
 
 MAX_GRADIENT_NORM = 1.0
 
@@ -30,16 +32,22 @@ class LoraState:
         self.version = 0  # how many steps it has taken
         self.mid_update = False  # whether the weights are between two versions, and so must not be saved
         self._model = model
+        self._layers = model.linear_layers  # PEFT is about to replace these
         torch.manual_seed(seed)
+        start = self._read_adapter(warm_start) if warm_start else {}
+        # An imported adapter may change layers that a new one would leave alone, and those go on being trained.
+        targets = [
+            name for name in self._layers if model.architecture.takes_lora(name) or tensor_names(name)[0] in start
+        ]
         config = LoraConfig(
             r=hyperparameters.lora_rank,
             lora_alpha=hyperparameters.lora_alpha,
-            target_modules=list(filter(model.architecture.takes_lora, model.linear_layers)),
+            target_modules=targets,
             task_type="CAUSAL_LM",
         )
         self.policy: Any = get_peft_model(model.network, config)
-        if warm_start:  # layers that the warm start lacks begin as in a new adapter, which changes no output
-            self._load_adapter(warm_start)
+        if start:  # layers that the warm start lacks begin as in a new adapter, which changes no output
+            set_peft_model_state_dict(self.policy, start)
         self._weights = [weight for weight in self.policy.parameters() if weight.requires_grad]
         if not fused_network(model) and model.hardware.activation_checkpointing:
             model.network.activation_checkpointing_enable()
@@ -76,7 +84,7 @@ class LoraState:
 
     def restore(self, folder: Path, version: int) -> None:
         """Continue from what `save` wrote."""
-        self._load_adapter(folder)
+        set_peft_model_state_dict(self.policy, self._read_adapter(folder))
         state: dict[int, dict[str, torch.Tensor]] = {}
         for key, value in load_file(folder / OPTIMIZER_STATE).items():
             index, name = key.split(".")
@@ -84,8 +92,12 @@ class LoraState:
         self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": state})
         self.version = version
 
-    def _load_adapter(self, folder: Path) -> None:
-        set_peft_model_state_dict(self.policy, load_file(folder / ADAPTER_WEIGHTS))
+    def _read_adapter(self, folder: Path) -> dict[str, torch.Tensor]:
+        """Return an adapter's tensors by this model's names. PEFT would silently skip any that match no layer."""
+        tensors = respelled(load_file(folder / ADAPTER_WEIGHTS), self._layers)
+        if unmatched := tensors.keys() - {name for layer in self._layers for name in tensor_names(layer)}:
+            raise adapter_mismatch(list(unmatched))
+        return tensors
 
     def _apply_gradients(self) -> float:
         """Clip the gradients and step the optimiser. Return the gradients' norm before clipping."""

@@ -38,6 +38,11 @@ CHECKPOINT_FILES = (*ADAPTER_FILES, OPTIMIZER_STATE)
 # Error codes that pass from the control plane or an agent to the tenant.
 DATA_DAMAGED = "data_damaged"  # a stored file is missing, or is not what was stored
 ADAPTER_REFUSED = "adapter_refused"  # the engine cannot apply an adapter
+BASE_MODEL_FAILED = "base_model_failed"  # the base model cannot be loaded, or its template or its output is broken
+INVALID_ADAPTER = "invalid_adapter"
+ENGINE_FAILED = "engine_failed"
+REFUSED = "workload_refused"  # the control plane refused what a workload sent, such as a checkpoint
+INTERNAL_ERROR = "internal_error"  # a workload crashed twice running at the same place
 RANK_TOO_HIGH = "rank_too_high"  # an adapter's rank is above what the installation, or one replica, has room for
 MemoryBytes = Annotated[
     int | None, Field(description="The GPU's or machine's memory that the workload may use, if known.")

@@ -19,6 +19,7 @@ def upload_adapter(base_model: str, folder: str | os.PathLike[str], *, thinking:
     """Import a LoRA adapter from a folder that PEFT saved.
 
     You can call the result's `model` at once. Set `thinking` if the adapter was trained to reason before it answers.
+    The result's `notes` say what was converted, if the adapter was not a plain LoRA with the base model's names.
     """
     if missing := [name for name in ADAPTER_FILES if not Path(folder, name).is_file()]:
         raise TuneryError(f"{Path(folder, missing[0])} is missing. Save the adapter with PEFT's save_pretrained.")

@@ -184,6 +184,17 @@ def reserve(platform: Platform, tenant_id: str, size: int, adds_object: bool) ->
     return row.id
 
 
+def resize(platform: Platform, reservation_id: str, size: int) -> None:
+    """Make a reservation hold `size` bytes, for an upload that is stored in another form. Raise if there is no room."""
+    with platform.db.write() as session:
+        row = session.get_one(ReservationRow, reservation_id)
+        row.size = 0
+        session.flush()
+        if refusal := standing_of(session, row.tenant_id).refusal(size, adds_object=False):
+            raise refusal
+        row.size = size
+
+
 def renew(platform: Platform, reservation_id: str) -> None:
     with platform.db.write(exclusive=False) as session:
         session.exec(

@@ -106,7 +106,9 @@ def test_lowering_the_limit_loses_no_job_and_no_adapter(stage):
     stage.checkpoint(job, 1).raise_for_status()
     (adapter,) = client.get("/v1/adapters").json()["data"]
     stage.change(AdapterRow, adapter["id"], rank=128)
-    refusal = client.post("/v1/completions", json={"model": adapter["model"], "prompt": "a"}).json()["error"]
+    stage.compute.close = lambda: None
+    with client:  # which starts the gateway
+        refusal = client.post("/v1/completions", json={"model": adapter["model"], "prompt": "a"}).json()["error"]
     listed = client.get(f"/v1/models/{adapter['model']}").json()
     assert refusal["code"] == "rank_too_high"
     assert listed["cannot_serve"] == listed["cannot_train"] == refusal["message"]

@@ -36,7 +36,10 @@ def upload_adapter(
     ] = False,
 ) -> None:
     """Import a LoRA adapter that was trained elsewhere."""
-    show_one(Tunery().adapters.upload(base_model, folder, thinking=thinking), _ADAPTER, as_json)
+    adapter = Tunery().adapters.upload(base_model, folder, thinking=thinking)
+    show_one(adapter, _ADAPTER, as_json)
+    if adapter.notes and not as_json:
+        say("\n" + "\n".join(adapter.notes))
 
 
 @app.command("delete")

@@ -19,6 +19,7 @@ from tunery.engine.attempt import Attempt, RefusedError
 from tunery.engine.http import error_response
 from tunery.engine.replica.adapter_proof import kinds_in
 from tunery.engine.replica.health import is_healthy
+from tunery.families.spellings import place_of
 from tunery.schemas.attempts import ADAPTER_REFUSED, DATA_DAMAGED, RANK_TOO_HIGH, EngineSpec
 from tunery.schemas.models import ADAPTER_FILES
 
@@ -172,10 +173,10 @@ class Adapters:
     def _require_applied(self, folder: Path) -> None:
         """Refuse an adapter if the engine would answer as if a part of it were not there."""
         try:
-            ignored = self.ignored_kinds and self.ignored_kinds & kinds_in(folder)
+            changed = set(map(place_of, kinds_in(folder))) if self.ignored_kinds else set()
         except SafetensorError as error:
             raise LoadError(409, ADAPTER_REFUSED, f"its weights cannot be read: {error}") from None
-        if ignored:
+        if ignored := [kind for kind in self.ignored_kinds if place_of(kind) in changed]:
             raise LoadError(409, ADAPTER_REFUSED, f"vLLM does not apply adapters to {', '.join(sorted(ignored))}")
 
     async def _evict(self, newest: str) -> None:

@@ -3,134 +3,103 @@
 An engine given tensors that match no layer may load them and serve the base model, with no error.
 """
 
-import io
-import math
+import re
 from collections.abc import Mapping
-from typing import IO, Literal, Self
+from dataclasses import dataclass
+from typing import IO
 
 import numpy
-from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
-from tunery.schemas.base import InvalidInputError, Untrusted, explain
-from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, RANK_CEILING, tensor_names
+from tunery.families.spellings import respelled, saved_layer
+from tunery.schemas.base import InvalidInputError
+from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, tensor_names
+from tunery.serving.adapters.configs import EXPERTS_ADVICE, AdapterConfig, SavedConfig, read_config
+from tunery.serving.adapters.tensor_files import Tensor, list_tensors
 
-MAX_JSON_BYTES = 4 * 1024 * 1024
-# For each dtype: its size in bytes, and its exponent's bits, which are all set in an infinity or a NaN.
-_DTYPES = {"F32": (4, 0x7F80_0000), "BF16": (2, 0x7F80), "F16": (2, 0x7C00)}
+__all__ = ["AdapterConfig", "SavedAdapter", "SavedLayer", "check_adapter", "read_adapter"]
 
-# PEFT's variants of LoRA are switched on by these keys, and by any `use_*` or `*_config` key.
-_VARIANTS = (
-    "alora_invocation_tokens",
-    "alpha_pattern",
-    "layer_replication",
-    "lora_bias",
-    "modules_to_save",
-    "rank_pattern",
-    "target_parameters",
-    "trainable_token_indices",
-)
+Modules = Mapping[str, tuple[int, int]]  # the shape, as (outputs, inputs), of each of a base model's linear layers
+EXPERT_OR_ROUTER = re.compile(r"\.(experts|mlp\.gate|mlp\.router|block_sparse_moe\.gate)(\.|$)")
 
 
-class AdapterConfig(Untrusted):
-    """PEFT's adapter_config.json, limited to plain LoRA, which vLLM, the embedded engine and training read alike."""
+@dataclass(frozen=True)
+class SavedLayer:
+    """One layer's part of an adapter, which adds `scale * up @ down` to the layer's weight."""
 
-    model_config = ConfigDict(extra="allow")
-
-    peft_type: Literal["LORA"]
-    r: int = Field(ge=1, le=RANK_CEILING, strict=True)
-    lora_alpha: float = Field(ge=1, le=1024, strict=True, multiple_of=1)
-    target_modules: list[str] | str
-    bias: Literal["none"] = "none"
-    # Other initialisations change the base weights, and the adapter would be wrong on the unchanged ones.
-    init_lora_weights: Literal[True, False, "gaussian", "eva", "orthogonal"] = True
-
-    @model_validator(mode="after")
-    def _no_variant(self) -> Self:
-        for name, value in (self.model_extra or {}).items():
-            if value and (name in _VARIANTS or name.startswith("use_") or name.endswith("_config")):
-                raise ValueError(f"{name:.80} is not supported")
-        return self
+    down: Tensor
+    up: Tensor
+    rank: int
+    scale: float
 
 
-class _Tensor(Untrusted):
-    """A tensor's entry in the header of a safetensors file."""
+@dataclass(frozen=True)
+class SavedAdapter:
+    """An adapter whose tensors have the names and shapes that the base model needs."""
 
-    dtype: Literal["F32", "BF16", "F16"]
-    shape: tuple[int, int]
-    data_offsets: tuple[int, int]
+    config: SavedConfig
+    layers: dict[str, SavedLayer]  # by the base model's names
+    unused_tensors: int  # how many cannot affect text
+
+    @property
+    def rank(self) -> int:
+        return max(layer.rank for layer in self.layers.values())
+
+    def require_finite(self) -> None:
+        """Read every tensor, and raise if one holds NaN or infinity. Limit the rank first, since it sets their size."""
+        tensors = [tensor for layer in self.layers.values() for tensor in (layer.down, layer.up)]
+        for tensor in sorted(tensors, key=lambda tensor: tensor.start):  # seeking is slow on S3
+            if not numpy.isfinite(tensor.read()).all():
+                raise InvalidInputError(f"The adapter's tensor {tensor.name!r} holds NaN or infinity.")
 
 
-_header_parser = TypeAdapter(dict[str, dict[str, object]])
-_metadata_parser = TypeAdapter(dict[str, str])
-
-
-def check_adapter(files: Mapping[str, IO[bytes]], modules: Mapping[str, tuple[int, int]]) -> AdapterConfig:
-    """Return an adapter's config, or raise InvalidInputError if its files are damaged or do not fit the base model.
-
-    `modules` gives the shape, as (outputs, inputs), of each of the base model's linear layers.
-    """
-    text = files[ADAPTER_CONFIG].read(MAX_JSON_BYTES + 1)
-    if len(text) > MAX_JSON_BYTES:
-        raise InvalidInputError(f"{ADAPTER_CONFIG} is larger than {MAX_JSON_BYTES // 2**20} MB.")
-    try:
-        config = AdapterConfig.model_validate_json(text)
-    except ValidationError as error:
-        raise InvalidInputError(f"{ADAPTER_CONFIG} does not describe a plain LoRA: {explain(error.errors())}") from None
-    try:
-        tensors = _read_header(files[ADAPTER_WEIGHTS])
-    except ValidationError as error:
-        problem = explain(error.errors())
-        raise InvalidInputError(
-            f"{ADAPTER_WEIGHTS} is cut off, or is not safetensors of LoRA matrices: {problem}"
-        ) from None
-    expected_shapes: dict[str, tuple[int, int]] = {}
-    for name, (outputs, inputs) in modules.items():
-        down, up = tensor_names(name)
-        if down in tensors or up in tensors:
-            targets = config.target_modules  # a string is a regular expression, which is untrusted and so is not run
-            if isinstance(targets, list) and not any(f".{name}".endswith(f".{target}") for target in targets):
-                raise InvalidInputError(f"The adapter has tensors for {name}, which its target_modules leave out.")
-            expected_shapes |= {down: (config.r, inputs), up: (outputs, config.r)}
-    if unmatched := sorted(tensors.keys() - expected_shapes.keys()):
-        example = tensor_names(min(modules, default=""))[0]
-        raise InvalidInputError(
-            f"The adapter's tensor {unmatched[0]!r:.200} matches no layer of the base model, "
-            f"whose names are like {example!r}."
-        )
-    for name in sorted(expected_shapes):
-        if name not in tensors or tensors[name].shape != expected_shapes[name]:
-            raise InvalidInputError(f"The adapter needs a tensor {name!r} of shape {expected_shapes[name]}.")
-    _require_finite(files[ADAPTER_WEIGHTS], tensors)
+def check_adapter(files: Mapping[str, IO[bytes]], modules: Modules) -> AdapterConfig:
+    """Return a plain LoRA's config, or raise InvalidInputError if its files are damaged or do not fit the model."""
+    config = read_config(files[ADAPTER_CONFIG], AdapterConfig)
+    _match_weights(config, files[ADAPTER_WEIGHTS], modules).require_finite()
     return config
 
 
-def _require_finite(file: IO[bytes], tensors: Mapping[str, _Tensor]) -> None:
-    data_bytes = max(tensor.data_offsets[1] for tensor in tensors.values())
-    # Tensors are read in the file's order, because seeking is slow on S3.
-    for name, tensor in sorted(tensors.items(), key=lambda item: item[1].data_offsets):
-        start, end = tensor.data_offsets
-        width, exponent_bits = _DTYPES[tensor.dtype]
-        file.seek(start - data_bytes, io.SEEK_END)
-        bits = numpy.frombuffer(file.read(end - start), f"<u{width}")
-        if ((bits & exponent_bits) == exponent_bits).any():
-            raise InvalidInputError(f"The adapter's tensor {name!r} holds NaN or infinity.")
+def read_adapter(files: Mapping[str, IO[bytes]], modules: Modules) -> SavedAdapter:
+    """Check the config and the tensors' shapes of an adapter that may have to be converted to a plain LoRA."""
+    return _match_weights(read_config(files[ADAPTER_CONFIG], SavedConfig), files[ADAPTER_WEIGHTS], modules)
 
 
-def _read_header(file: IO[bytes]) -> dict[str, _Tensor]:
-    """Return the tensors that a safetensors file lists, after checking that their data exactly fills the file.
+def _match_weights(config: SavedConfig, file: IO[bytes], modules: Modules) -> SavedAdapter:
+    saved = list_tensors(file)
+    tensors = respelled(saved, modules)
+    if not tensors:
+        raise InvalidInputError(
+            "The adapter changes only layers that text does not pass through, such as a vision tower."
+        )
+    if unmatched := tensors.keys() - {name for layer in modules for name in tensor_names(layer)}:
+        raise InvalidInputError(_why_unmatched(min(unmatched), modules))
+    spellings = {saved_layer(name): saved_layer(tensor.name) for name, tensor in tensors.items()}
+    names = [list(dict.fromkeys([spelling, layer])) for layer, spelling in spellings.items()]
+    layers = {}
+    for layer, (rank, scale) in zip(spellings, config.ranks_and_scales(names), strict=True):
+        _require_targeted(config, layer, spellings[layer])
+        outputs, inputs = modules[layer]
+        down, up = tensor_names(layer)
+        for name, shape in [(down, (rank, inputs)), (up, (outputs, rank))]:
+            if name not in tensors or tensors[name].shape != shape:
+                raise InvalidInputError(f"The adapter needs a tensor {name!r} of shape {shape}.")
+        layers[layer] = SavedLayer(tensors[down], tensors[up], rank, scale)
+    return SavedAdapter(config, layers, len(saved) - len(tensors))
 
-    The file holds the header's length in 8 bytes, then the header as JSON, and then the tensors' data.
-    """
-    header_bytes = int.from_bytes(file.read(8), "little")
-    header = _header_parser.validate_json(file.read(header_bytes) if header_bytes <= MAX_JSON_BYTES else b"")
-    _metadata_parser.validate_python(header.pop("__metadata__", {}))
-    tensors = {name: _Tensor.model_validate(entry) for name, entry in header.items()}
-    end = 0
-    for tensor in sorted(tensors.values(), key=lambda tensor: tensor.data_offsets):
-        start = end
-        end += math.prod(tensor.shape) * _DTYPES[tensor.dtype][0]
-        if tensor.data_offsets != (start, end):
-            raise InvalidInputError(f"{ADAPTER_WEIGHTS} is damaged: its tensors overlap or leave gaps.")
-    if not tensors or 8 + header_bytes + end != file.seek(0, io.SEEK_END):
-        raise InvalidInputError(f"{ADAPTER_WEIGHTS} is empty or cut off.")
-    return tensors
+
+def _require_targeted(config: SavedConfig, layer: str, spelling: str) -> None:
+    """Refuse tensors that PEFT would not load. A string of targets is a regular expression, and is not run."""
+    if isinstance(config.target_modules, list):
+        parts = [name.split(".") for name in (layer, spelling)]
+        endings = {".".join(name[start:]) for name in parts for start in range(len(name))}
+        if endings.isdisjoint(config.target_modules):
+            raise InvalidInputError(f"The adapter has tensors for {spelling:.200}, which its target_modules leave out.")
+
+
+def _why_unmatched(tensor: str, modules: Modules) -> str:
+    example = tensor_names(min(modules, default=""))[0]
+    advice = "An adapter may change only the linear layers inside the decoder layers."
+    return (
+        f"The adapter's tensor {tensor!r:.200} matches no layer of the base model, whose names are like {example!r}. "
+        f"{EXPERTS_ADVICE if EXPERT_OR_ROUTER.search(tensor) else advice}"
+    )

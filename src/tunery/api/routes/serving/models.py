@@ -1,8 +1,9 @@
 """Routes for models, and for the LoRA adapters behind the fine-tuned ones."""
 
+from functools import partial
 from typing import Annotated
 
-from fastapi import Form, UploadFile
+from fastapi import Form, Request, UploadFile
 from fastapi.responses import StreamingResponse
 
 from tunery.api.routing import ChangesModelRoutes, IdempotencyKey, TheCaller, ThePlatform, new_router, paging
@@ -12,6 +13,7 @@ from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, Mode
 from tunery.serving import model_listing
 from tunery.serving.adapters import imports
 from tunery.serving.adapters import service as adapters
+from tunery.storage import quotas
 from tunery.trainer_jobs.checkpoints import model_deletion
 
 router = new_router("/v1", "models")
@@ -37,15 +39,20 @@ def delete_model(platform: ThePlatform, caller: TheCaller, model: str) -> Delete
 def import_adapter(
     platform: ThePlatform,
     caller: TheCaller,
+    request: Request,
     base_model: Annotated[str, Form()],
     adapter_config: UploadFile,
     adapter_model: UploadFile,
     thinking: Annotated[bool, Form()] = False,
     idempotency_key: IdempotencyKey = None,
 ) -> Adapter:
-    """Import a LoRA adapter from the two files of a PEFT folder. The reply's `model` can be called at once."""
+    """Import a LoRA adapter from the two files of a PEFT folder. The reply's `model` can be called at once.
+
+    rsLoRA, and ranks and alphas that vary by layer, are converted to a plain LoRA. The reply's `notes` say so.
+    """
     files = {ADAPTER_CONFIG: adapter_config.file, ADAPTER_WEIGHTS: adapter_model.file}
-    return imports.import_adapter(platform, caller, base_model, files, idempotency_key, thinking)
+    hold_room = partial(quotas.resize, platform, request.scope["reservation_id"])
+    return imports.import_adapter(platform, caller, base_model, files, idempotency_key, thinking, hold_room)
 
 
 @router.delete("/adapters/{adapter_id}", dependencies=[ChangesModelRoutes])
