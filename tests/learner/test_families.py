@@ -7,11 +7,14 @@ import pytest
 import torch
 from peft import PeftModel
 
-from tests.support import families
+from tests.support import families, tiny
 from tunery.engine.model import load_model
 from tunery.engine.sampling import SamplingParams
 from tunery.learner import lora_state
+from tunery.learner.fused import FusedNetwork
+from tunery.learner.general.network import GeneralNetwork
 from tunery.learner.grpo import Learner
+from tunery.learner.paths import network_for
 from tunery.learner.recipes import advantages
 from tunery.learner.supervised import SupervisedLearner
 from tunery.runner.rollouts.sampler import sample
@@ -76,4 +79,72 @@ def check_training(entry, adapter, **hardware):
 @pytest.mark.parametrize("name", families.ROWS)
 def test_a_family_samples_and_learns_as_plain_transformers_does(family_entry, tmp_path, name):
     entry = family_entry(name)
-    check_training(entry, families.save_adapter(entry, tmp_path / "adapter"))
+    model = check_training(entry, families.save_adapter(entry, tmp_path / "adapter"))
+    network = network_for(model)
+    assert network.shares_prefixes
+    assert isinstance(network, FusedNetwork) == model.architecture.family.fast_path
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4", "gpt-oss"])
+def test_activation_checkpointing_and_short_passes_change_nothing(family_entry, tmp_path, name):
+    entry = family_entry(name)
+    adapter = families.save_adapter(entry, tmp_path / "adapter")
+    check_training(entry, adapter, activation_checkpointing=True, training_tokens=64, sampling_tokens=200)
+
+
+SHORT_YARN = families.ROWS["mistral3"].text["rope_parameters"] | {"original_max_position_embeddings": 8}
+SOME_WINDOWS = {"sliding_window": families.WINDOW, "layer_types": ["full_attention", "sliding_attention"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("mistral", {"sliding_window": families.WINDOW}),
+        ("mistral", SOME_WINDOWS | {"model_type": "ministral"}),
+        ("qwen2.5", SOME_WINDOWS | {"use_sliding_window": True}),
+        ("llama3", {"attention_bias": True, "mlp_bias": True}),
+        ("mistral3", {"rope_parameters": SHORT_YARN}),
+        ("mistral3", {"model_type": "mistral", "rope_parameters": {"rope_type": "default", "rope_theta": 1e9}}),
+    ],
+    ids=["one window", "Ministral 8B", "Qwen's windows", "biases", "late positions", "Mistral Small 3"],
+)
+def test_a_variant_stays_on_the_fast_path(tmp_path, monkeypatch, name, changes):
+    if changes.get("model_type") == "ministral":
+        monkeypatch.setitem(families.ROWS, name, replace(families.ROWS[name], network_class="MinistralForCausalLM"))
+    entry = families.build(tmp_path, name, **changes)
+    model = check_training(entry, families.save_adapter(entry, tmp_path / "adapter"))
+    assert isinstance(network_for(model), FusedNetwork)
+
+
+def test_a_model_with_layers_of_another_kind_takes_the_general_path(family_entry):
+    class Quantised(torch.nn.Linear):
+        pass
+
+    model = load_model(family_entry("llama3"))
+    model.network.model.layers[1].mlp.up_proj.__class__ = Quantised
+    assert isinstance(network_for(model), GeneralNetwork)
+
+
+LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options", "shares_prefixes"),
+    [
+        ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.3}, True),
+        ("cohere2", SOME_WINDOWS | {"logit_scale": 0.5}, True),
+        ("gemma2", SOME_WINDOWS | {"final_logit_softcapping": 2.0}, True),
+        ("phi", {}, True),  # its output head has a bias
+        ("deepseek_v3", LATENT | {"num_key_value_heads": 4}, True),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
+        # The probe's sequences are too short to show these chunks.
+        ("llama4_text", {"attention_chunk_size": 42, "moe_layers": [], "intermediate_size_mlp": 32}, False),
+    ],
+)
+def test_an_unlisted_architecture_shares_prefixes_only_if_that_is_exact(
+    tmp_path, architecture, options, shares_prefixes
+):
+    entry = tiny.build(tmp_path / "model", architecture, **options)
+    adapter = families.save_adapter(entry, tmp_path / "adapter")
+    model = check_training(entry, adapter, activation_checkpointing=True)
+    assert network_for(model).shares_prefixes == shares_prefixes

@@ -129,7 +129,7 @@ def test_an_adapter_on_some_layers_starts_a_job_as_it_is(tiny_entry, tmp_path):
     assert token.logprob == pytest.approx(expected.item(), abs=1e-5)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma3_text"])
 def test_in_bfloat16_as_on_a_gpu_the_gradient_stays_close(tmp_path, monkeypatch, architecture):
     exact = new_learner(entry := tiny.build(tmp_path / "model", architecture))
     monkeypatch.setitem(HARDWARE_PROFILES, "cpu", HARDWARE_PROFILES["gpu"].model_copy(update={"device": "cpu"}))
@@ -143,6 +143,13 @@ def test_in_bfloat16_as_on_a_gpu_the_gradient_stays_close(tmp_path, monkeypatch,
         disturb(learner.policy)
         learner.step(groups)
     assert torch.cosine_similarity(gradients(exact.policy), gradients(rounded.policy), 0) > 0.99
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
+def test_the_kl_reference_stays_as_the_adapter_began(tmp_path, architecture):
+    learner = new_learner(tiny.build(tmp_path / "model", architecture), kl_coef=0.1)
+    first, second = (learner.step([group([0, 1], version=version)]).kl for version in range(2))
+    assert first == pytest.approx(0, abs=1e-6) and second > 1e-3
 
 
 def test_a_restored_learner_goes_on_exactly_as_the_original(tiny_entry, tmp_path):

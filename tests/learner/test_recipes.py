@@ -77,7 +77,7 @@ def stock_updates(entry, settings):
         ("llama", "dapo", {"overlong_tokens": 30}, {"activation_checkpointing": True}),
         ("qwen3", "grpo", {"mask_truncated": True}, {"activation_checkpointing": True}),
         ("llama", "dapo", {"mask_truncated": True}, {}),
-        ("mistral", "dapo", {"kl_coef": 0.1}, {"training_tokens": 600}),
+        ("gemma3_text", "dapo", {"kl_coef": 0.1}, {"training_tokens": 600}),
     ],
 )
 def test_loss_and_gradients_equal_stock_trls(tmp_path, monkeypatch, architecture, recipe, options, hardware):

@@ -1,9 +1,13 @@
+from unittest.mock import patch
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support import families
 from tunery.engine.model import load_model
+from tunery.learner import trees
 from tunery.learner.likelihood import likelihood
 from tunery.learner.passes import split_into_passes
 from tunery.learner.types import MaskedTokens
@@ -11,9 +15,15 @@ from tunery.learner.types import MaskedTokens
 SEQUENCES = st.lists(st.lists(st.integers(1, 3), min_size=2, max_size=7), min_size=1, max_size=6)
 
 
-@pytest.fixture(scope="module")
-def model(tiny_entry):
-    return load_model(tiny_entry)
+@pytest.fixture(
+    scope="module",
+    params=[("llama3", {}), ("gpt-oss", {"sliding_window": 2}), ("qwen3.5", {})],
+    ids=["full attention", "a window and sinks", "a recurrent state"],
+)
+def model(request, tmp_path_factory):
+    name, changes = request.param
+    with patch.object(trees, "WINDOW_QUERIES_AT_ONCE", 3):
+        yield load_model(families.build(tmp_path_factory.mktemp("model"), name, **changes))
 
 
 @given(sequences=SEQUENCES)
@@ -37,6 +47,10 @@ def test_a_prompt_longer_than_a_pass_is_still_shared():
     group = [[0] * 100 + [answer] * 10 for answer in range(1, 9)]
     assert list(map(len, split_into_passes([group], 50))) == [5, 3]
     assert list(map(len, split_into_passes([group], 50, shares_prefixes=False))) == [1] * 8
+
+
+def test_a_padded_pass_counts_its_padding():
+    assert list(split_into_passes([[[0] * 2] * 9, [[1] * 20]], 50, shares_prefixes=False)) == [[9, 0], [*range(1, 9)]]
 
 
 def test_long_answers_to_a_short_prompt_are_not_put_under_one_mask():

@@ -22,22 +22,19 @@ def build(folder, architecture="llama", head_size=8, **options):
     from tunery.runner.random_model import write_tokenizer
 
     write_tokenizer(folder)
-    config = transformers.AutoConfig.for_model(
-        architecture,
-        vocab_size=259,
-        hidden_size=4 * head_size,
-        intermediate_size=8 * head_size,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        head_dim=head_size,
-        max_position_embeddings=8192,
-        initializer_range=0.2,
-        bos_token_id=START,
-        pad_token_id=END,
-        eos_token_id=[END, SECOND_END],
-        **options,
-    )
+    sizes = {
+        "vocab_size": 259,
+        "hidden_size": 4 * head_size,
+        "intermediate_size": 8 * head_size,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": head_size,
+        "max_position_embeddings": 8192,
+        "initializer_range": 0.2,
+    }
+    token_ids = {"bos_token_id": START, "pad_token_id": END, "eos_token_id": [END, SECOND_END]}
+    config = transformers.AutoConfig.for_model(architecture, **sizes | token_ids | options)
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return CatalogEntry(id="test/tiny", source=str(folder), context_length=256, learning_rate=1e-2, prices=PRICES)

@@ -105,7 +105,7 @@ class Learner(LoraState):
             pairs = [pair for group in chosen for pair in group]
             sequences = [[rollout.token_ids for rollout, _ in group] for group in chosen]
             for indices in split_into_passes(
-                sequences, hardware.training_tokens, self._loss.on_fast_path, hardware.largest_pass
+                sequences, hardware.training_tokens, self._shares_prefixes, hardware.largest_pass
             ):
                 rollouts, advantages = zip(*(pairs[index] for index in indices), strict=True)
                 batches.append(self._loss.batch(rollouts, advantages, stale))

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from tunery.engine.faults import adapter_mismatch
 from tunery.engine.model import LoadedModel
 from tunery.families.spellings import respelled
-from tunery.learner.fused import fused_network
+from tunery.learner.paths import network_for
 from tunery.schemas.attempts import OPTIMIZER_STATE
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.models import ADAPTER_WEIGHTS, tensor_names
@@ -49,8 +49,7 @@ class LoraState:
         if start:  # layers that the warm start lacks begin as in a new adapter, which changes no output
             set_peft_model_state_dict(self.policy, start)
         self._weights = [weight for weight in self.policy.parameters() if weight.requires_grad]
-        if not fused_network(model) and model.hardware.activation_checkpointing:
-            model.network.activation_checkpointing_enable()
+        self._shares_prefixes = network_for(model).shares_prefixes
         self.policy.eval()
         self._optimizer = torch.optim.AdamW(
             self._weights,

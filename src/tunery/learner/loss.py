@@ -1,4 +1,4 @@
-"""Computes TRL's GRPO losses, from the fast path's logprobs if it covers the model, and otherwise from TRL's own.
+"""Computes TRL's GRPO losses, from the logprobs that `likelihood.py` gives.
 
 Tensor names end in their axes: R rollouts, T tokens.
 """
@@ -11,11 +11,10 @@ from datasets import Dataset
 from torch.nn.utils.rnn import pad_sequence
 from trl.trainer.grpo_config import GRPOConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
-from trl.trainer.utils import use_adapter
 
 from tunery.engine.model import LoadedModel
-from tunery.learner.fused import fused_network
 from tunery.learner.likelihood import likelihood
+from tunery.learner.paths import network_for
 from tunery.learner.recipes import RECIPES
 from tunery.learner.types import Rollout
 from tunery.schemas.hyperparameters import Hyperparameters, Recipe
@@ -43,7 +42,7 @@ class Loss(GRPOTrainer):
             train_dataset=Dataset.from_dict({"prompt": [""]}),
             args=GRPOConfig(
                 output_dir=".",
-                beta=hyperparameters.kl_coef,
+                beta=0.0,
                 temperature=hyperparameters.temperature,
                 max_completion_length=hyperparameters.max_completion_tokens,
                 # TRL's default sums the mismatch over an answer, and so drops whole answers for being long.
@@ -56,11 +55,14 @@ class Loss(GRPOTrainer):
             ),
         )
         self.use_vllm = corrects_mismatch  # after __init__, this only switches the importance correction on
+        # Given a KL penalty, GRPOTrainer would add a second PEFT adapter, which fails on some mixtures of experts.
+        self.beta = hyperparameters.kl_coef
+        with torch.no_grad():
+            self._reference = network_for(model).adapter() if self.beta else None  # the adapter as it is at the start
         self.current_gradient_accumulation_steps = 1
         self._policy = policy
         self._loaded_model = model
-        self._latest_outputs: Any = None  # set by `logprobs`, in TRL's form: logprobs, entropies and auxiliary loss
-        self.on_fast_path = bool(fused_network(model))
+        self._latest_logprobs_RT = torch.empty(0)  # set by `logprobs`
 
     def set_recipe(self, recipe: Recipe) -> None:
         """Change to another recipe's loss."""
@@ -98,29 +100,16 @@ class Loss(GRPOTrainer):
         if stale:
             inputs["old_per_token_logps"] = inputs["sampling_per_token_logps"]
         if self.beta:
-            # GRPOTrainer keeps a copy of the adapter as it was at the start, under the name "ref".
-            with torch.no_grad(), use_adapter(self._policy, "ref"):
-                inputs["ref_per_token_logps"] = self.logprobs(inputs)
+            with torch.no_grad():
+                inputs["ref_per_token_logps"] = self.logprobs(inputs, self._reference)
         return inputs
 
-    def logprobs(self, inputs: dict[str, Any]) -> torch.Tensor:
-        """Return the sampled tokens' logprobs under the current weights."""
-        if self.on_fast_path:
-            sampled_RT = inputs["tool_mask"].bool()
-            logprobs, _ = likelihood(self._loaded_model, inputs["rollouts"], self.temperature)
-            self._latest_outputs = (
-                logprobs.new_zeros(sampled_RT.shape).masked_scatter(sampled_RT, logprobs),
-                None,
-                None,
-            )
-        else:
-            ids_RT = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1)
-            mask_RT = torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], dim=1)
-            self._latest_outputs = super()._get_per_token_logps_and_entropies(
-                self._policy, ids_RT, mask_RT, inputs["completion_ids"].shape[1], compute_aux_loss=self.aux_loss_enabled
-            )
-        logprobs_RT: torch.Tensor = self._latest_outputs[0]
-        return logprobs_RT
+    def logprobs(self, inputs: dict[str, Any], adapter: Any = None) -> torch.Tensor:
+        """Return the sampled tokens' logprobs under the current weights, or else under `adapter`."""
+        sampled_RT = inputs["tool_mask"].bool()
+        logprobs, _ = likelihood(self._loaded_model, inputs["rollouts"], self.temperature, adapter)
+        self._latest_logprobs_RT = logprobs.new_zeros(sampled_RT.shape).masked_scatter(sampled_RT, logprobs)
+        return self._latest_logprobs_RT
 
     def batch_loss(
         self, inputs: dict[str, Any], step_rollouts: int, step_tokens: int
@@ -141,5 +130,4 @@ class Loss(GRPOTrainer):
 
         The entropies are zeros. Entropy is measured when sampling instead, where it covers skipped groups too.
         """
-        logprobs_RT, _entropies, auxiliary_loss = self._latest_outputs
-        return logprobs_RT, torch.zeros_like(logprobs_RT), auxiliary_loss
+        return self._latest_logprobs_RT, torch.zeros_like(self._latest_logprobs_RT), None

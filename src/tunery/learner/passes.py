@@ -14,14 +14,18 @@ def split_into_passes(
     """Yield the indices of the sequences in each pass of about `target_tokens`. Indices run through all the groups.
 
     With `shares_prefixes`, the tokens with which several sequences begin count once, as they do in a `PrefixTree`.
+    Without it, each sequence counts as much as the longest in its pass, to which it is padded.
 
     A group holds sequences that begin alike, such as the answers to one prompt, and is split only if it must be. A long
     prompt's pass may exceed the target, or the prompt would be computed again for each answer. Such a pass has room for
     half the prompt's length in answers, up to a fixed limit, and is never stretched past `max_tokens`.
     """
+    if not shares_prefixes:
+        yield from _padded_passes([len(tokens) for group in groups for tokens in group], target_tokens)
+        return
 
     def new_tokens(previous: Tokens, tokens: Tokens) -> int:
-        return len(tokens) - shares_prefixes * shared_length([previous, tokens])
+        return len(tokens) - shared_length([previous, tokens])
 
     indices: list[int] = []  # of the pass that is being filled
     size = first_index = 0
@@ -47,3 +51,12 @@ def split_into_passes(
             previous = tokens
     if indices:
         yield indices
+
+
+def _padded_passes(lengths: Sequence[int], target_tokens: int) -> Iterator[list[int]]:
+    longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    start = 0
+    while start < len(lengths):
+        count = max(1, target_tokens // lengths[longest_first[start]])
+        yield longest_first[start : start + count]
+        start += count

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tunery.learner.fused import fused_network
 from tunery.learner.likelihood import likelihood
 from tunery.learner.lora_state import LoraState
 from tunery.learner.passes import split_into_passes
@@ -44,7 +43,7 @@ class SupervisedLearner(LoraState):
         token_ids = ([sequence.token_ids for sequence in group] for group in groups)
         hardware = self._model.hardware
         for indices in split_into_passes(
-            token_ids, hardware.training_tokens, bool(fused_network(self._model)), hardware.largest_pass
+            token_ids, hardware.training_tokens, self._shares_prefixes, hardware.largest_pass
         ):
             logprobs, is_top = likelihood(self._model, [ordered[index] for index in indices])
             loss = -logprobs.sum() / report.tokens

@@ -31,8 +31,9 @@ def ids(answer):
         ("llama", {}, None),
         ("qwen3", {"tie_word_embeddings": True}, None),
         ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}, None),
-        ("llama", {"attention_bias": True}, "biases in its layers"),
-        ("mistral", {}, "the mistral architecture"),
+        ("llama", {"hidden_act": "gelu"}, "the gelu activation"),
+        ("mistral", {"sliding_window": 3}, None),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "the lfm2 architecture"),
     ],
 )
 def test_a_ragged_batch_equals_transformers_one_at_a_time(tmp_path, monkeypatch, architecture, options, obstacle):

@@ -81,12 +81,12 @@ def test_tasks_are_interleaved_by_weight_and_dapo_replaces_groups_without_signal
 @pytest.mark.services
 def test_a_model_off_the_fast_path_whose_vllm_will_not_start_trains_and_says_both(tmp_path):
     with Server(
-        tmp_path / "data", tiny.build(tmp_path / "model", "mistral"), rollouts="vllm", vllm_command="false"
+        tmp_path / "data", tiny.build(tmp_path / "model", "olmo2"), rollouts="vllm", vllm_command="false"
     ) as server:
         tenant = server.tenant()
         job = tenant.sdk.jobs.wait(tasks.start(tenant, max_steps=1), timeout=120)
         said, (step,) = "\n".join(event.message for event in tenant.sdk.jobs.events(job)), tenant.metrics(job)
-    assert "the mistral architecture, so this job takes TRL's own" in said and "vLLM did not start" in said
+    assert "the olmo2 architecture, so this job takes TRL's own" in said and "vLLM did not start" in said
     assert step["updated"] and step["sampler_mismatch"] < 1e-4
 
 

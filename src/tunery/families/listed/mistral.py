@@ -6,4 +6,5 @@ FAMILY = Family(
     name="Mistral",
     model_types={"mistral": TEXT_ONLY, "ministral": TEXT_ONLY},
     lora_layers=(*ATTENTION, *MLP),
+    fast_path=True,
 )

@@ -6,4 +6,5 @@ FAMILY = Family(
     name="Mistral 3",
     model_types={"mistral3": WITH_VISION_OLD_LAYOUT, "ministral3": TEXT_ONLY},
     lora_layers=(*ATTENTION, *MLP),
+    fast_path=True,
 )

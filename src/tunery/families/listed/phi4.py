@@ -21,5 +21,6 @@ FAMILY = Family(
     name="Phi-4",
     model_types={"phi3": TEXT_ONLY},
     lora_layers=("self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj"),
+    fast_path=True,
     describe_layer=_describe_layer,
 )

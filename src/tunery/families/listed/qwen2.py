@@ -6,4 +6,5 @@ FAMILY = Family(
     name="Qwen2.5",
     model_types={"qwen2": TEXT_ONLY},
     lora_layers=(*ATTENTION, *MLP),
+    fast_path=True,
 )

@@ -6,4 +6,5 @@ FAMILY = Family(
     name="SmolLM3",
     model_types={"smollm3": TEXT_ONLY},
     lora_layers=(*ATTENTION, *MLP),
+    fast_path=True,
 )

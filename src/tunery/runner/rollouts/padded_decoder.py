@@ -1,9 +1,9 @@
-"""The general decoder: a padded batch through transformers' own forward pass, with the network left as it is.
+"""The plain decoder: a padded batch through transformers' own forward pass, with the network left as it is.
 
-It samples for a job whose model the fast path does not cover, and for the merge check, whose adapter is applied by
+It samples for a job whose model cannot share a prompt's KV cache, and for the merge check, whose adapter is applied by
 hooks. No other decoder can do either (`benchmarks/decoders.py` compares their speed):
 
-- `fused_decoder` covers only Llama and Qwen3, and reads their weights directly, past any hook.
+- `fused_decoder` replaces the network's attention, and on the fast path reads its weights directly, past any hook.
 - The embedded engine's batcher replaces the network's linear layers and attention, after which it cannot be trained.
 - transformers' `generate` prefills a prompt again for each row that answers it, keeps computing finished rows, and
   draws tokens in another way, so that a seed would give other answers.
@@ -13,6 +13,7 @@ Tensor names end in their axes: R rows, T tokens, V vocabulary.
 
 import inspect
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from transformers import DynamicCache
@@ -25,7 +26,7 @@ from tunery.engine.sampling import SamplingParams, Token, TokenSampler
 def decode(model: LoadedModel, prompts: Sequence[list[int]], sampling: SamplingParams) -> Iterator[list[Token]]:
     """Yield each decoding step's tokens. Equal prompts are prefilled once, and finished rows cost nothing."""
     network = model.network
-    cache = DynamicCache(config=network.config)
+    cache: Any = DynamicCache(config=network.config)
     token_sampler = TokenSampler(len(prompts), sampling, model.end_ids)
     # `make gpu-check` also runs on releases of transformers that know only the older name.
     cache_argument = "cache" if "cache" in inspect.signature(network.forward).parameters else "past_key_values"

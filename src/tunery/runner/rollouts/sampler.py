@@ -6,7 +6,7 @@ from typing import Self
 
 from tunery.engine.model import LoadedModel
 from tunery.engine.sampling import SamplingParams, Token
-from tunery.learner.fused import fused_network
+from tunery.learner.paths import network_for
 from tunery.learner.types import Rollout
 from tunery.runner.rollouts import fused_decoder, padded_decoder
 from tunery.schemas.models import MAX_SAMPLED_ROWS
@@ -78,6 +78,7 @@ def offset_seed(sampling: SamplingParams, offset: int) -> SamplingParams:
 def _decode(
     model: LoadedModel, prompts: Sequence[list[int]], sampling: SamplingParams, on_progress: Callable[[], None]
 ) -> Iterator[list[Token]]:
-    if network := fused_network(model):
+    network = network_for(model)
+    if network.shares_prefixes:
         return fused_decoder.decode(model, network, prompts, sampling, on_progress)
     return padded_decoder.decode(model, prompts, sampling)
