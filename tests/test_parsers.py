@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 
 from tests.support import staged
 from tunery import TuneryError
-from tunery.answers import AnswerReader, Layout
+from tunery.answers.layout import Layout
+from tunery.answers.reader import AnswerReader
 from tunery.cli import money, options
 from tunery.cli.serving import traffic
 from tunery.cli.training import environments, evaluations

@@ -39,7 +39,7 @@ CONVERSATIONS = [
         ("qwen3", "hermes", "optional"),
         ("qwen3_training", "hermes", "optional"),
         ("qwen2_5", "hermes", "never"),
-        ("llama3_2", None, "never"),
+        ("smollm2", None, "never"),
         ("gemma3", None, "never"),
         ("deepseek_r1_distill", None, "always"),
     ],

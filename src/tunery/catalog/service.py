@@ -143,7 +143,7 @@ def require_thinking(entry: CatalogEntry) -> None:
 
 
 def require_tools(entry: CatalogEntry, param: str) -> None:
-    if not entry.tool_parser:
+    if not entry.takes_tools:
         problem = f"the chat template of {entry.id} drops tools, or writes calls in a form that is not supported"
         raise ApiError(400, f"{param}: {problem}. Choose a model that lists `tools`.", param, "tools_not_supported")
 

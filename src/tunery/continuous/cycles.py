@@ -149,7 +149,7 @@ class _Steps:
             answer = {"content": stored.correction} if stored.correction else stored.content["answer"]
             if supervised and bool(answer.get("reasoning")) != self.incumbent.uses_reasoning:
                 return False
-            if supervised and stored.content["tools"] and not base.tool_parser:
+            if supervised and stored.content["tools"] and not base.takes_tools:
                 return False
             # No token is shorter than a byte, so an answer's bytes are an upper bound on its tokens.
             tokens = answer_tokens or _END_TOKENS + sum(len(str(part).encode()) for part in answer.values())

@@ -43,9 +43,6 @@ class TaughtTurn(ChatMessage):
     def taught(self) -> bool:
         return self.role == "assistant" and self.weight != 0
 
-    def for_template(self) -> dict[str, Any]:
-        return super().for_template() | ({"reasoning_content": self.reasoning} if self.reasoning else {})
-
 
 class Conversation(Untrusted):
     """One row of a supervised job: its messages, and the tools that the model is offered."""

@@ -88,6 +88,7 @@ class Engine:
         tenant = tenant_of(http_request, body)
         cache_salt = body.pop("cache_salt", "")
         body.pop("stream_interval", None)  # sent here only while a pool changes from this engine to vLLM
+        skip_special_tokens = body.pop("skip_special_tokens", True)
         template_options = body.pop("chat_template_kwargs", {})
         schema = body.pop("structured_outputs", {}).get("json")
         is_chat = "/chat/" in http_request.path
@@ -103,7 +104,9 @@ class Engine:
             for index, prompt in enumerate(prompts):
                 grammar = await asyncio.to_thread(self._grammars.compile, schema, n) if schema else None
                 rows = range(index * n, (index + 1) * n)
-                tasks.append(Task(prompt, rows, lora, sampling, request.stop, cache_salt, grammar, tenant))
+                tasks.append(
+                    Task(prompt, rows, lora, sampling, request.stop, cache_salt, grammar, tenant, skip_special_tokens)
+                )
         reply = Reply(request, prompts, self._model.tokenizer)
         async with self._running(http_request, tasks, reply) as pieces:
             if request.stream:

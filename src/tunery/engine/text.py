@@ -6,7 +6,7 @@ of its own.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -32,16 +32,27 @@ class Tokenizer:
             self.hf_tokenizer.chat_template = chat_template
 
     @cached_property
-    def special_ids(self) -> set[int]:
-        return {token_id for token_id, token in self.hf_tokenizer.added_tokens_decoder.items() if token.special}
+    def _special_tokens(self) -> dict[int, str]:
+        added = self.hf_tokenizer.added_tokens_decoder
+        return {token_id: token.content for token_id, token in added.items() if token.special}
+
+    def special_ids_except(self, markers: Collection[str]) -> set[int]:
+        """Return the ids of the special tokens that are not among `markers`. In an answer, these can only end it."""
+        return {token_id for token_id, text in self._special_tokens.items() if text not in markers}
 
     def render(
-        self, messages: Sequence[Turn], enable_thinking: bool = False, tools: list[dict[str, Any]] | None = None
+        self,
+        messages: Sequence[Turn],
+        enable_thinking: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        json_answer: bool = False,
     ) -> list[int]:
-        """Return the token ids of the prompt that asks for the assistant's next turn."""
-        return self.encode(
-            self.render_text(messages, enable_thinking, tools, add_generation_prompt=True), add_special_tokens=False
-        )
+        """Return the token ids of the prompt that asks for the assistant's next turn.
+
+        `json_answer` tells the template that a schema will hold the answer from its first token.
+        """
+        text = self.render_text(messages, enable_thinking, tools, add_generation_prompt=True, json_answer=json_answer)
+        return self.encode(text, add_special_tokens=False)
 
     def render_text(
         self,
@@ -49,6 +60,7 @@ class Tokenizer:
         enable_thinking: bool,
         tools: list[dict[str, Any]] | None,
         add_generation_prompt: bool,
+        json_answer: bool = False,
     ) -> str:
         """Return the chat template's text for the messages. A generation prompt opens the assistant's turn."""
         try:
@@ -57,6 +69,7 @@ class Tokenizer:
                 add_generation_prompt=add_generation_prompt,
                 enable_thinking=enable_thinking,
                 tools=tools,
+                json_answer=json_answer,
                 tokenize=False,
             )
         except (TemplateError, TypeError) as error:
@@ -87,11 +100,12 @@ class Tokenizer:
 class TextStream:
     """Decodes an answer token by token. It releases only whole characters, and no part of a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], skip_special_tokens: bool = True) -> None:
         self.stopped = False
         self._tokenizer = tokenizer
         self._stops = stops
-        self._decoder = DecodeStream(skip_special_tokens=True)
+        self._skip_special_tokens = skip_special_tokens
+        self._decoder = DecodeStream(skip_special_tokens=skip_special_tokens)
         self._token_ids: list[int] = []
         self._decoded_length = 0
         self._held_back = ""
@@ -103,7 +117,7 @@ class TextStream:
             self._token_ids.append(token_id)
             new_text = self._decoder.step(self._tokenizer.hf_tokenizer.backend_tokenizer, token_id) or ""
         if last:
-            new_text = self._tokenizer.decode(self._token_ids)[self._decoded_length :]
+            new_text = self._tokenizer.decode(self._token_ids, self._skip_special_tokens)[self._decoded_length :]
         self._decoded_length += len(new_text)
         text = self._held_back + new_text
         if stop_positions := [at for stop in self._stops if (at := text.find(stop)) >= 0]:

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import from_json
 
-from tunery.answers import CALL
 from tunery.environments import MAX_RESULT_CHARACTERS
 from tunery.environments.backends import Environment, Response
+from tunery.families.formats.chat_format import CALL
 from tunery.graders.python import LOAD_SECONDS
 from tunery.graders.types import Answer, Reply
 from tunery.graders.variables import as_text
@@ -22,7 +22,7 @@ from tunery.schemas.hyperparameters import MAX_SCORE
 from tunery.schemas.tools import FunctionCall
 
 # What the model reads in place of a result when its tool call cannot be parsed.
-MALFORMED = 'Error: the call is not valid. Write it as {"name": "...", "arguments": {...}}.'
+MALFORMED = "Error: the call is not valid. Write it again in full, with the tool's name and its arguments."
 MAX_PRINTED_CHARACTERS = 4096
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tunery.families.formats.chat_format import ChatFormat
 from tunery.families.layers import Layer, TextConfig, llama_layer
 
 ATTENTION = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj")
@@ -49,6 +50,8 @@ class Family:
     lora_layers: tuple[str, ...] | None
     # Whether `learner/fused.py` can run it. A feature of one model's configuration may still rule that out.
     fast_path: bool = False
+    # How its models write tool calls and reasoning. Adding a model finds the one that fits its chat template.
+    chat_formats: tuple[ChatFormat, ...] = ()
     # transformers' defaults for the sizes that the family's `config.json` files leave out.
     config_defaults: Mapping[str, Any] = field(default_factory=dict)
     # Returns the sizes of the decoder layer with a given index.

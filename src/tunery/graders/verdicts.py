@@ -4,7 +4,7 @@ import json
 import math
 from typing import Any
 
-from tunery.answers import END_THINK
+from tunery.families.formats.chat_format import END_THINK
 from tunery.graders.text_checks import normalise, unfenced
 from tunery.graders.variables import as_text
 from tunery.schemas.calls import CallReply, Expected

@@ -10,6 +10,7 @@ from tunery.datasets.store import RowStore
 from tunery.engine.attempt import Attempt
 from tunery.environments.backends import open_environment
 from tunery.environments.policies import follow_script
+from tunery.families.templates import template_of
 from tunery.graders.scorers import open_scorer
 from tunery.graders.types import Host
 from tunery.learner.types import count_sampled
@@ -48,7 +49,7 @@ def admit(attempt: Attempt, spec: JobSpec) -> Admission:
     entry = spec.base_model
     settings = spec.hyperparameters
     folder = model_folder(entry)
-    tokenizer = Tokenizer(folder, entry.chat_template)
+    tokenizer = Tokenizer(folder, template_of(entry, folder))
 
     def measure(name: str, row: Row) -> tuple[list[int], int]:
         """Return a row's tokens and, in a supervised job, how many tokens it trains on."""

@@ -128,7 +128,7 @@ class ChatRequest(InferenceRequest):
     def prompt_sizes(self) -> list[int]:
         calls = [call.function for message in self.messages for call in message.tool_calls or []]
         return [
-            sum(len(message.content or "") for message in self.messages)
+            sum(len(message.content or "") + len(message.reasoning or "") for message in self.messages)
             + sum(len(call.name) + len(call.arguments) for call in calls)
             + sum(len(tool.model_dump_json()) for tool in self.tools)
         ]

@@ -1,8 +1,8 @@
 """The messages of a conversation, in the form that dataset rows and chat requests share."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, field_validator, model_validator
 
 from tunery.schemas.base import Untrusted
 from tunery.schemas.tools import ToolCall
@@ -48,6 +48,12 @@ class ChatMessage(Turn):
     content: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+    # Other providers' clients send back reasoning in forms of their own, which are ignored.
+    reasoning: Annotated[str | None, BeforeValidator(lambda value: value if isinstance(value, str) else None)] = Field(
+        None,
+        validation_alias=AliasChoices("reasoning", "reasoning_content"),
+        description="An assistant's reasoning. Most chat templates keep it until the user's next message.",
+    )
 
     @model_validator(mode="after")
     def _check_fields_for_role(self) -> Self:
@@ -71,11 +77,15 @@ class ChatMessage(Turn):
             turn["tool_calls"] = [call.model_dump() for call in self.tool_calls]
         if self.role == "tool":
             turn["tool_call_id"] = self.tool_call_id
+        if self.role == "assistant" and self.reasoning:
+            turn["reasoning"] = self.reasoning
         return turn
 
     def for_template(self) -> dict[str, Any]:
         """Return the message as a chat template takes it, with each tool call's arguments parsed."""
         turn = self.for_engine()
+        if "reasoning" in turn:  # vLLM gives a template both names
+            turn["reasoning_content"] = turn["reasoning"]
         for call_json, call in zip(turn.get("tool_calls", []), self.tool_calls or [], strict=True):
             call_json["function"]["arguments"] = call.function.parsed_arguments
         return turn
@@ -83,5 +93,3 @@ class ChatMessage(Turn):
 
 class AnswerMessage(ChatMessage):
     """A model's reply, with its reasoning if it thought before it answered."""
-
-    reasoning: str | None = None

@@ -124,7 +124,13 @@ class CatalogEntry(Input):
         None, min_length=1, max_length=100_000, description="A chat template to use in place of the model's own."
     )
     tool_parser: Literal["hermes"] | None = Field(
-        None, description="The format of the model's tool calls. If null, requests with tools are refused."
+        None, description="`hermes` if the model has no `chat_format`, and writes tool calls as Hermes does."
+    )
+    chat_format: Name | None = option(
+        None,
+        example="gemma4",
+        description="How the model writes tool calls and reasoning, if not as Hermes does. "
+        "If this and `tool_parser` are both null, requests with tools are refused.",
     )
     thinking: Literal["never", "optional", "always", "unprompted"] = Field(
         "never",
@@ -188,6 +194,10 @@ class CatalogEntry(Input):
     def vllm_runs_source(self) -> bool:
         """Whether vLLM can compute with the weights in `source`, in the entry's precision."""
         return not self.quantisation or self.hardware.dtype in self.quantisation.precisions
+
+    @property
+    def takes_tools(self) -> bool:
+        return bool(self.tool_parser or self.chat_format)
 
     @property
     def vllm_takes_adapters(self) -> bool:

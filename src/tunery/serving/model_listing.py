@@ -86,7 +86,7 @@ class _Describer:
             hardware_profile=target.base.hardware_profile,
             # An inference key's holder is a tenant's customer, and must not learn what the tenant pays.
             prices={} if self._caller.inference_only else target.answering.rates,
-            tools=target.base.tool_parser is not None or is_unpinned(target.base),  # every listed family has tools
+            tools=target.base.takes_tools or is_unpinned(target.base),  # every listed family has tools
             thinking=target.uses_reasoning,
             cannot_serve=next(filter(None, refusals), None),
             cannot_train=self._cannot_train(target.base_model_id, target.rank),

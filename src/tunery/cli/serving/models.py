@@ -44,7 +44,7 @@ _ENTRY_DETAIL: Columns[ListedEntry] = {
     "Context": lambda entry: entry.context_length,
     "Hardware": lambda entry: f"{entry.hardware_profile}, {entry.hardware.dtype}",
     "Template": lambda entry: "overridden" if entry.chat_template else "its own",
-    "Tools": lambda entry: "yes" if entry.tool_parser else "refused: the template drops them or has another format",
+    "Tools": lambda entry: "yes" if entry.takes_tools else "refused: the template drops them or has another format",
     "Thinking": lambda entry: entry.thinking,
     "Prices": lambda entry: money.prices(entry.prices.model_dump()),
 }

@@ -40,6 +40,7 @@ class Task:
     cache_salt: str  # only requests with the same salt share cached prefixes
     grammar: "Grammar | None" = None
     tenant: str = ""  # whose share of the engine the task uses
+    skip_special_tokens: bool = True
 
 
 class Generation:
@@ -68,7 +69,7 @@ class Generation:
         self._on_start = on_start
         self._cache_owner = CacheOwner(task.tenant, task.cache_salt, task.lora.serial)
         self._token_sampler = TokenSampler(len(task.rows), task.sampling, model.end_ids)
-        self._text_streams = [TextStream(model.tokenizer, task.stops) for _ in task.rows]
+        self._text_streams = [TextStream(model.tokenizer, task.stops, task.skip_special_tokens) for _ in task.rows]
         self._prompt_cache: KVCache | None = None
         self._snapshot_lengths: list[int] = []  # where prefill stops, to keep the recurrent state for the prefix cache
         self._row_caches: dict[int, KVCache] = {}

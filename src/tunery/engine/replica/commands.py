@@ -10,6 +10,8 @@ from tunery.engine.http import KEY_VARIABLE
 from tunery.engine.replica.adapter_proof import is_expert, write_adapter
 from tunery.engine.replica.sizing import gpu_count
 from tunery.engine.replica.vllm_turns import BLOCK_TOKENS, vllm_limits
+from tunery.families.architecture import Architecture
+from tunery.families.templates import template_of
 from tunery.memory.serving import EmbeddedPlan, VllmPlan, vllm_rank
 from tunery.schemas.attempts import CACHE_TOKENS_VARIABLE, EngineSpec
 from tunery.schemas.cards import Card
@@ -54,15 +56,17 @@ def engine_command(
         "max-model-len": entry.context_length,
         # These two options make vLLM render chats and enforce JSON schemas as the embedded engine does.
         "chat-template-content-format": "string",
-        "structured-outputs-config": json.dumps({"backend": "guidance"}),
+        "structured-outputs-config": json.dumps({"backend": "guidance", "enable_in_reasoning": True}),
     }
     flags = ["enable-prompt-tokens-details"]
     if not on_cpu and (gpus := gpu_count()) > 1:
         options["tensor-parallel-size"] = gpus
-    if entry.chat_template:
+    if chat_template := template_of(entry, folder):
         template = work / "chat_template.jinja"
-        template.write_text(entry.chat_template, "utf-8")
+        template.write_text(chat_template, "utf-8")
         options["chat-template"] = template
+    if Architecture.read(folder).model_type == "gpt_oss":
+        options["middleware"] = "tunery_plain_chat.PlainChat"
     if spec.max_adapters:
         flags.append("enable-lora")
         limits = vllm_limits(vllm_plan, spec.max_adapters)

@@ -1,11 +1,13 @@
 """Gemma 3. Five layers in six attend within a sliding window. From 4B up, a checkpoint holds a vision tower."""
 
 from tunery.families.family import ATTENTION, MLP, TEXT_ONLY, WITH_VISION_OLD_LAYOUT, Family
+from tunery.families.formats.hermes import HERMES_PROMPTED
 
 FAMILY = Family(
     name="Gemma 3",
     model_types={"gemma3": WITH_VISION_OLD_LAYOUT, "gemma3_text": TEXT_ONLY},
     lora_layers=(*ATTENTION, *MLP),
+    chat_formats=(HERMES_PROMPTED,),
     config_defaults={
         "vocab_size": 262_208,
         "num_attention_heads": 8,

@@ -6,6 +6,7 @@ of experts, the dense MLP beside the experts is trained, and the experts are not
 """
 
 from tunery.families.family import ATTENTION, MLP, TEXT_ONLY, WITH_VISION, Family
+from tunery.families.formats.gemma4 import GEMMA4
 from tunery.families.layers import Layer, TextConfig, attention, mlp
 
 
@@ -43,5 +44,6 @@ FAMILY = Family(
         "gemma4_unified_text": TEXT_ONLY,
     },
     lora_layers=(*ATTENTION, *MLP),
+    chat_formats=(GEMMA4,),
     describe_layer=_describe_layer,
 )

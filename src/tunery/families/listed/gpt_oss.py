@@ -4,9 +4,11 @@ The experts and their router are not trained.
 """
 
 from tunery.families.family import ATTENTION, TEXT_ONLY, Family
+from tunery.families.formats.harmony import HARMONY
 
 FAMILY = Family(
     name="gpt-oss",
     model_types={"gpt_oss": TEXT_ONLY},
     lora_layers=ATTENTION,
+    chat_formats=(HARMONY,),
 )

@@ -1,10 +1,12 @@
 """Qwen3: Llama's architecture, with each query and key normalised."""
 
 from tunery.families.family import ATTENTION, MLP, TEXT_ONLY, Family
+from tunery.families.formats.hermes import HERMES
 
 FAMILY = Family(
     name="Qwen3",
     model_types={"qwen3": TEXT_ONLY},
     lora_layers=(*ATTENTION, *MLP),
+    chat_formats=(HERMES,),
     fast_path=True,
 )

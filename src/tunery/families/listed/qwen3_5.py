@@ -5,6 +5,7 @@ Of a mixture of experts, only the attention of both kinds is trained.
 """
 
 from tunery.families.family import ATTENTION, MLP, TEXT_ONLY, WITH_VISION, Family
+from tunery.families.formats.qwen_xml import QWEN_XML
 from tunery.families.layers import Layer, TextConfig, llama_layer
 
 
@@ -39,5 +40,6 @@ FAMILY = Family(
     },
     # `in_proj_a` and `in_proj_b` are left out. They are small gates, with one output for each head.
     lora_layers=(*ATTENTION, "linear_attn.in_proj_qkv", "linear_attn.in_proj_z", "linear_attn.out_proj", *MLP),
+    chat_formats=(QWEN_XML,),
     describe_layer=_describe_layer,
 )

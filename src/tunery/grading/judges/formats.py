@@ -50,7 +50,9 @@ class _Completion(BaseModel):
 
 def chat_body(call: ModelCall) -> dict[str, Any]:
     """Build the body of a chat completion request."""
-    body = {"model": call.model, "messages": [message.model_dump(exclude_none=True) for message in call.messages]}
+    left_out = {"reasoning"} if call.endpoint else None  # other providers may refuse a field that they do not know
+    messages = [message.model_dump(exclude_none=True, exclude=left_out) for message in call.messages]
+    body: dict[str, Any] = {"model": call.model, "messages": messages}
     if call.tools:
         body["tools"] = call.tools
     sampling = call.sampling.model_dump(exclude_none=True)

@@ -4,23 +4,25 @@ An episode is a conversation in which the model calls an environment's tools and
 model's own tokens are kept as they were sampled, since encoding their text again could give other tokens.
 """
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tunery.answers import AnswerReader, Layout
+from tunery.answers.layout import Layout
+from tunery.answers.reader import AnswerReader, Parts
 from tunery.datasets.rows import Row
 from tunery.engine.model import LoadedModel
 from tunery.engine.sampling import SamplingParams, Token
-from tunery.engine.text import Tokenizer
 from tunery.environments.backends import Environment
 from tunery.environments.episodes import Episode, ModelTurn, play
+from tunery.families.templates import format_of
 from tunery.graders.types import Answer
 from tunery.runner.rollouts.sampler import Sample, Sampler, offset_seed
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.messages import ChatMessage
 
-_PLACEHOLDER = "the-turn-that-was-sampled"
+_PLACEHOLDER = "the_turn_that_was_sampled"
 
 
 @dataclass(eq=False)
@@ -72,7 +74,7 @@ class EpisodeSampler:
     def _add_tool_results(self, episode: _SampledEpisode) -> bool:
         """Add the latest tool results to the context. Return False instead if they and another turn would not fit."""
         limit = self.sampling.max_tokens
-        ids = _tool_result_ids(self.model.tokenizer, episode.turns, self.thinking, self.environment.tools)
+        ids = _tool_result_ids(self.model, episode.turns, self.thinking, self.environment.tools)
         if len(episode.tokens) >= limit or len(episode.context) + len(ids) + limit > self.model.entry.context_length:
             return False
         episode.tool_results[len(episode.tokens)] = ids
@@ -83,23 +85,38 @@ class EpisodeSampler:
         """Add a sampled turn to the episode, and parse its text and tool calls."""
         episode.tokens += tokens
         episode.context = episode.context + [token.id for token in tokens]
-        layout = Layout.of(self.model.entry, self.thinking, tools=True)
-        parts = AnswerReader(layout).read(Sample.of(self.model, [], tokens).text, last=True)
+        after_results = bool(episode.tool_results)
+        layout = Layout.of(self.model.entry, self.thinking, self.environment.tools, after_results)
+        parts = read_turn(self.model, layout, tokens)
         return ModelTurn(parts.content, parts.calls, parts.reasoning, cut_off=tokens[-1].finish_reason != "stop")
 
 
+def read_turn(model: LoadedModel, layout: Layout, tokens: Sequence[Token]) -> Parts:
+    """Parse one sampled turn, from the same text that an engine would send the gateway. That has no end token."""
+    token_ids = [token.id for token in tokens if token.finish_reason != "stop"]
+    text = model.tokenizer.decode(token_ids, skip_special_tokens=not layout.needs_special_tokens)
+    return AnswerReader(layout).read(text, last=True)
+
+
 def _tool_result_ids(
-    tokenizer: Tokenizer, turns: Sequence[dict[str, Any]], thinking: bool, tools: list[dict[str, Any]]
+    model: LoadedModel, turns: Sequence[dict[str, Any]], thinking: bool, tools: list[dict[str, Any]]
 ) -> list[int]:
     """Return the tokens that the chat template writes between the model's latest turn and its next: the tool results.
 
-    They are cut out of a short conversation in which a placeholder stands in for the model's turn.
+    They are cut out of a short conversation, in which the turn's calls have a placeholder for their arguments.
     """
     latest = max(index for index, turn in enumerate(turns) if turn["role"] == "assistant")
     results = turns[latest + 1 :]
-    function = {"name": tools[0]["function"]["name"], "arguments": "{}"}
-    calls = [{"id": result["tool_call_id"], "function": function} for result in results]
-    stand_in = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PLACEHOLDER, "tool_calls": calls}]
+    # Some templates name the function in its result. A malformed call, and so any name that is not a tool's, has none.
+    tool_names = {tool["function"]["name"] for tool in tools}
+    names = {call["id"]: call["function"]["name"] for call in turns[latest].get("tool_calls", [])}
+    calls = []
+    for result in results:
+        name = names.get(result["tool_call_id"])
+        function = {"name": name if name in tool_names else "unknown", "arguments": json.dumps({_PLACEHOLDER: 0})}
+        calls.append({"id": result["tool_call_id"], "function": function})
+    stand_in = [{"role": "user", "content": "?"}, {"role": "assistant", "tool_calls": calls}]
+    tokenizer = model.tokenizer
     text = tokenizer.render_text(
         [ChatMessage.model_validate(turn) for turn in [*stand_in, *results]],
         thinking,
@@ -107,8 +124,9 @@ def _tool_result_ids(
         add_generation_prompt=True,
     )
     ids = tokenizer.encode(text.partition(_PLACEHOLDER)[2], add_special_tokens=False)
+    end_ids = model.end_ids | tokenizer.special_ids_except(format_of(model.entry).special_tokens)
     for end, token_id in enumerate(ids, 1):
-        if token_id in tokenizer.special_ids:  # the token that ends the model's turn
+        if token_id in end_ids:
             return ids[end:]
     raise InvalidInputError("The chat template ends a tool call's turn with no end token.", "model")
 

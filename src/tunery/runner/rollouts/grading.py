@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, wait
 from dataclasses import dataclass, field
 
-from tunery.answers import AnswerReader, Layout
+from tunery.answers.layout import Layout
 from tunery.datasets.rows import Row
 from tunery.datasets.store import RowStore
 from tunery.engine.model import LoadedModel
 from tunery.engine.sampling import SamplingParams
 from tunery.environments.backends import Environment
 from tunery.graders.types import Answer, Reply, Scorer
-from tunery.runner.rollouts.episodes import EpisodeSampler
+from tunery.runner.rollouts.episodes import EpisodeSampler, read_turn
 from tunery.runner.rollouts.sampler import Sample, Sampler, offset_seed
 from tunery.runner.scoring import GraderHealth, SameAnswers
 from tunery.runner.training.stopwatch import Stopwatch
@@ -119,7 +119,7 @@ class GroupSampler:
             yield from sampler.episodes(rows[first : first + size], count)
 
     def _answer(self, sample: Sample) -> Answer:
-        parts = AnswerReader(Layout.of(self.model.entry, self.thinking)).read(sample.text, last=True)
+        parts = read_turn(self.model, Layout.of(self.model.entry, self.thinking), sample.tokens)
         finish_reason = "length" if sample.truncated else "stop"
         return Answer(parts.content, finish_reason, parts.reasoning, [token.id for token in sample.tokens])
 

@@ -1,7 +1,11 @@
 """Turns a conversation into the tokens that a supervised job learns from."""
 
-from tunery.datasets.conversations import Conversation
+from typing import Any
+
+from tunery.datasets.conversations import Conversation, TaughtTurn
 from tunery.engine.text import Tokenizer
+from tunery.families.formats.chat_format import ChatFormat
+from tunery.families.templates import format_of
 from tunery.learner.types import MaskedTokens
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.models import CatalogEntry
@@ -15,13 +19,15 @@ def sft_examples(
     Each answer runs up to the token that ends its turn, and follows exactly the prompt that serving would make for it.
     All the answers make one sequence, unless the chat template rewrites earlier turns, as reasoning models' do.
     """
-    if conversation.uses_tools and not entry.tool_parser:
+    if conversation.uses_tools and not entry.takes_tools:
         raise InvalidInputError(
             f"tools: the chat template of {entry.id} drops tools. Choose a model that lists `tools`."
         )
     turns = conversation.messages
     tools = conversation.template_tools
-    special_ids = tokenizer.special_ids
+    chat_format = format_of(entry)
+    special_ids = tokenizer.special_ids_except(())
+    end_ids = tokenizer.special_ids_except(chat_format.special_tokens)
     examples: list[MaskedTokens] = []
     for index, turn in enumerate(turns):
         if not turn.taught:
@@ -30,18 +36,18 @@ def sft_examples(
             raise InvalidInputError(f"messages[{index}]: it has reasoning, so set `thinking` or remove the reasoning.")
         prompt = tokenizer.render_text(turns[:index], thinking, tools, add_generation_prompt=True)
         whole = tokenizer.render_text(turns[: index + 1], thinking, tools, add_generation_prompt=False)
-        if not whole.startswith(prompt):
+        answer = chat_format.answer_after(prompt, whole) or _answer_alone(turn, tokenizer, chat_format, thinking, tools)
+        if answer is None:
             raise InvalidInputError(
                 f"messages[{index}]: the chat template does not write this turn as it would follow its prompt. If it "
                 "has <think> tags, set `thinking`; if `thinking` is set, give it reasoning."
             )
-        answer = whole.removeprefix(prompt)
         if (turn.reasoning or "").strip() not in answer:
             raise InvalidInputError(
                 f"messages[{index}]: the chat template leaves its reasoning out. Put it in `content`."
             )
         prompt_ids, answer_ids = (tokenizer.encode(text, add_special_tokens=False) for text in (prompt, answer))
-        end = max((count for count, token_id in enumerate(answer_ids, 1) if token_id in special_ids), default=0)
+        end = _turn_length(answer_ids, special_ids, end_ids)
         if not end:
             raise InvalidInputError(
                 f"messages[{index}]: the chat template puts no end token after it, so the model would not learn "
@@ -59,3 +65,25 @@ def sft_examples(
             MaskedTokens(token_ids, earlier_mask + [False] * (len(prompt_ids) - len(earlier_mask)) + [True] * end)
         )
     return examples
+
+
+def _answer_alone(
+    turn: TaughtTurn, tokenizer: Tokenizer, chat_format: ChatFormat, thinking: bool, tools: list[dict[str, Any]] | None
+) -> str | None:
+    """Return the turn's text as the answer to a single question, or None if it does not continue that prompt either.
+
+    This is for a template that changes the prompt once it is answered. Mistral 7B's drops the system message.
+    """
+    question = TaughtTurn(role="user", content="?")
+    prompt = tokenizer.render_text([question], thinking, tools, add_generation_prompt=True)
+    whole = tokenizer.render_text([question, turn], thinking, tools, add_generation_prompt=False)
+    return chat_format.answer_after(prompt, whole)
+
+
+def _turn_length(answer_ids: list[int], special_ids: set[int], end_ids: set[int]) -> int:
+    """Return how many tokens the model writes, up to the one that ends its turn, or 0 if none does."""
+    length = max((count for count, token_id in enumerate(answer_ids, 1) if token_id in special_ids), default=0)
+    # Phi's template follows the end of the turn with the end of the text, which the model never gets to write.
+    while length > 1 and answer_ids[length - 2] in end_ids:
+        length -= 1
+    return length

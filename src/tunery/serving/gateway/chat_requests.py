@@ -4,10 +4,10 @@ An engine only renders tools into the prompt and follows a JSON schema. The gate
 itself (see `chat_responses.py`), so that they are the same on vLLM and on the embedded engine.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from tunery.answers import PLAIN, Layout
+from tunery.answers.layout import Layout
 from tunery.catalog import service as catalog
 from tunery.core.errors import ApiError
 from tunery.schemas.inference import ChatRequest
@@ -27,7 +27,7 @@ class EngineRequest:
     """
 
     fields: dict[str, Any]
-    layout: Layout = PLAIN
+    layout: Layout = field(default_factory=Layout)
     schema: dict[str, Any] | None = None
     schema_param: str = ""
 
@@ -39,7 +39,7 @@ def translate(request: ChatRequest, target: Target) -> EngineRequest:
     template_options: dict[str, Any] = {"enable_thinking": target.thinking}
     if tools:
         template_options["tools"] = [tool.model_dump(exclude_none=True) for tool in tools]
-    fields = {
+    fields: dict[str, Any] = {
         "messages": [message.for_engine() for message in request.messages],
         "chat_template_kwargs": template_options,
     }
@@ -49,16 +49,22 @@ def translate(request: ChatRequest, target: Target) -> EngineRequest:
         )
     if request.response_format:
         schema = _answer_schema(request)
-        layout = PLAIN
+        layout = Layout()
         param = "response_format"
     elif request.tool_choice not in ("auto", "none"):
         schema = _call_schema(request)
         layout = Layout(calls="bare")  # the whole answer is one tool call, with no tags around it
         param = "tools"
     else:
-        return EngineRequest(fields, Layout.of(target.base, target.thinking, bool(tools)))
+        after_results = request.messages[-1].role == "tool"
+        layout = Layout.of(target.base, target.thinking, template_options.get("tools", ()), after_results)
+        if layout.needs_special_tokens:
+            fields["skip_special_tokens"] = False
+        return EngineRequest(fields, layout)
     # The schema applies from the first token, which leaves no room to think.
     template_options["enable_thinking"] = False
+    if target.base.chat_format:  # the previous release's engines, which have no other models, refuse this option
+        template_options["json_answer"] = True
     return EngineRequest(fields, layout, schema | _SPACING, param)
 
 

@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from typing import Any
 
-from tunery.answers import AnswerReader, Layout
+from tunery.answers.layout import Layout
+from tunery.answers.reader import AnswerReader
 from tunery.core.ids import new_id
 
 

@@ -13,7 +13,6 @@ from typing import Any
 from pydantic_core import to_json
 
 from tunery.accounts.callers import Caller
-from tunery.answers import PLAIN
 from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.schemas.base import error_body
@@ -67,7 +66,7 @@ class Exchange:
         self._rewriter = None
         if isinstance(request, ChatRequest):
             self._engine_request = chat_requests.translate(request, target)
-            if self._engine_request.layout != PLAIN:
+            if not self._engine_request.layout.is_plain:
                 self._rewriter = ChoiceRewriter(self._engine_request.layout, request.parallel_tool_calls)
         self._memory = AnswerMemory(sharing.answer_bytes, caller)
         self._memory.require_room_to_begin()

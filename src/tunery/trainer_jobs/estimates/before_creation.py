@@ -12,11 +12,11 @@ from tokenizers import Tokenizer
 from tunery.accounts.callers import Caller
 from tunery.catalog import capacity, chat_templates
 from tunery.catalog import service as catalog
-from tunery.catalog.adding import read_chat_template
 from tunery.catalog.ranks import require_rank
 from tunery.core.errors import ApiError
 from tunery.core.slow_work import paced
 from tunery.datasets.rows import Row, read_rows
+from tunery.families.templates import own_template, template_of
 from tunery.grading.grader_runs import GraderRuns
 from tunery.schemas.estimates import Estimate, Lengths, Prompts, Shape
 from tunery.schemas.hyperparameters import Hyperparameters
@@ -73,7 +73,7 @@ def _measure(
     rows: Iterator[Row], name: str, folder: Path, entry: CatalogEntry, settings: Hyperparameters, supervised: bool
 ) -> Prompts:
     """Return the lengths of a file's prompts. Every row is counted, and a uniform random sample is tokenised."""
-    template = entry.chat_template or read_chat_template(folder)
+    template = template_of(entry, folder) or own_template(folder)
 
     def tokens(turns: Sequence[Turn], tools: object = None) -> list[int]:
         text = chat_templates.render(

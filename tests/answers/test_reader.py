@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunery.answers import AnswerReader, Layout
+from tunery.answers.layout import Layout
+from tunery.answers.reader import AnswerReader
 from tunery.catalog.shipped import SHIPPED
 
 CALL = '{"name": "f", "arguments": {"a": "é"}}'
@@ -65,4 +66,8 @@ def test_a_huge_number_in_a_call_does_not_become_invalid_json():
 
 
 def test_a_qwen3_answer_that_skips_its_reasoning_is_content():
-    assert read(Layout.of(SHIPPED[2], thinking=True, tools=True), f"4<tool_call>{CALL}") == ("", "4", [F])
+    assert read(Layout.of(SHIPPED[2], thinking=True, tools=[{"function": {"name": "f"}}]), f"4<tool_call>{CALL}") == (
+        "",
+        "4",
+        [F],
+    )

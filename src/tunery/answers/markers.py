@@ -1,0 +1,44 @@
+"""Splits streamed text at its markers, which may arrive a character at a time."""
+
+import re
+from functools import cache
+
+from tunery.families.formats.chat_format import Marker
+
+# The special tokens that pad a vocabulary. They mean nothing, but a model at a high temperature can write one.
+_PLACEHOLDER = r"<(?:pad|unk|mask|unused\d{1,4}|SPECIAL_\d{1,4}|\|reserved_(?:special_token_)?\d{1,6}\|)>"
+_START_OF_PLACEHOLDER = re.compile(r"<\|?\w{0,32}\|?")
+
+
+class MarkerSplitter:
+    """Splits one answer into markers and text. With `placeholders`, a vocabulary's unused tokens are markers too."""
+
+    def __init__(self, markers: tuple[str, ...], placeholders: bool) -> None:
+        self._markers = markers
+        self._placeholders = placeholders
+        self._pattern = _pattern(markers, placeholders)
+        self._held = ""
+
+    def split(self, text: str, last: bool) -> list[str]:
+        """Return the pieces that `text` completes, none of them empty. What may begin a marker is held back."""
+        text = self._held + text
+        tail = text[max(text.rfind("<"), text.rfind("["), 0) :]
+        self._held = tail if not last and self._may_grow(tail) else ""
+        pieces = self._pattern.split(text[: len(text) - len(self._held)])
+        return [Marker(piece) if index % 2 else piece for index, piece in enumerate(pieces) if piece]
+
+    def without_markers(self, text: str) -> str:
+        return self._pattern.sub("", text)
+
+    def _may_grow(self, tail: str) -> bool:
+        if self._placeholders and _START_OF_PLACEHOLDER.fullmatch(tail):
+            return True
+        return any(marker != tail and marker.startswith(tail) for marker in self._markers)
+
+
+@cache
+def _pattern(markers: tuple[str, ...], placeholders: bool) -> re.Pattern[str]:
+    choices = [re.escape(marker) for marker in sorted(markers, key=len, reverse=True)]
+    if placeholders:
+        choices.append(_PLACEHOLDER)
+    return re.compile(f"({'|'.join(choices) or '(?!)'})")

@@ -1,0 +1,89 @@
+"""What a chat format declares: how a model marks its reasoning and its tool calls, and what its template needs."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tunery.schemas.tools import FunctionCall
+
+THINK = "<think>"
+END_THINK = "</think>"
+CALL = "<tool_call>"
+END_CALL = "</tool_call>"
+
+Tools = Sequence[Mapping[str, Any]]  # the tools that a model was offered, as a chat template takes them
+
+
+class Marker(str):
+    """A piece of an answer that is one of its format's markers. Any other piece is a plain `str`."""
+
+
+@dataclass(frozen=True)
+class ParsedCalls:
+    """The calls in the text after an opening marker, and whatever text followed them."""
+
+    calls: list[FunctionCall]
+    rest: str = ""
+
+
+@dataclass(frozen=True)
+class CallSyntax:
+    """How tool calls are written."""
+
+    opener: str
+    # None means that a call runs up to the next opener, or to the end of the answer.
+    closer: str | None
+    # Parses the text between the two, in linear time. It raises `ValueError` if the text is not a call.
+    parse: Callable[[str, Tools], ParsedCalls]
+    # Its one group matches wherever a string begins or ends. A marker inside a string is part of an argument.
+    quotes: re.Pattern[str] | None = None
+    # An answer that starts with this character may be a call with no markers around it.
+    unmarked_start: str | None = None
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    """One way to write tool calls and reasoning. Every marker starts with `<` or `[`, and holds no other of those."""
+
+    name: str  # catalog entries store this, so it can never change
+    calls: CallSyntax
+    reasoning_opener: str = THINK
+    reasoning_closer: str = END_THINK
+    # If the markers are special tokens, this lists them, with the other special tokens that the model may write within
+    # a turn. Engines are then told to keep special tokens in the text, and the reader takes them out.
+    special_tokens: tuple[str, ...] = ()
+    # For a format in which a marker alone does not say what follows it: makes a function that turns each piece of one
+    # answer into pieces with the markers above. An empty piece tells it that the answer has ended.
+    translator: Callable[[], Callable[[str], list[str]]] | None = None
+    # Whether the model starts an answer with a space, which some engines' decoders keep and others drop.
+    starts_with_space: bool = False
+
+    # Jinja that goes before and after the model's chat template. `preludes.py` says why.
+    prelude: str = ""
+    epilogue: str = ""
+    # Whether the prelude itself writes the calls. Such a format is the last resort for a template that writes none.
+    supplies_calls: bool = False
+    # What a prompt holds to turn thinking off, if the template leaves that out of a finished turn.
+    empty_reasoning: str = ""
+    # Whether, with thinking on, a prompt that ends in tool results also opens the reasoning.
+    opens_thinking_after_results: bool = False
+
+    def around(self, template: str) -> str:
+        """Return the template between the prelude and the epilogue. A merged model's template already is."""
+        heading = f"{{# Tunery's additions for the {self.name} format come first. #}}\n"
+        if not (self.prelude or self.epilogue) or template.startswith(heading):
+            return template
+        # Jinja drops a template's last newline. The empty expressions keep it from trimming anything else.
+        own = template.removesuffix("\n")
+        return heading + self.prelude + '{{- "" }}{# The model\'s own template. #}\n' + own + '{{ "" }}' + self.epilogue
+
+    def answer_after(self, prompt: str, whole: str) -> str | None:
+        """Return what a model must write after `prompt` for its turn to be the one that ends the text `whole`.
+
+        Return None if `whole` does not continue the prompt.
+        """
+        if self.empty_reasoning and not whole.startswith(prompt):
+            before, _, after = prompt.rpartition(self.empty_reasoning)
+            prompt = before + after
+        return whole.removeprefix(prompt) if whole.startswith(prompt) else None

@@ -1,0 +1,41 @@
+"""Jinja that several formats put before a model's own chat template.
+
+Makers' templates have gaps: one ignores tools, another raises an error on a call's id. A prelude closes them by
+rewriting the variables that the template reads, such as `messages`. Being part of the template, it works alike in
+transformers, in vLLM and in a downloaded model. With thinking on, or in a model that cannot think, it changes nothing
+in the prompt for a conversation that has no tools and no reasoning.
+"""
+
+
+def for_each_message(rewrite: str) -> str:
+    """Return Jinja that runs `rewrite` on each `message`. It appends the new messages to `rewritten.messages`."""
+    return f"""
+{{%- set rewritten = namespace(messages=[], has_calls=false) -%}}
+{{%- for message in messages -%}}
+{rewrite.strip()}
+{{%- endfor -%}}
+{{%- set messages = rewritten.messages -%}}
+"""
+
+
+def calls_as_content(calls: str) -> str:
+    """Return Jinja that moves a turn's calls into its content. The Jinja in `calls` writes `message.tool_calls`."""
+    return for_each_message(f"""
+{{%- if message.tool_calls -%}}
+  {{%- set written -%}}{calls.strip()}{{%- endset -%}}
+  {{%- set message = {{"role": "assistant", "content": (message.content or "") ~ written}} -%}}
+{{%- endif -%}}
+{{%- set rewritten.messages = rewritten.messages + [message] -%}}
+""")
+
+
+# A call that could not be parsed is content, and an episode still answers it with a result. Strict templates drop or
+# refuse a result that follows no call, so it becomes the user's message.
+UNASKED_RESULTS_AS_USER = for_each_message("""
+{%- if message.role != "tool" -%}
+  {%- set rewritten.has_calls = message.tool_calls -%}
+{%- elif not rewritten.has_calls -%}
+  {%- set message = {"role": "user", "content": message.content} -%}
+{%- endif -%}
+{%- set rewritten.messages = rewritten.messages + [message] -%}
+""")
