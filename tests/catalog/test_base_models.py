@@ -79,7 +79,9 @@ def test_a_pools_range_follows_its_model(platform, folder):
     def ranges():
         return [(pool.min_replicas, pool.max_replicas) for pool in pools.list_pools(platform).data]
 
-    add_base_model(platform, BaseModelRequest(source=str(folder), id="a", prices={"dedicated_seconds": 7}))
+    add_base_model(
+        platform, BaseModelRequest(source=str(folder), id="a", prices={"dedicated_seconds": 7}, skip_trial=True)
+    )
     pools.scale_pool(platform, "a", ReplicaRange(min_replicas=2, max_replicas=4))
     dearer = BaseModelRequest(source=str(folder), id="a", prices={"training_seconds": 5}, replace=True)
     assert (add_base_model(platform, dearer).prices.dedicated_seconds, ranges()) == (7, [(0, 4), (2, 4)])

@@ -102,7 +102,7 @@ def test_the_first_use_downloads_a_model_once_and_pins_it_with_what_its_files_sa
     pinned = stored(platform, LLAMA)
     assert (pinned.revision, pinned.tool_parser, pinned.thinking) == (COMMIT, "hermes", "optional")
     assert (pinned.prices, pinned.hardware_profile) == (before.prices, "gpu")
-    assert set(hub.asked) == {(LLAMA, None)}
+    assert set(hub.asked) == {(LLAMA, None), (LLAMA, COMMIT)}  # the weights come from the commit that was found
     catalog.seed(platform)
     assert stored(platform, LLAMA) == pinned
     assert capacity.dimensions(platform.settings, pinned) == DIMENSIONS[LLAMA]  # its files are not in the cache
@@ -112,7 +112,7 @@ def test_a_confirmed_commit_is_the_one_that_is_downloaded(platform, hub):
     ((name, commit),) = CONFIRMED_COMMITS.items()
     hub.ready.set()
     eventually(lambda: not refusal(platform, name))
-    assert set(hub.asked) == {(name, commit)}
+    assert hub.asked[0] == (name, commit)
 
 
 def test_a_failed_download_pins_nothing_and_is_not_repeated_at_once(platform, hub):
@@ -134,10 +134,11 @@ def test_a_model_that_is_retired_or_too_large_is_not_downloaded(platform, hub):
 
 def test_the_operator_may_add_an_unpinned_model_with_any_options(platform, hub):
     hub.ready.set()
-    added = add_base_model(platform, BaseModelRequest(source=LLAMA, hardware_profile="cpu", context_length=512))
+    request = BaseModelRequest(source=LLAMA, hardware_profile="cpu", context_length=512, skip_trial=True)
+    added = add_base_model(platform, request)
     assert (added.revision, added.hardware_profile, stored(platform, LLAMA).context_length) == (COMMIT, "cpu", 512)
     with pytest.raises(ApiError, match="different entry"):
-        add_base_model(platform, BaseModelRequest(source=LLAMA, context_length=256))
+        add_base_model(platform, BaseModelRequest(source=LLAMA, context_length=256, skip_trial=True))
 
 
 def test_unpinned_models_are_listed_with_tools(tenant):

@@ -82,7 +82,7 @@ def test_a_model_without_tools_and_a_reward_without_an_environment_are_refused(t
 def test_an_agent_learns_in_its_environment_and_all_see_whole_conversations(server, tenant, outside, tmp_path):
     changes = {"id": "test/agent", "chat_template": tiny.TOOL_TEMPLATE, "context_length": 1024}
     entry = tiny.build(tmp_path / "model", head_size=32).model_copy(update=changes)
-    server.admin.post("/v1/admin/models", json=entry.model_dump(exclude_defaults=True)).raise_for_status()
+    server.add_untried(entry)
     (path := tmp_path / "tally.py").write_text(desk.SOURCE)
     trial = tenant.sdk.environments.play(path, [desk.ITEM], calls=[desk.add(1)])
     first, options = desk.ITEM["messages"], {"tools": trial.tools}

@@ -1,5 +1,6 @@
-"""Adds a base model to the catalog: fetches it, checks its files and reads from them what the operator left out."""
+"""Adds a base model to the catalog: fetches it, checks and tries it, and reads from it what the operator left out."""
 
+import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,18 +15,22 @@ from tunery.catalog.chat_templates import abilities
 from tunery.catalog.quantised import UnusableError, read_quantisation, require_trainable
 from tunery.catalog.serving_weights import with_serving_weights
 from tunery.catalog.shipped import standard_entry
+from tunery.catalog.trial import Trial
 from tunery.core.platform import Platform
 from tunery.memory.dimensions import Dimensions
 from tunery.schemas.base import InvalidInputError, explain
 from tunery.schemas.catalog import BaseModelRequest, ListedEntry
-from tunery.schemas.models import ADAPTER_CONFIG, HARDWARE_PROFILES, CatalogEntry, Prices
+from tunery.schemas.models import ADAPTER_CONFIG, HARDWARE_PROFILES, CatalogEntry, Prices, Quantisation
 from tunery.weights import WEIGHTS_INDEX, linear_modules
 
 Content = TypeVar("Content", bound=BaseModel)
+_OTHER_TASKS = re.compile("MaskedLM|Classification|QuestionAnswering")  # in the names of transformers' classes
 
 
 class _Config(BaseModel):
     model_type: str
+    architectures: list[str] | None = None
+    is_encoder_decoder: bool | None = None
     max_position_embeddings: int | None = None
 
 
@@ -52,7 +57,7 @@ class _Index(BaseModel):
 
 
 def add_base_model(platform: Platform, request: BaseModelRequest, tenant_id: str | None) -> ListedEntry:
-    """Fetch and check a model, and add it to the catalog.
+    """Fetch, check and try a model, and add it to the catalog.
 
     An existing entry of the same name supplies the defaults, so adding a shipped model only downloads it.
     """
@@ -66,19 +71,26 @@ def add_base_model(platform: Platform, request: BaseModelRequest, tenant_id: str
         tenant_id = row.tenant_id
     earlier = catalog.entry_of(row) if row and row.tenant_id == tenant_id else None
     revision = request.revision or (earlier.revision if earlier and earlier.source == request.source else None)
-    with model_sources.fetch(platform.settings, request.source, revision) as (folder, revision):
+    with model_sources.fetch(platform.settings, request.source, revision, with_weights=False) as (folder, revision):
         try:
             entry = _build_entry(platform, request, name, folder, revision, earlier)
         except ValidationError as error:
             raise explain(error.errors()) from None
         model = _dimensions(folder)
+        trial = Trial(platform, entry, folder, earlier, request.skip_trial)
+        if from_hub:  # the trial goes before a long download. Otherwise it goes last, as the slowest check
+            trial.run()
+            model_sources.download(request.source, revision)
+        entry = entry.model_copy(update={"quantisation": _check_weights(folder, request.source)})
         with with_serving_weights(platform.settings, request, earlier, entry, folder) as entry:
             # This raises if the model is too large to serve.
             capacity.plan_replica(platform.settings, entry, shared=True, model=model)
+            trial.run()
+            trial.check_weights()
             added = catalog.add(platform, entry, tenant_id, request.replace)
     if not platform.compute.workloads_download:
         downloads.mark_cached(entry)
-    return added
+    return added.model_copy(update={"warnings": trial.warnings})
 
 
 def _build_entry(
@@ -110,38 +122,46 @@ def _build_entry(
         "context_length": min(defaults.context_length, model_limit or defaults.context_length),
         **request.model_dump(exclude_none=True, include=set(CatalogEntry.model_fields)),
         "prices": Prices(**prices | request.prices.model_dump(exclude_none=True)),
-        "quantisation": read_quantisation(folder),
+        "quantisation": None,  # these two follow from the weights, which may not be here yet
         "serving_weights": None,
     }
     return CatalogEntry(**fields | {"id": name, "revision": revision, "chat_template": custom_template})
 
 
 def _check_files(folder: Path, source: str) -> _Config:
-    """Return the model's configuration, or raise `InvalidInputError` if Tunery cannot use its files."""
-
-    def refusal(problem: str) -> InvalidInputError:
-        return InvalidInputError(f"source: {source} {problem}", "source")
-
+    """Return the model's configuration, or raise `InvalidInputError` if that or the tokenizer rules the model out."""
     if not (folder / "config.json").exists():
         hint = " It holds an adapter: use `tunery adapters upload`." if (folder / ADAPTER_CONFIG).exists() else ""
-        raise refusal(f"has no config.json.{hint}")
+        raise _refusal(source, f"has no config.json.{hint}")
     config = _read_json(folder / "config.json", _Config)
+    if config.is_encoder_decoder:
+        raise _refusal(source, f"({config.model_type}) is an encoder-decoder model, and Tunery trains only decoders.")
+    if name := next(filter(_OTHER_TASKS.search, config.architectures or []), None):
+        raise _refusal(source, f"({config.model_type}) is a {name}, which does not write text.")
     if not (folder / "tokenizer.json").exists():
-        raise refusal("has no tokenizer.json. Save the tokenizer beside the model.")
+        raise _refusal(source, "has no tokenizer.json. Save the tokenizer beside the model.")
+    return config
+
+
+def _check_weights(folder: Path, source: str) -> Quantisation | None:
+    """Return how the weights are quantised, or raise `InvalidInputError` if jobs cannot load them."""
     index = folder / WEIGHTS_INDEX
     weight_names = _read_json(index, _Index).weight_map.values() if index.exists() else ["model.safetensors"]
     for name in sorted(set(weight_names)):
         if not (folder / name).exists():
-            raise refusal(f"has no {name}. Only safetensors weights are loaded.")
+            raise _refusal(source, f"has no {name}. Only safetensors weights are loaded.")
     try:
         require_trainable(folder)
-        if not linear_modules(folder):
-            raise refusal("has no linear layers under `layers`, which is where adapters go.")
+        linear_modules(folder)  # this reads each file's header
+        return read_quantisation(folder)
     except SafetensorError as error:
-        raise refusal(f"has weights that are cut off or damaged: {error}") from None
+        raise _refusal(source, f"has weights that are cut off or damaged: {error}") from None
     except UnusableError as error:
-        raise refusal(str(error)) from None
-    return config
+        raise _refusal(source, str(error)) from None
+
+
+def _refusal(source: str, problem: str) -> InvalidInputError:
+    return InvalidInputError(f"source: {source} {problem}", "source")
 
 
 def _dimensions(folder: Path) -> Dimensions:

@@ -13,6 +13,7 @@ from tunery.catalog import service as catalog
 from tunery.core.blobs import content_hash
 from tunery.core.settings import Settings
 from tunery.schemas.base import InvalidInputError
+from tunery.schemas.models import MODEL_SUFFIXES
 from tunery.weights import hub_folder, is_model_file
 
 _TOKEN_ADVICE = "Give the server a token that may read it: `hf auth login` as its user, or HF_TOKEN."
@@ -23,15 +24,17 @@ def is_hub_id(source: str) -> bool:
 
 
 @contextmanager
-def fetch(settings: Settings, source: str, revision: str | None, param: str = "source") -> Iterator[tuple[Path, str]]:
+def fetch(
+    settings: Settings, source: str, revision: str | None, param: str = "source", with_weights: bool = True
+) -> Iterator[tuple[Path, str]]:
     """Yield a local folder with the model's files, and their revision: a commit, or else a hash of the files.
 
     Files from S3 or a folder are copied, and the copy is kept only if the block raises nothing. A local folder is
     copied so that saving a newer model over it cannot change what adapters were trained on. `param` names the
-    request's field in errors.
+    request's field in errors. Without `with_weights`, the weights of a model on Hugging Face are left to `download`.
     """
     if is_hub_id(source):
-        folder = _download(source, revision, param)
+        folder = download(source, revision, param, with_weights)
         yield folder, folder.name
         return
     copies = catalog.copies_folder(settings)
@@ -47,9 +50,11 @@ def fetch(settings: Settings, source: str, revision: str | None, param: str = "s
             folder.rename(copies / digest)
 
 
-def _download(repository: str, revision: str | None, param: str) -> Path:
+def download(repository: str, revision: str | None, param: str = "source", with_weights: bool = True) -> Path:
+    """Download a model from Hugging Face and return its folder, or raise `InvalidInputError` to say why not."""
+    suffixes = tuple(suffix for suffix in MODEL_SUFFIXES if with_weights or suffix != "safetensors")
     try:
-        return hub_folder(repository, revision)
+        return hub_folder(repository, revision, suffixes)
     except HFValidationError:
         problem = "is not a Hugging Face id, an absolute path or an s3:// address."
     except GatedRepoError:

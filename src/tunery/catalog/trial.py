@@ -18,6 +18,7 @@ from tunery.core.compute.types import Observation, Workload
 from tunery.core.errors import ApiError, OutageError
 from tunery.core.ids import new_id
 from tunery.core.platform import Platform
+from tunery.core.settings import Settings
 from tunery.families.architecture import Architecture
 from tunery.families.family import layer_kind
 from tunery.schemas.model_trials import RUN_SECONDS, ModelTrial, TrialReport
@@ -29,12 +30,75 @@ _PREFIX = "trial-"
 _one_at_a_time = threading.Lock()  # each trial takes about a gigabyte
 
 
-def try_model(platform: Platform, entry: CatalogEntry, folder: Path) -> TrialReport:
-    """Return the report of a trial that passed, or raise `ApiError`. `folder` need not hold the weights yet."""
-    settings = platform.settings
+class Trial:
+    """The trial of one entry, whose files are in `folder`.
+
+    It is not run if the operator `skipped` it, or if the `earlier` entry offers the same files in the same way.
+    """
+
+    def __init__(
+        self, platform: Platform, entry: CatalogEntry, folder: Path, earlier: CatalogEntry | None, skipped: bool
+    ) -> None:
+        self._platform = platform
+        self._entry = entry
+        self._folder = folder
+        self._architecture = Architecture.read(folder)
+        self._skipped = skipped
+        self._is_due = not (skipped or (earlier and _runs_alike(earlier, entry)))
+        self._report = TrialReport(outcome="passed")
+
+    def run(self) -> None:
+        """Try the model unless that has been done, and raise `ApiError` unless it passes. This needs no weights."""
+        if not self._is_due:
+            return
+        self._is_due = False
+        self._report = _run(self._platform, _describe(self._platform.settings, self._entry, self._folder))
+        if self._report.outcome == "failed":
+            raise self._refusal(self._report.reason)
+        if self._report.outcome == "inconclusive":
+            problem = f"{self._entry.id} could not be tried: {self._report.reason}"
+            advice = "That says nothing about the model. To add it untried, set skip_trial (--skip-trial)."
+            raise ApiError(503, f"{problem}. {advice}", code="trial_inconclusive")
+
+    def check_weights(self) -> None:
+        """Refuse a model whose real files lack a kind of layer that its copy trained."""
+        in_files = set(map(layer_kind, linear_modules(self._folder)))
+        if not in_files:
+            raise self._refusal("has no linear layers under `layers`, which is where adapters go")
+        if missing := sorted(set(self._report.trained_layers) - in_files):
+            raise self._refusal(f"has no weights named {missing[0]}, so a job's checkpoints would not fit it")
+
+    @property
+    def warnings(self) -> list[str]:
+        """What the operator should know about the model once it is added."""
+        warnings = []
+        if not self._architecture.is_listed:
+            warnings.append(f"{self._architecture.model_type} is not a listed family, so Tunery is not tested with it.")
+        if self._skipped:
+            warnings.append(f"{self._entry.id} was added untried, so a job or a request may be the first to fail.")
+        return warnings + self._report.warnings
+
+    def _refusal(self, problem: str) -> ApiError:
+        message = f"source: {self._entry.source} ({self._architecture.model_type}) {problem}."
+        return ApiError(400, message, "source", "model_not_supported")
+
+
+def may_be_running(workload_name: str) -> bool:
+    """Return whether this is a trial that some server may still be waiting for."""
+    return workload_name.startswith(_PREFIX) and time.time() < int(workload_name.split("-")[1])
+
+
+def _runs_alike(earlier: CatalogEntry, entry: CatalogEntry) -> bool:
+    """Return whether a trial would be the same for both. A shipped entry may have no revision yet."""
+    deciding = {"source", "chat_template", "context_length", "hardware_profile", "precision"}
+    is_alike = earlier.model_dump(include=deciding) == entry.model_dump(include=deciding)
+    return is_alike and earlier.revision in (None, entry.revision)
+
+
+def _describe(settings: Settings, entry: CatalogEntry, folder: Path) -> ModelTrial:
     embedded_serves = capacity.engine_for(settings, entry, shared=True) == "embedded"
     vllm_samples = settings.samples_with_vllm(entry.hardware.device) and entry.vllm_takes_adapters
-    trial = ModelTrial(
+    return ModelTrial(
         folder=folder.absolute(),
         chat_template=entry.chat_template,
         context_length=entry.context_length,
@@ -43,33 +107,6 @@ def try_model(platform: Platform, entry: CatalogEntry, folder: Path) -> TrialRep
         vllm_command=settings.vllm_command if vllm_samples or not embedded_serves else None,
         embedded_serves=embedded_serves,
     )
-    report = _run(platform, trial)
-    if report.outcome == "failed":
-        raise _refusal(entry, folder, report.reason)
-    if report.outcome == "inconclusive":
-        advice = "This is no verdict on the model. To add it untried, give `skip_trial` (`--skip-trial`)."
-        raise ApiError(503, f"{entry.id} could not be tried: {report.reason}. {advice}", code="trial_inconclusive")
-    return report
-
-
-def require_trained_layers(entry: CatalogEntry, folder: Path, report: TrialReport) -> None:
-    """Refuse a model whose files lack a kind of layer that its copy trained, since no checkpoint would fit them."""
-    in_files = set(map(layer_kind, linear_modules(folder)))
-    if missing := sorted(set(report.trained_layers) - in_files):
-        problem = (
-            f"has weights with no tensor for {missing[0]}, which a job would train. Its checkpoints would be refused"
-        )
-        raise _refusal(entry, folder, problem)
-
-
-def may_be_running(workload_name: str) -> bool:
-    """Return whether this is a trial that some server may still be waiting for."""
-    return workload_name.startswith(_PREFIX) and time.time() < int(workload_name.split("-")[1])
-
-
-def _refusal(entry: CatalogEntry, folder: Path, problem: str) -> ApiError:
-    model_type = Architecture.read(folder).model_type
-    return ApiError(400, f"source: {entry.source} ({model_type}) {problem}.", "source", "model_not_supported")
 
 
 def _run(platform: Platform, trial: ModelTrial) -> TrialReport:

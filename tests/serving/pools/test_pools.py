@@ -15,7 +15,7 @@ POOL = f"shared:{MODEL}"
 
 
 def test_a_caller_can_shorten_the_wait_for_a_cold_start(server, tenant, tiny_entry):
-    server.operator.models.add(tiny_entry.source, id="test/cold")
+    server.operator.models.add(tiny_entry.source, id="test/cold", skip_trial=True)
     body, started = {"model": "test/cold", "prompt": "a"}, time.monotonic()
     reply = tenant.http.post("/v1/completions", json=body, headers={"Tunery-Cold-Start-Seconds": "0.2"})
     assert (reply.status_code, reply.headers["Retry-After"]) == (503, "5")

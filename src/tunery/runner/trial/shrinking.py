@@ -133,19 +133,26 @@ def _limited(config: Config, heads: int | None) -> Config:
 
 
 def _shallowest(config: Config, config_class: Any, auto_class: Any) -> Config:
-    """Return the configuration with the fewest layers that still include every kind, which may be all of them."""
+    """Return the configuration with the fewest layers that still include every kind, which may be all of them.
+
+    Layers differ in their entries of lists such as `layer_types`, or in the modules that they are built from.
+    """
     full = _build(config, config_class, auto_class, "meta")
+    modules = _kinds_of_module(full)
     text_config = full.config.get_text_config()
     depth_name = text_config.attribute_map.get("num_hidden_layers", "num_hidden_layers")
     full_depth = text_config.num_hidden_layers
-    kinds = _kinds_of_layer(full)
-    for depth in (depth for depth in DEPTHS if depth < full_depth):
-        text = _cut_lists(config.get("text_config") or config, full_depth, depth) | {depth_name: depth}
+    full_text = config.get("text_config") or config
+    layer_settings = list(map(str, zip(*_layer_lists(full_text, full_depth).values(), strict=True)))
+    for depth in DEPTHS:
+        if depth >= full_depth or set(layer_settings[:depth]) != set(layer_settings):
+            continue
+        text = _cut_lists(full_text, full_depth, depth) | {depth_name: depth}
         if text.get("num_kv_shared_layers"):  # these are counted from the last layer
             text["num_kv_shared_layers"] = depth // 2
         shallow = config | {"text_config": text} if config.get("text_config") else text
         with suppress(Exception):  # the architecture needs more layers
-            if _kinds_of_layer(_build(shallow, config_class, auto_class, "meta")) >= kinds:
+            if _kinds_of_module(_build(shallow, config_class, auto_class, "meta")) >= modules:
                 return shallow
     return config
 
@@ -162,11 +169,9 @@ def _layer_lists(config: Config, depth: int | None) -> Config:
     return {name: value for name, value in config.items() if isinstance(value, list) and len(value) == depth}
 
 
-def _kinds_of_layer(network: Any) -> set[Hashable]:
-    """Return a description of each different decoder layer: its settings, and its modules with their switches."""
-    config = network.config.get_text_config()
-    lists = _layer_lists(config.to_dict(), config.num_hidden_layers)
-    kinds: set[Hashable] = {(name, str(item)) for name, items in lists.items() for item in items if "_types" in name}
+def _kinds_of_module(network: Any) -> set[Hashable]:
+    """Return each module's name without its numbers, with its class and its switches, such as `is_sliding`."""
+    kinds: set[Hashable] = set()
     for name, module in network.named_modules():
         switches = frozenset(item for item in vars(module).items() if isinstance(item[1], bool | None))
         kinds.add((layer_kind(f"{name}."), type(module), switches))

@@ -64,6 +64,8 @@ class Rehearsal:
             model = load_model(self._entry, self._hardware)
         with failing_as("cannot make a prompt with its chat template"):
             prompt = model.tokenizer.render([Message(role="user", content=QUESTION)])
+        if max(prompt) >= model.network.config.get_text_config().vocab_size:
+            raise FailedError("has a tokenizer with more tokens than its vocabulary, and its prompts use them")
         prompt = prompt[-min(PROMPT_TOKENS, self._entry.context_length - SAMPLING.max_tokens) :]
         self._prompts = [prompt, prompt[len(prompt) // 2 :]]  # of different lengths, so that a batch needs padding
         if not any(map(model.architecture.takes_lora, model.linear_layers)):

@@ -1,6 +1,5 @@
 """Runs a model's trial from start to end, and decides its outcome."""
 
-import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -102,8 +101,6 @@ def _read_config(folder: Path, auto_class: Any) -> Any:
         raise FailedError("is an encoder, and Tunery trains only decoders")
     if type(config) not in auto_class._model_mapping:
         raise FailedError(f"is not a model that writes text, as transformers' {auto_class.__name__} loads them")
-    if heads := [name for name in config.architectures or [] if re.search("Classification|QuestionAnswering", name)]:
-        raise FailedError(f"was saved as a {heads[0]}, which has no head that writes text")
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
     return config
