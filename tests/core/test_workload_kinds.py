@@ -6,7 +6,7 @@ import pytest
 
 from tunery.api.workloads import KINDS
 from tunery.core.errors import ApiError
-from tunery.schemas.attempts import AttemptKind
+from tunery.schemas.attempts import AttemptKind, Result
 
 ONLY_FOR = {
     "next_step": {"train"},
@@ -15,7 +15,7 @@ ONLY_FOR = {
     "record_event": {"train"},
     "record_rollouts": {"train"},
     "record_answers": {"evaluate"},
-    "check_result": {"admit", "train", "merge", "evaluate"},
+    "check_result": {"admit", "train", "merge", "evaluate", "engine"},
 }
 
 
@@ -30,3 +30,8 @@ def test_a_request_that_belongs_to_another_kind_is_forbidden(kind, handler):
     with pytest.raises(ApiError, match="Only a") as refusal:
         getattr(KINDS[kind], handler)()
     assert refusal.value.status == 403
+
+
+def test_a_replica_may_report_only_a_failure():
+    with pytest.raises(ApiError, match="only its failure"):
+        KINDS["engine"].check_result(None, None, Result())

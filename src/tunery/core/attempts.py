@@ -18,7 +18,7 @@ from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.leases import Lease, Row
 from tunery.core.tables import AttemptRow
-from tunery.schemas.attempts import HEARTBEAT_SECONDS, AttemptKind, Heartbeat
+from tunery.schemas.attempts import HEARTBEAT_SECONDS, INTERNAL_ERROR, AttemptKind, Heartbeat
 
 # A longer gap between heartbeats means that the server or the workload was down, so it is not counted.
 LONGEST_COUNTED_GAP = 3 * HEARTBEAT_SECONDS
@@ -37,9 +37,12 @@ class Ending:
     reason: Literal["finished", "crashed", "interrupted", "stopped"]
     detail: str = ""  # completes "It stopped because ..."
     code: str | None = None  # set if another try would only end the same way
+    repeated: bool = False  # whether the owner's last crash was at the same place in the code
 
     def failure_code(self, failures: int, max_retries: int) -> str | None:
         """Return the error code that the owner fails with, or None to retry. `failures` includes this attempt."""
+        if self.repeated and failures > 1:  # so no work was saved between the two crashes
+            return INTERNAL_ERROR
         return self.code or ("workload_failed" if failures > max_retries else None)
 
 
@@ -48,6 +51,14 @@ def latest(session: Session, owner_id: str, kind: AttemptKind | None = None) -> 
     if kind:
         query = query.filter_by(kind=kind)
     return session.exec(query.limit(1)).first()
+
+
+def last_crash_place(session: Session, owner_id: str) -> str | None:
+    """Return where in the code the owner's last crashed attempt failed, if it reported that."""
+    query = select(AttemptRow).filter_by(owner_id=owner_id, end_reason="crashed")
+    attempt = session.exec(query.order_by(col(AttemptRow.ended_at).desc()).limit(1)).first()
+    crash = (attempt.result or {}).get("crash") if attempt else None
+    return crash["place"] if crash else None
 
 
 def current(session: Session, owner_id: str) -> AttemptRow | None:

@@ -20,7 +20,7 @@ from tunery.schemas.jobs import JobError
 
 _OUTSIDE_TYPES = (OSError, MemoryError, EOFError, httpx.HTTPError, aiohttp.ClientError)
 # torch reports a failed allocation, a failed read and a faulty GPU as a RuntimeError.
-OUTSIDE_WORDS = re.compile(r"(?i)memory|alloc|cuda|cublas|cudnn|nccl|mmap|os error|can't start new thread")
+OUTSIDE_WORDS = re.compile(r"(?i)memory|alloc|cuda (error|driver)|cu(blas|dnn)_status|nccl|mmap|os ?error|new thread")
 _PASSING_STATUSES = (408, 425, 429, 499)
 _PACKAGE = str(Path(__file__).parents[1])
 
@@ -80,7 +80,7 @@ def result_of(error: Exception) -> Result | None:
     lines = [f"{Path(frame.filename).name}:{frame.lineno}" for frame in ours[-1:] + frames[-1:]]
     text = "".join(traceback.format_exception(error))
     place = " ".join([type(error).__name__, *lines])
-    return Result(crash=Crash(place=place, message=_summary(error), traceback=_printable(text)[-4000:]))
+    return Result(crash=Crash(place=place, message=_summary(error), traceback=printable(text)[-4000:]))
 
 
 @contextmanager
@@ -89,16 +89,21 @@ def reporting(attempt: Attempt) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if result := result_of(error):
-            with suppress(RefusedError):  # by a server of the previous release, which then sees the process exit
-                attempt.post("result", result)
+        report(attempt, result_of(error))
         raise
 
 
+def report(attempt: Attempt, result: Result | None) -> None:
+    """Post the result of a workload that is about to exit with a failure, if it has one."""
+    if result:
+        with suppress(RefusedError):  # by a server of the previous release, which then sees the process exit
+            attempt.post("result", result)
+
+
 def _summary(error: BaseException) -> str:
-    return _printable(" ".join(f"{type(error).__name__}: {error}".split()))[:500]
+    return printable(" ".join(f"{type(error).__name__}: {error}".split()))[:500]
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Return text that JSON and the database can hold. An exception's message may quote any bytes."""
     return text.encode(errors="replace").decode().replace("\0", "")

@@ -5,13 +5,19 @@ import multiprocessing
 import os
 import runpy
 import sys
+import threading
 import time
 import traceback
+from collections import deque
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from setproctitle import setproctitle
+
+KEPT_LINES = 1000  # vLLM prints a long traceback from each of its processes
+MAX_LINE_BYTES = 4096
 
 
 def run_module(module: str, arguments: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
@@ -44,9 +50,14 @@ class ReservedProcess:
     def __init__(self) -> None:
         context = multiprocessing.get_context("fork")
         receiver, self._sender = context.Pipe(duplex=False)
-        self.process = context.Process(target=self._await_command, args=[receiver], daemon=True)
+        output, child_output = os.pipe()
+        self.process = context.Process(target=self._await_command, args=[receiver, output, child_output], daemon=True)
         self.process.start()
         receiver.close()
+        os.close(child_output)
+        self._last_lines: deque[str] = deque(maxlen=KEPT_LINES)
+        self._relay = threading.Thread(target=self._relay_output, args=[output], daemon=True)
+        self._relay.start()
 
     def run(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         """Start the command, with these variables added to the parent's."""
@@ -62,8 +73,25 @@ class ReservedProcess:
         while self.process.exitcode is None and time.monotonic() < deadline:  # noqa: ASYNC110 - no event to wait on
             await asyncio.sleep(0.1)
 
-    def _await_command(self, receiver: Connection) -> None:
+    def last_output(self) -> list[str]:
+        """Return the last lines that the command printed, once it has ended."""
+        self._relay.join(1)  # the pipe stays open if the command has left a child behind
+        return list(self._last_lines.copy())
+
+    def _relay_output(self, output: int) -> None:
+        """Copy the command's output to this process's log, and keep the end of it."""
+        with os.fdopen(output, "rb") as pipe:
+            while line := pipe.readline(MAX_LINE_BYTES):
+                self._last_lines.append(line.decode(errors="replace"))
+                with suppress(OSError):  # a full disk must not stop the command
+                    os.write(2, line)
+
+    def _await_command(self, receiver: Connection, output: int, child_output: int) -> None:
         self._sender.close()
+        os.dup2(child_output, 1)
+        os.dup2(child_output, 2)
+        os.close(child_output)
+        os.close(output)
         try:
             command, environment = receiver.recv()
         except EOFError:  # the parent ended first

@@ -5,6 +5,7 @@ import sys
 
 from tunery.engine.attempt import Attempt
 from tunery.engine.card import ALLOCATOR, GpuUnavailableError
+from tunery.engine.faults import reporting
 from tunery.graders.sandbox.process import SandboxUnavailableError
 from tunery.memory.budget import DoesNotFitError
 from tunery.runner.scoring import GraderFailedError
@@ -16,7 +17,7 @@ from tunery.schemas.jobs import JobError
 def run(kind: str, attempt: Attempt) -> Result:
     """Run the workload, and return its result.
 
-    A fault that a retry cannot fix becomes the result's error. Any other fault ends the process, and is retried.
+    A fault that the workload expects becomes the result's error. `engine/faults.py` sorts any other.
     """
     # Each kind is imported late, so that heartbeats are already being sent during the seconds that torch takes to load.
     try:
@@ -69,5 +70,6 @@ def run_within_memory(kind: str, attempt: Attempt) -> Result:
 if __name__ == "__main__":
     os.environ.update(ALLOCATOR | os.environ)
     this_attempt = Attempt()
-    this_attempt.post("result", run_within_memory(sys.argv[1], this_attempt))
+    with reporting(this_attempt):
+        this_attempt.post("result", run_within_memory(sys.argv[1], this_attempt))
     os._exit(0)  # tearing torch down takes seconds

@@ -8,6 +8,7 @@ from typing import Any
 from tunery.datasets.rows import Row
 from tunery.datasets.store import RowStore
 from tunery.engine.attempt import Attempt
+from tunery.engine.faults import loading_model
 from tunery.environments.backends import open_environment
 from tunery.environments.policies import follow_script
 from tunery.families.templates import template_of
@@ -49,7 +50,8 @@ def admit(attempt: Attempt, spec: JobSpec) -> Admission:
     entry = spec.base_model
     settings = spec.hyperparameters
     folder = model_folder(entry)
-    tokenizer = Tokenizer(folder, template_of(entry, folder))
+    with loading_model():
+        tokenizer = Tokenizer(folder, template_of(entry, folder))
 
     def measure(name: str, row: Row) -> tuple[list[int], int]:
         """Return a row's tokens and, in a supervised job, how many tokens it trains on."""

@@ -2,12 +2,10 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TypeVar
 
-from tunery.engine.replica.sizing import measure_memory
+from tunery.engine.replica.sizing import fits_when_free, measure_memory
 from tunery.memory.budget import Capacity, DoesNotFitError
-from tunery.memory.footprints import GIB
 from tunery.schemas.cards import Card
 from tunery.schemas.models import HardwareProfile
 
@@ -31,12 +29,8 @@ def plan_when_free(
         try:
             return plan(capacity) if capacity else None, card
         except DoesNotFitError as error:
-            if not (capacity and card):
+            if not (capacity and card and fits_when_free(plan, capacity, card, allowed_bytes)):
                 raise
-            whole_card_bytes = min(card.total_bytes, allowed_bytes or card.total_bytes)
-            if whole_card_bytes - capacity.bytes < GIB:  # nothing else is on the card
-                raise
-            plan(replace(capacity, bytes=whole_card_bytes))  # this raises if waiting would not help
             if time.monotonic() > deadline:
                 advice = "Other workloads hold the GPU. The operator can stop a pool, or set TUNERY_GPU_MEMORY."
                 raise DoesNotFitError(f"{advice} {error.message}", error.param) from None

@@ -217,4 +217,4 @@ def test_a_pool_stops_when_idle_and_a_broken_one_answers_503(tmp_path, tiny_entr
         assert (cold.status_code, cold.headers["Retry-After"]) == (503, "5")
         eventually(lambda: post(MODEL).is_success)
         eventually(lambda: not server.workloads(), 15)
-        eventually(lambda: "keeps failing" in post("broken").json()["error"]["message"])
+        eventually(lambda: "cannot start: The base model cannot be loaded" in post("broken").json()["error"]["message"])

@@ -1,9 +1,11 @@
 """Launches a workload of any kind, watches it, and stops it when its attempt is over."""
 
+import logging
 import time
+from dataclasses import replace
 from typing import Any
 
-from tunery.core.attempts import LONGEST_COUNTED_GAP, Ending
+from tunery.core.attempts import LONGEST_COUNTED_GAP, Ending, last_crash_place
 from tunery.core.compute.types import Observation, Workload
 from tunery.core.ids import digest, new_secret
 from tunery.core.leases import Lease, Row
@@ -15,6 +17,8 @@ from tunery.schemas.attempts import TOKEN_VARIABLE, URL_VARIABLE
 
 # An image registry that refuses for this long is not just busy.
 IMAGE_PULL_SECONDS = 180
+log = logging.getLogger(__name__)
+
 PREEMPTED = Ending("interrupted", "the cluster took its machine back")
 # A workload that fails this soon after the server's storage did is taken to have failed because of that.
 AFTER_FAULT_SECONDS = 60
@@ -37,6 +41,7 @@ def supervise(
         platform.compute.stop(attempt.id)
         if not stop:
             ending = _allow_for_faults(platform, lease, attempt, ending, was_full)
+            ending = _compare_with_last_crash(platform, attempt, ending)
         kind.on_end(platform, lease, attempt, ending)
     return bool(ending)
 
@@ -48,6 +53,8 @@ def detect_ending(
 
     `up_since` is when the server and its database were last back up. Silence before then is not the workload's fault.
     """
+    if crash := (attempt.result or {}).get("crash"):
+        return Ending("crashed", f"it hit an unexpected error: {crash['message']}")
     if attempt.result is not None:
         return PREEMPTED if attempt.result.get("preempted") else Ending("finished")
     # An exit during an eviction is not a crash, unless its `code` gives a cause of the workload's own.
@@ -96,6 +103,16 @@ def _allow_for_faults(
     attempt.result = None
     _update(lease, attempt, result=None)
     return ending
+
+
+def _compare_with_last_crash(platform: Platform, attempt: AttemptRow, ending: Ending) -> Ending:
+    """Log the exception that a workload has reported, and mark the ending if the last crash was at the same place."""
+    crash = (attempt.result or {}).get("crash")
+    if not crash:
+        return ending
+    log.warning("%s crashed:\n%s", attempt.id, crash["traceback"])
+    with platform.db.read() as session:
+        return replace(ending, repeated=crash["place"] == last_crash_place(session, attempt.owner_id))
 
 
 def _reason_to_wait(platform: Platform, attempt: AttemptRow) -> str | None:

@@ -1,11 +1,14 @@
 """Measures the memory that a workload has been given, and sizes a replica's engine to fit it."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
-from tunery.engine.card import capacity_of, find_card, find_card_in_subprocess, require_precision
-from tunery.memory.budget import Capacity
+from tunery.engine.card import GpuUnavailableError, capacity_of, find_card, find_card_in_subprocess, require_precision
+from tunery.memory.budget import Capacity, DoesNotFitError
 from tunery.memory.dimensions import Dimensions
+from tunery.memory.footprints import GIB
 from tunery.memory.serving import EmbeddedPlan, VllmPlan, plan_serving
 from tunery.schemas.attempts import GPUS_VARIABLE, EngineSpec
 from tunery.schemas.cards import Card
@@ -35,7 +38,27 @@ def size_engine(spec: EngineSpec) -> tuple[VllmPlan | EmbeddedPlan | None, Card 
         return None, None
     capacity = replace(capacity, gpus=gpu_count())
     model = Dimensions.read(model_folder(entry))
-    return plan_serving(entry, model, capacity, spec.engine, spec.max_adapters, spec.max_rank), card
+    plan = partial(
+        plan_serving, entry, model, engine=spec.engine, max_adapters=spec.max_adapters, max_rank=spec.max_rank
+    )
+    try:
+        return plan(capacity), card
+    except DoesNotFitError as error:
+        if card and fits_when_free(plan, capacity, card, spec.memory_bytes):
+            raise GpuUnavailableError(f"Other workloads hold the GPU. {error.message}") from None
+        raise
+
+
+def fits_when_free(plan: Callable[[Capacity], object], free: Capacity, card: Card, allowed_bytes: int | None) -> bool:
+    """Return whether a plan that failed on the GPU's free memory would succeed once other workloads have left.
+
+    If it would not, this returns False, or raises the plan's `DoesNotFitError` for the whole card.
+    """
+    whole_card_bytes = min(card.total_bytes, allowed_bytes or card.total_bytes)
+    if whole_card_bytes - free.bytes < GIB:  # nothing else is on the card
+        return False
+    plan(replace(free, bytes=whole_card_bytes))
+    return True
 
 
 def gpu_count() -> int:

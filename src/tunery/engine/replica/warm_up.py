@@ -20,7 +20,11 @@ PROOF_SECONDS = 300  # the first adapter compiles kernels
 
 
 class WrongAnswerError(Exception):
-    """The engine refused a check's request, or answered it wrongly."""
+    """The engine refused a check's request, or answered it wrongly. `status` is that of its reply."""
+
+    def __init__(self, message: str, status: int = 200) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 async def warm_up(engine: aiohttp.ClientSession, spec: EngineSpec) -> None:
@@ -64,7 +68,7 @@ async def _check_chat(engine: aiohttp.ClientSession, spec: EngineSpec) -> None:
             return
         refusal = await response.text()
         if "context length" not in refusal:  # the chat template alone can overflow a very short context
-            raise WrongAnswerError(f"The engine failed on its first chat: {refusal:.300}")
+            raise WrongAnswerError(f"The engine failed on its first chat: {refusal:.300}", response.status)
 
 
 async def _logprob_gap(engine: aiohttp.ClientSession, spec: EngineSpec, probe: Probe) -> float:
@@ -80,5 +84,6 @@ async def _complete(engine: aiohttp.ClientSession, spec: EngineSpec, **options: 
     body = {"model": spec.base_model.id, "temperature": 0, **options}
     async with engine.post("/v1/completions", json=body) as response:
         if not response.ok:
-            raise WrongAnswerError(f"The engine failed on its first request: {await response.text():.300}")
+            refusal = await response.text()
+            raise WrongAnswerError(f"The engine failed on its first request: {refusal:.300}", response.status)
         return (await response.json())["choices"][0]

@@ -173,5 +173,7 @@ class VllmSampler:
         if not response.is_success and _NAN_REFUSAL in response.text:
             raise FloatingPointError("the model's output is not a number")
         if not response.is_success:
-            raise httpx.HTTPError(f"The job's vLLM answered {route} with {response.status_code}: {response.text:.500}")
+            message = f"The job's vLLM answered {route} with {response.status_code}: {response.text:.500}"
+            # Only a failure of vLLM's own is a fault to retry. It would refuse the same request again.
+            raise ValueError(message) if response.is_client_error else httpx.HTTPError(message)
         return response

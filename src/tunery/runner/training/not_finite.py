@@ -1,6 +1,6 @@
 """Explains why a model's output or gradient is not a finite number. Another attempt would only end the same way."""
 
-from tunery.schemas.attempts import JobSpec
+from tunery.schemas.attempts import BASE_MODEL_FAILED, JobSpec
 from tunery.schemas.jobs import JobError
 
 
@@ -19,4 +19,4 @@ def not_finite_error(spec: JobSpec, problem: FloatingPointError, has_learned: bo
         message = f"groups: {problem}. Check the episodes' logprobs."
         return JobError(code="invalid_input", message=message, param="groups")
     message = f"The base model cannot be used: before any training, {problem}. Ask the operator."
-    return JobError(code="base_model_failed", message=message, param="model")
+    return JobError(code=BASE_MODEL_FAILED, message=message, param="model")

@@ -11,10 +11,11 @@ from tunery.core.leases import Lease
 from tunery.core.platform import Platform
 from tunery.core.workloads.kinds import WorkloadKind
 from tunery.core.workloads.supervision import supervise
+from tunery.schemas.attempts import ENGINE_FAILED
 from tunery.schemas.jobs import JobError
 from tunery.serving.deployments.tables import DeploymentRow
 from tunery.serving.deployments.workload import delete_weights, fail, start_pool
-from tunery.serving.pools.tables import MAX_FAILURES, PoolRow
+from tunery.serving.pools.tables import GIVEN_UP, MAX_FAILURES, PoolRow
 
 WATCH_SECONDS = 0.5
 MAX_MERGES = 2  # at a time, over all tenants; each tenant runs one at a time
@@ -56,7 +57,9 @@ def _wait_for_replica(session: Session, row: DeploymentRow) -> float | None:
     if pool.failures >= MAX_FAILURES:
         cause = (pool.error or "").rstrip(".")
         message = f"The deployment's engine failed to start {pool.failures} times, the last because {cause}."
-        fail(session, row, JobError(code="engine_failed", message=message))
+        if pool.failures == GIVEN_UP:
+            message = f"The deployment's engine cannot start: {cause}."
+        fail(session, row, JobError(code=ENGINE_FAILED, message=message))
     return WATCH_SECONDS
 
 

@@ -173,15 +173,23 @@ class Upstream:
         await self._wait_for_replicas(target, time.monotonic() + seconds)
 
     async def _wait_for_replicas(self, target: Target, deadline: float) -> list[Replica]:
-        db = self._platform.db
         pool_id = target.pool_id
         while True:
-            ready = await self._replicas.get(pool_id, lambda: replicas.ready_replicas(db, pool_id) or None)
+            ready = await self._replicas.get(pool_id, lambda: self._ready_replicas(target))
             if ready:
                 self._ready_counts[pool_id] = len(ready)
                 return ready
             self._ready_counts.pop(pool_id, None)
             await self._sleep_or_time_out(target, deadline)
+
+    def _ready_replicas(self, target: Target) -> list[Replica] | None:
+        """Return the pool's ready replicas, or None while one may yet start. Raise 503 if none will."""
+        if ready := replicas.ready_replicas(self._platform.db, target.pool_id):
+            return ready
+        if error := replicas.lasting_error(self._platform.db, target.pool_id):
+            message = f"The engine for {target.base.id} cannot start: {error.rstrip('.')}. Ask the operator."
+            raise ApiError(503, message, code="model_unavailable")
+        return None
 
     async def _sleep_or_time_out(self, target: Target, deadline: float) -> None:
         remaining = deadline - time.monotonic()

@@ -95,7 +95,8 @@ def _resize(session: Session, settings: Settings, pool: PoolRow, load: Demand, n
     usable.sort(key=lambda r: (not r.engine_port, bool(r.draining_at), -load.by_replica[r.id], r.number))
     for rank, replica in enumerate(usable):
         replica.draining_at = None if rank < scale.size else replica.draining_at or withdrawn_at
-    if len(usable) < scale.size and now >= (pool.failed_at or 0) + restart_delay(pool.failures):
+    may_start = not pool.given_up and now >= (pool.failed_at or 0) + restart_delay(pool.failures)
+    if len(usable) < scale.size and may_start:
         replica = attempts.begin(session, "engine", pool.id, deployment.tenant_id if deployment else None)
         replica.engine_key = new_secret()
         return 0

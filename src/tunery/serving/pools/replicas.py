@@ -40,6 +40,13 @@ def has_failed(db: Database, pool_id: str) -> bool:
     return bool(pool and pool.failures)
 
 
+def lasting_error(db: Database, pool_id: str) -> str | None:
+    """Return why the pool starts no replica, if it has given up."""
+    with db.read() as session:
+        pool = session.get(PoolRow, pool_id)
+    return pool.error if pool and pool.given_up else None
+
+
 def _url(host: str | None, port: int | None) -> str:
     is_ipv6 = host and ":" in host
     return f"http://[{host}]:{port}" if is_ipv6 else f"http://{host}:{port}"

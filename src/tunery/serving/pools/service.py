@@ -48,6 +48,7 @@ def scale_pool(platform: Platform, model: str, request: ReplicaRange) -> Pool:
                 message = f"{model!r:.200} is neither a base model nor a shared pool."
                 raise ApiError(404, message, "model", "model_not_found")
             pool = _shared_pool(platform, session, base.id)
+        pool.failed_at = None  # so that a pool which has failed tries again at once
         pool.min_replicas, pool.max_replicas = request.applied_to(*configured_range(platform.settings, pool, None))
         wake(pool)
         return _describe(session, platform.settings, pool)

@@ -10,6 +10,7 @@ from tunery.core.tables import Leased
 
 MAX_FAILURES = 3  # of replicas in a row before a pool counts as failing, and of merges before a deployment fails
 FAILING_SECONDS = 600
+GIVEN_UP = 1000  # a pool's `failures` after an error that another replica would only repeat
 
 
 class PoolRow(Leased, table=True):
@@ -38,6 +39,11 @@ class PoolRow(Leased, table=True):
         requests, so it would otherwise never get another try.
         """
         return self.failures >= MAX_FAILURES and time.time() - (self.failed_at or 0) < FAILING_SECONDS
+
+    @property
+    def given_up(self) -> bool:
+        """Whether no replica is to be started. This lapses as `failing` does, since the cause may have been mended."""
+        return self.failing and self.failures == GIVEN_UP
 
 
 class DemandRow(SQLModel, table=True):

@@ -9,16 +9,18 @@ from tunery.catalog import capacity
 from tunery.catalog import service as catalog
 from tunery.core import attempts
 from tunery.core.attempts import Ending
+from tunery.core.errors import ApiError
 from tunery.core.leases import Lease
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
-from tunery.core.workloads.kinds import WorkloadKind, forbidden
-from tunery.schemas.attempts import EngineSpec, Heartbeat, HeartbeatReply, Merge
+from tunery.core.workloads.kinds import WorkloadKind
+from tunery.schemas.attempts import EngineSpec, Heartbeat, HeartbeatReply, Merge, Result
+from tunery.schemas.jobs import MAX_ERROR_CHARACTERS
 from tunery.schemas.models import ADAPTER_FILES
 from tunery.serving.adapters.tables import AdapterRow
 from tunery.serving.deployments.metering import bill_replica
 from tunery.serving.deployments.tables import DeploymentRow
-from tunery.serving.pools.tables import PoolRow, shared_pool_id
+from tunery.serving.pools.tables import GIVEN_UP, PoolRow, shared_pool_id
 
 log = logging.getLogger(__name__)
 
@@ -84,11 +86,23 @@ def _on_end(_: Platform, lease: Lease[PoolRow], replica: AttemptRow, ending: End
     with attempts.closing(lease, replica, ending) as (session, pool, replica):
         if deployment := deployment_of(session, pool):
             bill_replica(session, deployment, replica, closing=True)
-        if ending.reason == "crashed":
-            log.warning("An engine of %s failed: %s", pool.id, ending.detail)
-            pool.failures += 1
+        error = Result.model_validate(replica.result or {}).error
+        if error or ending.reason == "crashed":
+            pool.error = error.message[:MAX_ERROR_CHARACTERS] if error else ending.detail
+            log.warning("An engine of %s failed: %s", pool.id, pool.error)
+            will_recur = error or (ending.repeated and pool.failures)
+            pool.failures = GIVEN_UP if will_recur else _one_more(pool.failures)
             pool.failed_at = time.time()
-            pool.error = ending.detail
+
+
+def _one_more(failures: int) -> int:
+    """Count a crash that may pass. It never makes a pool give up, and ends the wait of one that has."""
+    return min(failures + 1, GIVEN_UP - 1)
+
+
+def _check_result(_: Platform, __: AttemptRow, result: Result) -> None:
+    if not (result.error or result.crash):
+        raise ApiError(403, "A replica reports only its failure.")
 
 
 ENGINE = WorkloadKind(
@@ -101,5 +115,5 @@ ENGINE = WorkloadKind(
     heartbeat_reply=lambda pool: HeartbeatReply(pinned=pool.pinned or []),
     on_heartbeat=_replace_if_outgrown,
     is_billable=lambda replica, _: replica.serving,
-    check_result=forbidden("Only a job's attempt has a result."),
+    check_result=_check_result,
 )

@@ -8,7 +8,15 @@ from typing import Literal
 
 from tunery.core.attempts import Ending
 from tunery.core.tables import AttemptRow
-from tunery.schemas.attempts import DATA_DAMAGED, Admission, Result
+from tunery.schemas.attempts import (
+    BASE_MODEL_FAILED,
+    DATA_DAMAGED,
+    INTERNAL_ERROR,
+    INVALID_ADAPTER,
+    REFUSED,
+    Admission,
+    Result,
+)
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.jobs import MAX_ERROR_CHARACTERS, JobError
 from tunery.trainer_jobs.jobs.tables import JobRow
@@ -20,7 +28,9 @@ UNBILLED_ERRORS = (
     "out_of_memory",
     "does_not_fit",
     "gpu_unavailable",
-    "base_model_failed",
+    BASE_MODEL_FAILED,
+    INVALID_ADAPTER,
+    REFUSED,
     DATA_DAMAGED,
 )
 # How each value of `JobRow.paused_for` is explained. Any other value is the name of an alarm.
@@ -36,6 +46,7 @@ PAUSE_CAUSES = {
 ADVICE = {
     "out_of_memory": "Lower max_completion_tokens, group_size or batch_size, or ask the operator for more memory.",
     "timeout": "Fork it from its last checkpoint.",
+    INTERNAL_ERROR: "That happened twice at the same place, so the job ends here. The operator's log has the details.",
 }
 
 
@@ -71,7 +82,7 @@ def after_attempt(
     """Decide what becomes of a job whose attempt has ended. `checkpoint_step` is its last committed step, or 0."""
     if job.cancel_requested_at:
         return CANCELLED
-    if attempt.result is not None and not attempt.result.get("preempted"):
+    if attempt.result is not None and not (attempt.result.get("preempted") or attempt.result.get("crash")):
         result = Result.model_validate(attempt.result)
         if error := result.error:
             billed = error.code not in UNBILLED_ERRORS
@@ -90,7 +101,7 @@ def after_attempt(
     failures = job.failures + 1 if ending.reason == "crashed" else 0  # an interruption is always retried
     if code := ending.failure_code(failures, max_retries):
         out_of_retries = f"That was try {failures}, so the job ends here."
-        advice = ADVICE.get(code, "Ask the operator.") if ending.code else out_of_retries
+        advice = ADVICE.get(code, "Ask the operator." if ending.code else out_of_retries)
         return failure(code, f"{stopped} {advice}")
     again = f"It will resume from step {checkpoint_step}." if checkpoint_step else "It will start again."
     return Transition("queued" if attempt.kind == "train" else "validating_files", f"{stopped} {again}", retry=True)
