@@ -1,5 +1,7 @@
 """Quantised checkpoints on real vLLM, against transformers and PEFT on the same rounded weights."""
 
+import os
+
 import pytest
 import torch
 import transformers
@@ -15,17 +17,20 @@ MESSAGES = [{"role": "user", "content": "Say something."}]
 # The share of the adapter's effect on the logprobs by which vLLM may differ. Some methods round activations too.
 TOLERANCE = 0.15
 AS_THE_SOURCE = ("fp8 by tensor", "mxfp4")  # as Ministral 3 and gpt-oss are published
+# `make gpu-check ARGS="--vllm PATH"` sets this, to run these tests on a GPU with that vLLM.
+GPU_VLLM = os.environ.get("GPU_CHECK_VLLM")
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    settings = {"engine": "vllm", "rollouts": "vllm", "vllm_command": VLLM, "pool_idle_seconds": 10}
+    settings = {"engine": "vllm", "rollouts": "vllm", "vllm_command": GPU_VLLM or VLLM, "pool_idle_seconds": 10}
     with Server(tmp_path_factory.mktemp("data"), **settings) as server:
         yield server
 
 
 def add(server, copies, form, name):
     options = {"id": name, "precision": "bfloat16", "context_length": 512, "skip_trial": True}
+    options["hardware_profile"] = "gpu" if GPU_VLLM else "cpu"
     if form in AS_THE_SOURCE:
         return server.operator.models.add(str(copies.quantised), **options)
     (copies.quantised / "chat_template.jinja").write_text("{{ 'an older template' }}")
@@ -38,8 +43,8 @@ def error_and_effect(tenant, model, policy, tokenizer, adapted=True):
         model=model, messages=MESSAGES, max_tokens=48, seed=0, logprobs=True, extra_body={"return_token_ids": True}
     )
     choice = reply.choices[0]
-    assert "Say something." in tokenizer.decode(choice.prompt_token_ids)
-    ids = torch.tensor([choice.prompt_token_ids + choice.token_ids])
+    assert "Say something." in tokenizer.decode(reply.prompt_token_ids)
+    ids = torch.tensor([reply.prompt_token_ids + choice.token_ids])
 
     def logprobs():
         return (
@@ -55,6 +60,8 @@ def error_and_effect(tenant, model, policy, tokenizer, adapted=True):
 
 @pytest.mark.parametrize("form", quantised.FORMS)
 def test_vllm_serves_quantised_weights_with_an_adapter_on_top(server, tenant, tmp_path, form):
+    if form == "fp8 by tensor" and not GPU_VLLM:
+        pytest.skip("vLLM's CPU build lacks the kernel that joins layers with a scale each")
     copies = quantised.build(tmp_path, form)
     entry = add(server, copies, form, f"test/{form.replace(' ', '-')}")
     adapter = families.save_adapter(copies.original, tmp_path / "adapter")

@@ -20,7 +20,7 @@ from tunery.core.platform import Platform
 from tunery.core.settings import Settings
 from tunery.schemas.base import Page
 from tunery.schemas.catalog import ListedEntry
-from tunery.schemas.models import CatalogEntry
+from tunery.schemas.models import CatalogEntry, ServingWeights
 
 # An entry's `revision` starts with this prefix if the server keeps a copy of its files. The files' hash follows.
 COPY_PREFIX = "sha256:"
@@ -118,10 +118,15 @@ def copies_folder(settings: Settings) -> Path:
 
 def with_local_source(settings: Settings, entry: CatalogEntry) -> CatalogEntry:
     """Return the entry to hand to a workload. If the server keeps a copy of the files, `source` points at the copy."""
-    if not (entry.revision and entry.revision.startswith(COPY_PREFIX)):
-        return entry
-    folder = copies_folder(settings) / entry.revision.removeprefix(COPY_PREFIX)
-    return entry.model_copy(update={"source": str(folder)})
+
+    def local_source(checkpoint: CatalogEntry | ServingWeights) -> dict[str, str]:
+        if not (checkpoint.revision and checkpoint.revision.startswith(COPY_PREFIX)):
+            return {}
+        return {"source": str(copies_folder(settings) / checkpoint.revision.removeprefix(COPY_PREFIX))}
+
+    weights = entry.serving_weights
+    serving = {"serving_weights": weights.model_copy(update=local_source(weights))} if weights else {}
+    return entry.model_copy(update=local_source(entry) | serving)
 
 
 def require_hardware(platform: Platform, entry: CatalogEntry) -> None:
@@ -167,7 +172,7 @@ def _is_same(row: BaseModelRow, entry: CatalogEntry) -> bool:
     no hash of the files, so `revision` is not compared.
     """
     in_place = Path(row.entry["source"]).is_absolute() and not (row.entry["revision"] or "").startswith(COPY_PREFIX)
-    fields = set(row.entry) - ({"revision"} if in_place else set())
+    fields = {*row.entry, "serving_weights"} - ({"revision"} if in_place else set())
     return entry_of(row).model_dump(include=fields) == entry.model_dump(include=fields)
 
 

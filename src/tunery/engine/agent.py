@@ -12,6 +12,7 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import aiohttp
@@ -32,6 +33,7 @@ from tunery.engine.replica.warm_up import WrongAnswerError, check_engine
 from tunery.memory.budget import DoesNotFitError
 from tunery.memory.serving import EmbeddedPlan, VllmPlan
 from tunery.schemas.attempts import HOST_VARIABLE, EngineSpec, Ports
+from tunery.weights import model_folder
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +64,7 @@ async def run(attempt: Attempt, reserved: ReservedProcess) -> int:
     async with aiohttp.ClientSession(url, headers=headers, connector=connector) as engine:
         app = application(spec.api_key)
         adapters = Adapters(attempt, engine, spec)
+        adapters.rescale = await asyncio.to_thread(_adapter_rescaler, spec)
         app.router.add_put("/adapters/{id:[a-z0-9-]+}", adapters.put)
         if spec.engine == "vllm" and spec.max_adapters:
             limits = vllm_limits(plan if isinstance(plan, VllmPlan) else None, spec.max_adapters)
@@ -90,6 +93,16 @@ async def run(attempt: Attempt, reserved: ReservedProcess) -> int:
                     process.kill()
             await reserved.wait(CHECK_SECONDS if attempt.ports else 0.1)
         return process.exitcode
+
+
+def _adapter_rescaler(spec: EngineSpec) -> Callable[[Path], None] | None:
+    """Return the function that fits a downloaded adapter to the serving weights, if the engine has both."""
+    entry = spec.base_model
+    if not (entry.serving_weights and spec.engine == "vllm" and spec.max_adapters):
+        return None
+    from tunery.engine.replica.rescaling import Rescaling  # it needs torch, which other agents do without
+
+    return Rescaling(model_folder(entry), model_folder(entry.serving_weights)).apply
 
 
 def _with_merged_weights(attempt: Attempt, spec: EngineSpec) -> EngineSpec:

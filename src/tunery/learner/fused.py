@@ -50,8 +50,7 @@ def fused_network(model: LoadedModel) -> "FusedNetwork | None":
     """Return the model's fused network, or None if the fast path does not cover the model. It is built only once."""
     network = model.network
     if not hasattr(network, "fused"):
-        is_covered = not fast_path_obstacle(network.config, model.hardware) and _has_plain_weights(network)
-        network.fused = FusedNetwork(model) if is_covered else None
+        network.fused = None if fast_path_obstacle(network.config, model.hardware) else FusedNetwork(model)
     fused: FusedNetwork | None = network.fused
     return fused
 
@@ -196,12 +195,6 @@ def _projections(layer: Any) -> list[list[Any]]:
     """Return the linear layers that make up each of a decoder layer's matrix products."""
     parts = [(getattr(layer, part), names) for part, names in _FUSED_PROJECTIONS]
     return [[getattr(part, name) for name in names if hasattr(part, name)] for part, names in parts]
-
-
-def _has_plain_weights(network: Any) -> bool:
-    """Return whether the projections are torch's own linear layers, with or without a LoRA, and so not quantised."""
-    modules = [module for layer in network.get_decoder().layers for group in _projections(layer) for module in group]
-    return all(type(getattr(module, "base_layer", module)) is torch.nn.Linear for module in modules)
 
 
 def _fuse_weights(modules: Sequence[Any]) -> torch.Tensor:

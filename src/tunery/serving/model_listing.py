@@ -64,7 +64,7 @@ class _Describer:
         self._session = session
         self._caller = caller
         self._entry = cache(lambda base_model_id: catalog.get(session, base_model_id))
-        self._context = cache(self._served_context)
+        self._serving = cache(self._how_served)
         self._cannot_serve = cache(lambda *arguments: _refusal(self._require_servable, *arguments))
         self._cannot_train = cache(lambda *arguments: _refusal(self._require_trainable, *arguments))
 
@@ -77,12 +77,19 @@ class _Describer:
             for each in (target, canary)
             if each
         )
+        context_length, quantisation = self._serving(
+            target.base_model_id,
+            deployment and deployment.precision,
+            not deployment,
+            bool(deployment and deployment.adapter_id),
+        )
         return Model(
             id=alias.name if alias else target.name,
             created=int(alias.created_at if alias else target.created_at),
             owned_by=owner.tenant_id if owner else "system",
             base_model=target.base.id,
-            context_length=self._context(target.base_model_id, deployment and deployment.precision, not deployment),
+            context_length=context_length,
+            quantisation=quantisation,
             hardware_profile=target.base.hardware_profile,
             # An inference key's holder is a tenant's customer, and must not learn what the tenant pays.
             prices={} if self._caller.inference_only else target.answering.rates,
@@ -93,9 +100,15 @@ class _Describer:
             max_lora_rank=self._platform.settings.max_lora_rank,
         )
 
-    def _served_context(self, base_model_id: str, precision: Precision | None, shared: bool) -> int:
-        served = self._entry(base_model_id).in_precision(precision)
-        return capacity.served_context(self._platform.settings, served, shared)
+    def _how_served(
+        self, base_model_id: str, precision: Precision | None, shared: bool, merged: bool
+    ) -> tuple[int, str | None]:
+        """Return a replica's context, and the method by which its weights are quantised."""
+        settings = self._platform.settings
+        entry = self._entry(base_model_id)
+        served = entry.merged(precision) if merged else entry.in_precision(precision)
+        quantisation = capacity.served_quantisation(settings, served, shared)
+        return capacity.served_context(settings, served, shared), quantisation.method if quantisation else None
 
     def _require_servable(self, base_model_id: str, shared: bool, rank: int) -> None:
         """Raise what the gateway would for any request to the model."""
@@ -106,12 +119,12 @@ class _Describer:
             capacity.plan_replica(self._platform.settings, entry, shared=True)
 
     def _require_trainable(self, base_model_id: str, rank: int) -> None:
-        """Raise what creating the smallest job of this rank would, which is a supervised one."""
+        """Raise what creating the smallest job of this rank would, which is a supervised one in 4 bits."""
         entry = self._entry(base_model_id)
         catalog.require_hardware(self._platform, entry)
         catalog.require_offered(self._session, base_model_id)
         require_rank(self._platform.settings, rank, "model")
-        capacity.plan_job(self._platform.settings, entry, Hyperparameters(lora_rank=rank), "supervised")
+        capacity.plan_job(self._platform.settings, entry, Hyperparameters(lora_rank=rank, base_bits=4), "supervised")
 
 
 def _refusal(check: Callable[..., None], *arguments: object) -> str | None:

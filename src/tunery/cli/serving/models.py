@@ -29,7 +29,7 @@ _MODEL: Columns[Model] = {
     "Tools": lambda model: "yes" if model.tools else "no",
     **{money.PRICES[meter][0]: _price_cell(meter) for meter in Prices.model_fields},
     "Max rank": lambda model: model.max_lora_rank,
-    "Serve": lambda model: "no" if model.cannot_serve else "yes",
+    "Serve": lambda model: "no" if model.cannot_serve else model.quantisation or "yes",
     "Train": lambda model: "no" if model.cannot_train else "yes",
 }
 _ENTRY: Columns[ListedEntry] = {
@@ -43,6 +43,10 @@ _ENTRY_DETAIL: Columns[ListedEntry] = {
     **_ENTRY,
     "Context": lambda entry: entry.context_length,
     "Hardware": lambda entry: f"{entry.hardware_profile}, {entry.hardware.dtype}",
+    "Quantised": lambda entry: entry.quantisation and entry.quantisation.method,
+    "Serving weights": lambda entry: (
+        entry.serving_weights and f"{entry.serving_weights.source} ({entry.serving_weights.quantisation.method})"
+    ),
     "Template": lambda entry: "overridden" if entry.chat_template else "its own",
     "Tools": lambda entry: "yes" if entry.takes_tools else "refused: the template drops them or has another format",
     "Thinking": lambda entry: entry.thinking,
@@ -97,17 +101,25 @@ def add(
     skip_trial: Annotated[
         bool, typer.Option("--skip-trial", help="Do not first train and serve a small random copy of the model.")
     ] = False,
+    serving_weights: Annotated[
+        str | None,
+        typer.Option(
+            help="Have vLLM serve this quantised copy, given like SOURCE. `none` drops the model's present one."
+        ),
+    ] = None,
+    serving_revision: Annotated[str | None, typer.Option(help="Like --revision, for --serving-weights.")] = None,
 ) -> None:
     """For operators: try a base model, fetch its files and add it to the catalog."""
     template = read_text(chat_template) if chat_template else None
-    if source.startswith(".") or Path(source, "config.json").exists():
-        source = str(Path(source).resolve())
+    source = _absolute(source)
     trial = "" if skip_trial else ", and trying whether a small random copy of it trains and serves"
     say(f"Fetching {source}{trial}. A large model takes a while.", stderr=True)
     entry = operator().models.add(
         source,
         id=name,
         revision=revision,
+        serving_weights=serving_weights and _absolute(serving_weights),
+        serving_revision=serving_revision,
         tenant=tenant or os.environ.get("TUNERY_TENANT"),  # Under `tunery --tenant`, the model stays private.
         hardware_profile=hardware,
         precision=precision,
@@ -122,6 +134,12 @@ def add(
     show_one(entry, _ENTRY_DETAIL, as_json)
     for warning in entry.warnings:
         say(warning, "yellow", stderr=True)
+
+
+def _absolute(source: str) -> str:
+    """Return a folder's absolute path, which the server needs. Any other source stays as it is."""
+    is_folder = source.startswith(".") or Path(source, "config.json").exists()
+    return str(Path(source).resolve()) if is_folder else source
 
 
 @app.command()

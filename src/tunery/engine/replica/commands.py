@@ -20,6 +20,7 @@ from tunery.weights import linear_modules, model_folder, trained_modules
 
 # FlashInfer compiles its kernels with nvcc when vLLM starts, and the image has no nvcc. Operators can override these.
 WITHOUT_FLASHINFER = {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
+WITHOUT_DEEP_GEMM = {"VLLM_USE_DEEP_GEMM": "0"}  # it needs nvcc too, and vLLM would choose it for FP8 weights
 # The attention backend to use on each GPU generation where vLLM would otherwise choose FlashInfer.
 ATTENTION_BACKENDS = {7: "TRITON_ATTN", 10: "FLASH_ATTN"}
 # Where a folder has files in Mistral's format too, vLLM prefers them, and their tokenizer refuses chat_template_kwargs.
@@ -89,6 +90,9 @@ def engine_command(
             blank = write_adapter(work / "blank", *min(trained_modules(folder).items()), strength=0)
             # The real base model gets a name that no request uses, so that the blank adapter can have the entry's id.
             options |= {"served-model-name": ":bare", "lora-modules": f"{entry.id}={blank}"}
+    if entry.serving_weights:  # a quantised copy often has an older chat template than the one that jobs train with
+        options["tokenizer"] = folder
+        folder = model_folder(entry.serving_weights)
     # vLLM keys its compile cache by the model's path, so the path of merged weights must be the same on every replica.
     if folder.parent == Path.cwd():
         folder = Path(folder.name)
@@ -134,7 +138,7 @@ def _vllm_command(
     options = options | TRANSFORMERS_FILES | {"dtype": hardware.dtype, "generation-config": "vllm"}
     # With "language-model-only", a vision tower is neither loaded nor profiled.
     flags = [*flags, "disable-uvicorn-access-log", "language-model-only"]
-    if "enable-lora" in flags and (layers := _adaptable_layers(folder)):
+    if "enable-lora" in flags and (layers := _adaptable_layers(model_folder(entry))):
         options["lora-target-modules"] = layers
     if hardware.device == "cpu":
         flags.append("enforce-eager")
@@ -176,7 +180,7 @@ def engine_environment(spec: EngineSpec, plan: VllmPlan | EmbeddedPlan | None = 
 def vllm_environment(api_key: str) -> dict[str, str]:
     """Return the environment variables that vLLM needs, with `api_key` as the key that it will require."""
     return {
-        **_unless_set(WITHOUT_FLASHINFER),
+        **_unless_set(WITHOUT_FLASHINFER | WITHOUT_DEEP_GEMM),
         KEY_VARIABLE: api_key,
         "PYTHONPATH": os.pathsep.join(filter(None, [str(VLLM_EXTENSIONS), os.environ.get("PYTHONPATH")])),
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
