@@ -1,6 +1,8 @@
 """Phi-4 and Phi-4-mini: Llama's architecture, with the projections that share an input stored as one layer."""
 
 from tunery.families.family import TEXT_ONLY, Family
+from tunery.families.formats.hermes import HERMES_PROMPTED
+from tunery.families.formats.phi4_mini import PHI4_MINI
 from tunery.families.layers import Layer, TextConfig
 
 
@@ -21,6 +23,7 @@ FAMILY = Family(
     name="Phi-4",
     model_types={"phi3": TEXT_ONLY},
     lora_layers=("self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj"),
+    chat_formats=(PHI4_MINI, HERMES_PROMPTED),
     fast_path=True,
     describe_layer=_describe_layer,
 )

@@ -1,0 +1,271 @@
+"""Each family's calls and reasoning, through its real template and its tokens, in training and as they are served."""
+
+import json
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from transformers import AutoTokenizer
+
+from tests.support import desk
+from tests.support.families import ROWS
+from tests.support.formats import THINKING_ROWS, with_abilities, written_call
+from tunery.answers.layout import Layout
+from tunery.datasets.conversations import Conversation
+from tunery.datasets.rows import Row
+from tunery.engine.model import LoadedModel
+from tunery.engine.sampling import SamplingParams, Token
+from tunery.engine.text import TextStream, Tokenizer
+from tunery.environments.backends import open_environment
+from tunery.environments.episodes import MALFORMED
+from tunery.families.templates import format_of, template_of
+from tunery.graders.sandbox.local import LocalSandboxes
+from tunery.graders.types import Host
+from tunery.runner.rollouts.episodes import EpisodeSampler, read_turn
+from tunery.runner.rollouts.sampler import Sample
+from tunery.runner.training.sft_examples import sft_examples
+from tunery.schemas.base import InvalidInputError
+from tunery.schemas.environments import PythonEnvironment
+from tunery.schemas.inference import ChatRequest
+from tunery.schemas.messages import ChatMessage
+from tunery.serving.gateway.chat_requests import translate
+from tunery.serving.gateway.chat_responses import ChoiceRewriter
+
+FORMATS = {
+    "qwen2.5": (None, "never"),
+    "qwen3": (None, "optional"),
+    "qwen3.5": ("qwen-xml", "optional"),
+    "llama3": ("llama3", "never"),
+    "gemma3-text": ("hermes-prompted", "never"),
+    "gemma4": ("gemma4", "optional"),
+    "gemma4-moe": ("gemma4", "optional"),
+    "mistral": ("mistral", "never"),
+    "mistral3": ("mistral", "optional"),
+    "phi4": ("hermes-prompted", "never"),
+    "phi4-mini": ("phi4-mini", "never"),
+    "smollm3": ("hermes-calls-supplied", "optional"),
+    "gpt-oss": ("harmony", "optional"),
+}
+each_row = pytest.mark.parametrize("row", FORMATS)
+each_mode = pytest.mark.parametrize(
+    ("row", "thinking"), [(row, False) for row in FORMATS] + [(row, True) for row in FORMATS if row in THINKING_ROWS]
+)
+
+ARGUMENTS = {
+    "city": 'Café "7"\n東京',
+    "code": "7",
+    "days": [1, 2.5],
+    "fast": True,
+    "id": 7,
+    "where": {"near": "a, b: c"},
+}
+TYPES = {"city": "string", "code": "string", "days": "array", "fast": "boolean", "id": "integer", "where": "object"}
+PARAMETERS = {"type": "object", "properties": {name: {"type": kind} for name, kind in TYPES.items()}}
+TOOLS = [{"type": "function", "function": {"name": "find", "parameters": PARAMETERS}}]
+SYSTEM = {"role": "system", "content": "Be brief."}
+QUESTION = {"role": "user", "content": "Where is 7?"}
+
+
+@pytest.fixture(scope="module")
+def model_of(family_entry):
+    """Everything of a loaded model but its network."""
+
+    @cache
+    def load(row):
+        entry = with_abilities(family_entry(row))
+        tokenizer = Tokenizer(Path(entry.source), template_of(entry, Path(entry.source)))
+        end_ids = frozenset(tokenizer.hf_tokenizer.convert_tokens_to_ids(ROWS[row].tokens.ends.split()))
+        return LoadedModel(entry, None, None, tokenizer, end_ids)
+
+    return load
+
+
+def encode(model, text):
+    return model.tokenizer.encode(text, add_special_tokens=False)
+
+
+def sampled(model, token_ids):
+    """Return the tokens as a sampler would, which stops at the first end token."""
+    assert [token_id in model.end_ids for token_id in token_ids] == [False] * (len(token_ids) - 1) + [True]
+    return [Token(0, each, -1, -0.5, [], "stop" if each in model.end_ids else None) for each in token_ids]
+
+
+def taught(model, messages, thinking, tools=TOOLS):
+    """Return the tokens that a supervised job learns for the last turn."""
+    earlier = [message | {"weight": 0} for message in messages[:-1]]
+    conversation = Conversation(messages=[*earlier, messages[-1]], tools=tools)
+    (example,) = sft_examples(conversation, model.tokenizer, model.entry, thinking)
+    prompt = translate_for(model, messages[:-1], thinking, tools)[1]
+    assert example.token_ids[: len(prompt)] == prompt
+    assert example.sampled.index(True) == len(prompt)
+    return example.token_ids[len(prompt) :]
+
+
+def translate_for(model, messages, thinking, tools=TOOLS, **options):
+    """Return what the gateway asks of an engine, and the prompt that the embedded engine makes of that."""
+    request = ChatRequest(model="any", messages=messages, tools=tools, **options)
+    asked = translate(request, SimpleNamespace(base=model.entry, thinking=thinking))
+    sent = [ChatMessage.model_validate(message) for message in asked.fields["messages"]]
+    return asked, model.tokenizer.render(sent, **asked.fields["chat_template_kwargs"])
+
+
+def served(model, messages, thinking, token_ids, tools=TOOLS):
+    """Return the reasoning, content and calls that a client is streamed when the model writes these tokens."""
+    asked, _ = translate_for(model, messages, thinking, tools)
+    stream = TextStream(model.tokenizer, [], asked.fields.get("skip_special_tokens", True))
+    rewriter = ChoiceRewriter(asked.layout, parallel_calls=True)
+    deltas = []
+    for token in sampled(model, token_ids):
+        text = stream.push(None if token.finish_reason else token.id, last=bool(token.finish_reason))
+        choice = {"index": 0, "delta": {"content": text}, "finish_reason": token.finish_reason}
+        rewriter.rewrite(choice)
+        deltas.append(choice["delta"])
+    calls = [call["function"] for delta in deltas for call in delta.get("tool_calls", [])]
+    reasoning, content = ("".join(delta.get(name) or "" for delta in deltas) for name in ("reasoning", "content"))
+
+    layout = Layout.of(model.entry, thinking, tools or (), messages[-1]["role"] == "tool")
+    graded = read_turn(model, layout, sampled(model, token_ids))
+    assert (graded.reasoning, graded.content, [call.model_dump() for call in graded.calls]) == (
+        reasoning,
+        content,
+        calls,
+    )
+    return reasoning, content, [(call["name"], json.loads(call["arguments"])) for call in calls]
+
+
+def calling(*arguments, call_id="call00000", **fields):
+    functions = [{"name": "find", "arguments": json.dumps(each)} for each in arguments]
+    calls = [{"id": call_id[:-1] + str(at), "function": function} for at, function in enumerate(functions)]
+    return {"role": "assistant", "tool_calls": calls, **fields}
+
+
+@each_row
+def test_adding_a_model_finds_its_format(model_of, row):
+    entry = model_of(row).entry
+    assert (entry.chat_format, entry.thinking) == FORMATS[row]
+    assert entry.takes_tools
+
+
+@each_mode
+def test_a_call_is_taught_in_the_familys_own_form_and_read_back(model_of, row, thinking):
+    model = model_of(row)
+    reasoning = "Look it up." if thinking else ""
+    token_ids = taught(model, [SYSTEM, QUESTION, calling(ARGUMENTS, reasoning=reasoning)], thinking)
+    assert model.tokenizer.decode(token_ids, False) == written_call(row, "find", ARGUMENTS, reasoning)
+    assert served(model, [SYSTEM, QUESTION], thinking, token_ids) == (reasoning, "", [("find", ARGUMENTS)])
+
+
+@each_mode
+def test_an_answer_is_taught_and_read_back_with_no_tools_and_after_results(model_of, row, thinking):
+    model = model_of(row)
+    answer = {"role": "assistant", "content": "[In] <Oslo>.", "reasoning": "So." if thinking else ""}
+    result = {"role": "tool", "content": "Oslo", "tool_call_id": "call00000"}
+    called = calling({"id": 7}, content="Wait.", reasoning="Look." if thinking else "")
+    for history, tools in [([SYSTEM, QUESTION], None), ([QUESTION, called, result], TOOLS)]:
+        token_ids = taught(model, [*history, answer], thinking, tools)
+        assert served(model, history, thinking, token_ids, tools) == (answer["reasoning"], answer["content"], [])
+
+
+@each_row
+def test_several_calls_in_a_turn(model_of, row):
+    model = model_of(row)
+    both = calling({"id": 7}, {"id": 8}, call_id="call_a_clients_own_id_0")
+    results = [
+        {"role": "tool", "content": city, "tool_call_id": call["id"]}
+        for city, call in zip(["Oslo", "Bergen"], both["tool_calls"], strict=True)
+    ]
+    _, prompt = translate_for(model, [QUESTION, both, *results, {"role": "user", "content": "Thanks"}], False)
+    history = model.tokenizer.decode(prompt, False).partition(QUESTION["content"])[2]
+    assert all(text in history for text in ("7", "8", "Oslo", "Bergen", "Thanks"))
+    if row == "gpt-oss":
+        with pytest.raises(InvalidInputError, match="one tool call in a turn"):
+            taught(model, [QUESTION, both], False)
+    else:
+        calls = served(model, [QUESTION], False, taught(model, [QUESTION, both], False))[2]
+        assert calls == [("find", {"id": 7}), ("find", {"id": 8})]
+
+
+@each_row
+def test_a_prompt_with_no_tools_is_that_of_the_models_own_template(model_of, row):
+    model = model_of(row)
+    thinking = row == "gpt-oss"  # its own template cannot turn thinking off
+    messages = [SYSTEM, QUESTION, {"role": "assistant", "content": "Oslo"}, QUESTION]
+    stock = AutoTokenizer.from_pretrained(model.entry.source)
+    expected = stock.apply_chat_template(messages, add_generation_prompt=True, enable_thinking=thinking)["input_ids"]
+    assert translate_for(model, messages, thinking, None)[1] == expected
+
+
+@each_row
+def test_a_merged_models_template_gets_no_second_prelude(model_of, row):
+    model = model_of(row)
+    merged = model.tokenizer.hf_tokenizer.chat_template
+    assert format_of(model.entry).around(merged) == merged
+
+
+@pytest.mark.parametrize(
+    "options", [{"tool_choice": "required"}, {"tools": None, "response_format": {"type": "json_object"}}]
+)
+def test_gpt_oss_writes_json_that_a_schema_holds_in_its_final_message(model_of, options):
+    model = model_of("gpt-oss")
+    _, prompt = translate_for(model, [QUESTION], True, **options)
+    assert model.tokenizer.decode(prompt, False).endswith("<|start|>assistant<|channel|>final<|message|>")
+
+
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    host = Host(LocalSandboxes(tmp_path_factory.mktemp("sandboxes")), 5, None)
+    with open_environment(PythonEnvironment(**desk.python()), host) as environment:
+        yield environment
+
+
+@each_mode
+def test_an_episode_keeps_its_tokens_and_sees_what_a_served_model_would(model_of, environment, row, thinking):
+    model = model_of(row)
+    reasoning = "Add." if thinking else ""
+    question = desk.ITEM["messages"]
+    call = encode(model, written_call(row, "add", {"n": 2}, reasoning))
+    called = {"id": "call00000", "function": {"name": "add", "arguments": '{"n": 2}'}}
+    history = [
+        *question,
+        {"role": "assistant", "tool_calls": [called], "reasoning": reasoning},
+        {"role": "tool", "content": "3", "tool_call_id": "call00000"},
+    ]
+    last = {"role": "assistant", "content": "ok", "reasoning": reasoning}
+    turns = [call, taught(model, [*history, last], thinking, environment.tools)]
+    sample, answer, prompts = play(model, environment, thinking, turns)
+
+    assert (answer.text, answer.reasoning, answer.environment_reward) == ("ok", reasoning, 1.1)
+    rollout = sample.rollout(0, 1)
+    assert [each for each, own in zip(rollout.token_ids, rollout.sampled, strict=True) if own] == turns[0] + turns[1]
+    # A template may drop an earlier turn's empty reasoning, so the prompts are compared from the call on.
+    served_prompt = translate_for(model, history, thinking, environment.tools)[1]
+    from_the_call = prompts[1][len(prompts[0]) :]
+    assert from_the_call[: len(call)] == call
+    assert served_prompt[-len(from_the_call) :] == from_the_call
+
+
+@each_row
+def test_a_malformed_call_gets_an_error_in_an_episode_and_when_served(model_of, environment, row):
+    model = model_of(row)
+    broken = written_call(row, "add", {"n": 2}).replace("}", "").replace("</function>", "")
+    broken = encode(model, "<|python_tag|>" + broken if row == "llama3" else broken)
+    _, answer, prompts = play(model, environment, False, [broken, encode(model, written_call(row, "add", {"n": 2}))])
+    assert answer.turns[1]["content"] == MALFORMED
+    assert not any(token in answer.turns[0]["content"] for token in ROWS[row].tokens.special.split())
+    _, served_prompt = translate_for(model, [*desk.ITEM["messages"], *answer.turns[:2]], False, environment.tools)
+    assert all(MALFORMED in model.tokenizer.decode(prompt) for prompt in (prompts[1], served_prompt))
+
+
+def play(model, environment, thinking, turns):
+    """Play an episode in which the model writes these turns, and which has no room for more."""
+    prompts = []
+
+    def sampler(given, _sampling, _on_progress):
+        prompts.append(given[0])
+        yield Sample.of(model, given[0], sampled(model, turns[len(prompts) - 1]))
+
+    sampling = SamplingParams(sum(map(len, turns)))
+    player = EpisodeSampler(model, sampler, thinking, environment, sampling, lambda: None)
+    ((sample, answer),) = player.episodes([Row(1, json.dumps(desk.ITEM))], 1)
+    return sample, answer, prompts
