@@ -17,6 +17,8 @@ from tunery.catalog.serving_weights import with_serving_weights
 from tunery.catalog.shipped import standard_entry
 from tunery.catalog.trial import Trial
 from tunery.core.platform import Platform
+from tunery.families.architecture import Architecture
+from tunery.families.templates import own_template
 from tunery.memory.dimensions import Dimensions
 from tunery.schemas.base import InvalidInputError, explain
 from tunery.schemas.catalog import BaseModelRequest, ListedEntry
@@ -32,15 +34,6 @@ class _Config(BaseModel):
     architectures: list[str] | None = None
     is_encoder_decoder: bool | None = None
     max_position_embeddings: int | None = None
-
-
-class _NamedTemplate(BaseModel):
-    name: str
-    template: str
-
-
-class _TokenizerConfig(BaseModel):
-    chat_template: str | list[_NamedTemplate] | None = None
 
 
 class _AddedToken(BaseModel):
@@ -107,9 +100,10 @@ def _build_entry(
         hardware = HARDWARE_PROFILES[profile].model_copy(update={"placement": request.placement})
         if refusal := platform.compute.refusal(hardware):
             raise InvalidInputError(f"placement: {refusal}", "placement")
-    template = custom_template or read_chat_template(folder)
+    template = custom_template or own_template(folder)
     added_tokens = _read_json(folder / "tokenizer.json", _Tokenizer).added_tokens
-    template_abilities = abilities(template, {token.content for token in added_tokens if token.special})
+    special_tokens = {token.content for token in added_tokens if token.special}
+    template_abilities = abilities(template, special_tokens, Architecture.read(folder).family.chat_formats)
     model_limit = config.max_position_embeddings
     if model_limit and (request.context_length or 0) > model_limit:
         raise InvalidInputError(f"context_length: the model's own limit is {model_limit:,}", "context_length")
@@ -169,20 +163,6 @@ def _dimensions(folder: Path) -> Dimensions:
         return Dimensions.read(folder)
     except ValueError as error:
         raise InvalidInputError(f"source: config.json: {error}", "source") from None
-
-
-def read_chat_template(folder: Path) -> str:
-    """Return the chat template that comes with the model. If it has several, return the one named `default`."""
-    path = folder / "chat_template.jinja"
-    if path.exists():
-        return path.read_text("utf-8", "replace")
-    path = folder / "tokenizer_config.json"
-    template = _read_json(path, _TokenizerConfig).chat_template if path.exists() else None
-    if isinstance(template, list):
-        template = next((named.template for named in template if named.name == "default"), None)
-    if not template:
-        raise InvalidInputError("chat_template: the model has none of its own, so supply a template", "chat_template")
-    return template
 
 
 def _read_json(path: Path, kind: type[Content]) -> Content:
