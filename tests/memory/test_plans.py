@@ -93,7 +93,7 @@ def test_an_engine_has_room_for_its_context_and_its_adapters(name, gigabytes, ad
     assert vllm.cache_tokens > vllm.context_length and 0.9 < vllm.memory_share < 0.95
     assert bool(vllm.adapter_slots) == bool(embedded.loaded_adapters) == bool(adapters)
     held = Footprints(model, entry.hardware).embedded_engine(
-        embedded.cache_tokens, embedded.loaded_adapters, 64, 32_768
+        embedded.cache_tokens, embedded.loaded_adapters, 64, entry.context_length
     )
     assert embedded.cache_tokens >= embedded.context_length and held <= usable(card.bytes, "cuda")
 

@@ -66,7 +66,8 @@ UNPINNED = [
     _unpinned("google/gemma-4-E4B-it", 0.2, 0.8, thinking="optional"),
     _unpinned("mistralai/Ministral-3-3B-Instruct-2512-BF16", 0.15, 0.6),
     _unpinned("mistralai/Ministral-3-8B-Instruct-2512-BF16", 0.2, 0.8),
-    _unpinned("microsoft/Phi-4-mini-instruct", 0.15, 0.6),
+    # A longer context would change its position encoding: see `families/long_rope.py`.
+    _unpinned("microsoft/Phi-4-mini-instruct", 0.15, 0.6).model_copy(update={"context_length": 4096}),
     _unpinned("microsoft/phi-4", 0.3, 1.2),
     _unpinned("HuggingFaceTB/SmolLM3-3B", 0.15, 0.6, thinking="optional"),
     _unpinned("openai/gpt-oss-20b", 0.3, 1.2, thinking="always"),

@@ -7,9 +7,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tunery.engine.quantising import quantise
-from tunery.engine.rope import fix_rope_factors
 from tunery.engine.text import Tokenizer
 from tunery.families.architecture import Architecture
+from tunery.families.long_rope import fix_factors
 from tunery.schemas.models import CatalogEntry, HardwareProfile
 from tunery.weights import model_folder
 
@@ -44,7 +44,7 @@ def load_model(entry: CatalogEntry, planned: HardwareProfile | None = None) -> L
     architecture = Architecture.read(folder)
     auto_class = AutoModelForImageTextToText if architecture.has_vision else AutoModelForCausalLM
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    fix_rope_factors(config, entry.context_length)
+    fix_factors(vars(config.get_text_config()), entry.context_length)
     for part in (config, config.get_text_config()):
         if quantisation := getattr(part, "quantization_config", None):
             quantisation["dequantize"] = True

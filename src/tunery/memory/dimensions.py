@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from tunery.families.architecture import Architecture
 from tunery.families.layers import Layer, attention, mlp
+from tunery.families.long_rope import short_context
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Dimensions:
     active_experts: int = 1  # those of the `experts` that each token passes through
     # Set if the layers are not all like Llama's, and so cannot be worked out from the sizes above.
     counted: LayerTotals | None = field(default=None, repr=False)
+    short_rope_context: int = field(default=0, repr=False)  # see `families/long_rope.py`
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> Self:
@@ -68,6 +70,7 @@ class Dimensions:
             experts=text.experts or 1,
             fast_path=architecture.family.fast_path,
             active_experts=text.size("num_experts_per_tok", "top_k_experts", default=1) if text.experts else 1,
+            short_rope_context=short_context(text.values),
         )
         layers = [architecture.family.describe_layer(text, index) for index in range(text.layers)]
         totals = LayerTotals.of(layers, architecture)
@@ -119,6 +122,10 @@ class Dimensions:
     @property
     def weights(self) -> int:
         return self.body_weights + self.totals.embedding + self.head_weights * (1 if self.tied else 2)
+
+    def least_context(self, context_length: int) -> int:
+        """Return how far an engine's context may be cut from `context_length` with no change of position encoding."""
+        return self.short_rope_context + 1 if 0 < self.short_rope_context < context_length else 0
 
     def adapter_weights(self, rank: int) -> int:
         """Count the weights of a LoRA on the layers that a job trains."""

@@ -173,7 +173,10 @@ class Footprints:
         prefill = step_tokens * activations_per_token * self.element_bytes
         mask = self._mask(longest_prompt, min(prompt_tokens, longest_prompt))
         step = max(prefill, mask + prefill // 3, sequences * model.vocabulary * self.element_bytes)
-        running = adapters * self.adapter(rank) + held_tokens * self.cache_bytes_per_token + step
+        # Recurrent states count against the cache, but a prompt that fills it alone still has three. A step also holds
+        # about six copies of one layer's states.
+        states = (3 + 6 * sequences // model.layers) * model.totals.state * FLOAT32
+        running = adapters * self.adapter(rank) + held_tokens * self.cache_bytes_per_token + step + states
         # While the engine starts, it holds an untied output head twice: as it was loaded, and packed.
         return self.weights + (packed_head + running if model.tied else max(packed_head, running))
 

@@ -84,7 +84,14 @@ def plan_vllm(
     slot_bytes = footprints.vllm_slot(vllm_rank(max_rank))
     max_slots = min(ADAPTERS_IN_A_BATCH, max_adapters)
     slots, context = _divide_memory(
-        entry, capacity, fixed_bytes, slot_bytes, max_slots, int(token_bytes * VLLM_CACHE_MARGIN), entry.context_length
+        entry,
+        model,
+        capacity,
+        fixed_bytes,
+        slot_bytes,
+        max_slots,
+        int(token_bytes * VLLM_CACHE_MARGIN),
+        entry.context_length,
     )
     usable_bytes = usable(capacity.bytes, "cuda")
     cache_bytes = usable_bytes - fixed_bytes - slots * slot_bytes
@@ -112,7 +119,14 @@ def plan_embedded(
     fixed_bytes = footprints.embedded_engine(0, 0, max_rank, entry.context_length)
     token_bytes = footprints.cache_bytes_per_token * 3 // 2  # with room to grow, and the prefix cache
     adapters, context = _divide_memory(
-        entry, capacity, fixed_bytes, footprints.adapter(max_rank), max_adapters, token_bytes, hardware.sampling_tokens
+        entry,
+        model,
+        capacity,
+        fixed_bytes,
+        footprints.adapter(max_rank),
+        max_adapters,
+        token_bytes,
+        hardware.sampling_tokens,
     )
     cache_tokens = largest_that_fits(
         lambda tokens: footprints.embedded_engine(tokens, adapters, max_rank, entry.context_length),
@@ -135,6 +149,7 @@ def check_merge(entry: CatalogEntry, model: Dimensions, capacity: Capacity, rank
 
 def _divide_memory(
     entry: CatalogEntry,
+    model: Dimensions,
     capacity: Capacity,
     fixed_bytes: int,
     adapter_bytes: int,
@@ -152,7 +167,7 @@ def _divide_memory(
     for_adapters = max(room - cache_tokens * token_bytes, room * ADAPTERS_SHARE)
     adapters = min(max_adapters, max(1, int(for_adapters // adapter_bytes)))
     tokens_that_fit = (room - adapters * adapter_bytes) // token_bytes
-    min_context = min(MIN_CONTEXT, entry.context_length)
+    min_context = max(min(MIN_CONTEXT, entry.context_length), model.least_context(entry.context_length))
     if tokens_that_fit < min_context:
         parts = {
             "the weights and the engine": fixed_bytes,

@@ -47,7 +47,7 @@ def computing_with(network: Any, merger: Merger, dtype: torch.dtype) -> Iterator
     """Make the network compute in `dtype` with merged weights, which each module holds only while it runs."""
     vocabulary = network.get_input_embeddings().num_embeddings
 
-    def add_hooks(prefix: str, module: torch.nn.Module, hooks: ExitStack) -> None:
+    def add_hooks(prefix: str, module: Any, hooks: ExitStack) -> None:
         parameters = dict(module.named_parameters(prefix, recurse=False))
         for name, child in module.named_children():
             if isinstance(child, torch.nn.Conv1d):  # a recurrent layer reads these weights without calling their module

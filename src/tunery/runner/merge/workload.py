@@ -14,6 +14,7 @@ from tunery.datasets.rows import read_rows
 from tunery.engine.attempt import Attempt
 from tunery.engine.linear import read_matrices
 from tunery.engine.model import LoadedModel, load_model
+from tunery.families.long_rope import fix_factors
 from tunery.memory.dimensions import Dimensions
 from tunery.memory.footprints import MERGE_ANSWER_TOKENS, MERGE_PROMPT_TOKENS, MERGE_PROMPTS
 from tunery.memory.serving import check_merge
@@ -138,6 +139,7 @@ def _save(attempt: Attempt, spec: MergeSpec, chosen: _Choice, folder: Path) -> l
             shutil.copyfile(path, folder / path.name)
     config = json.loads((source / "config.json").read_bytes())
     config.pop("torch_dtype", None)  # the older name of "dtype"
+    fix_factors(config.get("text_config") or config, spec.base_model.context_length)
     if not stays_quantised:
         for part in (config, config.get("text_config") or {}):
             part.pop("quantization_config", None)

@@ -1,5 +1,7 @@
 """Loads a job's base model with batch sizes that fit its memory, and tells the tenant of any slowdown or limit."""
 
+from dataclasses import replace
+
 from transformers import AutoConfig
 
 from tunery.engine.attempt import Attempt
@@ -50,4 +52,5 @@ def load_within_memory(attempt: Attempt, spec: JobSpec) -> tuple[LoadedModel, Tr
     if is_open_ended(spec) and plan.context_length < entry.context_length:
         post_event("short-context", f"To fit in memory, an episode may have at most {plan.context_length:,} tokens.")
         entry = entry.model_copy(update={"context_length": plan.context_length})
-    return load_model(entry, plan.hardware), plan, card
+    # The position encoding follows the catalog's context, whatever this job's is.
+    return replace(load_model(spec.base_model, plan.hardware), entry=entry), plan, card
