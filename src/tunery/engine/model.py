@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from tunery.engine.faults import loading_model
 from tunery.engine.quantising import quantise
 from tunery.engine.text import Tokenizer
 from tunery.families.architecture import Architecture
@@ -36,6 +37,7 @@ class LoadedModel:
         return [name for name in names if self.architecture.in_transformers(name)]
 
 
+@loading_model()
 def load_model(entry: CatalogEntry, planned: HardwareProfile | None = None) -> LoadedModel:
     # cuDNN's attention, which torch prefers on recent cards, takes a good part of a second to plan each new shape.
     # Nearly every pass and every decoded token has a new shape.
