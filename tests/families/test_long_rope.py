@@ -9,9 +9,11 @@ from peft import PeftModel
 
 from tests.engine.embedded.test_architectures import TEXT, endless_harness
 from tests.engine.embedded.test_scheduler import assert_like
+from tests.engine.replica.test_adapter_proof import spec_of, vllm
 from tests.runner.merge.test_families import logprobs, run_merge
 from tests.support import families
 from tunery.engine.model import load_model
+from tunery.engine.replica.commands import rollout_command
 from tunery.memory.budget import Capacity, DoesNotFitError
 from tunery.memory.dimensions import Dimensions
 from tunery.memory.footprints import GIB
@@ -72,3 +74,29 @@ def test_a_memory_plan_never_cuts_a_long_context_to_a_short_one(family_entry):
         except DoesNotFitError:
             assert not contexts
     assert 4096 < contexts[0] <= 4096 + 256
+
+
+@pytest.mark.parametrize(("context", "expected"), [(4096, "300"), (8192, "4097")])
+def test_a_jobs_vllm_is_given_a_context_with_the_learners_factors(family_entry, context, expected):
+    entry = family_entry("phi4-mini").model_copy(update={"context_length": context})
+    command = rollout_command("vllm", entry, rank=8, port=1, tokens=300)
+    assert command[command.index("--max-model-len") + 1] == expected
+
+
+def test_a_model_is_added_with_the_short_context_unless_the_operator_chooses(server, tenant, entry):
+    def added_context(**options):
+        options |= {"id": "acme/long-rope", "tenant": tenant.id, "replace": True, "skip_trial": True}
+        return server.operator.models.add(entry.source, **options).context_length
+
+    assert [added_context(), added_context(context_length=512), added_context()] == [SHORT_CONTEXT, 512, 512]
+
+
+@pytest.mark.services
+@pytest.mark.long
+@pytest.mark.timeout(600)
+def test_real_vllm_chooses_the_same_factors(entry, tmp_path):
+    expected = logprobs(load_model(entry).network, TEXT[:20])[-1].max().item()
+    with vllm(spec_of(entry, 0), tmp_path) as http:
+        request = {"model": entry.id, "prompt": TEXT[:20], "max_tokens": 1, "temperature": 0, "logprobs": 0}
+        (choice,) = http.post("/v1/completions", json=request).raise_for_status().json()["choices"]
+    assert choice["logprobs"]["token_logprobs"][0] == pytest.approx(expected, abs=1e-3)

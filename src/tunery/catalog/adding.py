@@ -29,11 +29,15 @@ Content = TypeVar("Content", bound=BaseModel)
 _OTHER_TASKS = re.compile("MaskedLM|Classification|QuestionAnswering")  # in the names of transformers' classes
 
 
-class _Config(BaseModel):
+class _TextConfig(BaseModel):
+    max_position_embeddings: int | None = None
+
+
+class _Config(_TextConfig):
     model_type: str
     architectures: list[str] | None = None
     is_encoder_decoder: bool | None = None
-    max_position_embeddings: int | None = None
+    text_config: _TextConfig | None = None
 
 
 class _AddedToken(BaseModel):
@@ -104,16 +108,20 @@ def _build_entry(
     added_tokens = _read_json(folder / "tokenizer.json", _Tokenizer).added_tokens
     special_tokens = {token.content for token in added_tokens if token.special}
     template_abilities = abilities(template, special_tokens, Architecture.read(folder).family.chat_formats)
-    model_limit = config.max_position_embeddings
+    model_limit = (config.text_config or config).max_position_embeddings
     if model_limit and (request.context_length or 0) > model_limit:
         raise InvalidInputError(f"context_length: the model's own limit is {model_limit:,}", "context_length")
+    default_context = min(defaults.context_length, model_limit or defaults.context_length)
+    if not (defaults is earlier and earlier.source == request.source):
+        # Only within this context does a model with longrope answer as it does in stock transformers.
+        default_context = min(default_context, _dimensions(folder).short_rope_context or default_context)
     # The price of dedicated serving follows the price of training, unless the two were set apart.
     follows_training = defaults.prices.dedicated_seconds == defaults.prices.training_seconds
     prices = defaults.prices.model_dump(exclude={"dedicated_seconds"} if follows_training else set())
     fields: dict[str, Any] = {
         **defaults.model_dump(),
         **asdict(template_abilities),
-        "context_length": min(defaults.context_length, model_limit or defaults.context_length),
+        "context_length": default_context,
         **request.model_dump(exclude_none=True, include=set(CatalogEntry.model_fields)),
         "prices": Prices(**prices | request.prices.model_dump(exclude_none=True)),
         "quantisation": None,  # these two follow from the weights, which may not be here yet

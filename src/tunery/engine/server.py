@@ -21,7 +21,6 @@ from tunery.engine.abandoning import Abandonable
 from tunery.engine.embedded.batch import Batcher
 from tunery.engine.embedded.generation import Generation, Piece, Task
 from tunery.engine.embedded.grammar import GrammarCompiler
-from tunery.engine.embedded.prefix_cache import MAX_SNAPSHOTS
 from tunery.engine.embedded.replies import Reply
 from tunery.engine.embedded.scheduler import Scheduler
 from tunery.engine.http import KEY_VARIABLE, application, error_response, tenant_of
@@ -185,9 +184,9 @@ class Engine:
         entry = self._model.entry
         prompt_length = max(map(len, prompts))
         rows = len(prompts) * request.n
-        for_states = (rows + MAX_SNAPSHOTS) * self._state_tokens
-        context = min(entry.context_length, max(0, self._model.hardware.sampling_tokens - for_states) // rows)
-        if context < 2 and rows > 1:
+        for_states = (rows - 1) * self._state_tokens  # the memory plan has room for one sequence's beside the cache
+        context = min(entry.context_length, (self._model.hardware.sampling_tokens - for_states) // rows)
+        if context < 1:
             raise InvalidInputError(f"This model has no room for {rows} choices at once. Ask for fewer.", "n")
         if prompt_length + (max_tokens or 1) > context:
             per_choice = f" for each of {rows} choices" if context < entry.context_length else ""

@@ -11,6 +11,7 @@ from tunery.engine.linear import NO_ADAPTER
 
 TEXT = [(7 * at) % 250 for at in range(600)]
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 16}
+LATENT = {"num_key_value_heads": 4, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8, "q_lora_rank": 16}
 DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
 
 
@@ -59,6 +60,7 @@ def test_every_family_is_served_like_peft(family_entry, name, tmp_path, monkeypa
         pytest.param("cohere", {"logit_scale": 1.0}, marks=pytest.mark.long),
         pytest.param("gpt_neox", {}, marks=pytest.mark.long),
         pytest.param("stablelm", {}, marks=pytest.mark.long),
+        pytest.param("deepseek_v3", LATENT | {"first_k_dense_replace": 2}, marks=pytest.mark.long),
         pytest.param("phimoe", {"sliding_window": 8, "num_local_experts": 4}, marks=pytest.mark.long),
         pytest.param("lfm2", {"layer_types": ["conv", "full_attention"]}, marks=pytest.mark.long),
         pytest.param("llama", DYNAMIC_ROPE, marks=pytest.mark.long),

@@ -1,11 +1,17 @@
 """A sequence's recurrent state follows it through pauses and the prefix cache, and counts against the cache."""
 
+import asyncio
+
 import pytest
+from aiohttp.test_utils import TestClient, TestServer
 
 from tests.engine.embedded.test_architectures import TEXT, endless_harness
 from tests.engine.embedded.test_scheduler import assert_like
 from tests.support import families
 from tunery.engine.embedded.prefix_cache import UNSETTLED_TOKENS
+from tunery.engine.http import application
+from tunery.engine.model import load_model
+from tunery.engine.server import Engine
 
 STATE_TOKENS = 40  # 20 KiB of state, beside 512 bytes of keys and values for each token
 
@@ -57,3 +63,16 @@ def test_states_limit_how_many_answers_run_and_paused_ones_resume_exactly(entry)
     harness.drain()
     for run in runs:
         assert_like(families.stock_network(entry.source), *run)
+
+
+def test_a_request_for_more_choices_than_the_cache_has_states_for_is_refused(entry):
+    engine = Engine(load_model(entry, entry.hardware.model_copy(update={"sampling_tokens": 200})))
+    app = application("key")
+    app.add_routes(engine.routes())
+
+    async def ask():
+        async with TestClient(TestServer(app), headers={"Authorization": "Bearer key"}) as client:
+            response = await client.post("/v1/completions", json={"model": entry.id, "prompt": "a", "n": 8})
+            return response.status, (await response.json())["error"]["message"]
+
+    assert asyncio.run(ask()) == (400, "This model has no room for 8 choices at once. Ask for fewer.")

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from tunery.engine.card import ALLOCATOR
 from tunery.engine.http import KEY_VARIABLE
-from tunery.engine.replica.adapter_proof import is_expert, write_adapter
+from tunery.engine.replica.adapter_proof import write_adapter
 from tunery.engine.replica.sizing import gpu_count
 from tunery.engine.replica.vllm_turns import BLOCK_TOKENS, vllm_limits
 from tunery.families.architecture import Architecture
 from tunery.families.templates import template_of
+from tunery.memory.dimensions import Dimensions
 from tunery.memory.serving import EmbeddedPlan, VllmPlan, vllm_rank
 from tunery.schemas.attempts import CACHE_TOKENS_VARIABLE, EngineSpec
 from tunery.schemas.cards import Card
@@ -113,15 +114,16 @@ def rollout_command(
     vLLM will not start without room for one sequence of its full context, so the context is cut to the job's `tokens`.
     """
     context = plan.context_length if plan else min(entry.context_length, max(256, tokens or entry.context_length))
+    folder = model_folder(entry)
     options: dict[str, object] = {
         "host": "127.0.0.1",
         "port": port,
         "served-model-name": "base",
-        "max-model-len": context,
+        "max-model-len": max(context, Dimensions.read(folder).least_context(entry.context_length)),
         "logprobs-mode": "processed_logprobs",  # after temperature, as training computes them
         "max-lora-rank": vllm_rank(rank),
     }
-    return _vllm_command(program, model_folder(entry), entry, options, ["enable-lora"], plan, card)
+    return _vllm_command(program, folder, entry, options, ["enable-lora"], plan, card)
 
 
 def _vllm_command(
@@ -166,7 +168,7 @@ def _adaptable_layers(folder: Path) -> list[str]:
     Left to itself, vLLM gives every adapter slot room for the output head, and for each expert of a mixture of experts.
     For the experts of Qwen3-30B-A3B, that is 6 GiB a slot at rank 64.
     """
-    return sorted({name.rpartition(".")[2] for name in linear_modules(folder) if not is_expert(name)})
+    return sorted({name.rpartition(".")[2] for name in linear_modules(folder)})
 
 
 def engine_environment(spec: EngineSpec, plan: VllmPlan | EmbeddedPlan | None = None) -> dict[str, str]:
