@@ -52,6 +52,7 @@ class Row:
     tokens: Tokens
     text: dict  # the text model's part of config.json, beyond SIZES
     wrapper: dict = field(default_factory=dict)  # the rest of config.json, if the checkpoint holds a vision tower
+    vllm_precision: str = "float32"  # one in which vLLM's CPU build can run it
 
     @property
     def chat_template(self):
@@ -80,10 +81,10 @@ MISTRAL = Tokens(
 )
 QWEN3_5_TEXT = {
     "layer_types": ["linear_attention", "full_attention"],
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 32,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 128,  # vLLM's CPU kernel takes only the real size
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
     "rope_parameters": {
         "rope_type": "default",
         "rope_theta": 1e7,
@@ -126,6 +127,7 @@ ROWS = {
         QWEN,
         QWEN3_5_TEXT | {"model_type": "qwen3_5_text"},
         {"model_type": "qwen3_5", "vision_config": QWEN3_5_TOWER},
+        vllm_precision="bfloat16",
     ),
     "qwen3.5-moe": Row(
         "Qwen3.5-35B-A3B",
@@ -134,6 +136,7 @@ ROWS = {
         QWEN,
         QWEN3_5_TEXT | EXPERTS | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 64},
         {"model_type": "qwen3_5_moe", "vision_config": QWEN3_5_TOWER},
+        vllm_precision="bfloat16",
     ),
     "llama3": Row(
         "Llama-3.1-8B-Instruct",

@@ -13,6 +13,7 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import aiohttp
@@ -27,6 +28,7 @@ from tunery.engine.replica.adapters import Adapters
 from tunery.engine.replica.commands import engine_command, engine_environment
 from tunery.engine.replica.health import is_healthy
 from tunery.engine.replica.sizing import size_engine
+from tunery.engine.replica.vllm_models import adapt_copies, copied_layers
 from tunery.engine.replica.vllm_proxy import VllmProxy
 from tunery.engine.replica.vllm_turns import vllm_limits
 from tunery.engine.replica.warm_up import WrongAnswerError, check_engine
@@ -64,7 +66,7 @@ async def run(attempt: Attempt, reserved: ReservedProcess) -> int:
     async with aiohttp.ClientSession(url, headers=headers, connector=connector) as engine:
         app = application(spec.api_key)
         adapters = Adapters(attempt, engine, spec)
-        adapters.rescale = await asyncio.to_thread(_adapter_rescaler, spec)
+        adapters.rewrites = await asyncio.to_thread(_adapter_rewrites, spec)
         app.router.add_put("/adapters/{id:[a-z0-9-]+}", adapters.put)
         if spec.engine == "vllm" and spec.max_adapters:
             limits = vllm_limits(plan if isinstance(plan, VllmPlan) else None, spec.max_adapters)
@@ -95,14 +97,18 @@ async def run(attempt: Attempt, reserved: ReservedProcess) -> int:
         return process.exitcode
 
 
-def _adapter_rescaler(spec: EngineSpec) -> Callable[[Path], None] | None:
-    """Return the function that fits a downloaded adapter to the serving weights, if the engine has both."""
+def _adapter_rewrites(spec: EngineSpec) -> list[Callable[[Path], None]]:
+    """Return the functions that fit a downloaded adapter to the weights as vLLM holds them, in order."""
+    if spec.engine != "vllm" or not spec.max_adapters:
+        return []
     entry = spec.base_model
-    if not (entry.serving_weights and spec.engine == "vllm" and spec.max_adapters):
-        return None
+    folder = model_folder(entry)
+    copy = partial(adapt_copies, copied_layers(folder))
+    if not entry.serving_weights:
+        return [copy]
     from tunery.engine.replica.rescaling import Rescaling  # it needs torch, which other agents do without
 
-    return Rescaling(model_folder(entry), model_folder(entry.serving_weights)).apply
+    return [Rescaling(folder, model_folder(entry.serving_weights)).apply, copy]
 
 
 def _with_merged_weights(attempt: Attempt, spec: EngineSpec) -> EngineSpec:

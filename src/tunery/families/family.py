@@ -56,6 +56,12 @@ class Family:
     config_defaults: Mapping[str, Any] = field(default_factory=dict)
     # Returns the sizes of the decoder layer with a given index.
     describe_layer: Callable[[TextConfig, int], Layer] = llama_layer
+    # Options that `vllm serve` needs for these models.
+    vllm_options: Mapping[str, str] = field(default_factory=dict)
+    # Given the text model's configuration, returns what vLLM needs added to it.
+    vllm_config_changes: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None
+    # Where a decoder layer has the first of these linear layers and not the second, vLLM copies the first to make it.
+    vllm_copies: Mapping[str, str] = field(default_factory=dict)
 
     def trains(self, layer: str) -> bool:
         """Return whether a job trains the linear layer that has this name within its decoder layer."""

@@ -59,7 +59,7 @@ class Adapters:
 
     def __init__(self, attempt: Attempt, engine: aiohttp.ClientSession, spec: EngineSpec) -> None:
         self.ignored_kinds: set[str] = set()  # kinds of layer on which the engine would ignore an adapter
-        self.rescale: Callable[[Path], None] | None = None  # set if adapters must be fitted to the serving weights
+        self.rewrites: list[Callable[[Path], None]] = []  # what fits a downloaded adapter to the engine's weights
         self._attempt = attempt
         self._engine = engine
         self._capacity = spec.max_adapters
@@ -163,10 +163,10 @@ class Adapters:
             async with asyncio.timeout(DOWNLOAD_SECONDS):
                 for name in ADAPTER_FILES:
                     await self._attempt.fetch(f"{adapter_id}/{name}", folder / name)
-            if self.rescale:
-                await asyncio.to_thread(self.rescale, folder)
+            for rewrite in self.rewrites:
+                await asyncio.to_thread(rewrite, folder)
         except SafetensorError as error:
-            raise LoadError(409, ADAPTER_REFUSED, f"its weights cannot be read or rescaled: {error}") from None
+            raise LoadError(409, ADAPTER_REFUSED, f"its weights cannot be read or rewritten: {error}") from None
         except RefusedError as error:
             if error.detail.code == DATA_DAMAGED:
                 raise LoadError(409, DATA_DAMAGED, error.detail.message) from None

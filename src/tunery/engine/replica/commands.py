@@ -9,15 +9,15 @@ from tunery.engine.card import ALLOCATOR
 from tunery.engine.http import KEY_VARIABLE
 from tunery.engine.replica.adapter_proof import write_adapter
 from tunery.engine.replica.sizing import gpu_count
+from tunery.engine.replica.vllm_models import adaptable_layers, model_options
 from tunery.engine.replica.vllm_turns import BLOCK_TOKENS, vllm_limits
-from tunery.families.architecture import Architecture
 from tunery.families.templates import template_of
 from tunery.memory.dimensions import Dimensions
 from tunery.memory.serving import EmbeddedPlan, VllmPlan, vllm_rank
 from tunery.schemas.attempts import CACHE_TOKENS_VARIABLE, EngineSpec
 from tunery.schemas.cards import Card
 from tunery.schemas.models import CatalogEntry
-from tunery.weights import linear_modules, model_folder, trained_modules
+from tunery.weights import model_folder, trained_modules
 
 # FlashInfer compiles its kernels with nvcc when vLLM starts, and the image has no nvcc. Operators can override these.
 WITHOUT_FLASHINFER = {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
@@ -67,8 +67,6 @@ def engine_command(
         template = work / "chat_template.jinja"
         template.write_text(chat_template, "utf-8")
         options["chat-template"] = template
-    if Architecture.read(folder).model_type == "gpt_oss":
-        options["middleware"] = "tunery_plain_chat.PlainChat"
     if spec.max_adapters:
         flags.append("enable-lora")
         limits = vllm_limits(vllm_plan, spec.max_adapters)
@@ -138,9 +136,10 @@ def _vllm_command(
     hardware = entry.hardware
     # Without "generation-config", the model's own sampling defaults would fill in what a request leaves out.
     options = options | TRANSFORMERS_FILES | {"dtype": hardware.dtype, "generation-config": "vllm"}
+    options |= model_options(model_folder(entry))
     # With "language-model-only", a vision tower is neither loaded nor profiled.
     flags = [*flags, "disable-uvicorn-access-log", "language-model-only"]
-    if "enable-lora" in flags and (layers := _adaptable_layers(model_folder(entry))):
+    if "enable-lora" in flags and (layers := adaptable_layers(model_folder(entry))):
         options["lora-target-modules"] = layers
     if hardware.device == "cpu":
         flags.append("enforce-eager")
@@ -160,15 +159,6 @@ def _vllm_command(
     for name, value in options.items():
         arguments += [f"--{name}", *(value if isinstance(value, list) else [str(value)])]
     return [program, "serve", str(folder), *arguments, *(f"--{flag}" for flag in flags)]
-
-
-def _adaptable_layers(folder: Path) -> list[str]:
-    """Return the last part of the name of each linear layer that vLLM should have room to adapt.
-
-    Left to itself, vLLM gives every adapter slot room for the output head, and for each expert of a mixture of experts.
-    For the experts of Qwen3-30B-A3B, that is 6 GiB a slot at rank 64.
-    """
-    return sorted({name.rpartition(".")[2] for name in linear_modules(folder)})
 
 
 def engine_environment(spec: EngineSpec, plan: VllmPlan | EmbeddedPlan | None = None) -> dict[str, str]:

@@ -46,4 +46,6 @@ FAMILY = Family(
     lora_layers=(*ATTENTION, *MLP),
     chat_formats=(GEMMA4,),
     describe_layer=_describe_layer,
+    # In the larger models, a layer of full attention takes its values from the projection that makes its keys.
+    vllm_copies={"self_attn.k_proj": "self_attn.v_proj"},
 )

@@ -11,4 +11,5 @@ FAMILY = Family(
     model_types={"gpt_oss": TEXT_ONLY},
     lora_layers=ATTENTION,
     chat_formats=(HARMONY,),
+    vllm_options={"middleware": "tunery_plain_chat.PlainChat"},
 )

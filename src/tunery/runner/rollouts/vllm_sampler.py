@@ -21,13 +21,14 @@ from tunery.engine.model import LoadedModel
 from tunery.engine.replica.adapter_proof import ignored_kinds
 from tunery.engine.replica.commands import rollout_command, vllm_environment
 from tunery.engine.replica.processes import kill_tree
+from tunery.engine.replica.vllm_models import adapt_copies, copied_layers
 from tunery.engine.sampling import SamplingParams, Token
 from tunery.learner.lora_state import LoraState
 from tunery.memory.serving import VllmPlan
 from tunery.runner.rollouts.sampler import Sample
 from tunery.schemas.cards import Card
 from tunery.schemas.hyperparameters import Hyperparameters
-from tunery.weights import linear_modules, model_folder
+from tunery.weights import model_folder, trained_modules
 
 START_SECONDS = 1200
 REPLY_SECONDS = 1800
@@ -90,7 +91,7 @@ def _wait_until_ready(process: psutil.Popen, http: httpx.Client, on_progress: Ca
 def _require_adapters(http: httpx.Client, model: LoadedModel) -> None:
     """Raise unless vLLM applies adapters. Otherwise it would sample from the base model, whatever the job learned."""
     try:
-        ignored = ignored_kinds(http, linear_modules(model_folder(model.entry)), Path.cwd())
+        ignored = ignored_kinds(http, trained_modules(model_folder(model.entry)), Path.cwd())
     except httpx.HTTPError:
         raise NotStartedError("The job's vLLM failed on its first adapter.") from None
     if ignored:
@@ -105,6 +106,7 @@ class VllmSampler:
         self._threads = threads
         self._model = model
         self._learner = learner
+        self._copied_layers = copied_layers(model_folder(model.entry))
         self._loaded_folder: Path | None = None
 
     def sample(
@@ -135,6 +137,7 @@ class VllmSampler:
         folder = Path.cwd() / "policy" / f"version-{self._learner.version}"
         if folder != self._loaded_folder:
             self._learner.save_adapter(folder)
+            adapt_copies(self._copied_layers, folder)
             self._post("load_lora_adapter", lora_name=folder.name, lora_path=str(folder))
             if self._loaded_folder:
                 self._post("unload_lora_adapter", lora_name=self._loaded_folder.name)
