@@ -1,6 +1,7 @@
 """Each family's calls and reasoning, through its real template and its tokens, in training and as they are served."""
 
 import json
+from datetime import datetime
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -165,6 +166,25 @@ def test_an_answer_is_taught_and_read_back_with_no_tools_and_after_results(model
     for history, tools in [([SYSTEM, QUESTION], None), ([QUESTION, called, result], TOOLS)]:
         token_ids = taught(model, [*history, answer], thinking, tools)
         assert served(model, history, thinking, token_ids, tools) == (answer["reasoning"], answer["content"], [])
+
+
+def test_a_turn_that_would_be_learned_inside_its_reasoning_is_refused(model_of):
+    result = {"role": "tool", "content": "Oslo", "tool_call_id": "call00000"}
+    with pytest.raises(InvalidInputError, match="give it reasoning"):
+        taught(
+            model_of("gemma4"), [QUESTION, calling({"id": 7}), result, {"role": "assistant", "content": "Oslo"}], True
+        )
+
+
+def test_a_turn_is_learned_though_the_date_in_its_prompt_changes_meanwhile(model_of, monkeypatch):
+    days = iter([datetime(2030, 1, 1)] + [datetime(2030, 1, 2)] * 3)
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: next(days)))
+    model = model_of("gpt-oss")
+    conversation = Conversation(messages=[QUESTION, {"role": "assistant", "content": "Oslo"}])
+    (example,) = sft_examples(conversation, model.tokenizer, model.entry, False)
+    text = model.tokenizer.decode(example.token_ids, False)
+    assert "2030-01-01" in text
+    assert text.endswith("<|channel|>final<|message|>Oslo<|return|>")
 
 
 @each_row

@@ -70,7 +70,7 @@ UNPINNED = [
     _unpinned("microsoft/Phi-4-mini-instruct", 0.15, 0.6).model_copy(update={"context_length": 4096}),
     _unpinned("microsoft/phi-4", 0.3, 1.2),
     _unpinned("HuggingFaceTB/SmolLM3-3B", 0.15, 0.6, thinking="optional"),
-    _unpinned("openai/gpt-oss-20b", 0.3, 1.2, thinking="always"),
+    _unpinned("openai/gpt-oss-20b", 0.3, 1.2, thinking="optional"),
 ]
 SHIPPED += UNPINNED
 UNPINNED_SOURCES = {entry.source for entry in UNPINNED}

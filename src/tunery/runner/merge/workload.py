@@ -15,6 +15,7 @@ from tunery.engine.attempt import Attempt
 from tunery.engine.linear import read_matrices
 from tunery.engine.model import LoadedModel, load_model
 from tunery.families.long_rope import fix_factors
+from tunery.families.templates import template_of
 from tunery.memory.dimensions import Dimensions
 from tunery.memory.footprints import MERGE_ANSWER_TOKENS, MERGE_PROMPT_TOKENS, MERGE_PROMPTS
 from tunery.memory.serving import check_merge
@@ -144,6 +145,6 @@ def _save(attempt: Attempt, spec: MergeSpec, chosen: _Choice, folder: Path) -> l
         for part in (config, config.get("text_config") or {}):
             part.pop("quantization_config", None)
     (folder / "config.json").write_text(json.dumps(config | {"dtype": chosen.precision}, indent=2))
-    if template := spec.base_model.chat_template:
+    if template := template_of(spec.base_model, source):
         (folder / "chat_template.jinja").write_text(template, "utf-8")
     return sorted(path.name for path in folder.iterdir())

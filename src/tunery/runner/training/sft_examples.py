@@ -1,6 +1,7 @@
 """Turns a conversation into the tokens that a supervised job learns from."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 from tunery.datasets.conversations import Conversation, TaughtTurn
 from tunery.engine.text import Tokenizer
@@ -24,19 +25,17 @@ def sft_examples(
             f"tools: the chat template of {entry.id} drops tools. Choose a model that lists `tools`."
         )
     turns = conversation.messages
-    tools = conversation.template_tools
     chat_format = format_of(entry)
     special_ids = tokenizer.special_ids_except(())
     end_ids = tokenizer.special_ids_except(chat_format.special_tokens)
+    render = partial(tokenizer.render_text, enable_thinking=thinking, tools=conversation.template_tools)
     examples: list[MaskedTokens] = []
     for index, turn in enumerate(turns):
         if not turn.taught:
             continue
         if turn.reasoning and not thinking:
             raise InvalidInputError(f"messages[{index}]: it has reasoning, so set `thinking` or remove the reasoning.")
-        prompt = tokenizer.render_text(turns[:index], thinking, tools, add_generation_prompt=True)
-        whole = tokenizer.render_text(turns[: index + 1], thinking, tools, add_generation_prompt=False)
-        answer = chat_format.answer_after(prompt, whole) or _answer_alone(turn, tokenizer, chat_format, thinking, tools)
+        prompt, answer = _prompt_and_answer(turns[: index + 1], render, chat_format)
         if answer is None:
             raise InvalidInputError(
                 f"messages[{index}]: the chat template does not write this turn as it would follow its prompt. If it "
@@ -67,17 +66,21 @@ def sft_examples(
     return examples
 
 
-def _answer_alone(
-    turn: TaughtTurn, tokenizer: Tokenizer, chat_format: ChatFormat, thinking: bool, tools: list[dict[str, Any]] | None
-) -> str | None:
-    """Return the turn's text as the answer to a single question, or None if it does not continue that prompt either.
-
-    This is for a template that changes the prompt once it is answered. Mistral 7B's drops the system message.
-    """
+def _prompt_and_answer(
+    turns: list[TaughtTurn], render: Callable[..., str], chat_format: ChatFormat
+) -> tuple[str, str | None]:
+    """Return the last turn's prompt, and the text that follows it, or None if the template's does not fit there."""
+    prompt = render(turns[:-1], add_generation_prompt=True)
+    if answer := chat_format.answer_after(prompt, render(turns, add_generation_prompt=False)):
+        return prompt, answer
+    # Some templates change a prompt once it is answered. Mistral 7B's drops the system message, gpt-oss's drops earlier
+    # reasoning, and a date changes at midnight. The turn is then written as the answer to a single question.
     question = TaughtTurn(role="user", content="?")
-    prompt = tokenizer.render_text([question], thinking, tools, add_generation_prompt=True)
-    whole = tokenizer.render_text([question, turn], thinking, tools, add_generation_prompt=False)
-    return chat_format.answer_after(prompt, whole)
+    short_prompt = render([question], add_generation_prompt=True)
+    opener = chat_format.reasoning_opener
+    if prompt.rstrip().endswith(opener) != short_prompt.rstrip().endswith(opener):
+        return prompt, None
+    return prompt, chat_format.answer_after(short_prompt, render([question, turns[-1]], add_generation_prompt=False))
 
 
 def _turn_length(answer_ids: list[int], special_ids: set[int], end_ids: set[int]) -> int:
