@@ -11,6 +11,7 @@ from tunery.engine.quantising import quantise
 from tunery.engine.text import Tokenizer
 from tunery.families.architecture import Architecture
 from tunery.families.long_rope import fix_factors
+from tunery.families.templates import template_of
 from tunery.schemas.models import CatalogEntry, HardwareProfile
 from tunery.weights import model_folder
 
@@ -68,7 +69,7 @@ def load_model(entry: CatalogEntry, planned: HardwareProfile | None = None) -> L
     if widen_later:
         network.float()
     network.to(hardware.device).eval()
-    tokenizer = Tokenizer(folder, entry.chat_template)
+    tokenizer = Tokenizer(folder, template_of(entry, folder))
     # A model may end its turn on any of several ids, and its files need not agree on them.
     eos_ids = network.generation_config.eos_token_id
     end_ids = {tokenizer.hf_tokenizer.eos_token_id, *(eos_ids if isinstance(eos_ids, list) else [eos_ids])}
