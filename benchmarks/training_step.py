@@ -44,38 +44,38 @@ def load_case(length, prompt_count):
     return replace(model, end_ids=frozenset()), conversations
 
 
-def tunery_step_ends(length, steps):
+def tunery_step_ends(model, prompts, clock=time.perf_counter):
+    """Train on the prompts' token ids, `PROMPTS` of them a step, and yield the time at which each step ends."""
     from tunery.engine.sampling import SamplingParams
     from tunery.learner.grpo import Learner
     from tunery.runner.rollouts.sampler import sample
     from tunery.schemas.hyperparameters import Hyperparameters
-    from tunery.schemas.messages import Message
 
-    model, conversations = load_case(length, steps * PROMPTS)
     learner = Learner(model, Hyperparameters(recipe="grpo", learning_rate=1e-6, max_completion_tokens=TOKENS), seed=0)
-    prompts = [model.tokenizer.render([Message(**turn) for turn in turns]) for turns in conversations]
-    for step in range(steps):
+    for step in range(len(prompts) // PROMPTS):
         batch = [prompt for prompt in prompts[step * PROMPTS : (step + 1) * PROMPTS] for _ in range(GROUP)]
         rollouts = [answer.rollout(step, random.random()) for answer in sample(model, batch, SamplingParams(TOKENS))]
         learner.step([rollouts[at : at + GROUP] for at in range(0, len(rollouts), GROUP)])
-        yield time.perf_counter()
+        yield clock()
 
 
-def trl_step_ends(length, steps, at_once):
+def trl_step_ends(model, prompts, at_once, clock=time.perf_counter):
+    """Like `tunery_step_ends`, for texts or conversations. The start of a single step is included."""
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    model, conversations = load_case(length, steps * PROMPTS)
+    steps = len(prompts) // PROMPTS
+    layers = list(filter(model.architecture.takes_lora, model.linear_layers))
     ends = []
 
     class Clock(TrainerCallback):
         def on_train_begin(self, *_, **__):
-            ends.extend([time.perf_counter()] if steps == 1 else [])
+            ends.extend([clock()] if steps == 1 else [])
 
         def on_step_end(self, *_, **__):
-            ends.append(time.perf_counter())
+            ends.append(clock())
 
     GRPOTrainer(
         model.network,
@@ -88,22 +88,30 @@ def trl_step_ends(length, steps, at_once):
             num_generations=GROUP,
             max_completion_length=TOKENS,
             generation_kwargs={"min_new_tokens": TOKENS},
+            shuffle_dataset=False,
+            router_aux_loss_coef=0.0,
             use_cpu=True,
             bf16=False,
             activation_checkpointing=False,
             save_strategy="no",
             report_to="none",
         ),
-        Dataset.from_dict({"prompt": conversations}),
+        Dataset.from_dict({"prompt": prompts}),
         processing_class=model.tokenizer.hf_tokenizer,
-        peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"),
+        peft_config=LoraConfig(r=16, lora_alpha=32, target_modules=layers, task_type="CAUSAL_LM"),
         callbacks=[Clock()],
     ).train()
     return ends
 
 
-def measure(side, *numbers):
-    ends = {"trl": trl_step_ends, "tunery": tunery_step_ends}[side](*map(int, numbers))
+def measure(side, length, steps, at_once=None):
+    from tunery.schemas.messages import Message
+
+    model, conversations = load_case(int(length), int(steps) * PROMPTS)
+    if side == "trl":
+        ends = trl_step_ends(model, conversations, int(at_once))
+    else:
+        ends = tunery_step_ends(model, [model.tokenizer.render([Message(**turn)]) for (turn,) in conversations])
     seconds = statistics.median(end - start for start, end in itertools.pairwise(ends))
     print(json.dumps([seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20]))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
+from benchmarks.families import shapes
 from tunery.engine.model import load_model
 from tunery.learner.lora_state import LoraState
 from tunery.memory.budget import Capacity
@@ -33,6 +34,15 @@ class Case:
     answer_tokens: int
     group_size: int = 8
     timed: bool = True  # whether the work is done once more, for its time
+    is_written: bool = False  # whether the model is in `folder` already
+
+    @classmethod
+    def of_family(cls, folder, name, width, *others, **options):
+        """Write a small model with the proportions of one of `shapes.SHAPES`, and return its case."""
+        shapes.write(folder / "base", name, width)
+        weights = folder / "base" / "model.safetensors"
+        save_file({name: each.half() for name, each in load_file(weights).items()}, weights)  # see `write`
+        return cls(folder, Dimensions.read(folder / "base"), *others, **options, is_written=True)
 
     @cached_property
     def entry(self):
@@ -78,7 +88,8 @@ class Case:
         hardware = self.entry.hardware
         if self.device == "cpu":  # weights that need no converting stay in their file, where no allocator sees them
             hardware = hardware.model_copy(update={"dtype": "float16"})
-        write_random_model(self.folder / "base", self.model, hardware)
+        if not self.is_written:
+            write_random_model(self.folder / "base", self.model, hardware)
         LoraState(load_model(self.entry), self.settings, seed=0).save_adapter(self.adapter)
         tensors = load_file(self.adapter / ADAPTER_WEIGHTS)
         strong = {

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 import torch
+import transformers
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
 
 from benchmarks.gpu_check.case import RANK
 from tunery.learner.lora_state import MAX_GRADIENT_NORM
@@ -14,7 +14,8 @@ from tunery.memory.footprints import Footprints, usable
 
 
 def load(case, folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, case.precision)).to(case.device)
+    (name,) = transformers.AutoConfig.from_pretrained(folder).architectures
+    return getattr(transformers, name).from_pretrained(folder, dtype=getattr(torch, case.precision)).to(case.device)
 
 
 class Plain:
