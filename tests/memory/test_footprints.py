@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from benchmarks.families import shapes
 from benchmarks.gpu_check import ours
 from benchmarks.gpu_check.case import Case
 from tunery.memory.budget import Capacity
@@ -57,6 +58,19 @@ def test_each_prediction_is_within_15_percent_of_its_peak(
     sampler, learner = ours.train(case)
     outcomes = {"sampler": sampler, "learner": learner, "engine": ours.serve(case), "merge": ours.merge_adapter(case)}
     assert {name: each.predicted / each.peak for name, each in outcomes.items() if not near(each)} == {}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("precision", "recomputes"), [("float32", False), ("bfloat16", True)])
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "gemma4-moe", "qwen3-moe", "qwen3.5", "gpt-oss", "phi4-mini"])
+def test_each_familys_training_is_within_15_percent_of_its_peak(tmp_path, monkeypatch, family, precision, recomputes):
+    # With fewer experts, their weights do not hide the activations.
+    for name in shapes.SHAPES[family].fixed.keys() & {"num_experts", "num_local_experts"}:
+        monkeypatch.setitem(shapes.SHAPES[family].fixed, name, 12)
+    case = Case.of_family(tmp_path, family, 256, "cpu", precision, Capacity(8 * GIB), 1, 300, 4, timed=False).write()
+    hardware = case.plan.hardware.model_copy(update={"activation_checkpointing": recomputes, "recompute_above": 0})
+    case.plan = replace(case.plan, hardware=hardware)
+    assert [each.predicted / each.peak for each in ours.train(case) if not near(each)] == []
 
 
 def test_with_little_memory_a_job_recomputes_and_splits_its_batches_and_stays_within_it(tmp_path):

@@ -56,7 +56,8 @@ class _Logprobs(torch.autograd.Function):
         context.gradients = []
         context.dtype = hidden_NM.dtype
         weight_VM = head.weight_VM
-        size = max(1, LOGITS_AT_ONCE[weight_VM.device.type] // len(weight_VM))
+        # A soft cap's slopes take as much room as the logits.
+        size = max(1, LOGITS_AT_ONCE[weight_VM.device.type] // (len(weight_VM) * (2 if head.softcap else 1)))
         for chunk_NM, targets_N1 in zip(hidden_NM.split(size), targets_N[:, None].split(size), strict=True):
             logits_NV = head.logits(chunk_NM)
             slopes_NV = logits_NV.square().div_(-(head.softcap**2)).add_(1) if head.softcap and needs_gradient else None

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +17,8 @@ class LayerTotals:
 
     linear_weights: int
     adapter_weights: int  # at rank 1, on the layers that a job trains
+    linear_outputs: int
+    widest_outputs: int  # the most `linear_outputs` of any one layer
     cached: int  # as in `Layer`
     state: int = 0
     embedding: int = 0
@@ -23,9 +26,12 @@ class LayerTotals:
     @classmethod
     def of(cls, layers: list[Layer], architecture: Architecture) -> Self:
         linear = [(name, shape) for layer in layers for name, shape in layer.linear.items()]
+        widths = [sum(outputs for outputs, inputs in layer.linear.values() if inputs) for layer in layers]
         return cls(
             linear_weights=sum(outputs * inputs for _, (outputs, inputs) in linear),
             adapter_weights=sum(sum(shape) for name, shape in linear if architecture.family.trains(name)),
+            linear_outputs=sum(widths),
+            widest_outputs=max(widths),
             cached=sum(layer.cached for layer in layers),
             state=sum(layer.state for layer in layers),
             embedding=sum(layer.embedding for layer in layers),
@@ -80,6 +86,10 @@ class Dimensions:
     def read(cls, folder: Path) -> Self:
         return cls.of(json.loads((folder / "config.json").read_bytes()))
 
+    @cached_property
+    def architecture(self) -> Architecture:
+        return Architecture.of({"model_type": self.model_type})
+
     @property
     def query_width(self) -> int:
         return self.heads * self.head_size
@@ -93,9 +103,12 @@ class Dimensions:
         if self.counted:
             return self.counted
         shapes = (attention(self.hidden, self.query_width, self.key_width) | mlp(self.hidden, self.inner)).values()
+        width = sum(outputs for outputs, _ in shapes)
         return LayerTotals(
             linear_weights=self.layers * sum(outputs * inputs for outputs, inputs in shapes),
             adapter_weights=self.layers * sum(map(sum, shapes)),
+            linear_outputs=self.layers * width,
+            widest_outputs=width,
             cached=self.layers * 2 * self.key_width,
         )
 

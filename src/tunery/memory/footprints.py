@@ -31,6 +31,9 @@ QUANTISED_GROUP = 64  # the weights that share an offset and a step, in a job wi
 
 # For each logit of a sampled row: its float32 log-probability, and two float64 copies for the draw.
 _TOKEN_SAMPLER_BYTES = 20
+# The float32 tensors, each as wide as the queries, that transformers' gated delta rule holds for each token.
+_DELTA_RULE_FORWARD = 20
+_DELTA_RULE_BACKWARD = 24
 _VLLM_GRAPH_BYTES = GIB * 3 // 4
 _VLLM_MXFP4_PADDING = 1.1  # its kernels pad gpt-oss's experts from 2,880 by 2,880 to as much as 3,072 by 2,944
 _VLLM_SAMPLER_BYTES = 24  # for each logit, with penalties and the sort for top_p
@@ -110,10 +113,12 @@ class Footprints:
         `with_reference` adds the frozen copy that a KL penalty compares against.
         """
         model = self.model
-        down = 6 * model.hidden + model.query_width + model.inner
-        up = 3 * (model.query_width + 2 * model.key_width) + 4 * model.inner + 2 * model.hidden  # block-diagonal
-        copies = 5 if with_reference else 4
-        return model.adapter_weights(rank) * copies * FLOAT32 + model.layers * rank * (down + up) * self.element_bytes
+        copied = model.adapter_weights(rank)
+        if model.fast_path:
+            down = 6 * model.hidden + model.query_width + model.inner
+            up = 3 * (model.query_width + 2 * model.key_width) + 4 * model.inner + 2 * model.hidden  # block-diagonal
+            copied = model.layers * rank * (down + up)
+        return model.adapter_weights(rank) * 4 * FLOAT32 + (1 + with_reference) * copied * self.element_bytes
 
     def learning(self, tokens: int, branched: int, scored: int, rank: int, recomputes: bool) -> int:
         """Return the peak of a forward and backward pass over `tokens` tokens.
@@ -123,17 +128,27 @@ class Footprints:
         where each layer keeps only its input for the backward pass.
         """
         model = self.model
-        layer = self._layer_activations(tokens, branched, rank)
-        backward = tokens * (2 * model.inner + model.hidden) * self.element_bytes
-        head = self._output_head(scored)
-        if recomputes:
-            saved = model.layers * tokens * model.hidden * self.element_bytes
-            backward += layer
+        if model.fast_path:
+            layer = self._fast_layer(tokens, branched, rank)
+            # The last layer's MLP runs only on the scored tokens.
+            saved = model.layers * layer - (tokens - scored) * (3 * model.inner + 2 * model.hidden) * self.element_bytes
+            backward = tokens * (2 * model.inner + model.hidden) * self.element_bytes
         else:
-            # On the fast path, the last layer's MLP runs only on the scored tokens.
-            skipped = (tokens - scored) * (3 * model.inner + 2 * model.hidden) * self.element_bytes
-            saved = model.layers * layer - (skipped if model.fast_path else 0)
-        return saved + self._mask(tokens, branched) + max(backward, head)
+            layer = self._general_layer(tokens, branched, rank, model.totals.widest_outputs)
+            saved = model.layers * self._general_layer(
+                tokens, branched, rank, model.totals.linear_outputs // model.layers
+            )
+            backward = tokens * (model.totals.widest_outputs * self.element_bytes + self._experts_saved) // 2
+            if model.totals.state:
+                # Linear attention is always recomputed, with three states for each branch. A branch is taken to have
+                # 16 tokens.
+                states = 3 * (branched // 16) * self._layer_state
+                backward = max(backward, tokens * _DELTA_RULE_BACKWARD * model.query_width * FLOAT32 + states)
+        if recomputes:
+            saved = tokens * (model.layers * model.hidden + self._per_layer_inputs) * self.element_bytes
+            backward += layer
+        masks = self._mask(tokens, branched) * (1 if model.fast_path else 2)  # sliding windows need their own
+        return saved + masks + max(backward, self._output_head(scored))
 
     def sampling(self, cache_tokens: int, rows: int, prefill_tokens: int, branched: int) -> int:
         """Return the peak of sampling `rows` answers in a job's own process, with a full KV cache.
@@ -143,18 +158,25 @@ class Footprints:
         model = self.model
         cache = cache_tokens * self.cache_bytes_per_token
         cache_growth = cache // model.layers  # a growing cache is copied one layer at a time
-        token_choice = min(rows, MAX_SAMPLED_ROWS) * model.vocabulary * (self.element_bytes + _TOKEN_SAMPLER_BYTES)
-        if not model.fast_path:  # transformers prefills the whole batch at once
-            prefill_tokens = cache_tokens
-            branched = 0
-        prefill = self.forward(prefill_tokens) + self._mask(prefill_tokens, branched)
-        return cache + max(cache_growth, token_choice, prefill)
+        rows = min(rows, MAX_SAMPLED_ROWS)
+        token_choice = rows * model.vocabulary * (FLOAT32 + _TOKEN_SAMPLER_BYTES)
+        if not model.architecture.is_listed:  # it may be unable to share prefixes, and then prefills the whole batch
+            prefill_tokens = max(prefill_tokens, cache_tokens)
+        prefill = self.forward(prefill_tokens)
+        if model.totals.state:
+            prefill = max(prefill, prefill_tokens * _DELTA_RULE_FORWARD * model.query_width * FLOAT32)
+        states = rows * model.totals.state * FLOAT32
+        state_update = rows * 4 * self._layer_state
+        prefill += self._mask(min(prefill_tokens, cache_tokens), branched)
+        return cache + states + max(cache_growth, token_choice, prefill, state_update)
 
     def forward(self, tokens: int) -> int:
         """Return the peak of one layer's forward pass over `tokens` tokens, with no gradient."""
         model = self.model
         attention = 3 * model.query_width + 3 * model.key_width
-        return tokens * (3 * model.inner + 4 * model.hidden + attention) * self.element_bytes
+        layer = (3 * model.inner + 4 * model.hidden + attention) * self.element_bytes + self._experts_saved
+        # Inputs for each layer are normalised all at once, before the first layer runs.
+        return tokens * max(layer, 4 * self._per_layer_inputs * FLOAT32)
 
     def embedded_engine(
         self, cache_tokens: int, adapters: int, rank: int, longest_prompt: int, sequences: int = ENGINE_MAX_RUNNING
@@ -210,17 +232,43 @@ class Footprints:
         logits = MERGE_PROMPTS * MERGE_ANSWER_TOKENS * model.vocabulary * FLOAT32
         return self.weights + in_float32.adapter(rank) + max(answering, layer, head + logits, 2 * logits)
 
-    def _layer_activations(self, tokens: int, branched: int, rank: int) -> int:
-        """Return the size of the activations that one layer saves for the backward pass."""
+    @property
+    def _experts_saved(self) -> int:
+        """What one token's experts keep in one layer for the backward pass, or 0 in a dense model."""
+        model = self.model
+        expert = (6 * model.inner + model.hidden) * self.element_bytes + model.hidden * FLOAT32
+        return model.active_experts * expert if model.experts > 1 else 0
+
+    @property
+    def _per_layer_inputs(self) -> int:
+        """The elements of one token's embeddings that belong to single layers, as in Gemma 4."""
+        return self.model.totals.embedding // self.model.vocabulary
+
+    @property
+    def _layer_state(self) -> int:
+        """The size of one sequence's state in one layer of linear attention. Three layers in four have one."""
+        return self.model.totals.state * FLOAT32 * 4 // (3 * self.model.layers)
+
+    def _fast_layer(self, tokens: int, branched: int, rank: int) -> int:
+        """Return the size of the activations that one layer saves for the backward pass, on the fast path."""
         model = self.model
         queries = model.query_width
         keys = model.key_width
         elements = 4 * model.hidden + 3 * model.inner + 3 * queries + 2 * keys + 7 * rank
-        if model.model_type == "qwen3":  # Qwen3's query and key norms save their inputs
+        if model.architecture.family.normalises_heads:  # those norms save their inputs
             elements += queries + 2 * keys
-        if not model.fast_path:  # PEFT keeps each adapted layer's input in float32, and the norms use float32
-            elements += (8 * model.hidden + queries + model.inner) * FLOAT32 // self.element_bytes
         return (tokens * elements + branched * queries) * self.element_bytes
+
+    def _general_layer(self, tokens: int, branched: int, rank: int, outputs: int) -> int:
+        """Like `_fast_layer`, for one of transformers' layers whose linear layers have this many outputs.
+
+        Each output is kept about twice, as it is and after an activation or attention. Norms keep theirs in float32.
+        """
+        model = self.model
+        family = model.architecture.family
+        normalised = family.norms * model.hidden + family.normalises_heads * (model.query_width + model.key_width)
+        token = (2 * outputs + 7 * rank) * self.element_bytes + normalised * FLOAT32 + self._experts_saved
+        return tokens * token + branched * model.query_width * self.element_bytes
 
     def _mask(self, tokens: int, branched: int) -> int:
         return branched * tokens * (self.model.heads // self.model.key_heads) * self.element_bytes
@@ -228,8 +276,6 @@ class Footprints:
     def _output_head(self, scored: int) -> int:
         """Return the peak of computing logprobs for `scored` tokens."""
         model = self.model
-        if not model.fast_path:  # transformers keeps every logit, and so do the loss and its gradient
-            return scored * model.vocabulary * (self.element_bytes + 3 * FLOAT32)
         at_once = min(scored, max(1, LOGITS_AT_ONCE[self.hardware.device] // model.vocabulary))
         logits = at_once * model.vocabulary * (FLOAT32 + (self.element_bytes if self.element_bytes < FLOAT32 else 0))
         return logits + scored * model.hidden * (2 * self.element_bytes + FLOAT32)

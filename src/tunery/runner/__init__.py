@@ -8,5 +8,5 @@ only link to the control plane: it fetches inputs, uploads outputs and sends hea
 The runner drives a job: its rows, graders, episodes and reports. `tunery.learner` updates the weights.
 
 The tenant is the customer who owns the job. A trainer is a job whose episodes the tenant's own code samples and scores.
-The fast path is Tunery's own forward pass for Llama and Qwen3 (`tunery.learner.fused`).
+The fast path is Tunery's own forward pass for models like Llama (`tunery.learner.fused`).
 """

@@ -7,6 +7,7 @@ FAMILY = Family(
     name="Qwen3",
     model_types={"qwen3": TEXT_ONLY},
     lora_layers=(*ATTENTION, *MLP),
+    normalises_heads=True,
     chat_formats=(HERMES,),
     fast_path=True,
 )

@@ -40,6 +40,7 @@ FAMILY = Family(
     },
     # `in_proj_a` and `in_proj_b` are left out. They are small gates, with one output for each head.
     lora_layers=(*ATTENTION, "linear_attn.in_proj_qkv", "linear_attn.in_proj_z", "linear_attn.out_proj", *MLP),
+    normalises_heads=True,
     chat_formats=(QWEN_XML,),
     describe_layer=_describe_layer,
 )

@@ -8,5 +8,6 @@ FAMILY = Family(
     name="Qwen3 MoE",
     model_types={"qwen3_moe": TEXT_ONLY},
     lora_layers=ATTENTION,
+    normalises_heads=True,
     chat_formats=(HERMES, QWEN_XML),
 )

@@ -27,12 +27,8 @@ def load_within_memory(attempt: Attempt, spec: JobSpec) -> tuple[LoadedModel, Tr
     hardware = entry.hardware.with_base_bits(spec.hyperparameters.base_bits)
     config = AutoConfig.from_pretrained(model_folder(entry), trust_remote_code=False)
     if obstacle := fast_path_obstacle(config, hardware):
-        path = "TRL's" if spec.tasks or spec.external else "transformers'"
-        post_event(
-            "slow-path",
-            f"The fast path does not cover a model with {obstacle}, so this job takes {path} own forward "
-            "pass, which is slower.",
-        )
+        message = f"The fast path does not cover a model with {obstacle}, so this job takes the general path."
+        post_event("slow-path", message)
 
     def while_waiting() -> None:
         attempt.unbilled = True  # until training begins
