@@ -1,6 +1,6 @@
 """Measures what `base_bits` costs on a real model: how far its predictions move, and how long a training step takes.
 
-    python -m benchmarks.base_bits [--model HuggingFaceTB/SmolLM2-360M-Instruct]
+python -m benchmarks.base_bits [--model HuggingFaceTB/SmolLM2-360M-Instruct]
 """
 
 import argparse

@@ -1,7 +1,8 @@
 """Runs the sampler, a learning step, the embedded engine and a merge beside plain transformers and PEFT.
 
-    python -m benchmarks.gpu_check [--cpu] [--precision bfloat16] [--model Qwen/Qwen3-1.7B]
+    python -m benchmarks.gpu_check [--cpu] [--precision bfloat16] [--model Qwen/Qwen3-1.7B] [--families gemma4 ...]
 
+It then runs the sampler and a learning step on small models of other families, which take other paths.
 It exits with 1 if a value differs from the plain side's, or a peak is more than 15% above its prediction.
 The speed targets are printed beside the figures, and decide nothing.
 """
@@ -25,6 +26,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from benchmarks.families.shapes import SHAPES
 from benchmarks.gpu_check import ours, plain
 from benchmarks.gpu_check.case import Case
 from benchmarks.gpu_check.peaks import peak_flops, release, timed
@@ -41,6 +43,10 @@ TOLERANCE = {"float32": 0.001, "bfloat16": 0.25, "float16": 0.05}
 MEMORY_TOLERANCE = 0.15
 STEP_TARGET, FLOPS_TARGET = 3, 0.4
 COMPARED_ROWS = 8
+# Between them: partial rotation on the fast path, and on the general path windows, shared caches, large heads, a soft
+# cap, linear attention, sinks and experts.
+FAMILIES = ["phi4-mini", "gemma4", "qwen3.5", "gpt-oss"]
+FAMILY_WIDTH = {"cuda": 1024, "cpu": 256}
 
 
 def main():
@@ -48,6 +54,7 @@ def main():
     parser.add_argument("--cpu", action="store_true", help="run a tiny shape on the CPU")
     parser.add_argument("--precision", choices=TOLERANCE)
     parser.add_argument("--model", choices=DIMENSIONS, help="whose shape to take; by default the largest that fits")
+    parser.add_argument("--families", choices=SHAPES, nargs="*", help=f"by default {FAMILIES}, or with --cpu none")
     options = parser.parse_args()
     began = time.monotonic()
     transformers.logging.set_verbosity_error()
@@ -70,6 +77,10 @@ def main():
         print(f"Random weights shaped as {name}, in {case.precision}. {case.prompt_count} prompts of ", end="")
         print(f"{case.prompt_tokens} tokens, with {case.group_size} answers of {case.answer_tokens}.\n", flush=True)
         failures = check(case.write(), card)
+    for family in (FAMILIES if card else []) if options.families is None else options.families:
+        with tempfile.TemporaryDirectory(prefix="gpu-check-") as folder:
+            sizes = (case.device, case.precision, case.capacity, 2, case.prompt_tokens, case.answer_tokens)
+            failures += check_family(family, Case.of_family(Path(folder), family, FAMILY_WIDTH[case.device], *sizes))
     print(f"\n{'FAILED: ' + ', '.join(failures) if failures else 'Passed'} in {time.monotonic() - began:.0f} s.")
     sys.exit(bool(failures))
 
@@ -80,6 +91,26 @@ def check(case, card):
     outcomes = {"Sampler": sampler, "Learner": learner, "Engine": ours.serve(case), "Merge": ours.merge_adapter(case)}
     release()
     errors, plain_seconds = compare(case, outcomes)
+    failures = report(case, outcomes, errors, plain_seconds)
+    ratio = (plain_seconds["Sampler"] + plain_seconds["Learner"]) / (sampler.seconds + learner.seconds)
+    peak, source = peak_flops(card, torch.empty(0, dtype=getattr(torch, case.precision), device=case.device))
+    share = learning_flops(case) / learner.seconds / peak
+    print(f"\nAn error may be {TOLERANCE[case.precision]:g} of the adapter's effect, or of the gradient.")
+    print(f"A step is {ratio:.1f}x as fast as the plain one (GPU target: {STEP_TARGET}x).")
+    print(f"The learner reaches {share:.0%} of {peak / 1e12:.3g} TFLOPs, by {source} (GPU target: {FLOPS_TARGET:.0%}).")
+    return failures
+
+
+def check_family(name, case):
+    """Print the figures of the sampler and the learner on one family, and return what failed."""
+    print(f"\n{name}, {case.model.hidden} wide, on the {'fast' if case.model.fast_path else 'general'} path")
+    outcomes = dict(zip(["Sampler", "Learner"], ours.train(case.write()), strict=True))
+    release()
+    return [f"{failure} in {name}" for failure in report(case, outcomes, *compare(case, outcomes))]
+
+
+def report(case, outcomes, errors, plain_seconds):
+    """Print a row for each part, and return what failed."""
     failures = []
     print(f"{'':8}{'Error':>8}{'Tokens/s':>10}{'Plain':>9}{'Ratio':>7}{'Peak':>10}{'Predicted':>11}")
     for part, outcome in outcomes.items():
@@ -95,12 +126,6 @@ def check(case, card):
             failures.append(f"the {part.lower()}'s values")
         if outcome.peak > outcome.predicted * (1 + MEMORY_TOLERANCE):
             failures.append(f"the {part.lower()}'s memory")
-    ratio = (plain_seconds["Sampler"] + plain_seconds["Learner"]) / (sampler.seconds + learner.seconds)
-    peak, source = peak_flops(card, torch.empty(0, dtype=getattr(torch, case.precision), device=case.device))
-    share = learning_flops(case) / learner.seconds / peak
-    print(f"\nAn error may be {TOLERANCE[case.precision]:g} of the adapter's effect, or of the gradient.")
-    print(f"A step is {ratio:.1f}x as fast as the plain one (GPU target: {STEP_TARGET}x).")
-    print(f"The learner reaches {share:.0%} of {peak / 1e12:.3g} TFLOPs, by {source} (GPU target: {FLOPS_TARGET:.0%}).")
     return failures
 
 
@@ -110,17 +135,21 @@ def compare(case, outcomes):
     seconds = {}
     errors = {}
     sampled = outcomes["Sampler"].values[:: max(1, len(case.rows) // COMPARED_ROWS)]
-    served = outcomes["Engine"].values
     expected = plain.logprobs_of(other.policy, sampled)
     with other.policy.disable_adapter():
         effect = rms(plain.logprobs_of(other.policy, sampled) - expected)
-    for part, samples in [("Sampler", sampled), ("Engine", served[:COMPARED_ROWS])]:
-        found = torch.tensor([[token.logprob for token in each.tokens] for each in samples])
-        errors[part] = rms(found - plain.logprobs_of(other.policy, samples)) / effect
 
+    def error_in(samples):
+        found = torch.tensor([[token.logprob for token in each.tokens] for each in samples])
+        return rms(found - plain.logprobs_of(other.policy, samples)) / effect
+
+    errors["Sampler"] = error_in(sampled)
     other.generate(case.rows, 2)  # to warm up, as our side did
     seconds["Sampler"] = timed(lambda: other.generate(case.rows, case.answer_tokens))[1]
-    seconds["Engine"] = timed(lambda: other.generate([each.prompt_ids for each in served], case.answer_tokens))[1]
+    if engine := outcomes.get("Engine"):
+        errors["Engine"] = error_in(engine.values[:COMPARED_ROWS])
+        prompts = [each.prompt_ids for each in engine.values]
+        seconds["Engine"] = timed(lambda: other.generate(prompts, case.answer_tokens))[1]
     other.step(outcomes["Learner"].values[:1])
     gradients, seconds["Learner"] = timed(lambda: other.step(outcomes["Learner"].values))
     own = load_file(case.folder / "gradients.safetensors")
@@ -129,7 +158,8 @@ def compare(case, outcomes):
 
     other = gradients = None
     release()
-    errors["Merge"] = rms(plain.logprobs_of(plain.load(case, outcomes["Merge"].values), sampled) - expected) / effect
+    if merge := outcomes.get("Merge"):
+        errors["Merge"] = rms(plain.logprobs_of(plain.load(case, merge.values), sampled) - expected) / effect
     return errors, seconds
 
 

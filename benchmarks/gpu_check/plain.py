@@ -9,8 +9,7 @@ from peft import PeftModel
 from benchmarks.gpu_check.case import RANK
 from tunery.learner.lora_state import MAX_GRADIENT_NORM
 from tunery.learner.recipes import advantages
-from tunery.memory.budget import largest_that_fits
-from tunery.memory.footprints import Footprints, usable
+from tunery.memory.footprints import FLOAT32, Footprints, usable
 
 
 def load(case, folder):
@@ -30,10 +29,10 @@ class Plain:
         room = usable(case.capacity.bytes, case.device) - footprints.weights - footprints.adapter_in_training(RANK)
         length = case.prompt_tokens + case.answer_tokens
         scored = case.answer_tokens
-        fitting = largest_that_fits(
-            lambda rows: footprints.learning(rows * length, 0, rows * scored, RANK, False), room * 3 // 4, 16
-        )
-        self._rows_at_once = max(1, fitting)
+        # The plain code also keeps every logit, and PEFT keeps its inputs in float32, which about doubles the rest.
+        logits = scored * case.model.vocabulary * (footprints.element_bytes + 3 * FLOAT32)
+        row_bytes = 2 * footprints.learning(length, 0, scored, RANK, False) + logits
+        self._rows_at_once = max(1, min(16, room * 3 // 4 // row_bytes))
 
     def generate(self, prompts, tokens):
         ids = torch.tensor(prompts, device=self._case.device)

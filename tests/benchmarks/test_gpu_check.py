@@ -22,3 +22,10 @@ def test_it_checks_each_part_against_plain_transformers_and_prints_its_figures()
     errors = dict(re.findall(r"^(Sampler|Learner|Engine|Merge) +(\S+) .*iB .*iB$", done.stdout, re.M))
     assert len(errors) == 4 and all(float(error) < 1e-3 for error in errors.values())
     assert re.search(r"A step is [\d.]+x as fast.*\nThe learner reaches \d+% of", done.stdout)
+
+
+@pytest.mark.long
+def test_it_checks_the_families_that_take_other_paths():
+    done = gpu_check("--cpu", "--families", "phi4-mini", "gemma4", "qwen3.5", "gpt-oss")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.findall(r"on the (\w+) path\n.*\nSampler .*\nLearner ", done.stdout) == ["fast", *["general"] * 3]

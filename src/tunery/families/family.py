@@ -52,6 +52,9 @@ class Family:
     fast_path: bool = False
     # How its models write tool calls and reasoning. Adding a model finds the one that fits its chat template.
     chat_formats: tuple[ChatFormat, ...] = ()
+    # For planning memory: the norms of the hidden state in one layer, and whether queries and keys have norms too.
+    norms: int = 2
+    normalises_heads: bool = False
     # transformers' defaults for the sizes that the family's `config.json` files leave out.
     config_defaults: Mapping[str, Any] = field(default_factory=dict)
     # Returns the sizes of the decoder layer with a given index.

@@ -44,6 +44,8 @@ FAMILY = Family(
         "gemma4_unified_text": TEXT_ONLY,
     },
     lora_layers=(*ATTENTION, *MLP),
+    norms=5,
+    normalises_heads=True,
     chat_formats=(GEMMA4,),
     describe_layer=_describe_layer,
     # In the larger models, a layer of full attention takes its values from the projection that makes its keys.
