@@ -57,6 +57,7 @@ format: install
 
 bench: install
 	$(BIN)/python benchmarks/training_step.py
+	$(BIN)/python -m benchmarks.families
 	$(BIN)/python -m benchmarks.decoders
 	$(BIN)/python -m benchmarks.starting
 	$(BIN)/python -m benchmarks.learning

@@ -49,7 +49,8 @@ class Case:
         return CatalogEntry(
             id="random",
             source=str(self.folder / "base"),
-            context_length=32_768,
+            # Beyond 4,096, Phi-4-mini would get other position factors than the plain side gives short sequences.
+            context_length=self.model.short_rope_context or 32_768,
             hardware_profile="gpu" if self.device == "cuda" else "cpu",
             precision=self.precision,
             prices=Prices(input_tokens=0, output_tokens=0, training_seconds=0),

@@ -127,4 +127,7 @@ def model_size(folder: Path) -> ModelSize:
         head_weights=model.head_weights,
         attention_width=model.query_width,
         cache_width=max(1, model.totals.cached // (2 * model.layers)),
+        other_experts_weights=max(0, model.body_weights - model.active_weights),
+        active_experts_share=min(1, model.active_experts / model.experts),
+        recurrent_state=model.totals.state,
     )

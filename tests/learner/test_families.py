@@ -85,6 +85,16 @@ def test_a_family_samples_and_learns_as_plain_transformers_does(family_entry, tm
     assert isinstance(network, FusedNetwork) == model.architecture.family.fast_path
 
 
+@pytest.mark.parametrize("name", ["gemma3", "gemma4"])
+def test_stock_peft_loads_a_deep_models_adapter_and_leaves_its_vision_tower_alone(tmp_path, name):
+    layers = {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3}
+    entry = families.build(tmp_path, name, **layers)
+    learner = SupervisedLearner(load_model(entry), SETTINGS, 0)
+    learner.save_adapter(tmp_path / "adapter")
+    plain = PeftModel.from_pretrained(families.stock_network(entry.source), tmp_path / "adapter")
+    assert plain.targeted_module_names == learner.policy.targeted_module_names
+
+
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4", "gpt-oss"])
 def test_activation_checkpointing_and_short_passes_change_nothing(family_entry, tmp_path, name):
     entry = family_entry(name)

@@ -36,13 +36,13 @@ class LoraState:
         torch.manual_seed(seed)
         start = self._read_adapter(warm_start) if warm_start else {}
         # An imported adapter may change layers that a new one would leave alone, and those go on being trained.
-        targets = [
+        self._targets = [
             name for name in self._layers if model.architecture.takes_lora(name) or tensor_names(name)[0] in start
         ]
         config = LoraConfig(
             r=hyperparameters.lora_rank,
             lora_alpha=hyperparameters.lora_alpha,
-            target_modules=targets,
+            target_modules=self._targets,
             task_type="CAUSAL_LM",
         )
         self.policy: Any = get_peft_model(model.network, config)
@@ -69,7 +69,8 @@ class LoraState:
         config.base_model_name_or_path = self._model.entry.id
         config.revision = self._model.entry.revision
         config.inference_mode = True
-        config.target_modules = sorted(config.target_modules)
+        # PEFT shortens the names to endings, which would also match the layers of a vision tower that was not loaded.
+        config.target_modules = sorted(self._targets)
         config.save_pretrained(str(folder))
         tensors = get_peft_model_state_dict(self.policy, save_embedding_layers=False)
         save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})

@@ -10,6 +10,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field
 
 from tunery.schemas.base import Input, InvalidInputError, Output
+from tunery.schemas.job_options import option
 
 QUANTILES = 64
 MAX_VALIDATION_ROWS = 1_000
@@ -49,6 +50,10 @@ class ModelSize(Input):
     head_weights: Count  # the parameters in the output head
     attention_width: Count  # the width of all query heads together
     cache_width: Count  # the width of all key heads together
+    # In a mixture of experts, `body_weights` has only the experts that one token uses.
+    other_experts_weights: int = option(0, example=10**9, ge=0, le=2**48)
+    active_experts_share: float = option(1.0, example=0.125, gt=0, le=1)
+    recurrent_state: int = option(0, example=10**6, ge=0, le=2**48)  # the elements that each sequence holds
 
 
 class Prompts(Input):

@@ -7,7 +7,7 @@ from tunery import APIError
 from tunery.schemas.estimates import ModelSize, Prompts, Round, Shape, Work
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.models import HARDWARE_PROFILES
-from tunery.trainer_jobs.estimates import before_creation, calibration
+from tunery.trainer_jobs.estimates import before_creation, calibration, cost_model
 from tunery.trainer_jobs.estimates.calibration import Calibration
 from tunery.trainer_jobs.estimates.forecast import Evidence, Forecast
 
@@ -55,6 +55,20 @@ def test_once_it_runs_its_own_recent_steps_and_validations_count():
     running = forecast([calibrated()], Prompts.of([50]), max_steps=25)
     averages = {"training seconds": 1, "validation seconds": 5}
     assert [running.remaining_seconds(done, averages) for done in (9, 10, 25)] == [16 + 3 * 7, 15 + 2 * 7, 0]
+
+
+def test_sampling_reads_the_experts_that_any_row_uses_and_each_rows_recurrent_state():
+    def extra_seconds(rows, **sizes):
+        load = cost_model.Load(1, rows, mean_prompt=1, longest_prompt=1, mean_answer=11, longest_answer=11)
+        changed = SIZE.model_copy(update=sizes)
+        return cost_model.sampling_seconds(changed, CPU, load, 11) - cost_model.sampling_seconds(SIZE, CPU, load, 11)
+
+    experts = {"other_experts_weights": 10**9, "active_experts_share": 0.25}
+    all_read = 10 * 4e9 / cost_model.MACHINES["cpu"].weight_bandwidth
+    assert [extra_seconds(rows, **experts) for rows in (1, 2, 64)] == pytest.approx([0, all_read / 4, all_read])
+    assert extra_seconds(8, recurrent_state=10**6) == pytest.approx(8 * extra_seconds(1, recurrent_state=10**6))
+    assert extra_seconds(1, recurrent_state=10**6) > 0
+    assert len(SIZE.model_dump()) == 5  # the previous release refuses any other field
 
 
 def test_more_of_anything_takes_longer_and_groups_with_nothing_to_learn_take_less():

@@ -1,7 +1,8 @@
 """Predicts how long sampling and learning take on a typical machine, from their arithmetic and memory traffic.
 
 The predictions give the shape of the cost: how it grows with prompts, answers and rows. `calibration` scales them to
-the speed that this installation has shown.
+the speed that this installation has shown. The shape is the same on the fast path and the general path, which both read
+a group's prompt once. It is too flat for the few unlisted architectures that cannot.
 """
 
 import math
@@ -58,9 +59,11 @@ def sampling_seconds(size: ModelSize, hardware: HardwareProfile, load: Load, max
     # On average, a token attends to half of its answer, and to a prompt whose KV cache its whole group shares.
     attended_tokens = load.longest_prompt * load.prompts / load.samples + load.mean_answer / 2
     cache_bytes = decoded_tokens * attended_tokens * 2 * size.layers * size.cache_width * _dtype_bytes(hardware)
+    # A recurrent state is held in float32, and each token reads and writes it.
+    cache_bytes += decoded_tokens * 2 * size.recurrent_state * 4
     return (
         prefill_seconds
-        + decode_passes * _pass_overhead_seconds(size, hardware)
+        + decode_passes * _pass_overhead_seconds(size, hardware, decoded_tokens / max(1, decode_passes))
         + decode_flops / machine.flops
         + cache_bytes / machine.cache_bandwidth
     )
@@ -115,14 +118,18 @@ def _forward_seconds(
     tokens = passes * load.shared_prefix + sequences * unshared_length
     attention_flops = 2 * size.layers * size.attention_width * tokens / max(1, passes)  # for each token
     flops = tokens * (2 * size.body_weights + attention_flops) + sequences * head_tokens * 2 * size.head_weights
-    return flops / MACHINES[hardware.device].flops + passes * _pass_overhead_seconds(size, hardware)
+    return flops / MACHINES[hardware.device].flops + passes * _pass_overhead_seconds(
+        size, hardware, tokens / max(1, passes)
+    )
 
 
-def _pass_overhead_seconds(size: ModelSize, hardware: HardwareProfile) -> float:
-    """Return the fixed cost of a forward pass, which runs each layer and reads each weight whatever its tokens."""
+def _pass_overhead_seconds(size: ModelSize, hardware: HardwareProfile, tokens: float) -> float:
+    """Return the fixed cost of a forward pass, which runs each layer and reads each weight that any token uses."""
     machine = MACHINES[hardware.device]
     reads = QUANTISED_READS if hardware.quantises else 1
-    weight_bytes = (reads * size.body_weights + size.head_weights) * _dtype_bytes(hardware)
+    unused_share = (1 - size.active_experts_share) ** max(0, tokens - 1)  # of the experts that the first token skips
+    body_weights = size.body_weights + (1 - unused_share) * size.other_experts_weights
+    weight_bytes = (reads * body_weights + size.head_weights) * _dtype_bytes(hardware)
     return (size.layers + 1) * machine.layer_seconds + weight_bytes / machine.weight_bandwidth
 
 
