@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 from tests.support import staged
 from tunery import TuneryError
+from tunery.adapter_files.validation import check_adapter
 from tunery.answers.layout import Layout
 from tunery.answers.reader import AnswerReader
 from tunery.cli import money, options
@@ -29,7 +30,6 @@ from tunery.schemas.base import InvalidInputError
 from tunery.schemas.calls import Expected
 from tunery.schemas.datasets import Dataset
 from tunery.sdk.grader_source import script_source
-from tunery.serving.adapters.validation import check_adapter
 
 AWKWARD = [
     "\x00",

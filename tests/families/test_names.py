@@ -5,12 +5,12 @@ import pytest
 from safetensors import safe_open
 
 from tests.support.families import ROWS
+from tunery.adapter_files.validation import check_adapter
 from tunery.engine.model import load_model
 from tunery.families.architecture import Architecture, listed_families
 from tunery.learner.lora_state import LoraState
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.models import ADAPTER_FILES
-from tunery.serving.adapters.validation import check_adapter
 from tunery.weights import trained_modules
 
 

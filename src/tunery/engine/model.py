@@ -45,7 +45,6 @@ def load_model(entry: CatalogEntry, planned: HardwareProfile | None = None) -> L
     torch.backends.cuda.enable_cudnn_sdp(False)
     folder = model_folder(entry)
     architecture = Architecture.read(folder)
-    auto_class = AutoModelForImageTextToText if architecture.has_vision else AutoModelForCausalLM
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     fix_factors(vars(config.get_text_config()), entry.context_length)
     for part in (config, config.get_text_config()):
@@ -55,7 +54,7 @@ def load_model(entry: CatalogEntry, planned: HardwareProfile | None = None) -> L
     # Weights that are loaded in their files' own type are only mapped into memory. Those that will be quantised are
     # therefore not widened first.
     widen_later = hardware.quantises and hardware.dtype == "float32"
-    network: Any = auto_class.from_pretrained(
+    network: Any = network_class(architecture).from_pretrained(
         folder,
         config=config,
         dtype="auto" if widen_later else getattr(torch, hardware.dtype),
@@ -74,6 +73,11 @@ def load_model(entry: CatalogEntry, planned: HardwareProfile | None = None) -> L
     eos_ids = network.generation_config.eos_token_id
     end_ids = {tokenizer.hf_tokenizer.eos_token_id, *(eos_ids if isinstance(eos_ids, list) else [eos_ids])}
     return LoadedModel(entry, architecture, network, tokenizer, frozenset(end_ids - {None}), planned)
+
+
+def network_class(architecture: Architecture) -> Any:
+    """Return the auto class of transformers that loads a model in the class that its checkpoint was saved from."""
+    return AutoModelForImageTextToText if architecture.has_vision else AutoModelForCausalLM
 
 
 def _drop_towers(network: Any) -> None:

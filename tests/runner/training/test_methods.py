@@ -18,7 +18,7 @@ def test_a_supervised_job_teaches_a_tool_call_and_grpo_goes_on_from_it(server, t
     entry = tiny.build(tmp_path / "model", head_size=32).model_copy(
         update={"id": "test/tools", "chat_template": tiny.TOOL_TEMPLATE}
     )
-    server.admin.post("/v1/admin/models", json=entry.model_dump(exclude_defaults=True)).raise_for_status()
+    server.add_untried(entry)
     call = {"id": "c", "type": "function", "function": {"name": "find", "arguments": '{"id": 7}'}}
     turns = [
         {"role": "user", "content": "7?"},

@@ -15,6 +15,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import families
 from tests.support.staged import CONFIG, MODULES, adapter_tensors
+from tunery.adapter_files import patterns
+from tunery.adapter_files.validation import check_adapter, read_adapter
 from tunery.engine.faults import CannotLoadError
 from tunery.engine.linear import read_matrices
 from tunery.engine.model import load_model
@@ -23,9 +25,7 @@ from tunery.runner.merge.weights import unmerged
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, tensor_names
-from tunery.serving.adapters import patterns
 from tunery.serving.adapters.conversion import Conversion
-from tunery.serving.adapters.validation import check_adapter, read_adapter
 from tunery.weights import linear_modules
 
 TOKENS = torch.arange(5, 45)[None]

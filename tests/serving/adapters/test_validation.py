@@ -6,8 +6,8 @@ import pytest
 import safetensors.numpy
 
 from tests.support.staged import CONFIG, MODULES, adapter_tensors
+from tunery.adapter_files.validation import check_adapter
 from tunery.schemas.base import InvalidInputError
-from tunery.serving.adapters.validation import check_adapter
 
 GOOD = safetensors.numpy.save(adapter_tensors())
 DOWN, UP = adapter_tensors()

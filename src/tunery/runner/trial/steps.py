@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from tunery.adapter_files.validation import check_adapter
 from tunery.engine.embedded.batch import Batcher
 from tunery.engine.embedded.generation import Generation, Piece, Task
 from tunery.engine.embedded.grammar import GrammarCompiler
@@ -20,7 +21,6 @@ from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.messages import Message
 from tunery.schemas.model_trials import ModelTrial
 from tunery.schemas.models import ADAPTER_FILES, HARDWARE_PROFILES, CatalogEntry, Prices
-from tunery.serving.adapters.validation import check_adapter
 from tunery.weights import linear_modules
 
 QUESTION = "Name the planets of the solar system in order, from the nearest to the farthest, with a line about each."

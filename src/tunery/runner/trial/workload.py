@@ -8,6 +8,7 @@ import torch
 import transformers
 from transformers import AutoConfig, PreTrainedConfig
 
+from tunery.engine.model import network_class
 from tunery.families.architecture import Architecture
 from tunery.runner.trial import shrinking
 from tunery.runner.trial.steps import Rehearsal
@@ -64,11 +65,7 @@ def _try_model(trial: ModelTrial, work: Path) -> TrialReport:
 
 def _write_copy(trial: ModelTrial, copy: Path) -> Any:
     """Write the shrunken model with the real one's tokenizer and generation settings, and return its network."""
-    auto_class = (
-        transformers.AutoModelForImageTextToText
-        if Architecture.read(trial.folder).has_vision
-        else transformers.AutoModelForCausalLM
-    )
+    auto_class = network_class(Architecture.read(trial.folder))
     config = _read_config(trial.folder, auto_class)
     try:
         network = shrinking.shrunken_network(config, auto_class, trial.context_length)

@@ -12,11 +12,11 @@ from typing import IO
 
 import numpy
 
+from tunery.adapter_files.configs import MAX_ALPHA, is_plain
+from tunery.adapter_files.tensor_files import WIDTHS, Dtype, Tensor, header_for, size_of
+from tunery.adapter_files.validation import SavedAdapter
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.models import tensor_names
-from tunery.serving.adapters.configs import MAX_ALPHA, is_plain
-from tunery.serving.adapters.tensor_files import WIDTHS, Dtype, Tensor, header_for, size_of
-from tunery.serving.adapters.validation import SavedAdapter
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from functools import cache
 from typing import IO
 
 from tunery.accounts.callers import Caller
+from tunery.adapter_files.configs import EXPERTS_ADVICE
+from tunery.adapter_files.validation import EXPERT_OR_ROUTER, read_adapter
 from tunery.billing import caps
 from tunery.catalog import service as catalog
 from tunery.catalog.availability import require_runnable
@@ -26,11 +28,9 @@ from tunery.schemas.models import (
     max_adapter_bytes,
 )
 from tunery.schemas.storage import in_bytes
-from tunery.serving.adapters.configs import EXPERTS_ADVICE
 from tunery.serving.adapters.conversion import Conversion
 from tunery.serving.adapters.service import describe
 from tunery.serving.adapters.tables import AdapterRow
-from tunery.serving.adapters.validation import EXPERT_OR_ROUTER, read_adapter
 from tunery.serving.models import resolve, tuned_name
 from tunery.weights import linear_modules, model_folder
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from sqlmodel import Session, col, select
 
+from tunery.adapter_files.validation import AdapterConfig
 from tunery.catalog import service as catalog
 from tunery.core import attempts
 from tunery.core.ids import new_id
@@ -24,7 +25,6 @@ from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.jobs import Checkpoint
 from tunery.schemas.models import ADAPTER_FILES
 from tunery.serving.adapters.tables import AdapterRow
-from tunery.serving.adapters.validation import AdapterConfig
 from tunery.serving.models import tuned_name
 from tunery.serving.pools.service import unpin
 from tunery.trainer_jobs.checkpoints.tables import CheckpointRow

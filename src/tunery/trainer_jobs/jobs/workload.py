@@ -9,6 +9,7 @@ from typing import IO
 
 from sqlmodel import Session, select
 
+from tunery.adapter_files.validation import check_adapter
 from tunery.catalog import capacity
 from tunery.catalog import service as catalog
 from tunery.core import attempts
@@ -28,7 +29,6 @@ from tunery.schemas.jobs import FINISHED
 from tunery.schemas.models import ADAPTER_FILES, FULL_BITS
 from tunery.schemas.rollouts import GroupReports
 from tunery.serving.adapters.tables import AdapterRow
-from tunery.serving.adapters.validation import check_adapter
 from tunery.trainer_jobs.checkpoints import service as checkpoints
 from tunery.trainer_jobs.estimates import service as estimates
 from tunery.trainer_jobs.jobs import events, stored_request, tasks

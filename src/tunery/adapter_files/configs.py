@@ -6,10 +6,10 @@ from typing import IO, Annotated, Any, Literal, TypeVar
 
 from pydantic import ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
+from tunery.adapter_files.patterns import PatternError, first_matches
+from tunery.adapter_files.tensor_files import MAX_JSON_BYTES
 from tunery.schemas.base import InvalidInputError, Untrusted, explain
 from tunery.schemas.models import ADAPTER_CONFIG, RANK_CEILING
-from tunery.serving.adapters.patterns import PatternError, first_matches
-from tunery.serving.adapters.tensor_files import MAX_JSON_BYTES
 
 MAX_ALPHA = 1024  # of a plain LoRA, as of a job
 EXPERTS_ADVICE = "Adapters on the experts or the router of a mixture of experts are not served. Train only attention."
