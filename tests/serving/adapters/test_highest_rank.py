@@ -1,8 +1,12 @@
 """The operator's setting for the highest rank: what it allows, and what follows when it is raised or lowered."""
 
+from pathlib import Path
+
 import pytest
 
-from tests.support import tasks
+from tests.support import tasks, tiny
+from tests.support.reference import assert_served_like_peft
+from tests.support.server import Server
 from tests.support.tasks import MODEL
 from tunery.api.guard import body_limit
 from tunery.catalog.shipped import DIMENSIONS
@@ -17,6 +21,7 @@ from tunery.schemas.deployments import ReplicaRange
 from tunery.serving.adapters.tables import AdapterRow
 from tunery.serving.pools import service as pools
 
+VLLM = Path(__file__).parents[3] / "infra/vllm-on-cpu"
 READY = {"progress": 1, "ports": {"engine": 1, "agent": 2}}
 
 
@@ -117,3 +122,20 @@ def test_lowering_the_limit_loses_no_job_and_no_adapter(stage):
     check = next(check for check in run_quick_checks(settings) if check.name == "Highest rank")
     assert not check.passed
     assert "TUNERY_MAX_LORA_RANK to 128" in check.detail
+
+
+@pytest.mark.services
+@pytest.mark.long
+@pytest.mark.parametrize("engine", ["embedded", "vllm"])
+def test_rank_256_is_imported_trained_and_served(tmp_path, engine):
+    (tmp_path / "model").mkdir()
+    entry = tiny.build(tmp_path / "model", head_size=32)  # vLLM has no kernel for smaller heads
+    saved = tiny.save_adapter(entry, tmp_path / "saved", use_rslora=True, rank_pattern={"v_proj": 256})
+    settings = {"engine": engine, "vllm_command": VLLM, "cold_start_seconds": 500, "max_lora_rank": 256}
+    with Server(tmp_path / "data", entry, **settings) as server:
+        tenant = server.tenant()
+        imported = tenant.sdk.adapters.upload(MODEL, saved)
+        job = tenant.sdk.jobs.wait(tasks.start(tenant, model=imported.model, max_steps=1, lora_rank=256))
+        messages = [{"role": "user", "content": "hi"}]
+        assert_served_like_peft(tenant, imported.model, entry.source, messages, saved, download=False)
+        assert_served_like_peft(tenant, job.fine_tuned_model, entry.source, messages, tmp_path / "trained")
