@@ -22,10 +22,12 @@ from yarl import URL
 
 from tunery.engine.attempt import Attempt, RefusedError
 from tunery.engine.card import GpuUnavailableError
+from tunery.engine.faults import report, reporting
 from tunery.engine.forks import ReservedProcess
 from tunery.engine.http import application
 from tunery.engine.replica.adapters import Adapters
 from tunery.engine.replica.commands import engine_command, engine_environment
+from tunery.engine.replica.engine_exits import explain_exit
 from tunery.engine.replica.health import is_healthy
 from tunery.engine.replica.sizing import size_engine
 from tunery.engine.replica.vllm_models import adapt_copies, copied_layers
@@ -34,7 +36,8 @@ from tunery.engine.replica.vllm_turns import vllm_limits
 from tunery.engine.replica.warm_up import WrongAnswerError, check_engine
 from tunery.memory.budget import DoesNotFitError
 from tunery.memory.serving import EmbeddedPlan, VllmPlan
-from tunery.schemas.attempts import HOST_VARIABLE, EngineSpec, Ports
+from tunery.schemas.attempts import DATA_DAMAGED, ENGINE_FAILED, HOST_VARIABLE, EngineSpec, Ports, Result
+from tunery.schemas.jobs import JobError
 from tunery.weights import model_folder
 
 log = logging.getLogger(__name__)
@@ -122,14 +125,36 @@ def _with_merged_weights(attempt: Attempt, spec: EngineSpec) -> EngineSpec:
     return spec.model_copy(update={"base_model": spec.base_model.model_copy(update={"source": str(folder)})})
 
 
+def serve(attempt: Attempt, reserved: ReservedProcess) -> tuple[str, Result | None]:
+    """Run the replica until it fails. Return why, and the result to report unless it should simply be replaced."""
+    try:
+        status = asyncio.run(run(attempt, reserved))
+    except GpuUnavailableError as error:  # another machine, or this one later, may have a GPU to use
+        return str(error), None
+    except DoesNotFitError as error:
+        return _lasting(error.message)
+    except WrongAnswerError as error:
+        if error.status >= 500:  # the engine crashed on the request, which it may not do again
+            raise
+        return _lasting(str(error))
+    except RefusedError as error:
+        if error.detail.code != DATA_DAMAGED:
+            raise
+        return _lasting(error.detail.message)
+    # What a ready engine printed may be old, and may quote a tenant's request.
+    return explain_exit(status, [] if attempt.ports else reserved.last_output())
+
+
+def _lasting(message: str) -> tuple[str, Result]:
+    return message, Result(error=JobError(code=ENGINE_FAILED, message=message))
+
+
 if __name__ == "__main__":
     engine_process = ReservedProcess()  # forked before the heartbeat thread and the signal handler exist
     # SIGTERM is ignored, so that the replica keeps answering until the control plane has drained it.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    try:
-        status = asyncio.run(run(Attempt(), engine_process))
-        sys.exit(f"The engine exited with status {status}.")
-    except (WrongAnswerError, DoesNotFitError, GpuUnavailableError) as error:
-        sys.exit(str(error))
-    except RefusedError as error:  # the merged weights are damaged, for instance
-        sys.exit(error.detail.message)
+    this_attempt = Attempt()
+    with reporting(this_attempt):
+        reason, result = serve(this_attempt, engine_process)
+    report(this_attempt, result)
+    sys.exit(reason)
