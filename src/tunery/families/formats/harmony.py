@@ -73,27 +73,27 @@ def _parse(text: str, _: Tools) -> ParsedCalls:
 
 
 # The template reads reasoning from `thinking`, takes a call's text for reasoning, and writes only a turn's first call.
-# So each call becomes a turn of its own, followed by its result.
+# So each further call becomes a turn of its own, just before its result.
 _ONE_CALL_A_TURN = for_each_message("""
 {%- set reasoning = {"thinking": message.reasoning_content} if message.reasoning_content else {} -%}
 {%- if message.tool_calls -%}
   {%- if loop.last and not add_generation_prompt and message.tool_calls | length > 1 -%}
     {{- raise_exception("gpt-oss makes one tool call in a turn. Give each call a turn of its own.") -}}
   {%- endif -%}
-  {%- set following = messages[loop.index:loop.index + message.tool_calls | length] -%}
-  {%- set results = following | selectattr("role", "eq", "tool") | list -%}
-  {%- set rewritten.placed = loop.index + results | length -%}
-  {%- set results_by_id = dict(results | groupby("tool_call_id")) -%}
-  {%- set ids = message.tool_calls | map(attribute="id") | unique | sort -%}
-  {%- set pairs_by_id = ids | length == message.tool_calls | length and ids == results_by_id | sort -%}
-  {%- for call in message.tool_calls -%}
-    {%- set turn = dict(reasoning if loop.first else {}, role="assistant", tool_calls=[call]) -%}
-    {%- set result = results_by_id[call.id] if pairs_by_id else results[loop.index0:loop.index] -%}
-    {%- set rewritten.messages = rewritten.messages + [turn] + result -%}
-  {%- endfor -%}
-{%- elif message.role != "tool" or loop.index > rewritten.placed -%}
-  {%- set rewritten.messages = rewritten.messages + [dict(message, **reasoning)] -%}
+  {%- set rewritten.calls_by_id = dict(message.tool_calls | groupby("id", case_sensitive=true)) -%}
+  {%- set first_id = none if loop.last else loop.nextitem.tool_call_id -%}
+  {%- set calls = rewritten.calls_by_id.get(first_id, message.tool_calls)[:1] -%}
+  {%- set rewritten.written_ids = [calls[0].id] -%}
+  {%- set message = {"role": "assistant", "tool_calls": calls} -%}
+{%- elif message.role == "tool" -%}
+  {%- set id = message.tool_call_id -%}
+  {%- if id in rewritten.calls_by_id and id not in rewritten.written_ids -%}
+    {%- set rewritten.written_ids = rewritten.written_ids + [id] -%}
+    {%- set turn = {"role": "assistant", "tool_calls": rewritten.calls_by_id[id][:1]} -%}
+    {%- set rewritten.messages = rewritten.messages + [turn] -%}
+  {%- endif -%}
 {%- endif -%}
+{%- set rewritten.messages = rewritten.messages + [dict(message, **reasoning)] -%}
 """)
 
 _DESCRIBE_EVERY_TOOL = """

@@ -28,8 +28,10 @@ _CALLS_AS_CONTENT = calls_as_content(r"""
 """)
 
 # Like Qwen3's template, this keeps only the reasoning since the user's last message.
-_REASONING_AS_CONTENT = for_each_message(r"""
-{%- if message.reasoning_content and "user" not in messages[loop.index:] | map(attribute="role") -%}
+_REASONING_AS_CONTENT = """
+{%- set messages_since_user = (messages | reverse | map(attribute="role") | list + ["user"]).index("user") -%}
+""" + for_each_message(r"""
+{%- if message.reasoning_content and loop.revindex <= messages_since_user -%}
   {%- set reasoning = "<think>\n" ~ message.reasoning_content ~ "\n</think>\n" -%}
   {%- set message = dict(message, content=reasoning ~ (message.content or "")) -%}
 {%- endif -%}
@@ -58,13 +60,14 @@ _TOOLS_IN_SYSTEM_MESSAGE = r"""
 
 # Some templates insist that roles alternate, so a turn's results, and any user's message after them, become one.
 _RESULTS_AS_USER = for_each_message(r"""
-{%- set follows_result = not loop.first and loop.previtem.role == "tool" -%}
-{%- if message.role == "tool" -%}
-  {%- set message = {"role": "user", "content": "<tool_response>\n" ~ message.content ~ "\n</tool_response>"} -%}
-{%- endif -%}
-{%- if follows_result and message.role == "user" -%}
-  {%- set message = {"role": "user", "content": rewritten.messages[-1].content ~ "\n" ~ message.content} -%}
-  {%- set rewritten.messages = rewritten.messages[:-1] -%}
+{%- if message.role == "tool" or rewritten.texts -%}
+  {%- set result = "<tool_response>\n" ~ message.content ~ "\n</tool_response>" -%}
+  {%- set rewritten.texts = (rewritten.texts or []) + [result if message.role == "tool" else message.content] -%}
+  {%- if message.role == "tool" and not loop.last and loop.nextitem.role in ["tool", "user"] -%}
+    {%- continue -%}
+  {%- endif -%}
+  {%- set message = {"role": "user", "content": rewritten.texts | join("\n")} -%}
+  {%- set rewritten.texts = [] -%}
 {%- endif -%}
 {%- set rewritten.messages = rewritten.messages + [message] -%}
 """)

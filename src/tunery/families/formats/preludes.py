@@ -8,9 +8,12 @@ in the prompt for a conversation that has no tools and no reasoning.
 
 
 def for_each_message(rewrite: str) -> str:
-    """Return Jinja that runs `rewrite` on each `message`. It appends the new messages to `rewritten.messages`."""
+    """Return Jinja that runs `rewrite` on each `message`. It appends the new messages to `rewritten.messages`.
+
+    It may keep other state in `rewritten`, since Jinja forgets plain variables from one message to the next.
+    """
     return f"""
-{{%- set rewritten = namespace(messages=[], has_calls=false) -%}}
+{{%- set rewritten = namespace(messages=[]) -%}}
 {{%- for message in messages -%}}
 {rewrite.strip()}
 {{%- endfor -%}}
