@@ -3,6 +3,7 @@
 import asyncio
 import time
 from datetime import datetime
+from types import SimpleNamespace
 from typing import Literal
 from uuid import UUID
 
@@ -17,7 +18,7 @@ from tunery.engine.embedded import grammar
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.inference import ChatRequest, CompletionRequest
 from tunery.schemas.tools import require_small
-from tunery.serving.gateway import preparation, schema_checks
+from tunery.serving.gateway import chat_requests, preparation, schema_checks
 from tunery.serving.gateway.chat_requests import _SPACING
 from tunery.serving.gateway.schema_checks import SchemaChecker, Trial
 
@@ -140,6 +141,17 @@ def test_a_prompt_counts_for_each_time_that_a_shared_vllm_renders_it():
     assert preparation.estimate_milliseconds(one, 0) == preparation.estimate_milliseconds(several, 0) == 10
     assert preparation.estimate_milliseconds(one, 0, splits_choices=True) == 80
     assert preparation.estimate_milliseconds(several, 0, splits_choices=True) == 90
+
+
+def test_a_template_whose_time_is_quadratic_has_it_counted_and_limited(tiny_entry):
+    target = SimpleNamespace(base=tiny_entry.model_copy(update={"chat_format": "gemma4"}))
+    message = {"role": "user", "content": ""}
+    request = ChatRequest(model="a", messages=[message] * 512)
+    seconds = chat_requests.render_seconds(request, target)
+    assert preparation.estimate_milliseconds(request, 0, render_seconds=seconds) == 525
+    with pytest.raises(ApiError, match="at most 1,024 messages and tool calls, and there are 1,025"):
+        chat_requests.render_seconds(ChatRequest(model="a", messages=[message] * 1025), target)
+    assert chat_requests.render_seconds(request, SimpleNamespace(base=tiny_entry)) == 0
 
 
 def test_a_tool_call_counts_as_much_as_a_message():

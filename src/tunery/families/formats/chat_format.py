@@ -5,12 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tunery.schemas.base import InvalidInputError
+from tunery.schemas.messages import ChatMessage, Turn
 from tunery.schemas.tools import FunctionCall
 
 THINK = "<think>"
 END_THINK = "</think>"
 CALL = "<tool_call>"
 END_CALL = "</tool_call>"
+# About how long a template takes to render the longest conversation that its format allows.
+LONGEST_RENDER_SECONDS = 2
 
 Tools = Sequence[Mapping[str, Any]]  # the tools that a model was offered, as a chat template takes them
 
@@ -68,6 +72,19 @@ class ChatFormat:
     empty_reasoning: str = ""
     # Whether, with thinking on, a prompt that ends in tool results also opens the reasoning.
     opens_thinking_after_results: bool = False
+    # If the template's time grows with the square of a conversation, the most messages and calls that one may have.
+    max_messages: int | None = None
+
+    def render_seconds(self, messages: Sequence[Turn]) -> float:
+        """Return about how much of the template's time is quadratic. Refuse more messages than `max_messages`."""
+        if not self.max_messages:
+            return 0
+        calls = sum(len(message.tool_calls or []) for message in messages if isinstance(message, ChatMessage))
+        count = len(messages) + calls
+        if count > self.max_messages:
+            problem = f"this model takes at most {self.max_messages:,} messages and tool calls, and there are {count:,}"
+            raise InvalidInputError(f"messages: {problem}. Leave out the earliest.", "messages")
+        return LONGEST_RENDER_SECONDS * (count / self.max_messages) ** 2
 
     def around(self, template: str) -> str:
         """Return the template between the prelude and the epilogue. A merged model's template already is."""

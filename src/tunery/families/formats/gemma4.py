@@ -60,4 +60,5 @@ GEMMA4 = ChatFormat(
     epilogue=r'{{- "<|channel>thought\n" if thinks_after_results -}}',
     empty_reasoning="<|channel>thought\n<channel|>",
     opens_thinking_after_results=True,
+    max_messages=1024,
 )

@@ -54,4 +54,5 @@ MISTRAL = ChatFormat(
     ),
     starts_with_space=True,
     prelude=UNASKED_RESULTS_AS_USER + _NINE_CHARACTER_IDS + _THINKING_AS_EFFORT,
+    max_messages=8192,
 )

@@ -10,6 +10,8 @@ from typing import Any
 from tunery.answers.layout import Layout
 from tunery.catalog import service as catalog
 from tunery.core.errors import ApiError
+from tunery.families.templates import format_of
+from tunery.schemas.base import InvalidInputError
 from tunery.schemas.inference import ChatRequest
 from tunery.schemas.tools import Function, NamedTool, require_small
 from tunery.serving.models import Target
@@ -66,6 +68,14 @@ def translate(request: ChatRequest, target: Target) -> EngineRequest:
     if target.base.chat_format:  # the previous release's engines, which have no other models, refuse this option
         template_options["json_answer"] = True
     return EngineRequest(fields, layout, schema | _SPACING, param)
+
+
+def render_seconds(request: ChatRequest, target: Target) -> float:
+    """Return what a slow chat template adds to the engine's work, or refuse a conversation that is too long for it."""
+    try:
+        return format_of(target.base).render_seconds(request.messages)
+    except InvalidInputError as error:
+        raise ApiError(400, error.message, error.param) from None
 
 
 def _answer_schema(request: ChatRequest) -> dict[str, Any]:

@@ -64,7 +64,9 @@ class Exchange:
         self._chat = isinstance(request, ChatRequest)
         self._engine_request = chat_requests.EngineRequest({})
         self._rewriter = None
+        self._render_seconds = 0.0
         if isinstance(request, ChatRequest):
+            self._render_seconds = chat_requests.render_seconds(request, target)
             self._engine_request = chat_requests.translate(request, target)
             if not self._engine_request.layout.is_plain:
                 self._rewriter = ChoiceRewriter(self._engine_request.layout, request.parallel_tool_calls)
@@ -135,7 +137,8 @@ class Exchange:
         if schema:
             param = self._engine_request.schema_param
             grammar_seconds = await self._sharing.schemas.check(tenant_id, schema, self._request.n, param)
-        milliseconds = estimate_milliseconds(self._request, grammar_seconds, self._upstream.runs_vllm(self._target))
+        runs_vllm = self._upstream.runs_vllm(self._target)
+        milliseconds = estimate_milliseconds(self._request, grammar_seconds, runs_vllm, self._render_seconds)
         if not milliseconds or self._target.deployment:  # a deployment's engines serve no one else
             return 0
         began = time.monotonic()

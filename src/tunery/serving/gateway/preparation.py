@@ -19,16 +19,19 @@ CHARACTERS_A_MILLISECOND = 2000
 MESSAGES_A_MILLISECOND = 20
 
 
-def estimate_milliseconds(request: InferenceRequest, grammar_seconds: float, splits_choices: bool = False) -> int:
+def estimate_milliseconds(
+    request: InferenceRequest, grammar_seconds: float, splits_choices: bool = False, render_seconds: float = 0
+) -> int:
     """Return about how long an engine's processor needs to prepare a request.
 
     A replica that `splits_choices` renders a prompt for each choice, and once more to check it if there are several.
+    `render_seconds` is what a slow chat template adds to each rendering.
     """
     messages = 0
     if isinstance(request, ChatRequest):
         messages = sum(1 + len(message.tool_calls or []) for message in request.messages)
     sizes = request.prompt_sizes
-    prompts = sum(sizes) / CHARACTERS_A_MILLISECOND + messages / MESSAGES_A_MILLISECOND
+    prompts = sum(sizes) / CHARACTERS_A_MILLISECOND + messages / MESSAGES_A_MILLISECOND + 1000 * render_seconds
     if splits_choices:
         prompts *= request.n + (len(sizes) > 1)
     return int(prompts + 1000 * grammar_seconds)

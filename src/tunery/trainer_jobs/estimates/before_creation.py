@@ -16,8 +16,9 @@ from tunery.catalog.ranks import require_rank
 from tunery.core.errors import ApiError
 from tunery.core.slow_work import paced
 from tunery.datasets.rows import Row, read_rows
-from tunery.families.templates import own_template, template_of
+from tunery.families.templates import format_of, own_template, template_of
 from tunery.grading.grader_runs import GraderRuns
+from tunery.schemas.base import InvalidInputError
 from tunery.schemas.estimates import Estimate, Lengths, Prompts, Shape
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.jobs import JobRequest
@@ -76,6 +77,7 @@ def _measure(
     template = template_of(entry, folder) or own_template(folder)
 
     def tokens(turns: Sequence[Turn], tools: object = None) -> list[int]:
+        format_of(entry).render_seconds(turns)  # this refuses a conversation that would take minutes to render
         text = chat_templates.render(
             template, [turn.for_template() for turn in turns], enable_thinking=settings.thinking, tools=tools
         )
@@ -104,6 +106,8 @@ def _measure(
             continue
         try:
             token_ids, trained_tokens = measure(row)
+        except InvalidInputError as error:
+            raise row.error(name, error.message) from None
         except (TemplateError, TypeError) as error:
             raise row.error(name, f"messages: the model's chat template refuses them: {error}") from None
         if len(token_ids) > max_tokens:
