@@ -66,11 +66,12 @@ def test_a_merged_model_keeps_the_factors_that_it_was_trained_with(entry, tmp_pa
 
 def test_a_memory_plan_never_cuts_a_long_context_to_a_short_one(family_entry):
     entry = family_entry("phi4-mini").model_copy(update={"hardware_profile": "gpu", "context_length": 8192})
-    config = json.loads(Path(entry.source, "config.json").read_text()) | {"num_hidden_layers": 1000, "head_dim": 128}
+    config = json.loads(Path(entry.source, "config.json").read_text())
+    model = Dimensions.of(config | {"num_hidden_layers": 1000, "head_dim": 128})
     contexts = []
     for tenths in range(20, 150):
         try:
-            contexts.append(plan_vllm(entry, Dimensions.of(config), Capacity(tenths * GIB // 10), 0).context_length)
+            contexts.append(plan_vllm(entry, model, Capacity(tenths * GIB // 10), 0).context_length)
         except DoesNotFitError:
             assert not contexts
     assert 4096 < contexts[0] <= 4096 + 256

@@ -13,6 +13,9 @@ TEXT = [(7 * at) % 250 for at in range(600)]
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 16}
 LATENT = {"num_key_value_heads": 4, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8, "q_lora_rank": 16}
 DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
+# These rows have between them each kind of layer. The others are left to `make test-long`.
+QUICK_ROWS = {"qwen3.5-moe", "gemma4", "mistral3", "gpt-oss"}
+EVERY_ROW = [pytest.param(name, marks=[] if name in QUICK_ROWS else pytest.mark.long) for name in families.ROWS]
 
 
 def endless_harness(entry, cache_tokens=10_000):
@@ -45,7 +48,7 @@ def assert_serves_like_peft(entry, folder, monkeypatch):
         assert_like(base, *runs[1][1:])
 
 
-@pytest.mark.parametrize("name", families.ROWS)
+@pytest.mark.parametrize("name", EVERY_ROW)
 def test_every_family_is_served_like_peft(family_entry, name, tmp_path, monkeypatch):
     assert_serves_like_peft(family_entry(name), tmp_path, monkeypatch)
 

@@ -16,9 +16,11 @@ from tunery.engine.server import Engine
 STATE_TOKENS = 40  # 20 KiB of state, beside 512 bytes of keys and values for each token
 
 
-@pytest.fixture
-def entry(family_entry):
-    return family_entry("qwen3.5")
+@pytest.fixture(scope="module")
+def entry(tmp_path_factory):
+    head_sizes = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+    heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    return families.build(tmp_path_factory.mktemp("recurrent"), "qwen3.5", **head_sizes, **heads)
 
 
 def cached_tokens(harness, entry, prompts):

@@ -8,6 +8,7 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
+from tests.engine.embedded.test_architectures import EVERY_ROW
 from tests.runner.merge.test_merge import Files
 from tests.support import families
 from tunery.engine.model import load_model
@@ -18,7 +19,7 @@ from tunery.weights import linear_modules, trained_modules
 SHARED_LAYER = "model.language_model.layers.3.self_attn"
 # Tensors that the real repositories hold, and that transformers does not load.
 IGNORED_TENSORS = {
-    "qwen3.5": {"mtp.layers.0.self_attn.q_proj.weight": (256, 128), "mtp.fc.weight": (128, 256)},
+    "qwen3.5-moe": {"mtp.layers.0.self_attn.q_proj.weight": (256, 128), "mtp.fc.weight": (128, 256)},
     "gemma4": {f"{SHARED_LAYER}.k_proj.weight": (128, 128), f"{SHARED_LAYER}.v_proj.weight": (128, 128)},
 }
 
@@ -50,7 +51,7 @@ def logprobs(network, token_ids):
     return network(input_ids=torch.tensor([token_ids])).logits[0].log_softmax(-1)
 
 
-@pytest.mark.parametrize("name", families.ROWS)
+@pytest.mark.parametrize("name", EVERY_ROW)
 def test_a_merge_changes_only_the_trained_layers_and_equals_peft(published, name, tmp_path):
     entry = published(name)
     base = tmp_path / "base"
