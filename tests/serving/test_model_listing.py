@@ -98,7 +98,7 @@ def test_a_model_with_no_hardware_says_why_as_do_its_adapters_and_an_alias_with_
 
 def test_a_model_that_does_not_fit_in_memory_says_how_much_it_needs(stage, tenant):
     client = stage.client(tenant.api_key)
-    stage.platform.settings.gpu_memory = 12 * 10**9
+    stage.platform.settings.gpu_memory = 6 * 10**9
     model = client.get(f"/v1/models/{EIGHT}").json()
     assert model["cannot_serve"].startswith(f"Serving {EIGHT} in bfloat16 needs")
     assert model["cannot_train"].startswith(f"Training {EIGHT} needs")

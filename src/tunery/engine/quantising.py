@@ -1,7 +1,7 @@
 """Holds a frozen model's decoder layers in 4 or 8 bits, so that an adapter can be trained on less memory (QLoRA).
 
-Each group of consecutive weights is rounded to evenly spaced values between its lowest and its highest. A module's
-weights are expanded only while it runs, and again for its backward pass.
+Each group of consecutive weights is divided by its largest, and rounded to NF4 (QLoRA's 4-bit type) or to int8.
+A module's weights are expanded only while it runs, and again for its backward pass.
 
 bitsandbytes does not serve here: through transformers it leaves experts unquantised, and refuses a checkpoint that is
 already quantised. On some CPUs, importing it also downloads and runs code.
@@ -10,6 +10,7 @@ Tensor names end in their axes: G groups, W weights in a group, B bytes in a gro
 """
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Self
 
 import torch
@@ -20,42 +21,58 @@ from tunery.memory.footprints import QUANTISED_GROUP
 from tunery.schemas.models import HardwareProfile
 
 GROUPS_AT_ONCE = 2**16
+INT8_MAX = 127
+NF4_LAST_QUANTILE = 0.9677083  # as in the QLoRA paper's code
 
 
 @dataclass(frozen=True)
 class QuantisedWeight:
-    """One tensor's weights. Each is its group's `low`, plus its code times its group's `step`."""
+    """One tensor's weights. Each is the value of its code, times its group's scale."""
 
-    codes_GB: torch.Tensor  # at 4 bits, the first half of a group is in the bytes' low bits, and the second in the high
-    low_G1: torch.Tensor
-    step_G1: torch.Tensor
+    codes_GB: torch.Tensor  # signed bytes, or unsigned ones that each hold two NF4 codes
+    scales_G1: torch.Tensor
     shape: torch.Size
 
     @classmethod
     def of(cls, weight: torch.Tensor, hardware: HardwareProfile) -> Self:
         """Quantise a tensor onto the hardware's device, a part at a time."""
-        dtype = getattr(torch, hardware.dtype)
-        top_code = 2**hardware.base_bits - 1
-        parts = []
+        levels = _nf4_levels().to(hardware.device)
+        codes = []
+        scales = []
         for part_GW in weight.detach().reshape(-1, QUANTISED_GROUP).split(GROUPS_AT_ONCE):
             part_GW = part_GW.to(hardware.device).float()
-            low_G1 = part_GW.amin(1, keepdim=True).to(dtype)
-            step_G1 = ((part_GW.amax(1, keepdim=True) - low_G1) / top_code).to(dtype)
-            # A group of equal weights has a step of zero.
-            codes_GB = ((part_GW - low_G1) / step_G1).nan_to_num_().round_().clamp_(0, top_code).byte()
+            largest_G1 = part_GW.abs().amax(1, keepdim=True)
+            shares_GW = (part_GW / largest_G1).nan_to_num_()  # a group may be all zeros
             if hardware.base_bits == 4:
-                first_GB, second_GB = codes_GB.chunk(2, dim=1)
-                codes_GB = first_GB | (second_GB << 4)
-            parts.append((codes_GB, low_G1, step_G1))
-        codes_GB, low_G1, step_G1 = map(torch.cat, zip(*parts, strict=True))
-        return cls(codes_GB, low_G1, step_G1, weight.shape)
+                nearest_GW = torch.bucketize(shares_GW, (levels[:-1] + levels[1:]) / 2, out_int32=True)
+                codes.append((16 * nearest_GW[:, 0::2] + nearest_GW[:, 1::2]).byte())
+                scales.append(largest_G1)
+            else:
+                codes.append((shares_GW * INT8_MAX).round_().char())
+                scales.append(largest_G1 / INT8_MAX)
+        return cls(torch.cat(codes), torch.cat(scales).to(getattr(torch, hardware.dtype)), weight.shape)
 
     def expanded(self) -> torch.Tensor:
-        codes_GW = self.codes_GB
-        if codes_GW.shape[1] < QUANTISED_GROUP:
-            codes_GW = torch.cat([codes_GW & 15, codes_GW >> 4], dim=1)
-        weights_GW = codes_GW.to(self.step_G1.dtype)
-        return torch.addcmul(self.low_G1, weights_GW, self.step_G1, out=weights_GW).view(self.shape)
+        dtype = self.scales_G1.dtype
+        if self.codes_GB.dtype == torch.int8:
+            values = self.codes_GB.to(dtype)
+        else:
+            values = _nf4_pairs(dtype, self.codes_GB.device).index_select(0, self.codes_GB.flatten().int()).view(dtype)
+        return values.view(-1, QUANTISED_GROUP).mul_(self.scales_G1).view(self.shape)
+
+
+def _nf4_levels() -> torch.Tensor:
+    """Return NF4's 16 values in order: zero, and quantiles of a normal distribution that are scaled to end at ±1."""
+    below = -torch.special.ndtri(torch.linspace(NF4_LAST_QUANTILE, 0.5, 8))
+    above = torch.special.ndtri(torch.linspace(0.5, NF4_LAST_QUANTILE, 9))
+    return torch.cat([below, above[1:]]) / above[-1]
+
+
+@cache
+def _nf4_pairs(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Return the two values that each byte stands for. They are held as one integer, which is faster to look up."""
+    levels = _nf4_levels().to(device, dtype)
+    return torch.cartesian_prod(levels, levels).view(torch.int64 if dtype == torch.float32 else torch.int32).flatten()
 
 
 def quantise(network: Any, architecture: Architecture, hardware: HardwareProfile) -> None:
@@ -79,7 +96,7 @@ def _expand_while_running(module: Any, weights: dict[str, QuantisedWeight]) -> N
     code which computes with it fails plainly.
     """
     placeholders = {
-        name: weight.step_G1.new_full((), torch.nan).expand(weight.shape) for name, weight in weights.items()
+        name: weight.scales_G1.new_full((), torch.nan).expand(weight.shape) for name, weight in weights.items()
     }
     for name, placeholder in placeholders.items():
         delattr(module, name)
