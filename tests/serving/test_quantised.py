@@ -29,7 +29,7 @@ def server(tmp_path_factory):
 
 
 def add(server, copies, form, name):
-    options = {"id": name, "precision": "bfloat16", "context_length": 512, "skip_trial": True}
+    options = {"id": name, "precision": "bfloat16", "context_length": 4096, "skip_trial": True}
     options["hardware_profile"] = "gpu" if GPU_VLLM else "cpu"
     if form in AS_THE_SOURCE:
         return server.operator.models.add(str(copies.quantised), **options)
