@@ -27,7 +27,7 @@ MERGE_PROMPTS = 8
 MERGE_PROMPTS_AT_ONCE = 4
 MERGE_PROMPT_TOKENS = 1024
 MERGE_ANSWER_TOKENS = 16
-QUANTISED_GROUP = 64  # the weights that share an offset and a step, in a job with fewer `base_bits`
+QUANTISED_GROUP = 64  # the weights that share a scale, in a job with fewer `base_bits`
 
 # For each logit of a sampled row: its float32 log-probability, and two float64 copies for the draw.
 _TOKEN_SAMPLER_BYTES = 20
@@ -62,7 +62,7 @@ class Footprints:
         model = self.model
         if not self.hardware.quantises:
             return model.weights * self.element_bytes
-        group_bytes = QUANTISED_GROUP * self.hardware.base_bits // 8 + 2 * self.element_bytes
+        group_bytes = QUANTISED_GROUP * self.hardware.base_bits // 8 + self.element_bytes
         unquantised = (model.weights - model.body_weights) * self.element_bytes
         return unquantised + model.body_weights // QUANTISED_GROUP * group_bytes
 
@@ -70,15 +70,17 @@ class Footprints:
     def expanded_weights(self) -> int:
         """The most that a job with fewer `base_bits` holds for the one module that is running, or 0 for other jobs.
 
-        That module is a layer's experts or its largest linear layer. At 4 bits, its codes are first unpacked to bytes.
+        That module is a layer's experts or its largest linear layer. At 4 bits, each byte is first widened to an index.
         """
         model = self.model
         if not self.hardware.quantises:
             return 0
         joined = 2 if model.model_type == "phi3" else 1  # Phi's gate and up projections are one layer
         linear = model.hidden * max(joined * model.inner, model.query_width)
-        largest = max(linear, model.expert_weights // model.layers)
-        return largest * (self.element_bytes + (self.hardware.base_bits == 4))
+        experts = model.expert_weights // model.layers
+        largest_tensor = max(linear, experts * 2 // 3)  # the experts' gate and up projections are one tensor
+        indices = 2 * largest_tensor if self.hardware.base_bits == 4 else 0
+        return max(linear, experts) * self.element_bytes + indices
 
     def vllm_weights(self, quantisation: Quantisation | None) -> int:
         """Return the size of the weights as vLLM holds them, where a quantised checkpoint stays quantised."""
