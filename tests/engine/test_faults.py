@@ -73,6 +73,7 @@ FOLLOWS = "(APIServer pid=6) RuntimeError: Engine core initialization failed. Se
     ("status", "lines", "expected", "message"),
     [
         (1, [LOGGED + "ValueError: Foo does not support LoRA yet.", FOLLOWS], "engine_failed", "model: Foo does not"),
+        (1, ["ValueError: Unknown quantization method", "CannotLoadError: Ours."], "engine_failed", "Ours."),
         (2, ["vllm: error: unrecognized arguments: --new"], "engine_failed", "arguments: --new"),
         (1, [LOGGED + "AttributeError: no attribute 'x'", FOLLOWS], "crash", "no attribute 'x'"),
         (1, [LOGGED + "ValueError: Free memory on device is less than desired", FOLLOWS], "retry", "Free memory"),

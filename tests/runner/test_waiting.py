@@ -6,11 +6,13 @@ import pytest
 
 from tests.support.gpu_commands import card
 from tunery.catalog.shipped import DIMENSIONS, SHIPPED
+from tunery.engine.card import GpuUnavailableError
 from tunery.engine.replica import sizing
 from tunery.memory.budget import DoesNotFitError
 from tunery.memory.footprints import GIB
 from tunery.memory.serving import check_merge
 from tunery.runner import waiting
+from tunery.schemas.attempts import EngineSpec
 
 QWEN = next(entry for entry in SHIPPED if entry.id == "Qwen/Qwen3-8B")
 
@@ -28,6 +30,16 @@ def waits(monkeypatch):
         return len(waited)
 
     return run
+
+
+@pytest.mark.parametrize(("total", "error"), [(80, GpuUnavailableError), (16, DoesNotFitError)])
+def test_a_replica_tells_a_busy_card_from_one_that_is_too_small(monkeypatch, total, error):
+    busy = card(total).model_copy(update={"free_bytes": 4 * GIB})
+    monkeypatch.setattr(sizing, "find_card_in_subprocess", lambda: busy)
+    monkeypatch.setattr(sizing, "model_folder", lambda entry: entry.source)
+    monkeypatch.setattr(sizing.Dimensions, "read", DIMENSIONS.get)
+    with pytest.raises(error):
+        sizing.size_engine(EngineSpec(base_model=QWEN, engine="vllm", vllm_command="", api_key="", max_adapters=2))
 
 
 def test_it_waits_until_there_is_room(waits):

@@ -25,7 +25,8 @@ def explain_exit(status: int, output: Sequence[str]) -> tuple[str, Result | None
     exceptions = [match[0][:500] for match in map(_EXCEPTION.search, lines) if match]
     if status < 0 or not lines:  # a negative status is a signal's, as when memory runs out
         return f"The engine exited with status {status}.", None
-    if refusal := next(filter(None, map(_refusal_in, lines)), None):
+    # The embedded engine's refusal comes last, after the library's error that vLLM would also print.
+    if refusal := next(filter(None, map(_refusal_in, reversed(lines))), None):
         return refusal, Result(error=JobError(code=ENGINE_FAILED, message=refusal))
     # Each of vLLM's processes prints an exception of its own, and the first is the cause of the others.
     cause = exceptions[0] if exceptions else lines[-1].strip()[:500]
@@ -39,7 +40,6 @@ def _refusal_in(line: str) -> str | None:
     """Return the message for an engine's refusal of its model, if the line holds one."""
     if message := line.partition(f"{CannotLoadError.__name__}: ")[2]:  # from the embedded engine
         return message.strip()
-    # A traceback also shows the source of a `raise`, whose text is in quotation marks.
     if _VLLM_REFUSAL.search(line) and (match := re.search(r"(?:Error:|error[:,]) (.+)", line)):
         return f"vLLM cannot serve this model: {match[1].partition('Supported architectures')[0].strip():.400}"
     return None

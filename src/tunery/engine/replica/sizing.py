@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from tunery.engine.card import GpuUnavailableError, capacity_of, find_card, find_card_in_subprocess, require_precision
+from tunery.engine.faults import loading_model
 from tunery.memory.budget import Capacity, DoesNotFitError
 from tunery.memory.dimensions import Dimensions
 from tunery.memory.footprints import GIB
@@ -37,7 +38,8 @@ def size_engine(spec: EngineSpec) -> tuple[VllmPlan | EmbeddedPlan | None, Card 
     if not capacity:
         return None, None
     capacity = replace(capacity, gpus=gpu_count())
-    model = Dimensions.read(model_folder(entry))
+    with loading_model():
+        model = Dimensions.read(model_folder(entry))
     plan = partial(
         plan_serving, entry, model, engine=spec.engine, max_adapters=spec.max_adapters, max_rank=spec.max_rank
     )
