@@ -13,6 +13,7 @@ from tests.support.server import Server
 from tests.support.tasks import MODEL
 from tunery import APIError, JobFailedError
 from tunery.core import attempts
+from tunery.core.tables import AttemptRow
 from tunery.schemas.deployments import ReplicaRange
 from tunery.serving.pools import service as pools
 from tunery.serving.pools.tables import FAILING_SECONDS, PoolRow
@@ -92,6 +93,14 @@ def test_a_checkpoint_between_two_crashes_at_one_place_earns_another_try(stage):
     stage.checkpoint(job, 1)
     assert [end(stage, job, crash("a.py:1")) for _ in range(2)] == [True, False]
     assert stage.job(job).error["code"] == "internal_error"
+
+
+def test_a_crash_during_an_eviction_uses_up_no_retry(stage):
+    job = stage.admit(stage.submit(stage.tenant()))
+    for _ in range(2):
+        stage.change(AttemptRow, stage.attempt(job).id, evicted_at=1)
+        assert end(stage, job, crash("a.py:1"))
+    assert stage.job(job).failures == 0
 
 
 def test_a_pool_that_gave_up_tries_again_later_or_when_the_operator_asks(stage):

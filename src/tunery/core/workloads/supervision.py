@@ -54,6 +54,8 @@ def detect_ending(
     `up_since` is when the server and its database were last back up. Silence before then is not the workload's fault.
     """
     if crash := (attempt.result or {}).get("crash"):
+        if attempt.evicted_at or observed.state in ("stopping", "preempted"):  # which may be what it crashed on
+            return PREEMPTED
         return Ending("crashed", f"it hit an unexpected error: {crash['message']}")
     if attempt.result is not None:
         return PREEMPTED if attempt.result.get("preempted") else Ending("finished")
@@ -108,7 +110,7 @@ def _allow_for_faults(
 def _compare_with_last_crash(platform: Platform, attempt: AttemptRow, ending: Ending) -> Ending:
     """Log the exception that a workload has reported, and mark the ending if the last crash was at the same place."""
     crash = (attempt.result or {}).get("crash")
-    if not crash:
+    if not crash or ending.reason != "crashed":
         return ending
     log.warning("%s crashed:\n%s", attempt.id, crash["traceback"])
     with platform.db.read() as session:

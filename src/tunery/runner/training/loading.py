@@ -5,6 +5,7 @@ from dataclasses import replace
 from transformers import AutoConfig
 
 from tunery.engine.attempt import Attempt
+from tunery.engine.faults import loading_model
 from tunery.engine.model import LoadedModel, load_model
 from tunery.learner.fused import fast_path_obstacle
 from tunery.memory.budget import Capacity
@@ -25,7 +26,8 @@ def load_within_memory(attempt: Attempt, spec: JobSpec) -> tuple[LoadedModel, Tr
 
     entry = spec.base_model
     hardware = entry.hardware.with_base_bits(spec.hyperparameters.base_bits)
-    config = AutoConfig.from_pretrained(model_folder(entry), trust_remote_code=False)
+    with loading_model():
+        config = AutoConfig.from_pretrained(model_folder(entry), trust_remote_code=False)
     if obstacle := fast_path_obstacle(config, hardware):
         message = f"The fast path does not cover a model with {obstacle}, so this job takes the general path."
         post_event("slow-path", message)
