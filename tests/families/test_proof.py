@@ -114,7 +114,7 @@ def train(tenant, base_model, environment, thinks):
     )
     job = tenant.sdk.jobs.wait(job, timeout=600)
     assert [step["updated"] for step in tenant.metrics(job)] == [True]
-    rollouts = tenant.sdk.rollouts.list(job)
+    rollouts = tenant.sdk.jobs.rollouts(job)
     assert len(rollouts) == 4
     for rollout in rollouts:
         turn, result = rollout.turns[:2]
