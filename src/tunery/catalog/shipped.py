@@ -68,7 +68,7 @@ UNPINNED = [
     _unpinned("mistralai/Ministral-3-8B-Instruct-2512-BF16", 0.2, 0.8),
     # A longer context would change its position encoding: see `families/long_rope.py`.
     _unpinned("microsoft/Phi-4-mini-instruct", 0.15, 0.6).model_copy(update={"context_length": 4096}),
-    _unpinned("microsoft/phi-4", 0.3, 1.2),
+    _unpinned("microsoft/phi-4", 0.3, 1.2).model_copy(update={"context_length": 16_384}),
     _unpinned("HuggingFaceTB/SmolLM3-3B", 0.15, 0.6, thinking="optional"),
     _unpinned("openai/gpt-oss-20b", 0.3, 1.2, thinking="optional"),
 ]

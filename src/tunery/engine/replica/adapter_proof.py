@@ -38,6 +38,10 @@ def ignored_kinds(engine: httpx.Client, layers: Mapping[str, tuple[int, int]], w
         shape = layers[name]
         baseline = baseline or _logprobs(engine, write_adapter(work / f"proof-blank-{number}", name, shape, 0))
         adapted = _logprobs(engine, write_adapter(work / f"proof-{number}", name, shape, 1))
+        if not adapted:  # vLLM joins some layers into one, and may refuse an adapter for only the last of them
+            parent = name.rpartition(".")[0]
+            siblings = {other: layers[other] for other in layers if other.rpartition(".")[0] == parent}
+            adapted = _logprobs(engine, write_adapter(work / f"proof-joined-{number}", name, shape, 1, siblings))
         if not (adapted and baseline) or all(abs(a - b) < MIN_CHANGE for a, b in zip(adapted, baseline, strict=False)):
             ignored.add(kind)
     return ignored
@@ -50,16 +54,27 @@ def kinds_in(adapter: Path) -> set[str]:
     return {layer_kind(name.removeprefix("base_model.model.").rpartition(".lora_")[0]) for name in names}
 
 
-def write_adapter(folder: Path, layer: str, shape: tuple[int, int], strength: float) -> Path:
-    """Write a random adapter of rank 1 for one layer. At strength 0 it changes nothing."""
-    outputs, inputs = shape
+def write_adapter(
+    folder: Path,
+    layer: str,
+    shape: tuple[int, int],
+    strength: float,
+    unchanged: Mapping[str, tuple[int, int]] | None = None,
+) -> Path:
+    """Write a random adapter of rank 1 for one layer. At strength 0 it changes nothing.
+
+    It also has matrices for the other layers in `unchanged`, at strength 0.
+    """
+    layers = {**(unchanged or {}), layer: shape}
     generator = numpy.random.default_rng(0)
-    down = generator.normal(0, inputs**-0.5, (1, inputs))
-    up = generator.normal(0, strength, (outputs, 1))
+    tensors = {}
+    for name, (outputs, inputs) in layers.items():
+        down, up = tensor_names(name)
+        tensors[down] = generator.normal(0, inputs**-0.5, (1, inputs)).astype(numpy.float32)
+        tensors[up] = generator.normal(0, strength if name == layer else 0, (outputs, 1)).astype(numpy.float32)
     folder.mkdir(parents=True)
-    tensors = dict(zip(tensor_names(layer), [down.astype(numpy.float32), up.astype(numpy.float32)], strict=True))
     save_file(tensors, folder / ADAPTER_WEIGHTS)
-    (folder / ADAPTER_CONFIG).write_text(json.dumps({"r": 1, "lora_alpha": 1, "target_modules": [layer]}))
+    (folder / ADAPTER_CONFIG).write_text(json.dumps({"r": 1, "lora_alpha": 1, "target_modules": list(layers)}))
     return folder
 
 
