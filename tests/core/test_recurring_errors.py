@@ -11,6 +11,7 @@ import pytest
 from tests.support import tasks
 from tests.support.server import Server
 from tests.support.tasks import MODEL
+from tests.trainer_jobs.trainers.test_trainers import Staged
 from tunery import APIError, JobFailedError
 from tunery.core import attempts
 from tunery.core.tables import AttemptRow
@@ -65,7 +66,7 @@ def start(stage, client, kind):
     return pool.id, lambda: pools.list_pools(stage.platform).data[0].error
 
 
-@pytest.mark.parametrize("database_url", [None])
+@pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
 @pytest.mark.parametrize("kind", ["check", "training", "merge", "evaluation", "pool", "deployment"])
 @pytest.mark.parametrize(
     ("results", "retried", "cause"),
@@ -93,6 +94,14 @@ def test_a_checkpoint_between_two_crashes_at_one_place_earns_another_try(stage):
     stage.checkpoint(job, 1)
     assert [end(stage, job, crash("a.py:1")) for _ in range(2)] == [True, False]
     assert stage.job(job).error["code"] == "internal_error"
+
+
+def test_a_trainers_step_fails_at_its_second_crash_in_one_place_and_the_trainer_goes_on(stage):
+    trainer = Staged(stage)
+    sent = trainer.send()
+    assert [end(stage, trainer.job, crash("a.py:1")) for _ in range(2)] == [True, False]
+    assert "KeyError: 'x'" in trainer.step(sent)["error"]
+    assert trainer.send().is_success
 
 
 def test_a_crash_during_an_eviction_uses_up_no_retry(stage):
