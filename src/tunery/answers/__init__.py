@@ -9,6 +9,7 @@ No library's parser is used, because none fits the gateway, which has the text a
   Mistral nor Phi. It raises an error on a malformed call, where a client must still get the text. The server also
   leaves transformers out, for the reasons in `tunery.catalog.chat_templates`.
 - `renderers` and `openai-harmony` parse token ids, so each gateway would have to load every model's vocabulary.
+  `renderers` also parses only whole answers, and has neither Mistral nor Phi.
 - vLLM's parsers run inside vLLM, and so not in training or on the embedded engine.
 
 `tests/answers/test_formats.py` holds this reader to transformers' on the same texts.

@@ -2,8 +2,8 @@
 
 Makers' templates have gaps: one ignores tools, another raises an error on a call's id. A prelude closes them by
 rewriting the variables that the template reads, such as `messages`. Being part of the template, it works alike in
-transformers, in vLLM and in a downloaded model. With thinking on, or in a model that cannot think, it changes nothing
-in the prompt for a conversation that has no tools and no reasoning.
+transformers, in vLLM and in a downloaded model. Apart from a switch for thinking, it changes nothing in the prompt for
+a conversation that has no tools and no reasoning.
 """
 
 
