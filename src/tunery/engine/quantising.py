@@ -9,6 +9,7 @@ already quantised. On some CPUs, importing it also downloads and runs code.
 Tensor names end in their axes: G groups, W weights in a group, B bytes in a group.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Self
@@ -76,17 +77,27 @@ def _nf4_pairs(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
 
 
 def quantise(network: Any, architecture: Architecture, hardware: HardwareProfile) -> None:
-    """Quantise the layers that take LoRA, and the experts. Routers, norms, embeddings and the output head stay."""
+    """Quantise the network in place, a module at a time."""
+    for module, names in quantised_parameters(network, architecture):
+        weights = {name: QuantisedWeight.of(module.get_parameter(name), hardware) for name in names}
+        _expand_while_running(module, weights)
+
+
+def quantised_parameters(network: Any, architecture: Architecture) -> Iterator[tuple[torch.nn.Module, list[str]]]:
+    """Yield the layers that take LoRA and the experts, each with the names of the parameters to quantise.
+
+    Routers, norms, biases, embeddings and the output head stay as they are.
+    """
     for path, module in network.named_modules():
         is_expert = architecture.in_transformers(path) and {"experts", "shared_expert"} & set(path.split("."))
         if is_expert or (isinstance(module, torch.nn.Linear) and architecture.takes_lora(path)):
-            weights = {
-                name: QuantisedWeight.of(weight, hardware)
+            names = [
+                name
                 for name, weight in module.named_parameters(recurse=False)
                 if "bias" not in name and weight.numel() % QUANTISED_GROUP == 0
-            }
-            if weights:
-                _expand_while_running(module, weights)
+            ]
+            if names:
+                yield module, names
 
 
 def _expand_while_running(module: Any, weights: dict[str, QuantisedWeight]) -> None:
