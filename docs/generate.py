@@ -2,6 +2,7 @@
 
 import json
 import typing
+from functools import partial
 from pathlib import Path
 
 import typer
@@ -13,7 +14,7 @@ from tunery.memory.budget import Capacity, DoesNotFitError
 from tunery.memory.serving import ADAPTERS_IN_A_BATCH, check_merge, plan_vllm
 from tunery.memory.training import TrainingDemand, plan_training
 from tunery.schemas.hyperparameters import Hyperparameters
-from tunery.schemas.models import MAX_RANK
+from tunery.schemas.models import FULL_BITS, MAX_RANK
 
 NOTICE = "`make generate` writes this page from the code."
 MEMORY_HEADING = "## Models and cards"
@@ -115,11 +116,12 @@ def memory_page():
         "`make generate` computes this table from the plans, for bfloat16, one GPU and vLLM. Lengths are in tokens,",
         f'and "No" means that it does not fit. Training is at rank 16, and a merge is at rank {MAX_RANK}.',
         f'"The usual job" has prompts of {USUAL_TOKENS:,} tokens, and answers of the same length.',
+        "The columns for 8 and 4 bits give the longest sequence with that [`base_bits`](quantisation.md).",
         "A card's GB are 10^9 bytes, so 24 GB is 22.4 GiB.",
         "",
-        "| Model | Card | Longest sequence in training | The usual job samples with | Shared pool's context "
-        "| Adapters in a batch | Merges | Deployment's context |",
-        "|---|---|---|---|---|---|---|---|",
+        "| Model | Card | Longest sequence in training | In 8 bits | In 4 bits | The usual job samples with "
+        "| Shared pool's context | Adapters in a batch | Merges | Deployment's context |",
+        "|---" * 10 + "|",
     ]
     for entry in (entry for entry in SHIPPED if entry.hardware_profile == "gpu"):
         for gigabytes in (16, 24, 40, 48, 80):
@@ -129,9 +131,12 @@ def memory_page():
 
 
 def _fits(entry, model, card):
-    def training(**sizes):
-        demand = TrainingDemand(entry, model, Hyperparameters(max_completion_tokens=USUAL_TOKENS), **sizes)
-        return plan_training(demand, card, with_vllm=True)
+    def training(bits=FULL_BITS, **sizes):
+        settings = Hyperparameters(max_completion_tokens=USUAL_TOKENS, base_bits=bits)
+        return plan_training(TrainingDemand(entry, model, settings, **sizes), card, with_vllm=True)
+
+    def longest(bits):
+        return f"{training(bits, method='reinforcement', open_ended=True).context_length:,}"
 
     def cell(work_out):
         try:
@@ -140,7 +145,7 @@ def _fits(entry, model, card):
             return "No"
 
     cells = [
-        lambda: f"{training(method='reinforcement', open_ended=True).context_length:,}",
+        *(partial(longest, bits) for bits in (FULL_BITS, 8, 4)),
         lambda: "vLLM" if training(method="reinforcement", longest_prompt=USUAL_TOKENS).vllm else "Its own sampler",
         lambda: f"{plan_vllm(entry, model, card, ADAPTERS_IN_A_BATCH).context_length:,}",
         lambda: str(plan_vllm(entry, model, card, ADAPTERS_IN_A_BATCH).adapter_slots),

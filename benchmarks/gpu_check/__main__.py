@@ -2,16 +2,19 @@
 
     python -m benchmarks.gpu_check [--cpu] [--precision bfloat16] [--model Qwen/Qwen3-1.7B] [--families gemma4 ...]
 
-It then runs the sampler and a learning step on small models of other families, which take other paths.
+It then runs the sampler and a learning step on small models of other families, which take other paths,
+and on models in 4 and 8 bits.
 It exits with 1 if a value differs from the plain side's, or a peak is more than 15% above its prediction.
 The speed targets are printed beside the figures, and decide nothing.
 """
 
 import argparse
 import os
+import subprocess
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 
 from tunery.engine.card import ALLOCATOR, GpuUnavailableError, capacity_of, find_card
@@ -34,6 +37,7 @@ from tunery.catalog.shipped import DIMENSIONS
 from tunery.memory.budget import Capacity, format_bytes
 from tunery.memory.dimensions import Dimensions
 from tunery.memory.footprints import GIB
+from tunery.schemas.models import FULL_BITS
 
 TINY = Dimensions(3, 128, 384, heads=4, key_heads=2, head_size=32, vocabulary=2048, tied=True, model_type="qwen3")
 # Models, by the least memory with which the plain side can run them.
@@ -46,6 +50,7 @@ COMPARED_ROWS = 8
 # Between them: partial rotation on the fast path, and on the general path windows, shared caches, large heads, a soft
 # cap, linear attention, sinks and experts.
 FAMILIES = ["phi4-mini", "gemma4", "qwen3.5", "gpt-oss"]
+QUANTISED = ["qwen3", "qwen3-moe"]  # these are trained in 4 and in 8 bits
 FAMILY_WIDTH = {"cuda": 1024, "cpu": 256}
 
 
@@ -55,6 +60,8 @@ def main():
     parser.add_argument("--precision", choices=TOLERANCE)
     parser.add_argument("--model", choices=DIMENSIONS, help="whose shape to take; by default the largest that fits")
     parser.add_argument("--families", choices=SHAPES, nargs="*", help=f"by default {FAMILIES}, or with --cpu none")
+    parser.add_argument("--quantised", choices=SHAPES, nargs="*", help=f"by default {QUANTISED}, or with --cpu none")
+    parser.add_argument("--vllm", metavar="COMMAND", help="also serve each kind of quantised checkpoint on this vLLM")
     options = parser.parse_args()
     began = time.monotonic()
     transformers.logging.set_verbosity_error()
@@ -77,10 +84,18 @@ def main():
         print(f"Random weights shaped as {name}, in {case.precision}. {case.prompt_count} prompts of ", end="")
         print(f"{case.prompt_tokens} tokens, with {case.group_size} answers of {case.answer_tokens}.\n", flush=True)
         failures = check(case.write(), card)
-    for family in (FAMILIES if card else []) if options.families is None else options.families:
+    families = (FAMILIES if card else []) if options.families is None else options.families
+    quantised = (QUANTISED if card else []) if options.quantised is None else options.quantised
+    for family, bits in [*product(families, [FULL_BITS]), *product(quantised, [4, 8])]:
         with tempfile.TemporaryDirectory(prefix="gpu-check-") as folder:
             sizes = (case.device, case.precision, case.capacity, 2, case.prompt_tokens, case.answer_tokens)
-            failures += check_family(family, Case.of_family(Path(folder), family, FAMILY_WIDTH[case.device], *sizes))
+            small = Case.of_family(Path(folder), family, FAMILY_WIDTH[case.device], *sizes, base_bits=bits)
+            failures += check_family(family if bits == FULL_BITS else f"{family} in {bits} bits", small)
+    if options.vllm:
+        release()
+        tests = [sys.executable, "-m", "pytest", "-s", "tests/serving/test_quantised.py"]
+        if subprocess.run(tests, env=os.environ | {"GPU_CHECK_VLLM": options.vllm}).returncode:
+            failures.append("quantised serving")
     print(f"\n{'FAILED: ' + ', '.join(failures) if failures else 'Passed'} in {time.monotonic() - began:.0f} s.")
     sys.exit(bool(failures))
 
@@ -103,7 +118,7 @@ def check(case, card):
 
 def check_family(name, case):
     """Print the figures of the sampler and the learner on one family, and return what failed."""
-    print(f"\n{name}, {case.model.hidden} wide, on the {'fast' if case.model.fast_path else 'general'} path")
+    print(f"\n{name}, {case.model.hidden} wide, on the {'fast' if case.footprints.model.fast_path else 'general'} path")
     outcomes = dict(zip(["Sampler", "Learner"], ours.train(case.write()), strict=True))
     release()
     return [f"{failure} in {name}" for failure in report(case, outcomes, *compare(case, outcomes))]

@@ -1,7 +1,7 @@
 """What is run: a random model with a random adapter, and one step's prompts."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from tunery.memory.footprints import Footprints
 from tunery.memory.training import TrainingDemand, plan_training
 from tunery.runner.random_model import write_random_model
 from tunery.schemas.hyperparameters import Hyperparameters
-from tunery.schemas.models import ADAPTER_WEIGHTS, CatalogEntry, Prices
+from tunery.schemas.models import ADAPTER_WEIGHTS, FULL_BITS, CatalogEntry, Prices
 
 RANK = 16
 
@@ -35,6 +35,7 @@ class Case:
     group_size: int = 8
     timed: bool = True  # whether the work is done once more, for its time
     is_written: bool = False  # whether the model is in `folder` already
+    base_bits: int = FULL_BITS
 
     @classmethod
     def of_family(cls, folder, name, width, *others, **options):
@@ -64,7 +65,9 @@ class Case:
     def settings(self):
         """The learning rate is too small to move the weights, so every step and both sides have the same adapter."""
         sizes = {"batch_size": self.prompt_count, "group_size": self.group_size, "lora_rank": RANK}
-        return Hyperparameters(learning_rate=1e-12, max_completion_tokens=self.answer_tokens, **sizes)
+        return Hyperparameters(
+            learning_rate=1e-12, max_completion_tokens=self.answer_tokens, base_bits=self.base_bits, **sizes
+        )
 
     @cached_property
     def plan(self):
@@ -73,7 +76,8 @@ class Case:
 
     @cached_property
     def footprints(self):
-        return Footprints(self.model, self.entry.hardware)
+        hardware = self.entry.hardware.with_base_bits(self.base_bits)
+        return Footprints(replace(self.model, fast_path=False) if hardware.quantises else self.model, hardware)
 
     @cached_property
     def prompts(self):

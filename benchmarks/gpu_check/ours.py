@@ -65,6 +65,7 @@ def train(case):
     save_file(gradients, case.folder / "gradients.safetensors")
     footprints = case.footprints
     resident = footprints.weights + footprints.sampler_weights + footprints.adapter_in_training(RANK)
+    resident += footprints.expanded_weights
     return (
         Outcome(samples, sampling_seconds, peaks["sampler"], resident + _predict_sampling(case)),
         Outcome(

@@ -1,12 +1,15 @@
 """The other side: the same work with plain transformers and PEFT, for its speed and as the reference for values."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 import transformers
 from peft import PeftModel
 
 from benchmarks.gpu_check.case import RANK
+from tunery.engine.quantising import QuantisedWeight, quantised_parameters
+from tunery.families.architecture import Architecture
 from tunery.learner.lora_state import MAX_GRADIENT_NORM
 from tunery.learner.recipes import advantages
 from tunery.memory.footprints import FLOAT32, Footprints, usable
@@ -14,7 +17,13 @@ from tunery.memory.footprints import FLOAT32, Footprints, usable
 
 def load(case, folder):
     (name,) = transformers.AutoConfig.from_pretrained(folder).architectures
-    return getattr(transformers, name).from_pretrained(folder, dtype=getattr(torch, case.precision)).to(case.device)
+    network = getattr(transformers, name).from_pretrained(folder, dtype=getattr(torch, case.precision)).to(case.device)
+    hardware = case.footprints.hardware
+    if hardware.quantises:  # the plain side gets the same rounded weights, held in full
+        for module, names in quantised_parameters(network, Architecture.read(Path(folder))):
+            for weight in map(module.get_parameter, names):
+                weight.data = QuantisedWeight.of(weight, hardware).expanded()
+    return network
 
 
 class Plain:

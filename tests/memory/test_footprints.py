@@ -73,6 +73,15 @@ def test_each_familys_training_is_within_15_percent_of_its_peak(tmp_path, monkey
     assert [each.predicted / each.peak for each in ours.train(case) if not near(each)] == []
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(("precision", "bits"), [("float32", 8), ("bfloat16", 4)])
+@pytest.mark.parametrize("family", ["qwen3", "gpt-oss"])
+def test_training_in_fewer_bits_is_within_15_percent_of_its_peak(tmp_path, family, precision, bits):
+    sizes = (Capacity(8 * GIB), 1, 40, 4)
+    case = Case.of_family(tmp_path, family, 256, "cpu", precision, *sizes, timed=False, base_bits=bits).write()
+    assert [each.predicted / each.peak for each in ours.train(case) if not near(each)] == []
+
+
 def test_with_little_memory_a_job_recomputes_and_splits_its_batches_and_stays_within_it(tmp_path):
     roomy = Case(tmp_path, replace(LLAMA, layers=8), "cpu", "float32", Capacity(8 * GIB), 2, 400, 4, 4, False).write()
     tight, room = with_room_for(roomy, 404)
