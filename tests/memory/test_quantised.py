@@ -25,7 +25,7 @@ def test_a_refusal_names_the_most_bits_that_fit(name, gibibytes, bits):
 
 
 def test_a_refusal_does_not_name_bits_that_would_not_fit_either():
-    with pytest.raises(DoesNotFitError, match=r"6\.\d GiB for weights in 4 bits") as refused:
+    with pytest.raises(DoesNotFitError, match=r"5\.9 GiB for weights in 4 bits") as refused:
         plan_training(demand(EIGHT, base_bits=4), Capacity(6 * GIB))
     assert "base_bits" not in str(refused.value)
 

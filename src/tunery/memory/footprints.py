@@ -78,9 +78,11 @@ class Footprints:
         joined = 2 if model.model_type == "phi3" else 1  # Phi's gate and up projections are one layer
         linear = model.hidden * max(joined * model.inner, model.query_width)
         experts = model.expert_weights // model.layers
-        largest_tensor = max(linear, experts * 2 // 3)  # the experts' gate and up projections are one tensor
-        indices = 2 * largest_tensor if self.hardware.base_bits == 4 else 0
-        return max(linear, experts) * self.element_bytes + indices
+        index_bytes = 2 if self.hardware.base_bits == 4 else 0  # for each weight
+        # The experts' down projections, a third of their weights, are expanded last.
+        return max(
+            linear * (self.element_bytes + index_bytes), experts * self.element_bytes + experts // 3 * index_bytes
+        )
 
     def vllm_weights(self, quantisation: Quantisation | None) -> int:
         """Return the size of the weights as vLLM holds them, where a quantised checkpoint stays quantised."""
