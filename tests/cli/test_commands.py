@@ -86,6 +86,13 @@ def test_trying_a_grader(tunery):
     assert "0.25" in tunery("graders", "run", "grader.py", "--answer", "ab1").stdout
 
 
+def test_an_operator_is_told_of_the_trial_and_warned_of_an_untried_or_unlisted_model(tunery, tenant, tmp_path):
+    command = ["models", "add", tiny.build(tmp_path / "olmo", "olmo2").source, "--id", "olmo", "--tenant", tenant.id]
+    skipped = tunery(*command, "--skip-trial", TUNERY_ADMIN_KEY=ADMIN_KEY).stderr
+    assert "olmo2 is not a listed family" in skipped and "added untried" in skipped and "trying" not in skipped
+    assert "trying whether a small random copy" in tunery(*command, TUNERY_ADMIN_KEY=ADMIN_KEY).stderr
+
+
 def test_an_operator_adds_a_private_model_with_a_template_and_retires_it(tunery, tenant, tiny_entry, tmp_path):
     admin = {"TUNERY_ADMIN_KEY": ADMIN_KEY}
     shutil.copytree(tiny_entry.source, tmp_path / "sft")

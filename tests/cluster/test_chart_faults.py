@@ -12,11 +12,12 @@ import psutil
 import psycopg
 import pytest
 
-from tests.support import chart, cluster, tasks
+from tests.support import chart, cluster, tasks, tiny
 from tests.support.asking import ask, logprobs, near
 from tests.support.chart import API, PATIENCE, SERVERS, logs
 from tests.support.cluster import kubectl, objects
 from tests.support.server import ADMIN_KEY, eventually
+from tunery import APIError
 
 pytestmark = [pytest.mark.services, pytest.mark.long, pytest.mark.timeout(1800)]
 
@@ -245,3 +246,18 @@ def test_in_the_cluster_an_orphan_is_collected_and_a_deleted_tenant_leaves_only_
         each for each in site.store.client.list_objects_v2(Bucket="tunery")["Contents"] if "/tenants/" in each["Key"]
     ]
     assert query(site, "SELECT count(*) FROM ledger WHERE meter <> 'dedicated_seconds'") == charges
+
+
+def test_in_the_cluster_a_model_is_tried_in_a_pod_that_asks_vllm_and_is_removed(site, tmp_path):
+    def add(model_type):
+        folder = tmp_path / model_type
+        tiny.build(folder, model_type)
+        for path in folder.iterdir():
+            site.store.client.upload_file(str(path), "tunery", f"{model_type}/{path.name}")
+        return site.operator.models.add(f"s3://tunery/{model_type}", id=model_type)
+
+    assert add("granite").warnings == ["granite is not a listed family, so Tunery is not tested with it."]
+    with pytest.raises(APIError, match=r"vLLM: .* cannot apply adapters to StableLmForCausalLM"):
+        add("stablelm")
+    eventually(lambda: not objects("jobs,pods", "tunery/kind=trial"))
+    assert not list((site.models / "copies").glob("partial-*"))

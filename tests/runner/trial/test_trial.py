@@ -1,6 +1,7 @@
 """The trial's workload, on configurations of real models' sizes."""
 
 import re
+import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 import transformers
 
+from tests.serving.contract.conftest import VLLM
 from tests.support import families, real_sizes
 from tunery.engine.embedded.batch import Batcher
 from tunery.engine.linear import NO_ADAPTER, SharedLayers
@@ -16,7 +18,7 @@ from tunery.runner.trial import shrinking, steps, workload
 from tunery.runner.trial.workload import try_model
 from tunery.schemas.model_trials import ModelTrial
 
-VLLM = Path.home() / ".cache/tunery-dev/vllm-0.32.0/bin/vllm"
+UNLISTED = ("olmo2", "granite", "gemma2", "cohere", "deepseek_v3", "lfm2", "minicpm3", "opt")
 long = [pytest.mark.services, pytest.mark.long]
 
 
@@ -47,11 +49,11 @@ def test_every_listed_family_passes_at_its_real_size_as_a_gpu_would_run_it(run, 
 
 @pytest.mark.parametrize(
     "model_type",
-    [pytest.param(name, marks=long) for name in ("olmo2", "granite", "gemma2", "cohere", "deepseek_v3", "lfm2", "opt")],
+    [pytest.param(name, marks=long) for name in UNLISTED],
 )
 def test_an_unlisted_family_passes_at_its_real_size(run, folder, model_type):
-    report = run(real_sizes.write_default(folder, model_type))
-    assert (report.outcome, report.reason) == ("passed", "")
+    report = run(real_sizes.write_default(folder, model_type), precision="bfloat16")
+    assert (report.outcome, report.reason, report.warnings) == ("passed", "", [])
 
 
 @pytest.mark.parametrize(
@@ -148,9 +150,9 @@ def sample_another_model(monkeypatch):
     [
         (sample_another_model, "cannot sample answers for training: the sampler's log-probabilities differ"),
         (rename_tensors, "has checkpoints that the server would refuse: .*un_proj"),
-        (ignore_adapters, "with an adapter, the engine's log-probabilities differ"),
+        (ignore_adapters, "with an adapter, the embedded engine's log-probabilities differ"),
         (learn_nothing, "answers the same after a step of training"),
-        (fail_in_a_pass, "cannot be served by the embedded engine: RuntimeError"),
+        (fail_in_a_pass, "cannot be served: RuntimeError"),
     ],
 )
 def test_a_fault_at_any_step_fails_the_trial(run, tiny_entry, monkeypatch, fault, reason):
@@ -175,5 +177,23 @@ def test_the_embedded_engine_decides_only_where_it_would_serve(run, tiny_entry, 
     monkeypatch.setattr(workload, "require_vllm_support", lambda *_: None)
     ignore_adapters(monkeypatch)
     report = run(Path(tiny_entry.source), vllm_command="vllm", embedded_serves=False)
-    assert report.outcome == "passed" and "nothing has served the copy" in report.warnings[0]
+    assert report.outcome == "passed" and "no engine has served the copy" in report.warnings[0]
     assert run(Path(tiny_entry.source), vllm_command="vllm", embedded_serves=True).outcome == "failed"
+
+
+@pytest.mark.services
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("model_type", "network_class", "reason"),
+    [
+        ("llama", "LlamaForCausalLM", ""),
+        ("helium", "HeliumForCausalLM", ""),  # which vLLM runs with transformers' code
+        ("stablelm", "StableLmForCausalLM", "cannot be served by this installation's vLLM: .* cannot apply adapters"),
+    ],
+)
+def test_real_vllm_says_whether_it_applies_adapters_to_an_architecture(run, folder, model_type, network_class, reason):
+    home = subprocess.check_output([VLLM, "--python", "-c", "import sys; print(sys.prefix)"], text=True).strip()
+    real_sizes.write_default(folder, model_type, architectures=[network_class])
+    report = run(folder, vllm_command=f"{home}/bin/vllm", embedded_serves=False)
+    assert (report.outcome, report.warnings) == ("failed" if reason else "passed", [])
+    assert re.match(reason, report.reason)

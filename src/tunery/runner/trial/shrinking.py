@@ -19,6 +19,7 @@ MAX_WEIGHTS = 200_000_000  # most of them are embeddings, since the vocabulary i
 HIDDEN = 64
 HEADS = 2
 WINDOW = 16  # short, so that the trial's prompts outgrow it
+MAX_LOGIT = 5.0
 DEPTHS = (2, 4, 6, 8, 12, 16, 24)
 
 _HIDDEN_NAMES = ("hidden_size", "n_embd", "d_model", "embed_dim", "word_embed_proj_dim", "out_hidden_size")
@@ -58,7 +59,7 @@ def shrunken_network(config: Any, auto_class: Any, context_length: int) -> Any:
             torch.manual_seed(0)
             network = _build(small, type(config), auto_class, "cpu")
             _soften_attention(network)
-            run_plainly(network)
+            _soften_output(network)
         except Exception as error:
             problem = str(error)
         else:
@@ -66,12 +67,13 @@ def shrunken_network(config: Any, auto_class: Any, context_length: int) -> Any:
     raise CannotShrinkError(problem)
 
 
-def run_plainly(network: Any) -> None:
+@torch.no_grad()
+def plain_logits(network: Any) -> torch.Tensor:
     """Run a forward pass with none of Tunery's code, and raise if it fails."""
-    with torch.no_grad():
-        logits = network.eval()(input_ids=torch.tensor([[1, 2, 3]]), use_cache=False).logits
+    logits: torch.Tensor = network.eval()(input_ids=torch.arange(1, 3 * WINDOW)[None], use_cache=False).logits
     if not logits.isfinite().all():
         raise FloatingPointError("its output is not finite")
+    return logits
 
 
 def _build(config: Config, config_class: Any, auto_class: Any, device: str) -> Any:
@@ -89,6 +91,12 @@ def _soften_attention(network: Any) -> None:
         gain = getattr(getattr(module, "q_norm", None), "weight", None)
         if gain is not None and getattr(module, "scaling", None) == 1:
             gain /= len(gain) ** 0.5
+
+
+@torch.no_grad()
+def _soften_output(network: Any) -> None:
+    """Keep the logits small. A copy that is sure of each token gives the same answer every time, and learns nothing."""
+    network.get_output_embeddings().weight /= max(1.0, plain_logits(network).max().item() / MAX_LOGIT)
 
 
 def _narrowed(config: Config, free_hidden: bool, context_length: int) -> Config:

@@ -1,5 +1,6 @@
 """Takes the copy of a model through what a job and a replica do with the real one, using the same code."""
 
+import io
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from tunery.runner.trial.verdicts import FailedError, failing_as
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.messages import Message
 from tunery.schemas.model_trials import ModelTrial
-from tunery.schemas.models import ADAPTER_FILES, HARDWARE_PROFILES, CatalogEntry, Prices
+from tunery.schemas.models import ADAPTER_FILES, HARDWARE_PROFILES, CatalogEntry, Precision, Prices
 from tunery.weights import linear_modules
 
 QUESTION = "Name the planets of the solar system in order, from the nearest to the farthest, with a line about each."
@@ -35,7 +36,7 @@ TOLERANCE = 1e-3
 class Rehearsal:
     """One run of the copy in one precision. Call `train`, `check_checkpoint` and `serve`, in that order."""
 
-    def __init__(self, trial: ModelTrial, copy: Path, precision: Any, checkpoint: Path) -> None:
+    def __init__(self, trial: ModelTrial, copy: Path, precision: Precision, checkpoint: Path) -> None:
         self._entry = CatalogEntry(
             id="trial/copy",
             source=str(copy),
@@ -87,25 +88,21 @@ class Rehearsal:
 
     def check_checkpoint(self) -> None:
         """Check the checkpoint as the server does before it keeps one."""
-        weights, config = (self._checkpoint / name for name in reversed(ADAPTER_FILES))
-        with (
-            failing_as("has checkpoints that the server would refuse"),
-            weights.open("rb") as a,
-            config.open("rb") as b,
-        ):
-            check_adapter({weights.name: a, config.name: b}, linear_modules(Path(self._entry.source)))
+        files = {name: io.BytesIO((self._checkpoint / name).read_bytes()) for name in ADAPTER_FILES}
+        with failing_as("has checkpoints that the server would refuse"):
+            check_adapter(files, linear_modules(Path(self._entry.source)))
 
     def serve(self) -> None:
         """Answer with the checkpoint and without it in one batch of the embedded engine, and check both answers."""
-        with failing_as(f"cannot be served by the embedded engine{self._in_precision}"):
+        with failing_as(f"cannot be served{self._in_precision}"):
             model = load_model(self._entry, self._hardware)
             GrammarCompiler(model)  # the engine does not start with a tokenizer that this refuses
             batcher = Batcher(model)
             prompt = self._prompts[0]
             adapted, plain = _generate(model, batcher, prompt, [batcher.layers.read(self._checkpoint), NO_ADAPTER])
-            self._require_same(prompt, adapted, "with an adapter, the engine's")
+            self._require_same(prompt, adapted, "with an adapter, the embedded engine's")
             with self._trained.disable_adapter():
-                self._require_same(prompt, plain, "the engine's")
+                self._require_same(prompt, plain, "the embedded engine's")
                 change = self._gap(prompt, adapted)
         if change <= 2 * TOLERANCE:
             raise FailedError(f"answers the same after a step of training{self._in_precision} as before it")

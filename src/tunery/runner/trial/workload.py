@@ -15,6 +15,7 @@ from tunery.runner.trial.steps import Rehearsal
 from tunery.runner.trial.verdicts import FailedError, InconclusiveError, failing_as, summary
 from tunery.runner.trial.vllm_check import require_vllm_support
 from tunery.schemas.model_trials import ModelTrial, TrialReport
+from tunery.schemas.models import Precision
 from tunery.weights import WEIGHTS_INDEX, is_model_file
 
 
@@ -30,17 +31,17 @@ def try_model(trial: ModelTrial, work: Path) -> TrialReport:
 
 def _try_model(trial: ModelTrial, work: Path) -> TrialReport:
     copy = work / "copy"
-    network = _write_copy(trial, copy)
+    auto_class = network_class(Architecture.read(trial.folder))
+    _write_copy(trial, auto_class, copy)
     # Only float32 is exact enough to compare log-probabilities in. The model's own precision must at least run.
-    precisions = ["float32"]
+    precisions: list[Precision] = ["float32"]
     warnings = []
     if trial.precision != "float32":
         try:
-            shrinking.run_plainly(network.to(getattr(torch, trial.precision)))
+            shrinking.plain_logits(auto_class.from_pretrained(copy, dtype=getattr(torch, trial.precision)))
             precisions.append(trial.precision)
         except (RuntimeError, FloatingPointError):
-            warnings.append(f"The trial ran only in float32, because a CPU cannot run this model in {trial.precision}.")
-    del network
+            warnings.append(f"The trial ran only in float32, because a CPU cannot run the copy in {trial.precision}.")
     rehearsals = [Rehearsal(trial, copy, precision, work / precision) for precision in precisions]
     for rehearsal in rehearsals:
         rehearsal.train()
@@ -59,13 +60,12 @@ def _try_model(trial: ModelTrial, work: Path) -> TrialReport:
     except FailedError as error:
         if not vllm_serves:
             raise
-        warnings.append(f"vLLM has this architecture, but nothing has served the copy. It {summary(error)}.")
+        warnings.append(f"vLLM has this architecture, but no engine has served the copy, which {summary(error)}.")
     return TrialReport(outcome="passed", trained_layers=rehearsals[0].trained_layers, warnings=warnings)
 
 
-def _write_copy(trial: ModelTrial, copy: Path) -> Any:
-    """Write the shrunken model with the real one's tokenizer and generation settings, and return its network."""
-    auto_class = network_class(Architecture.read(trial.folder))
+def _write_copy(trial: ModelTrial, auto_class: Any, copy: Path) -> None:
+    """Write the shrunken model, with the real one's tokenizer and generation settings."""
     config = _read_config(trial.folder, auto_class)
     try:
         network = shrinking.shrunken_network(config, auto_class, trial.context_length)
@@ -73,13 +73,11 @@ def _write_copy(trial: ModelTrial, copy: Path) -> Any:
         with failing_as("cannot be built by transformers"), torch.device("meta"):
             auto_class.from_config(config)
         raise InconclusiveError(f"no small copy of this architecture could be made: {error}") from None
-    with failing_as("cannot be saved by transformers"):
-        network.save_pretrained(copy)
-        for path in trial.folder.iterdir():
-            describes_weights = path.suffix == ".safetensors" or path.name in ("config.json", WEIGHTS_INDEX)
-            if is_model_file(path.name) and not describes_weights:
-                shutil.copyfile(path, copy / path.name)
-    return network
+    network.save_pretrained(copy)
+    for path in trial.folder.iterdir():
+        describes_weights = path.suffix == ".safetensors" or path.name in ("config.json", WEIGHTS_INDEX)
+        if is_model_file(path.name) and not describes_weights:
+            shutil.copyfile(path, copy / path.name)
 
 
 def _read_config(folder: Path, auto_class: Any) -> Any:
