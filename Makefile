@@ -42,7 +42,7 @@ soak: install
 	$(BIN)/python -m benchmarks.soak
 
 generate: install
-	$(BIN)/python docs/generate.py
+	$(BIN)/python -m docs.generate
 	$(BIN)/python -m tests.support.surface
 
 check: install

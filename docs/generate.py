@@ -1,4 +1,4 @@
-"""Generates settings.md, cli.md and the table at the end of memory.md from the code. `make generate` runs it."""
+"""Generates settings.md, cli.md and the tables that end memory.md and families.md. `make generate` runs it."""
 
 import json
 import typing
@@ -7,9 +7,12 @@ from pathlib import Path
 
 import typer
 
+from tests.families.cases import CASES
+from tests.support.families import ROWS
 from tunery.catalog.shipped import DIMENSIONS, SHIPPED
 from tunery.cli.main import app
 from tunery.core.settings import Settings
+from tunery.families.architecture import Architecture
 from tunery.memory.budget import Capacity, DoesNotFitError
 from tunery.memory.serving import ADAPTERS_IN_A_BATCH, check_merge, plan_vllm
 from tunery.memory.training import TrainingDemand, plan_training
@@ -19,6 +22,17 @@ from tunery.schemas.models import FULL_BITS, MAX_RANK
 NOTICE = "`make generate` writes this page from the code."
 MEMORY_HEADING = "## Models and cards"
 USUAL_TOKENS = 1024
+FAMILIES_HEADING = "## What has been tested"
+FAMILIES_OPENING = """\
+`tests/families/test_proof.py` takes each kind of checkpoint below through the product: adding it, a supervised job that
+teaches a tool call, a GRPO step on episodes, serving, calling the tool whole and streamed, merging and downloading.
+The served and the merged log-probabilities must equal those of transformers and PEFT, within 0.002 in float32 and 0.25
+in bfloat16, and differ from the base model's. In the vLLM column, vLLM also samples the job's episodes.
+`make generate` writes the table from that test's list.
+
+**Each model has tiny random weights in the real one's layout, and ran on a CPU. None has run on a GPU.** Of real
+weights, only SmolLM2's are in the tests.
+"""
 
 SETTINGS_OPENING = f"""\
 # Settings
@@ -108,11 +122,8 @@ def _is_argument(parameter):
 
 def memory_page():
     """Return memory.md with its last section regenerated. The sections above it are kept as they are."""
-    text = Path(__file__).with_name("memory.md").read_text().partition(MEMORY_HEADING)[0]
     lines = [
-        *text.splitlines(),
-        MEMORY_HEADING,
-        "",
+        *_up_to(MEMORY_HEADING, "memory.md"),
         "`make generate` computes this table from the plans, for bfloat16, one GPU and vLLM. Lengths are in tokens,",
         f'and "No" means that it does not fit. Training is at rank 16, and a merge is at rank {MAX_RANK}.',
         f'"The usual job" has prompts of {USUAL_TOKENS:,} tokens, and answers of the same length.',
@@ -155,8 +166,31 @@ def _fits(entry, model, card):
     return map(cell, cells)
 
 
+def families_page():
+    """Return families.md with its last section regenerated."""
+    lines = [
+        *_up_to(FAMILIES_HEADING, "families.md"),
+        FAMILIES_OPENING,
+        "| Family | In the form of | Vision tower | Fast path | Embedded engine | vLLM's CPU build |",
+        "|---|---|---|---|---|---|",
+    ]
+    precisions = {(case.row, case.engine): case.precision for case in CASES}
+    for name, row in ROWS.items():
+        family = Architecture.of(row.wrapper or row.text).family
+        cells = [family.name, row.like, *("Yes" if fact else "No" for fact in (row.wrapper, family.fast_path))]
+        cells += [precisions.get((name, engine), "Not run") for engine in ("embedded", "vllm")]
+        lines.append(f"| {' | '.join(cells)} |")
+    return lines
+
+
+def _up_to(heading, page):
+    """Return a page's lines up to and with this heading."""
+    return [*Path(__file__).with_name(page).read_text().partition(heading)[0].splitlines(), heading, ""]
+
+
 def pages():
     made = {"settings.md": settings_page(), "cli.md": commands_page(), "memory.md": memory_page()}
+    made["families.md"] = families_page()
     return {Path(__file__).with_name(name): "\n".join(lines) + "\n" for name, lines in made.items()}
 
 
