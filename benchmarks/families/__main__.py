@@ -5,7 +5,10 @@ process of its own. A step has 2 prompts of 700 tokens x 8 samples of 32, and fo
 The prompts share nothing, no answer ends early, and the reward is random, so that no group is skipped. TRL runs with no
 activation checkpointing. The memory is the rise in the process's peak from before the model is loaded.
 
-    python -m benchmarks.families [--cpu-time] [gemma4 gpt-oss ...]
+On a CPU, stock TRL puts every token of a prompt through the output head, and on a GPU only the answers' tokens.
+`--trl-skips-prompts` patches it to do here as it does there, which makes the comparison harder.
+
+    python -m benchmarks.families [--cpu-time] [--trl-skips-prompts] [gemma4 gpt-oss ...]
 """
 
 import argparse
@@ -26,6 +29,8 @@ from pathlib import Path
 os.environ.update(TQDM_DISABLE="1", HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
 
 # These imports read the environment variables above as they load.
+import trl.trainer.utils
+
 import tunery.learner.grpo  # noqa: F401 - so that each side's process starts with the same libraries loaded
 from benchmarks.families import shapes
 from benchmarks.training_step import PROMPTS, trl_step_ends, tunery_step_ends
@@ -46,6 +51,8 @@ def measure(side, entry, options):
     clock = time.process_time if options.cpu_time else time.perf_counter
     with redirect_stdout(None):
         if side == "trl":
+            if options.trl_skips_prompts:
+                trl.trainer.utils._use_triton = lambda _: True  # in that module, it only chooses the tokens to score
             ends = trl_step_ends(model, texts, options.trl_samples, clock)
         else:
             ends = list(tunery_step_ends(model, list(map(model.tokenizer.encode, texts)), clock))
@@ -75,10 +82,11 @@ def compare(name, options):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("families", nargs="*", help=f"any of {', '.join(shapes.SHAPES)}; by default all")
-    parser.add_argument("--width", type=int, default=384, help="the models' hidden size")
+    parser.add_argument("--width", type=int, default=256, help="the models' hidden size")
     parser.add_argument("--steps", type=int, default=1, help="how many steps are timed")
     parser.add_argument("--trl-samples", type=int, default=1, help="the samples in one of TRL's backward passes")
     parser.add_argument("--cpu-time", action="store_true", help="count CPU time, which suits a busy machine")
+    parser.add_argument("--trl-skips-prompts", action="store_true", help="see above")
     arguments = parser.parse_args()
     if unknown := set(arguments.families) - set(shapes.SHAPES):
         parser.error(f"there is no family named {min(unknown)}")

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -86,9 +87,11 @@ def main():
         failures = check(case.write(), card)
     families = (FAMILIES if card else []) if options.families is None else options.families
     quantised = (QUANTISED if card else []) if options.quantised is None else options.quantised
-    for family, bits in [*product(families, [FULL_BITS]), *product(quantised, [4, 8])]:
+    precisions = dict.fromkeys(["float32", case.precision])  # only float32 allows a tight comparison
+    runs = [*product(families, [FULL_BITS], precisions), *product(quantised, [4, 8], [case.precision])]
+    for family, bits, precision in runs:
         with tempfile.TemporaryDirectory(prefix="gpu-check-") as folder:
-            sizes = (case.device, case.precision, case.capacity, 2, case.prompt_tokens, case.answer_tokens)
+            sizes = (case.device, precision, case.capacity, 2, case.prompt_tokens, case.answer_tokens)
             small = Case.of_family(Path(folder), family, FAMILY_WIDTH[case.device], *sizes, base_bits=bits)
             failures += check_family(family if bits == FULL_BITS else f"{family} in {bits} bits", small)
     if options.vllm:
@@ -106,7 +109,7 @@ def check(case, card):
     outcomes = {"Sampler": sampler, "Learner": learner, "Engine": ours.serve(case), "Merge": ours.merge_adapter(case)}
     release()
     errors, plain_seconds = compare(case, outcomes)
-    failures = report(case, outcomes, errors, plain_seconds)
+    failures = report(case, outcomes, errors, plain_seconds, TOLERANCE[case.precision])
     ratio = (plain_seconds["Sampler"] + plain_seconds["Learner"]) / (sampler.seconds + learner.seconds)
     peak, source = peak_flops(card, torch.empty(0, dtype=getattr(torch, case.precision), device=case.device))
     share = learning_flops(case) / learner.seconds / peak
@@ -118,13 +121,21 @@ def check(case, card):
 
 def check_family(name, case):
     """Print the figures of the sampler and the learner on one family, and return what failed."""
-    print(f"\n{name}, {case.model.hidden} wide, on the {'fast' if case.footprints.model.fast_path else 'general'} path")
+    path = "fast" if case.footprints.model.fast_path else "general"
+    print(f"\n{name}, {case.model.hidden} wide, in {case.precision}, on the {path} path")
     outcomes = dict(zip(["Sampler", "Learner"], ours.train(case.write()), strict=True))
     release()
-    return [f"{failure} in {name}" for failure in report(case, outcomes, *compare(case, outcomes))]
+    # Random experts and Gemma 4's sharp attention magnify rounding, in the plain code as much as in ours.
+    groups = outcomes["Learner"].values
+    rounded, exact = (plain.Plain(each).step(groups) for each in (case, replace(case, precision="float32")))
+    rounding = gradient_error(rounded, exact)
+    tolerance = max(TOLERANCE[case.precision], rounding)
+    failures = report(case, outcomes, *compare(case, outcomes), tolerance)
+    print(f"The plain gradient is {rounding:.1e} from its value in float32, and an error may be {tolerance:.2g}.")
+    return [f"{failure} in {name}" for failure in failures]
 
 
-def report(case, outcomes, errors, plain_seconds):
+def report(case, outcomes, errors, plain_seconds, tolerance):
     """Print a row for each part, and return what failed."""
     failures = []
     print(f"{'':8}{'Error':>8}{'Tokens/s':>10}{'Plain':>9}{'Ratio':>7}{'Peak':>10}{'Predicted':>11}")
@@ -137,7 +148,7 @@ def report(case, outcomes, errors, plain_seconds):
         print(
             f"{part:8}{errors[part]:8.1e}{speeds}{format_bytes(outcome.peak):>10}{format_bytes(outcome.predicted):>11}"
         )
-        if not errors[part] <= TOLERANCE[case.precision]:
+        if not errors[part] <= tolerance:
             failures.append(f"the {part.lower()}'s values")
         if outcome.peak > outcome.predicted * (1 + MEMORY_TOLERANCE):
             failures.append(f"the {part.lower()}'s memory")
@@ -167,9 +178,7 @@ def compare(case, outcomes):
         seconds["Engine"] = timed(lambda: other.generate(prompts, case.answer_tokens))[1]
     other.step(outcomes["Learner"].values[:1])
     gradients, seconds["Learner"] = timed(lambda: other.step(outcomes["Learner"].values))
-    own = load_file(case.folder / "gradients.safetensors")
-    theirs = torch.cat([gradients[name].cpu().flatten() for name in own])
-    errors["Learner"] = rms(torch.cat([each.flatten() for each in own.values()]) - theirs) / rms(theirs)
+    errors["Learner"] = gradient_error(load_file(case.folder / "gradients.safetensors"), gradients)
 
     other = gradients = None
     release()
@@ -185,6 +194,12 @@ def learning_flops(case):
     attended = case.prompt_count * prompt**2 / 2 + len(case.rows) * answer * (prompt + answer / 2)
     products = tokens * model.body_weights + len(case.rows) * answer * model.head_weights
     return 4 * products + 12 * attended * model.layers * model.query_width
+
+
+def gradient_error(found, expected):
+    """Return the distance between two sets of gradients, as a share of the second's length."""
+    first, second = (torch.cat([side[name].cpu().flatten() for name in found]) for side in (found, expected))
+    return rms(first - second) / rms(second)
 
 
 def rms(values):

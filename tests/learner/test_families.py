@@ -143,8 +143,9 @@ LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_h
     [
         ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.3}, True),
         ("cohere2", SOME_WINDOWS | {"logit_scale": 0.5}, True),
-        ("gemma2", SOME_WINDOWS | {"final_logit_softcapping": 2.0}, True),
-        ("phi", {}, True),  # its output head has a bias
+        ("gemma2", SOME_WINDOWS | {"final_logit_softcapping": 2.0, "attn_logit_softcapping": None}, True),
+        ("gemma2", SOME_WINDOWS, False),  # short sequences would not show the soft cap on its attention
+        ("phi", {"resid_pdrop": 0.5}, True),  # its output head has a bias, and training must not drop out
         ("deepseek_v3", LATENT | {"num_key_value_heads": 4}, True),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
         # The probe's sequences are too short to show these chunks.

@@ -75,7 +75,6 @@ class Learner(LoraState):
         batch_metrics = defaultdict[str, list[tuple[float, int]]](list)  # by name: each batch's mean and its tokens
         for _ in range(settings.updates_per_step):
             self._optimizer.zero_grad()
-            self.policy.train()
             for inputs in batches:
                 loss, metrics = self._loss.batch_loss(inputs, rollout_count, tokens)
                 loss.backward()
@@ -83,7 +82,6 @@ class Learner(LoraState):
                 for name, mean in metrics.items():
                     batch_metrics[name].append((mean, int(inputs["tool_mask"].sum())))
                 on_progress()
-            self.policy.eval()
             self.mid_update = True
             norms.append(self._apply_gradients())
         self.version += 1

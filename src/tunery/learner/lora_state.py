@@ -50,7 +50,7 @@ class LoraState:
             set_peft_model_state_dict(self.policy, start)
         self._weights = [weight for weight in self.policy.parameters() if weight.requires_grad]
         self._shares_prefixes = network_for(model).shares_prefixes
-        self.policy.eval()
+        self.policy.eval()  # for good: with dropout, the logprobs would not be those that the sampler drew from
         self._optimizer = torch.optim.AdamW(
             self._weights,
             lr=hyperparameters.learning_rate * hyperparameters.learning_rate_multiplier,

@@ -59,6 +59,7 @@ class Loss(GRPOTrainer):
         self.beta = hyperparameters.kl_coef
         with torch.no_grad():
             self._reference = network_for(model).adapter() if self.beta else None  # the adapter as it is at the start
+        policy.training = True  # TRL reads this flag, and the layers have their own
         self.current_gradient_accumulation_steps = 1
         self._policy = policy
         self._loaded_model = model

@@ -28,9 +28,7 @@ class SupervisedLearner(LoraState):
     ) -> SupervisedReport:
         """Learn from the sequences. The report measures the weights as they were before the step."""
         self._optimizer.zero_grad()
-        self.policy.train()
         report = self.measure(sequences, on_progress)
-        self.policy.eval()
         report.gradient_norm = self._apply_gradients()
         self.version += 1
         return report

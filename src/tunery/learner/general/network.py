@@ -141,15 +141,18 @@ def _attend(
     queries_1HLD: torch.Tensor,
     keys_1KLD: torch.Tensor,
     values_1KLD: torch.Tensor,
-    _mask: None,
+    mask: torch.Tensor | None,
     *,
     layout: Layout,
     scaling: float | None = None,
     sliding_window: int | None = None,
     s_aux: torch.Tensor | None = None,
+    softcap: float | None = None,
     **_: object,
 ) -> tuple[torch.Tensor, None]:
     """Compute one layer's attention for transformers, by handing it to the pass's layout."""
+    if mask is not None or softcap:
+        raise ValueError("a layout cannot apply a model's own mask, or a soft cap on attention scores")
     # Gemma 4's last layers reuse the keys and values that one earlier layer of their type has stored.
     shares_cache = getattr(module, "is_kv_shared_layer", False) or getattr(module, "store_full_length_kv", False)
     head_size = queries_1HLD.shape[-1]
