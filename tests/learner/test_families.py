@@ -126,13 +126,10 @@ def test_a_variant_stays_on_the_fast_path(tmp_path, monkeypatch, name, changes):
     assert isinstance(network_for(model), FusedNetwork)
 
 
-def test_a_model_with_layers_of_another_kind_takes_the_general_path(family_entry):
-    class Quantised(torch.nn.Linear):
-        pass
-
-    model = load_model(family_entry("llama3"))
-    model.network.model.layers[1].mlp.up_proj.__class__ = Quantised
-    assert isinstance(network_for(model), GeneralNetwork)
+def test_quantised_weights_take_the_general_path(family_entry):
+    entry = family_entry("llama3")
+    network = network_for(load_model(entry, entry.hardware.with_base_bits(4)))
+    assert isinstance(network, GeneralNetwork) and network.shares_prefixes
 
 
 LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}

@@ -121,11 +121,10 @@ def _measure_head(network: Any) -> Head:
     huge = 2.0**40
     outputs_V = torch.linspace(-100, 100, len(layer.weight), device=network.device)
     outputs_V[:2] = outputs_V.new_tensor([tiny, huge])
+    ids = torch.ones(1, 1, dtype=torch.long, device=network.device)
     with layer.register_forward_hook(lambda *_: outputs_V[None, None].clone()):
-        logits_V = network(input_ids=torch.ones(1, 1, dtype=torch.long, device=network.device), use_cache=False).logits[
-            0, 0
-        ]
-    scale = round(logits_V[0].item() / tiny, 6)
+        logits_V = network(input_ids=ids, use_cache=False).logits[0, 0]
+    scale = logits_V[0].item() / tiny
     largest = logits_V[1].item()
     softcap = largest if largest < scale * huge / 2 else None
     head = Head(layer.weight.detach(), None if layer.bias is None else layer.bias.detach(), scale, softcap)
@@ -156,9 +155,8 @@ def _attend(
     # Gemma 4's last layers reuse the keys and values that one earlier layer of their type has stored.
     shares_cache = getattr(module, "is_kv_shared_layer", False) or getattr(module, "store_full_length_kv", False)
     head_size = queries_1HLD.shape[-1]
-    layer = Attention(
-        module.layer_type if shares_cache else module.layer_idx, scaling or head_size**-0.5, sliding_window, s_aux
-    )
+    cache_key = module.layer_type if shares_cache else module.layer_idx
+    layer = Attention(cache_key, scaling or head_size**-0.5, sliding_window, s_aux)
     value_size = values_1KLD.shape[-1]
     if value_size < head_size:  # as in DeepSeek's latent attention; fused kernels need the sizes to be equal
         values_1KLD = pad(values_1KLD, (0, head_size - value_size))
