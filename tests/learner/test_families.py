@@ -156,3 +156,12 @@ def test_an_unlisted_architecture_shares_prefixes_only_if_that_is_exact(
     adapter = families.save_adapter(entry, tmp_path / "adapter")
     model = check_training(entry, adapter, activation_checkpointing=True)
     assert network_for(model).shares_prefixes == shares_prefixes
+
+
+def test_an_unlisted_architecture_that_ignores_position_ids_does_not_share_prefixes(tmp_path):
+    model = load_model(tiny.build(tmp_path, "olmo2"))
+    model.network.model.rotary_emb.register_forward_pre_hook(
+        lambda _, inputs, __: ((inputs[0], torch.arange(inputs[0].shape[1])[None]), {}), with_kwargs=True
+    )
+    assert not network_for(model).shares_prefixes
+    assert network_for(load_model(model.entry)).shares_prefixes

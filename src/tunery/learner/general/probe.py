@@ -59,7 +59,8 @@ def _check(model: LoadedModel, network: GeneralNetwork) -> None:
     hidden_LM = network.hidden_states(adapter, tree.ids_L, tree.positions_L, tree).float()
     if tree.windows != [(index, getattr(cache, "sliding_window", None)) for index, cache in enumerate(caches)]:
         raise ValueError("its layers do not each attend once, within the window of their KV cache")
-    tolerance = 1e-3 if model.network.dtype == torch.float32 else 0.05
+    # On SmolLM2 in bfloat16, rounding gives an error of 0.02, and wrong positions give 0.3.
+    tolerance = 1e-3 if model.network.dtype == torch.float32 else 0.1
     for sequence, path in zip(_SEQUENCES, tree.paths, strict=True):
         expected_LM = network.padded_hidden_states(adapter, [sequence])[0].float()
         if not (hidden_LM[path] - expected_LM).norm() <= tolerance * expected_LM.norm():
