@@ -8,16 +8,21 @@ from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
 
 from tests.support import quantised
+from tests.support.asking import logprobs, near
 from tests.support.quantised import FORMS, edit_config
-from tests.support.server import eventually
+from tests.support.server import ADMIN_KEY, eventually
 from tunery.catalog import capacity, downloads
 from tunery.catalog import service as catalog
 from tunery.catalog.adding import add_base_model
+from tunery.cli.main import app
 from tunery.core.errors import ApiError
 from tunery.core.settings import Settings
+from tunery.engine.replica.commands import engine_command, rollout_command
 from tunery.operations.startup import open_platform
+from tunery.schemas.attempts import EngineSpec
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.catalog import BaseModelRequest
 from tunery.schemas.models import Quantisation, ServingWeights
@@ -60,6 +65,30 @@ def test_serving_weights_are_copied_kept_and_dropped_like_the_rest_of_an_entry(_
     assert copy.parent == catalog.copies_folder(_platform.settings)
     assert (copy / "model.safetensors").read_bytes() == (folder / "model.safetensors").read_bytes()
     assert "serving_weights" not in add(source, "none", replace=True).model_dump()
+
+
+def test_a_shared_vllm_loads_the_serving_weights_with_the_originals_tokenizer(_platform, add, copies, tmp_path):
+    entry = catalog.with_local_source(_platform.settings, add(copies("awq").original.source, copies("awq").quantised))
+    spec = EngineSpec(base_model=entry, engine="vllm", vllm_command="vllm", api_key="", max_adapters=2)
+    command = engine_command(spec, "127.0.0.1", 1, tmp_path)
+    assert command[2] == entry.serving_weights.source != entry.source
+    assert command[command.index("--tokenizer") + 1] == rollout_command("vllm", entry, 8, 1)[2] == entry.source
+    assert entry.in_precision("float16").serving_weights and not entry.in_precision("float32").serving_weights
+
+
+@pytest.mark.services
+@pytest.mark.long
+def test_the_cli_adds_a_quantised_source_after_its_trial_and_the_embedded_engine_serves_it(server, tenant, copies):
+    environment = {"TUNERY_BASE_URL": server.url, "TUNERY_ADMIN_KEY": ADMIN_KEY}
+    gpt_oss = copies("mxfp4")
+    added = CliRunner().invoke(app, ["models", "add", str(gpt_oss.quantised), "--id", "test/mxfp4"], env=environment)
+    assert "mxfp4" in added.stdout.partition("Quantised")[2], added.output
+    server.operator.models.add(str(gpt_oss.twin), id="test/mxfp4-twin", skip_trial=True)
+    assert logprobs(tenant, "test/mxfp4") == near(logprobs(tenant, "test/mxfp4-twin"))
+
+    command = ["models", "add", gpt_oss.original.source, "--id", "test/served", "--skip-trial"]
+    refused = CliRunner().invoke(app, [*command, "--serving-weights", str(gpt_oss.quantised)], env=environment)
+    assert "only in 16 bits" in f"{refused.output} {refused.exception}"
 
 
 def change_settings(**changes):

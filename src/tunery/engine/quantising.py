@@ -66,7 +66,8 @@ def _nf4_levels() -> torch.Tensor:
     """Return NF4's 16 values in order: zero, and quantiles of a normal distribution that are scaled to end at ±1."""
     below = -torch.special.ndtri(torch.linspace(NF4_LAST_QUANTILE, 0.5, 8))
     above = torch.special.ndtri(torch.linspace(0.5, NF4_LAST_QUANTILE, 9))
-    return torch.cat([below, above[1:]]) / above[-1]
+    levels: torch.Tensor = torch.cat([below, above[1:]]) / above[-1]
+    return levels
 
 
 @cache

@@ -125,7 +125,8 @@ def _same(original: torch.Tensor, copied: torch.Tensor) -> bool:
 
 def _unpack(packed: torch.Tensor, bits: int, order: Iterable[int]) -> torch.Tensor:
     """Split each 32-bit integer of the last axis into unsigned codes."""
-    return ((packed[..., None] >> torch.tensor([bits * place for place in order]).int()) & (2**bits - 1)).flatten(-2)
+    shifts = torch.tensor([bits * place for place in order], dtype=torch.int32)
+    return (packed[..., None] >> shifts).bitwise_and(2**bits - 1).flatten(-2)
 
 
 def _unpack_signed(packed: torch.Tensor, length: int, rows: int, columns: int) -> torch.Tensor:
