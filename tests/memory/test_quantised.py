@@ -1,16 +1,21 @@
 """Plans for jobs with fewer `base_bits`, and for serving quantised weights."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.memory.test_plans import EIGHT, ENTRIES, L4, demand
 from tests.memory.test_refusals import on_card, on_sqlite, refusal
 from tunery.catalog.shipped import DIMENSIONS
 from tunery.memory.budget import Capacity, DoesNotFitError
+from tunery.memory.dimensions import Dimensions
 from tunery.memory.footprints import GIB, usable
 from tunery.memory.serving import plan_vllm
 from tunery.memory.training import TrainingDemand, plan_training
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.models import Quantisation, ServingWeights
+from tunery.trainer_jobs.estimates.cost_model import MACHINES, QUANTISED_READS, Load, sampling_seconds
+from tunery.weights import model_size
 
 GPT_OSS = "openai/gpt-oss-20b"
 
@@ -45,6 +50,15 @@ def test_the_bytes_that_serving_weights_save_become_cache_but_not_in_a_merged_mo
     assert plan_vllm(entry.merged(None), model, L4, 0) == plan_vllm(plain, model, L4, 0)
     jobs = [TrainingDemand(each, model, Hyperparameters(), "reinforcement", 512) for each in (entry, plain)]
     assert len({plan_training(job, Capacity(80 * GIB), with_vllm=True).vllm for job in jobs}) == 1
+
+
+def test_an_estimate_allows_for_expanding_every_expert_at_every_token(family_entry):
+    entry = family_entry("qwen3-moe")
+    size = model_size(Path(entry.source))
+    load = Load(prompts=1, samples=1, mean_prompt=1, longest_prompt=1, mean_answer=2, longest_answer=2)
+    full, rounded = (sampling_seconds(size, entry.hardware.with_base_bits(bits), load, 2) for bits in (16, 4))
+    expanded_bytes = 4 * Dimensions.read(Path(entry.source)).body_weights
+    assert rounded - full > 2 * (QUANTISED_READS - 1) * expanded_bytes / MACHINES["cpu"].weight_bandwidth
 
 
 @on_sqlite

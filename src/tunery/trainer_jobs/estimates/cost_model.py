@@ -128,6 +128,8 @@ def _pass_overhead_seconds(size: ModelSize, hardware: HardwareProfile, tokens: f
     machine = MACHINES[hardware.device]
     reads = QUANTISED_READS if hardware.quantises else 1
     unused_share = math.pow(1 - size.active_experts_share, max(0, tokens - 1))  # of the other experts
+    if hardware.quantises:  # every expert is expanded, whether or not a token passes through it
+        unused_share = 0
     body_weights = size.body_weights + (1 - unused_share) * size.other_experts_weights
     weight_bytes = (reads * body_weights + size.head_weights) * _dtype_bytes(hardware)
     return (size.layers + 1) * machine.layer_seconds + weight_bytes / machine.weight_bandwidth
