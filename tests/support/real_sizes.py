@@ -49,7 +49,7 @@ LISTED = {
     "gemma4": sizes(262_144, 2560, 10_240, 42, 8, 2, 256, layer_types=every(6, "sliding_attention", 42), **GEMMA4)
     | {"sliding_window": 512, "num_kv_shared_layers": 18, "hidden_size_per_layer_input": 256},
     "gemma4-moe": sizes(262_144, 2816, 2112, 30, 16, 8, 256, layer_types=every(6, "sliding_attention", 30), **GEMMA4)
-    | {"sliding_window": 1024, "num_global_key_value_heads": 2}
+    | {"sliding_window": 1024, "num_global_key_value_heads": 2, "use_bidirectional_attention": "vision"}
     | {"num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
     "mistral": sizes(32_768, 4096, 14_336, 32, 32, 8),
     "mistral3": sizes(131_072, 4096, 14_336, 34, 32, 8, 128),
@@ -66,11 +66,13 @@ LISTED = {
 def write_listed(folder, name):
     """Write a row's configuration at its real size, and its tokenizer. Its towers have transformers' default sizes."""
     row = families.ROWS[name]
-    text = row.text | families.write_tokenizer(folder, row) | LISTED[name]
+    text = row.text | families.write_tokenizer(folder, row) | LISTED[name] | {"dtype": "bfloat16"}
     config = text
     if row.wrapper:
         tower = {key: value for key, value in row.wrapper["vision_config"].items() if key == "model_type"}
-        config = row.wrapper | {"text_config": text, "vision_config": tower}
+        config = row.wrapper | {"text_config": text, "vision_config": tower | {"dtype": "bfloat16"}}
+        if name == "gemma4":
+            config["audio_config"] = {"model_type": "gemma4_audio"}
     (folder / "config.json").write_text(json.dumps(config | {"architectures": [row.network_class]}))
     return folder
 

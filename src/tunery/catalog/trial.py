@@ -27,7 +27,7 @@ from tunery.weights import linear_modules
 
 WAIT_SECONDS = 600  # for a machine, and for its image
 _PREFIX = "trial-"
-_one_at_a_time = threading.Lock()  # each trial takes about a gigabyte
+_one_at_a_time = threading.Lock()  # each trial takes gigabytes of memory
 
 
 class Trial:

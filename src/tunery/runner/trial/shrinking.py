@@ -7,7 +7,6 @@ is used only once plain transformers has run it.
 
 import copy
 import re
-from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
 
@@ -95,7 +94,7 @@ def _soften_attention(network: Any) -> None:
 
 @torch.no_grad()
 def _soften_output(network: Any) -> None:
-    """Keep the logits small. A copy that is sure of each token gives the same answer every time, and learns nothing."""
+    """Run the copy once, and scale its logits down. A copy that is sure of each token would learn nothing."""
     network.get_output_embeddings().weight /= max(1.0, plain_logits(network).max().item() / MAX_LOGIT)
 
 
@@ -177,9 +176,9 @@ def _layer_lists(config: Config, depth: int | None) -> Config:
     return {name: value for name, value in config.items() if isinstance(value, list) and len(value) == depth}
 
 
-def _kinds_of_module(network: Any) -> set[Hashable]:
+def _kinds_of_module(network: Any) -> set[object]:
     """Return each module's name without its numbers, with its class and its switches, such as `is_sliding`."""
-    kinds: set[Hashable] = set()
+    kinds: set[object] = set()
     for name, module in network.named_modules():
         switches = frozenset(item for item in vars(module).items() if isinstance(item[1], bool | None))
         kinds.add((layer_kind(f"{name}."), type(module), switches))

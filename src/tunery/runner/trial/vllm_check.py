@@ -18,7 +18,7 @@ def require_vllm_support(vllm_command: str, folder: Path) -> None:
     python = Path(executable).resolve().with_name("python") if executable else None
     if not (python and python.exists()):
         raise InconclusiveError(f"{vllm_command} is not in a virtual environment's `bin` folder")
-    command = [python, "-P", VLLM_EXTENSIONS / "tunery_model_check.py", folder]
+    command = [str(python), "-P", str(VLLM_EXTENSIONS / "tunery_model_check.py"), str(folder)]
     try:
         asked = subprocess.run(
             command, capture_output=True, text=True, timeout=SECONDS, env=os.environ | {"VLLM_NO_USAGE_STATS": "1"}
