@@ -66,11 +66,12 @@ class DeltaNet:
             is_token_RT1 = (steps_T[:width] < lengths_R[:, None])[..., None]
             decay_RTH = decay_RTH * is_token_RT1
             write_RTH = write_RTH * is_token_RT1
+        repeats = module.num_v_heads // module.num_k_heads  # not every release of the kernels groups heads
         kernels = self._kernels
         rule = kernels.torch_chunk_gated_delta_rule if width > 1 else kernels.torch_recurrent_gated_delta_rule
         outputs_RTHD, matrices = rule(
-            queries.reshape(rows, width, -1, module.head_k_dim),
-            keys.reshape(rows, width, -1, module.head_k_dim),
+            queries.reshape(rows, width, -1, module.head_k_dim).repeat_interleave(repeats, 2),
+            keys.reshape(rows, width, -1, module.head_k_dim).repeat_interleave(repeats, 2),
             values.reshape(rows, width, -1, module.head_v_dim),
             g=decay_RTH,
             beta=write_RTH,
