@@ -1,4 +1,4 @@
-"""Quantised copies of the tiny models, in the layouts that the real tools write. Real vLLM reads every one of them.
+"""Quantised copies of the tiny models, in the layouts that the real tools write. Real vLLM is the check of those.
 
 Weights are rounded to the nearest value, with no calibration. Each copy comes with a plain twin, which has the rounded
 weights in the original's layout, so that stock transformers can say what the copy should answer.
@@ -126,6 +126,7 @@ class Form:
 
 
 FOUR_BITS = {"bits": 4, "group_size": GROUP}
+GPTQ = FOUR_BITS | {"quant_method": "gptq", "sym": True, "desc_act": False}
 FORMS = {
     "fp8 in blocks": Form(
         "qwen3",
@@ -143,7 +144,8 @@ FORMS = {
         _fp8_whole,
     ),
     "awq": Form("qwen3", FOUR_BITS | {"quant_method": "awq", "version": "gemm", "zero_point": True}, _awq, True),
-    "gptq": Form("qwen3", FOUR_BITS | {"quant_method": "gptq", "sym": True, "desc_act": False}, _gptq),
+    "gptq": Form("qwen3", GPTQ, _gptq),
+    "gptq experts": Form("qwen3-moe", GPTQ, _gptq),
     "mxfp4": Form(
         "gpt-oss",
         {
