@@ -30,12 +30,21 @@ def try_model(trial: ModelTrial, work: Path) -> TrialReport:
 
 
 def _try_model(trial: ModelTrial, work: Path) -> TrialReport:
-    copy = work / "copy"
     auto_class = network_class(Architecture.read(trial.folder))
-    _write_copy(trial, auto_class, copy)
+    config = _read_config(trial.folder, auto_class)
+    warnings = []
+    vllm_serves = False
+    if trial.vllm_command:  # asked before the copy exists, so that the two never need memory at once
+        try:
+            require_vllm_support(trial.vllm_command, trial.folder)
+            vllm_serves = not trial.embedded_serves
+        except InconclusiveError as error:
+            warnings.append(f"vLLM could not be asked whether it supports this architecture: {summary(error)}.")
+
+    copy = work / "copy"
+    _write_copy(trial, config, auto_class, copy)
     # Only float32 is exact enough to compare log-probabilities in. The model's own precision must at least run.
     precisions: list[Precision] = ["float32"]
-    warnings = []
     if trial.precision != "float32":
         try:
             shrinking.plain_logits(auto_class.from_pretrained(copy, dtype=getattr(torch, trial.precision)))
@@ -46,14 +55,6 @@ def _try_model(trial: ModelTrial, work: Path) -> TrialReport:
     for rehearsal in rehearsals:
         rehearsal.train()
         rehearsal.check_checkpoint()
-
-    vllm_serves = False
-    if trial.vllm_command:
-        try:
-            require_vllm_support(trial.vllm_command, trial.folder)
-            vllm_serves = not trial.embedded_serves
-        except InconclusiveError as error:
-            warnings.append(f"vLLM could not be asked whether it supports this architecture: {summary(error)}.")
     try:
         for rehearsal in rehearsals:
             rehearsal.serve()
@@ -64,9 +65,8 @@ def _try_model(trial: ModelTrial, work: Path) -> TrialReport:
     return TrialReport(outcome="passed", trained_layers=rehearsals[0].trained_layers, warnings=warnings)
 
 
-def _write_copy(trial: ModelTrial, auto_class: Any, copy: Path) -> None:
+def _write_copy(trial: ModelTrial, config: Any, auto_class: Any, copy: Path) -> None:
     """Write the shrunken model, with the real one's tokenizer and generation settings."""
-    config = _read_config(trial.folder, auto_class)
     try:
         network = shrinking.shrunken_network(config, auto_class, trial.context_length)
     except shrinking.CannotShrinkError as error:
