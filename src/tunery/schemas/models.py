@@ -45,9 +45,7 @@ class HardwareProfile(Input):
     sampling_tokens: int = Field(description="The most tokens that the KV cache holds at once.")
     training_tokens: int = Field(description="The most tokens in one backward pass, unless a single sample is longer.")
     activation_checkpointing: bool
-    recompute_above: int = Field(
-        0, description="The fused forward pass uses activation checkpointing only above this many tokens."
-    )
+    recompute_above: int = Field(0, description="A pass uses activation checkpointing only above this many tokens.")
     largest_pass: int | None = Field(
         None, description="The most tokens in a pass that holds the answers to one long prompt."
     )
