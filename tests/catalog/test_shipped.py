@@ -15,6 +15,7 @@ from tunery.core.errors import ApiError
 from tunery.memory.budget import DoesNotFitError
 from tunery.operations.base_models import add_base_model, retire_base_model
 from tunery.schemas.catalog import BaseModelRequest
+from tunery.schemas.model_trials import TrialReport
 
 LLAMA = "meta-llama/Llama-3.2-3B-Instruct"
 COMMIT = "c" * 40
@@ -76,6 +77,7 @@ def hub(monkeypatch, tmp_path, family_entry, platform):
     monkeypatch.setattr("tunery.catalog.sources.hub_folder", hub)
     monkeypatch.setattr(downloads, "_retry_at", {})
     monkeypatch.setattr(catalog, "require_hardware", lambda *_: None)  # this machine has no GPU
+    platform.settings.reconcile = False  # which spares these tests the trial
     yield hub
     hub.ready.set()
 
@@ -106,6 +108,21 @@ def test_the_first_use_downloads_a_model_once_and_pins_it_with_what_its_files_sa
     catalog.seed(platform)
     assert stored(platform, LLAMA) == pinned
     assert capacity.dimensions(platform.settings, pinned) == DIMENSIONS[LLAMA]  # its files are not in the cache
+
+
+def test_a_model_that_fails_its_trial_is_not_pinned_and_its_weights_are_not_downloaded(platform, hub, monkeypatch):
+    platform.settings.reconcile = True
+    monkeypatch.setattr("tunery.catalog.trial._run", lambda *_: TrialReport(outcome="failed", reason="is staged"))
+    hub.ready.set()
+    eventually(lambda: "could not be downloaded" in refusal(platform, LLAMA))
+    assert (stored(platform, LLAMA).revision, hub.asked) == (None, [(LLAMA, None)])
+
+
+def test_gpt_oss_is_planned_as_it_is_published_and_stored_as_the_previous_release_reads_it(platform):
+    settings = platform.settings.model_copy(update={"gpu_memory": 22 * 2**30, "engine": "vllm"})
+    assert capacity.plan_replica(settings, stored(platform, "openai/gpt-oss-20b"), shared=True).adapter_slots
+    with platform.db.read() as session:
+        assert len({frozenset(catalog.latest(session, entry.id).entry) for entry in SHIPPED}) == 1
 
 
 def test_a_confirmed_commit_is_the_one_that_is_downloaded(platform, hub):

@@ -60,7 +60,7 @@ def test_add_train_serve_call_a_tool_merge_and_download(servers, family_entry, t
     server = servers(case.engine)
     tenant = server.tenant()
     base = family_entry(case.row)
-    entry = server.operator.models.add(base.source, id=base.id, context_length=2048, precision=case.precision)
+    entry = server.operator.models.add(base.source, id=base.id, context_length=4096, precision=case.precision)
     thinks = entry.thinking != "never"
     (tmp_path / "desk.py").write_text(ENVIRONMENT)
     environment = Environment(tmp_path / "desk.py", max_turns=2)

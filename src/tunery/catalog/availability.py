@@ -26,9 +26,11 @@ def require_runnable(platform: Platform, entry: CatalogEntry) -> None:
 def _pin(platform: Platform, entry: CatalogEntry) -> None:
     """Download, check and pin a shipped model, as the operator's `tunery models add` would.
 
-    It gets no trial: its family is listed, and a server for inference alone cannot start a workload.
+    A server that runs no reconcilers cannot start a workload, so it skips the trial.
     """
     with platform.db.read() as session:
         catalog.require_offered(session, entry.id)  # adding a retired model would bring it back
-    request = BaseModelRequest(source=entry.source, revision=CONFIRMED_COMMITS.get(entry.id), skip_trial=True)
+    request = BaseModelRequest(
+        source=entry.source, revision=CONFIRMED_COMMITS.get(entry.id), skip_trial=not platform.settings.reconcile
+    )
     adding.add_base_model(platform, request, tenant_id=None)

@@ -16,7 +16,7 @@ import huggingface_hub
 import psutil
 
 from tunery.catalog import service as catalog
-from tunery.catalog.shipped import DIMENSIONS, UNPINNED_SOURCES
+from tunery.catalog.shipped import DIMENSIONS, UNPINNED_BY_SOURCE
 from tunery.core.compute.kubernetes.manifests import placement_name
 from tunery.core.settings import Settings
 from tunery.memory.budget import Capacity, DoesNotFitError
@@ -122,7 +122,7 @@ def require_merge(settings: Settings, entry: CatalogEntry, rank: int) -> None:
 def dimensions(settings: Settings, entry: CatalogEntry) -> Dimensions | None:
     """Return the model's sizes without using the network, or None if its files are not cached, as after a restore."""
     shipped = DIMENSIONS.get(entry.source)
-    if shipped and not (entry.source in UNPINNED_SOURCES and entry.revision):  # a commit's own sizes come first
+    if shipped and not (entry.source in UNPINNED_BY_SOURCE and entry.revision):  # a commit's own sizes come first
         return shipped
     try:
         return _read_dimensions(catalog.with_local_source(settings, entry).source, entry.revision)

@@ -13,7 +13,7 @@ from pathlib import Path
 from sqlalchemy import or_
 from sqlmodel import Session, col, select
 
-from tunery.catalog.shipped import SHIPPED, is_unpinned
+from tunery.catalog.shipped import SHIPPED, UNPINNED_BY_SOURCE, is_unpinned
 from tunery.catalog.tables import BaseModelRow
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
@@ -33,7 +33,9 @@ def seed(platform: Platform) -> None:
         for entry in SHIPPED:
             row = session.get(BaseModelRow, entry.id)
             if not row:
-                session.add(BaseModelRow(id=entry.id, name=entry.id, entry=entry.model_dump()))
+                # The previous release's servers read every row during an upgrade, and refuse a field they do not know.
+                stored = entry.model_dump(exclude={"quantisation"})
+                session.add(BaseModelRow(id=entry.id, name=entry.id, entry=stored))
             elif row.entry["source"] == entry.source and not is_unpinned(entry):
                 row.entry = entry.model_dump() | row.entry
 
@@ -103,7 +105,9 @@ def get(session: Session, base_model_id: str) -> CatalogEntry:
 
 
 def entry_of(row: BaseModelRow) -> CatalogEntry:
-    return CatalogEntry.model_validate(row.entry)
+    """Return the row's entry. Until a shipped model is pinned, that is the one which this release ships."""
+    entry = CatalogEntry.model_validate(row.entry)
+    return UNPINNED_BY_SOURCE[entry.source] if is_unpinned(entry) else entry
 
 
 def name_of(base_model_id: str) -> str:

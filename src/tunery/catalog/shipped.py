@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 from tunery.catalog.shipped_sizes import DIMENSIONS as DIMENSIONS
-from tunery.schemas.models import CatalogEntry, Prices
+from tunery.schemas.models import CatalogEntry, Prices, Quantisation
 
 
 def standard_entry(
@@ -33,8 +33,8 @@ def _qwen3(size: str, revision: str, dollars_in: float, dollars_out: float) -> C
     return entry.model_copy(update={"tool_parser": "hermes", "thinking": "optional"})
 
 
-def _unpinned(name: str, dollars_in: float, dollars_out: float, thinking: str = "never") -> CatalogEntry:
-    return standard_entry(name, None, "gpu", dollars_in, dollars_out).model_copy(update={"thinking": thinking})
+def _unpinned(name: str, dollars_in: float, dollars_out: float, **fields: object) -> CatalogEntry:
+    return standard_entry(name, None, "gpu", dollars_in, dollars_out).model_copy(update=fields)
 
 
 def _with_tools(entry: CatalogEntry) -> CatalogEntry:
@@ -56,6 +56,7 @@ SHIPPED = [
 ]
 SHIPPED += map(_with_tools, SHIPPED[:2])
 
+_GPT_OSS_20B_WEIGHTS = Quantisation(method="mxfp4", weight_bytes=13_760_000_000)  # 4.25 bits for each expert's weight
 # These entries have no commit. Their first download pins one, and reads their tools and thinking from their files.
 UNPINNED = [
     _unpinned("Qwen/Qwen3.5-2B", 0.1, 0.4, thinking="optional"),
@@ -67,17 +68,17 @@ UNPINNED = [
     _unpinned("mistralai/Ministral-3-3B-Instruct-2512-BF16", 0.15, 0.6),
     _unpinned("mistralai/Ministral-3-8B-Instruct-2512-BF16", 0.2, 0.8),
     # A longer context would change its position encoding: see `families/long_rope.py`.
-    _unpinned("microsoft/Phi-4-mini-instruct", 0.15, 0.6).model_copy(update={"context_length": 4096}),
-    _unpinned("microsoft/phi-4", 0.3, 1.2).model_copy(update={"context_length": 16_384}),
+    _unpinned("microsoft/Phi-4-mini-instruct", 0.15, 0.6, context_length=4096),
+    _unpinned("microsoft/phi-4", 0.3, 1.2, context_length=16_384),
     _unpinned("HuggingFaceTB/SmolLM3-3B", 0.15, 0.6, thinking="optional"),
-    _unpinned("openai/gpt-oss-20b", 0.3, 1.2, thinking="optional"),
+    _unpinned("openai/gpt-oss-20b", 0.3, 1.2, thinking="optional", quantisation=_GPT_OSS_20B_WEIGHTS),
 ]
 SHIPPED += UNPINNED
-UNPINNED_SOURCES = {entry.source for entry in UNPINNED}
+UNPINNED_BY_SOURCE = {entry.source: entry for entry in UNPINNED}
 # The commit that a first download takes, where one has been confirmed. The others take the latest.
 CONFIRMED_COMMITS = {"HuggingFaceTB/SmolLM3-3B": "fcdab600285a1a9288ed2b08a38e2499bb9cca79"}
 
 
 def is_unpinned(entry: CatalogEntry) -> bool:
     """Return whether this is a shipped entry that still waits for its first download."""
-    return entry.revision is None and entry.id == entry.source and entry.source in UNPINNED_SOURCES
+    return entry.revision is None and entry.id == entry.source and entry.source in UNPINNED_BY_SOURCE

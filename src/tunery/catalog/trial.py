@@ -21,6 +21,7 @@ from tunery.core.platform import Platform
 from tunery.core.settings import Settings
 from tunery.families.architecture import Architecture
 from tunery.families.family import layer_kind
+from tunery.memory.dimensions import Dimensions
 from tunery.schemas.model_trials import RUN_SECONDS, ModelTrial, TrialReport
 from tunery.schemas.models import HARDWARE_PROFILES, CatalogEntry
 from tunery.weights import linear_modules
@@ -52,7 +53,11 @@ class Trial:
         if not self._is_due:
             return
         self._is_due = False
-        self._report = _run(self._platform, _describe(self._platform.settings, self._entry, self._folder))
+        trial = _describe(self._platform.settings, self._entry, self._folder)
+        is_recurrent = Dimensions.read(self._folder).totals.state
+        if is_recurrent and trial.vllm_command and trial.hardware_profile == "cpu" and trial.precision != "bfloat16":
+            raise self._refusal("has linear attention, which vLLM on a CPU runs only with --precision bfloat16")
+        self._report = _run(self._platform, trial)
         if self._report.outcome == "failed":
             raise self._refusal(self._report.reason)
         if self._report.outcome == "inconclusive":
@@ -89,10 +94,9 @@ def may_be_running(workload_name: str) -> bool:
 
 
 def _runs_alike(earlier: CatalogEntry, entry: CatalogEntry) -> bool:
-    """Return whether a trial would be the same for both. A shipped entry may have no revision yet."""
-    deciding = {"source", "chat_template", "context_length", "hardware_profile", "precision"}
-    is_alike = earlier.model_dump(include=deciding) == entry.model_dump(include=deciding)
-    return is_alike and earlier.revision in (None, entry.revision)
+    """Return whether a trial would be the same for both."""
+    deciding = {"source", "revision", "chat_template", "context_length", "hardware_profile", "precision"}
+    return earlier.model_dump(include=deciding) == entry.model_dump(include=deciding)
 
 
 def _describe(settings: Settings, entry: CatalogEntry, folder: Path) -> ModelTrial:
