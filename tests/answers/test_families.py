@@ -1,6 +1,7 @@
 """Each family's calls and reasoning, through its real template and its tokens, in training and as they are served."""
 
 import json
+import shutil
 from datetime import datetime
 from functools import cache
 from pathlib import Path
@@ -166,6 +167,46 @@ def test_an_answer_is_taught_and_read_back_with_no_tools_and_after_results(model
     for history, tools in [([SYSTEM, QUESTION], None), ([QUESTION, called, result], TOOLS)]:
         token_ids = taught(model, [*history, answer], thinking, tools)
         assert served(model, history, thinking, token_ids, tools) == (answer["reasoning"], answer["content"], [])
+
+
+def test_an_answer_that_ends_in_a_special_token_is_taught_with_its_end_token(model_of):
+    model = model_of("qwen2.5")
+    token_ids = taught(model, [QUESTION, {"role": "assistant", "content": "Oslo<|vision_end|>"}], False, None)
+    assert model.tokenizer.decode(token_ids, False) == "Oslo<|vision_end|><|im_end|>"
+
+
+@pytest.mark.parametrize("row", ["gemma4", "gpt-oss", "mistral"])
+def test_a_supervised_rows_results_need_no_ids(model_of, row):
+    model = model_of(row)
+    calls = [{"function": {"name": name, "arguments": {}}} for name in ("find", "count")]
+    called = {"role": "assistant", "tool_calls": calls, "weight": 0}
+
+    def example(*call_ids):
+        results = [{"role": "tool", "content": "Oslo", "tool_call_id": call_id} for call_id in call_ids]
+        conversation = Conversation(messages=[QUESTION, called, *results, {"role": "assistant", "content": "Oslo"}])
+        return sft_examples(conversation, model.tokenizer, model.entry, False)
+
+    assert example(None, None) == example("call00000", "call00001") != example("call00001", "call00000")
+
+
+def test_mistrals_prompt_does_not_depend_on_the_order_in_which_vllm_puts_a_calls_keys(model_of):
+    def prompt(function):
+        called = {"role": "assistant", "content": "", "tool_calls": [{"id": "call00000", "function": function}]}
+        return model_of("mistral").tokenizer.hf_tokenizer.apply_chat_template([QUESTION, called], tokenize=False)
+
+    assert prompt({"arguments": {}, "name": "find"}) == prompt({"name": "find", "arguments": {}})
+
+
+@pytest.mark.parametrize(("row", "chat_format"), [("qwen2.5", None), ("mistral3", "hermes-prompted")])
+def test_a_checkpoint_may_have_only_its_processors_template(family_entry, tmp_path, row, chat_format):
+    folder = Path(shutil.copytree(family_entry(row).source, tmp_path / "model"))
+    (folder / "chat_template.jinja").unlink()
+    template = "{% for message in messages %}[{{ message.content }}]{% endfor %}"
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    entry = with_abilities(family_entry(row).model_copy(update={"source": str(folder)}))
+    assert entry.chat_format == chat_format
+    tokenizer = Tokenizer(folder, template_of(entry, folder))
+    assert tokenizer.render_text([ChatMessage(**QUESTION)], False, None, True) == "[Where is 7?]"
 
 
 def test_a_turn_that_would_be_learned_inside_its_reasoning_is_refused(model_of):

@@ -57,6 +57,7 @@ CASES = {
         (xml(size=1, loop=1, other="[1]", id="x"), "", "", [("f", {"size": "1", "loop": 1, "other": [1], "id": "x"})]),
         (xml(code='  "a"\n</tool_call>\n'), "", "", [("f", {"code": '  "a"\n</tool_call>\n'})]),
         (xml(), "", "", [("f", {})]),
+        (f"<think>Hm.\n{xml(id=7)}", "Hm.", "", [F7]),
         (xml(id=7)[:-25], "", xml(id=7)[:-25], []),
         (xml(id="1e999"), "", xml(id="1e999"), []),
     ],
@@ -69,11 +70,18 @@ CASES = {
         ("<|python_tag|>print(7)", "", "<tool_call>print(7)", []),
         ('{"name": "f", "parameters": {"a": "\\ud800"}}', "", '{"name": "f", "parameters": {"a": "\\ud800"}}', []),
         ("a<|reserved_special_token_12|> <b>", "", "a <b>", []),
+        (f"<think>Hm.</think>\n{LLAMA7}", "Hm.", "", [F7]),
     ],
     "gemma4": [
         (f"<|channel>thought\nHm.\n<channel|>Wait.{GEMMA7}{GEMMA7}", "Hm.", "Wait.", [F7, F7]),
         ("<|channel>thought\n<channel|>Hi<unused7>", "", "Hi", []),
         ("<|channel>thought\nA<channel|>a <|channel>thought\nB<channel|>b", "A\nB", "a b", []),
+        (
+            '<|tool_call>call:f{None:None,a:[None,<|"|>None<|"|>]}<tool_call|>',
+            "",
+            "",
+            [("f", {"None": None, "a": [None, "None"]})],
+        ),
         (f"<|channel>thought\nHm.{GEMMA7}", "Hm.", "", [F7]),
         (
             '<|tool_call>call:get-it.v2{a b:<|"|>x,y:"\\<tool_call|><|"|>, c:{<|"|>d<|"|>:[null,"e,f:"]}}<tool_call|>',
@@ -95,6 +103,7 @@ CASES = {
     "phi4-mini": [
         (f"Wait.<|tool_call|>[{JSON7}, {JSON7}]<|/tool_call|>", "", "Wait.", [F7, F7]),
         (f"[{JSON7}]", "", "", [F7]),
+        ("<think>Hm.</think>Hi", "Hm.", "Hi", []),
         (f"[1] <|tool_call|>[{JSON7}]", "", "[1]", [F7]),
         ('[{"name": "Ann"}]', "", '[{"name": "Ann"}]', []),
     ],
@@ -110,6 +119,7 @@ CASES = {
         ),
         (" to=be, or to=functions.f", "", " to=be, or to=functions.f", []),
         (" to", "", " to", []),
+        ("<|channel|>final<|message|>Use <pad> or <unk>.<|reserved_200013|>", "", "Use <pad> or <unk>.", []),
         (f"{ANALYSIS}<|channel|>", "Hm.", "", []),
         ("<|channel|>analysis to=python code<|message|>print(7)", "", "<tool_call>python print(7)", []),
     ],

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tunery.families.formats.chat_format import ChatFormat, Tools
+from tunery.families.formats.chat_format import THINK, ChatFormat, Tools
 from tunery.families.formats.hermes import HERMES
 from tunery.families.templates import format_of
 from tunery.schemas.models import CatalogEntry
@@ -43,8 +43,8 @@ class Layout:
     def markers(self) -> tuple[str, ...]:
         """The texts at which the answer is split."""
         chat_format = self.chat_format
-        if chat_format.special_tokens:
-            return chat_format.special_tokens if self.needs_special_tokens else ()
         reasoning = (chat_format.reasoning_opener, chat_format.reasoning_closer) if self.reasoning else ()
+        if self.needs_special_tokens:  # a format with no special tokens for reasoning has the plain tags
+            return chat_format.special_tokens + (reasoning if THINK in reasoning else ())
         calls = (chat_format.calls.opener, chat_format.calls.closer) if self.calls == "tagged" else ()
         return tuple(filter(None, reasoning + calls))

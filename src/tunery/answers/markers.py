@@ -5,15 +5,13 @@ from functools import cache
 
 from tunery.families.formats.chat_format import Marker
 
-# The special tokens that pad a vocabulary. They mean nothing, but a model at a high temperature can write one.
-_PLACEHOLDER = r"<(?:pad|unk|mask|unused\d{1,4}|SPECIAL_\d{1,4}|\|reserved_(?:special_token_)?\d{1,6}\|)>"
 _START_OF_PLACEHOLDER = re.compile(r"<\|?\w{0,32}\|?")
 
 
 class MarkerSplitter:
-    """Splits one answer into markers and text. With `placeholders`, a vocabulary's unused tokens are markers too."""
+    """Splits one answer into markers and text. Whatever the pattern `placeholders` matches is a marker too."""
 
-    def __init__(self, markers: tuple[str, ...], placeholders: bool) -> None:
+    def __init__(self, markers: tuple[str, ...], placeholders: str) -> None:
         self._markers = markers
         self._placeholders = placeholders
         self._pattern = _pattern(markers, placeholders)
@@ -37,8 +35,8 @@ class MarkerSplitter:
 
 
 @cache
-def _pattern(markers: tuple[str, ...], placeholders: bool) -> re.Pattern[str]:
+def _pattern(markers: tuple[str, ...], placeholders: str) -> re.Pattern[str]:
     choices = [re.escape(marker) for marker in sorted(markers, key=len, reverse=True)]
     if placeholders:
-        choices.append(_PLACEHOLDER)
+        choices.append(placeholders)
     return re.compile(f"({'|'.join(choices) or '(?!)'})")

@@ -28,7 +28,7 @@ class AnswerReader:
         self._layout = layout
         self._format = layout.chat_format
         self._special = layout.needs_special_tokens
-        self._splitter = MarkerSplitter(layout.markers, placeholders=self._special)
+        self._splitter = MarkerSplitter(layout.markers, self._format.placeholders if self._special else "")
         self._translate = self._format.translator() if self._special and self._format.translator else None
         self._reasoning = _Text(skips_space=True)
         self._content = _Text(skips_space=self._format.starts_with_space)
@@ -51,7 +51,7 @@ class AnswerReader:
         if last and self._call:
             self._end_call(self._call, closed=False)
         # White space is held only while reasoning or a call may follow, since it is dropped before those.
-        if last or not (self._layout.calls or (self._layout.reasoning and self._at_start)):
+        if last or not (self._layout.calls or (self._layout.reasoning and self._content.is_blank)):
             self._content.keep_space()
         parts = Parts(self._reasoning.take(), self._content.take(), self._calls)
         self._calls = []
@@ -79,6 +79,7 @@ class AnswerReader:
 
     def _read_marker(self, marker: Marker) -> None:
         """Act on a marker outside a call. A plain tag counts only in its place, and a special token anywhere."""
+        may_call = self._special or self._format.calls.ends_reasoning or not self._in_reasoning
         if marker == self._format.reasoning_opener and self._layout.reasoning and (self._at_start or self._special):
             self._in_reasoning = True
             self._reasoning.skips_space = True
@@ -86,7 +87,7 @@ class AnswerReader:
                 self._content.drop_space()
         elif marker == self._format.reasoning_closer and self._in_reasoning:
             self._end_reasoning()
-        elif marker == self._format.calls.opener and self._layout.calls and (self._special or not self._in_reasoning):
+        elif marker == self._format.calls.opener and self._layout.calls and may_call:
             if self._in_reasoning:
                 self._end_reasoning()
             self._call = _OpenCall(self._format.calls, marked=True)

@@ -1,6 +1,7 @@
 """The rows of a supervised job: conversations whose assistant turns are to be learned."""
 
 import hashlib
+from collections import OrderedDict
 from typing import Any, Literal, Self
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
@@ -80,6 +81,20 @@ class Conversation(Untrusted):
             )
         if not 1 <= sum(turn.taught for turn in turns) <= MAX_ANSWERS:
             raise ValueError(f"a row needs from 1 to {MAX_ANSWERS} assistant turns whose weight is not 0")
+        return turns
+
+    @field_validator("messages")
+    @classmethod
+    def _pair_results_with_calls(cls, turns: list[TaughtTurn]) -> list[TaughtTurn]:
+        """Give a result the id of the first unanswered call, unless it names one. Some templates go by these ids."""
+        unanswered: OrderedDict[str | None, None] = OrderedDict()
+        for turn in turns:
+            if turn.role != "tool":
+                unanswered = OrderedDict.fromkeys(call.id for call in turn.tool_calls or [])
+            elif turn.tool_call_id in unanswered:
+                del unanswered[turn.tool_call_id]
+            elif unanswered:
+                turn.tool_call_id, _ = unanswered.popitem(last=False)
         return turns
 
     @property

@@ -33,23 +33,29 @@ def format_of(entry: CatalogEntry) -> ChatFormat:
 
 
 def template_of(entry: CatalogEntry, folder: Path) -> str | None:
-    """Return the template to render for the model in `folder`, or None if that is its own, as it stands."""
+    """Return the template to render for the model in `folder`, or None if its tokenizer has it, as it stands."""
     chat_format = format_of(entry)
-    if not (chat_format.prelude or chat_format.epilogue):
-        return entry.chat_template
-    return chat_format.around(entry.chat_template or own_template(folder))
+    if chat_format.prelude or chat_format.epilogue:
+        return chat_format.around(entry.chat_template or own_template(folder))
+    return entry.chat_template or (None if _tokenizer_template(folder) else _processor_template(folder))
 
 
 def own_template(folder: Path) -> str:
     """Return the chat template that comes with the model. If it has several, return the one named `default`."""
-    path = folder / "chat_template.jinja"
-    if path.exists():
-        return path.read_text("utf-8", "replace")
-    # Some checkpoints with a vision tower have only their processor's template.
-    template = _template_in(folder / "tokenizer_config.json") or _template_in(folder / "chat_template.json")
+    template = _tokenizer_template(folder) or _processor_template(folder)
     if not template:
         raise InvalidInputError("chat_template: the model has none of its own, so supply a template", "chat_template")
     return template
+
+
+def _tokenizer_template(folder: Path) -> str | None:
+    path = folder / "chat_template.jinja"
+    return path.read_text("utf-8", "replace") if path.exists() else _template_in(folder / "tokenizer_config.json")
+
+
+def _processor_template(folder: Path) -> str | None:
+    """Some checkpoints with a vision tower have only this template, which transformers' tokenizers do not read."""
+    return _template_in(folder / "chat_template.json")
 
 
 def _template_in(path: Path) -> str | None:

@@ -44,6 +44,8 @@ class CallSyntax:
     quotes: re.Pattern[str] | None = None
     # An answer that starts with this character may be a call with no markers around it.
     unmarked_start: str | None = None
+    # Whether a call may start inside the reasoning, and so end it. An opener that is a special token always may.
+    ends_reasoning: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,9 @@ class ChatFormat:
     # If the markers are special tokens, this lists them, with the other special tokens that the model may write within
     # a turn. Engines are then told to keep special tokens in the text, and the reader takes them out.
     special_tokens: tuple[str, ...] = ()
+    # A regular expression for the special tokens that pad the vocabulary, which the reader takes out too. They mean
+    # nothing, but a model at a high temperature can write one.
+    placeholders: str = ""
     # For a format in which a marker alone does not say what follows it: makes a function that turns each piece of one
     # answer into pieces with the markers above. An empty piece tells it that the answer has ended.
     translator: Callable[[], Callable[[str], list[str]]] | None = None
@@ -70,6 +75,8 @@ class ChatFormat:
     supplies_calls: bool = False
     # What a prompt holds to turn thinking off, if the template leaves that out of a finished turn.
     empty_reasoning: str = ""
+    # What the template writes after the end token of a conversation's last turn. The model never gets to write it.
+    end_of_text: str = ""
     # Whether, with thinking on, a prompt that ends in tool results also opens the reasoning.
     opens_thinking_after_results: bool = False
     # If the template's time grows with the square of a conversation, the most messages and calls that one may have.
@@ -103,4 +110,4 @@ class ChatFormat:
         if self.empty_reasoning and not whole.startswith(prompt):
             before, _, after = prompt.rpartition(self.empty_reasoning)
             prompt = before + after
-        return whole.removeprefix(prompt) if whole.startswith(prompt) else None
+        return whole.removeprefix(prompt).removesuffix(self.end_of_text) if whole.startswith(prompt) else None

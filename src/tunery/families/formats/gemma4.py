@@ -18,7 +18,7 @@ from tunery.families.formats.preludes import UNASKED_RESULTS_AS_USER, for_each_m
 _QUOTE = '<|"|>'
 _CALL = re.compile(r"\s*call:([^\s{]+)\s*(\{.*)", re.DOTALL)
 # The first branch steps over a string in JSON's own quotes, which the model sometimes writes.
-_STRING_OR_BARE_KEY = re.compile(r'"(?:\\.|[^"\\])*"?|(?<=[{,])(?P<key>[^{}\[\],:"]+):', re.DOTALL)
+_STRING_KEY_OR_NONE = re.compile(r'"(?:\\.|[^"\\])*"?|(?<=[{,])(?P<key>[^{}\[\],:"]+):|None', re.DOTALL)
 
 
 def _parse(text: str, _: Tools) -> ParsedCalls:
@@ -27,11 +27,13 @@ def _parse(text: str, _: Tools) -> ParsedCalls:
         raise ValueError("a call must start with its function")
     parts = call[2].split(_QUOTE)  # every second part is a string
     parts[1::2] = [json.dumps(string) for string in parts[1::2]]
-    arguments = _STRING_OR_BARE_KEY.sub(_quote_key, "".join(parts))
+    arguments = _STRING_KEY_OR_NONE.sub(_as_json, "".join(parts))
     return ParsedCalls([function_call(call[1], from_json(arguments))])
 
 
-def _quote_key(match: re.Match[str]) -> str:
+def _as_json(match: re.Match[str]) -> str:
+    if match[0] == "None":  # most revisions of the chat template write null as Python does
+        return "null"
     return f"{json.dumps(match['key'].strip())}:" if match["key"] else match[0]
 
 
@@ -56,6 +58,7 @@ GEMMA4 = ChatFormat(
         *("<|channel>thought", "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", _QUOTE),
         *("<|tool>", "<tool|>", "<tool_response|>", "<|think|>", "<|turn>", "<bos>"),
     ),
+    placeholders=r"<(?:pad|unk|mask|unused\d{1,4})>",
     prelude=UNASKED_RESULTS_AS_USER + _NO_TEXT_BESIDE_ANSWERED_CALLS + _TAKE_OVER_AFTER_RESULTS,
     epilogue=r'{{- "<|channel>thought\n" if thinks_after_results -}}',
     empty_reasoning="<|channel>thought\n<channel|>",

@@ -124,6 +124,7 @@ HARMONY = ChatFormat(
     reasoning_opener=_ANALYSIS,
     reasoning_closer=_END,
     special_tokens=("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", _END, _CALL, "<|startoftext|>"),
+    placeholders=r"<\|reserved_\d{6}\|>",
     translator=_Translator,
     prelude=UNASKED_RESULTS_AS_USER + _ONE_CALL_A_TURN + _DESCRIBE_EVERY_TOOL + _LOW_EFFORT_UNLESS_THINKING,
     epilogue=_SKIP_ANALYSIS_UNLESS_THINKING,

@@ -39,5 +39,6 @@ LLAMA3 = ChatFormat(
     "llama3",
     CallSyntax("<|python_tag|>", None, _parse, JSON_QUOTES, unmarked_start="{"),
     special_tokens=("<|python_tag|>", "<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>"),
+    placeholders=r"<\|reserved_special_token_\d{1,3}\|>",
     prelude=_SEVERAL_CALLS_AS_CONTENT,
 )

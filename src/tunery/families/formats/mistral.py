@@ -20,7 +20,8 @@ def _parse(text: str, _: Tools) -> ParsedCalls:
     return ParsedCalls(calls, text[end:])
 
 
-# Most of the templates refuse a call's id unless it has nine letters or digits.
+# Most of the templates refuse a call's id unless it has nine letters or digits. The earlier ones also write a call's
+# function as JSON, in the order of its keys, and vLLM would put `arguments` first.
 _NINE_CHARACTER_IDS = """
 {%- macro nine_characters(id) -%}
   {{- ("000000000" ~ id | replace("_", "") | replace("-", ""))[-9:] -}}
@@ -29,7 +30,8 @@ _NINE_CHARACTER_IDS = """
 {%- if message.tool_calls -%}
   {%- set turn = namespace(calls=[]) -%}
   {%- for call in message.tool_calls -%}
-    {%- set turn.calls = turn.calls + [dict(call, id=nine_characters(call.id))] -%}
+    {%- set function = {"name": call.function.name, "arguments": call.function.arguments} -%}
+    {%- set turn.calls = turn.calls + [dict(call, id=nine_characters(call.id), function=function)] -%}
   {%- endfor -%}
   {%- set message = dict(message, tool_calls=turn.calls) -%}
 {%- elif message.role == "tool" -%}
@@ -52,6 +54,7 @@ MISTRAL = ChatFormat(
         *("[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"),
         *("[MODEL_SETTINGS]", "[/MODEL_SETTINGS]", "[TOOL_CONTENT]", "[IMG]"),
     ),
+    placeholders=r"<(?:pad|unk|SPECIAL_\d{1,3})>",
     starts_with_space=True,
     prelude=UNASKED_RESULTS_AS_USER + _NINE_CHARACTER_IDS + _THINKING_AS_EFFORT,
     max_messages=8192,

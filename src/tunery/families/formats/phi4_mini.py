@@ -41,4 +41,5 @@ PHI4_MINI = ChatFormat(
     ),
     prelude=_TOOLS_ON_SYSTEM_MESSAGE + _CALLS_AS_CONTENT,
     supplies_calls=True,
+    end_of_text="<|endoftext|>",
 )

@@ -89,4 +89,6 @@ def _listed(schema: object, keyword: str) -> list[Any]:
     return value[:_MAX_SCHEMA_PARTS] if isinstance(value, list) else [value]
 
 
-QWEN_XML = ChatFormat("qwen-xml", CallSyntax(CALL, END_CALL, _parse, re.compile("(<parameter=|</parameter>)")))
+_QUOTES = re.compile("(<parameter=|</parameter>)")
+# Qwen3.5 sometimes goes from its reasoning to a call with no `</think>`.
+QWEN_XML = ChatFormat("qwen-xml", CallSyntax(CALL, END_CALL, _parse, _QUOTES, ends_reasoning=True))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tunery.families.family import ATTENTION, MLP, TEXT_ONLY, WITH_VISION_OLD_LAYOUT, Family
+from tunery.families.formats.hermes import HERMES_PROMPTED
 from tunery.families.formats.mistral import MISTRAL
 
 
@@ -20,7 +21,7 @@ FAMILY = Family(
     name="Mistral 3",
     model_types={"mistral3": WITH_VISION_OLD_LAYOUT, "ministral3": TEXT_ONLY},
     lora_layers=(*ATTENTION, *MLP),
-    chat_formats=(MISTRAL,),
+    chat_formats=(MISTRAL, HERMES_PROMPTED),
     fast_path=True,
     vllm_config_changes=_query_scaling,
 )

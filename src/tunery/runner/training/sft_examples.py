@@ -27,7 +27,6 @@ def sft_examples(
     turns = conversation.messages
     chat_format = format_of(entry)
     special_ids = tokenizer.special_ids_except(())
-    end_ids = tokenizer.special_ids_except(chat_format.special_tokens)
     render = partial(tokenizer.render_text, enable_thinking=thinking, tools=conversation.template_tools)
     examples: list[MaskedTokens] = []
     for index, turn in enumerate(turns):
@@ -46,7 +45,7 @@ def sft_examples(
                 f"messages[{index}]: the chat template leaves its reasoning out. Put it in `content`."
             )
         prompt_ids, answer_ids = (tokenizer.encode(text, add_special_tokens=False) for text in (prompt, answer))
-        end = _turn_length(answer_ids, special_ids, end_ids)
+        end = max((count for count, token_id in enumerate(answer_ids, 1) if token_id in special_ids), default=0)
         if not end:
             raise InvalidInputError(
                 f"messages[{index}]: the chat template puts no end token after it, so the model would not learn "
@@ -81,12 +80,3 @@ def _prompt_and_answer(
     if prompt.rstrip().endswith(opener) != short_prompt.rstrip().endswith(opener):
         return prompt, None
     return prompt, chat_format.answer_after(short_prompt, render([question, turns[-1]], add_generation_prompt=False))
-
-
-def _turn_length(answer_ids: list[int], special_ids: set[int], end_ids: set[int]) -> int:
-    """Return how many tokens the model writes, up to the one that ends its turn, or 0 if none does."""
-    length = max((count for count, token_id in enumerate(answer_ids, 1) if token_id in special_ids), default=0)
-    # Phi's template follows the end of the turn with the end of the text, which the model never gets to write.
-    while length > 1 and answer_ids[length - 2] in end_ids:
-        length -= 1
-    return length
