@@ -157,6 +157,14 @@ def test_vllm_is_asked_wherever_it_would_apply_adapters(staged, settings, precis
     assert (bool(staged.trials[0].vllm_command), staged.trials[0].embedded_serves) == (asks_vllm, embedded_serves)
 
 
+def test_linear_attention_on_a_cpus_vllm_is_refused_in_any_precision_but_bfloat16(staged, family_entry):
+    staged.platform.settings.engine = "vllm"
+    source = family_entry("qwen3.5").source
+    with pytest.raises(ApiError, match="only with --precision bfloat16"):
+        staged.add(source=source)
+    assert staged.add(source=source, precision="bfloat16").precision == "bfloat16"
+
+
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
