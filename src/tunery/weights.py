@@ -84,9 +84,14 @@ def config_and_tokenizer_folder(entry: CatalogEntry) -> Path:
 def hub_folder(repository: str, revision: str | None, suffixes: tuple[str, ...] = MODEL_SUFFIXES) -> Path:
     """Download a repository's model files into the Hugging Face cache. Return their folder, named after the commit."""
     patterns = [f"*.{suffix}" for suffix in suffixes]
-    folder = huggingface_hub.snapshot_download(
-        repository, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*", f"{SECOND_COPY}*"]
-    )
+    try:
+        folder = huggingface_hub.snapshot_download(
+            repository, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*", f"{SECOND_COPY}*"]
+        )
+    except (OSError, ValueError):
+        raise
+    except Exception as error:  # a transfer that breaks off raises the errors of the Hub's HTTP client, or of Xet
+        raise ConnectionError(f"The download of {repository} broke off: {error}") from error
     return Path(folder)
 
 

@@ -3,12 +3,17 @@
 import errno
 
 import httpx
+import httpx2
 import jinja2
 import pytest
+import tokenizers
+import torch
 
 from tunery.engine.attempt import RefusedError
 from tunery.engine.faults import loading_model, result_of
 from tunery.engine.replica.engine_exits import explain_exit
+from tunery.runner.trial.verdicts import FailedError, InconclusiveError, failing_as
+from tunery.weights import hub_folder
 
 
 def outcome(result):
@@ -47,6 +52,11 @@ def refusal(status, code=None, **reply):
         (loading_model()(raising(OSError(errno.EIO, "the cache's disk"))), "retry"),
         (loading_model()(raising(ValueError("no files"), httpx.ConnectError("the Hub"))), "retry"),
         (loading_model()(raising(RuntimeError("DefaultCPUAllocator: can't allocate memory"))), "retry"),
+        (loading_model()(raising(RuntimeError("No CUDA GPUs are available"))), "retry"),
+        (loading_model()(lambda: tokenizers.Tokenizer.from_file("/")), "retry"),
+        (loading_model()(lambda: tokenizers.Tokenizer.from_str("{}")), "base_model_failed"),
+        (loading_model()(lambda: torch.UntypedStorage.from_file("/no-such-file", False, 8)), "retry"),
+        (lambda: torch.save(torch.zeros(10**5), "/dev/full"), "retry"),
         (jinja2.Template("{{ 1 // 0 }}").render, "base_model_failed"),
         (raising(KeyError("memory")), "crash"),
         (raising(RuntimeError("Expected all tensors to be on the same device, but found cuda:0 and cpu")), "crash"),
@@ -57,6 +67,21 @@ def refusal(status, code=None, **reply):
 )
 def test_an_exception_is_sorted_by_whether_it_will_recur(action, expected):
     assert outcome(result_of(caught(action))) == expected
+
+
+@pytest.mark.parametrize(
+    "error",
+    [httpx2.RemoteProtocolError("peer closed connection"), RuntimeError("Data processing error: CAS service error")],
+)
+def test_a_download_that_breaks_off_is_retried(monkeypatch, error):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: raising(error)())
+    assert outcome(result_of(caught(loading_model()(lambda: hub_folder("acme/model", None))))) == "retry"
+
+
+def test_a_trial_blames_the_model_only_if_the_machine_is_not_at_fault():
+    in_trial = failing_as("cannot be trained")
+    assert type(caught(in_trial(lambda: torch.empty(2**50)))) is InconclusiveError
+    assert type(caught(in_trial(lambda: torch.ones(2) @ torch.ones(3)))) is FailedError
 
 
 def test_a_crash_is_known_by_its_place_and_not_by_its_message():

@@ -19,8 +19,13 @@ from tunery.schemas.attempts import BASE_MODEL_FAILED, DATA_DAMAGED, INVALID_ADA
 from tunery.schemas.jobs import JobError
 
 _OUTSIDE_TYPES = (OSError, MemoryError, EOFError, httpx.HTTPError, aiohttp.ClientError)
-# torch reports a failed allocation, a failed read and a faulty GPU as a RuntimeError.
-OUTSIDE_WORDS = re.compile(r"(?i)memory|alloc|cuda (error|driver)|cu(blas|dnn)_status|nccl|mmap|os ?error|new thread")
+# Native libraries have no exception types for a failed allocation, a failed read or write, or a faulty GPU.
+_NATIVE_TYPES = ("Exception", "SafetensorError")  # those of tokenizers and safetensors. torch raises RuntimeError
+OUTSIDE_WORDS = re.compile(
+    r"(?i)memory|alloc|new thread"
+    r"|mmap|os ?error|unable to (open|stat) (the )?file|iostream error|file (read|write) failed"
+    r"|cuda (unknown )?error|(cuda|nvidia) driver|no cuda gpus|cudaGetDeviceCount|\[cuda\]|cu(blas|dnn)_status|nccl"
+)
 _PASSING_STATUSES = (408, 425, 429, 499)
 _PACKAGE = str(Path(__file__).parents[1])
 
@@ -56,7 +61,7 @@ def is_outside_fault(error: BaseException) -> bool:
         return True
     if isinstance(error, RefusedError):  # an upload that the blob store has damaged may arrive whole next time
         return error.status in _PASSING_STATUSES or error.detail.code == DATA_DAMAGED
-    is_native = isinstance(error, RuntimeError) or type(error).__name__ == "SafetensorError"
+    is_native = isinstance(error, RuntimeError) or type(error).__name__ in _NATIVE_TYPES
     if is_native and OUTSIDE_WORDS.search(str(error)):
         return True
     cause = error.__cause__ or error.__context__

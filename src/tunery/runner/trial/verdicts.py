@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tunery.engine.faults import is_outside_fault
 from tunery.schemas.model_trials import MAX_REASON_CHARACTERS
 
 
@@ -20,9 +21,9 @@ def failing_as(problem: str) -> Iterator[None]:
     """Turn whatever the block raises into a `FailedError` that states `problem`, unless the machine is at fault."""
     try:
         yield
-    except (MemoryError, OSError) as error:
-        raise InconclusiveError(summary(error)) from error
     except Exception as error:
+        if is_outside_fault(error):
+            raise InconclusiveError(summary(error)) from error
         traceback.print_exc()
         raise FailedError(f"{problem}: {summary(error)}") from error
 
