@@ -13,7 +13,8 @@ def test_models_list_says_which_models_cannot_run_and_why(tunery):
     shown = tunery("models", "list").stdout
     assert re.search(rf"^ ?{tasks.MODEL} .* yes +yes$", shown, re.MULTILINE)
     assert re.search(r"^ ?Qwen/Qwen3-8B .* no +no$", shown, re.MULTILINE)
-    assert shown.count("Qwen/Qwen3-8B cannot run: it needs a GPU") == 1
+    (reason,) = (line for line in shown.splitlines() if "cannot run: it needs a GPU" in line)
+    assert reason.endswith(f"The same goes for {shown.count(' gpu ') - 1} more.")
 
 
 @pytest.mark.parametrize("more", [["--everything"], ["--where", "model=live"]])

@@ -3,6 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
+from tests.support import tasks
 from tests.support.browser import Console, chromium
 from tunery.core.compute.local import NVIDIA_DEVICE
 
@@ -13,6 +14,7 @@ pytestmark = [
 
 
 def test_a_model_that_needs_a_gpu_is_explained_and_cannot_be_chosen(server, tenant):
+    tenant.sdk.aliases.set("live", tasks.MODEL)  # the API lists it after the models that need a GPU
     with chromium() as browser, browser.new_context() as context:
         console = Console(context, server.url)
         console.sign_in(tenant.key)
@@ -31,5 +33,6 @@ def test_a_model_that_needs_a_gpu_is_explained_and_cannot_be_chosen(server, tena
             expect(option).to_have_attribute("disabled", "")
             expect(option).to_contain_text(f"cannot be {verb} here")
             assert console.field(label).input_value() != "Qwen/Qwen3-8B"
+            expect(console.field(label).locator("option[disabled] + option:not([disabled])")).to_have_count(0)
         console.open("deployments", "Deployments")
     assert console.faults == []

@@ -1,7 +1,7 @@
 """`tunery models`: the models that a tenant can call, and the operator's catalog of base models."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -59,9 +59,20 @@ def list_models(as_json: AsJson = False) -> None:
     """List your models and the base models, with their prices and whether they can be served and trained here."""
     models = Tunery().models.list()
     show_list(models, _MODEL, as_json, "The catalog is empty.")
-    reasons = dict.fromkeys(reason for model in models for reason in (model.cannot_serve, model.cannot_train) if reason)
-    if reasons and not as_json:
+    if (reasons := _refusals(models)) and not as_json:
         say("\n" + "\n".join(reasons))
+
+
+def _refusals(models: Iterable[Model]) -> list[str]:
+    """Return why models cannot be served or trained. Reasons that differ only in the base model share a line."""
+    alike: dict[str, dict[str, str]] = {}
+    for model in models:
+        for reason in filter(None, (model.cannot_serve, model.cannot_train)):
+            alike.setdefault(reason.replace(model.base_model, "", 1), {})[model.base_model] = reason
+    return [
+        f"{first} The same goes for {len(others)} more." if others else first
+        for first, *others in (reasons.values() for reasons in alike.values())
+    ]
 
 
 @app.command("delete")

@@ -56,9 +56,11 @@ export function dollarInput(label, name, attributes = {}, hint) {
   return input(label, name, { type: "number", min: 0, step: "any", ...attributes }, hint);
 }
 
-/** Returns a menu. Each option is a value, or `[value, label]`, or `[value, label, attributes]`. */
+/** Returns a menu. Each option is a value, `[value, label]` or `[value, label, attributes]`. Disabled ones go last. */
 export function select(options, attributes = {}) {
   const pairs = options.map((option) => (Array.isArray(option) ? option : [option, option]));
+  const isDisabled = ([, , more]) => Boolean(more?.disabled);
+  pairs.sort((first, second) => isDisabled(first) - isDisabled(second));
   return h(
     "select",
     attributes,
