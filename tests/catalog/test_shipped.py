@@ -149,6 +149,29 @@ def test_a_model_that_is_retired_or_too_large_is_not_downloaded(platform, hub):
     assert not hub.asked
 
 
+def test_a_model_that_is_retired_during_its_first_download_stays_retired(platform, hub):
+    refusal(platform, LLAMA)
+    eventually(lambda: hub.asked)
+    retire_base_model(platform, LLAMA)
+    hub.ready.set()
+    eventually(lambda: set(downloads._retry_at.values()) == {0})  # the download has ended
+    assert [entry.status for entry in catalog.list_entries(platform).data if entry.id == LLAMA] == ["retired"]
+
+
+def test_the_operator_gets_the_confirmed_commit_too(platform, hub):
+    ((name, commit),) = CONFIRMED_COMMITS.items()
+    hub.ready.set()
+    add_base_model(platform, BaseModelRequest(source=name, skip_trial=True))
+    assert hub.asked[0] == (name, commit)
+
+
+@pytest.mark.parametrize(("gpu_refusal", "profile"), [(None, "gpu"), ("it needs a GPU", "cpu")])
+def test_an_unpinned_model_is_added_for_the_hardware_that_there_is(platform, hub, monkeypatch, gpu_refusal, profile):
+    monkeypatch.setattr(platform.compute, "refusal", lambda _: gpu_refusal)
+    hub.ready.set()
+    assert add_base_model(platform, BaseModelRequest(source=LLAMA, skip_trial=True)).hardware_profile == profile
+
+
 def test_the_operator_may_add_an_unpinned_model_with_any_options(platform, hub):
     hub.ready.set()
     request = BaseModelRequest(source=LLAMA, hardware_profile="cpu", context_length=512, skip_trial=True)

@@ -14,7 +14,7 @@ from tunery.catalog import sources as model_sources
 from tunery.catalog.chat_templates import abilities
 from tunery.catalog.quantised import UnusableError, read_quantisation, require_trainable
 from tunery.catalog.serving_weights import with_serving_weights
-from tunery.catalog.shipped import standard_entry
+from tunery.catalog.shipped import CONFIRMED_COMMITS, is_unpinned, standard_entry
 from tunery.catalog.trial import Trial
 from tunery.core.platform import Platform
 from tunery.families.architecture import Architecture
@@ -22,7 +22,7 @@ from tunery.families.templates import own_template
 from tunery.memory.dimensions import Dimensions
 from tunery.schemas.base import InvalidInputError, explain
 from tunery.schemas.catalog import BaseModelRequest, ListedEntry
-from tunery.schemas.models import ADAPTER_CONFIG, HARDWARE_PROFILES, CatalogEntry, Prices, Quantisation
+from tunery.schemas.models import ADAPTER_CONFIG, HARDWARE_PROFILES, CatalogEntry, Prices, ProfileName, Quantisation
 from tunery.weights import WEIGHTS_INDEX, linear_modules
 
 Content = TypeVar("Content", bound=BaseModel)
@@ -53,10 +53,13 @@ class _Index(BaseModel):
     weight_map: dict[str, str]
 
 
-def add_base_model(platform: Platform, request: BaseModelRequest, tenant_id: str | None) -> ListedEntry:
+def add_base_model(
+    platform: Platform, request: BaseModelRequest, tenant_id: str | None, revive: bool = True
+) -> ListedEntry:
     """Fetch, check and try a model, and add it to the catalog.
 
     An existing entry of the same name supplies the defaults, so adding a shipped model only downloads it.
+    `revive` is that of `catalog.add`.
     """
     from_hub = model_sources.is_hub_id(request.source)
     name = request.id or (request.source if from_hub else None)
@@ -67,7 +70,9 @@ def add_base_model(platform: Platform, request: BaseModelRequest, tenant_id: str
     if row and not tenant_id:  # leaving the tenant out must never publish a private model
         tenant_id = row.tenant_id
     earlier = catalog.entry_of(row) if row and row.tenant_id == tenant_id else None
-    revision = request.revision or (earlier.revision if earlier and earlier.source == request.source else None)
+    revision = request.revision
+    if not revision and earlier and earlier.source == request.source:
+        revision = earlier.revision or CONFIRMED_COMMITS.get(earlier.source)
     with model_sources.fetch(platform.settings, request.source, revision, with_weights=False) as (folder, revision):
         try:
             entry = _build_entry(platform, request, name, folder, revision, earlier)
@@ -84,7 +89,7 @@ def add_base_model(platform: Platform, request: BaseModelRequest, tenant_id: str
             capacity.plan_replica(platform.settings, entry, shared=True, model=model)
             trial.run()
             trial.check_weights()
-            added = catalog.add(platform, entry, tenant_id, request.replace)
+            added = catalog.add(platform, entry, tenant_id, request.replace, revive)
     if not platform.compute.workloads_download:
         downloads.mark_cached(entry)
     return added.model_copy(update={"warnings": trial.warnings})
@@ -95,7 +100,7 @@ def _build_entry(
 ) -> CatalogEntry:
     """Build the entry. The request's fields come first, then the model's files, then the earlier or standard entry."""
     config = _check_files(folder, request.source)
-    profile = request.hardware_profile or (earlier.hardware_profile if earlier else "cpu")
+    profile = request.hardware_profile or _default_profile(platform, earlier)
     defaults = earlier if earlier and earlier.hardware_profile == profile else standard_entry(name, None, profile)
     custom_template = request.chat_template or None
     if not custom_template and earlier and earlier.source == request.source:
@@ -128,6 +133,13 @@ def _build_entry(
         "serving_weights": None,
     }
     return CatalogEntry(**fields | {"id": name, "revision": revision, "chat_template": custom_template})
+
+
+def _default_profile(platform: Platform, earlier: CatalogEntry | None) -> ProfileName:
+    """Return the earlier entry's profile, unless that is an unpinned shipped model which could not run here."""
+    if not earlier or (is_unpinned(earlier) and platform.compute.refusal(earlier.hardware)):
+        return "cpu"
+    return earlier.hardware_profile
 
 
 def _check_files(folder: Path, source: str) -> _Config:

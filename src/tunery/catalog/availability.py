@@ -4,7 +4,7 @@ from functools import partial
 
 from tunery.catalog import adding, capacity, downloads
 from tunery.catalog import service as catalog
-from tunery.catalog.shipped import CONFIRMED_COMMITS, is_unpinned
+from tunery.catalog.shipped import is_unpinned
 from tunery.core.platform import Platform
 from tunery.schemas.catalog import BaseModelRequest
 from tunery.schemas.models import CatalogEntry
@@ -29,8 +29,8 @@ def _pin(platform: Platform, entry: CatalogEntry) -> None:
     A server that runs no reconcilers cannot start a workload, so it skips the trial.
     """
     with platform.db.read() as session:
-        catalog.require_offered(session, entry.id)  # adding a retired model would bring it back
+        catalog.require_offered(session, entry.id)
     request = BaseModelRequest(
-        source=entry.source, revision=CONFIRMED_COMMITS.get(entry.id), skip_trial=not platform.settings.reconcile
+        source=entry.source, hardware_profile=entry.hardware_profile, skip_trial=not platform.settings.reconcile
     )
-    adding.add_base_model(platform, request, tenant_id=None)
+    adding.add_base_model(platform, request, tenant_id=None, revive=False)  # it may be retired during the download

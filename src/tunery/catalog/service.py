@@ -40,14 +40,19 @@ def seed(platform: Platform) -> None:
                 row.entry = entry.model_dump() | row.entry
 
 
-def add(platform: Platform, entry: CatalogEntry, tenant_id: str | None = None, replace: bool = False) -> ListedEntry:
+def add(
+    platform: Platform, entry: CatalogEntry, tenant_id: str | None = None, replace: bool = False, revive: bool = True
+) -> ListedEntry:
     """Add an entry, private to `tenant_id` if that is given. With `replace`, it may supersede a different entry.
 
-    Adding the same entry again is harmless, and brings it back if it was retired.
+    Adding the same entry again is harmless, and brings it back if it was retired. Without `revive`, a retired model
+    stays as it is.
     """
     with platform.db.write() as session:
         rows = revisions(session, entry.id)
         last = rows[-1] if rows else None
+        if last and last.retired_at and not revive:
+            return _describe(last)
         if last and is_unpinned(entry_of(last)):  # nothing can have used it, so it gives way
             last.entry = entry.model_dump()
             last.tenant_id = tenant_id
