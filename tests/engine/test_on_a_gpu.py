@@ -67,6 +67,22 @@ def test_vllm_needs_no_nvcc_unless_the_operator_asks_for_flashinfer(options, mon
     assert options(card(80))["VLLM_USE_FLASHINFER_SAMPLER"] == "1"
 
 
+@pytest.mark.parametrize(
+    ("name", "generation", "option", "value"),
+    [
+        ("qwen3.5", 9, "--gdn-prefill-backend", "triton"),
+        ("gemma4", 10, "--attention-backend", "TRITON_ATTN"),
+        ("gemma4", 9, "--attention-backend", None),
+        ("gpt-oss", 12, "--attention-backend", "TRITON_ATTN"),
+        ("gpt-oss", 10, "--attention-backend", "FLASH_ATTN"),
+    ],
+)
+def test_vllm_is_given_kernels_that_can_run_the_family_on_the_card(family_entry, name, generation, option, value):
+    entry = family_entry(name).model_copy(update={"hardware_profile": "gpu"})
+    command = rollout_command("", entry, 8, 1, card=card(80, generation))
+    assert dict(itertools.pairwise(command)).get(option) == value
+
+
 def test_a_card_without_bfloat16_is_refused_with_the_way_out(options):
     with pytest.raises(cards.GpuUnavailableError, match="--precision float16"):
         options(card(32, 7))

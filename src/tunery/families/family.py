@@ -50,6 +50,8 @@ class Family:
     lora_layers: tuple[str, ...] | None
     # Whether `learner/fused.py` can run it. A feature of one model's configuration may still rule that out.
     fast_path: bool = False
+    # Whether its real weights give activations beyond float16's range. Random weights would not show that.
+    overflows_float16: bool = False
     # How its models write tool calls and reasoning. Adding a model finds the one that fits its chat template.
     chat_formats: tuple[ChatFormat, ...] = ()
     # For planning memory: the norms of the hidden state in one layer, and whether queries and keys have norms too.
@@ -61,6 +63,8 @@ class Family:
     describe_layer: Callable[[TextConfig, int], Layer] = llama_layer
     # Options that `vllm serve` needs for these models.
     vllm_options: Mapping[str, str] = field(default_factory=dict)
+    # vLLM's attention backend on each generation of GPU where the usual one cannot run these models.
+    vllm_attention_backends: Mapping[int, str] = field(default_factory=dict)
     # Given the text model's configuration, returns what vLLM needs added to it.
     vllm_config_changes: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None
     # Where a decoder layer has the first of these linear layers and not the second, vLLM copies the first to make it.

@@ -197,3 +197,9 @@ def test_real_vllm_says_whether_it_applies_adapters_to_an_architecture(run, fold
     report = run(folder, vllm_command=f"{home}/bin/vllm", embedded_serves=False)
     assert (report.outcome, report.warnings) == ("failed" if reason else "passed", [])
     assert re.match(reason, report.reason)
+
+
+def test_gemma_3_is_refused_in_float16(run, folder):
+    real_sizes.write_listed(folder, "gemma3")
+    report = run(folder, precision="float16")
+    assert report.outcome == "failed" and "overflows float16" in report.reason

@@ -11,6 +11,7 @@ from tunery.engine.replica.adapter_proof import write_adapter
 from tunery.engine.replica.sizing import gpu_count
 from tunery.engine.replica.vllm_models import adaptable_layers, model_options
 from tunery.engine.replica.vllm_turns import BLOCK_TOKENS, vllm_limits
+from tunery.families.architecture import Architecture
 from tunery.families.templates import template_of
 from tunery.memory.dimensions import Dimensions
 from tunery.memory.serving import EmbeddedPlan, VllmPlan, vllm_rank
@@ -144,6 +145,8 @@ def _vllm_command(
     if hardware.device == "cpu":
         flags.append("enforce-eager")
         options["worker-cls"] = "tunery_cpu_worker.Worker"
+    else:  # from Hopper on, vLLM would compile FlashInfer's kernel for linear attention, whether or not there is nvcc
+        options["gdn-prefill-backend"] = "triton"
     if plan:
         options |= {
             "gpu-memory-utilization": plan.memory_share,
@@ -153,8 +156,9 @@ def _vllm_command(
             "max-num-seqs": plan.sequences,
             "max-num-batched-tokens": plan.batched_tokens,
         }
-    if card and card.generation in ATTENTION_BACKENDS and hardware.dtype != "float32":
-        options["attention-backend"] = ATTENTION_BACKENDS[card.generation]
+    backends = {**ATTENTION_BACKENDS, **Architecture.read(model_folder(entry)).family.vllm_attention_backends}
+    if card and card.generation in backends and hardware.dtype != "float32":
+        options["attention-backend"] = backends[card.generation]
     arguments = []
     for name, value in options.items():
         arguments += [f"--{name}", *(value if isinstance(value, list) else [str(value)])]

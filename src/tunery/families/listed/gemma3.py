@@ -7,6 +7,7 @@ FAMILY = Family(
     name="Gemma 3",
     model_types={"gemma3": WITH_VISION_OLD_LAYOUT, "gemma3_text": TEXT_ONLY},
     lora_layers=(*ATTENTION, *MLP),
+    overflows_float16=True,
     norms=4,
     normalises_heads=True,
     chat_formats=(HERMES_PROMPTED,),

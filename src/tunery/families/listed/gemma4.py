@@ -48,6 +48,7 @@ FAMILY = Family(
     normalises_heads=True,
     chat_formats=(GEMMA4,),
     describe_layer=_describe_layer,
+    vllm_attention_backends={10: "TRITON_ATTN"},  # on Blackwell, FlashAttention has no kernel for heads of 512
     # In the larger models, a layer of full attention takes its values from the projection that makes its keys.
     vllm_copies={"self_attn.k_proj": "self_attn.v_proj"},
 )

@@ -12,4 +12,5 @@ FAMILY = Family(
     lora_layers=ATTENTION,
     chat_formats=(HARMONY,),
     vllm_options={"middleware": "tunery_plain_chat.PlainChat"},
+    vllm_attention_backends={12: "TRITON_ATTN"},  # there vLLM would choose FlashInfer for the sinks, which needs nvcc
 )

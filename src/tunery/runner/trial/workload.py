@@ -30,7 +30,10 @@ def try_model(trial: ModelTrial, work: Path) -> TrialReport:
 
 
 def _try_model(trial: ModelTrial, work: Path) -> TrialReport:
-    auto_class = network_class(Architecture.read(trial.folder))
+    architecture = Architecture.read(trial.folder)
+    if trial.precision == "float16" and architecture.family.overflows_float16:
+        raise FailedError("overflows float16, and needs bfloat16 or float32")
+    auto_class = network_class(architecture)
     config = _read_config(trial.folder, auto_class)
     warnings = []
     vllm_serves = False
