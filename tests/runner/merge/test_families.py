@@ -7,6 +7,7 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from tests.engine.embedded.test_architectures import EVERY_ROW
 from tests.runner.merge.test_merge import Files
@@ -84,3 +85,17 @@ def test_a_recurrent_layer_is_checked_wholly_in_float32(published, tmp_path):
     merged = families.stock_network(tmp_path / "outputs")
     actual = [logprobs(merged, probe.token_ids)[-1].max().item() for probe in probes]
     assert actual == pytest.approx([probe.logprob for probe in probes], abs=1e-4)
+
+
+def test_gemma_3_is_never_merged_in_float16(published, tmp_path):
+    entry = published("gemma3")
+    adapter = families.save_adapter(entry, tmp_path / "in")
+    assert run_merge(entry, adapter, ["float16", "float32"]).merge.precision == "float32"
+
+
+def test_a_merges_text_model_loads_in_the_merges_precision(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "base").mkdir()
+    entry = families.build(tmp_path / "base", "qwen3.5", dtype="bfloat16")
+    run_merge(entry, families.save_adapter(entry, tmp_path / "in"), ["float32"])
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "outputs").dtype == torch.float32

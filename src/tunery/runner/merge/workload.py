@@ -89,7 +89,8 @@ def _choose_precision(attempt: Attempt, spec: MergeSpec, adapter: Path) -> _Choi
     problems = []
     for precision in spec.precisions:
         merger = Merger(matrices, getattr(torch, precision))
-        error = distance(merger, merger.stored)
+        overflows = precision == "float16" and model.architecture.family.overflows_float16  # vLLM would refuse it
+        error = math.inf if overflows else distance(merger, merger.stored)
         if math.isinf(error):  # activations can leave float16's range although the weights fit
             problems.append(f"The merged model overflows {precision}.")
             continue
@@ -139,10 +140,12 @@ def _save(attempt: Attempt, spec: MergeSpec, chosen: _Choice, folder: Path) -> l
         if is_model_file(path.name) and "safetensors" not in path.name:
             shutil.copyfile(path, folder / path.name)
     config = json.loads((source / "config.json").read_bytes())
-    config.pop("torch_dtype", None)  # the older name of "dtype"
     fix_factors(config.get("text_config") or config, spec.base_model.context_length)
-    if not stays_quantised:
-        for part in (config, config.get("text_config") or {}):
+    for part in (config, config.get("text_config") or {}):
+        part.pop("torch_dtype", None)  # the older name of "dtype"
+        if "dtype" in part:  # whoever loads the text model alone gets the type that its own part names
+            part["dtype"] = chosen.precision
+        if not stays_quantised:
             part.pop("quantization_config", None)
     (folder / "config.json").write_text(json.dumps(config | {"dtype": chosen.precision}, indent=2))
     if template := template_of(spec.base_model, source):
