@@ -98,6 +98,19 @@ def test_an_engine_has_room_for_its_context_and_its_adapters(name, gigabytes, ad
     assert embedded.cache_tokens >= embedded.context_length and held <= usable(card.bytes, "cuda")
 
 
+@pytest.mark.parametrize("block_tokens", [528, 640])
+def test_vllm_has_blocks_for_the_states_of_linear_attention(block_tokens):
+    """In vLLM, a Qwen3.5 state takes three blocks. It refuses to start with fewer blocks than sequences."""
+    name = "Qwen/Qwen3.5-9B"
+    pools = [plan_vllm(ENTRIES[name], DIMENSIONS[name], Capacity(size * GIB // 4), 32) for size in range(86, 140)]
+    job = plan_training(demand(name), Capacity(80 * GIB), with_vllm=True).vllm
+    assert job.sequences >= 32
+    for plan in [job, *pools]:
+        blocks = plan.cache_tokens // block_tokens - 1  # vLLM sets one aside
+        assert blocks >= plan.sequences > plan.reserved_sequences
+        assert blocks >= -(-plan.context_length // block_tokens) + 3 * 3
+
+
 def test_a_config_is_read_through_its_text_part_with_its_experts_and_a_bad_size_is_named():
     text = {"hidden_size": 64, "num_attention_heads": 4, "num_experts": 8, "moe_intermediate_size": 32}
     model = Dimensions.of({"model_type": "other", "text_config": text})

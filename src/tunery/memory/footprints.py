@@ -36,6 +36,7 @@ _DELTA_RULE_FORWARD = 20
 _DELTA_RULE_BACKWARD = 24
 _VLLM_GRAPH_BYTES = GIB * 3 // 4
 _VLLM_MXFP4_PADDING = 1.1  # its kernels pad gpt-oss's experts from 2,880 by 2,880 to as much as 3,072 by 2,944
+_VLLM_STATE_PADDING = 1.25  # a recurrent state fills a block of cache, whose tokens may be rounded up to 128
 _VLLM_SAMPLER_BYTES = 24  # for each logit, with penalties and the sort for top_p
 
 
@@ -105,6 +106,15 @@ class Footprints:
     def cache_bytes_per_token(self) -> int:
         """The size of one token's keys and values in the KV cache."""
         return self.model.totals.cached * self.element_bytes
+
+    @property
+    def vllm_state_tokens(self) -> int:
+        """The tokens of vLLM's KV cache that one sequence's recurrent state takes, or 0 if the model has none."""
+        return int(self.model.totals.state * FLOAT32 * _VLLM_STATE_PADDING) // self.cache_bytes_per_token
+
+    def vllm_sequences(self, cache_tokens: int, wanted: int) -> int:
+        """Return how many of `wanted` sequences vLLM may run. It will not start with too little room for states."""
+        return min(wanted, cache_tokens // self.vllm_state_tokens) if self.vllm_state_tokens else wanted
 
     def adapter(self, rank: int) -> int:
         """Return the size of an adapter that is loaded for inference."""

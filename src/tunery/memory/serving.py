@@ -16,6 +16,8 @@ CONTEXT_STEP = 256  # a shortened context is a multiple of this
 ADAPTERS_SHARE = 0.25
 # vLLM will not start unless one context fits in its cache, which it divides into whole blocks.
 VLLM_CACHE_MARGIN = 1.05
+# With recurrent layers that one context also needs three states, and a fourth covers the rounding to large blocks.
+VLLM_SPARE_STATES = 4
 
 
 @dataclass(frozen=True)
@@ -76,8 +78,8 @@ def plan_vllm(
     footprints = Footprints(model, entry.hardware)
     gpus = capacity.gpus
     sequences = 64 if capacity.bytes < 32 * GIB else 256
-    reserved_sequences = sequences // 8 if max_adapters else 0
-    sequences += reserved_sequences
+    if max_adapters:  # a shared pool has an eighth more, in reserve
+        sequences += sequences // 8
     batched_tokens = 2048 if capacity.bytes < 64 * GIB else 8192
     fixed_bytes = footprints.vllm(sequences, batched_tokens, gpus, entry.served.quantisation)
     token_bytes = footprints.cache_bytes_per_token // min(gpus, model.key_heads)
@@ -87,7 +89,7 @@ def plan_vllm(
         entry,
         model,
         capacity,
-        fixed_bytes,
+        fixed_bytes + VLLM_SPARE_STATES * footprints.vllm_state_tokens * token_bytes,
         slot_bytes,
         max_slots,
         int(token_bytes * VLLM_CACHE_MARGIN),
@@ -95,6 +97,7 @@ def plan_vllm(
     )
     usable_bytes = usable(capacity.bytes, "cuda")
     cache_bytes = usable_bytes - fixed_bytes - slots * slot_bytes
+    sequences = footprints.vllm_sequences(cache_bytes // token_bytes, sequences)
     return VllmPlan(
         bytes=usable_bytes,
         card_bytes=capacity.card_bytes or capacity.bytes,
@@ -104,7 +107,7 @@ def plan_vllm(
         adapter_slots=slots,
         sequences=sequences,
         batched_tokens=batched_tokens,
-        reserved_sequences=reserved_sequences,
+        reserved_sequences=max(1, sequences // 9) if max_adapters else 0,
     )
 
 

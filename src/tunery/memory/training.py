@@ -12,7 +12,7 @@ from typing import Literal
 from tunery.memory.budget import Capacity, DoesNotFitError, largest_that_fits, refusal
 from tunery.memory.dimensions import Dimensions
 from tunery.memory.footprints import MAX_ANSWER_TOKENS_IN_A_LONG_PASS, PROCESS_BYTES, Footprints, usable
-from tunery.memory.serving import VllmPlan, vllm_rank
+from tunery.memory.serving import VLLM_SPARE_STATES, VllmPlan, vllm_rank
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.models import CatalogEntry, HardwareProfile
 
@@ -179,10 +179,11 @@ def _plan_vllm(job: _JobFootprints, capacity: Capacity, room: int, longest: int)
         return (room - learner_bytes - fixed - PROCESS_BYTES["cuda"]) // footprints.cache_bytes_per_token
 
     # vLLM will not start without room for one whole context.
-    min_cache_tokens = max(context * 5 // 4, MIN_VLLM_CACHE_TOKENS)
+    min_cache_tokens = max(context * 5 // 4, MIN_VLLM_CACHE_TOKENS) + VLLM_SPARE_STATES * footprints.vllm_state_tokens
     if cache_tokens_left(max(longest, entry.hardware.training_tokens)) < min_cache_tokens:
         return None
-    step_tokens = min(VLLM_SEQUENCES, settings.batch_size * settings.group_size) * longest
+    sequence_tokens = longest + 2 * footprints.vllm_state_tokens  # vLLM holds a sequence's previous state too
+    step_tokens = min(VLLM_SEQUENCES, settings.batch_size * settings.group_size) * sequence_tokens
     useful_tokens = max(step_tokens, 2 * min_cache_tokens)
     cache_tokens = max(min_cache_tokens, min(useful_tokens, cache_tokens_left(job.largest_useful_pass(longest))))
     return VllmPlan(
@@ -192,7 +193,7 @@ def _plan_vllm(job: _JobFootprints, capacity: Capacity, room: int, longest: int)
         cache_tokens=cache_tokens,
         cache_bytes=cache_tokens * footprints.cache_bytes_per_token,
         adapter_slots=1,
-        sequences=VLLM_SEQUENCES,
+        sequences=footprints.vllm_sequences(cache_tokens, VLLM_SEQUENCES),
         batched_tokens=VLLM_BATCHED_TOKENS,
     )
 
