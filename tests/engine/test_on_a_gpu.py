@@ -15,7 +15,6 @@ from tunery.engine import card as cards
 from tunery.engine.model import load_model
 from tunery.engine.replica import sizing
 from tunery.engine.replica.commands import engine_command, engine_environment, rollout_command
-from tunery.memory.budget import DoesNotFitError
 from tunery.memory.footprints import GIB
 from tunery.schemas.attempts import EngineSpec
 
@@ -47,7 +46,7 @@ def test_vllm_is_sized_to_the_card_or_to_the_part_that_it_may_take(options):
     assert float(part["--gpu-memory-utilization"]) == pytest.approx(
         float(small["--gpu-memory-utilization"]) * 22 / 80, abs=0.002
     )
-    with pytest.raises(DoesNotFitError, match=r"only 10\.0 GiB of the GPU's 80\.0 GiB is free"):
+    with pytest.raises(cards.GpuUnavailableError, match=r"only 10\.0 GiB of the GPU's 80\.0 GiB is free"):
         options(card(80).model_copy(update={"free_bytes": 10 * GIB}))
 
 
