@@ -23,5 +23,6 @@ FAMILY = Family(
     lora_layers=(*ATTENTION, *MLP),
     chat_formats=(MISTRAL, HERMES_PROMPTED),
     fast_path=True,
+    config_defaults={"tie_word_embeddings": False},
     vllm_config_changes=_query_scaling,
 )
