@@ -18,7 +18,7 @@ from tunery.api.authentication import OPEN_PATHS
 
 @pytest.fixture(scope="module")
 def routes(server):
-    paths = httpx.get(f"{server.url}/openapi.json").json()["paths"]
+    paths = httpx.get(f"{server.url}/openapi.json", timeout=60).json()["paths"]
     return [
         (method.upper(), path)
         for path, methods in paths.items()

@@ -28,8 +28,8 @@ class SavedConfig(Untrusted):
     model_config = ConfigDict(extra="allow")
 
     peft_type: Literal["LORA"]
-    r: Rank = Field(ge=1)
-    lora_alpha: Alpha = Field(gt=0)
+    r: int = Field(ge=1, lt=2**31, strict=True)
+    lora_alpha: float = Field(gt=0, le=1e6, strict=True)
     target_modules: list[str] | str
     bias: Literal["none"] = "none"
     # Other initialisations change the base weights, and the adapter would be wrong on the unchanged ones.
@@ -64,7 +64,7 @@ class SavedConfig(Untrusted):
 class AdapterConfig(SavedConfig):
     """The config of a plain LoRA, which vLLM, the embedded engine and training read alike. No other kind is stored."""
 
-    r: Rank = Field(ge=1, le=RANK_CEILING)
+    r: int = Field(ge=1, le=RANK_CEILING, strict=True)
     lora_alpha: float = Field(ge=1, le=MAX_ALPHA, strict=True, multiple_of=1)
 
     @field_validator("use_rslora", "rank_pattern", "alpha_pattern")
