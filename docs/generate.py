@@ -31,7 +31,8 @@ in bfloat16, and differ from the base model's. In the vLLM column, vLLM also sam
 `make generate` writes the table from that test's list.
 
 **Each model has tiny random weights in the real one's layout, and ran on a CPU. None has run on a GPU.** Of real
-weights, only SmolLM2's are in the tests.
+weights, only SmolLM2's are in the tests. The real SmolLM3-3B has also been added, called a tool and trained a step, on
+the embedded engine in bfloat16.
 """
 
 SETTINGS_OPENING = f"""\

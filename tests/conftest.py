@@ -31,6 +31,8 @@ def pytest_collection_modifyitems(items):
         parameters = item.callspec.params.values() if hasattr(item, "callspec") else []
         if any(mark.args[0] in parameters for mark in item.iter_markers("long_on")):
             item.add_marker("long")
+        if item.get_closest_marker("long"):  # `make test` leaves out only what is marked `services`
+            item.add_marker("services")
         if not item.get_closest_marker("xdist_group"):  # a file's tests run in one process, and share its fixtures
             item.add_marker(pytest.mark.xdist_group(item.nodeid.partition("::")[0]))
 

@@ -67,6 +67,8 @@ def start(stage, client, kind):
 
 
 @pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+@pytest.mark.long_on("check")
+@pytest.mark.long_on("evaluation")
 @pytest.mark.parametrize("kind", ["check", "training", "merge", "evaluation", "pool", "deployment"])
 @pytest.mark.parametrize(
     ("results", "retried", "cause"),
