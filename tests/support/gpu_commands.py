@@ -22,7 +22,7 @@ import json, sys
 import vllm.envs, vllm.platforms
 from vllm.platforms.cpu import CpuPlatform
 vllm.platforms.current_platform = CpuPlatform()
-from vllm.config import AttentionConfig, LoRAConfig
+from vllm.config import AttentionConfig, LoRAConfig, SchedulerConfig
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -34,7 +34,14 @@ for command in given["commands"]:
     engine = AsyncEngineArgs.from_cli_args(parsed)
     AttentionConfig(backend=engine.attention_backend)
     LoRAConfig(max_lora_rank=engine.max_lora_rank, max_loras=engine.max_loras, max_cpu_loras=engine.max_cpu_loras)
-    assert 0 < engine.gpu_memory_utilization < 1 and engine.max_num_batched_tokens >= engine.max_num_seqs
+    SchedulerConfig(
+        max_model_len=engine.max_model_len,
+        is_encoder_decoder=False,
+        max_num_seqs=engine.max_num_seqs,
+        max_num_batched_tokens=engine.max_num_batched_tokens,
+        long_prefill_token_threshold=engine.long_prefill_token_threshold,
+    )
+    assert 0 < engine.gpu_memory_utilization < 1
 unknown = {name for name in given["variables"] if name.startswith("VLLM_")} - set(vllm.envs.environment_variables)
 assert not unknown, unknown
 print("accepted", len(given["commands"]))
@@ -60,6 +67,7 @@ def _commands(work):
         gpu = card(gigabytes, generation)
         entry = entry.model_copy(update={"source": str(work)})
         variants = [(32, 1, entry), (1, 2, entry.model_copy(update={"chat_template": "{{ messages }}"}))]
+        variants.append((32, 1, entry.model_copy(update={"context_length": 256})))
         variants += [
             (0, 1, entry.in_precision(precision)) for precision in ["float16", *["float32"] * (gigabytes >= 80)]
         ]

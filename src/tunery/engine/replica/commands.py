@@ -79,7 +79,7 @@ def engine_command(
             "scheduling-policy": "priority",
             "max-num-seqs": limits.sequences,
             "max-num-batched-tokens": limits.step_tokens,
-            "long-prefill-token-threshold": limits.chunk_tokens,
+            "long-prefill-token-threshold": min(limits.chunk_tokens, entry.context_length),  # vLLM refuses more
             "renderer-num-workers": 4,  # by default one thread tokenizes every tenant's prompts
         }
         if on_cpu:
