@@ -50,13 +50,17 @@ class Tensor:
         return self.file.read(size_of(self.dtype, self.shape))
 
     def read(self) -> NDArray[numpy.float32]:
-        """Return the values in float32, which holds those of the other types exactly."""
-        values: NDArray[Any]
-        if self.dtype == "BF16":  # which is the upper half of a float32
-            values = (numpy.frombuffer(self.read_bytes(), "<u2").astype("<u4") << 16).view("<f4")
-        else:
-            values = numpy.frombuffer(self.read_bytes(), f"<f{WIDTHS[self.dtype]}")
-        return values.astype(numpy.float32, copy=False).reshape(self.shape)
+        return as_float32(self.read_bytes(), self.dtype).reshape(self.shape)
+
+
+def as_float32(data: bytes, dtype: str) -> NDArray[numpy.float32]:
+    """Return stored values in float32, which holds those of every type in `WIDTHS` exactly."""
+    values: NDArray[Any]
+    if dtype == "BF16":  # which is the upper half of a float32
+        values = (numpy.frombuffer(data, "<u2").astype("<u4") << 16).view("<f4")
+    else:
+        values = numpy.frombuffer(data, f"<f{WIDTHS[dtype]}")
+    return values.astype(numpy.float32, copy=False)
 
 
 def size_of(dtype: Dtype, shape: tuple[int, ...]) -> int:

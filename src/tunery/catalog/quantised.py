@@ -4,7 +4,6 @@ Each check raises `UnusableError`. The limits on each method are those of the pi
 """
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_args
@@ -13,11 +12,13 @@ import numpy
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
+from tunery.adapter_files.tensor_files import WIDTHS, as_float32
 from tunery.families.architecture import Architecture
+from tunery.families.spellings import BESIDE_TEXT
 from tunery.memory.dimensions import Dimensions
 from tunery.schemas.base import explain
 from tunery.schemas.models import Quantisation, QuantisationMethod
-from tunery.weights import StoredTensor, stored_tensors
+from tunery.weights import stored_tensors
 
 METHODS: tuple[QuantisationMethod, ...] = get_args(QuantisationMethod)
 # Rounding the embeddings to another 16-bit type moves them by less than this share.
@@ -34,7 +35,6 @@ _SIZES = {
     "experts": "number of experts",
     "vocabulary": "vocabulary size",
 }
-_NOT_FOR_TEXT = re.compile(r"vision|visual|audio|multi_modal|^mtp\.")
 _COMPRESSED_FORMATS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized")
 
 
@@ -75,7 +75,7 @@ def read_quantisation(folder: Path) -> Quantisation | None:
         raise UnusableError(f"is quantised with {settings.quant_method:.50}. The methods are {', '.join(METHODS)}.")
     if obstacle := next(_obstacles(method, settings, Architecture.read(folder)), None):
         raise UnusableError(f"is quantised with {method}, in a form that cannot be served: {obstacle}.")
-    sizes = (tensor.bytes for name, tensor in stored_tensors(folder).items() if not _NOT_FOR_TEXT.search(name))
+    sizes = (tensor.bytes for name, tensor in stored_tensors(folder).items() if not BESIDE_TEXT.search(name))
     return Quantisation(method=method, weight_bytes=sum(sizes))
 
 
@@ -173,14 +173,9 @@ def _end_ids(folder: Path) -> set[int]:
 def _first_embeddings(folder: Path) -> NDArray[numpy.float32] | None:
     """Return the start of the embedding matrix, or None if that is quantised or has an unusual name."""
     for name, tensor in stored_tensors(folder).items():
-        if name.endswith("embed_tokens.weight") and tensor.dtype in ("BF16", "F16", "F32"):
-            return _first_values(tensor, min(tensor.elements, COMPARED_EMBEDDING_VALUES))
+        if name.endswith("embed_tokens.weight") and tensor.dtype in WIDTHS:
+            with tensor.path.open("rb") as file:
+                file.seek(tensor.offset)
+                data = file.read(min(tensor.bytes, COMPARED_EMBEDDING_VALUES * WIDTHS[tensor.dtype]))
+            return as_float32(data, tensor.dtype)
     return None
-
-
-def _first_values(tensor: StoredTensor, count: int) -> NDArray[numpy.float32]:
-    stored_type = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}[tensor.dtype]
-    values = numpy.fromfile(tensor.path, stored_type, count, offset=tensor.offset)
-    if tensor.dtype == "BF16":  # numpy lacks this type, which is the high half of a float32
-        return (values.astype(numpy.uint32) << 16).view(numpy.float32)
-    return values.astype(numpy.float32)

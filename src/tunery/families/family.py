@@ -18,6 +18,11 @@ def layer_kind(name: str) -> str:
     return re.sub(r"\.\d+(?=\.)", ".*", name)
 
 
+def is_expert(name: str) -> bool:
+    """Return whether a layer belongs to one of the experts of a mixture of experts."""
+    return ".experts." in name
+
+
 @dataclass(frozen=True)
 class LayerPaths:
     """The path to a model's list of decoder layers, as its files, transformers and vLLM each spell it."""

@@ -17,7 +17,7 @@ T = TypeVar("T")
 _MATRIX = re.compile(r"(?:base_model\.model\.)?(?P<layer>.+)\.lora_(?P<matrix>[AB])(?:\.default)?\.weight")
 _DECODER_PATH = re.compile(r"^(?:(?:model|language_model)\.)*layers\.")
 # The towers for images and sound, their projections, and the layers that only draft tokens for speculative decoding.
-_BESIDE_TEXT = re.compile(
+BESIDE_TEXT = re.compile(
     r"(?:^|\.)(?:vision_tower|vision_model|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio|mtp)\."
 )
 
@@ -41,7 +41,7 @@ def respelled(tensors: Mapping[str, T], layers: Iterable[str]) -> dict[str, T]:
     by_place = {place_of(layer): layer for layer in layers}
     renamed: dict[str, T] = {}
     for saved_name, tensor in tensors.items():
-        if _BESIDE_TEXT.search(saved_name):
+        if BESIDE_TEXT.search(saved_name):
             continue
         name = saved_name
         match = _MATRIX.fullmatch(saved_name)

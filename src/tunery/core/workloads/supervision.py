@@ -15,10 +15,10 @@ from tunery.core.tables import AttemptRow
 from tunery.core.workloads.kinds import WorkloadKind
 from tunery.schemas.attempts import TOKEN_VARIABLE, URL_VARIABLE
 
-# An image registry that refuses for this long is not just busy.
-IMAGE_PULL_SECONDS = 180
 log = logging.getLogger(__name__)
 
+# An image registry that refuses for this long is not just busy.
+IMAGE_PULL_SECONDS = 180
 PREEMPTED = Ending("interrupted", "the cluster took its machine back")
 # A workload that fails this soon after the server's storage did is taken to have failed because of that.
 AFTER_FAULT_SECONDS = 60

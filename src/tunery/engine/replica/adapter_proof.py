@@ -12,17 +12,12 @@ import numpy
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from tunery.families.family import layer_kind
+from tunery.families.family import is_expert, layer_kind
 from tunery.schemas.models import ADAPTER_CONFIG, ADAPTER_WEIGHTS, tensor_names
 
 PROMPT = [11, 23, 5, 42, 17, 8, 31, 2]  # token ids that every vocabulary has
 # An ignored adapter adds exact zeros, so anything above rounding shows that it was applied.
 MIN_CHANGE = 1e-4
-
-
-def is_expert(name: str) -> bool:
-    """Return whether a layer belongs to one of the experts of a mixture of experts."""
-    return ".experts." in name
 
 
 def ignored_kinds(engine: httpx.Client, layers: Mapping[str, tuple[int, int]], work: Path) -> set[str]:

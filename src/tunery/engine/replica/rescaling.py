@@ -16,6 +16,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tunery.families.architecture import Architecture
+from tunery.families.family import is_expert
 from tunery.schemas.models import ADAPTER_WEIGHTS
 from tunery.weights import linear_modules, stored_tensors
 
@@ -37,7 +38,7 @@ class Rescaling:
         if all(_same(original.read(name), quantised.read(name)) for name in original.norms & quantised.norms):
             return
         for layer, shape in linear_modules(source).items():
-            if ".experts." not in layer:
+            if not is_expert(layer):
                 self.factors[layer] = _fit(original, quantised, layer, shape)
 
     def apply(self, adapter: Path) -> None:

@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from tunery.engine.replica.adapter_proof import is_expert
 from tunery.families.architecture import Architecture
+from tunery.families.family import is_expert
 from tunery.schemas.models import ADAPTER_WEIGHTS, tensor_names
 from tunery.weights import linear_modules
 
