@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import gpu_commands
+from tests.support import gpu_commands, tiny
 from tunery.schemas.examinations import Examination, Report
+from tunery.schemas.model_trials import ModelTrial, TrialReport
 
 pytestmark = [pytest.mark.images, pytest.mark.timeout(3600)]
 
@@ -98,6 +99,32 @@ def test_with_no_gpu_it_trains_on_the_cpu_and_says_what_cuda_lacks(workload, pro
     assert {each.name: each.passed for each in findings} == results, findings
     (failure,) = (each.detail for each in findings if not each.passed)
     assert {"cpu": "TUNERY_CPU_ENGINE=embedded", "gpu": "No NVIDIA driver was found"}[profile] in failure
+
+
+@pytest.mark.parametrize(
+    ("model_type", "outcome", "reason"),
+    [("qwen3", "passed", ""), ("stablelm", "failed", "cannot apply adapters to StableLmForCausalLM")],
+)
+def test_with_no_gpu_it_tries_a_model_for_one(workload, tmp_path, model_type, outcome, reason):
+    """A trial runs on the CPU placement, where the CUDA build of vLLM must answer without a driver."""
+    tiny.build(tmp_path, model_type, head_size=32)
+    trial = ModelTrial(
+        folder=Path("/tmp", model_type),
+        chat_template=None,
+        context_length=256,
+        hardware_profile="gpu",
+        precision="bfloat16",
+        vllm_command="vllm",
+        embedded_serves=False,
+    )
+    (tmp_path / "trial.json").write_text(trial.model_dump_json())
+    (tmp_path / "model.safetensors").unlink()
+    workload("mkdir", str(trial.folder))
+    for path in tmp_path.iterdir():
+        workload("tee", str(trial.folder / path.name), given=path.read_text())
+    printed = workload("env", f"--chdir={trial.folder}", "python", "-m", "tunery.runner.trial", "trial.json")
+    report = TrialReport.model_validate_json(printed.splitlines()[-1])
+    assert report.outcome == outcome and reason in report.reason and not report.warnings, report
 
 
 def test_the_source_is_copied_only_after_the_dependencies_are_installed(server_image, cuda_image):

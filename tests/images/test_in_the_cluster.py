@@ -54,6 +54,12 @@ def test_a_model_is_trained_served_merged_and_billed(site):
     eventually(lambda: meters <= {line.meter for line in tenant.sdk.usage.get().data if line.amount_micros > 0})
 
 
+def test_a_model_is_tried_in_a_pod_before_it_is_added(site):
+    entry = site.operator.models.add("s3://tunery/tiny", id="tried", context_length=128)
+    assert entry.warnings == []
+    eventually(lambda: not objects("jobs,pods", "tunery/kind=trial"))
+
+
 def test_the_doctor_passes_the_placements_that_work_and_says_what_the_gpus_lacks(site):
     command = [
         "kubectl",
