@@ -106,7 +106,8 @@ def test_the_clusters_server_image_has_no_torch_and_serves_from_postgres_and_s3(
             client = Tunery(base_url=(url := process.stdout.readline().split()[-1]), api_key="k", tenant="acme")
             client.tenants.create("acme")
             assert all(httpx.get(url + path).is_success for path in console.FILES)
-            grader = {"type": "text_similarity", "input": "a", "reference": "a", "evaluation_metric": "rouge_l"}
+            # With no cluster behind this server, only a grader that needs no sandbox can run.
+            grader = {"type": "string_check", "input": "a", "reference": "a", "operation": "eq"}
             assert client.files.upload([{"prompt": "a"}]).bytes and client.graders.run(grader, "").reward == 1
         finally:
             process.terminate()

@@ -60,6 +60,11 @@ def test_a_model_is_tried_in_a_pod_before_it_is_added(site):
     eventually(lambda: not objects("jobs,pods", "tunery/kind=trial"))
 
 
+def test_a_sandbox_pod_has_the_libraries_of_the_built_in_graders(site):
+    grader = {"type": "text_similarity", "input": "a", "reference": "a", "evaluation_metric": "rouge_l"}
+    assert site.tenant.sdk.graders.run(grader, "").reward == 1
+
+
 def test_the_doctor_passes_the_placements_that_work_and_says_what_the_gpus_lacks(site):
     command = [
         "kubectl",

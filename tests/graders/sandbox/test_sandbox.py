@@ -133,7 +133,12 @@ def test_no_environment_can_be_read(attack, monkeypatch):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
         for pid in (other.pid, os.getpid()):
             assert "PermissionError" in attack("print(open(f'/proc/{item[\"pid\"]}/environ').read())", pid=pid).error
-    assert set(attack("print(*os.environ)").output.split()) <= {*ENVIRONMENT, "LC_CTYPE"}
+    assert set(attack("print(*os.environ)").output.split()) <= {*ENVIRONMENT, "HOME", "USER", "LC_CTYPE"}
+
+
+def test_its_home_is_its_scratch_folder_and_it_has_a_name(attack):
+    reply = attack("import getpass\nprint(os.path.samefile(os.path.expanduser('~'), '.'), getpass.getuser())")
+    assert reply.output.split() == ["True", "tunery"]
 
 
 def test_its_parent_gets_no_signal(attack):

@@ -28,8 +28,7 @@ MAX_OUTPUT_BYTES = 4096
 MAX_REPLY_BYTES = 256 * 1024
 START_SECONDS = 30.0
 CHECK_INTERVAL_SECONDS = 0.02
-# The worker's only environment variables. Numerical libraries would otherwise start a thread, with its buffers,
-# for each core.
+# Without these variables, numerical libraries would start a thread, with its buffers, for each core.
 ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
 
 
@@ -76,7 +75,8 @@ class Sandbox:
             stderr=subprocess.STDOUT,
             pass_fds=[reply_end],
             cwd=self._scratch,
-            env=ENVIRONMENT,
+            # Libraries ask for the user's home and name, and a pod's user id has no account to give them.
+            env=ENVIRONMENT | {"HOME": str(self._scratch.absolute()), "USER": "tunery"},
         )
         os.close(reply_end)
         self._requests = cast(IO[bytes], self._process.stdin).fileno()
