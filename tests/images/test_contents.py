@@ -105,7 +105,7 @@ def test_with_no_gpu_it_trains_on_the_cpu_and_says_what_cuda_lacks(workload, pro
     ("model_type", "outcome", "reason"),
     [("qwen3", "passed", ""), ("stablelm", "failed", "cannot apply adapters to StableLmForCausalLM")],
 )
-def test_with_no_gpu_it_tries_a_model_for_one(workload, tmp_path, model_type, outcome, reason):
+def test_a_gpu_models_trial_runs_without_a_gpu(workload, tmp_path, model_type, outcome, reason):
     """A trial runs on the CPU placement, where the CUDA build of vLLM must answer without a driver."""
     tiny.build(tmp_path, model_type, head_size=32)
     trial = ModelTrial(

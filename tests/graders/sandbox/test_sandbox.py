@@ -136,7 +136,7 @@ def test_no_environment_can_be_read(attack, monkeypatch):
     assert set(attack("print(*os.environ)").output.split()) <= {*ENVIRONMENT, "HOME", "USER", "LC_CTYPE"}
 
 
-def test_its_home_is_its_scratch_folder_and_it_has_a_name(attack):
+def test_a_sandbox_has_a_user_name_and_its_scratch_folder_as_home(attack):
     reply = attack("import getpass\nprint(os.path.samefile(os.path.expanduser('~'), '.'), getpass.getuser())")
     assert reply.output.split() == ["True", "tunery"]
 
