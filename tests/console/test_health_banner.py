@@ -3,19 +3,16 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import MARKUP, Console, chromium
+from tests.support.browser import MARKUP
 
 pytestmark = pytest.mark.services
 
 
-def test_the_console_shows_what_healthz_says_for_as_long_as_it_says_it(server, tenant):
-    with chromium() as browser, browser.new_context() as context:
-        console = Console(context, server.url)
-        fault = {"status": "cannot_bill", "message": MARKUP}
-        console.page.route("**/healthz?reachable=true", lambda route: route.fulfill(json=fault))
-        console.sign_in(tenant.key)
-        expect(console.page.locator("#health")).to_have_text(MARKUP)
-        console.page.unroute_all()
-        console.open("keys", "Keys")
-        expect(console.page.locator("#health")).to_be_hidden()
-    assert console.faults == []
+def test_the_console_shows_what_healthz_says_for_as_long_as_it_says_it(console, tenant):
+    fault = {"status": "cannot_bill", "message": MARKUP}
+    console.page.route("**/healthz?reachable=true", lambda route: route.fulfill(json=fault))
+    console.sign_in(tenant.key)
+    expect(console.page.locator("#health")).to_have_text(MARKUP)
+    console.page.unroute_all()
+    console.open("keys", "Keys")
+    expect(console.page.locator("#health")).to_be_hidden()

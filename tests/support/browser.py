@@ -1,5 +1,7 @@
 """Drives the console in real Chromium."""
 
+import os
+import re
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,12 +10,13 @@ from playwright.sync_api import expect, sync_playwright
 
 # Tests use this as a user's text. If the console treated it as markup, it would create an element and run a script.
 MARKUP = "<img src=x onerror=alert(1)>"
+PATIENCE = 1000 * int(os.environ.get("BROWSER_WAIT_SECONDS", "120"))  # how long each step of a test may take
 
 
 @contextmanager
 def chromium():
     path = subprocess.check_output([Path(__file__).parents[2] / "infra/chromium"], text=True).strip()
-    expect.set_options(timeout=120_000)
+    expect.set_options(timeout=PATIENCE)
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path) as browser:
         yield browser
 
@@ -25,11 +28,17 @@ class Console:
         self.page = context.new_page()
         self.url = url
         self.faults = []
-        self.page.set_default_timeout(120_000)
+        self.questions = []  # what each dialog said
+        self.agrees = True  # how dialogs are answered
+        self.page.set_default_timeout(PATIENCE)
         self.page.on("pageerror", lambda error: self.faults.append(error.stack))
         self.page.on("console", lambda log: "Failed to load resource" in log.text or self.faults.append(log.text))
         self.page.on("request", lambda sent: sent.url.removeprefix("blob:").startswith(url) or self.faults.append(sent))
-        self.page.on("dialog", lambda dialog: dialog.accept())
+        self.page.on("dialog", self._answer)
+
+    def _answer(self, dialog):
+        self.questions.append(dialog.message)
+        dialog.accept() if self.agrees else dialog.dismiss()
 
     def sign_in(self, key):
         self.page.goto(f"{self.url}/console")
@@ -55,6 +64,10 @@ class Console:
     def shows(self, *texts):
         for text in texts:
             expect(self.page.locator("main")).to_contain_text(text, use_inner_text=True)
+
+    def problem(self, label):
+        """Return the error that stands under the field with this label."""
+        return self.page.locator(".problem").filter(has_text=re.compile(f"^{re.escape(label)}: "))
 
     def fits(self):
         """Assert that nothing overflows on a phone, that each control has a name, and that MARKUP stayed text."""

@@ -7,7 +7,7 @@ from sqlalchemy import delete, or_
 from sqlmodel import col, select
 
 from tunery.accounts.callers import Caller, authenticate
-from tunery.accounts.tables import SignInRow, TenantRow
+from tunery.accounts.tables import KeyRow, SignInRow, TenantRow
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_secret
 from tunery.core.platform import Platform
@@ -51,8 +51,17 @@ def caller_of(platform: Platform, cookie: str) -> Caller:
 
 def describe(platform: Platform, caller: Caller, cookie: str) -> SignIn:
     with platform.db.read() as session:
-        tenant = session.get(TenantRow, caller.tenant_id)
-    return SignIn(tenant=tenant.name if tenant else None, csrf_token=_csrf_token(cookie))
+        if not (key := session.get(KeyRow, caller.key_id)):
+            return SignIn(tenant=None, csrf_token=_csrf_token(cookie))
+        tenant = session.get_one(TenantRow, key.tenant_id)
+    return SignIn(
+        tenant=tenant.name,
+        tenant_id=tenant.id,
+        key_id=key.id,
+        key_name=key.name,
+        scope=key.scope,
+        csrf_token=_csrf_token(cookie),
+    )
 
 
 def require_csrf_token(cookie: str, token: str) -> None:

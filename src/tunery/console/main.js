@@ -4,23 +4,26 @@
 
 import { signIn, signOut } from "./lib/api.js";
 import { fill, h } from "./lib/dom.js";
-import { actionButton, errorMessage, form, input } from "./components/forms.js";
+import { draftNames, storedDraft } from "./lib/drafts.js";
+import { session } from "./lib/session.js";
+import { actionButton, form, input } from "./components/forms.js";
+import { errorMessage } from "./components/problems.js";
 import { heading, note, panel } from "./components/widgets.js";
-import { aliases } from "./pages/aliases.js";
-import { deployments } from "./pages/deployments.js";
-import { evaluation, evaluations } from "./pages/evaluations.js";
-import { job } from "./pages/job.js";
-import { jobs, queue } from "./pages/jobs.js";
-import { keys } from "./pages/keys.js";
-import { ledger } from "./pages/ledger.js";
-import { models } from "./pages/models.js";
-import { newJob } from "./pages/new_job.js";
-import { playground } from "./pages/playground.js";
-import { pools } from "./pages/pools.js";
-import { review } from "./pages/review.js";
-import { storage } from "./pages/storage.js";
-import { tenants } from "./pages/tenants.js";
-import { usage } from "./pages/usage.js";
+import { aliases } from "./serving/aliases.js";
+import { deployments } from "./serving/deployments.js";
+import { evaluation, evaluations } from "./evaluations/evaluations.js";
+import { job } from "./jobs/job.js";
+import { jobs, queue } from "./jobs/jobs.js";
+import { keys } from "./accounts/keys.js";
+import { ledger } from "./operator/ledger.js";
+import { models } from "./serving/models.js";
+import { newJob } from "./jobs/new_job.js";
+import { playground } from "./serving/playground.js";
+import { pools } from "./operator/pools.js";
+import { review } from "./review/review.js";
+import { storage } from "./accounts/storage.js";
+import { tenants } from "./operator/tenants.js";
+import { usage } from "./accounts/usage.js";
 
 const TENANT_PAGES = { jobs, playground, models, aliases, deployments, evaluations, keys, storage, usage };
 const OPERATOR_PAGES = { tenants, queue, pools, ledger };
@@ -28,7 +31,6 @@ const DETAIL_PAGES = { "jobs/new": newJob, "jobs/*": job, "jobs/*/review": revie
 
 const [bar, main, outage] = ["#bar", "main", "#outage"].map((name) => document.querySelector(name));
 const HEALTH_SECONDS = 15;
-let signedIn = null;
 let pageController = new AbortController();
 
 /** Stops the current page's polling, and returns the signal for the next page. */
@@ -45,13 +47,13 @@ function brand() {
 
 function askForKey(reason) {
   leavePage();
-  signedIn = null;
+  session.signedIn = null;
   const submit = async ({ key }) => {
     if (!/^[\x20-\x7e]+$/.test(key.trim())) throw new Error("This key is not valid. Copy it again.");
-    signedIn = await signIn(key.trim());
+    session.signedIn = await signIn(key.trim());
     await showPage();
   };
-  const signInForm = form("Sign in", submit, input("API key", "key", { type: "password", required: true }));
+  const signInForm = form({ button: "Sign in" }, submit, input("API key", "key", { type: "password", required: true }));
   if (reason) signInForm.append(errorMessage(reason));
   const help = note(
     "Use your team's key, or the admin key. An operator creates a team and its key with ",
@@ -64,19 +66,31 @@ function askForKey(reason) {
   signInForm.elements.key.focus();
 }
 
+/** Signs out, and deletes the drafts, which the next user of this browser must not find. */
+async function leave() {
+  const drafts = draftNames().map(storedDraft);
+  if (drafts.length && !confirm("Signing out discards what you have typed and not sent. Sign out?")) return;
+  try {
+    await signOut();
+  } catch (error) {
+    return main.prepend(errorMessage(error));
+  }
+  for (const draft of drafts) draft.write(null);
+  location.replace("/console");
+}
+
 function showBar(sections, current) {
   const link = (name) => h("a", { href: `#/${name}`, "aria-current": name === current && "page" }, name);
-  const onclick = () =>
-    signOut().then(
-      () => location.replace("/console"),
-      (error) => main.prepend(errorMessage(error)),
-    );
   fill(
     bar,
     h("button.skip", { onclick: () => main.focus() }, "Skip to the page"),
     brand(),
     h("nav", Object.keys(sections).map(link)),
-    h("div.account", h("span", signedIn.tenant ?? "Operator"), h("button.plain", { onclick }, "Sign out")),
+    h(
+      "div.account",
+      h("span", session.signedIn.tenant ?? "Operator"),
+      h("button.plain", { onclick: leave }, "Sign out"),
+    ),
   );
 }
 
@@ -90,13 +104,13 @@ async function showHealth() {
 }
 
 async function showPage() {
-  if (!signedIn) return;
+  if (!session.signedIn) return;
   showHealth();
   const signal = leavePage();
-  const sections = signedIn.tenant === null ? OPERATOR_PAGES : TENANT_PAGES;
+  const sections = session.signedIn.tenant === null ? OPERATOR_PAGES : TENANT_PAGES;
   const [path, query] = location.hash.replace(/^#\/?/, "").split("?");
   const [section, id, ...rest] = (path || Object.keys(sections)[0]).split("/");
-  const pages = new Map(Object.entries({ ...sections, ...(signedIn.tenant === null ? {} : DETAIL_PAGES) }));
+  const pages = new Map(Object.entries({ ...sections, ...(session.signedIn.tenant === null ? {} : DETAIL_PAGES) }));
   const page = pages.get(path || section) ?? pages.get([section, "*", ...rest].join("/"));
   showBar(sections, section);
   const focused = document.activeElement;
@@ -119,10 +133,10 @@ async function showPage() {
 
 setInterval(showHealth, HEALTH_SECONDS * 1000);
 addEventListener("hashchange", showPage);
-addEventListener("signedout", (event) => signedIn && askForKey(event.detail));
+addEventListener("signedout", (event) => session.signedIn && askForKey(event.detail));
 signIn().then(
-  (session) => {
-    signedIn = session;
+  (reply) => {
+    session.signedIn = reply;
     return showPage();
   },
   (error) => askForKey(error.status === 401 ? null : error),

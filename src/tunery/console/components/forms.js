@@ -1,6 +1,16 @@
 // Buttons, forms and fields. An error is shown beside the control that caused it, and nothing typed is lost.
 
 import { h } from "../lib/dom.js";
+import { refreshPage } from "../lib/refresh.js";
+import { keepDraft, valuesOf } from "./form_drafts.js";
+import { clearErrors, showError } from "./problems.js";
+
+class Declined extends Error {}
+
+/** Asks the user to confirm. If they do not, the task of the button or form that asked ends quietly. */
+export function confirmOrStop(question) {
+  if (!confirm(question)) throw new Declined();
+}
 
 /** Returns a button that runs `task`. Give a `question` to confirm first, if the task costs money or is final. */
 export function actionButton(label, task, { question, kind = "plain", ...attributes } = {}) {
@@ -9,33 +19,46 @@ export function actionButton(label, task, { question, kind = "plain", ...attribu
   return button;
 }
 
-/** Returns a form with a submit button. `task` is called with the values by field name, and with the form. */
-export function form(label, task, ...children) {
+/**
+ * Returns a form whose `button` runs `task`, with the values by field name and with those of the edited fields alone.
+ * What is typed is kept under the name `draft` until `task` succeeds. Then `reset` empties the form.
+ */
+export function form({ button: label, draft: draftName, reset }, task, ...children) {
   const button = h("button.primary", label);
+  const submit = async () => {
+    const values = valuesOf(node);
+    await task(Object.fromEntries(new FormData(node)), draft?.edits());
+    draft?.sent(values, { reset });
+  };
   const onsubmit = (event) => {
     event.preventDefault();
-    if (!button.ariaBusy) runAndShowError(button, () => task(Object.fromEntries(new FormData(node)), node));
+    if (!button.ariaBusy) runAndShowError(button, submit);
   };
   const node = h("form", { onsubmit }, children, h("div.buttons", button));
+  const draft = draftName && keepDraft(draftName, node);
+  if (draft) node.prepend(draft.notice);
   return node;
 }
 
-/** Runs `task`. If it throws, shows the error at the end of the part of the page that `control` is in. */
+/**
+ * Runs `task`, in place of the errors of the page's earlier actions. If it throws, shows the error at its field, or
+ * else at the end of the part of the page that `control` is in. A <form> or a `[data-form]` bounds the search for fields.
+ */
 export async function runAndShowError(control, task) {
-  const scope = control.closest("article, form, section, main");
-  scope.querySelector(":scope > .problem")?.remove();
+  const scope = control.closest("article, form, section, main") ?? control.parentNode;
+  const wholeForm = control.closest("form, [data-form]") ?? scope;
+  const page = control.closest("main"); // null while a page is being built
+  clearErrors(page ?? scope);
   control.ariaBusy = "true"; // disabling the control would take the keyboard focus from it
   try {
     await task();
   } catch (error) {
-    scope.appendChild(errorMessage(error)).scrollIntoView({ block: "nearest" });
+    if (error instanceof Declined) return;
+    if ([404, 409].includes(error.status)) await refreshPage(); // the action was refused because the page was stale
+    showError(error, scope.isConnected || !page ? scope : page, wholeForm);
   } finally {
     control.ariaBusy = null;
   }
-}
-
-export function errorMessage(error) {
-  return h("p.problem", { role: "alert" }, error.message);
 }
 
 export function fields(...children) {
@@ -69,5 +92,5 @@ export function select(options, attributes = {}) {
 }
 
 export function checkbox(label, attributes) {
-  return h("label.check", h("input", { type: "checkbox", ...attributes }), label);
+  return h("label.check", h("input", { type: "checkbox", "aria-label": label, ...attributes }), label);
 }

@@ -1,8 +1,10 @@
 // The building blocks of pages: headings, panels, badges, tables and lists.
 
-import { getUpTo, poll } from "../lib/api.js";
+import { getUpTo } from "../lib/api.js";
+import { latestOnly, poll } from "../lib/refresh.js";
 import { h, redrawOnChange } from "../lib/dom.js";
 import { NONE, humanize } from "../lib/format.js";
+import { plainWords } from "../lib/wording.js";
 import { actionButton } from "./forms.js";
 
 const TONES = {
@@ -27,6 +29,11 @@ export function badge(status) {
 
 export function note(...text) {
   return h("p.note", text);
+}
+
+/** Shows a message from the server that describes a lasting state. `tone` is "good", "warn" or "bad". */
+export function notice(tone, message) {
+  return message && h(`p.notice.${tone}`, plainWords(message));
 }
 
 export function code(text) {
@@ -75,7 +82,7 @@ export async function pagedList(signal, path, draw, query = {}) {
     return node.refresh();
   };
   const show = redrawOnChange(node, (page) => [draw(page.data), page.more && actionButton("Show more", more)]);
-  node.refresh = async () => show(await getUpTo(limit, path, query));
+  node.refresh = latestOnly(() => getUpTo(limit, path, query), show);
   await node.refresh();
   if (signal) poll(signal, node.refresh, 3);
   return node;

@@ -4,11 +4,11 @@ let csrfToken = "";
 // A request that got no clear answer keeps its idempotency key, so that a second click makes no second job.
 const idempotencyKeys = new Map();
 
-/** A failed request. `status` is 0 if the server did not answer. */
+/** A failed request. `status` is 0 if the server did not answer, and `param` names the request's field at fault. */
 export class ApiError extends Error {
-  constructor(message, status) {
+  constructor(status, { message = `The server answered with status ${status}.`, param, code } = {}) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, param, code });
   }
 }
 
@@ -36,15 +36,13 @@ export async function request(method, path, { body, query, signal, key } = {}) {
     idempotencyKeys.set(fingerprint, headers["Idempotency-Key"]);
   }
   const response = await fetch(withQuery(`/v1${path}`, query), { method, headers, body, signal }).catch((error) => {
-    throw signal?.aborted ? error : new ApiError("The server did not answer.", 0);
+    const doubt = method === "GET" ? "" : ", so this may or may not have been done";
+    throw signal?.aborted ? error : new ApiError(0, { message: `The server did not answer${doubt}.` });
   });
   if (response.status < 500) idempotencyKeys.delete(fingerprint);
   if (response.ok) return response;
   const { error } = await response.json().catch(() => ({}));
-  const apiError = new ApiError(
-    error?.message ?? `The server answered with status ${response.status}.`,
-    response.status,
-  );
+  const apiError = new ApiError(response.status, error);
   if (response.status === 401 && csrfToken && !key) dispatchEvent(new CustomEvent("signedout", { detail: apiError }));
   throw apiError;
 }
@@ -83,20 +81,5 @@ export async function signOut() {
     await end().catch((error) => (error.status === 403 ? signIn().then(end) : Promise.reject(error)));
   } catch (error) {
     if (error.status !== 401) throw new Error(`You are still signed in. ${error.message}`);
-  }
-}
-
-/** Calls `refresh` at intervals until `signal` aborts, except while the tab is hidden. A failure shows a banner. */
-export async function poll(signal, refresh, seconds = 2) {
-  const outage = document.querySelector("#outage");
-  for (;;) {
-    await new Promise((resume) => setTimeout(resume, seconds * 1000));
-    if (signal.aborted) return;
-    try {
-      if (!document.hidden) await refresh();
-      outage.textContent = "";
-    } catch (error) {
-      if (!signal.aborted) outage.textContent = `${error.message} This page may be out of date, and will try again.`;
-    }
   }
 }

@@ -2,9 +2,13 @@
 
 export const NONE = "–";
 
+/** Formats a score to two decimals, or to two significant figures if it is under 0.1, so that only zero reads 0.00. */
 export function score(value) {
   if (value == null) return NONE;
-  return Math.abs(value) >= 1000 ? count(value) : value.toFixed(2);
+  const magnitude = Math.abs(value);
+  if (magnitude >= 1000) return count(value);
+  if (magnitude >= 0.1 || magnitude === 0) return value.toFixed(2);
+  return magnitude >= 1e-4 ? value.toPrecision(2).replace(/(?<=\.\d\d+)0$/, "") : value.toExponential(1);
 }
 
 export function count(value) {
@@ -33,6 +37,12 @@ export function roughMoney(micros) {
 /** Converts a field's dollars to micro-dollars, or to null if the field is empty. */
 export function toMicros(dollars) {
   return dollars === "" ? null : Math.round(Number(dollars) * 1e6);
+}
+
+/** Formats a size in the decimal units in which storage is billed. */
+export function size(bytes) {
+  const power = Math.min(4, Math.floor(Math.log10(Math.max(bytes, 1)) / 3));
+  return `${Number((bytes / 1000 ** power).toFixed(2))} ${["bytes", "kB", "MB", "GB", "TB"][power]}`;
 }
 
 export function duration(seconds) {

@@ -1,0 +1,11 @@
+// Who is signed in, and what their key may do.
+
+const SCOPES = ["read", "train", "full"]; // each may do all that those before it may
+
+/** `signedIn` is the reply to the latest sign-in, or null. Its `tenant` is null for the operator. */
+export const session = { signedIn: null };
+
+/** Returns whether the user's key has at least this scope. It only decides what is offered: the server enforces it. */
+export function may(scope) {
+  return SCOPES.indexOf(session.signedIn.scope) >= SCOPES.indexOf(scope);
+}

@@ -1,0 +1,33 @@
+// The operator's Pools page. A pool is the replicas that serve one base model or one deployment.
+
+import { route } from "../lib/api.js";
+import { h } from "../lib/dom.js";
+import { count } from "../lib/format.js";
+import { scalingForm } from "../serving/scaling.js";
+import { badge, code, heading, note, pagedList, panel, table } from "../components/widgets.js";
+
+export async function pools({ signal }) {
+  const scale = scalingForm(() => list.refresh());
+  const replicaStatus = (replica) =>
+    h("div", badge(replica.status), replica.waiting_for && note(`waiting for ${replica.waiting_for}`));
+  const columns = {
+    Pool: (pool) => [
+      code(pool.base_model),
+      note(pool.deployment_id ? ["dedicated to ", code(pool.deployment_id)] : "shared"),
+    ],
+    Replicas: (pool) => [
+      pool.replicas.length ? pool.replicas.map(replicaStatus) : "None",
+      pool.error && h("p.notice.bad", pool.error),
+    ],
+    Range: (pool) => `${pool.min_replicas} to ${pool.max_replicas}`,
+    Requests: (pool) => count(pool.requests),
+    "Adapters loaded": (pool) => count(new Set(pool.replicas.flatMap((replica) => replica.adapters)).size),
+    Pinned: (pool) => count(pool.pinned.length),
+    Actions: (pool) =>
+      pool.deployment_id ? null : scale.button(route`/admin/pools/${pool.id}`, pool.base_model, pool),
+  };
+  const list = await pagedList(signal, "/admin/pools", (items) =>
+    table(columns, items, "No pools yet. A model's first request starts one."),
+  );
+  return [heading("Pools"), panel("", list), scale.node];
+}

@@ -1,0 +1,50 @@
+"""The operator's pages, in real Chromium."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support import tasks
+from tests.support.browser import MARKUP
+from tests.support.server import ADMIN_KEY
+
+pytestmark = pytest.mark.services
+
+
+def test_an_operator_makes_a_tenant_whose_revoked_key_ends_its_sign_in(console, server, tenant):
+    page = console.page
+    tenant.sdk.jobs.pause(job := tasks.start(tenant))
+    console.sign_in(ADMIN_KEY)
+    console.fill({"Name": MARKUP})
+    console.click("Create the tenant")
+    key, row = console.field("New key").input_value(), page.get_by_role("row").nth(1)
+    expect(row).to_contain_text(MARKUP)
+    for button, status in [("Suspend", "suspended"), ("Resume", "active")]:
+        console.click(button, row)
+        expect(row).to_contain_text(status)
+    console.fits()
+    console.open("queue", "Queue")
+    console.shows(job.id)
+    console.fits()
+    server.operator.pools.scale("test/long", max_replicas=1)
+    console.open("pools", "Pools")
+    console.click("Scale", page.get_by_role("row").filter(has_text="test/long"))
+    console.fill({"Most replicas": "2"})
+    console.click("Save")
+    console.shows("0 to 2")
+    console.fits()
+    console.open("ledger", "Ledger")
+    console.fill({"Month, in UTC": "2020-01"})
+    console.click("Archive")
+    expect(page.get_by_role("row").filter(has_text="2020-01")).to_contain_text("archived")
+    console.fits()
+
+    console.click("Sign out")
+    expect(console.field("API key")).to_be_visible()
+    console.sign_in(key)
+    console.open("keys", "Keys")
+    console.fill({"Name": MARKUP, "Model": tasks.MODEL})
+    console.click("Create the key")
+    assert server.client(console.field("New key").input_value()).get("/v1/keys").status_code == 403
+    console.shows(MARKUP)
+    console.click("Revoke", page.get_by_role("row").filter(has_text="Do everything"))
+    console.shows("This key has been revoked", "Sign in")
