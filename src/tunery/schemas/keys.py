@@ -9,13 +9,18 @@ from tunery.schemas.usage import END_OF_TIME, Micros
 
 PerMinute = Annotated[int, Field(ge=1, lt=2**31)]
 ModelNames = Annotated[list[Name], Field(min_length=1, max_length=100)]
+KeyScope = Literal["full", "inference", "read", "train"]
 
 
 class KeyRequest(Input):
-    """A key to create. A `full` key can do all that the tenant can. An `inference` key only calls and lists models."""
+    """A key to create.
+
+    A `full` key can do all that the tenant can. A `train` key trains and evaluates, but cannot change keys, caps,
+    billing or aliases. A `read` key changes and spends nothing. An `inference` key only calls and lists models.
+    """
 
     name: DisplayName
-    scope: Literal["full", "inference"] = "full"
+    scope: KeyScope = "full"
     models: ModelNames | None = Field(None, description="For an inference key, the only model names that it may call.")
     expires_at: int | None = Field(None, le=END_OF_TIME)
     requests_per_minute: PerMinute | None = None
