@@ -17,7 +17,7 @@ import { jobs, queue } from "./jobs/jobs.js";
 import { keys } from "./accounts/keys.js";
 import { ledger } from "./operator/ledger.js";
 import { models } from "./serving/models.js";
-import { newJob } from "./jobs/new_job.js";
+import { newJob } from "./new_job/new_job.js";
 import { playground } from "./serving/playground.js";
 import { pools } from "./operator/pools.js";
 import { review } from "./review/review.js";

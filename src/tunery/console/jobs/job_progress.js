@@ -2,6 +2,7 @@
 
 import { get, getUpTo, route, send } from "../lib/api.js";
 import { poll } from "../lib/refresh.js";
+import { may } from "../lib/session.js";
 import { h } from "../lib/dom.js";
 import { humanize } from "../lib/format.js";
 import { actionButton } from "../components/forms.js";
@@ -134,6 +135,7 @@ export class JobProgress {
             actionButton("Cancel job", () => this.change("cancel"), {
               question: "Cancel this job? It cannot be resumed.",
             }),
+          may("train") && h("a.button", { href: route`#/jobs/new?from=${job.id}` }, "Edit and start again"),
         ),
       ),
       job.error && h("p.notice.bad", job.error.message),
