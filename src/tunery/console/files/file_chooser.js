@@ -4,32 +4,59 @@ import { get, route, send } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import { time } from "../lib/format.js";
 import { actionButton, field, fields, input, runAndShowError, select } from "../components/forms.js";
+import { announceChange, compositeControl } from "../components/form_drafts.js";
+import { FieldError, clearErrors } from "../components/problems.js";
 import { datasetRow } from "../components/transcript.js";
 import { note } from "../components/widgets.js";
 
 const FORMATS = "JSONL, JSON, CSV, TSV, .xlsx, Parquet or gzip";
 
+/** Waits until no file chooser in `root` is uploading or checking its file. Call it before their `read()`. */
+export function filesChecked(root) {
+  return Promise.all([...root.querySelectorAll(".file-chooser")].map((chooser) => chooser.checked()));
+}
+
 /**
- * Returns an element whose `read()` gives the chosen file's id, or null, and whose `refresh()` reloads the preview.
- * `supervised()` says whether to preview the rows as supervised examples.
+ * Returns a composite control for choosing a file. `param` is the API's parameter for it, and `supervised()` says
+ * whether to read its rows as supervised examples. Pass the page's `signal` too. The control has:
+ * - `read()`, which gives the file's id or null. It throws a FieldError if the file is refused or not yet checked.
+ * - `checked()`, which waits for any upload or check that is under way, and never throws.
+ * - `choose(id)`, which chooses a stored file, or none for null.
+ * - `refresh()`, to call when `supervised()` has changed.
  */
-export async function fileChooser(label, { supervised = () => false, optional = false } = {}) {
+export async function fileChooser(label, { supervised = () => false, optional = false, param } = {}) {
+  let work = Promise.resolve();
+  let refusal = null;
+  const begin = (task) => {
+    refusal = "its file is still being checked.";
+    clearErrors(node);
+    const mine = task().then(
+      () => work === mine && (refusal = null),
+      (error) => {
+        if (work !== mine) return;
+        refusal = error.message;
+        runAndShowError(choice, read);
+      },
+    );
+    return (work = mine);
+  };
   const option = (file) => [file.id, `${file.filename}, ${time(file.created_at)}`];
   const files = (await get("/files", { limit: 200 })).data.map(option);
   const choice = select([["", optional ? "None" : "Choose or upload one"], ...files], {
-    onchange: () => runAndShowError(choice, preview),
+    "data-param": param,
+    onchange: () => begin(preview),
   });
   let pickedFile;
   const pick = () => {
     [pickedFile] = picker.files;
     picker.value = ""; // otherwise choosing the same file again, after fixing it, fires no event
-    runAndShowError(picker, upload);
+    begin(upload);
   };
   const picker = h("input", { type: "file", onchange: pick });
   const onkeydown = (event) => {
     if (event.key !== "Enter") return;
     event.preventDefault();
-    runAndShowError(picker, upload);
+    begin(upload);
   };
   const textField = (option, name, hint) => input(name, null, { onkeydown }, `columns[${option}]${hint ?? ""}`);
   const suspectRows = select([["", "Refuse the file"], "skip", "keep"]);
@@ -56,6 +83,7 @@ export async function fileChooser(label, { supervised = () => false, optional = 
     fill(previewBox);
     const file = await send("POST", "/files", body);
     choice.add(new Option(option(file)[1], file.id, false, true), 1);
+    announceChange(node);
     await preview();
   }
 
@@ -72,21 +100,34 @@ export async function fileChooser(label, { supervised = () => false, optional = 
   }
 
   function read() {
-    if (!choice.value && !optional) throw new Error(`${label}: choose or upload a file.`);
+    if (refusal) throw new FieldError(choice, refusal);
+    if (!choice.value && !optional) throw new FieldError(choice, "choose or upload a file.");
     return choice.value || null;
   }
 
+  function choose(id) {
+    if (id && ![...choice.options].some(({ value }) => value === id)) choice.add(new Option(id, id));
+    choice.value = id ?? "";
+    announceChange(node);
+    return begin(preview);
+  }
+
+  async function checked() {
+    for (let awaited; awaited !== work;) await (awaited = work);
+  }
+
   const node = h(
-    "section",
+    "section.file-chooser",
     fields(field(label, choice), field(`Upload ${label.toLowerCase()}`, picker, FORMATS)),
     h(
       "details",
       h("summary", "Name the columns"),
       note("Say how to make the prompt, if the file is refused or its preview is not what you want."),
       fields(Object.values(columns)),
-      actionButton("Upload with these columns", upload),
+      actionButton("Upload with these columns", () => begin(upload)),
     ),
     previewBox,
   );
-  return Object.assign(node, { read, refresh: () => runAndShowError(choice, preview) });
+  compositeControl(node, label, { get: () => ({ file: choice.value }), set: ({ file }) => choose(file) });
+  return Object.assign(node, { read, checked, choose, refresh: () => begin(preview) });
 }
