@@ -23,13 +23,14 @@ def sentences_in(path):
     text = path.read_text()
     if path.suffix == ".js":
         yield from (match[2] for match in re.finditer(r"""(["`])(.*?)\1""", text) if " " in match[2])
-    elif re.search(r"tunery [a-z]|--[a-z]|TUNERY_", text):
+    elif re.search(r"tunery [a-z]|--[a-z]|TUNERY_|/v1", text):
+        parts = set()
         for node in ast.walk(ast.parse(text)):
             if isinstance(node, ast.JoinedStr):
                 yield "".join(part.value if isinstance(part, ast.Constant) else "{}" for part in node.values)
-                node.values.clear()
-            elif isinstance(node, ast.Constant) and isinstance(node.value, str) and " " in node.value:
-                yield node.value
+                parts.update(node.values)
+            elif isinstance(node, ast.Constant) and node not in parts and " " in str(node.value).strip():
+                yield str(node.value)
 
 
 @pytest.fixture(scope="module")

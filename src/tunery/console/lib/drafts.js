@@ -6,7 +6,7 @@
 import { session } from "./session.js";
 
 const STORES = [sessionStorage, localStorage];
-const prefix = () => `tunery draft ${session.signedIn.tenant_id ?? "operator"} `;
+const prefix = () => `draft ${session.signedIn.tenant_id ?? "operator"} `;
 
 /** Returns the draft of this name. Its `read()` gives null if there is none, and `write(null)` removes it. */
 export function storedDraft(name) {

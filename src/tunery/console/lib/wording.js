@@ -1,11 +1,56 @@
-// Puts the API's messages into the screen's language.
+// Puts the server's messages into the screen's language.
+//
+// They are written for the API and the CLI, and jobs keep theirs as they were written, so they are reworded here.
+
+/** The labels of the hyperparameters that have a field of their own on the New job page. */
+export const HYPERPARAMETER_LABELS = {
+  max_steps: "Steps",
+  batch_size: "Prompts per step",
+  learning_rate: "Learning rate",
+  group_size: "Answers per prompt",
+  max_completion_tokens: "Longest answer, in tokens",
+  review_every: "Steps between reviews",
+  base_bits: "Base weights",
+};
+
+// What the console says in place of advice that names a command or a route.
+const ADVICE = [
+  [/To see what to delete, run: tunery storage show/g, "See what to delete under Storage."],
+  [/To find it, run: tunery storage largest bundles/g, "Bundles are listed under Storage."],
+  [/list them with `tunery [^`]+`, and delete some with `tunery [^`]+`/g, "delete some under Storage"],
+  [/Delete some with `tunery [^`]+`/g, "Delete some under Storage"],
+  [/To check the subscription, run: tunery billing status/g, "Check the payment under Usage."],
+  [/To manage it: tunery billing portal/g, "Manage it under Usage."],
+  [/To start one: tunery billing checkout/g, "Set up payment under Usage."],
+  [/The operator must run: tunery billing setup/g, "Ask the operator to set it up."],
+  [/with `tunery keys cap [^`]+`/g, "under Keys"],
+  [/with `tunery billing cap DOLLARS`/g, "under Usage"],
+  [/Raise it with: tunery jobs resume \S+ --budget DOLLARS/g, "Raise the budget on the job's page, and press Resume."],
+  [/Then run: tunery jobs resume \S+/g, "Then press Resume."],
+  [/First run: tunery jobs cancel \S+/g, "Cancel it first."],
+  [/First run: tunery trainers delete \S+/g, "Delete the trainer first, from the program that uses it."],
+  [/Save one with: tunery endpoints set/g, "Save one under Endpoints."],
+  [/to see `tunery doctor`/g, "to check the machine"],
+  [/The operator can set TUNERY_GPU_MEMORY, .*? --min-replicas 0`/g, "Ask the operator to make room"],
+  [/ Outside an environment, `graders run` .*? --model\./g, ""],
+  [/ To read the answer as a job would, give --model\./g, ""],
+  [/ \(On the command line, columns\[X\]=Y .*?'\.\)/g, ""],
+  [/(?:one|a model) from GET \/v1\/models/g, "one of those under Models"],
+  [/See GET \/v1\/models/g, "See Models"],
+  [/^(?:Input|String|List) should\b/g, "must"],
+  [/^must be greater than or equal to/g, "must be at least"],
+  [/^must be less than or equal to/g, "must be at most"],
+  [/^must be a valid integer\b.*/g, "must be a whole number"],
+  [/^must be a valid number\b.*/g, "must be a number"],
+  [/^must be a valid boolean\b.*/g, "must be true or false"],
+];
+// A parameter's name that cannot be an ordinary word or a piece of code, or else quoted text, which is the user's own.
+const NAME_OR_QUOTED = /"[^"]*"|(?<!\w)'[^']*'|(?<![\w./-])[a-z]+(?:(?:_[a-z]+)+\b(?! ?=|[(/-]|\.\w)|\[\w+\])/g;
 
 /** Rewords a message from the server. `fields` has `[parameter, control]` for each field that is on the screen. */
 export function plainWords(message, fields = []) {
-  const labels = new Map(fields.map(([param, control]) => [param, `“${control.ariaLabel}”`]));
-  // Only a name that cannot be an ordinary word is replaced. Text in quotation marks is the user's own.
-  return message.replace(
-    /"[^"]*"|(?<!\w)'[^']*'|\b[a-z]+(?:(?:_[a-z]+)+|\[\w+\])/g,
-    (word) => labels.get(word) ?? word,
-  );
+  const onScreen = fields.map(([param, control]) => [param, control.ariaLabel]);
+  const labels = new Map([...Object.entries(HYPERPARAMETER_LABELS), ...onScreen]);
+  const advised = ADVICE.reduce((text, [pattern, replacement]) => text.replace(pattern, replacement), message);
+  return advised.replace(NAME_OR_QUOTED, (word) => (labels.has(word) ? `“${labels.get(word)}”` : word));
 }
