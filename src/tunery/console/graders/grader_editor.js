@@ -1,94 +1,99 @@
 // Editors for graders. A Python grader is edited as source, a multi grader part by part, and any other as JSON.
 
-import { getUpTo } from "../lib/api.js";
-import { fill, h } from "../lib/dom.js";
-import { field, select } from "../components/forms.js";
+import { h } from "../lib/dom.js";
+import { compositeControl } from "../components/form_drafts.js";
+import { field } from "../components/forms.js";
+import { FieldError } from "../components/problems.js";
+import { note } from "../components/widgets.js";
 
-const TEMPLATES = {
-  python: {
-    type: "python",
-    source: `def grade(sample, item):
-    """sample["output_text"] is the answer, and item is its row of the dataset."""
-    return float(sample["output_text"].strip() == str(item["answer"]))
-`,
-  },
-  tool_calls: { type: "tool_calls", reference: "{{ item.reference }}" },
-  math: { type: "math", reference: "{{ item.answer }}" },
-  python_tests: { type: "python_tests", tests: "{{ item.tests }}" },
-  environment: { type: "environment" },
-  json: { type: "json_match", reference: "{{ item.answer }}" },
-};
+export { graderChooser } from "./grader_chooser.js";
 
-/** Returns an editor element, whose `read()` gives the grader with the user's edits. */
-export function graderEditor(grader, label = "Grader") {
-  if (grader.type === "python") return pythonEditor(grader, label);
-  if (grader.type !== "multi") return jsonBox(label, grader);
-  const { graders, ...combination } = grader;
-  const parts = Object.entries(graders).map(([key, part]) => [key, graderEditor(part, `Part: ${key}`)]);
-  const combinationBox = jsonBox("How the parts combine", combination);
-  const read = () => ({
-    graders: Object.fromEntries(parts.map(([key, part]) => [key, part.read()])),
-    ...combinationBox.read(),
-  });
-  const collapsible = (box, index) => h("details.part", { open: !index }, h("summary", box.control.ariaLabel), box);
-  return Object.assign(h("div", [...parts.map(([, part]) => part), combinationBox].map(collapsible)), { read });
+/**
+ * Returns an editor, whose `read()` gives the grader with the user's edits, or throws a FieldError.
+ *
+ * It is a composite control named by its label. Its `value` holds each box's text as typed, even if that is not JSON.
+ * The server's errors about the API parameter `param` stand under its boxes.
+ */
+export function graderEditor(grader, label = "Grader", { param = "grader" } = {}) {
+  if (grader.type === "python") return pythonEditor(grader, label, param);
+  if (grader.type === "multi") return multiEditor(grader, label, param);
+  const json = jsonBox(label, grader, param);
+  return editorOf(label, { json }, json, json.read);
 }
 
-/** Returns an element for choosing a saved grader or writing a new one. Its `read()` gives the grader, or null. */
-export async function graderChooser(label, { optional = false, hint } = {}) {
-  const saved = (await getUpTo(1000, "/graders")).data.map(({ name, version }) => [
-    `saved:${name}`,
-    `${name}, version ${version}`,
-  ]);
-  const editors = Object.entries(TEMPLATES).map(([kind, template]) => [
-    kind,
-    graderEditor(template, `${label}'s definition`),
-  ]);
-  const editor = () => editors.find(([kind]) => kind === choice.value)?.[1];
-  const options = [
-    ...(optional ? [["", "None"]] : []),
-    ["python", "New, in Python"],
-    ["tool_calls", "New, comparing tool calls with a reference"],
-    ["math", "New, checking a maths answer"],
-    ["python_tests", "New, running Python against tests"],
-    ["environment", "The environment's reward"],
-    ["json", "New, of any type, as JSON"],
-    ...saved,
-  ];
-  const choice = select(options, { onchange: () => fill(editorBox, editor()) });
-  const editorBox = h("div", editor());
-  const read = () =>
-    editor()?.read() ?? (choice.value ? { type: "saved", name: choice.value.replace("saved:", "") } : null);
-  return Object.assign(h("div", field(label, choice, hint), editorBox), { read });
+/** Returns a composite control that shows `content`. `boxes` names the text boxes and the editors that are in it. */
+function editorOf(label, boxes, content, read) {
+  const controls = Object.entries(boxes)
+    .filter(([, box]) => box)
+    .map(([key, box]) => [key, box.dataset.control ? box : box.control]);
+  const get = () => Object.fromEntries(controls.map(([key, control]) => [key, control.value]));
+  const set = (value) => {
+    for (const [key, control] of controls) if (value?.[key] != null) control.value = value[key];
+  };
+  const node = compositeControl(h("div", content), label, { get, set });
+  return Object.assign(node, { read, control: node.querySelector("textarea") });
 }
 
-function pythonEditor(grader, label) {
-  const box = textBox(label, grader.source);
+function pythonEditor(grader, label, param) {
+  const box = textBox(label, grader.source, `${param} ${below(param, "source")}`);
   const initialText = box.control.value; // differs from the source if the <textarea> changed its line endings
   const source = () => (box.control.value === initialText ? grader.source : box.control.value);
   const { functions, weights = null } = grader;
   const functionsBox =
-    functions && jsonBox(`${label}: the functions that count, and their weights`, { functions, weights });
+    functions &&
+    jsonBox(
+      `${label}: the functions that count, and their weights`,
+      { functions, weights },
+      `${below(param, "functions")} ${below(param, "weights")}`,
+    );
+  const folderNote = grader.bundle && note("This code also uses the other files of its uploaded folder.");
   const read = () => ({ ...grader, source: source(), ...functionsBox?.read() });
-  return Object.assign(h("div", box, functionsBox), { read, control: box.control });
+  return editorOf(label, { source: box, functions: functionsBox }, [box, folderNote, functionsBox], read);
 }
 
-function textBox(label, text) {
-  const rows = Math.min(Math.max(text.split("\n").length + 1, 6), 22);
-  return field(
-    label,
-    h("textarea.source", { rows, spellcheck: "false", autocapitalize: "off", wrap: "off", value: text }),
-  );
-}
-
-function jsonBox(label, value) {
-  const box = textBox(label, JSON.stringify(value, null, 2));
-  const read = () => {
-    try {
-      return JSON.parse(box.control.value);
-    } catch (error) {
-      throw new Error(`${label}: this is not valid JSON. ${error.message}`);
-    }
+function multiEditor({ graders, ...combination }, label, param) {
+  const parts = Object.entries(graders).map(([key, part]) => [
+    key,
+    graderEditor(part, `Part: ${key}`, { param: below(param, `graders.${key.replaceAll(" ", "_")}`) }),
+  ]);
+  const combinationBox = jsonBox("How the parts combine", combination, param);
+  const read = () => ({
+    graders: Object.fromEntries(parts.map(([key, part]) => [key, part.read()])),
+    ...combinationBox.read(),
+  });
+  const boxes = {
+    ...Object.fromEntries(parts.map(([key, part]) => [`part ${key}`, part])),
+    combination: combinationBox,
   };
-  return Object.assign(box, { read });
+  const collapsible = (box, index) => h("details.part", { open: !index }, h("summary", box.control.ariaLabel), box);
+  return editorOf(label, boxes, Object.values(boxes).map(collapsible), read);
+}
+
+/** Returns the API parameters for the field `name` of each of `params`, which are separated by spaces. */
+function below(params, name) {
+  return params.replace(/\S+/g, (param) => `${param}.${name}`);
+}
+
+function textBox(label, text, param) {
+  const rows = Math.min(Math.max(text.split("\n").length + 1, 6), 22);
+  const attributes = { rows, spellcheck: "false", autocapitalize: "off", wrap: "off", "data-param": param };
+  return field(label, h("textarea.source", { ...attributes, value: text }));
+}
+
+function jsonBox(label, value, param) {
+  const box = textBox(label, JSON.stringify(value, null, 2), param);
+  return Object.assign(box, { read: () => readJsonObject(box.control) });
+}
+
+/** Returns the JSON object that is typed in `control`, or throws a FieldError. */
+export function readJsonObject(control) {
+  let value;
+  try {
+    value = JSON.parse(control.value);
+  } catch (error) {
+    throw new FieldError(control, `this is not valid JSON. ${error.message}`);
+  }
+  if (!value || typeof value !== "object" || Array.isArray(value))
+    throw new FieldError(control, "write a JSON object, with its fields between { and }.");
+  return value;
 }
