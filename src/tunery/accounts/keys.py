@@ -2,7 +2,9 @@
 
 import time
 
+from sqlalchemy import or_
 from sqlmodel import Session, col, select
+from sqlmodel.sql.expression import SelectOfScalar
 
 from tunery.accounts.tables import AdminKeyRow, KeyRow
 from tunery.core import idempotency
@@ -33,7 +35,9 @@ def issue(session: Session, tenant_id: str, request: KeyRequest, key_id: str | N
     return _with_new_secret(row)
 
 
-def create_key(platform: Platform, tenant_id: str, request: KeyRequest, idempotency_key: str | None) -> NewKey:
+def create_key(
+    platform: Platform, tenant_id: str, request: KeyRequest, idempotency_key: str | None, unique_name: bool = False
+) -> NewKey:
     """Create an API key. A repeated request gives that key a new secret, since the first secret is not stored."""
     if request.expires_at is not None and request.expires_at <= time.time():
         raise ApiError(400, "expires_at: must be in the future, in Unix seconds", "expires_at")
@@ -45,14 +49,21 @@ def create_key(platform: Platform, tenant_id: str, request: KeyRequest, idempote
                     409, "The API key created with this Idempotency-Key has been revoked. Use a new Idempotency-Key."
                 )
             return _with_new_secret(earlier)
+        if unique_name and count(session, _live_keys(tenant_id).where(KeyRow.name == request.name)):
+            raise ApiError(409, f"You already have a live key called {request.name!r}.", "name", "name_taken")
         unrevoked = owned(KeyRow, tenant_id).where(col(KeyRow.revoked_at).is_(None))
         if count(session, unrevoked) >= MAX_KEYS:
             raise ApiError(429, f"You have {MAX_KEYS:,} keys, which is the limit. Revoke one.")
         return issue(session, tenant_id, request, key_id)
 
 
-def list_keys(platform: Platform, tenant_id: str, paging: Paging) -> Page[Key]:
-    return read_page(platform.db, owned(KeyRow, tenant_id), KeyRow, tenant_id, paging, _describe)
+def list_keys(
+    platform: Platform, tenant_id: str, paging: Paging, scope: str | None = None, live: bool = False
+) -> Page[Key]:
+    query = _live_keys(tenant_id) if live else owned(KeyRow, tenant_id)
+    if scope:
+        query = query.where(KeyRow.scope == scope)
+    return read_page(platform.db, query, KeyRow, tenant_id, paging, _describe)
 
 
 def set_cap(platform: Platform, tenant_id: str, key_id: str, micros: int | None) -> Key:
@@ -62,10 +73,14 @@ def set_cap(platform: Platform, tenant_id: str, key_id: str, micros: int | None)
         return _describe(row)
 
 
-def revoke_key(platform: Platform, tenant_id: str, key_id: str) -> Key:
+def revoke_key(platform: Platform, tenant_id: str, key_id: str, unless_last: bool = False) -> Key:
     """Revoke a key. It stays in the list of keys, because the billing ledger refers to it."""
     with platform.db.write() as session:
         row = get_owned(session, KeyRow, tenant_id, key_id)
+        full_keys = _live_keys(tenant_id).where(KeyRow.scope == "full").limit(2)
+        if unless_last and [key.id for key in session.exec(full_keys)] == [key_id]:
+            message = f"{row.name!r} is your last live full key, so it was not revoked. Create another first."
+            raise ApiError(409, message, code="last_full_key")
         row.revoked_at = row.revoked_at or time.time()
         return _describe(row)
 
@@ -74,6 +89,13 @@ def revoke_full_keys(session: Session, tenant_id: str) -> None:
     """Revoke the tenant's keys that have full access, and leave its inference-only keys."""
     for row in session.exec(owned(KeyRow, tenant_id).where(KeyRow.scope == "full")):
         row.revoked_at = row.revoked_at or time.time()
+
+
+def _live_keys(tenant_id: str) -> SelectOfScalar[KeyRow]:
+    """Return a query for the tenant's keys that are neither revoked nor expired."""
+    expires_at = col(KeyRow.expires_at)
+    unexpired = or_(expires_at.is_(None), expires_at > int(time.time()))
+    return owned(KeyRow, tenant_id).where(col(KeyRow.revoked_at).is_(None), unexpired)
 
 
 def _with_new_secret(row: KeyRow) -> NewKey:

@@ -2,6 +2,7 @@
 
 import time
 
+from sqlalchemy import func
 from sqlmodel import Session, col, select
 from sqlmodel.sql.expression import SelectOfScalar
 
@@ -18,13 +19,15 @@ from tunery.schemas.keys import KeyRequest
 from tunery.schemas.tenants import Action, NewTenant, Tenant, TenantChanges
 
 
-def create_tenant(platform: Platform, name: str, idempotency_key: str | None) -> NewTenant:
+def create_tenant(platform: Platform, name: str, idempotency_key: str | None, unique_name: bool = False) -> NewTenant:
     """Create a tenant with an API key. A repeated request adds another key, since the first secret is not stored."""
     limits = TenantChanges(storage_quota_bytes=platform.disk.default_quota())
-    tenant = TenantRow(id=new_id("org-"), name=name, **limits.model_dump(exclude={"suspended"}))
+    tenant = TenantRow(id=new_id("org-"), name=name, **limits.model_dump(exclude={"name", "suspended"}))
     with platform.db.write() as session:
         if earlier_id := idempotency.replay_id(session, "tenants", idempotency_key, digest(name), tenant.id):
             tenant = find_tenant(session, earlier_id)
+        elif unique_name:
+            _require_no_namesake(session, tenant.id, name)
         session.add(tenant)
         session.flush()
         return _with_new_key(session, tenant)
@@ -34,13 +37,21 @@ def list_tenants(platform: Platform, paging: Paging) -> Page[Tenant]:
     return read_page(platform.db, _undeleted_tenants(), TenantRow, None, paging, _describe)
 
 
-def change_tenant(platform: Platform, tenant: str, changes: TenantChanges) -> Tenant:
+def get_tenant(platform: Platform, tenant: str) -> Tenant:
+    with platform.db.read() as session:
+        return _describe(find_tenant(session, tenant))
+
+
+def change_tenant(platform: Platform, tenant: str, changes: TenantChanges, unique_name: bool = False) -> Tenant:
     with platform.db.write() as session:
         row = find_tenant(session, tenant)
+        if unique_name and changes.name:
+            _require_no_namesake(session, row.id, changes.name)
+        row.name = changes.name or row.name
         for model in changes.permitted_models or []:
             if not catalog.latest(session, model):
                 raise ApiError(400, f"permitted_models: {model!r:.200} is not in the catalog", "permitted_models")
-        row.sqlmodel_update(changes.model_dump(exclude_unset=True, exclude={"suspended"}))
+        row.sqlmodel_update(changes.model_dump(exclude_unset=True, exclude={"name", "suspended"}))
         if "suspended" in changes.model_fields_set:
             row.suspended_at = (row.suspended_at or time.time()) if changes.suspended else None
         return _describe(row)
@@ -71,6 +82,13 @@ def find_tenant(session: Session, id_or_name: str) -> TenantRow:
     if len(named) > 1:
         raise ApiError(400, f"Several tenants are called {id_or_name!r}. Use the tenant's id instead.")
     return named[0]
+
+
+def _require_no_namesake(session: Session, tenant_id: str, name: str) -> None:
+    """Raise 409 if another tenant has this name. Names that differ only in case or in outer spaces count as one."""
+    same_name = func.lower(func.trim(TenantRow.name)) == func.lower(name.strip())
+    if other := session.exec(_undeleted_tenants().where(same_name, TenantRow.id != tenant_id).limit(1)).first():
+        raise ApiError(409, f"A tenant called {other.name!r} already exists ({other.id}).", "name", "name_taken")
 
 
 def _undeleted_tenants() -> SelectOfScalar[TenantRow]:

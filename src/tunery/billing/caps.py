@@ -26,10 +26,10 @@ def spent(session: Session, tenant_id: str, owner_id: str, month: str = "") -> f
     return row.micros if row else 0.0
 
 
-def spent_by(session: Session, tenant_id: str, job_ids: Collection[str]) -> dict[str, float]:
-    """Return the micro-dollars spent by each of these jobs or evaluations, in one query."""
-    query = select(SpendRow.owner_id, SpendRow.micros).filter_by(tenant_id=tenant_id, month="")
-    return dict.fromkeys(job_ids, 0.0) | dict(session.exec(query.where(col(SpendRow.owner_id).in_(job_ids))).all())
+def spent_by(session: Session, tenant_id: str, owner_ids: Collection[str], month: str = "") -> dict[str, float]:
+    """Return the micro-dollars spent by each of these jobs or evaluations, or by keys in a `month`, in one query."""
+    query = select(SpendRow.owner_id, SpendRow.micros).filter_by(tenant_id=tenant_id, month=month)
+    return dict.fromkeys(owner_ids, 0.0) | dict(session.exec(query.where(col(SpendRow.owner_id).in_(owner_ids))).all())
 
 
 def spent_this_month(session: Session, tenant_id: str, allowance: Allowance) -> dict[str, float]:

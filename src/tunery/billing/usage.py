@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -19,7 +19,7 @@ from tunery.core.platform import Platform
 from tunery.core.scope import owned
 from tunery.core.settings import DAY
 from tunery.datasets.export import csv_lines
-from tunery.schemas.usage import Usage, UsageFilter, UsageLine, decimal_dollars
+from tunery.schemas.usage import KeyTotal, Usage, UsageExport, UsageFilter, UsageLine, decimal_dollars
 
 MAX_LINES = 100_000
 _LineKey = tuple[str, str, int, str, str]  # model, meter, day, job and key
@@ -30,7 +30,7 @@ class Tally:
     """A usage report in the making. It holds the database's share, and names the archive's parts with the rest."""
 
     filters: UsageFilter
-    key_names: dict[str, str]
+    keys: dict[str, KeyRow]
     archived: list[tuple[PartRow, int, int]] = field(default_factory=list)  # each with the span of time wanted from it
     quantities: Counter[_LineKey] = field(default_factory=Counter)
     exact_amounts: Counter[_LineKey] = field(default_factory=Counter)  # in millionths of a micro-dollar
@@ -78,7 +78,7 @@ def tally(session: Session, tenant_id: str, filters: UsageFilter) -> Tally:
     Whole days come from the daily totals. Only the partial days at either end come from the ledger and its archive.
     """
     keys = session.exec(owned(KeyRow, tenant_id)).all() if "key" in filters.group_by else ()
-    counted = Tally(filters, {key.id: key.name for key in keys})
+    counted = Tally(filters, {key.id: key for key in keys})
     start, end = filters.start_time, filters.end_time
     first_day = -(-start // DAY)  # rounded up
     end_day = end // DAY
@@ -106,6 +106,7 @@ def _as_report(counted: Tally) -> Usage:
         micros, carries[model, meter] = divmod(
             carries.get((model, meter), MILLION // 2) + counted.exact_amounts[line_key], MILLION
         )
+        key = counted.keys.get(key_id)
         lines.append(
             UsageLine(
                 model=model,
@@ -115,15 +116,35 @@ def _as_report(counted: Tally) -> Usage:
                 day=time.strftime("%Y-%m-%d", time.gmtime(day * DAY)) if "day" in counted.filters.group_by else None,
                 job_id=job_id or None,
                 key_id=key_id or None,
-                key_name=counted.key_names.get(key_id),
+                key_name=key.name if key else None,
+                key_ends_with=key.ends_with if key else None,
             )
         )
     lines.sort(key=lambda line: (line.day or "", line.key_id or "", line.job_id or ""))
-    return Usage(data=lines, total_micros=sum(line.amount_micros for line in lines))
+    key_totals = _key_totals(lines) if "key" in counted.filters.group_by else []
+    return Usage(data=lines, total_micros=sum(line.amount_micros for line in lines), key_totals=key_totals)
 
 
-def as_csv(lines: list[UsageLine]) -> Iterator[bytes]:
+def _key_totals(lines: list[UsageLine]) -> list[KeyTotal]:
+    amounts = Counter[tuple[str | None, str | None, str | None]]()
+    for line in lines:
+        amounts[line.key_id, line.key_name, line.key_ends_with] += line.amount_micros
+    return [
+        KeyTotal(key_id=key_id, key_name=name, key_ends_with=ends_with, amount_micros=micros)
+        for (key_id, name, ends_with), micros in amounts.most_common()
+    ]
+
+
+def export(platform: Platform, tenant_id: str, request: UsageExport) -> Iterator[bytes]:
+    """Return a report as CSV: its lines, or else its keys' totals. A file never has both, so its amounts add up."""
+    if request.key_totals:
+        totals = report(platform, tenant_id, request.model_copy(update={"group_by": ["key"]})).key_totals
+        return _as_csv(totals, ["key_id", "key_name", "key_ends_with", "amount_micros"])
     fields = ["day", "key_id", "key_name", "job_id", "model", "meter", "quantity", "amount_micros"]
+    return _as_csv(report(platform, tenant_id, request).data, fields)
+
+
+def _as_csv(lines: Sequence[UsageLine | KeyTotal], fields: list[str]) -> Iterator[bytes]:
     rows = ([*(getattr(line, name) for name in fields), decimal_dollars(line.amount_micros)] for line in lines)
     return csv_lines([[*fields, "amount_usd"], *rows])
 

@@ -96,6 +96,20 @@ def show_usage(usage: Usage) -> None:
     print_table([*groupings, "Model", "Meter", "Quantity", "Amount"], [*rows, total])
 
 
+def show_key_totals(usage: Usage) -> None:
+    """Print each key's total, from a report that is grouped by key."""
+    rows = [
+        [
+            total.key_id or "no key",
+            total.key_ends_with and f"…{total.key_ends_with}",
+            total.key_name,
+            dollars(total.amount_micros),
+        ]
+        for total in usage.key_totals
+    ]
+    print_table(["Key", "Secret", "Name", "Amount"], [*rows, ["Total", "", "", dollars(usage.total_micros)]])
+
+
 def dollars(micros: int) -> str:
     """Format millionths of a dollar exactly, with all six decimals."""
     whole, fraction = divmod(abs(micros), 1_000_000)

@@ -47,6 +47,12 @@ class Key(Output):
     requests_per_minute: int | None
     tokens_per_minute: int | None
     monthly_cap_micros: int | None = None
+    spent_micros: int | None = Field(None, description="What the key has spent this month, in UTC.")
+    status: str | None = Field(
+        None,
+        description="active, revoked or expired, or else why the key can spend nothing now: at_cap (its own cap), "
+        "account_at_cap, unpaid or suspended.",
+    )
 
 
 class NewKey(Key):

@@ -20,6 +20,7 @@ class TenantRequest(Input):
 class TenantChanges(Input):
     """Changes to a tenant. A field that is left out keeps its value."""
 
+    name: DisplayName | None = None
     suspended: bool = False
     permitted_models: ModelNames | None = Field(
         None, description="The base models that the tenant may use. Null permits the whole catalog."
@@ -60,6 +61,10 @@ class Tenant(Output):
     monthly_cap_micros: int | None = None
     payment_exempt: bool = False
     storage_quota_bytes: int = DEFAULT_QUOTA_BYTES
+    spent_micros: int | None = Field(None, description="What the tenant has spent this month, in UTC.")
+    status: str | None = Field(
+        None, description="active, or else why the tenant can spend nothing now: suspended, unpaid or at_cap."
+    )
 
 
 class NewTenant(Tenant):

@@ -67,6 +67,10 @@ class UsageFilter(Input):
         return [word for word in dict.fromkeys(words) if word not in ("model", "meter", "")]
 
 
+class UsageExport(UsageFilter):
+    key_totals: bool = Field(False, description="Write one row for each key, with its total, instead of the lines.")
+
+
 class UsageLine(Output):
     meter: str
     model: str = Field(description="Empty for storage and adjustments.")
@@ -76,6 +80,16 @@ class UsageLine(Output):
     job_id: str | None = None
     key_id: str | None = None
     key_name: str | None = None
+    key_ends_with: str | None = Field(None, description="The last four characters of the key's secret.")
+
+
+class KeyTotal(Output):
+    """The sum of a report's lines for one key."""
+
+    key_id: str | None = Field(description="Null for what no key used, such as storage.")
+    key_name: str | None
+    key_ends_with: str | None
+    amount_micros: int
 
 
 class Usage(Output):
@@ -83,3 +97,4 @@ class Usage(Output):
     data: list[UsageLine]
     has_more: bool = False
     total_micros: int
+    key_totals: list[KeyTotal] = Field([], description="If grouped by key, each key's total, largest first.")

@@ -43,9 +43,11 @@ def get_usage(**options: Unpack[UsageOptions]) -> Plan[Usage]:
     return fetch(Usage, Request("GET", "/usage", _query(options)))
 
 
-def export_usage(path: str | os.PathLike[str], **options: Unpack[UsageOptions]) -> Plan[Path]:
-    """Save the lines that `usage.get` returns as a CSV file."""
-    return _save(Request("GET", "/usage/export", _query(options)), path)
+def export_usage(
+    path: str | os.PathLike[str], *, key_totals: bool = False, **options: Unpack[UsageOptions]
+) -> Plan[Path]:
+    """Save the lines that `usage.get` returns as a CSV file, or with `key_totals` one row for each key."""
+    return _save(Request("GET", "/usage/export", _query(options) | {"key_totals": key_totals or None}), path)
 
 
 def get_account() -> Plan[Account]:

@@ -269,6 +269,7 @@ class Tenants(Resource[AnyTransport]):
     """The accounts on the server. These methods need the admin key."""
 
     create = Operation(access.create_tenant)
+    get = Operation(access.get_tenant)
     list = Operation(access.list_tenants)
     update = Operation(access.update_tenant)
     reissue_key = Operation(access.reissue_key)

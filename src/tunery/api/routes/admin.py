@@ -6,6 +6,7 @@ from fastapi import Query
 
 from tunery.accounts import audit_log, tenants
 from tunery.api.routing import ChangesAccess, ChangesModelRoutes, IdempotencyKey, ShortPaging, ThePlatform, new_router
+from tunery.billing import standing
 from tunery.catalog import service as catalog
 from tunery.operations import base_models, tenant_deletion
 from tunery.schemas.base import Deleted, Page
@@ -18,22 +19,31 @@ from tunery.trainer_jobs.jobs import service as jobs
 
 router = new_router("/v1/admin", "admin")
 
+UniqueName = Annotated[bool, Query(description="Refuse with 409 if another tenant has this name.")]
+
 
 @router.post("/tenants")
-def create_tenant(platform: ThePlatform, body: TenantRequest, idempotency_key: IdempotencyKey = None) -> NewTenant:
+def create_tenant(
+    platform: ThePlatform, body: TenantRequest, idempotency_key: IdempotencyKey = None, unique_name: UniqueName = False
+) -> NewTenant:
     """Create a tenant. The reply holds the tenant's first API key, which is shown only once."""
-    return tenants.create_tenant(platform, body.name, idempotency_key)
+    return standing.of_tenant(platform, tenants.create_tenant(platform, body.name, idempotency_key, unique_name))
 
 
 @router.get("/tenants")
 def list_tenants(platform: ThePlatform, paging: ShortPaging) -> Page[Tenant]:
-    return tenants.list_tenants(platform, paging)
+    return standing.of_tenants(platform, tenants.list_tenants(platform, paging))
+
+
+@router.get("/tenants/{tenant}")
+def get_tenant(platform: ThePlatform, tenant: str) -> Tenant:
+    return standing.of_tenant(platform, tenants.get_tenant(platform, tenant))
 
 
 @router.patch("/tenants/{tenant}", dependencies=[ChangesAccess, ChangesModelRoutes])
-def change_tenant(platform: ThePlatform, tenant: str, body: TenantChanges) -> Tenant:
-    """Change a tenant's limits, or suspend it. In every admin route, `tenant` is the tenant's id or its name."""
-    return tenants.change_tenant(platform, tenant, body)
+def change_tenant(platform: ThePlatform, tenant: str, body: TenantChanges, unique_name: UniqueName = False) -> Tenant:
+    """Rename or suspend a tenant, or change its limits. In every admin route, `tenant` is its id or its name."""
+    return standing.of_tenant(platform, tenants.change_tenant(platform, tenant, body, unique_name))
 
 
 @router.delete("/tenants/{tenant}", dependencies=[ChangesAccess])
@@ -51,7 +61,7 @@ def list_audit_log(platform: ThePlatform, paging: ShortPaging) -> Page[AuditEntr
 @router.post("/tenants/{tenant}/reissue_key", dependencies=[ChangesAccess])
 def reissue_key(platform: ThePlatform, tenant: str) -> NewTenant:
     """Revoke the tenant's full-access keys and return a new one. Its inference keys keep working."""
-    return tenants.reissue_key(platform, tenant)
+    return standing.of_tenant(platform, tenants.reissue_key(platform, tenant))
 
 
 @router.get("/tenants/{tenant}/actions")

@@ -21,7 +21,7 @@ def archive(platform: Platform, month: str) -> LedgerArchive:
     if time.time() < earliest:
         day = time.strftime("%Y-%m-%d", time.gmtime(earliest))
         message = f"{month} can be archived from {day} UTC, which is {MIN_AGE_DAYS} days after its end."
-        raise ApiError(409, message, code="month_not_settled")
+        raise ApiError(409, message, "month", "month_not_settled")
     with platform.db.write() as session:
         row = session.get(ArchiveRow, month) or ArchiveRow(id=month)
         row.status = "archiving"

@@ -1,6 +1,5 @@
 """`tunery keys`, `tunery tenants` and `tunery audit-log`. A tenant is one customer's account on the server."""
 
-import time
 from datetime import datetime
 from typing import Annotated, Any
 
@@ -11,9 +10,10 @@ from tunery.cli.accounts.storage import parse_size, show_storage
 from tunery.cli.operator import operator
 from tunery.cli.options import command_group
 from tunery.cli.output import DELETED, AsJson, Columns, Limit, local_time, print_json, say, show_list, show_one
-from tunery.schemas.keys import Key, NewKey
+from tunery.schemas.keys import Key, KeyScope, NewKey
 from tunery.schemas.storage import in_bytes
 from tunery.schemas.tenants import Action, AuditEntry, NewTenant, Tenant
+from tunery.schemas.usage import in_dollars
 from tunery.sdk.client import Tunery
 
 keys = command_group("Manage API keys for your team and your customers.")
@@ -21,14 +21,17 @@ tenants = command_group("For operators: manage tenants. These commands read TUNE
 
 TenantName = Annotated[str, typer.Argument(help="Give the tenant's id or name.")]
 MonthlyCap = Annotated[str | None, typer.Option(metavar="DOLLARS", help="Limit spending to this much a month.")]
+UniqueName = Annotated[bool, typer.Option("--unique-name", help="Refuse a name that is already in use.")]
 
 
-def _status(key: Key) -> str:
-    if key.revoked_at:
-        return "revoked"
-    if not key.expires_at:
-        return "active"
-    return f"until {local_time(key.expires_at)}" if key.expires_at > time.time() else "expired"
+def _status(owner: Key | Tenant) -> str:
+    if isinstance(owner, Key) and owner.status == "active" and owner.expires_at:
+        return f"until {local_time(owner.expires_at)}"
+    return (owner.status or "").replace("_", " ")
+
+
+def _spent(owner: Key | Tenant) -> str | None:
+    return None if owner.spent_micros is None else in_dollars(owner.spent_micros)
 
 
 def _cap(owner: Key | Tenant) -> str:
@@ -40,17 +43,19 @@ _KEY: Columns[Key] = {
     "Secret": lambda key: f"…{key.ends_with}",
     "Scope": lambda key: key.scope,
     "Status": _status,
+    "Spent": _spent,
     "Cap": _cap,
     "Name": lambda key: key.name,
     "Models": lambda key: ", ".join(key.models or ["all"]),
 }
 _TENANT: Columns[Tenant] = {
     "Tenant": lambda tenant: tenant.id,
-    "Status": lambda tenant: "suspended" if tenant.suspended else "active",
+    "Status": _status,
     "Requests/min": lambda tenant: f"{tenant.requests_per_minute:,}",
     "Tokens/min": lambda tenant: f"{tenant.tokens_per_minute:,}",
     "Replicas": lambda tenant: tenant.dedicated_replicas,
     "Storage": lambda tenant: in_bytes(tenant.storage_quota_bytes),
+    "Spent": _spent,
     "Cap": _cap,
     "Name": lambda tenant: tenant.name,
     "Base models": lambda tenant: ", ".join(tenant.permitted_models or ["all"]),
@@ -80,6 +85,7 @@ def create_key(
     tokens_per_minute: int | None = None,
     as_json: AsJson = False,
     monthly_cap: MonthlyCap = None,
+    unique_name: UniqueName = False,
 ) -> None:
     """Create a key and print it."""
     key = Tunery().keys.create(
@@ -90,14 +96,20 @@ def create_key(
         requests_per_minute=requests_per_minute,
         tokens_per_minute=tokens_per_minute,
         monthly_cap_micros=money.limit(monthly_cap),
+        unique_name=unique_name,
     )
     _show_secret(key, as_json)
 
 
 @keys.command("list")
-def list_keys(limit: Limit = 100, as_json: AsJson = False) -> None:
-    """List keys, newest first."""
-    show_list(Tunery().keys.list(limit), _KEY, as_json, "No keys.")
+def list_keys(
+    limit: Limit = 100,
+    as_json: AsJson = False,
+    scope: Annotated[KeyScope | None, typer.Option(help="List only the keys of this scope.")] = None,
+    live: Annotated[bool, typer.Option("--live", help="Leave out revoked and expired keys.")] = False,
+) -> None:
+    """List keys, newest first, with what each has spent this month."""
+    show_list(Tunery().keys.list(limit, scope=scope, live=live), _KEY, as_json, "No keys.")
 
 
 @keys.command("cap")
@@ -107,15 +119,27 @@ def set_key_cap(key_id: str, amount: money.LimitArgument, as_json: AsJson = Fals
 
 
 @keys.command("revoke")
-def revoke_key(key_id: str, as_json: AsJson = False) -> None:
+def revoke_key(
+    key_id: str,
+    as_json: AsJson = False,
+    unless_last: Annotated[
+        bool, typer.Option("--unless-last", help="Refuse to revoke the last live full key.")
+    ] = False,
+) -> None:
     """Revoke a key permanently."""
-    show_one(Tunery().keys.revoke(key_id), _KEY, as_json)
+    show_one(Tunery().keys.revoke(key_id, unless_last=unless_last), _KEY, as_json)
 
 
 @tenants.command("create")
-def create_tenant(name: str, as_json: AsJson = False) -> None:
+def create_tenant(name: str, as_json: AsJson = False, unique_name: UniqueName = False) -> None:
     """Create a tenant and print its key."""
-    _show_secret(operator().tenants.create(name), as_json)
+    _show_secret(operator().tenants.create(name, unique_name=unique_name), as_json)
+
+
+@tenants.command("get")
+def get_tenant(tenant: TenantName, as_json: AsJson = False) -> None:
+    """Show a tenant's status, its limits and what it has spent this month."""
+    show_one(operator().tenants.get(tenant), _TENANT, as_json)
 
 
 @tenants.command("list")
@@ -143,11 +167,14 @@ def update_tenant(
     storage_quota: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Limit what the tenant stores, as in 100GB.")
     ] = None,
+    name: Annotated[str | None, typer.Option(help="Rename the tenant.")] = None,
+    unique_name: UniqueName = False,
 ) -> None:
-    """Suspend or resume a tenant, or change its limits. Settings that you omit stay as they are."""
+    """Rename, suspend or resume a tenant, or change its limits. Settings that you omit stay as they are."""
     if model and all_models:
         raise typer.BadParameter("give --model or --all-models, not both")
     settings = {
+        "name": name,
         "suspended": suspended,
         "requests_per_minute": requests_per_minute,
         "tokens_per_minute": tokens_per_minute,
@@ -161,7 +188,7 @@ def update_tenant(
         changes["storage_quota_bytes"] = parse_size(storage_quota)
     if model or all_models:
         changes["permitted_models"] = model or None
-    show_one(operator().tenants.update(tenant, **changes), _TENANT, as_json)
+    show_one(operator().tenants.update(tenant, unique_name=unique_name, **changes), _TENANT, as_json)
 
 
 @tenants.command("storage")

@@ -9,7 +9,18 @@ from tunery.cli import money
 from tunery.cli.accounts import operator_billing
 from tunery.cli.accounts.operator_billing import CsvFile, Month
 from tunery.cli.options import command_group
-from tunery.cli.output import AsJson, Columns, dollars, local_time, print_json, say, show_list, show_one, show_usage
+from tunery.cli.output import (
+    AsJson,
+    Columns,
+    dollars,
+    local_time,
+    print_json,
+    say,
+    show_key_totals,
+    show_list,
+    show_one,
+    show_usage,
+)
 from tunery.schemas.billing import Account, Quote
 from tunery.schemas.usage import Usage
 from tunery.sdk.client import Tunery
@@ -51,10 +62,15 @@ def usage(
         str | None, typer.Option(help="Count one month in UTC, such as 2026-03, instead of --start and --end.")
     ] = None,
     csv: CsvFile = None,
+    key_totals: Annotated[
+        bool, typer.Option("--key-totals", help="Give one total for each key, and no lines.")
+    ] = False,
 ) -> None:
     """Show what you have used and what it costs."""
     if month and (start or end):
         raise typer.BadParameter("give --month or --start and --end, not both")
+    if key_totals and set(by or []) - {"key"}:
+        raise typer.BadParameter("give --key-totals or --by, not both")
     if month:
         try:
             start = datetime.strptime(month, "%Y-%m").replace(tzinfo=UTC)
@@ -68,12 +84,18 @@ def usage(
         "key_id": key,
         "model": model,
         "meter": meter,
-        "group_by": by,
+        "group_by": ["key"] if key_totals else by,
     }
     if csv:
-        say(f"Saved to {Tunery().usage.export(csv, **options)}")
+        say(f"Saved to {Tunery().usage.export(csv, key_totals=key_totals, **options)}")
+        return
+    report = Tunery().usage.get(**options)
+    if as_json:
+        print_json(report)
+    elif key_totals:
+        show_key_totals(report)
     else:
-        (print_json if as_json else show_usage)(Tunery().usage.get(**options))
+        show_usage(report)
 
 
 @app.command()

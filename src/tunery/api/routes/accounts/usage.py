@@ -5,8 +5,8 @@ from typing import Annotated
 from fastapi import Query, Response
 
 from tunery.api.routing import TheCaller, ThePlatform, new_router
-from tunery.billing.usage import as_csv, report
-from tunery.schemas.usage import Usage, UsageFilter
+from tunery.billing.usage import export, report
+from tunery.schemas.usage import Usage, UsageExport, UsageFilter
 
 router = new_router("/v1/usage", "usage")
 
@@ -20,6 +20,6 @@ def get_usage(platform: ThePlatform, caller: TheCaller, filters: Filters) -> Usa
 
 
 @router.get("/export")
-def export_usage(platform: ThePlatform, caller: TheCaller, filters: Filters) -> Response:
+def export_usage(platform: ThePlatform, caller: TheCaller, request: Annotated[UsageExport, Query()]) -> Response:
     """Download the usage report as CSV."""
-    return Response(b"".join(as_csv(get_usage(platform, caller, filters).data)), media_type="text/csv")
+    return Response(b"".join(export(platform, caller.tenant_id, request)), media_type="text/csv")
