@@ -13,7 +13,7 @@ def test_keys_show_their_spending_and_the_last_full_key_can_be_kept(tunery, serv
     listing = tunery("keys", "list", "--scope", "inference", "--live").stdout
     assert "at cap" in listing and tenant.key_id not in listing
     totals = tunery("usage", "--key-totals").stdout
-    assert totals.splitlines()[1].split() == [key.id, f"…{key.ends_with}", "Shop", "$3.000000"]
+    assert totals.splitlines()[2].split() == [key.id, f"…{key.ends_with}", "Shop", "$3.000000"]
     tunery("usage", "--key-totals", "--csv", "totals.csv")
     assert (tmp_path / "totals.csv").read_text().splitlines()[1].endswith(",3000000,3.000000")
     assert "not both" in tunery("usage", "--key-totals", "--by", "day", code=2).stderr
