@@ -141,6 +141,21 @@ def test_an_alias_that_was_changed_meanwhile_is_left_alone(contest):
     assert (contest.finish()["status"], contest.get("aliases/live")["model"]) == ("failed", "test/tiny")
 
 
+def test_an_alias_that_was_deleted_and_made_again_is_left_alone(contest):
+    contest.start()
+    contest.client.delete("/v1/aliases/live").raise_for_status()
+    contest.point(contest.old)
+    assert (contest.finish()["status"], contest.get("aliases/live")["model"]) == ("failed", contest.old)
+
+
+def test_a_promotion_names_the_canary_that_it_removed_and_outdates_an_expected_version(contest):
+    body = {"model": contest.old, "canary": {"model": "test/tiny", "weight": 0.1}}
+    seen = contest.client.put("/v1/aliases/live", json=body).json()["version"]
+    contest.start()
+    assert contest.finish()["reason"].endswith("canary, test/tiny, was removed.")
+    assert contest.client.post("/v1/aliases/live/rollback", json={"expected_version": seen}).status_code == 409
+
+
 def test_deleting_the_evaluation_stops_it_and_fails_the_promotion(stage, contest):
     contest.start()
     contest.client.delete(f"/v1/evaluations/{contest.evaluation}").raise_for_status()

@@ -1,6 +1,6 @@
 """Aliases. An alias is a tenant's stable name for a model, and can be pointed at another model."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -8,6 +8,13 @@ from tunery.schemas.base import Input, Name, Output
 from tunery.schemas.graders import ShortName
 
 AliasName = ShortName
+ExpectedVersion = Annotated[
+    int | None,
+    Field(
+        ge=0,
+        description="Refuse the change with 409 unless the alias is at this version. 0 means that it does not exist.",
+    ),
+]
 
 
 class CanaryRequest(Input):
@@ -20,6 +27,14 @@ class CanaryRequest(Input):
 class AliasRequest(Input):
     model: Name
     canary: CanaryRequest | None = None
+    keep_canary: bool = Field(
+        False, description="If no canary is given, keep the current one, unless it becomes the alias's model."
+    )
+    expected_version: ExpectedVersion = None
+
+
+class RollbackRequest(Input):
+    expected_version: ExpectedVersion = None
 
 
 class Canary(Output):
@@ -38,3 +53,6 @@ class Alias(Output):
     model: str
     canary: Canary | None
     rollback_to: int | None = Field(description="The version that a rollback would bring back.")
+    removed_canary: Canary | None = Field(
+        None, description="In the reply to setting an alias, its earlier canary, if that model now gets no requests."
+    )

@@ -22,7 +22,7 @@ from tunery.evaluations import service as evaluations
 from tunery.evaluations.promotions.service import UNFINISHED
 from tunery.evaluations.promotions.tables import PromotionRow
 from tunery.evaluations.tables import EvaluationRow
-from tunery.schemas.aliases import AliasRequest, CanaryRequest
+from tunery.schemas.aliases import Alias, AliasRequest, CanaryRequest
 from tunery.schemas.deployments import DeploymentRequest
 from tunery.serving.aliases import service as aliases
 from tunery.serving.deployments import service as deployments
@@ -85,8 +85,8 @@ def _deploy(platform: Platform, lease: Lease[PromotionRow]) -> float:
             raise ApiError(409, f"{row.alias} was changed meanwhile, so it is left as it is.")
         if row.canary_weight:
             canary = CanaryRequest(model=row.model, weight=row.canary_weight)
-            aliases.point(session, caller, row.alias, AliasRequest(model=alias.model, canary=canary))
-            _end(session, row, "canary", row.reason or "")
+            moved = aliases.point(session, caller, row.alias, AliasRequest(model=alias.model, canary=canary))
+            _end(session, row, "canary", _reason_for_move(row, moved))
             return 0
         replaced = resolve(session, row.tenant_id, row.alias).deployment
         if row.successor_id:
@@ -104,12 +104,21 @@ def _deploy(platform: Platform, lease: Lease[PromotionRow]) -> float:
             return WATCH_SECONDS
         if successor and not _is_ready(session, row, successor):
             return WATCH_SECONDS
-        aliases.point(session, caller, row.alias, AliasRequest(model=successor.model if successor else row.model))
+        model = successor.model if successor else row.model
+        moved = aliases.point(session, caller, row.alias, AliasRequest(model=model))
         if replaced:
             row.replaced_id = replaced.id
             row.rollback_until = time.time() + row.rollback_seconds
-        _end(session, row, "promoted", row.reason or "")
+        _end(session, row, "promoted", _reason_for_move(row, moved))
     return 0
+
+
+def _reason_for_move(row: PromotionRow, alias: Alias) -> str:
+    """Return the verdict, and name the canary that the move removed, unless that was the candidate itself."""
+    removed = alias.removed_canary
+    if removed and removed.model != row.model:
+        return f"{row.reason} The alias's earlier canary, {removed.model}, was removed."
+    return row.reason or ""
 
 
 def _is_ready(session: Session, row: PromotionRow, deployment: DeploymentRow) -> bool:

@@ -8,8 +8,9 @@ from sqlmodel import Session, col, select
 
 from tunery.accounts.callers import Caller
 from tunery.catalog import service as catalog
+from tunery.core import idempotency
 from tunery.core.errors import ApiError
-from tunery.core.ids import new_id
+from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, count, owned, page, read_page
 from tunery.schemas.aliases import Alias, AliasRequest, Canary
@@ -20,32 +21,46 @@ from tunery.serving.deployments.tables import DeploymentRow
 from tunery.serving.models import current_aliases, find_alias, resolve
 
 MAX_ALIASES = 1000
+Targets = tuple[str, str | None, float]  # an alias's model, its canary's model and its canary's weight
 
 
 def set_alias(platform: Platform, caller: Caller, name: str, request: AliasRequest) -> Alias:
     with platform.db.write() as session:
-        return _describe(point(session, caller, name, request))
+        return point(session, caller, name, request)
 
 
-def point(session: Session, caller: Caller, name: str, request: AliasRequest) -> AliasRow:
+def point(session: Session, caller: Caller, name: str, request: AliasRequest) -> Alias:
     """Point an alias at the requested models, within the transaction of `session`, creating the alias if need be.
 
     If it already points there, no version is added, so a repeated request does not lose the version to roll back to.
     """
-    canary = request.canary
+    _require_version(session, caller.tenant_id, name, request.expected_version)
     current = find_alias(session, caller.tenant_id, name)
-    targets = (request.model, canary.model if canary else None, canary.weight if canary else 0.0)
+    targets = _requested_targets(request, current)
     if current and current.targets == targets:
-        return current
+        return _describe(current)
     if not current:
         _require_can_create(session, caller.tenant_id, name)
-    return _add_version(session, caller, name, targets, current)
+    alias = _describe(_add_version(session, caller, name, targets, current, new_id("alias-")))
+    if current and current.canary_model not in targets:
+        alias.removed_canary = _describe(current).canary
+    return alias
 
 
-def roll_back(platform: Platform, caller: Caller, name: str) -> Alias:
-    """Undo the latest change that has not been undone, by adding a version with the earlier models."""
+def roll_back(
+    platform: Platform, caller: Caller, name: str, expected_version: int | None, idempotency_key: str | None
+) -> Alias:
+    """Undo the latest change that has not been undone, by adding a version with the earlier models.
+
+    A repeat with the same idempotency key returns the version that the first request added.
+    """
     tenant_id = caller.tenant_id
+    row_id = new_id("alias-")
+    request_hash = digest(f"{name} {expected_version}")
     with platform.db.write() as session:
+        if added := idempotency.replay(session, AliasRow, tenant_id, idempotency_key, request_hash, row_id):
+            return _describe(added)
+        _require_version(session, tenant_id, name, expected_version)
         current = require_alias(session, tenant_id, name)
         earlier = _version(session, tenant_id, name, current.rollback_to)
         if not earlier:
@@ -53,10 +68,9 @@ def roll_back(platform: Platform, caller: Caller, name: str) -> Alias:
         before_that = _version(session, tenant_id, name, earlier.rollback_to)
         model = _model_or_source(session, tenant_id, earlier.model)
         canary = earlier.canary_model and _model_or_source(session, tenant_id, earlier.canary_model)
+        targets = (model, canary or None, earlier.canary_weight)
         try:
-            return _describe(
-                _add_version(session, caller, name, (model, canary or None, earlier.canary_weight), before_that)
-            )
+            return _describe(_add_version(session, caller, name, targets, before_that, row_id))
         except ApiError as error:
             if error.status != 404:
                 raise
@@ -82,9 +96,10 @@ def alias_history(platform: Platform, tenant_id: str, name: str, paging: Paging)
     return Page.of([_describe(row) for row in rows], more)
 
 
-def delete_alias(platform: Platform, tenant_id: str, name: str) -> Deleted:
+def delete_alias(platform: Platform, tenant_id: str, name: str, expected_version: int | None) -> Deleted:
     """Delete an alias and its history. The models that it pointed at are kept."""
     with platform.db.write() as session:
+        _require_version(session, tenant_id, name, expected_version)
         require_alias(session, tenant_id, name)
         versions = update(AliasRow).where(col(AliasRow.tenant_id) == tenant_id, col(AliasRow.name) == name)
         session.exec(versions.where(col(AliasRow.deleted_at).is_(None)).values(deleted_at=time.time()))
@@ -126,6 +141,33 @@ def require_alias(session: Session, tenant_id: str, name: str) -> AliasRow:
     return alias
 
 
+def _require_version(session: Session, tenant_id: str, name: str, expected: int | None) -> None:
+    """Raise 409 unless the alias is at the expected version, where 0 means that it does not exist.
+
+    Writing transactions run one at a time, so the version still holds when the caller's transaction commits.
+    """
+    if expected is None:
+        return
+    current = find_alias(session, tenant_id, name)
+    if expected == (current.version if current else 0):
+        return
+    if not current:
+        state = f"The alias {name:.100} does not exist, so it is not at version {expected}."
+    elif expected:
+        state = f"The alias {name} is now at version {current.version}, not {expected}, and points at {current.model}."
+    else:
+        state = f"The alias {name} already exists. It is at version {current.version}, and points at {current.model}."
+    raise ApiError(409, f"{state} This request changed nothing.", "expected_version", "version_mismatch")
+
+
+def _requested_targets(request: AliasRequest, current: AliasRow | None) -> Targets:
+    if request.canary:
+        return request.model, request.canary.model, request.canary.weight
+    if request.keep_canary and current and current.canary_model != request.model:
+        return request.model, current.canary_model, current.canary_weight
+    return request.model, None, 0.0
+
+
 def _version(session: Session, tenant_id: str, name: str, version: int | None) -> AliasRow | None:
     return session.exec(owned(AliasRow, tenant_id).where(AliasRow.name == name, AliasRow.version == version)).first()
 
@@ -137,26 +179,35 @@ def _require_can_create(session: Session, tenant_id: str, name: str) -> None:
         raise ApiError(429, f"You have {MAX_ALIASES:,} aliases, which is the limit. Delete one.")
 
 
+def _require_target(session: Session, caller: Caller, target: str, param: str) -> None:
+    """Raise an error about the parameter `param` unless an alias may point at `target`."""
+    if find_alias(session, caller.tenant_id, target):
+        raise ApiError(400, f"{target} is an alias. Name the model that it points at.", param)
+    if split_model(target):
+        message = f"{target} names a trainer, which can change or go away. Name one of its checkpoints."
+        raise ApiError(400, message, param)
+    try:
+        caller.require_base_model(resolve(session, caller.tenant_id, target).base.id)
+    except ApiError as error:
+        error.param = param
+        raise
+
+
 def _add_version(
-    session: Session, caller: Caller, name: str, targets: tuple[str, str | None, float], rollback_to: AliasRow | None
+    session: Session, caller: Caller, name: str, targets: Targets, rollback_to: AliasRow | None, row_id: str
 ) -> AliasRow:
-    """Add an alias's next version. `targets` holds its model, its canary's model and its canary's weight."""
+    """Add an alias's next version."""
     tenant_id = caller.tenant_id
     model, canary_model, canary_weight = targets
-    for target in filter(None, (model, canary_model)):
-        if find_alias(session, tenant_id, target):
-            raise ApiError(400, f"{target} is an alias. Name the model that it points at.", "model")
-        if split_model(target):
-            raise ApiError(
-                400, f"{target} names a trainer, which can change or go away. Name one of its checkpoints.", "model"
-            )
-        caller.require_base_model(resolve(session, tenant_id, target).base.id)
+    _require_target(session, caller, model, "model")
+    if canary_model:
+        _require_target(session, caller, canary_model, "canary.model")
     if current := find_alias(session, tenant_id, name):
         current.replaced_at = time.time()
-    # Counted over deleted versions too, so that the number is unique and two racing changes cannot both win.
+    # Counted over deleted versions too, so that an alias that is made again never matches an old expected version.
     latest = select(func.max(AliasRow.version)).where(AliasRow.tenant_id == tenant_id, AliasRow.name == name)
     row = AliasRow(
-        id=new_id("alias-"),
+        id=row_id,
         tenant_id=tenant_id,
         name=name,
         version=(session.exec(latest).one() or 0) + 1,

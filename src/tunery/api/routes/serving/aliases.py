@@ -1,7 +1,7 @@
 """Routes for aliases. An alias is a tenant's stable name for a model, and can be pointed at another model."""
 
-from tunery.api.routing import ChangesModelRoutes, ShortPaging, TheCaller, ThePlatform, new_router
-from tunery.schemas.aliases import Alias, AliasName, AliasRequest
+from tunery.api.routing import ChangesModelRoutes, IdempotencyKey, ShortPaging, TheCaller, ThePlatform, new_router
+from tunery.schemas.aliases import Alias, AliasName, AliasRequest, ExpectedVersion, RollbackRequest
 from tunery.schemas.base import Deleted, Page
 from tunery.serving.aliases import service as aliases
 
@@ -15,7 +15,10 @@ def list_aliases(platform: ThePlatform, caller: TheCaller, paging: ShortPaging) 
 
 @router.put("/{name}", dependencies=[ChangesModelRoutes])
 def set_alias(platform: ThePlatform, caller: TheCaller, name: AliasName, body: AliasRequest) -> Alias:
-    """Create an alias, or point it at another model. The change applies from the next request."""
+    """Create an alias, or point it at another model. The change applies from the next request.
+
+    The alias is left with no canary, unless the request has `canary` or `keep_canary`.
+    """
     return aliases.set_alias(platform, caller, name, body)
 
 
@@ -30,12 +33,23 @@ def get_alias_history(platform: ThePlatform, caller: TheCaller, name: str, pagin
 
 
 @router.post("/{name}/rollback", dependencies=[ChangesModelRoutes])
-def roll_back_alias(platform: ThePlatform, caller: TheCaller, name: str) -> Alias:
-    """Undo the alias's latest change. Calling this again goes further back."""
-    return aliases.roll_back(platform, caller, name)
+def roll_back_alias(
+    platform: ThePlatform,
+    caller: TheCaller,
+    name: str,
+    body: RollbackRequest | None = None,
+    idempotency_key: IdempotencyKey = None,
+) -> Alias:
+    """Undo the alias's latest change.
+
+    Calling this again goes further back, unless the call repeats an `expected_version` or an `Idempotency-Key`.
+    """
+    return aliases.roll_back(platform, caller, name, body.expected_version if body else None, idempotency_key)
 
 
 @router.delete("/{name}", dependencies=[ChangesModelRoutes])
-def delete_alias(platform: ThePlatform, caller: TheCaller, name: str) -> Deleted:
+def delete_alias(
+    platform: ThePlatform, caller: TheCaller, name: str, expected_version: ExpectedVersion = None
+) -> Deleted:
     """Delete the alias and its history. The models that it pointed at stay."""
-    return aliases.delete_alias(platform, caller.tenant_id, name)
+    return aliases.delete_alias(platform, caller.tenant_id, name, expected_version)
