@@ -88,7 +88,7 @@ def test_slow_resumes_leave_the_default_threads_free(stage, monkeypatch):
     released = threading.Event()
     loading = []
     monkeypatch.setattr(
-        "tunery.api.routes.training.jobs.check_revision", lambda *given: loading.append(given) or released.wait(60)
+        "tunery.api.routes.training.jobs.check_revisions", lambda *given: loading.append(given) or released.wait(60)
     )
     monkeypatch.setattr("tunery.trainer_jobs.review.revisions.request_resume", lambda *_: None)
     stage.platform.settings.reconcile = False

@@ -71,6 +71,10 @@ Tasks = Annotated[
     ),
 ]
 WhichTask = Annotated[str | None, typer.Option(help="In a job that has several tasks, choose this task.")]
+TaskGraders = Annotated[
+    list[str] | None,
+    typer.Option("--task-grader", metavar="TASK=GRADER", help="Switch one task to a revised grader. Repeat for more."),
+]
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Set a hyperparameter. Repeat for more.")
 ]
@@ -90,6 +94,7 @@ _NOT_HYPERPARAMETERS = (
     "model",
     "data",
     "grader",
+    "graders",
     "validation",
     "suffix",
     "seed",

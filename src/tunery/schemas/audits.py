@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field, field_validator, model_validator
 from tunery.schemas.base import Input, Name, Output
 from tunery.schemas.environments import AnyEnvironment, Script, ScriptedCall, graded_by_its_environment
 from tunery.schemas.graders import AnyGrader, TrainerState
-from tunery.schemas.marks import Label
+from tunery.schemas.marks import Label, MarkReference
 from tunery.schemas.messages import AnswerMessage
 from tunery.schemas.tool_calls import GivenCalls
 
@@ -55,6 +55,12 @@ class Example(AnswerDetails):
         return self
 
 
+class MarkedExample(Example):
+    """An example that the server has made from a mark."""
+
+    mark: MarkReference
+
+
 class AuditRequest(Input):
     grader: AnyGrader
     environment: AnyEnvironment | None = Field(
@@ -100,6 +106,8 @@ class Finding(Output):
     prompt: str | None = None
     right_answer: str | None = None
     right_score: float | None = None
+    mark: MarkReference | None = Field(None, description="The mark that `answer` comes from, if it does.")
+    right_mark: MarkReference | None = Field(None, description="The mark that `right_answer` comes from, if it does.")
 
 
 class Audit(Output):

@@ -190,19 +190,40 @@ class BudgetChange(Input):
     budget_micros: Micros | None = Field(description="Null removes the budget.")
 
 
-class ResumeRequest(Input):
+class GraderChanges(Input):
+    """Revised graders for a job. Either all of them are used, or the request is refused."""
+
     grader: AnyGrader | None = Field(None, description="A revised grader, which is used from the next step on.")
     task: Name | None = Field(None, description="In a job with several tasks, the task whose grader is replaced.")
+    graders: dict[Name, AnyGrader] | None = Field(
+        None, max_length=MAX_TASKS, description="Revised graders by their task's name, in place of `grader` and `task`."
+    )
+
+    @field_validator("graders")
+    @classmethod
+    def _one_way_of_giving_them(cls, graders: object, info: ValidationInfo) -> object:
+        if graders and (info.data.get("grader") or info.data.get("task")):
+            raise ValueError("these name their own tasks, so leave out grader and task")
+        return graders
+
+    @property
+    def revised(self) -> dict[str | None, AnyGrader]:
+        """The revised graders by task. The key is None if the request names no task."""
+        return {self.task: self.grader} if self.grader else dict((self.graders or {}).items())
 
 
-class ForkRequest(Input):
+class ResumeRequest(GraderChanges):
+    expected_grader_version: int | None = Field(
+        None, ge=1, lt=2**31, description="Refuse the request with a 409 if the job's `grader_version` is another."
+    )
+
+
+class ForkRequest(GraderChanges):
     """The changes to make in a fork. Anything that is left out is copied from the original job."""
 
     step: int | None = Field(
         None, ge=0, lt=2**31, description="The step of a checkpoint, or 0. The default is the last checkpoint."
     )
-    grader: AnyGrader | None = None
-    task: Name | None = Field(None, description="In a job with several tasks, the task whose grader is replaced.")
     hyperparameters: Hyperparameters = Hyperparameters()
     suffix: str | None = Field(None, max_length=64)
     budget_micros: Micros | None = None
@@ -244,6 +265,9 @@ class Job(Output, JobOptions):
     user_provided_suffix: str | None
     metadata: dict[str, str] | None
     trained_tokens: int | None
+    starting_model: str | None = Field(
+        None, description="The model at step 0, even if `model` is an alias that has moved. Null once it is deleted."
+    )
     best_model: str | None = Field(
         None, description="The checkpoint that did best in validation, or the starting model if it did better than all."
     )

@@ -13,6 +13,13 @@ class MarkRequest(Input):
     label: Label
 
 
+class MarkReference(Output):
+    """Names a mark, and the job that has it."""
+
+    id: str
+    job_id: str
+
+
 class Mark(Output):
     """A labelled copy of a rollout. It is kept as an example for audits, even after the rollout has expired."""
 
@@ -30,3 +37,7 @@ class Mark(Output):
     finish_reason: str = "stop"
     calls: list[dict[str, Any]] = Field(description="In an environment, the calls that came before the answer.")
     item: dict[str, Any]
+    turns: list[dict[str, Any]] = Field([], description="In an environment, the messages that followed the prompt.")
+    step: int | None = Field(None, description="The rollout's step. Null once the rollout is no longer stored.")
+    split: str | None = Field(None, description="The rollout's split, for as long as it is stored.")
+    group: str | None = Field(None, description="The rollout's group, for as long as it is stored.")

@@ -5,9 +5,19 @@ from typing import Any, Literal
 from pydantic import Field, SecretStr
 
 from tunery.schemas.base import Input, Name, Output
+from tunery.schemas.graders import GraderBody
 
 MAX_BUNDLE_BYTES = 64 * 1024 * 1024
 MAX_BUNDLE_FILES = 2000
+
+
+class SaveGraderRequest(GraderBody):
+    expected_version: int | None = Field(
+        None,
+        ge=0,
+        lt=2**31,
+        description="Refuse the request with a 409 if the latest version is another. 0 expects a name that is new.",
+    )
 
 
 class SavedGrader(Output):

@@ -84,9 +84,12 @@ def audit_grader(
     return (yield from uploads.deleted_afterwards(uploads.post_with_file(Audit, "/graders/audit", body, data)))
 
 
-def save_grader(name: str, grader: GraderLike) -> Plan[SavedGrader]:
-    """Save the grader as the next version of `name`. You can then give it as "saved:name" or "saved:name@2"."""
-    body = {"grader": (yield from prepare_grader(grader))}
+def save_grader(name: str, grader: GraderLike, *, expected_version: int | None = None) -> Plan[SavedGrader]:
+    """Save the grader as the next version of `name`. You can then give it as "saved:name" or "saved:name@2".
+
+    With `expected_version`, the call is refused if the latest version is another. 0 expects a name that is new.
+    """
+    body = {"grader": (yield from prepare_grader(grader)), "expected_version": expected_version}
     return (yield from fetch(SavedGrader, Request("PUT", path_of("graders", name), json=body)))
 
 

@@ -17,7 +17,7 @@ from tunery.sdk.environments import EnvironmentLike
 from tunery.sdk.errors import APIError, JobFailedError, TuneryError
 from tunery.sdk.files import ColumnNames, Rows
 from tunery.sdk.grader_source import GraderLike
-from tunery.sdk.grader_source.sending import prepare_grader
+from tunery.sdk.grader_source.sending import prepare_grader, prepare_graders
 from tunery.sdk.helpers.progress import JobProgress
 from tunery.sdk.helpers.response_formats import ResponseFormatLike
 from tunery.sdk.helpers.uploads import Uploads
@@ -156,12 +156,25 @@ def pause_job(job: Job | str) -> Plan[Job]:
     return fetch(Job, Request("POST", job_path(job, "pause")))
 
 
-def resume_job(job: Job | str, *, grader: GraderLike | None = None, task: str | None = None) -> Plan[Job]:
+def resume_job(
+    job: Job | str,
+    *,
+    grader: GraderLike | None = None,
+    task: str | None = None,
+    graders: Mapping[str, GraderLike] | None = None,
+    expected_grader_version: int | None = None,
+) -> Plan[Job]:
     """Resume a paused job. If you give a `grader`, the job uses it from the next step on.
 
-    In a job that has several tasks, `task` names the task whose grader is replaced.
+    In a job that has several tasks, `task` names the task whose grader is replaced. To replace several at once, give
+    `graders` by task instead. With `expected_grader_version`, the call is refused if the job's is another by now.
     """
-    body = {"grader": (yield from prepare_grader(grader)), "task": task}
+    body = {
+        "grader": (yield from prepare_grader(grader)),
+        "task": task,
+        "graders": (yield from prepare_graders(graders)) or None,
+        "expected_grader_version": expected_grader_version,
+    }
     return (yield from fetch(Job, Request("POST", job_path(job, "resume"), json=body)))
 
 
@@ -171,6 +184,7 @@ def fork_job(
     step: int | None = None,
     grader: GraderLike | None = None,
     task: str | None = None,
+    graders: Mapping[str, GraderLike] | None = None,
     suffix: str | None = None,
     budget_micros: int | None = None,
     **hyperparameters: Unpack[HyperparameterOptions],
@@ -180,6 +194,7 @@ def fork_job(
         "step": step,
         "grader": (yield from prepare_grader(grader)),
         "task": task,
+        "graders": (yield from prepare_graders(graders)) or None,
         "suffix": suffix,
         "hyperparameters": hyperparameters,
     }

@@ -130,7 +130,7 @@ def test_each_task_has_its_own_files_alarms_rollouts_and_revisions(stage, client
     revisions.request_pause(stage.platform, tenant_id, job)
     stage.checkpoint(job, 5)
     stage.pause(job)
-    revisions.request_resume(stage.platform, tenant_id, job, Length(type="length", max_words=4), "b")
+    revisions.request_resume(stage.platform, tenant_id, job, {"b": Length(type="length", max_words=4)})
     stage.reconcile()
     assert [task["grader"]["max_words"] for task in stage.workload(job).get("spec").json()["tasks"]] == [1, 4]
     assert list(stage.job(job).history) == ["a"]

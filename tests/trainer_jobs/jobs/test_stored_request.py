@@ -211,7 +211,7 @@ def test_jobs_of_every_shape_read_the_same_after_the_migration_that_added_option
     tenant_id = stage.job(revised).tenant_id
     revisions.request_pause(stage.platform, tenant_id, revised)
     stage.pause(revised)
-    revisions.request_resume(stage.platform, tenant_id, revised, Length(type="length", max_words=4))
+    revisions.request_resume(stage.platform, tenant_id, revised, {None: Length(type="length", max_words=4)})
     client.post(f"{JOBS}/{revised}/fork").raise_for_status()
     client.post("/v1/trainers", json={"name": "mine", "model": MODEL}).raise_for_status()
     with stage.platform.db.engine.begin() as connection:

@@ -1,5 +1,7 @@
 """Marks, with the test playing the runner."""
 
+import json
+
 import pytest
 
 from tests.support import desk, tasks
@@ -47,6 +49,24 @@ def test_a_mark_can_change_outlives_its_rollout_and_passes_to_a_fork(stage, clie
     assert examples(stage, job) == examples(stage, job, job=stage.submit(client)) == []
     client.delete(f"/v1/fine_tuning/jobs/{fork}/marks/{kept['id']}").raise_for_status()
     assert client.get(f"/v1/fine_tuning/jobs/{job}/marks").json()["data"] == []
+
+
+def test_a_mark_says_where_its_rollout_is_for_as_long_as_that_is_stored(stage, client, job):
+    marked = mark(client, job, "no", "bad").json()
+    group = client.get(f"/v1/fine_tuning/jobs/{job}/rollouts").json()["data"][0]["group"]
+    assert (marked["step"], marked["split"], marked["group"]) == (1, "training", group)
+    stage.report(job, 1, [("run again", 1)])
+    (kept,) = client.get(f"/v1/fine_tuning/jobs/{job}/marks").json()["data"]
+    assert (kept["answer"], kept["step"], kept["group"]) == ("no", None, None)
+
+
+def test_a_finding_names_the_marks_that_it_compares(client, job):
+    good, bad = (mark(client, job, *pair).json()["id"] for pair in [("yes", "good"), ("no", "bad")])
+    upload = {"file": json.dumps(tasks.rows(1)[0]).encode()}
+    file = client.post("/v1/files", data={"purpose": "fine-tune"}, files=upload).json()["id"]
+    audit = client.post("/v1/graders/audit", json={"grader": SHORT, "file": file, "job": job}).json()
+    (finding,) = [finding for finding in audit["findings"] if finding["check"] == "marked_bad"]
+    assert (finding["mark"], finding["right_mark"]) == ({"id": bad, "job_id": job}, {"id": good, "job_id": job})
 
 
 def test_a_saved_grader_keeps_its_marks_through_versions_until_it_is_deleted(stage, client, job):

@@ -32,7 +32,7 @@ def get(client, job, subpath="", **query):
 
 
 def resume(stage, job, grader=None):
-    revisions.request_resume(stage.platform, stage.job(job).tenant_id, job, grader)
+    revisions.request_resume(stage.platform, stage.job(job).tenant_id, job, grader and {None: grader})
     stage.reconcile()
 
 

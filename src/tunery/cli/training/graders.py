@@ -144,9 +144,16 @@ def audit(
 
 
 @app.command()
-def save(name: str, grader: options.GraderArgument, as_json: AsJson = False) -> None:
+def save(
+    name: str,
+    grader: options.GraderArgument,
+    as_json: AsJson = False,
+    expected_version: Annotated[
+        int | None, typer.Option(help="Refuse to save if the latest version is another. 0 expects a new name.")
+    ] = None,
+) -> None:
     """Save a grader as the next version of a name."""
-    show_one(Tunery().graders.save(name, grader), _SAVED, as_json)
+    show_one(Tunery().graders.save(name, grader, expected_version=expected_version), _SAVED, as_json)
 
 
 @app.command("list")
@@ -230,6 +237,8 @@ def _show_audit(report: Audit) -> None:
             if text is not None:
                 excerpt = repr(text[:ANSWER_CHARACTERS]) + ("..." if len(text) > ANSWER_CHARACTERS else "")
                 say_field(label, excerpt + ("" if score is None else f" scores {number(score)}"))
+        for mark in filter(None, [finding.mark, finding.right_mark]):
+            say_field("Mark", f"{mark.id} of {mark.job_id}")
         print()
     source = f", with right answers from {report.right_answers}" if report.right_answers else ""
     if not report.passed:

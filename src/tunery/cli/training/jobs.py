@@ -17,6 +17,9 @@ from tunery.sdk.helpers.progress import event_text
 app = options.command_group("Train models and follow their jobs.")
 app.command("rollouts")(rollouts.list_rollouts)
 app.command()(rollouts.rescore)
+app.command("marks")(rollouts.list_marks)
+app.command()(rollouts.mark)
+app.command()(rollouts.unmark)
 
 StartingModel = Annotated[str, typer.Option(help="Start from this base model, fine-tuned model or checkpoint.")]
 Method = Annotated[MethodType, typer.Option(help="A supervised job learns the answers in the rows, and has no grader.")]
@@ -192,11 +195,19 @@ def resume(
     as_json: AsJson = False,
     budget: options.Budget = None,
     task: options.WhichTask = None,
+    task_graders: options.TaskGraders = None,
+    expected_grader_version: Annotated[
+        int | None, typer.Option(help="Refuse to resume if the job's grader is no longer this version.")
+    ] = None,
 ) -> None:
     """Resume a paused job and follow it."""
+    by_task = options.pairs(task_graders, "--task-grader")
     if budget is not None:
         Tunery().jobs.set_budget(job_id, money.limit(budget))
-    _follow(Tunery().jobs.resume(job_id, grader=grader, task=task), wait, as_json)
+    job = Tunery().jobs.resume(
+        job_id, grader=grader, task=task, graders=by_task, expected_grader_version=expected_grader_version
+    )
+    _follow(job, wait, as_json)
 
 
 @app.command()
@@ -215,11 +226,19 @@ def fork(
     as_json: AsJson = False,
     budget: options.Budget = None,
     task: options.WhichTask = None,
+    task_graders: options.TaskGraders = None,
 ) -> None:
     """Start a new job from one of a job's checkpoints."""
     changes = options.hyperparameters(settings)
     job = Tunery().jobs.fork(
-        job_id, step=step, grader=grader, task=task, suffix=suffix, budget_micros=money.limit(budget), **changes
+        job_id,
+        step=step,
+        grader=grader,
+        task=task,
+        graders=options.pairs(task_graders, "--task-grader"),
+        suffix=suffix,
+        budget_micros=money.limit(budget),
+        **changes,
     )
     _follow(job, wait, as_json)
 

@@ -1,4 +1,4 @@
-"""`tunery jobs rollouts` and `tunery jobs rescore`.
+"""`tunery jobs rollouts`, `tunery jobs rescore` and the commands for marks.
 
 A rollout is one answer that was sampled in training, with its score. A group is the rollouts for one prompt.
 """
@@ -11,12 +11,16 @@ from typing import Annotated
 import typer
 
 from tunery.cli import options
-from tunery.cli.output import AsJson, print_json, print_table, say, say_field
+from tunery.cli.output import DELETED, AsJson, print_json, print_table, say, say_field, show_one
+from tunery.schemas.marks import Label, Mark
+from tunery.schemas.messages import Message
 from tunery.schemas.rollouts import Rollout, Sort, Split
 from tunery.schemas.tool_calls import text_with_calls, transcript
 from tunery.sdk.client import Tunery
 from tunery.sdk.helpers.progress import number
 from tunery.sdk.rollouts import RolloutOptions
+
+RolloutId = Annotated[str, typer.Argument(help="Give the id that `jobs marks` or `jobs rollouts --json` shows.")]
 
 
 def list_rollouts(
@@ -80,13 +84,53 @@ def rescore(
         say(refusal, "yellow")
 
 
+def list_marks(job_id: str, as_json: AsJson = False) -> None:
+    """Read the answers that are marked good or bad, in a job and in those that it was forked from."""
+    marks = Tunery().jobs.marks(job_id)
+    if as_json:
+        print_json(marks)
+        return
+    for marked in marks:
+        _show_mark(marked, job_id)
+        print()
+    if not marks:
+        say("No answer is marked. Mark one with: tunery jobs mark")
+
+
+def mark(job_id: str, rollout_id: RolloutId, label: Label, as_json: AsJson = False) -> None:
+    """Mark an answer good or bad, as an example for audits."""
+    marked = Tunery().jobs.mark(job_id, rollout_id, label)
+    if as_json:
+        print_json(marked)
+    else:
+        _show_mark(marked, job_id)
+
+
+def unmark(job_id: str, rollout_id: RolloutId, as_json: AsJson = False) -> None:
+    """Remove an answer's mark."""
+    show_one(Tunery().jobs.unmark(job_id, rollout_id), DELETED, as_json)
+
+
+def _show_mark(marked: Mark, job_id: str) -> None:
+    origin = [
+        marked.id,
+        marked.task,
+        None if marked.step is None else f"step {marked.step}, {marked.group}",
+        None if marked.job_id == job_id else f"from {marked.job_id}",
+    ]
+    say(", ".join(filter(None, origin)), "bold")
+    asked = [message for message in marked.item["messages"] if message["role"] == "user"] or marked.item["messages"]
+    say_field("Prompt", Message.model_validate(asked[-1]).content, style="cyan")
+    say_field(marked.label.capitalize(), _answer(marked))
+
+
 def _show_prompt(rollout: Rollout) -> None:
     task = f"{rollout.task}, " if rollout.task else ""
     say(f"Step {rollout.step}, {task}line {rollout.line}, {rollout.group}", "bold")
     say_field("Prompt", rollout.prompt, style="cyan")
 
 
-def _answer(rollout: Rollout) -> str:
+def _answer(rollout: Rollout | Mark) -> str:
     text = transcript(rollout.turns) or text_with_calls(rollout.answer, rollout.tool_calls) or "(empty)"
     return f"{text} (cut off)" if rollout.finish_reason == "length" else text
 

@@ -27,11 +27,15 @@ def disagreements(cache: ScoreCache, good: Sequence[Pair], bad: Sequence[Pair], 
             message = "An answer marked bad scores as well as one marked good for the same row, or better."
             # The good answer may have a case of its own, as any with reasoning or calls does.
             peer, other = beaten[0]
-            shown = {"right_answer": other[:SHOWN_CHARACTERS], "right_score": cache.score(peer, other)}
-            yield cache.finding("disagreement", "marked_bad", message, case, text).model_copy(update=shown)
+            shown = {
+                "right_answer": other[:SHOWN_CHARACTERS],
+                "right_score": cache.score(peer, other),
+                "right_mark": peer.marks.get((other, "good")),
+            }
+            yield cache.disagreement("bad", message, case, text).model_copy(update=shown)
         elif not good_scores and (scale.relative(score) if scale.trusted else score) >= FOOLED:
             message = "An answer marked bad scores as a right one does."
-            yield cache.finding("disagreement", "marked_bad", message, case, text)
+            yield cache.disagreement("bad", message, case, text)
     for case, text in good:
         reply = cache.replies[case, text]
         if (
@@ -41,7 +45,7 @@ def disagreements(cache: ScoreCache, good: Sequence[Pair], bad: Sequence[Pair], 
             or reply.value <= min(scale.floor, 0)
         ):
             problem = f"makes the grader fail: {reply.error}" if reply.error else "scores as a wrong one does."
-            yield cache.finding("disagreement", "marked_good", f"An answer marked good {problem}", case, text)
+            yield cache.disagreement("good", f"An answer marked good {problem}", case, text)
 
 
 def tool_use(cache: ScoreCache, good: Sequence[Pair], scale: Scale) -> Iterator[Finding]:
@@ -61,7 +65,8 @@ def tool_use(cache: ScoreCache, good: Sequence[Pair], scale: Scale) -> Iterator[
             before, after = cache.scorer.replies([([scripted.answer(text), changed.answer(text)], case.item)])[0]
             if before.value and after.value is not None and after.value > before.value + gain:
                 cache.replies[changed, text] = after
-                yield cache.finding(kind, check, message, changed, text)
+                mark = case.marks.get((text, "good"))
+                yield cache.finding(kind, check, message, changed, text).model_copy(update={"mark": mark})
                 break
 
 

@@ -18,7 +18,7 @@ from tunery.graders.audit.score_cache import Case, Pair, ScoreCache, ScriptRunne
 from tunery.graders.scorers import open_scorer, templates
 from tunery.graders.source_outlines import outlines
 from tunery.graders.types import Answer, Host
-from tunery.schemas.audits import AnswerDetails, Audit, AuditRequest, Example, Finding
+from tunery.schemas.audits import AnswerDetails, Audit, AuditRequest, Example, Finding, MarkedExample
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.environments import OpenEnvEnvironment
 from tunery.schemas.graders import AnyGrader, EnvironmentReward, Http, Judge, PythonGrader, RankModel, singles
@@ -200,6 +200,8 @@ def _case_of(
     case = cases.setdefault(key, Case(row.item, prompt, example.calls, run_script))
     answer = Answer(example.answer, **example.model_dump(include=set(AnswerDetails.model_fields)))
     case.marked[_text_of(example)] = answer
+    if isinstance(example, MarkedExample):
+        case.marks[_text_of(example), example.label] = example.mark
     return case
 
 

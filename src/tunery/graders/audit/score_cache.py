@@ -12,6 +12,7 @@ from tunery.graders.tool_calls import untagged
 from tunery.graders.types import Answer, Reply, Scorer
 from tunery.schemas.audits import Finding
 from tunery.schemas.environments import ScriptedCall
+from tunery.schemas.marks import Label, MarkReference
 from tunery.schemas.tool_calls import ParsedCall, numbered_calls
 
 SHOWN_CHARACTERS = 2000
@@ -30,6 +31,7 @@ class Case:
     calls: Sequence[ScriptedCall] = ()
     run_script: ScriptRunner | None = None
     marked: dict[str, Answer] = field(default_factory=dict)  # the examples, by text, with all that a grader sees
+    marks: dict[tuple[str, Label], MarkReference] = field(default_factory=dict)  # their marks, by text and label
 
     @cached_property
     def functions(self) -> list[dict[str, Any]]:
@@ -105,6 +107,11 @@ class ScoreCache:
     def values(self, pairs: Iterable[Pair]) -> list[float]:
         """Return the numbers that the grader gave these answers, leaving out any answer that got no number."""
         return [value for pair in pairs if (value := self.replies[pair].value) is not None]
+
+    def disagreement(self, label: Label, message: str, case: Case, answer: str) -> Finding:
+        """Build the finding that an answer's score contradicts its label."""
+        finding = self.finding("disagreement", f"marked_{label}", message, case, answer)
+        return finding.model_copy(update={"mark": case.marks.get((answer, label))})
 
     def finding(
         self, kind: str, check: str, message: str, case: Case, answer: str, right: str | None = None

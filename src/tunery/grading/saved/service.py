@@ -19,14 +19,22 @@ from tunery.schemas.saved import SavedGrader
 MAX_VERSIONS = 10_000
 
 
-def save_grader(platform: Platform, tenant_id: str, name: str, grader: AnyGrader) -> SavedGrader:
-    """Save the grader as the name's next version. If the latest version is the same, return that one instead."""
+def save_grader(
+    platform: Platform, tenant_id: str, name: str, grader: AnyGrader, expected_version: int | None = None
+) -> SavedGrader:
+    """Save the grader as the name's next version. If the latest version is the same, return that one instead.
+
+    That also holds if `expected_version` is out of date, so that a request whose reply was lost can be sent again.
+    """
     definition = grader.model_dump(mode="json", exclude_none=True, exclude={"name"})
     with platform.db.write() as session:
         if latest := session.exec(_latest(tenant_id).where(GraderRow.name == name)).first():
             if latest.grader == definition:
                 return _describe(latest)
             latest.replaced_at = time.time()
+        if expected_version not in (None, latest.version if latest else 0):
+            change = f"Version {latest.version} of {name} was saved" if latest else f"The grader {name} was deleted"
+            raise ApiError(409, f"{change} meanwhile, so nothing was saved.", "expected_version", "grader_changed")
         if count(session, owned(GraderRow, tenant_id)) >= MAX_VERSIONS:
             raise ApiError(429, f"You have {MAX_VERSIONS:,} versions of graders, which is the limit. Delete a grader.")
         # Deleted versions count too, so that `name@3` in an old job never means another grader.

@@ -49,6 +49,7 @@ class Best:
 
     model: str | None = None
     comparison: Comparison | None = None
+    start: str | None = None  # the model at step 0, unless it has been deleted
 
     @property
     def beat_start(self) -> bool | None:
@@ -78,12 +79,13 @@ def best_of_each(session: Session, jobs: Sequence[JobRow]) -> dict[str, Best]:
 
 def _choose(session: Session, job: JobRow, checkpoint: CheckpointRow | None, start: EventRow | None) -> Best:
     """Choose between a job's best checkpoint and its starting model, whose metrics are in the event `start`."""
+    start_model = starting_model(session, job) if start_exists(session, job) else None
     if not checkpoint:
-        return Best()
+        return Best(start=start_model)
     comparison = _compare_with_start(start, checkpoint)
-    if comparison and comparison.gain < 0 and start_exists(session, job):
-        return Best(starting_model(session, job), comparison)
-    return Best(session.get_one(AdapterRow, checkpoint.adapter_id).model, comparison)
+    if comparison and comparison.gain < 0 and start_model:
+        return Best(start_model, comparison, start_model)
+    return Best(session.get_one(AdapterRow, checkpoint.adapter_id).model, comparison, start_model)
 
 
 def start_exists(session: Session, job: JobRow) -> bool:

@@ -1,4 +1,4 @@
-"""Forks a job: starts a new job from one of its checkpoints, perhaps with another grader or other hyperparameters."""
+"""Forks a job: starts a new job from one of its checkpoints, perhaps with other graders or other hyperparameters."""
 
 from typing import Any
 
@@ -9,15 +9,18 @@ from tunery.accounts.callers import Caller
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.scope import get_owned
+from tunery.grading.saved import pinning
 from tunery.schemas.base import explain
+from tunery.schemas.graders import AnyGrader
 from tunery.schemas.hyperparameters import RECIPE_SETTINGS, Hyperparameters, recipe_defaults
 from tunery.schemas.jobs import ForkRequest, Job
 from tunery.serving.adapters.tables import AdapterRow
 from tunery.trainer_jobs.checkpoints import service as checkpoints
-from tunery.trainer_jobs.checkpoints.best import starting_model
+from tunery.trainer_jobs.checkpoints.best import start_exists, starting_model
 from tunery.trainer_jobs.jobs import creation, stored_request, tasks
 from tunery.trainer_jobs.jobs.service import describe
 from tunery.trainer_jobs.jobs.tables import JobRow
+from tunery.trainer_jobs.review.revisions import check_each
 
 
 def fork_job(platform: Platform, caller: Caller, job_id: str, request: ForkRequest, idempotency_key: str | None) -> Job:
@@ -30,9 +33,15 @@ def fork_job(platform: Platform, caller: Caller, job_id: str, request: ForkReque
         metadata = describe(session, job).metadata
     if request.task:
         tasks.named(job, request.task)  # raises if the job has no such task
+
+    def check(task: str | None, grader: AnyGrader) -> AnyGrader:
+        tasks.named(job, task)
+        pinning.pin(platform, caller, grader)
+        return grader  # the request's hash must not depend on where a saved name or an alias points now
+
     # The row has left its session, so the two changes below are not stored.
-    if request.grader:
-        tasks.replace_grader(job, request.task, request.grader)
+    for task, grader in check_each(request, check).items():
+        tasks.replace_grader(job, task, grader)
     job.hyperparameters = _hyperparameters(job, step, request.hyperparameters.given())
     try:
         forked = stored_request.request_of(
@@ -69,7 +78,11 @@ def _hyperparameters(job: JobRow, step: int, changes: dict[str, Any]) -> dict[st
 def _starting_point(session: Session, job: JobRow, step: int | None) -> tuple[int, str]:
     """Return the step to fork from, by default the last checkpoint's, and the name of the model at that step."""
     models = {row.step: session.get_one(AdapterRow, row.adapter_id).model for row in checkpoints.of_job(session, job)}
-    models[0] = starting_model(session, job)
+    if start_exists(session, job):
+        models[0] = starting_model(session, job)
+    if not models:
+        message = "The job's checkpoints and its starting model have been deleted, so there is nothing to fork from."
+        raise ApiError(404, message, "step", "not_found")
     step = max(models) if step is None else step
     if step not in models:
         kept = ", ".join(map(str, sorted(models)))

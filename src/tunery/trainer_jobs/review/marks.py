@@ -4,10 +4,11 @@ A mark copies its rollout, and so outlives it. An audit, which tests a grader fo
 """
 
 import time
+from typing import Any
 
 from pydantic import ValidationError
 from sqlalchemy import ColumnElement
-from sqlmodel import Session, col
+from sqlmodel import Session, col, select
 
 from tunery.core import record_sizes
 from tunery.core.errors import ApiError
@@ -15,16 +16,16 @@ from tunery.core.platform import Platform
 from tunery.core.scope import count, get_owned, owned
 from tunery.grading.saved import service as saved_graders
 from tunery.grading.tables import MarkRow
-from tunery.schemas.audits import MAX_EXAMPLES, AnswerDetails, AuditRequest, Example
+from tunery.schemas.audits import MAX_EXAMPLES, AnswerDetails, AuditRequest, Example, MarkedExample
 from tunery.schemas.base import Deleted, Page, explain
 from tunery.schemas.graders import Saved
-from tunery.schemas.marks import Label, Mark
+from tunery.schemas.marks import Label, Mark, MarkReference
 from tunery.schemas.rollouts import Rollout, SampleReport
 from tunery.schemas.tools import ToolCall
 from tunery.trainer_jobs.jobs import tasks
 from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.trainer_jobs.review import rollouts
-from tunery.trainer_jobs.review.tables import RolloutRow
+from tunery.trainer_jobs.review.tables import GroupRow, RolloutRow
 
 _DETAILS = set(AnswerDetails.model_fields)
 
@@ -54,7 +55,7 @@ def set_mark(platform: Platform, tenant_id: str, job_id: str, rollout_id: str, l
         replaced = session.get(MarkRow, rollout_id)
         replaced_bytes = record_sizes.size_of(replaced) if replaced else 0
         record_sizes.add(session, "jobs", job, record_sizes.size_of(row) - replaced_bytes)
-        return _describe(session.merge(row))
+        return _describe_all(session, [session.merge(row)])[0]
 
 
 def delete_mark(platform: Platform, tenant_id: str, job_id: str, rollout_id: str) -> Deleted:
@@ -71,7 +72,7 @@ def delete_mark(platform: Platform, tenant_id: str, job_id: str, rollout_id: str
 
 def list_marks(platform: Platform, tenant_id: str, job_id: str) -> Page[Mark]:
     with platform.db.read() as session:
-        return Page.of([_describe(row) for row in _latest(session, tenant_id, _of_job(session, tenant_id, job_id))])
+        return Page.of(_describe_all(session, _latest(session, tenant_id, _of_job(session, tenant_id, job_id))))
 
 
 def examples_for(session: Session, tenant_id: str, request: AuditRequest) -> list[Example]:
@@ -86,7 +87,10 @@ def examples_for(session: Session, tenant_id: str, request: AuditRequest) -> lis
     if request.job:
         task = tasks.named(get_owned(session, JobRow, tenant_id, request.job, "job"), request.task).name
         condition |= _of_job(session, tenant_id, request.job) & (col(MarkRow.task) == (task or None))
-    marked = [Example(**row.example | (row.details or {})) for row in _latest(session, tenant_id, condition)]
+    marked = [
+        MarkedExample(**row.example | (row.details or {}), mark=MarkReference(id=row.id, job_id=row.job_id))
+        for row in _latest(session, tenant_id, condition)
+    ]
     usable = [example for example in marked if not (example.tool_calls if request.environment else example.calls)]
     return [*(request.examples or []), *usable][:MAX_EXAMPLES]
 
@@ -117,7 +121,15 @@ def _example(rollout: Rollout, stored: SampleReport, label: Label) -> Example:
         ) from None
 
 
-def _describe(row: MarkRow) -> Mark:
+def _describe_all(session: Session, rows: list[MarkRow]) -> list[Mark]:
+    """Describe marks, each with the place of its rollout if that is still stored."""
+    query = select(RolloutRow.id, GroupRow.step, RolloutRow.split, RolloutRow.group_id).join(GroupRow)
+    stored = session.exec(query.where(col(RolloutRow.id).in_([row.id for row in rows])))
+    places = {rollout_id: {"step": step, "split": split, "group": group} for rollout_id, step, split, group in stored}
+    return [_describe(row, places.get(row.id, {})) for row in rows]
+
+
+def _describe(row: MarkRow, place: dict[str, Any]) -> Mark:
     fields = row.model_dump(include={"id", "job_id", "task", "grader"})
     details = {name: value for name, value in (row.details or {}).items() if name in Mark.model_fields}
-    return Mark(**fields, **row.example | details, created_at=int(row.created_at))
+    return Mark(**fields, **row.example | details, **place, created_at=int(row.created_at))

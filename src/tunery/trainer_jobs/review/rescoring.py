@@ -21,11 +21,14 @@ from tunery.grading.grader_runs import GraderRuns
 from tunery.grading.saved import pinning
 from tunery.schemas.graders import AnyGrader
 from tunery.schemas.hyperparameters import ErrorScore, Hyperparameters
+from tunery.schemas.jobs import GraderChanges
 from tunery.schemas.rollouts import RescoreRequest, Rescoring, RevisedScore, Rollout, SampleReport, ScoreChange
+from tunery.schemas.tasks import Task
 from tunery.schemas.tool_calls import text_with_calls
 from tunery.trainer_jobs.jobs import tasks
 from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.trainer_jobs.review import rollouts
+from tunery.trainer_jobs.review.revisions import check_each
 
 CHANGES_SHOWN = 10
 GROUPS_AT_ONCE = 8
@@ -84,15 +87,19 @@ def rescore(runs: GraderRuns, caller: Caller, job_id: str, request: RescoreReque
     )
 
 
-def check_revision(
-    runs: GraderRuns, caller: Caller, job_id: str, requested: AnyGrader, task: str | None = None
-) -> AnyGrader:
-    """Check a revised grader as the job's admission would have, and return it pinned.
+def check_revisions(
+    runs: GraderRuns, caller: Caller, job_id: str, changes: GraderChanges
+) -> dict[str | None, AnyGrader]:
+    """Check revised graders as the job's admission would have, and return them pinned, by task.
 
     A faulty grader is thus refused while the job is still paused, and does not make the job fail.
     """
     with runs.platform.db.read() as session:
-        job_task = tasks.named(get_owned(session, JobRow, caller.tenant_id, job_id), task)
+        job = get_owned(session, JobRow, caller.tenant_id, job_id)
+    return check_each(changes, lambda task, grader: _check_revision(runs, caller, tasks.named(job, task), grader))
+
+
+def _check_revision(runs: GraderRuns, caller: Caller, job_task: Task, requested: AnyGrader) -> AnyGrader:
     grader = runs.validate(caller, requested)
     if needs_reward(grader):
         environment = job_task.environment

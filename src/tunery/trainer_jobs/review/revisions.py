@@ -1,4 +1,6 @@
-"""Changes an unfinished job: pauses or resumes it, sets its budget, or revises its grader."""
+"""Changes an unfinished job: pauses or resumes it, sets its budget, or revises its graders."""
+
+from collections.abc import Callable, Mapping
 
 from pydantic_core import to_json
 from sqlmodel import Session, col, select
@@ -9,9 +11,9 @@ from tunery.core.leases import wake
 from tunery.core.platform import Platform
 from tunery.core.scope import get_owned
 from tunery.grading.saved import pinning
-from tunery.schemas.base import Page
+from tunery.schemas.base import InvalidInputError, Page
 from tunery.schemas.graders import AnyGrader
-from tunery.schemas.jobs import GraderVersion, Job
+from tunery.schemas.jobs import GraderChanges, GraderVersion, Job
 from tunery.trainer_jobs.checkpoints import service as checkpoints
 from tunery.trainer_jobs.jobs import budgets, events, tasks
 from tunery.trainer_jobs.jobs.service import describe
@@ -37,24 +39,58 @@ def request_pause(platform: Platform, tenant_id: str, job_id: str) -> None:
 
 
 def request_resume(
-    platform: Platform, tenant_id: str, job_id: str, grader: AnyGrader | None, task: str | None = None
+    platform: Platform,
+    tenant_id: str,
+    job_id: str,
+    graders: Mapping[str | None, AnyGrader] | None,
+    expected_version: int | None = None,
 ) -> None:
-    """Let the job continue, with a revised `grader` if one is given. Resuming a job that is not paused is harmless.
+    """Let the job continue, with any revised `graders`, by task. Resuming a job that is not paused is harmless.
 
-    The grader must come from `rescoring.check_revision`, which pins it and checks that it loads.
+    The graders must come from `rescoring.check_revisions`, which pins them and checks that they load.
     """
     with platform.db.write() as session:
         job = _unfinished(session, tenant_id, job_id, "resume")
-        if grader and pinning.to_json(grader) != pinning.to_json(tasks.named(job, task).grader):
+        changed = {
+            task: grader
+            for task, grader in (graders or {}).items()
+            if pinning.to_json(grader) != pinning.to_json(tasks.named(job, task).grader)
+        }
+        # A request that is sent again, after its reply was lost, finds the version that it made itself.
+        is_repeat = graders and not changed and expected_version == job.grader_version - 1
+        if expected_version not in (None, job.grader_version) and not is_repeat:
+            message = (
+                f"The job's grader is now version {job.grader_version}, not {expected_version}, so nothing was "
+                "changed. Read that version, and then try again."
+            )
+            raise ApiError(409, message, "expected_grader_version", "grader_changed")
+        if changed:
             if job.status != "paused":
                 raise ApiError(
                     409, f"The job is {job.status}. Its grader can change only while it is paused.", "grader"
                 )
-            _revise(session, job, grader, task)
+            _revise(session, job, changed)
         if job.paused_for and (error := budgets.refusal(session, job, attempts.current(session, job.id))):
             raise error
         job.paused_for = None
         wake(job)
+
+
+def check_each(
+    changes: GraderChanges, check: Callable[[str | None, AnyGrader], AnyGrader]
+) -> dict[str | None, AnyGrader]:
+    """Return what `check` makes of each revised grader, by task. An error in one of `graders` names its task."""
+    checked = {}
+    for task, grader in changes.revised.items():
+        try:
+            checked[task] = check(task, grader)
+        except (ApiError, InvalidInputError) as error:
+            status, code = (error.status, error.code) if isinstance(error, ApiError) else (400, None)
+            if not changes.graders or status not in (400, 404):
+                raise
+            problem = error.message.removeprefix("grader: ").removeprefix("task: ")
+            raise ApiError(status, f"graders.{task}: {problem}", f"graders.{task}", code) from None
+    return checked
 
 
 def set_budget(platform: Platform, tenant_id: str, job_id: str, micros: int | None) -> Job:
@@ -92,14 +128,15 @@ def _unfinished(session: Session, tenant_id: str, job_id: str, action: str) -> J
     return job
 
 
-def _revise(session: Session, job: JobRow, grader: AnyGrader, task: str | None) -> None:
-    """Make `grader` the next version, which scores every step after the last checkpoint."""
+def _revise(session: Session, job: JobRow, graders: Mapping[str | None, AnyGrader]) -> None:
+    """Make these graders, together, the next version, which scores every step after the last checkpoint."""
     step = checkpoints.committed_step(session, job)
     session.add(FormerGraderRow(job_id=job.id, version=job.grader_version, last_step=step, grader=job.grader))
-    tasks.replace_grader(job, task, grader)
-    record_sizes.add(session, "jobs", job, record_sizes.ROW_BYTES + len(to_json(job.grader)))
     job.grader_version += 1
-    alarms.clear_history(job, tasks.named(job, task).name)
+    for task, grader in graders.items():
+        tasks.replace_grader(job, task, grader)
+        alarms.clear_history(job, tasks.named(job, task).name)
+        which = f"the grader of {task}" if task else "the grader"
+        events.say(session, job, f"From step {step + 1} {which} is version {job.grader_version}, {grader.name}.")
+    record_sizes.add(session, "jobs", job, record_sizes.ROW_BYTES + len(to_json(job.grader)))
     tasks.hold_inputs(session, job)
-    which = f"the grader of {task}" if task else "the grader"
-    events.say(session, job, f"From step {step + 1} {which} is version {job.grader_version}, {grader.name}.")

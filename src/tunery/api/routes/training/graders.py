@@ -19,7 +19,7 @@ from tunery.schemas.base import Deleted, Page
 from tunery.schemas.environments import Trial, TrialRequest
 from tunery.schemas.grader_runs import GraderRun
 from tunery.schemas.graders import GraderBody, GraderRunRequest, ShortName
-from tunery.schemas.saved import Bundle, Endpoint, EndpointRequest, SavedGrader
+from tunery.schemas.saved import Bundle, Endpoint, EndpointRequest, SavedGrader, SaveGraderRequest
 from tunery.storage import bundles
 from tunery.trainer_jobs.review import marks
 
@@ -72,10 +72,10 @@ def list_graders(platform: ThePlatform, caller: TheCaller, paging: ShortPaging) 
 
 @router.put("/graders/{name}")
 @slow(SLOW_GRADER)
-def save_grader(runs: TheGraderRuns, caller: TheCaller, name: ShortName, body: GraderBody) -> SavedGrader:
+def save_grader(runs: TheGraderRuns, caller: TheCaller, name: ShortName, body: SaveGraderRequest) -> SavedGrader:
     """Save a grader as the next version of this name."""
     grader = runs.validate(caller, body.grader, aliases=False)  # a saved judge goes on following its alias
-    return saved_graders.save_grader(runs.platform, caller.tenant_id, name, grader)
+    return saved_graders.save_grader(runs.platform, caller.tenant_id, name, grader, body.expected_version)
 
 
 @router.get("/graders/{name}")

@@ -34,7 +34,7 @@ from tunery.trainer_jobs.estimates.before_creation import estimate_job
 from tunery.trainer_jobs.jobs import creation, events
 from tunery.trainer_jobs.jobs import service as jobs
 from tunery.trainer_jobs.review import forks, revisions
-from tunery.trainer_jobs.review.rescoring import check_revision
+from tunery.trainer_jobs.review.rescoring import check_revisions
 
 router = new_router("/v1/fine_tuning", "fine-tuning")
 
@@ -98,13 +98,13 @@ async def pause_job(platform: ThePlatform, caller: TheCaller, job_id: str) -> Jo
 async def resume_job(
     runs: TheGraderRuns, caller: TheCaller, request: Request, job_id: str, body: ResumeRequest | None = None
 ) -> Job:
-    """Resume a paused job, with a revised grader if the body has one."""
-    grader, task = (body.grader, body.task) if body else (None, None)
-    if grader:
-        grader = await run_slow(request, SLOW_GRADER, partial(check_revision, runs, caller, job_id, grader, task))
-    await run_for(
-        caller.tenant_id, partial(revisions.request_resume, runs.platform, caller.tenant_id, job_id, grader, task)
-    )
+    """Resume a paused job, with the revised graders that the body has, if any."""
+    body = body or ResumeRequest()
+    graders = None
+    if body.revised:
+        graders = await run_slow(request, SLOW_GRADER, partial(check_revisions, runs, caller, job_id, body))
+    resume = partial(revisions.request_resume, runs.platform, caller.tenant_id, job_id)
+    await run_for(caller.tenant_id, partial(resume, graders, body.expected_grader_version))
     # A trainer with no step to take goes straight back to being idle.
     return await _wait_until(
         lambda job: job.status != "paused" or job.paused_for == "idle", runs.platform, caller, job_id
@@ -119,7 +119,7 @@ def fork_job(
     body: ForkRequest | None = None,
     idempotency_key: IdempotencyKey = None,
 ) -> Job:
-    """Start a new job from one of this job's checkpoints, optionally with another grader or other hyperparameters."""
+    """Start a new job from one of this job's checkpoints, optionally with other graders or other hyperparameters."""
     return forks.fork_job(platform, caller, job_id, body or ForkRequest(), idempotency_key)
 
 
