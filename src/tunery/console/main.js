@@ -7,6 +7,7 @@ import { fill, h } from "./lib/dom.js";
 import { draftNames, storedDraft } from "./lib/drafts.js";
 import { session } from "./lib/session.js";
 import { actionButton, form, input } from "./components/forms.js";
+import { forgetOneTimeKeys, hasKeyOnShow, oneTimeKeys } from "./components/one_time_keys.js";
 import { errorMessage } from "./components/problems.js";
 import { heading, note, panel } from "./components/widgets.js";
 import { aliases } from "./serving/aliases.js";
@@ -62,13 +63,14 @@ function askForKey(reason) {
   );
   document.title = "Sign in · Tunery";
   fill(bar, brand());
-  fill(main, h("div.narrow", heading("Sign in"), panel("", signInForm, help)));
+  fill(main, oneTimeKeys, h("div.narrow", heading("Sign in"), panel("", signInForm, help)));
   signInForm.elements.key.focus();
 }
 
 /** Signs out, and deletes the drafts, which the next user of this browser must not find. */
 async function leave() {
   const drafts = draftNames().map(storedDraft);
+  if (hasKeyOnShow() && !confirm("A new key is still on show, and cannot be shown again. Sign out?")) return;
   if (drafts.length && !confirm("Signing out discards what you have typed and not sent. Sign out?")) return;
   try {
     await signOut();
@@ -76,6 +78,7 @@ async function leave() {
     return main.prepend(errorMessage(error));
   }
   for (const draft of drafts) draft.write(null);
+  forgetOneTimeKeys();
   location.replace("/console");
 }
 
@@ -124,7 +127,7 @@ async function showPage() {
   main.ariaBusy = null;
   if (signal.aborted) return;
   main.replaceChildren();
-  fill(main, content);
+  fill(main, oneTimeKeys, content);
   // Move the keyboard focus to the page, unless the user moved it along the navigation bar while the page loaded.
   if (document.activeElement === focused || !bar.contains(document.activeElement)) main.focus({ preventScroll: true });
   scrollTo(0, 0);

@@ -1,68 +1,89 @@
-// The Keys page: lists, creates and revokes a tenant's API keys.
+// The Keys page: lists a tenant's API keys with their spending, and creates, caps and revokes them.
 
-import { get, route, send } from "../lib/api.js";
-import { fill, h } from "../lib/dom.js";
-import { money, servingOption, time, toMicros } from "../lib/format.js";
-import { actionButton, dollarInput, field, fields, form, input, select } from "../components/forms.js";
-import { badge, code, heading, newKeyNotice, pagedList, panel, table } from "../components/widgets.js";
+import { get, route, send, withQuery } from "../lib/api.js";
+import { h } from "../lib/dom.js";
+import { money, time, toMicros } from "../lib/format.js";
+import { refreshPage } from "../lib/refresh.js";
+import { session } from "../lib/session.js";
+import { actionButton, confirmOrStop } from "../components/forms.js";
+import { markRevoked } from "../components/one_time_keys.js";
+import { rowEditor } from "../components/row_editor.js";
+import { badge, code, heading, note, pagedList, panel, table } from "../components/widgets.js";
+import { capInput, capText } from "./account_forms.js";
+import { newKeyForm } from "./new_key.js";
 
-const SCOPES = [
-  ["inference", "Only call models"],
-  ["full", "Everything"],
-];
+const PERMISSIONS = {
+  full: "Do everything",
+  train: "Train and evaluate",
+  read: "Only read",
+  inference: "Call any model",
+};
+// The link to the cause of each status that is the whole account's.
+const ACCOUNT_LINKS = { account_at_cap: "See the account's cap", unpaid: "See the payment" };
 
-export async function keys() {
-  const status = (key) => {
-    if (key.revoked_at) return "revoked";
-    return key.expires_at && key.expires_at * 1000 < Date.now() ? "expired" : "active";
-  };
-  const revoke = (key) =>
-    actionButton("Revoke", () => send("DELETE", route`/keys/${key.id}`).then(list.refresh), {
-      question: `Revoke ${key.name}? Whatever uses it stops at once, and so does a sign-in made with it.`,
-    });
+const isLive = (key) => !["revoked", "expired"].includes(key.status);
+const isSignedInWith = (key) => key.id === session.signedIn.key_id;
+const fullName = (key) => `${key.name} (…${key.ends_with})`;
+
+export async function keys({ signal }) {
+  const capEditor = rowEditor({
+    name: "cap",
+    title: (key) => `The cap of ${fullName(key)}`,
+    controls: () => capInput("New monthly cap in dollars", "Leave it empty for no cap."),
+    values: (key) => ({ cap: capText(key.monthly_cap_micros) }),
+    save: (key, { cap }) => send("PATCH", route`/keys/${key.id}`, { monthly_cap_micros: toMicros(cap) }),
+  });
+  const actions = (key) =>
+    h(
+      "div.buttons",
+      isLive(key) && actionButton("Change cap", () => capEditor.open(key)),
+      actionButton("Revoke", () => revoke(key)),
+    );
   const columns = {
-    Name: (key) => key.name,
+    Name: (key) => [key.name, isSignedInWith(key) && note("You signed in with it")],
     Key: (key) => code(`…${key.ends_with}`),
-    Permissions: (key) => {
-      if (key.scope === "full") return "Do everything";
-      return key.models ? ["Call ", key.models.map((model) => [code(model), " "])] : "Call any model";
-    },
-    Status: (key) => badge(status(key)),
+    Permissions: (key) =>
+      key.models ? ["Call ", key.models.map((model) => [code(model), " "])] : PERMISSIONS[key.scope],
+    Status: (key) => [
+      badge(key.status),
+      ACCOUNT_LINKS[key.status] && note(h("a", { href: "#/usage" }, ACCOUNT_LINKS[key.status])),
+    ],
     Expires: (key) => time(key.expires_at),
+    "Spent this month": (key) =>
+      key.spent_micros ? h("a", { href: "#/usage?by=key" }, money(key.spent_micros)) : money(0),
     "Monthly cap": (key) => money(key.monthly_cap_micros),
-    Actions: (key) => (key.revoked_at ? null : revoke(key)),
+    Actions: (key) => (key.revoked_at ? null : actions(key)),
   };
-  const [list, models] = await Promise.all([
-    pagedList(null, "/keys", (items) => table(columns, items, "No keys.")),
-    get("/models"),
-  ]);
-  const newKeyBox = h("div", { role: "status" });
-  const create = async ({ name, scope, model, days, cap }) => {
-    const expires_at = days ? Math.round(Date.now() / 1000 + days * 86400) : null;
-    const key = await send("POST", "/keys", {
-      name,
-      scope,
-      models: model ? [model] : null,
-      expires_at,
-      monthly_cap_micros: toMicros(cap),
-    });
-    fill(newKeyBox, newKeyNotice(key.api_key)).querySelector("input").focus();
-    await list.refresh();
+  const draw = (items) => {
+    capEditor.follow(items.filter(isLive));
+    for (const key of items.filter((each) => each.revoked_at)) {
+      capEditor.close(key.id);
+      markRevoked(key.id);
+    }
+    return table(columns, items, "No keys.");
   };
-  const modelSelect = select([["", "Any"], ...models.data.map(servingOption)], { name: "model" });
-  const formFields = fields(
-    input("Name", "name", { required: true, maxlength: 100 }),
-    field(
-      "Permissions",
-      select(SCOPES, { name: "scope", onchange: (event) => (modelSelect.disabled = event.target.value === "full") }),
-    ),
-    field("Model", modelSelect),
-    input("Days until it expires", "days", { type: "number", min: 1, placeholder: "Never" }),
-    dollarInput("Monthly cap in dollars", "cap", { placeholder: "None" }),
-  );
-  return [
-    heading("Keys"),
-    panel("", list),
-    panel("New key", form({ button: "Create the key", draft: "new key", reset: true }, create, formFields), newKeyBox),
-  ];
+  const [list, form] = await Promise.all([pagedList(signal, "/keys", draw), newKeyForm()]);
+  return [heading("Keys"), panel("", list), capEditor.node, panel("New key", form)];
+}
+
+/** Revokes a key. The server refuses if the key has become the last full one since the user was asked. */
+async function revoke(key) {
+  const { data: fullKeys, has_more: more } = await get("/keys", { scope: "full", live: true, limit: 100 });
+  const others = fullKeys.filter(({ id }) => id !== key.id);
+  const isFull = others.length < fullKeys.length;
+  const signOut = isSignedInWith(key) ? "you will be signed out" : "so does a sign-in made with it";
+  const question = `Revoke ${fullName(key)}? Whatever uses it stops at once, and ${signOut}.`;
+  confirmOrStop(isFull && !more ? question + lockOutWarning(others) : question);
+  await send("DELETE", withQuery(route`/keys/${key.id}`, { unless_last: !isFull || others.length > 0 }));
+  markRevoked(key.id);
+  await refreshPage();
+}
+
+/** Returns the warning for revoking a full key, given the other live full keys. It is empty if one of them lasts. */
+function lockOutWarning(others) {
+  const effect = "nobody can manage keys, caps, billing or aliases until the operator issues a new key.";
+  if (!others.length) return `\n\nThis is your last full key. Without it, ${effect}`;
+  if (others.some((key) => !key.expires_at)) return "";
+  const end = time(Math.max(...others.map((key) => key.expires_at)));
+  return `\n\nYour other full keys expire by ${end}. After that, ${effect}`;
 }

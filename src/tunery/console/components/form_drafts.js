@@ -44,6 +44,7 @@ export function setValues(root, values) {
  * Returns an object with:
  * - `notice`, an element that says that a draft was restored, and offers to discard it.
  * - `edits()`, the values of the edited fields.
+ * - `follow(values)`, to call when the server's values may have changed. The fields that were not edited take them.
  * - `sent(values, {reset})`, to call once these `valuesOf(root)` are accepted. `reset` also empties their fields.
  */
 export function keepDraft(name, root) {
@@ -63,12 +64,20 @@ export function keepDraft(name, root) {
     save();
   }
 
+  function follow(values) {
+    if (same(unedited, { ...unedited, ...values })) return;
+    const edited = edits();
+    unedited = { ...unedited, ...values };
+    setValues(root, { ...values, ...edited });
+    save();
+  }
+
   const onclick = () => confirm("Discard what you typed?") && sent(valuesOf(root), { reset: true });
   const discard = h("button.link", { type: "button", onclick }, "Discard it");
   const notice = h("p.note", { hidden: !restored }, "This is what you typed earlier. ", discard);
   setValues(root, restored ?? {});
   for (const event of ["input", "change"]) root.addEventListener(event, save);
-  return { notice, edits, sent };
+  return { notice, edits, follow, sent };
 }
 
 /** Returns `[name, control]` for each control in `root` that is not part of a composite control. */

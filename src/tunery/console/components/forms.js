@@ -22,6 +22,7 @@ export function actionButton(label, task, { question, kind = "plain", ...attribu
 /**
  * Returns a form whose `button` runs `task`, with the values by field name and with those of the edited fields alone.
  * What is typed is kept under the name `draft` until `task` succeeds. Then `reset` empties the form.
+ * The form's `draft` is what `keepDraft` returned.
  */
 export function form({ button: label, draft: draftName, reset }, task, ...children) {
   const button = h("button.primary", label);
@@ -37,7 +38,7 @@ export function form({ button: label, draft: draftName, reset }, task, ...childr
   const node = h("form", { onsubmit }, children, h("div.buttons", button));
   const draft = draftName && keepDraft(draftName, node);
   if (draft) node.prepend(draft.notice);
-  return node;
+  return Object.assign(node, { draft });
 }
 
 /**

@@ -9,8 +9,8 @@ import { actionButton } from "./forms.js";
 
 const TONES = {
   good: ["succeeded", "ready", "active", "passed", "archived"],
-  bad: ["failed", "suspended", "loophole", "disagreement", "non_determinism", "error"],
-  warn: ["paused", "warning", "warn", "inconclusive"],
+  bad: ["unpaid", "failed", "suspended", "loophole", "disagreement", "non_determinism", "error"],
+  warn: ["at_cap", "account_at_cap", "paused", "warning", "warn", "inconclusive"],
   busy: ["running", "queued", "validating_files", "merging", "starting", "archiving"],
 };
 
@@ -86,10 +86,4 @@ export async function pagedList(signal, path, draw, query = {}) {
   await node.refresh();
   if (signal) poll(signal, node.refresh, 3);
   return node;
-}
-
-/** Shows an API key that has just been created, for the user to copy. */
-export function newKeyNotice(key) {
-  const box = h("input", { readonly: true, value: key, "aria-label": "New key", onfocus: () => box.select() });
-  return h("div.notice.good", h("p", "Copy this key now. It is not shown again."), box);
 }

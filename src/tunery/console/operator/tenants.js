@@ -1,91 +1,101 @@
-// The operator's Tenants page: creates and suspends tenants, sets their limits and reissues their keys.
+// The operator's Tenants page: creates, renames, suspends and deletes tenants, sets their limits and reissues keys.
 
-import { get, route, send } from "../lib/api.js";
-import { fill, h } from "../lib/dom.js";
-import { count, money, size, time, toMicros } from "../lib/format.js";
-import { actionButton, dollarInput, fields, form, input } from "../components/forms.js";
-import { badge, code, heading, newKeyNotice, note, pagedList, panel, table } from "../components/widgets.js";
+import { get, send } from "../lib/api.js";
+import { h } from "../lib/dom.js";
+import { count, money, size, time } from "../lib/format.js";
+import { refreshPage } from "../lib/refresh.js";
+import { actionButton, confirmOrStop, fields, form, input } from "../components/forms.js";
+import { hasKeyOnShow, markRevoked, showOneTimeKey } from "../components/one_time_keys.js";
+import { badge, code, heading, note, pagedList, panel, table } from "../components/widgets.js";
+import { sendName } from "../accounts/account_forms.js";
+import { fullName, limitsEditor, nameEditor, tenantPath } from "./tenant_editors.js";
 
-const LIMITS = {
-  requests_per_minute: "Requests a minute",
-  tokens_per_minute: "Tokens a minute",
-  dedicated_replicas: "Dedicated replicas",
-};
+const unanswered = new Set(); // the names of new tenants whose request got no clear answer
 
-export async function tenants() {
-  const detailBox = h("div", { role: "status" });
-  const open = (title, content) => fill(detailBox, panel(title, content)).querySelector("input").focus();
-  const showKey = (tenant) => open(`The key of ${tenant.name}`, newKeyNotice(tenant.api_key));
-  const change = (tenant, body) => send("PATCH", route`/admin/tenants/${tenant.id}`, body).then(list.refresh);
-
-  async function editLimits(tenant) {
-    const stored = await get(route`/admin/tenants/${tenant.id}/storage`);
-    const save = async ({ cap, quota, ...limits }) => {
-      const numbers = Object.entries(limits).map(([name, value]) => [name, Number(value)]);
-      await change(tenant, {
-        ...Object.fromEntries(numbers),
-        monthly_cap_micros: toMicros(cap),
-        storage_quota_bytes: Math.round(quota * 1e9),
-      });
-      fill(detailBox);
-    };
-    const cap = {
-      value: tenant.monthly_cap_micros == null ? "" : tenant.monthly_cap_micros / 1e6,
-      placeholder: "None",
-    };
-    const boxes = Object.entries(LIMITS).map(([name, label]) =>
-      input(label, name, { type: "number", min: 0, value: tenant[name], required: true }),
-    );
-    const quota = { type: "number", min: 0, step: "any", value: tenant.storage_quota_bytes / 1e9, required: true };
-    boxes.push(input("Storage quota in GB", "quota", quota, `It stores ${size(stored.used_bytes)}.`));
-    open(
-      `The limits of ${tenant.name}`,
-      form(
-        { button: "Save", draft: `limits of ${tenant.id}` },
-        save,
-        fields(boxes, dollarInput("Monthly cap in dollars", "cap", cap)),
-      ),
-    );
-  }
-
+export async function tenants({ signal }) {
+  const limits = limitsEditor();
+  const renaming = nameEditor();
+  const remove = async (tenant) => {
+    await deleteTenant(tenant);
+    limits.close(tenant.id);
+    renaming.close(tenant.id);
+  };
   const actions = (tenant) =>
     h(
-      "div.buttons",
-      actionButton("Limits", () => editLimits(tenant)),
-      actionButton(tenant.suspended ? "Resume" : "Suspend", () => change(tenant, { suspended: !tenant.suspended }), {
-        question: !tenant.suspended && `Suspend ${tenant.name}? Its keys are refused until you resume it.`,
-      }),
-      actionButton("Reissue key", () => send("POST", route`/admin/tenants/${tenant.id}/reissue_key`).then(showKey), {
-        question: `Revoke every full key of ${tenant.name}, and issue a new one?`,
-      }),
+      "div.buttons.wrapped",
+      actionButton("Limits", () => limits.open(tenant)),
+      actionButton("Rename", () => renaming.open(tenant)),
+      suspendButton(tenant),
+      actionButton("Reissue key", () => reissueKey(tenant)),
+      actionButton("Delete", () => remove(tenant)),
     );
   const columns = {
-    Tenant: (tenant) => [h("b", tenant.name), note(code(tenant.id))],
-    Status: (tenant) => badge(tenant.suspended ? "suspended" : "active"),
-    ...Object.fromEntries(Object.entries(LIMITS).map(([name, label]) => [label, (tenant) => count(tenant[name])])),
+    Tenant: (tenant) => [h("b", tenant.name), note(code(tenant.id)), note(`Created ${time(tenant.created_at)}`)],
+    Status: (tenant) => [badge(tenant.status), isAtOwnCap(tenant) && note("It set this cap itself")],
+    "Requests a minute": (tenant) => count(tenant.requests_per_minute),
+    "Tokens a minute": (tenant) => count(tenant.tokens_per_minute),
+    "Dedicated replicas": (tenant) => count(tenant.dedicated_replicas),
     "Storage quota": (tenant) => size(tenant.storage_quota_bytes),
+    "Spent this month": (tenant) => money(tenant.spent_micros),
     "Monthly cap": (tenant) => money(tenant.monthly_cap_micros),
-    Created: (tenant) => time(tenant.created_at),
     Actions: actions,
   };
-  const list = await pagedList(null, "/admin/tenants", (items) =>
-    table(columns, items, "No tenants yet. Create one below, and sign in with its key to train."),
+  const list = await pagedList(signal, "/admin/tenants", (items) => {
+    limits.follow(items);
+    renaming.follow(items);
+    return table(columns, items, "No tenants yet. Create one below, and sign in with its key to train.");
+  });
+  const newTenant = form(
+    { button: "Create the tenant", draft: "new tenant", reset: true },
+    ({ name }) => createTenant(name.trim()),
+    fields(input("Name", "name", { required: true, maxlength: 100 })),
   );
-  const create = async ({ name }) => {
-    showKey(await send("POST", "/admin/tenants", { name: name.trim() }));
-    await list.refresh();
-  };
-  return [
-    heading("Tenants"),
-    panel("", list),
-    detailBox,
-    panel(
-      "New tenant",
-      form(
-        { button: "Create the tenant", draft: "new tenant", reset: true },
-        create,
-        fields(input("Name", "name", { required: true, maxlength: 100 })),
-      ),
-    ),
-  ];
+  return [heading("Tenants"), panel("", list), limits.node, renaming.node, panel("New tenant", newTenant)];
+}
+
+function isAtOwnCap(tenant) {
+  return tenant.status === "at_cap" && tenant.spent_micros < (tenant.monthly_cap_micros ?? Infinity);
+}
+
+function showKey(tenant) {
+  showOneTimeKey(tenant.id, `The key of ${fullName(tenant)}.`, tenant.api_key);
+}
+
+async function createTenant(name) {
+  const tenant = await sendName("POST", "/admin/tenants", { name }, "Create a second tenant of that name?").catch(
+    (error) => {
+      if (error.status === 0 || error.status >= 500) unanswered.add(name);
+      throw error;
+    },
+  );
+  // A reply that was lost held a key too. Nobody has that key, so it must not stay live.
+  const reissued = unanswered.delete(name) && (await send("POST", `${tenantPath(tenant)}/reissue_key`));
+  showKey(reissued || tenant);
+  refreshPage();
+}
+
+async function reissueKey(tenant) {
+  const warning = hasKeyOnShow(tenant.id) ? "\n\nThe key that you have just made for it will stop working too." : "";
+  confirmOrStop(`Revoke every full key of ${fullName(tenant)}, and issue a new one?${warning}`);
+  const reissued = await send("POST", `${tenantPath(tenant)}/reissue_key`);
+  markRevoked(tenant.id);
+  showKey(reissued);
+}
+
+function suspendButton(tenant) {
+  const change = (suspended) => () => send("PATCH", tenantPath(tenant), { suspended }).then(refreshPage);
+  if (tenant.suspended) return actionButton("Resume", change(false));
+  const question = `Suspend ${fullName(tenant)}? Its keys are refused until you resume it.`;
+  return actionButton("Suspend", change(true), { question });
+}
+
+async function deleteTenant(row) {
+  const [tenant, stored] = await Promise.all([get(tenantPath(row)), get(`${tenantPath(row)}/storage`)]);
+  confirmOrStop(
+    `Delete ${fullName(tenant)} for good? Its keys and its work stop at once, and the ${size(stored.used_bytes)} ` +
+      "that it stores cannot be brought back. Its charges stay in the ledger, and a subscription is not cancelled.",
+  );
+  await send("DELETE", tenantPath(tenant));
+  markRevoked(tenant.id);
+  await refreshPage();
 }

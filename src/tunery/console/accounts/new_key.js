@@ -1,0 +1,62 @@
+// The form that creates an API key.
+
+import { get } from "../lib/api.js";
+import { servingOption, toMicros } from "../lib/format.js";
+import { refreshPage } from "../lib/refresh.js";
+import { field, fields, form, input, select } from "../components/forms.js";
+import { showOneTimeKey } from "../components/one_time_keys.js";
+import { capInput, sendName } from "./account_forms.js";
+
+// For each scope: its name in the menu, and what a key of that scope can do.
+const SCOPES = {
+  inference: ["Only call models", "For a customer or an app. It cannot sign in here."],
+  read: ["Only read", "Sees everything but keys. Changes and spends nothing."],
+  train: ["Train and evaluate", "Cannot change keys, caps, billing, aliases or deployments."],
+  full: ["Everything", "Can also make keys, and lift its own cap."],
+};
+const DAY_SECONDS = 86400;
+const MAX_DAYS = 36500;
+
+export async function newKeyForm() {
+  const models = await get("/models");
+  const model = select([["", "Any"], ...models.data.map(servingOption)], { name: "model", "data-param": "models" });
+  const scope = select(
+    Object.entries(SCOPES).map(([value, [label]]) => [value, label]),
+    { name: "scope", onchange: explainScope },
+  );
+  const scopeField = field("Permissions", scope, SCOPES.inference[1]);
+  // A retry after a lost reply must send the same expiry, or the server would take it for a request for another key.
+  let firstTriedAt = null;
+
+  function explainScope() {
+    scopeField.querySelector("small").textContent = SCOPES[scope.value][1];
+    model.disabled = scope.value !== "inference";
+    if (model.disabled) model.value = "";
+  }
+
+  async function create({ name, scope, model, days, cap }) {
+    firstTriedAt ??= Math.round(Date.now() / 1000);
+    const body = {
+      name: name.trim(),
+      scope,
+      models: model ? [model] : null,
+      expires_at: days ? firstTriedAt + days * DAY_SECONDS : null,
+      monthly_cap_micros: toMicros(cap),
+    };
+    const key = await sendName("POST", "/keys", body, "Create another of that name?");
+    showOneTimeKey(key.id, `The key “${key.name}”.`, key.api_key);
+    firstTriedAt = null;
+    refreshPage();
+  }
+
+  const days = { type: "number", min: 1, max: MAX_DAYS, placeholder: "Never", "data-param": "expires_at" };
+  const boxes = fields(
+    input("Name", "name", { required: true, maxlength: 100 }),
+    scopeField,
+    field("Model", model),
+    input("Days until it expires", "days", days),
+    capInput("Monthly cap in dollars"),
+  );
+  boxes.addEventListener("input", () => (firstTriedAt = null));
+  return form({ button: "Create the key", draft: "new key", reset: true }, create, boxes);
+}
