@@ -3,6 +3,7 @@
 import hmac
 import time
 from dataclasses import dataclass, replace
+from typing import Any
 
 from pydantic import SecretStr
 from sqlmodel import Session, select
@@ -12,10 +13,13 @@ from tunery.accounts.tenants import find_tenant
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
+from tunery.schemas.actors import Actor
 
 # The limit on a tenant's calls to all routes but inference. A higher limit on inference raises this one to match, since
 # a tenant may send feedback on each answer.
 API_CALLS_PER_MINUTE = 6000
+# The scopes of the keys that a tenant's own team holds. Each may do all that those before it may.
+TEAM_SCOPES = ("read", "train", "full")
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ class Caller:
 
     tenant_id: str
     key_id: str
-    inference_only: bool = False
+    scope: str = "full"
     models: frozenset[str] | None = None  # the model names that the key may call; None allows all
     base_models: frozenset[str] | None = None  # the base models that the tenant may use; None allows all
     limits: tuple[RateLimit, ...] = ()  # on inference
@@ -68,6 +72,22 @@ class Caller:
     job_id: str = ""  # the job or evaluation that the usage is billed under
     allowance: Allowance = Allowance()
     stores_traffic: bool = False  # whether the tenant has its inference requests stored, and has room for them
+    via: str | None = None  # what is acting in the key's name, such as a schedule; see `Actor`
+
+    @property
+    def inference_only(self) -> bool:
+        return self.scope not in TEAM_SCOPES
+
+    def has_scope(self, scope: str) -> bool:
+        """Return whether the key has this one of `TEAM_SCOPES`, or a wider one."""
+        return self.scope in TEAM_SCOPES[TEAM_SCOPES.index(scope) :]
+
+    def require_scope(self, scope: str, action: str = "This") -> None:
+        """Raise 403 unless the key has this scope or a wider one. `action` is the subject of the error's sentence."""
+        if not self.has_scope(scope):
+            needed = " or ".join(f'"{each}"' for each in TEAM_SCOPES[TEAM_SCOPES.index(scope) :])
+            message = f'{action} needs a key with the scope {needed}. This key has the scope "{self.scope}".'
+            raise ApiError(403, message, code="insufficient_scope")
 
     def require_unexpired(self) -> None:
         if self.expires_at and self.expires_at <= time.time():
@@ -127,7 +147,7 @@ def act_for(platform: Platform, tenant: str, method: str, path: str) -> Caller:
     return _caller(row, None)
 
 
-def on_behalf(session: Session, tenant_id: str, key_id: str, job_id: str = "") -> Caller:
+def on_behalf(session: Session, tenant_id: str, key_id: str, job_id: str = "", via: str | None = None) -> Caller:
     """Return the caller for requests that a tenant's background work makes, such as a job's calls to a judge model.
 
     The caller has no rate limits, so the work does not use up those of the tenant's own traffic. It has no spending
@@ -135,7 +155,14 @@ def on_behalf(session: Session, tenant_id: str, key_id: str, job_id: str = "") -
     scores.
     """
     caller = _caller(session.get_one(TenantRow, tenant_id), None)
-    return replace(caller, key_id=key_id, job_id=job_id, limits=(), allowance=Allowance())
+    return replace(caller, key_id=key_id, job_id=job_id, limits=(), allowance=Allowance(), via=via)
+
+
+def actor_of(session: Session, caller: Caller) -> dict[str, Any]:
+    """Return the caller as an `Actor` to store. It is a copy, so it needs no query to show, and outlives the key."""
+    key = session.get(KeyRow, caller.key_id)
+    actor = Actor(key_id=caller.key_id, key_name=key and key.name, key_ends_with=key and key.ends_with, via=caller.via)
+    return actor.model_dump()
 
 
 def _caller(tenant: TenantRow, key: KeyRow | None) -> Caller:
@@ -149,7 +176,7 @@ def _caller(tenant: TenantRow, key: KeyRow | None) -> Caller:
     return Caller(
         tenant_id=tenant.id,
         key_id=key.id if key else OPERATOR.key_id,
-        inference_only=bool(key and key.scope != "full"),
+        scope=key.scope if key else "full",
         models=frozenset(key.models) if key and key.models else None,
         base_models=frozenset(tenant.permitted_models) if tenant.permitted_models else None,
         limits=tuple(limits),
@@ -164,9 +191,12 @@ def _api_limits(tenant: TenantRow, key: KeyRow) -> tuple[RateLimit, ...]:
     """Return the limits on a key's calls to routes other than inference.
 
     Inference keys can only look models up. They have an allowance apart from the tenant's own, so that its customers
-    cannot lock it out, and no one of them can use more than a tenth.
+    cannot lock it out, and no one of them can use more than a tenth. Read keys share another, and train keys a
+    third, so a full key can always revoke one that has run away.
     """
     per_minute = max(API_CALLS_PER_MINUTE, tenant.requests_per_minute)
     if key.scope == "full":
         return (RateLimit(tenant.id, "API calls", per_minute),)
+    if key.scope in TEAM_SCOPES:
+        return (RateLimit(tenant.id, f"API calls by {key.scope} keys", per_minute),)
     return RateLimit(tenant.id, "model lookups", per_minute), RateLimit(key.id, "model lookups", per_minute // 10)

@@ -42,7 +42,7 @@ Changes = dict[str, Any]
 def advance(platform: Platform, schedule: ScheduleRow, cycle: CycleRow) -> Changes:
     """Take the cycle's next step, if it is due, and return the changes to its row. Raise ApiError to end the cycle."""
     with platform.db.read() as session:
-        caller = on_behalf(session, cycle.tenant_id, schedule.key_id)
+        caller = on_behalf(session, cycle.tenant_id, schedule.key_id, via="schedule")
         spent = schedules.cost(session, cycle)
     if cycle.promotion_id:
         promotion = promotions.get_promotion(platform, cycle.tenant_id, cycle.promotion_id)

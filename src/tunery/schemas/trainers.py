@@ -9,6 +9,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from tunery.schemas.actors import Actor
 from tunery.schemas.base import Input, Name, Output
 from tunery.schemas.hyperparameters import MAX_SCORE, Hyperparameters, Recipe
 from tunery.schemas.usage import Micros
@@ -69,6 +70,7 @@ class Trainer(Output):
     status: str = Field(description="The status of the trainer's job. An idle trainer is paused, and is not billed.")
     idle_seconds: float
     max_staleness: int
+    created_by: Actor | None = Field(None, description="Who created the trainer. Null if that was not recorded.")
 
 
 class Turn(Input):

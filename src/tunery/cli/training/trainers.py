@@ -13,6 +13,7 @@ _TRAINER: Columns[Trainer] = {
     "Step": lambda trainer: trainer.step,
     "Status": lambda trainer: trainer.status,
     "Job": lambda trainer: trainer.job_id,
+    "Started by": lambda trainer: trainer.created_by,
 }
 
 

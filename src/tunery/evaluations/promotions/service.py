@@ -46,6 +46,7 @@ def create_promotion(
             id=promotion_id,
             tenant_id=tenant_id,
             key_id=caller.key_id,
+            via=caller.via,
             alias=alias.name,
             alias_version=alias.version,
             model=candidate.name,

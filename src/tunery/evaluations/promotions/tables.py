@@ -13,6 +13,7 @@ class PromotionRow(Owned, Leased, table=True):
     __table_args__ = (Index(None, "tenant_id", "created_at"),)
 
     key_id: str  # the API key that asked for the promotion
+    via: str | None = None  # "schedule" if a cycle asked for it in that key's name
     alias: str
     alias_version: int  # the alias is moved only if it is still at this version
     model: str  # the candidate

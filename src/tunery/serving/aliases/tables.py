@@ -1,6 +1,9 @@
 """The table of aliases."""
 
-from sqlalchemy import Index, UniqueConstraint
+from typing import Any
+
+from sqlalchemy import JSON, Index, UniqueConstraint
+from sqlmodel import Field
 
 from tunery.core.tables import Owned
 
@@ -21,6 +24,7 @@ class AliasRow(Owned, table=True):
     canary_weight: float
     rollback_to: int | None  # the version that a rollback would restore
     replaced_at: float | None = None  # None for the current version
+    changed_by: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # an `Actor`
 
     @property
     def targets(self) -> tuple[str, str | None, float]:

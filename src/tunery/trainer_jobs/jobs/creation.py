@@ -10,7 +10,7 @@ from typing import Any
 from sqlalchemy import func
 from sqlmodel import Session, col, select
 
-from tunery.accounts.callers import Caller
+from tunery.accounts.callers import Caller, actor_of
 from tunery.billing import caps
 from tunery.catalog import capacity
 from tunery.catalog import service as catalog
@@ -75,6 +75,7 @@ def create_job(
             id=job_id,
             tenant_id=tenant_id,
             key_id=caller.key_id,
+            created_by=actor_of(session, caller),
             request_hash=request_hash,
             base_model_id=target.base_model_id,
             start_adapter_id=target.adapter.id if target.adapter else None,

@@ -91,6 +91,7 @@ def _describe(job: JobRow, metadata: dict[str, str], best: Best, spent_micros: f
     return Job(
         id=job.id,
         created_at=int(job.created_at),
+        created_by=job.created_by,
         finished_at=int(job.finished_at) if job.finished_at else None,
         organization_id=job.tenant_id,
         model=job.model,

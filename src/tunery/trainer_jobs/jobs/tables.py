@@ -19,7 +19,8 @@ class JobRow(Owned, Leased, table=True):
     )
 
     # What the tenant asked for. The API writes these columns.
-    key_id: str
+    key_id: str  # the API key that the job spends under; `budgets.assign_payer` can change it
+    created_by: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # an `Actor`
     request_hash: str
     model: str
     base_model_id: str = Field(foreign_key="base_models.id")

@@ -12,7 +12,7 @@ from typing import Any
 from sqlalchemy.orm import aliased
 from sqlmodel import Session, col, select
 
-from tunery.accounts.callers import Caller
+from tunery.accounts.callers import Caller, actor_of
 from tunery.catalog import capacity
 from tunery.catalog import service as catalog
 from tunery.catalog.ranks import require_rank
@@ -87,6 +87,7 @@ def create_trainer(
             id=new_id("ftjob-"),
             tenant_id=tenant_id,
             key_id=caller.key_id,
+            created_by=actor_of(session, caller),
             request_hash=request_hash,
             seed=secrets.randbits(31),
             method="external",
@@ -151,13 +152,13 @@ def _describe_all(session: Session, rows: Sequence[TrainerRow]) -> list[Trainer]
     latest = select(saved.id).where(saved.job_id == JobRow.id, col(saved.deleted_at).is_(None))
     latest_id = latest.order_by(col(saved.step).desc()).limit(1).scalar_subquery()
     query = (
-        select(JobRow.id, JobRow.status, AdapterRow.step, AdapterRow.model)
+        select(JobRow, AdapterRow.step, AdapterRow.model)
         .outerjoin(AdapterRow, col(AdapterRow.id) == latest_id)
         .where(col(JobRow.id).in_([row.job_id for row in rows]))
     )
     progress: dict[str, dict[str, Any]] = {
-        job_id: {"status": status, "step": step or 0, "checkpoint": checkpoint}
-        for job_id, status, step, checkpoint in session.exec(query)
+        job.id: {"status": job.status, "step": step or 0, "checkpoint": checkpoint, "created_by": job.created_by}
+        for job, step, checkpoint in session.exec(query)
     }
     return [
         Trainer(

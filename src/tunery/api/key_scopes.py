@@ -1,0 +1,154 @@
+"""Says which routes a `read` key and a `train` key may use. A route that is not named here needs a `full` key."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from starlette.routing import BaseRoute, Match, Route
+from starlette.types import Scope
+
+from tunery.accounts.callers import Caller
+from tunery.continuous import dependents
+from tunery.core.errors import ApiError
+from tunery.core.platform import Platform
+
+_JOB = "/v1/fine_tuning/jobs/{job_id}"
+
+# These routes change nothing, spend nothing and show no secret. Webhooks are left out, since a URL can be a secret.
+READ_ROUTES = {
+    "POST /v1/sign_in",
+    "GET /v1/sign_in",
+    "DELETE /v1/sign_in",
+    "GET /v1/files",
+    "GET /v1/files/{file_id}",
+    "GET /v1/files/{file_id}/content",
+    "GET /v1/files/{file_id}/preview",
+    "GET /v1/fine_tuning/jobs",
+    f"GET {_JOB}",
+    f"GET {_JOB}/checkpoints",
+    f"GET {_JOB}/events",
+    f"GET {_JOB}/graders",
+    f"GET {_JOB}/marks",
+    f"GET {_JOB}/rollouts",
+    f"GET {_JOB}/rollouts/export",
+    "GET /v1/graders",
+    "GET /v1/graders/{name}",
+    "GET /v1/graders/{name}/history",
+    "GET /v1/endpoints",
+    "GET /v1/trainers",
+    "GET /v1/trainers/{trainer_id}",
+    "GET /v1/trainer_steps/{step_id}",
+    "GET /v1/preview/models/{trainer_id}/checkpoints",
+    "GET /v1/preview/training-jobs/{step_id}/events",
+    "GET /v1/evaluations",
+    "GET /v1/evaluations/{evaluation_id}",
+    "GET /v1/evaluations/{evaluation_id}/answers",
+    "GET /v1/promotions",
+    "GET /v1/promotions/{promotion_id}",
+    "GET /v1/models",
+    "GET /v1/models/{model}",
+    "GET /v1/adapters",
+    "GET /v1/adapters/{adapter_id}",
+    "GET /v1/adapters/{adapter_id}/content",
+    "GET /v1/aliases",
+    "GET /v1/aliases/{name}",
+    "GET /v1/aliases/{name}/history",
+    "GET /v1/aliases/{name}/schedule",
+    "GET /v1/aliases/{name}/cycles",
+    "GET /v1/schedules",
+    "GET /v1/deployments",
+    "GET /v1/deployments/{deployment_id}",
+    "GET /v1/deployments/{deployment_id}/content",
+    "GET /v1/traffic",
+    "GET /v1/traffic/settings",
+    "GET /v1/traffic/{completion_id}",
+    "GET /v1/usage",
+    "GET /v1/usage/export",
+    "GET /v1/storage",
+    "GET /v1/storage/largest",
+    "GET /v1/billing",
+    "GET /v1/billing/prices",
+    "GET /v1/billing/statements/{month}",
+    "GET /v1/billing/statements/{month}/export",
+}
+
+# Finds what stands in the way of a train key, given the tenant's id and the path's parameters. See `dependents`.
+Finder = Callable[..., str | None]
+
+# The further routes of a train key. One with a finder is refused while production depends on the object in its path.
+TRAIN_ROUTES: dict[str, Finder | None] = {
+    "POST /v1/chat/completions": None,
+    "POST /v1/completions": None,
+    "POST /v1/files": None,
+    "DELETE /v1/files/{file_id}": dependents.of_file,
+    "POST /v1/traffic/datasets": None,
+    "POST /v1/fine_tuning/estimates": None,
+    "POST /v1/fine_tuning/jobs": None,
+    f"PATCH {_JOB}": dependents.of_job,
+    f"DELETE {_JOB}": dependents.of_job,
+    f"POST {_JOB}/cancel": dependents.of_job,
+    f"POST {_JOB}/pause": dependents.of_job,
+    f"POST {_JOB}/resume": dependents.of_job,
+    f"POST {_JOB}/fork": None,
+    f"POST {_JOB}/rescore": None,
+    f"PUT {_JOB}/marks/{{rollout_id}}": None,
+    f"DELETE {_JOB}/marks/{{rollout_id}}": None,
+    "POST /v1/fine_tuning/alpha/graders/validate": None,
+    "POST /v1/fine_tuning/alpha/graders/run": None,
+    "POST /v1/graders/audit": None,
+    "POST /v1/graders/bundles": None,
+    "DELETE /v1/graders/bundles/{bundle_id}": None,
+    "PUT /v1/graders/{name}": dependents.of_latest_grader,
+    "DELETE /v1/graders/{name}": dependents.of_grader,
+    "POST /v1/environments/try": None,
+    "PUT /v1/endpoints/{name}": dependents.of_endpoint,
+    "DELETE /v1/endpoints/{name}": dependents.of_endpoint,
+    "POST /v1/trainers": None,
+    "DELETE /v1/trainers/{trainer_id}": dependents.of_trainer_name,
+    "POST /v1/trainers/{trainer_id}/steps": dependents.of_trainer,
+    "POST /v1/preview/models": None,
+    "DELETE /v1/preview/models/{trainer_id}": dependents.of_trainer_name,
+    "DELETE /v1/preview/models/{trainer_id}/checkpoints": dependents.of_trainer,
+    "POST /v1/preview/training-jobs": None,
+    "POST /v1/preview/sft-training-jobs": None,
+    "POST /v1/evaluations": None,
+    "DELETE /v1/evaluations/{evaluation_id}": dependents.of_evaluation,
+    "POST /v1/adapters": None,
+}
+
+
+def scope_needed(route: str) -> str:
+    """Return the narrowest scope that may use a route, which is given as its method and its path's pattern."""
+    if route in READ_ROUTES:
+        return "read"
+    return "train" if route in TRAIN_ROUTES else "full"
+
+
+async def require_scope(platform: Platform, routes: Sequence[BaseRoute], caller: Caller, request: Scope) -> None:
+    """Raise 403 unless a read or train key may make this request. `routes` are the app's, in its order."""
+    route, parameters = _find_route(routes, request)
+    caller.require_scope(scope_needed(route))
+    if finder := TRAIN_ROUTES.get(route):
+        await asyncio.to_thread(require_no_dependent, platform, caller, finder, *parameters)
+
+
+def require_no_dependent(platform: Platform, caller: Caller, finder: Finder, *parameters: str) -> None:
+    """Raise 403 if the key is not a full one, and `finder` finds something that depends on the object."""
+    if caller.has_scope("full"):
+        return
+    with platform.db.read() as session:
+        dependent = finder(session, caller.tenant_id, *parameters)
+    if dependent:
+        caller.require_scope("full", f"{dependent} depends on this, so changing it")
+
+
+def _find_route(routes: Sequence[BaseRoute], request: Scope) -> tuple[str, list[str]]:
+    """Return the route that will answer the request, and the values of its path's parameters.
+
+    The route is found as the router finds it. Matching the path against the patterns above would not do: a new
+    `GET /v1/traffic/secrets` would pass for `GET /v1/traffic/{completion_id}`.
+    """
+    for route in routes:
+        match, found = route.matches(request)
+        if match is Match.FULL and isinstance(route, Route):
+            return f"{request['method']} {route.path_format}", list(found["path_params"].values())
+    raise ApiError(404, f"There is no route {request['method']} {request['path']:.200}.")
