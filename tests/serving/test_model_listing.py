@@ -54,7 +54,7 @@ def add_models(stage, tenant, count, base=tasks.MODEL):
 def test_a_listing_makes_no_more_queries_for_more_models_and_a_limited_key_reads_only_its_own(stage, tenant):
     *_, alias = add_models(stage, tenant, 1)
     full = Caller(tenant.id, tenant.api_key_id)
-    limited = Caller(tenant.id, tenant.api_key_id, inference_only=True, models=frozenset([alias]))
+    limited = Caller(tenant.id, tenant.api_key_id, scope="inference", models=frozenset([alias]))
 
     def listing(caller):
         with counting(stage.platform.db) as asked:

@@ -59,6 +59,31 @@ from tunery.trainer_jobs.jobs import reconciler as job_reconciler
 from tunery.trainer_jobs.jobs.references import jobs_using
 from tunery.trainer_jobs.jobs.tables import JobRow
 
+ROUTE_MODULES = (
+    inference,
+    files,
+    jobs,
+    rollouts,
+    graders,
+    trainers,
+    art,
+    evaluations,
+    models,
+    aliases,
+    traffic,
+    schedules,
+    deployments,
+    keys,
+    usage,
+    storage,
+    billing,
+    webhooks,
+    sign_in,
+    admin,
+    admin_billing,
+    health,
+)
+
 
 def create_app(platform: Platform) -> FastAPI:
     @asynccontextmanager
@@ -81,35 +106,13 @@ def create_app(platform: Platform) -> FastAPI:
     app.state.model_routes = WatchedCache(platform.db)  # which model answers to each name, and at what price
     app.add_middleware(StorageGate, platform=platform)  # a middleware that is added later runs earlier
     app.add_middleware(RefuseGrowth, platform=platform)
-    app.add_middleware(Guard, platform=platform, callers=app.state.callers, limiter=open_limiter(platform.db))
+    routes = [route for module in ROUTE_MODULES for route in module.router.routes]
+    app.add_middleware(Guard, platform, app.state.callers, open_limiter(platform.db), routes)
     app.add_middleware(MakeRoomToDelete, platform=platform)
     app.add_middleware(TrackTries)
     errors.install(app)
-    for routes in (
-        inference,
-        files,
-        jobs,
-        rollouts,
-        graders,
-        trainers,
-        art,
-        evaluations,
-        models,
-        aliases,
-        traffic,
-        schedules,
-        deployments,
-        keys,
-        usage,
-        storage,
-        billing,
-        webhooks,
-        sign_in,
-        admin,
-        admin_billing,
-        health,
-    ):
-        app.include_router(routes.router)
+    for module in ROUTE_MODULES:
+        app.include_router(module.router)
     app.include_router(attempts.router, include_in_schema=False)
     app.include_router(console.router)
 

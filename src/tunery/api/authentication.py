@@ -3,6 +3,7 @@
 There are four kinds of sender:
 
 - A tenant, with one of its API keys or the console's cookie. An inference key may only call and list models.
+  `key_scopes` says what a read key and a train key may do.
 - The operator, with the admin key or the console's cookie. It may use `/v1/admin`, and act for a tenant that it names.
 - A workload, with the token of its attempt (one run of the workload). It may use only that attempt's routes.
 - Prometheus, with the metrics key. It may use only `/metrics`.

@@ -8,15 +8,17 @@ that a route lets out, and times the request.
 import asyncio
 import re
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.routing import BaseRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tunery.accounts import audit_log
 from tunery.accounts.callers import OPERATOR, Caller
-from tunery.api import logs, monitoring
+from tunery.api import key_scopes, logs, monitoring
 from tunery.api.authentication import authorize
 from tunery.api.errors import as_api_error, error_response
 from tunery.api.fair_shares import FairShares
@@ -101,6 +103,7 @@ class Guard:
     platform: Platform
     callers: WatchedCache[Caller]
     limiter: RateLimiter
+    routes: Sequence[BaseRoute]  # all those that a tenant can call
 
     def __post_init__(self) -> None:
         self.fair_shares = FairShares(self.app, self.limiter)
@@ -140,7 +143,10 @@ class Guard:
         on_public_port = bool(public_port) and scope["server"][1] == public_port
         if on_public_port and path.startswith(PRIVATE_PATHS):
             raise ApiError(404, f"There is no route {method} {path:.200} at this address.")
-        scope["auth"] = await authorize(self.platform, self.callers, method, path, headers, on_public_port)
+        caller = await authorize(self.platform, self.callers, method, path, headers, on_public_port)
+        scope["auth"] = caller
+        if isinstance(caller, Caller) and caller.scope in ("read", "train"):
+            await key_scopes.require_scope(self.platform, self.routes, caller, scope)
 
     async def _check_and_forward(self, scope: Scope, request: _GuardedRequest) -> None:
         method, path = scope["method"], scope["path"]

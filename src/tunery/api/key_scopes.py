@@ -151,4 +151,4 @@ def _find_route(routes: Sequence[BaseRoute], request: Scope) -> tuple[str, list[
         match, found = route.matches(request)
         if match is Match.FULL and isinstance(route, Route):
             return f"{request['method']} {route.path_format}", list(found["path_params"].values())
-    raise ApiError(404, f"There is no route {request['method']} {request['path']:.200}.")
+    raise ApiError(404, f"There is no route {request.get('method', 'GET')} {request['path']:.200}.")

@@ -27,7 +27,7 @@ Json = dict[str, Any]
 def of_job(session: Session, tenant_id: str, job_id: str) -> str | None:
     job = session.exec(owned(JobRow, tenant_id).where(JobRow.id == job_id)).first()
     is_scheduled = job and job.created_by and job.created_by["via"] == "schedule"
-    return _cycle(session, tenant_id, CycleRow.job_id == job_id) or ("A schedule's record" if is_scheduled else None)
+    return _cycle(session, tenant_id, CycleRow.job_id == job_id) or ("A schedule's history" if is_scheduled else None)
 
 
 def of_file(session: Session, tenant_id: str, file_id: str) -> str | None:

@@ -128,14 +128,16 @@ def delete_trainer(platform: Platform, tenant_id: str, trainer_id: str) -> Delet
 
 
 def delete_checkpoints(
-    platform: Platform, tenant_id: str, trainer_id: str, steps: Collection[int]
+    platform: Platform, caller: Caller, trainer_id: str, steps: Collection[int]
 ) -> tuple[int, list[int]]:
     """Delete the checkpoints of `steps`, except the latest checkpoint and any that is in use.
 
     Return how many were deleted, and which of the steps have no checkpoint.
     """
     with platform.db.write() as session:
-        job = session.get_one(JobRow, get_owned(session, TrainerRow, tenant_id, trainer_id).job_id)
+        job = session.get_one(JobRow, get_owned(session, TrainerRow, caller.tenant_id, trainer_id).job_id)
+        if not job.created_by or job.created_by["key_id"] != caller.key_id:
+            caller.require_scope("full", "Deleting the checkpoints of another key's trainer")
         kept = checkpoints.of_job(session, job)
         deleted = sum(checkpoints.delete_if_unused(session, row) for row in kept[:-1] if row.step in steps)
         checkpoints.request_file_cleanup(job)

@@ -76,6 +76,9 @@ def submit(
             raise ApiError(409, f"groups: {problem}", "groups", "stale_episodes")
         if job.paused_for == "request":
             raise ApiError(409, f"The trainer is paused. To go on, run: tunery jobs resume {job.id}", code="paused")
+        if budgets.assign_payer(session, job, caller) and pending:
+            message = "The trainer has steps waiting that another key pays for. Try again when they have finished."
+            raise ApiError(429, message, code="too_many_steps")
         if error := budgets.refusal(session, job, attempts.current(session, job.id)):
             raise error
         row = StepRow(id=step_id, tenant_id=tenant_id, job_id=job.id)

@@ -35,6 +35,8 @@ def get_tenant_storage(platform: ThePlatform, tenant: str) -> Storage:
 @router.delete("/fine_tuning/jobs/{job_id}", dependencies=[ChangesModelRoutes])
 def delete_job(platform: ThePlatform, caller: TheCaller, job_id: str, models: bool = False) -> Deleted:
     """Delete a job that has ended, with its events, rollouts and marks. `models=true` also deletes its models."""
+    if models:
+        caller.require_scope("full", "Deleting a job's models")
     return deletion.delete_job(platform, caller.tenant_id, job_id, models)
 
 

@@ -10,8 +10,10 @@ from typing import Any
 from fastapi import Request
 from pydantic import ValidationError
 
+from tunery.api.key_scopes import require_no_dependent
 from tunery.api.retries import KeylessTry, ShowsReceipt
 from tunery.api.routing import ShortPaging, TheCaller, ThePlatform, new_router
+from tunery.continuous import dependents
 from tunery.core.errors import ApiError
 from tunery.core.threads import run_for
 from tunery.schemas.art import CheckpointSteps, ModelRequest, read_training_job
@@ -68,7 +70,7 @@ def list_art_checkpoints(platform: ThePlatform, caller: TheCaller, trainer_id: s
 
 @router.delete("/models/{trainer_id}/checkpoints")
 def delete_art_checkpoints(platform: ThePlatform, caller: TheCaller, trainer_id: str, body: CheckpointSteps) -> Json:
-    deleted, missing = trainers.delete_checkpoints(platform, caller.tenant_id, trainer_id, set(body.steps))
+    deleted, missing = trainers.delete_checkpoints(platform, caller, trainer_id, set(body.steps))
     return {"deleted_count": deleted, "not_found_steps": missing}
 
 
@@ -80,6 +82,7 @@ async def create_art_training_job(
     # The body is parsed on a thread, because it can be large enough to hold up inference on the event loop.
     body = await request.body()
     trainer_id, step = await run_for(caller.tenant_id, partial(read_training_job, body))
+    await run_for(caller.tenant_id, partial(require_no_dependent, platform, caller, dependents.of_trainer, trainer_id))
     submitted = await run_for(caller.tenant_id, partial(steps.submit, platform, caller, trainer_id, step, this_try))
     return {"id": submitted.id}
 
