@@ -36,6 +36,7 @@ class Cap:
     key_id: str  # empty for the whole tenant
     micros: int
     set_by_operator: bool = False  # whether the operator set the cap, so that the tenant cannot raise it
+    needs_teammate: bool = False  # whether the caller has a train key, so that someone else must raise the cap
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,11 @@ class Allowance:
         limits = [("", tenant.monthly_cap_micros, True), ("", tenant.own_cap_micros, False)]
         if key:
             limits.append((key.id, key.monthly_cap_micros, False))
+        needs_teammate = key is not None and key.scope == "train"
         caps = tuple(
-            Cap(key_id, micros, set_by_operator) for key_id, micros, set_by_operator in limits if micros is not None
+            Cap(key_id, micros, set_by_operator, needs_teammate)
+            for key_id, micros, set_by_operator in limits
+            if micros is not None
         )
         return cls(caps, None if tenant.payment_exempt else tenant.payment_stops_at)
 

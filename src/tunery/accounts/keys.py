@@ -85,9 +85,9 @@ def revoke_key(platform: Platform, tenant_id: str, key_id: str, unless_last: boo
         return _describe(row)
 
 
-def revoke_full_keys(session: Session, tenant_id: str) -> None:
-    """Revoke the tenant's keys that have full access, and leave its inference-only keys."""
-    for row in session.exec(owned(KeyRow, tenant_id).where(KeyRow.scope == "full")):
+def revoke_team_keys(session: Session, tenant_id: str) -> None:
+    """Revoke the tenant's full, train and read keys, and leave its inference keys."""
+    for row in session.exec(owned(KeyRow, tenant_id).where(KeyRow.scope != "inference")):
         row.revoked_at = row.revoked_at or time.time()
 
 

@@ -58,10 +58,10 @@ def change_tenant(platform: Platform, tenant: str, changes: TenantChanges, uniqu
 
 
 def reissue_key(platform: Platform, tenant: str) -> NewTenant:
-    """Replace the tenant's full-access keys with a new key. Inference keys stay, since its customers hold them."""
+    """Replace the keys of the tenant's team with one full key. Inference keys stay, since its customers hold them."""
     with platform.db.write() as session:
         row = find_tenant(session, tenant)
-        keys.revoke_full_keys(session, row.id)
+        keys.revoke_team_keys(session, row.id)
         return _with_new_key(session, row)
 
 

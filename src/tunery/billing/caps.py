@@ -75,7 +75,8 @@ def allowance_error(allowance: Allowance, spending: Mapping[str, float]) -> ApiE
 def _explain_cap(cap: Cap) -> str:
     """Say that the cap has been reached, and how to raise it."""
     command = f"tunery keys cap {cap.key_id} DOLLARS" if cap.key_id else "tunery billing cap DOLLARS"
-    advice = "Ask the operator to raise it" if cap.set_by_operator else f"Raise it with `{command}`"
+    raise_it = "Ask someone who has a full key to raise it" if cap.needs_teammate else "Raise it"
+    advice = "Ask the operator to raise it" if cap.set_by_operator else f"{raise_it} with `{command}`"
     return (
         f"This {'key' if cap.key_id else 'account'} has reached its monthly cap of {in_dollars(cap.micros)}. "
         f"{advice}, or wait for the first of next month (UTC)."

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from tunery.schemas.actors import Actor
 from tunery.schemas.base import Input, Name, Output
 from tunery.schemas.graders import ShortName
 
@@ -53,6 +54,7 @@ class Alias(Output):
     model: str
     canary: Canary | None
     rollback_to: int | None = Field(description="The version that a rollback would bring back.")
+    changed_by: Actor | None = Field(None, description="Who made this version. Null if that was not recorded.")
     removed_canary: Canary | None = Field(
         None, description="In the reply to setting an alias, its earlier canary, if that model now gets no requests."
     )

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from tunery.schemas.actors import Actor
 from tunery.schemas.base import Input, Name, Output
 from tunery.schemas.environments import AnyEnvironment, graded_by_its_environment
 from tunery.schemas.estimates import Estimate
@@ -248,6 +249,7 @@ class Job(Output, JobOptions):
     id: str
     object: Literal["fine_tuning.job"] = "fine_tuning.job"
     created_at: int
+    created_by: Actor | None = Field(None, description="Who started the job. Null if that was not recorded.")
     finished_at: int | None
     organization_id: str
     model: str

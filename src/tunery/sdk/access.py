@@ -5,7 +5,7 @@ A tenant is one customer's account on the server. The operations on tenants need
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Literal, TypedDict, Unpack
+from typing import TypedDict, Unpack
 
 from tunery.schemas.base import Deleted
 from tunery.schemas.keys import Key, KeyScope, NewKey
@@ -28,7 +28,7 @@ class TenantOptions(TypedDict, total=False):
 def create_key(
     name: str,
     *,
-    scope: Literal["full", "inference"] = "full",
+    scope: KeyScope = "full",
     models: Sequence[str] | None = None,
     expires_at: datetime | None = None,
     requests_per_minute: int | None = None,
@@ -38,8 +38,9 @@ def create_key(
 ) -> Plan[NewKey]:
     """Create an API key. Its secret is returned only by this call.
 
-    A key with the scope "full" may do all that the account may. A key with the scope "inference" may only call models,
-    so one that is limited to `models` is safe to hand to a customer. `unique_name` refuses a name that a live key has.
+    A key with the scope "full" may do all that the account may. A "train" key trains and evaluates, but cannot
+    change keys, caps, billing or aliases. A "read" key changes and spends nothing. An "inference" key may only call
+    models, so one that is limited to `models` is safe to hand to a customer. `unique_name` refuses a name that a live key has.
     """
     body = {
         "name": name,
@@ -94,7 +95,7 @@ def update_tenant(tenant: str, *, unique_name: bool = False, **changes: Unpack[T
 
 
 def reissue_key(tenant: str) -> Plan[NewTenant]:
-    """Revoke the tenant's keys of the scope "full", and return a new one. Its "inference" keys stay."""
+    """Revoke the tenant's full, train and read keys, and return a new full key. Its "inference" keys stay."""
     return fetch(NewTenant, Request("POST", path_of("admin", "tenants", tenant, "reissue_key")))
 
 

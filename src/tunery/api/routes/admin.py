@@ -60,7 +60,7 @@ def list_audit_log(platform: ThePlatform, paging: ShortPaging) -> Page[AuditEntr
 
 @router.post("/tenants/{tenant}/reissue_key", dependencies=[ChangesAccess])
 def reissue_key(platform: ThePlatform, tenant: str) -> NewTenant:
-    """Revoke the tenant's full-access keys and return a new one. Its inference keys keep working."""
+    """Revoke the tenant's full, train and read keys, and return a new full key. Its inference keys keep working."""
     return standing.of_tenant(platform, tenants.reissue_key(platform, tenant))
 
 

@@ -86,11 +86,17 @@ def create_key(
     as_json: AsJson = False,
     monthly_cap: MonthlyCap = None,
     unique_name: UniqueName = False,
+    scope: Annotated[
+        KeyScope | None,
+        typer.Option(help="A read key changes nothing. A train key also trains and evaluates. The default is full."),
+    ] = None,
 ) -> None:
     """Create a key and print it."""
+    if inference and scope not in (None, "inference"):
+        raise typer.BadParameter("give --scope or --inference, not both")
     key = Tunery().keys.create(
         name,
-        scope="inference" if inference else "full",
+        scope="inference" if inference else scope or "full",
         models=model or None,
         expires_at=expires,
         requests_per_minute=requests_per_minute,

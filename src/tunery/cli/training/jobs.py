@@ -38,6 +38,7 @@ _SUMMARY: Columns[Job] = {
     "Status": lambda job: job.status,
     "Step": lambda job: f"{job.step}/{job.total_steps}" if job.total_steps else None,
     "Created": lambda job: local_time(job.created_at),
+    "Started by": lambda job: job.created_by,
     "Model": lambda job: job.fine_tuned_model or job.model,
 }
 _DETAIL: Columns[Job] = {

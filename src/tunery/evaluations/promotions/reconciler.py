@@ -80,7 +80,7 @@ def _deploy(platform: Platform, lease: Lease[PromotionRow]) -> float:
     """
     with lease.write() as (session, row):
         alias = find_alias(session, row.tenant_id, row.alias)
-        caller = on_behalf(session, row.tenant_id, row.key_id)
+        caller = on_behalf(session, row.tenant_id, row.key_id, via=row.via or "promotion")
         if not alias or alias.version != row.alias_version:
             raise ApiError(409, f"{row.alias} was changed meanwhile, so it is left as it is.")
         if row.canary_weight:

@@ -59,8 +59,13 @@ def set_endpoint(platform: Platform, tenant_id: str, name: str, request: Endpoin
         return _describe(row)
 
 
-def list_endpoints(platform: Platform, tenant_id: str, paging: Paging) -> Page[Endpoint]:
-    return read_page(platform.db, owned(EndpointRow, tenant_id), EndpointRow, tenant_id, paging, _describe)
+def list_endpoints(platform: Platform, tenant_id: str, paging: Paging, hide_queries: bool = False) -> Page[Endpoint]:
+    """List the endpoints. `hide_queries` cuts off each URL's query string, in which some services take their key."""
+    found = read_page(platform.db, owned(EndpointRow, tenant_id), EndpointRow, tenant_id, paging, _describe)
+    for endpoint in found.data:
+        if hide_queries and "?" in endpoint.url:
+            endpoint.url = endpoint.url.partition("?")[0] + "?…"
+    return found
 
 
 def delete_endpoint(platform: Platform, tenant_id: str, name: str) -> Deleted:

@@ -1,12 +1,13 @@
 """Sets, rolls back, lists and deletes aliases. Every change adds a version, so the rows are also the history."""
 
 import time
+from dataclasses import replace
 
 from sqlalchemy import exists, func, or_, update
 from sqlalchemy.orm import aliased
 from sqlmodel import Session, col, select
 
-from tunery.accounts.callers import Caller
+from tunery.accounts.callers import Caller, actor_of
 from tunery.catalog import service as catalog
 from tunery.core import idempotency
 from tunery.core.errors import ApiError
@@ -55,6 +56,7 @@ def roll_back(
     A repeat with the same idempotency key returns the version that the first request added.
     """
     tenant_id = caller.tenant_id
+    caller = replace(caller, via="rollback")
     row_id = new_id("alias-")
     request_hash = digest(f"{name} {expected_version}")
     with platform.db.write() as session:
@@ -215,6 +217,7 @@ def _add_version(
         canary_model=canary_model,
         canary_weight=canary_weight,
         rollback_to=rollback_to.version if rollback_to else None,
+        changed_by=actor_of(session, caller),
     )
     session.add(row)
     return row
@@ -229,4 +232,5 @@ def _describe(row: AliasRow) -> Alias:
         model=row.model,
         canary=Canary(model=row.canary_model, weight=row.canary_weight) if row.canary_model else None,
         rollback_to=row.rollback_to,
+        changed_by=row.changed_by,
     )

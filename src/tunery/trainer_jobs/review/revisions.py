@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from pydantic_core import to_json
 from sqlmodel import Session, col, select
 
+from tunery.accounts.callers import Caller
 from tunery.core import attempts, record_sizes
 from tunery.core.errors import ApiError
 from tunery.core.leases import wake
@@ -44,10 +45,12 @@ def request_resume(
     job_id: str,
     graders: Mapping[str | None, AnyGrader] | None,
     expected_version: int | None = None,
+    caller: Caller | None = None,
 ) -> None:
     """Let the job continue, with any revised `graders`, by task. Resuming a job that is not paused is harmless.
 
     The graders must come from `rescoring.check_revisions`, which pins them and checks that they load.
+    The `caller` who resumes the job may become its payer: see `budgets.assign_payer`.
     """
     with platform.db.write() as session:
         job = _unfinished(session, tenant_id, job_id, "resume")
@@ -70,6 +73,8 @@ def request_resume(
                     409, f"The job is {job.status}. Its grader can change only while it is paused.", "grader"
                 )
             _revise(session, job, changed)
+        if caller and (job.paused_for or changed):
+            budgets.assign_payer(session, job, caller)
         if job.paused_for and (error := budgets.refusal(session, job, attempts.current(session, job.id))):
             raise error
         job.paused_for = None
@@ -93,10 +98,14 @@ def check_each(
     return checked
 
 
-def set_budget(platform: Platform, tenant_id: str, job_id: str, micros: int | None) -> Job:
+def set_budget(platform: Platform, caller: Caller, job_id: str, micros: int | None) -> Job:
     """Set or remove the job's budget. A job that paused for its old budget stays paused until it is resumed."""
     with platform.db.write() as session:
-        job = _unfinished(session, tenant_id, job_id, "be given a budget")
+        job = _unfinished(session, caller.tenant_id, job_id, "be given a budget")
+        is_raised = job.budget_micros is not None and (micros is None or micros > job.budget_micros)
+        is_paused = job.status == "paused" and job.paused_for  # whoever resumes the job then pays for it
+        if is_raised and job.key_id != caller.key_id and not is_paused:
+            caller.require_scope("full", "Raising the budget of another key's job before it has paused")
         job.budget_micros = micros
         return describe(session, job)
 

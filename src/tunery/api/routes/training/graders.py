@@ -98,7 +98,7 @@ def delete_grader(platform: ThePlatform, caller: TheCaller, name: str) -> Delete
 
 @router.get("/endpoints")
 def list_endpoints(platform: ThePlatform, caller: TheCaller, paging: ShortPaging) -> Page[Endpoint]:
-    return endpoints.list_endpoints(platform, caller.tenant_id, paging)
+    return endpoints.list_endpoints(platform, caller.tenant_id, paging, hide_queries=not caller.has_scope("train"))
 
 
 @router.put("/endpoints/{name}")

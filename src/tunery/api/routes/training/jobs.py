@@ -71,7 +71,7 @@ def get_job(platform: ThePlatform, caller: TheCaller, job_id: str) -> Job:
 @router.patch("/jobs/{job_id}")
 def set_budget(platform: ThePlatform, caller: TheCaller, job_id: str, body: BudgetChange) -> Job:
     """Set or remove the job's budget. A job that its budget has paused stays paused until it is resumed."""
-    return revisions.set_budget(platform, caller.tenant_id, job_id, body.budget_micros)
+    return revisions.set_budget(platform, caller, job_id, body.budget_micros)
 
 
 @router.post("/jobs/{job_id}/cancel")
@@ -103,7 +103,7 @@ async def resume_job(
     graders = None
     if body.revised:
         graders = await run_slow(request, SLOW_GRADER, partial(check_revisions, runs, caller, job_id, body))
-    resume = partial(revisions.request_resume, runs.platform, caller.tenant_id, job_id)
+    resume = partial(revisions.request_resume, runs.platform, caller.tenant_id, job_id, caller=caller)
     await run_for(caller.tenant_id, partial(resume, graders, body.expected_grader_version))
     # A trainer with no step to take goes straight back to being idle.
     return await _wait_until(
