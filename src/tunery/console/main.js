@@ -8,6 +8,7 @@ import { draftNames, storedDraft } from "./lib/drafts.js";
 import { session } from "./lib/session.js";
 import { actionButton, form, input } from "./components/forms.js";
 import { forgetOneTimeKeys, hasKeyOnShow, oneTimeKeys } from "./components/one_time_keys.js";
+import { mayOpen, outOfScope, whoIsSignedIn } from "./components/key_scope.js";
 import { errorMessage } from "./components/problems.js";
 import { heading, note, panel } from "./components/widgets.js";
 import { aliases } from "./serving/aliases.js";
@@ -88,10 +89,10 @@ function showBar(sections, current) {
     bar,
     h("button.skip", { onclick: () => main.focus() }, "Skip to the page"),
     brand(),
-    h("nav", Object.keys(sections).map(link)),
+    h("nav", Object.keys(sections).filter(mayOpen).map(link)),
     h(
       "div.account",
-      h("span", session.signedIn.tenant ?? "Operator"),
+      whoIsSignedIn(),
       h("button.plain", { onclick: leave }, "Sign out"),
     ),
   );
@@ -120,7 +121,8 @@ async function showPage() {
   main.ariaBusy = "true";
   let content = [heading("No such page"), note("Choose one from the bar above.")];
   try {
-    if (page) content = await page({ id: id && decodeURIComponent(id), query: new URLSearchParams(query), signal });
+    if (!mayOpen(path)) content = outOfScope(path);
+    else if (page) content = await page({ id: id && decodeURIComponent(id), query: new URLSearchParams(query), signal });
   } catch (error) {
     content = [heading("This page could not be shown"), errorMessage(error), actionButton("Try again", showPage)];
   }

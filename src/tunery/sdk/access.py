@@ -40,7 +40,9 @@ def create_key(
 
     A key with the scope "full" may do all that the account may. A "train" key trains and evaluates, but cannot
     change keys, caps, billing or aliases. A "read" key changes and spends nothing. An "inference" key may only call
-    models, so one that is limited to `models` is safe to hand to a customer. `unique_name` refuses a name that a live key has.
+    models, so one that is limited to `models` is safe to hand to a customer.
+
+    `unique_name` refuses a name that a live key has.
     """
     body = {
         "name": name,

@@ -67,7 +67,7 @@ def test_a_train_key_at_its_cap_starts_nothing(stage):
     trainer = Staged(stage)
     owner = trainer.client
     job = stage.admit(stage.submit(owner))
-    owner.post(f"{JOBS}/{job}/pause")
+    revisions.request_pause(stage.platform, stage.job(job).tenant_id, job)
     payer = stage.job(job).key_id
     file = stage.job(job).training_file_id
     train = teammate(stage, owner, monthly_cap_micros=0)
@@ -160,7 +160,8 @@ def test_a_train_key_cannot_steer_a_schedules_cycle(stage):
     assert needs_full(train.delete(f"{JOBS}/{job}"))
     refused = train.delete(f"/v1/evaluations/{schedule.cycle['evaluation_id']}")
     assert needs_full(refused) and "The schedule of live depends on this" in refused.text
-    assert train.post(f"{JOBS}/{job}/fork").status_code == 200
+    forked = train.post(f"{JOBS}/{job}/fork")
+    assert forked.status_code == 200, forked.text
 
 
 def test_a_train_key_cannot_delete_the_evaluation_that_a_promotion_waits_for(stage):
