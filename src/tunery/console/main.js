@@ -90,11 +90,7 @@ function showBar(sections, current) {
     h("button.skip", { onclick: () => main.focus() }, "Skip to the page"),
     brand(),
     h("nav", Object.keys(sections).filter(mayOpen).map(link)),
-    h(
-      "div.account",
-      whoIsSignedIn(),
-      h("button.plain", { onclick: leave }, "Sign out"),
-    ),
+    h("div.account", whoIsSignedIn(), h("button.plain", { onclick: leave }, "Sign out")),
   );
 }
 
@@ -122,7 +118,8 @@ async function showPage() {
   let content = [heading("No such page"), note("Choose one from the bar above.")];
   try {
     if (!mayOpen(path)) content = outOfScope(path);
-    else if (page) content = await page({ id: id && decodeURIComponent(id), query: new URLSearchParams(query), signal });
+    else if (page)
+      content = await page({ id: id && decodeURIComponent(id), query: new URLSearchParams(query), signal });
   } catch (error) {
     content = [heading("This page could not be shown"), errorMessage(error), actionButton("Try again", showPage)];
   }

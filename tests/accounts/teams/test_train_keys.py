@@ -160,8 +160,7 @@ def test_a_train_key_cannot_steer_a_schedules_cycle(stage):
     assert needs_full(train.delete(f"{JOBS}/{job}"))
     refused = train.delete(f"/v1/evaluations/{schedule.cycle['evaluation_id']}")
     assert needs_full(refused) and "The schedule of live depends on this" in refused.text
-    forked = train.post(f"{JOBS}/{job}/fork")
-    assert forked.status_code == 200, forked.text
+    train.post(f"{JOBS}/{job}/fork", json={"step": 0}).raise_for_status()
 
 
 def test_a_train_key_cannot_delete_the_evaluation_that_a_promotion_waits_for(stage):
