@@ -43,10 +43,10 @@ class Tenant:
 
 
 class Server:
-    def __init__(self, folder, *models, launcher=("-m", "tunery"), **settings):
+    def __init__(self, folder, *models, launcher=("-m", "tunery"), port=0, **settings):
         self.launcher = launcher
         self.folder = folder
-        self.port = 0
+        self.port = port
         self.environment = {
             **{name: value for name, value in os.environ.items() if not name.startswith("TUNERY_")},
             "TUNERY_ADMIN_KEY": ADMIN_KEY,

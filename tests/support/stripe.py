@@ -36,6 +36,7 @@ class Stripe(Invoicing):
         self.objects, self.events, self.replies, self.reports, self.outbox = {}, [], {}, {}, []
         self.faults, self.lag, self.down, self.invalid = [], 0, False, []
         self.billing_mode = "flexible"
+        self.pages_url = "https://stripe.example"  # a browser test sets this to the stand-in's own /pages
         self._numbers = itertools.count(1)
 
     @property
@@ -65,6 +66,13 @@ class Stripe(Invoicing):
             self._begin_invoice(made, made["start_date"], finalizes_at=time.time())
         self._notify("checkout.session.completed", session)
         return made
+
+    def page(self, session_id):
+        """Return the HTML of a session's Checkout page or customer portal."""
+        session = self.objects[session_id]
+        pay = '<form method="post"><button>Subscribe</button></form>' if session["status"] == "open" else ""
+        back = session.get("cancel_url") or session["return_url"]
+        return f'<!doctype html><title>Stripe</title><link rel="icon" href="data:,">{pay}<a href="{back}">Back</a>'
 
     def change(self, subscription, status):
         subscription |= {"status": status, "ended_at": int(time.time()) if status == "canceled" else None}
@@ -179,7 +187,7 @@ class Stripe(Invoicing):
             "event_time_window": None,
         }
         made = self._add(kind, {"metadata": {}, **defaults, **given})
-        made["url"] = f"https://stripe.example/{made['id']}"
+        made["url"] = f"{self.pages_url}/{made['id']}"
         return made
 
     def _meter_event(self, given, key, dropped):
@@ -273,12 +281,27 @@ class _Handler(BaseHTTPRequestHandler):
     def _serve(self):
         path, _, query = self.path.partition("?")
         form = self.rfile.read(int(self.headers["Content-Length"] or 0)).decode() or query
+        if path.startswith("/pages/"):
+            self._serve_page(path.removeprefix("/pages/"))
+            return
         with self.server.lock:
             reply = self.server.stripe.answer(self.command, path, form, self.headers)
         if reply:
             self.send_response(reply[0])
             self.end_headers()
             self.wfile.write(json.dumps({"url": path, **reply[1]}, default=str).encode())
+
+    def _serve_page(self, session_id):
+        stand_in = self.server.stripe
+        if self.command == "POST":
+            stand_in.pay(self.path)
+            self.send_response(303)
+            self.send_header("Location", stand_in.objects[session_id]["success_url"])
+        else:
+            self.send_response(200)
+        self.send_header("Content-Type", "text/html")
+        self.end_headers()
+        self.wfile.write(stand_in.page(session_id).encode())
 
     do_GET = do_POST = _serve
 

@@ -47,3 +47,23 @@ def test_a_tenant_at_its_quota_is_told_so_and_deletes_what_it_stores(browser, se
         expect(console.page.get_by_role("button", name="Delete traffic")).to_have_count(0)
     assert tenant.sdk.storage.get().used_bytes == 0
     assert console.faults == operator.faults == []
+
+
+@pytest.mark.long
+def test_storage_stays_current_and_warns_of_a_key_that_needs_a_model(console, tenant, tiny_entry, tmp_path):
+    console.sign_in(tenant.key)
+    console.open("storage?kind=models", "Storage")
+    console.shows("You store none of these.")
+    model = tenant.sdk.adapters.upload(tasks.MODEL, tiny.save_adapter(tiny_entry, tmp_path)).model
+    tenant.sdk.keys.create("Corner Shop", scope="inference", models=[model])
+    console.shows(model)
+    console.agrees = False
+    with console.page.expect_event("dialog"):
+        console.click("Delete")
+    assert "Corner Shop" in console.questions.pop()
+
+    console.page.route("**/v1/storage/largest*", lambda route: route.abort())
+    console.fill({"Kind": "files"})
+    expect(console.page.locator("#outage")).to_contain_text("did not answer")
+    expect(console.page.locator("main")).not_to_contain_text(model)
+    assert len(tenant.sdk.adapters.list()) == 1

@@ -1,84 +1,138 @@
 // The Storage page: what a tenant stores against its quota, and its largest objects, which it can delete.
 
 import { get, route, send, withQuery } from "../lib/api.js";
-import { fill, h } from "../lib/dom.js";
+import { h, redrawOnChange } from "../lib/dom.js";
 import { count, size, time } from "../lib/format.js";
-import { actionButton, field, runAndShowError, select } from "../components/forms.js";
-import { code, facts, heading, note, panel, table } from "../components/widgets.js";
+import { latestOnly, poll, refreshPage } from "../lib/refresh.js";
+import { may } from "../lib/session.js";
+import { actionButton, confirmOrStop, field, select } from "../components/forms.js";
+import { clearErrors } from "../components/problems.js";
+import { code, facts, heading, note, notice, panel, table } from "../components/widgets.js";
+import { confirmDeletion, modelsOfJob } from "../serving/model_buttons.js";
 
 const LISTED = 50;
-// For each kind: its title, what it covers, and the path at which one of its objects is deleted.
+// `path` is where the API keeps a kind's objects, and `page` where the console shows one. For a kind that can be
+// called, `model` returns the name by which an object is called.
 const KINDS = {
-  files: ["Files", "Datasets", (id) => route`/files/${id}`],
-  models: ["Models", "Adapters and checkpoints", (id) => route`/adapters/${id}`],
-  deployments: ["Deployments", "Merged weights", (id) => route`/deployments/${id}`],
-  jobs: ["Jobs", "Events, rollouts, marks and optimiser state", (id) => route`/fine_tuning/jobs/${id}`],
-  evaluations: ["Evaluations", "Answers and scores", (id) => route`/evaluations/${id}`],
-  graders: ["Saved graders", "Every version", (id) => route`/graders/${id}`],
-  bundles: ["Bundles", "Graders' folders, with their packages", (id) => route`/graders/bundles/${id}`],
-  traffic: ["Traffic", "Stored completions and feedback"],
+  files: { title: "Files", covers: "Datasets", path: "/files" },
+  models: { title: "Models", covers: "Adapters and checkpoints", path: "/adapters", model: (item) => item.name },
+  deployments: {
+    title: "Deployments",
+    covers: "Merged weights",
+    path: "/deployments",
+    model: async (item) => (await get(route`/deployments/${item.id}`)).model,
+  },
+  jobs: {
+    title: "Jobs",
+    covers: "Events, rollouts, marks and optimiser state",
+    path: "/fine_tuning/jobs",
+    page: "#/jobs",
+  },
+  evaluations: { title: "Evaluations", covers: "Answers and scores", path: "/evaluations", page: "#/evaluations" },
+  graders: { title: "Saved graders", covers: "Every version", path: "/graders" },
+  bundles: { title: "Bundles", covers: "Graders' folders, with their packages", path: "/graders/bundles" },
+  traffic: { title: "Traffic", covers: "Stored completions and feedback" },
 };
 
-export async function storage() {
+export async function storage({ query, signal }) {
   const summary = h("div");
   const kinds = h("div");
   const largest = h("div");
-  const listed = Object.entries(KINDS).filter(([, [, , path]]) => path);
+  const listed = Object.keys(KINDS).filter((kind) => KINDS[kind].path);
   const chosen = select(
-    listed.map(([kind, [title]]) => [kind, title]),
-    { onchange: (event) => runAndShowError(event.target, load) },
+    listed.map((kind) => [kind, KINDS[kind].title]),
+    { onchange: choose },
   );
-  const deleteButton = (label, question, method, path, body) =>
-    actionButton(label, () => send(method, path, body).then(load), { question });
+  chosen.selectedIndex = Math.max(0, listed.indexOf(query.get("kind")));
+  const showSummary = redrawOnChange(summary, headlines);
+  const showKinds = redrawOnChange(kinds, kindsTable);
+  const showLargest = redrawOnChange(largest, (loaded) =>
+    loaded ? objectsTable(...loaded) : h("p.empty", "Loading…"),
+  );
 
-  function actions(kind, { id, name }) {
-    const path = KINDS[kind][2](id);
-    if (kind !== "jobs") return deleteButton("Delete", `Delete ${name ?? id} for good?`, "DELETE", path);
-    const withModels = withQuery(path, { models: true });
-    return h(
-      "div.buttons",
-      deleteButton("Delete", `Delete ${id} for good? Its models stay.`, "DELETE", path),
-      deleteButton("Delete with models", `Delete ${id}, its model and its checkpoints for good?`, "DELETE", withModels),
-    );
+  const refresh = latestOnly(
+    (kind = chosen.value) => Promise.all([kind, get("/storage"), get("/storage/largest", { kind, limit: LISTED })]),
+    ([kind, status, page]) => {
+      showSummary(status);
+      showKinds(status.kinds);
+      showLargest([kind, page]);
+    },
+  );
+
+  /** Removes the rows at once, because they belong to the earlier choice. After a failure, polling loads the new ones. */
+  function choose() {
+    history.replaceState(null, "", withQuery("#/storage", { kind: chosen.value }));
+    clearErrors(largest.parentNode);
+    showLargest(null);
+    refresh().catch(refreshPage);
   }
 
-  async function load() {
-    const kind = chosen.value;
-    const [status, page] = await Promise.all([get("/storage"), get("/storage/largest", { kind, limit: LISTED })]);
-    if (kind !== chosen.value) return;
-    const figures = {
-      Used: size(status.used_bytes),
-      Uploading: status.uploading_bytes ? size(status.uploading_bytes) : null,
-      Quota: size(status.quota_bytes),
-      Objects: `${count(status.objects)} of ${count(status.max_objects)}`,
-    };
-    const deleteTraffic = ["Delete traffic", "Delete all stored traffic for good?", "POST", "/traffic/deletions", {}];
-    const kindColumns = {
-      Kind: (line) => [h("b", KINDS[line.kind][0]), note(KINDS[line.kind][1])],
-      Size: (line) => size(line.bytes),
-      Objects: (line) => count(line.objects),
-    };
-    const itemColumns = {
-      Object: ({ id, name }) => [code(id), name && name !== id && note(name)],
-      Size: (item) => size(item.bytes),
-      Created: (item) => time(item.created_at),
-      Actions: (item) => actions(kind, item),
-    };
-    fill(summary, status.blocked && h("p.notice.bad", status.blocked), facts(figures, "headlines"));
-    const hasTraffic = status.kinds.some((line) => line.kind === "traffic" && line.bytes);
-    fill(kinds, table(kindColumns, status.kinds), hasTraffic && h("div.buttons", deleteButton(...deleteTraffic)));
-    fill(
-      largest,
-      table(itemColumns, page.data, "You store none of these."),
-      page.has_more && note(`These are the ${LISTED} largest.`),
-    );
-  }
-
-  await load();
+  await refresh();
+  poll(signal, refresh, 5);
   return [
     heading("Storage"),
     summary,
     panel("By kind", kinds),
     panel("Largest objects", h("div.beside", field("Kind", chosen)), largest),
   ];
+}
+
+function headlines(status) {
+  const figures = {
+    Used: size(status.used_bytes),
+    Uploading: status.uploading_bytes ? size(status.uploading_bytes) : null,
+    Quota: size(status.quota_bytes),
+    Objects: `${count(status.objects)} of ${count(status.max_objects)}`,
+  };
+  return [notice("bad", status.blocked), facts(figures, "headlines")];
+}
+
+function kindsTable(lines) {
+  const columns = {
+    Kind: (line) => [h("b", KINDS[line.kind].title), note(KINDS[line.kind].covers)],
+    Size: (line) => size(line.bytes),
+    Objects: (line) => count(line.objects),
+  };
+  const hasTraffic = lines.some((line) => line.kind === "traffic" && line.bytes);
+  const deleteTraffic = actionButton("Delete traffic", () => send("POST", "/traffic/deletions", {}).then(refreshPage), {
+    question: "Delete all stored traffic for good?",
+  });
+  return [table(columns, lines), hasTraffic && may("full") && h("div.buttons", deleteTraffic)];
+}
+
+function objectsTable(kind, { data, has_more: more }) {
+  const { page, model } = KINDS[kind];
+  const link = (id) => (page ? h("a", { href: page + route`/${id}` }, code(id)) : code(id));
+  const columns = {
+    Object: ({ id, name }) => [link(id), name && name !== id && note(name)],
+    Size: (item) => size(item.bytes),
+    Created: (item) => time(item.created_at),
+    ...(may(model ? "full" : "train") && { Actions: (item) => deleteButtons(kind, item) }),
+  };
+  return [table(columns, data, "You store none of these."), more && note(`These are the ${LISTED} largest.`)];
+}
+
+function deleteButtons(kind, item) {
+  const path = KINDS[kind].path + route`/${item.id}`;
+  const button = (label, ask, query) =>
+    actionButton(label, async () => {
+      await ask();
+      await send("DELETE", withQuery(path, query));
+      await refreshPage();
+    });
+  const askWithModels = async () =>
+    confirmDeletion(`Delete ${item.id}, its model and its checkpoints for good?`, await modelsOfJob(item.id));
+  return h(
+    "div.buttons",
+    button("Delete", () => askToDelete(kind, item)),
+    kind === "jobs" && may("full") && button("Delete with models", askWithModels, { models: true }),
+  );
+}
+
+async function askToDelete(kind, item) {
+  const model = await KINDS[kind].model?.(item);
+  if (model) return confirmDeletion(`Delete ${model} for good?`, [model]);
+  if (kind === "jobs") return confirmOrStop(`Delete ${item.id} for good? Its models stay.`);
+  if (kind === "graders") return confirmOrStop(`Delete every version of ${item.name} for good?`);
+  return confirmOrStop(`Delete ${item.name ? `${item.name} (${item.id})` : item.id} for good?`);
 }

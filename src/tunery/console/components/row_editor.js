@@ -40,8 +40,9 @@ export function rowEditor({ name, title, controls, values, save }) {
     node.querySelector("input").focus();
   }
 
+  /** Closes the panel, and keeps its draft. With an `id`, it closes only that row's panel. */
   function close(id) {
-    if (current?.row.id !== id) return;
+    if (!current || (id && id !== current.row.id)) return;
     current = null;
     if (node.contains(document.activeElement)) node.closest("main").focus({ preventScroll: true });
     fill(node);

@@ -1,9 +1,12 @@
 // The operator's Ledger page: archives settled months to the blob store, and shows how far each has come.
 
-import { route, send } from "../lib/api.js";
+import { get, route, send } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { count, size } from "../lib/format.js";
+import { refreshPage } from "../lib/refresh.js";
+import { plainWords } from "../lib/wording.js";
 import { fields, form, input } from "../components/forms.js";
+import { FieldError } from "../components/problems.js";
 import { badge, code, heading, note, pagedList, panel, table } from "../components/widgets.js";
 
 export async function ledger({ signal }) {
@@ -11,7 +14,9 @@ export async function ledger({ signal }) {
     Month: (archive) => h("b", archive.id),
     Status: (archive) => [
       badge(archive.status),
-      Object.entries(archive.waiting_for).map(([tenant, reason]) => note(code(tenant), ` ${reason}`)),
+      Object.entries(archive.waiting_for).map(([tenant, reason]) =>
+        note(tenantName(tenant), `: ${plainWords(reason)}`),
+      ),
     ],
     Charges: (archive) => count(archive.charges),
     Size: (archive) => size(archive.bytes),
@@ -20,21 +25,28 @@ export async function ledger({ signal }) {
     table(columns, items, "No month has been archived."),
   );
   const start = async ({ month }) => {
-    await send("POST", route`/admin/ledger/archives/${month}`);
-    await list.refresh();
+    if (!/^\d{4}-\d{2}$/.test(month.trim())) throw new FieldError(monthField.control, "must be written as in 2026-03");
+    await send("POST", route`/admin/ledger/archives/${month.trim()}`);
+    await refreshPage();
   };
-  const month = { required: true, pattern: "\\d{4}-\\d{2}", placeholder: "2026-03" };
+  const monthField = input("Month, in UTC", "month", { required: true, placeholder: "2026-03" });
   return [
     heading("Ledger"),
     panel("Archived months", list),
     panel(
       "Archive a month",
       note("This moves a month's charges from the database to the blob store. No statement or report changes."),
-      form(
-        { button: "Archive", draft: "month to archive", reset: true },
-        start,
-        fields(input("Month, in UTC", "month", month)),
-      ),
+      form({ button: "Archive", draft: "month to archive", reset: true }, start, fields(monthField)),
     ),
   ];
+}
+
+/** Shows a tenant's id, and adds its name once that has loaded. A deleted tenant has only its id. */
+function tenantName(id) {
+  const node = h("span", code(id));
+  get(route`/admin/tenants/${id}`).then(
+    ({ name }) => node.prepend(h("b", name), " "),
+    () => {},
+  );
+  return node;
 }

@@ -4,7 +4,7 @@ import { route } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { count } from "../lib/format.js";
 import { scalingForm } from "../serving/scaling.js";
-import { badge, code, heading, note, pagedList, panel, table } from "../components/widgets.js";
+import { badge, code, heading, note, notice, pagedList, panel, table } from "../components/widgets.js";
 
 export async function pools({ signal }) {
   const scale = scalingForm(() => list.refresh());
@@ -15,10 +15,7 @@ export async function pools({ signal }) {
       code(pool.base_model),
       note(pool.deployment_id ? ["dedicated to ", code(pool.deployment_id)] : "shared"),
     ],
-    Replicas: (pool) => [
-      pool.replicas.length ? pool.replicas.map(replicaStatus) : "None",
-      pool.error && h("p.notice.bad", pool.error),
-    ],
+    Replicas: (pool) => [pool.replicas.length ? pool.replicas.map(replicaStatus) : "None", notice("bad", pool.error)],
     Range: (pool) => `${pool.min_replicas} to ${pool.max_replicas}`,
     Requests: (pool) => count(pool.requests),
     "Adapters loaded": (pool) => count(new Set(pool.replicas.flatMap((replica) => replica.adapters)).size),

@@ -15,16 +15,20 @@ const unanswered = new Set(); // the names of new tenants whose request got no c
 export async function tenants({ signal }) {
   const limits = limitsEditor();
   const renaming = nameEditor();
+  const editors = [limits, renaming];
+  const edit = (editor, tenant) => {
+    for (const each of editors) each.close();
+    editor.open(tenant);
+  };
   const remove = async (tenant) => {
     await deleteTenant(tenant);
-    limits.close(tenant.id);
-    renaming.close(tenant.id);
+    for (const editor of editors) editor.close(tenant.id);
   };
   const actions = (tenant) =>
     h(
       "div.buttons.wrapped",
-      actionButton("Limits", () => limits.open(tenant)),
-      actionButton("Rename", () => renaming.open(tenant)),
+      actionButton("Limits", () => edit(limits, tenant)),
+      actionButton("Rename", () => edit(renaming, tenant)),
       suspendButton(tenant),
       actionButton("Reissue key", () => reissueKey(tenant)),
       actionButton("Delete", () => remove(tenant)),
@@ -41,8 +45,7 @@ export async function tenants({ signal }) {
     Actions: actions,
   };
   const list = await pagedList(signal, "/admin/tenants", (items) => {
-    limits.follow(items);
-    renaming.follow(items);
+    for (const editor of editors) editor.follow(items);
     return table(columns, items, "No tenants yet. Create one below, and sign in with its key to train.");
   });
   const newTenant = form(
