@@ -40,26 +40,17 @@ def test_the_page_has_one_total_and_no_rows_of_another_month(console, server, te
     console.sign_in(tenant.key)
     console.open("usage", "Usage")
 
-    def charge_after_the_account(route):
-        stale = route.fetch()
-        charge_on(server, tenant.id, 1, model="later-model")
-        route.fulfill(response=stale)
-
-    def charge_before_the_report(route):
-        charge_on(server, tenant.id, 1, model="later-model")
-        route.continue_()
-
-    page.route("**/v1/billing", charge_after_the_account, times=1)
-    page.route(re.compile("/v1/usage"), charge_before_the_report, times=1)
-    expect(page.locator(".total")).not_to_have_text("Total: $1.00")
-    spent, total = page.locator(".headlines > :first-child dd, .total").all_inner_texts()
-    assert total == f"Total: {spent}"
+    before_the_charge = tenant.http.get("/v1/billing").json()
+    page.route("**/v1/billing", lambda route: route.fulfill(json=before_the_charge))
+    charge_on(server, tenant.id, 1, model="later-model")
+    expect(page.locator(".total")).to_have_text("Total: $2.00")
+    assert page.locator(".headlines dd").first.inner_text() == "$2.00"
 
     page.route(re.compile("/v1/usage"), lambda route: route.abort())
     console.fill({"Month, in UTC": months.month_of(earlier)})
     expect(page.locator("#outage")).to_contain_text("did not answer")
     expect(page.locator("main")).not_to_contain_text("later-model")
-    page.unroute_all()
+    page.unroute(re.compile("/v1/usage"))
     console.shows("earlier-model", "Total: $7.00")
     page.reload()
     console.shows("earlier-model")
