@@ -5,7 +5,7 @@ import { servingOption, toMicros } from "../lib/format.js";
 import { refreshPage } from "../lib/refresh.js";
 import { field, fields, form, input, select } from "../components/forms.js";
 import { showOneTimeKey } from "../components/one_time_keys.js";
-import { capInput, sendName } from "./account_forms.js";
+import { capInput, mayHaveBeenDone, sendName } from "./account_forms.js";
 
 // For each scope: its name in the menu, and what a key of that scope can do.
 const SCOPES = {
@@ -43,7 +43,10 @@ export async function newKeyForm() {
       expires_at: days ? firstTriedAt + days * DAY_SECONDS : null,
       monthly_cap_micros: toMicros(cap),
     };
-    const key = await sendName("POST", "/keys", body, "Create another of that name?");
+    const key = await sendName("POST", "/keys", body, "Create another of that name?").catch((error) => {
+      if (!mayHaveBeenDone(error)) firstTriedAt = null;
+      throw error;
+    });
     showOneTimeKey(key.id, `The key “${key.name}”.`, key.api_key);
     firstTriedAt = null;
     refreshPage();

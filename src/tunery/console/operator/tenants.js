@@ -7,7 +7,7 @@ import { refreshPage } from "../lib/refresh.js";
 import { actionButton, confirmOrStop, fields, form, input } from "../components/forms.js";
 import { hasKeyOnShow, markRevoked, showOneTimeKey } from "../components/one_time_keys.js";
 import { badge, code, heading, note, pagedList, panel, table } from "../components/widgets.js";
-import { sendName } from "../accounts/account_forms.js";
+import { mayHaveBeenDone, sendName } from "../accounts/account_forms.js";
 import { fullName, limitsEditor, nameEditor, tenantPath } from "./tenant_editors.js";
 
 const unanswered = new Set(); // the names of new tenants whose request got no clear answer
@@ -67,7 +67,7 @@ function showKey(tenant) {
 async function createTenant(name) {
   const tenant = await sendName("POST", "/admin/tenants", { name }, "Create a second tenant of that name?").catch(
     (error) => {
-      if (error.status === 0 || error.status >= 500) unanswered.add(name);
+      if (mayHaveBeenDone(error)) unanswered.add(name);
       throw error;
     },
   );
@@ -79,7 +79,7 @@ async function createTenant(name) {
 
 async function reissueKey(tenant) {
   const warning = hasKeyOnShow(tenant.id) ? "\n\nThe key that you have just made for it will stop working too." : "";
-  confirmOrStop(`Revoke every full key of ${fullName(tenant)}, and issue a new one?${warning}`);
+  confirmOrStop(`Revoke every full, train and read key of ${fullName(tenant)}, and issue a new one?${warning}`);
   const reissued = await send("POST", `${tenantPath(tenant)}/reissue_key`);
   markRevoked(tenant.id);
   showKey(reissued);
