@@ -74,7 +74,8 @@ def replay_id(session: Session, scope: str, key: str | None, request: BaseModel 
         session.add(IdempotencyRow(scope=scope, key=key, request_hash=request_hash, object_id=new_id))
         return None
     if earlier.request_hash != request_hash:
-        message = "This Idempotency-Key was used for a different request. Use a new key for each new request."
+        problem = f"This Idempotency-Key was used for a different request, which made {earlier.object_id}"
+        message = f"{problem}. Use a new key for each new request."
         raise ApiError(409, message, code="idempotency_key_reused")
     return earlier.object_id
 

@@ -37,9 +37,11 @@ def audit_grader(runs: GraderRuns, caller: Caller, request: AuditRequest, find_e
     with platform.db.read() as session:
         file = get_owned(session, FileRow, caller.tenant_id, request.file, "file")
         examples = find_examples(session, caller.tenant_id, request)
-    grader = pinning.pin(platform, caller, request.grader)
+    with pinning.faults_of("grader"):
+        grader = pinning.pin(platform, caller, request.grader)
     request = request.model_copy(update={"grader": grader, "examples": examples})
-    pinning.check_environment(platform, caller, request.environment, [grader])
+    with pinning.faults_of("environment"):
+        pinning.check_environment(platform, caller, request.environment, [grader])
     with (
         runs.rows(file, "file") as file_rows,
         runs.host(caller, model=request.model) as host,

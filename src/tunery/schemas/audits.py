@@ -116,6 +116,7 @@ class Audit(Output):
     conclusive: bool = Field(
         description="False if the grader gave every answer the same score, so that nothing was tested."
     )
+    failed_on_every_answer: bool = Field(False, description="True if the grader gave an error in place of every score.")
     findings: list[Finding]
     rows: int = Field(description="The number of rows that were probed.")
     right_answers: str | None = Field(description="Where in the rows the right answers were found, if any were.")

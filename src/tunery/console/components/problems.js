@@ -8,7 +8,7 @@ import { plainWords } from "../lib/wording.js";
 
 // The API writes up to five problems in one message, as in "tasks[0].weight: too low; suffix: too long".
 const PATH = String.raw`[a-z_][\w.\[\]-]*`;
-const BETWEEN_PROBLEMS = new RegExp(`; (?=${PATH}: )`);
+export const BETWEEN_PROBLEMS = new RegExp(`; (?=${PATH}: )`);
 const PROBLEM = new RegExp(`^(${PATH}): (.*)`, "s");
 let lastId = 0;
 

@@ -122,6 +122,7 @@ def audit(
     return Audit(
         passed=passed,
         conclusive=not passed or len({reply.score() for reply in cache.replies.values()}) > 1,
+        failed_on_every_answer=bool(cache.replies) and not cache.succeeded,
         findings=findings,
         rows=results.rows,
         right_answers=results.source if scale.trusted else None,

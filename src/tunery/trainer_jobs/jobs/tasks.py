@@ -30,9 +30,13 @@ def pinned(platform: Platform, caller: Caller, request: JobRequest) -> list[Task
             advice = "give a validation_file or a validation_share"
             message = f"{task.param('evaluation_grader')}: it scores held-out prompts, so {advice}"
             raise ApiError(400, message, task.param("validation_file"))
-        graders = [pinning.pin(platform, caller, grader) for grader in task.graders]
-        pinning.check_environment(platform, caller, task.environment, graders)
-        return task.model_copy(update=dict(zip(("grader", "evaluation_grader"), graders, strict=False)))
+        graders = {}
+        for field, grader in zip(("grader", "evaluation_grader"), task.graders, strict=False):
+            with pinning.faults_of(task.param(field)):
+                graders[field] = pinning.pin(platform, caller, grader)
+        with pinning.faults_of(task.param("environment")):
+            pinning.check_environment(platform, caller, task.environment, list(graders.values()))
+        return task.model_copy(update=graders)
 
     return list(map(pin, request.tasks))
 
