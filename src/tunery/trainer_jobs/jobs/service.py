@@ -109,6 +109,7 @@ def _describe(job: JobRow, metadata: dict[str, str], best: Best, spent_micros: f
         user_provided_suffix=job.suffix,
         metadata=metadata or None,
         trained_tokens=job.trained_tokens,
+        starting_model=best.start,
         best_model=best.model,
         beat_start=best.beat_start,
         paused_for=None if job.finished_at else job.paused_for,
