@@ -77,6 +77,7 @@ def test_on_every_route_another_tenants_object_is_a_404(request, trained, tenant
     bodies = {
         "rescore": {"grader": SHORT},
         "{job_id}": {"budget_micros": 1},
+        "{file_id}": {"columns": None},
         "{key_id}": {"monthly_cap_micros": 1},
         "{deployment_id}": {},
         "feedback": {"score": 1},

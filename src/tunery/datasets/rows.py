@@ -91,7 +91,7 @@ def read_rows(path: Path, param: str, dataset: Dataset | None = None) -> Iterato
     unit = "line"
     count = size = skipped = 0
     try:
-        records, unit, is_table = open_records(path, dataset, prompt_columns(dataset.columns or Columns()))
+        records, unit, is_table, _ = open_records(path, dataset, prompt_columns(dataset.columns or Columns()))
         for line, record in records:
             item = to_item(line, record, dataset, is_table)
             if item is None:

@@ -22,11 +22,13 @@ from tunery.datasets.records import EXAMPLE
 from tunery.files.tables import FileRow
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.datasets import READER_VERSION, Columns
-from tunery.schemas.files import MAX_FILE_BYTES, File
+from tunery.schemas.files import MAX_FILE_BYTES, File, FileUpdate
 
 # A function that takes a tenant's id and a file's id, and names the unfinished work that needs the file.
 # It is passed in because it reads jobs, which this package may not import.
 FindUsers = Callable[[Session, str, str], list[str]]
+# A function that takes the same, and says whether anything relies on how the file is read.
+IsReliedOn = Callable[[Session, str, str], bool]
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,6 @@ def create_file(platform: Platform, tenant_id: str, upload: Upload, request_key:
     if size > MAX_FILE_BYTES:
         raise ApiError(413, f"A file may have at most {MAX_FILE_BYTES // 2**20} MB.", "file")
     expires_at = time.time() + upload.expires_after if upload.expires_after else None
-    columns = None
-    if upload.columns:
-        columns = upload.columns.model_dump(exclude=set() if upload.columns.assistant else {"assistant"})
     row = FileRow(
         id=new_id("file-"),
         tenant_id=tenant_id,
@@ -57,7 +56,7 @@ def create_file(platform: Platform, tenant_id: str, upload: Upload, request_key:
         purpose=upload.purpose,
         size=size,
         expires_at=expires_at,
-        columns=columns,
+        columns=_stored(upload.columns),
         reader_version=upload.reader_version,
         next_run_at=expires_at,
     )
@@ -94,6 +93,22 @@ def list_files(platform: Platform, tenant_id: str, paging: Paging, purpose: str 
     return read_page(platform.db, query, FileRow, tenant_id, paging, _describe)
 
 
+def update_file(platform: Platform, tenant_id: str, file_id: str, update: FileUpdate, is_relied_on: IsReliedOn) -> File:
+    """Replace a file's columns, or raise 409 if that would change the rows of a job or an evaluation."""
+    with platform.db.write() as session:
+        row = get_owned(session, FileRow, tenant_id, file_id)
+        if (update.columns or Columns()) != (row.dataset.columns or Columns()):
+            if is_relied_on(session, tenant_id, file_id):
+                message = (
+                    "This file keeps its columns, because a job, an evaluation or a schedule has used it. "
+                    "Upload a copy with the new columns."
+                )
+                raise ApiError(409, message, "columns", "in_use")
+            row.columns = _stored(update.columns)
+            row.reader_version = READER_VERSION
+    return _describe(row)
+
+
 def delete_file(platform: Platform, tenant_id: str, file_id: str, find_users: FindUsers) -> Deleted:
     """Mark a file as deleted, or raise 409 if unfinished work needs it. The reconciler removes its content."""
     with platform.db.write() as session:
@@ -103,6 +118,12 @@ def delete_file(platform: Platform, tenant_id: str, file_id: str, find_users: Fi
         row.deleted_at = time.time()
         wake(row)
     return Deleted(id=file_id, object="file")
+
+
+def _stored(columns: Columns | None) -> dict[str, str | None] | None:
+    if not columns or columns == Columns():
+        return None
+    return columns.model_dump(exclude=set() if columns.assistant else {"assistant"})
 
 
 def _describe(row: FileRow) -> File:

@@ -2,12 +2,14 @@
 
 import csv
 import itertools
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from tunery.datasets.containers import tables
 from tunery.datasets.containers.streams import limit_blank_lines, lines
-from tunery.datasets.containers.tables import Header, PromptColumns
+from tunery.datasets.containers.tables import Header, Outline, PromptColumns
 from tunery.datasets.records import MAX_ROW_CHARACTERS, RecordError, Records
 
 _QUOTE_ADVICE = 'Put a cell that has a quote between quotes, and write each quote inside it as "".'
@@ -49,20 +51,48 @@ def read_delimited(path: Path, prompt_columns: PromptColumns, tabs: bool = False
         raise RecordError(start, f"its quotes do not pair up ({error}). {_QUOTE_ADVICE}") from None
 
 
+def read_outline(path: Path, prompt_columns: PromptColumns, tabs: bool = False) -> Outline:
+    top = list(itertools.islice(lines(path), tables.HEADER_WITHIN_LINES))
+    header = _header_with_prompt(top, prompt_columns, tabs) or _likeliest_header(top)
+    return Outline(header.names, [])
+
+
 def _find_header(top: list[tuple[int, str]], prompt_columns: PromptColumns, tabs: bool) -> Header:
-    """Split each of the file's first lines by each delimiter, and return the split that is the header."""
+    header = _header_with_prompt(top, prompt_columns, tabs)
+    if not header:
+        raise tables.no_header(_likeliest_header(top), prompt_columns)
+    tables.check_header(header)
+    if top[header.line - 1][1].count('"') % 2:
+        raise RecordError(header.line, "a column's name has a line break or a stray quote. Put each name on one line.")
+    return header
+
+
+def _header_with_prompt(top: list[tuple[int, str]], prompt_columns: PromptColumns, tabs: bool) -> Header | None:
+    """Split each of the file's first lines by each delimiter, and return the split that has the prompt's column."""
     splits = [
         Header(line, _split_names(text, delimiter), delimiter)
         for line, text in top
         for delimiter in ("\t,;" if tabs else ",;\t")
     ]
-    header = tables.find_header(splits, prompt_columns)
-    if not header:
-        raise tables.no_header(splits, prompt_columns)
-    tables.check_header(header)
-    if top[header.line - 1][1].count('"') % 2:
-        raise RecordError(header.line, "a column's name has a line break or a stray quote. Put each name on one line.")
-    return header
+    return tables.find_header(splits, prompt_columns)
+
+
+def _likeliest_header(top: list[tuple[int, str]]) -> Header:
+    """Return the likeliest header, by the delimiter that splits the most rows into the same number of cells."""
+
+    def evenly_split(rows: list[Header]) -> int:
+        return max(Counter(len(row.names) for row in rows if len(row.names) > 1).values(), default=0)
+
+    return tables.likeliest_header(max((_split_rows(top, delimiter) for delimiter in "\t,;"), key=evenly_split))
+
+
+def _split_rows(top: list[tuple[int, str]], delimiter: str) -> list[Header]:
+    reader = csv.reader((text for _, text in top), delimiter=delimiter, skipinitialspace=delimiter != "\t")
+    rows = []
+    with suppress(csv.Error):  # a quote that is left open ends the rows
+        for cells in reader:
+            rows.append(Header(reader.line_num, tables.column_names(cells), delimiter))
+    return rows
 
 
 def _split_names(text: str, delimiter: str) -> list[str]:
@@ -73,7 +103,7 @@ def _check_cells(line: int, header: Header, cells: list[str]) -> None:
     """Refuse a row that a stray quote or delimiter has split in the wrong places."""
     if header.delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
         raise RecordError(line, f"a quote swallows the next row. {_QUOTE_ADVICE}")
-    width = max(index for index, name in enumerate(header.names) if name) + 1
+    width = tables.width(header)
     problem = f"has {len(cells)} cell(s), and the header has {width}."
     if len(cells) < width:
         raise RecordError(

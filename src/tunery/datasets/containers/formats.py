@@ -2,24 +2,15 @@
 
 import codecs
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from tunery.datasets.containers import csv_files, json_files, parquet, streams, xlsx
-from tunery.datasets.containers.tables import PromptColumns
-from tunery.datasets.records import MAX_ROW_CHARACTERS, RecordError, Records, without_nested_nulls
+from tunery.datasets.containers import csv_files, json_files, other_formats, parquet, streams, xlsx
+from tunery.datasets.containers.tables import Outline, PromptColumns
+from tunery.datasets.records import MAX_ROW_CHARACTERS, Records, without_nested_nulls
 from tunery.schemas.datasets import Columns, Dataset
-
-_UNPACK = "Unpack it, or compress it with gzip."
-# Formats that people bring and that are not read, by their first bytes.
-_OTHER_FORMATS = {
-    b"\xd0\xcf\x11\xe0": "an .xls workbook, or one with a password. Save it as .xlsx with no password, or as CSV.",
-    b"BZh91AY": f"compressed with bzip2. {_UNPACK}",
-    b"\xfd7zXZ": f"compressed with xz. {_UNPACK}",
-    b"\x28\xb5\x2f\xfd": f"compressed with zstd. {_UNPACK}",
-    b"\x1f\x8b": "compressed with gzip twice. Unpack it once.",
-    b"\xff\xff\xff\xff": "an Arrow file, as `save_to_disk` writes. Save the dataset with `to_parquet`.",
-}
 
 
 class Source(NamedTuple):
@@ -28,6 +19,7 @@ class Source(NamedTuple):
     records: Records
     unit: Literal["line", "row"]  # what a record's place counts
     is_table: bool = False  # whether it is a spreadsheet, whose values are all text
+    outline: Callable[[], Outline] | None = None  # reads the names of a table's columns and sheets
 
 
 def open_records(path: Path, dataset: Dataset, prompt_columns: PromptColumns) -> Source:
@@ -36,11 +28,9 @@ def open_records(path: Path, dataset: Dataset, prompt_columns: PromptColumns) ->
         streams.check_gzip(path)
     with streams.open_bytes(path) as file:
         start = file.read(4096).removeprefix(codecs.BOM_UTF8).lstrip()
-    for first_bytes, problem in _OTHER_FORMATS.items():
-        if start.startswith(first_bytes):
-            raise RecordError(0, problem)
     columns = dataset.columns or Columns()
     suffix = Path(dataset.filename.lower().removesuffix(".gz")).suffix
+    other_formats.refuse_by_first_bytes(start, suffix)
     named_csv = suffix in (".csv", ".tsv")
     if start.startswith(b"PAR1"):
         records = parquet.read_parquet(path, columns.ignored, match_jsonl=dataset.reader_version > 1)
@@ -48,14 +38,17 @@ def open_records(path: Path, dataset: Dataset, prompt_columns: PromptColumns) ->
             records = ((number, without_nested_nulls(record)) for number, record in records)
         return Source(records, "row")
     if start.startswith(b"PK\x03\x04"):
-        return Source(xlsx.read_workbook(path, prompt_columns, columns.sheet), "row", is_table=True)
+        outline = partial(xlsx.read_outline, path, prompt_columns, columns.sheet)
+        return Source(xlsx.read_workbook(path, prompt_columns, columns.sheet), "row", is_table=True, outline=outline)
     if start.startswith(b"[") and not named_csv and not (suffix == ".jsonl" and _has_array_on_each_line(path)):
         return Source(json_files.read_values(path, in_array=True), "row")
     if re.match(rb"\{\s*\n", start) and not named_csv:  # as `jq` writes rows, and `to_json` with an indent
         return Source(json_files.read_values(path, in_array=False), "row")
     if not start or suffix in (".jsonl", ".json", ".ndjson") or (start.startswith(b"{") and not named_csv):
         return Source(json_files.read_lines(path), "line")
-    return Source(csv_files.read_delimited(path, prompt_columns, tabs=suffix == ".tsv"), "line", is_table=True)
+    tabs = suffix == ".tsv"
+    outline = partial(csv_files.read_outline, path, prompt_columns, tabs)
+    return Source(csv_files.read_delimited(path, prompt_columns, tabs), "line", is_table=True, outline=outline)
 
 
 def _has_array_on_each_line(path: Path) -> bool:

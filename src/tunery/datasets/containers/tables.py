@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from statistics import mode
 from typing import NamedTuple
 
 from tunery.datasets.records import RecordError, upload_with
@@ -18,6 +19,13 @@ class Header(NamedTuple):
     line: int
     names: list[str]
     delimiter: str = ""
+
+
+class Outline(NamedTuple):
+    """The names of a table's columns, and of its workbook's sheets."""
+
+    names: list[str]
+    sheets: list[str]
 
 
 def column_names(cells: Sequence[str]) -> list[str]:
@@ -41,14 +49,29 @@ def check_header(header: Header) -> None:
         raise RecordError(header.line, f"two columns are called {repeated[0]!r:.100}. Rename one.")
 
 
-def no_header(candidates: Sequence[Header], prompt_columns: PromptColumns) -> RecordError:
-    """Return the error for a table with no prompt column. It shows the widest of the first lines as the header."""
-    first = [Header(each.line, list(filter(None, each.names))) for each in candidates if each.line <= 5]
-    likeliest = max(first, key=lambda candidate: len(candidate.names), default=Header(1, []))
+def likeliest_header(rows: Sequence[Header]) -> Header:
+    """Return the first row that is as wide as most are, for a table whose prompt column is not known."""
+    filled = [row for row in rows if any(row.names)]
+    if not filled:
+        return Header(1, [])
+    # Of equally common widths `mode` takes the first that it meets, which must not be a title's.
+    usual_width = mode(width(row) for row in reversed(filled))
+    first_two = [row for row in filled if width(row) >= usual_width][:2]
+    # A row that names groups of columns has gaps. An empty first cell is no gap, since pandas leaves its index unnamed.
+    return min(first_two, key=lambda row: row.names[1 : width(row)].count(""))
+
+
+def width(header: Header) -> int:
+    """Return the number of cells up to the last that has a name."""
+    return max(number for number, name in enumerate(header.names, start=1) if name)
+
+
+def no_header(likeliest: Header, prompt_columns: PromptColumns) -> RecordError:
+    """Return the error for a table with no prompt column. It shows the names in the likeliest header."""
     wanted = " or ".join(repr(names[0]) for names in prompt_columns[0] if len(names) == 1)
     return RecordError(
         likeliest.line,
-        f"no header has a column {wanted:.300}. This line has: {', '.join(likeliest.names):.300}. "
+        f"no header has a column {wanted:.300}. This line has: {', '.join(filter(None, likeliest.names)):.300}. "
         f"To name the prompt's column, {upload_with('user', 'NAME')}.",
     )
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from tunery.datasets.containers import child_process, tables
+from tunery.datasets.containers import child_process, other_formats, tables
 from tunery.datasets.containers.cell_text import cell_text
-from tunery.datasets.containers.tables import Header, PromptColumns
+from tunery.datasets.containers.tables import Header, Outline, PromptColumns
 from tunery.datasets.records import RecordError, Records, upload_with
 
 MAX_UNPACKED_BYTES = 256 * 1024**2
@@ -36,13 +36,23 @@ def read_workbook(path: Path, prompt_columns: PromptColumns, sheet_name: str | N
     return child_process.read_in_child(__name__, path, _TOO_LARGE, prompt_columns=prompt_columns, sheet_name=sheet_name)
 
 
-def _read(file: IO[bytes], prompt_columns: PromptColumns, sheet_name: str | None) -> Records:
+def read_outline(path: Path, prompt_columns: PromptColumns, sheet_name: str | None) -> Outline:
+    options = {"prompt_columns": prompt_columns, "sheet_name": sheet_name, "outline": True}
+    ((_, outline),) = child_process.read_in_child(__name__, path, _TOO_LARGE, **options)
+    return Outline(**outline)
+
+
+def _read(file: IO[bytes], prompt_columns: PromptColumns, sheet_name: str | None, outline: bool = False) -> Records:
+    """Yield the sheet's records, or with `outline` one record that holds the workbook's `Outline`."""
     import openpyxl
 
     try:
         _check_archive(file)
         workbook = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
-        yield from _records(*_choose_sheet(workbook.worksheets, prompt_columns, sheet_name))
+        if outline:
+            yield 1, _outline(workbook.worksheets, prompt_columns, sheet_name)._asdict()
+        else:
+            yield from _records(*_choose_sheet(workbook.worksheets, prompt_columns, sheet_name))
     except (RecordError, MemoryError):
         raise
     except Exception as error:  # openpyxl raises errors of every kind for a damaged file
@@ -52,27 +62,39 @@ def _read(file: IO[bytes], prompt_columns: PromptColumns, sheet_name: str | None
 def _check_archive(file: IO[bytes]) -> None:
     """Refuse another kind of zip file, or a zip bomb. zipfile never unpacks more than an entry says that it holds."""
     entries = zipfile.ZipFile(file).infolist()
-    if not any(entry.filename.startswith("xl/") for entry in entries):
-        raise RecordError(0, "a zip file, but not an .xlsx workbook. Unpack it, or save it as .xlsx or CSV.")
+    other_formats.refuse_by_zip_entries(entry.filename for entry in entries)
     unpacked = sum(entry.file_size for entry in entries)
     packed = file.seek(0, 2)
     if unpacked > min(MAX_UNPACKED_BYTES, max(SMALL_BYTES, MAX_RATIO * packed)):
         raise RecordError(0, f"it unpacks to {unpacked // 2**20:,} MB, which is too much. {_SAVE_AS_CSV}")
 
 
-def _choose_sheet(sheets: list[Any], prompt_columns: PromptColumns, sheet_name: str | None) -> tuple[Any, Header]:
-    """Return the sheet to read, and its header. A hidden sheet is read only if it is named."""
+def _outline(sheets: list[Any], prompt_columns: PromptColumns, sheet_name: str | None) -> Outline:
+    """Return every sheet's name, and the columns of the sheets that might be read."""
+    tops = [_top_rows(sheet) for sheet in _eligible(sheets, sheet_name)]
+    found = list(filter(None, (tables.find_header(top, prompt_columns) for top in tops)))
+    headers = found or map(tables.likeliest_header, tops)
+    return Outline([name for header in headers for name in header.names], [sheet.title for sheet in sheets])
+
+
+def _eligible(sheets: list[Any], sheet_name: str | None) -> list[Any]:
+    """Return the sheets that may be read. A hidden sheet is read only if it is named."""
     if sheet_name:
-        eligible = [sheet for sheet in sheets if sheet.title.strip().casefold() == sheet_name.strip().casefold()]
-    else:
-        eligible = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
+        return [sheet for sheet in sheets if sheet.title.strip().casefold() == sheet_name.strip().casefold()]
+    return [sheet for sheet in sheets if sheet.sheet_state == "visible"]
+
+
+def _choose_sheet(sheets: list[Any], prompt_columns: PromptColumns, sheet_name: str | None) -> tuple[Any, Header]:
+    """Return the sheet to read, and its header."""
+    eligible = _eligible(sheets, sheet_name)
     if not eligible:
         titles = ", ".join(sheet.title for sheet in sheets)
         raise RecordError(0, f"no sheet is called {sheet_name!r:.100}. There are: {titles:.300}")
     tops = {sheet: _top_rows(sheet) for sheet in eligible}
     found = [(sheet, header) for sheet, top in tops.items() if (header := tables.find_header(top, prompt_columns))]
     if not found:
-        raise tables.no_header([row for top in tops.values() for row in top], prompt_columns)
+        widest = max(map(tables.likeliest_header, tops.values()), key=lambda header: sum(map(bool, header.names)))
+        raise tables.no_header(widest, prompt_columns)
     if len(found) > 1:
         choices = ", or ".join(upload_with("sheet", sheet.title) for sheet, _ in found[:10])
         raise RecordError(0, f"{len(found)} sheets have the prompt's column. To choose one, {choices}.")

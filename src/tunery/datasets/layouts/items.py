@@ -25,7 +25,7 @@ _TO_SKIP = f"To leave such rows out, {upload_with('suspect_rows', 'skip')}."
 
 def to_item(place: int, record: Any, dataset: Dataset, is_table: bool) -> dict[str, Any] | None:
     """Return a record as an item with `messages`, or None if it is to be skipped. Raise with all of its problems."""
-    record = _unwrapped(record)
+    record = unwrapped(record)
     if not isinstance(record, dict):
         raise RecordError(place, f"not a JSON object, such as {EXAMPLE}")
     is_usual = not dataset.columns and not dataset.supervised
@@ -64,7 +64,7 @@ def _general_item(place: int, record: dict[str, Any], dataset: Dataset, is_table
     return item
 
 
-def _unwrapped(record: Any) -> Any:
+def unwrapped(record: Any) -> Any:
     """Return a record as an object with the row's fields, if its file holds it in another way."""
     match record:
         case [first, *_] if is_turn(first):

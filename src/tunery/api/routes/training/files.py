@@ -1,4 +1,4 @@
-"""OpenAI's routes for uploaded files, and a route that previews a file's rows."""
+"""OpenAI's routes for uploaded files, and routes that read a file's rows and change its columns."""
 
 from typing import Annotated, Literal
 
@@ -16,7 +16,8 @@ from tunery.files import previews
 from tunery.files import service as files
 from tunery.schemas.base import Deleted, Name, Page, explain
 from tunery.schemas.datasets import Columns, PromptTemplate, SuspectRows
-from tunery.schemas.files import File, PreviewRow
+from tunery.schemas.files import File, FileCheck, FileColumns, FileUpdate, FileUse, PreviewRow
+from tunery.storage import file_uses
 from tunery.trainer_jobs.jobs.references import jobs_using
 
 router = new_router("/v1/files", "files")
@@ -98,6 +99,34 @@ def get_file_content(platform: ThePlatform, caller: TheCaller, file_id: str) -> 
 def preview_file(runs: TheGraderRuns, caller: TheCaller, file_id: str, supervised: bool = False) -> Page[PreviewRow]:
     """Return the file's first five rows, as a job would read them."""
     return previews.preview_file(runs.scratch, caller.tenant_id, file_id, supervised)
+
+
+@router.get("/{file_id}/check")
+@slow("Check a smaller file.")
+def check_file(
+    runs: TheGraderRuns, caller: TheCaller, file_id: str, supervised: bool = False, validation: bool = False
+) -> FileCheck:
+    """Read every row as a job would, and refuse the first bad one. `validation` applies a validation file's limit."""
+    return previews.check_file(runs.scratch, caller.tenant_id, file_id, supervised, validation)
+
+
+@router.get("/{file_id}/columns")
+@slow("Use a smaller file.")
+def list_file_columns(runs: TheGraderRuns, caller: TheCaller, file_id: str) -> FileColumns:
+    """Return the names of the file's columns and sheets, even if none of them is known to hold the prompt."""
+    return previews.list_columns(runs.scratch, caller.tenant_id, file_id)
+
+
+@router.get("/{file_id}/uses")
+def list_file_uses(platform: ThePlatform, caller: TheCaller, file_id: str) -> Page[FileUse]:
+    """Return up to 100 of the jobs, evaluations and schedules that name the file. Those that need it come first."""
+    return file_uses.list_uses(platform, caller.tenant_id, file_id)
+
+
+@router.post("/{file_id}")
+def update_file(platform: ThePlatform, caller: TheCaller, file_id: str, update: FileUpdate) -> File:
+    """Change the columns of a file that no job, evaluation or schedule has used."""
+    return files.update_file(platform, caller.tenant_id, file_id, update, file_uses.is_relied_on)
 
 
 @router.delete("/{file_id}")
