@@ -14,6 +14,8 @@ import { heading, note, panel } from "./components/widgets.js";
 import { aliases } from "./serving/aliases.js";
 import { deployments } from "./serving/deployments.js";
 import { evaluation, evaluations } from "./evaluations/evaluations.js";
+import { file } from "./files/file.js";
+import { files } from "./files/files.js";
 import { job } from "./jobs/job.js";
 import { jobs, queue } from "./jobs/jobs.js";
 import { keys } from "./accounts/keys.js";
@@ -27,9 +29,15 @@ import { storage } from "./accounts/storage.js";
 import { tenants } from "./operator/tenants.js";
 import { usage } from "./accounts/usage.js";
 
-const TENANT_PAGES = { jobs, playground, models, aliases, deployments, evaluations, keys, storage, usage };
+const TENANT_PAGES = { jobs, files, playground, models, aliases, deployments, evaluations, keys, storage, usage };
 const OPERATOR_PAGES = { tenants, queue, pools, ledger };
-const DETAIL_PAGES = { "jobs/new": newJob, "jobs/*": job, "jobs/*/review": review, "evaluations/*": evaluation };
+const DETAIL_PAGES = {
+  "jobs/new": newJob,
+  "jobs/*": job,
+  "jobs/*/review": review,
+  "evaluations/*": evaluation,
+  "files/*": file,
+};
 
 const [bar, main, outage] = ["#bar", "main", "#outage"].map((name) => document.querySelector(name));
 const HEALTH_SECONDS = 15;

@@ -1,19 +1,22 @@
-// Chooses a dataset, or uploads one, and previews its rows.
+// Chooses a dataset or uploads one, and refuses it until the server has accepted every row.
 
 import { get, route, send } from "../lib/api.js";
-import { fill, h } from "../lib/dom.js";
-import { time } from "../lib/format.js";
-import { actionButton, field, fields, input, runAndShowError, select } from "../components/forms.js";
-import { announceChange, compositeControl } from "../components/form_drafts.js";
+import { h } from "../lib/dom.js";
+import { may } from "../lib/session.js";
+import { compositeControl } from "../components/form_drafts.js";
+import { field } from "../components/forms.js";
 import { FieldError, clearErrors } from "../components/problems.js";
-import { datasetRow } from "../components/transcript.js";
-import { note } from "../components/widgets.js";
+import { givenColumns } from "./column_fields.js";
+import { fileInspector } from "./file_inspector.js";
+import { fileLabel, fileMenu } from "./file_menu.js";
+import { FORMATS, uploadFile } from "./file_requests.js";
+import { fileProblem } from "./file_wording.js";
 
-const FORMATS = "JSONL, JSON, CSV, TSV, .xlsx, Parquet or gzip";
+const UNSENT = "unsent"; // the menu's value for a file that has not reached the server
 
 /** Waits until no file chooser in `root` is uploading or checking its file. Call it before their `read()`. */
 export function filesChecked(root) {
-  return Promise.all([...root.querySelectorAll(".file-chooser")].map((chooser) => chooser.checked()));
+  return Promise.all(choosersIn(root).map((chooser) => chooser.checked()));
 }
 
 /**
@@ -23,111 +26,134 @@ export function filesChecked(root) {
  * - `checked()`, which waits for any upload or check that is under way, and never throws.
  * - `choose(id)`, which chooses a stored file, or none for null.
  * - `refresh()`, to call when `supervised()` has changed.
+ *
+ * Its value has the `file`'s id, and the `columns` if the user named them. `uploaded` says that the file was uploaded
+ * here, and `unsent` is the name of a file whose upload has not succeeded.
  */
-export async function fileChooser(label, { supervised = () => false, optional = false, param } = {}) {
-  let work = Promise.resolve();
-  let refusal = null;
-  const begin = (task) => {
-    refusal = "its file is still being checked.";
-    clearErrors(node);
-    const mine = task().then(
-      () => work === mine && (refusal = null),
-      (error) => {
-        if (work !== mine) return;
-        refusal = error.message;
-        runAndShowError(choice, read);
-      },
-    );
-    return (work = mine);
-  };
-  const option = (file) => [file.id, `${file.filename}, ${time(file.created_at)}`];
-  const files = (await get("/files", { limit: 200 })).data.map(option);
-  const choice = select([["", optional ? "None" : "Choose or upload one"], ...files], {
-    "data-param": param,
-    onchange: () => begin(preview),
-  });
-  let pickedFile;
-  const pick = () => {
-    [pickedFile] = picker.files;
-    picker.value = ""; // otherwise choosing the same file again, after fixing it, fires no event
-    begin(upload);
-  };
+export async function fileChooser(label, { supervised = () => false, optional = false, param, signal } = {}) {
+  let chosen = { file: "" };
+  let inspected = {}; // the inspector's latest state
+  let upload = null; // while there is an unsent file: `{controller, done, problem}`
+
+  const onchange = () => menu.value !== UNSENT && choose(menu.value);
+  // The form hears of a choice from `choose`, once the chooser's value has it.
+  const oninput = (event) => event.stopPropagation();
+  const empty = optional ? "None" : "Choose or upload one";
+  const menu = await fileMenu(empty, { "data-param": param, onchange, oninput }, signal);
   const picker = h("input", { type: "file", onchange: pick });
-  const onkeydown = (event) => {
-    if (event.key !== "Enter") return;
-    event.preventDefault();
-    begin(upload);
-  };
-  const textField = (option, name, hint) => input(name, null, { onkeydown }, `columns[${option}]${hint ?? ""}`);
-  const suspectRows = select([["", "Refuse the file"], "skip", "keep"]);
-  const template = h("textarea", { rows: 3, placeholder: "{{context}}\n\n{{question}}" });
-  // Each hint has the option's name, because that is how a refusal's advice names it.
-  const columns = {
-    user: textField("user", "Prompt column"),
-    system: textField("system", "System column"),
-    assistant: textField("assistant", "Answer column"),
-    ignore: textField("ignore", "Columns for the grader alone", ", with commas between them"),
-    sheet: textField("sheet", "Sheet"),
-    suspect_rows: field("Totals and bad answers", suspectRows, "columns[suspect_rows]"),
-    template: field("Prompt template", template, "columns[template], in place of a prompt column"),
-  };
-  const previewBox = h("div.preview");
+  const lastingProblem = h("p.problem", { role: "alert" });
+  const replacement = h("small", { hidden: true }, "Uploading another file in its place deletes this one.");
+  const inspector = fileInspector({
+    reading: () => ({ supervised: supervised(), validation: /validation_file\b/.test(param) }),
+    onState(state) {
+      inspected = state;
+      if (state.file) menu.show(state.file.id, fileLabel(state.file));
+      clearErrors(menu.parentNode);
+      showProblem();
+    },
+    onCopy: (file) => setValue({ file: file.id, uploaded: true }),
+    isShared: () => timesChosen(chosen.file) > 1,
+    signal,
+  });
+  const isDisposable = () => Boolean(chosen.uploaded) && inspected.error?.status === 400;
 
-  async function upload() {
-    if (!pickedFile) throw new Error("Choose a file to upload.");
-    const body = new FormData();
-    body.set("purpose", "fine-tune");
-    body.set("file", pickedFile);
-    for (const [name, { control }] of Object.entries(columns))
-      if (control.value.trim()) body.set(`columns[${name}]`, control.value.trim());
-    fill(previewBox);
-    const file = await send("POST", "/files", body);
-    choice.add(new Option(option(file)[1], file.id, false, true), 1);
-    announceChange(node);
-    await preview();
+  /** Shows the file's problem under the menu, unless an action has just put its own error there. */
+  function showProblem() {
+    const problem = upload ? upload.problem : inspected.problem;
+    lastingProblem.textContent = `${label}: ${problem}`;
+    if (problem && !menu.ariaInvalid) menu.after(lastingProblem);
+    else lastingProblem.remove();
+    replacement.hidden = !isDisposable();
   }
 
-  async function preview() {
-    const id = choice.value;
-    fill(previewBox);
-    if (!id) return;
-    const { data, has_more } = await get(route`/files/${id}/preview`, { supervised: supervised() });
-    const [first, ...rest] = data.map(({ line, item }) =>
-      h("article.row", h("span.note", `Line ${line}`), datasetRow(item)),
-    );
-    const more = rest.length > 0 && h("details", h("summary", has_more ? "The next rows" : "The other rows"), rest);
-    if (id === choice.value) fill(previewBox, first, more);
-  }
-
-  function read() {
-    if (refusal) throw new FieldError(choice, refusal);
-    if (!choice.value && !optional) throw new FieldError(choice, "choose or upload a file.");
-    return choice.value || null;
+  function setValue({ columns, ...value }, { useColumns = false } = {}) {
+    upload?.controller?.abort();
+    chosen = value;
+    upload = value.unsent
+      ? { problem: `the upload of ${value.unsent} was interrupted. Upload it again, or choose it if it is listed.` }
+      : null;
+    if (upload) menu.show(UNSENT, `${value.unsent} (not uploaded)`);
+    else menu.show(value.file, value.file);
+    inspector.inspect(value.file || null, columns, { use: useColumns });
   }
 
   function choose(id) {
-    if (id && ![...choice.options].some(({ value }) => value === id)) choice.add(new Option(id, id));
-    choice.value = id ?? "";
-    announceChange(node);
-    return begin(preview);
+    setValue({ file: id ?? "" });
+    return inspector.settled();
+  }
+
+  function pick() {
+    const [content] = picker.files;
+    picker.value = ""; // otherwise choosing the same file again, after fixing it, fires no event
+    if (!content) return;
+    const replaced = isDisposable() ? chosen.file : chosen.replaced;
+    setValue({ file: "", unsent: content.name, replaced, columns: columnsFor(content) });
+    upload = { controller: new AbortController() };
+    menu.show(UNSENT, `${content.name} (uploading…)`);
+    showProblem();
+    upload.done = store(content, upload);
+  }
+
+  /** Returns the columns that an upload starts with: those that the user named, or those of the file it mends. */
+  function columnsFor(content) {
+    const isNamesake = inspected.file?.filename === content.name;
+    return inspector.typedColumns() ?? (isNamesake ? givenColumns(inspected.file.columns) : null);
+  }
+
+  async function store(content, mine) {
+    try {
+      const file = await uploadFile(content, { signal: mine.controller.signal });
+      if (upload !== mine || signal?.aborted) return; // a user who has left may be editing this draft afresh
+      const { replaced } = chosen;
+      setValue({ file: file.id, uploaded: true, columns: inspector.typedColumns() }, { useColumns: true });
+      if (replaced && !timesChosen(replaced)) deleteUnlessUsed(replaced).then(menu.refresh, () => {});
+    } catch (error) {
+      if (upload !== mine) return;
+      upload = { problem: `${content.name} was not uploaded. ${fileProblem(error)}` };
+      menu.show(UNSENT, `${content.name} (not uploaded)`);
+      clearErrors(menu.parentNode);
+      showProblem();
+    }
   }
 
   async function checked() {
-    for (let awaited; awaited !== work;) await (awaited = work);
+    do {
+      await upload?.done;
+      await inspector.checked();
+    } while (upload?.done && !signal?.aborted);
+  }
+
+  function read() {
+    const refusal = upload ? (upload.problem ?? "its file is still being uploaded.") : inspector.refusal();
+    if (refusal) throw new FieldError(menu, refusal);
+    if (!chosen.file && !optional) throw new FieldError(menu, "choose or upload a file.");
+    return chosen.file || null;
   }
 
   const node = h(
     "section.file-chooser",
-    fields(field(label, choice), field(`Upload ${label.toLowerCase()}`, picker, FORMATS)),
     h(
-      "details",
-      h("summary", "Name the columns"),
-      note("Say how to make the prompt, if the file is refused or its preview is not what you want."),
-      fields(Object.values(columns)),
-      actionButton("Upload with these columns", () => begin(upload)),
+      "div.file-choice",
+      h("div", field(label, menu), replacement, menu.older),
+      may("train") && field(`Upload ${label.toLowerCase()}`, picker, FORMATS),
     ),
-    previewBox,
+    inspector,
   );
-  compositeControl(node, label, { get: () => ({ file: choice.value }), set: ({ file }) => choose(file) });
-  return Object.assign(node, { read, checked, choose, refresh: () => begin(preview) });
+  new MutationObserver(showProblem).observe(menu, { attributeFilter: ["aria-invalid"] });
+  const value = () => ({ ...chosen, columns: inspector.typedColumns() ?? undefined });
+  compositeControl(node, label, { get: value, set: setValue });
+  return Object.assign(node, { read, checked, choose, refresh: inspector.recheck });
+}
+
+function choosersIn(root) {
+  return [...root.querySelectorAll(".file-chooser")];
+}
+
+function timesChosen(id) {
+  return choosersIn(document).filter((chooser) => chooser.value.file === id).length;
+}
+
+async function deleteUnlessUsed(id) {
+  const uses = await get(route`/files/${id}/uses`);
+  if (!uses.data.length) await send("DELETE", route`/files/${id}`);
 }
