@@ -31,6 +31,7 @@ READ_ROUTES = {
     f"GET {_JOB}/events",
     f"GET {_JOB}/graders",
     f"GET {_JOB}/marks",
+    f"GET {_JOB}/request",
     f"GET {_JOB}/rollouts",
     f"GET {_JOB}/rollouts/export",
     "GET /v1/graders",

@@ -162,6 +162,11 @@ class JobRequest(Input, JobOptions):
         return self
 
     @property
+    def given_hyperparameters(self) -> dict[str, Any]:
+        """The hyperparameters that the request sets, at its top level or in its method."""
+        return (self.hyperparameters or Hyperparameters()).given() | self.method.hyperparameters.given()
+
+    @property
     def tasks(self) -> list[Task]:
         """The job's tasks. A supervised job has none, and a job with one `grader` has one task with an empty name."""
         method = self.method.reinforcement
@@ -294,6 +299,19 @@ class Job(Output, JobOptions):
     @property
     def finished(self) -> bool:
         return self.status in FINISHED
+
+
+class JobRequestBody(Output, JobOptions):
+    """The body of a request that would start a job again. What the job's own request left out is left out here."""
+
+    model: str
+    training_file: str | None = Field(None, description="Null if the job has tasks, or is a trainer's.")
+    validation_file: str | None = None
+    method: dict[str, Any]
+    suffix: str | None = None
+    seed: int | None = None
+    metadata: dict[str, str] | None = None
+    budget_micros: int | None = None
 
 
 class QueuedJob(Output):

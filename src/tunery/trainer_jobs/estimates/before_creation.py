@@ -1,4 +1,4 @@
-"""Estimates a job that has not been created, by tokenising its files. Nothing is run or billed."""
+"""Estimates a job that has not been created, by tokenising its files. It runs nothing unless asked to check."""
 
 import random
 from array import array
@@ -26,7 +26,7 @@ from tunery.schemas.messages import Turn
 from tunery.serving.gateway.service import MAX_CHARACTERS_PER_TOKEN
 from tunery.serving.models import resolve_for_caller
 from tunery.trainer_jobs.estimates import service as estimates
-from tunery.trainer_jobs.jobs import stored_request, tasks
+from tunery.trainer_jobs.jobs import checks, stored_request, tasks
 from tunery.trainer_jobs.jobs.creation import settle_hyperparameters
 from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.weights import model_size
@@ -35,8 +35,11 @@ SAMPLED_ROWS = 2000
 _NEXT_TURN_TOKENS = 5  # about how many tokens a chat template adds at the end, to open the assistant's next turn
 
 
-def estimate_job(runs: GraderRuns, caller: Caller, request: JobRequest) -> Estimate:
-    """Return the estimate for a request. Raises if a row is invalid, or if the job would be too long or too big."""
+def estimate_job(runs: GraderRuns, caller: Caller, request: JobRequest, check: bool = False) -> Estimate:
+    """Return the estimate for a request. Raises if a row is invalid, or if the job would be too long or too big.
+
+    `check` also tries the job's graders, environments and schemas, and raises if one cannot work.
+    """
     platform = runs.platform
     with platform.db.read() as session:
         target = resolve_for_caller(platform, session, caller, request.model)
@@ -69,6 +72,8 @@ def estimate_job(runs: GraderRuns, caller: Caller, request: JobRequest) -> Estim
         shape.longest_prompt,
         warm_start=bool(target.adapter),
     )
+    if check:
+        checks.check_tasks(runs, caller, request)
     with platform.db.read() as session:
         return estimates.before_start(platform.settings, session, job, shape)
 

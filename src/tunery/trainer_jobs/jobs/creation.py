@@ -28,6 +28,7 @@ from tunery.schemas.hyperparameters import (
     recipe_defaults,
 )
 from tunery.schemas.jobs import Job, JobRequest
+from tunery.schemas.models import CatalogEntry
 from tunery.serving.models import Target, resolve_for_caller
 from tunery.trainer_jobs.jobs import events, stored_request, tasks
 from tunery.trainer_jobs.jobs.references import UNFINISHED
@@ -51,8 +52,14 @@ def create_job(
     request: JobRequest,
     request_key: idempotency.RequestKey,
     forked_from: str | None = None,
+    given: set[str] | None = None,
 ) -> Job:
-    """Create a job, or return the one that an earlier copy of this request created."""
+    """Create a job, or return the one that an earlier copy of this request created.
+
+    A fork's request has every hyperparameter and a seed, so `given` names those of them that the user chose.
+    """
+    if given is None:
+        given = {*request.given_hyperparameters, *([] if request.seed is None else ["seed"])}
     pinned = tasks.pinned(platform, caller, request)
     job_id = new_id("ftjob-")
     request_hash = digest(request.model_dump_json(exclude_unset=True))
@@ -82,6 +89,7 @@ def create_job(
             seed=secrets.randbits(31) if request.seed is None else request.seed,
             **stored_request.columns(request, pinned),
             forked_from=forked_from,
+            given=sorted(given),
             hyperparameters=hyperparameters.model_dump(include=None if pinned else set(SUPERVISED)),
             waiting_since=time.time(),
             next_run_at=time.time(),
@@ -105,7 +113,7 @@ def create_job(
 
 def settle_hyperparameters(request: JobRequest, target: Target) -> Hyperparameters:
     """Return the hyperparameters that the job will use: those in the request, and defaults for all others."""
-    requested = (request.hyperparameters or Hyperparameters()).given() | request.method.hyperparameters.given()
+    requested = request.given_hyperparameters
     if any(task.environment and task.environment.uses_tools for task in request.tasks):
         catalog.require_tools(target.base, "environment")
     all_held = request.tasks and all(task.response_format for task in request.tasks)
@@ -122,19 +130,7 @@ def settle(requested: dict[str, Any], target: Target, method: str) -> Hyperparam
         if changed := [name for name in unused if requested[name] != Hyperparameters.model_fields[name].default]:
             message = f"{', '.join(changed)}: {job_kind} has no such hyperparameter, so leave this out."
             raise ApiError(400, message, changed[0])
-    unsettled = Hyperparameters(**requested)
-    defaults = {
-        "learning_rate": target.base.learning_rate,
-        "lora_alpha": 2 * unsettled.lora_rank,
-        "group_size": min(MAX_GROUP_SIZE, max(2, round(unsettled.group_size * unsettled.compute_multiplier))),
-        "max_completion_tokens": min(unsettled.max_completion_tokens, target.base.context_length // 2),
-        "thinking": target.thinking,
-    }
-    if method == "supervised":
-        defaults |= {"batch_size": 8, "learning_rate": min(1, SUPERVISED_RATE_FACTOR * target.base.learning_rate)}
-    elif method == "reinforcement":
-        max_tokens = requested.get("max_completion_tokens", defaults["max_completion_tokens"])
-        defaults |= recipe_defaults(unsettled.recipe, max_tokens)
+    defaults = dependent_defaults(requested, target.base, target.thinking, method)
     if target.adapter:
         for name, value in [("lora_rank", target.adapter.rank), ("lora_alpha", target.adapter.alpha)]:
             if requested.setdefault(name, value) != value:
@@ -146,6 +142,25 @@ def settle(requested: dict[str, Any], target: Target, method: str) -> Hyperparam
     if settled.overlong_tokens > settled.max_completion_tokens:
         raise ApiError(400, "overlong_tokens: must be at most max_completion_tokens.", "overlong_tokens")
     return settled
+
+
+def dependent_defaults(requested: dict[str, Any], base: CatalogEntry, thinking: bool, method: str) -> dict[str, Any]:
+    """Return the defaults that depend on the starting model, on the method or on the `requested` hyperparameters."""
+    usual = Hyperparameters()
+    unsettled = Hyperparameters(**requested)
+    defaults = {
+        "learning_rate": base.learning_rate,
+        "lora_alpha": 2 * unsettled.lora_rank,
+        "group_size": min(MAX_GROUP_SIZE, max(2, round(usual.group_size * unsettled.compute_multiplier))),
+        "max_completion_tokens": min(usual.max_completion_tokens, base.context_length // 2),
+        "thinking": thinking,
+    }
+    if method == "supervised":
+        defaults |= {"batch_size": 8, "learning_rate": min(1, SUPERVISED_RATE_FACTOR * base.learning_rate)}
+    elif method == "reinforcement":
+        max_tokens = requested.get("max_completion_tokens", defaults["max_completion_tokens"])
+        defaults |= recipe_defaults(unsettled.recipe, max_tokens)
+    return defaults
 
 
 def is_usable(job: JobRow) -> bool:

@@ -38,6 +38,8 @@ class JobRow(Owned, Leased, table=True):
     environment: dict[str, Any] | None = Field(default=None, sa_type=JSON)
     grader_version: int = 1
     hyperparameters: dict[str, Any] = Field(sa_type=JSON)
+    # The hyperparameters that the request named, and "seed" if it gave one. A job of an earlier release has None.
+    given: list[str] | None = Field(default=None, sa_type=JSON)
     forked_from: str | None = None
     budget_micros: int | None = Field(default=None, sa_type=BigInteger)
     paused_for: str | None = None  # the reason for a pause, set as soon as the pause is requested

@@ -17,7 +17,7 @@ from tunery.schemas.jobs import ForkRequest, Job
 from tunery.serving.adapters.tables import AdapterRow
 from tunery.trainer_jobs.checkpoints import service as checkpoints
 from tunery.trainer_jobs.checkpoints.best import start_exists, starting_model
-from tunery.trainer_jobs.jobs import creation, stored_request, tasks
+from tunery.trainer_jobs.jobs import creation, repeating, stored_request, tasks
 from tunery.trainer_jobs.jobs.service import describe
 from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.trainer_jobs.review.revisions import check_each
@@ -31,6 +31,7 @@ def fork_job(platform: Platform, caller: Caller, job_id: str, request: ForkReque
             raise ApiError(400, "A trainer's job cannot be forked. Start another trainer from one of its checkpoints.")
         step, model = _starting_point(session, job, request.step)
         metadata = describe(session, job).metadata
+        given = repeating.given_settings(session, job) | request.hyperparameters.given().keys()
     if request.task:
         tasks.named(job, request.task)  # raises if the job has no such task
 
@@ -54,7 +55,7 @@ def fork_job(platform: Platform, caller: Caller, job_id: str, request: ForkReque
         )
     except ValidationError as error:
         raise explain(error.errors()) from None
-    return creation.create_job(platform, caller, forked, idempotency_key, forked_from=job.id)
+    return creation.create_job(platform, caller, forked, idempotency_key, forked_from=job.id, given=given)
 
 
 def _hyperparameters(job: JobRow, step: int, changes: dict[str, Any]) -> dict[str, Any]:

@@ -91,6 +91,7 @@ def create_trainer(
             request_hash=request_hash,
             seed=secrets.randbits(31),
             method="external",
+            given=sorted(request.hyperparameters.given()),
             grader={},
             hyperparameters=settings.model_dump(include=set(EXTERNAL)) | _FIXED_HYPERPARAMETERS,
             waiting_since=time.time(),

@@ -27,11 +27,12 @@ from tunery.schemas.jobs import (
     GraderVersion,
     Job,
     JobRequest,
+    JobRequestBody,
     ResumeRequest,
 )
 from tunery.trainer_jobs.checkpoints import service as checkpoints
 from tunery.trainer_jobs.estimates.before_creation import estimate_job
-from tunery.trainer_jobs.jobs import creation, events
+from tunery.trainer_jobs.jobs import creation, events, repeating
 from tunery.trainer_jobs.jobs import service as jobs
 from tunery.trainer_jobs.review import forks, revisions
 from tunery.trainer_jobs.review.rescoring import check_revisions
@@ -46,9 +47,13 @@ def create_job(platform: ThePlatform, caller: TheCaller, body: JobRequest, reque
 
 @router.post("/estimates")
 @slow("Estimate with a smaller file.")
-def create_estimate(runs: TheGraderRuns, caller: TheCaller, body: JobRequest) -> Estimate:
-    """Estimate the time and cost of a job, without creating it. Nothing is billed."""
-    return estimate_job(runs, caller, body)
+def create_estimate(runs: TheGraderRuns, caller: TheCaller, body: JobRequest, check: bool = False) -> Estimate:
+    """Estimate the time and cost of a job, without creating it.
+
+    `check` also tries its graders, environments and schemas, and refuses a job that they would fail. Nothing is billed
+    but the calls that this makes to a judge.
+    """
+    return estimate_job(runs, caller, body, check)
 
 
 @router.get("/jobs")
@@ -66,6 +71,12 @@ def list_jobs(platform: ThePlatform, caller: TheCaller, paging: ShortPaging, req
 @router.get("/jobs/{job_id}", dependencies=[ShowsReceipt])
 def get_job(platform: ThePlatform, caller: TheCaller, job_id: str) -> Job:
     return jobs.get_job(platform, caller.tenant_id, job_id)
+
+
+@router.get("/jobs/{job_id}/request")
+def get_job_request(platform: ThePlatform, caller: TheCaller, job_id: str) -> JobRequestBody:
+    """Return a body for `POST /jobs` that starts the job again. It leaves out the defaults that the job took."""
+    return repeating.request_body(platform, caller.tenant_id, job_id)
 
 
 @router.patch("/jobs/{job_id}")
