@@ -87,7 +87,7 @@ def test_a_deleted_starting_model_is_not_offered_for_a_fork(stage, client, job):
 
 def test_a_save_that_expects_another_version_is_refused_unless_it_is_a_repeat(client):
     def save(count, expected):
-        reply = client.put("/v1/graders/short", json={"grader": words(count), "expected_version": expected}).json()
+        reply = client.put(f"/v1/graders/short?expected_version={expected}", json={"grader": words(count)}).json()
         return reply.get("version") or reply["error"]["code"]
 
     assert [save(1, 0), save(2, 1), save(2, 1)] == [1, 2, 2]

@@ -120,7 +120,9 @@ def _change(old: Rollout, new: Reply, error_score: ErrorScore) -> ScoreChange:
     """Return a rollout's revised score. As in training, an environment's failure overrides whatever a grader says."""
     if old.environment_failed:
         return ScoreChange(rollout=old, score=old.score, parts=old.parts, error=old.error)
-    return ScoreChange(rollout=old, score=new.score(error_score), parts=new.parts, error=new.error)
+    return ScoreChange(
+        rollout=old, score=new.score(error_score), parts=new.parts, error=new.error, judge_reasoning=new.reasoning
+    )
 
 
 def _grader_input(job: JobRow, tokenizer: ModelTokenizer, group: StoredGroup) -> Answered:

@@ -19,7 +19,7 @@ from tunery.schemas.base import Deleted, Page
 from tunery.schemas.environments import Trial, TrialRequest
 from tunery.schemas.grader_runs import GraderRun
 from tunery.schemas.graders import GraderBody, GraderRunRequest, ShortName
-from tunery.schemas.saved import Bundle, Endpoint, EndpointRequest, SavedGrader, SaveGraderRequest
+from tunery.schemas.saved import Bundle, Endpoint, EndpointRequest, SavedGrader
 from tunery.storage import bundles
 from tunery.trainer_jobs.review import marks
 
@@ -72,10 +72,19 @@ def list_graders(platform: ThePlatform, caller: TheCaller, paging: ShortPaging) 
 
 @router.put("/graders/{name}")
 @slow(SLOW_GRADER)
-def save_grader(runs: TheGraderRuns, caller: TheCaller, name: ShortName, body: SaveGraderRequest) -> SavedGrader:
-    """Save a grader as the next version of this name."""
+def save_grader(
+    runs: TheGraderRuns,
+    caller: TheCaller,
+    name: ShortName,
+    body: GraderBody,
+    expected_version: Annotated[int | None, Query(ge=0, lt=2**31)] = None,
+) -> SavedGrader:
+    """Save a grader as the next version of this name.
+
+    With `expected_version`, the request is refused with a 409 if the latest version is another. 0 expects a new name.
+    """
     grader = runs.validate(caller, body.grader, aliases=False)  # a saved judge goes on following its alias
-    return saved_graders.save_grader(runs.platform, caller.tenant_id, name, grader, body.expected_version)
+    return saved_graders.save_grader(runs.platform, caller.tenant_id, name, grader, expected_version)
 
 
 @router.get("/graders/{name}")
