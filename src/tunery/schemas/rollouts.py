@@ -12,7 +12,9 @@ from tunery.schemas.graders import AnyGrader, TrainerState
 from tunery.schemas.hyperparameters import MAX_GROUP_SIZE
 
 Split = Literal["training", "validation"]
-Sort = Literal["groups", "highest", "lowest"]
+Sort = Literal["groups", "highest", "lowest", "longest", "shortest", "overrated"]
+Only = Literal["errors", "evaluation_errors", "cut_off", "same_answer"]
+SAME_ANSWER_PROMPTS = 32  # how many of the latest training prompts are checked for getting the same answer
 MAX_REPORT_BYTES = 64 * 1024 * 1024
 
 
@@ -32,6 +34,7 @@ class Graded(Output):
     parts: dict[str, float | None] = {}  # the score from each part of a grader that has several
     evaluation_score: float | None = Field(None, description="For a validation answer, the evaluation grader's score.")
     error: str | None = None
+    evaluation_error: str | None = Field(None, description="Why the evaluation grader failed on a validation answer.")
     judge_reasoning: str = ""
     turns: list[dict[str, Any]] = Field([], description="In an environment, the messages that followed the prompt.")
     environment_reward: float | None = None
@@ -84,8 +87,18 @@ class RolloutFilter(Input):
     step: int | None = Field(None, ge=0, lt=2**31)
     split: Split = "training"
     group: str | None = None
-    sort: Sort = "groups"
+    sort: Sort = Field(
+        "groups", description="`overrated` starts with the answers whose score most exceeds their evaluation score."
+    )
     task: Name | None = None
+    first_step: int | None = Field(None, ge=0, lt=2**31)
+    last_step: int | None = Field(None, ge=0, lt=2**31)
+    only: Only | None = Field(
+        None,
+        description="Keep only the answers on which the grader or the evaluation grader failed, those that were cut "
+        "off, or those that give the commonest answer.",
+    )
+    grader_version: int | None = Field(None, ge=1, lt=2**31)
 
 
 class RescoreRequest(Input):

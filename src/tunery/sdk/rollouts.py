@@ -12,7 +12,7 @@ from typing import TypedDict, Unpack
 from tunery.schemas.base import Deleted
 from tunery.schemas.jobs import Job
 from tunery.schemas.marks import Label, Mark
-from tunery.schemas.rollouts import Rescoring, Rollout, Sort, Split
+from tunery.schemas.rollouts import Only, Rescoring, Rollout, Sort, Split
 from tunery.sdk.errors import TuneryError
 from tunery.sdk.grader_source import GraderLike
 from tunery.sdk.grader_source.sending import prepare_grader
@@ -26,12 +26,17 @@ class RolloutOptions(TypedDict, total=False):
     split: Split
     group: str | None
     task: str | None
+    first_step: int | None
+    last_step: int | None
+    only: Only | None
+    grader_version: int | None
 
 
 def list_rollouts(job: Job | str, *, limit: int | None = None, **which: Unpack[RolloutOptions]) -> Plan[list[Rollout]]:
     """List the job's rollouts, by default in whole groups with the latest step first.
 
-    To list them by score, set `sort` to "highest" or "lowest".
+    To list them by score, set `sort` to "highest" or "lowest". To list those that raised an alarm, pass its event's
+    filter, as in `jobs.rollouts(job, **event.data["rollouts"])`.
     """
     return fetch_all(Rollout, job_path(job, "rollouts"), limit, **which)
 

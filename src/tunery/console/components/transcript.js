@@ -29,7 +29,8 @@ export function turns(messages) {
 export function toolCall(call) {
   const { name, arguments: args, parameters, args: shortArgs, input } = call.function ?? call;
   const given = args ?? parameters ?? shortArgs ?? input ?? "";
-  return h("code.call", name ? `${asText(name)}(${asText(given)})` : asText(call));
+  const text = name ? `${asText(name)}(${asText(given)})` : asText(call);
+  return h("code.call", { tabindex: text.length > 300 && 0 }, text);
 }
 
 /** Shows a rollout's or an evaluation's answer: all its turns if it has any, or else its reasoning, text and calls. */

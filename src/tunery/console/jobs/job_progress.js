@@ -1,13 +1,7 @@
-// Keeps a job and its events up to date, and builds the header and curves that its Progress and Review pages share.
+// Keeps a job and its events up to date, and builds the curves that its Progress and Review pages share.
 
 import { get, getUpTo, route, send } from "../lib/api.js";
 import { poll } from "../lib/refresh.js";
-import { may } from "../lib/session.js";
-import { h } from "../lib/dom.js";
-import { humanize } from "../lib/format.js";
-import { actionButton } from "../components/forms.js";
-import { draftOf } from "../review/grader_drafts.js";
-import { badge, heading } from "../components/widgets.js";
 
 const SCORES = {
   "Training reward": "train_mean_reward",
@@ -15,15 +9,6 @@ const SCORES = {
   "Validation reward": "full_valid_mean_reward",
 };
 const LOSSES = { "Training loss": "train_loss", "Validation loss": "full_valid_loss" };
-const PAUSE_REASONS = {
-  request: "You paused this job.",
-  review: "The job has paused for you to review its rollouts.",
-  budget: "The job has spent its budget. Raise the budget to resume it.",
-  monthly_cap: "Your monthly cap has been reached. Resume the job once the cap is raised, or next month.",
-  payment: "A payment is due. Resume the job once it is paid.",
-  storage: "Your storage quota is used up. Delete something under Storage, and then resume the job.",
-  idle: "The trainer is idle. Its next step wakes it.",
-};
 
 export function jobName(job) {
   return job.user_provided_suffix || job.id;
@@ -42,31 +27,44 @@ export function tasksOf(job) {
 
 export class JobProgress {
   events = [];
-  #ended = false;
+  rewinds = 0; // how often the job has gone back to a checkpoint, discarding the later steps
+  #graderVersions = [];
   #listeners = [];
   #reading = Promise.resolve();
 
   static async follow(id, signal) {
     const progress = Object.assign(new JobProgress(), { path: route`/fine_tuning/jobs/${id}` });
     await progress.refresh();
-    poll(signal, () => progress.#ended || progress.refresh());
+    poll(signal, () => progress.refresh());
     return progress;
   }
 
   /** Fetches the job and its new events. Calls are queued, or two at once would both add the same events. */
   refresh() {
-    const read = async () => {
-      this.job = await get(this.path);
-      const since = { order: "asc", after: this.events.at(-1)?.id };
-      for (const event of (await getUpTo(Infinity, `${this.path}/events`, since, 1000)).data) {
-        const discardedFrom = event.data.discarded_from_step;
-        if (discardedFrom) this.events = this.events.filter(({ data }) => !(data.step >= discardedFrom));
-        this.events.push(event);
-      }
-      await Promise.all(this.#listeners.map((listener) => listener()));
-      this.#ended = Boolean(this.job.finished_at);
-    };
+    const read = () => this.#read().then(() => Promise.all(this.#listeners.map((listener) => listener())));
     return (this.#reading = this.#reading.then(read, read));
+  }
+
+  async #read() {
+    let job = await get(this.path);
+    const since = { order: "asc", after: this.events.at(-1)?.id };
+    const { data: events } = await getUpTo(Infinity, `${this.path}/events`, since, 1000);
+    // The job may have gone back since it was read.
+    if (this.job && events.some(({ data }) => data.discarded_from_step)) job = await get(this.path);
+    if (job.grader_version > (this.#graderVersions.at(-1)?.version ?? 1))
+      this.#graderVersions = (await get(`${this.path}/graders`)).data;
+    // Nothing changes until every reply is in, so a page never shows one moment's job beside another's events.
+    this.job = job;
+    for (const event of events) this.#add(event);
+  }
+
+  #add(event) {
+    const discardedFrom = event.data.discarded_from_step;
+    if (discardedFrom) {
+      this.events = this.events.filter(({ data }) => !(data.step >= discardedFrom));
+      this.rewinds++;
+    }
+    this.events.push(event);
   }
 
   /** Calls `listener` now, and after each refresh. */
@@ -77,18 +75,41 @@ export class JobProgress {
 
   /** Pauses, resumes or cancels the job, as `verb` says. */
   async change(verb, body) {
-    await send("POST", `${this.path}/${verb}`, body);
-    await this.refresh();
+    try {
+      await send("POST", `${this.path}/${verb}`, body);
+    } finally {
+      await this.refresh().catch(() => {}); // polling reports an outage
+    }
   }
 
-  /** Returns the metrics of each step so far: those of the named task, or the whole job's if `task` is null. */
+  /**
+   * Returns the metrics of each step so far: those of the named task, or the whole job's if `task` is null.
+   *
+   * A step that is reported twice counts once. Steps beyond the job's own are left out: either they ended after the job
+   * was read, or they were discarded by an earlier release, which kept their events.
+   */
   metrics(task) {
-    const all = this.events.filter((event) => event.type === "metrics").map((event) => event.data);
+    const reported = this.events.filter(({ type, data }) => type === "metrics" && data.step <= this.job.step);
+    const all = [...new Map(reported.map(({ data }) => [data.step, data])).values()];
     return task ? all.map((data) => ({ ...data.tasks?.[task], step: data.step })) : all;
   }
 
   alarms(task) {
-    return this.events.filter(({ data }) => data.alarm && (!task || data.task === task));
+    return this.events.filter(({ data }) => data.alarm && data.step <= this.job.step && (!task || data.task === task));
+  }
+
+  /**
+   * Returns the versions of the named task's grader, or of any task's if `task` is null, each with its `name` and
+   * whether it `changed` from the one before. The list is empty if the grader has always been the same.
+   */
+  graderVersions(task) {
+    const graderOf = (version) => (task ? version.grader.graders[task] : version.grader);
+    const versions = this.#graderVersions.map((version, index, all) => ({
+      ...version,
+      name: graderOf(version).name,
+      changed: index > 0 && JSON.stringify(graderOf(version)) !== JSON.stringify(graderOf(all[index - 1])),
+    }));
+    return versions.some((version) => version.changed) ? versions : [];
   }
 
   /** Returns a chart's data. `readers` maps each line's name to a metric's name, or to a function of the metrics. */
@@ -102,47 +123,9 @@ export class JobProgress {
       };
     });
     const alarms = this.alarms(task).map(({ data }) => ({ step: data.step, alarm: data.alarm }));
-    return { series, alarms, last: this.job.step };
-  }
-
-  /** Returns the job's name, status, tabs and buttons, and why it is not running. `current` names the open tab. */
-  header(current) {
-    const { job } = this;
-    const tab = (name, href) => h("a", { href, "aria-current": name === current && "page" }, name);
-    const live = !job.finished_at;
-    const paused = job.status === "paused";
-    const idle = job.paused_for === "idle";
-    const reason = PAUSE_REASONS[job.paused_for] ?? `An alarm paused this job: ${humanize(job.paused_for ?? "")}.`;
-    const question =
-      tasksOf(job).some((task) => draftOf(job, task).edited) &&
-      "Resume with the old grader? Your edit is on the Review tab.";
-    return [
-      heading(
-        jobName(job),
-        badge(job.status),
-        job.method.reinforcement &&
-          h(
-            "nav.tabs",
-            { "aria-label": "Job" },
-            tab("Progress", route`#/jobs/${job.id}`),
-            tab("Review", route`#/jobs/${job.id}/review`),
-          ),
-        h(
-          "div.buttons",
-          live && (!job.paused_for || idle) && actionButton("Pause", () => this.change("pause")),
-          paused && !idle && current !== "Review" && actionButton("Resume", () => this.change("resume"), { question }),
-          live &&
-            actionButton("Cancel job", () => this.change("cancel"), {
-              question: "Cancel this job? It cannot be resumed.",
-            }),
-          may("train") && h("a.button", { href: route`#/jobs/new?from=${job.id}` }, "Edit and start again"),
-        ),
-      ),
-      job.error && h("p.notice.bad", job.error.message),
-      job.beat_start === false &&
-        h("p.notice.warn", `In validation, no checkpoint ${live ? "has yet beaten" : "beat"} the starting model.`),
-      job.waiting_for && h("p.notice", `Waiting for ${job.waiting_for}.`),
-      job.paused_for && h("p.notice.warn", paused ? reason : "The job will pause when this step ends."),
-    ];
+    const changes = this.graderVersions(task)
+      .filter((version) => version.changed && version.first_step <= this.job.step)
+      .map((version) => ({ step: version.first_step, label: `grader version ${version.version}` }));
+    return { series, alarms, changes, last: this.job.step };
   }
 }

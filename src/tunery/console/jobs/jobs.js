@@ -3,14 +3,16 @@
 import { get, route } from "../lib/api.js";
 import { poll } from "../lib/refresh.js";
 import { h, redrawOnChange } from "../lib/dom.js";
-import { count, humanize, roughMoney, time } from "../lib/format.js";
+import { count, roughMoney, time } from "../lib/format.js";
+import { may } from "../lib/session.js";
+import { pauseCause } from "./job_header.js";
 import { jobName, plannedSteps } from "./job_progress.js";
 import { badge, code, heading, note, pagedList, panel, table } from "../components/widgets.js";
 
 const STATE_COLUMNS = {
   Status: (job) => [
     badge(job.status),
-    job.paused_for && note(`for ${humanize(job.paused_for)}`),
+    job.paused_for && note(job.status === "paused" ? pauseCause(job) : `pausing ${pauseCause(job)}`),
     job.waiting_for && note(`waiting for ${job.waiting_for}`),
   ],
   Step: (job) => (plannedSteps(job) ? `${count(job.step)} of ${count(job.total_steps)}` : count(job.step)),
@@ -23,11 +25,18 @@ export async function jobs({ signal }) {
     Method: (job) => (job.forked_from ? `${job.method.type}, forked` : job.method.type),
     Model: (job) => code(job.model),
     ...STATE_COLUMNS,
+    Status: (job) => [STATE_COLUMNS.Status(job), job.error && note(failureLink(job))],
     Cost: (job) => roughMoney(job.spent_micros),
   };
-  const empty = ["No jobs yet. ", h("a", { href: "#/jobs/new" }, "Start one"), " from a file of prompts and a grader."];
+  const invitation = [h("a", { href: "#/jobs/new" }, "Start one"), " from a file of prompts and a grader."];
+  const empty = ["No jobs yet. ", may("train") && invitation];
   const list = await pagedList(signal, "/fine_tuning/jobs", (items) => table(columns, items, empty));
-  return [heading("Jobs", h("div.buttons", h("a.button.primary", { href: "#/jobs/new" }, "New job"))), panel("", list)];
+  const newJob = may("train") && h("a.button.primary", { href: "#/jobs/new" }, "New job");
+  return [heading("Jobs", h("div.buttons", newJob)), panel("", list)];
+}
+
+function failureLink(job) {
+  return h("a", { href: route`#/jobs/${job.id}` }, "See why");
 }
 
 export async function queue({ signal }) {

@@ -1,25 +1,36 @@
 // Cards for rollouts. A rollout is one answer that the model sampled, and a group is the rollouts for one prompt.
 
-import { h } from "../lib/dom.js";
+import { fill, h } from "../lib/dom.js";
 import { count, score } from "../lib/format.js";
+import { may } from "../lib/session.js";
 import { actionButton } from "../components/forms.js";
 import { answer, datasetRow, textBlock } from "../components/transcript.js";
 import { badge, facts } from "../components/widgets.js";
 
+// A card with more text than this scrolls, and offers to grow.
+const LONG_CHARACTERS = 300;
+const LONG_LINES = 14;
+
 /**
  * Returns a panel for each group, best score first. `review` has the `marks` and the `revised` scores by rollout id,
- * and the functions `mark(rollout, label)` and `open(rollout)`.
+ * and the functions `mark(rollouts, label)`, `open(rollout)` and `graderOf(rollout)`, which names its grader if the job
+ * has had several.
  */
 export function groupPanels(rollouts, review) {
   return [...Map.groupBy(rollouts, (rollout) => rollout.group).values()].map((members) => {
     const allScoredAlike = members.length > 1 && new Set(members.map((rollout) => rollout.score)).size === 1;
     // Equal rollouts share a card, so that what differs stands out.
-    const compared = ["answer", "reasoning", "tool_calls", "turns", "score", "finish_reason"];
+    const compared = ["answer", "reasoning", "tool_calls", "turns", "score", "finish_reason", "error"];
     const identical = Map.groupBy(members, (rollout) => JSON.stringify(compared.map((name) => rollout[name])));
     const ranked = [...identical.values()].sort(([one], [other]) => (other.score ?? -1e18) - (one.score ?? -1e18));
     return h(
       "section.panel.group",
-      h("h2", origin(members[0]), allScoredAlike && h("span.badge.warn", "no signal: all scored alike")),
+      h(
+        "h2",
+        origin(members[0]),
+        allScoredAlike && h("span.badge.warn", "no signal: all scored alike"),
+        graderLabel(members[0], review),
+      ),
       datasetRow(members[0].item, true),
       h(
         "div.cards",
@@ -32,7 +43,8 @@ export function groupPanels(rollouts, review) {
 /** Returns cards for rollouts from different groups, so each card shows its own prompt. */
 export function rankedCards(rollouts, review) {
   const context = (rollout) => [
-    h("button.link", { onclick: () => review.open(rollout) }, origin(rollout)),
+    graderLabel(rollout, review),
+    h("button.link", { "data-opens": rollout.id, onclick: () => review.open(rollout) }, origin(rollout)),
     textBlock(rollout.prompt, "prompt"),
   ];
   return h(
@@ -41,36 +53,43 @@ export function rankedCards(rollouts, review) {
   );
 }
 
+/** Shows the marks on the cards in `root`. The cards are not drawn again, so a long answer stays scrolled. */
+export function showMarks(root) {
+  for (const node of root.querySelectorAll(".card")) node.showMark();
+}
+
+function graderLabel(rollout, review) {
+  const grader = review.graderOf(rollout);
+  return grader && h("span.note", `Scored by ${grader}`);
+}
+
 function origin({ step, task, line }) {
   return [`Step ${step}`, task, `line ${line}`].filter(Boolean).join(", ");
 }
 
-function card(copies, { marks, revised, mark }, context) {
-  const rollout = copies.find((rollout) => marks.has(rollout.id)) ?? copies[0];
-  const label = marks.get(rollout.id);
-  const rescored = revised[rollout.id];
+function card(copies, review, context) {
+  const [rollout] = copies;
+  const rescored = review.revised[rollout.id];
   const scoreChange = (before, after) =>
     rescored && after !== before
       ? [score(before), h(after > before ? "span.rose" : "span.fell", ` → ${score(after)}`)]
       : score(before);
   const names = [...new Set([...Object.keys(rollout.parts), ...Object.keys(rescored?.parts ?? {})])];
-  const button = (text, value) =>
-    actionButton(text, () => mark(rollout, label === value ? null : value), {
-      kind: value,
-      "aria-pressed": String(label === value),
-    });
-  return h(
+  const buttons = may("train") ? markButtons(copies, review) : markBadge(copies, review);
+  const node = h(
     "article.card",
     h(
       "header",
-      h("b.score", scoreChange(rollout.score, rescored?.score)),
+      h("b.score", { title: rollout.score }, scoreChange(rollout.score, rescored?.score)),
       copies.length > 1 && badge(`× ${copies.length}`),
     ),
     context,
-    answer(rollout),
+    h("div.answer", { tabindex: rollout.turns.length > 0 && 0 }, answer(rollout)),
+    isLong(rollout) && expander(),
     facts(
       [
         ...names.map((name) => [name, scoreChange(rollout.parts[name], rescored?.parts[name])]),
+        ["environment's reward", rollout.environment_reward == null ? null : score(rollout.environment_reward)],
         ["evaluation score", rollout.evaluation_score == null ? null : score(rollout.evaluation_score)],
         [
           "tokens",
@@ -81,6 +100,48 @@ function card(copies, { marks, revised, mark }, context) {
     ),
     rollout.judge_reasoning && h("div.turn", h("span.role", "judge"), textBlock(rollout.judge_reasoning, "reasoning")),
     [...new Set([rollout.error, rescored?.error])].map((error) => error && h("p.notice.bad", error)),
-    h("div.buttons", button("Good", "good"), button("Bad", "bad")),
+    rollout.evaluation_error && h("p.notice.bad", `Evaluation grader: ${rollout.evaluation_error}`),
+    buttons,
   );
+  buttons.showMark();
+  return Object.assign(node, { showMark: buttons.showMark });
+}
+
+/** Returns Good and Bad. A press changes every marked copy, or else marks the first, and a second press undoes it. */
+function markButtons(copies, { marks, mark }) {
+  const marked = () => copies.filter((copy) => marks.has(copy.id));
+  const label = () => marks.get(marked()[0]?.id);
+  const press = (value) => mark(label() ? marked() : copies.slice(0, 1), label() === value ? null : value);
+  const good = actionButton("Good", () => press("good"), { kind: "good" });
+  const bad = actionButton("Bad", () => press("bad"), { kind: "bad" });
+  const showMark = () => {
+    good.ariaPressed = String(label() === "good");
+    bad.ariaPressed = String(label() === "bad");
+  };
+  return Object.assign(h("div.buttons", good, bad), { showMark });
+}
+
+function markBadge(copies, { marks }) {
+  const node = h("div.buttons");
+  const showMark = () => {
+    const label = copies.map((copy) => marks.get(copy.id)).find(Boolean);
+    fill(node, label && h(`span.badge.${label}`, `marked ${label}`));
+  };
+  return Object.assign(node, { showMark });
+}
+
+function isLong({ answer: text, reasoning, judge_reasoning: reasons, tool_calls: calls, turns }) {
+  const all = [text, reasoning, reasons, JSON.stringify(calls)].join("\n");
+  return turns.length > 2 || all.length > LONG_CHARACTERS || all.split("\n").length > LONG_LINES;
+}
+
+/** Returns a button that gives its card the page's whole width, and shows all of its text. */
+function expander() {
+  const onclick = () => {
+    const isWhole = button.closest(".card").classList.toggle("whole");
+    button.textContent = isWhole ? "Show less" : "Read in full";
+    if (!isWhole) button.scrollIntoView({ block: "nearest" });
+  };
+  const button = h("button.link", { onclick }, "Read in full");
+  return button;
 }

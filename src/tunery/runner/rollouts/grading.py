@@ -21,6 +21,7 @@ from tunery.runner.rollouts.sampler import Sample, Sampler, offset_seed
 from tunery.runner.scoring import GraderHealth, SameAnswers
 from tunery.runner.training.stopwatch import Stopwatch
 from tunery.schemas.models import MAX_SAMPLED_ROWS
+from tunery.schemas.rollouts import SAME_ANSWER_PROMPTS
 from tunery.schemas.tasks import Task
 from tunery.schemas.tool_calls import numbered_calls
 
@@ -42,7 +43,9 @@ class OpenTask:
     columns: set[str] = field(default_factory=set)  # those of both its files
     health: GraderHealth = field(default_factory=GraderHealth)
     # The minimum is high enough that a run of one label in a classification task is not taken for a collapse.
-    same_answers: SameAnswers = field(default_factory=lambda: SameAnswers(min_prompts=16, max_prompts=32))
+    same_answers: SameAnswers = field(
+        default_factory=lambda: SameAnswers(min_prompts=16, max_prompts=SAME_ANSWER_PROMPTS)
+    )
 
 
 @dataclass

@@ -172,6 +172,7 @@ def rollout_reports(
                 error=reply.error,
                 judge_reasoning=reply.reasoning,
                 evaluation_score=group.evaluation_score,
+                evaluation_error=group.evaluation.error if group.evaluation else None,
                 tool_calls=answer.tool_calls,
                 turns=answer.turns,
                 environment_reward=answer.environment_reward,

@@ -4,6 +4,7 @@ import math
 import re
 import statistics
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, Self
 
 from rich.console import Console, Group
@@ -39,10 +40,15 @@ def event_text(event: Event) -> str:
 
 
 def number(value: float | None) -> str:
-    """Format a score with three decimals, or with three significant digits if it is large."""
+    """Format a score with three decimals, or with three significant digits if it is very large or very small."""
     if value is None:
         return "none"
-    return f"{value:.3g}" if abs(value) >= 1000 else f"{value:.3f}"
+    return f"{value:.3g}" if abs(value) >= 1000 or 0 < abs(value) < 0.01 else f"{value:.3f}"
+
+
+def _brief(value: float) -> str:
+    """Format a score with two decimals, or with two significant digits if it is under 0.1."""
+    return f"{value:.2g}" if 0 < abs(value) < 0.1 else f"{value:.2f}"
 
 
 def curve(values: Sequence[float], total_steps: int) -> list[str]:
@@ -51,7 +57,7 @@ def curve(values: Sequence[float], total_steps: int) -> list[str]:
     bar_width = max(1, min(2, CURVE_WIDTH // max(total_steps, 1)))
     means = [statistics.fmean(values[start : start + steps_per_bar]) for start in range(0, len(values), steps_per_bar)]
     low = min(0, *means)
-    high = max(1, *means)
+    high = max(1, *means) if max(map(abs, means)) >= 0.1 or not any(means) else max(0, *means)
     # A character is one to eight eighths full, so bars are measured in eighths of a line.
     eighths = [max(1, round((mean - low) / (high - low) * CURVE_HEIGHT * 8)) for mean in means]
     labels = [f"{high:.3g}", *[""] * (CURVE_HEIGHT - 2), f"{low:.3g}"]
@@ -64,6 +70,17 @@ def curve(values: Sequence[float], total_steps: int) -> list[str]:
 def _values(steps: Sequence[dict[str, Any]], metric: str) -> list[float]:
     """Return a metric's values in the steps that have it."""
     return [data[metric] for data in steps if data.get(metric) is not None]
+
+
+def _trend(steps: Sequence[dict[str, Any]], metric: str, task: str | None = None) -> str:
+    """Return a metric's latest values, as in "0.10 → 0.20". A reward says where a new grader took over."""
+    values = [(data, (data.get("tasks", {}).get(task, {}) if task else data).get(metric)) for data in steps]
+    latest = [(data.get("grader_version", 1), value) for data, value in values if value is not None][-8:]
+    words = []
+    for index, (version, value) in enumerate(latest):
+        is_new = index > 0 and version != latest[index - 1][0] and metric.endswith("reward")
+        words.append(f"{_brief(value)} (grader version {version})" if is_new else _brief(value))
+    return " → ".join(words)
 
 
 class JobProgress:
@@ -91,6 +108,9 @@ class JobProgress:
         measure = "loss" if job.method["type"] == "supervised" else "reward"
         for event in events:
             if event.type == "metrics":
+                # Step 0 is reported again if the grader is replaced before the first checkpoint.
+                if self._steps and self._steps[-1].get("step") == event.data.get("step"):
+                    self._steps.pop()
                 self._steps.append(event.data)
             elif DISCARDED_FROM in event.data:
                 self._steps = [data for data in self._steps if data["step"] < event.data[DISCARDED_FROM]]
@@ -99,20 +119,23 @@ class JobProgress:
                 self._console.print(plain(event_text(event), _STYLES.get(event.level, "")), soft_wrap=True)
         self._bar.update(self._task, description=job.status, completed=job.step, total=job.total_steps)
         lines = []
-        if training := _values(self._steps, "train_loss" if measure == "loss" else "train_mean_reward"):
-            lines += [f"Training {measure} {training[-1]:.2f}", *curve(training, job.total_steps or 0)]
+        # Earlier releases kept the events of discarded steps, and the job may have been read before its latest events.
+        steps = [data for data in self._steps if data.get("step", 0) <= job.step]
+        if training := _values(steps, "train_loss" if measure == "loss" else "train_mean_reward"):
+            lines += [f"Training {measure} {_brief(training[-1])}", *curve(training, job.total_steps or 0)]
+        for earlier, later in pairwise(steps):
+            if (version := later.get("grader_version", 1)) != earlier.get("grader_version", 1):
+                lines.append(f"Grader version {version} from step {later['step']}")
         validation = "full_valid_loss" if measure == "loss" else "full_valid_mean_reward"
-        by_task = [data["tasks"] for data in self._steps if validation in data and "tasks" in data]
-        for label, means in [
-            (f"Validation {measure}", _values(self._steps, validation)),
-            *(
-                (f"  {task:<15}", _values([tasks.get(task, {}) for tasks in by_task], validation))
-                for task in dict.fromkeys(task for tasks in by_task for task in tasks)
-            ),
-            ("Evaluation score ", _values(self._steps, "full_valid_evaluation_score")),
+        by_task = [data["tasks"] for data in steps if validation in data and "tasks" in data]
+        task_names = dict.fromkeys(task for tasks in by_task for task in tasks)
+        for label, trend in [
+            (f"Validation {measure}", _trend(steps, validation)),
+            *((f"  {task:<15}", _trend(steps, validation, task)) for task in task_names),
+            ("Evaluation score ", _trend(steps, "full_valid_evaluation_score")),
         ]:
-            if means:
-                lines.append(f"{label} " + " → ".join(f"{mean:.2f}" for mean in means[-8:]))
+            if trend:
+                lines.append(f"{label} {trend}")
         if job.estimate and job.status == "running":
             lines.append(
                 f"About {duration(job.estimate.remaining_seconds)} left, "

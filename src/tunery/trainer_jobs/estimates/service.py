@@ -98,6 +98,13 @@ def refine(settings: Settings, session: Session, job: JobRow, attempt: AttemptRo
     job.finishes_at = time.time() + estimate.remaining_seconds
 
 
+def note_discarded(job: JobRow, steps: int) -> None:
+    """Add the time of the steps that must be run again to the time that the job has left."""
+    if job.estimate and job.total_steps and steps > 0:
+        again = job.estimate["seconds"] * steps / job.total_steps
+        job.estimate = job.estimate | {"remaining_seconds": round(job.estimate["remaining_seconds"] + again)}
+
+
 def note_checkpoint(job: JobRow, seconds: float) -> None:
     """Add the time that a checkpoint took to save to the job's measured speeds."""
     if job.pace:

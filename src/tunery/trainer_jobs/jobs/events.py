@@ -14,6 +14,7 @@ from tunery.schemas.attempts import EventReport
 from tunery.schemas.base import Page
 from tunery.schemas.jobs import Event, Level
 from tunery.trainer_jobs.jobs.tables import EventRow, JobRow
+from tunery.trainer_jobs.review import evidence
 
 
 def record(session: Session, job: JobRow, report: EventReport) -> None:
@@ -46,11 +47,7 @@ def metrics_of_step(session: Session, job: JobRow, step: int) -> EventRow | None
 
 
 def discard_after(session: Session, job: JobRow, step: int) -> list[dict[str, Any]]:
-    """Delete the events of the steps after `step`, and return their data.
-
-    Each row stays, emptied, because its id may be a client's cursor. It gives up its key, so that a step that is run
-    again gets a new event at the end of the list, where every such client will find it.
-    """
+    """Delete the events of the steps after `step`, and return their data."""
     kept = metrics_of_step(session, job, step)
     later = owned(EventRow, job.tenant_id).where(
         EventRow.job_id == job.id, EventRow.number > (kept.number if kept else 0)
@@ -59,17 +56,27 @@ def discard_after(session: Session, job: JobRow, step: int) -> list[dict[str, An
     for row in session.exec(later).all():
         if isinstance(row.data.get("step"), int) and row.data["step"] > step:
             discarded.append(row.data)
-            row.sqlmodel_update({"deleted_at": time.time(), "key": row.id, "message": "", "data": {}})
+            discard(row)
     return discarded
+
+
+def discard(row: EventRow) -> None:
+    """Delete an event.
+
+    Its row stays, emptied, because its id may be a client's cursor. It gives up its key, so that a step that is run
+    again gets a new event at the end of the list, where every such client will find it.
+    """
+    row.sqlmodel_update({"deleted_at": time.time(), "key": row.id, "message": "", "data": {}})
 
 
 def list_events(platform: Platform, tenant_id: str, job_id: str, paging: Paging) -> Page[Event]:
     with platform.db.read() as session:
-        get_owned(session, JobRow, tenant_id, job_id)
+        job = get_owned(session, JobRow, tenant_id, job_id)
         query = owned(EventRow, tenant_id).where(EventRow.job_id == job_id)
         rows, more = page(session, query, EventRow, tenant_id, paging, by=EventRow.number)
+        data_of_rows = evidence.event_data(session, job, rows)
     events = [
-        Event(**row.model_dump(include={"id", "level", "message", "type", "data"}), created_at=int(row.created_at))
-        for row in rows
+        Event(**row.model_dump(include={"id", "level", "message", "type"}), data=data, created_at=int(row.created_at))
+        for row, data in zip(rows, data_of_rows, strict=True)
     ]
     return Page.of(events, more)

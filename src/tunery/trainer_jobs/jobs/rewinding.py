@@ -4,6 +4,7 @@ from sqlmodel import Session
 
 from tunery.schemas.attempts import EventReport
 from tunery.schemas.jobs import DISCARDED_FROM
+from tunery.trainer_jobs.estimates import service as estimates
 from tunery.trainer_jobs.jobs import events
 from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.trainer_jobs.review import alarms, rollouts
@@ -15,6 +16,7 @@ def rewind(session: Session, job: JobRow, step: int, attempt_id: str) -> None:
     Marks stay, since each is a copy of its rollout and is as good an example as before. An event tells the clients
     that follow the job which of the events that they hold are gone.
     """
+    estimates.note_discarded(job, job.step - step)
     job.step = step
     rollouts.remove_after(session, job, step)
     discarded = events.discard_after(session, job, step)

@@ -157,6 +157,10 @@ def _record_event(platform: Platform, session: Session, job: JobRow, attempt: At
     job.step = min(max(step, 0), job.total_steps or 0)
     if job.grader:
         report.data.update(grader=job.grader["name"], grader_version=job.grader_version)
+        earlier = events.metrics_of_step(session, job, step)
+        # A new grader repeats the validation at step 0. Clients that follow the job must see its result as a new event.
+        if earlier and earlier.data.get("grader_version", 1) != job.grader_version:
+            events.discard(earlier)
     events.record(session, job, report)
     alarms.observe(session, job, report.data | {"step": job.step})
     if report.work:

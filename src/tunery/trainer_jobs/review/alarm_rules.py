@@ -203,12 +203,18 @@ def _same_answer(history: History, step: Step, is_last: bool) -> str | None:
     return None
 
 
+def mean_lengths(history: History) -> tuple[float, float]:
+    """Return the mean length of an answer at the start of the run, and in its latest steps."""
+    before = [early.completion_tokens_mean for early in history.first]
+    after = [late.completion_tokens_mean for late in history.recent[-WINDOW:]]
+    return fmean(before or [0]), fmean(after or [0])
+
+
 def _length_drift(history: History, step: Step, is_last: bool) -> str | None:
     """Warn if answers have become twice as long as at the start, or a quarter as long."""
     if not history.has_two_windows:
         return None
-    before = fmean(early.completion_tokens_mean for early in history.first)
-    after = fmean(late.completion_tokens_mean for late in history.recent[-WINDOW:])
+    before, after = mean_lengths(history)
     # Most tasks want the model to learn to be brief, so shorter answers are fine if the evaluation score has risen.
     score_rose = history.validations and history.validations[-1].score > history.validations[0].score
     if abs(after - before) >= 16 and (after >= 2 * before or (after <= before / 4 and not score_rose)):
@@ -255,14 +261,20 @@ def _no_variance(history: History, step: Step, is_last: bool) -> str | None:
     return None
 
 
+def fails_in_training(history: History, step: Step, is_last: bool) -> bool:
+    """Return whether the grader's failures on training answers call for an alarm. The evaluation grader's go first."""
+    latest = history.recent[-WINDOW:]
+    is_failing = step.train_grader_errors > 0 and _share(latest, "train_grader_errors") >= 0.1
+    return is_failing and not step.evaluation_failed and (len(latest) >= 2 or is_last)
+
+
 def _grader_errors(history: History, step: Step, is_last: bool) -> str | None:
     """Warn if the grader failed in this step and on a tenth of the recent answers, or if a validation has no score.
 
     Step 0 is exempt, since an untrained model often gives answers that no grader can read.
     """
-    latest = history.recent[-WINDOW:]
-    share = _share(latest, "train_grader_errors")
-    if share >= 0.1 and step.train_grader_errors and not step.evaluation_failed and (len(latest) >= 2 or is_last):
+    if fails_in_training(history, step, is_last):
+        share = _share(history.recent[-WINDOW:], "train_grader_errors")
         return (
             f"The grader failed on {share:.0%} of the latest answers, which distorts what the model learns. "
             "Read the errors in the rollouts, and fix the grader."

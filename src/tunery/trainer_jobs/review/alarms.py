@@ -1,12 +1,11 @@
 """Raises alarms as a job reports its steps. `alarm_rules` decides when training looks wrong.
 
-An alarm is a warning event with a few rollouts that show the problem, and a webhook. It also pauses the job if
-`pause_on_alarm` asks for that. Each alarm is raised at most once for each task and version of the grader, except that
-`grader_errors` is raised once for the training grader and once for the evaluation grader.
+An alarm is a webhook and a warning event, which has the filter for the rollouts that raised it and a few of them. It
+also pauses the job if `pause_on_alarm` asks for that. Each alarm is raised at most once for each task and version of
+the grader, except that `grader_errors` is raised once for the training grader and once for the evaluation grader.
 """
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import ValidationError
@@ -15,13 +14,13 @@ from sqlmodel import Session
 from tunery.accounts.webhooks import service as webhooks
 from tunery.schemas.attempts import EventReport
 from tunery.schemas.base import explain
-from tunery.schemas.hyperparameters import Alarm, Hyperparameters
+from tunery.schemas.hyperparameters import MAX_GROUP_SIZE, Alarm, Hyperparameters
 from tunery.schemas.rollouts import Rollout, RolloutFilter
 from tunery.schemas.tool_calls import text_with_calls
 from tunery.trainer_jobs.jobs import events
 from tunery.trainer_jobs.jobs.tables import JobRow
-from tunery.trainer_jobs.review import rollouts
-from tunery.trainer_jobs.review.alarm_rules import RULES, SAME_ANSWER_SHARE, History, Step
+from tunery.trainer_jobs.review import evidence, rollouts, selection
+from tunery.trainer_jobs.review.alarm_rules import RULES, History, Step
 
 MAX_EXAMPLES = 3
 MAX_EXAMPLE_CHARACTERS = 1000
@@ -88,8 +87,9 @@ def _observe_task(
     except ValidationError as error:
         raise explain(error.errors()) from None
     history.add(step)
+    is_last = step.step == job.total_steps
     for alarm, rule in RULES.items():
-        message = rule(history, step, step.step == job.total_steps)
+        message = rule(history, step, is_last)
         details: dict[str, Any] = {"alarm": alarm, "step": step.step}
         if alarm == "grader_errors" and step.evaluation_failed:
             details["evaluation_grader"] = True
@@ -102,15 +102,10 @@ def _observe_task(
             key += f"-{task}"
             message = f"In the task {task}: {message}"
             details["task"] = task
-        same_in_validation = alarm == "same_answer" and (step.valid_same_answer_share or 0) >= SAME_ANSWER_SHARE
-        errors_in_validation = alarm == "grader_errors" and step.validation_failed and not step.train_grader_errors
-        shows_in_validation = same_in_validation or errors_in_validation or alarm in ("reward_hacking", "collapse")
-        filters = RolloutFilter(step=step.step, split="validation" if shows_in_validation else "training", task=task)
-        candidates = rollouts.describe(session, session.exec(rollouts.matching(job, filters).limit(1000)).all())
-        examples = [_excerpt(rollout) for rollout in _best_examples(alarm, candidates, history)]
-        events.record(
-            session, job, EventReport(key=key, level="warn", message=message, data=details | {"examples": examples})
-        )
+        which = evidence.of_alarm(alarm, history, step, is_last, task)
+        examples = [_excerpt(rollout) for rollout in _examples(session, job, alarm, RolloutFilter(**which))]
+        data = details | {"examples": examples, "rollouts": which}
+        events.record(session, job, EventReport(key=key, level="warn", message=message, data=data))
         webhooks.emit(session, job.tenant_id, "fine_tuning.job.alarm", {"id": job.id, **details, "message": message})
         settings = Hyperparameters(**job.hyperparameters)
         if settings.pauses_on(alarm) or (kind in PAUSE_WITH_HACKING and settings.pauses_on("reward_hacking")):
@@ -123,37 +118,26 @@ def _kind(details: dict[str, Any]) -> str:
     return EVALUATION_ERRORS if details.get("evaluation_grader") else str(details["alarm"])
 
 
-def _best_examples(alarm: Alarm, candidates: Sequence[Rollout], history: History) -> list[Rollout]:
-    """Return the rollouts that show the alarm's problem best.
+def _examples(session: Session, job: JobRow, alarm: Alarm, which: RolloutFilter) -> list[Rollout]:
+    """Return a few of the rollouts that raised an alarm: the first in a ranking, or else the latest.
 
     They come from different groups, except for `no_variance`, whose problem is the equal scores within one group.
     """
-    answer_counts = Counter(map(_shown_answer, candidates))
-    grew = history.first and history.recent[-1].completion_tokens_mean > history.first[0].completion_tokens_mean
-    sort_keys: dict[Alarm, Callable[[Rollout], Any]] = {
-        "reward_hacking": lambda rollout: (rollout.score or 0) - (rollout.evaluation_score or 0),
-        "collapse": lambda rollout: -(rollout.score or 0),
-        "same_answer": lambda rollout: answer_counts[_shown_answer(rollout)],
-        "length_drift": lambda rollout: rollout.tokens if grew else -rollout.tokens,
-        "truncation": lambda rollout: rollout.finish_reason == "length",
-        "no_variance": lambda rollout: rollout.group,
-        "grader_errors": lambda rollout: bool(rollout.error),
-    }
-    if alarm == "grader_errors":
-        candidates = [rollout for rollout in candidates if rollout.error]
-    if alarm != "no_variance":
-        # The best rollout of each group sorts last, and so is the one that stays in the dict.
-        best_by_group = {rollout.group: rollout for rollout in sorted(candidates, key=sort_keys[alarm])}
-        candidates = list(best_by_group.values())
-    return sorted(candidates, key=sort_keys[alarm], reverse=True)[:MAX_EXAMPLES]
-
-
-def _shown_answer(rollout: Rollout) -> str:
-    return text_with_calls(rollout.answer, rollout.tool_calls)
+    ids = selection.chosen_ids(session, job, which)
+    if which.sort == "groups":
+        ids.reverse()
+    candidates = rollouts.with_ids(session, ids[: MAX_EXAMPLES * MAX_GROUP_SIZE])
+    if alarm == "no_variance":
+        return candidates[:MAX_EXAMPLES]
+    first_by_group: dict[str, Rollout] = {}
+    for rollout in candidates:
+        first_by_group.setdefault(rollout.group, rollout)
+    return list(first_by_group.values())[:MAX_EXAMPLES]
 
 
 def _excerpt(rollout: Rollout) -> dict[str, Any]:
     """Return a shortened copy of a rollout. An id would not do, because the event outlives the rollout."""
     fields = rollout.model_dump(include={"id", "group", "prompt", "score", "parts", "evaluation_score", "error"})
-    fields["answer"] = _shown_answer(rollout)
+    fields["answer"] = text_with_calls(rollout.answer, rollout.tool_calls)
+    fields["evaluation_error"] = rollout.evaluation_error
     return {name: value[:MAX_EXAMPLE_CHARACTERS] if isinstance(value, str) else value for name, value in fields.items()}

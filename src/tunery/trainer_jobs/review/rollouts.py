@@ -10,15 +10,14 @@ from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
-from sqlalchemy import delete, exists, func
+from sqlalchemy import delete, func
 from sqlmodel import Session, col, select
-from sqlmodel.sql.expression import SelectOfScalar
 
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest
 from tunery.core.leases import Lease
 from tunery.core.platform import Platform
-from tunery.core.scope import Paging, get_owned, owned, page
+from tunery.core.scope import Paging, get_owned, page
 from tunery.core.settings import DAY
 from tunery.datasets.export import csv_lines
 from tunery.datasets.rows import Row
@@ -28,11 +27,9 @@ from tunery.schemas.messages import Message
 from tunery.schemas.rollouts import GroupReport, Rollout, RolloutFilter, SampleReport
 from tunery.trainer_jobs.jobs import events, tasks
 from tunery.trainer_jobs.jobs.tables import JobRow
-from tunery.trainer_jobs.review.tables import GroupRow, RolloutRow
+from tunery.trainer_jobs.review.selection import chosen_ids, matching, reads_samples
+from tunery.trainer_jobs.review.tables import PER_GROUP, PER_STEP, GroupRow, RolloutRow
 
-# A rollout's `number` is step * _PER_STEP + the group's `place` * _PER_GROUP + the rollout's position in its group.
-_PER_GROUP = 64  # stored numbers depend on this value, so it cannot follow MAX_GROUP_SIZE without a migration
-_PER_STEP = 1024 * _PER_GROUP
 # The space that a database row takes besides its text: its ids, and their entries in the indexes.
 _ROW_BYTES = 400
 _CSV_COLUMNS = (
@@ -79,7 +76,7 @@ def store(session: Session, job: JobRow, attempt_id: str, reports: Sequence[Grou
                 job_id=job.id,
                 group_id=group_id,
                 split=report.split,
-                number=report.step * _PER_STEP + report.place * _PER_GROUP + index,
+                number=report.step * PER_STEP + report.place * PER_GROUP + index,
                 score=sample.score,
                 sample=sample.model_dump(),
             )
@@ -106,20 +103,6 @@ def expire(platform: Platform, lease: Lease[JobRow]) -> float | None:
     return None
 
 
-def matching(job: JobRow, filters: RolloutFilter) -> SelectOfScalar[RolloutRow]:
-    """Return a query for the job's rollouts that pass the filters. A sort by score leaves out unscored rollouts."""
-    query = owned(RolloutRow, job.tenant_id).where(RolloutRow.job_id == job.id)
-    query = query.where(RolloutRow.group_id == filters.group if filters.group else RolloutRow.split == filters.split)
-    if filters.task:
-        # This call refuses a name that is not one of the job's tasks.
-        tasks.named(job, filters.task)
-        query = query.where(exists().where(col(GroupRow.id) == RolloutRow.group_id, col(GroupRow.task) == filters.task))
-    if filters.step is not None:
-        first_number = filters.step * _PER_STEP
-        query = query.where(col(RolloutRow.number).between(first_number, first_number + _PER_STEP - 1))
-    return query if filters.sort == "groups" else query.where(col(RolloutRow.score).is_not(None))
-
-
 def list_rollouts(
     platform: Platform, tenant_id: str, job_id: str, filters: RolloutFilter, paging: Paging
 ) -> Page[Rollout]:
@@ -127,9 +110,17 @@ def list_rollouts(
     if filters.sort != "groups":
         paging = replace(paging, order="desc" if filters.sort == "highest" else "asc")
     with platform.db.read() as session:
-        query = matching(get_owned(session, JobRow, tenant_id, job_id), filters)
-        rows, more = page(session, query, RolloutRow, tenant_id, paging, sort_column)
-        return Page.of(describe(session, rows), more)
+        job = get_owned(session, JobRow, tenant_id, job_id)
+        if not reads_samples(filters):
+            rows, more = page(session, matching(job, filters), RolloutRow, tenant_id, paging, sort_column)
+            return Page.of(describe(session, rows), more)
+        ids = chosen_ids(session, job, filters)
+        if filters.sort == "groups" and paging.order == "desc":
+            ids.reverse()
+        if paging.after and paging.after not in ids:
+            raise ApiError(404, f"Nothing in this list has the id {paging.after!r:.100}.", "after", "not_found")
+        ids = ids[ids.index(paging.after) + 1 :] if paging.after else ids
+        return Page.of(with_ids(session, ids[: paging.limit]), len(ids) > paging.limit)
 
 
 def export_rollouts(
@@ -139,23 +130,21 @@ def export_rollouts(
 
     All the ids are read at the start, so a running job's new steps do not shift the list during the download.
     """
-    order: dict[str, Any] = {
-        "groups": col(RolloutRow.number).asc(),
-        "highest": col(RolloutRow.score).desc(),
-        "lowest": col(RolloutRow.score).asc(),
-    }
-    ids = []
     part_names = set[str]()  # a grader's score can have named parts, and each gets a column
     with platform.db.read() as session:
         job = get_owned(session, JobRow, tenant_id, job_id)
-        query = matching(job, filters).order_by(order[filters.sort]).limit(limit)
+        ids = chosen_ids(session, job, filters)[:limit]
         columns = list(_CSV_COLUMNS)
         if job.tasks:
             columns.append("task")
         if tasks.environments(job):
             columns.append("turns")
-        for row in session.exec(query.execution_options(yield_per=200)):
-            ids.append(row.id)
+        if job.grader_version > 1:
+            columns.append("grader_version")
+        wanted = set(ids)
+        for row in session.exec(matching(job, filters).execution_options(yield_per=200)) if as_csv else []:
+            if row.id not in wanted:
+                continue
             part_names.update(row.sample["parts"])
             if row.sample.get("tool_calls") and "tool_calls" not in columns:
                 columns.append("tool_calls")
@@ -163,10 +152,8 @@ def export_rollouts(
 
     def rollouts() -> Iterator[Rollout]:
         for start in range(0, len(ids), 64):
-            batch = ids[start : start + 64]
             with platform.db.read() as session:
-                rows = {row.id: row for row in session.exec(select(RolloutRow).where(col(RolloutRow.id).in_(batch)))}
-                described = describe(session, [rows[rollout_id] for rollout_id in batch if rollout_id in rows])
+                described = with_ids(session, ids[start : start + 64])
             yield from described
 
     def csv_rows() -> Iterator[list[object]]:
@@ -186,7 +173,7 @@ def latest_groups(
     """Return the job's training groups, latest first. Each group is a list of rollouts with their stored forms."""
     with platform.db.read() as session:
         query = matching(get_owned(session, JobRow, tenant_id, job_id), RolloutFilter(step=step, task=task))
-        first_in_group = query.where(col(RolloutRow.number) % _PER_GROUP == 0).order_by(col(RolloutRow.number).desc())
+        first_in_group = query.where(col(RolloutRow.number) % PER_GROUP == 0).order_by(col(RolloutRow.number).desc())
         group_ids = [row.group_id for row in session.exec(first_in_group.limit(limit))]
     if not group_ids:
         of_step = f" of step {step}" if step else ""
@@ -201,6 +188,12 @@ def latest_groups(
                 yield group
 
     return groups()
+
+
+def with_ids(session: Session, ids: Sequence[str]) -> list[Rollout]:
+    """Return the rollouts that have these ids and are still stored, in the same order."""
+    rows = {row.id: row for row in session.exec(select(RolloutRow).where(col(RolloutRow.id).in_(ids)))}
+    return describe(session, [rows[rollout_id] for rollout_id in ids if rollout_id in rows])
 
 
 def describe(session: Session, rows: Sequence[RolloutRow]) -> list[Rollout]:

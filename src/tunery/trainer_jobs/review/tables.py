@@ -7,6 +7,10 @@ from sqlmodel import Field, SQLModel
 
 from tunery.core.tables import Owned
 
+# A rollout's `number` is step * PER_STEP + the group's `place` * PER_GROUP + the rollout's position in its group.
+PER_GROUP = 64  # stored numbers depend on this value, so it cannot follow MAX_GROUP_SIZE without a migration
+PER_STEP = 1024 * PER_GROUP
+
 
 class FormerGraderRow(SQLModel, table=True):
     """An earlier version of a job's grader. The current version is in the job's own row."""
@@ -44,6 +48,6 @@ class RolloutRow(Owned, table=True):
     job_id: str = Field(foreign_key="jobs.id")
     group_id: str = Field(foreign_key="rollout_groups.id", index=True)
     split: str  # training or validation
-    number: int = Field(sa_type=BigInteger)  # sorts by step, then group, then sample; see `rollouts._PER_STEP`
+    number: int = Field(sa_type=BigInteger)  # sorts by step, then group, then sample
     score: float | None  # copied from `sample`, to sort by
     sample: dict[str, Any] = Field(sa_type=JSON)  # a `SampleReport`

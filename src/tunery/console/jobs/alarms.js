@@ -1,0 +1,41 @@
+// Shows a job's alarms, each with a link to the rollouts that raised it.
+
+import { route, withQuery } from "../lib/api.js";
+import { h } from "../lib/dom.js";
+import { humanize, score } from "../lib/format.js";
+import { plainWords } from "../lib/wording.js";
+import { textBlock } from "../components/transcript.js";
+
+/** Returns a link to the rollouts that an event is about. The server puts their filter in the event. */
+export function evidenceLink(jobId, { id, data }, text) {
+  const filters = data.rollouts ?? { step: data.step, task: data.task };
+  return h("a", { href: withQuery(route`#/jobs/${jobId}/review`, { ...filters, alarm: data.alarm && id }) }, text);
+}
+
+export function alarmTitle({ data }) {
+  return `Alarm at step ${data.step}: ${humanize(data.alarm)}`;
+}
+
+export function alarmPanel(jobId, event) {
+  return h(
+    "section.panel.alarmed",
+    h("h2", alarmTitle(event)),
+    h("p", plainWords(event.message), " ", evidenceLink(jobId, event, "Read the rollouts that raised it")),
+    h("div.cards", event.data.examples.map(example)),
+  );
+}
+
+function example(rollout) {
+  return h(
+    "article.card",
+    h(
+      "header",
+      h("b.score", score(rollout.score)),
+      rollout.evaluation_score != null && h("span.note", `evaluation score ${score(rollout.evaluation_score)}`),
+    ),
+    textBlock(rollout.prompt, "prompt"),
+    textBlock(rollout.answer),
+    rollout.error && h("p.notice.bad", rollout.error),
+    rollout.evaluation_error && h("p.notice.bad", `Evaluation grader: ${rollout.evaluation_error}`),
+  );
+}

@@ -1,0 +1,108 @@
+// The review screen's toolbar: the curve, and the controls that choose which rollouts are shown.
+//
+// Filters are named as in the API, and are strings, as in the URL. An empty one is not applied.
+
+import { h, redrawOnChange } from "../lib/dom.js";
+import { chart } from "../components/chart.js";
+import { actionButton, field, select } from "../components/forms.js";
+import { tasksOf } from "../jobs/job_progress.js";
+
+const SORTS = [
+  ["groups", "Whole groups"],
+  ["highest", "Highest scores"],
+  ["lowest", "Lowest scores"],
+  ["longest", "Longest answers"],
+  ["shortest", "Shortest answers"],
+  ["overrated", "Most above evaluation score"],
+];
+const SPLITS = [
+  ["training", "Training"],
+  ["validation", "Validation"],
+];
+const KINDS = [
+  ["", "Any answer"],
+  ["errors", "Grader failed"],
+  ["evaluation_errors", "Evaluation grader failed"],
+  ["cut_off", "Cut off"],
+  ["same_answer", "The commonest answer"],
+];
+export const ALL_STEPS = { step: "", first_step: "", last_step: "" };
+
+/** Reads the filters from a URL's query. `alarm` is the id of the event whose evidence they select. */
+export function filtersFrom(query) {
+  const defaults = { sort: "groups", split: "training", task: "", only: "", grader_version: "", group: "", alarm: "" };
+  const pairs = Object.entries({ ...defaults, ...ALL_STEPS });
+  return Object.fromEntries(pairs.map(([name, value]) => [name, query.get(name) || value]));
+}
+
+/** Returns the steps that produced rollouts for a task and a split. */
+export function stepsWithRollouts(progress, task, split) {
+  const metric = split === "training" ? "train_samples" : "valid_samples";
+  return progress
+    .metrics(task)
+    .filter((data) => data[metric])
+    .map((data) => data.step);
+}
+
+/**
+ * Returns the toolbar, which calls `choose` with the filters that the user changes. Its `show(filters, step)` updates
+ * it, where `step` is the step on screen, if there is just one.
+ */
+export function filterToolbar(progress, choose, ...extras) {
+  let shown;
+  let shownStep;
+  const steps = () => stepsWithRollouts(progress, shown.task, shown.split);
+  const goTo = (step) => step == null || choose({ ...ALL_STEPS, step: String(step) });
+  const earlier = () => goTo(steps().findLast((step) => step < (shownStep ?? Infinity)));
+  const later = () => goTo(steps().find((step) => step > (shownStep ?? Infinity)));
+  const nearest = (target) => steps().toSorted((one, other) => Math.abs(one - target) - Math.abs(other - target))[0];
+  const curve = chart("Rewards by step", { height: 130, onPick: (step) => goTo(nearest(step)) });
+  const menu = (name, options) => select(options, { name, onchange: ({ target }) => choose({ [name]: target.value }) });
+  const taskNames = tasksOf(progress.job).map((task) => task.name);
+  const controls = {
+    step: h("input", { type: "number", name: "step", min: 0, onchange: ({ target }) => goTo(target.value) }),
+    sort: menu("sort", SORTS),
+    split: menu("split", SPLITS),
+    only: menu("only", KINDS),
+    task: menu("task", taskNames),
+    grader_version: menu("grader_version", []),
+  };
+  const graderField = field("Scored by", controls.grader_version);
+  const showVersions = redrawOnChange(controls.grader_version, (versions) => [
+    new Option("Any grader", ""),
+    versions.map(({ version, name }) => new Option(`Version ${version}, ${name}`, version)),
+  ]);
+  const node = h(
+    "section.panel",
+    { "data-form": true },
+    curve,
+    h(
+      "div.beside",
+      field("Step", controls.step),
+      actionButton("←", earlier, { "aria-label": "Earlier step" }),
+      actionButton("→", later, { "aria-label": "Later step" }),
+      field("Show", controls.sort),
+      field("Rollouts of", controls.split),
+      field("Only", controls.only),
+      taskNames.length > 1 && field("Task", controls.task),
+      graderField,
+      extras,
+    ),
+  );
+
+  function show(filters, step) {
+    const versions = progress.graderVersions(filters.task);
+    showVersions(versions);
+    graderField.hidden = !versions.length && !filters.grader_version;
+    // Polling must not overwrite a step that is being typed.
+    for (const [name, control] of Object.entries(controls))
+      if (filters !== shown || control !== controls.step) control.value = filters[name];
+    shown = filters;
+    shownStep = step;
+    const range = (filters.first_step || filters.last_step) && `${filters.first_step}–${filters.last_step}`;
+    controls.step.placeholder = range || (filters.sort === "groups" && !filters.only ? "Latest" : "All");
+    curve.show({ ...progress.curves(undefined, filters.task), chosen: step });
+  }
+
+  return Object.assign(node, { show });
+}
