@@ -6,17 +6,19 @@ A rollout is one answer that was sampled in training, with its score. A group is
 import itertools
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
 from tunery.cli import options
 from tunery.cli.output import DELETED, AsJson, print_json, print_table, say, say_field, show_one
+from tunery.schemas.hyperparameters import Alarm
 from tunery.schemas.marks import Label, Mark
 from tunery.schemas.messages import Message
-from tunery.schemas.rollouts import Rollout, Sort, Split
+from tunery.schemas.rollouts import Only, Rollout, Sort, Split
 from tunery.schemas.tool_calls import text_with_calls, transcript
 from tunery.sdk.client import Tunery
+from tunery.sdk.errors import TuneryError
 from tunery.sdk.helpers.progress import number
 from tunery.sdk.rollouts import RolloutOptions
 
@@ -25,7 +27,7 @@ RolloutId = Annotated[str, typer.Argument(help="Give the id that `jobs marks` or
 
 def list_rollouts(
     job_id: str,
-    sort: Annotated[Sort, typer.Option(help="List whole groups, latest first, or list answers by score.")] = "groups",
+    sort: Annotated[Sort, typer.Option(help="List whole groups, latest first, or rank the answers.")] = "groups",
     step: int | None = None,
     split: Split = "training",
     group: Annotated[str | None, typer.Option(help="Show only the group with this id.")] = None,
@@ -33,9 +35,31 @@ def list_rollouts(
     export: Annotated[Path | None, typer.Option(help="Save the rollouts to this .csv or .jsonl file.")] = None,
     as_json: AsJson = False,
     task: options.WhichTask = None,
+    first_step: int | None = None,
+    last_step: int | None = None,
+    only: Annotated[Only | None, typer.Option(help="Show only answers of this kind.")] = None,
+    grader_version: Annotated[
+        int | None, typer.Option(help="Show only what this version of the grader scored.")
+    ] = None,
+    alarm: Annotated[
+        Alarm | None,
+        typer.Option(help="Show the answers that last raised this alarm. Of the other filters, only --task applies."),
+    ] = None,
 ) -> None:
     """Read the answers that a job sampled, with their scores."""
-    selection = RolloutOptions(sort=sort, step=step, split=split, group=group, task=task)
+    selection = RolloutOptions(
+        sort=sort,
+        step=step,
+        split=split,
+        group=group,
+        task=task,
+        first_step=first_step,
+        last_step=last_step,
+        only=only,
+        grader_version=grader_version,
+    )
+    if alarm:
+        selection = _evidence(job_id, alarm, task)
     if export:
         say(f"Saved to {Tunery().jobs.export_rollouts(job_id, export, limit=limit, **selection)}")
         return
@@ -43,15 +67,18 @@ def list_rollouts(
     if as_json:
         print_json(rollouts)
         return
+    names_grader = any(rollout.grader_version > 1 for rollout in rollouts)
+    is_ranked = selection.get("sort", "groups") != "groups"
     for _, members in itertools.groupby(rollouts, lambda rollout: rollout.group):
-        for index, rollout in enumerate(sorted(members, key=lambda rollout: -(rollout.score or 0))):
+        for index, rollout in enumerate(sorted(members, key=lambda each: 0 if is_ranked else -(each.score or 0))):
             if index == 0:
-                _show_prompt(rollout)
+                _show_prompt(rollout, names_grader)
             say_field(number(rollout.score), _answer(rollout))
             _show_detail(rollout.parts, rollout.error, rollout.judge_reasoning, rollout.evaluation_score)
+            _show_detail({}, rollout.evaluation_error and f"Evaluation grader: {rollout.evaluation_error}")
         print()
     if not rollouts:
-        say("No stored rollout matches.")
+        say("The rollouts that raised it are no longer stored." if alarm else "No stored rollout matches.")
 
 
 def rescore(
@@ -124,9 +151,18 @@ def _show_mark(marked: Mark, job_id: str) -> None:
     say_field(marked.label.capitalize(), _answer(marked))
 
 
-def _show_prompt(rollout: Rollout) -> None:
+def _evidence(job_id: str, alarm: Alarm, task: str | None) -> RolloutOptions:
+    """Return the filter of the job's latest alarm of this kind."""
+    for event in reversed(Tunery().jobs.events(job_id)):
+        if event.data.get("alarm") == alarm and task in (None, event.data.get("task")):
+            return cast(RolloutOptions, event.data.get("rollouts") or {"step": event.data["step"]})
+    raise TuneryError(f"The job has not raised the alarm {alarm}{f' in the task {task}' if task else ''}.")
+
+
+def _show_prompt(rollout: Rollout, names_grader: bool = False) -> None:
+    grader = f", grader version {rollout.grader_version}" if names_grader else ""
     task = f"{rollout.task}, " if rollout.task else ""
-    say(f"Step {rollout.step}, {task}line {rollout.line}, {rollout.group}", "bold")
+    say(f"Step {rollout.step}, {task}line {rollout.line}, {rollout.group}{grader}", "bold")
     say_field("Prompt", rollout.prompt, style="cyan")
 
 
