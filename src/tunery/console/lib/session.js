@@ -9,3 +9,8 @@ export const session = { signedIn: null };
 export function may(scope) {
   return SCOPES.indexOf(session.signedIn.scope) >= SCOPES.indexOf(scope);
 }
+
+/** Returns whether the user's key may pause, resume or cancel a job. Only a full key may touch a schedule's. */
+export function mayChangeJob(job) {
+  return may(job.created_by?.via === "schedule" ? "full" : "train");
+}
