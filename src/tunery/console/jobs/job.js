@@ -3,6 +3,7 @@
 import { get, withQuery } from "../lib/api.js";
 import { h, redrawOnChange } from "../lib/dom.js";
 import { count, duration, roughMoney, score, time } from "../lib/format.js";
+import { may } from "../lib/session.js";
 import { plainWords } from "../lib/wording.js";
 import { chart } from "../components/chart.js";
 import { badge, code, facts, note, panel, table } from "../components/widgets.js";
@@ -117,7 +118,7 @@ function checkpointTable({ job, versions, list }) {
       : { "Training reward": metric("train_mean_reward"), "Evaluation score": metric("full_valid_evaluation_score") };
   const grader = ({ step_number: step }) => `Version ${versions.findLast((each) => each.first_step <= step).version}`;
   const model = ({ fine_tuned_model_checkpoint: name }) => [
-    h("a", { href: withQuery("#/playground", { model: name }) }, code(name)),
+    may("train") ? h("a", { href: withQuery("#/playground", { model: name }) }, code(name)) : code(name),
     name === job.best_model && job.beat_start !== false && [" ", h("span.badge.good", "best")],
   ];
   return table(
@@ -125,7 +126,7 @@ function checkpointTable({ job, versions, list }) {
       Step: (checkpoint) => count(checkpoint.step_number),
       ...metrics,
       ...(versions.length && { Grader: grader }),
-      "Try it": model,
+      [may("train") ? "Try it" : "Model"]: model,
     },
     list,
     "No checkpoint yet.",

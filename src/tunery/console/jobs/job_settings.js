@@ -3,7 +3,8 @@
 import { get, route, send } from "../lib/api.js";
 import { fill, h, redrawOnChange } from "../lib/dom.js";
 import { asText, money, toMicros } from "../lib/format.js";
-import { may } from "../lib/session.js";
+import { may, mayChangeJob, session } from "../lib/session.js";
+import { actorName } from "../components/actors.js";
 import { dollarInput, form } from "../components/forms.js";
 import { textBlock } from "../components/transcript.js";
 import { code, facts, note, panel } from "../components/widgets.js";
@@ -54,6 +55,7 @@ function settings(job, fileLink) {
   return [
     facts({
       Job: code(job.id),
+      "Started by": actorName(job.created_by),
       "Started from": code(job.model),
       "Base weights": job.hyperparameters.base_bits && `${job.hyperparameters.base_bits} bits`,
       "Forked from": link(job.forked_from),
@@ -77,6 +79,12 @@ function responseFormat(task) {
   );
 }
 
+/** A train key cannot raise the budget that another key's job is spending, so it is offered no form for that. */
+function maySetBudget(job) {
+  const isOwn = job.created_by?.key_id === session.signedIn.key_id;
+  return mayChangeJob(job) && (may("full") || isOwn || job.status === "paused" || job.budget_micros == null);
+}
+
 /** Returns the job's budget in words, and a form that follows it until the user types another. */
 async function budgetSection(progress) {
   const status = h("p.note", { role: "status" });
@@ -96,7 +104,7 @@ async function budgetSection(progress) {
     const { id, budget_micros: micros, finished_at: finished } = progress.job;
     showStatus(micros);
     status.hidden = Boolean(finished);
-    formBox.hidden = Boolean(finished) && !formBox.querySelector(".problem");
+    formBox.hidden = (Boolean(finished) || !maySetBudget(progress.job)) && !formBox.querySelector(".problem");
     if (micros === shownMicros || finished || !may("train")) return;
     shownMicros = micros;
     const attributes = {

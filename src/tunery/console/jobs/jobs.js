@@ -7,6 +7,7 @@ import { count, roughMoney, time } from "../lib/format.js";
 import { may } from "../lib/session.js";
 import { pauseCause } from "./job_header.js";
 import { jobName, plannedSteps } from "./job_progress.js";
+import { actorName } from "../components/actors.js";
 import { badge, code, heading, note, pagedList, panel, table } from "../components/widgets.js";
 
 const STATE_COLUMNS = {
@@ -26,6 +27,7 @@ export async function jobs({ signal }) {
     Model: (job) => code(job.model),
     ...STATE_COLUMNS,
     Status: (job) => [STATE_COLUMNS.Status(job), job.error && note(failureLink(job))],
+    "Started by": (job) => actorName(job.created_by),
     Cost: (job) => roughMoney(job.spent_micros),
   };
   const invitation = [h("a", { href: "#/jobs/new" }, "Start one"), " from a file of prompts and a grader."];
