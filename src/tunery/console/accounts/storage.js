@@ -14,7 +14,7 @@ const LISTED = 50;
 // `path` is where the API keeps a kind's objects, and `page` where the console shows one. For a kind that can be
 // called, `model` returns the name by which an object is called.
 const KINDS = {
-  files: { title: "Files", covers: "Datasets", path: "/files" },
+  files: { title: "Files", covers: "Datasets", path: "/files", page: "#/files" },
   models: { title: "Models", covers: "Adapters and checkpoints", path: "/adapters", model: (item) => item.name },
   deployments: {
     title: "Deployments",
@@ -29,7 +29,7 @@ const KINDS = {
     page: "#/jobs",
   },
   evaluations: { title: "Evaluations", covers: "Answers and scores", path: "/evaluations", page: "#/evaluations" },
-  graders: { title: "Saved graders", covers: "Every version", path: "/graders" },
+  graders: { title: "Saved graders", covers: "Every version", path: "/graders", page: "#/graders" },
   bundles: { title: "Bundles", covers: "Graders' folders, with their packages", path: "/graders/bundles" },
   traffic: { title: "Traffic", covers: "Stored completions and feedback" },
 };
