@@ -8,6 +8,7 @@ import pytest
 from tests.support import tasks
 from tests.support.reading import choices, user, workbook
 from tunery import APIError
+from tunery.schemas.estimates import MAX_VALIDATION_ROWS
 
 
 def test_a_preview_follows_its_own_advice(tunery, tenant, tmp_path):
@@ -73,3 +74,34 @@ def test_a_job_trains_on_a_workbook_and_on_sharegpt(tunery, tenant, tmp_path):
     rollouts = tenant.sdk.jobs.rollouts(finished)
     assert {each.item["messages"][-1]["content"] for each in rollouts} == {"Ayr: Why?", "Ely: When?", "Hi"}
     assert {each.score for each in rollouts if each.task == "chats"} == {1}
+
+
+def test_a_check_reads_past_the_preview_and_keeps_nothing(tunery, tenant, tmp_path):
+    good = "prompt,city\n" + "Where?,Oslo\n" * 15
+    (tmp_path / "cases.csv").write_text(f"{good}Where, then?,Oslo\n")
+    assert len(tenant.sdk.files.preview(tmp_path / "cases.csv")) == 5
+    with pytest.raises(APIError, match=r"line 17: has 3 cell\(s\)"):
+        tenant.sdk.files.check(tmp_path / "cases.csv")
+    (tmp_path / "cases.csv").write_text(good)
+    assert tunery("files", "check", "cases.csv").stdout.split() == ["Rows:", "15"]
+    with pytest.raises(APIError, match="line 2: "):
+        tenant.sdk.files.check(tmp_path / "cases.csv", supervised=True)
+    assert tenant.sdk.files.list() == []
+
+
+def test_a_check_applies_the_limit_of_a_validation_file(tenant):
+    file = tenant.sdk.files.upload([{"prompt": "a"}] * (MAX_VALIDATION_ROWS + 1))
+    assert tenant.sdk.files.check(file).rows == MAX_VALIDATION_ROWS + 1
+    with pytest.raises(APIError, match=f"at most {MAX_VALIDATION_ROWS:,} rows"):
+        tenant.sdk.files.check(file, validation=True)
+
+
+def test_an_uploaded_files_columns_are_listed_and_changed(tunery, tenant, tmp_path):
+    (tmp_path / "cases.json").write_text('[{"ask": "Where?", "city": "Oslo"}]')
+    file_id = tenant.sdk.files.upload(tmp_path / "cases.json").id
+    assert "ask, city" in tunery("files", "columns", file_id).stdout
+    tunery("files", "update", file_id, "--user-column", "ask")
+    assert tunery("files", "preview", file_id).stdout.split()[:4] == ["Row", "1", "user", "Where?"]
+    assert "Nothing uses this file" in tunery("files", "uses", file_id).stdout
+    assert tenant.sdk.files.update(file_id, columns=None).columns is None
+    assert len(tenant.sdk.files.list()) == 1

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, Literal, NotRequired, TypedDict
 
-from tunery.schemas.base import Deleted
-from tunery.schemas.files import MAX_FILE_BYTES, File
+from tunery.schemas.base import Deleted, Page
+from tunery.schemas.files import MAX_FILE_BYTES, File, FileColumns, FileUse
 from tunery.sdk.errors import TuneryError
 from tunery.sdk.helpers.rows import Frame, is_table, write_rows
 from tunery.sdk.transport.plans import Callback, Plan, Request, delete_at, fetch, fetch_all, path_of
@@ -35,11 +35,7 @@ def upload_file(data: Rows, *, columns: ColumnNames | None = None) -> Plan[File]
     with content:
         if content.seek(0, io.SEEK_END) > MAX_FILE_BYTES:
             raise TuneryError(f"{name} is larger than the limit of {MAX_FILE_BYTES // 2**20} MB. Give fewer rows.")
-        column_fields = {
-            f"columns[{option}]": ",".join(value) if isinstance(value, list | tuple) else str(value)
-            for option, value in (columns or {}).items()
-            if value
-        }
+        column_fields = {f"columns[{option}]": text for option, text in _column_texts(columns).items()}
         form = {"purpose": "fine-tune", **column_fields}
         return (
             yield from fetch(File, Request("POST", "/files", form=form, files={"file": (name, content)}, creates=True))
@@ -60,8 +56,32 @@ def file_content(file_id: str) -> Plan[bytes]:
     return (yield Request("GET", path_of("files", file_id, "content")))
 
 
+def update_file(file_id: str, *, columns: ColumnNames | None) -> Plan[File]:
+    """Replace the columns of a file that no job, evaluation or schedule has used."""
+    return fetch(File, Request("POST", path_of("files", file_id), json={"columns": _column_texts(columns)}))
+
+
+def file_columns(file_id: str) -> Plan[FileColumns]:
+    """Return the names of a file's columns and sheets."""
+    return fetch(FileColumns, Request("GET", path_of("files", file_id, "columns"), slow=True))
+
+
+def file_uses(file_id: str) -> Plan[list[FileUse]]:
+    """List up to 100 of the jobs, evaluations and schedules that name a file. Those that still need it come first."""
+    page = yield from fetch(Page[FileUse], Request("GET", path_of("files", file_id, "uses")))
+    return page.data
+
+
 def delete_file(file_id: str) -> Plan[Deleted]:
     return delete_at("files", file_id)
+
+
+def _column_texts(columns: ColumnNames | None) -> dict[str, str]:
+    return {
+        option: ",".join(value) if isinstance(value, list | tuple) else str(value)
+        for option, value in (columns or {}).items()
+        if value
+    }
 
 
 def _open_rows(data: Rows) -> Plan[tuple[str, IO[bytes]]]:

@@ -71,6 +71,10 @@ class Files(Resource[AnyTransport]):
     list = Operation(files.list_files)
     get = Operation(files.get_file)
     preview = Operation(previews.preview_file)
+    check = Operation(previews.check_file)
+    columns = Operation(files.file_columns)
+    update = Operation(files.update_file)
+    uses = Operation(files.file_uses)
     content = Operation(files.file_content)
     delete = Operation(files.delete_file)
 

@@ -1,4 +1,4 @@
-"""`tunery files`: upload, preview, list and delete datasets."""
+"""`tunery files`: upload, preview, check, list and delete datasets."""
 
 import json
 from pathlib import Path
@@ -19,7 +19,7 @@ from tunery.cli.output import (
     show_list,
     show_one,
 )
-from tunery.schemas.files import File, PreviewRow
+from tunery.schemas.files import File, FileCheck, FileColumns, FileUse, PreviewRow
 from tunery.sdk.client import Tunery
 
 app = options.command_group("Upload and manage datasets.")
@@ -30,6 +30,18 @@ _FILE: Columns[File] = {
     "Bytes": lambda file: f"{file.bytes:,}",
     "Created": lambda file: local_time(file.created_at),
     "Name": lambda file: file.filename,
+}
+_CHECK: Columns[FileCheck] = {"Rows": lambda check: f"{check.rows:,}"}
+_NAMES: Columns[FileColumns] = {
+    "Columns": lambda found: ", ".join(found.names),
+    "Sheets": lambda found: ", ".join(found.sheets),
+}
+_USE: Columns[FileUse] = {
+    "Used by": lambda use: use.id,
+    "Kind": lambda use: use.kind,
+    "Name": lambda use: use.name or "",
+    "Status": lambda use: use.status,
+    "Needs the file": lambda use: "yes" if use.needs_file else "no",
 }
 
 
@@ -71,7 +83,7 @@ def preview_file(
 
 def _show_row(row: PreviewRow) -> None:
     """Print a row's messages, and then its other fields."""
-    say(f"Line {row.line}", "bold")
+    say(f"{row.unit.capitalize()} {row.line}", "bold")
     for message in row.item["messages"]:
         said = [message.get(name) for name in ("content", "tool_calls", "function_call")]
         say_field(message["role"], "\n".join(_as_text(part) for part in said if part), _LABEL_WIDTH)
@@ -83,6 +95,50 @@ def _show_row(row: PreviewRow) -> None:
 
 def _as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+@app.command("check")
+def check_file(
+    data: Annotated[str, typer.Argument(help=options.DATA_HELP)],
+    supervised: Annotated[bool, typer.Option(help="Read the rows as a supervised job does.")] = False,
+    validation: Annotated[bool, typer.Option(help="Apply the limit on a validation file's rows.")] = False,
+    as_json: AsJson = False,
+    user_column: options.UserColumn = None,
+    system_column: options.SystemColumn = None,
+    assistant_column: options.AssistantColumn = None,
+    prompt_template: options.PromptTemplate = None,
+    column_options: options.ColumnOptions = None,
+) -> None:
+    """Read all of a dataset's rows as a job would, and count them or name the first bad one."""
+    columns = options.columns(user_column, system_column, assistant_column, prompt_template, column_options)
+    show_one(Tunery().files.check(data, columns=columns, supervised=supervised, validation=validation), _CHECK, as_json)
+
+
+@app.command("columns")
+def list_columns(file_id: str, as_json: AsJson = False) -> None:
+    """Show the names of an uploaded file's columns and sheets."""
+    show_one(Tunery().files.columns(file_id), _NAMES, as_json)
+
+
+@app.command("update")
+def update_file(
+    file_id: str,
+    as_json: AsJson = False,
+    user_column: options.UserColumn = None,
+    system_column: options.SystemColumn = None,
+    assistant_column: options.AssistantColumn = None,
+    prompt_template: options.PromptTemplate = None,
+    column_options: options.ColumnOptions = None,
+) -> None:
+    """Replace the columns of a file that no job, evaluation or schedule has used."""
+    columns = options.columns(user_column, system_column, assistant_column, prompt_template, column_options)
+    show_one(Tunery().files.update(file_id, columns=columns), _FILE, as_json)
+
+
+@app.command("uses")
+def list_uses(file_id: str, as_json: AsJson = False) -> None:
+    """List the jobs, evaluations and schedules that name a file."""
+    show_list(Tunery().files.uses(file_id), _USE, as_json, "Nothing uses this file.")
 
 
 @app.command("list")

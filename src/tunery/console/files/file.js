@@ -6,6 +6,7 @@ import { size, time } from "../lib/format.js";
 import { poll } from "../lib/refresh.js";
 import { compositeControl, keepDraft } from "../components/form_drafts.js";
 import { field, fields, select } from "../components/forms.js";
+import { clearErrors } from "../components/problems.js";
 import { badge, code, facts, heading, note, panel, table } from "../components/widgets.js";
 import { sameColumns } from "./column_fields.js";
 import { fileButtons } from "./file_buttons.js";
@@ -39,17 +40,16 @@ export async function file({ id, signal }) {
     Expires: stored.expires_at && time(stored.expires_at),
   };
   const toList = () => signal.aborted || location.replace("#/files");
-  const page = h(
-    "div",
-    h("section", heading(stored.filename, fileButtons(stored, toList))),
-    rows,
-    h("div.columns", panel("Used by", usesBox), panel("Details", facts(about))),
-  );
+  const top = h("section", heading(stored.filename, fileButtons(stored, toList)));
+  const page = h("div", top, panel("", facts(about, "inline")), rows, panel("Used by", usesBox));
   showUses(uses);
+  let wasNeeded = isNeeded(uses);
   const refresh = async () => {
     const [current, currentUses] = await load();
     if (!current) return fill(page, noSuchFile(id));
     showUses(currentUses);
+    if (wasNeeded && !isNeeded(currentUses)) clearErrors(top); // Delete may have been refused for that reason
+    wasNeeded = isNeeded(currentUses);
     rows.follow(current);
   };
   poll(signal, refresh, 3);
@@ -81,6 +81,10 @@ function rowsPanel(id, signal) {
   const draft = keepDraft(`columns of ${id}`, editor);
   const follow = (current) => shown && !sameColumns(shown.columns, current.columns) && inspector.recheck();
   return Object.assign(panel("Rows", fields(field("Read as", reading)), problemBox, draft.notice, editor), { follow });
+}
+
+function isNeeded(uses) {
+  return uses.data.some((use) => use.needs_file);
 }
 
 function useLink({ kind, id, name }) {

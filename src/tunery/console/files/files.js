@@ -4,7 +4,7 @@ import { route } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { size, time } from "../lib/format.js";
 import { may } from "../lib/session.js";
-import { field, runAndShowError } from "../components/forms.js";
+import { field, fields, runAndShowError } from "../components/forms.js";
 import { FieldError } from "../components/problems.js";
 import { code, heading, note, pagedList, panel, table } from "../components/widgets.js";
 import { fileButtons } from "./file_buttons.js";
@@ -44,5 +44,5 @@ function uploadPanel(signal) {
   }
 
   const picker = h("input", { type: "file", onchange: () => runAndShowError(picker, upload) });
-  return panel("", h("div.file-choice", field("Upload a file", picker, FORMATS)), status);
+  return panel("", fields(field("Upload a file", picker, FORMATS)), status);
 }
