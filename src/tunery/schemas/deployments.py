@@ -74,6 +74,15 @@ class Deployment(Output):
     max_replicas: int
     ready_replicas: int
     waiting_for: str | None = Field(None, description="The reason that the merge or a replica cannot start yet.")
+    state: str | None = Field(
+        None,
+        description="What the deployment is doing now. This is its status, except that a merged deployment is stopped "
+        "while it has a stop_reason, failing while its engines fail, idle while it is scaled to zero, and starting "
+        "whenever it waits for a replica.",
+    )
+    stop_reason: JobError | None = Field(
+        None, description="Why the deployment may run no replicas, such as a spending cap or a failed payment."
+    )
 
 
 class ReplicaStatus(Output):

@@ -29,7 +29,7 @@ DeploymentName = Annotated[str, typer.Argument(help="Give the deployment's id or
 
 _SUMMARY: Columns[Deployment] = {
     "Deployment": lambda deployment: deployment.id,
-    "Status": lambda deployment: deployment.status,
+    "Status": lambda deployment: deployment.state or deployment.status,
     "Replicas": lambda deployment: (
         f"{deployment.ready_replicas} ready, of {deployment.min_replicas} to {deployment.max_replicas}"
     ),
@@ -44,7 +44,8 @@ _DETAIL: Columns[Deployment] = {
         and f"the merged model's log-probabilities differ from the adapter's by {deployment.check.error:.2g}, "
         f"and the adapter's from the base model's by {deployment.check.update:.2g}"
     ),
-    "Waiting for": lambda deployment: deployment.waiting_for,
+    "Waiting for": lambda deployment: None if deployment.stop_reason else deployment.waiting_for,
+    "Reason": lambda deployment: deployment.stop_reason and deployment.stop_reason.message,
     "Error": lambda deployment: deployment.error and deployment.error.message,
 }
 _PROGRESS = {"merging": "Merging, and checking the result against the adapter.", "starting": "Starting its engine."}

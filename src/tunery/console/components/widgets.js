@@ -9,8 +9,8 @@ import { actionButton } from "./forms.js";
 
 const TONES = {
   good: ["succeeded", "ready", "active", "passed", "archived"],
-  bad: ["unpaid", "failed", "suspended", "loophole", "disagreement", "non_determinism", "error"],
-  warn: ["at_cap", "account_at_cap", "paused", "warning", "warn", "inconclusive"],
+  bad: ["unpaid", "failed", "failing", "suspended", "loophole", "disagreement", "non_determinism", "error"],
+  warn: ["at_cap", "account_at_cap", "paused", "stopped", "warning", "warn", "inconclusive"],
   busy: ["running", "queued", "validating_files", "merging", "starting", "archiving"],
 };
 

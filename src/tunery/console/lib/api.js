@@ -29,7 +29,7 @@ export async function request(method, path, { body, query, signal, key } = {}) {
     headers["Content-Type"] = "application/json";
     body = JSON.stringify(body);
   }
-  const fingerprint = method === "POST" && typeof body === "string" && path + body;
+  const fingerprint = method === "POST" && body && path + identityOf(body);
   if (fingerprint) {
     headers["Idempotency-Key"] =
       idempotencyKeys.get(fingerprint) ?? crypto.getRandomValues(new Uint32Array(4)).join("-");
@@ -45,6 +45,13 @@ export async function request(method, path, { body, query, signal, key } = {}) {
   const apiError = new ApiError(response.status, error);
   if (response.status === 401 && csrfToken && !key) dispatchEvent(new CustomEvent("signedout", { detail: apiError }));
   throw apiError;
+}
+
+/** Returns text that is the same whenever a body is sent again. A file is known by its name, size and date. */
+function identityOf(body) {
+  if (!(body instanceof FormData)) return body;
+  const identity = (value) => (value instanceof File ? [value.name, value.size, value.lastModified] : value);
+  return JSON.stringify([...body].map(([name, value]) => [name, identity(value)]));
 }
 
 export async function get(path, query) {

@@ -2,58 +2,97 @@
 
 import { get, getUpTo, route, send } from "../lib/api.js";
 import { h } from "../lib/dom.js";
-import { modelOption, money, servingOption } from "../lib/format.js";
-import { confirmOrStop, field, fields, form, select } from "../components/forms.js";
-import { deleteButton, tryLink } from "./model_buttons.js";
-import { replicaFields, replicaRange, scalingForm } from "./scaling.js";
+import { money, plural, servingOption } from "../lib/format.js";
+import { poll } from "../lib/refresh.js";
+import { may } from "../lib/session.js";
+import { plainWords } from "../lib/wording.js";
+import { announceChange } from "../components/form_drafts.js";
+import { confirmOrStop, field, fields, form } from "../components/forms.js";
 import { badge, code, heading, note, pagedList, panel, table } from "../components/widgets.js";
+import { deleteButton, tryLink } from "./model_buttons.js";
+import { modelMenu } from "./model_menus.js";
+import { replicaFields, scalingForm } from "./scaling.js";
+
+const BILLING_CODES = ["monthly_cap_reached", "payment_required"];
 
 export async function deployments({ query, signal }) {
   const scale = scalingForm(() => list.refresh());
+  const actions = (deployment) => {
+    const path = route`/deployments/${deployment.id}`;
+    const question = `Delete ${deployment.model} for good? Its billing ends, and ${deployment.source_model} stays.`;
+    return h(
+      "div.buttons",
+      ["ready", "idle"].includes(deployment.state) && tryLink(deployment.model),
+      may("full") && deployment.state !== "failed" && scale.button(path, deployment.model, deployment),
+      deleteButton(path, deployment.model, () => list, question),
+    );
+  };
   const columns = {
     Model: (deployment) => [code(deployment.model), note("from ", code(deployment.source_model))],
-    Status: (deployment) => [
-      badge(deployment.status),
-      deployment.error && note(deployment.error.message),
-      deployment.waiting_for && note(`waiting for ${deployment.waiting_for}`),
-    ],
+    Status: (deployment) => [badge(deployment.state), stateNotes(deployment)],
     Precision: (deployment) => deployment.precision,
     Replicas: (deployment) => [
-      `${deployment.ready_replicas} ready`,
+      `${deployment.stop_reason ? 0 : deployment.ready_replicas} running`,
       note(`${deployment.min_replicas} to ${deployment.max_replicas}`),
     ],
-    Actions: (deployment) =>
-      h(
-        "div.buttons",
-        deployment.status === "ready" && tryLink(deployment.model),
-        scale.button(route`/deployments/${deployment.id}`, deployment.model, deployment),
-        deleteButton(route`/deployments/${deployment.id}`, deployment.model, () => list),
-      ),
+    ...(may("train") && { Actions: actions }),
   };
   const empty = "No deployments yet. Merge an adapter into replicas of its own when its latency matters.";
-  const [list, adapters, models] = await Promise.all([
+  const [list, creator] = await Promise.all([
     pagedList(signal, "/deployments", (items) => table(columns, items, empty)),
-    getUpTo(1000, "/adapters", {}, 1000),
-    get("/models"),
+    may("full") && deploymentForm(signal, query.get("model"), () => list.refresh()),
   ]);
-  const deploy = async (values) => {
-    const rate = models.data.find((model) => model.id === values.model)?.prices.dedicated_seconds;
-    confirmOrStop(`Each replica costs ${money(Math.round((rate * 3600) / 1e6))} an hour while it runs. Deploy?`);
-    await send("POST", "/deployments", { model: values.model, ...replicaRange(values) });
-    await list.refresh();
+  return [heading("Deployments"), panel("", list), scale.node, creator && panel("New deployment", creator)];
+}
+
+function stateNotes({ state, error, stop_reason: stop, waiting_for: waitingFor }) {
+  const usageLink = BILLING_CODES.includes(stop?.code) && h("a", { href: "#/usage" }, "See the spending");
+  return [
+    error && note(plainWords(error.message)),
+    stop ? note(plainWords(stop.message), " ", usageLink) : waitingFor && note(`waiting for ${plainWords(waitingFor)}`),
+    state === "idle" && note("The next request starts a replica."),
+  ];
+}
+
+/** Returns the form for a new deployment. `linked` is the adapter that the page's address names, if it names one. */
+async function deploymentForm(signal, linked, onCreated) {
+  const choice = modelMenu({ name: "model", required: true });
+  const replicas = replicaFields({ min_replicas: 1, max_replicas: 1 });
+  const deploy = async ({ model }) => {
+    const range = replicas.read();
+    confirmOrStop(await deploymentQuestion(model, range));
+    await send("POST", "/deployments", { model, ...range });
+    await onCreated();
   };
-  // An adapter that cannot be served is marked but can be chosen, since its merged model needs less memory.
-  const marked = new Map(models.data.map((model) => [model.id, servingOption(model).slice(0, 2)]));
-  const choice = select(
-    adapters.data.map((adapter) => marked.get(adapter.model) ?? modelOption(adapter.model)),
-    { name: "model", required: true, value: query.get("model") },
+  const noAdapters = note(h("a", { href: "#/models" }, "Train or import an adapter"), " first.");
+  const holder = h("div");
+
+  async function loadAdapters() {
+    const [adapters, models] = await Promise.all([getUpTo(Infinity, "/adapters", {}, 1000), get("/models")]);
+    // An adapter that cannot be served is marked but can be chosen, since its merged model needs less memory.
+    const marked = new Map(models.data.map((model) => [model.id, servingOption(model).slice(0, 2)]));
+    choice.setOptions(adapters.data.map((adapter) => marked.get(adapter.model)).filter(Boolean));
+    holder.hidden = !choice.options.length;
+    noAdapters.hidden = !holder.hidden;
+  }
+
+  await loadAdapters();
+  poll(signal, loadAdapters, 10);
+  holder.append(
+    form({ button: "Deploy", draft: "new deployment" }, deploy, fields(field("Adapter", choice), replicas.nodes)),
   );
-  const createForm = adapters.data.length
-    ? form(
-        { button: "Deploy", draft: "new deployment" },
-        deploy,
-        fields(field("Adapter", choice), replicaFields({ min_replicas: 1, max_replicas: 1 })),
-      )
-    : note("Train or import an adapter first.");
-  return [heading("Deployments"), panel("", list), scale.node, panel("New deployment", createForm)];
+  if (linked) {
+    choice.choose(linked); // the link is newer than a draft's choice
+    announceChange(choice);
+  }
+  return [noAdapters, holder];
+}
+
+async function deploymentQuestion(model, { min_replicas: least, max_replicas: most }) {
+  const [{ prices }, existing] = await Promise.all([get(route`/models/${model}`), getUpTo(1000, "/deployments")]);
+  const twins = existing.data.filter((each) => each.source_model === model && each.state !== "failed");
+  const size = least === most ? plural(most, "replica") : `${least} to ${plural(most, "replica")}`;
+  const hourly = money(Math.round((prices.dedicated_seconds * 3600) / 1e6));
+  const warning = twins.length ? `\n\nThis adapter already has ${plural(twins.length, "deployment")}.` : "";
+  return `Deploy ${model} on ${size}? Each replica costs ${hourly} an hour while it runs.${warning}`;
 }

@@ -1,26 +1,31 @@
-// The Models page: a tenant's adapters, and the base models on offer.
+// The Models page: a tenant's adapters, the form that imports one, and the base models on offer.
 
 import { get, route, withQuery } from "../lib/api.js";
-import { h } from "../lib/dom.js";
-import { count, money, time } from "../lib/format.js";
-import { deleteButton, tryLink } from "./model_buttons.js";
+import { h, redrawOnChange } from "../lib/dom.js";
+import { count, money, size, time } from "../lib/format.js";
+import { poll } from "../lib/refresh.js";
+import { may } from "../lib/session.js";
 import { code, heading, note, pagedList, panel, table } from "../components/widgets.js";
+import { adapterImport } from "./adapter_import.js";
+import { deleteButton, tryLink } from "./model_buttons.js";
+import { isBaseModel } from "./model_menus.js";
 
-export async function models() {
+export async function models({ signal }) {
+  const actions = (adapter) =>
+    h(
+      "div.buttons",
+      tryLink(adapter.model),
+      may("full") && h("a.button.plain", { href: withQuery("#/deployments", { model: adapter.model }) }, "Deploy"),
+      deleteButton(route`/adapters/${adapter.id}`, adapter.model, () => adapters),
+    );
   const adapterColumns = {
     Model: (adapter) => code(adapter.model),
     From: (adapter) =>
       adapter.job_id ? h("a", { href: route`#/jobs/${adapter.job_id}` }, `Step ${count(adapter.step)}`) : "An import",
     Rank: (adapter) => count(adapter.rank),
-    Size: (adapter) => `${(adapter.bytes / 2 ** 20).toFixed(1)} MB`,
+    Size: (adapter) => size(adapter.bytes),
     Created: (adapter) => time(adapter.created_at),
-    Actions: (adapter) =>
-      h(
-        "div.buttons",
-        tryLink(adapter.model),
-        h("a.button.plain", { href: withQuery("#/deployments", { model: adapter.model }) }, "Deploy"),
-        deleteButton(route`/adapters/${adapter.id}`, adapter.model, () => adapters),
-      ),
+    ...(may("train") && { Actions: actions }),
   };
   const baseColumns = {
     Model: (model) => code(model.id),
@@ -40,14 +45,23 @@ export async function models() {
     "An hour of training": (model) => money(Math.round((model.prices.training_seconds * 3600) / 1e6)),
   };
   const empty = ["No adapters yet. Each checkpoint of a ", h("a", { href: "#/jobs/new" }, "job"), " is an adapter."];
-  const [adapters, allModels] = await Promise.all([
-    pagedList(null, "/adapters", (items) => table(adapterColumns, items, empty)),
-    get("/models"),
+  const loadBases = async () => (await get("/models")).data.filter(isBaseModel);
+  const [adapters, bases] = await Promise.all([
+    pagedList(signal, "/adapters", (items) => table(adapterColumns, items, empty)),
+    loadBases(),
   ]);
-  const bases = allModels.data.filter((model) => model.id === model.base_model);
+  const importer = may("train") && adapterImport(bases, adapters.refresh);
+  const baseTable = h("div");
+  const showBases = redrawOnChange(baseTable, (items) => {
+    if (importer) importer.offer(items);
+    return table(baseColumns, items, "The operator offers none.");
+  });
+  showBases(bases);
+  poll(signal, () => loadBases().then(showBases), 10);
   return [
     heading("Models"),
     panel("Your adapters", adapters),
-    panel("Base models", table(baseColumns, bases, "The operator offers none.")),
+    importer && panel("Import an adapter", importer.node),
+    panel("Base models", baseTable),
   ];
 }

@@ -1,133 +1,109 @@
 // The Playground page: sends one prompt to a base model, its adapter and its deployment, and streams the answers.
 
-import { get, getUpTo, request } from "../lib/api.js";
-import { fill, h } from "../lib/dom.js";
-import { count, milliseconds, servingOption } from "../lib/format.js";
-import { field, fields, form, input, select } from "../components/forms.js";
-import { errorMessage } from "../components/problems.js";
-import { facts, heading, note, panel } from "../components/widgets.js";
+import { get, getUpTo, withQuery } from "../lib/api.js";
+import { h } from "../lib/dom.js";
+import { latestOnly, poll } from "../lib/refresh.js";
+import { may } from "../lib/session.js";
+import { keepDraft } from "../components/form_drafts.js";
+import { field, fields, form, input } from "../components/forms.js";
+import { heading, note, panel } from "../components/widgets.js";
+import { playgroundColumn } from "./playground_column.js";
+
+// Each column's label, by the parameter that keeps its choice in the page's address.
+const COLUMNS = { base: "Base model", adapter: "Adapter", merged: "Merged deployment" };
 
 export async function playground({ query, signal }) {
-  const [{ data: models }, { data: deployments }, { data: latest }] = await Promise.all([
-    get("/models"),
-    getUpTo(1000, "/deployments"),
-    get("/adapters", { limit: 1 }),
-  ]);
-  const ids = models.map((entry) => entry.id);
-  const [base, adapter, merged] = ["Base model", "Adapter", "Merged deployment"].map((label) => column(label, models));
+  if (!may("train")) return [heading("Playground"), note("Your key can only read, and asking a model is billed.")];
+  const [known, { data: latest }] = await Promise.all([loadModels(), get("/adapters", { limit: 1 })]);
+  const linked = query.get("model");
+  if (linked && !known.models.some(({ id }) => id === linked)) throw new Error("That model no longer exists.");
+  const names = Object.keys(COLUMNS);
+  const columns = names.map((name) => playgroundColumn(COLUMNS[name], known));
+  const chooseAll = (models) => columns.forEach((column, index) => column.choose(models[index]));
+  if (names.some((name) => query.has(name))) chooseAll(names.map((name) => query.get(name)));
+  else chooseAll(relatedModels(linked ?? known.deployments.find(isUsable)?.model ?? latest[0]?.model, known));
 
-  /** Fills the three columns with the named model and its relatives: its base model, adapter and deployment. */
-  function selectRelatedModels(name) {
-    const source = deployments.find((deployment) => deployment.model === name)?.source_model ?? name;
-    const model = models.find((entry) => entry.id === source) ?? models.find((entry) => !entry.cannot_serve);
-    base.choose(model?.base_model);
-    adapter.choose(model?.id !== model?.base_model && model.id);
-    merged.choose(
-      source !== name
-        ? name
-        : deployments.find((deployment) => deployment.source_model === name && deployment.status !== "failed")?.model,
-    );
+  function onchange({ target }) {
+    if (target === columns[1].choice && target.value) {
+      const [base, , merged] = relatedModels(target.value, known);
+      chooseAll([base, target.value, merged === target.value ? null : merged]);
+    }
+    const choices = Object.fromEntries(names.map((name, index) => [name, columns[index].choice.value]));
+    history.replaceState(null, "", withQuery("#/playground", choices));
   }
-  if (query.has("model") && !ids.includes(query.get("model"))) throw new Error("That model no longer exists.");
-  selectRelatedModels(query.get("model") ?? deployments[0]?.model ?? latest[0]?.model);
-  adapter.choice.addEventListener("change", () => adapter.choice.value && selectRelatedModels(adapter.choice.value));
+
+  const refresh = latestOnly(loadModels, (current) => {
+    Object.assign(known, current);
+    for (const column of columns) column.update();
+  });
+  poll(signal, refresh, 5);
 
   let controller = new AbortController();
-  const ask = async ({ system, prompt, tokens, temperature }) => {
-    const chosen = [base, adapter, merged].filter((side) => side.choice.value);
-    if (!chosen.length) throw new Error("Choose a model below.");
-    const messages = [
-      ...(system.trim() ? [{ role: "system", content: system }] : []),
-      { role: "user", content: prompt },
-    ];
-    const body = { messages, max_completion_tokens: Number(tokens), temperature: Number(temperature) };
+  async function ask(body) {
     controller = new AbortController();
     const stopSignal = AbortSignal.any([signal, controller.signal]);
-    await Promise.all(chosen.map((side) => side.ask(body, stopSignal)));
-  };
-  const onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && promptForm.requestSubmit();
-  const promptForm = form(
-    { button: "Send", draft: "playground" },
-    ask,
-    field("Prompt", h("textarea", { name: "prompt", rows: 3, required: true, dir: "auto", onkeydown })),
-    fields(
-      field("System message", h("textarea", { name: "system", rows: 1, dir: "auto" })),
-      input("Longest answer, in tokens", "tokens", { type: "number", min: 1, value: 128, required: true }),
-      input("Temperature", "temperature", { type: "number", min: 0, max: 2, step: "any", value: 0, required: true }),
-    ),
-  );
-  promptForm
-    .querySelector(".buttons")
-    .append(h("button.plain", { type: "button", onclick: () => controller.abort() }, "Stop"));
+    await refresh(); // an answer is labelled by the state in which its deployment was asked
+    const chosen = columns.filter((column) => column.choice.value);
+    if (!chosen.length) throw new Error("Choose a model below.");
+    const answers = chosen.map((column) => column.ask(body, stopSignal));
+    await Promise.allSettled(answers);
+    await Promise.all(answers);
+  }
+
+  const columnNodes = columns.map((column) => column.node);
   return [
     heading("Playground"),
-    panel("", promptForm),
-    h("div.columns", base.node, adapter.node, merged.node),
-    note("Times are as this browser sees them, with all three asked at once. Tokens are billed."),
+    panel(
+      "",
+      promptForm(ask, () => controller.abort()),
+    ),
+    h("div.columns", { onchange }, columnNodes),
+    note("Times are as this browser sees them, with the models asked at once. Tokens are billed."),
   ];
 }
 
-function column(label, models) {
-  const output = h("div.output", { "aria-live": "polite" }, note("Its answer appears here."));
-  const choice = select([["", "None"], ...models.map(servingOption)], { onchange: () => fill(output) });
-
-  async function ask(body, signal) {
-    const reasoning = h("div.reasoning");
-    const text = h("div.passage", { dir: "auto" });
-    const waiting = note("Waiting. A model that is not running has to start first.");
-    const started = performance.now();
-    let firstTokenAt, lastTokenAt, usage, cutOff;
-    fill(output, waiting).ariaBusy = "true";
-    try {
-      const streamed = { ...body, model: choice.value, stream: true, stream_options: { include_usage: true } };
-      for await (const chunk of chunks(await request("POST", "/chat/completions", { body: streamed, signal }))) {
-        if (chunk.error) throw new Error(chunk.error.message);
-        const { delta = {}, finish_reason } = chunk.choices[0] ?? {};
-        usage = chunk.usage ?? usage;
-        cutOff ||= finish_reason === "length";
-        if (!delta.content && !delta.reasoning) continue;
-        lastTokenAt = performance.now();
-        if (!firstTokenAt) waiting.replaceWith(reasoning, text);
-        firstTokenAt ??= lastTokenAt;
-        if (delta.reasoning) reasoning.append(delta.reasoning);
-        text.append(delta.content ?? "");
-      }
-      if (!usage) throw new Error("The answer broke off.");
-      const tokens = usage.completion_tokens;
-      output.append(
-        facts({
-          "First token": milliseconds(firstTokenAt && firstTokenAt - started),
-          "Between tokens": milliseconds(
-            firstTokenAt && tokens > 1 ? (lastTokenAt - firstTokenAt) / (tokens - 1) : null,
-          ),
-          "Whole answer": milliseconds(performance.now() - started),
-          Tokens: count(tokens) + (cutOff ? ", cut off" : ""),
-        }),
-      );
-    } catch (error) {
-      output.append(signal.aborted ? note("Stopped.") : errorMessage(error));
-    }
-    waiting.remove();
-    output.ariaBusy = null;
-  }
-
-  const choose = (id) => {
-    const previous = choice.value;
-    choice.value = models.some((model) => model.id === id) ? id : "";
-    if (choice.value !== previous) fill(output, note("Its answer appears here."));
-  };
-  return { choice, choose, ask, node: panel("", field(label, choice), output) };
+async function loadModels() {
+  const [models, deployments] = await Promise.all([get("/models"), getUpTo(1000, "/deployments")]);
+  return { models: models.data, deployments: deployments.data };
 }
 
-/** Yields the JSON of each server-sent event in a streamed response. */
-async function* chunks(reply) {
-  const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (;;) {
-    const { done, value } = await reader.read();
-    if (done) return;
-    const lines = (rest + value).split("\n");
-    rest = lines.pop();
-    yield* lines.filter((line) => line.startsWith("data: {")).map((line) => JSON.parse(line.slice("data: ".length)));
-  }
+function isUsable(deployment) {
+  return deployment.state !== "failed";
+}
+
+/** Returns the base model, the adapter and the deployment that go with the named model. Any may be missing. */
+function relatedModels(name, { models, deployments }) {
+  const named = deployments.find((deployment) => deployment.model === name);
+  const model = models.find(({ id }) => id === (named?.source_model ?? name));
+  if (!model) return [models.find((each) => !each.cannot_serve)?.base_model, null, named?.model];
+  const made = deployments.filter((deployment) => deployment.source_model === name && isUsable(deployment));
+  const deployment = named ?? made.find(({ state }) => state === "ready") ?? made[0];
+  const isOffered = models.some(({ id }) => id === model.base_model);
+  return [isOffered && model.base_model, model.id !== model.base_model && model.id, deployment?.model];
+}
+
+/** Returns the form for the prompt, which calls `ask` with a chat request that has no model yet. */
+function promptForm(ask, stop) {
+  const submit = ({ system, prompt, max_completion_tokens: tokens, temperature }) => {
+    const messages = [{ role: "user", content: prompt }];
+    if (system.trim()) messages.unshift({ role: "system", content: system });
+    return ask({ messages, max_completion_tokens: Number(tokens), temperature: Number(temperature) });
+  };
+  const onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && node.requestSubmit();
+  const number = { type: "number", required: true };
+  const tokenRules = { ...number, min: 1, value: 128, "data-param": "max_completion_tokens max_tokens" };
+  const promptRules = { name: "prompt", "data-param": "messages", required: true };
+  const node = form(
+    { button: "Send" },
+    submit,
+    field("Prompt", h("textarea", { ...promptRules, rows: 3, dir: "auto", onkeydown })),
+    fields(
+      field("System message", h("textarea", { name: "system", rows: 1, dir: "auto" })),
+      input("Longest answer, in tokens", "max_completion_tokens", tokenRules),
+      input("Temperature", "temperature", { ...number, min: 0, max: 2, step: "any", value: 0 }),
+    ),
+  );
+  node.querySelector(".buttons").append(h("button.plain", { type: "button", onclick: stop }, "Stop"));
+  node.prepend(keepDraft("playground", node).notice); // the draft outlives Send, since no server keeps the prompt
+  return node;
 }

@@ -24,6 +24,8 @@ def compare_deployment(
     All these requests are billed as usual.
     """
     merged = yield from get_deployment(deployment)
+    if merged.stop_reason:
+        raise TuneryError(f"The deployment is stopped, so it cannot be compared. {merged.stop_reason.message}")
     if merged.status != "ready" or requests < 1:
         raise TuneryError(
             f"A comparison needs at least one request and a ready deployment. The deployment is {merged.status}."
@@ -78,7 +80,12 @@ class _Timings:
 
         def record(line: str) -> None:
             nonlocal since, usage
-            latest = streamed_chunk(line).get("usage") or usage
+            chunk = streamed_chunk(line)
+            if chunk.get("model", self.model) != self.model:
+                raise TuneryError(
+                    f"{chunk['model']} answered in place of {self.model}, so there is nothing to compare."
+                )
+            latest = chunk.get("usage") or usage
             if new_tokens := latest["completion_tokens"] - usage["completion_tokens"]:
                 now = time.perf_counter()
                 milliseconds = 1000 * (now - since)

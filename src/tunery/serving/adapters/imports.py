@@ -19,6 +19,7 @@ from tunery.core.blobs import content_hash
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
+from tunery.schemas.base import InvalidInputError
 from tunery.schemas.models import (
     ADAPTER_CONFIG,
     ADAPTER_FILES,
@@ -60,11 +61,14 @@ def import_adapter(
     require_runnable(platform, base)
     if thinking:
         catalog.require_thinking(base)
-    adapter = read_adapter(files, _linear_layers(catalog.with_local_source(platform.settings, base).model_dump_json()))
+    layers = _linear_layers(catalog.with_local_source(platform.settings, base).model_dump_json())
+    with _naming_the_file():
+        adapter = read_adapter(files, layers)
     if expert := next(filter(EXPERT_OR_ROUTER.search, adapter.layers), None):
         raise ApiError(400, f"The adapter changes {expert}. {EXPERTS_ADVICE}", "adapter_model")
     require_rank(platform.settings, adapter.rank, "adapter_config")
-    adapter.require_finite()
+    with _naming_the_file():
+        adapter.require_finite()
     conversion = Conversion(adapter, base.id)
     file_hashes = " ".join(content_hash(files[name]) for name in ADAPTER_FILES)
     request_hash = digest(f"{base.id} thinking {file_hashes}" if thinking else f"{base.id} {file_hashes}")
@@ -98,6 +102,16 @@ def import_adapter(
     finally:
         if not committed:
             delete_files(platform, prefix)
+
+
+@contextmanager
+def _naming_the_file() -> Iterator[None]:
+    """Give a refusal of the adapter the parameter of the file that it concerns."""
+    try:
+        yield
+    except InvalidInputError as error:
+        error.param = "adapter_config" if ADAPTER_CONFIG in error.message else "adapter_model"
+        raise
 
 
 @contextmanager

@@ -1,15 +1,31 @@
-"""Bills a deployment's replicas for the time in which they take requests."""
+"""Bills a deployment's replicas for the time in which they take requests, and says when they may not run."""
 
 import math
 
 from sqlmodel import Session
 
-from tunery.billing import ledger, tariffs
+from tunery.accounts.tables import TenantRow
+from tunery.billing import caps, ledger, tariffs
 from tunery.catalog import service as catalog
+from tunery.core.errors import ApiError
 from tunery.core.tables import AttemptRow
 from tunery.serving.deployments.tables import DeploymentRow
 
 BILL_EVERY_SECONDS = 60
+
+
+def refusal_to_run(session: Session, tenant_id: str, key_id: str, base_model_id: str) -> ApiError | None:
+    """Return why a deployment of this base model, which spends under this key, may have no replicas, or None.
+
+    Its replicas are then stopped, so that the tenant does not pay for what it cannot call.
+    """
+    tenant = session.get_one(TenantRow, tenant_id)
+    base_model = catalog.name_of(base_model_id)
+    if tenant.suspended_at:
+        return ApiError(403, "This account is suspended. Ask the operator.", code="account_suspended")
+    if tenant.permitted_models and base_model not in tenant.permitted_models:
+        return ApiError(403, f"This account may not use {base_model}. Ask the operator.", code="model_not_permitted")
+    return caps.spending_error(session, tenant_id, key_id)
 
 
 def bill_replica(session: Session, deployment: DeploymentRow, replica: AttemptRow, closing: bool) -> None:

@@ -27,7 +27,7 @@ from tunery.schemas.deployments import Deployment, DeploymentRequest, ReplicaRan
 from tunery.schemas.jobs import JobError
 from tunery.schemas.models import CatalogEntry
 from tunery.serving.aliases.service import aliases_using
-from tunery.serving.deployments.metering import bill_replica
+from tunery.serving.deployments.metering import bill_replica, refusal_to_run
 from tunery.serving.deployments.tables import DeploymentRow
 from tunery.serving.models import resolve_for_caller, tuned_name
 from tunery.serving.pools import demand
@@ -173,7 +173,7 @@ def _describe_all(session: Session, tenant_id: str, rows: Sequence[DeploymentRow
     for attempt in session.exec(unended.where(col(AttemptRow.owner_id).in_([*pool_ids, *(row.id for row in rows)]))):
         running[attempt.owner_id].append(attempt)
     base = cache(partial(catalog.get, session))
-    spending_error = cache(partial(caps.spending_error, session, tenant_id))
+    refusal = cache(partial(refusal_to_run, session, tenant_id))
     return [
         _deployment(
             row,
@@ -181,7 +181,7 @@ def _describe_all(session: Session, tenant_id: str, rows: Sequence[DeploymentRow
             pools.get(row.pool_id),
             merges=running[row.id],
             replicas=running[row.pool_id],
-            refusal=None if row.status == "failed" else spending_error(row.key_id),
+            refusal=None if row.status == "failed" else refusal(row.key_id, row.base_model_id),
         )
         for row in rows
     ]
@@ -201,8 +201,12 @@ def _deployment(
     waiting_for = next((attempt.waiting_for for attempt in [*merges, *replicas] if attempt.waiting_for), None)
     if any(merge.room_needed for merge in merges):
         waiting_for = WAITING_FOR_ROOM
+    stop_reason = None
     if refusal:
         waiting_for = f"spending to be allowed again. {refusal.message}"
+        # The message is worded for a request's own key, but any of the tenant's keys can read it here.
+        message = refusal.message.replace("This key ", "The key that made this deployment ")
+        stop_reason = JobError(code=refusal.code or "", message=message)
     return Deployment(
         **row.model_dump(include={"id", "model", "source_model", "status", "min_replicas", "max_replicas"}),
         created_at=int(row.created_at),
@@ -212,4 +216,17 @@ def _deployment(
         check=row.merge["check"] if row.merge else None,
         ready_replicas=sum(replica.serving for replica in replicas),
         waiting_for=waiting_for,
+        state=_state(row, pool, replicas, is_stopped=refusal is not None),
+        stop_reason=stop_reason,
     )
+
+
+def _state(row: DeploymentRow, pool: PoolRow | None, replicas: list[AttemptRow], is_stopped: bool) -> str:
+    """Say what a deployment is doing now. Its stored status stays `ready` once it has first been ready."""
+    if is_stopped and row.status in ("starting", "ready"):
+        return "stopped"
+    if row.status != "ready" or any(replica.serving for replica in replicas):
+        return row.status
+    if pool and pool.failing:
+        return "failing"
+    return "starting" if row.min_replicas or any(not replica.draining_at for replica in replicas) else "idle"

@@ -9,9 +9,6 @@ from dataclasses import asdict
 
 from sqlmodel import Session
 
-from tunery.accounts.tables import TenantRow
-from tunery.billing import caps
-from tunery.catalog import service as catalog
 from tunery.core import attempts
 from tunery.core.attempts import Ending
 from tunery.core.ids import new_secret
@@ -19,7 +16,7 @@ from tunery.core.leases import Lease
 from tunery.core.platform import Platform
 from tunery.core.settings import Settings
 from tunery.core.workloads.supervision import supervise
-from tunery.serving.deployments.metering import bill_replica
+from tunery.serving.deployments.metering import bill_replica, refusal_to_run
 from tunery.serving.deployments.tables import DeploymentRow
 from tunery.serving.pools import demand
 from tunery.serving.pools.demand import Demand
@@ -81,7 +78,7 @@ def _resize(session: Session, settings: Settings, pool: PoolRow, load: Demand, n
         elif deployment.deleted_at or deployment.status == "failed":
             least = most = 0
             withdrawn_at = deployment.deleted_at or now
-        elif _is_blocked(session, deployment):
+        elif refusal_to_run(session, deployment.tenant_id, deployment.key_id, deployment.base_model_id):
             least = most = 0
             delay_when_empty = BLOCKED_SECONDS
     just_asked_for = now - pool.demand_at < SETTLE_SECONDS
@@ -104,13 +101,3 @@ def _resize(session: Session, settings: Settings, pool: PoolRow, load: Demand, n
         pool.failures = 0
         pool.error = None
     return WATCH_SECONDS if replicas or scale.size else delay_when_empty
-
-
-def _is_blocked(session: Session, deployment: DeploymentRow) -> bool:
-    """Return whether the tenant is suspended, may not use the model, or has reached a spending cap.
-
-    The deployment then has no replicas, so that the tenant does not pay for what it cannot call.
-    """
-    tenant = session.get_one(TenantRow, deployment.tenant_id)
-    permitted = not tenant.permitted_models or catalog.name_of(deployment.base_model_id) in tenant.permitted_models
-    return bool(tenant.suspended_at or not permitted or caps.spending_error(session, tenant.id, deployment.key_id))
