@@ -1,5 +1,7 @@
 """A deployment's state says what it is doing now, whereas its status stays `ready`."""
 
+import time
+
 import pytest
 
 from tunery.accounts.tables import TenantRow
@@ -24,7 +26,7 @@ def test_a_deployment_that_cannot_answer_does_not_read_ready(stage):
     stage.deploy(deployment)
     for field, value, code in [
         ("monthly_cap_micros", 0, "monthly_cap_reached"),
-        ("stops_at", 1, "payment_required"),
+        ("payment_stops_at", 1, "payment_required"),
         ("permitted_models", ["another/model"], "model_not_permitted"),
     ]:
         assert state() == ("ready", None)
@@ -35,6 +37,6 @@ def test_a_deployment_that_cannot_answer_does_not_read_ready(stage):
     assert state() == ("starting", None)
     stage.change(DeploymentRow, deployment, min_replicas=0)
     assert state() == ("idle", None)
-    stage.change(PoolRow, f"dedicated:{deployment}", failures=MAX_FAILURES)
+    stage.change(PoolRow, f"dedicated:{deployment}", failures=MAX_FAILURES, failed_at=time.time())
     assert state() == ("failing", None)
     assert client.get(f"/v1/deployments/{deployment}").json()["status"] == "ready"
