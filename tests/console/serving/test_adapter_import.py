@@ -38,7 +38,7 @@ def test_an_import_shows_each_refusal_at_its_field_and_is_stored_once(console, t
     console.click("Import")
     console.shows("may or may not have been done")
     console.click("Import")
-    console.shows("Imported as", "rsLoRA", "An import")
+    console.shows("Imported as", "converted to a plain LoRA", "An import")
     (imported,) = tenant.sdk.adapters.list()
     console.shows(imported.model)
     console.fits()

@@ -11,6 +11,7 @@ from tunery.cli.main import app
 pytestmark = pytest.mark.services
 
 LONG = "test/long"
+LONG_PROMPT = "row 3"  # the tiny model's greedy answer to this runs past 700 tokens
 TOKENS = "Longest answer, in tokens"
 
 
@@ -21,17 +22,17 @@ def column(console, label):
 def test_a_long_answer_is_shown_whole_and_the_prompt_outlives_a_reload(console, tenant):
     console.sign_in(tenant.key)
     console.open("playground", "Playground")
-    console.fill({"Base model": LONG, "Prompt": "row 1", TOKENS: "9000"})
+    console.fill({"Base model": LONG, "Prompt": LONG_PROMPT, TOKENS: "9000"})
     console.click("Send")
     expect(console.problem("Prompt")).to_contain_text(f"lower “{TOKENS}”")
-    console.fill({TOKENS: "1000"})
+    console.fill({TOKENS: "700"})
     console.click("Send")
-    console.shows("1,000, cut off")
-    answer = tenant.sdk.chat(LONG, "row 1", max_tokens=1000, temperature=0).text
-    assert console.page.locator(".output .passage").text_content() == answer and len(answer) > 900
+    console.shows("700, cut off")
+    answer = tenant.sdk.chat(LONG, LONG_PROMPT, max_tokens=700, temperature=0).text
+    assert console.page.locator(".output .passage").text_content() == answer and len(answer) > 600
     console.fits()
     console.page.reload()
-    expect(console.field("Prompt")).to_have_value("row 1")
+    expect(console.field("Prompt")).to_have_value(LONG_PROMPT)
     expect(console.field("Base model")).to_have_value(LONG)
 
 
@@ -39,7 +40,7 @@ def test_a_long_answer_is_shown_whole_and_the_prompt_outlives_a_reload(console, 
 def test_choosing_another_model_in_mid_stream_leaves_nothing_of_the_old_one(console, tenant):
     console.sign_in(tenant.key)
     console.open("playground", "Playground")
-    console.fill({"Base model": "", "Merged deployment": LONG, "Prompt": "row 1", TOKENS: "8000"})
+    console.fill({"Base model": "", "Merged deployment": LONG, "Prompt": LONG_PROMPT, TOKENS: "8000"})
     merged = column(console, "Merged deployment")
     expect(merged.locator(".field > span")).to_have_text("Base model")
     console.click("Send")

@@ -32,7 +32,7 @@ export async function deployments({ query, signal }) {
     Status: (deployment) => [badge(deployment.state), stateNotes(deployment)],
     Precision: (deployment) => deployment.precision,
     Replicas: (deployment) => [
-      `${deployment.stop_reason ? 0 : deployment.ready_replicas} running`,
+      `${deployment.ready_replicas}\u00a0running`,
       note(`${deployment.min_replicas} to ${deployment.max_replicas}`),
     ],
     ...(may("train") && { Actions: actions }),

@@ -84,7 +84,7 @@ export function playgroundColumn(label, known) {
     try {
       const signal = AbortSignal.any([stopSignal, mine.signal]);
       const figures = await streamAnswer({ ...body, model }, signal, { onStart, onText });
-      if (!isStandIn) summary.append(latencyFacts(figures));
+      if (!isStandIn) summary.prepend(latencyFacts(figures));
     } catch (error) {
       if (text.hidden) fill(summary);
       if (Object.hasOwn(body, error.param ?? "")) {
