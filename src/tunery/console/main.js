@@ -20,6 +20,7 @@ import { job } from "./jobs/job.js";
 import { jobs, queue } from "./jobs/jobs.js";
 import { keys } from "./accounts/keys.js";
 import { ledger } from "./operator/ledger.js";
+import { marks } from "./review/marks.js";
 import { models } from "./serving/models.js";
 import { newJob } from "./new_job/new_job.js";
 import { playground } from "./serving/playground.js";
@@ -35,6 +36,7 @@ const DETAIL_PAGES = {
   "jobs/new": newJob,
   "jobs/*": job,
   "jobs/*/review": review,
+  "jobs/*/marks": marks,
   "evaluations/*": evaluation,
   "files/*": file,
 };

@@ -113,6 +113,7 @@ class RevisedScore(Output):
     score: float | None = Field(description="The revised grader's score.")
     parts: dict[str, float | None]
     error: str | None
+    judge_reasoning: str = Field("", description="The reasons that the revised grader's judges gave.")
 
 
 class ScoreChange(RevisedScore):

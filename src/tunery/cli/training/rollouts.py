@@ -97,7 +97,7 @@ def rescore(
     for change in rescoring.changes:
         _show_prompt(change.rollout)
         say_field(f"{number(change.rollout.score)} → {number(change.score)}", _answer(change.rollout), 15)
-        _show_detail(change.parts, change.error, width=15)
+        _show_detail(change.parts, change.error, change.judge_reasoning, width=15)
         print()
     rows = [
         ("Mean reward", number(rescoring.mean_before), number(rescoring.mean_after)),

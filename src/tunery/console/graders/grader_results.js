@@ -1,5 +1,6 @@
 // Shows the results of trying a grader: an audit probes it for loopholes, and a rescoring runs it on stored rollouts.
 
+import { route } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { count, humanize, plural, score } from "../lib/format.js";
 import { answer, textBlock, toolCall } from "../components/transcript.js";
@@ -14,6 +15,12 @@ export function auditResult(audit) {
       h("p", badge(finding.kind), " ", h("b", humanize(finding.check)), ": ", finding.message),
       finding.calls.map(toolCall),
       finding.answer != null && [note(`This answer scores ${score(finding.score)}:`), textBlock(finding.answer)],
+      markLink(finding.mark, "Open its mark"),
+      finding.right_mark && [
+        note(`The good answer scores ${score(finding.right_score)}:`),
+        textBlock(finding.right_answer),
+      ],
+      markLink(finding.right_mark, "Open the good answer's mark"),
     );
   return [
     h(
@@ -28,9 +35,13 @@ export function auditResult(audit) {
   ];
 }
 
+function markLink(mark, text) {
+  return mark && h("p", h("a", { href: route`#/jobs/${mark.job_id}/marks?mark=${mark.id}` }, text));
+}
+
 /** Shows a rescoring. `openGroup` is called with a rollout when the user asks to see its group. */
 export function rescoringResult(rescoring, openGroup) {
-  const changeCard = ({ rollout, score: revised, error }) =>
+  const changeCard = ({ rollout, score: revised, error, judge_reasoning: reasons }) =>
     h(
       "article.finding",
       h(
@@ -39,6 +50,7 @@ export function rescoringResult(rescoring, openGroup) {
         h("button.link", { onclick: () => openGroup(rollout) }, `Step ${rollout.step}, line ${rollout.line}`),
       ),
       answer(rollout),
+      reasons && h("div.turn", h("span.role", "revised judge"), textBlock(reasons, "reasoning")),
       error && h("p.problem", error),
     );
   return [

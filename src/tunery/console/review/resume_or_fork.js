@@ -1,76 +1,156 @@
-// Continues training with an edited grader: saves the edit if asked to, then resumes or forks the job.
+// Continues training with the edits of all a job's graders: saves those that are ticked, then resumes or forks the job.
 
-import { get, route, send } from "../lib/api.js";
-import { fill, h, redrawOnChange } from "../lib/dom.js";
-import { score } from "../lib/format.js";
-import { actionButton, checkbox, field, select } from "../components/forms.js";
+import { route, send } from "../lib/api.js";
+import { h, redrawOnChange } from "../lib/dom.js";
+import { poll } from "../lib/refresh.js";
+import { actionButton, confirmOrStop } from "../components/forms.js";
 import { note } from "../components/widgets.js";
+import { forkPicker } from "./fork_picker.js";
+import { GraderSaving } from "./grader_saving.js";
 
-/** Returns the controls. Their `refresh()` updates them for the job's status and checkpoints. */
-export async function resumeOrFork(progress, task, draft) {
-  // A saved grader appears in a job as "name@version".
-  const [, name, jobVersion] = task.grader.name.match(/^([\w.-]+)@(\d+)$/) ?? [];
-  const path = route`/graders/${name}`;
-  let latestVersion =
-    name && (await get(path).catch((error) => (error.status === 404 ? {} : Promise.reject(error)))).version;
-  const overwriteWarning = latestVersion > jobVersion ? `, in place of its later version ${latestVersion}` : "";
-  const saveCheckbox =
-    latestVersion &&
-    checkbox(`Save an edit as the next version of ${name}${overwriteWarning}`, { checked: !overwriteWarning });
+/**
+ * Returns the controls for `drafts`, which has a draft for each task. `showTask(name)` puts a task on screen, and the
+ * controls' `show(draft)` must be called with the draft that is on screen whenever it or the job has changed.
+ */
+export async function resumeOrFork(progress, drafts, { signal, showTask }) {
+  const saving = new GraderSaving();
+  const picker = forkPicker(progress);
+  let shown;
 
-  /** Calls `submit` with the request's `grader` and `task` fields, or with no fields if there is no edit. */
-  async function withEdit(submit) {
-    const grader = draft.editor.read();
-    if (!draft.edited) return submit({});
-    if (!saveCheckbox?.control.checked)
-      return submit({ grader: name ? { ...grader, name: `${name} (edited)` } : grader, task: task.name });
-    const { version: currentVersion } = await get(path);
-    if (currentVersion !== latestVersion)
-      throw new Error(
-        `Version ${currentVersion} of ${name} was saved meanwhile. Continue without saving, or reopen this page.`,
-      );
-    ({ version: latestVersion } = await send("PUT", path, { grader }));
-    return submit({ grader: { type: "saved", name, version: latestVersion }, task: task.name }).catch((error) => {
-      throw new Error(`${error.message} The edit is saved as version ${latestVersion} of ${name}.`);
+  /** Runs `task` for a draft. If it fails, the draft is put on screen, so that the error can stand under its editor. */
+  async function about(draft, task) {
+    try {
+      return await task();
+    } catch (error) {
+      if (draft !== shown && !signal.aborted) await showTask(draft.task.name);
+      throw error;
+    }
+  }
+
+  /** Returns each edit as it is now, since the user may go on typing while a request runs. */
+  async function readEdits() {
+    const edits = [];
+    for (const draft of drafts.filter(({ edited }) => edited))
+      edits.push({ draft, offer: saving.offer(draft), grader: await about(draft, () => draft.editor.read()) });
+    requireOneEditPerName(edits);
+    return edits;
+  }
+
+  async function validate(edits) {
+    for (const { draft, grader } of edits)
+      await about(draft, () => send("POST", "/fine_tuning/alpha/graders/validate", { grader }));
+  }
+
+  /** Saves the ticked edits, and then posts them all. `graders` has any other graders to send, by task. */
+  async function post(verb, body, edits, graders = new Map()) {
+    for (const edit of edits) graders.set(edit.draft.task.name, await about(edit.draft, () => saving.prepare(edit)));
+    const fields = graders.has(null) ? { grader: graders.get(null) } : { graders: Object.fromEntries(graders) };
+    return send("POST", `${progress.path}/${verb}`, { ...body, ...fields }).catch((error) => {
+      const faulty = drafts.find(({ task }) => `${error.param}.`.startsWith(`graders.${task.name}.`));
+      return about(faulty ?? shown, () => Promise.reject(error));
     });
   }
 
-  let chosenStep;
-  const stepSelect = select([], { onchange: () => (chosenStep = stepSelect.value) });
-  const resume = () => withEdit((edit) => progress.change("resume", edit));
-  const fork = async () => {
-    const forkedJob = await withEdit((edit) =>
-      send("POST", `${progress.path}/fork`, { step: Number(stepSelect.value), ...edit }),
-    );
-    location.hash = route`#/jobs/${forkedJob.id}`;
-  };
-  const controls = h("div");
-  const show = redrawOnChange(controls, ({ status, finished, checkpoints }) => {
-    const options = checkpoints.map(({ step_number: step, fine_tuned_model_checkpoint: model, metrics }) => {
-      const evaluationScore = metrics.full_valid_evaluation_score;
-      const label = `Step ${step}${evaluationScore == null ? "" : `, evaluation score ${score(evaluationScore)}`}`;
-      return new Option(label, step, model === progress.job.best_model);
-    });
-    fill(stepSelect, options, new Option("Step 0, the job's starting model", 0, progress.job.beat_start === false));
-    const choices = [...stepSelect.options];
-    const chosen = choices.find((choice) => choice.value === chosenStep);
-    const best = choices.findLast((choice) => choice.defaultSelected);
-    (chosen ?? best ?? choices[0]).selected = true;
-    return [
-      status === "paused"
-        ? actionButton("Resume with this grader", resume, { kind: "primary" })
-        : !finished && note("Pause the job to resume it with an edited grader."),
-      h(
-        "div.beside",
-        field("Fork from", stepSelect),
-        actionButton("Fork", fork, { question: "Start a new job from that step, with this grader?" }),
-      ),
-    ];
-  });
+  async function resume() {
+    const { grader_version: version, step } = shown.job;
+    const edits = await readEdits();
+    const isDone = () =>
+      edits.length ? edits.every(({ draft }) => !draft.edited) : shown.job.status !== "paused" || shown.job.step > step;
+    if (edits.some(({ offer }) => offer?.checked)) await validate(edits);
+    await progress.refresh(); // a Resume that is out of date must not save a grader either
+    if (edits.length && isDone()) return; // an earlier press arrived, though its reply did not
+    await requireCurrent(version, edits);
+    for (const { draft, grader } of edits) draft.update({ sent: grader });
+    try {
+      await post("resume", { expected_grader_version: version }, edits);
+    } catch (error) {
+      const mayHaveArrived = error.status === 0 || error.status >= 500;
+      const isKnown = await progress.refresh().then(
+        () => true,
+        () => !mayHaveArrived,
+      );
+      if (mayHaveArrived && isDone()) return;
+      if (isKnown) for (const { draft } of edits) draft.update({ sent: null });
+      throw error;
+    }
+    await progress.refresh();
+    for (const { draft } of edits) draft.accepted();
+  }
+
+  /** Throws unless the job is still paused, with graders that the user has seen. */
+  async function requireCurrent(version, edits) {
+    const { status, grader_version: currentVersion, finished_at: finished } = shown.job;
+    if (finished) throw new Error("The job has ended meanwhile, so it cannot be resumed. Fork it to go on.");
+    if (status !== "paused") throw new Error("The job was resumed meanwhile, so this press changed nothing.");
+    const { draft } = edits.find(({ draft }) => draft.conflicts) ?? {};
+    const advice = "Read it above, and then press “Keep my edit” or “Use their grader”.";
+    if (draft)
+      await about(draft, () => Promise.reject(new Error(`Not resumed: the job has another grader. ${advice}`)));
+    if (currentVersion !== version)
+      throw new Error("Not resumed: someone changed a grader of this job meanwhile. Read it, and then press again.");
+  }
+
+  async function fork() {
+    const step = picker.read();
+    const edits = await readEdits();
+    // The unedited graders are sent too, so that the fork has those that the question names, whatever the job has now.
+    const graders = new Map(drafts.map(({ task }) => [task.name, task.grader]));
+    const uses = drafts.map((draft) => (draft.task.name ? `${draft.task.name}: ` : "") + useOf(draft, saving));
+    const list = drafts.length > 1 ? `these graders?\n${uses.join("\n")}` : `${uses[0]}?`;
+    confirmOrStop(`Start a new job from step ${step}, with ${list}`);
+    await validate(edits);
+    const forked = await post("fork", { step }, edits, graders);
+    for (const { draft } of edits) draft.update({ fork: forked.id });
+    if (!signal.aborted) location.hash = route`#/jobs/${forked.id}`;
+  }
+
+  const [saveBox, summary] = [h("div"), h("div", { "aria-live": "polite" })];
+  const showSave = redrawOnChange(saveBox, ({ offer }) => offer && saving.checkbox(shown, offer, () => show(shown)));
+  const showSummary = redrawOnChange(summary, (uses) => uses && summaryOf(uses, showTask));
+  const resumeButton = actionButton("Resume with this grader", resume, { kind: "primary" });
+  const pauseNote = note("Pause the job to resume it with an edited grader.");
+
+  function show(draft) {
+    shown = draft;
+    showSave({ task: draft.task.name, offer: saving.offer(draft) });
+    const edited = drafts.filter(({ edited }) => edited);
+    showSummary(drafts.length > 1 && edited.map((each) => [each.task.name, useOf(each, saving)]));
+    const usesOthers = edited.some((each) => each !== draft);
+    resumeButton.textContent = usesOthers ? "Resume with these graders" : "Resume with this grader";
+    resumeButton.hidden = draft.job.status !== "paused";
+    pauseNote.hidden = !resumeButton.hidden || Boolean(draft.job.finished_at);
+  }
+
+  const load = () => Promise.all([saving.refresh(drafts), picker.refresh()]);
   const refresh = async () => {
-    const { data: checkpoints } = await get(`${progress.path}/checkpoints`, { limit: 200 });
-    show({ status: progress.job.status, finished: progress.job.finished_at, checkpoints });
+    await load();
+    if (shown) show(shown);
   };
-  await refresh();
-  return Object.assign(h("section.resume-or-fork", saveCheckbox, controls), { refresh });
+  await load();
+  poll(signal, refresh, 3);
+  const forkRow = h("div.beside", picker, actionButton("Fork", fork));
+  return Object.assign(h("section.resume-or-fork", saveBox, summary, resumeButton, pauseNote, forkRow), { show });
+}
+
+/** Says which grader a task would go on with. */
+function useOf(draft, saving) {
+  if (!draft.edited) return `the unedited grader ${draft.task.grader.name}`;
+  const offer = saving.offer(draft);
+  const saved = offer?.checked ? `, saved as the next version of ${offer.name}` : "";
+  return `your edit of the grader ${draft.state.base.name}${saved}`;
+}
+
+function summaryOf(uses, showTask) {
+  if (!uses.length) return note("No task's grader is edited.");
+  const item = ([task, use]) => h("li", h("button.link", { onclick: () => showTask(task) }, task), `: ${use}`);
+  return [note("Edited tasks, which Resume and Fork use together:"), h("ul.edited-tasks", uses.map(item))];
+}
+
+function requireOneEditPerName(edits) {
+  const ticked = edits.filter(({ offer }) => offer?.checked);
+  for (const [name, rivals] of Map.groupBy(ticked, ({ offer }) => offer.name)) {
+    if (new Set(rivals.map(({ grader }) => JSON.stringify(grader))).size === 1) continue;
+    const tasks = rivals.map(({ draft }) => draft.task.name).join(" and ");
+    throw new Error(`The edits for ${tasks} differ, and only one can be the next version of ${name}. Untick the rest.`);
+  }
 }

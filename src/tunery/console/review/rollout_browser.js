@@ -111,17 +111,22 @@ export function rolloutBrowser(progress, { query, signal, marking, extras, onCho
     else await load(listing?.pages ?? history.state?.pages);
   }
 
-  /** Shows an edited grader's scores on the cards, and returns whether any of those rollouts is on screen. */
+  /** Shows an edited grader's scores on the cards. */
   function showRevised(scores) {
     const before = review.revised;
     review.revised = scores;
     if (listing && Object.keys({ ...before, ...scores }).length) show(listing);
-    return Boolean(listing?.data.some((rollout) => rollout.id in scores));
   }
 
   addEventListener("hashchange", onHashChange, { capture: true, signal });
   addEventListener("scrollend", () => toolbar.isConnected && savePlace(), { signal });
-  const view = { task, step: () => Number(filters.step), open, showRevised };
+  const view = {
+    task,
+    step: () => Number(filters.step),
+    open,
+    showRevised,
+    showTask: (name) => choose({ task: name }),
+  };
   return Object.assign(h("div", toolbar, notes, cards), { view, refresh, restorePlace });
 }
 

@@ -1,0 +1,79 @@
+// Saves the edit of a job's grader as the next version of the saved grader that it was copied from.
+
+import { get, route, send, withQuery } from "../lib/api.js";
+import { checkbox } from "../components/forms.js";
+import { note } from "../components/widgets.js";
+import { grewFrom } from "./grader_drafts.js";
+
+export class GraderSaving {
+  #latest = new Map(); // each saved grader's latest version by its name, or null if it has been deleted
+
+  /** Fetches the saved graders that these drafts were copied from. */
+  async refresh(drafts) {
+    const names = new Set(drafts.map((draft) => originOf(draft).name).filter(Boolean));
+    await Promise.all([...names].map((name) => this.#fetch(name)));
+    for (const draft of drafts) {
+      // A save whose reply was lost shows up here.
+      const latest = this.#latest.get(originOf(draft).name);
+      const { saving } = draft.state;
+      if (saving && latest?.version > saving.over && grewFrom(latest.grader, saving.grader)) recordSave(draft, latest);
+    }
+  }
+
+  /**
+   * Returns what the draft's checkbox offers, or null if its grader is not a saved one. A tick holds only for the
+   * version `over` that it was given for, and `later` says whether that version is someone else's.
+   */
+  offer(draft) {
+    const { name, version } = originOf(draft);
+    const over = this.#latest.get(name)?.version;
+    if (!over) return null;
+    const { saveChoice, savedVersion } = draft.state;
+    const later = over > (savedVersion ?? version);
+    const checked = saveChoice?.over === over ? saveChoice.checked : !later && saveChoice?.checked !== false;
+    return { name, over, later, checked, savedVersion };
+  }
+
+  /** Returns the checkbox for an `offer`. */
+  checkbox(draft, { name, over, later, checked, savedVersion }, onChange) {
+    const onchange = (event) => {
+      draft.update({ saveChoice: { over, checked: event.target.checked } });
+      onChange();
+    };
+    const warning = later ? `, in place of its later version ${over}` : "";
+    return [
+      checkbox(`Save an edit as the next version of ${name}${warning}`, { checked, onchange }),
+      savedVersion && note(`You saved an edit as version ${savedVersion} of ${name}.`),
+    ];
+  }
+
+  /** Returns the grader to send for an edit, after saving it if its `offer` is ticked. */
+  async prepare({ draft, grader, offer }) {
+    const { name, label } = originOf(draft);
+    // An edit that is not saved must not pass for the saved version that it came from.
+    if (!offer?.checked) return name && grader.name === label ? { ...grader, name: `${name} (edited)` } : grader;
+    draft.update({ saving: { grader, over: offer.over } });
+    const saved = await send("PUT", withQuery(route`/graders/${name}`, { expected_version: offer.over }), { grader });
+    this.#latest.set(name, saved);
+    recordSave(draft, saved);
+    return { type: "saved", name, version: saved.version };
+  }
+
+  async #fetch(name) {
+    const latest = await get(route`/graders/${name}`).catch((error) =>
+      error.status === 404 ? null : Promise.reject(error),
+    );
+    const isOutdated = latest && latest.version < this.#latest.get(name)?.version; // a save overtook this request
+    if (!isOutdated) this.#latest.set(name, latest);
+  }
+}
+
+/** Returns the saved grader that a draft began as. A job's copy of one has the `label` "name@version". */
+function originOf(draft) {
+  const [label, name, version] = draft.state.base.name.match(/^([\w.-]+)@(\d+)$/) ?? [];
+  return { label, name, version: Number(version) };
+}
+
+function recordSave(draft, { version }) {
+  draft.update({ saving: null, savedVersion: version });
+}
