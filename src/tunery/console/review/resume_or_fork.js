@@ -3,6 +3,7 @@
 import { route, send } from "../lib/api.js";
 import { h, redrawOnChange } from "../lib/dom.js";
 import { poll } from "../lib/refresh.js";
+import { mayChangeJob } from "../lib/session.js";
 import { actionButton, confirmOrStop } from "../components/forms.js";
 import { note } from "../components/widgets.js";
 import { forkPicker } from "./fork_picker.js";
@@ -117,8 +118,8 @@ export async function resumeOrFork(progress, drafts, { signal, showTask }) {
     showSummary(drafts.length > 1 && edited.map((each) => [each.task.name, useOf(each, saving)]));
     const usesOthers = edited.some((each) => each !== draft);
     resumeButton.textContent = usesOthers ? "Resume with these graders" : "Resume with this grader";
-    resumeButton.hidden = draft.job.status !== "paused";
-    pauseNote.hidden = !resumeButton.hidden || Boolean(draft.job.finished_at);
+    resumeButton.hidden = draft.job.status !== "paused" || !mayChangeJob(draft.job);
+    pauseNote.hidden = !resumeButton.hidden || Boolean(draft.job.finished_at) || !mayChangeJob(draft.job);
   }
 
   const load = () => Promise.all([saving.refresh(drafts), picker.refresh()]);

@@ -5,6 +5,7 @@ import { fill, h } from "../lib/dom.js";
 import { servingOption, time } from "../lib/format.js";
 import { latestOnly, poll, refreshPage } from "../lib/refresh.js";
 import { may } from "../lib/session.js";
+import { actorName } from "../components/actors.js";
 import { announceChange } from "../components/form_drafts.js";
 import { actionButton, field, fields, form, input } from "../components/forms.js";
 import { FieldError } from "../components/problems.js";
@@ -18,6 +19,7 @@ const VERSION_COLUMNS = {
   Model: (alias) => code(alias.model),
   Canary: ({ canary }) => canary && [`${percent(canary.weight)} to `, code(canary.model)],
   Changed: (alias) => time(alias.created_at),
+  "Changed by": (alias) => actorName(alias.changed_by),
 };
 
 export async function aliases({ signal }) {

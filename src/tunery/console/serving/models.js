@@ -44,7 +44,11 @@ export async function models({ signal }) {
     "A million tokens out": (model) => money(model.prices.output_tokens),
     "An hour of training": (model) => money(Math.round((model.prices.training_seconds * 3600) / 1e6)),
   };
-  const empty = ["No adapters yet. Each checkpoint of a ", h("a", { href: "#/jobs/new" }, "job"), " is an adapter."];
+  const empty = [
+    "No adapters yet. Each checkpoint of a ",
+    h("a", { href: may("train") ? "#/jobs/new" : "#/jobs" }, "job"),
+    " is an adapter.",
+  ];
   const loadBases = async () => (await get("/models")).data.filter(isBaseModel);
   const [adapters, bases] = await Promise.all([
     pagedList(signal, "/adapters", (items) => table(adapterColumns, items, empty)),
