@@ -23,14 +23,15 @@ export function withQuery(path, query = {}) {
 }
 
 /** Calls a route under /v1 and returns the response, or throws an ApiError. `key` is an API key, for signing in. */
-export async function request(method, path, { body, query, signal, key } = {}) {
+export async function request(method, path, { body, query, signal, key, idempotencyKey } = {}) {
   const headers = key ? { Authorization: `Bearer ${key}` } : { "Tunery-CSRF": csrfToken };
   if (body && !(body instanceof FormData)) {
     headers["Content-Type"] = "application/json";
     body = JSON.stringify(body);
   }
   const fingerprint = method === "POST" && body && path + identityOf(body);
-  if (fingerprint) {
+  if (idempotencyKey) headers["Idempotency-Key"] = idempotencyKey;
+  else if (fingerprint) {
     headers["Idempotency-Key"] =
       idempotencyKeys.get(fingerprint) ?? crypto.getRandomValues(new Uint32Array(4)).join("-");
     idempotencyKeys.set(fingerprint, headers["Idempotency-Key"]);
