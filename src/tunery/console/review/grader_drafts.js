@@ -3,8 +3,9 @@
 import { storedDraft } from "../lib/drafts.js";
 import { graderEditor } from "../graders/grader_editor.js";
 
-export function draftOf(job, task) {
-  return new GraderDraft(job, task);
+/** Once `signal` has aborted the draft stores nothing, so that a late reply cannot overwrite what was typed since. */
+export function draftOf(job, task, signal) {
+  return new GraderDraft(job, task, signal);
 }
 
 /** The editor of one task's grader, and what has become of its edit. */
@@ -19,12 +20,13 @@ class GraderDraft {
    */
   state;
   replaced = false; // whether someone else changed the grader on screen, while it had no edit
-  #stored;
+  #store;
 
-  constructor(job, task) {
-    this.#stored = storedDraft(`grader ${job.id} ${task.name ?? ""}`);
+  constructor(job, task, signal) {
+    const stored = storedDraft(`grader ${job.id} ${task.name ?? ""}`);
+    this.#store = (value) => signal?.aborted || stored.write(value);
     Object.assign(this, { job, task });
-    const { text, ...state } = this.#stored.read() ?? {};
+    const { text, ...state } = stored.read() ?? {};
     this.#open(state.base ?? task.grader);
     if (text) this.editor.value = text;
     Object.assign(this.state, state);
@@ -74,12 +76,12 @@ class GraderDraft {
 
   revert() {
     this.#open(this.task.grader);
-    this.#stored.write(null);
+    this.#store(null);
   }
 
   update(changes) {
     Object.assign(this.state, changes);
-    this.#stored.write(this.edited ? { ...this.state, text: this.editor.value } : null);
+    this.#store(this.edited ? { ...this.state, text: this.editor.value } : null);
   }
 
   #showReplacement() {

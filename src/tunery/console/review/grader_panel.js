@@ -21,7 +21,7 @@ import { resumeOrFork } from "./resume_or_fork.js";
  */
 export async function graderPanel(progress, view) {
   if (!may("train")) return readOnlyPanel(view);
-  const drafts = tasksOf(progress.job).map((task) => draftOf(progress.job, task));
+  const drafts = tasksOf(progress.job).map((task) => draftOf(progress.job, task, view.signal));
   const shown = () => drafts.find(({ task }) => task.name === view.task().name);
   const act = (change) => () => {
     change(shown());
