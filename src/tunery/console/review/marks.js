@@ -51,12 +51,22 @@ function card(mark, jobId, jobMarks) {
       "header",
       h(`span.badge.${mark.label}`, `marked ${mark.label}`),
       mark.finish_reason === "length" && h("span.badge.warn", "cut off"),
-      h("span.note", [mark.task, time(mark.created_at)].filter(Boolean).join(", ")),
+      mark.task && h("span.note", mark.task),
     ),
     h("div", datasetRow(mark.item, true)),
-    h("div.answer", { tabindex: mark.turns.length > 0 && 0 }, answer(mark)),
-    isInherited &&
-      note("Marked in ", h("a", { href: route`#/jobs/${mark.job_id}/marks` }, "a job that this one was forked from")),
+    h(
+      "div.answer",
+      { tabindex: mark.turns.length > 0 && 0 },
+      !mark.turns.length && h("span.role", "answer"),
+      answer(mark),
+    ),
+    note(
+      `Marked on ${time(mark.created_at)}`,
+      isInherited && [
+        ", in ",
+        h("a", { href: route`#/jobs/${mark.job_id}/marks` }, "a job that this one was forked from"),
+      ],
+    ),
     h("footer", rolloutLink(mark), may("train") && remove),
   );
 }
@@ -67,11 +77,12 @@ function rolloutLink({ job_id: jobId, group, step, split, task }) {
   return h("a", { href }, `Open its rollout, at step ${step}`);
 }
 
-/** Returns the question to ask first, if removing the mark does more than it seems to. */
 function removalQuestion(mark, isInherited) {
-  const warnings = [
+  return [
+    `Remove this “${mark.label}” mark?`,
     isInherited && "The job that this one was forked from loses it too.",
     !mark.group && "Its rollout is no longer stored, so it cannot be marked again.",
-  ].filter(Boolean);
-  return warnings.length > 0 && `Remove this mark? ${warnings.join(" ")}`;
+  ]
+    .filter(Boolean)
+    .join(" ");
 }

@@ -76,6 +76,7 @@ export async function resumeOrFork(progress, drafts, { signal, showTask }) {
     }
     await progress.refresh();
     for (const { draft } of edits) draft.accepted();
+    for (const draft of drafts) draft.replaced = false;
   }
 
   /** Throws unless the job is still paused, with graders that the user has seen. */
@@ -115,7 +116,7 @@ export async function resumeOrFork(progress, drafts, { signal, showTask }) {
     shown = draft;
     showSave({ task: draft.task.name, offer: saving.offer(draft) });
     const edited = drafts.filter(({ edited }) => edited);
-    showSummary(drafts.length > 1 && edited.map((each) => [each.task.name, useOf(each, saving)]));
+    showSummary(drafts.length > 1 && edited.map((each) => [each.task.name, useOf(each, saving) + fateOf(each)]));
     const usesOthers = edited.some((each) => each !== draft);
     resumeButton.textContent = usesOthers ? "Resume with these graders" : "Resume with this grader";
     resumeButton.hidden = draft.job.status !== "paused" || !mayChangeJob(draft.job);
@@ -139,6 +140,11 @@ function useOf(draft, saving) {
   const offer = saving.offer(draft);
   const saved = offer?.checked ? `, saved as the next version of ${offer.name}` : "";
   return `your edit of the grader ${draft.state.base.name}${saved}`;
+}
+
+function fateOf(draft) {
+  if (draft.conflicts) return ". Someone has given this task another grader since.";
+  return draft.passedOver ? ". The job was resumed without it." : "";
 }
 
 function summaryOf(uses, showTask) {
