@@ -101,6 +101,7 @@ TRAIN_ROUTES: dict[str, Finder | None] = {
     "POST /v1/fine_tuning/alpha/graders/run": None,
     "POST /v1/graders/audit": None,
     "POST /v1/graders/bundles": None,
+    "POST /v1/graders/read_script": None,
     "DELETE /v1/graders/bundles/{bundle_id}": None,
     "PUT /v1/graders/{name}": dependents.of_latest_grader,
     "DELETE /v1/graders/{name}": dependents.of_grader,
@@ -116,6 +117,7 @@ TRAIN_ROUTES: dict[str, Finder | None] = {
     "POST /v1/preview/training-jobs": None,
     "POST /v1/preview/sft-training-jobs": None,
     "POST /v1/evaluations": None,
+    "POST /v1/evaluations/{evaluation_id}/stop": dependents.of_evaluation,
     "DELETE /v1/evaluations/{evaluation_id}": dependents.of_evaluation,
     "POST /v1/adapters": None,
 }

@@ -13,9 +13,12 @@ import { errorMessage } from "./components/problems.js";
 import { heading, note, panel } from "./components/widgets.js";
 import { aliases } from "./serving/aliases.js";
 import { deployments } from "./serving/deployments.js";
-import { evaluation, evaluations } from "./evaluations/evaluations.js";
+import { endpoints } from "./graders/endpoints.js";
+import { evaluation } from "./evaluations/evaluation.js";
+import { evaluations } from "./evaluations/evaluations.js";
 import { file } from "./files/file.js";
 import { files } from "./files/files.js";
+import { graders } from "./graders/graders.js";
 import { job } from "./jobs/job.js";
 import { jobs, queue } from "./jobs/jobs.js";
 import { keys } from "./accounts/keys.js";
@@ -26,11 +29,25 @@ import { newJob } from "./new_job/new_job.js";
 import { playground } from "./serving/playground.js";
 import { pools } from "./operator/pools.js";
 import { review } from "./review/review.js";
+import { savedGrader } from "./graders/saved_grader.js";
 import { storage } from "./accounts/storage.js";
 import { tenants } from "./operator/tenants.js";
 import { usage } from "./accounts/usage.js";
 
-const TENANT_PAGES = { jobs, files, playground, models, aliases, deployments, evaluations, keys, storage, usage };
+const TENANT_PAGES = {
+  jobs,
+  files,
+  graders,
+  endpoints,
+  playground,
+  models,
+  aliases,
+  deployments,
+  evaluations,
+  keys,
+  storage,
+  usage,
+};
 const OPERATOR_PAGES = { tenants, queue, pools, ledger };
 const DETAIL_PAGES = {
   "jobs/new": newJob,
@@ -39,6 +56,7 @@ const DETAIL_PAGES = {
   "jobs/*/marks": marks,
   "evaluations/*": evaluation,
   "files/*": file,
+  "graders/*": savedGrader,
 };
 
 const [bar, main, outage] = ["#bar", "main", "#outage"].map((name) => document.querySelector(name));

@@ -1,4 +1,4 @@
-"""Creates, lists and deletes evaluations, and reads their answers. `reconciler` carries the evaluations out."""
+"""Creates, lists, stops and deletes evaluations. `reconciler` carries them out, and `answers` lists their rows."""
 
 import time
 
@@ -11,7 +11,7 @@ from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.leases import wake
 from tunery.core.platform import Platform
-from tunery.core.scope import Paging, count, get_owned, owned, page, read_page
+from tunery.core.scope import Paging, count, get_owned, owned, read_page
 from tunery.evaluations import failures
 from tunery.evaluations.tables import AnswersRow, EvaluationRow
 from tunery.files.tables import FileRow
@@ -25,13 +25,14 @@ from tunery.schemas.evaluations import (
     EvaluationSettings,
     ModelResult,
     Outcome,
-    SideBySide,
 )
+from tunery.schemas.jobs import JobError
 from tunery.serving.models import resolve_for_caller
 from tunery.trainer_jobs.jobs.references import set_holds
 
 UNFINISHED = ("queued", "running")
 MAX_UNFINISHED = 20
+STOPPED = JobError(code="stopped", message="It was stopped on request.")
 
 
 def create_evaluation(
@@ -77,18 +78,16 @@ def list_evaluations(platform: Platform, tenant_id: str, paging: Paging) -> Page
     return read_page(platform.db, owned(EvaluationRow, tenant_id), EvaluationRow, tenant_id, paging, _describe)
 
 
-def list_answers(platform: Platform, tenant_id: str, evaluation_id: str, paging: Paging) -> Page[SideBySide]:
-    """List the rows answered so far, each with every model's answer under the model's label."""
-    with platform.db.read() as session:
-        evaluation = get_owned(session, EvaluationRow, tenant_id, evaluation_id)
-        query = owned(AnswersRow, tenant_id).where(AnswersRow.evaluation_id == evaluation_id)
-        rows, more = page(session, query, AnswersRow, tenant_id, paging, by=AnswersRow.number)
-    labels = [model["label"] for model in evaluation.settings["models"]]
-    answers = [
-        SideBySide(id=row.id, line=row.line, prompt=row.prompt, outcomes=dict(zip(labels, row.outcomes, strict=True)))
-        for row in rows
-    ]
-    return Page.of(answers, more)
+def stop_evaluation(platform: Platform, tenant_id: str, evaluation_id: str) -> Evaluation:
+    """Ask for an evaluation to stop. The reconciler then ends it, with results for the rows that it has answered."""
+    with platform.db.write() as session:
+        row = get_owned(session, EvaluationRow, tenant_id, evaluation_id)
+        if row.status in UNFINISHED:
+            row.error = STOPPED.model_dump()
+            wake(row)
+        elif row.status != "stopped":
+            raise ApiError(409, f"The evaluation has already {row.status}, so there is nothing to stop.")
+        return _describe(row)
 
 
 def delete_evaluation(platform: Platform, tenant_id: str, evaluation_id: str) -> Deleted:
@@ -134,6 +133,8 @@ def _pin_model(
 
 def _describe(row: EvaluationRow) -> Evaluation:
     fields = row.model_dump(include={"id", "status", "error", "settings", "rows_done", "total_rows"})
+    if row.status in UNFINISHED and row.error:
+        fields |= {"stopping": True, "error": None}
     results = [ModelResult(**result) for result in row.results or []]
     error_score = row.settings.get("grader_error_score", 0)
     warnings = [warning for result in results for warning in failures.warnings(result, row.rows_done, error_score)]

@@ -23,6 +23,7 @@ class EvaluationRow(Owned, Leased, table=True):
     failures: int = 0  # how often its workload has failed since a row was last answered
     rows_done: int = 0
     total_rows: int | None = None
+    # Why it ended without succeeding. On an unfinished evaluation, this is the tenant's request to stop it.
     error: dict[str, Any] | None = Field(default=None, sa_type=JSON)
     results: list[dict[str, Any]] | None = Field(default=None, sa_type=JSON)  # a `ModelResult` for each model
 
@@ -38,3 +39,6 @@ class AnswersRow(Owned, table=True):
     line: int  # the row's line in the file
     prompt: str  # the user's last message
     outcomes: list[dict[str, Any]] = Field(sa_type=JSON)  # an `Outcome` for each model, in the settings' order
+    # The two columns below are null in the rows of an earlier release.
+    item: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # the row's fields
+    brief_outcomes: list[dict[str, Any]] | None = Field(default=None, sa_type=JSON)  # to sort by without reading texts

@@ -1,5 +1,7 @@
 """An evaluation's workload, which has each model answer the rows of a file and grades the answers."""
 
+from typing import Any
+
 from sqlmodel import Session
 
 from tunery.core import attempts, record_sizes
@@ -10,6 +12,7 @@ from tunery.core.leases import Lease
 from tunery.core.platform import Platform
 from tunery.core.tables import AttemptRow
 from tunery.core.workloads.kinds import WorkloadKind, stored_error
+from tunery.evaluations.answers import in_brief
 from tunery.evaluations.comparisons import summarise
 from tunery.evaluations.failures import fatal_error
 from tunery.evaluations.service import outcomes
@@ -28,6 +31,29 @@ def finish(session: Session, row: EvaluationRow, error: JobError | None) -> None
     row.status = "failed" if error else "succeeded"
     row.error = stored_error(error) if error else None
     set_holds(session, row.id)
+
+
+def finish_stopped(platform: Platform, lease: Lease[EvaluationRow]) -> None:
+    """End an evaluation that was asked to stop and has no workload, with results for the rows that it answered."""
+    results, _ = _results(platform, lease.row) if lease.row.rows_done else (None, None)
+    with lease.write() as (session, row):
+        row.status = "stopped"
+        row.results = results
+        set_holds(session, row.id)
+
+
+def _results(platform: Platform, row: EvaluationRow) -> tuple[list[dict[str, Any]] | None, JobError | None]:
+    """Return each model's results on the rows answered so far, or else the error that leaves it without any."""
+    settings = EvaluationSettings(**row.settings)
+    with platform.db.read() as session:
+        by_model = outcomes(session, row)
+    if failure := fatal_error(settings.models, by_model):
+        return None, failure
+    results = [  # each model is compared with the first
+        summarise(model, model_outcomes, by_model[0], list(settings.guard_rails)).model_dump()
+        for model, model_outcomes in zip(settings.models, by_model, strict=True)
+    ]
+    return results, None
 
 
 def _spec(platform: Platform, session: Session, row: EvaluationRow, _: AttemptRow) -> EvaluationSpec:
@@ -60,6 +86,7 @@ def _record_answers(session: Session, row: EvaluationRow, report: AnswersReport)
         raise ApiError(409, "That is not the evaluation's next row.")
     if report.number > row.rows_done:  # otherwise the workload is repeating a report whose reply was lost
         fields = report.model_dump(mode="json", exclude={"total"})
+        fields["brief_outcomes"] = [in_brief(outcome) for outcome in report.outcomes]
         answers = AnswersRow(id=new_id("evalrow-"), tenant_id=row.tenant_id, evaluation_id=row.id, **fields)
         session.add(answers)
         if not row.deleted_at:
@@ -71,20 +98,11 @@ def _record_answers(session: Session, row: EvaluationRow, report: AnswersReport)
 
 def _on_end(platform: Platform, lease: Lease[EvaluationRow], attempt: AttemptRow, ending: Ending) -> None:
     """Finish the evaluation if every row is answered or it cannot go on. Otherwise queue it for a retry."""
-    results = None
-    failure = None
-    if lease.row.rows_done == lease.row.total_rows:
-        settings = EvaluationSettings(**lease.row.settings)
-        with platform.db.read() as session:
-            by_model = outcomes(session, lease.row)
-        failure = fatal_error(settings.models, by_model)
-        if not failure:
-            results = [  # each model is compared with the first
-                summarise(model, model_outcomes, by_model[0], list(settings.guard_rails)).model_dump()
-                for model, model_outcomes in zip(settings.models, by_model, strict=True)
-            ]
+    results, failure = _results(platform, lease.row) if lease.row.rows_done == lease.row.total_rows else (None, None)
     with attempts.closing(lease, attempt, ending) as (session, row, attempt):
         row.status = "queued"
+        if row.error:  # it has been asked to stop, which the reconciler's next step completes
+            return
         row.results = results
         finished_early = ending.reason == "finished" and row.rows_done != row.total_rows
         row.failures += ending.reason == "crashed" or finished_early

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from pydantic_core import to_json
+
 from tunery.datasets.rows import Row
 from tunery.engine.attempt import Attempt
 from tunery.environments.backends import open_environment
@@ -23,6 +25,10 @@ from tunery.schemas.messages import ChatMessage
 from tunery.schemas.tools import ResponseFormat
 
 Answered = tuple[CallReply, Answer]
+# A row is stored with its answers. One that is longer than this keeps only the start of its first fields.
+MAX_ITEM_CHARACTERS = 20_000
+MAX_FIELD_CHARACTERS = 1000
+MAX_FIELDS = 40
 
 
 def evaluate(attempt: Attempt, spec: EvaluationSpec) -> None:
@@ -58,7 +64,12 @@ def evaluate(attempt: Attempt, spec: EvaluationSpec) -> None:
             graded = _grade(settings, scorers, batch, list(zip(*by_model, strict=True)))
             for number, (row, outcomes) in enumerate(zip(batch, graded, strict=True), start=first + 1):
                 report = AnswersReport(
-                    number=number, total=len(rows), line=row.line, prompt=row.prompt, outcomes=outcomes
+                    number=number,
+                    total=len(rows),
+                    line=row.line,
+                    prompt=row.prompt,
+                    item=_item_to_store(row),
+                    outcomes=outcomes,
                 )
                 attempt.post("answers", report)
             answered = [outcome for outcomes in graded for outcome in outcomes if outcome.finish_reason]
@@ -69,6 +80,17 @@ def evaluate(attempt: Attempt, spec: EvaluationSpec) -> None:
                     f"A grader failed on every answer to the first {first + size} rows. Fix it, or have it return 0 "
                     f"for an answer that it cannot read. The latest failure:\n{answered[-1].error}"
                 )
+
+
+def _item_to_store(row: Row) -> dict[str, Any]:
+    if len(row.text) <= MAX_ITEM_CHARACTERS:
+        return row.item
+    return {name: _shortened(value) for name, value in list(row.item.items())[:MAX_FIELDS]}
+
+
+def _shortened(value: object) -> object:
+    text = value if isinstance(value, str) else to_json(value).decode()
+    return value if len(text) <= MAX_FIELD_CHARACTERS else f"{text[:MAX_FIELD_CHARACTERS]}…"
 
 
 def _require_no_tools(rows: Iterable[Row]) -> None:
@@ -150,6 +172,7 @@ def _outcome(settings: EvaluationSettings, call: CallReply, answer: Answer, repl
     score, *guard_rail_scores = (reply.score(settings.grader_error_score) for reply in replies)
     sources = ["", *(f"In the guard rail {name}: " for name in settings.guard_rails)]
     errors = [source + reply.error for source, reply in zip(sources, replies, strict=True) if reply.error]
+    reasons = [source + reply.reasoning for source, reply in zip(sources, replies, strict=True) if reply.reasoning]
     return Outcome(
         **call.model_dump(include={"seconds", "input_tokens", "output_tokens"}),
         answer=answer.text,
@@ -159,6 +182,7 @@ def _outcome(settings: EvaluationSettings, call: CallReply, answer: Answer, repl
         score=score,
         parts=replies[0].parts,
         guard_rails=dict(zip(settings.guard_rails, guard_rail_scores, strict=True)),
+        judge_reasoning="\n".join(reasons),
         error=errors[0] if errors else None,
         warnings=list(dict.fromkeys(warning for reply in replies for warning in reply.warnings)),
         refusals=refusals_in(replies),

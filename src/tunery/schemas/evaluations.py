@@ -15,6 +15,9 @@ from tunery.schemas.tools import AnyResponseFormat
 MAX_ROWS = 5000
 MAX_MODELS = 8
 
+RowSort = Literal["line", "score", "difference", "gap"]
+RowFilter = Literal["better", "worse", "different", "same", "errors", "cut_off"]
+
 
 class Contestant(Input):
     """A model to evaluate, with any settings of its own. A plain string is taken as `model`."""
@@ -93,6 +96,7 @@ class Outcome(Output):
     score: float | None = Field(None, allow_inf_nan=False)
     parts: dict[str, float | None] = {}
     guard_rails: dict[str, float | None] = {}
+    judge_reasoning: str = Field("", description="The reasons that the graders' judge models gave.")
     error: str | None = None
     refusals: list[str] = Field([], description="What the sandbox refused to a grader or to the environment.")
     warnings: list[str] = Field([], description="Why a job might give this answer another score.")
@@ -108,6 +112,7 @@ class AnswersReport(Input):
     total: int = Field(ge=1, le=MAX_ROWS)
     line: int = Field(ge=0, lt=2**31)
     prompt: str
+    item: dict[str, Any] | None = None
     outcomes: list[Outcome]
 
 
@@ -118,6 +123,9 @@ class SideBySide(Output):
     object: Literal["evaluation.row"] = "evaluation.row"
     line: int
     prompt: str = Field(description="The user's last message.")
+    item: dict[str, Any] | None = Field(
+        None, description="The row's fields, cut short if the row is very long. Null if an earlier release answered it."
+    )
     outcomes: dict[str, Outcome] = Field(description="Each model's answer and score, by the model's label.")
 
 
@@ -164,7 +172,8 @@ class Evaluation(Output):
     id: str
     object: Literal["evaluation"] = "evaluation"
     created_at: int
-    status: str = Field(description="queued, running, succeeded or failed.")
+    status: str = Field(description="queued, running, succeeded, failed or stopped.")
+    stopping: bool = Field(False, description="Whether it has been asked to stop, and has not stopped yet.")
     error: JobError | None
     file: str
     settings: dict[str, Any]

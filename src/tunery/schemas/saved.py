@@ -5,19 +5,10 @@ from typing import Any, Literal
 from pydantic import Field, SecretStr
 
 from tunery.schemas.base import Input, Name, Output
-from tunery.schemas.graders import GraderBody
+from tunery.schemas.graders import MAX_SOURCE_CHARACTERS
 
 MAX_BUNDLE_BYTES = 64 * 1024 * 1024
 MAX_BUNDLE_FILES = 2000
-
-
-class SaveGraderRequest(GraderBody):
-    expected_version: int | None = Field(
-        None,
-        ge=0,
-        lt=2**31,
-        description="Refuse the request with a 409 if the latest version is another. 0 expects a name that is new.",
-    )
 
 
 class SavedGrader(Output):
@@ -38,9 +29,24 @@ class Bundle(Output):
     object: Literal["bundle"] = "bundle"
 
 
+class ScriptRequest(Input):
+    source: str = Field(max_length=MAX_SOURCE_CHARACTERS, description="The text of a folder's `grader.py`.")
+
+
+class Script(Output):
+    """The fields of the Python grader that a file defines."""
+
+    source: str = Field(description="The whole file if it defines `grade`, and otherwise what its functions need.")
+    functions: list[str] | None = None
+    weights: list[float] | None = None
+
+
 class EndpointRequest(Input):
     url: Name = Field(description="The service's address. For a model, the base URL, without `/chat/completions`.")
     api_key: SecretStr | None = Field(None, max_length=4096)
+    expected_revision: Name | None = Field(
+        None, description="Refuse with a 409 if the `revision` is another. `none` expects a name that is new."
+    )
 
 
 class Endpoint(Output):
@@ -52,5 +58,6 @@ class Endpoint(Output):
     name: str
     url: str
     has_key: bool
+    revision: str = Field("", description="A value that changes whenever the URL or the key does.")
     input_tokens: int = Field(description="The total over all calls, as the endpoint reported it.")
     output_tokens: int

@@ -46,10 +46,10 @@ class DeploymentFailedError(TuneryError):
 
 
 class EvaluationFailedError(TuneryError):
-    """An evaluation that was waited for failed."""
+    """An evaluation that was waited for failed, or was stopped."""
 
     def __init__(self, evaluation: Evaluation) -> None:
-        super().__init__(f"{evaluation.id} failed: {evaluation.error.message if evaluation.error else ''}")
+        super().__init__(f"{evaluation.id} {evaluation.status}: {evaluation.error.message if evaluation.error else ''}")
         self.evaluation = evaluation
 
 

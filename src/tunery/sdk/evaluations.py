@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict, Unpack
 
 from tunery.schemas.base import Deleted
-from tunery.schemas.evaluations import Evaluation, Promotion, SideBySide
+from tunery.schemas.evaluations import Evaluation, Promotion, RowFilter, RowSort, SideBySide
 from tunery.schemas.files import File
 from tunery.sdk.environments import EnvironmentLike, prepare_environment
 from tunery.sdk.errors import EvaluationFailedError
@@ -71,19 +71,37 @@ def wait_for_evaluation(
 ) -> Plan[Evaluation]:
     """Wait until the evaluation ends, and return it with its results.
 
-    Raises EvaluationFailedError if it fails. Raises TimeoutError after `timeout` seconds, and leaves it running.
+    Raises EvaluationFailedError if it fails or is stopped. Raises TimeoutError after `timeout` seconds, and leaves it
+    running.
     """
-    ended = yield from poll(
-        lambda: get_evaluation(evaluation), lambda latest: latest.status in ("succeeded", "failed"), on_poll, timeout
-    )
+    ended = yield from poll(lambda: get_evaluation(evaluation), _has_ended, on_poll, timeout)
     if ended.error:
         raise EvaluationFailedError(ended)
     return ended
 
 
-def list_answers(evaluation: Evaluation | str, limit: int | None = None) -> Plan[list[SideBySide]]:
-    """List the evaluation's rows in the file's order, each with every model's answer."""
-    return fetch_all(SideBySide, path_of("evaluations", _id(evaluation), "answers"), limit)
+def list_answers(
+    evaluation: Evaluation | str,
+    limit: int | None = None,
+    *,
+    sort: RowSort | None = None,
+    order: Literal["asc", "desc"] | None = None,
+    only: RowFilter | None = None,
+    model: str | None = None,
+) -> Plan[list[SideBySide]]:
+    """List the evaluation's rows, each with every model's answer. By default they are in the file's order.
+
+    `model` is the label of the model to `sort` and filter by, which by default is the second. A "difference" is its
+    score minus the first model's, and a "gap" is the size of that. The lowest come first, unless `order` is "desc".
+    """
+    path = path_of("evaluations", _id(evaluation), "answers")
+    return fetch_all(SideBySide, path, limit, sort=sort, order=order, only=only, model=model)
+
+
+def stop_evaluation(evaluation: Evaluation | str) -> Plan[Evaluation]:
+    """Stop the evaluation for good, and return it once it has stopped, with results for the rows that it answered."""
+    yield Request("POST", path_of("evaluations", _id(evaluation), "stop"))
+    return (yield from poll(lambda: get_evaluation(evaluation), _has_ended, None, None))
 
 
 def delete_evaluation(evaluation: Evaluation | str) -> Plan[Deleted]:
@@ -126,6 +144,10 @@ def wait_for_promotion(promotion: Promotion | str, *, timeout: float | None = No
     return poll(
         lambda: get_promotion(promotion), lambda latest: latest.status not in ("evaluating", "deploying"), None, timeout
     )
+
+
+def _has_ended(evaluation: Evaluation) -> bool:
+    return evaluation.status not in ("queued", "running")
 
 
 def _id(resource: Evaluation | Promotion | str) -> str:

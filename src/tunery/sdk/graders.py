@@ -16,7 +16,7 @@ from tunery.sdk.files import ColumnNames, Rows
 from tunery.sdk.grader_source import GraderLike
 from tunery.sdk.grader_source.sending import prepare_grader
 from tunery.sdk.helpers.uploads import Uploads
-from tunery.sdk.transport.plans import Plan, Request, delete_at, fetch, fetch_all, path_of
+from tunery.sdk.transport.plans import Plan, Request, fetch, fetch_all, path_of
 
 
 def run_grader(
@@ -108,19 +108,25 @@ def grader_history(name: str, limit: int | None = None) -> Plan[list[SavedGrader
     return fetch_all(SavedGrader, path_of("graders", name, "history"), limit)
 
 
-def delete_grader(name: str) -> Plan[Deleted]:
-    """Delete every version of a saved grader. Jobs keep their own copies."""
-    return delete_at("graders", name)
+def delete_grader(name: str, *, expected_version: int | None = None) -> Plan[Deleted]:
+    """Delete every version of a saved grader, unless its latest is not `expected_version`. Jobs keep their copies."""
+    return fetch(Deleted, Request("DELETE", path_of("graders", name), {"expected_version": expected_version}))
 
 
-def set_endpoint(name: str, url: str, *, api_key: str | None = None) -> Plan[Endpoint]:
-    """Save an outside address under `name`. Its API key is stored encrypted and is never shown."""
-    return fetch(Endpoint, Request("PUT", path_of("endpoints", name), json={"url": url, "api_key": api_key}))
+def set_endpoint(
+    name: str, url: str, *, api_key: str | None = None, expected_revision: str | None = None
+) -> Plan[Endpoint]:
+    """Save an outside address under `name`. Its API key is stored encrypted and is never shown.
+
+    With `expected_revision`, the call is refused if the endpoint's `revision` is another. "none" expects no endpoint.
+    """
+    body = {"url": url, "api_key": api_key} | ({"expected_revision": expected_revision} if expected_revision else {})
+    return fetch(Endpoint, Request("PUT", path_of("endpoints", name), json=body))
 
 
 def list_endpoints(limit: int | None = None) -> Plan[list[Endpoint]]:
     return fetch_all(Endpoint, "/endpoints", limit)
 
 
-def delete_endpoint(name: str) -> Plan[Deleted]:
-    return delete_at("endpoints", name)
+def delete_endpoint(name: str, *, expected_revision: str | None = None) -> Plan[Deleted]:
+    return fetch(Deleted, Request("DELETE", path_of("endpoints", name), {"expected_revision": expected_revision}))

@@ -137,6 +137,7 @@ class Evaluations(Resource[AnyTransport]):
     list = Operation(evaluations.list_evaluations)
     wait = Operation(evaluations.wait_for_evaluation)
     answers = Operation(evaluations.list_answers)
+    stop = Operation(evaluations.stop_evaluation)
     delete = Operation(evaluations.delete_evaluation)
 
 

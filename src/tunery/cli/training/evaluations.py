@@ -1,6 +1,6 @@
 """`tunery evaluations` and `tunery promotions`: compare models on a dataset, and move an alias to the winner."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from pydantic_core import from_json
@@ -21,10 +21,9 @@ from tunery.cli.output import (
     show_list,
     show_one,
 )
-from tunery.schemas.evaluations import Evaluation, Interval, Measure, Promotion
+from tunery.schemas.evaluations import Evaluation, Interval, Measure, Promotion, RowFilter, RowSort
 from tunery.schemas.tool_calls import text_with_calls, transcript
 from tunery.sdk.client import Tunery
-from tunery.sdk.helpers.progress import number
 
 app = options.command_group("Compare models on a dataset.")
 promotions = options.command_group("Move an alias to a model that has beaten the alias's current model.")
@@ -86,7 +85,7 @@ def create(
         response_format=options.response_format(response_format),
     )
     if wait:
-        say(f"Started {evaluation.id}. To stop it: tunery evaluations delete {evaluation.id}", stderr=True)
+        say(f"Started {evaluation.id}. To stop it: tunery evaluations stop {evaluation.id}", stderr=True)
         with Console(stderr=True).status("Starting") as status:
             evaluation = client.evaluations.wait(
                 evaluation, on_poll=lambda latest: status.update(f"{latest.rows_done} rows done")
@@ -109,19 +108,42 @@ def list_evaluations(limit: Limit = 20, as_json: AsJson = False) -> None:
 
 
 @app.command()
-def answers(evaluation: str, limit: Limit = 10, as_json: AsJson = False) -> None:
+def answers(
+    evaluation: str,
+    limit: Limit = 10,
+    as_json: AsJson = False,
+    sort: Annotated[
+        RowSort | None,
+        typer.Option(help="Sort by the model's score, its difference from the first model's, or the size of that."),
+    ] = None,
+    descending: Annotated[bool, typer.Option("--descending", help="Put the highest first.")] = False,
+    only: Annotated[RowFilter | None, typer.Option(help="Show only the rows where the model's answer is such.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="Sort and filter by the model with this label. The default is the second.")
+    ] = None,
+) -> None:
     """Read the models' answers side by side."""
-    rows = Tunery().evaluations.answers(evaluation, limit)
+    order: Literal["asc", "desc"] = "desc" if descending else "asc"
+    rows = Tunery().evaluations.answers(evaluation, limit, sort=sort, order=order, only=only, model=model)
     if as_json:
         print_json(rows)
         return
+    if not rows:
+        say("No rows match." if only else "No rows have been answered.")
     for row in rows:
         say(f"Line {row.line}: {row.prompt}", "cyan")
         for label, outcome in row.outcomes.items():
             say(f"  {label}", "bold")
             texts = [transcript(outcome.turns) or text_with_calls(outcome.answer, outcome.tool_calls), outcome.error]
-            say_field(f"  {number(outcome.score)}", "\n".join(filter(None, texts)))
+            texts.append(outcome.judge_reasoning and f"Reasons: {outcome.judge_reasoning}")
+            say_field(f"  {_score(outcome.score)}", "\n".join(filter(None, texts)))
         print()
+
+
+@app.command()
+def stop(evaluation: str, as_json: AsJson = False) -> None:
+    """Stop an evaluation for good. It keeps the rows that it has answered, and its tokens so far are billed."""
+    (print_json if as_json else _show)(Tunery().evaluations.stop(evaluation))
 
 
 @app.command()
@@ -228,5 +250,12 @@ def _interval(estimate: Interval, sign: str) -> str:
     """Format a mean and its confidence interval. `sign` is "+" to show the sign of positive numbers too."""
     if estimate.mean is None:
         return "none"
-    bounds = "" if estimate.low is None else f" ({estimate.low:{sign}.3f} to {estimate.high:{sign}.3f})"
-    return f"{estimate.mean:{sign}.3f}{bounds}"
+    bounds = "" if estimate.low is None else f" ({_score(estimate.low, sign)} to {_score(estimate.high, sign)})"
+    return f"{_score(estimate.mean, sign)}{bounds}"
+
+
+def _score(value: float | None, sign: str = "") -> str:
+    """Format a score with three decimals, or with two significant digits if it is small and no rounding error."""
+    if value is None:
+        return "none"
+    return f"{value:{sign}.2g}" if 1e-12 < abs(value) < 0.01 else f"{value:{sign}.3f}"

@@ -41,6 +41,10 @@ _RUN: Columns[GraderRun] = {
     "Error": lambda run: run.metadata.error,
     "Warning": lambda run: "\n".join(run.metadata.warnings) or None,
 }
+ExpectedRevision = Annotated[
+    str | None, typer.Option(help="Refuse if the endpoint's revision is another. `none` expects no such endpoint.")
+]
+
 _SAVED: Columns[SavedGrader] = {
     "Grader": lambda saved: f"saved:{saved.name}@{saved.version}",
     "Type": lambda saved: saved.grader["type"],
@@ -175,9 +179,15 @@ def get(name: str, version: int | None = None) -> None:
 
 
 @app.command()
-def delete(name: str, as_json: AsJson = False) -> None:
+def delete(
+    name: str,
+    as_json: AsJson = False,
+    expected_version: Annotated[
+        int | None, typer.Option(help="Refuse to delete if the latest version is another.")
+    ] = None,
+) -> None:
     """Delete every version of a grader. Jobs keep their own copies."""
-    show_one(Tunery().graders.delete(name), DELETED, as_json)
+    show_one(Tunery().graders.delete(name, expected_version=expected_version), DELETED, as_json)
 
 
 @endpoints.command("set")
@@ -188,11 +198,13 @@ def set_endpoint(
         str | None, typer.Option(help="Read the endpoint's API key from this environment variable.")
     ] = None,
     as_json: AsJson = False,
+    expected_revision: ExpectedRevision = None,
 ) -> None:
     """Save an outside address, which the operator must allow. Its key is stored encrypted and is never shown."""
     if key_variable and not os.environ.get(key_variable):
         raise typer.BadParameter("no variable of that name is set", param_hint="--key-variable")
-    show_one(Tunery().endpoints.set(name, url, api_key=os.environ.get(key_variable or "")), _ENDPOINT, as_json)
+    key = os.environ.get(key_variable or "")
+    show_one(Tunery().endpoints.set(name, url, api_key=key, expected_revision=expected_revision), _ENDPOINT, as_json)
 
 
 @endpoints.command("list")
@@ -202,9 +214,9 @@ def list_endpoints(as_json: AsJson = False) -> None:
 
 
 @endpoints.command("delete")
-def delete_endpoint(name: str, as_json: AsJson = False) -> None:
+def delete_endpoint(name: str, as_json: AsJson = False, expected_revision: ExpectedRevision = None) -> None:
     """Delete an endpoint and its key."""
-    show_one(Tunery().endpoints.delete(name), DELETED, as_json)
+    show_one(Tunery().endpoints.delete(name, expected_revision=expected_revision), DELETED, as_json)
 
 
 def _examples(path: Path) -> list[Any]:

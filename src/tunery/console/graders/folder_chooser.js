@@ -36,7 +36,9 @@ export function folderChooser(label, { main = "grader.py", param = "grader" } = 
     const picked = [...picker.files];
     picker.value = ""; // otherwise choosing the same folder again, after fixing it, fires no event
     const folder = folderName(picked);
-    const mine = uploadFolder(picked, main).catch((error) => ({ problem: error.message.replace(/^file: /, "") }));
+    const mine = uploadFolder(picked, main).catch((error) => ({
+      problem: error.message.replace(/^(file|source): /, ""),
+    }));
     set({ folder, problem: `the upload of ${folder} did not finish. Choose it again.` }, mine);
     announceChange(node);
     const result = await mine;
@@ -51,8 +53,8 @@ export function folderChooser(label, { main = "grader.py", param = "grader" } = 
     return state.definition;
   }
 
-  function choose({ type, name, source, bundle }) {
-    set({ folder: name, definition: { type, name, source, bundle } });
+  function choose({ type, name, source, bundle, functions, weights }) {
+    set({ folder: name, definition: { type, name, source, bundle, functions, weights } });
     announceChange(node);
   }
 
@@ -61,9 +63,9 @@ export function folderChooser(label, { main = "grader.py", param = "grader" } = 
 
 function describe({ folder, definition, sent, leftOut }, main) {
   const counts = sent && `: ${plural(sent, "file")}${leftOut ? `, with ${leftOut} more left out` : ""}`;
-  const source = { readonly: true, rows: 12, wrap: "off", "aria-label": main, value: definition.source };
   return [
     h("p.notice.good", "Uploaded ", h("b", folder), counts, "."),
-    h("details", h("summary", `Show ${main}`), h("textarea.source", source)),
+    definition.functions && note(`Its reward functions are ${definition.functions.join(", ")}.`),
+    h("details", h("summary", `Show ${main}`), h("pre.listing", { tabindex: 0 }, definition.source)),
   ];
 }

@@ -22,7 +22,7 @@ export async function uploadFolder(picked, main) {
   if (files.reduce((bytes, [, file]) => bytes + file.size, 0) > MAX_MEGABYTES * 2 ** 20)
     throw new Error(`this holds more than ${MAX_MEGABYTES} MB. Use a folder with only what is needed.`);
   const name = folderName(picked).replace(/(?<=.)\.[^.]+$/, "");
-  const definition = { type: "python", name, source };
+  const definition = { type: "python", name, ...(main === "grader.py" ? await readScript(source) : { source }) };
   if (files.length) definition.bundle = await uploadBundle(files);
   return { definition, sent: files.length + 1, leftOut: all.size - files.length - 1 };
 }
@@ -53,6 +53,12 @@ async function readSource(file) {
   } catch {
     throw new Error(`${file.name} is not UTF-8 text. Save it as UTF-8.`);
   }
+}
+
+/** Returns a grader's fields for its file. Of a training script, they keep only the reward functions. */
+async function readScript(text) {
+  const { source, functions, weights } = await send("POST", "/graders/read_script", { source: text });
+  return functions ? { source, functions, weights } : { source };
 }
 
 async function uploadBundle(files) {

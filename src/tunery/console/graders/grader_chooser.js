@@ -7,6 +7,7 @@ import { field, select } from "../components/forms.js";
 import { clearErrors } from "../components/problems.js";
 import { folderChooser } from "./folder_chooser.js";
 import { graderEditor } from "./grader_editor.js";
+import { savedOrigin } from "./grader_view.js";
 
 const PYTHON = `def grade(sample, item):
     """sample["output_text"] is the answer, and item is its row of the dataset."""
@@ -21,7 +22,6 @@ const TEMPLATES = {
   environment: ["The environment's reward", { type: "environment" }],
   json: ["New, of any type, as JSON", { type: "json_match", reference: "{{ item.answer }}" }],
 };
-const COPY_OF_SAVED = /^([\w.-]+)@(\d+)$/; // how the API names a saved grader's definition
 
 /**
  * Returns a composite control named by its label. `param` is its API parameter, or several with spaces between them.
@@ -67,7 +67,7 @@ export async function graderChooser(label, options = {}) {
     if (!grader) return;
     editors.given = editorFor(grader);
     blank.given = editors.given.value;
-    const [, name, version] = grader.name?.match(COPY_OF_SAVED) ?? [];
+    const { name, version } = savedOrigin(grader) ?? {};
     const text = name ? `Starting from ${name}, version ${version}` : "Starting from the earlier grader";
     menu.add(new Option(text, "given"), optional ? 1 : 0);
   }
@@ -107,8 +107,8 @@ export async function graderChooser(label, options = {}) {
   function read() {
     const grader = editors[menu.value]?.read() ?? chosenSaved();
     // An edited copy must not pass for the saved version that it started from.
-    const [, name] = (menu.value === "given" && isEdited("given") && `${grader.name}`.match(COPY_OF_SAVED)) || [];
-    return name ? { ...grader, name: `${name} (edited)` } : grader;
+    const origin = menu.value === "given" && isEdited("given") && savedOrigin(grader);
+    return origin ? { ...grader, name: `${origin.name} (edited)` } : grader;
   }
 
   function choose(grader) {

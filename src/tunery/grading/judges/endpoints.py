@@ -10,7 +10,7 @@ from yarl import URL
 from tunery.core import destinations
 from tunery.core.encryption import cipher
 from tunery.core.errors import ApiError
-from tunery.core.ids import new_id
+from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
 from tunery.core.scope import Paging, count, owned, read_page
 from tunery.grading.tables import EndpointRow
@@ -49,7 +49,9 @@ def set_endpoint(platform: Platform, tenant_id: str, name: str, request: Endpoin
         raise ApiError(400, "api_key: it holds characters that no key has. Copy it again.", "api_key")
     encrypted_key = cipher(platform.settings).encrypt(key.encode()).decode() if key else None
     with platform.db.write() as session:
-        if not (row := _find(session, tenant_id, name)):
+        row = _find(session, tenant_id, name)
+        _require_revision(row, name, request.expected_revision)
+        if not row:
             if count(session, owned(EndpointRow, tenant_id)) >= MAX_ENDPOINTS:
                 raise ApiError(429, f"You have {MAX_ENDPOINTS} endpoints, which is the limit. Delete one.")
             row = EndpointRow(id=new_id("endpoint-"), tenant_id=tenant_id, name=name)
@@ -68,9 +70,10 @@ def list_endpoints(platform: Platform, tenant_id: str, paging: Paging, hide_quer
     return found
 
 
-def delete_endpoint(platform: Platform, tenant_id: str, name: str) -> Deleted:
+def delete_endpoint(platform: Platform, tenant_id: str, name: str, expected_revision: str | None = None) -> Deleted:
     with platform.db.write() as session:
         row = _get(session, tenant_id, name)
+        _require_revision(row, name, expected_revision)
         row.deleted_at = time.time()
         row.sealed_key = None
     return Deleted(id=name, object="endpoint")
@@ -113,6 +116,20 @@ def _get(session: Session, tenant_id: str, name: str) -> EndpointRow:
     return row
 
 
+def _require_revision(row: EndpointRow | None, name: str, expected: str | None) -> None:
+    if expected not in (None, _revision(row)):
+        change = "deleted" if not row else "created" if expected == _revision(None) else "changed"
+        message = f"The endpoint {name} was {change} meanwhile, so nothing was done."
+        raise ApiError(409, message, "expected_revision", "endpoint_changed")
+
+
+def _revision(row: EndpointRow | None) -> str:
+    """Return a value that changes with the URL or the key. It hashes the encrypted key, so it says nothing about it."""
+    return digest(f"{row.id} {row.url} {row.sealed_key}")[:16] if row else "none"
+
+
 def _describe(row: EndpointRow) -> Endpoint:
     fields = row.model_dump(include={"id", "name", "url", "input_tokens", "output_tokens"})
-    return Endpoint(**fields, created_at=int(row.created_at), has_key=row.sealed_key is not None)
+    return Endpoint(
+        **fields, created_at=int(row.created_at), has_key=row.sealed_key is not None, revision=_revision(row)
+    )

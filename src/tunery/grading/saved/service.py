@@ -79,10 +79,13 @@ def list_graders(platform: Platform, tenant_id: str, paging: Paging, name: str |
     return Page.of([_describe(row) for row in rows], more)
 
 
-def delete_grader(platform: Platform, tenant_id: str, name: str) -> Deleted:
+def delete_grader(platform: Platform, tenant_id: str, name: str, expected_version: int | None = None) -> Deleted:
     """Delete every version of a grader. Jobs, evaluations and other saved graders keep their own copies of it."""
     with platform.db.write() as session:
-        find(session, tenant_id, name)
+        latest = find(session, tenant_id, name)
+        if expected_version not in (None, latest.version):
+            message = f"Version {latest.version} of {name} was saved meanwhile, so nothing was deleted."
+            raise ApiError(409, message, "expected_version", "grader_changed")
         saved = owned(GraderRow, tenant_id).where(GraderRow.name == name).with_only_columns(col(GraderRow.id))
         record_sizes.forget(session, *session.scalars(saved))
         versions = update(GraderRow).where(col(GraderRow.tenant_id) == tenant_id, col(GraderRow.name) == name)

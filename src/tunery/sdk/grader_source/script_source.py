@@ -7,7 +7,7 @@ import symtable
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 from pydantic import FiniteFloat, TypeAdapter
 
@@ -28,6 +28,23 @@ class Extract:
     source: str
     functions: list[str]
     weights: list[float] | None
+
+
+def grader_fields(source: str, filename: str, names: Sequence[str] = ()) -> dict[str, Any] | None:
+    """Return the `source` of a file's grader, with any `functions` and `weights`. Return None if it does not parse.
+
+    A file whose grader is `grade` is kept whole. From any other, the reward functions are extracted.
+    """
+    try:
+        tree = parse(source)
+        if not names and not is_trainer_script(tree) and defines_grade(tree):
+            return {"source": source}
+        found = extract(source, filename, names)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+    if list(names) == ["grade"]:
+        return {"source": found.source}
+    return {"source": found.source, "functions": found.functions, "weights": found.weights}
 
 
 def parse(source: str) -> ast.Module:

@@ -106,15 +106,9 @@ def _from_path(path: Path, names: list[str]) -> dict[str, Any]:
         except (ValueError, TypeError, RecursionError) as error:
             raise TuneryError(f"{path} is not a grader in JSON: {error}") from None
     wire: dict[str, Any] = {"type": "python", "name": path.resolve().stem, "source": source}
-    try:
-        tree = script_source.parse(source)
-        if names or script_source.is_trainer_script(tree) or not script_source.defines_grade(tree):
-            extract = script_source.extract(source, str(main_file), names)
-            wire["source"] = extract.source
-            if names != ["grade"]:
-                wire |= {"functions": extract.functions, "weights": extract.weights}
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+    if not (fields := script_source.grader_fields(source, str(main_file), names)):
         return wire  # The server reports where the source is malformed.
+    wire |= fields
     files = folder_files(path) if is_folder else imported_files(wire["source"], path.parent)
     return wire | ({"bundle": files} if files else {})
 

@@ -4,10 +4,19 @@ from typing import Annotated
 
 from tunery.api.routing import IdempotencyKey, ShortPaging, TheCaller, ThePlatform, new_router, paging
 from tunery.core.scope import Paging
+from tunery.evaluations import answers
 from tunery.evaluations import service as evaluations
 from tunery.evaluations.promotions import service as promotions
 from tunery.schemas.base import Deleted, Page
-from tunery.schemas.evaluations import Evaluation, EvaluationRequest, Promotion, PromotionRequest, SideBySide
+from tunery.schemas.evaluations import (
+    Evaluation,
+    EvaluationRequest,
+    Promotion,
+    PromotionRequest,
+    RowFilter,
+    RowSort,
+    SideBySide,
+)
 
 router = new_router("/v1", "evaluations")
 
@@ -32,10 +41,27 @@ def get_evaluation(platform: ThePlatform, caller: TheCaller, evaluation_id: str)
 
 @router.get("/evaluations/{evaluation_id}/answers")
 def list_answers(
-    platform: ThePlatform, caller: TheCaller, evaluation_id: str, paging: Annotated[Paging, paging(20, 100, "asc")]
+    platform: ThePlatform,
+    caller: TheCaller,
+    evaluation_id: str,
+    paging: Annotated[Paging, paging(20, 100, "asc")],
+    sort: RowSort = "line",
+    only: RowFilter | None = None,
+    model: str | None = None,
 ) -> Page[SideBySide]:
-    """List the evaluation's rows, each with every model's answer and score."""
-    return evaluations.list_answers(platform, caller.tenant_id, evaluation_id, paging)
+    """List the evaluation's rows, each with every model's answer and score.
+
+    `model` is the label of the model to `sort` and filter by, which by default is the second. A `difference` is its
+    score minus the first model's, and a `gap` is the size of that. With no `model`, `errors` and `cut_off` are any
+    model's. The page also has `total`, the number of rows that pass the filter.
+    """
+    return answers.list_answers(platform, caller.tenant_id, evaluation_id, paging, sort, only, model)
+
+
+@router.post("/evaluations/{evaluation_id}/stop")
+def stop_evaluation(platform: ThePlatform, caller: TheCaller, evaluation_id: str) -> Evaluation:
+    """Stop the evaluation for good. It keeps the rows that it has answered, and its tokens so far are billed."""
+    return evaluations.stop_evaluation(platform, caller.tenant_id, evaluation_id)
 
 
 @router.delete("/evaluations/{evaluation_id}")

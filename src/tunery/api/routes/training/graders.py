@@ -13,13 +13,14 @@ from tunery.api.slow_routes import SLOW_GRADER, slow
 from tunery.billing import caps
 from tunery.grading import audits, environment_trials
 from tunery.grading.judges import endpoints
+from tunery.grading.saved import scripts
 from tunery.grading.saved import service as saved_graders
 from tunery.schemas.audits import Audit, AuditRequest
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.environments import Trial, TrialRequest
 from tunery.schemas.grader_runs import GraderRun
 from tunery.schemas.graders import GraderBody, GraderRunRequest, ShortName
-from tunery.schemas.saved import Bundle, Endpoint, EndpointRequest, SavedGrader
+from tunery.schemas.saved import Bundle, Endpoint, EndpointRequest, SavedGrader, Script, ScriptRequest
 from tunery.storage import bundles
 from tunery.trainer_jobs.review import marks
 
@@ -65,6 +66,14 @@ def create_bundle(runs: TheGraderRuns, caller: TheCaller, file: UploadFile) -> B
     return bundle
 
 
+@router.post("/graders/read_script")
+@slow("Make the file shorter.")
+def read_script(runs: TheGraderRuns, body: ScriptRequest) -> Script:
+    """Make a Python grader of a file without running it, as the SDK does before it sends one."""
+    with runs.scratch.borrow() as folder:
+        return scripts.read_script(body.source, folder)
+
+
 @router.get("/graders")
 def list_graders(platform: ThePlatform, caller: TheCaller, paging: ShortPaging) -> Page[SavedGrader]:
     return saved_graders.list_graders(platform, caller.tenant_id, paging)
@@ -100,9 +109,9 @@ def get_grader_history(platform: ThePlatform, caller: TheCaller, name: str, pagi
 
 
 @router.delete("/graders/{name}")
-def delete_grader(platform: ThePlatform, caller: TheCaller, name: str) -> Deleted:
+def delete_grader(platform: ThePlatform, caller: TheCaller, name: str, expected_version: int | None = None) -> Deleted:
     """Delete every version of a saved grader. Jobs and evaluations keep their own copies."""
-    return saved_graders.delete_grader(platform, caller.tenant_id, name)
+    return saved_graders.delete_grader(platform, caller.tenant_id, name, expected_version)
 
 
 @router.get("/endpoints")
@@ -117,5 +126,7 @@ def set_endpoint(platform: ThePlatform, caller: TheCaller, name: ShortName, body
 
 
 @router.delete("/endpoints/{name}")
-def delete_endpoint(platform: ThePlatform, caller: TheCaller, name: str) -> Deleted:
-    return endpoints.delete_endpoint(platform, caller.tenant_id, name)
+def delete_endpoint(
+    platform: ThePlatform, caller: TheCaller, name: str, expected_revision: str | None = None
+) -> Deleted:
+    return endpoints.delete_endpoint(platform, caller.tenant_id, name, expected_revision)

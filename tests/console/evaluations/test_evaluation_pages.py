@@ -1,0 +1,86 @@
+"""An evaluation's page, in real Chromium."""
+
+import json
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support import tasks
+from tests.support.browser import MARKUP
+from tests.support.outside import completion
+
+pytestmark = pytest.mark.services
+GRADER = """def grade(sample, item):
+    if sample["output_text"] == "old":
+        return 0.5
+    return 0.5 + (item["at"] - 3) / 1e4 + 0 / (item["at"] - 27)
+"""
+
+
+def models_and_judge(request):
+    """Play two models, which answer with their own names, and a judge. The model `new` is cut off on one row."""
+    if request["model"] == "judge":
+        return json.dumps({"reason": f"It reads well. {MARKUP}", "result": 1})
+    status, reply = completion(request["model"])
+    if (request["model"], request["messages"][-1]["content"]) == ("new", "row 28"):
+        reply["choices"][0]["finish_reason"] = "length"
+    return status, reply
+
+
+def test_rows_are_sorted_filtered_and_explained(console, tenant, outside):
+    outside.answer = models_and_judge
+    asking = [{"role": "user", "content": "{{ sample.output_text }}"}]
+    judge = {"type": "score_model", "model": "judge", "endpoint": "outside", "input": asking}
+    tenant.sdk.graders.save("close", tasks.python(GRADER))
+    evaluation = tenant.sdk.evaluations.create(
+        models=[{"model": name, "endpoint": "outside"} for name in ("old", "new")],
+        data=tasks.rows(30, city=MARKUP),
+        grader="saved:close",
+        guard_rails={"tone": judge},
+    )
+    page = console.page
+    titles = page.locator("h2", has_text="Line")
+    console.sign_in(tenant.key)
+    console.open(f"evaluations/{evaluation.id}", "Evaluation")
+    console.shows("succeeded", "The first 25 of 30 rows", f"It reads well. {MARKUP}", "city")
+    expect(page.locator(f"a[href='#/files/{evaluation.file}']")).to_be_visible()
+    expect(page.locator(".score").nth(1)).to_have_text("0.4997")
+
+    console.fill({"Sort by": "Largest gain first"})
+    expect(titles.first).to_have_text("Line 30")
+    console.click("Show more")
+    expect(titles.last).to_have_text("Line 28")
+    console.fill({"Show": "worse"})
+    worse = ["Line 3", "Line 2", "Line 1", "Line 28"]
+    expect(titles).to_have_text(worse)
+    page.reload()
+    expect(titles).to_have_text(worse)
+    page.get_by_role("link", name="close, version 1").click()
+    console.shows("Version 1, the latest")
+    page.go_back()
+    expect(titles).to_have_text(worse)
+    console.fits()
+
+    page.locator("td[data-label=Errors] a").click()
+    expect(titles).to_have_text(["Line 28"])
+    expect(page.locator(".card .notice")).to_contain_text("ZeroDivisionError")
+    page.locator("td[data-label='Cut off'] a").click()
+    expect(titles).to_have_text(["Line 29"])
+    page.go_back()
+    expect(titles).to_have_text(["Line 28"])
+
+
+@pytest.mark.long
+def test_an_evaluation_is_stopped_and_then_deleted(console, tenant, outside):
+    outside.answer = lambda _: "an answer"
+    slow = tasks.python("import time\ndef grade(sample, item):\n    time.sleep(0.2)\n    return 1")
+    models = [{"model": "theirs", "endpoint": "outside"}]
+    evaluation = tenant.sdk.evaluations.create(models=models, data=tasks.rows(2000), grader=slow)
+    console.sign_in(tenant.key)
+    console.open(f"evaluations/{evaluation.id}", "Evaluation")
+    console.shows("Line 1")
+    console.click("Stop")
+    console.shows("This evaluation was stopped after", "its results are for those alone", "Median latency", "Line 1")
+    assert "billed" in console.questions[0] and tenant.sdk.evaluations.get(evaluation).status == "stopped"
+    console.click("Delete")
+    console.shows("No evaluations yet")
