@@ -12,7 +12,8 @@ from sqlmodel import select
 from tests.support import tasks
 from tunery.runner.scoring import SameAnswers
 from tunery.schemas.rollouts import SAME_ANSWER_PROMPTS
-from tunery.trainer_jobs.jobs.tables import EventRow
+from tunery.trainer_jobs.jobs.tables import EventRow, JobRow
+from tunery.trainer_jobs.review import revisions
 
 JOBS = "/v1/fine_tuning/jobs"
 
@@ -74,6 +75,16 @@ class PlayedJob:
         workload.post("rollouts", json={"groups": reports}).raise_for_status()
         event = {"key": f"metrics-{step}", "type": "metrics", "message": f"Step {step}", "data": data}
         workload.post("events", json=event).raise_for_status()
+
+    def pause_at(self, step, reason="review"):
+        self.stage.checkpoint(self.id, step).raise_for_status()
+        self.stage.change(JobRow, self.id, paused_for=reason)
+        self.stage.pause(self.id)
+
+    def resume(self, grader=None):
+        graders = grader and {self.task: grader}
+        revisions.request_resume(self.stage.platform, self.stage.job(self.id).tenant_id, self.id, graders)
+        self.stage.reconcile()
 
     def store_alarms_as_earlier_releases_did(self):
         with self.stage.platform.db.write() as session:

@@ -222,6 +222,9 @@ class ResumeRequest(GraderChanges):
     expected_grader_version: int | None = Field(
         None, ge=1, lt=2**31, description="Refuse the request with a 409 if the job's `grader_version` is another."
     )
+    expected_step: int | None = Field(
+        None, ge=0, lt=2**31, description="Refuse the request with a 409 if the job is paused at another step."
+    )
 
 
 class ForkRequest(GraderChanges):

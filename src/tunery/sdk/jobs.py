@@ -163,17 +163,20 @@ def resume_job(
     task: str | None = None,
     graders: Mapping[str, GraderLike] | None = None,
     expected_grader_version: int | None = None,
+    expected_step: int | None = None,
 ) -> Plan[Job]:
     """Resume a paused job. If you give a `grader`, the job uses it from the next step on.
 
     In a job that has several tasks, `task` names the task whose grader is replaced. To replace several at once, give
     `graders` by task instead. With `expected_grader_version`, the call is refused if the job's is another by now.
+    With `expected_step`, it is refused if the job has since gone on and paused at another step.
     """
     body = {
         "grader": (yield from prepare_grader(grader)),
         "task": task,
         "graders": (yield from prepare_graders(graders)) or None,
         "expected_grader_version": expected_grader_version,
+        "expected_step": expected_step,
     }
     return (yield from fetch(Job, Request("POST", job_path(job, "resume"), json=body)))
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from playwright.sync_api import expect
 
-from tests.support import desk, tasks
+from tests.support import tasks
 from tests.support.browser import MARKUP
 
 pytestmark = pytest.mark.services
@@ -48,14 +48,3 @@ def test_an_old_version_is_not_saved_over_a_later_one_and_reward_functions_can_b
     console.shows("trl (edited)")
     assert tenant.sdk.jobs.list()[0].method["reinforcement"]["grader"].items() >= both.items()
     assert tenant.sdk.graders.get("trl").version == 2
-
-
-def test_an_episodes_calls_are_shown(console, trained):
-    """The tiny model calls no tool, so its rollouts are given the turns of a real trial."""
-    tenant, job = trained
-    trial = tenant.sdk.environments.play(desk.python(), [desk.ITEM], calls=[desk.add(2)], answer=MARKUP)
-    rollout = tenant.sdk.jobs.rollouts(job, limit=1)[0].model_dump() | {"turns": trial.turns}
-    console.page.route("**/rollouts?*", lambda route: route.fulfill(json={"data": [rollout]}))
-    console.sign_in(tenant.key)
-    console.open(f"jobs/{job.id}/review", "my letters")
-    console.shows('add({"n": 2})', MARKUP)

@@ -144,3 +144,16 @@ def test_rollouts_that_cannot_be_stored_get_one_warning(stage, client, job):
         stage.report(job, step, [("x" * 20_000, 1)])
     (warning,) = [event["message"] for event in events(client, job) if event["level"] == "warn"]
     assert "not stored, most recently at step 2" in warning
+
+
+@pytest.mark.long_on("postgres")
+def test_a_follower_sees_a_new_graders_first_validation_and_the_time_that_a_crash_adds(stage, client, job):
+    stage.report(job, 0, reward=1)
+    cursor = events(client, job)[-1]["id"]
+    stage.change(JobRow, job, grader_version=2)
+    stage.report(job, 0, reward=2)
+    assert [event["data"]["reward"] for event in events(client, job, after=cursor)] == [2]
+    stage.report(job, 9)
+    stage.change(JobRow, job, estimate={"seconds": 100, "remaining_seconds": 10})
+    stage.crash(job)
+    assert stage.job(job).estimate["remaining_seconds"] == 100

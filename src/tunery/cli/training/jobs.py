@@ -200,13 +200,19 @@ def resume(
     expected_grader_version: Annotated[
         int | None, typer.Option(help="Refuse to resume if the job's grader is no longer this version.")
     ] = None,
+    expected_step: Annotated[int | None, typer.Option(help="Refuse to resume a pause at another step.")] = None,
 ) -> None:
     """Resume a paused job and follow it."""
     by_task = options.pairs(task_graders, "--task-grader")
     if budget is not None:
         Tunery().jobs.set_budget(job_id, money.limit(budget))
     job = Tunery().jobs.resume(
-        job_id, grader=grader, task=task, graders=by_task, expected_grader_version=expected_grader_version
+        job_id,
+        grader=grader,
+        task=task,
+        graders=by_task,
+        expected_grader_version=expected_grader_version,
+        expected_step=expected_step,
     )
     _follow(job, wait, as_json)
 

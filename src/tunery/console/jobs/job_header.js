@@ -1,9 +1,9 @@
 // The top of a job's pages: its name, status, tabs and buttons, and why it is not running.
 
-import { route } from "../lib/api.js";
+import { route, send } from "../lib/api.js";
 import { h, redrawOnChange } from "../lib/dom.js";
 import { humanize } from "../lib/format.js";
-import { may } from "../lib/session.js";
+import { may, mayChangeJob } from "../lib/session.js";
 import { actionButton, confirmOrStop } from "../components/forms.js";
 import { clearErrors } from "../components/problems.js";
 import { badge, heading, notice } from "../components/widgets.js";
@@ -38,7 +38,7 @@ export async function jobHeader(progress, current) {
   await progress.watch(() => {
     const { job } = progress;
     const pause = job.paused_for && [job.paused_for, job.step, progress.alarms().length, hasBudgetLeft(job)];
-    show([job.status, pause, job.waiting_for, job.beat_start, job.budget_micros]);
+    show([job.status, pause, job.waiting_for, job.beat_start, job.budget_micros, job.grader_version]);
   });
   return node;
 }
@@ -57,13 +57,17 @@ function titleBar(progress, current) {
 
 function buttons(progress, current) {
   const { job } = progress;
-  const live = !job.finished_at;
+  const changeable = !job.finished_at && mayChangeJob(job);
+  const resumable = changeable && job.status === "paused" && current !== "Review";
   const idle = job.paused_for === "idle";
   const question = `Cancel this job, ${jobName(job)}? It cannot be resumed.`;
   return [
-    live && (!job.paused_for || idle) && actionButton("Pause", () => progress.change("pause")),
-    job.status === "paused" && !idle && current !== "Review" && actionButton("Resume", () => resume(progress, job)),
-    live && actionButton("Cancel job", () => progress.change("cancel"), { question }),
+    changeable &&
+      (!job.paused_for || idle) &&
+      actionButton("Pause", () => change(progress, "pause", (now) => now.paused_for && now.paused_for !== "idle")),
+    resumable && !idle && actionButton("Resume", () => resume(progress, job)),
+    changeable &&
+      actionButton("Cancel job", () => change(progress, "cancel", (now) => now.status === "cancelled"), { question }),
     h("a.button", { href: route`#/jobs/new?from=${job.id}` }, "Edit and start again"),
   ];
 }
@@ -72,7 +76,18 @@ function buttons(progress, current) {
 function resume(progress, job) {
   if (tasksOf(job).some((task) => draftOf(job, task).edited))
     confirmOrStop("Resume with the old grader? Your edit is on the Review tab.");
-  return progress.change("resume");
+  const expected = { expected_step: job.step, expected_grader_version: job.grader_version };
+  return change(progress, "resume", (now) => now.status !== "paused" || now.step !== job.step, expected);
+}
+
+/** Asks for a change, and shows the job as it then is. A lost reply is no failure if `isDone` holds for that job. */
+async function change(progress, verb, isDone, body) {
+  const error = await send("POST", `${progress.path}/${verb}`, body).then(
+    () => null,
+    (failure) => failure,
+  );
+  await progress.refresh().catch(() => {}); // polling reports an outage
+  if (error && !(error.status === 0 && isDone(progress.job))) throw error;
 }
 
 function notices(progress) {

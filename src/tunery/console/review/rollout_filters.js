@@ -26,6 +26,7 @@ const KINDS = [
   ["cut_off", "Cut off"],
   ["same_answer", "The commonest answer"],
 ];
+const NEED_VALIDATION = ["overrated", "evaluation_errors"]; // the evaluation grader scores nothing else
 export const ALL_STEPS = { step: "", first_step: "", last_step: "" };
 
 /** Reads the filters from a URL's query. `alarm` is the id of the event whose evidence they select. */
@@ -57,7 +58,9 @@ export function filterToolbar(progress, choose, ...extras) {
   const later = () => goTo(steps().find((step) => step > (shownStep ?? Infinity)));
   const nearest = (target) => steps().toSorted((one, other) => Math.abs(one - target) - Math.abs(other - target))[0];
   const curve = chart("Rewards by step", { height: 130, onPick: (step) => goTo(nearest(step)) });
-  const menu = (name, options) => select(options, { name, onchange: ({ target }) => choose({ [name]: target.value }) });
+  const onchange = ({ target: { name, value } }) =>
+    choose({ [name]: value, ...(NEED_VALIDATION.includes(value) && name !== "task" && { split: "validation" }) });
+  const menu = (name, options) => select(options, { name, onchange });
   const taskNames = tasksOf(progress.job).map((task) => task.name);
   const controls = {
     step: h("input", { type: "number", name: "step", min: 0, onchange: ({ target }) => goTo(target.value) }),

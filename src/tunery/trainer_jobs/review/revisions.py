@@ -46,6 +46,7 @@ def request_resume(
     graders: Mapping[str | None, AnyGrader] | None,
     expected_version: int | None = None,
     caller: Caller | None = None,
+    expected_step: int | None = None,
 ) -> None:
     """Let the job continue, with any revised `graders`, by task. Resuming a job that is not paused is harmless.
 
@@ -67,6 +68,12 @@ def request_resume(
                 "changed. Read that version, and then try again."
             )
             raise ApiError(409, message, "expected_grader_version", "grader_changed")
+        if job.paused_for and expected_step not in (None, job.step):
+            message = (
+                f"The job went on from step {expected_step}, and has paused again at step {job.step}. "
+                "It was not resumed. See why it paused, and then resume it."
+            )
+            raise ApiError(409, message, "expected_step", "paused_again")
         if changed:
             if job.status != "paused":
                 raise ApiError(

@@ -49,6 +49,8 @@ def matching(job: JobRow, filters: RolloutFilter) -> SelectOfScalar[RolloutRow]:
     """Return a query for the job's rollouts that pass every filter but `only`. A sort by score needs a score."""
     query = owned(RolloutRow, job.tenant_id).where(RolloutRow.job_id == job.id)
     query = query.where(RolloutRow.group_id == filters.group if filters.group else RolloutRow.split == filters.split)
+    if filters.only == "evaluation_errors":
+        query = query.where(RolloutRow.split == "validation")
     its_group = exists().where(col(GroupRow.id) == RolloutRow.group_id)
     if filters.task:
         # This call refuses a name that is not one of the job's tasks.

@@ -115,7 +115,9 @@ async def resume_job(
     if body.revised:
         graders = await run_slow(request, SLOW_GRADER, partial(check_revisions, runs, caller, job_id, body))
     resume = partial(revisions.request_resume, runs.platform, caller.tenant_id, job_id, caller=caller)
-    await run_for(caller.tenant_id, partial(resume, graders, body.expected_grader_version))
+    await run_for(
+        caller.tenant_id, partial(resume, graders, body.expected_grader_version, expected_step=body.expected_step)
+    )
     # A trainer with no step to take goes straight back to being idle.
     return await _wait_until(
         lambda job: job.status != "paused" or job.paused_for == "idle", runs.platform, caller, job_id
