@@ -299,11 +299,11 @@ def test_the_console_audits_and_starts_a_job_on_the_server(server, tenant, games
         console.fill(
             {"Start from": "test/long", "Steps": "1", "Longest answer, in tokens": "4", "Grader": "environment"}
         )
-        console.fill({"OpenEnv server": f"{games}/three", "Text action": "message"})
+        console.fill({"Environment": "openenv", "OpenEnv server": f"{games}/three", "Text action": "message"})
         console.field("Upload training data").set_input_files(path)
         console.shows("Play")
         console.click("Audit the grader")
-        console.shows("Choose from: number")
+        console.shows("Text action: the text cannot go in 'message'. Choose from: number")
         console.fill({"Text action": "number"})
         console.fits()
         console.page.screenshot(path=tmp_path / "form.png", full_page=True)

@@ -12,7 +12,7 @@ from tunery.schemas.base import Deleted
 from tunery.schemas.estimates import Estimate
 from tunery.schemas.files import File
 from tunery.schemas.hyperparameters import Alarm
-from tunery.schemas.jobs import Checkpoint, Event, GraderVersion, Job, MethodType
+from tunery.schemas.jobs import Checkpoint, Event, GraderVersion, Job, JobRequestBody, MethodType
 from tunery.sdk.environments import EnvironmentLike
 from tunery.sdk.errors import APIError, JobFailedError, TuneryError
 from tunery.sdk.files import ColumnNames, Rows
@@ -123,9 +123,13 @@ def estimate_job(
     evaluation_grader: GraderLike | None = None,
     columns: ColumnNames | None = None,
     environment: EnvironmentLike | None = None,
+    check: bool = False,
     **settings: Unpack[JobSettings],
 ) -> Plan[Estimate]:
-    """Estimate the time and cost of the job that `create` would start. Files uploaded for this are deleted again."""
+    """Estimate the time and cost of the job that `create` would start. Files uploaded for this are deleted again.
+
+    `check` also tries the graders, environments and schemas, and raises if one cannot work. A judge's calls are billed.
+    """
     uploads = Uploads(columns)
     main_task = Task(
         "",
@@ -138,7 +142,7 @@ def estimate_job(
 
     def estimate() -> Plan[Estimate]:
         body = yield from job_body(uploads, model, method, main_task, tasks, settings)
-        return (yield from fetch(Estimate, Request("POST", "/fine_tuning/estimates", json=body)))
+        return (yield from fetch(Estimate, Request("POST", "/fine_tuning/estimates", {"check": check}, json=body)))
 
     return (yield from uploads.deleted_afterwards(estimate()))
 
@@ -213,6 +217,11 @@ def list_grader_versions(job: Job | str) -> Plan[list[GraderVersion]]:
 
 def get_job(job: Job | str) -> Plan[Job]:
     return fetch(Job, Request("GET", job_path(job)))
+
+
+def get_job_request(job: Job | str) -> Plan[JobRequestBody]:
+    """Return the body of the API request that would start the job again. It leaves out the defaults that it took."""
+    return fetch(JobRequestBody, Request("GET", job_path(job, "request")))
 
 
 def list_jobs(limit: int | None = None) -> Plan[list[Job]]:

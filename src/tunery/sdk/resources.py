@@ -84,6 +84,7 @@ class Jobs(Resource[AnyTransport]):
     estimate = Operation(jobs.estimate_job)
     set_budget = Operation(jobs.set_budget)
     get = Operation(jobs.get_job)
+    request = Operation(jobs.get_job_request)
     list = Operation(jobs.list_jobs)
     cancel = Operation(jobs.cancel_job)
     delete = Operation(jobs.delete_job)

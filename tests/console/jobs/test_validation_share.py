@@ -16,7 +16,7 @@ def test_a_job_is_estimated_and_started_with_a_validation_share(console, tenant,
     console.field("Upload training data").set_input_files(path)
     console.shows("row 0")
     console.click("Estimate")
-    console.shows("validation_share: Input should be less than 1")
+    console.shows("Validation share: must be less than 1")
     console.fill({"Validation share": "0.2"})
     console.click("Estimate")
     console.shows("about $")

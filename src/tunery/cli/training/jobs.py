@@ -159,6 +159,7 @@ def estimate(
     max_turns: options.MaxTurns = None,
     max_seconds: options.MaxSeconds = None,
     response_format: options.ResponseFormat = None,
+    check: Annotated[bool, typer.Option("--check", help="Also try the graders and the environment.")] = False,
 ) -> None:
     """Estimate a job's time and cost, without starting it."""
     job_estimate = Tunery().jobs.estimate(
@@ -171,6 +172,7 @@ def estimate(
         method=method,
         environment=options.environment(environment, max_turns, max_seconds),
         tasks=list(map(options.task, tasks or [])),
+        check=check,
         **_job_settings(settings, validation_share, response_format),
     )
     show_one(job_estimate, _ESTIMATE, as_json)
@@ -285,6 +287,12 @@ def list_jobs(limit: Limit = 20, as_json: AsJson = False) -> None:
 def get(job_id: str, as_json: AsJson = False) -> None:
     """Show a job."""
     show_one(Tunery().jobs.get(job_id), _DETAIL, as_json)
+
+
+@app.command("request")
+def get_request(job_id: str) -> None:
+    """Print, as JSON, the body of the API request that would start a job again."""
+    print_json(Tunery().jobs.request(job_id))
 
 
 @app.command()

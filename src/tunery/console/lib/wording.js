@@ -31,6 +31,7 @@ const ADVICE = [
   [/First run: tunery trainers delete \S+/g, "Delete the trainer first, from the program that uses it."],
   [/Save one with: tunery endpoints set/g, "Save one under Endpoints."],
   [/give it as openenv:\S+/g, "choose “An OpenEnv server” as the environment."],
+  [/a model that lists `tools`/g, "a model that can call tools"],
   [/to see `tunery doctor`/g, "to check the machine"],
   [/The operator can set TUNERY_GPU_MEMORY, .*? --min-replicas 0`/g, "Ask the operator to make room"],
   [/ Outside an environment, `graders run` .*? --model\./g, ""],

@@ -114,8 +114,9 @@ def create_job(
 def settle_hyperparameters(request: JobRequest, target: Target) -> Hyperparameters:
     """Return the hyperparameters that the job will use: those in the request, and defaults for all others."""
     requested = request.given_hyperparameters
-    if any(task.environment and task.environment.uses_tools for task in request.tasks):
-        catalog.require_tools(target.base, "environment")
+    for task in request.tasks:
+        if task.environment and task.environment.uses_tools:
+            catalog.require_tools(target.base, task.param("environment"))
     all_held = request.tasks and all(task.response_format for task in request.tasks)
     if all_held and requested.get("thinking") and not target.thinking:
         raise ApiError(400, f"thinking: {_NO_REASONING}. Leave one of the two out.", "thinking")
