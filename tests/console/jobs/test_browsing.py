@@ -48,7 +48,7 @@ def test_a_new_grader_is_named_in_rankings_curves_and_checkpoints_and_small_scor
     job.resume(Length(type="length", name="brief", max_words=4))
     job.report(2, [pair(2, {"score": 0.0012})])
     staged.open(f"jobs/{job.id}", job.id)
-    staged.shows("0.0003 at step 1, by an earlier grader", "Version 1", "Grader of sums")
+    staged.shows("0.0003", "at step 1, by an earlier grader", "Version 1", "Grader of sums")
     curve = page.get_by_role("img", name="Scores by step; grader version 2 from step 2")
     expect(curve.locator("text[text-anchor=end]:not(.change)")).to_have_text(["0", "0.0002", "0.0004", "0.0006"])
     page.screenshot(path=tmp_path / "progress.png", full_page=True)

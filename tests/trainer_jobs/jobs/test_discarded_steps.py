@@ -1,7 +1,11 @@
 """What becomes of the steps that no checkpoint holds, with the test playing the runner."""
 
+import json
+
 import pytest
 
+from tests.support import tasks
+from tests.support.played import sample
 from tunery.billing import ledger
 from tunery.trainer_jobs.jobs import service as jobs
 from tunery.trainer_jobs.jobs.tables import JobRow
@@ -157,3 +161,12 @@ def test_a_follower_sees_a_new_graders_first_validation_and_the_time_that_a_cras
     stage.change(JobRow, job, estimate={"seconds": 100, "remaining_seconds": 10})
     stage.crash(job)
     assert stage.job(job).estimate["remaining_seconds"] == 100
+
+
+@pytest.mark.services
+@pytest.mark.long_on("postgres")
+def test_a_follower_is_told_when_only_an_unfinished_steps_rollouts_are_discarded(stage, client, job):
+    group = {"step": 1, "split": "training", "place": 0, "line": 1, "item": json.dumps(tasks.rows(1)[0])}
+    stage.workload(job).post("rollouts", json={"groups": [{**group, "samples": [sample("a")]}]}).raise_for_status()
+    stage.crash(job)
+    assert {"discarded_from_step": 1} in [event["data"] for event in events(client, job)]

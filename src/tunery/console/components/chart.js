@@ -85,7 +85,7 @@ export function chart(label, { height = 220, onPick } = {}) {
       ),
       changes.map((change, index) => [
         verticalLine("change", change.step - 0.5),
-        labelBeside("change", change.step - 0.5, bottom - 6 - 13 * (index % 3), change.label),
+        labelBeside("change", change.step - 0.5, bottom - 6 - 13 * (index % 3), `${change.label} →`),
       ]),
       [...Map.groupBy(alarms, (alarm) => alarm.step)].map(([step, raised], index) => {
         const names = raised.map((alarm) => humanize(alarm.alarm)).join(", ");

@@ -67,7 +67,7 @@ export async function job({ id, signal }) {
 function headlines({ job, latest, graderSince }) {
   const figure = (name, [step, value]) => {
     const earlierGrader = name.endsWith("reward") && step < graderSince && ", by an earlier grader";
-    return [score(value), (step !== job.step || earlierGrader) && h("small", ` at step ${step}`, earlierGrader)];
+    return [score(value), (step !== job.step || earlierGrader) && note(`at step ${step}`, earlierGrader)];
   };
   const { estimate, spent_micros: spent } = job;
   const steps = plannedSteps(job);

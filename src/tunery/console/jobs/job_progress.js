@@ -1,6 +1,6 @@
 // Keeps a job and its events up to date, and builds the curves that its Progress and Review pages share.
 
-import { get, getUpTo, route, send } from "../lib/api.js";
+import { get, getUpTo, route } from "../lib/api.js";
 import { poll } from "../lib/refresh.js";
 
 const SCORES = {
@@ -71,15 +71,6 @@ export class JobProgress {
   async watch(listener) {
     this.#listeners.push(listener);
     await listener();
-  }
-
-  /** Pauses, resumes or cancels the job, as `verb` says. */
-  async change(verb, body) {
-    try {
-      await send("POST", `${this.path}/${verb}`, body);
-    } finally {
-      await this.refresh().catch(() => {}); // polling reports an outage
-    }
   }
 
   /**

@@ -63,7 +63,7 @@ export async function resumeOrFork(progress, drafts, { signal, showTask }) {
     await requireCurrent(version, edits);
     for (const { draft, grader } of edits) draft.update({ sent: grader });
     try {
-      await post("resume", { expected_grader_version: version }, edits);
+      await post("resume", { expected_grader_version: version, expected_step: step }, edits);
     } catch (error) {
       const mayHaveArrived = error.status === 0 || error.status >= 500;
       const isKnown = await progress.refresh().then(

@@ -33,7 +33,15 @@ export const ALL_STEPS = { step: "", first_step: "", last_step: "" };
 export function filtersFrom(query) {
   const defaults = { sort: "groups", split: "training", task: "", only: "", grader_version: "", group: "", alarm: "" };
   const pairs = Object.entries({ ...defaults, ...ALL_STEPS });
-  return Object.fromEntries(pairs.map(([name, value]) => [name, query.get(name) || value]));
+  const read = (name) => isValid(name, query.get(name)) && query.get(name);
+  return Object.fromEntries(pairs.map(([name, value]) => [name, read(name) || value]));
+}
+
+/** A URL may have been edited by hand. A value that the API would refuse is ignored, so that the page still opens. */
+function isValid(name, value) {
+  const options = { sort: SORTS, split: SPLITS, only: KINDS }[name];
+  if (options) return options.some(([option]) => option === value);
+  return name in ALL_STEPS || name === "grader_version" ? /^\d{1,9}$/.test(value) : true;
 }
 
 /** Returns the steps that produced rollouts for a task and a split. */
@@ -63,7 +71,13 @@ export function filterToolbar(progress, choose, ...extras) {
   const menu = (name, options) => select(options, { name, onchange });
   const taskNames = tasksOf(progress.job).map((task) => task.name);
   const controls = {
-    step: h("input", { type: "number", name: "step", min: 0, onchange: ({ target }) => goTo(target.value) }),
+    step: h("input", {
+      type: "number",
+      name: "step",
+      min: 0,
+      max: 1e8,
+      onchange: ({ target }) => target.reportValidity() && goTo(target.value),
+    }),
     sort: menu("sort", SORTS),
     split: menu("split", SPLITS),
     only: menu("only", KINDS),

@@ -236,4 +236,6 @@ def _grader_events(step: int, phase: str, stats: ScoreStats) -> Iterator[EventRe
 
 
 def _number(mean: float | None) -> str:
-    return "none" if mean is None else f"{mean:.3f}"
+    if mean is None:
+        return "none"
+    return f"{mean:.3g}" if 0 < abs(mean) < 0.01 else f"{mean:.3f}"

@@ -18,10 +18,11 @@ def rewind(session: Session, job: JobRow, step: int, attempt_id: str) -> None:
     """
     estimates.note_discarded(job, job.step - step)
     job.step = step
+    stored_bytes = job.rollout_bytes
     rollouts.remove_after(session, job, step)
     discarded = events.discard_after(session, job, step)
     alarms.withdraw(job, step, [data for data in discarded if "alarm" in data])
-    if discarded:
+    if discarded or job.rollout_bytes < stored_bytes:  # a step's rollouts are stored before it has any event
         message = f"No checkpoint holds the steps after step {step}, so their events and rollouts are discarded."
         report = EventReport(key=f"discarded-{attempt_id}", message=message, data={DISCARDED_FROM: step + 1})
         events.record(session, job, report)
