@@ -50,6 +50,7 @@ def test_a_used_file_names_its_jobs_and_keeps_its_columns(console, tenant):
     copy, original = tenant.sdk.files.list()
     assert (copy.columns["system"], original.columns) == ("at", None)
     console.open("files", "Files")
+    console.fits()
     console.click("Delete", console.page.get_by_role("row").filter(has_text=original.id))
     expect(console.page.locator("tbody tr")).to_have_count(1)
     assert "It was used by 1 job, whose results and models stay." in console.questions[0]

@@ -2,6 +2,7 @@
 
 import { get, route, send } from "../lib/api.js";
 import { h } from "../lib/dom.js";
+import { refreshPage } from "../lib/refresh.js";
 import { may } from "../lib/session.js";
 import { compositeControl } from "../components/form_drafts.js";
 import { field } from "../components/forms.js";
@@ -107,6 +108,7 @@ export async function fileChooser(label, { supervised = () => false, optional = 
       const { replaced } = chosen;
       setValue({ file: file.id, uploaded: true, columns: inspector.typedColumns() }, { useColumns: true });
       if (replaced && !timesChosen(replaced)) deleteUnlessUsed(replaced).then(menu.refresh, () => {});
+      refreshPage(); // so that the page's other choosers list the file
     } catch (error) {
       if (upload !== mine) return;
       upload = { problem: `${content.name} was not uploaded. ${fileProblem(error)}` };
