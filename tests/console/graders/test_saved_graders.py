@@ -147,3 +147,21 @@ def test_a_saved_grader_is_used_at_the_version_that_the_menu_showed(console, ten
     console.shows("This is not the latest version")
     assert '"max_words": 2' in console.field(DEFINITION).input_value()
     assert tenant.sdk.evaluations.list()[0].settings["grader"]["max_words"] == 2
+
+
+@pytest.mark.long
+def test_a_read_key_sees_the_source_and_is_offered_no_change(console, tenant, outside):
+    tenant.sdk.graders.save("tone", {"type": "multi", "graders": {MARKUP: tasks.python(returning(0.25))}})
+    console.sign_in(tenant.sdk.keys.create("viewer", scope="read").api_key)
+    for path, title, text in [
+        ("graders", "Graders", "tone"),
+        ("graders/tone", "tone", "return 0.25"),
+        ("graders/tone?version=2", "tone", "tone has no version 2"),
+        ("graders/other", "other", "No grader is saved under this name"),
+        ("endpoints", "Endpoints", outside.url),
+        ("evaluations", "Evaluations", "No evaluations yet"),
+    ]:
+        console.open(path, title)
+        console.shows(text)
+        expect(console.page.locator("main :is(button, .button, input, textarea)")).to_have_count(0)
+        console.fits()

@@ -1,6 +1,6 @@
 // One evaluation's page: what it compares, its results, and its rows.
 
-import { get, route, send } from "../lib/api.js";
+import { get, route, send, unlessMissing } from "../lib/api.js";
 import { h, redrawOnChange } from "../lib/dom.js";
 import { NONE, count, plural, time } from "../lib/format.js";
 import { latestOnly, poll } from "../lib/refresh.js";
@@ -13,7 +13,6 @@ import { rowBrowser } from "./rows.js";
 
 const STOP = "Stop this evaluation for good? It keeps the rows that it has answered, and its tokens so far are billed.";
 const isUnfinished = ({ status }) => ["queued", "running"].includes(status);
-const unlessMissing = (error) => (error.status === 404 ? null : Promise.reject(error));
 
 export const rowProgress = (item) => (item.total_rows ? `${count(item.rows_done)} of ${count(item.total_rows)}` : NONE);
 export const statusBadge = (item) => badge(item.stopping ? "stopping" : item.status);
@@ -25,7 +24,7 @@ export async function evaluation({ id, query, signal }) {
     get(route`/files/${first.file}`).catch(unlessMissing),
     rowBrowser(first, query),
   ]);
-  const [top, summary] = [h("div"), h("div")];
+  const [top, summary] = [h("section"), h("div")];
   const details = h("div", summary, setup(first, file), rows);
 
   const stop = async () => {

@@ -10,7 +10,7 @@ const MAX_DIGITS = 9;
 export function difference(value, baseline) {
   if (value == null || baseline == null) return null;
   const isClose = Math.abs(value - baseline) <= 1e-9 * Math.max(Math.abs(value), Math.abs(baseline));
-  return isClose ? 0 : value - baseline;
+  return isClose ? 0 : Number((value - baseline).toPrecision(6));
 }
 
 /** Returns a function that writes a score with enough digits to tell `scores` apart. */
@@ -43,7 +43,10 @@ export function resultsTable(results, link) {
     Score: scoreCell((result) => result),
     "Against the first": (result) => againstTheFirst(result, link),
     ...Object.fromEntries(guardRails),
-    Errors: (result) => [rowsLink(result.errors, "errors", result), result.first_error && note(result.first_error)],
+    Errors: (result) => [
+      rowsLink(result.errors, "errors", result),
+      result.first_error && note(lastLine(result.first_error)),
+    ],
     "Cut off": (result) => rowsLink(result.truncated, "cut_off", result),
     "Median latency": (result) => milliseconds(result.latency_p50),
     "Cost of 1,000 requests": (result) => money(result.micros_per_1000_requests),
@@ -62,6 +65,11 @@ function againstTheFirst({ difference: estimate, label: model, score: { mean } }
       note(link("Rows that differ", { only: "different", sort: "gap", order: "desc", model })),
     ]
   );
+}
+
+/** Returns the line of an error that says what went wrong. The error's row has the whole traceback. */
+function lastLine(error) {
+  return error.trim().split("\n").at(-1);
 }
 
 function meanAndInterval({ mean, low, high }, write) {

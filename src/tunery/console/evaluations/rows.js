@@ -21,11 +21,11 @@ const SORTS = [
 const FILTERS = [
   ["", "All rows"],
   ["different", "Where the scores differ", true],
-  ["worse", "Where it scores worse than the first model", true],
-  ["better", "Where it scores better than the first model", true],
-  ["same", "Where the scores are the same", true],
+  ["worse", "Worse than the first model", true],
+  ["better", "Better than the first model", true],
+  ["same", "Where the scores are equal", true],
   ["errors", "With an error"],
-  ["cut_off", "With an answer that was cut off"],
+  ["cut_off", "With a cut-off answer"],
 ];
 
 /** Returns the address of an evaluation's page with a view of its rows: `{sort, order, only, model}`, as in the API. */

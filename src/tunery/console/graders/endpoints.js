@@ -40,7 +40,7 @@ export async function endpoints({ signal }) {
       editor.elements.url.focus();
     };
     const what = `${endpoint.name} (${endpoint.url})${endpoint.has_key ? " and its key" : ""}`;
-    const question = `Delete ${what}? Every grader, job and evaluation that calls it will fail to, even one that is running.`;
+    const question = `Delete ${what}? Graders, jobs and evaluations can then no longer call it, even if they are running.`;
     return h(
       "div.buttons",
       actionButton("Change", open),

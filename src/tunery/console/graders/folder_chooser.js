@@ -44,7 +44,7 @@ export function folderChooser(label, { main = "grader.py", param = "grader" } = 
     const result = await mine;
     if (upload !== mine) return;
     set({ folder, ...result });
-    announceChange(node);
+    if (node.isConnected) announceChange(node); // a page that has been left must not write over a newer draft
   }
 
   function read() {

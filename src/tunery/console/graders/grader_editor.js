@@ -6,8 +6,6 @@ import { field } from "../components/forms.js";
 import { FieldError } from "../components/problems.js";
 import { note } from "../components/widgets.js";
 
-export { graderChooser } from "./grader_chooser.js";
-
 /**
  * Returns an editor, whose `read()` gives the grader with the user's edits, or throws a FieldError.
  *

@@ -1,6 +1,6 @@
 // One saved grader's page: its versions, an editor that saves the next one, and ways to try it.
 
-import { get, request, route } from "../lib/api.js";
+import { get, request, route, unlessMissing } from "../lib/api.js";
 import { h, redrawOnChange } from "../lib/dom.js";
 import { draftNames, storedDraft } from "../lib/drafts.js";
 import { time } from "../lib/format.js";
@@ -15,7 +15,6 @@ import { auditPanel, tryPanel } from "./grader_trials.js";
 import { graderAddress, graderKind, graderSource } from "./grader_view.js";
 import { newJobLink, saveGrader } from "./graders.js";
 
-const unlessMissing = (error) => (error.status === 404 ? null : Promise.reject(error));
 const draftName = (name, version = "") => `saved grader ${name}@${version}`;
 
 export async function savedGrader({ id: name, query, signal }) {
@@ -36,7 +35,7 @@ export async function savedGrader({ id: name, query, signal }) {
     if (!signal.aborted) location.hash = "#/graders";
   }
 
-  const top = h("div");
+  const top = h("section");
   const showTop = redrawOnChange(top, (newest) => [
     heading(
       name,

@@ -63,6 +63,11 @@ export async function send(method, path, body) {
   return (await request(method, path, { body })).json();
 }
 
+/** A handler for `catch` that turns a 404 into null. */
+export function unlessMissing(error) {
+  return error.status === 404 ? null : Promise.reject(error);
+}
+
 /** Fetches a list page by page, up to `maxItems` items. Returns `{data, more}`. */
 export async function getUpTo(maxItems, path, query = {}, pageSize = 100) {
   const data = [];
