@@ -90,7 +90,7 @@ def test_slow_resumes_leave_the_default_threads_free(stage, monkeypatch):
     monkeypatch.setattr(
         "tunery.api.routes.training.jobs.check_revisions", lambda *given: loading.append(given) or released.wait(60)
     )
-    monkeypatch.setattr("tunery.trainer_jobs.review.revisions.request_resume", lambda *_: None)
+    monkeypatch.setattr("tunery.trainer_jobs.review.revisions.request_resume", lambda *_, **__: None)
     stage.platform.settings.reconcile = False
     with stage.tenant() as client, ThreadPoolExecutor(4) as senders:
         job_id = stage.submit(client)

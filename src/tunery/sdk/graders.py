@@ -89,8 +89,9 @@ def save_grader(name: str, grader: GraderLike, *, expected_version: int | None =
 
     With `expected_version`, the call is refused if the latest version is another. 0 expects a name that is new.
     """
-    body = {"grader": (yield from prepare_grader(grader)), "expected_version": expected_version}
-    return (yield from fetch(SavedGrader, Request("PUT", path_of("graders", name), json=body)))
+    body = {"grader": (yield from prepare_grader(grader))}
+    query = {"expected_version": expected_version}
+    return (yield from fetch(SavedGrader, Request("PUT", path_of("graders", name), query, json=body)))
 
 
 def get_grader(name: str, version: int | None = None) -> Plan[SavedGrader]:

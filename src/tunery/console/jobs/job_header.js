@@ -46,7 +46,11 @@ export async function jobHeader(progress, current) {
 function titleBar(progress, current) {
   const { job } = progress;
   const tab = (name, href) => h("a", { href, "aria-current": name === current && "page" }, name);
-  const tabs = [tab("Progress", route`#/jobs/${job.id}`), tab("Review", route`#/jobs/${job.id}/review`)];
+  const tabs = [
+    tab("Progress", route`#/jobs/${job.id}`),
+    tab("Review", route`#/jobs/${job.id}/review`),
+    tab("Marks", route`#/jobs/${job.id}/marks`),
+  ];
   return heading(
     jobName(job),
     badge(job.status),
