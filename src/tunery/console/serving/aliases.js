@@ -95,7 +95,7 @@ async function aliasForm(signal) {
     if (values.canary === values.model) throw new FieldError(canary, "choose another model than the alias's own.");
     const current = await findAlias(values.name.trim());
     await pointAlias(values.name.trim(), current, { model: values.model, canary: chosenCanary(values, current) });
-    await refreshPage();
+    refreshPage(); // not awaited, so that the form is emptied before the user sees the change and types the next
   }
 
   function choose(chosen) {
