@@ -1,0 +1,72 @@
+"""An estimate with `check` finds, before any job exists, what would fail the job."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from tests.support import desk, tasks, tiny
+from tunery import APIError, Task
+from tunery.cli.main import app
+
+pytestmark = pytest.mark.services
+
+SHORT = {"type": "length", "max_words": 1}
+BROKEN = "def grade(sample, item):\n    return item['missing']\n"
+FAULTS = [
+    ("grader", tasks.python("import no_such_module"), "No module named 'no_such_module'"),
+    ("grader", tasks.python(BROKEN), "failed on every answer that was tried. On line 1:"),
+    ("grader", {"type": "score_model", "model": "nobody", "input": [{"role": "user", "content": "?"}]}, "nobody"),
+    ("evaluation_grader", tasks.python("def grade("), "syntax error"),
+    ("evaluation_grader", tasks.python(BROKEN), "KeyError"),
+    ("environment", {"type": "openenv", "endpoint": "nowhere", "text_action": "say"}, "No endpoint has the name"),
+    ("response_format", {"type": "string", "pattern": "(?<=a)b"}, "cannot be enforced"),
+]
+
+
+def check(tenant, **arguments):
+    return tenant.sdk.jobs.estimate(**{"model": tasks.MODEL, "check": True, **tasks.QUICK, **arguments})
+
+
+@pytest.mark.parametrize(("field", "value", "message"), FAULTS)
+def test_a_fault_names_its_task_and_its_field(tenant, field, value, message):
+    faulty = Task("b", **{"data": tasks.rows(2), "validation": tasks.rows(1), "grader": SHORT, field: value})
+    with pytest.raises(APIError) as raised:
+        check(tenant, tasks=[Task("a", data=tasks.rows(2), grader=SHORT), faulty])
+    assert (raised.value.param, message in str(raised.value)) == (f"tasks.b.{field}", True), raised.value
+    assert tenant.sdk.jobs.list() == []
+
+
+def test_a_late_row_that_lacks_a_graders_field_is_named(tenant):
+    grader = {"type": "json_match", "reference": "{{ item.answer }}"}
+    with pytest.raises(APIError, match=r"training_file, line 41: the grader's .*item\.answer"):
+        check(tenant, data=[*tasks.rows(40, answer="{}"), *tasks.rows(1)], grader=grader)
+
+
+def test_a_grader_that_can_only_read_answers_of_one_form_passes(tenant):
+    source = "import json\ndef grade(sample, item):\n    return json.loads(sample['output_text'])['n'] == 1\n"
+    assert check(tenant, data=tasks.rows(2, answer='{"n": 1}'), grader=tasks.python(source)).steps == 1
+
+
+def test_an_environment_that_fails_on_every_row_is_blamed_rather_than_its_grader(server, tenant, tiny_entry):
+    changes = {"id": "test/checked", "chat_template": tiny.TOOL_TEMPLATE, "context_length": 1024}
+    server.add_untried(tiny_entry.model_copy(update=changes))
+    assert check(tenant, model="test/checked", data=[desk.ITEM], environment=desk.python()).steps == 1
+    with pytest.raises(APIError, match="KeyError") as raised:
+        check(tenant, model="test/checked", data=tasks.rows(1), environment=desk.python())
+    assert raised.value.param == "environment"
+
+
+def test_the_cli_checks_only_when_asked_and_prints_a_jobs_request(server, tenant, tmp_path):
+    def run(*words):
+        variables = {"TUNERY_BASE_URL": server.url, "TUNERY_API_KEY": tenant.key}
+        return CliRunner().invoke(app, ["jobs", *map(str, words)], env=variables)
+
+    (rows := tmp_path / "rows.csv").write_text("prompt\nHello\n")
+    (grader := tmp_path / "grader.py").write_text(BROKEN)
+    estimate = ["estimate", "--model", tasks.MODEL, "--data", rows, "--grader", grader]
+    assert run(*estimate).exit_code == 0
+    checked = run(*estimate, "--check")
+    assert "failed on every answer" in f"{checked.output}{checked.exception}"
+    printed = json.loads(run("request", tasks.start(tenant).id).stdout)
+    assert (printed["seed"], printed["method"]["reinforcement"]["hyperparameters"]) == (1, tasks.QUICK)
