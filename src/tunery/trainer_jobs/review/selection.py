@@ -69,12 +69,12 @@ def matching(job: JobRow, filters: RolloutFilter) -> SelectOfScalar[RolloutRow]:
 
 def chosen_ids(session: Session, job: JobRow, filters: RolloutFilter) -> list[str]:
     """Return the ids of all the rollouts that pass the filter, in its order. Of equals, the oldest comes first."""
-    passes = _TESTS.get(filters.only, lambda sample: True)
+    passes = _TESTS.get(filters.only)
     query = matching(job, filters).order_by(col(RolloutRow.number))
     ranks = {}
     answer_hashes = {}
     for row in session.exec(query.execution_options(yield_per=200)):
-        if passes(row.sample):
+        if not passes or passes(row.sample):
             ranks[row.id] = _RANKS[filters.sort](row.sample)
         if filters.only == "same_answer":
             shown = text_with_calls(row.sample["answer"], row.sample.get("tool_calls", []))
