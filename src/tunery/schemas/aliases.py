@@ -43,6 +43,13 @@ class Canary(Output):
     weight: float
 
 
+class AliasTarget(Output):
+    """Where an alias sends its requests."""
+
+    model: str
+    canary: Canary | None
+
+
 class Alias(Output):
     """One version of an alias. Each change to the alias makes a new version."""
 
@@ -55,6 +62,9 @@ class Alias(Output):
     canary: Canary | None
     rollback_to: int | None = Field(description="The version that a rollback would bring back.")
     changed_by: Actor | None = Field(None, description="Who made this version. Null if that was not recorded.")
+    rollback_target: AliasTarget | None = Field(
+        None, description="In the list of aliases, where a rollback would send the requests."
+    )
     removed_canary: Canary | None = Field(
         None, description="In the reply to setting an alias, its earlier canary, if that model now gets no requests."
     )

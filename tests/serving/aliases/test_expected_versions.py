@@ -60,3 +60,19 @@ def test_a_rollback_that_repeats_its_idempotency_key_goes_back_once(client):
     assert first["canary"]["weight"] == 0.2
     other = client.post("/v1/aliases/other/rollback", headers={"Idempotency-Key": "a"})
     assert refusal(other) == (409, "idempotency_key_reused")
+
+
+def test_the_list_says_where_a_rollback_goes_even_if_its_deployment_was_deleted(client):
+    deployment = client.post("/v1/deployments", json={"model": MODEL}).json()
+    client.put(LIVE, json={"model": deployment["model"], "keep_canary": True}).raise_for_status()
+    client.put(LIVE, json={"model": MODEL}).raise_for_status()
+
+    def target():
+        return client.get("/v1/aliases").json()["data"][0]["rollback_target"]
+
+    assert target()["model"] == deployment["model"]
+    client.delete(f"/v1/deployments/{deployment['id']}").raise_for_status()
+    assert target() == {"model": MODEL, "canary": {"model": MODEL, "weight": 0.3}}
+    assert target().items() <= client.post(f"{LIVE}/rollback").json().items()
+    client.delete(LIVE)
+    assert client.get("/v1/aliases").json()["data"] == []

@@ -1,6 +1,6 @@
 // Changes to an alias. Each says what it will do, and carries the version of the alias that it described.
 
-import { ApiError, get, getUpTo, route, send, withQuery } from "../lib/api.js";
+import { get, route, send, withQuery } from "../lib/api.js";
 import { confirmOrStop } from "../components/forms.js";
 import { confirmDeletion } from "./model_buttons.js";
 
@@ -29,7 +29,7 @@ export function aliasRollback() {
   return async (shown) => {
     const alias = unanswered.get(shown.name) ?? shown;
     const isRepeat = unanswered.delete(shown.name);
-    const change = describeChange(alias, await rollbackTarget(alias));
+    const change = describeChange(alias, alias.rollback_target);
     const question = isRepeat
       ? `The rollback of ${alias.name} to its version ${alias.rollback_to} got no answer. Send it again? ` +
         "If it was done, nothing more changes."
@@ -48,20 +48,6 @@ export async function deleteAlias({ name, version }) {
   const effect = "Requests that name it will fail, and its history and any retraining schedule end. Its models stay.";
   await confirmDeletion(`Delete ${name} for good? ${effect}`, [name]);
   await send("DELETE", withQuery(route`/aliases/${name}`, { expected_version: version }));
-}
-
-/** Returns the `{model, canary}` that a rollback brings back. A deployment that has gone gives way to its source. */
-async function rollbackTarget(alias) {
-  const [history, models] = await Promise.all([
-    getUpTo(Infinity, route`/aliases/${alias.name}/history`, {}, 1000),
-    get("/models"),
-  ]);
-  const earlier = history.data.find(({ version }) => version === alias.rollback_to);
-  if (!earlier) throw new ApiError(409, { message: `${alias.name} has changed since this page showed it.` });
-  const isGone = (name) => name.includes(":dedicated:") && !models.data.some((model) => model.id === name);
-  const answering = (name) => (isGone(name) ? `the model that ${name} was made from (that deployment has gone)` : name);
-  const { model, canary } = earlier;
-  return { model: answering(model), canary: canary && { model: answering(canary.model), weight: canary.weight } };
 }
 
 function describeChange(before, after) {

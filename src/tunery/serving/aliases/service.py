@@ -1,9 +1,10 @@
 """Sets, rolls back, lists and deletes aliases. Every change adds a version, so the rows are also the history."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
-from sqlalchemy import exists, func, or_, update
+from sqlalchemy import exists, func, or_, tuple_, update
 from sqlalchemy.orm import aliased
 from sqlmodel import Session, col, select
 
@@ -13,8 +14,8 @@ from tunery.core import idempotency
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
-from tunery.core.scope import Paging, count, owned, page, read_page
-from tunery.schemas.aliases import Alias, AliasRequest, Canary
+from tunery.core.scope import Paging, count, owned, page
+from tunery.schemas.aliases import Alias, AliasRequest, AliasTarget, Canary
 from tunery.schemas.base import Deleted, Page
 from tunery.schemas.trainers import split_model
 from tunery.serving.aliases.tables import AliasRow
@@ -68,9 +69,8 @@ def roll_back(
         if not earlier:
             raise ApiError(409, f"{name} has no earlier version to go back to.", code="no_earlier_version")
         before_that = _version(session, tenant_id, name, earlier.rollback_to)
-        model = _model_or_source(session, tenant_id, earlier.model)
-        canary = earlier.canary_model and _model_or_source(session, tenant_id, earlier.canary_model)
-        targets = (model, canary or None, earlier.canary_weight)
+        target = _restored_targets(session, tenant_id, [earlier])[name]
+        targets = (target.model, target.canary.model if target.canary else None, earlier.canary_weight)
         try:
             return _describe(_add_version(session, caller, name, targets, before_that, row_id))
         except ApiError as error:
@@ -88,7 +88,12 @@ def get_alias(platform: Platform, tenant_id: str, name: str) -> Alias:
 
 
 def list_aliases(platform: Platform, tenant_id: str, paging: Paging) -> Page[Alias]:
-    return read_page(platform.db, current_aliases(tenant_id), AliasRow, tenant_id, paging, _describe)
+    with platform.db.read() as session:
+        rows, more = page(session, current_aliases(tenant_id), AliasRow, tenant_id, paging)
+        numbers = [(row.name, row.rollback_to) for row in rows if row.rollback_to]
+        earlier = owned(AliasRow, tenant_id).where(tuple_(col(AliasRow.name), col(AliasRow.version)).in_(numbers))
+        targets = _restored_targets(session, tenant_id, session.exec(earlier).all())
+    return Page.of([_describe(row).model_copy(update={"rollback_target": targets.get(row.name)}) for row in rows], more)
 
 
 def alias_history(platform: Platform, tenant_id: str, name: str, paging: Paging) -> Page[Alias]:
@@ -126,14 +131,22 @@ def aliases_using(session: Session, tenant_id: str, *models: str, or_after_rollb
     return list(session.scalars(query.with_only_columns(col(AliasRow.name))))
 
 
-def _model_or_source(session: Session, tenant_id: str, model: str) -> str:
-    """Return `model`, or its source model if it names a deployment that is deleted or has failed.
+def _restored_targets(session: Session, tenant_id: str, versions: Sequence[AliasRow]) -> dict[str, AliasTarget]:
+    """Return, by alias's name, where a rollback to each of these versions would send the requests.
 
-    A deployment costs money, so being a rollback's target does not keep it from being deleted.
+    A deployment costs money, so being a rollback's target does not keep it from being deleted. One that is deleted or
+    has failed is replaced by its source model.
     """
-    query = select(DeploymentRow).where(DeploymentRow.tenant_id == tenant_id, DeploymentRow.model == model)
-    deployment = session.exec(query).first()
-    return deployment.source_model if deployment and (deployment.deleted_at or deployment.error) else model
+    models = {model for row in versions for model in (row.model, row.canary_model) if model}
+    query = select(DeploymentRow).where(DeploymentRow.tenant_id == tenant_id, col(DeploymentRow.model).in_(models))
+    sources = {row.model: row.source_model for row in session.exec(query) if row.deleted_at or row.error}
+    targets = {}
+    for row in versions:
+        canary = None
+        if row.canary_model:
+            canary = Canary(model=sources.get(row.canary_model, row.canary_model), weight=row.canary_weight)
+        targets[row.name] = AliasTarget(model=sources.get(row.model, row.model), canary=canary)
+    return targets
 
 
 def require_alias(session: Session, tenant_id: str, name: str) -> AliasRow:
