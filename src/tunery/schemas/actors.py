@@ -17,5 +17,5 @@ class Actor(Output):
     )
 
     def __str__(self) -> str:
-        who = f"{self.key_name} (…{self.key_ends_with})" if self.key_name else "the operator"
+        who = f"the key “{self.key_name}” (…{self.key_ends_with})" if self.key_name else "the operator"
         return f"{who}, by a {self.via}" if self.via else who

@@ -70,7 +70,7 @@ def test_the_cli_shows_a_teammate_and_the_operator(server, tenant):
         return CliRunner().invoke(app, words, env=variables, catch_exceptions=False).output
 
     assert job.created_by.key_id == key.id
-    assert all(f"ana (…{key.ends_with})" in run("jobs", *words) for words in (["list"], ["get", job.id]))
+    assert all(f"the key “ana” (…{key.ends_with})" in run("jobs", *words) for words in (["list"], ["get", job.id]))
     operator = server.client(ADMIN_KEY)
     operator.headers["Tunery-Tenant"] = tenant.id
     operator.put("/v1/aliases/live", json={"model": tasks.MODEL}).raise_for_status()

@@ -60,7 +60,7 @@ def test_a_train_key_pays_for_the_job_that_it_resumes_until_a_full_key_resumes_i
     stage.observe_seconds(job, 50)
     stage.finish(job)
     assert (stage.job(job).status, spent(owner, train)) == ("succeeded", 1000)
-    assert "From now on the job is billed to ana" in owner.get(f"{JOBS}/{job}/events?limit=100").text
+    assert "From now on the job is billed to the key “ana”" in owner.get(f"{JOBS}/{job}/events?limit=100").text
 
 
 def test_a_train_key_at_its_cap_starts_nothing(stage):

@@ -34,7 +34,7 @@ def test_the_bar_names_the_key_and_leaves_out_the_pages_that_it_cannot_use(conso
 def test_jobs_and_aliases_say_who_and_tell_namesakes_apart(console, server, tenant):
     keys = [tenant.sdk.keys.create("Ana") for _ in range(2)]
     first, second = (server.clients(tenant.id, key.api_key, key.id) for key in keys)
-    first_name, second_name = (f"Ana (…{key.ends_with})" for key in keys)
+    first_name, second_name = (f"Key “Ana” (…{key.ends_with})" for key in keys)
     job = tasks.start(first)
     first.sdk.jobs.cancel(job)
     first.sdk.aliases.set("live", tasks.MODEL)
