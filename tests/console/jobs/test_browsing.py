@@ -110,6 +110,6 @@ def test_a_real_jobs_episodes_show_their_calls_and_results_and_can_be_marked(con
     expect(card).to_contain_text("environment's reward1.00")
     console.click("Good", card)
     console.shows("1 mark for audits")
-    assert [call.name for call in tenant.sdk.jobs.marks(job)[0].calls] == ["add"]
+    assert tenant.sdk.jobs.marks(job)[0].calls == [desk.add(2)]
     console.fits()
     console.page.screenshot(path=tmp_path / "episode.png")
