@@ -60,7 +60,7 @@ export async function resumeOrFork(progress, drafts, { signal, showTask }) {
     if (edits.some(({ offer }) => offer?.checked)) await validate(edits);
     await progress.refresh(); // a Resume that is out of date must not save a grader either
     if (edits.length && isDone()) return; // an earlier press arrived, though its reply did not
-    await requireCurrent(version, edits);
+    await requireCurrent(version, step, edits);
     for (const { draft, grader } of edits) draft.update({ sent: grader });
     try {
       await post("resume", { expected_grader_version: version, expected_step: step }, edits);
@@ -79,8 +79,8 @@ export async function resumeOrFork(progress, drafts, { signal, showTask }) {
     for (const draft of drafts) draft.replaced = false;
   }
 
-  /** Throws unless the job is still paused, with graders that the user has seen. */
-  async function requireCurrent(version, edits) {
+  /** Throws unless the job is still in the same pause, with graders that the user has seen. */
+  async function requireCurrent(version, step, edits) {
     const { status, grader_version: currentVersion, finished_at: finished } = shown.job;
     if (finished) throw new Error("The job has ended meanwhile, so it cannot be resumed. Fork it to go on.");
     if (status !== "paused") throw new Error("The job was resumed meanwhile, so this press changed nothing.");
@@ -90,6 +90,8 @@ export async function resumeOrFork(progress, drafts, { signal, showTask }) {
       await about(draft, () => Promise.reject(new Error(`Not resumed: the job has another grader. ${advice}`)));
     if (currentVersion !== version)
       throw new Error("Not resumed: someone changed a grader of this job meanwhile. Read it, and then press again.");
+    if (shown.job.step !== step)
+      throw new Error(`Not resumed: the job went on meanwhile, and has paused again at step ${shown.job.step}.`);
   }
 
   async function fork() {
