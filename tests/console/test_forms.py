@@ -59,3 +59,20 @@ def test_only_a_score_of_zero_reads_as_zero(console, tenant):
     scores = {0: "0.00", 0.5: "0.50", 0.05: "0.05", 0.0999: "0.10", 0.034: "0.034", -0.002: "-0.002", 3e-7: "3.0e-7"}
     write = "async (values) => values.map((await import('/console/lib/format.js')).score)"
     assert console.page.evaluate(write, list(scores)) == list(scores.values())
+
+
+def test_a_form_that_is_sent_again_after_a_lost_reply_and_a_reload_makes_one_object(console, tenant):
+    def lose_the_reply(route):
+        route.fetch()
+        route.abort()
+
+    console.sign_in(tenant.key)
+    console.open("keys", "Keys")
+    console.fill({"Name": "once"})
+    console.page.route("**/v1/keys?unique_name*", lose_the_reply, times=1)
+    console.click("Create the key")
+    console.shows("may or may not have been done")
+    console.page.reload()
+    console.click("Create the key")
+    expect(console.field("New key")).to_be_visible()
+    assert [key.name for key in tenant.sdk.keys.list()].count("once") == 1

@@ -1,8 +1,8 @@
 """The web console, and the routes that serve its files.
 
 It is plain JavaScript modules with no build step. The files hold no data: the scripts call the same API as the SDK.
-Start with `main.js`, which signs in and shows a page. Each feature's pages have a folder. They are built from
-`components/`, on top of `lib/`, which has the API client, the element builder, drafts and formatting.
+Start with `main.js`, which signs in and shows a page from `pages.js`. Each feature's pages have a folder. They are
+built from `components/`, on top of `lib/`, which has the API client, the element builder, drafts and formatting.
 """
 
 from pathlib import Path

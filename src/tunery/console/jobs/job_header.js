@@ -5,7 +5,6 @@ import { h, redrawOnChange } from "../lib/dom.js";
 import { humanize } from "../lib/format.js";
 import { may, mayChangeJob } from "../lib/session.js";
 import { actionButton, confirmOrStop } from "../components/forms.js";
-import { mayOpen } from "../components/key_scope.js";
 import { clearErrors } from "../components/problems.js";
 import { badge, heading, notice } from "../components/widgets.js";
 import { draftOf } from "../review/grader_drafts.js";
@@ -111,7 +110,7 @@ function pauseReason(progress) {
   const { job } = progress;
   if (job.paused_for === "budget" && hasBudgetLeft(job)) return "The job paused at its old budget, and can be resumed.";
   const link = (page) =>
-    mayOpen(page.toLowerCase()) && [" ", h("a", { href: `#/${page.toLowerCase()}` }, `Open ${page}`)];
+    (page !== "Keys" || may("full")) && [" ", h("a", { href: `#/${page.toLowerCase()}` }, `Open ${page}`)];
   if (PAUSES[job.paused_for]) return [PAUSES[job.paused_for][1], REMEDIES[job.paused_for]?.map(link)];
   const alarm = progress.alarms().findLast(({ data }) => data.alarm === job.paused_for);
   return [`An alarm paused this job: ${humanize(job.paused_for)}. `, alarm && evidenceLink(job.id, alarm, "See why")];

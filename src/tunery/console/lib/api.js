@@ -1,8 +1,6 @@
 // The API client. The browser sends the sign-in cookie, and this module adds the CSRF token.
 
 let csrfToken = "";
-// A request that got no clear answer keeps its idempotency key, so that a second click makes no second job.
-const idempotencyKeys = new Map();
 
 /** A failed request. `status` is 0 if the server did not answer, and `param` names the request's field at fault. */
 export class ApiError extends Error {
@@ -29,18 +27,13 @@ export async function request(method, path, { body, query, signal, key, idempote
     headers["Content-Type"] = "application/json";
     body = JSON.stringify(body);
   }
-  const fingerprint = method === "POST" && body && path + identityOf(body);
-  if (idempotencyKey) headers["Idempotency-Key"] = idempotencyKey;
-  else if (fingerprint) {
-    headers["Idempotency-Key"] =
-      idempotencyKeys.get(fingerprint) ?? crypto.getRandomValues(new Uint32Array(4)).join("-");
-    idempotencyKeys.set(fingerprint, headers["Idempotency-Key"]);
-  }
+  const fingerprint = method === "POST" && body && fingerprintOf(path, body);
+  if (fingerprint) headers["Idempotency-Key"] = idempotencyKey ?? keptKey(fingerprint);
   const response = await fetch(withQuery(`/v1${path}`, query), { method, headers, body, signal }).catch((error) => {
     const doubt = method === "GET" ? "" : ", so this may or may not have been done";
     throw signal?.aborted ? error : new ApiError(0, { message: `The server did not answer${doubt}.` });
   });
-  if (response.status < 500) idempotencyKeys.delete(fingerprint);
+  if (response.status < 500) sessionStorage.removeItem(fingerprint);
   if (response.ok) return response;
   const { error } = await response.json().catch(() => ({}));
   const apiError = new ApiError(response.status, error);
@@ -48,11 +41,27 @@ export async function request(method, path, { body, query, signal, key, idempote
   throw apiError;
 }
 
-/** Returns text that is the same whenever a body is sent again. A file is known by its name, size and date. */
-function identityOf(body) {
-  if (!(body instanceof FormData)) return body;
-  const identity = (value) => (value instanceof File ? [value.name, value.size, value.lastModified] : value);
-  return JSON.stringify([...body].map(([name, value]) => [name, identity(value)]));
+export function newIdempotencyKey() {
+  return crypto.getRandomValues(new Uint32Array(4)).join("-");
+}
+
+/** Returns a request's idempotency key. It is kept until a clear answer comes, so a retry makes no second object. */
+function keptKey(fingerprint) {
+  const key = sessionStorage.getItem(fingerprint) ?? newIdempotencyKey();
+  try {
+    sessionStorage.setItem(fingerprint, key);
+  } catch {
+    // Storage that is full of drafts must not stop them from being sent.
+  }
+  return key;
+}
+
+/** Returns a short name that is the same whenever a request is sent again. A file is known by name, size and date. */
+function fingerprintOf(path, body) {
+  const identity = (_, value) => (value instanceof File ? [value.name, value.size, value.lastModified] : value);
+  const text = body instanceof FormData ? JSON.stringify([...body], identity) : body;
+  // The body may be large or hold a secret, so only its hash is stored. `crypto.subtle` would need HTTPS.
+  return `request ${path} ${[...text].reduce((hash, letter) => (Math.imul(hash, 31) + letter.codePointAt(0)) | 0, 0)}`;
 }
 
 export async function get(path, query) {

@@ -1,6 +1,6 @@
 // Estimates the job, and starts it once the server has checked it.
 
-import { request, route, send } from "../lib/api.js";
+import { newIdempotencyKey, request, route, send } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import { count, duration, roughMoney } from "../lib/format.js";
 import { announceChange, valuesOf } from "../components/form_drafts.js";
@@ -73,7 +73,7 @@ export function startPanel(page, form, signal, onStarted) {
     form.read(); // what is wrong with a field comes before what an audit found
     form.requireWorkingGraders();
     starting = true;
-    if (!startKey.value) setKey(crypto.getRandomValues(new Uint32Array(4)).join("-"));
+    if (!startKey.value) setKey(newIdempotencyKey());
     fill(statusBox, note("Checking the data and the grader…"));
     try {
       await check();
