@@ -86,14 +86,15 @@ def test_a_stopped_evaluation_keeps_its_rows_and_makes_way_for_the_next(stage):
     queued, following = start(stage, client), start(stage, client)
     for evaluation in (running, queued):
         asked = client.post(f"/v1/evaluations/{evaluation['id']}/stop").raise_for_status().json()
-        assert (asked["stopping"], asked["error"]) == (True, None)
+        assert (asked["stop_requested"], asked["error"]) == (True, None)
     stage.reconcile()
     stage.reconcile()
 
     stopped, never_started = (client.post(f"/v1/evaluations/{each['id']}/stop").json() for each in (running, queued))
-    assert (stopped["status"], stopped["stopping"], stopped["rows_done"]) == ("stopped", False, 2)
+    # Programs wait for "succeeded" or "failed", so it must end as one of those.
+    assert (stopped["status"], stopped["error"]["code"], stopped["rows_done"]) == ("failed", "stopped", 2)
     assert [result["score"]["mean"] for result in stopped["results"]] == [0, 0.5, 0]
-    assert (never_started["status"], never_started["results"]) == ("stopped", [])
+    assert (never_started["status"], never_started["stop_requested"], never_started["results"]) == ("failed", True, [])
     assert workload.post("result", json={}).status_code == 401
     assert client.delete(f"/v1/files/{running['file']}").status_code == 200
 

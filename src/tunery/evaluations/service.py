@@ -85,7 +85,7 @@ def stop_evaluation(platform: Platform, tenant_id: str, evaluation_id: str) -> E
         if row.status in UNFINISHED:
             row.error = STOPPED.model_dump()
             wake(row)
-        elif row.status != "stopped":
+        elif not _stop_requested(row):
             raise ApiError(409, f"The evaluation has already {row.status}, so there is nothing to stop.")
         return _describe(row)
 
@@ -131,10 +131,15 @@ def _pin_model(
     return pinned
 
 
+def _stop_requested(row: EvaluationRow) -> bool:
+    return row.error is not None and row.error["code"] == STOPPED.code
+
+
 def _describe(row: EvaluationRow) -> Evaluation:
     fields = row.model_dump(include={"id", "status", "error", "settings", "rows_done", "total_rows"})
-    if row.status in UNFINISHED and row.error:
-        fields |= {"stopping": True, "error": None}
+    fields["stop_requested"] = _stop_requested(row)
+    if row.status in UNFINISHED:
+        fields["error"] = None
     results = [ModelResult(**result) for result in row.results or []]
     error_score = row.settings.get("grader_error_score", 0)
     warnings = [warning for result in results for warning in failures.warnings(result, row.rows_done, error_score)]

@@ -15,7 +15,7 @@ from tunery.core.workloads.kinds import WorkloadKind, stored_error
 from tunery.evaluations.answers import in_brief
 from tunery.evaluations.comparisons import summarise
 from tunery.evaluations.failures import fatal_error
-from tunery.evaluations.service import outcomes
+from tunery.evaluations.service import STOPPED, outcomes
 from tunery.evaluations.tables import AnswersRow, EvaluationRow
 from tunery.files.tables import FileRow
 from tunery.grading.saved import bundles
@@ -37,9 +37,8 @@ def finish_stopped(platform: Platform, lease: Lease[EvaluationRow]) -> None:
     """End an evaluation that was asked to stop and has no workload, with results for the rows that it answered."""
     results, _ = _results(platform, lease.row) if lease.row.rows_done else (None, None)
     with lease.write() as (session, row):
-        row.status = "stopped"
         row.results = results
-        set_holds(session, row.id)
+        finish(session, row, STOPPED)
 
 
 def _results(platform: Platform, row: EvaluationRow) -> tuple[list[dict[str, Any]] | None, JobError | None]:

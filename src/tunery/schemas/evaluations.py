@@ -172,8 +172,10 @@ class Evaluation(Output):
     id: str
     object: Literal["evaluation"] = "evaluation"
     created_at: int
-    status: str = Field(description="queued, running, succeeded, failed or stopped.")
-    stopping: bool = Field(False, description="Whether it has been asked to stop, and has not stopped yet.")
+    status: str = Field(description="queued, running, succeeded or failed.")
+    stop_requested: bool = Field(
+        False, description="Whether it was asked to stop. It then ends as `failed`, with the error code `stopped`."
+    )
     error: JobError | None
     file: str
     settings: dict[str, Any]

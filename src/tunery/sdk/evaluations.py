@@ -147,7 +147,7 @@ def wait_for_promotion(promotion: Promotion | str, *, timeout: float | None = No
 
 
 def _has_ended(evaluation: Evaluation) -> bool:
-    return evaluation.status not in ("queued", "running")
+    return evaluation.status in ("succeeded", "failed")
 
 
 def _id(resource: Evaluation | Promotion | str) -> str:

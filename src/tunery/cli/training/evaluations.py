@@ -30,7 +30,7 @@ promotions = options.command_group("Move an alias to a model that has beaten the
 
 _EVALUATION: Columns[Evaluation] = {
     "Evaluation": lambda evaluation: evaluation.id,
-    "Status": lambda evaluation: evaluation.status + ", with warnings" * bool(evaluation.warnings),
+    "Status": lambda evaluation: _status(evaluation) + ", with warnings" * bool(evaluation.warnings),
     "Rows": lambda evaluation: f"{evaluation.rows_done}/{evaluation.total_rows}" if evaluation.total_rows else None,
     "Created": lambda evaluation: local_time(evaluation.created_at),
 }
@@ -204,6 +204,12 @@ def _contestant(text: str) -> Any:
         return from_json(text) if text.lstrip().startswith("{") else text
     except ValueError as error:
         raise typer.BadParameter(f"not valid JSON ({error})", param_hint="--model") from None
+
+
+def _status(evaluation: Evaluation) -> str:
+    if not evaluation.stop_requested:
+        return evaluation.status
+    return "stopped" if evaluation.status == "failed" else "stopping"
 
 
 def _show(evaluation: Evaluation) -> None:

@@ -15,7 +15,11 @@ const STOP = "Stop this evaluation for good? It keeps the rows that it has answe
 const isUnfinished = ({ status }) => ["queued", "running"].includes(status);
 
 export const rowProgress = (item) => (item.total_rows ? `${count(item.rows_done)} of ${count(item.total_rows)}` : NONE);
-export const statusBadge = (item) => badge(item.stopping ? "stopping" : item.status);
+
+export function statusBadge(item) {
+  if (!item.stop_requested) return badge(item.status);
+  return badge(isUnfinished(item) ? "stopping" : "stopped");
+}
 
 export async function evaluation({ id, query, signal }) {
   const path = route`/evaluations/${id}`;
@@ -37,7 +41,7 @@ export async function evaluation({ id, query, signal }) {
   };
   const buttons = (current) =>
     isUnfinished(current)
-      ? !current.stopping && actionButton("Stop", stop, { question: STOP })
+      ? !current.stop_requested && actionButton("Stop", stop, { question: STOP })
       : actionButton("Delete", remove, { question: "Delete this evaluation, with its results and its answers?" });
   const showTop = redrawOnChange(top, (current) =>
     current
@@ -64,12 +68,13 @@ export async function evaluation({ id, query, signal }) {
 }
 
 /** Shows how the evaluation has ended. `link(text, view)` returns a link to some of its rows. */
-function outcome({ status, error, warnings, results, rows_done: done, total_rows: total }, link) {
-  const hasErrors = results.some((result) => result.errors) || (status === "failed" && done > 0);
+function outcome({ error, warnings, results, rows_done: done, total_rows: total }, link) {
+  const wasStopped = error?.code === "stopped";
+  const hasErrors = results.some((result) => result.errors) || (error && !wasStopped && done > 0);
   const covered = results.length ? ", and its results are for those alone" : "";
   const progress = done ? `after ${count(done)} of ${plural(total, "row")}${covered}` : "before it answered any row";
   return [
-    status === "stopped" ? notice("warn", `This evaluation was stopped ${progress}.`) : notice("bad", error?.message),
+    wasStopped ? notice("warn", `This evaluation was stopped ${progress}.`) : notice("bad", error?.message),
     warnings.map((warning) => notice("warn", warning)),
     hasErrors && h("p", link("Show the rows with errors", { only: "errors" })),
     (!error || results.length > 0) && panel("", resultsTable(results, link)),
