@@ -9,15 +9,19 @@ REWARD = "def brief(completions, **kwargs):\n    return [1] * len(completions)\n
 
 
 def read(tenant, source):
-    return tenant.http.post("/v1/graders/read_script", json={"source": source}, timeout=60).json()
+    return tenant.http.post("/v1/graders/read_script", json={"source": source}, timeout=300).json()
 
 
 def test_a_training_script_keeps_only_its_reward_functions(tenant, tmp_path):
-    source = f"import trl\n{REWARD}trl.GRPOTrainer('m', reward_funcs=[brief], reward_weights=[2]).train()\n"
+    side_effect = f"open({str(tmp_path / 'ran')!r}, 'w')\n"
+    source = (
+        f"{side_effect}import trl\n{REWARD}trl.GRPOTrainer('m', reward_funcs=[brief], reward_weights=[2]).train()\n"
+    )
     (tmp_path / "grader.py").write_text(source)
     script = read(tenant, source)
     assert (script["functions"], script["weights"]) == (["brief"], [2]) and "trl" not in script["source"]
     assert script["source"] == wire_grader(tmp_path)["source"]
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_file_that_cannot_be_read_is_refused_with_advice_that_works(tenant):
@@ -25,3 +29,10 @@ def test_a_file_that_cannot_be_read_is_refused_with_advice_that_works(tenant):
     refusal = read(tenant, f"{REWARD}reward_funcs = [each for each in [brief]]\n")["error"]["message"]
     assert refusal.endswith("list them plainly, as in reward_funcs = [first, second].")
     assert read(tenant, f"{REWARD}reward_funcs = [brief]\n")["functions"] == ["brief"]
+
+
+@pytest.mark.long
+def test_a_file_that_would_take_minutes_to_read_is_refused(tenant):
+    helper = "def fill():\n" + "".join(f" t{number}[0] = 1\n" for number in range(8000))
+    refusal = read(tenant, REWARD + helper + "fill()\n" * 18_000)["error"]
+    assert (refusal["param"], "takes too long to read" in refusal["message"]) == ("source", True)

@@ -5,6 +5,7 @@ requests share, and could not be stopped.
 """
 
 import json
+import signal
 import subprocess
 import sys
 import tempfile
@@ -12,9 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from tunery.core import slow_work
-from tunery.graders.python import check_syntax
+from tunery.graders.source_outlines import outlines
 from tunery.schemas.base import InvalidInputError
-from tunery.schemas.graders import Source
 from tunery.schemas.saved import Script
 
 _READER = "tunery.grading.saved.script_reader"
@@ -22,11 +22,13 @@ _READER = "tunery.grading.saved.script_reader"
 
 def read_script(source: str, folder: Path) -> Script:
     """Return the part of a file that grades, and its reward functions if it has any. `folder` takes temporary files."""
-    check_syntax(Source(source=source), noun="grader.py")
+    source = source.removeprefix("\ufeff")
+    if problem := outlines([source])[0].problem:
+        raise InvalidInputError(f"grader.py{problem}", "source")
     work = slow_work.current()
     command = [sys.executable, "-I", "-W", "ignore", "-m", _READER]
     with tempfile.TemporaryFile("w+", dir=folder) as given, tempfile.TemporaryFile("w+", dir=folder) as printed:
-        json.dump(source.removeprefix("\ufeff"), given)
+        json.dump(source, given)
         given.seek(0)
         with subprocess.Popen(command, stdin=given, stdout=printed, env={}) as reader:
             try:
@@ -36,6 +38,8 @@ def read_script(source: str, folder: Path) -> Script:
                         reader.wait(slow_work.POLL_SECONDS)
             finally:
                 reader.kill()
+        if reader.returncode in (-signal.SIGXCPU, -signal.SIGKILL):  # it ran out of its time
+            raise InvalidInputError("grader.py takes too long to read. Keep only its reward functions in it.", "source")
         if reader.returncode:
             raise subprocess.CalledProcessError(reader.returncode, command)
         printed.seek(0)
