@@ -138,7 +138,7 @@ def test_the_operator_is_asked_to_allow_only_a_destination_that_can_be_allowed(u
     with pytest.raises(ApiError, match="Write it with http:// or https://, and with no user"):
         destinations.allowed(Settings(), url)
     rewritten = "https://a.test/v1?version=1"
-    with pytest.raises(ApiError, match="add it to TUNERY_ALLOWED_DESTINATIONS"):
+    with pytest.raises(ApiError, match="add it to the allowed destinations"):
         destinations.allowed(Settings(), rewritten)
     assert destinations.allowed(Settings(allowed_destinations=rewritten), rewritten)
 

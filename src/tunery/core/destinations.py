@@ -22,7 +22,7 @@ def allowed(settings: Settings, text: str) -> URL:
         if _can_be_allowed(url):
             if any(_is_under(url, URL(prefix)) for prefix in (settings.allowed_destinations or "").split()):
                 return url
-            advice = "Ask the operator to add it to TUNERY_ALLOWED_DESTINATIONS."
+            advice = "Ask the operator to add it to the allowed destinations."
     message = f"{text!r:.200} is not a destination that the operator allows. {advice}"
     raise ApiError(400, message, "url", "destination_not_allowed")
 
