@@ -1,6 +1,6 @@
 """Reads a stored file as a job would: its first rows, all of its rows, or the names of its columns."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -17,12 +17,17 @@ from tunery.schemas.files import FileCheck, FileColumns, PreviewRow
 PREVIEW_ROWS = 5
 
 
-def preview_file(scratch: ScratchFolders, tenant_id: str, file_id: str, supervised: bool) -> Page[PreviewRow]:
+def preview_file(
+    scratch: ScratchFolders, tenant_id: str, file_id: str, supervised: bool, lines: Collection[int] = ()
+) -> Page[PreviewRow]:
+    """Return the rows at these `lines`, or else the first rows."""
+    count = len(lines) or PREVIEW_ROWS
     with _downloaded(scratch, tenant_id, file_id) as (file, path):
-        # The extra row shows whether there are more.
-        rows = list(islice(read_rows(path, "file", file.dataset_for(supervised)), PREVIEW_ROWS + 1))
-    shown = [PreviewRow(line=row.line, unit=row.unit, item=row.item) for row in rows[:PREVIEW_ROWS]]
-    return Page.of(shown, len(rows) > PREVIEW_ROWS)
+        all_rows = paced(read_rows(path, "file", file.dataset_for(supervised)))
+        wanted = (row for row in all_rows if not lines or row.line in lines)
+        rows = list(islice(wanted, count if lines else count + 1))  # the extra row shows whether there are more
+    shown = [PreviewRow(line=row.line, unit=row.unit, item=row.item) for row in rows[:count]]
+    return Page.of(shown, len(rows) > count)
 
 
 def check_file(scratch: ScratchFolders, tenant_id: str, file_id: str, supervised: bool, validation: bool) -> FileCheck:

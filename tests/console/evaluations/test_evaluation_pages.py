@@ -1,6 +1,8 @@
 """An evaluation's page, in real Chromium."""
 
 import json
+import sqlite3
+from contextlib import closing
 
 import pytest
 from playwright.sync_api import expect
@@ -71,6 +73,25 @@ def test_rows_are_sorted_filtered_and_explained(console, tenant, outside):
 
 
 @pytest.mark.long
+def test_rows_that_were_stored_without_their_fields_get_them_from_the_file(console, server, tenant, outside):
+    outside.answer = lambda _: "an answer"
+    rows = [row | {"city": f"city {row['at'] + 1}."} for row in tasks.rows(30)]
+    models = [{"model": "theirs", "endpoint": "outside"}]
+    evaluation = tenant.sdk.evaluations.create(models=models, data=rows, grader={"type": "length", "max_words": 1})
+    tenant.sdk.evaluations.wait(evaluation, timeout=120)
+    with closing(sqlite3.connect(server.folder / "tunery.db", timeout=30)) as database, database:
+        database.execute("UPDATE evaluation_answers SET item = NULL WHERE evaluation_id = ?", [evaluation.id])
+    console.sign_in(tenant.key)
+    console.open(f"evaluations/{evaluation.id}", "Evaluation")
+    console.click("Show more")
+    for line in (1, 30):
+        expect(console.page.locator("section", has_text=f"Line {line}").first).to_contain_text(f"city {line}.")
+    tenant.sdk.files.delete(evaluation.file)
+    console.page.reload()
+    console.shows("since deleted", "could not be read from its file", "row 0")
+
+
+@pytest.mark.long
 def test_an_evaluation_is_stopped_and_then_deleted(console, tenant, outside):
     outside.answer = lambda _: "an answer"
     slow = tasks.python("import time\ndef grade(sample, item):\n    time.sleep(0.2)\n    return 1")
@@ -81,6 +102,8 @@ def test_an_evaluation_is_stopped_and_then_deleted(console, tenant, outside):
     console.shows("Line 1")
     console.click("Stop")
     console.shows("This evaluation was stopped after", "its results are for those alone", "Median latency", "Line 1")
-    assert "billed" in console.questions[0] and tenant.sdk.evaluations.get(evaluation).status == "stopped"
+    assert "billed" in console.questions[0] and tenant.sdk.evaluations.get(evaluation).error.code == "stopped"
+    expect(console.page.locator(".heading .badge")).to_have_text("stopped")
+    expect(console.page.get_by_role("link", name="Show the rows with errors")).to_have_count(0)
     console.click("Delete")
     console.shows("No evaluations yet")

@@ -37,11 +37,12 @@ export function rowsAddress(id, view) {
  * Returns the rows and their menus. Its `link(text, view)` returns a link to a view of them, and `follow(rowsDone)`
  * fetches them again if more have been answered.
  */
-export async function rowBrowser({ id, settings, rows_done: rowsDone }, query) {
+export async function rowBrowser({ id, file, settings, rows_done: rowsDone }, query) {
   const labels = settings.models.map(({ label }) => label);
   const menus = viewMenus(labels, () => runAndShowError(menus, showView));
   const list = h("div");
   const node = h("div", panel("Rows", menus), list);
+  const addFields = fieldReader(file);
   let limit = PAGE_ROWS;
   let rowsShown = rowsDone;
 
@@ -51,7 +52,10 @@ export async function rowBrowser({ id, settings, rows_done: rowsDone }, query) {
     more && actionButton("Show more", showMore),
   ]);
   const refresh = latestOnly(
-    () => fetchRows(id, menus.read(), limit),
+    async () => {
+      const page = await fetchRows(id, menus.read(), limit);
+      return { ...page, data: await addFields(page.data) };
+    },
     (page) => {
       draw(page);
       list.hidden = false;
@@ -101,6 +105,20 @@ async function fetchRows(id, view, limit) {
   const { data, more } = await getUpTo(limit, path, view);
   const total = more ? (await get(path, { only: view.only, model: view.model, limit: 1 })).total : data.length;
   return { data, more, total, only: view.only };
+}
+
+/** Returns a function that gives rows their fields from the file, if they were stored without them. */
+function fieldReader(fileId) {
+  const items = new Map();
+  return async (rows) => {
+    const lacking = rows.filter(({ item, line }) => !item && !items.has(line)).slice(-PAGE_ROWS);
+    if (lacking.length) {
+      const query = new URLSearchParams(lacking.map(({ line }) => ["line", line]));
+      const found = await get(route`/files/${fileId}/preview` + `?${query}`).catch(() => ({ data: [] }));
+      for (const { line, item } of found.data) items.set(line, item);
+    }
+    return rows.map((row) => ({ ...row, item: row.item ?? items.get(row.line) }));
+  };
 }
 
 /** Returns the menus, whose `read()` gives the view that they show, and whose `set(view)` shows another. */

@@ -22,7 +22,7 @@ export function sideBySide({ line, prompt, item, outcomes }, labels) {
 }
 
 function rowFields(item, prompt) {
-  if (!item) return [textBlock(prompt, "prompt"), note("This row's other fields were not kept. They are in the file.")];
+  if (!item) return [textBlock(prompt, "prompt"), note("The row's other fields could not be read from its file.")];
   const isWhole = Array.isArray(item.messages); // a very long conversation is kept only as the start of its text
   return datasetRow(isWhole ? item : { ...item, messages: [{ role: "user", content: prompt }] }, true);
 }

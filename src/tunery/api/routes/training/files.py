@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from fastapi import Depends, Form, Request, UploadFile
+from fastapi import Depends, Form, Query, Request, UploadFile
 from fastapi.responses import StreamingResponse
 from pydantic import ValidationError
 
@@ -96,9 +96,15 @@ def get_file_content(platform: ThePlatform, caller: TheCaller, file_id: str) -> 
 
 @router.get("/{file_id}/preview")
 @slow("Preview a smaller file.")
-def preview_file(runs: TheGraderRuns, caller: TheCaller, file_id: str, supervised: bool = False) -> Page[PreviewRow]:
-    """Return the file's first five rows, as a job would read them."""
-    return previews.preview_file(runs.scratch, caller.tenant_id, file_id, supervised)
+def preview_file(
+    runs: TheGraderRuns,
+    caller: TheCaller,
+    file_id: str,
+    supervised: bool = False,
+    line: Annotated[list[int] | None, Query(max_length=25)] = None,
+) -> Page[PreviewRow]:
+    """Return the file's first five rows, as a job would read them. For other rows, give `line` once for each."""
+    return previews.preview_file(runs.scratch, caller.tenant_id, file_id, supervised, set(line or []))
 
 
 @router.get("/{file_id}/check")
