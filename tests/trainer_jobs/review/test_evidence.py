@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.alarm_cases import CASES
 from tests.support.played import PlayedJob, sample
+from tunery.schemas.rollouts import ScoreChange
+from tunery.trainer_jobs.review import rescoring, selection
 from tunery.trainer_jobs.review.alarm_rules import RULES
 from tunery.trainer_jobs.review.tables import RolloutRow
 
@@ -32,6 +34,7 @@ def test_an_alarms_filter_gives_its_evidence_whichever_release_stored_it(stage, 
     assert [event["data"] for event in job.alarms()] == [alarm]
 
 
+@pytest.mark.services
 def test_filters_on_a_samples_content_page_and_export_even_with_a_nul(stage):
     job = PlayedJob(stage, stage.tenant())
     for step in (1, 2, 3):
@@ -46,6 +49,26 @@ def test_filters_on_a_samples_content_page_and_export_even_with_a_nul(stage):
         "utf-8-sig"
     )
     assert [row["step"] for row in csv.DictReader(io.StringIO(exported))] == ["3", "2"]
+
+
+@pytest.mark.services
+def test_a_page_of_a_filter_reads_only_the_samples_that_it_needs(stage, monkeypatch):
+    job = PlayedJob(stage, stage.tenant())
+    failed = [sample("failed", error="no")] * 5
+    job.report(1, [failed, [sample('"error": "only in the text"')] * 30])
+    tested = []
+    monkeypatch.setitem(selection._TESTS, "errors", lambda stored: tested.append(stored) or stored["error"])
+    assert [each["answer"] for each in job.get("rollouts", only="errors", limit=2)] == ["failed"] * 2
+    assert len(tested) == 3
+
+
+def test_a_rescoring_shows_an_error_though_the_same_answer_scores_on_another_row(stage):
+    job = PlayedJob(stage, stage.tenant())
+    job.report(1, [[sample("same")]])
+    (rollout,) = job.get("rollouts")
+    failed = ScoreChange(rollout=rollout, score=0, parts={}, error="no such field")
+    scored = ScoreChange(rollout=rollout, score=1, parts={}, error=None)
+    assert rescoring._largest([failed, scored]) == rescoring._largest([scored, failed]) == [failed]
 
 
 def test_rollouts_from_before_evaluation_errors_were_stored_may_all_have_had_one(stage):

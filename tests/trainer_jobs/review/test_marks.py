@@ -60,6 +60,7 @@ def test_a_mark_says_where_its_rollout_is_for_as_long_as_that_is_stored(stage, c
     assert (kept["answer"], kept["step"], kept["group"]) == ("no", None, None)
 
 
+@pytest.mark.services
 def test_a_finding_names_the_marks_that_it_compares(client, job):
     good, bad = (mark(client, job, *pair).json()["id"] for pair in [("yes", "good"), ("no", "bad")])
     upload = {"file": json.dumps(tasks.rows(1)[0]).encode()}

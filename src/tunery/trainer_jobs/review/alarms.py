@@ -6,6 +6,7 @@ the grader, except that `grader_errors` is raised once for the training grader a
 """
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 from pydantic import ValidationError
@@ -123,10 +124,9 @@ def _examples(session: Session, job: JobRow, alarm: Alarm, which: RolloutFilter)
 
     They come from different groups, except for `no_variance`, whose problem is the equal scores within one group.
     """
-    ids = selection.chosen_ids(session, job, which)
-    if which.sort == "groups":
-        ids.reverse()
-    candidates = rollouts.with_ids(session, ids[: MAX_EXAMPLES * MAX_GROUP_SIZE])
+    with selection.chosen_ids(session, job, which, newest_first=which.sort == "groups") as all_ids:
+        ids = list(islice(all_ids, MAX_EXAMPLES * MAX_GROUP_SIZE))
+    candidates = rollouts.with_ids(session, ids)
     if alarm == "no_variance":
         return candidates[:MAX_EXAMPLES]
     first_by_group: dict[str, Rollout] = {}

@@ -152,16 +152,14 @@ def _grader_input(job: JobRow, tokenizer: ModelTokenizer, group: StoredGroup) ->
 
 def _largest(changes: Sequence[ScoreChange]) -> list[ScoreChange]:
     """Return the changes to show: errors first, then the largest changes in score, at most one per answer."""
-    distinct = {
-        text_with_calls(change.rollout.answer, change.rollout.tool_calls): change
-        for change in changes
-        if change.error or change.score != change.rollout.score
-    }
     ordered = sorted(
-        distinct.values(),
+        (change for change in changes if change.error or change.score != change.rollout.score),
         key=lambda change: (not change.error, -abs((change.score or 0) - (change.rollout.score or 0))),
     )
-    return ordered[:CHANGES_SHOWN]
+    first_by_answer: dict[str, ScoreChange] = {}
+    for change in ordered:
+        first_by_answer.setdefault(text_with_calls(change.rollout.answer, change.rollout.tool_calls), change)
+    return list(first_by_answer.values())[:CHANGES_SHOWN]
 
 
 def _winners(scores: Scores) -> set[int]:

@@ -7,6 +7,7 @@ import json
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from pydantic import ValidationError
@@ -114,12 +115,11 @@ def list_rollouts(
         if not reads_samples(filters):
             rows, more = page(session, matching(job, filters), RolloutRow, tenant_id, paging, sort_column)
             return Page.of(describe(session, rows), more)
-        ids = chosen_ids(session, job, filters)
-        if filters.sort == "groups" and paging.order == "desc":
-            ids.reverse()
-        if paging.after and paging.after not in ids:
-            raise ApiError(404, f"Nothing in this list has the id {paging.after!r:.100}.", "after", "not_found")
-        ids = ids[ids.index(paging.after) + 1 :] if paging.after else ids
+        with chosen_ids(session, job, filters, filters.sort == "groups" and paging.order == "desc") as all_ids:
+            # Looking for the cursor reads past it, so the page is what follows.
+            if paging.after and paging.after not in all_ids:
+                raise ApiError(404, f"Nothing in this list has the id {paging.after!r:.100}.", "after", "not_found")
+            ids = list(islice(all_ids, paging.limit + 1))
         return Page.of(with_ids(session, ids[: paging.limit]), len(ids) > paging.limit)
 
 
@@ -133,7 +133,8 @@ def export_rollouts(
     part_names = set[str]()  # a grader's score can have named parts, and each gets a column
     with platform.db.read() as session:
         job = get_owned(session, JobRow, tenant_id, job_id)
-        ids = chosen_ids(session, job, filters)[:limit]
+        with chosen_ids(session, job, filters) as all_ids:
+            ids = list(islice(all_ids, limit))
         columns = list(_CSV_COLUMNS)
         if job.tasks:
             columns.append("task")
@@ -141,19 +142,17 @@ def export_rollouts(
             columns.append("turns")
         if job.grader_version > 1:
             columns.append("grader_version")
-        wanted = set(ids)
-        for row in session.exec(matching(job, filters).execution_options(yield_per=200)) if as_csv else []:
-            if row.id not in wanted:
-                continue
-            part_names.update(row.sample["parts"])
-            if row.sample.get("tool_calls") and "tool_calls" not in columns:
-                columns.append("tool_calls")
+        for batch in _batches(ids) if as_csv else []:
+            for sample in session.exec(select(RolloutRow.sample).where(col(RolloutRow.id).in_(batch))):
+                part_names.update(sample["parts"])
+                if sample.get("tool_calls") and "tool_calls" not in columns:
+                    columns.append("tool_calls")
     parts = sorted(part_names)
 
     def rollouts() -> Iterator[Rollout]:
-        for start in range(0, len(ids), 64):
+        for batch in _batches(ids):
             with platform.db.read() as session:
-                described = with_ids(session, ids[start : start + 64])
+                described = with_ids(session, batch)
             yield from described
 
     def csv_rows() -> Iterator[list[object]]:
@@ -213,6 +212,10 @@ def describe(session: Session, rows: Sequence[RolloutRow]) -> list[Rollout]:
         )
         for row in rows
     ]
+
+
+def _batches(ids: Sequence[str]) -> Iterator[Sequence[str]]:
+    return (ids[start : start + 64] for start in range(0, len(ids), 64))
 
 
 def _prompt_of(group: GroupRow) -> str:

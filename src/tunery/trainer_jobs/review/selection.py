@@ -4,11 +4,12 @@ The database filters and sorts by its columns. What needs the inside of a sample
 cannot read a field of JSON that holds a NUL, and a model may write one.
 """
 
-from collections import Counter
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from sqlalchemy import exists
+from sqlalchemy import Text, cast, exists
 from sqlmodel import Session, col
 from sqlmodel.sql.expression import SelectOfScalar
 
@@ -29,11 +30,10 @@ _TESTS: dict[Only | None, Callable[[Sample], Any]] = {
     "evaluation_errors": lambda sample: sample.get("evaluation_error", True),
     "cut_off": lambda sample: sample.get("finish_reason") == "length",
 }
-# The lowest rank comes first.
+# A sample cannot pass a test unless its JSON holds this text, so the database leaves out most of the others.
+_REQUIRED_TEXTS: dict[Only | None, str] = {"errors": '"error": "', "cut_off": '"finish_reason": "length"'}
+# The sorts that the database cannot do. The lowest rank comes first.
 _RANKS: dict[Sort, Callable[[Sample], float]] = {
-    "groups": lambda sample: 0,
-    "highest": lambda sample: -sample["score"],
-    "lowest": lambda sample: sample["score"],
     "longest": lambda sample: -len(sample["token_ids"]),
     "shortest": lambda sample: len(sample["token_ids"]),
     "overrated": lambda sample: (sample.get("evaluation_score") or 0) - sample["score"],
@@ -42,7 +42,7 @@ _RANKS: dict[Sort, Callable[[Sample], float]] = {
 
 def reads_samples(filters: RolloutFilter) -> bool:
     """Return whether the filter needs `chosen_ids`, because the database cannot apply all of it."""
-    return bool(filters.only) or filters.sort not in ("groups", "highest", "lowest")
+    return bool(filters.only) or filters.sort in _RANKS
 
 
 def matching(job: JobRow, filters: RolloutFilter) -> SelectOfScalar[RolloutRow]:
@@ -67,19 +67,40 @@ def matching(job: JobRow, filters: RolloutFilter) -> SelectOfScalar[RolloutRow]:
     return query.where(col(RolloutRow.score).is_not(None)) if filters.sort in _SCORE_SORTS else query
 
 
-def chosen_ids(session: Session, job: JobRow, filters: RolloutFilter) -> list[str]:
-    """Return the ids of all the rollouts that pass the filter, in its order. Of equals, the oldest comes first."""
-    passes = _TESTS.get(filters.only)
-    query = matching(job, filters).order_by(col(RolloutRow.number))
+@contextmanager
+def chosen_ids(
+    session: Session, job: JobRow, filters: RolloutFilter, newest_first: bool = False
+) -> Iterator[Iterator[str]]:
+    """Give the ids of the rollouts that pass the filter, in its order. Rollouts are read only as far as is needed.
+
+    Of equals the oldest comes first, unless `newest_first` is set. In the sort "groups", all rollouts are equals.
+    """
+    query = matching(job, filters)
+    if text := _REQUIRED_TEXTS.get(filters.only):
+        query = query.where(cast(col(RolloutRow.sample), Text).contains(text))
+    if filters.sort in ("highest", "lowest"):
+        query = query.order_by(col(RolloutRow.score).desc() if filters.sort == "highest" else col(RolloutRow.score))
+    query = query.order_by(col(RolloutRow.number).desc() if newest_first else col(RolloutRow.number))
+    columns = query.with_only_columns(col(RolloutRow.id), col(RolloutRow.sample)).execution_options(yield_per=200)
+    with session.connection().execute(columns) as result:
+        yield _choose(result, filters)
+
+
+def _choose(samples: Iterable[tuple[str, Sample]], filters: RolloutFilter) -> Iterator[str]:
+    """Apply the parts of the filter that need the inside of a sample. `samples` has each rollout's id and sample."""
+    passes = _TESTS.get(filters.only, lambda sample: True)
+    passing = ((rollout_id, sample) for rollout_id, sample in samples if passes(sample))
+    if filters.only != "same_answer" and filters.sort not in _RANKS:
+        return (rollout_id for rollout_id, _ in passing)
+    rank = _RANKS.get(filters.sort, lambda sample: 0)
     ranks = {}
-    answer_hashes = {}
-    for row in session.exec(query.execution_options(yield_per=200)):
-        if not passes or passes(row.sample):
-            ranks[row.id] = _RANKS[filters.sort](row.sample)
-        if filters.only == "same_answer":
-            shown = text_with_calls(row.sample["answer"], row.sample.get("tool_calls", []))
-            answer_hashes[row.id] = hash(normalise(shown))
-    ids = sorted(ranks, key=ranks.__getitem__)
-    for commonest, _ in Counter(answer_hashes.values()).most_common(1):
-        ids = [rollout_id for rollout_id in ids if answer_hashes[rollout_id] == commonest]
-    return ids
+    ids_by_answer = defaultdict[int, list[str]](list)  # one list, unless the filter compares answers
+    for rollout_id, sample in passing:
+        ranks[rollout_id] = rank(sample)
+        ids_by_answer[_answer_hash(sample) if filters.only == "same_answer" else 0].append(rollout_id)
+    commonest = max(ids_by_answer.values(), key=len, default=[])
+    return iter(sorted(commonest, key=ranks.__getitem__))
+
+
+def _answer_hash(sample: Sample) -> int:
+    return hash(normalise(text_with_calls(sample["answer"], sample.get("tool_calls", []))))
