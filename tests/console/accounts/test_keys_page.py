@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 import pytest
 from playwright.sync_api import expect
 
+from tests.support import tasks
 from tests.support.browser import MARKUP
 from tests.support.charges import charge_on
 
@@ -36,12 +37,15 @@ def create(console, values):
 def test_new_keys_stay_on_show_until_they_are_dismissed(console, server, tenant):
     page = console.page
     shown = console.field("New key")
-    secrets = [create(console, {"Name": MARKUP, "Permissions": scope}) for scope in ("read", "train")]
+    typed = {"Name": MARKUP, "Model": tasks.MODEL, "Monthly cap in dollars": "5"}
+    secrets = [create(console, typed | {"Permissions": scope}) for scope in ("read", "train")]
     assert "already have a live key called" in console.questions.pop()
     console.click("Create the key")
     console.shows("Only read", "Train and evaluate")
     console.fits()
-    assert [key.scope for key in tenant.sdk.keys.list()] == ["train", "read", "full"]
+    expect(row_of(console, "Only read").get_by_role("button")).to_have_text(["Revoke"])
+    made = [(key.scope, key.models, key.monthly_cap_micros) for key in tenant.sdk.keys.list()]
+    assert made == [("train", None, 5_000_000), ("read", None, None), ("full", None, None)]
 
     console.open("usage", "Usage")
     console.agrees = False
@@ -78,7 +82,7 @@ def test_revoking_the_last_full_key_is_warned_of_whatever_the_page_shows(console
     console.agrees = False
     with console.page.expect_event("dialog"):
         console.click("Revoke", row_of(console, "newest"))
-    assert "last full key" not in console.questions.pop()
+    assert console.questions.pop().endswith("schedules that it started go on, and are still billed.")
 
     for key in (spare, newest):
         tenant.sdk.keys.revoke(key.id)

@@ -20,6 +20,11 @@ const PERMISSIONS = {
 };
 // The link to the cause of each status that is the whole account's.
 const ACCOUNT_LINKS = { account_at_cap: "See the account's cap", unpaid: "See the payment" };
+// What revoking a key of each scope does not stop.
+const GOES_ON = {
+  train: "The jobs and evaluations that it started go on, and are still billed.",
+  full: "The jobs, evaluations, deployments and schedules that it started go on, and are still billed.",
+};
 
 const isLive = (key) => !["revoked", "expired"].includes(key.status);
 const isSignedInWith = (key) => key.id === session.signedIn.key_id;
@@ -36,7 +41,7 @@ export async function keys({ signal }) {
   const actions = (key) =>
     h(
       "div.buttons",
-      isLive(key) && actionButton("Change cap", () => capEditor.open(key)),
+      isLive(key) && key.scope !== "read" && actionButton("Change cap", () => capEditor.open(key)),
       actionButton("Revoke", () => revoke(key)),
     );
   const columns = {
@@ -71,8 +76,8 @@ async function revoke(key) {
   const { data: fullKeys, has_more: more } = await get("/keys", { scope: "full", live: true, limit: 100 });
   const others = fullKeys.filter(({ id }) => id !== key.id);
   const isFull = others.length < fullKeys.length;
-  const signOut = isSignedInWith(key) ? "you will be signed out" : "so does a sign-in made with it";
-  const question = `Revoke ${fullName(key)}? Whatever uses it stops at once, and ${signOut}.`;
+  const signOut = isSignedInWith(key) ? ", and you will be signed out" : "";
+  const question = `Revoke ${fullName(key)}? It stops working at once${signOut}. ${GOES_ON[key.scope] ?? ""}`.trim();
   confirmOrStop(isFull && !more ? question + lockOutWarning(others) : question);
   await send("DELETE", withQuery(route`/keys/${key.id}`, { unless_last: !isFull || others.length > 0 }));
   markRevoked(key.id);

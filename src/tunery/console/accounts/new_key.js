@@ -7,12 +7,11 @@ import { field, fields, form, input, select } from "../components/forms.js";
 import { showOneTimeKey } from "../components/one_time_keys.js";
 import { capInput, mayHaveBeenDone, sendName } from "./account_forms.js";
 
-// For each scope: its name in the menu, and what a key of that scope can do.
 const SCOPES = {
-  inference: ["Only call models", "For a customer or an app. It cannot sign in here."],
-  read: ["Only read", "Sees everything but keys. Changes and spends nothing."],
-  train: ["Train and evaluate", "Cannot change keys, caps, billing, aliases or deployments."],
-  full: ["Everything", "Can also make keys, and lift its own cap."],
+  inference: { label: "Only call models", hint: "For a customer or an app. It cannot sign in here." },
+  read: { label: "Only read", hint: "Sees everything but keys. Changes and spends nothing." },
+  train: { label: "Train and evaluate", hint: "Cannot change keys, caps, billing, aliases or deployments." },
+  full: { label: "Everything", hint: "Can also make keys, and lift its own cap." },
 };
 const DAY_SECONDS = 86400;
 const MAX_DAYS = 36500;
@@ -21,20 +20,21 @@ export async function newKeyForm() {
   const models = await get("/models");
   const model = select([["", "Any"], ...models.data.map(servingOption)], { name: "model", "data-param": "models" });
   const scope = select(
-    Object.entries(SCOPES).map(([value, [label]]) => [value, label]),
+    Object.entries(SCOPES).map(([value, { label }]) => [value, label]),
     { name: "scope", onchange: explainScope },
   );
-  const scopeField = field("Permissions", scope, SCOPES.inference[1]);
+  const scopeField = field("Permissions", scope, SCOPES.inference.hint);
+  const capField = capInput("Monthly cap in dollars");
   // A retry after a lost reply must send the same expiry, or the server would take it for a request for another key.
   let firstTriedAt = null;
 
   function explainScope() {
-    scopeField.querySelector("small").textContent = SCOPES[scope.value][1];
+    scopeField.querySelector("small").textContent = SCOPES[scope.value].hint;
     model.disabled = scope.value !== "inference";
-    if (model.disabled) model.value = "";
+    capField.control.disabled = scope.value === "read";
   }
 
-  async function create({ name, scope, model, days, cap }) {
+  async function create({ name, scope, model, days, cap = "" }) {
     firstTriedAt ??= Math.round(Date.now() / 1000);
     const body = {
       name: name.trim(),
@@ -58,7 +58,7 @@ export async function newKeyForm() {
     scopeField,
     field("Model", model),
     input("Days until it expires", "days", days),
-    capInput("Monthly cap in dollars"),
+    capField,
   );
   boxes.addEventListener("input", () => (firstTriedAt = null));
   return form({ button: "Create the key", draft: "new key", reset: true }, create, boxes);
