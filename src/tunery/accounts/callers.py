@@ -36,7 +36,7 @@ class Cap:
     key_id: str  # empty for the whole tenant
     micros: int
     set_by_operator: bool = False  # whether the operator set the cap, so that the tenant cannot raise it
-    needs_teammate: bool = False  # whether the caller has a train key, so that someone else must raise the cap
+    train_key_name: str | None = None  # set if a train key is the one that spends, since it cannot raise a cap
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,9 @@ class Allowance:
         limits = [("", tenant.monthly_cap_micros, True), ("", tenant.own_cap_micros, False)]
         if key:
             limits.append((key.id, key.monthly_cap_micros, False))
-        needs_teammate = key is not None and key.scope == "train"
+        train_key_name = key.name if key and key.scope == "train" else None
         caps = tuple(
-            Cap(key_id, micros, set_by_operator, needs_teammate)
+            Cap(key_id, micros, set_by_operator, train_key_name)
             for key_id, micros, set_by_operator in limits
             if micros is not None
         )

@@ -49,7 +49,7 @@ def create_key(
                     409, "The API key created with this Idempotency-Key has been revoked. Use a new Idempotency-Key."
                 )
             return _with_new_secret(earlier)
-        if unique_name and count(session, _live_keys(tenant_id).where(KeyRow.name == request.name)):
+        if unique_name and count(session, live_keys(tenant_id).where(KeyRow.name == request.name)):
             raise ApiError(409, f"You already have a live key called {request.name!r}.", "name", "name_taken")
         unrevoked = owned(KeyRow, tenant_id).where(col(KeyRow.revoked_at).is_(None))
         if count(session, unrevoked) >= MAX_KEYS:
@@ -60,7 +60,7 @@ def create_key(
 def list_keys(
     platform: Platform, tenant_id: str, paging: Paging, scope: str | None = None, live: bool = False
 ) -> Page[Key]:
-    query = _live_keys(tenant_id) if live else owned(KeyRow, tenant_id)
+    query = live_keys(tenant_id) if live else owned(KeyRow, tenant_id)
     if scope:
         query = query.where(KeyRow.scope == scope)
     return read_page(platform.db, query, KeyRow, tenant_id, paging, _describe)
@@ -77,7 +77,7 @@ def revoke_key(platform: Platform, tenant_id: str, key_id: str, unless_last: boo
     """Revoke a key. It stays in the list of keys, because the billing ledger refers to it."""
     with platform.db.write() as session:
         row = get_owned(session, KeyRow, tenant_id, key_id)
-        full_keys = _live_keys(tenant_id).where(KeyRow.scope == "full").limit(2)
+        full_keys = live_keys(tenant_id).where(KeyRow.scope == "full").limit(2)
         if unless_last and [key.id for key in session.exec(full_keys)] == [key_id]:
             message = f"{row.name!r} is your last live full key, so it was not revoked. Create another first."
             raise ApiError(409, message, code="last_full_key")
@@ -91,7 +91,7 @@ def revoke_team_keys(session: Session, tenant_id: str) -> None:
         row.revoked_at = row.revoked_at or time.time()
 
 
-def _live_keys(tenant_id: str) -> SelectOfScalar[KeyRow]:
+def live_keys(tenant_id: str) -> SelectOfScalar[KeyRow]:
     """Return a query for the tenant's keys that are neither revoked nor expired."""
     expires_at = col(KeyRow.expires_at)
     unexpired = or_(expires_at.is_(None), expires_at > int(time.time()))

@@ -1,6 +1,5 @@
 """Says which routes a `read` key and a `train` key may use. A route that is not named here needs a `full` key."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 
 from starlette.routing import BaseRoute, Match, Route
@@ -10,6 +9,7 @@ from tunery.accounts.callers import Caller
 from tunery.continuous import dependents
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
+from tunery.core.threads import run_for
 
 _JOB = "/v1/fine_tuning/jobs/{job_id}"
 
@@ -135,16 +135,17 @@ async def require_scope(platform: Platform, routes: Sequence[BaseRoute], caller:
     route, parameters = _find_route(routes, request)
     caller.require_scope(scope_needed(route))
     if finder := TRAIN_ROUTES.get(route):
-        await asyncio.to_thread(require_no_dependent, platform, caller, finder, *parameters)
+        await require_no_dependent(platform, caller, finder, *parameters)
 
 
-def require_no_dependent(platform: Platform, caller: Caller, finder: Finder, *parameters: str) -> None:
+async def require_no_dependent(platform: Platform, caller: Caller, finder: Finder, *parameters: str) -> None:
     """Raise 403 if the key is not a full one, and `finder` finds something that depends on the object."""
-    if caller.has_scope("full"):
-        return
-    with platform.db.read() as session:
-        dependent = finder(session, caller.tenant_id, *parameters)
-    if dependent:
+
+    def find() -> str | None:
+        with platform.db.read() as session:
+            return finder(session, caller.tenant_id, *parameters)
+
+    if not caller.has_scope("full") and (dependent := await run_for(caller.tenant_id, find)):
         caller.require_scope("full", f"{dependent} depends on this, so changing it")
 
 
@@ -154,8 +155,11 @@ def _find_route(routes: Sequence[BaseRoute], request: Scope) -> tuple[str, list[
     The route is found as the router finds it. Matching the path against the patterns above would not do: a new
     `GET /v1/traffic/secrets` would pass for `GET /v1/traffic/{completion_id}`.
     """
-    for route in routes:
-        match, found = route.matches(request)
-        if match is Match.FULL and isinstance(route, Route):
-            return f"{request['method']} {route.path_format}", list(found["path_params"].values())
-    raise ApiError(404, f"There is no route {request.get('method', 'GET')} {request['path']:.200}.")
+    method = "GET" if request.get("method") in (None, "HEAD") else request["method"]
+    for path in (request["path"], request["path"].rstrip("/")):  # the router redirects a path that ends in a slash
+        plain_request = {**request, "method": method, "path": path}
+        for route in routes:
+            match, found = route.matches(plain_request)
+            if match is Match.FULL and isinstance(route, Route):
+                return f"{method} {route.path_format}", list(found["path_params"].values())
+    raise ApiError(404, f"There is no route {method} {request['path']:.200}.")

@@ -3,6 +3,7 @@
 The ledger is never edited, so each adjustment is a new row of it, dated when the adjustment is made.
 """
 
+from sqlalchemy import Float, cast, func
 from sqlmodel import Session, col, select
 
 from tunery.accounts.tenants import find_tenant
@@ -20,18 +21,23 @@ def adjust(platform: Platform, tenant: str, request: AdjustmentRequest, idempote
     if not request.amount_micros:
         raise ApiError(400, "amount_micros: must not be zero", "amount_micros")
     adjustment_id = new_id("adjustment-")
-    key_id = ""
     with platform.db.write() as session:
         tenant_id = find_tenant(session, tenant).id
-        if request.job_id:
-            job_totals = select(TotalRow).where(TotalRow.tenant_id == tenant_id, TotalRow.job_id == request.job_id)
-            if not (total := session.exec(job_totals.limit(1)).first()):
-                raise ApiError(404, f"This tenant has no charges for {request.job_id!r:.100}.", "job_id", "not_found")
-            key_id = total.key_id
+        key_id = _main_payer(session, tenant_id, request.job_id) if request.job_id else ""
         scope = f"{tenant_id}/adjustments"
         adjustment_id = idempotency.replay_id(session, scope, idempotency_key, request, adjustment_id) or adjustment_id
         record(session, tenant_id, adjustment_id, request, key_id)
         return _describe(session.get_one(LedgerRow, (tenant_id, "adjustments", adjustment_id)))
+
+
+def _main_payer(session: Session, tenant_id: str, job_id: str) -> str:
+    """Return the key that has paid the most for a job. Several have paid if a train key resumed another key's job."""
+    paid = func.sum(cast(TotalRow.quantity, Float) * TotalRow.rate)
+    payers = select(TotalRow.key_id).filter_by(tenant_id=tenant_id, job_id=job_id).group_by(TotalRow.key_id)
+    key_id = session.exec(payers.order_by(paid.desc()).limit(1)).first()
+    if key_id is None:
+        raise ApiError(404, f"This tenant has no charges for {job_id!r:.100}.", "job_id", "not_found")
+    return key_id
 
 
 def record(session: Session, tenant_id: str, adjustment_id: str, request: AdjustmentRequest, key_id: str) -> None:

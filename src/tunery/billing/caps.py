@@ -73,11 +73,19 @@ def allowance_error(allowance: Allowance, spending: Mapping[str, float]) -> ApiE
 
 
 def _explain_cap(cap: Cap) -> str:
-    """Say that the cap has been reached, and how to raise it."""
+    """Say that the cap has been reached, and how to raise it.
+
+    A train key is named, because the message also goes to the teammates who follow or resume its job.
+    """
+    key = f"The key “{cap.train_key_name}”" if cap.train_key_name else "This key"
     command = f"tunery keys cap {cap.key_id} DOLLARS" if cap.key_id else "tunery billing cap DOLLARS"
-    raise_it = "Ask someone who has a full key to raise it" if cap.needs_teammate else "Raise it"
-    advice = "Ask the operator to raise it" if cap.set_by_operator else f"{raise_it} with `{command}`"
+    if cap.set_by_operator:
+        advice = "Ask the operator to raise it, or wait"
+    elif cap.train_key_name:
+        advice = f"Anyone who has a full key can raise it with `{command}`. Otherwise, wait"
+    else:
+        advice = f"Raise it with `{command}`, or wait"
     return (
-        f"This {'key' if cap.key_id else 'account'} has reached its monthly cap of {in_dollars(cap.micros)}. "
-        f"{advice}, or wait for the first of next month (UTC)."
+        f"{key if cap.key_id else 'This account'} has reached its monthly cap of {in_dollars(cap.micros)}. "
+        f"{advice} for the first of next month (UTC)."
     )

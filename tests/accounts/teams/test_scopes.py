@@ -65,6 +65,14 @@ def test_a_route_that_is_not_listed_is_refused_though_a_listed_pattern_fits_its_
     assert train.get("/v1/traffic/other").status_code == train.get("/v1/nothing").status_code == 404
 
 
+def test_a_head_request_and_a_final_slash_need_the_scope_of_their_route(server, tenant):
+    reader = server.client(tenant.sdk.keys.create("reader", scope="read").api_key)
+    for method, path in [("HEAD", "/v1/{}"), ("GET", "/v1/{}/")]:
+        listing = path.format("files")
+        assert reader.request(method, listing).status_code == tenant.http.request(method, listing).status_code
+        assert reader.request(method, path.format("keys")).status_code == 403
+
+
 def test_a_cookie_has_its_keys_scope(server, tenant):
     key = tenant.sdk.keys.create("ana", scope="read")
     browser = server.client(key.api_key)

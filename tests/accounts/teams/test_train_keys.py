@@ -9,7 +9,9 @@ from tests.support.furnished import SHORT, STEP
 from tests.support.team import caller_of, needs_full, teammate
 from tests.trainer_jobs.trainers.test_trainers import Staged
 from tunery import APIError
+from tunery.billing import adjustments
 from tunery.core.errors import ApiError
+from tunery.schemas.billing import AdjustmentRequest
 from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.trainer_jobs.review import revisions
 
@@ -63,17 +65,50 @@ def test_a_train_key_pays_for_the_job_that_it_resumes_until_a_full_key_resumes_i
     assert "From now on the job is billed to the key “ana”" in owner.get(f"{JOBS}/{job}/events?limit=100").text
 
 
+def test_a_job_changes_payer_only_once_it_has_paused_and_a_credit_goes_to_its_main_payer(stage):
+    owner = stage.tenant()
+    first, second = teammate(stage, owner), teammate(stage, owner)
+    for first_seconds, second_seconds, totals in [(50, 10, (4700, 1000)), (10, 50, (5700, 5700))]:
+        job = stage.admit(stage.submit(first))
+        tenant_id = stage.job(job).tenant_id
+        stage.observe_seconds(job, first_seconds)
+        revisions.request_pause(stage.platform, tenant_id, job)
+        assert second.post(f"{JOBS}/{job}/resume").json()["error"]["code"] == "still_pausing"
+        pause(stage, job, 1)
+        resume(stage, second, job)
+        stage.observe_seconds(job, second_seconds)
+        stage.finish(job)
+        credit = AdjustmentRequest(amount_micros=-300, reason="Outage", job_id=job)
+        adjustments.adjust(stage.platform, tenant_id, credit, None)
+        assert (spent(owner, first), spent(owner, second)) == totals
+
+
+def test_a_teammates_job_keeps_to_their_cap_until_their_key_is_revoked(stage):
+    lead = teammate(stage, stage.tenant(), "full", "lead")
+    train = teammate(stage, lead, monthly_cap_micros=1000)
+    job = stage.admit(stage.submit(train))
+    stage.observe_seconds(job, 10)
+    pause(stage, job, 1)
+    with pytest.raises(ApiError, match="The key “ana” has reached its monthly cap"):
+        resume(stage, lead, job)
+    lead.delete(f"/v1/keys/{train.key['id']}").raise_for_status()
+    resume(stage, lead, job)
+    stage.observe_seconds(job, 20)
+    stage.finish(job)
+    assert (spent(lead, train), spent(lead, lead)) == (1000, 2000)
+
+
 def test_a_train_key_at_its_cap_starts_nothing(stage):
     trainer = Staged(stage)
     owner = trainer.client
     job = stage.admit(stage.submit(owner))
-    revisions.request_pause(stage.platform, stage.job(job).tenant_id, job)
+    pause(stage, job, 1)
     payer = stage.job(job).key_id
     file = stage.job(job).training_file_id
     train = teammate(stage, owner, monthly_cap_micros=0)
     for path, body in {
         JOBS: tasks.job_body(file),
-        f"{JOBS}/{job}/fork": {},
+        f"{JOBS}/{job}/fork": {"step": 0},
         f"{JOBS}/{job}/resume": {},
         "/v1/trainers": {"name": "mine", "model": tasks.MODEL},
         f"/v1/trainers/{trainer.id}/steps": STEP,
@@ -104,10 +139,11 @@ def test_each_key_pays_for_the_steps_that_it_sends_to_a_trainer(stage):
     assert trainer.send().json()["error"]["code"] == "too_many_steps"
     stage.observe_seconds(trainer.job, 3)
     stage.checkpoint(trainer.job, 1).raise_for_status()
+    stage.observe_seconds(trainer.job, 5)  # the trainer waits for its next step, at the train key's cost
     trainer.send().raise_for_status()
     stage.observe_seconds(trainer.job, 10)
     stage.checkpoint(trainer.job, 2).raise_for_status()
-    assert spent(owner, train) == 300
+    assert spent(owner, train) == 500
 
 
 def test_a_train_key_cannot_lift_the_budget_that_another_key_is_spending(stage):

@@ -223,7 +223,8 @@ def test_a_trainer_learns_from_the_endpoints_samples_and_keeps_its_optimiser_ove
 
 @pytest.mark.services
 def test_reward_rises_with_the_stock_art_client(server, tenant, tmp_path):
-    command = [ROOT / "infra/art-client", ROOT / "tests/support/art_user.py", f"{server.url}/v1", tenant.key]
+    train_key = tenant.sdk.keys.create("ana", scope="train").api_key
+    command = [ROOT / "infra/art-client", ROOT / "tests/support/art_user.py", f"{server.url}/v1", train_key]
     # Nothing but the server is to be reached.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("WANDB")}
     environment |= {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "WANDB_MODE": "disabled"}

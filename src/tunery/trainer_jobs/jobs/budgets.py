@@ -4,20 +4,23 @@ It also decides which key a job spends under, and so whose cap applies.
 """
 
 import time
+from dataclasses import replace
 
 from sqlmodel import Session, col, select
 
 from tunery.accounts.callers import Caller, actor_of
+from tunery.accounts.keys import live_keys
 from tunery.accounts.storage_refusal import storage_error
 from tunery.accounts.tables import KeyRow
 from tunery.billing import caps, tariffs
 from tunery.billing.tables import MILLION
 from tunery.catalog import service as catalog
+from tunery.core import attempts
 from tunery.core.errors import ApiError
 from tunery.core.tables import AttemptRow
 from tunery.schemas.actors import Actor
 from tunery.schemas.usage import in_dollars
-from tunery.trainer_jobs.jobs import events
+from tunery.trainer_jobs.jobs import events, metering
 from tunery.trainer_jobs.jobs.tables import JobRow
 
 # The value of `JobRow.paused_for` for each error code of `refusal`.
@@ -67,24 +70,32 @@ def _unbilled_beside(session: Session, job: JobRow) -> float:
 
 
 def assign_payer(session: Session, job: JobRow, caller: Caller) -> bool:
-    """Choose the key that pays for a job which the caller sets going again, and return whether that is a change.
-
-    A train key pays for whatever it sets going, or it could escape its cap through another key's job. For a full key,
-    the job spends under the key that started it.
-    """
-    if not caller.has_scope("full"):
-        key_id = caller.key_id
-    elif job.created_by:
-        key_id = job.created_by["key_id"]
-    else:  # the job is older than train keys, so any train key that pays for it has taken it over
-        payer = session.get(KeyRow, job.key_id)
-        key_id = caller.key_id if payer and payer.scope == "train" else job.key_id
+    """Choose the key that pays for a job which the caller resumes or sends a step to. Return whether it changed."""
+    key_id = _next_payer(session, job, caller)
     if key_id == job.key_id:
         return False
+    if running := attempts.current(session, job.id):
+        metering.bill_training(session, job, running)  # the time so far belongs to the former payer
     job.key_id = key_id
-    actor = Actor(**(job.created_by if job.created_by and key_id != caller.key_id else actor_of(session, caller)))
-    events.say(session, job, f"From now on the job is billed to {actor}.")
+    payer = Actor(**actor_of(session, replace(caller, key_id=key_id)))
+    events.say(session, job, f"From now on the job is billed to {payer}.")
     return True
+
+
+def _next_payer(session: Session, job: JobRow, caller: Caller) -> str:
+    """Return the id of the key that is to pay.
+
+    A train key always pays, or it could escape its cap through another key's job. A full key takes a job back from a
+    train key: the key that started the job pays, or the caller does if that key is unknown or no longer live.
+    """
+    if not caller.has_scope("full"):
+        return caller.key_id
+    payer = session.get(KeyRow, job.key_id)
+    if not payer or payer.scope != "train":
+        return job.key_id
+    starter_id = job.created_by["key_id"] if job.created_by else caller.key_id
+    starter = session.exec(live_keys(job.tenant_id).where(KeyRow.id == starter_id)).first()
+    return starter.id if starter else caller.key_id
 
 
 def pause_if_spent(session: Session, job: JobRow, running: AttemptRow | None = None) -> None:

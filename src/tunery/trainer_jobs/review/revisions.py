@@ -80,8 +80,10 @@ def request_resume(
                     409, f"The job is {job.status}. Its grader can change only while it is paused.", "grader"
                 )
             _revise(session, job, changed)
-        if caller and (job.paused_for or changed):
-            budgets.assign_payer(session, job, caller)
+        has_new_payer = caller and (job.paused_for or changed) and budgets.assign_payer(session, job, caller)
+        if has_new_payer and job.status == "running":  # its steps since the last checkpoint cannot be billed yet
+            message = "The job is still pausing, and resuming it changes which key pays. Resume it once it has paused."
+            raise ApiError(409, message, code="still_pausing")
         if job.paused_for and (error := budgets.refusal(session, job, attempts.current(session, job.id))):
             raise error
         job.paused_for = None

@@ -82,7 +82,7 @@ async def create_art_training_job(
     # The body is parsed on a thread, because it can be large enough to hold up inference on the event loop.
     body = await request.body()
     trainer_id, step = await run_for(caller.tenant_id, partial(read_training_job, body))
-    await run_for(caller.tenant_id, partial(require_no_dependent, platform, caller, dependents.of_trainer, trainer_id))
+    await require_no_dependent(platform, caller, dependents.of_trainer, trainer_id)
     submitted = await run_for(caller.tenant_id, partial(steps.submit, platform, caller, trainer_id, step, this_try))
     return {"id": submitted.id}
 
