@@ -139,6 +139,11 @@ class Stripe(Invoicing):
         if route == "POST /v1/billing/meters/*/reactivate":
             self.objects[owner]["status"] = "active"
             return 200, self.objects[owner]
+        if route == "POST /v1/checkout/sessions/*/expire":
+            if self.objects[owner]["status"] != "open":
+                return _error(400, "Only an open session can be expired.")
+            self.objects[owner]["status"] = "expired"
+            return 200, self.objects[owner]
         if method == "GET" and re.fullmatch(r"/v1/customers/\w+", path):
             return 200, self.objects[path.rpartition("/")[2]]
         if route == "GET /v1/invoices/*/lines":

@@ -140,7 +140,8 @@ class Settings(BaseSettings):
     stripe_return_url: str | None = Field(
         None,
         pattern="^https?://",
-        description="The page of your site to which Stripe's Checkout and customer portal send users back.",
+        description="The page of your site to which Stripe's Checkout and customer portal send users back, "
+        "unless they came from the console.",
     )
     stripe_api_url: str | None = Field(
         None, pattern="^https?://", description="The URL of Stripe's API, if you reach it through a proxy."

@@ -1,7 +1,5 @@
 """Setting up payment, from the console through the stand-in for Stripe and back, in real Chromium."""
 
-import socket
-
 import pytest
 from playwright.sync_api import expect
 
@@ -13,18 +11,18 @@ pytestmark = pytest.mark.services
 
 
 def test_a_tenant_subscribes_and_comes_back_to_the_console(browser, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    return_url = f"http://127.0.0.1:{port}/console#/usage"
     with (
         stand_in.running() as stripe,
-        Server(tmp_path, port=port, **stripe.settings | {"stripe_return_url": return_url}) as server,
+        Server(tmp_path, **stripe.settings) as server,
         browser.new_context() as context,
     ):
         # To the browser, localhost is another site, so the sign-in must survive a return from one.
         stripe.pages_url = stripe.url.replace("127.0.0.1", "localhost") + "/pages"
         server.admin.post("/v1/admin/stripe/setup").raise_for_status()
         tenant = server.tenant()
+        tenant.http.post("/v1/billing/checkout", headers={"Origin": server.url}).raise_for_status()
+        (programs,) = stripe.all("checkout.session")
+        assert programs["success_url"] == stripe.settings["stripe_return_url"]
         console = Console(context, server.url)
         page = console.page
         console.sign_in(tenant.key)
@@ -38,11 +36,11 @@ def test_a_tenant_subscribes_and_comes_back_to_the_console(browser, tmp_path):
         page.get_by_role("link", name="Back").click()
         console.click("Set up payment")
         console.click("Subscribe")
-        expect(page).to_have_url(return_url)
+        expect(page).to_have_url(f"{server.url}/console#/usage")
         console.shows("Set up payment")  # Stripe's webhook comes after the user does
         stripe.deliver(tenant.http)
         console.shows("active", "Manage payment")
-        assert len(stripe.all("checkout.session")) == 1
+        assert [session["status"] for session in stripe.all("checkout.session")] == ["complete", "expired"]
 
         (subscription,) = stripe.all("subscription")
         console.click("Manage payment")

@@ -33,11 +33,13 @@ def customer_of(session: Session, tenant_id: str) -> CustomerRow | None:
     return session.exec(select(CustomerRow).where(CustomerRow.tenant_id == tenant_id)).first()
 
 
-def checkout(platform: Platform, tenant_id: str) -> Link:
+def checkout(platform: Platform, tenant_id: str, return_url: str | None = None) -> Link:
     """Return the link to Stripe's Checkout page, where the tenant subscribes.
 
     Only one Checkout is ever open for a tenant, since two subscriptions would each bill all of its usage.
+    `return_url` takes the place of the operator's, and an open Checkout that would return elsewhere is replaced.
     """
+    back = return_url or platform.settings.stripe_return_url or ""
     with client_for_route(platform.settings) as client:
         prices = setup.price_ids(client)
         customer_id = _ensure_customer(platform, client, tenant_id)
@@ -48,6 +50,8 @@ def checkout(platform: Platform, tenant_id: str) -> Link:
         ):
             raise ApiError(409, "You have a subscription. To manage it: tunery billing portal", code="subscribed")
         _require_no_debt(client, customer_id)
+        if return_url and latest and latest.status == "open" and latest.success_url != return_url:
+            latest = client.v1.checkout.sessions.expire(latest.id)
         if not latest or latest.status != "open":
             latest = client.v1.checkout.sessions.create(
                 {
@@ -59,8 +63,8 @@ def checkout(platform: Platform, tenant_id: str) -> Link:
                         "metadata": {MARK: tenant_id},
                         "billing_cycle_anchor_config": {"day_of_month": 1, "hour": 0, "minute": 0, "second": 0},
                     },
-                    "success_url": platform.settings.stripe_return_url or "",
-                    "cancel_url": platform.settings.stripe_return_url or "",
+                    "success_url": back,
+                    "cancel_url": back,
                 },
                 # Requests that race share this key. It changes each minute, or Stripe would replay a 500 for a day.
                 {"idempotency_key": f"checkout-{customer_id}-{latest and latest.id}-{time.time() // 60:.0f}"},
@@ -68,7 +72,7 @@ def checkout(platform: Platform, tenant_id: str) -> Link:
         return Link(url=latest.url)
 
 
-def portal(platform: Platform, tenant_id: str) -> Link:
+def portal(platform: Platform, tenant_id: str, return_url: str | None = None) -> Link:
     """Return the link to Stripe's billing portal, where the tenant manages its invoices, card and subscription."""
     with client_for_route(platform.settings) as client:
         with platform.db.read() as session:
@@ -82,7 +86,7 @@ def portal(platform: Platform, tenant_id: str) -> Link:
             {
                 "customer": customer.id,
                 "configuration": configuration,
-                "return_url": platform.settings.stripe_return_url or "",
+                "return_url": return_url or platform.settings.stripe_return_url or "",
             }
         )
         return Link(url=portal_session.url)

@@ -1,9 +1,10 @@
 """Routes for a tenant's billing account, statements and prices, and the route that receives Stripe's webhooks."""
 
 import asyncio
+import re
 from typing import Annotated
 
-from fastapi import Header, Request, Response
+from fastapi import Depends, Header, Request, Response
 
 from tunery.api.routing import ChangesAccess, ChangesModelRoutes, TheCaller, ThePlatform, new_router
 from tunery.billing import prices, statements, status
@@ -12,6 +13,17 @@ from tunery.schemas.base import Page
 from tunery.schemas.billing import Account, CapChange, Link, Month, Quote, Statement
 
 router = new_router("/v1", "billing")
+
+
+async def _usage_page(request: Request) -> str | None:
+    """Return the address of the console's Usage page, if the request came from the console, which sends no key."""
+    # The server may be behind a proxy, so only the browser's Origin header gives the console's address.
+    origin = request.headers.get("origin", "")
+    is_console = "authorization" not in request.headers and re.fullmatch(r"https?://[\w.:\[\]-]+", origin)
+    return f"{origin}/console#/usage" if is_console else None
+
+
+UsagePage = Annotated[str | None, Depends(_usage_page)]
 
 
 @router.get("/billing")
@@ -45,15 +57,15 @@ def list_quotes(platform: ThePlatform, caller: TheCaller) -> Page[Quote]:
 
 
 @router.post("/billing/checkout")
-def open_checkout(platform: ThePlatform, caller: TheCaller) -> Link:
+def open_checkout(platform: ThePlatform, caller: TheCaller, return_url: UsagePage) -> Link:
     """Return a link to Stripe's page for starting a subscription."""
-    return subscriptions.checkout(platform, caller.tenant_id)
+    return subscriptions.checkout(platform, caller.tenant_id, return_url)
 
 
 @router.post("/billing/portal")
-def open_portal(platform: ThePlatform, caller: TheCaller) -> Link:
+def open_portal(platform: ThePlatform, caller: TheCaller, return_url: UsagePage) -> Link:
     """Return a link to Stripe's page for invoices, the payment card and cancelling."""
-    return subscriptions.portal(platform, caller.tenant_id)
+    return subscriptions.portal(platform, caller.tenant_id, return_url)
 
 
 @router.post("/stripe/webhook", openapi_extra={"security": []})
