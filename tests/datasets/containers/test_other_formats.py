@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import pickle
 import tarfile
 import zipfile
 
@@ -39,6 +40,7 @@ def zipped(entry):
         ("cases.ods", zipped("META-INF/manifest.xml"), "an OpenDocument file"),
         ("cases.bz2", bz2.compress(b"prompt\na\n", 1), "compressed with bzip2"),
         ("cases.tar", tarfile.TarInfo("cases.csv").tobuf(), "a tar archive"),
+        ("cases.pkl", pickle.dumps([{"prompt": "Why?"}]), "not a kind of file that Tunery reads"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -1,5 +1,6 @@
 """Names the kinds of file that people bring and that are not read, and says what to do with each."""
 
+import codecs
 import re
 from collections.abc import Iterable
 
@@ -27,6 +28,8 @@ _BY_FIRST_BYTES = {
     rb"\x1f\x8b": "compressed with gzip twice. Unpack it once.",
     rb"\xff\xff\xff\xff|ARROW1\0": "an Arrow file, as `save_to_disk` writes. Save the dataset with `to_parquet`.",
 }
+# Parquet and workbooks are read, and text in UTF-16 gets its own advice.
+_KNOWN_BINARY = (b"PAR1", b"PK\x03\x04", codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 # Old Office files all start as an .xls workbook does, so only their names tell them apart.
 _OLD_OFFICE = {".doc": f"a Word document, {_COPY}", ".ppt": f"a PowerPoint presentation, {_COPY}"}
 # These are zip files. Each key is the name of an entry that only such a file has.
@@ -46,6 +49,8 @@ def refuse_by_first_bytes(start: bytes, suffix: str) -> None:
     for pattern, problem in _BY_FIRST_BYTES.items():
         if re.match(pattern, start, re.DOTALL):
             raise RecordError(0, problem)
+    if not start.startswith(_KNOWN_BINARY) and _is_binary(start):
+        raise RecordError(0, "not a kind of file that Tunery reads. Save its rows as CSV, .xlsx, JSONL or Parquet.")
 
 
 def refuse_by_zip_entries(names: Iterable[str]) -> None:
@@ -57,3 +62,12 @@ def refuse_by_zip_entries(names: Iterable[str]) -> None:
         is_workbook |= name.startswith("xl/")
     if not is_workbook:
         raise RecordError(0, "a zip file, but not an .xlsx workbook. Unpack it, and upload the dataset that it holds.")
+
+
+def _is_binary(start: bytes) -> bool:
+    """Return whether bytes are not UTF-8 and have control characters too, which text in other encodings lacks."""
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(start)  # the last character may have been cut short
+    except UnicodeDecodeError:
+        return re.search(rb"[\x01-\x08]", start) is not None
+    return False
