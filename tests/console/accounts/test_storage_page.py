@@ -67,3 +67,23 @@ def test_storage_stays_current_and_warns_of_a_key_that_needs_a_model(console, te
     expect(console.page.locator("#outage")).to_contain_text("did not answer")
     expect(console.page.locator("main")).not_to_contain_text(model)
     assert len(tenant.sdk.adapters.list()) == 1
+
+
+@pytest.mark.long
+def test_each_deletion_says_what_relies_on_the_object(console, tenant):
+    job = tenant.sdk.jobs.wait(tasks.start(tenant, max_steps=1, suffix="letters"))
+    deployment = tenant.sdk.deployments.create(job.fine_tuned_model)
+    tenant.sdk.keys.create("Corner Shop", scope="inference", models=[deployment.model])
+    tenant.sdk.keys.create("Bakery", scope="inference", models=[job.fine_tuned_model])
+    console.sign_in(tenant.key)
+    for kind, button, warning in [
+        ("deployments", "Delete", "“Corner Shop”"),
+        ("files", "Delete", "A job cannot be forked or started again without its file."),
+        ("jobs", "Delete with models", "“Bakery”"),
+    ]:
+        console.open(f"storage?kind={kind}", "Storage")
+        expect(console.field("Kind")).to_have_value(kind)
+        console.click(button)
+        console.shows("You store none of these.")
+        assert warning in console.questions.pop()
+    assert tenant.sdk.adapters.list() == []

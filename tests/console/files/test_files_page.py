@@ -67,3 +67,19 @@ def test_a_read_key_sees_files_and_is_offered_no_change(console, tenant):
     expect(console.page.locator("main").get_by_role("button")).to_have_text(["Download"])
     tenant.sdk.files.delete(file.id)
     console.shows("No such file")
+
+
+@pytest.mark.long
+def test_a_failed_job_sends_its_user_to_the_files_columns(console, tenant):
+    file = tenant.sdk.files.upload([{"ask": "Where?", "group_size": 2}])
+    job = tenant.http.post("/v1/fine_tuning/jobs", json=tasks.job_body(file.id)).raise_for_status().json()
+    console.sign_in(tenant.key)
+    console.page.goto(f"{console.url}/console#/jobs/{job['id']}")
+    console.shows(
+        "Training data, line 1: no column is known to hold the prompt. The row has: ask, group_size.",
+        "choose it under “Prompt column”. To do so, open the file under Files",
+    )
+    assert "columns[" not in console.page.locator("main").inner_text()
+    console.open(f"files/{file.id}", "rows.jsonl")
+    console.fill({"Prompt column": "ask"})
+    console.shows("Every row can be read")

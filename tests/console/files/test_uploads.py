@@ -54,8 +54,9 @@ def test_a_bad_line_past_the_preview_is_shown_in_place_and_starts_no_job(console
     upload(console, "cases.csv", GOOD)
     console.shows("Every row can be read: 15 rows.")
     expect(console.problem(DATA)).to_have_count(0)
-    expect(console.field(DATA).locator("option")).to_have_count(2)
-    assert [file.id for file in tenant.sdk.files.list()] == [read(chooser)]
+    mended, refused = tenant.sdk.files.list()
+    assert read(chooser) == mended.id
+    assert b"Where, then?" in tenant.sdk.files.content(refused.id)
 
 
 def test_an_unknown_prompt_column_is_chosen_after_a_reload_with_no_second_copy(console, tenant, chooser):
@@ -164,3 +165,38 @@ def test_a_file_older_than_the_newest_200_can_be_chosen(console, tenant):
     console.page.reload()
     expect(console.field(DATA).locator("option:checked")).to_contain_text("rows.jsonl")
     expect(console.field(DATA)).to_have_value(oldest)
+
+
+@pytest.mark.long
+def test_columns_go_to_a_mended_upload_and_not_to_an_unrelated_one(console, tenant, chooser):
+    upload(console, "cases.csv", "ask,batch_size\nWhere?,1\na,b,c\n")
+    assert "This line has: ask, batch_size." in read(chooser)
+    chooser.get_by_label("Prompt column").select_option("ask")
+    assert "line 3" in read(chooser)
+    for name, content, columns in [("mended.csv", UNNAMED, "ask"), ("other.csv", GOOD, None)]:
+        upload(console, name, content)
+        assert (tenant.sdk.files.get(read(chooser)).columns or {}).get("user") == columns
+
+
+@pytest.mark.long
+def test_a_template_survives_a_choice_from_the_menu_and_its_errors_name_it(console, tenant, chooser):
+    file = tenant.sdk.files.upload([{"ask": "Where?"}])
+    console.page.reload()
+    template = chooser.get_by_label("Prompt template")
+    chooser.get_by_text("Name the columns").click()
+    template.fill("Say {{ask}}")
+    console.fill({DATA: file.id})
+    expect(template).to_have_value("Say {{ask}}")
+    console.click("Use these columns", chooser)
+    console.shows("Say Where?")
+
+    upload(console, "cases.csv", UNNAMED)
+    read(chooser)
+    template.fill("{{town}}")
+    console.click("Use these columns", chooser)
+    expect(console.problem(DATA)).to_contain_text("Use only those names in “Prompt template”.")
+    template.fill("{{city}}")
+    chooser.get_by_label("Prompt column").select_option("ask")
+    expect(console.problem("Prompt template")).to_contain_text("Set that to “Automatic”.")
+    chooser.get_by_label("Prompt column").select_option("")
+    assert tenant.sdk.files.get(read(chooser)).columns["template"] == "{{city}}"

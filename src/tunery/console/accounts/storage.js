@@ -1,6 +1,6 @@
 // The Storage page: what a tenant stores against its quota, and its largest objects, which it can delete.
 
-import { get, route, send, withQuery } from "../lib/api.js";
+import { get, route, send, unlessMissing, withQuery } from "../lib/api.js";
 import { h, redrawOnChange } from "../lib/dom.js";
 import { count, size, time } from "../lib/format.js";
 import { latestOnly, poll, refreshPage } from "../lib/refresh.js";
@@ -8,6 +8,7 @@ import { may } from "../lib/session.js";
 import { actionButton, confirmOrStop, field, select } from "../components/forms.js";
 import { clearErrors } from "../components/problems.js";
 import { code, facts, heading, note, notice, panel, table } from "../components/widgets.js";
+import { deleteFile } from "../files/file_buttons.js";
 import { confirmDeletion, modelsOfJob } from "../serving/model_buttons.js";
 
 const LISTED = 50;
@@ -113,26 +114,33 @@ function objectsTable(kind, { data, has_more: more }) {
 }
 
 function deleteButtons(kind, item) {
-  const path = KINDS[kind].path + route`/${item.id}`;
-  const button = (label, ask, query) =>
-    actionButton(label, async () => {
-      await ask();
-      await send("DELETE", withQuery(path, query));
-      await refreshPage();
-    });
-  const askWithModels = async () =>
-    confirmDeletion(`Delete ${item.id}, its model and its checkpoints for good?`, await modelsOfJob(item.id));
+  const button = (label, task) => actionButton(label, () => task(kind, item).then(refreshPage));
   return h(
     "div.buttons",
-    button("Delete", () => askToDelete(kind, item)),
-    kind === "jobs" && may("full") && button("Delete with models", askWithModels, { models: true }),
+    button("Delete", deleteObject),
+    kind === "jobs" && may("full") && button("Delete with models", deleteWithModels),
   );
 }
 
-async function askToDelete(kind, item) {
+async function deleteObject(kind, item) {
+  if (kind === "files") return deleteFile({ ...item, filename: item.name });
   const model = await KINDS[kind].model?.(item);
-  if (model) return confirmDeletion(`Delete ${model} for good?`, [model]);
-  if (kind === "jobs") return confirmOrStop(`Delete ${item.id} for good? Its models stay.`);
-  if (kind === "graders") return confirmOrStop(`Delete every version of ${item.name} for good?`);
-  return confirmOrStop(`Delete ${item.name ? `${item.name} (${item.id})` : item.id} for good?`);
+  if (model) await confirmDeletion(`Delete ${model} for good?`, [model]);
+  else if (kind === "graders") confirmOrStop(`Delete every version of ${item.name} for good?`);
+  else confirmOrStop(`Delete ${objectName(item)} for good?${kind === "jobs" ? " Its models stay." : ""}`);
+  await send("DELETE", pathOf(kind, item)).catch(unlessMissing);
+}
+
+async function deleteWithModels(kind, job) {
+  const question = `Delete ${objectName(job)}, its model and its checkpoints for good?`;
+  await confirmDeletion(question, await modelsOfJob(job.id));
+  await send("DELETE", withQuery(pathOf(kind, job), { models: true }));
+}
+
+function pathOf(kind, item) {
+  return KINDS[kind].path + route`/${item.id}`;
+}
+
+function objectName({ id, name }) {
+  return name ? `${name} (${id})` : id;
 }

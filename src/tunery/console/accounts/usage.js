@@ -1,7 +1,7 @@
 // The Usage page: what a tenant has used in a month, its monthly cap, and the link to payment.
 
 import { get, request, send, withQuery } from "../lib/api.js";
-import { h, redrawOnChange } from "../lib/dom.js";
+import { h, redrawOnChange, saveAs } from "../lib/dom.js";
 import { humanize, money, time, toMicros } from "../lib/format.js";
 import { latestOnly, poll, refreshPage } from "../lib/refresh.js";
 import { may } from "../lib/session.js";
@@ -83,9 +83,7 @@ async function load(choice) {
 
 async function download(choice, { keyTotals } = {}) {
   const response = await request("GET", "/usage/export", { query: { ...reportQuery(choice), key_totals: keyTotals } });
-  const href = URL.createObjectURL(await response.blob());
-  h("a", { href, download: `usage-${choice.month}${keyTotals ? "-totals" : ""}.csv` }).click();
-  URL.revokeObjectURL(href);
+  saveAs(`usage-${choice.month}${keyTotals ? "-totals" : ""}.csv`, await response.blob());
 }
 
 function headlines(account) {

@@ -1,8 +1,8 @@
 // The fields that say how a file's columns make the prompt. Their menus offer the file's own columns and sheets.
 
 import { fill, h } from "../lib/dom.js";
+import { COLUMN_LABELS, SUSPECT_ROWS } from "../lib/wording.js";
 import { field, fields, select } from "../components/forms.js";
-import { COLUMN_LABELS, SUSPECT_ROWS } from "./file_wording.js";
 
 /** Returns the options that are set in a file's `columns`, always in the same order. */
 export function givenColumns(columns) {
@@ -39,6 +39,7 @@ export function columnFields(onDone) {
     control.dataset.param = `columns.${option}`;
     return field(COLUMN_LABELS[option], control, hints[option]);
   });
+  controls.template.dataset.param += " columns"; // the one rule about several options concerns the template
   let offered = { names: [], sheets: [] };
 
   const read = () => givenColumns(Object.fromEntries(Object.entries(controls).map(([key, { value }]) => [key, value])));

@@ -1,7 +1,7 @@
 // What can be done with a stored file: start a job on it, download it or delete it.
 
 import { get, route, send } from "../lib/api.js";
-import { h } from "../lib/dom.js";
+import { h, saveAs } from "../lib/dom.js";
 import { plural } from "../lib/format.js";
 import { may } from "../lib/session.js";
 import { actionButton, confirmOrStop } from "../components/forms.js";
@@ -12,15 +12,9 @@ export function fileButtons(file, onDeleted) {
   return h(
     "div.buttons",
     may("train") && h("a.button", { href: route`#/jobs/new?file=${file.id}` }, "New job"),
-    actionButton("Download", () => download(file)),
+    actionButton("Download", async () => saveAs(file.filename, await fileContent(file))),
     may("train") && actionButton("Delete", () => deleteFile(file).then(onDeleted)),
   );
-}
-
-async function download(file) {
-  const href = URL.createObjectURL(await fileContent(file));
-  h("a", { href, download: file.filename }).click();
-  URL.revokeObjectURL(href);
 }
 
 /** Deletes a file once the user has been told what uses it now. A file that has already gone counts as deleted. */

@@ -1,6 +1,5 @@
 // Chooses a dataset or uploads one, and refuses it until the server has accepted every row.
 
-import { get, route, send } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { refreshPage } from "../lib/refresh.js";
 import { may } from "../lib/session.js";
@@ -28,22 +27,20 @@ export function filesChecked(root) {
  * - `choose(id)`, which chooses a stored file, or none for null.
  * - `refresh()`, to call when `supervised()` has changed.
  *
- * Its value has the `file`'s id, and the `columns` if the user named them. `uploaded` says that the file was uploaded
- * here, and `unsent` is the name of a file whose upload has not succeeded.
+ * Its value has the `file`'s id, and the `columns` if the user named them. `unsent` is the name of a file whose upload
+ * has not succeeded.
  */
 export async function fileChooser(label, { supervised = () => false, optional = false, param, signal } = {}) {
   let chosen = { file: "" };
   let inspected = {}; // the inspector's latest state
   let upload = null; // while there is an unsent file: `{controller, done, problem}`
 
-  const onchange = () => menu.value !== UNSENT && choose(menu.value);
-  // The form hears of a choice from `choose`, once the chooser's value has it.
+  // The form hears of a choice from `setValue`, once the chooser's value has it.
   const oninput = (event) => event.stopPropagation();
   const empty = optional ? "None" : "Choose or upload one";
-  const menu = await fileMenu(empty, { "data-param": param, onchange, oninput }, signal);
+  const menu = await fileMenu(empty, { "data-param": param, onchange: takeFromMenu, oninput }, signal);
   const picker = h("input", { type: "file", onchange: pick });
   const lastingProblem = h("p.problem", { role: "alert" });
-  const replacement = h("small", { hidden: true }, "Uploading another file in its place deletes this one.");
   const inspector = fileInspector({
     reading: () => ({ supervised: supervised(), validation: /validation_file\b/.test(param) }),
     onState(state) {
@@ -52,11 +49,10 @@ export async function fileChooser(label, { supervised = () => false, optional = 
       clearErrors(menu.parentNode);
       showProblem();
     },
-    onCopy: (file) => setValue({ file: file.id, uploaded: true }),
+    onCopy: (file) => choose(file.id),
     isShared: () => timesChosen(chosen.file) > 1,
     signal,
   });
-  const isDisposable = () => Boolean(chosen.uploaded) && inspected.error?.status === 400;
 
   /** Shows the file's problem under the menu, unless an action has just put its own error there. */
   function showProblem() {
@@ -64,7 +60,6 @@ export async function fileChooser(label, { supervised = () => false, optional = 
     lastingProblem.textContent = `${label}: ${problem}`;
     if (problem && !menu.ariaInvalid) menu.after(lastingProblem);
     else lastingProblem.remove();
-    replacement.hidden = !isDisposable();
   }
 
   function setValue({ columns, ...value }, { useColumns = false } = {}) {
@@ -83,31 +78,35 @@ export async function fileChooser(label, { supervised = () => false, optional = 
     return inspector.settled();
   }
 
+  /** Takes the menu's file. A template that no file has yet stays in its field. */
+  function takeFromMenu() {
+    const unsaved = inspector.unsavedColumns();
+    if (menu.value !== UNSENT) setValue({ file: menu.value, columns: unsaved?.template && unsaved });
+  }
+
   function pick() {
     const [content] = picker.files;
     picker.value = ""; // otherwise choosing the same file again, after fixing it, fires no event
     if (!content) return;
-    const replaced = isDisposable() ? chosen.file : chosen.replaced;
-    setValue({ file: "", unsent: content.name, replaced, columns: columnsFor(content) });
+    setValue({ file: "", unsent: content.name, columns: columnsFor(content) });
     upload = { controller: new AbortController() };
     menu.show(UNSENT, `${content.name} (uploading…)`);
     showProblem();
     upload.done = store(content, upload);
   }
 
-  /** Returns the columns that an upload starts with: those that the user named, or those of the file it mends. */
+  /** Returns the columns that an upload starts with: those that no file has yet, or those of the file it mends. */
   function columnsFor(content) {
-    const isNamesake = inspected.file?.filename === content.name;
-    return inspector.typedColumns() ?? (isNamesake ? givenColumns(inspected.file.columns) : null);
+    const { file, error } = inspected;
+    const isMended = file?.columns && (error || file.filename === content.name);
+    return inspector.unsavedColumns() ?? (isMended ? givenColumns(file.columns) : null);
   }
 
   async function store(content, mine) {
     try {
       const file = await uploadFile(content, { signal: mine.controller.signal });
       if (upload !== mine || signal?.aborted) return; // a user who has left may be editing this draft afresh
-      const { replaced } = chosen;
-      setValue({ file: file.id, uploaded: true, columns: inspector.typedColumns() }, { useColumns: true });
-      if (replaced && !timesChosen(replaced)) deleteUnlessUsed(replaced).then(menu.refresh, () => {});
+      setValue({ file: file.id, columns: inspector.typedColumns() }, { useColumns: true });
       refreshPage(); // so that the page's other choosers list the file
     } catch (error) {
       if (upload !== mine) return;
@@ -136,7 +135,7 @@ export async function fileChooser(label, { supervised = () => false, optional = 
     "section.file-chooser",
     h(
       "div.file-choice",
-      h("div", field(label, menu), replacement, menu.older),
+      h("div", field(label, menu), menu.older),
       may("train") && field(`Upload ${label.toLowerCase()}`, picker, FORMATS),
     ),
     inspector,
@@ -153,9 +152,4 @@ function choosersIn(root) {
 
 function timesChosen(id) {
   return choosersIn(document).filter((chooser) => chooser.value.file === id).length;
-}
-
-async function deleteUnlessUsed(id) {
-  const uses = await get(route`/files/${id}/uses`);
-  if (!uses.data.length) await send("DELETE", route`/files/${id}`);
 }

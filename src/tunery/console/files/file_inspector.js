@@ -21,7 +21,7 @@ const SHARED = "This file is chosen twice on this page, and its columns would ch
 /**
  * Returns the element, which shows no file at first. Its options are:
  * - `reading()`, which gives `{supervised, validation}`: how a job would read the file.
- * - `onState({file, busy, problem})`, called at each change. `problem` is a sentence that follows a label.
+ * - `onState({file, busy, error, problem})`, called at each change. `problem` is a sentence that follows a label.
  * - `onCopy(file)`, called with a copy that has other columns, and `isShared()`, whether those need a copy.
  */
 export function fileInspector({ reading, onState, onCopy, isShared = () => false, signal }) {
@@ -36,6 +36,7 @@ export function fileInspector({ reading, onState, onCopy, isShared = () => false
   const columns = columnFields(() => id && apply());
   columns.addEventListener("input", () => (typed = true));
   const unused = () => Boolean(state.file) && !sameColumns(columns.read(), state.file.columns);
+  const problem = () => state.error && fileProblem(state.error, state.file?.columns);
   const copyOffer = h("div");
   const undo = actionButton("Undo the changes", () => inspect(id, null));
   const buttons = h("div.buttons", actionButton("Use these columns", apply), undo);
@@ -60,10 +61,10 @@ export function fileInspector({ reading, onState, onCopy, isShared = () => false
   function setState(next) {
     state = next;
     const retry = isOutage(state.error) && actionButton("Check again", recheck);
-    const verdict = state.rows && `Every row can be read: ${plural(state.rows, "row")}.`;
-    fill(status, (state.busy || verdict) && note(verdict || "Checking every row…"), retry);
+    const verdict = state.rows && note(`Every row can be read: ${plural(state.rows, "row")}.`);
+    fill(status, state.busy ? note("Checking every row…") : verdict, retry);
     showButtons();
-    onState({ ...state, problem: state.error && fileProblem(state.error) });
+    onState({ ...state, problem: problem() });
   }
 
   /** Reads the file afresh. Whatever an earlier reading has yet to report is dropped. */
@@ -163,8 +164,9 @@ export function fileInspector({ reading, onState, onCopy, isShared = () => false
   /** Returns why the file cannot be used as it is shown, or null if it can. */
   function refusal() {
     if (state.busy) return "its rows are still being checked. Try again in a moment.";
-    if (unused()) details.open = true;
-    return unused() ? UNUSED_COLUMNS : state.error ? fileProblem(state.error) : null;
+    if (!unused()) return problem() ?? null;
+    details.open = true;
+    return UNUSED_COLUMNS;
   }
 
   /** Lets the fields follow the file again, once it has the columns that were typed. */
@@ -176,7 +178,17 @@ export function fileInspector({ reading, onState, onCopy, isShared = () => false
 
   showButtons();
   const typedColumns = () => (typed ? columns.read() : null);
-  return Object.assign(node, { inspect, recheck, settled, checked, refusal, typedColumns, forgetTyping });
+  const unsavedColumns = () => (!state.file || unused() ? typedColumns() : null);
+  return Object.assign(node, {
+    inspect,
+    recheck,
+    settled,
+    checked,
+    refusal,
+    typedColumns,
+    unsavedColumns,
+    forgetTyping,
+  });
 }
 
 /** Returns whether an error says nothing about the file, so that another try may succeed. */

@@ -52,7 +52,7 @@ export async function fileMenu(empty, attributes, signal) {
   };
   await refresh();
   if (signal) poll(signal, refresh, REFRESH_SECONDS);
-  return Object.assign(menu, { refresh });
+  return menu;
 }
 
 export function fileLabel(file) {

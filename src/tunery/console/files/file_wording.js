@@ -1,42 +1,21 @@
-// Words a file's problems with the labels of the fields that name its columns.
+// Words a file's problems for a place where the fields that name its columns are on show.
 
-import { plainWords } from "../lib/wording.js";
+import { COLUMNS_HINT, COLUMN_LABELS, plainWords } from "../lib/wording.js";
 
-/** The label of each of a file's options, which the API calls its `columns`. */
-export const COLUMN_LABELS = {
-  sheet: "Sheet",
-  user: "Prompt column",
-  system: "System column",
-  assistant: "Answer column",
-  ignore: "Columns for the grader alone",
-  suspect_rows: "Totals and bad answers",
-  template: "Prompt template",
-};
-export const SUSPECT_ROWS = { skip: "Leave them out", keep: "Keep them" };
-
-/** Returns the message of a file's refusal, as the screen words it. */
-export function fileProblem({ message, status }) {
+/** Returns the message of a file's refusal, in words that can follow a label. `columns` are those that the file has. */
+export function fileProblem({ message, status }, columns) {
   if (status === 404) return "this file has been deleted.";
   const reworded = message
-    .replace(/^(?:validation_)?file(?:, |: | )/, subject)
-    .replace(/messages: this field is required, as in \{.*?\}\]\}\./, "no column is known to hold the prompt.")
-    .replace(/upload with `columns\[(\w+)\]=([^`]*)`/g, advice);
-  return plainWords(reworded);
+    .replace(/^(?:validation_)?file: (?=an? |compressed |not a )/, "this is ")
+    .replace(/^(?:validation_)?file[,:] /, "")
+    .replace(/^(?:validation_)?file /, "this file ")
+    .replace(COLUMNS_HINT, "");
+  // A prompt column cannot mend a template that names a missing column.
+  const templateAdvice = `Use only those names in “${COLUMN_LABELS.template}”.`;
+  return plainWords(columns?.template ? reworded.replace(/To name the prompt's column, .*/, templateAdvice) : reworded);
 }
 
 /** Returns whether naming the file's columns might mend this refusal. */
 export function concernsColumns({ message }) {
   return /`columns\[|there is no column|no sheet is called/.test(message);
-}
-
-/** Replaces the name of the API's parameter at a message's start, as in "file: a PDF" or "file is empty". */
-function subject(start, _, message) {
-  if (start.endsWith("file ")) return "this file ";
-  return /^(an? |compressed |not a )/.test(message.slice(start.length)) && start.endsWith(": ") ? "this is " : "";
-}
-
-function advice(_, option, value) {
-  const label = `“${COLUMN_LABELS[option]}”`;
-  if (value === "NAME") return `choose it under ${label}`;
-  return `set ${label} to “${option === "suspect_rows" ? SUSPECT_ROWS[value] : value}”`;
 }

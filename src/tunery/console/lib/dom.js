@@ -32,6 +32,13 @@ export function redrawOnChange(node, draw) {
   };
 }
 
+/** Has the browser save a Blob as a file of this name. */
+export function saveAs(name, blob) {
+  const href = URL.createObjectURL(blob);
+  h("a", { href, download: name }).click();
+  URL.revokeObjectURL(href);
+}
+
 function build(create, spec, rest) {
   const [tag, ...classes] = spec.split(".");
   const node = create(tag);

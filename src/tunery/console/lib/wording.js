@@ -13,6 +13,21 @@ export const HYPERPARAMETER_LABELS = {
   base_bits: "Base weights",
 };
 
+/** The labels of a file's options, which the API calls its `columns`. */
+export const COLUMN_LABELS = {
+  sheet: "Sheet",
+  user: "Prompt column",
+  system: "System column",
+  assistant: "Answer column",
+  ignore: "Columns for the grader alone",
+  suspect_rows: "Totals, blanks and bad answers",
+  template: "Prompt template",
+};
+export const SUSPECT_ROWS = { skip: "Leave them out", keep: "Keep them" };
+/** The sentence that ends every message that advises naming a file's columns. */
+export const COLUMNS_HINT = / \(On the command line, columns\[X\]=Y .*?'\.\)/g;
+const FILE_LABELS = { training_file: "Training data", validation_file: "Validation data", file: "The file" };
+
 // What the console says in place of advice that names a command or a route.
 const ADVICE = [
   [/To see what to delete, run: tunery storage show/g, "See what to delete under Storage."],
@@ -36,7 +51,11 @@ const ADVICE = [
   [/The operator can set TUNERY_GPU_MEMORY, .*? --min-replicas 0`/g, "Ask the operator to make room"],
   [/ Outside an environment, `graders run` .*? --model\./g, ""],
   [/ To read the answer as a job would, give --model\./g, ""],
-  [/ \(On the command line, columns\[X\]=Y .*?'\.\)/g, ""],
+  [COLUMNS_HINT, " To do so, open the file under Files, and then “Name the columns”."],
+  [/upload with `columns\[(\w+)\]=([^`]*)`/g, columnAdvice],
+  [/messages: this field is required, as in \{.*?\}\]\}\./g, "no column is known to hold the prompt."],
+  [/the template does not use the user's column.*/g, "it does not use the prompt column. Set that to “Automatic”."],
+  [/^(?:tasks\.([\w-]+)\.)?((?:training_|validation_)?file)(?=, line |, row |: | is empty)/g, fileName],
   [/(?:one|a model) from GET \/v1\/models/g, "one of those under Models"],
   [/See GET \/v1\/models/g, "See Models"],
   [/^(?:Input|String|List) should\b/g, "must"],
@@ -46,8 +65,10 @@ const ADVICE = [
   [/^must be a valid number\b.*/g, "must be a number"],
   [/^must be a valid boolean\b.*/g, "must be true or false"],
 ];
-// A parameter's name that cannot be an ordinary word or a piece of code, or else quoted text, which is the user's own.
-const NAME_OR_QUOTED = /"[^"]*"|(?<!\w)'[^']*'|(?<![\w./-])[a-z]+(?:(?:_[a-z]+)+\b(?! ?=|[(/-]|\.\w)|\[\w+\])/g;
+// A parameter's name that cannot be an ordinary word or a piece of code, or else the user's own text: a quotation or
+// a list of columns.
+const NAME_OR_QUOTED =
+  /"[^"]*"|“[^”]*”|(?:row|line) has: [^.]*|(?<!\w)'[^']*'|(?<![\w./-])[a-z]+(?:(?:_[a-z]+)+\b(?! ?=|[(/-]|\.\w)|\[\w+\])/g;
 
 /** Rewords a message from the server. `fields` has `[parameter, control]` for each field that is on the screen. */
 export function plainWords(message, fields = []) {
@@ -55,4 +76,14 @@ export function plainWords(message, fields = []) {
   const labels = new Map([...Object.entries(HYPERPARAMETER_LABELS), ...onScreen]);
   const advised = ADVICE.reduce((text, [pattern, replacement]) => text.replace(pattern, replacement), message);
   return advised.replace(NAME_OR_QUOTED, (word) => (labels.has(word) ? `“${labels.get(word)}”` : word));
+}
+
+function columnAdvice(_, option, value) {
+  const label = `“${COLUMN_LABELS[option]}”`;
+  if (value === "NAME") return `choose it under ${label}`;
+  return `set ${label} to “${option === "suspect_rows" ? SUSPECT_ROWS[value] : value}”`;
+}
+
+function fileName(_, task, param) {
+  return task ? `${FILE_LABELS[param]} of the task “${task}”` : FILE_LABELS[param];
 }
