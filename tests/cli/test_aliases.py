@@ -51,6 +51,7 @@ def test_each_command_takes_an_expected_version(tunery):
     assert "already exists" in tunery("aliases", "set", "live", OTHER, "--expected-version", 0, code=1).stderr
     tunery("aliases", "set", "live", OTHER, "--expected-version", 1)
     assert MODEL in tunery("aliases", "rollback", "live", "--expected-version", 2).stdout
+    assert tunery("aliases", "list").stdout.split()[:5] == ["Alias", "Version", "Since", "Model", "Canary"]
     assert "version 3, not 2" in tunery("aliases", "delete", "live", "--expected-version", 2, code=1).stderr
     tunery("aliases", "delete", "live", "--expected-version", 3)
 

@@ -125,3 +125,16 @@ def test_of_a_pods_or_a_pools_attempts_the_running_one_and_the_latest_ended_stay
     expire_later(stage, monkeypatch, kept=1)
     with stage.platform.db.read() as session:
         assert sorted(session.scalars(select(AttemptRow.number))) == [3, 4]
+
+
+@pytest.mark.long
+def test_a_deleted_aliass_version_is_remembered_as_long_as_a_history(stage, monkeypatch):
+    client = stage.tenant()
+    client.put("/v1/aliases/live", json={"model": tasks.MODEL}).raise_for_status()
+    client.delete("/v1/aliases/live").raise_for_status()
+    later = time.time() + 2 * DAY
+    with monkeypatch.context() as patch:
+        patch.setattr(expiry, "KEPT_DELETED", 0)
+        patch.setattr(time, "time", lambda: later)
+        expiry.expire(stage.platform)
+    assert client.put("/v1/aliases/live", json={"model": tasks.MODEL}).json()["version"] == 2

@@ -102,9 +102,10 @@ def _rules() -> list[_Rule]:
         _Rule(AliasRow, AliasRow.replaced_at, KEPT_HISTORY, (is_no_rollback_target,)),
         _Rule(KeyRow, KeyRow.revoked_at, KEPT_HISTORY, key_is_unused),
         _Rule(AttemptRow, AttemptRow.ended_at, KEPT_HISTORY, (col(AttemptRow.kind).in_(["engine", "sandbox"]),)),
-        # While its row stays, a deleted version's number is not given to another grader.
+        # While its row stays, a deleted version's number is not given to another grader or alias.
         _Rule(GraderRow, GraderRow.deleted_at, KEPT_HISTORY),
-        *map(deleted, (AliasRow, ScheduleRow, EvaluationRow, EndpointRow, WebhookRow, CompletionRow)),
+        _Rule(AliasRow, AliasRow.deleted_at, KEPT_HISTORY),
+        *map(deleted, (ScheduleRow, EvaluationRow, EndpointRow, WebhookRow, CompletionRow)),
         *map(deleted, (TrainerRow, CheckpointRow)),
         # A rollback to a deleted deployment finds the deployment's source model in its row.
         deleted(DeploymentRow, _not_among(DeploymentRow.model, alias.model, alias.canary_model)),

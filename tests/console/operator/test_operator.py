@@ -1,11 +1,15 @@
 """The operator's pages, in real Chromium."""
 
+from contextlib import closing
+
 import pytest
 from playwright.sync_api import expect
 
 from tests.support import tasks
 from tests.support.browser import MARKUP
 from tests.support.server import ADMIN_KEY
+from tunery.billing.archive.tables import ArchiveRow
+from tunery.core.database import Database
 
 pytestmark = pytest.mark.services
 
@@ -48,3 +52,31 @@ def test_an_operator_makes_a_tenant_whose_revoked_key_ends_its_sign_in(console, 
     console.shows(MARKUP)
     console.click("Revoke", page.get_by_role("row").filter(has_text="Do everything"))
     console.shows("This key has been revoked", "Sign in")
+
+
+@pytest.mark.long
+def test_a_range_that_is_being_edited_follows_the_pool_and_outlives_a_reload(console, server):
+    server.operator.pools.scale("test/long", min_replicas=0, max_replicas=1)
+    console.sign_in(ADMIN_KEY)
+    console.open("pools", "Pools")
+    console.click("Scale", console.page.get_by_role("row").filter(has_text="test/long"))
+    server.operator.pools.scale("test/long", max_replicas=3)
+    expect(console.field("Most replicas")).to_have_value("3")
+    console.fill({"Most replicas": "1"})
+    console.page.reload()
+    expect(console.field("Most replicas")).to_have_value("1")
+    with console.page.expect_response(lambda reply: reply.request.method == "PATCH") as saved:
+        console.click("Save")
+    assert saved.value.ok and saved.value.request.post_data_json == {"max_replicas": 1}
+
+
+@pytest.mark.long
+def test_the_ledger_names_the_tenants_that_a_month_waits_for(console, server):
+    tenant = server.tenant(MARKUP)
+    reasons = {tenant.id: "A job is running.", "org-deleted": "The blob store failed."}
+    with closing(Database(f"sqlite:///{server.folder}/tunery.db")) as db, db.write() as session:
+        session.add(ArchiveRow(id="2019-01", status="waiting", waiting_for=reasons))
+    console.sign_in(ADMIN_KEY)
+    console.open("ledger", "Ledger")
+    console.shows(f"{MARKUP} {tenant.id}: A job is running.", "org-deleted: The blob store failed.")
+    console.fits()

@@ -97,3 +97,22 @@ def test_a_tenant_is_renamed_and_deleted_and_errors_stand_at_their_fields(consol
         console.fill({"Month, in UTC": month})
         console.click("Archive")
         expect(console.problem("Month, in UTC")).to_contain_text(problem)
+
+
+@pytest.mark.long
+def test_retrying_a_lost_creation_does_not_revoke_a_key_that_was_reissued_since(console, server):
+    name = new_id("team-")
+    console.sign_in(ADMIN_KEY)
+    console.page.route(re.compile("unique_name"), lambda route: (route.fetch(), route.abort()), times=1)
+    console.fill({"Name": name})
+    console.click("Create the tenant")
+    console.click("Reissue key", row_of(console, name))
+    key = console.field("New key").input_value()
+    console.click("Create the tenant")
+    expect(console.field("New key")).to_have_count(2)
+    assert server.client(key).get("/v1/keys").status_code == 200 and len(named(server, name)) == 1
+
+    console.click("Limits", row_of(console, name))
+    expect(console.field("Requests a minute")).to_be_visible()
+    server.operator.tenants.delete(name)
+    expect(console.field("Requests a minute")).to_have_count(0)

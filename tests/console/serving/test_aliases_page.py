@@ -67,6 +67,14 @@ def test_moving_an_alias_keeps_its_canary_unless_asked(console, aliases, adapter
 
 
 @pytest.mark.long
+def test_a_dialog_says_when_only_the_share_of_the_canary_changes(console, aliases):
+    console.fill({"Alias": "live", "Model": MODEL, "Canary": OTHER, "Canary's share, in percent": "50"})
+    console.click("Point the alias")
+    expect(shown_version(console)).to_have_text("4")
+    assert console.questions[0].endswith("The canary's share changes.") and aliases.get("live").canary.weight == 0.5
+
+
+@pytest.mark.long
 def test_creating_an_alias_does_not_move_one_that_a_teammate_has_just_made(console, aliases):
     def create_first(route):
         if route.request.method == "PUT":

@@ -34,6 +34,9 @@ def test_a_long_answer_is_shown_whole_and_the_prompt_outlives_a_reload(console, 
     console.page.reload()
     expect(console.field("Prompt")).to_have_value(LONG_PROMPT)
     expect(console.field("Base model")).to_have_value(LONG)
+    console.open("aliases", "Aliases")
+    console.open("playground", "Playground")
+    expect(console.field("Base model")).to_have_value(LONG)
 
 
 @pytest.mark.long
@@ -90,5 +93,13 @@ def test_a_deployment_is_timed_only_when_it_answers_and_reads_stopped_at_a_cap(c
     tenant.sdk.deployments.scale(deployment, max_replicas=2)
     console.field("Fewest replicas").first.fill("0")
     console.click("Save")
-    console.shows("0 to 2")
+    console.shows("0 to 2", "0\u00a0running")
+    cap(None)
+    expect(page.locator("td .badge")).to_have_text("idle")
+    ask("Merged deployment", figures=1)
+    expect(merged).to_contain_text("its times include starting one")
+
+    console.open("deployments", "Deployments")
+    console.click("Scale")
     tenant.sdk.deployments.delete(deployment)
+    expect(page.get_by_role("button", name="Save")).to_have_count(0)

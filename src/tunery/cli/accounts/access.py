@@ -43,10 +43,10 @@ _KEY: Columns[Key] = {
     "Secret": lambda key: f"…{key.ends_with}",
     "Scope": lambda key: key.scope,
     "Status": _status,
-    "Spent": _spent,
     "Cap": _cap,
     "Name": lambda key: key.name,
     "Models": lambda key: ", ".join(key.models or ["all"]),
+    "Spent": _spent,
 }
 _TENANT: Columns[Tenant] = {
     "Tenant": lambda tenant: tenant.id,
@@ -55,10 +55,10 @@ _TENANT: Columns[Tenant] = {
     "Tokens/min": lambda tenant: f"{tenant.tokens_per_minute:,}",
     "Replicas": lambda tenant: tenant.dedicated_replicas,
     "Storage": lambda tenant: in_bytes(tenant.storage_quota_bytes),
-    "Spent": _spent,
     "Cap": _cap,
     "Name": lambda tenant: tenant.name,
     "Base models": lambda tenant: ", ".join(tenant.permitted_models or ["all"]),
+    "Spent": _spent,
 }
 _AUDIT: Columns[AuditEntry] = {
     "When": lambda entry: local_time(entry.created_at),

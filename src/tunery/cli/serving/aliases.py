@@ -20,9 +20,9 @@ _ALIAS: Columns[Alias] = {
     "Alias": lambda alias: alias.name,
     "Version": lambda alias: alias.version,
     "Since": lambda alias: local_time(alias.created_at),
-    "Changed by": lambda alias: alias.changed_by,
     "Model": lambda alias: alias.model,
     "Canary": lambda alias: f"{100 * alias.canary.weight:g}% to {alias.canary.model}" if alias.canary else None,
+    "Changed by": lambda alias: alias.changed_by,
 }
 
 

@@ -7,7 +7,8 @@ import { actionButton, fields, form } from "./forms.js";
 import { panel } from "./widgets.js";
 
 /**
- * Returns `{node, open(row), follow(rows), close(id)}`. Call `follow` whenever the list is drawn.
+ * Returns `{node, open(row), follow(rows), close(id)}`. Call `follow` whenever the list is drawn. It closes the
+ * panel of a row that has gone.
  *
  * - `name` names the drafts, and `title(row)` heads the panel.
  * - `controls(row)` returns the empty fields, and `values(row)` what they hold, by name.
@@ -53,7 +54,7 @@ export function rowEditor({ name, title, controls, values, save }) {
     isFirstDrawing = false;
     if (unfinished) show(unfinished);
     const row = rows.find(({ id }) => id === current?.row.id);
-    if (!row) return;
+    if (!row) return close();
     current.row = row;
     current.form.draft.follow(texts(row));
     node.querySelector("h2").textContent = title(row);

@@ -10,6 +10,7 @@ import { FieldError } from "../components/problems.js";
 import { badge, code, heading, note, pagedList, panel, table } from "../components/widgets.js";
 
 export async function ledger({ signal }) {
+  const tenantName = tenantNamer();
   const columns = {
     Month: (archive) => h("b", archive.id),
     Status: (archive) => [
@@ -41,12 +42,17 @@ export async function ledger({ signal }) {
   ];
 }
 
-/** Shows a tenant's id, and adds its name once that has loaded. A deleted tenant has only its id. */
-function tenantName(id) {
-  const node = h("span", code(id));
-  get(route`/admin/tenants/${id}`).then(
-    ({ name }) => node.prepend(h("b", name), " "),
-    () => {},
-  );
-  return node;
+/** Returns a function that shows a tenant's id, and its name once that has loaded. A deleted tenant has no name. */
+function tenantNamer() {
+  const requests = new Map(); // by the tenant's id, so that a redraw asks for nothing again
+  return (id) => {
+    const node = h("span", code(id));
+    if (!requests.has(id))
+      requests.set(
+        id,
+        get(route`/admin/tenants/${id}`).catch(() => null),
+      );
+    requests.get(id).then((tenant) => tenant && node.prepend(h("b", tenant.name), " "));
+    return node;
+  };
 }

@@ -3,13 +3,18 @@
 import { route } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { count } from "../lib/format.js";
-import { scalingForm } from "../serving/scaling.js";
+import { plainWords } from "../lib/wording.js";
+import { actionButton } from "../components/forms.js";
 import { badge, code, heading, note, notice, pagedList, panel, table } from "../components/widgets.js";
+import { scaleEditor } from "../serving/scaling.js";
 
 export async function pools({ signal }) {
-  const scale = scalingForm(() => list.refresh());
+  const scale = scaleEditor(
+    (pool) => pool.base_model,
+    (pool) => route`/admin/pools/${pool.id}`,
+  );
   const replicaStatus = (replica) =>
-    h("div", badge(replica.status), replica.waiting_for && note(`waiting for ${replica.waiting_for}`));
+    h("div", badge(replica.status), replica.waiting_for && note(`waiting for ${plainWords(replica.waiting_for)}`));
   const columns = {
     Pool: (pool) => [
       code(pool.base_model),
@@ -20,11 +25,11 @@ export async function pools({ signal }) {
     Requests: (pool) => count(pool.requests),
     "Adapters loaded": (pool) => count(new Set(pool.replicas.flatMap((replica) => replica.adapters)).size),
     Pinned: (pool) => count(pool.pinned.length),
-    Actions: (pool) =>
-      pool.deployment_id ? null : scale.button(route`/admin/pools/${pool.id}`, pool.base_model, pool),
+    Actions: (pool) => (pool.deployment_id ? null : actionButton("Scale", () => scale.open(pool))),
   };
-  const list = await pagedList(signal, "/admin/pools", (items) =>
-    table(columns, items, "No pools yet. A model's first request starts one."),
-  );
+  const list = await pagedList(signal, "/admin/pools", (items) => {
+    scale.follow(items);
+    return table(columns, items, "No pools yet. A model's first request starts one.");
+  });
   return [heading("Pools"), panel("", list), scale.node];
 }

@@ -20,10 +20,6 @@ export async function tenants({ signal }) {
     for (const each of editors) each.close();
     editor.open(tenant);
   };
-  const remove = async (tenant) => {
-    await deleteTenant(tenant);
-    for (const editor of editors) editor.close(tenant.id);
-  };
   const actions = (tenant) =>
     h(
       "div.buttons.wrapped",
@@ -31,7 +27,7 @@ export async function tenants({ signal }) {
       actionButton("Rename", () => edit(renaming, tenant)),
       suspendButton(tenant),
       actionButton("Reissue key", () => reissueKey(tenant)),
-      actionButton("Delete", () => remove(tenant)),
+      actionButton("Delete", () => deleteTenant(tenant)),
     );
   const columns = {
     Tenant: (tenant) => [h("b", tenant.name), note(code(tenant.id)), note(`Created ${time(tenant.created_at)}`)],
@@ -81,6 +77,7 @@ async function reissueKey(tenant) {
   const warning = hasKeyOnShow(tenant.id) ? "\n\nThe key that you have just made for it will stop working too." : "";
   confirmOrStop(`Revoke every full, train and read key of ${fullName(tenant)}, and issue a new one?${warning}`);
   const reissued = await send("POST", `${tenantPath(tenant)}/reissue_key`);
+  unanswered.delete(tenant.name); // the lost key is now revoked, and a retry must not revoke this one
   markRevoked(tenant.id);
   showKey(reissued);
 }
@@ -88,7 +85,7 @@ async function reissueKey(tenant) {
 function suspendButton(tenant) {
   const change = (suspended) => () => send("PATCH", tenantPath(tenant), { suspended }).then(refreshPage);
   if (tenant.suspended) return actionButton("Resume", change(false));
-  const question = `Suspend ${fullName(tenant)}? Its keys are refused until you resume it.`;
+  const question = `Suspend ${fullName(tenant)}? Its keys are refused and its deployments stop, until you resume it.`;
   return actionButton("Suspend", change(true), { question });
 }
 

@@ -3,14 +3,14 @@
 import { send } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import { servingOption } from "../lib/format.js";
+import { refreshPage } from "../lib/refresh.js";
 import { plainWords } from "../lib/wording.js";
 import { checkbox, field, fields, form, input } from "../components/forms.js";
 import { code, note } from "../components/widgets.js";
-import { tryLink } from "./model_buttons.js";
 import { modelMenu } from "./model_menus.js";
 
-/** Returns `{node, offer}`. `offer(models)` sets the base models to choose from. `onImported` follows each import. */
-export function adapterImport(bases, onImported) {
+/** Returns `{node, offer}`. `offer(models)` sets the base models to choose from. */
+export function adapterImport(bases) {
   const base = modelMenu({ name: "base_model", "data-param": "base_model model", required: true });
   const offer = (models) => base.setOptions([["", "Choose one"], ...models.map(servingOption)]);
   const file = (label, name, hint) => input(label, name, { type: "file", required: true }, hint);
@@ -25,7 +25,7 @@ export function adapterImport(bases, onImported) {
     const adapter = await send("POST", "/adapters", body).finally(() => fill(outcome));
     for (const { control } of [config, weights]) if (control.files[0] === values[control.name]) control.value = "";
     fill(outcome, importedNotice(adapter));
-    await onImported();
+    await refreshPage();
   }
 
   offer(bases);
@@ -44,6 +44,5 @@ function importedNotice({ model, notes }) {
     "div.notice.good",
     h("p", "Imported as ", code(model), "."),
     notes.map((text) => h("p", plainWords(text))),
-    h("div.buttons", tryLink(model)),
   );
 }

@@ -1,7 +1,8 @@
 // Changes to an alias. Each says what it will do, and carries the version of the alias that it described.
 
-import { get, route, send, withQuery } from "../lib/api.js";
+import { get, route, send, unlessMissing, withQuery } from "../lib/api.js";
 import { confirmOrStop } from "../components/forms.js";
+import { mayHaveBeenDone } from "../accounts/account_forms.js";
 import { confirmDeletion } from "./model_buttons.js";
 
 export function percent(weight) {
@@ -10,7 +11,7 @@ export function percent(weight) {
 
 /** Returns the alias as it is now, or null if there is none of this name. */
 export function findAlias(name) {
-  return get(route`/aliases/${name}`).catch((error) => (error.status === 404 ? null : Promise.reject(error)));
+  return get(route`/aliases/${name}`).catch(unlessMissing);
 }
 
 /** Creates the alias if `current` is null, or else asks and moves it. `wanted` is its `{model, canary}` afterwards. */
@@ -38,7 +39,7 @@ export function aliasRollback() {
     try {
       await send("POST", route`/aliases/${alias.name}/rollback`, { expected_version: alias.version });
     } catch (error) {
-      if (error.status === 0 || error.status >= 500) unanswered.set(alias.name, alias);
+      if (mayHaveBeenDone(error)) unanswered.set(alias.name, alias);
       throw error;
     }
   };
@@ -62,7 +63,8 @@ function traffic({ model, canary }) {
 
 function canaryChange(before, after) {
   if (!before) return null;
-  if (after.canary?.model === before.model) return "The canary is kept.";
+  if (after.canary?.model === before.model)
+    return after.canary.weight === before.weight ? "The canary is kept." : "The canary's share changes.";
   if (after.model === before.model) return "The canary becomes the alias's model.";
   return after.canary ? "The canary is replaced." : "The canary is removed.";
 }

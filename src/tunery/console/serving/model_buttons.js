@@ -3,6 +3,7 @@
 import { get, getUpTo, route, send, withQuery } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { plural } from "../lib/format.js";
+import { refreshPage } from "../lib/refresh.js";
 import { may } from "../lib/session.js";
 import { actionButton, confirmOrStop } from "../components/forms.js";
 
@@ -12,12 +13,12 @@ export function tryLink(model) {
   return may("train") && h("a.button.plain", { href: withQuery("#/playground", { model }) }, "Try");
 }
 
-/** Returns a Delete button for the model called `name`. `list()` gives the paged list to refresh afterwards. */
-export function deleteButton(path, name, list, question = `Delete ${name} for good?`) {
+/** Returns a Delete button for the model called `name`. */
+export function deleteButton(path, name, question = `Delete ${name} for good?`) {
   const remove = async () => {
     await confirmDeletion(question, [name]);
     await send("DELETE", path);
-    await list().refresh();
+    await refreshPage();
   };
   return may("full") && actionButton("Delete", remove);
 }
@@ -27,9 +28,8 @@ export function deleteButton(path, name, list, question = `Delete ${name} for go
  * the names of adapters, deployments or aliases. Only a full key can list the keys.
  */
 export async function confirmDeletion(question, models) {
-  const { data: keys } = await getUpTo(Infinity, "/keys", {}, 1000);
-  const isLive = (key) => !key.revoked_at && !(key.expires_at && key.expires_at <= Date.now() / 1000);
-  const limited = keys.filter((key) => isLive(key) && key.models?.some((model) => models.includes(model)));
+  const { data: keys } = await getUpTo(Infinity, "/keys", { live: true }, 1000);
+  const limited = keys.filter((key) => key.models?.some((model) => models.includes(model)));
   confirmOrStop(limited.length ? `${question}\n\n${keyWarning(limited, models)}` : question);
 }
 

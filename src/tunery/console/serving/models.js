@@ -5,6 +5,7 @@ import { h, redrawOnChange } from "../lib/dom.js";
 import { count, money, size, time } from "../lib/format.js";
 import { poll } from "../lib/refresh.js";
 import { may } from "../lib/session.js";
+import { plainWords } from "../lib/wording.js";
 import { code, heading, note, pagedList, panel, table } from "../components/widgets.js";
 import { adapterImport } from "./adapter_import.js";
 import { deleteButton, tryLink } from "./model_buttons.js";
@@ -16,7 +17,7 @@ export async function models({ signal }) {
       "div.buttons",
       tryLink(adapter.model),
       may("full") && h("a.button.plain", { href: withQuery("#/deployments", { model: adapter.model }) }, "Deploy"),
-      deleteButton(route`/adapters/${adapter.id}`, adapter.model, () => adapters),
+      deleteButton(route`/adapters/${adapter.id}`, adapter.model),
     );
   const adapterColumns = {
     Model: (adapter) => code(adapter.model),
@@ -33,12 +34,12 @@ export async function models({ signal }) {
     Tools: (model) => (model.tools ? "Yes" : "No"),
     "Highest rank": (model) => count(model.max_lora_rank),
     Serve: (model) => {
-      if (model.cannot_serve) return ["No", note(model.cannot_serve)];
+      if (model.cannot_serve) return ["No", note(plainWords(model.cannot_serve))];
       return model.quantisation ? `Yes, quantised (${model.quantisation})` : "Yes";
     },
     Train: (model) => {
       if (!model.cannot_train) return "Yes";
-      return ["No", model.cannot_train !== model.cannot_serve && note(model.cannot_train)];
+      return ["No", model.cannot_train !== model.cannot_serve && note(plainWords(model.cannot_train))];
     },
     "A million tokens in": (model) => money(model.prices.input_tokens),
     "A million tokens out": (model) => money(model.prices.output_tokens),
@@ -54,7 +55,7 @@ export async function models({ signal }) {
     pagedList(signal, "/adapters", (items) => table(adapterColumns, items, empty)),
     loadBases(),
   ]);
-  const importer = may("train") && adapterImport(bases, adapters.refresh);
+  const importer = may("train") && adapterImport(bases);
   const baseTable = h("div");
   const showBases = redrawOnChange(baseTable, (items) => {
     if (importer) importer.offer(items);

@@ -2,8 +2,8 @@
 
 import { get, getUpTo, withQuery } from "../lib/api.js";
 import { h } from "../lib/dom.js";
+import { storedDraft } from "../lib/drafts.js";
 import { latestOnly, poll } from "../lib/refresh.js";
-import { may } from "../lib/session.js";
 import { keepDraft } from "../components/form_drafts.js";
 import { field, fields, form, input } from "../components/forms.js";
 import { heading, note, panel } from "../components/widgets.js";
@@ -13,14 +13,15 @@ import { playgroundColumn } from "./playground_column.js";
 const COLUMNS = { base: "Base model", adapter: "Adapter", merged: "Merged deployment" };
 
 export async function playground({ query, signal }) {
-  if (!may("train")) return [heading("Playground"), note("Your key can only read, and asking a model is billed.")];
   const [known, { data: latest }] = await Promise.all([loadModels(), get("/adapters", { limit: 1 })]);
   const linked = query.get("model");
   if (linked && !known.models.some(({ id }) => id === linked)) throw new Error("That model no longer exists.");
   const names = Object.keys(COLUMNS);
   const columns = names.map((name) => playgroundColumn(COLUMNS[name], known));
   const chooseAll = (models) => columns.forEach((column, index) => column.choose(models[index]));
+  const draft = storedDraft("playground models");
   if (names.some((name) => query.has(name))) chooseAll(names.map((name) => query.get(name)));
+  else if (!linked && draft.read()) chooseAll(draft.read());
   else chooseAll(relatedModels(linked ?? known.deployments.find(isUsable)?.model ?? latest[0]?.model, known));
 
   function onchange({ target }) {
@@ -29,6 +30,7 @@ export async function playground({ query, signal }) {
       chooseAll([base, target.value, merged === target.value ? null : merged]);
     }
     const choices = Object.fromEntries(names.map((name, index) => [name, columns[index].choice.value]));
+    draft.write(Object.values(choices));
     history.replaceState(null, "", withQuery("#/playground", choices));
   }
 
@@ -58,7 +60,10 @@ export async function playground({ query, signal }) {
       promptForm(ask, () => controller.abort()),
     ),
     h("div.columns", { onchange }, columnNodes),
-    note("Times are as this browser sees them, with the models asked at once. Tokens are billed."),
+    note(
+      "Times are as this browser sees them, with the models asked at once. ",
+      "A first answer may include the time to start its model. Tokens are billed.",
+    ),
   ];
 }
 

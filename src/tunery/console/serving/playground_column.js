@@ -2,7 +2,7 @@
 //
 // The column's title says what kind of model is chosen, and an answer names the model that really gave it.
 
-import { fill, h } from "../lib/dom.js";
+import { fill, h, redrawOnChange } from "../lib/dom.js";
 import { count, milliseconds, servingOption } from "../lib/format.js";
 import { plainWords } from "../lib/wording.js";
 import { field } from "../components/forms.js";
@@ -26,8 +26,8 @@ export function playgroundColumn(label, known) {
   const chooser = field(label, choice);
   const title = chooser.querySelector("span");
   const status = h("div");
+  const showReason = redrawOnChange(status, unreadyNotice);
   const output = h("div.output", { "aria-live": "polite" });
-  const deploymentOf = (name) => known.deployments.find((deployment) => deployment.model === name);
   let running; // aborts the request whose answer is on show
 
   function clear() {
@@ -39,12 +39,8 @@ export function playgroundColumn(label, known) {
   }
 
   function showStatus() {
-    const deployment = deploymentOf(choice.value);
-    const cause = CAUSES[deployment?.state];
-    const reason = plainWords(deployment?.stop_reason?.message ?? "");
-    const link = h("a", { href: "#/deployments" }, "See Deployments");
-    const current = cause && h("p.notice.warn", `This deployment ${cause}. ${reason} `, link);
-    if (status.textContent !== (current?.textContent ?? "")) fill(status, current);
+    const deployment = known.deployments.find(({ model }) => model === choice.value);
+    showReason({ cause: CAUSES[deployment?.state], reason: deployment?.stop_reason?.message });
   }
 
   function update() {
@@ -100,6 +96,11 @@ export function playgroundColumn(label, known) {
   update();
   clear();
   return { choice, choose, update, ask, node: panel("", chooser, status, output) };
+}
+
+function unreadyNotice({ cause, reason = "" }) {
+  const link = h("a", { href: "#/deployments" }, "See Deployments");
+  return cause && h("p.notice.warn", `This deployment ${cause}. ${plainWords(reason)} `, link);
 }
 
 /** Says what kind of model has this name, or returns null if none has. */

@@ -1,44 +1,36 @@
-// The form that sets the range of replicas for a pool or a deployment.
+// The fields and the panel that set the range of replicas for a pool or a deployment.
 
 import { send } from "../lib/api.js";
-import { fill, h } from "../lib/dom.js";
-import { actionButton, fields, form, input } from "../components/forms.js";
+import { input } from "../components/forms.js";
 import { FieldError } from "../components/problems.js";
-import { panel } from "../components/widgets.js";
+import { rowEditor } from "../components/row_editor.js";
 
-/** Returns `{nodes, read}`: the two fields of a range, and a function that gives the range as the API takes it. */
-export function replicaFields({ min_replicas, max_replicas }) {
-  const rules = { type: "number", required: true };
-  const least = input("Fewest replicas", "min_replicas", { ...rules, min: 0, value: min_replicas });
-  const most = input("Most replicas", "max_replicas", { ...rules, min: 1, value: max_replicas });
-  const read = () => {
-    const range = { min_replicas: least.control.valueAsNumber, max_replicas: most.control.valueAsNumber };
-    if (range.min_replicas <= range.max_replicas) return range;
-    throw new FieldError(most.control, "must be at least “Fewest replicas”.");
-  };
-  return { nodes: [least, most], read };
+export function replicaFields() {
+  const rules = { type: "number", required: true, value: 1 };
+  return [
+    input("Fewest replicas", "min_replicas", { ...rules, min: 0 }),
+    input("Most replicas", "max_replicas", { ...rules, min: 1 }),
+  ];
 }
 
-/**
- * Returns `{node, button}`. `button(path, name, range)` makes a Scale button for a table's row, which opens the form
- * inside `node`. The form sends the bounds that were edited to `path`, and then calls `onSaved`.
- */
-export function scalingForm(onSaved) {
-  const node = h("div");
-  const open = (path, name, range) => {
-    const replicas = replicaFields(range);
-    const save = async (_, edits) => {
-      const edited = Object.entries(replicas.read()).filter(([bound]) => bound in edits);
-      if (edited.length) await send("PATCH", path, Object.fromEntries(edited));
-      await onSaved();
-      box.remove();
-    };
-    const box = panel(
-      `Scale ${name}`,
-      form({ button: "Save", draft: `scale of ${path}` }, save, fields(replicas.nodes)),
-    );
-    box.querySelector(".buttons").append(actionButton("Close", () => box.remove()));
-    fill(node, box).querySelector("input").focus();
-  };
-  return { node, button: (...args) => actionButton("Scale", () => open(...args)) };
+/** Returns the range in the `replicaFields` that are inside `root`, as the API takes it. */
+export function readRange(root) {
+  const [least, most] = root.querySelectorAll("[name=min_replicas], [name=max_replicas]");
+  if (least.valueAsNumber > most.valueAsNumber) throw new FieldError(most, "must be at least “Fewest replicas”.");
+  return { min_replicas: least.valueAsNumber, max_replicas: most.valueAsNumber };
+}
+
+/** Returns the `rowEditor` that scales a row. `nameOf(row)` heads it, and `pathOf(row)` is where it is saved. */
+export function scaleEditor(nameOf, pathOf) {
+  const editor = rowEditor({
+    name: "scale",
+    title: (row) => `Scale ${nameOf(row)}`,
+    controls: replicaFields,
+    values: ({ min_replicas, max_replicas }) => ({ min_replicas, max_replicas }),
+    save(row, edits) {
+      const edited = Object.entries(readRange(editor.node)).filter(([bound]) => bound in edits);
+      return send("PATCH", pathOf(row), Object.fromEntries(edited));
+    },
+  });
+  return editor;
 }
