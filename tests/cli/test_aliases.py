@@ -39,6 +39,7 @@ def test_the_sdk_retries_a_rollback_and_goes_back_once(tenant, lose_rollback_rep
     assert tenant.sdk.aliases.get("live").canary.weight == 0.2
 
 
+@pytest.mark.services
 def test_the_cli_says_how_to_retry_a_rollback_that_got_no_reply(tunery, tenant, lose_rollback_replies):
     lose_rollback_replies(http.MAX_TRIES)
     advice = tunery("aliases", "rollback", "live", code=4).stderr.splitlines()[0]
@@ -46,6 +47,7 @@ def test_the_cli_says_how_to_retry_a_rollback_that_got_no_reply(tunery, tenant, 
     assert tenant.sdk.aliases.get("live").canary.weight == 0.2
 
 
+@pytest.mark.services
 def test_each_command_takes_an_expected_version(tunery):
     tunery("aliases", "set", "live", MODEL, "--expected-version", 0)
     assert "already exists" in tunery("aliases", "set", "live", OTHER, "--expected-version", 0, code=1).stderr
@@ -56,6 +58,7 @@ def test_each_command_takes_an_expected_version(tunery):
     tunery("aliases", "delete", "live", "--expected-version", 3)
 
 
+@pytest.mark.services
 def test_a_canary_is_kept_on_request_and_never_removed_in_silence(tunery, tenant, tiny_entry, tmp_path):
     aliases = tenant.sdk.aliases
     canary = tenant.sdk.adapters.upload(MODEL, tiny.save_adapter(tiny_entry, tmp_path / "adapter")).model

@@ -31,6 +31,7 @@ def client(stage):
     return client
 
 
+@pytest.mark.long_on("postgres")
 def test_a_change_that_expects_another_version_is_refused_even_once_the_alias_is_made_again(client):
     for change in CHANGES.values():
         assert {refusal(change(client, version)) for version in (0, 2, 4)} == {(409, "version_mismatch")}
@@ -54,6 +55,7 @@ def test_of_racing_changes_that_expect_one_version_one_wins(stage, client):
     assert race([CHANGES["set"]] * 4, 0) == [200, *[409] * 3]
 
 
+@pytest.mark.long_on("postgres")
 def test_a_rollback_that_repeats_its_idempotency_key_goes_back_once(client):
     first, second = (client.post(f"{LIVE}/rollback", headers={"Idempotency-Key": "a"}).json() for _ in range(2))
     assert first == second == client.get(LIVE).json()
@@ -62,6 +64,7 @@ def test_a_rollback_that_repeats_its_idempotency_key_goes_back_once(client):
     assert refusal(other) == (409, "idempotency_key_reused")
 
 
+@pytest.mark.services
 def test_the_list_says_where_a_rollback_goes_even_if_its_deployment_was_deleted(client):
     deployment = client.post("/v1/deployments", json={"model": MODEL}).json()
     client.put(LIVE, json={"model": deployment["model"], "keep_canary": True}).raise_for_status()

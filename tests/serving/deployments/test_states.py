@@ -9,7 +9,7 @@ from tunery.core.tables import AttemptRow
 from tunery.serving.deployments.tables import DeploymentRow
 from tunery.serving.pools.tables import MAX_FAILURES, PoolRow
 
-pytestmark = pytest.mark.long_on("postgres")
+pytestmark = [pytest.mark.services, pytest.mark.long_on("postgres")]
 
 
 def test_a_deployment_that_cannot_answer_does_not_read_ready(stage):
