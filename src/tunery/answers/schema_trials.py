@@ -13,7 +13,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
+
+from tunery.schemas.base import InvalidInputError
+from tunery.schemas.tasks import Task
 
 # Both limits are of processor time, so a busy machine refuses no more than an idle one.
 MAX_TRIAL_SECONDS = 0.5
@@ -61,6 +64,15 @@ class TrialProcess:
         if -process.wait() not in (signal.SIGPROF, signal.SIGSEGV, signal.SIGABRT):
             raise RuntimeError(f"{_PROGRAM.name} ended with status {process.returncode}")
         return Trial(MAX_TRIAL_SECONDS, _TOO_COSTLY), time.monotonic() - began
+
+    def require_enforceable(self, task: Task) -> None:
+        """Refuse a task's schema if the gateway would, since the model could then never be served as it was trained."""
+        if not task.response_format:
+            return
+        trial, _ = self.try_schema(to_json(task.response_format.enforced_schema))
+        if trial.refusal:
+            param = task.param("response_format")
+            raise InvalidInputError(cannot_enforce(param, trial.refusal), param)
 
     def close(self) -> None:
         if self._process:

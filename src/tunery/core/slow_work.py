@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -80,6 +81,21 @@ _current = contextvars.ContextVar[Work]("slow_work")
 def current() -> Work:
     """Return the work that this thread is doing. Outside a request, that is work which never has to stop."""
     return _current.get(Work(""))
+
+
+@contextmanager
+def giving_up_after(seconds: float) -> Iterator[None]:
+    """End the block without an error if it runs for this long. That suits work whose result is not essential."""
+    work = current()
+    deadline = work.deadline
+    work.deadline = min(deadline, time.monotonic() + seconds)
+    try:
+        yield
+    except ApiError:
+        if time.monotonic() <= work.deadline:
+            raise
+    finally:
+        work.deadline = deadline
 
 
 def paced(items: Iterable[T]) -> Iterator[T]:

@@ -110,6 +110,13 @@ def require_known_tools(environment: Environment | None, rows: Iterable[Row], pa
         yield row
 
 
+def require_playable(environment: Environment, row: Row, param: str) -> None:
+    """Play an empty episode on the row. Raise InvalidInputError if the reset fails, or if a service is down."""
+    failure = follow_script(environment, row.item, [], "").failure
+    if failure and failure.error and failure.score() is None:
+        raise row.error(param, failure.error)
+
+
 def _answer(reply: CallReply) -> Answer:
     """Return a model's reply as a job would have read it, which ends with "stop" even if it has calls."""
     finish_reason = "stop" if reply.finish_reason == "tool_calls" else reply.finish_reason

@@ -37,11 +37,9 @@ def audit_grader(runs: GraderRuns, caller: Caller, request: AuditRequest, find_e
     with platform.db.read() as session:
         file = get_owned(session, FileRow, caller.tenant_id, request.file, "file")
         examples = find_examples(session, caller.tenant_id, request)
-    with pinning.faults_of("grader"):
-        grader = pinning.pin(platform, caller, request.grader)
+    grader = pinning.pin(platform, caller, request.grader)
     request = request.model_copy(update={"grader": grader, "examples": examples})
-    with pinning.faults_of("environment"):
-        pinning.check_environment(platform, caller, request.environment, [grader])
+    pinning.check_environment(platform, caller, request.environment, [grader])
     with (
         runs.rows(file, "file") as file_rows,
         runs.host(caller, model=request.model) as host,

@@ -6,17 +6,15 @@ It checks the job's rows, graders and prompt lengths, and downloads the base mod
 from contextlib import closing
 from typing import Any
 
-from pydantic_core import to_json
-
 from tunery.answers.no_room import how_to_make_room
-from tunery.answers.schema_trials import TrialProcess, cannot_enforce
+from tunery.answers.schema_trials import TrialProcess
 from tunery.datasets.holdout import split_lengths, validation_name
 from tunery.datasets.rows import Row
 from tunery.datasets.store import RowStore
 from tunery.engine.attempt import Attempt
 from tunery.engine.faults import loading_model
 from tunery.environments.backends import open_environment
-from tunery.environments.policies import follow_script, require_known_tools
+from tunery.environments.policies import require_known_tools, require_playable
 from tunery.families.templates import format_of, template_of
 from tunery.graders.scorers import open_scorer
 from tunery.graders.types import Host
@@ -41,7 +39,10 @@ def admit(attempt: Attempt, spec: JobSpec) -> Admission:
     graders |= {task.param(task.validation_source): task.graders for task in spec.tasks}
     files = {name: fetch_rows(attempt, name, dataset, graders.get(name, [])) for name, dataset in spec.files.items()}
     held_out = choose_held_out(attempt, spec, files)
-    _check_response_formats(attempt, spec.tasks)
+    with closing(TrialProcess()) as schema_trials:
+        for task in spec.tasks:
+            schema_trials.require_enforceable(task)
+            attempt.progress()
     host = job_host(attempt, spec)
     tools: dict[str, Tools] = {}  # by file
     for task in spec.tasks:
@@ -100,18 +101,6 @@ def admit(attempt: Attempt, spec: JobSpec) -> Admission:
     return Admission(training_rows=shape.training.rows, overlap=overlap, modules=linear_modules(folder), shape=shape)
 
 
-def _check_response_formats(attempt: Attempt, tasks: list[Task]) -> None:
-    """Refuse a task's schema if the gateway would, since the model could then never be served as it was trained."""
-    with closing(TrialProcess()) as process:
-        for task in tasks:
-            if task.response_format:
-                trial, _ = process.try_schema(to_json(task.response_format.enforced_schema))
-                if trial.refusal:
-                    param = task.param("response_format")
-                    raise InvalidInputError(cannot_enforce(param, trial.refusal), param)
-                attempt.progress()
-
-
 def _check_task(attempt: Attempt, host: Host, task: Task, files: dict[str, RowStore]) -> Tools:
     """Load a task's graders, and reset its environment with each file's first row. Return the environment's tools."""
     for grader in task.graders:
@@ -123,10 +112,7 @@ def _check_task(attempt: Attempt, host: Host, task: Task, files: dict[str, RowSt
         for name in task.files:
             for _ in require_known_tools(environment, files[name], name):
                 attempt.progress()
-            row = files[name][0]
-            failure = follow_script(environment, row.item, [], "").failure
-            if failure and failure.error and failure.score() is None:  # the environment's service is down
-                raise row.error(name, failure.error)
+            require_playable(environment, files[name][0], name)
         return environment.tools
 
 

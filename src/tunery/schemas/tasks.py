@@ -41,5 +41,10 @@ class Task(Input, TaskOptions):
         return "validation_file" if self.validation_file else "training_file"
 
     @property
+    def graders_by_field(self) -> dict[str, AnyGrader]:
+        graders = {"grader": self.grader, "evaluation_grader": self.evaluation_grader}
+        return {field: grader for field, grader in graders.items() if grader}
+
+    @property
     def graders(self) -> list[AnyGrader]:
-        return [self.grader, *([self.evaluation_grader] if self.evaluation_grader else [])]
+        return list(self.graders_by_field.values())

@@ -128,7 +128,7 @@ def estimate_job(
 ) -> Plan[Estimate]:
     """Estimate the time and cost of the job that `create` would start. Files uploaded for this are deleted again.
 
-    `check` also tries the graders, environments and schemas, and raises if one cannot work. A judge's calls are billed.
+    `check` also tries the graders, environments and schemas, and raises if one cannot work.
     """
     uploads = Uploads(columns)
     main_task = Task(

@@ -1,5 +1,7 @@
 """The New job page keeps what is typed, refuses in place, and starts one job. In real Chromium."""
 
+import json
+
 import pytest
 from playwright.sync_api import expect
 
@@ -41,6 +43,39 @@ def test_start_is_refused_in_place_for_a_bad_row_and_for_a_grader_that_cannot_wo
     form.fill({"Grader's definition": tasks.LETTERS})
     expect(form.page.locator("main")).not_to_contain_text("failed on")
     assert tenant.sdk.jobs.list() == []
+
+
+@pytest.mark.long
+def test_a_grader_that_fails_on_made_up_answers_can_be_started_anyway(form, tenant):
+    anyway = form.page.get_by_role("button", name="Start anyway")
+    form.fill({"Grader's definition": BROKEN})
+    form.click("Start the job")
+    expect(anyway).to_be_visible()
+    form.fill({"Name": "edited"})
+    expect(anyway).to_be_hidden()
+    form.click("Audit the grader")
+    form.shows("The grader failed on")
+    form.click("Start the job")
+    expect(anyway).to_be_visible()
+    assert tenant.sdk.jobs.list() == []
+    anyway.click()
+    expect(form.page.locator("h1")).to_have_text("edited")
+
+
+@pytest.mark.long
+def test_every_button_puts_a_graders_error_under_the_grader_in_plain_words(form):
+    judge = {"type": "score_model", "model": "nobody", "input": [{"role": "user", "content": "?"}]}
+    cases = [
+        ("python", "def grade(", "line 1: syntax error"),
+        ("json", json.dumps(judge), "The model 'nobody' does not exist"),
+        ("json", '{"type": "http", "endpoint": "gone"}', "No endpoint has the name"),
+        ("json", '{"type": "multi", "graders": {"a": {"type": "length", "max_words": 0}}}', "graders.a.max_words: "),
+    ]
+    for kind, definition, message in cases:
+        form.fill({"Grader": kind, "Grader's definition": definition})
+        for button in ("Audit the grader", "Estimate", "Start the job"):
+            form.click(button)
+            expect(form.page.locator(".problem")).to_contain_text(f"Grader's definition: {message}")
 
 
 def test_a_lost_reply_and_a_reload_make_one_job_and_back_shows_what_was_sent(form, tenant):

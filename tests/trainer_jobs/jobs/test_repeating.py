@@ -3,9 +3,12 @@
 import pytest
 from sqlalchemy import update
 
+from tests.continuous.test_schedules import StagedSchedule
 from tests.support import tasks
 from tests.trainer_jobs.jobs.test_stored_request import JOBS, SHAPES, client, full_request, uploader  # noqa: F401
 from tunery.trainer_jobs.jobs.tables import JobRow
+
+pytestmark = [pytest.mark.services, pytest.mark.long_on("postgres")]
 
 
 def request_of(tenant, job_id):
@@ -46,6 +49,15 @@ def test_a_job_of_an_earlier_release_returns_what_differs_from_the_defaults(stag
     with stage.platform.db.write() as session:
         session.exec(update(JobRow).values(given=None))
     assert settings_of(tenant, job) == (asked, stage.job(job).seed)
+
+
+@pytest.mark.long
+def test_a_schedules_job_starts_again_without_its_cycles_label(stage):
+    schedule = StagedSchedule(stage)
+    schedule.traffic(150)
+    body = request_of(schedule.client, schedule.cycle["job_id"])
+    again = schedule.client.post(JOBS, json=body).raise_for_status().json()
+    assert (again["metadata"], again["hyperparameters"]["max_steps"]) == (None, 1)
 
 
 def test_a_trainers_job_returns_its_model_and_settings_for_a_reinforcement_job(stage):

@@ -31,7 +31,7 @@ export function auditSection(key, { training, grader, environment }) {
     const body = readBody();
     const audit = await send("POST", "/graders/audit", body).catch((error) => {
       show(null);
-      throw pointAtFields(error, { tasks: [{ key, name: "" }] });
+      throw pointAtFields(withWholeField(error, body), { tasks: [{ key, name: "" }] });
     });
     if (!isCurrent(JSON.stringify(body))) throw new Error("The data or the grader changed meanwhile. Audit it again.");
     show({ audit, body: JSON.stringify(body) });
@@ -40,11 +40,18 @@ export function auditSection(key, { training, grader, environment }) {
   function requireWorkingGrader() {
     if (!shown?.audit.failed_on_every_answer || !isCurrent(shown.body)) return;
     const message = "it failed on every answer in the audit below, so the job could learn nothing. Mend it first.";
-    throw new ApiError(400, { message, param: `${key}.grader` });
+    throw new ApiError(400, { message, param: `${key}.grader`, code: "fails_on_every_answer" });
   }
 
   for (const part of [training, grader, environment])
     part.addEventListener("input", () => shown && !isCurrent(shown.body) && show(null));
   const node = h("section", actionButton("Audit the grader", runAudit), resultBox);
   return Object.assign(node, { requireWorkingGrader });
+}
+
+/** An audit's error may name only a judge's model, an endpoint or a URL. This makes it name the field that has it. */
+function withWholeField(error, { environment }) {
+  if (!["model", "endpoint", "url"].includes(error.param)) return error;
+  const address = environment?.url ?? environment?.endpoint;
+  return Object.assign(error, { param: address && error.message.includes(address) ? "environment" : "grader" });
 }

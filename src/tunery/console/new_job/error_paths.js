@@ -24,7 +24,7 @@ export function pointAtFields(error, layout) {
   if (!(error instanceof ApiError)) return error;
   const problems = problemsOf(error).map(({ path, text }) => ({
     param: path && fieldOf(path, layout),
-    text: plainWords(text.replace(/\btasks\.([\w-]+)\.(\w+)/g, "the task $1's $2")),
+    text: plainWords(withoutApiNames(text)),
   }));
   const [{ param, text }] = problems;
   const listed = problems.map((problem) => `${problem.param}: ${problem.text}`).join("; ");
@@ -49,16 +49,27 @@ function problemsOf({ message, param }) {
 
 /** Returns the parameter of the field that answers for one of the API's paths, followed by any rest of that path. */
 function fieldOf(apiPath, { tasks, fieldOfSetting }) {
-  // In a path from the top of the request, a grader or an environment is followed by its type.
-  const withoutTypes = apiPath.replace(/(\.(?:(?:evaluation_)?grader|environment)|graders\.[^.]+)\.\w+/g, "$1");
-  const path = (apiPath.startsWith("method.") ? withoutTypes : apiPath)
-    .replace(/^method\.\w+\./, "")
-    .replace(/^file$/, "training_file")
-    .replace(/^environment\.(python|http|openenv)\b/, "environment"); // these last two are an audit's
+  const path = apiPath.replace(/^method\.\w+\./, "").replace(/^file$/, "training_file"); // an audit has a "file"
   const [, index, name, inTask] = path.match(/^tasks(?:\[(\d+)\]|\.([\w-]+))\.(.*)/) ?? [];
-  if (inTask) return `${(tasks[index] ?? tasks.find((task) => task.name === name))?.key}.${inTask}`;
-  if (OF_A_TASK.test(path)) return `${tasks[0].key}.${path}`;
+  if (inTask) return `${(tasks[index] ?? tasks.find((task) => task.name === name))?.key}.${withoutTypes(inTask)}`;
+  if (OF_A_TASK.test(path)) return `${tasks[0].key}.${withoutTypes(path)}`;
   if (OF_THE_JOB.test(path)) return `job.${path}`;
   const [, setting] = path.match(/^(?:hyperparameters\.)?(\w+)$/) ?? [];
   return setting && fieldOfSetting?.(setting);
+}
+
+/** Removes the type that follows a grader or an environment in a path, as in "grader.multi.graders.a.length". */
+function withoutTypes(path) {
+  return path
+    .replace(/(^(?:evaluation_)?grader|\.graders\.[^.]+)\.\w+/g, "$1")
+    .replace(/^environment\.(python|http|openenv)\b/, "environment");
+}
+
+/** Removes the API's names from a problem's text, where they would only repeat the label that stands before it. */
+function withoutApiNames(text) {
+  return text
+    .replace(/^(?:grader|environment), (?=line )/, "")
+    .replace(/^grader: it /, "the grader ")
+    .replace(/^((?:line|row) \d+: )messages: (?=the prompt)/, "$1")
+    .replace(/\btasks\.([\w-]+)\.(\w+)/g, "the task $1's $2");
 }

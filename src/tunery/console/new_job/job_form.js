@@ -38,7 +38,7 @@ export async function jobForm(signal) {
   const budget = dollarInput(
     "Budget in dollars",
     null,
-    { placeholder: "None", "data-param": "job.budget_micros" },
+    { placeholder: "None", max: 1e9, "data-param": "job.budget_micros" },
     "The job pauses once it has cost this much.",
   );
   const seed = numberField("Seed", "job.seed", { placeholder: "Random", hint: "It fixes the order of the rows." });

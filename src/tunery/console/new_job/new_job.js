@@ -3,7 +3,6 @@
 import { get, request, route, withQuery } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { draftNames, storedDraft } from "../lib/drafts.js";
-import { may } from "../lib/session.js";
 import { keepDraft } from "../components/form_drafts.js";
 import { heading, note } from "../components/widgets.js";
 import { jobName } from "../jobs/job_progress.js";
@@ -13,8 +12,6 @@ import { startPanel } from "./start_panel.js";
 const PAGE = "#/jobs/new";
 
 export async function newJob({ query, signal }) {
-  if (!may("train"))
-    return [heading("New job"), note("Your key can only read. Starting a job needs one that can train.")];
   const origin = Object.fromEntries(["from", "file", "grader"].map((name) => [name, query.get(name)]));
   // A draft is named after its page's address, so that starting from a job, a file or a grader overwrites no other.
   const address = withQuery(PAGE, origin);
@@ -62,6 +59,7 @@ function originNote({ job }) {
     job.finished_at ? "." : ", which has not ended. Starting another does not stop it.",
     job.grader_version > 1 && " Its grader was revised, and this is the latest.",
     job.forked_from && " It is a fork, so this starts where the fork did.",
+    job.created_by?.via === "schedule" && " A schedule started it, and deletes its data when the cycle ends.",
     job.method.type === "external" && " A trainer has no data or grader of its own, so choose those.",
   );
 }

@@ -10,6 +10,7 @@ import { facts, note, panel } from "../components/widgets.js";
 import { filesChecked } from "../files/file_chooser.js";
 import { unseenControl } from "./field_types.js";
 
+const ESTIMATES = "/fine_tuning/estimates";
 const IN_DOUBT = "You pressed Start earlier, and the job may exist. Pressing it again will not make a second one.";
 
 /** Returns the last panel of `page`. `onStarted(job, values)` is given the `valuesOf(page)` that were sent. */
@@ -31,20 +32,25 @@ export function startPanel(page, form, signal, onStarted) {
     fill(statusBox, inDoubt && h("p.notice.warn", IN_DOUBT));
   }
 
-  /** Sends the form to a route that estimates, and shows the estimate. Throws if the form changes meanwhile. */
-  async function estimate(path = "/fine_tuning/estimates") {
+  /** Gets the form's estimate from `ask(body)`, and shows it. Throws if the form changes meanwhile. */
+  async function estimate(ask) {
     const body = form.read();
     const pointAtFields = form.errorPointer();
-    const outcome = await send("POST", path, body).catch(pointAtFields);
+    const outcome = await ask(body).catch(pointAtFields);
     if (JSON.stringify(body) !== JSON.stringify(form.read())) throw new Error("The form changed meanwhile. Try again.");
     if (outcome instanceof Error) throw outcome;
     fill(estimateBox, estimateResult(outcome));
   }
 
-  async function check() {
+  async function check({ anyway }) {
     try {
-      await estimate("/fine_tuning/estimates?check=true");
+      if (!anyway) form.requireWorkingGraders();
+      await estimate(checkedEstimate);
     } catch (error) {
+      if (error.code === "fails_on_every_answer") {
+        startAnyway.hidden = false; // the answers were made up, and the model's own may do better
+        if (anyway) return;
+      }
       if (!(error.status >= 500 || error.code === "timeout") || signal.aborted) throw error;
       confirmOrStop(`The job could not be checked. ${error.message}\n\nStart it unchecked?`);
     }
@@ -69,14 +75,14 @@ export function startPanel(page, form, signal, onStarted) {
     inDoubt = true; // the key stays, in case Start is pressed again while the job's page loads
   }
 
-  async function start() {
+  async function start({ anyway = false } = {}) {
+    if (starting) return;
     form.read(); // what is wrong with a field comes before what an audit found
-    form.requireWorkingGraders();
     starting = true;
     if (!startKey.value) setKey(newIdempotencyKey());
     fill(statusBox, note("Checking the data and the grader…"));
     try {
-      await check();
+      await check({ anyway });
       fill(statusBox, await create());
     } catch (error) {
       showDoubt();
@@ -98,6 +104,7 @@ export function startPanel(page, form, signal, onStarted) {
 
   function forgetResults() {
     fill(estimateBox);
+    startAnyway.hidden = true;
     if (hasLoneError) clearErrors(page);
     hasLoneError = false;
   }
@@ -108,11 +115,27 @@ export function startPanel(page, form, signal, onStarted) {
     inDoubt = Boolean(startKey.value); // a draft was restored or discarded
     showDoubt();
   });
+  const startAnyway = actionButton("Start anyway", () => act(() => start({ anyway: true })), { hidden: true });
   const buttons = [
-    actionButton("Estimate", () => act(estimate)),
+    actionButton("Estimate", () => act(() => estimate(plainEstimate))),
     actionButton("Start the job", () => act(start), { kind: "primary" }),
+    startAnyway,
   ];
   return panel("Estimate and start", estimateBox, h("div.buttons", buttons), statusBox, startKey);
+}
+
+function checkedEstimate(body) {
+  return send("POST", `${ESTIMATES}?check=true`, body);
+}
+
+/** Estimates without trying the graders. */
+async function plainEstimate(body) {
+  try {
+    return await send("POST", ESTIMATES, body);
+  } catch (error) {
+    if (!error.param || error.param.endsWith("_file")) throw error;
+    return checkedEstimate(body); // its refusal also says which task's grader or environment is at fault
+  }
 }
 
 function alreadyStarted(error) {

@@ -5,9 +5,7 @@ move from model to model) by the model that it points at now. This is unrelated 
 which is in `serving.pools.service`.
 """
 
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -23,7 +21,6 @@ from tunery.graders.scorers import check_definition
 from tunery.grading.judges import endpoints
 from tunery.grading.saved import bundles
 from tunery.grading.saved import service as saved_graders
-from tunery.schemas.base import InvalidInputError
 from tunery.schemas.environments import AnyEnvironment
 from tunery.schemas.graders import AnyGrader, Http, Judge, Multi, Saved, Source, singles
 from tunery.serving.models import resolve, resolve_for_caller
@@ -52,23 +49,6 @@ def pin(platform: Platform, caller: Caller, grader: AnyGrader, aliases: bool = T
     for part in singles(pinned):
         _require_bundle(platform, caller, part, "grader")
     return pinned
-
-
-@contextmanager
-def faults_of(param: str) -> Iterator[None]:
-    """Make an error about one grader or environment name the request's field that holds it.
-
-    The code that finds a fault knows only the part at fault, such as a judge's `model`, and a request may have several
-    graders, and a `model` of its own. An error that names no part, such as an outage, is left as it is.
-    """
-    try:
-        yield
-    except (ApiError, InvalidInputError) as error:
-        if error.param and not error.param.startswith(param):
-            noun = "grader" if param.endswith("grader") else "environment"
-            error.message = re.sub(f"^{noun}: ", f"{param}: ", error.message)
-            error.param = param
-        raise
 
 
 def check_environment(

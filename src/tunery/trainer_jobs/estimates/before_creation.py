@@ -3,6 +3,7 @@
 import random
 from array import array
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 
 from jinja2 import TemplateError
 
@@ -47,11 +48,12 @@ def estimate_job(runs: GraderRuns, caller: Caller, request: JobRequest, check: b
         files = tasks.files(session, caller.tenant_id, request)
     settings = settle_hyperparameters(request, target)
     require_rank(platform.settings, settings.lora_rank)
+    pinned = tasks.pinned(platform, caller, request, checks.faults_of if check else nullcontext)
     job = JobRow(  # this row is never stored
         tenant_id=caller.tenant_id,
         base_model_id=target.base_model_id,
         hyperparameters=settings.model_dump(),
-        **stored_request.columns(request, tasks.pinned(platform, caller, request)),
+        **stored_request.columns(request, pinned),
     )
     tokenizer = ModelTokenizer(platform.settings, target.base)
     with runs.scratch.borrow() as scratch:
@@ -73,7 +75,8 @@ def estimate_job(runs: GraderRuns, caller: Caller, request: JobRequest, check: b
         warm_start=bool(target.adapter),
     )
     if check:
-        checks.check_tasks(runs, caller, request)
+        file_rows = {name: file for name, (file, _) in files.items()}
+        checks.check_tasks(runs, caller, request.model, pinned, file_rows, settings.grader_timeout_seconds)
     with platform.db.read() as session:
         return estimates.before_start(platform.settings, session, job, shape)
 

@@ -1,71 +1,87 @@
 """Tries the graders, environments and schemas of a job that has not been created.
 
-A job's first workload (`tunery.runner.admission`) makes most of these checks too, but only once the job exists.
+A user is waiting, so this calls no judge, and gives up after `MAX_SECONDS`. The job's first workload
+(`tunery.runner.admission`) finds what it had no time for.
 """
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
-from pydantic_core import to_json
-
 from tunery.accounts.callers import Caller
-from tunery.answers.schema_trials import TrialProcess, cannot_enforce
+from tunery.answers.schema_trials import TrialProcess
 from tunery.core import slow_work
 from tunery.core.errors import ApiError
 from tunery.datasets.rows import Row
 from tunery.datasets.store import noting_columns
 from tunery.environments.backends import open_environment
-from tunery.environments.policies import follow_script, require_known_tools
+from tunery.environments.policies import follow_script, require_known_tools, require_playable
 from tunery.environments.types import Environment
 from tunery.files.tables import FileRow
 from tunery.graders.audit.run import ROWS, audit
 from tunery.graders.scorers import open_scorer, require_template_fields
-from tunery.graders.types import Answer, Host
+from tunery.graders.types import Answer, Host, Scorer
 from tunery.grading.grader_runs import GraderRuns
-from tunery.grading.saved.pinning import faults_of
 from tunery.schemas.audits import AuditRequest
 from tunery.schemas.base import InvalidInputError
-from tunery.schemas.graders import AnyGrader
-from tunery.schemas.hyperparameters import Hyperparameters
-from tunery.schemas.jobs import JobRequest
+from tunery.schemas.graders import Http, Judge, Source, singles
 from tunery.schemas.tasks import Task
-from tunery.trainer_jobs.jobs import tasks
 
-# A grader that scores these two is not tried further. There are two because a judge that ranks needs a group.
-TRIAL_ANSWERS = ("42", "I do not know.")
-
-
-def check_tasks(runs: GraderRuns, caller: Caller, request: JobRequest) -> None:
-    """Raise at the first fault in the request's tasks. The error's `param` names the task and its field."""
-    with runs.platform.db.read() as session:
-        files = {name: file for name, (file, _) in tasks.files(session, caller.tenant_id, request).items()}
-    timeout = Hyperparameters(**request.given_hyperparameters).grader_timeout_seconds
-    for task in tasks.pinned(runs.platform, caller, request):
-        _check_schema(task)
-        with runs.host(caller, timeout, request.model) as host, _open_environment(task, host) as environment:
-            rows = {name: _check_rows(runs, files[name], name, task, host, environment) for name in task.files}
-            _try_grader(task, "grader", rows[task.param("training_file")], host, environment)
-            if task.evaluation_grader:
-                _try_grader(task, "evaluation_grader", rows[task.param(task.validation_source)], host, environment)
-
-
-def _check_schema(task: Task) -> None:
-    if not task.response_format:
-        return
-    with closing(TrialProcess()) as process:
-        trial, _ = process.try_schema(to_json(task.response_format.enforced_schema))
-    if trial.refusal:
-        param = task.param("response_format")
-        raise InvalidInputError(cannot_enforce(param, trial.refusal), param)
+MAX_SECONDS = 10
+TRIAL_ANSWER = Answer("42")
 
 
 @contextmanager
-def _open_environment(task: Task, host: Host) -> Iterator[Environment | None]:
+def faults_of(param: str) -> Iterator[None]:
+    """Make an error about one grader or environment name the request's field that holds it.
+
+    The code that finds a fault knows only the part at fault, such as a judge's `model`, and a request may have several
+    graders, and a `model` of its own. An error that names no part, such as an outage, is left as it is.
+    """
+    try:
+        yield
+    except (ApiError, InvalidInputError) as error:
+        if error.param and not error.param.startswith(param):
+            noun = "grader" if param.endswith("grader") else "environment"
+            error.message = re.sub(f"^{noun}: ", f"{param}: ", error.message)
+            error.param = param
+        raise
+
+
+def check_tasks(
+    runs: GraderRuns, caller: Caller, model: str, tasks: Sequence[Task], files: dict[str, FileRow], timeout: float
+) -> None:
+    """Raise at a fault in the pinned tasks. `timeout` is a grader's time limit for each answer.
+
+    A grader that fails on made-up answers may still score the model's, so that is raised only if nothing else is wrong.
+    """
+    failures: list[ApiError] = []
+    with slow_work.giving_up_after(MAX_SECONDS), closing(TrialProcess()) as schema_trials:
+        for task in tasks:
+            schema_trials.require_enforceable(task)
+            with runs.host(caller, timeout, model) as host:
+                failures += _check_task(runs, task, files, host)
+    if failures:
+        raise failures[0]
+
+
+def _check_task(runs: GraderRuns, task: Task, files: dict[str, FileRow], host: Host) -> list[ApiError]:
+    """Raise if the task could not start. Otherwise return an error for each grader that fails on every answer."""
     with ExitStack() as stack:
+        scorers = {}
+        for field, grader in task.graders_by_field.items():
+            with faults_of(task.param(field)):
+                scorers[field] = stack.enter_context(open_scorer(grader, host))
         with faults_of(task.param("environment")):
             environment = stack.enter_context(open_environment(task.environment, host, task.graders))
-        yield environment
+        first_rows = {name: _check_rows(runs, files[name], name, task, host, environment) for name in task.files}
+        failures = []
+        for field, source in [("grader", "training_file"), ("evaluation_grader", task.validation_source)]:
+            if field in scorers and _can_be_tried(task, field):
+                rows = first_rows[task.param(source)]
+                failures.append(_failure_on_every_answer(task, field, scorers[field], rows, host, environment))
+        return [failure for failure in failures if failure]
 
 
 def _check_rows(
@@ -81,6 +97,8 @@ def _check_rows(
                 _require_no_tools(row, name)
             if len(first_rows) < ROWS:
                 first_rows.append(row)
+    if environment:
+        require_playable(environment, first_rows[0], name)
     return first_rows
 
 
@@ -91,19 +109,30 @@ def _require_no_tools(row: Row, name: str) -> None:
         raise row.error(name, error.message) from None
 
 
-def _try_grader(task: Task, field: str, rows: list[Row], host: Host, environment: Environment | None) -> None:
-    """Raise if the grader in this field of the task does not load, or if it fails on every answer of an audit."""
-    grader: AnyGrader = getattr(task, field)
+def _can_be_tried(task: Task, field: str) -> bool:
+    """Say whether made-up answers are a fair and free test of the grader in this field of the task.
+
+    They do not follow a schema. A judge or a service would charge for them, and may be slow or down only for now.
+    """
+    remote_grader = any(isinstance(part, Judge | Http) for part in singles(task.graders_by_field[field]))
+    remote_environment = task.environment and not isinstance(task.environment, Source)
+    return not (task.response_format or remote_grader or remote_environment)
+
+
+def _failure_on_every_answer(
+    task: Task, field: str, scorer: Scorer, rows: list[Row], host: Host, environment: Environment | None
+) -> ApiError | None:
+    """Return an error if the grader in this field of the task fails on one answer, and then on all of an audit's."""
     item = rows[0].item
     run_script = partial(follow_script, environment, host=host) if environment else None
-    answers = [run_script(item, [], Answer(text)) if run_script else Answer(text) for text in TRIAL_ANSWERS]
-    with faults_of(task.param(field)), open_scorer(grader, host) as scorer:
-        (replies,) = scorer.replies([(answers, item)])
-    if not all(reply.error for reply in replies):
-        return
+    answer = run_script(item, [], TRIAL_ANSWER) if run_script else TRIAL_ANSWER
+    ((reply,),) = scorer.replies([([answer], item)])
+    if not reply.error or reply.timed_out:  # a busy server gives this work less of the processor than a job gets
+        return None
     # The grader may only need answers of a certain form, which an audit looks for.
-    request = AuditRequest(grader=grader, environment=task.environment, file=task.training_file)
-    if audit(request, rows, host, slow_work.current().check, run_script=run_script).failed_on_every_answer:
-        param = task.param("environment" if answers[0].failure else field)
-        message = f"{param}: it failed on every answer that was tried. On {rows[0].place}:\n{replies[0].error}"
-        raise ApiError(400, message, param, "fails_on_every_answer")
+    request = AuditRequest(grader=task.graders_by_field[field], environment=task.environment, file=task.training_file)
+    if not audit(request, rows, host, slow_work.current().check, run_script=run_script).failed_on_every_answer:
+        return None
+    param = task.param("environment" if answer.failure else field)
+    message = f"{param}: it failed on every answer that was tried. On {rows[0].place}:\n{reply.error}"
+    return ApiError(400, message, param, "fails_on_every_answer")

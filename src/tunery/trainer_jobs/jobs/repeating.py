@@ -27,7 +27,8 @@ def request_body(platform: Platform, tenant_id: str, job_id: str) -> JobRequestB
     with platform.db.read() as session:
         job = get_owned(session, JobRow, tenant_id, job_id)
         given = given_settings(session, job)
-        metadata = describe(session, job).metadata
+        described = describe(session, job)
+    by_schedule = described.created_by and described.created_by.via == "schedule"
     method = "reinforcement" if job.method == "external" else job.method
     hyperparameters = {
         name: value for name, value in job.hyperparameters.items() if name in given and value is not None
@@ -40,7 +41,7 @@ def request_body(platform: Platform, tenant_id: str, job_id: str) -> JobRequestB
         method={"type": method, method: details},
         suffix=job.suffix,
         seed=job.seed if "seed" in given else None,
-        metadata=metadata,
+        metadata=None if by_schedule else described.metadata,  # a schedule's label would name the wrong cycle
         budget_micros=job.budget_micros,
         **pick_options(job.options, JobOptions),
     )

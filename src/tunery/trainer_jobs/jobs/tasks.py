@@ -4,6 +4,9 @@ A task is a dataset with its grader. A reinforcement job lists several named tas
 empty. Supervised jobs and trainers' jobs have no tasks.
 """
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
 from sqlmodel import Session
 
 from tunery.accounts.callers import Caller
@@ -22,8 +25,16 @@ from tunery.trainer_jobs.jobs.references import set_holds
 from tunery.trainer_jobs.jobs.tables import JobRow
 
 
-def pinned(platform: Platform, caller: Caller, request: JobRequest) -> list[Task]:
-    """Check the request's tasks, and return them with saved graders written out and judges' aliases resolved."""
+def pinned(
+    platform: Platform,
+    caller: Caller,
+    request: JobRequest,
+    faults_of: Callable[[str], AbstractContextManager[object]] = nullcontext,
+) -> list[Task]:
+    """Check the request's tasks, and return them with saved graders written out and judges' aliases resolved.
+
+    Each grader and environment is checked inside `faults_of(its field)`, which may reword an error.
+    """
 
     def pin(task: Task) -> Task:
         if task.evaluation_grader and not (task.validation_file or request.validation_share):
@@ -31,10 +42,10 @@ def pinned(platform: Platform, caller: Caller, request: JobRequest) -> list[Task
             message = f"{task.param('evaluation_grader')}: it scores held-out prompts, so {advice}"
             raise ApiError(400, message, task.param("validation_file"))
         graders = {}
-        for field, grader in zip(("grader", "evaluation_grader"), task.graders, strict=False):
-            with pinning.faults_of(task.param(field)):
+        for field, grader in task.graders_by_field.items():
+            with faults_of(task.param(field)):
                 graders[field] = pinning.pin(platform, caller, grader)
-        with pinning.faults_of(task.param("environment")):
+        with faults_of(task.param("environment")):
             pinning.check_environment(platform, caller, task.environment, list(graders.values()))
         return task.model_copy(update=graders)
 

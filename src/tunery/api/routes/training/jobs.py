@@ -48,10 +48,9 @@ def create_job(platform: ThePlatform, caller: TheCaller, body: JobRequest, reque
 @router.post("/estimates")
 @slow("Estimate with a smaller file.")
 def create_estimate(runs: TheGraderRuns, caller: TheCaller, body: JobRequest, check: bool = False) -> Estimate:
-    """Estimate the time and cost of a job, without creating it.
+    """Estimate the time and cost of a job, without creating it. Nothing is billed.
 
-    `check` also tries its graders, environments and schemas, and refuses a job that they would fail. Nothing is billed
-    but the calls that this makes to a judge.
+    `check` also tries its graders, environments and schemas, and refuses a job that they would fail.
     """
     return estimate_job(runs, caller, body, check)
 
