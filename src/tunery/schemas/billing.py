@@ -28,6 +28,8 @@ class Account(Output):
         description="The cap that you set. If the operator has also set one, the lower applies."
     )
     operator_cap_micros: int | None
+    key_cap_micros: int | None = Field(None, description="The monthly cap of the key that made this request.")
+    key_spent_micros: int | None = Field(None, description="What that key has spent this month, if it has a cap.")
     subscription: str | None = Field(
         description="none, active, past_due or cancelled. Null if the installation does not use Stripe."
     )

@@ -95,6 +95,17 @@ def test_teammates_cannot_use_up_the_calls_of_a_full_key(stage, monkeypatch):
         assert [client.get("/v1/aliases").status_code for _ in range(3)] == [200, 200, 429]
 
 
+def test_the_cli_shows_a_train_key_its_own_cap(server, tenant):
+    def status(key):
+        variables = {"TUNERY_BASE_URL": server.url, "TUNERY_API_KEY": key}
+        return " ".join(CliRunner().invoke(app, ["billing", "status"], env=variables).output.split())
+
+    key = tenant.sdk.keys.create("ana", scope="train", monthly_cap_micros=2_000_000)
+    assert "This key's cap: $2.00 This key has spent: $0.00" in status(key.api_key)
+    assert "This key" not in status(tenant.key)
+
+
+@pytest.mark.services
 def test_the_cli_makes_both_keys_and_reissuing_revokes_them(server, tenant):
     variables = {"TUNERY_BASE_URL": server.url, "TUNERY_API_KEY": tenant.key}
     for scope in ("read", "train", "inference"):

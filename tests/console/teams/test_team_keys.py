@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 from tests.support import tasks
 from tests.support.browser import MARKUP
+from tests.support.charges import charge_on
 from tests.support.furnished import furnish
 
 pytestmark = pytest.mark.services
@@ -23,7 +24,7 @@ def test_the_bar_names_the_key_and_leaves_out_the_pages_that_it_cannot_use(conso
         console.click("Sign out")
         expect(console.field("API key")).to_be_visible()
         console.sign_in(tenant.sdk.keys.create(MARKUP, scope=scope).api_key)
-        expect(console.page.locator(".account")).to_contain_text(f"{MARKUP}{scope} key", ignore_case=True)
+        expect(console.page.locator(".account")).to_contain_text(f"{scope} key: {MARKUP}")
         assert every_page - set(offered_pages(console)) == hidden
         console.open("keys", "Your key cannot use this page")
         console.shows(f"needs a full key, and you signed in with a {scope} key")
@@ -50,6 +51,20 @@ def test_jobs_and_aliases_say_who_and_tell_namesakes_apart(console, server, tena
     console.click("History")
     history = console.page.locator("section").filter(has_text="History of live").locator('[data-label="Changed by"]')
     expect(history).to_have_text([f"{second_name}, by a rollback", first_name, first_name])
+    console.fits()
+
+
+def test_a_train_key_sees_its_own_cap_beside_the_accounts(console, server, tenant):
+    key = tenant.sdk.keys.create("Ana", scope="train", monthly_cap_micros=2_000_000)
+    charge_on(server, tenant.id, 3, key.id)
+    charge_on(server, tenant.id, 4, tenant.key_id)
+    console.sign_in(key.api_key)
+    console.open("usage", "Usage")
+    figures = console.page.locator("dl div")
+    expect(figures.filter(has_text="Your key's cap")).to_contain_text("$2.00")
+    expect(figures.filter(has_text="Your key has spent")).to_contain_text("$3.00")
+    expect(figures.filter(has_text="The account's cap")).to_contain_text("None")
+    console.shows("Your key has reached its monthly cap")
     console.fits()
 
 

@@ -33,6 +33,10 @@ _ACCOUNT: Columns[Account] = {
     "Spent": lambda account: dollars(account.spent_micros),
     "Your cap": lambda account: money.format_limit(account.monthly_cap_micros) or "none",
     "Operator's cap": lambda account: money.format_limit(account.operator_cap_micros),
+    "This key's cap": lambda account: money.format_limit(account.key_cap_micros),
+    "This key has spent": lambda account: (
+        None if account.key_spent_micros is None else dollars(account.key_spent_micros)
+    ),
     "Subscription": lambda account: account.subscription,
     "Suspension": lambda account: local_time(account.suspends_at),
     "Blocked": lambda account: account.blocked,

@@ -24,14 +24,15 @@ export async function newKeyForm() {
     { name: "scope", onchange: explainScope },
   );
   const scopeField = field("Permissions", scope, SCOPES.inference.hint);
+  const modelField = field("Model", model);
   const capField = capInput("Monthly cap in dollars");
   // A retry after a lost reply must send the same expiry, or the server would take it for a request for another key.
   let firstTriedAt = null;
 
   function explainScope() {
     scopeField.querySelector("small").textContent = SCOPES[scope.value].hint;
-    model.disabled = scope.value !== "inference";
-    capField.control.disabled = scope.value === "read";
+    offer(modelField, scope.value === "inference");
+    offer(capField, scope.value !== "read");
   }
 
   async function create({ name, scope, model, days, cap = "" }) {
@@ -56,10 +57,16 @@ export async function newKeyForm() {
   const boxes = fields(
     input("Name", "name", { required: true, maxlength: 100 }),
     scopeField,
-    field("Model", model),
+    modelField,
     input("Days until it expires", "days", days),
     capField,
   );
   boxes.addEventListener("input", () => (firstTriedAt = null));
   return form({ button: "Create the key", draft: "new key", reset: true }, create, boxes);
+}
+
+/** Shows a field, or hides it and leaves it out of what the form sends. A hidden field keeps what was typed. */
+function offer(label, applies) {
+  label.hidden = !applies;
+  label.control.disabled = !applies;
 }

@@ -90,13 +90,17 @@ function headlines(account) {
   const limit = (cap) => (cap == null ? null : money(cap));
   const figures = {
     "Spent this month": money(account.spent_micros),
-    "Your cap": limit(account.monthly_cap_micros) ?? "None",
+    "The account's cap": limit(account.monthly_cap_micros) ?? "None",
     "The operator's cap": limit(account.operator_cap_micros),
+    "Your key has spent": limit(account.key_spent_micros),
+    "Your key's cap": limit(account.key_cap_micros),
     Subscription: account.subscription && humanize(account.subscription),
   };
+  const isKeyAtCap = account.key_cap_micros !== null && account.key_spent_micros >= account.key_cap_micros;
   const willStop = account.suspends_at * 1000 > Date.now();
   return [
     notice("bad", account.blocked),
+    isKeyAtCap && notice("bad", "Your key has reached its monthly cap. A full key can raise it under Keys."),
     willStop &&
       notice("warn", `A payment has failed. Unless it is settled, spending stops on ${time(account.suspends_at)}.`),
     facts(figures, "headlines"),

@@ -29,13 +29,13 @@ UsagePage = Annotated[str | None, Depends(_usage_page)]
 @router.get("/billing")
 def get_account(platform: ThePlatform, caller: TheCaller) -> Account:
     """Return this month's spending, the monthly caps and the state of the subscription."""
-    return status.get_account(platform, caller.tenant_id)
+    return status.get_account(platform, caller)
 
 
 @router.patch("/billing", dependencies=[ChangesAccess, ChangesModelRoutes])
 def set_cap(platform: ThePlatform, caller: TheCaller, body: CapChange) -> Account:
     """Set or remove the account's monthly spending cap."""
-    return status.set_cap(platform, caller.tenant_id, body.monthly_cap_micros)
+    return status.set_cap(platform, caller, body.monthly_cap_micros)
 
 
 @router.get("/billing/statements/{month}")
