@@ -8,7 +8,7 @@ import pytest
 from tests.support import tasks
 from tunery import Task
 
-pytestmark = pytest.mark.services
+pytestmark = [pytest.mark.services, pytest.mark.long]
 
 
 def test_marks_are_listed_and_two_tasks_graders_are_revised_together(tunery, tenant, tmp_path):

@@ -290,6 +290,11 @@ class Job(Output, JobOptions):
         description="The reason for a pause: request, review, budget, monthly_cap, payment, storage, idle, "
         "or an alarm's kind.",
     )
+    blocked_by: str | None = Field(
+        None,
+        description="The limit that stops a paused job from going on now: budget, monthly_cap, payment or storage. "
+        "A list of jobs leaves it null.",
+    )
     grader_version: int = 1
     forked_from: str | None = Field(None, description="In a fork, the original job's id. `model` names the checkpoint.")
     budget_micros: int | None = None

@@ -10,7 +10,7 @@ from tests.support.played import PlayedJob, sample
 pytestmark = pytest.mark.services
 
 LINK = "Read the rollouts that raised it"
-IN_CI = ("one answer in validation", "errors in training")
+IN_CI = ("one answer in validation",)
 
 
 def follow_the_alarm(console, job_id):
@@ -49,6 +49,18 @@ def test_an_alarms_link_opens_exactly_the_rollouts_that_raised_it_ready_to_mark(
     staged.shows("1 mark for audits")
     assert [(mark["answer"], mark["task"]) for mark in job.get("marks")] == [(answers[0], "sums")]
     staged.fits()
+
+
+@pytest.mark.long
+def test_the_link_of_a_graders_failures_opens_the_task_that_has_them(staged, stage):
+    job = PlayedJob(stage, staged.client, task="sums")
+    job.report(1, validation=[sample("failed", evaluation_error="unreadable")])
+    event = {"key": "errors-evaluation-1", "message": "It failed.", "data": {"step": 1, "grader_errors": 1}}
+    stage.workload(job.id).post("events", json=event).raise_for_status()
+    staged.open(f"jobs/{job.id}", job.id)
+    staged.page.get_by_role("link", name="Read those rollouts").click()
+    expect(staged.field("Task")).to_have_value("sums")
+    assert answers_on_screen(staged.page) == ["failed"]
 
 
 @pytest.mark.long

@@ -40,6 +40,7 @@ def test_back_returns_from_a_group_to_the_same_place_in_the_ranking(staged, stag
     expect(link).to_be_in_viewport()
 
 
+@pytest.mark.long
 def test_a_new_grader_is_named_in_rankings_curves_and_checkpoints_and_small_scores_are_legible(staged, stage, tmp_path):
     page = staged.page
     job = PlayedJob(stage, staged.client, task="sums")
@@ -64,6 +65,21 @@ def test_a_new_grader_is_named_in_rankings_curves_and_checkpoints_and_small_scor
     staged.fill({"Scored by": "", "Task": "other"})
     staged.shows("other task")
     expect(page.locator(".card .note, line.change")).to_have_count(0)
+
+
+@pytest.mark.long
+def test_an_empty_listing_is_asked_for_again_only_when_the_job_has_news(staged, stage):
+    job = PlayedJob(stage, staged.client)
+    job.report(1, [pair(1)])
+    staged.open(f"jobs/{job.id}/review?only=errors", job.id)
+    staged.shows("No stored rollout matches")
+    urls = []
+    staged.page.on("request", lambda sent: urls.append(sent.url))
+    for _ in range(2):
+        staged.page.wait_for_event("request", lambda sent: "/events" in sent.url)
+    assert not [url for url in urls if "/rollouts" in url]
+    job.report(2, [pair(2, {"error": "unreadable"})])
+    staged.shows("2a")
 
 
 @pytest.mark.long

@@ -89,6 +89,7 @@ def test_nothing_of_the_discarded_steps_stays_on_either_page(staged, stage, paus
     assert review.faults == []
 
 
+@pytest.mark.long
 def test_steps_whose_events_an_earlier_release_kept_are_not_shown(staged, stage):
     job = PlayedJob(stage, staged.client)
     for step in range(1, 10):

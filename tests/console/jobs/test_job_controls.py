@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 from tests.support import tasks
 from tests.support.alarm_cases import pair
+from tests.support.charges import charge
 from tests.support.played import PlayedJob
 from tunery.trainer_jobs.jobs.tables import JobRow
 
@@ -30,6 +31,7 @@ def stale(console):
     console.page.evaluate(hide, False)
 
 
+@pytest.mark.long
 def test_a_stale_resume_does_not_skip_a_later_pause_and_its_error_goes_with_that_pause(staged, stage, job):
     job.pause_at(1)
     staged.open(f"jobs/{job.id}", job.id)
@@ -72,6 +74,7 @@ def test_a_pause_whose_reply_is_lost_is_no_failure(staged, stage, job):
     staged.shows("pausing on request")
 
 
+@pytest.mark.long
 def test_the_budget_follows_the_job_and_only_a_typed_one_is_sent(staged, stage, job):
     stage.change(JobRow, job.id, budget_micros=0)
     job.pause_at(1, "budget")
@@ -90,6 +93,22 @@ def test_the_budget_follows_the_job_and_only_a_typed_one_is_sent(staged, stage, 
     staged.click("Set budget")
     staged.shows("once it has cost $7.00")
     assert stage.job(job.id).budget_micros == 7_000_000
+
+
+@pytest.mark.parametrize(
+    ("tab", "button"), [("", "Resume"), pytest.param("/review", "Resume with this grader", marks=pytest.mark.long)]
+)
+def test_a_refusal_by_a_cap_goes_when_the_cap_is_raised(staged, stage, job, tab, button):
+    charge(stage.platform.db, stage.job(job.id).tenant_id, 2)
+    staged.client.patch("/v1/billing", json={"monthly_cap_micros": 1_000_000}).raise_for_status()
+    job.pause_at(1, "monthly_cap")
+    staged.open(f"jobs/{job.id}{tab}", job.id)
+    staged.shows("A monthly cap is used up")
+    staged.click(button)
+    expect(staged.page.locator(".problem")).to_contain_text("cap")
+    staged.client.patch("/v1/billing", json={"monthly_cap_micros": None}).raise_for_status()
+    staged.shows("no longer stops it, and can be resumed")
+    expect(staged.page.locator(".problem")).to_have_count(0)
 
 
 @pytest.mark.long

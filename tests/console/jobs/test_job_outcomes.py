@@ -52,7 +52,7 @@ def test_an_evaluation_shows_its_graders_failures(console, tenant):
 def test_an_idle_trainer_is_paused_and_resumed(console, tenant):
     job = tenant.sdk.trainers.create("idle", model=tasks.MODEL).job_id
     console.open(f"jobs/{job}", job)
-    for shown, button in [("The trainer is idle", "Pause"), ("You paused this job", "Resume")]:
+    for shown, button in [("The trainer is idle", "Pause"), ("paused on request", "Resume")]:
         console.shows(shown)
         console.click(button)
     console.shows("The trainer is idle")

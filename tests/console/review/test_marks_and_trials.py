@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from tests.support import tasks
 from tests.support.browser import MARKUP
 
-pytestmark = pytest.mark.services
+pytestmark = [pytest.mark.services, pytest.mark.long]
 FLAT = "def grade(sample, item): return 0"
 
 
@@ -40,7 +40,21 @@ def test_a_finding_leads_to_its_mark_and_a_mark_to_its_rollout(console, tenant, 
     console.shows("That mark has been removed")
 
 
-@pytest.mark.long
+def test_a_finding_leads_to_its_mark_from_the_new_job_and_saved_grader_pages(console, tenant, paused):
+    tenant.sdk.graders.save("flat", tasks.python(FLAT))
+    job = paused("saved:flat")
+    tenant.sdk.jobs.mark(job, tenant.sdk.jobs.rollouts(job, limit=1)[0].id, "good")
+    for path, title, choices, button in [
+        (f"jobs/new?from={job.id}", "New job", {}, "Audit the grader"),
+        ("graders/flat", "flat", {"Data": job.training_file}, "Audit"),
+    ]:
+        console.open(path, title)
+        console.fill(choices)
+        console.click(button)
+        console.page.get_by_role("link", name="Open its mark").click()
+        console.shows("The mark that the audit found", "marked good")
+
+
 def test_a_rescorings_summary_and_its_error_go_with_their_cause(console, tenant, paused):
     job = paused(task_names="ab")
     aside = console.page.locator("aside")
@@ -65,7 +79,6 @@ def test_a_rescorings_summary_and_its_error_go_with_their_cause(console, tenant,
     expect(console.page.locator(".problem")).to_have_count(0)
 
 
-@pytest.mark.long
 def test_a_rescoring_shows_the_revised_judges_reasons(console, outside, paused):
     outside.answer = lambda _: json.dumps({"reason": "The first reason", "result": 0.5})
     asking = [{"role": "user", "content": "{{ sample.output_text }}"}]
@@ -84,7 +97,6 @@ def test_a_rescoring_shows_the_revised_judges_reasons(console, outside, paused):
     console.fits()
 
 
-@pytest.mark.long
 def test_a_key_that_can_only_read_is_offered_no_change(console, tenant):
     job = tenant.sdk.jobs.wait(tasks.start(tenant, max_steps=2, review_every=1), timeout=120)
     tenant.sdk.jobs.mark(job, tenant.sdk.jobs.rollouts(job, limit=1)[0].id, "bad")

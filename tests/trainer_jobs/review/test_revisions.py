@@ -60,6 +60,7 @@ def test_two_tasks_graders_become_one_version_and_a_stale_resume_is_refused(stag
     assert (limits(forked), limits(client.get(f"{JOBS}/{job}").json())) == ([5, 6], [2, 3])
 
 
+@pytest.mark.services
 def test_one_faulty_grader_refuses_them_all_and_is_named(client, job):
     faults = [
         ({"graders": {"a": words(2), "b": tasks.python("def grade(:")}}, "graders.b"),
@@ -74,6 +75,7 @@ def test_one_faulty_grader_refuses_them_all_and_is_named(client, job):
     assert (limits(only), only["paused_for"]) == ([1, 1], "request")
 
 
+@pytest.mark.services
 def test_a_deleted_starting_model_is_not_offered_for_a_fork(stage, client, job):
     fork = client.post(f"{JOBS}/{job}/fork").json()
     assert fork["starting_model"] == fork["model"]
@@ -83,6 +85,17 @@ def test_a_deleted_starting_model_is_not_offered_for_a_fork(stage, client, job):
     client.delete(f"/v1/models/{fork['model']}").raise_for_status()
     assert client.get(f"{JOBS}/{fork['id']}").json()["starting_model"] is None
     assert "nothing to fork from" in client.post(f"{JOBS}/{fork['id']}/fork", json={"step": 0}).text
+
+
+@pytest.mark.services
+def test_a_paused_job_names_the_limit_that_stops_it_now(client, job):
+    for path, change, limit in [
+        ("/v1/billing", {"monthly_cap_micros": 0}, "monthly_cap"),
+        ("/v1/billing", {"monthly_cap_micros": None}, None),
+        (f"{JOBS}/{job}", {"budget_micros": 0}, "budget"),
+    ]:
+        client.patch(path, json=change).raise_for_status()
+        assert client.get(f"{JOBS}/{job}").json()["blocked_by"] == limit
 
 
 def test_a_save_that_expects_another_version_is_refused_unless_it_is_a_repeat(client):

@@ -3,8 +3,9 @@
 import { route } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { count, humanize, plural, score } from "../lib/format.js";
+import { plainWords } from "../lib/wording.js";
 import { answer, textBlock, toolCall } from "../components/transcript.js";
-import { badge, facts, note } from "../components/widgets.js";
+import { badge, facts, note, notice } from "../components/widgets.js";
 
 export function auditResult(audit) {
   let verdict = "failed";
@@ -12,7 +13,7 @@ export function auditResult(audit) {
   const findingCard = (finding) =>
     h(
       "article.finding",
-      h("p", badge(finding.kind), " ", h("b", humanize(finding.check)), ": ", finding.message),
+      h("p", badge(finding.kind), " ", h("b", humanize(finding.check)), ": ", plainWords(finding.message)),
       finding.calls.map(toolCall),
       finding.answer != null && [note(`This answer scores ${score(finding.score)}:`), textBlock(finding.answer)],
       markLink(finding.mark, "Open its mark"),
@@ -62,7 +63,7 @@ export function rescoringResult(rescoring, openGroup) {
     }),
     rescoring.errors > 0 &&
       h("p.problem", `The grader failed on ${plural(rescoring.errors, "answer")}: ${rescoring.changes[0].error}`),
-    rescoring.refusals.map((refusal) => h("p.notice.warn", refusal)),
+    rescoring.refusals.map((refusal) => notice("warn", refusal)),
     rescoring.changes.length > 0 &&
       h("details", h("summary", "The largest changes"), rescoring.changes.map(changeCard)),
   ];

@@ -6,23 +6,29 @@ import { humanize, score } from "../lib/format.js";
 import { plainWords } from "../lib/wording.js";
 import { textBlock } from "../components/transcript.js";
 
+// These alarms advise a fork with other hyperparameters, which the console's Fork cannot change.
+const ADVISE_HYPERPARAMETERS = ["collapse", "truncation", "no_variance"];
+const HOW_TO_CHANGE_THEM = "Here, a fork keeps the settings. To change them, press “Edit and start again”.";
+
 /** Returns a link to the rollouts that an event is about. The server puts their filter in the event. */
 export function evidenceLink(jobId, { id, data }, text) {
   const filters = data.rollouts ?? { step: data.step, task: data.task };
   return h("a", { href: withQuery(route`#/jobs/${jobId}/review`, { ...filters, alarm: data.alarm && id }) }, text);
 }
 
-export function alarmTitle({ data }) {
-  return `Alarm at step ${data.step}: ${humanize(data.alarm)}`;
-}
-
-export function alarmPanel(jobId, event) {
+/** Returns a panel that explains an alarm, followed by `children`. */
+export function alarmPanel({ message, data }, ...children) {
   return h(
     "section.panel.alarmed",
-    h("h2", alarmTitle(event)),
-    h("p", plainWords(event.message), " ", evidenceLink(jobId, event, "Read the rollouts that raised it")),
-    h("div.cards", event.data.examples.map(example)),
+    h("h2", `Alarm at step ${data.step}: ${humanize(data.alarm)}`),
+    h("p", plainWords(message), ADVISE_HYPERPARAMETERS.includes(data.alarm) && ` ${HOW_TO_CHANGE_THEM}`),
+    children,
   );
+}
+
+export function alarmWithEvidence(jobId, event) {
+  const link = evidenceLink(jobId, event, "Read the rollouts that raised it");
+  return alarmPanel(event, h("p", link), h("div.cards", event.data.examples.map(example)));
 }
 
 function example(rollout) {

@@ -7,7 +7,7 @@ import { may } from "../lib/session.js";
 import { plainWords } from "../lib/wording.js";
 import { chart } from "../components/chart.js";
 import { badge, code, facts, note, panel, table } from "../components/widgets.js";
-import { alarmPanel, evidenceLink } from "./alarms.js";
+import { alarmWithEvidence, evidenceLink } from "./alarms.js";
 import { jobHeader } from "./job_header.js";
 import { JobProgress, plannedSteps, tasksOf } from "./job_progress.js";
 import { settingsPanel } from "./job_settings.js";
@@ -27,7 +27,7 @@ export async function job({ id, signal }) {
   const rewardTitle = hasEvaluationGrader ? "Reward, beside the independent evaluation score" : "Reward";
   const show = {
     figures: redrawOnChange(figures, headlines),
-    alarms: redrawOnChange(alarms, (events) => events.map((event) => alarmPanel(id, event))),
+    alarms: redrawOnChange(alarms, (events) => events.map((event) => alarmWithEvidence(id, event))),
     checkpoints: redrawOnChange(checkpoints, checkpointTable),
     log: redrawOnChange(log, (events) => logTable(id, events)),
   };
@@ -88,6 +88,7 @@ function headlines({ job, latest, graderSince }) {
             h("small", ` of about ${roughMoney(estimate.amount_micros)}`),
             bar(spent, estimate.amount_micros, "Cost"),
           ],
+          job.status === "running" && note("Training is billed at each checkpoint."),
         ],
       ],
     ],

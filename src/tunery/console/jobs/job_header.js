@@ -1,6 +1,6 @@
 // The top of a job's pages: its name, status, tabs and buttons, and why it is not running.
 
-import { route, send } from "../lib/api.js";
+import { route } from "../lib/api.js";
 import { h, redrawOnChange } from "../lib/dom.js";
 import { humanize } from "../lib/format.js";
 import { may, mayChangeJob } from "../lib/session.js";
@@ -9,19 +9,26 @@ import { clearErrors } from "../components/problems.js";
 import { badge, heading, notice } from "../components/widgets.js";
 import { draftOf } from "../review/grader_drafts.js";
 import { evidenceLink } from "./alarms.js";
+import { cancelJob, pauseJob, resumeJob } from "./job_changes.js";
 import { jobName, tasksOf } from "./job_progress.js";
 
 // For each value of `paused_for` that is not an alarm: its words in a list, and its explanation on the job's page.
 const PAUSES = {
-  request: ["on request", "You paused this job."],
+  request: ["on request", "This job was paused on request."],
   review: ["for review", "The job has paused for you to review its rollouts."],
   budget: ["at its budget", "The job has spent its budget. Raise the budget to resume it."],
-  monthly_cap: ["at a monthly cap", "A monthly cap paused this job. Resume it once the cap is raised, or next month."],
-  payment: ["for a payment", "The job paused because a payment was due. Resume it once that is paid."],
-  storage: ["at the storage quota", "Your storage quota paused this job. Delete something, and then resume the job."],
+  monthly_cap: ["at a monthly cap", "A monthly cap is used up. Resume the job once it is raised, or next month."],
+  payment: ["for a payment", "A payment is due. Resume the job once it is paid."],
+  storage: ["at the storage quota", "Your storage quota is used up. Delete something, and then resume the job."],
   idle: ["while idle", "The trainer is idle. Its next step wakes it."],
 };
-const REMEDIES = { monthly_cap: ["Usage", "Keys"], payment: ["Usage"], storage: ["Storage"] };
+// For each limit that can pause a job: the pages that lift it, and the explanation once it has been lifted.
+const LIMITS = {
+  budget: [[], "The job paused at its old budget, and can be resumed."],
+  monthly_cap: [["Usage", "Keys"], "The job paused at a monthly cap that no longer stops it, and can be resumed."],
+  payment: [["Usage"], "The job paused for a payment that is no longer due, and can be resumed."],
+  storage: [["Storage"], "The job paused at the storage quota. There is room now, so it can be resumed."],
+};
 
 export function pauseCause(job) {
   return PAUSES[job.paused_for]?.[0] ?? `for an alarm: ${humanize(job.paused_for)}`;
@@ -37,7 +44,7 @@ export async function jobHeader(progress, current) {
   });
   await progress.watch(() => {
     const { job } = progress;
-    const pause = job.paused_for && [job.paused_for, job.step, progress.alarms().length, hasBudgetLeft(job)];
+    const pause = job.paused_for && [job.paused_for, job.step, progress.alarms().length, job.blocked_by];
     show([job.status, pause, job.waiting_for, job.beat_start, job.budget_micros, job.grader_version]);
   });
   return node;
@@ -66,32 +73,17 @@ function buttons(progress, current) {
   const idle = job.paused_for === "idle";
   const question = `Cancel this job, ${jobName(job)}? It cannot be resumed.`;
   return [
-    changeable &&
-      (!job.paused_for || idle) &&
-      actionButton("Pause", () => change(progress, "pause", (now) => now.paused_for && now.paused_for !== "idle")),
+    changeable && (!job.paused_for || idle) && actionButton("Pause", () => pauseJob(progress)),
     resumable && !idle && actionButton("Resume", () => resume(progress, job)),
-    changeable &&
-      actionButton("Cancel job", () => change(progress, "cancel", (now) => now.status === "cancelled"), { question }),
+    changeable && actionButton("Cancel job", () => cancelJob(progress), { question }),
     h("a.button", { href: route`#/jobs/new?from=${job.id}` }, "Edit and start again"),
   ];
 }
 
-/** Ends the pause that `job` describes, and no later one. */
 function resume(progress, job) {
   if (tasksOf(job).some((task) => draftOf(job, task).edited))
     confirmOrStop("Resume with the old grader? Your edit is on the Review tab.");
-  const expected = { expected_step: job.step, expected_grader_version: job.grader_version };
-  return change(progress, "resume", (now) => now.status !== "paused" || now.step !== job.step, expected);
-}
-
-/** Asks for a change, and shows the job as it then is. A lost reply is no failure if `isDone` holds for that job. */
-async function change(progress, verb, isDone, body) {
-  const error = await send("POST", `${progress.path}/${verb}`, body).then(
-    () => null,
-    (failure) => failure,
-  );
-  await progress.refresh().catch(() => {}); // polling reports an outage
-  if (error && !(error.status === 0 && isDone(progress.job))) throw error;
+  return resumeJob(progress, job);
 }
 
 function notices(progress) {
@@ -108,14 +100,12 @@ function notices(progress) {
 
 function pauseReason(progress) {
   const { job } = progress;
-  if (job.paused_for === "budget" && hasBudgetLeft(job)) return "The job paused at its old budget, and can be resumed.";
+  const isLimit = job.paused_for in LIMITS;
+  if (isLimit && !job.blocked_by) return LIMITS[job.paused_for][1];
   const link = (page) =>
     (page !== "Keys" || may("full")) && [" ", h("a", { href: `#/${page.toLowerCase()}` }, `Open ${page}`)];
-  if (PAUSES[job.paused_for]) return [PAUSES[job.paused_for][1], REMEDIES[job.paused_for]?.map(link)];
+  if (isLimit) return [PAUSES[job.blocked_by][1], LIMITS[job.blocked_by][0].map(link)];
+  if (PAUSES[job.paused_for]) return PAUSES[job.paused_for][1];
   const alarm = progress.alarms().findLast(({ data }) => data.alarm === job.paused_for);
   return [`An alarm paused this job: ${humanize(job.paused_for)}. `, alarm && evidenceLink(job.id, alarm, "See why")];
-}
-
-function hasBudgetLeft(job) {
-  return job.budget_micros == null || job.budget_micros > job.spent_micros;
 }

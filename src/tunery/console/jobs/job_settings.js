@@ -1,13 +1,15 @@
 // The Settings panel of a job's Progress page: what the job was started with, and its budget.
 
 import { get, route, send } from "../lib/api.js";
-import { fill, h, redrawOnChange } from "../lib/dom.js";
+import { h, redrawOnChange } from "../lib/dom.js";
 import { asText, money, toMicros } from "../lib/format.js";
 import { may, mayChangeJob, session } from "../lib/session.js";
+import { HYPERPARAMETER_LABELS } from "../lib/wording.js";
 import { actorName } from "../components/actors.js";
 import { dollarInput, form } from "../components/forms.js";
 import { textBlock } from "../components/transcript.js";
 import { code, facts, note, panel } from "../components/widgets.js";
+import { graderAddress, savedOrigin } from "../graders/grader_view.js";
 import { tasksOf } from "./job_progress.js";
 
 /** Returns the panel, which keeps itself up to date. */
@@ -36,15 +38,17 @@ async function linksToFiles(job) {
   };
 }
 
-/** Returns a grader's name. The copy of a saved grader is named "name@version", and links to that grader. */
+/** Returns a grader's name, with a link to the version that the job used if it is a copy of a saved grader. */
 function graderLink(grader) {
-  const [, savedName] = grader?.name.match(/^([\w.-]+)@\d+$/) ?? [];
-  return savedName ? h("a", { href: route`#/graders/${savedName}` }, grader.name) : grader?.name;
+  const saved = savedOrigin(grader);
+  return saved ? h("a", { href: graderAddress(saved.name, saved.version) }, grader.name) : grader?.name;
 }
 
 function settings(job, fileLink) {
   const link = (id) => id && h("a", { href: route`#/jobs/${id}` }, code(id));
-  const hyperparameters = Object.entries(job.hyperparameters).filter(([, value]) => value != null);
+  const hyperparameters = Object.entries(job.hyperparameters)
+    .filter(([, value]) => value != null)
+    .map(([name, value]) => [HYPERPARAMETER_LABELS[name] ?? name, asText(value)]);
   const inputs = (part) =>
     [
       ["Training data", fileLink(part.training_file)],
@@ -63,7 +67,7 @@ function settings(job, fileLink) {
       "Validation share": job.validation_share,
       Result: job.fine_tuned_model && code(job.fine_tuned_model),
     }),
-    h("details", h("summary", "Hyperparameters"), facts(hyperparameters.map(([name, value]) => [name, asText(value)]))),
+    h("details", h("summary", "Hyperparameters"), facts(hyperparameters)),
     tasksOf(job)
       .filter((task) => task.response_format)
       .map(responseFormat),
@@ -88,32 +92,24 @@ function maySetBudget(job) {
 /** Returns the job's budget in words, and a form that follows it until the user types another. */
 async function budgetSection(progress) {
   const status = h("p.note", { role: "status" });
-  const formBox = h("div");
-  const node = h("div", formBox, status);
   const showStatus = redrawOnChange(status, (micros) =>
     micros == null ? "The job has no budget." : `The job pauses once it has cost ${money(micros)}.`,
   );
-  let shownMicros; // the budget that the form starts from
+  const dollars = ({ budget_micros: micros }) => (micros == null ? "" : String(micros / 1e6));
   const save = async ({ budget }, edits) => {
     // A figure that the user did not type may be out of date, so it is never sent.
-    if ("budget" in edits)
-      shownMicros = (await send("PATCH", progress.path, { budget_micros: toMicros(budget) })).budget_micros;
+    if ("budget" in edits) await send("PATCH", progress.path, { budget_micros: toMicros(budget) });
     await progress.refresh();
   };
+  const attributes = { value: dollars(progress.job), placeholder: "None", "data-param": "budget_micros" };
+  const field = dollarInput("Budget in dollars", "budget", attributes);
+  const budgetForm = form({ button: "Set budget", draft: `budget of ${progress.job.id}` }, save, field);
   await progress.watch(() => {
-    const { id, budget_micros: micros, finished_at: finished } = progress.job;
-    showStatus(micros);
-    status.hidden = Boolean(finished);
-    formBox.hidden = (Boolean(finished) || !maySetBudget(progress.job)) && !formBox.querySelector(".problem");
-    if (micros === shownMicros || finished || !may("train")) return;
-    shownMicros = micros;
-    const attributes = {
-      value: micros == null ? "" : micros / 1e6,
-      placeholder: "None",
-      "data-param": "budget_micros",
-    };
-    const field = dollarInput("Budget in dollars", "budget", attributes);
-    fill(formBox, form({ button: "Set budget", draft: `budget of ${id}` }, save, field));
+    const { job } = progress;
+    showStatus(job.budget_micros);
+    status.hidden = Boolean(job.finished_at);
+    budgetForm.hidden = (status.hidden || !maySetBudget(job)) && !budgetForm.querySelector(".problem");
+    budgetForm.draft.follow({ budget: dollars(job) });
   });
-  return node;
+  return h("div", may("train") && !progress.job.finished_at && budgetForm, status);
 }

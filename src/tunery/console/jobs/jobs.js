@@ -22,11 +22,11 @@ const STATE_COLUMNS = {
 
 export async function jobs({ signal }) {
   const columns = {
-    Job: (job) => h("a", { href: route`#/jobs/${job.id}` }, jobName(job)),
+    Job: (job) => jobLink(job, jobName(job)),
     Method: (job) => (job.forked_from ? `${job.method.type}, forked` : job.method.type),
     Model: (job) => code(job.model),
     ...STATE_COLUMNS,
-    Status: (job) => [STATE_COLUMNS.Status(job), job.error && note(failureLink(job))],
+    Status: (job) => [STATE_COLUMNS.Status(job), job.error && note(jobLink(job, "See why"))],
     "Started by": (job) => actorName(job.created_by),
     Cost: (job) => roughMoney(job.spent_micros),
   };
@@ -37,8 +37,8 @@ export async function jobs({ signal }) {
   return [heading("Jobs", h("div.buttons", newJob)), panel("", list)];
 }
 
-function failureLink(job) {
-  return h("a", { href: route`#/jobs/${job.id}` }, "See why");
+function jobLink(job, text) {
+  return h("a", { href: route`#/jobs/${job.id}` }, text);
 }
 
 export async function queue({ signal }) {

@@ -53,7 +53,7 @@ export async function graderPanel(progress, view) {
     trials.show(draft);
     continuing.show(draft);
 
-    const jobState = [job.status, job.paused_for, job.budget_micros, job.grader_version, job.step > 0];
+    const jobState = [job.status, job.paused_for, job.blocked_by, job.budget_micros, job.grader_version, job.step > 0];
     const causes = JSON.stringify([jobState, task.name, editor.value, conflicts, view.step(), view.marks.summary()]);
     if (causes !== causesOfErrors) clearErrors(node);
     causesOfErrors = causes;
@@ -78,8 +78,8 @@ function readOnly(grader, label) {
   return editor;
 }
 
-function titleOf(prefix, task) {
-  return `${prefix}: ${task.grader.name}${task.name ? `, for ${task.name}` : ""}`;
+function titleOf(prefix, { name: taskName, grader: { name } }) {
+  return `${prefix}${name === "grader" ? "" : `: ${name}`}${taskName ? `, for ${taskName}` : ""}`;
 }
 
 function nextMove(job) {
@@ -87,7 +87,7 @@ function nextMove(job) {
   return job.status === "paused" ? "Resume or fork the job to use it." : "To use it, pause the job or fork it.";
 }
 
-/** Says what has happened to the job's grader behind the user's back. */
+/** Says what a teammate has done to the job's grader meanwhile. */
 function newsOf({ theirs, passedOver, replaced }, act) {
   if (theirs) {
     const keep = act((draft) => draft.update({ seen: theirs, pausedAt: null }));

@@ -1,8 +1,9 @@
 // Saves the edit of a job's grader as the next version of the saved grader that it was copied from.
 
-import { get, route, send, withQuery } from "../lib/api.js";
+import { get, route, send, unlessMissing, withQuery } from "../lib/api.js";
 import { checkbox } from "../components/forms.js";
 import { note } from "../components/widgets.js";
+import { savedOrigin } from "../graders/grader_view.js";
 import { grewFrom } from "./grader_drafts.js";
 
 export class GraderSaving {
@@ -49,9 +50,10 @@ export class GraderSaving {
 
   /** Returns the grader to send for an edit, after saving it if its `offer` is ticked. */
   async prepare({ draft, grader, offer }) {
-    const { name, label } = originOf(draft);
+    const { name } = originOf(draft);
+    const keepsName = name && grader.name === draft.state.base.name;
     // An edit that is not saved must not pass for the saved version that it came from.
-    if (!offer?.checked) return name && grader.name === label ? { ...grader, name: `${name} (edited)` } : grader;
+    if (!offer?.checked) return keepsName ? { ...grader, name: `${name} (edited)` } : grader;
     draft.update({ saving: { grader, over: offer.over } });
     const saved = await send("PUT", withQuery(route`/graders/${name}`, { expected_version: offer.over }), { grader });
     this.#latest.set(name, saved);
@@ -60,18 +62,15 @@ export class GraderSaving {
   }
 
   async #fetch(name) {
-    const latest = await get(route`/graders/${name}`).catch((error) =>
-      error.status === 404 ? null : Promise.reject(error),
-    );
+    const latest = await get(route`/graders/${name}`).catch(unlessMissing);
     const isOutdated = latest && latest.version < this.#latest.get(name)?.version; // a save overtook this request
     if (!isOutdated) this.#latest.set(name, latest);
   }
 }
 
-/** Returns the saved grader that a draft began as. A job's copy of one has the `label` "name@version". */
+/** Returns the `name` and `version` of the saved grader that a draft began as. Both are missing if there is none. */
 function originOf(draft) {
-  const [label, name, version] = draft.state.base.name.match(/^([\w.-]+)@(\d+)$/) ?? [];
-  return { label, name, version: Number(version) };
+  return savedOrigin(draft.state.base) ?? {};
 }
 
 function recordSave(draft, { version }) {

@@ -1,6 +1,6 @@
 // Keeps a job's marks up to date. A mark labels a rollout good or bad, as an example for audits.
 
-import { get, route, send } from "../lib/api.js";
+import { get, route, send, unlessMissing } from "../lib/api.js";
 import { latestOnly, poll } from "../lib/refresh.js";
 
 export class JobMarks {
@@ -34,7 +34,7 @@ export class JobMarks {
     for (const rollout of rollouts) {
       const path = this.path + route`/${rollout.id}`;
       if (label) await send("PUT", path, { label });
-      else await send("DELETE", path).catch((error) => error.status === 404 || Promise.reject(error));
+      else await send("DELETE", path).catch(unlessMissing);
     }
     await this.refresh();
   }

@@ -6,6 +6,7 @@ import { poll } from "../lib/refresh.js";
 import { mayChangeJob } from "../lib/session.js";
 import { actionButton, confirmOrStop } from "../components/forms.js";
 import { note } from "../components/widgets.js";
+import { mayHaveArrived, resumeJob } from "../jobs/job_changes.js";
 import { forkPicker } from "./fork_picker.js";
 import { GraderSaving } from "./grader_saving.js";
 
@@ -42,45 +43,38 @@ export async function resumeOrFork(progress, drafts, { signal, showTask }) {
       await about(draft, () => send("POST", "/fine_tuning/alpha/graders/validate", { grader }));
   }
 
-  /** Saves the ticked edits, and then posts them all. `graders` has any other graders to send, by task. */
-  async function post(verb, body, edits, graders = new Map()) {
+  /** Saves the ticked edits, and returns the request's fields for all edits. `graders` has any others, by task. */
+  async function graderFields(edits, graders = new Map()) {
     for (const edit of edits) graders.set(edit.draft.task.name, await about(edit.draft, () => saving.prepare(edit)));
-    const fields = graders.has(null) ? { grader: graders.get(null) } : { graders: Object.fromEntries(graders) };
-    return send("POST", `${progress.path}/${verb}`, { ...body, ...fields }).catch((error) => {
-      const faulty = drafts.find(({ task }) => `${error.param}.`.startsWith(`graders.${task.name}.`));
-      return about(faulty ?? shown, () => Promise.reject(error));
-    });
+    return graders.has(null) ? { grader: graders.get(null) } : { graders: Object.fromEntries(graders) };
+  }
+
+  /** Throws the server's refusal, with the task that it names on screen. */
+  function refuse(error) {
+    const faulty = drafts.find(({ task }) => `${error.param}.`.startsWith(`graders.${task.name}.`));
+    return about(faulty ?? shown, () => Promise.reject(error));
   }
 
   async function resume() {
-    const { grader_version: version, step } = shown.job;
+    const { job } = shown;
     const edits = await readEdits();
-    const isDone = () =>
-      edits.length ? edits.every(({ draft }) => !draft.edited) : shown.job.status !== "paused" || shown.job.step > step;
+    const usesEdits = edits.length ? () => edits.every(({ draft }) => !draft.edited) : undefined;
     if (edits.some(({ offer }) => offer?.checked)) await validate(edits);
     await progress.refresh(); // a Resume that is out of date must not save a grader either
-    if (edits.length && isDone()) return; // an earlier press arrived, though its reply did not
-    await requireCurrent(version, step, edits);
+    if (usesEdits?.()) return; // an earlier press arrived, though its reply did not
+    await requireCurrent(job, edits);
+    const fields = await graderFields(edits);
     for (const { draft, grader } of edits) draft.update({ sent: grader });
-    try {
-      await post("resume", { expected_grader_version: version, expected_step: step }, edits);
-    } catch (error) {
-      const mayHaveArrived = error.status === 0 || error.status >= 500;
-      const isKnown = await progress.refresh().then(
-        () => true,
-        () => !mayHaveArrived,
-      );
-      if (mayHaveArrived && isDone()) return;
-      if (isKnown) for (const { draft } of edits) draft.update({ sent: null });
-      throw error;
-    }
-    await progress.refresh();
+    await resumeJob(progress, job, fields, usesEdits).catch((error) => {
+      if (!mayHaveArrived(error)) for (const { draft } of edits) draft.update({ sent: null });
+      return refuse(error);
+    });
     for (const { draft } of edits) draft.accepted();
     for (const draft of drafts) draft.replaced = false;
   }
 
   /** Throws unless the job is still in the same pause, with graders that the user has seen. */
-  async function requireCurrent(version, step, edits) {
+  async function requireCurrent({ grader_version: version, step }, edits) {
     const { status, grader_version: currentVersion, finished_at: finished } = shown.job;
     if (finished) throw new Error("The job has ended meanwhile, so it cannot be resumed. Fork it to go on.");
     if (status !== "paused") throw new Error("The job was resumed meanwhile, so this press changed nothing.");
@@ -103,7 +97,8 @@ export async function resumeOrFork(progress, drafts, { signal, showTask }) {
     const list = drafts.length > 1 ? `these graders?\n${uses.join("\n")}` : `${uses[0]}?`;
     confirmOrStop(`Start a new job from step ${step}, with ${list}`);
     await validate(edits);
-    const forked = await post("fork", { step }, edits, graders);
+    const body = { step, ...(await graderFields(edits, graders)) };
+    const forked = await send("POST", `${progress.path}/fork`, body).catch(refuse);
     for (const { draft } of edits) draft.update({ fork: forked.id });
     if (!signal.aborted) location.hash = route`#/jobs/${forked.id}`;
   }
@@ -138,10 +133,15 @@ export async function resumeOrFork(progress, drafts, { signal, showTask }) {
 
 /** Says which grader a task would go on with. */
 function useOf(draft, saving) {
-  if (!draft.edited) return `the unedited grader ${draft.task.grader.name}`;
+  if (!draft.edited) return `the unedited ${named(draft.task.grader)}`;
   const offer = saving.offer(draft);
   const saved = offer?.checked ? `, saved as the next version of ${offer.name}` : "";
-  return `your edit of the grader ${draft.state.base.name}${saved}`;
+  return `your edit of the ${named(draft.state.base)}${saved}`;
+}
+
+/** A grader that was given no name is called "grader", which would read badly after the same word. */
+function named({ name }) {
+  return name === "grader" ? name : `grader ${name}`;
 }
 
 function fateOf(draft) {

@@ -1,6 +1,6 @@
 // A job's Review page: browse its rollouts by step, mark them good or bad, and edit the grader in a side panel.
 
-import { route } from "../lib/api.js";
+import { get, route } from "../lib/api.js";
 import { h, redrawOnChange } from "../lib/dom.js";
 import { plural } from "../lib/format.js";
 import { may } from "../lib/session.js";
@@ -10,11 +10,13 @@ import { graderPanel } from "./grader_panel.js";
 import { JobMarks } from "./job_marks.js";
 import { rolloutBrowser } from "./rollout_browser.js";
 import { showMarks } from "./rollout_cards.js";
+import { filtersFrom } from "./rollout_filters.js";
 
 export async function review({ id, query, signal }) {
   const place = history.state ?? {};
   const [progress, marks] = await Promise.all([JobProgress.follow(id, signal), JobMarks.follow(id, signal)]);
   if (!tasksOf(progress.job).length) throw new Error("Only a reinforcement job with a grader stores rollouts.");
+  await chooseTask(progress, query);
   const markCount = h("span.note", { role: "status" });
   const showMarkCount = redrawOnChange(markCount, (size) =>
     size
@@ -41,4 +43,11 @@ export async function review({ id, query, signal }) {
   await progress.watch(() => Promise.all([sidePanel.refresh(), browser.refresh()]));
   requestAnimationFrame(() => signal.aborted || browser.restorePlace(place)); // by then the page is on screen
   return [header, h("div.review", browser, h("aside", sidePanel))];
+}
+
+/** A link to a grader's failures names no task, and the page shows one at a time. This chooses one that has some. */
+async function chooseTask(progress, query) {
+  if (query.has("task") || !query.has("only") || tasksOf(progress.job).length === 1) return;
+  const { data } = await get(`${progress.path}/rollouts`, { ...filtersFrom(query), alarm: null, limit: 1 });
+  if (data.length) query.set("task", data[0].task);
 }

@@ -104,10 +104,11 @@ export function rolloutBrowser(progress, { query, signal, marking, extras, onCho
     restorePlace(place);
   }
 
-  /** Loads the first listing, and again if it is empty or the job has discarded steps. New steps change nothing. */
+  /** Loads the first listing. It is loaded again if steps were discarded, or if it is empty and the job has news. */
   async function refresh() {
     if (cards.ariaBusy) return;
-    if (listing?.data.length && listing.rewinds === progress.rewinds) showContext();
+    const mayHaveFilled = !listing?.data.length && listing?.lastEvent !== progress.events.at(-1);
+    if (listing?.rewinds === progress.rewinds && !mayHaveFilled) showContext();
     else await load(listing?.pages ?? history.state?.pages);
   }
 
@@ -137,6 +138,7 @@ function showsGroups(filters) {
 /** With no step chosen, whole groups come from the latest step, and a ranking from all steps. */
 async function fetchListing(progress, filters, pages = 1) {
   const { job, rewinds } = progress;
+  const lastEvent = progress.events.at(-1);
   const path = `${progress.path}/rollouts`;
   // Fetch a multiple of the group's size, so that the last group on the page is whole.
   const size = showsGroups(filters) && filters.split === "training" ? job.hyperparameters.group_size : 1;
@@ -145,5 +147,13 @@ async function fetchListing(progress, filters, pages = 1) {
     getUpTo(pages * size * Math.ceil(PAGE_SIZE / size), path, params),
     get(path, { split: filters.split, task: filters.task, order: "asc", limit: 1 }),
   ]);
-  return { ...loaded, pages, rewinds, jobStep: job.step, oldestStep: oldest.data[0]?.step, loadedAt: Date.now() };
+  return {
+    ...loaded,
+    pages,
+    rewinds,
+    lastEvent,
+    jobStep: job.step,
+    oldestStep: oldest.data[0]?.step,
+    loadedAt: Date.now(),
+  };
 }

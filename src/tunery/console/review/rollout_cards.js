@@ -101,7 +101,8 @@ function card(copies, review, context) {
     rollout.judge_reasoning && h("div.turn", h("span.role", "judge"), textBlock(rollout.judge_reasoning, "reasoning")),
     rescored?.judge_reasoning &&
       h("div.turn", h("span.role", "revised judge"), textBlock(rescored.judge_reasoning, "reasoning")),
-    [...new Set([rollout.error, rescored?.error])].map((error) => error && h("p.notice.bad", error)),
+    rollout.error && h("p.notice.bad", rollout.error),
+    rescored?.error && rescored.error !== rollout.error && h("p.notice.bad", `When rescored: ${rescored.error}`),
     rollout.evaluation_error && h("p.notice.bad", `Evaluation grader: ${rollout.evaluation_error}`),
     buttons,
   );

@@ -41,7 +41,8 @@ export function filtersFrom(query) {
 function isValid(name, value) {
   const options = { sort: SORTS, split: SPLITS, only: KINDS }[name];
   if (options) return options.some(([option]) => option === value);
-  return name in ALL_STEPS || name === "grader_version" ? /^\d{1,9}$/.test(value) : true;
+  if (name === "grader_version") return /^[1-9]\d{0,8}$/.test(value);
+  return name in ALL_STEPS ? /^\d{1,9}$/.test(value) : true;
 }
 
 /** Returns the steps that produced rollouts for a task and a split. */

@@ -1,9 +1,8 @@
 // Explains the rollouts on the review screen: why these are shown, and why any are missing.
 
 import { h } from "../lib/dom.js";
-import { plainWords } from "../lib/wording.js";
 import { note } from "../components/widgets.js";
-import { alarmTitle } from "../jobs/alarms.js";
+import { alarmPanel } from "../jobs/alarms.js";
 import { ALL_STEPS, stepsWithRollouts } from "./rollout_filters.js";
 
 const RETENTION = "Only the latest are kept, until some time after the job ends.";
@@ -53,7 +52,7 @@ function alarmNote(progress, eventId) {
       "p.notice.warn",
       "That alarm was withdrawn when the job went back to a checkpoint, and its step's rollouts are no longer stored.",
     );
-  return h("section.panel.alarmed", h("h2", alarmTitle(alarm)), h("p", plainWords(alarm.message)));
+  return alarmPanel(alarm);
 }
 
 /** `steps` are the chosen steps that had rollouts, and `lostSteps` are those of them whose rollouts have expired. */

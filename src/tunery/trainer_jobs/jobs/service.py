@@ -18,14 +18,18 @@ from tunery.schemas.base import Page
 from tunery.schemas.job_options import JobOptions, pick_options
 from tunery.schemas.jobs import Job, JobError, QueuedJob
 from tunery.trainer_jobs.checkpoints.best import Best, best_of_each
-from tunery.trainer_jobs.jobs import stored_request
+from tunery.trainer_jobs.jobs import budgets, stored_request
 from tunery.trainer_jobs.jobs.references import UNFINISHED
 from tunery.trainer_jobs.jobs.tables import JobMetadataRow, JobRow
 
 
 def get_job(platform: Platform, tenant_id: str, job_id: str) -> Job:
     with platform.db.read() as session:
-        return describe(session, get_owned(session, JobRow, tenant_id, job_id))
+        job = get_owned(session, JobRow, tenant_id, job_id)
+        described = describe(session, job)
+        if job.status == "paused" and (refusal := budgets.refusal(session, job)):
+            described.blocked_by = budgets.PAUSES[refusal.code or ""]
+        return described
 
 
 def list_jobs(platform: Platform, tenant_id: str, paging: Paging, metadata: Mapping[str, str] | None) -> Page[Job]:
