@@ -20,6 +20,16 @@ def named(server, name):
     return [tenant for tenant in server.operator.tenants.list() if tenant.name == name]
 
 
+def create_and_lose_the_reply(console):
+    name = new_id("team-")
+    console.sign_in(ADMIN_KEY)
+    console.page.route(re.compile("unique_name"), lambda route: (route.fetch(), route.abort()), times=1)
+    console.fill({"Name": name})
+    console.click("Create the tenant")
+    console.shows("may or may not have been done")
+    return name
+
+
 def test_a_new_tenants_key_stays_while_one_limit_is_saved(console, server):
     name = new_id("team-")
     console.sign_in(ADMIN_KEY)
@@ -47,12 +57,7 @@ def test_a_new_tenants_key_stays_while_one_limit_is_saved(console, server):
 
 @pytest.mark.long
 def test_a_namesake_is_warned_of_and_a_lost_reply_leaves_one_tenant_with_one_key(console, server):
-    name = new_id("team-")
-    console.sign_in(ADMIN_KEY)
-    console.page.route(re.compile("unique_name"), lambda route: (route.fetch(), route.abort()), times=1)
-    console.fill({"Name": name})
-    console.click("Create the tenant")
-    console.shows("may or may not have been done")
+    name = create_and_lose_the_reply(console)
     console.click("Create the tenant")
     live = server.client(console.field("New key").input_value()).get("/v1/keys?live=true").json()["data"]
     assert (len(live), len(named(server, name)), console.questions) == (1, 1, [])
@@ -101,11 +106,7 @@ def test_a_tenant_is_renamed_and_deleted_and_errors_stand_at_their_fields(consol
 
 @pytest.mark.long
 def test_retrying_a_lost_creation_does_not_revoke_a_key_that_was_reissued_since(console, server):
-    name = new_id("team-")
-    console.sign_in(ADMIN_KEY)
-    console.page.route(re.compile("unique_name"), lambda route: (route.fetch(), route.abort()), times=1)
-    console.fill({"Name": name})
-    console.click("Create the tenant")
+    name = create_and_lose_the_reply(console)
     console.click("Reissue key", row_of(console, name))
     key = console.field("New key").input_value()
     console.click("Create the tenant")
