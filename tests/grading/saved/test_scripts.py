@@ -26,8 +26,8 @@ def test_a_training_script_keeps_only_its_reward_functions(tenant, tmp_path):
 
 def test_a_file_that_cannot_be_read_is_refused_with_advice_that_works(tenant):
     assert read(tenant, "def grade(")["error"]["message"].startswith("grader.py, line 1: syntax error")
-    refusal = read(tenant, f"{REWARD}reward_funcs = [each for each in [brief]]\n")["error"]["message"]
-    assert refusal.endswith("list them plainly, as in reward_funcs = [first, second].")
+    for source in [f"{REWARD}reward_funcs = [each for each in [brief]]\n", "brief = None\n"]:
+        assert read(tenant, source)["error"]["message"].endswith("as in reward_funcs = [first, second].")
     assert read(tenant, f"{REWARD}reward_funcs = [brief]\n")["functions"] == ["brief"]
 
 

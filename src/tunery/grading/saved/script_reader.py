@@ -16,7 +16,7 @@ MAX_CPU_SECONDS = 10
 MAX_MEMORY_BYTES = 1024**3
 
 # The SDK's advice is to name the functions in the file's path. Here there is only the file's text.
-_ADVICE_ABOUT_PATHS = re.compile(r"(Name the functions|Name one|Define each function there).*", re.S)
+_ADVICE_ABOUT_PATHS = re.compile(r"(Name the functions|Name one|Define each function|If your function).*", re.S)
 _ADVICE = "Define the reward functions at its top level, and list them plainly, as in reward_funcs = [first, second]."
 
 
