@@ -73,6 +73,31 @@ def test_rows_are_sorted_filtered_and_explained(console, tenant, outside):
 
 
 @pytest.mark.long
+def test_a_mistake_is_shown_at_its_field_before_an_evaluation_exists_and_back_shows_what_was_sent(console, tenant):
+    definition = "Grader's definition"
+    file = tenant.sdk.files.upload(tasks.rows(2))
+    tenant.sdk.aliases.set("live", tasks.MODEL)
+    console.sign_in(tenant.key)
+    console.open("evaluations", "Evaluations")
+    console.fill({"Baseline": tasks.MODEL, "Candidate": "live", "Held-out data": file.id, definition: "import absent"})
+    console.click("Evaluate")
+    expect(console.problem(definition)).to_contain_text("No module named 'absent'")
+    console.fill({definition: GRADER, "Longest answer, in tokens": "1"})
+    tenant.sdk.aliases.delete("live")
+    console.click("Evaluate")
+    expect(console.problem("Candidate")).to_contain_text("does not exist")
+    assert tenant.sdk.evaluations.list() == []
+
+    console.fill({"Candidate": ""})
+    console.click("Evaluate")
+    console.shows("The grader's definition")
+    assert console.page.evaluate("localStorage.length") == 0
+    console.page.go_back()
+    expect(console.field(definition)).to_have_value(GRADER)
+    expect(console.field("Held-out data")).to_have_value(file.id)
+
+
+@pytest.mark.long
 def test_rows_that_were_stored_without_their_fields_get_them_from_the_file(console, server, tenant, outside):
     outside.answer = lambda _: "an answer"
     rows = [row | {"city": f"city {row['at'] + 1}."} for row in tasks.rows(30)]

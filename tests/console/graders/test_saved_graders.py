@@ -29,7 +29,10 @@ def test_an_edit_is_kept_and_is_not_saved_over_a_version_that_was_saved_meanwhil
     console.fill({"Name": "tone", DEFINITION: "def grade("})
     console.click("Save the grader")
     expect(console.problem(DEFINITION)).to_contain_text("line 1: syntax error")
-    console.fill({DEFINITION: returning(0.1)})
+    console.fill({"Grader": "json", DEFINITION: '{"type": "http", "endpoint": "absent"}'})
+    console.click("Save the grader")
+    expect(console.problem(DEFINITION)).to_contain_text("No endpoint has the name")
+    console.fill({"Grader": "python", DEFINITION: returning(0.1)})
     console.click("Save the grader")
     console.shows("Version 1, the latest")
 
@@ -75,6 +78,9 @@ def test_a_grader_is_tried_audited_and_deleted_but_not_replaced_by_a_namesake(co
     console.fill({DEFINITION: returning(1)})
     for stale in ("Score 0.002", "on 3 rows"):
         expect(console.page.locator("main")).not_to_contain_text(stale)
+    console.fill({"Grader": "json", DEFINITION: '{"type": "length"}'})
+    console.click("Try")
+    expect(console.problem(DEFINITION)).to_contain_text("give max_words")
 
     console.page.route("**/v1/graders/tone", lambda route: route.abort())  # so the page misses the next version
     tenant.sdk.graders.save("tone", tasks.python(returning(0)))

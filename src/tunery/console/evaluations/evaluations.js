@@ -2,17 +2,20 @@
 
 import { get, route, send } from "../lib/api.js";
 import { h } from "../lib/dom.js";
+import { storedDraft } from "../lib/drafts.js";
 import { servingOption, time } from "../lib/format.js";
 import { may } from "../lib/session.js";
 import { field, fields, form, input, select } from "../components/forms.js";
 import { FieldError } from "../components/problems.js";
 import { code, heading, pagedList, panel, table } from "../components/widgets.js";
 import { fileChooser } from "../files/file_chooser.js";
-import { graderChooser } from "../graders/grader_chooser.js";
+import { blameGrader, graderChooser } from "../graders/grader_chooser.js";
 import { graderName } from "../graders/grader_view.js";
 import { rowProgress, statusBadge } from "./evaluation.js";
 import { scoreWriter } from "./results.js";
 import { rowsAddress } from "./rows.js";
+
+const DRAFT = "new evaluation";
 
 export async function evaluations({ signal }) {
   const columns = {
@@ -56,13 +59,22 @@ async function evaluationForm(signal) {
     if (candidate.value === baseline.value)
       throw new FieldError(candidate, "this is the baseline too. Choose another model, or None.");
     await file.checked();
-    const { id } = await send("POST", "/evaluations", {
+    const sent = node.draft.edits();
+    const body = {
       models: [baseline.value, candidate.value].filter(Boolean),
       file: file.read(),
       grader: grader.read(),
       max_completion_tokens: Number(tokens),
+    };
+    await send("POST", "/fine_tuning/alpha/graders/validate", { grader: body.grader }).catch(blameGrader);
+    const { id } = await send("POST", "/evaluations", body).catch((error) => {
+      const named = [candidate, baseline].find(({ value }) => value && error.message.includes(value));
+      if (error.param === "model" && named) throw new FieldError(named, error.message);
+      return blameGrader(error);
     });
-    if (!signal.aborted) location.hash = route`#/evaluations/${id}`;
+    if (signal.aborted) return;
+    history.replaceState({ sent }, "");
+    location.hash = route`#/evaluations/${id}`;
   };
   const length = { type: "number", min: 1, value: 256, required: true, "data-param": "max_completion_tokens" };
   const modelFields = fields(
@@ -70,5 +82,14 @@ async function evaluationForm(signal) {
     field("Candidate", candidate),
     input("Longest answer, in tokens", "tokens", length),
   );
-  return form({ button: "Evaluate", draft: "new evaluation" }, start, modelFields, file, grader);
+  restoreSentForm();
+  const node = form({ button: "Evaluate", draft: DRAFT }, start, modelFields, file, grader);
+  return node;
+}
+
+/** After Back from an evaluation that was started here, makes what was sent the draft, unless there is a newer one. */
+function restoreSentForm() {
+  const draft = storedDraft(DRAFT);
+  if (history.state?.sent && !draft.read()) draft.write(history.state.sent);
+  history.replaceState(null, "");
 }

@@ -37,7 +37,7 @@ export function folderChooser(label, { main = "grader.py", param = "grader" } = 
     picker.value = ""; // otherwise choosing the same folder again, after fixing it, fires no event
     const folder = folderName(picked);
     const mine = uploadFolder(picked, main).catch((error) => ({
-      problem: error.message.replace(/^(file|source): /, ""),
+      problem: error.message.replace(/^source: String should/, `${main} must`).replace(/^file: /, ""),
     }));
     set({ folder, problem: `the upload of ${folder} did not finish. Choose it again.` }, mine);
     announceChange(node);

@@ -129,6 +129,12 @@ export async function graderChooser(label, options = {}) {
   return Object.assign(compositeControl(node, label, { get, set }), { read, choose });
 }
 
+/** A handler for `catch` that puts an error about something that the grader names under the grader's field. */
+export function blameGrader(error) {
+  if (["model", "endpoint", "url", "environment"].includes(error.param)) error.param = "grader";
+  throw error;
+}
+
 function parseSaved(text) {
   const [name, version] = text.split("@");
   return { name, version: Number(version) || undefined };

@@ -5,9 +5,11 @@ import { fill, h } from "../lib/dom.js";
 import { score } from "../lib/format.js";
 import { field, form } from "../components/forms.js";
 import { keepDraft } from "../components/form_drafts.js";
+import { showError } from "../components/problems.js";
 import { textBlock } from "../components/transcript.js";
 import { facts, note, notice, panel } from "../components/widgets.js";
 import { fileChooser } from "../files/file_chooser.js";
+import { blameGrader } from "./grader_chooser.js";
 import { readJsonObject } from "./grader_editor.js";
 import { auditResult } from "./grader_results.js";
 
@@ -48,8 +50,13 @@ function trialForm(draftName, { button, path, body, show }, subject, controls) {
     fill(result);
     const request = { ...(await body()), grader: subject.read() };
     const changesAtStart = changes;
-    const outcome = await send("POST", path, request);
-    fill(result, changes === changesAtStart ? show(outcome) : note(`This changed meanwhile. Press ${button} again.`));
+    try {
+      const outcome = await send("POST", path, request).catch(blameGrader);
+      fill(result, changes === changesAtStart ? show(outcome) : note(`This changed meanwhile. Press ${button} again.`));
+    } catch (error) {
+      if (!/^grader\b/.test(error.param)) throw error;
+      showError(error, subject.editor); // the editor is outside this form, so the form would not find its fields
+    }
   };
   const node = form({ button }, run, controls);
   keepDraft(draftName, node);

@@ -7,7 +7,7 @@ import { may } from "../lib/session.js";
 import { fields, form, input } from "../components/forms.js";
 import { FieldError } from "../components/problems.js";
 import { heading, pagedList, panel, table } from "../components/widgets.js";
-import { graderChooser } from "./grader_chooser.js";
+import { blameGrader, graderChooser } from "./grader_chooser.js";
 import { graderAddress, graderKind } from "./grader_view.js";
 
 export async function graders({ signal }) {
@@ -30,7 +30,7 @@ export function newJobLink(grader) {
 
 /** Saves a grader as the name's next version, unless its latest is not `expected`. 0 expects a name that is new. */
 export function saveGrader(name, grader, expected) {
-  return send("PUT", withQuery(route`/graders/${name}`, { expected_version: expected }), { grader });
+  return send("PUT", withQuery(route`/graders/${name}`, { expected_version: expected }), { grader }).catch(blameGrader);
 }
 
 /** Returns the field for a new grader's or endpoint's name. Its `read()` gives the name, or throws a FieldError. */
