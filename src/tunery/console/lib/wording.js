@@ -47,6 +47,8 @@ const ADVICE = [
   [/Save one with: tunery endpoints set/g, "Save one under Endpoints."],
   [/give it as openenv:\S+/g, "choose “An OpenEnv server” as the environment."],
   [/a model that lists `tools`/g, "a model that can call tools"],
+  [/The operator sets that with TUNERY_MAX_LORA_RANK/g, "The operator can raise it"],
+  [/to raise TUNERY_ROLLOUT_MEGABYTES/g, "for more room"],
   [/to see `tunery doctor`/g, "to check the machine"],
   [/The operator can set TUNERY_GPU_MEMORY, .*? --min-replicas 0`/g, "Ask the operator to make room"],
   [/ Outside an environment, `graders run` .*? --model\./g, ""],
