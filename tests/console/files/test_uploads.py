@@ -200,3 +200,20 @@ def test_a_template_survives_a_choice_from_the_menu_and_its_errors_name_it(conso
     expect(console.problem("Prompt template")).to_contain_text("Set that to “Automatic”.")
     chooser.get_by_label("Prompt column").select_option("")
     assert tenant.sdk.files.get(read(chooser)).columns["template"] == "{{city}}"
+
+
+@pytest.mark.long
+def test_a_change_of_columns_is_an_error_only_if_it_was_not_made(console, chooser):
+    def lose_reply(route):
+        route.fetch()
+        route.abort()
+
+    upload(console, "cases.csv", UNNAMED)
+    read(chooser)
+    console.page.route("**/v1/files/file-*", lambda route: route.abort(), times=1)
+    chooser.get_by_label("Prompt column").select_option("ask")
+    console.shows("The server did not answer")
+    console.page.route("**/v1/files/file-*", lose_reply, times=1)
+    console.click("Use these columns", chooser)
+    console.shows("Every row can be read")
+    expect(chooser.locator(".problem")).to_have_count(0)

@@ -108,7 +108,9 @@ export function fileInspector({ reading, onState, onCopy, isShared = () => false
     saving = saved.catch(() => {});
     recheck();
     const mine = controller.signal;
-    await saved.catch((error) => {
+    await saved.catch(async (error) => {
+      if (error.status === 0) await settled(); // the check shows whether only the reply was lost
+      if (error.status === 0 && !unused()) return;
       if (mine.aborted || error.status === 404) return;
       details.open = true;
       if (error.code === "in_use") offerCopy(USED);
