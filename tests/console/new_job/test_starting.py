@@ -121,6 +121,25 @@ def test_a_check_that_cannot_be_made_asks_before_the_job_starts(form, tenant):
     expect(form.page.locator("h1")).to_have_text("typed")
 
 
+@pytest.mark.long
+def test_a_check_that_takes_too_long_offers_to_start_without_it(form):
+    form.page.evaluate("() => { AbortSignal.timeout = AbortSignal.timeout.bind(AbortSignal, 100); }")
+    form.page.route("**/estimates?*", lambda route: None)
+    form.click("Start the job")
+    expect(form.page.locator("h1")).to_have_text("typed")
+    assert "took more than 30 seconds" in form.questions[0]
+
+
+@pytest.mark.long
+def test_start_after_the_sign_in_has_ended_keeps_the_form_and_claims_no_job(form, tenant):
+    form.page.route("**/estimates?*", lambda route: (form.page.context.clear_cookies(), route.fulfill(status=401)))
+    form.click("Start the job")
+    form.fill({"API key": tenant.key})
+    form.click("Sign in")
+    expect(form.field("Name")).to_have_value("typed")
+    expect(form.page.locator("main")).not_to_contain_text("may exist")
+
+
 def test_a_draft_of_two_tasks_survives_a_reload_the_bar_and_an_ended_sign_in(form, tenant, rows):
     page = form.page
     form.click("Add a task")

@@ -41,8 +41,8 @@ def test_a_fault_names_its_task_and_its_field(tenant, field, value, message):
 
 def test_a_late_row_that_lacks_a_graders_field_is_named(tenant):
     grader = {"type": "json_match", "reference": "{{ item.answer }}"}
-    with pytest.raises(APIError, match=r"training_file, line 41: the grader's .*item\.answer"):
-        check(tenant, data=[*tasks.rows(40, answer="{}"), *tasks.rows(1)], grader=grader)
+    with pytest.raises(APIError, match=r"training_file, line 2101: the grader's .*item\.answer"):
+        check(tenant, data=[*tasks.rows(2100, answer="{}"), *tasks.rows(1)], grader=grader)
 
 
 def test_a_grader_that_can_only_read_answers_of_one_form_passes(tenant):
@@ -95,7 +95,7 @@ def test_an_environment_that_fails_is_blamed_rather_than_its_grader(server, tena
     assert check(tenant, model="test/checked", data=[desk.ITEM], environment=desk.python()).steps == 1
     with pytest.raises(APIError, match=r"(?s)training_file, line 1: .*KeyError"):
         check(tenant, model="test/checked", data=tasks.rows(1), environment=desk.python())
-    failing = tasks.python(f"{desk.SOURCE}\n{BROKEN.replace('grade', 'reward')}")
+    failing = desk.python(BROKEN.replace("grade", "reward"))
     with pytest.raises(APIError, match="KeyError") as raised:
         check(tenant, model="test/checked", data=[desk.ITEM], environment=failing)
     assert raised.value.param == "environment"

@@ -1,8 +1,9 @@
 // Estimates the job, and starts it once the server has checked it.
 
-import { newIdempotencyKey, request, route, send } from "../lib/api.js";
+import { ApiError, newIdempotencyKey, request, route, send } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import { count, duration, roughMoney } from "../lib/format.js";
+import { session } from "../lib/session.js";
 import { announceChange, valuesOf } from "../components/form_drafts.js";
 import { actionButton, confirmOrStop } from "../components/forms.js";
 import { BETWEEN_PROBLEMS, clearErrors } from "../components/problems.js";
@@ -11,6 +12,7 @@ import { filesChecked } from "../files/file_chooser.js";
 import { unseenControl } from "./field_types.js";
 
 const ESTIMATES = "/fine_tuning/estimates";
+const CHECK_SECONDS = 30;
 const IN_DOUBT = "You pressed Start earlier, and the job may exist. Pressing it again will not make a second one.";
 
 /** Returns the last panel of `page`. `onStarted(job, values)` is given the `valuesOf(page)` that were sent. */
@@ -51,7 +53,7 @@ export function startPanel(page, form, signal, onStarted) {
         startAnyway.hidden = false; // the answers were made up, and the model's own may do better
         if (anyway) return;
       }
-      if (!(error.status >= 500 || error.code === "timeout") || signal.aborted) throw error;
+      if (!(error.status >= 500) || signal.aborted) throw error;
       confirmOrStop(`The job could not be checked. ${error.message}\n\nStart it unchecked?`);
     }
   }
@@ -88,7 +90,8 @@ export function startPanel(page, form, signal, onStarted) {
       showDoubt();
       throw error;
     } finally {
-      if (!inDoubt && !signal.aborted) setKey(null);
+      // A user who has left may be typing into a later copy of this page, unless they left by being signed out.
+      if (!inDoubt && !(signal.aborted && session.signedIn)) setKey(null);
       starting = false;
     }
   }
@@ -124,8 +127,14 @@ export function startPanel(page, form, signal, onStarted) {
   return panel("Estimate and start", estimateBox, h("div.buttons", buttons), statusBox, startKey);
 }
 
-function checkedEstimate(body) {
-  return send("POST", `${ESTIMATES}?check=true`, body);
+async function checkedEstimate(body) {
+  const signal = AbortSignal.timeout(CHECK_SECONDS * 1000);
+  try {
+    return await (await request("POST", ESTIMATES, { body, query: { check: true }, signal })).json();
+  } catch (error) {
+    if (!signal.aborted) throw error;
+    throw new ApiError(504, { message: `It took more than ${CHECK_SECONDS} seconds, as it may with a large file.` });
+  }
 }
 
 /** Estimates without trying the graders. */

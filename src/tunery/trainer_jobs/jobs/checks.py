@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from itertools import islice
 
 from tunery.accounts.callers import Caller
 from tunery.answers.schema_trials import TrialProcess
@@ -19,8 +20,9 @@ from tunery.environments.backends import open_environment
 from tunery.environments.policies import follow_script, require_known_tools, require_playable
 from tunery.environments.types import Environment
 from tunery.files.tables import FileRow
+from tunery.graders import variables
 from tunery.graders.audit.run import ROWS, audit
-from tunery.graders.scorers import open_scorer, require_template_fields
+from tunery.graders.scorers import open_scorer, require_template_fields, templates
 from tunery.graders.types import Answer, Host, Scorer
 from tunery.grading.grader_runs import GraderRuns
 from tunery.schemas.audits import AuditRequest
@@ -29,6 +31,7 @@ from tunery.schemas.graders import Http, Judge, Source, singles
 from tunery.schemas.tasks import Task
 
 MAX_SECONDS = 10
+ROWS_FOR_COLUMNS = 2000  # how many rows are read if only the names of the columns are needed
 TRIAL_ANSWER = Answer("42")
 
 
@@ -89,8 +92,10 @@ def _check_rows(
 ) -> list[Row]:
     """Check that each of a file's rows has what the task needs, and return the first rows."""
     graders = task.graders if name == task.param(task.validation_source) else [task.grader]
+    needs_every_row = environment or task.response_format or variables.row_variables(templates(*graders))
     first_rows: list[Row] = []
-    with runs.rows(file, name) as rows:
+    with runs.rows(file, name) as all_rows:
+        rows = all_rows if needs_every_row else islice(all_rows, ROWS_FOR_COLUMNS)
         checked = require_known_tools(environment, require_template_fields(rows, name, *graders), name)
         for row in noting_columns(checked, host.columns):
             if task.response_format:
