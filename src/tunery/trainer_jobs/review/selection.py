@@ -88,7 +88,7 @@ def chosen_ids(
 
 def _choose(samples: Iterable[tuple[str, Sample]], filters: RolloutFilter) -> Iterator[str]:
     """Apply the parts of the filter that need the inside of a sample. `samples` has each rollout's id and sample."""
-    passes = _TESTS.get(filters.only, lambda sample: True)
+    passes: Callable[[Sample], Any] = _TESTS.get(filters.only, lambda sample: True)
     passing = ((rollout_id, sample) for rollout_id, sample in samples if passes(sample))
     if filters.only != "same_answer" and filters.sort not in _RANKS:
         return (rollout_id for rollout_id, _ in passing)
