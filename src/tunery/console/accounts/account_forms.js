@@ -26,8 +26,3 @@ export async function sendName(method, path, body, question) {
     return send(method, path, body);
   }
 }
-
-/** Returns whether a request that failed with this error may have been carried out all the same. */
-export function mayHaveBeenDone(error) {
-  return error.status === 0 || error.status >= 500;
-}

@@ -61,10 +61,7 @@ export async function keys({ signal }) {
   };
   const draw = (items) => {
     capEditor.follow(items.filter(isLive));
-    for (const key of items.filter((each) => each.revoked_at)) {
-      capEditor.close(key.id);
-      markRevoked(key.id);
-    }
+    for (const key of items.filter((each) => each.revoked_at)) markRevoked(key.id);
     return table(columns, items, "No keys.");
   };
   const [list, form] = await Promise.all([pagedList(signal, "/keys", draw), newKeyForm()]);

@@ -1,11 +1,11 @@
 // The form that creates an API key.
 
-import { get } from "../lib/api.js";
+import { get, mayHaveBeenDone } from "../lib/api.js";
 import { servingOption, toMicros } from "../lib/format.js";
 import { refreshPage } from "../lib/refresh.js";
 import { field, fields, form, input, select } from "../components/forms.js";
 import { showOneTimeKey } from "../components/one_time_keys.js";
-import { capInput, mayHaveBeenDone, sendName } from "./account_forms.js";
+import { capInput, sendName } from "./account_forms.js";
 
 const SCOPES = {
   inference: { label: "Only call models", hint: "For a customer or an app. It cannot sign in here." },

@@ -1,5 +1,6 @@
 // Keeps what is typed into a form as a draft, so that it survives a reload, another page and an ended sign-in.
 
+import { same } from "../lib/comparing.js";
 import { h } from "../lib/dom.js";
 import { storedDraft } from "../lib/drafts.js";
 
@@ -87,8 +88,4 @@ function controlsOf(root) {
   return controls
     .filter((control) => !composites.some((composite) => composite.contains(control.parentNode)))
     .map((control) => [control.dataset.control || control.name || control.ariaLabel, control]);
-}
-
-function same(first, second) {
-  return JSON.stringify(first) === JSON.stringify(second);
 }

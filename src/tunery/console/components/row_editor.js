@@ -1,5 +1,6 @@
 // A panel that edits one row of a list. It sends only what was edited, and its other fields follow the list.
 
+import { same } from "../lib/comparing.js";
 import { fill, h } from "../lib/dom.js";
 import { storedDraft } from "../lib/drafts.js";
 import { refreshPage } from "../lib/refresh.js";
@@ -27,7 +28,7 @@ export function rowEditor({ name, title, controls, values, save }) {
     const submit = async (_, edits) => {
       if (Object.keys(edits).length) await save(editing.row, edits);
       // The panel stays if the user has opened another row, or typed more, while the reply was awaited.
-      if (JSON.stringify(edits) === JSON.stringify(editing.form.draft.edits())) close(row.id);
+      if (same(edits, editing.form.draft.edits())) close(row.id);
       refreshPage();
     };
     const editing = { row, form: form({ button: "Save", draft: draftName(row) }, submit, boxes) };

@@ -1,5 +1,6 @@
 // The fields that say how a file's columns make the prompt. Their menus offer the file's own columns and sheets.
 
+import { same } from "../lib/comparing.js";
 import { fill, h } from "../lib/dom.js";
 import { COLUMN_LABELS, SUSPECT_ROWS } from "../lib/wording.js";
 import { field, fields, select } from "../components/forms.js";
@@ -11,7 +12,7 @@ export function givenColumns(columns) {
 }
 
 export function sameColumns(first, second) {
-  return JSON.stringify(givenColumns(first)) === JSON.stringify(givenColumns(second));
+  return same(givenColumns(first), givenColumns(second));
 }
 
 /**

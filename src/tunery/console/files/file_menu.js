@@ -1,6 +1,7 @@
 // A menu of the tenant's files. It lists the newest at first, and the older ones on request.
 
 import { getUpTo } from "../lib/api.js";
+import { same } from "../lib/comparing.js";
 import { fill, h } from "../lib/dom.js";
 import { time } from "../lib/format.js";
 import { latestOnly, poll } from "../lib/refresh.js";
@@ -24,7 +25,8 @@ export async function fileMenu(empty, attributes, signal) {
     const isListed = chosen[0] === "" || listed.some(([id]) => id === chosen[0]);
     const options = [["", empty], ...(isListed ? [] : [chosen]), ...listed];
     // Redrawing would disturb a menu that is open.
-    if (JSON.stringify(options) !== JSON.stringify([...menu.options].map(({ value, label }) => [value, label])))
+    const shown = [...menu.options].map(({ value, label }) => [value, label]);
+    if (!same(options, shown))
       fill(
         menu,
         options.map(([value, label]) => h("option", { value }, label)),

@@ -1,6 +1,7 @@
 // Chooses a grader: a saved one, a new one that is written here, or a folder.
 
 import { getUpTo } from "../lib/api.js";
+import { same, sameToServer } from "../lib/comparing.js";
 import { fill, h } from "../lib/dom.js";
 import { announceChange, compositeControl } from "../components/form_drafts.js";
 import { field, select } from "../components/forms.js";
@@ -89,7 +90,7 @@ export async function graderChooser(label, options = {}) {
     return { type: "saved", name, version: version ?? latestOf(name)?.version };
   }
 
-  const isEdited = (kind) => JSON.stringify(editors[kind].value) !== JSON.stringify(blank[kind]);
+  const isEdited = (kind) => !same(editors[kind].value, blank[kind]);
 
   function get() {
     const edited = Object.keys(editors).filter(isEdited).sort();
@@ -112,7 +113,8 @@ export async function graderChooser(label, options = {}) {
   }
 
   function choose(grader) {
-    const listed = grader && saved.find((each) => sameDefinition(each.grader, grader));
+    const listed =
+      grader && saved.find((each) => each.grader.name === grader.name && sameToServer(each.grader, grader));
     if (!grader) menu.value = optional ? "" : "python";
     else if (typeof grader === "string") menu.value = savedOption(parseSaved(grader));
     else if (listed || grader.type === "saved") menu.value = savedOption(listed ?? grader);
@@ -138,14 +140,4 @@ export function blameGrader(error) {
 function parseSaved(text) {
   const [name, version] = text.split("@");
   return { name, version: Number(version) || undefined };
-}
-
-/** Returns whether two definitions are equal, whatever the order of their fields, and ignoring those that are null. */
-function sameDefinition(first, second) {
-  const tidy = (_, value) => {
-    if (value?.constructor !== Object) return value;
-    const fields = Object.entries(value).filter(([, field]) => field != null);
-    return Object.fromEntries(fields.sort(([one], [other]) => (one < other ? -1 : 1)));
-  };
-  return first.name === second.name && JSON.stringify(first, tidy) === JSON.stringify(second, tidy);
 }

@@ -1,6 +1,6 @@
 // Pauses, resumes and cancels a job. A lost reply is no failure if the job shows that the change was made.
 
-import { send } from "../lib/api.js";
+import { mayHaveBeenDone, send } from "../lib/api.js";
 
 export function pauseJob(progress) {
   return change(progress, "pause", null, (now) => now.paused_for && now.paused_for !== "idle");
@@ -19,11 +19,6 @@ export function resumeJob(progress, job, fields, isDone = (now) => now.status !=
   return change(progress, "resume", { ...expected, ...fields }, isDone);
 }
 
-/** Returns whether a request that failed with this error may have been carried out. */
-export function mayHaveArrived(error) {
-  return error.status === 0 || error.status >= 500;
-}
-
 /** Asks for a change, and shows the job as it then is. */
 async function change(progress, verb, body, isDone) {
   const error = await send("POST", `${progress.path}/${verb}`, body).then(
@@ -31,5 +26,5 @@ async function change(progress, verb, body, isDone) {
     (failure) => failure,
   );
   await progress.refresh().catch(() => {}); // polling reports an outage
-  if (error && !(mayHaveArrived(error) && isDone(progress.job))) throw error;
+  if (error && !(mayHaveBeenDone(error) && isDone(progress.job))) throw error;
 }

@@ -1,6 +1,7 @@
 // Keeps a job and its events up to date, and builds the curves that its Progress and Review pages share.
 
 import { get, getUpTo, route } from "../lib/api.js";
+import { same } from "../lib/comparing.js";
 import { poll } from "../lib/refresh.js";
 
 const SCORES = {
@@ -98,7 +99,7 @@ export class JobProgress {
     const versions = this.#graderVersions.map((version, index, all) => ({
       ...version,
       name: graderOf(version).name,
-      changed: index > 0 && JSON.stringify(graderOf(version)) !== JSON.stringify(graderOf(all[index - 1])),
+      changed: index > 0 && !same(graderOf(version), graderOf(all[index - 1])),
     }));
     return versions.some((version) => version.changed) ? versions : [];
   }

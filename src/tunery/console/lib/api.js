@@ -72,6 +72,11 @@ export async function send(method, path, body) {
   return (await request(method, path, { body })).json();
 }
 
+/** Returns whether a request that failed with this error may have been carried out all the same. */
+export function mayHaveBeenDone(error) {
+  return error.status === 0 || error.status >= 500;
+}
+
 /** A handler for `catch` that turns a 404 into null. */
 export function unlessMissing(error) {
   return error.status === 404 ? null : Promise.reject(error);

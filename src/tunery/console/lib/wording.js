@@ -59,6 +59,7 @@ const ADVICE = [
   [/the template does not use the user's column.*/g, "it does not use the prompt column. Set that to “Automatic”."],
   [/^(?:tasks\.([\w-]+)\.)?((?:training_|validation_)?file)(?=, line |, row |: | is empty)/g, fileName],
   [/(?:one|a model) from GET \/v1\/models/g, "one of those under Models"],
+  [/ List your \w+ to find it\./g, ""],
   [/See GET \/v1\/models/g, "See Models"],
   [/^(?:Input|String|List) should\b/g, "must"],
   [/^must be greater than or equal to/g, "must be at least"],

@@ -1,6 +1,7 @@
 // The New job page. `?from=ID` fills it as that job was asked for, and `?file=ID` and `?grader=NAME` make those choices.
 
 import { get, request, route, withQuery } from "../lib/api.js";
+import { same } from "../lib/comparing.js";
 import { h } from "../lib/dom.js";
 import { draftNames, storedDraft } from "../lib/drafts.js";
 import { keepDraft } from "../components/form_drafts.js";
@@ -22,7 +23,7 @@ export async function newJob({ query, signal }) {
 
   function showJob(job, values) {
     // A user who left meanwhile may have come back and typed more, into a later copy of this page.
-    if (JSON.stringify(stored.read()) === JSON.stringify(draft.edits()) || !signal.aborted) draft.sent(values);
+    if (same(stored.read(), draft.edits()) || !signal.aborted) draft.sent(values);
     if (signal.aborted) return;
     history.replaceState(null, "", withQuery(PAGE, { from: job.id })); // Back then shows what was sent
     location.hash = route`#/jobs/${job.id}`;

@@ -1,6 +1,7 @@
 // Estimates the job, and starts it once the server has checked it.
 
 import { ApiError, newIdempotencyKey, request, route, send } from "../lib/api.js";
+import { same } from "../lib/comparing.js";
 import { fill, h } from "../lib/dom.js";
 import { count, duration, roughMoney } from "../lib/format.js";
 import { session } from "../lib/session.js";
@@ -39,7 +40,7 @@ export function startPanel(page, form, signal, onStarted) {
     const body = form.read();
     const pointAtFields = form.errorPointer();
     const outcome = await ask(body).catch(pointAtFields);
-    if (JSON.stringify(body) !== JSON.stringify(form.read())) throw new Error("The form changed meanwhile. Try again.");
+    if (!same(body, form.read())) throw new Error("The form changed meanwhile. Try again.");
     if (outcome instanceof Error) throw outcome;
     fill(estimateBox, estimateResult(outcome));
   }

@@ -1,13 +1,13 @@
 // The operator's Tenants page: creates, renames, suspends and deletes tenants, sets their limits and reissues keys.
 
-import { get, send } from "../lib/api.js";
+import { get, mayHaveBeenDone, send } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { count, money, size, time } from "../lib/format.js";
 import { refreshPage } from "../lib/refresh.js";
 import { actionButton, confirmOrStop, fields, form, input } from "../components/forms.js";
 import { hasKeyOnShow, markRevoked, showOneTimeKey } from "../components/one_time_keys.js";
 import { badge, code, heading, note, pagedList, panel, table } from "../components/widgets.js";
-import { mayHaveBeenDone, sendName } from "../accounts/account_forms.js";
+import { sendName } from "../accounts/account_forms.js";
 import { fullName, limitsEditor, nameEditor, tenantPath } from "./tenant_editors.js";
 
 const unanswered = new Set(); // the names of new tenants whose request got no clear answer

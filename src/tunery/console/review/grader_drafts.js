@@ -1,5 +1,6 @@
 // Edits of jobs' graders. Each is kept as a draft until its job uses it or the user reverts it.
 
+import { sameToServer } from "../lib/comparing.js";
 import { storedDraft } from "../lib/drafts.js";
 import { graderEditor } from "../graders/grader_editor.js";
 
@@ -34,12 +35,12 @@ class GraderDraft {
   }
 
   get edited() {
-    return !sameJson(this.#readOrNull(), this.state.seen);
+    return !sameToServer(this.#readOrNull(), this.state.seen);
   }
 
   /** Whether the edit would replace a grader that the user has not seen. */
   get conflicts() {
-    return !sameJson(this.task.grader, this.state.seen);
+    return !sameToServer(this.task.grader, this.state.seen);
   }
 
   /** Whether the job was resumed without the edit. */
@@ -55,7 +56,7 @@ class GraderDraft {
     if (this.conflicts) {
       if (this.state.sent && grewFrom(task.grader, this.state.sent)) this.accepted();
       else if (!this.edited) this.#showReplacement();
-      else if (sameJson(definition(this.#readOrNull()), definition(task.grader))) this.revert();
+      else if (sameToServer(definition(this.#readOrNull()), definition(task.grader))) this.revert();
     }
     if (job.status === "paused" && this.state.pausedAt == null && this.edited) this.update({ pausedAt: job.step });
   }
@@ -70,7 +71,7 @@ class GraderDraft {
   /** Records that the job has taken the edit that was `sent`. Whatever was typed since then remains an edit. */
   accepted() {
     if (!this.state.sent) return;
-    if (sameJson(this.#readOrNull(), this.state.sent)) this.revert();
+    if (sameToServer(this.#readOrNull(), this.state.sent)) this.revert();
     else this.update({ seen: this.task.grader, sent: null, pausedAt: null });
   }
 
@@ -109,20 +110,10 @@ export function grewFrom(stored, sent) {
   const contains = (whole, part) =>
     part?.constructor === Object
       ? Object.entries(part).every(([key, value]) => value === null || contains(whole?.[key], value))
-      : sameJson(whole, part);
+      : sameToServer(whole, part);
   return contains(stored, definition(sent));
 }
 
 function definition(grader) {
   return { ...grader, name: null };
-}
-
-/** Compares two values as the server does, which ignores the order of an object's fields and those that are null. */
-function sameJson(first, second) {
-  const tidy = (_, value) => {
-    if (value?.constructor !== Object) return value;
-    const fields = Object.entries(value).filter(([, field]) => field !== null);
-    return Object.fromEntries(fields.sort(([one], [other]) => (one < other ? -1 : 1)));
-  };
-  return JSON.stringify(first, tidy) === JSON.stringify(second, tidy);
 }

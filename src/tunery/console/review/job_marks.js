@@ -1,6 +1,7 @@
 // Keeps a job's marks up to date. A mark labels a rollout good or bad, as an example for audits.
 
 import { get, route, send, unlessMissing } from "../lib/api.js";
+import { same } from "../lib/comparing.js";
 import { latestOnly, poll } from "../lib/refresh.js";
 
 export class JobMarks {
@@ -20,7 +21,7 @@ export class JobMarks {
     this.refresh = latestOnly(
       () => get(path),
       ({ data }) => {
-        if (JSON.stringify(data) === JSON.stringify(this.all)) return;
+        if (same(data, this.all)) return;
         this.all = data;
         this.labels.clear();
         for (const { id, label } of data) this.labels.set(id, label);

@@ -1,12 +1,12 @@
 // Continues training with the edits of all a job's graders: saves those that are ticked, then resumes or forks the job.
 
-import { route, send } from "../lib/api.js";
+import { mayHaveBeenDone, route, send } from "../lib/api.js";
 import { h, redrawOnChange } from "../lib/dom.js";
 import { poll } from "../lib/refresh.js";
 import { mayChangeJob } from "../lib/session.js";
 import { actionButton, confirmOrStop } from "../components/forms.js";
 import { note } from "../components/widgets.js";
-import { mayHaveArrived, resumeJob } from "../jobs/job_changes.js";
+import { resumeJob } from "../jobs/job_changes.js";
 import { forkPicker } from "./fork_picker.js";
 import { GraderSaving } from "./grader_saving.js";
 
@@ -66,7 +66,7 @@ export async function resumeOrFork(progress, drafts, { signal, showTask }) {
     const fields = await graderFields(edits);
     for (const { draft, grader } of edits) draft.update({ sent: grader });
     await resumeJob(progress, job, fields, usesEdits).catch((error) => {
-      if (!mayHaveArrived(error)) for (const { draft } of edits) draft.update({ sent: null });
+      if (!mayHaveBeenDone(error)) for (const { draft } of edits) draft.update({ sent: null });
       return refuse(error);
     });
     for (const { draft } of edits) draft.accepted();

@@ -1,8 +1,7 @@
 // Changes to an alias. Each says what it will do, and carries the version of the alias that it described.
 
-import { get, route, send, unlessMissing, withQuery } from "../lib/api.js";
+import { get, mayHaveBeenDone, route, send, unlessMissing, withQuery } from "../lib/api.js";
 import { confirmOrStop } from "../components/forms.js";
-import { mayHaveBeenDone } from "../accounts/account_forms.js";
 import { confirmDeletion } from "./model_buttons.js";
 
 export function percent(weight) {
