@@ -46,6 +46,8 @@ def open_records(path: Path, dataset: Dataset, prompt_columns: PromptColumns) ->
         return Source(json_files.read_values(path, in_array=False), "row")
     if not start or suffix in (".jsonl", ".json", ".ndjson") or (start.startswith(b"{") and not named_csv):
         return Source(json_files.read_lines(path), "line")
+    if not named_csv:  # a damaged CSV file is better served by the number of its bad line
+        other_formats.refuse_binary(start)
     tabs = suffix == ".tsv"
     outline = partial(csv_files.read_outline, path, prompt_columns, tabs)
     return Source(csv_files.read_delimited(path, prompt_columns, tabs), "line", is_table=True, outline=outline)

@@ -28,8 +28,6 @@ _BY_FIRST_BYTES = {
     rb"\x1f\x8b": "compressed with gzip twice. Unpack it once.",
     rb"\xff\xff\xff\xff|ARROW1\0": "an Arrow file, as `save_to_disk` writes. Save the dataset with `to_parquet`.",
 }
-# Parquet and workbooks are read, and text in UTF-16 gets its own advice.
-_KNOWN_BINARY = (b"PAR1", b"PK\x03\x04", codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 # Old Office files all start as an .xls workbook does, so only their names tell them apart.
 _OLD_OFFICE = {".doc": f"a Word document, {_COPY}", ".ppt": f"a PowerPoint presentation, {_COPY}"}
 # These are zip files. Each key is the name of an entry that only such a file has.
@@ -49,7 +47,11 @@ def refuse_by_first_bytes(start: bytes, suffix: str) -> None:
     for pattern, problem in _BY_FIRST_BYTES.items():
         if re.match(pattern, start, re.DOTALL):
             raise RecordError(0, problem)
-    if not start.startswith(_KNOWN_BINARY) and _is_binary(start):
+
+
+def refuse_binary(start: bytes) -> None:
+    """Raise if a file of no known kind, which starts with these bytes, is not text. UTF-16 gets its own advice."""
+    if not start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and _is_binary(start):
         raise RecordError(0, "not a kind of file that Tunery reads. Save its rows as CSV, .xlsx, JSONL or Parquet.")
 
 
