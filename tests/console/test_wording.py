@@ -62,6 +62,7 @@ def test_no_message_names_a_command_or_a_route(reword):
 def test_a_parameter_gets_its_label_and_the_users_own_text_is_left_alone(reword):
     own = ["""It has "group_size" and 'batch_size'.""", "max_steps = item.batch_size", "see batch_size.csv"]
     assert reword(*own) == own
+    assert reword("It is paused by the alarm same_answer.") == ["It is paused by the alarm “same answer”."]
     assert reword("Lower group_size or kl_coef.", "Input should be greater than or equal to 2") == [
         "Lower “Answers per prompt” or kl_coef.",
         "must be at least 2",

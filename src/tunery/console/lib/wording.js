@@ -2,6 +2,8 @@
 //
 // They are written for the API and the CLI, and jobs keep theirs as they were written, so they are reworded here.
 
+import { humanize } from "./format.js";
+
 /** The labels of the hyperparameters that have a field of their own on the New job page. */
 export const HYPERPARAMETER_LABELS = {
   max_steps: "Steps",
@@ -60,6 +62,7 @@ const ADVICE = [
   [/^(?:tasks\.([\w-]+)\.)?((?:training_|validation_)?file)(?=, line |, row |: | is empty)/g, fileName],
   [/(?:one|a model) from GET \/v1\/models/g, "one of those under Models"],
   [/ List your \w+ to find it\./g, ""],
+  [/(?<=paused by the alarm )\w+/g, (alarm) => `“${humanize(alarm)}”`],
   [/See GET \/v1\/models/g, "See Models"],
   [/^(?:Input|String|List) should\b/g, "must"],
   [/^must be greater than or equal to/g, "must be at least"],
