@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
+from starlette.datastructures import Headers
 from starlette.routing import BaseRoute, Match, Route
 from starlette.types import Scope
 
 from tunery.accounts.callers import Caller
 from tunery.continuous import dependents
+from tunery.continuous.tables import CYCLE_ID_PREFIX
 from tunery.core.errors import ApiError
 from tunery.core.platform import Platform
 from tunery.core.threads import run_for
@@ -134,6 +136,9 @@ async def require_scope(platform: Platform, routes: Sequence[BaseRoute], caller:
     """Raise 403 unless a read or train key may make this request. `routes` are the app's, in its order."""
     route, parameters = _find_route(routes, request)
     caller.require_scope(scope_needed(route))
+    # A cycle creates its job and its evaluation under its own id, so whoever used that key first could fail the cycle.
+    if Headers(scope=request).get("idempotency-key", "").startswith(CYCLE_ID_PREFIX):
+        caller.require_scope("full", f'An Idempotency-Key that starts with "{CYCLE_ID_PREFIX}"')
     if finder := TRAIN_ROUTES.get(route):
         await require_no_dependent(platform, caller, finder, *parameters)
 

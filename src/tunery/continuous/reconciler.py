@@ -15,7 +15,7 @@ from tunery.billing import caps
 from tunery.continuous import cycles
 from tunery.continuous import service as schedules
 from tunery.continuous.cycle_rows import CycleRows
-from tunery.continuous.tables import CycleRow, ScheduleRow
+from tunery.continuous.tables import CYCLE_ID_PREFIX, CycleRow, ScheduleRow
 from tunery.core.errors import ApiError
 from tunery.core.ids import new_id
 from tunery.core.leases import Lease
@@ -96,7 +96,7 @@ def _next_cycle_or_reason(
         return f"more different prompts to hold out for the evaluation: it has {held_out} of {MIN_ROWS}"
     return CycleRow(
         **schedule.model_dump(include={"tenant_id", "alias", "settings"}),
-        id=new_id("cycle-"),
+        id=new_id(CYCLE_ID_PREFIX),
         created_at=now,
         schedule_id=schedule.id,
         incumbent=alias.model,

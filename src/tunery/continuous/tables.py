@@ -7,6 +7,8 @@ from sqlmodel import Field
 
 from tunery.core.tables import Leased, Owned
 
+CYCLE_ID_PREFIX = "cycle-"
+
 
 class ScheduleRow(Owned, Leased, table=True):
     """An alias's schedule for retraining. Its lease also covers its cycles, which have no lease of their own."""

@@ -192,6 +192,7 @@ def test_a_train_key_cannot_steer_a_schedules_cycle(stage):
         assert needs_full(train.post(f"{JOBS}/{job}/{action}"))
     assert needs_full(train.patch(f"{JOBS}/{job}", json={"budget_micros": 1}))
     assert needs_full(train.delete(f"/v1/files/{stage.job(job).training_file_id}"))
+    assert needs_full(train.post("/v1/evaluations", json={}, headers={"Idempotency-Key": schedule.cycle["id"]}))
     stage.finish(stage.admit(job))
     assert needs_full(train.delete(f"{JOBS}/{job}"))
     refused = train.delete(f"/v1/evaluations/{schedule.cycle['evaluation_id']}")
