@@ -18,6 +18,7 @@ from tunery.core.settings import HOUR
 from tunery.operations import cleanup
 from tunery.runner.training.not_finite import not_finite_error
 from tunery.runner.waiting import GPU_IS_HELD
+from tunery.serving.pools.service import list_pools
 from tunery.storage import quotas
 from tunery.trainer_jobs.jobs.tables import JobRow
 
@@ -83,15 +84,20 @@ def test_a_webhook_can_be_tested_again_a_minute_later(user):
 
 
 @pytest.mark.parametrize(
-    ("line", "resource"),
-    [(GRADED, "fine_tuning/jobs"), (EVALUATE, "evaluations"), (f"deployments create {tasks.MODEL}", "deployments")],
+    ("line", "resource", "outcomes"),
+    [
+        (GRADED, "fine_tuning/jobs", ["cancelled"]),
+        (EVALUATE, "evaluations", ["stopped"]),
+        (f"deployments create {tasks.MODEL}", "deployments", []),
+    ],
     ids=["job", "evaluation", "deployment"],
 )
-def test_what_was_interrupted_is_stopped_by_the_command_that_is_printed(user, line, resource):
+def test_what_was_interrupted_is_stopped_by_the_command_that_is_printed(user, line, resource, outcomes):
     with patch("time.sleep", side_effect=KeyboardInterrupt):
         printed = user.refused(line.replace(" --no-wait", ""), "To stop it")
     user.follow(printed.partition("To stop it")[2].splitlines()[0])
-    assert {each["status"] for each in user.http.get(f"/v1/{resource}").json()["data"]} <= {"cancelled", "deleting"}
+    listed = user.http.get(f"/v1/{resource}").json()["data"]
+    assert [each["error"]["code"] if each["error"] else each["status"] for each in listed] == outcomes
 
 
 def test_a_trainer_is_deleted_as_deleting_its_model_says(user):
@@ -136,15 +142,20 @@ def test_a_job_takes_a_revised_grader_once_it_is_paused(user):
 
 
 def test_a_pool_stops_once_the_operator_lets_it(user):
+    def size():
+        """Return the shared pool's least and present size. Other tests leave deployments running on the stage."""
+        pools = list_pools(user.stage.platform).data
+        (pool,) = [each for each in pools if each.base_model == tasks.MODEL and not each.deployment_id]
+        return pool.min_replicas, len(pool.replicas)
+
     user.run(f"pools scale {tasks.MODEL} --min-replicas 1")
-    before = user.stage.compute.names()
     user.stage.reconcile()
-    assert user.stage.compute.names() > before
+    assert size() == (1, 1)
     user.follow(GPU_IS_HELD, MODEL=tasks.MODEL)
     for hours in (1, 2, 3):
         with patch("time.time", return_value=time.time() + hours * HOUR):
             user.stage.reconcile()
-    assert user.stage.compute.names() == before
+    assert size() == (0, 0)
 
 
 def test_an_upload_of_unknown_length_is_taken_once_something_that_is_shown_is_deleted(user):

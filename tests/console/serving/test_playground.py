@@ -4,6 +4,7 @@ import pytest
 from playwright.sync_api import expect
 from typer.testing import CliRunner
 
+from tests.support.server import eventually
 from tests.support.tasks import MODEL
 from tunery import Tunery
 from tunery.cli.main import app
@@ -94,6 +95,9 @@ def test_a_deployment_is_timed_only_when_it_answers_and_reads_stopped_at_a_cap(c
     console.field("Fewest replicas").first.fill("0")
     console.click("Save")
     console.shows("0 to 2", "0\u00a0running")
+    # A replica that is still draining would be taken back when the cap is lifted.
+    pool = next(pool for pool in server.operator.pools.list() if pool.deployment_id == deployment.id)
+    eventually(lambda: not server.pool(pool.id).replicas, what="the replica's end")
     cap(None)
     expect(page.locator("td .badge")).to_have_text("idle")
     ask("Merged deployment", figures=1)
