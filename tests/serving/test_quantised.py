@@ -19,6 +19,12 @@ TOLERANCE = 0.15
 AS_THE_SOURCE = ("fp8 by tensor", "mxfp4")  # as Ministral 3 and gpt-oss are published
 # `make gpu-check ARGS="--vllm PATH"` sets this, to run these tests on a GPU with that vLLM.
 GPU_VLLM = os.environ.get("GPU_CHECK_VLLM")
+NEED_AMX = ("fp8 in blocks", "gptq experts", "mxfp4", "compressed int8")
+
+
+def skip_without_kernel(form):
+    if form in NEED_AMX and not GPU_VLLM and not torch.cpu._is_amx_tile_supported():
+        pytest.skip(f"vLLM's CPU build serves {form} only on a processor with AMX")
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +71,7 @@ def error_and_effect(tenant, model, policy, tokenizer, adapted=True):
 def test_vllm_serves_quantised_weights_with_an_adapter_on_top(server, tenant, tmp_path, form):
     if form == "fp8 by tensor" and not GPU_VLLM:
         pytest.skip("vLLM's CPU build lacks the kernel that joins layers with a scale each")
+    skip_without_kernel(form)
     copies = quantised.build(tmp_path, form)
     entry = add(server, copies, form, f"test/{form.replace(' ', '-')}")
     adapter = families.save_adapter(copies.original, tmp_path / "adapter")
@@ -81,6 +88,7 @@ def test_vllm_serves_quantised_weights_with_an_adapter_on_top(server, tenant, tm
 
 @pytest.mark.parametrize(("form", "quantisation"), [("awq", None), ("fp8 by tensor", None), ("mxfp4", "mxfp4")])
 def test_a_deployment_merges_into_the_weights_that_jobs_train_on(server, tenant, tmp_path, form, quantisation):
+    skip_without_kernel(form)
     copies = quantised.build(tmp_path, form)
     entry = add(server, copies, form, f"test/merged-{form.replace(' ', '-')}")
     adapter = families.save_adapter(copies.original, tmp_path / "adapter")
