@@ -105,8 +105,11 @@ def test_a_deployment_merges_into_the_weights_that_jobs_train_on(server, tenant,
 
 
 def test_a_job_on_a_quantised_source_samples_with_vllm_unless_it_has_fewer_bits(server, tenant, tmp_path):
+    skip_without_kernel("mxfp4")
     entry = add(server, quantised.build(tmp_path, "mxfp4"), "mxfp4", "test/trained")
     for options, with_vllm in [({}, True), ({"base_bits": 4}, False)]:
         job = tenant.sdk.jobs.wait(tasks.start(tenant, model=entry.id, max_steps=2, **options), timeout=600)
         mismatches = [each["sampler_mismatch"] for each in tenant.metrics(job) if each.get("sampler_mismatch")]
         assert bool(mismatches) == with_vllm and max(mismatches, default=0) < 0.1
+        if with_vllm:  # a job whose vLLM did not start reports a mismatch too
+            assert "slower sampler" not in str(tenant.sdk.jobs.events(job))

@@ -103,6 +103,7 @@ def test_rollouts_from_real_vllm_follow_the_adapter_and_raise_reward(tmp_path):
         _, *steps = tenant.metrics(job)
         assert len({each.answer for each in tenant.sdk.jobs.rollouts(job, step=1)}) > 24
         assert not server.workloads("vllm")
+        assert "slower sampler" not in str(tenant.sdk.jobs.events(job))
     rewards = [step["train_mean_reward"] for step in steps]
     assert statistics.fmean(rewards[-4:]) > statistics.fmean(rewards[:4]) + 0.05
     # An adapter that was a step behind, or log-probabilities from before the temperature, would be tenths away.
