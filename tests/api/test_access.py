@@ -65,6 +65,7 @@ def test_an_inference_key_opens_only_inference(server, tenant, routes):
     }
 
 
+@pytest.mark.services
 def test_on_every_route_another_tenants_object_is_a_404(request, trained, tenant, routes, outside):
     owner, job = trained
     ids, event = furnish(owner, job, outside.url), owner.sdk.jobs.events(job)[0]

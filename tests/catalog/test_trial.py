@@ -29,6 +29,7 @@ def trials_of(server):
     return [*server.folder.glob("workloads/trial-*"), *server.folder.glob("models/partial-*")]
 
 
+@pytest.mark.services
 def test_an_unlisted_family_that_passes_is_accepted_with_a_warning_and_answers(server, tenant, tmp_path):
     folder = tiny.build(tmp_path, "olmo2").source
     entry = server.operator.models.add(folder, id="test/olmo", tenant=tenant.id)

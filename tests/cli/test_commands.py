@@ -11,6 +11,7 @@ from tests.support.server import ADMIN_KEY
 CREATE = ("jobs", "create", "--model", tasks.MODEL, "--data", "rows.jsonl", "--grader", "grader.py")
 
 
+@pytest.mark.services
 def test_from_files_to_an_answer_and_a_bill(tunery, tmp_path):
     done = tunery(
         *CREATE, "--set", "max_steps=2", "--set", "max_completion_tokens=4", "--set", "kl_coef=1e-2", "--json"

@@ -33,6 +33,7 @@ def files(tmp_path):
     return ["--data", "rows.csv", "--user-column", "question"]
 
 
+@pytest.mark.services
 def test_an_audit(tunery, tenant, files, tmp_path):
     exact = {"type": "string_check", "input": "{{sample.output_text}}", "reference": "{{item.code}}", "operation": "eq"}
     (tmp_path / "exact.json").write_text(json.dumps(exact))

@@ -142,6 +142,7 @@ def post(tenant, **changes):
     return tenant.http.post("/v1/chat/completions", json=CHAT | {"max_tokens": 2, "temperature": 0} | changes)
 
 
+@pytest.mark.services
 def test_an_answer_is_the_same_with_every_extra(tenant):
     extras = {name: value for each in HARMLESS for name, value in each.items()}
     extras |= {"chat_template_kwargs": {"enable_thinking": False}, "stream_options": {"include_obfuscation": True}}
