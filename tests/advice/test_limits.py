@@ -142,20 +142,21 @@ def test_a_job_takes_a_revised_grader_once_it_is_paused(user):
 
 
 def test_a_pool_stops_once_the_operator_lets_it(user):
-    def size():
-        """Return the shared pool's least and present size. Other tests leave deployments running on the stage."""
+    def shared_pool():
+        """Return the model's shared pool. Other tests leave the pools of their deployments running."""
         pools = list_pools(user.stage.platform).data
-        (pool,) = [each for each in pools if each.base_model == tasks.MODEL and not each.deployment_id]
-        return pool.min_replicas, len(pool.replicas)
+        return next(pool for pool in pools if pool.base_model == tasks.MODEL and not pool.deployment_id)
 
     user.run(f"pools scale {tasks.MODEL} --min-replicas 1")
     user.stage.reconcile()
-    assert size() == (1, 1)
+    (replica,) = shared_pool().replicas
+    assert shared_pool().min_replicas == 1 and replica.id in user.stage.compute.names()
     user.follow(GPU_IS_HELD, MODEL=tasks.MODEL)
     for hours in (1, 2, 3):
         with patch("time.time", return_value=time.time() + hours * HOUR):
             user.stage.reconcile()
-    assert size() == (0, 0)
+    assert (shared_pool().min_replicas, shared_pool().replicas) == (0, [])
+    assert replica.id not in user.stage.compute.names()
 
 
 def test_an_upload_of_unknown_length_is_taken_once_something_that_is_shown_is_deleted(user):

@@ -22,7 +22,7 @@ GPU_VLLM = os.environ.get("GPU_CHECK_VLLM")
 NEED_AMX = ("fp8 in blocks", "gptq experts", "mxfp4", "compressed int8")
 
 
-def skip_without_kernel(form):
+def skip_if_amx_is_missing(form):
     if form in NEED_AMX and not GPU_VLLM and not torch.cpu._is_amx_tile_supported():
         pytest.skip(f"vLLM's CPU build serves {form} only on a processor with AMX")
 
@@ -71,7 +71,7 @@ def error_and_effect(tenant, model, policy, tokenizer, adapted=True):
 def test_vllm_serves_quantised_weights_with_an_adapter_on_top(server, tenant, tmp_path, form):
     if form == "fp8 by tensor" and not GPU_VLLM:
         pytest.skip("vLLM's CPU build lacks the kernel that joins layers with a scale each")
-    skip_without_kernel(form)
+    skip_if_amx_is_missing(form)
     copies = quantised.build(tmp_path, form)
     entry = add(server, copies, form, f"test/{form.replace(' ', '-')}")
     adapter = families.save_adapter(copies.original, tmp_path / "adapter")
@@ -88,7 +88,7 @@ def test_vllm_serves_quantised_weights_with_an_adapter_on_top(server, tenant, tm
 
 @pytest.mark.parametrize(("form", "quantisation"), [("awq", None), ("fp8 by tensor", None), ("mxfp4", "mxfp4")])
 def test_a_deployment_merges_into_the_weights_that_jobs_train_on(server, tenant, tmp_path, form, quantisation):
-    skip_without_kernel(form)
+    skip_if_amx_is_missing(form)
     copies = quantised.build(tmp_path, form)
     entry = add(server, copies, form, f"test/merged-{form.replace(' ', '-')}")
     adapter = families.save_adapter(copies.original, tmp_path / "adapter")
@@ -105,7 +105,7 @@ def test_a_deployment_merges_into_the_weights_that_jobs_train_on(server, tenant,
 
 
 def test_a_job_on_a_quantised_source_samples_with_vllm_unless_it_has_fewer_bits(server, tenant, tmp_path):
-    skip_without_kernel("mxfp4")
+    skip_if_amx_is_missing("mxfp4")
     entry = add(server, quantised.build(tmp_path, "mxfp4"), "mxfp4", "test/trained")
     for options, with_vllm in [({}, True), ({"base_bits": 4}, False)]:
         job = tenant.sdk.jobs.wait(tasks.start(tenant, model=entry.id, max_steps=2, **options), timeout=600)
