@@ -24,6 +24,13 @@ def parsed(text):
     return [json.loads(line) for line in text.split("\n") if line]
 
 
+def check_what_keys_spent(tenant, keys):
+    """Remove each key's `spent_micros`, which starts again each month, and check it against the usage of all time."""
+    for key in keys:
+        if (spent := key.pop("spent_micros", None)) is not None:
+            assert tenant.sdk.usage.get(key_id=key["id"]).total_micros == spent
+
+
 @pytest.mark.long_on(saving.SAVED / "0011.tar.xz")
 @pytest.mark.parametrize("archive", sorted(saving.SAVED.iterdir()), ids=lambda path: path.name)
 def test_a_saved_folder_gives_the_same_replies_and_answers_and_its_paused_job_goes_on(archive, tmp_path):
@@ -32,8 +39,10 @@ def test_a_saved_folder_gives_the_same_replies_and_answers_and_its_paused_job_go
     expected = json.loads((tmp_path / "expected.json").read_text())
     with Server(tmp_path, **saving.SETTINGS) as server:
         tenant = server.clients(*expected["tenant"])
-        for path, then in expected["replies"].items():
-            assert holds(parsed(tenant.http.get(path).text), parsed(then)), path
+        replies = {path: parsed(text) for path, text in expected["replies"].items()}
+        check_what_keys_spent(tenant, replies["/v1/keys"][0]["data"])
+        for path, then in replies.items():
+            assert holds(parsed(tenant.http.get(path).text), then), path
         tenant.sdk.jobs.resume(expected["paused"])
         for model, then in expected["answers"].items():
             assert saving.answer(tenant, model) == pytest.approx(then, abs=1e-3), model
