@@ -26,7 +26,7 @@ from tunery.memory.shared_training import SharedDemand, suits
 from tunery.memory.training import Method, TrainingDemand, TrainingPlan, plan_training
 from tunery.schemas.attempts import SoleJob
 from tunery.schemas.hyperparameters import Hyperparameters
-from tunery.schemas.models import CatalogEntry, Precision, Quantisation
+from tunery.schemas.models import FULL_BITS, CatalogEntry, Precision, Quantisation
 
 Role = Literal["training", "serving"]
 
@@ -65,6 +65,14 @@ def engine_for(settings: Settings, entry: CatalogEntry, shared: bool) -> Literal
     return settings.engine_on(entry.hardware.device) if vllm_can else "embedded"
 
 
+def samples_with_vllm(settings: Settings, entry: CatalogEntry, base_bits: int = FULL_BITS) -> bool:
+    """Return whether a training pool of this model samples with vLLM, if it has room for it.
+
+    vLLM cannot hold the weights as a pool with fewer bits rounds them, so it would sample from another model.
+    """
+    return settings.samples_with_vllm(entry.hardware.device) and entry.vllm_takes_adapters and base_bits == FULL_BITS
+
+
 def served_quantisation(settings: Settings, entry: CatalogEntry, shared: bool) -> Quantisation | None:
     """Return how the weights that a replica answers with are quantised. The embedded engine always reads `source`."""
     return entry.served.quantisation if engine_for(settings, entry, shared) == "vllm" else entry.quantisation
@@ -87,7 +95,7 @@ def plan_job(
     demand = TrainingDemand(
         entry, model, hyperparameters, method, longest_prompt, open_ended=method == "external", warm_start=warm_start
     )
-    return plan_training(demand, room, _samples_with_vllm(settings, entry))
+    return plan_training(demand, room, samples_with_vllm(settings, entry, hyperparameters.base_bits))
 
 
 def fits_shared_pool(settings: Settings, entry: CatalogEntry, job: SoleJob) -> bool:
@@ -103,13 +111,9 @@ def fits_shared_pool(settings: Settings, entry: CatalogEntry, job: SoleJob) -> b
         hyperparameters.base_bits,
         settings.max_lora_rank,
         settings.max_jobs_per_replica,
-        _samples_with_vllm(settings, entry),
+        samples_with_vllm(settings, entry, hyperparameters.base_bits),
     )
     return suits(shared, TrainingDemand.of(entry, model, job), room)
-
-
-def _samples_with_vllm(settings: Settings, entry: CatalogEntry) -> bool:
-    return settings.samples_with_vllm(entry.hardware.device) and entry.vllm_takes_adapters
 
 
 def plan_replica(

@@ -101,7 +101,7 @@ def _runs_alike(earlier: CatalogEntry, entry: CatalogEntry) -> bool:
 
 def _describe(settings: Settings, entry: CatalogEntry, folder: Path) -> ModelTrial:
     embedded_serves = capacity.engine_for(settings, entry, shared=True) == "embedded"
-    vllm_samples = settings.samples_with_vllm(entry.hardware.device) and entry.vllm_takes_adapters
+    vllm_samples = capacity.samples_with_vllm(settings, entry)
     return ModelTrial(
         folder=folder.absolute(),
         chat_template=entry.chat_template,

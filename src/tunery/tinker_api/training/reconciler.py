@@ -27,7 +27,7 @@ IDLE_FOR_JOB_SECONDS = 30.0
 IDLE_FOR_MODEL_SECONDS = 1.0
 GAP_SECONDS = 15.0  # how long later requests wait for one that has not arrived
 # A client that is killed never closes its session. This outlasts a lost connection, or a stop in a debugger.
-SILENCE_SECONDS = 1800.0
+ABANDONED_SECONDS = 1800.0
 WATCH_SECONDS = 1.0
 ASLEEP_SECONDS = 15.0
 
@@ -102,7 +102,7 @@ def _session_is_over(platform: Platform, session: Session, model: ModelRow) -> b
     row = session.get(SessionRow, model.session_id)
     if not row or row.finished_at:
         return True
-    return time.time() - max(row.heartbeat_at, model.requested_at, platform.started_at) > SILENCE_SECONDS
+    return time.time() - max(row.heartbeat_at, model.requested_at, platform.started_at) > ABANDONED_SECONDS
 
 
 def _who_waits(session: Session, model: ModelRow) -> Rival | None:

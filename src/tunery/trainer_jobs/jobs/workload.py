@@ -100,9 +100,7 @@ def _spec(platform: Platform, session: Session, job: JobRow, attempt: AttemptRow
     previous = session.exec(select(AttemptRow).filter_by(owner_id=job.id, number=attempt.number - 1)).first()
     entry = catalog.with_local_source(settings, catalog.get(session, job.base_model_id))
     shape = estimates.shape_of(session, job)
-    with_vllm = settings.samples_with_vllm(entry.hardware.device) and entry.vllm_takes_adapters
-    # vLLM cannot hold the weights as a job with fewer bits rounds them, so it would sample from another model.
-    with_vllm &= job.hyperparameters.get("base_bits", FULL_BITS) == FULL_BITS
+    with_vllm = capacity.samples_with_vllm(settings, entry, job.hyperparameters.get("base_bits", FULL_BITS))
     return JobSpec(
         longest_prompt=shape.longest_prompt if shape else None,
         base_model=entry,

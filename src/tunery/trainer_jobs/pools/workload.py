@@ -17,7 +17,6 @@ from tunery.core.tables import AttemptRow
 from tunery.core.workloads.kinds import WorkloadKind
 from tunery.schemas.attempts import EventReport, Heartbeat, HeartbeatReply, Result, TrainingPoolSpec
 from tunery.schemas.jobs import MAX_ERROR_CHARACTERS
-from tunery.schemas.models import FULL_BITS
 from tunery.trainer_jobs.jobs import events, queue
 from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.trainer_jobs.pools import losses, replicas, shares, sizes
@@ -30,9 +29,7 @@ def _spec(platform: Platform, session: Session, pool: TrainingPoolRow, replica: 
     settings = platform.settings
     entry = catalog.with_local_source(settings, catalog.get(session, pool.base_model_id))
     sole_job = sizes.needs_of(session, session.get_one(JobRow, replica.sole_job_id)) if replica.sole_job_id else None
-    with_vllm = settings.samples_with_vllm(entry.hardware.device) and entry.vllm_takes_adapters
-    # vLLM cannot hold the weights as a pool with fewer bits rounds them, so it would sample from another model.
-    with_vllm &= pool.base_bits == FULL_BITS
+    with_vllm = capacity.samples_with_vllm(settings, entry, pool.base_bits)
     with_vllm &= not sole_job or sole_job.method == "reinforcement"
     return TrainingPoolSpec(
         base_model=entry,
