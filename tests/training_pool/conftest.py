@@ -1,60 +1,9 @@
-"""A training pool's real server, in this process and with no control plane."""
-
-import asyncio
-import threading
+"""Fixtures that start a training pool's replica in this process."""
 
 import pytest
-from aiohttp import web
 
+from tests.support.replica import Replica
 from tunery.engine.model import load_model
-from tunery.runner.pool_client import PoolClient
-from tunery.schemas.attempts import PoolAccess
-from tunery.schemas.pool_operations import Create
-from tunery.schemas.pool_tickets import Ticket
-from tunery.training_pool.adapters import Adapters
-from tunery.training_pool.embedded_sampler import EmbeddedSampler
-from tunery.training_pool.meter import Meter
-from tunery.training_pool.operations import Pool
-from tunery.training_pool.server import application
-from tunery.training_pool.turns import Turns
-
-KEY = "the replica's key"
-
-
-class Replica:
-    def __init__(self, model, folder, sampler=lambda model, _: EmbeddedSampler(model), **options):
-        meter = Meter()
-        self.model = model
-        self.pool = Pool(model, sampler(model, meter), meter, Turns(meter), **options)
-        self.reports = []
-        self.faults = []
-        self.adapters = Adapters(self.pool, folder, self._report, self.faults.append)
-        self._loop = asyncio.new_event_loop()
-        self._runner = web.AppRunner(application(self.adapters, KEY, 2**20))
-        self._loop.run_until_complete(self._runner.setup())
-        self._loop.run_until_complete(web.TCPSite(self._runner, "127.0.0.1", 0).start())
-        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
-        threading.Thread(target=self._loop.run_forever, daemon=True).start()
-
-    def token(self, name, tenant=None):
-        return Ticket(name, tenant or name).signed(KEY)
-
-    def connect(self, name, tenant=None, on_progress=lambda: None):
-        return PoolClient(PoolAccess(url=self.url, token=self.token(name, tenant)), on_progress)
-
-    def adapter(self, name, start=None, **options):
-        """Return the client of a new adapter, whose tenant has the same name."""
-        client = self.connect(name)
-        client.create(Create(**{"rank": 4, "alpha": 8, "seed": 0, "warm_start": bool(start)} | options), start)
-        return client
-
-    def close(self):
-        self.adapters.drop(list(self.adapters.report().shares))
-        asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-
-    def _report(self):
-        self.reports.append(self.adapters.report())
 
 
 @pytest.fixture
