@@ -64,6 +64,8 @@ with service:
     job = tenant.sdk.jobs.wait(results["job"], timeout=60)
     assert (job.status, job.step, job.fine_tuned_model) == ("succeeded", 12, results["name"])
     assert [step["train_loss"] for step in tenant.metrics(job)] == results["losses"]
+    used = {line.model: line.quantity for line in tenant.sdk.usage.get(meter="output_tokens").data}
+    assert used == {results["name"]: 5, tasks.MODEL: 5}  # unnamed weights are listed under their base model
     assert_served_like_peft(tenant, results["name"], tiny_entry.source, tasks.rows(1)[0]["messages"], tmp_path / "a")
     eventually(lambda: [adapter.model for adapter in tenant.sdk.adapters.list()] == [results["name"]])
 

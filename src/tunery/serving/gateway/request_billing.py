@@ -18,13 +18,20 @@ class RequestBilling:
     """One request's reservation and charge, at the rates in force when the request arrived."""
 
     def __init__(
-        self, ledger: LedgerWriter, reservations: Reservations, caller: Caller, target: Target, source_key: str | None
+        self,
+        ledger: LedgerWriter,
+        reservations: Reservations,
+        caller: Caller,
+        target: Target,
+        source_key: str | None,
+        billed_as: str | None,
     ) -> None:
         self._ledger = ledger
         self._reservations = reservations
         self._caller = caller
         self._target = target
         self._source_key = source_key  # what to record the charges under, if not the answer's id
+        self._model = billed_as or target.name
         self._rates = target.rates
         self._reserved: int | None = None
 
@@ -46,7 +53,7 @@ class RequestBilling:
     def charge(self, answer_id: str, used: Mapping[Meter, int]) -> asyncio.Future[None]:
         """Queue the charges for the tokens used, and return a future that is done once they are committed."""
         caller = self._caller
-        model = self._target.name
+        model = self._model
         source_key = self._source_key or answer_id
         durable = self._ledger.record(
             [

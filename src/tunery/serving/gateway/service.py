@@ -45,10 +45,13 @@ class Gateway:
         await self._upstream.close()
         await self._ledger.close()
 
-    async def open(self, caller: Caller, request: InferenceRequest, billing_key: str | None = None) -> Exchange:
+    async def open(
+        self, caller: Caller, request: InferenceRequest, billing_key: str | None = None, billed_as: str | None = None
+    ) -> Exchange:
         """Admit a request, and return the `Exchange` that will answer it. The caller must close the exchange.
 
         Of a tenant's requests with the same `billing_key`, only the first to be charged is paid for.
+        `billed_as` is the model that usage lists the request under, if not the one that answers it.
         """
         self._ledger.require_writable()
         require_named(caller, request.model)
@@ -71,7 +74,7 @@ class Gateway:
                 f"which is far beyond the model's context of {target.base.context_length} tokens."
             )
             raise ApiError(400, message, code="context_length_exceeded")
-        billing = RequestBilling(self._ledger, self._reservations, caller, target, billing_key)
+        billing = RequestBilling(self._ledger, self._reservations, caller, target, billing_key, billed_as)
         recording = None
         if caller.stores_traffic and request.store is not False and isinstance(request, ChatRequest):
             if not (self._platform.db.is_sqlite and self._platform.disk.is_low):

@@ -60,3 +60,9 @@ def model_name(session: Session, tenant_id: str, path: str) -> str:
     """Return the name of the adapter that `save_weights_for_sampler` saved at a path."""
     row = resolve(session, tenant_id, path, "sampler_weights", "model_path")
     return session.get_one(AdapterRow, row.adapter_id).model
+
+
+def is_unnamed(session: Session, tenant_id: str, model: str) -> bool:
+    """Return whether a model's name is that of weights which were saved with no path."""
+    query = existing(tenant_id).where(AdapterRow.model == model, col(SaveRow.name).is_(None))
+    return session.exec(query).first() is not None

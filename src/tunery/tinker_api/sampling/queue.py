@@ -18,6 +18,7 @@ from tunery.core.platform import Platform
 from tunery.schemas.tinker_sampling import SampleRequest
 from tunery.serving.models import resolve
 from tunery.tinker_api import ownership, sessions
+from tunery.tinker_api.checkpoints import paths
 from tunery.tinker_api.futures import service as futures
 from tunery.tinker_api.futures.waiting import IDS_PER_QUERY
 from tunery.tinker_api.sampling import completions
@@ -38,6 +39,8 @@ class Work:
     max_tokens: int
     # What its charges are recorded under. The id alone would not do, since it can be used again once it has expired.
     billing_key: str
+    # The base model, for unnamed weights. A loop saves those at every step, and each would have its own lines of usage.
+    billed_as: str | None
 
 
 def future_id_of(request: SampleRequest) -> str:
@@ -83,11 +86,12 @@ def load(platform: Platform, caller: Caller, future_id: str, server_id: str) -> 
         sampler = get_sampler(session, caller, request.sampling_session_id)
         max_tokens = request.sampling_params.max_tokens
         target = None if max_tokens else resolve(session, caller.tenant_id, sampler.model)
+        billed_as = sampler.base_model if paths.is_unnamed(session, caller.tenant_id, sampler.model) else None
     if target:
         context_length = capacity.served_context(platform.settings, target.base, shared=not target.answering.deployment)
         max_tokens = completions.answer_tokens(request, context_length)
     assert max_tokens
-    return Work(request, sampler, max_tokens, f"{future_id}-{row.created_at:.3f}")
+    return Work(request, sampler, max_tokens, f"{future_id}-{row.created_at:.3f}", billed_as)
 
 
 def caller_now(platform: Platform, caller: Caller, session_id: str, queued_at: float) -> Caller:

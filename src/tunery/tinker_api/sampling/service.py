@@ -151,12 +151,13 @@ class Samples:
         parts = []
         for index in range(len(completions.choice_counts(work.request))):
             request = completions.completion(work.request, work.sampler.model, work.max_tokens, index)
+            billing_key = f"{work.billing_key}-{index}"
             give_up_at = time.monotonic() + MAX_START_SECONDS
             answer = None
             while answer is None:
                 caller = await self._in_thread(caller, check_caller)
                 try:
-                    answer = await self._complete(caller, future_id, request, f"{work.billing_key}-{index}")
+                    answer = await self._complete(caller, future_id, request, billing_key, work.billed_as)
                 except ApiError as error:
                     may_start = isinstance(error, PoolNotReadyError) and time.monotonic() < give_up_at
                     if not (may_start or (error.status == 429 and error.retry_after)):
@@ -166,9 +167,9 @@ class Samples:
         return b"".join(parts)
 
     async def _complete(
-        self, caller: Caller, future_id: str, request: TokenCompletionRequest, billing_key: str
+        self, caller: Caller, future_id: str, request: TokenCompletionRequest, billing_key: str, billed_as: str | None
     ) -> bytes:
-        exchange = await self._gateway.open(caller, request, billing_key)
+        exchange = await self._gateway.open(caller, request, billing_key, billed_as)
         try:
             answer = await exchange.start()
         finally:
