@@ -15,6 +15,8 @@ from tunery.tinker_api.sampling.service import Samples
 from tunery.tinker_api.tables import SamplerRow
 from tunery.tinker_api.training import log
 from tunery.tinker_api.training.reconciler import GAP_SECONDS, IDLE_SECONDS, Standing, next_action
+from tunery.trainer_jobs.jobs.service import request_cancel
+from tunery.trainer_jobs.review.revisions import request_pause
 
 pytestmark = pytest.mark.long_on("postgres")
 
@@ -159,12 +161,12 @@ def test_a_step_that_the_pool_fails_is_tried_again_with_its_gradient(model):
 
 @pytest.mark.long
 def test_requests_wait_through_a_pause_that_was_asked_for_and_fail_when_the_job_is_cancelled(model):
-    model.client.post(f"/v1/fine_tuning/jobs/{model.job_id}/pause").raise_for_status()
+    request_pause(model.stage.platform, model.job.tenant_id, model.job_id)
     model.pause()
     waiting = model.send("optim_step")
     model.reconcile()
     assert (model.job.status, model.result(waiting)) == ("paused", None)
-    model.client.post(f"/v1/fine_tuning/jobs/{model.job_id}/cancel").raise_for_status()
+    request_cancel(model.stage.platform, model.job.tenant_id, model.job_id)
     model.reconcile()
     model.reconcile()
     assert "It is cancelled" in model.result(waiting)["error"]
@@ -188,7 +190,7 @@ def test_dedicated_compute_is_billed_by_the_clock_up_to_each_result(stage, monke
     client = stage.tenant()
     tenant_id = StagedModel(stage, monkeypatch, client).job.tenant_id
     stage.change(TenantRow, tenant_id, requires_dedicated_compute=True)
-    client.post(f"/v1/fine_tuning/jobs/{stage.running()[0]}/cancel")
+    request_cancel(stage.platform, tenant_id, stage.running()[0])
     model = StagedModel(stage, monkeypatch, client)
     stage.observe_seconds(model.job_id, 7)
     model.run("optim_step")
