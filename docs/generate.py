@@ -28,7 +28,8 @@ FAMILIES_OPENING = """\
 `tests/families/test_proof.py` takes each kind of checkpoint below through the product: adding it, a supervised job that
 teaches a tool call, a GRPO step on episodes, serving, calling the tool whole and streamed, merging and downloading.
 The served and the merged log-probabilities must equal those of transformers and PEFT, within 0.002 in float32 and 0.25
-in bfloat16, and differ from the base model's. In the vLLM column, vLLM also samples the job's episodes.
+in bfloat16, and differ from the base model's. In bfloat16 one token of a mixture's reply may be further off, since
+rounding can send it to another expert. In the vLLM column, vLLM also samples the job's episodes.
 `make generate` writes the table from that test's list.
 
 **Each model has tiny random weights in the real one's layout, and ran on a CPU. None has run on a GPU.** Of real
