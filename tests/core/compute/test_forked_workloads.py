@@ -48,6 +48,13 @@ def test_each_has_the_libraries_its_own_folder_and_only_its_own_variables(comput
         assert reaches(compute, name, "exited").detail == f"it exited: {name} True ['secret of {name}'] False"
 
 
+@pytest.mark.parametrize("name", local.DEFAULTS)
+def test_the_operators_variable_replaces_a_default(compute, monkeypatch, name):
+    monkeypatch.setenv(name, "7")
+    start(compute, "a", f"import os; print(os.environ['{name}'], flush=True); os._exit(0)")
+    assert reaches(compute, "a", "exited").detail == "it exited: 7"
+
+
 def test_a_gpu_workload_is_not_forked(compute):
     start(compute, "a", "import os, sys; print('colorsys' in sys.modules, flush=True); os._exit(0)", "gpu")
     assert reaches(compute, "a", "exited").detail == "it exited: False"

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 INHERITED = """
     PATH HOME LANG LC_* TMPDIR XDG_CACHE_HOME LD_LIBRARY_PATH HF_* SSL_CERT_* REQUESTS_CA_BUNDLE
     HTTP_PROXY HTTPS_PROXY NO_PROXY http_proxy https_proxy no_proxy OMP_* MKL_* OPENBLAS_* PYTORCH_* VLLM_*
-    TRITON_*
+    TRITON_* GOMP_*
 """
 DEFAULTS = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
