@@ -69,3 +69,13 @@ def test_the_model_games_a_lenient_grader_the_alarm_fires_and_a_gated_fork_mends
     assert max(earlier) - paused >= 0.25
     assert paused < 0.8 < after[score]
     assert after["valid_parts"]["sentence"] > 0.8
+
+
+def test_the_engines_check_of_the_model_leaves_room_for_another_cpus_rounding(monkeypatch):
+    from tunery.catalog.shipped import SHIPPED
+    from tunery.engine.embedded import exactness
+    from tunery.engine.embedded.batch import Batcher
+    from tunery.engine.model import load_model
+
+    monkeypatch.setattr(exactness, "FLOAT32_TOLERANCE", exactness.FLOAT32_TOLERANCE / 50)
+    assert Batcher(load_model(next(entry for entry in SHIPPED if entry.id == REAL_MODEL))).state_tokens == 0

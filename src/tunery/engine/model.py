@@ -37,6 +37,14 @@ class LoadedModel:
         names = (name for name, module in modules if isinstance(module, torch.nn.Linear))
         return [name for name in names if self.architecture.in_transformers(name)]
 
+    def ordinary_ids(self, count: int) -> list[int]:
+        """Return tokens from the middle of the vocabulary, on which to compare two ways of running the model.
+
+        Those at its ends are special. On a run of them, SmolLM2's rounding errors are a thousand times as large.
+        """
+        first = (self.network.config.get_text_config().vocab_size - count) // 2
+        return list(range(first, first + count))
+
 
 @loading_model()
 def load_model(entry: CatalogEntry, planned: HardwareProfile | None = None) -> LoadedModel:

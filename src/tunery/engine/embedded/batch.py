@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 
 from tunery.engine.embedded.attention import IMPLEMENTATION
-from tunery.engine.embedded.exactness import PROBE, check_model
+from tunery.engine.embedded.exactness import PROBE_TOKENS, check_model
 from tunery.engine.embedded.kv_cache import PLACED_SEGMENTS, KVCache, Segment
 from tunery.engine.embedded.recurrence import wrap_recurrent_layers
 from tunery.engine.linear import SharedLayers
@@ -25,12 +25,13 @@ class Batcher:
     def __init__(self, model: LoadedModel) -> None:
         self._network = network = model.network
         self.device: torch.device = network.device
+        probe = model.ordinary_ids(PROBE_TOKENS)
         with torch.inference_mode():
-            expected_V = network(self._tensor([PROBE]), use_cache=False).logits[0, -1]
+            expected_V = network(self._tensor([probe]), use_cache=False).logits[0, -1]
         network.set_attn_implementation(IMPLEMENTATION)
         self.layers = SharedLayers(network)
         wrap_recurrent_layers(network.get_decoder(), self.layers)
-        cache = check_model(model, self.forward, expected_V)
+        cache = check_model(model, self.forward, probe, expected_V)
         token_bytes = sum(tensor[..., 0, :].nbytes for tensor in cache.layers.values())
         state_bytes = sum(tensor.nbytes for state in cache.state.values() for tensor in state if tensor is not None)
         # A sequence's recurrent state takes as much memory as this many tokens of KV cache.

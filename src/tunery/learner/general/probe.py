@@ -18,9 +18,6 @@ from tunery.learner.trees import PrefixTree
 
 logger = logging.getLogger(__name__)
 
-# A trunk, a branch that is laid out far from its prefix, and a sequence that shares nothing.
-_SEQUENCES = [list(range(10, 50)), [10, 11, 12, 60, 61, 62, 63, 64], [70, 71, 72, 73]]
-
 
 def can_share_prefixes(model: LoadedModel, network: GeneralNetwork) -> bool:
     """Return whether the model gives the same results in a prefix tree as it does for each sequence alone."""
@@ -38,8 +35,8 @@ def can_share_prefixes(model: LoadedModel, network: GeneralNetwork) -> bool:
 class _WatchedTree(PrefixTree):
     """A tree that notes the window of each layer that attends over it."""
 
-    def __init__(self, network: GeneralNetwork) -> None:
-        super().__init__(network, _SEQUENCES)
+    def __init__(self, network: GeneralNetwork, sequences: list[list[int]]) -> None:
+        super().__init__(network, sequences)
         self.windows: list[tuple[object, int | None]] = []
 
     def attend(self, layer: Attention, *projections: torch.Tensor) -> torch.Tensor:
@@ -54,14 +51,17 @@ def _check(model: LoadedModel, network: GeneralNetwork) -> None:
     caches = DynamicCache(config=model.network.config).layers
     if any(type(cache) not in (DynamicLayer, DynamicSlidingWindowLayer) for cache in caches):
         raise ValueError("a layer keeps a state besides its keys and values")
-    tree = _WatchedTree(network)
+    ids = model.ordinary_ids(49)
+    # A trunk, a branch that is laid out far from its prefix, and a sequence that shares nothing.
+    sequences = [ids[:40], ids[:3] + ids[40:45], ids[45:]]
+    tree = _WatchedTree(network, sequences)
     adapter = network.adapter(NO_LORA)
     hidden_LM = network.hidden_states(adapter, tree.ids_L, tree.positions_L, tree).float()
     if tree.windows != [(index, getattr(cache, "sliding_window", None)) for index, cache in enumerate(caches)]:
         raise ValueError("its layers do not each attend once, within the window of their KV cache")
     # On SmolLM2 in bfloat16, rounding gives an error of 0.02, and wrong positions give 0.3.
     tolerance = 1e-3 if model.network.dtype == torch.float32 else 0.1
-    for sequence, path in zip(_SEQUENCES, tree.paths, strict=True):
+    for sequence, path in zip(sequences, tree.paths, strict=True):
         expected_LM = network.padded_hidden_states(adapter, [sequence])[0].float()
         if not (hidden_LM[path] - expected_LM).norm() <= tolerance * expected_LM.norm():
             raise ValueError("a sequence's results in a prefix tree differ from its results alone")
