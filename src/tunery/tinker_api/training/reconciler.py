@@ -7,7 +7,6 @@ import time
 from dataclasses import dataclass
 from typing import Literal
 
-from sqlalchemy import or_
 from sqlmodel import Session, col, select
 
 from tunery.core.leases import Lease, wake
@@ -16,9 +15,8 @@ from tunery.tinker_api.checkpoints import retention
 from tunery.tinker_api.tables import SamplerRow, SessionRow
 from tunery.tinker_api.training.log import Log, log_of
 from tunery.tinker_api.training.tables import ModelRow
-from tunery.trainer_jobs.jobs import budgets, events
+from tunery.trainer_jobs.jobs import budgets, events, queue
 from tunery.trainer_jobs.jobs.tables import EventRow, JobRow
-from tunery.trainer_jobs.pools.placement import FOR_CAPACITY
 
 # How long a model with nothing to do keeps its slot: at most, if another job waits for it, and if that job is another
 # of its tenant's models, which will give the slot back as readily.
@@ -110,9 +108,7 @@ def _who_waits(session: Session, model: ModelRow) -> Rival | None:
 
     A loop that is sampling is not idle, so it does not give way to its tenant's ordinary jobs, which may take hours.
     """
-    is_own = col(JobRow.tenant_id) == model.tenant_id
-    # Another tenant's job that is waiting because of that tenant's own limit could not use the slot.
-    could_use_slot = or_(is_own, col(JobRow.waiting_for).startswith(FOR_CAPACITY))
+    could_use_slot = queue.could_use_slot_of(model.tenant_id)
     query = select(JobRow.tenant_id, JobRow.tinker_model_id).where(JobRow.status == "queued", could_use_slot)
     waiting = session.exec(query.where(col(JobRow.waiting_for).is_not(None)).distinct()).all()
     own = [model_id for tenant_id, model_id in waiting if tenant_id == model.tenant_id]

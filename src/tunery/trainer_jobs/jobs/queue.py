@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from sqlalchemy import delete, func, update
+from sqlalchemy import ColumnElement, delete, func, or_, update
 from sqlmodel import Session, col, select
 
 from tunery.core import attempts
@@ -142,6 +142,14 @@ def leave(session: Session, job: JobRow, kind: AttemptKind) -> None:
 def is_head(session: Session, job: JobRow, kind: AttemptKind) -> bool:
     """Return whether the job is its tenant's oldest waiting job."""
     return _heads(session, kind)[job.tenant_id][1] == job.id
+
+
+def could_use_slot_of(tenant_id: str) -> ColumnElement[bool]:
+    """Return the SQL condition that a waiting job could start in a slot that this tenant gave up.
+
+    Another tenant's job could not, if it is waiting because of that tenant's own limit.
+    """
+    return or_(col(JobRow.tenant_id) == tenant_id, col(JobRow.waiting_for).startswith(FOR_CAPACITY))
 
 
 def wake_heads(session: Session, kind: str) -> None:

@@ -8,7 +8,7 @@ import re
 import time
 from collections.abc import Sequence
 
-from sqlalchemy import delete, func, or_
+from sqlalchemy import delete, func
 from sqlmodel import Session, col, select
 
 from tunery.accounts.callers import Caller
@@ -24,9 +24,8 @@ from tunery.schemas.hyperparameters import TRAINER_ALARMS, Hyperparameters
 from tunery.schemas.trainers import StepRequest, TrainerStep
 from tunery.serving.adapters.tables import AdapterRow, TrainerRow
 from tunery.trainer_jobs.checkpoints import service as checkpoints
-from tunery.trainer_jobs.jobs import budgets
+from tunery.trainer_jobs.jobs import budgets, queue
 from tunery.trainer_jobs.jobs.tables import JobRow
-from tunery.trainer_jobs.pools.placement import FOR_CAPACITY
 from tunery.trainer_jobs.trainers.tables import StepContentRow, StepRow
 
 MAX_PENDING = 4
@@ -161,8 +160,7 @@ def is_idle(session: Session, job: JobRow) -> bool:
     trainer = trainer_of(session, job)
     cutoff = time.time() - trainer.idle_seconds
     long_queued = select(JobRow.id).where(JobRow.status == "queued", col(JobRow.waiting_since) < cutoff)
-    # Another tenant's job that is waiting because of that tenant's own limit could not use the slot.
-    could_use_slot = or_(col(JobRow.tenant_id) == job.tenant_id, col(JobRow.waiting_for).startswith(FOR_CAPACITY))
+    could_use_slot = queue.could_use_slot_of(job.tenant_id)
     return not _pending(session, job) and (
         trainer.stepped_at < cutoff or session.exec(long_queued.where(could_use_slot).limit(1)).first() is not None
     )
