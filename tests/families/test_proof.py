@@ -78,7 +78,7 @@ def test_add_train_serve_call_a_tool_merge_and_download(servers, family_entry, t
     for reply in ask_twice(tenant, deployment.model, tools, thinks):
         assert reply.model == deployment.model
         assert_near(served(reply), logprobs(reference, reply), case)
-        assert_near(logprobs(merged, reply), logprobs(reference, reply), case)
+        assert logprobs(merged, reply) == pytest.approx(logprobs(reference, reply), abs=TOLERANCE[case.precision])
     tenant.sdk.deployments.delete(deployment)
 
 
