@@ -40,7 +40,7 @@ class LoadedModel:
     def ordinary_ids(self, count: int) -> list[int]:
         """Return tokens from the middle of the vocabulary, on which to compare two ways of running the model.
 
-        Those at its ends are special. On a run of them, SmolLM2's rounding errors are a thousand times as large.
+        The first and last ids are usually special tokens, on which SmolLM2's rounding errors are 1,000 times as large.
         """
         first = (self.network.config.get_text_config().vocab_size - count) // 2
         return list(range(first, first + count))

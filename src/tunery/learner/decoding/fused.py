@@ -1,8 +1,8 @@
 """A training pool's usual decoder. It prefills a prompt once, and holds its KV cache once for the rows that answer it.
 
-At a training step, where many rows answer each prompt, it is the fastest decoder and has the smallest KV cache (see
-`benchmarks/decoders.py`). It runs on the fast path and on the general path. `padded.py` takes the models that
-cannot share prefixes.
+At a training step, where many rows answer each prompt, it has the smallest KV cache of the decoders, and with long
+prompts is the fastest (see `benchmarks/decoders.py`). It runs on the fast path and on the general path. `padded.py`
+takes the models that cannot share prefixes.
 
 Rows with the same prompt share one KV cache, in which each row has a slot. A cache holds the prompt's keys and values,
 followed by those of the answers, interleaved. With three slots:
