@@ -78,4 +78,13 @@ def open_compute(settings: Settings) -> Compute:
         )
     from tunery.core.compute.kubernetes.compute import KubernetesCompute
 
-    return KubernetesCompute(settings.kubernetes, settings.attempt_timeout_seconds + DEADLINE_SLACK_SECONDS)
+    return KubernetesCompute(settings.kubernetes, job_deadline_seconds(settings))
+
+
+def job_deadline_seconds(settings: Settings) -> float:
+    """Return when Kubernetes ends a Job. Its clock counts the waits that a job's own time limit leaves out.
+
+    A runner's pod is already running while its training pool waits in the cluster's queue, and then for a node.
+    """
+    waiting_seconds = settings.queue_timeout_seconds + settings.pending_timeout_seconds
+    return waiting_seconds + settings.attempt_timeout_seconds + DEADLINE_SLACK_SECONDS

@@ -5,6 +5,8 @@ import pytest
 from tunery.core.compute.kubernetes import manifests
 from tunery.core.compute.kubernetes.config import Cluster
 from tunery.core.compute.types import Workload
+from tunery.core.settings import Settings
+from tunery.operations.startup import job_deadline_seconds
 from tunery.schemas.attempts import PORT_VARIABLE
 from tunery.schemas.models import HARDWARE_PROFILES
 
@@ -52,6 +54,11 @@ def test_a_gpu_models_runner_is_a_utility_pod_with_more_disk_no_gpu_and_a_read_o
     assert job["metadata"]["labels"]["queue"] == pod["priorityClassName"] == "utility"
     (models,) = (volume for volume in pod["volumes"] if volume["name"] == "models")
     assert models["persistentVolumeClaim"]["readOnly"] and not compiled
+
+
+def test_a_runners_deadline_leaves_it_its_whole_time_after_the_longest_wait_for_its_pool():
+    settings = Settings(attempt_timeout_seconds=600, queue_timeout_seconds=86_400, pending_timeout_seconds=7200)
+    assert job_deadline_seconds(settings) > 86_400 + 7200 + 600
 
 
 def test_the_check_of_a_job_does_not_get_the_runners_sizes():
