@@ -38,9 +38,12 @@ def pool_of(session: Session, job: JobRow) -> TrainingPoolRow:
 
 
 def expects_a_job(session: Session, pool: TrainingPoolRow) -> bool:
-    """Return whether a job that will share one of the pool's replicas is being admitted."""
-    admitting = select(JobRow).join(SlotRow).where(SlotRow.kind == "admit", JobRow.base_model_id == pool.base_model_id)
-    return any(pool_of(session, job) is pool and not compute.runs_alone(job) for job in session.exec(admitting).all())
+    """Return whether a job that will share one of the pool's replicas is being admitted, or is about to be placed."""
+    of_model = select(JobRow).filter_by(base_model_id=pool.base_model_id)
+    admitting = of_model.join(SlotRow).where(SlotRow.kind == "admit")
+    just_queued = of_model.filter_by(status="queued", waiting_for=None).where(col(JobRow.waiting_since).is_not(None))
+    coming = [*session.exec(admitting), *session.exec(just_queued)]
+    return any(pool_of(session, job) is pool and not compute.runs_alone(job) for job in coming)
 
 
 def need_of(session: Session, job: JobRow) -> Need:
