@@ -96,3 +96,22 @@ def test_two_tenants_jobs_share_a_pod_and_outlive_its_eviction_and_its_death(tmp
         replicas = query(site, "SELECT end_reason, busy_seconds FROM attempts WHERE kind = 'learner' ORDER BY number")
         assert [reason for reason, _ in replicas[1:]] == ["crashed", None]
         assert 0 < sum(tenant.used("training_seconds") for tenant in tenants) <= sum(busy for _, busy in replicas)
+
+
+def small_disk_values():
+    return chart.from_this_source() | {
+        "api": {"replicas": 1},
+        "settings": {"TUNERY_MAX_JOBS_PER_REPLICA": 32, "TUNERY_MAX_RETRIES": 0},
+        "placements": {"cpu": {"disk": "50Mi"}},
+    }
+
+
+def test_a_job_that_could_fill_a_shared_pods_disk_gets_a_pod_of_its_own(tmp_path):
+    with chart.installed(tmp_path, small_disk_values) as site:
+        tenants = [site.tenant, chart.new_tenant(site.operator, "other")]
+        jobs = [tasks.start(tenant, max_steps=2, lora_rank=rank) for tenant, rank in zip(tenants, (4, 64), strict=True)]
+        for tenant, job in zip(tenants, jobs, strict=True):
+            assert tenant.sdk.jobs.wait(job, timeout=900).status == "succeeded"
+        sole_jobs = query(site, "SELECT sole_job_id FROM attempts WHERE kind = 'learner' ORDER BY number")
+        assert sole_jobs == [(None,), (jobs[1].id,)]
+        assert any("memory or disk" in event.message for event in tenants[1].sdk.jobs.events(jobs[1]))

@@ -70,7 +70,7 @@ placements:
     cpu: 4
     memory: 48Gi
     sharedMemory: 8Gi
-    disk: 60Gi # for checkpoints, adapters and merged weights
+    disk: 60Gi # for checkpoints, adapters and merged weights. The jobs on a shared replica divide it equally
     tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
   cpu: {cpu: 2, memory: 8Gi, disk: 10Gi}
   utility:

@@ -37,6 +37,7 @@ TOKEN_VARIABLE = "TUNERY_ATTEMPT_TOKEN"
 HOST_VARIABLE = "TUNERY_LISTEN_HOST"
 PORT_VARIABLE = "TUNERY_LISTEN_PORT"  # the port of a training pool's replica. If unset, it takes any free one
 GPUS_VARIABLE = "TUNERY_GPUS"
+DISK_VARIABLE = "TUNERY_DISK_BYTES"  # the limit on the files of a training pool's pod
 CACHE_TOKENS_VARIABLE = "TUNERY_CACHE_TOKENS"  # the size of the embedded engine's KV cache
 PATIENCE_VARIABLE = "TUNERY_PATIENCE_SECONDS"  # how long the workload retries a request to the server
 TENANT_HEADER = "Tunery-Tenant"  # tells a replica whose share of the engine an inference request uses

@@ -20,6 +20,7 @@ from tunery.memory.dimensions import Dimensions
 from tunery.memory.shared_training import SharedDemand, SharedPlan, plan_shared
 from tunery.memory.training import TrainingDemand, TrainingPlan, plan_training
 from tunery.schemas.attempts import EventReport, TrainingPoolSpec
+from tunery.training_pool.disk_share import disk_share
 from tunery.training_pool.embedded_sampler import EmbeddedSampler
 from tunery.training_pool.meter import Meter
 from tunery.training_pool.operations import Pool, Sampler
@@ -70,7 +71,9 @@ def open_pool(attempt: Attempt, spec: TrainingPoolSpec, stack: ExitStack, stoppi
         except NotStartedError as error:
             notices.append(EventReport(key="no-vllm", level="warn", message=f"{error} The slower sampler is used."))
     budget = plan.adapters if isinstance(plan, SharedPlan) else None
-    return Pool(model, sampler, meter, Turns(meter), notices, budget, Residency(budget.bytes if budget else math.inf))
+    residency = Residency(budget.bytes if budget else math.inf)
+    share = None if spec.sole_job else disk_share(Path.cwd(), spec.max_adapters)
+    return Pool(model, sampler, meter, Turns(meter), notices, budget, residency, share)
 
 
 def _plan(spec: TrainingPoolSpec, capacity: Capacity, fast_path: bool) -> TrainingPlan:

@@ -16,6 +16,7 @@ from tunery.schemas import pool_operations as wire
 from tunery.schemas.attempts import EventReport
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.pool_tickets import Ticket
+from tunery.training_pool.disk_share import require_room
 from tunery.training_pool.meter import Meter
 from tunery.training_pool.openmp import release_workers
 from tunery.training_pool.residency import Residency, Resident, release_unused_memory
@@ -48,6 +49,7 @@ class Pool:
     notices: list[EventReport] = field(default_factory=list)
     budget: AdapterBudget | None = None  # None if the replica has one job, or its memory is unknown
     residency: Residency = field(default_factory=Residency)
+    disk_share: int | None = None  # the bytes of files that each adapter may have. None if the replica has one job
 
 
 class Adapter:
@@ -130,7 +132,9 @@ class Adapter:
         pool.residency.forget(self._resident)  # an operation that came too early may have admitted it, at no size
         self._resident.bytes = self._size_of(request)
         with self._using_received_files(), self.in_memory():
-            self._state = LoraState(pool.model, request, self.received if request.warm_start else None)
+            state = LoraState(pool.model, request, self.received if request.warm_start else None)
+            require_room(sum(tensor.nbytes for tensor in state.weights.tensors), pool.disk_share)
+            self._state = state
         return wire.Created(
             context_length=pool.model.entry.context_length,
             vocabulary_size=self._vocabulary_size,

@@ -30,9 +30,13 @@ class MovedOut:
         self._shapes = [tensor.shape for tensor in tensors]
         self._path = path
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("wb") as file, _beside_computation(tensors):
-            for tensor in tensors:
-                file.write(_bytes_of(tensor.detach().cpu().contiguous()))
+        try:
+            with path.open("wb") as file, _beside_computation(tensors):
+                for tensor in tensors:
+                    file.write(_bytes_of(tensor.detach().cpu().contiguous()))
+        except Exception:
+            path.unlink(missing_ok=True)
+            raise
         for tensor in tensors:
             tensor.data = tensor.new_empty(0)
 

@@ -1,6 +1,7 @@
 """A training pool's HTTP routes, which `tunery.schemas.pool_operations` describes."""
 
 import asyncio
+import shutil
 from pathlib import Path
 
 from aiohttp import web
@@ -35,7 +36,10 @@ def application(adapters: Adapters, key: str, max_file_bytes: int) -> web.Applic
         return web.json_response(text=adapters.status(caller).model_dump_json())
 
     async def put_file(request: web.Request) -> web.Response:
-        path = _path_in(caller_of(request).adapter.received, request)
+        adapter = caller_of(request).adapter
+        path = _path_in(adapter.received, request)
+        # The runner has fetched what it last saved, and its share of the disk has room for only one checkpoint.
+        await asyncio.to_thread(shutil.rmtree, adapter.saved, ignore_errors=True)
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:
             async for chunk in request.content.iter_any():

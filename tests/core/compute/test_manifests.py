@@ -3,11 +3,11 @@
 import pytest
 
 from tunery.core.compute.kubernetes import manifests
-from tunery.core.compute.kubernetes.config import Cluster
+from tunery.core.compute.kubernetes.config import Cluster, Placement
 from tunery.core.compute.types import Workload
 from tunery.core.settings import Settings
 from tunery.operations.startup import job_deadline_seconds
-from tunery.schemas.attempts import PORT_VARIABLE
+from tunery.schemas.attempts import DISK_VARIABLE, PORT_VARIABLE
 from tunery.schemas.models import HARDWARE_PROFILES
 
 CLUSTER = Cluster(
@@ -54,6 +54,13 @@ def test_a_gpu_models_runner_is_a_utility_pod_with_more_disk_no_gpu_and_a_read_o
     assert job["metadata"]["labels"]["queue"] == pod["priorityClassName"] == "utility"
     (models,) = (volume for volume in pod["volumes"] if volume["name"] == "models")
     assert models["persistentVolumeClaim"]["readOnly"] and not compiled
+
+
+@pytest.mark.parametrize("disk", [None, "60Gi"])
+def test_a_learner_is_told_the_limit_on_its_disk_if_it_has_one(disk):
+    cluster = CLUSTER.model_copy(update={"placements": {"gpu": Placement(disk=disk)}})
+    job = manifests.manifest(cluster, Workload("learner-1", [], {}, HARDWARE_PROFILES["gpu"], None), 600)
+    assert (DISK_VARIABLE in parts(job)[2]) == bool(disk)
 
 
 def test_a_runners_deadline_leaves_it_its_whole_time_after_the_longest_wait_for_its_pool():

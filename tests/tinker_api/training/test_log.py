@@ -160,6 +160,21 @@ def test_a_step_that_the_pool_fails_is_tried_again_with_its_gradient(model):
 
 
 @pytest.mark.long
+def test_only_a_checkpoint_gives_a_model_its_retries_back(model):
+    model.stage.platform.settings.max_retries = 1
+    model.run("optim_step")
+    model.crash()
+    model.run("optim_step")
+    model.checkpoint()
+    model.crash()
+    model.run("optim_step")
+    waiting = model.send("optim_step")
+    model.crash()
+    model.reconcile()
+    assert "That was try 2" in model.result(waiting)["error"]
+
+
+@pytest.mark.long
 def test_requests_wait_through_a_pause_that_was_asked_for_and_fail_when_the_job_is_cancelled(model):
     request_pause(model.stage.platform, model.job.tenant_id, model.job_id)
     model.pause()

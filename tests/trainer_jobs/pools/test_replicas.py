@@ -14,6 +14,7 @@ from tunery.core.tables import AttemptRow
 from tunery.schemas.deployments import ReplicaRange
 from tunery.schemas.pool_tickets import Ticket
 from tunery.schemas.tenants import TenantChanges
+from tunery.trainer_jobs.jobs import reconciler as job_reconciler
 from tunery.trainer_jobs.jobs import service as jobs
 from tunery.trainer_jobs.pools import reconciler
 from tunery.trainer_jobs.pools import service as pools
@@ -113,6 +114,19 @@ def test_a_replica_loads_during_admission_serves_two_tenants_and_stops_once_it_h
     stage.platform.settings.training_pool_idle_seconds = 0
     stage.reconcile()
     assert not stage.compute.names()
+
+
+def test_a_replica_that_loaded_during_a_long_admission_is_kept_until_the_job_is_placed(stage, monkeypatch):
+    stage.platform.settings.training_pool_idle_seconds = 0
+    job = stage.submit(stage.tenant())
+    stage.reconcile()
+    (early,) = replicas(stage)
+    with monkeypatch.context() as patch:  # the pool's reconciler gets there before the job's next step
+        patch.setattr(job_reconciler, "_wait_for_turn", lambda *_: 60)
+        stage.admit(job)
+    assert stage.job(job).status == "queued"
+    stage.reconcile()
+    assert stage.replica(job).id == early
 
 
 def test_a_job_pays_for_its_share_up_to_each_save_rounded_down_and_never_for_waiting(stage):

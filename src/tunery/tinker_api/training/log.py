@@ -109,6 +109,9 @@ class Log:
         self.model.resume_state_id = state_id
         self.model.resume_with_optimizer = with_optimizer
         self.model.resume_number = self.model.stepped_number
+        # A result alone does not give the retries back, or a runner that crashed at each checkpoint would never fail.
+        self.job.failures = 0
+        self.job.lost_replicas = 0
         self._delete(col(OperationRow.number) <= self.model.stepped_number)
         self._hold_states()
 

@@ -81,7 +81,6 @@ def record_outcome(platform: Platform, attempt: AttemptRow, outcome: Outcome) ->
         row = _running(log, outcome.number)
         if not row:
             return future_id  # the runner is repeating a request whose reply was lost
-        log.job.failures = log.job.lost_replicas = 0
         _bill(log, live, outcome.seconds)
         if error is None:
             try:

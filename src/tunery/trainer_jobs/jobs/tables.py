@@ -58,7 +58,7 @@ class JobRow(Owned, Leased, table=True):
     failures: int = 0  # how often its workload has crashed since the job last made progress
     # How many shared replicas have crashed under the job since its last checkpoint.
     lost_replicas: int = Field(default=0, sa_column_kwargs={"server_default": "0"})
-    # Whether the job needs more memory than it can have beside other jobs.
+    # Whether the job needs more memory or disk than it can have beside other jobs.
     too_large_to_share: bool = Field(default=False, sa_column_kwargs={"server_default": false()})
     finished_at: float | None = None
     error: dict[str, Any] | None = Field(default=None, sa_type=JSON)

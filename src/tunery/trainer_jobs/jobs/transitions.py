@@ -103,7 +103,8 @@ def after_attempt(
         pools_code = ending.code if replica.ended_at else None
         if not replica.sole_job_id and (own_error.code if own_error else pools_code) in losses.MEMORY_ERRORS:
             message = (
-                f"The job needs more memory than it can have beside others, so it gets a machine to itself. {again}"
+                "The job needs more memory or disk than it can have beside others, "
+                f"so it gets a machine to itself. {again}"
             )
             return Transition("queued", message, retry=True, too_large_to_share=True)
         if attempt.result is None and (error := losses.error_of_jobs(replica)):

@@ -8,7 +8,7 @@ from typing import Any
 
 from tunery.core.compute.kubernetes.config import Cluster, Placement, Role, Scheduling
 from tunery.core.compute.types import Workload
-from tunery.schemas.attempts import GPUS_VARIABLE, HOST_VARIABLE, PATIENCE_VARIABLE, PORT_VARIABLE
+from tunery.schemas.attempts import DISK_VARIABLE, GPUS_VARIABLE, HOST_VARIABLE, PATIENCE_VARIABLE, PORT_VARIABLE
 from tunery.schemas.models import HardwareProfile
 
 # The labels on every workload.
@@ -28,6 +28,7 @@ ROLES: dict[str, Role] = {LEARNER_KIND: "training", "merge": "training", "engine
 # How long a pod keeps retrying an unreachable API. Upgrading the API, or a failover of the database, should not
 # cost a job its step.
 PATIENCE_SECONDS = 900
+_DISK_LIMIT = {"name": DISK_VARIABLE, "valueFrom": {"resourceFieldRef": {"resource": "limits.ephemeral-storage"}}}
 
 
 def placement_name(hardware: HardwareProfile) -> str:
@@ -125,6 +126,7 @@ def _pod(cluster: Cluster, workload: Workload, placement: Placement) -> dict[str
         "env": [
             *({"name": name, "value": value} for name, value in variables.items()),
             {"name": HOST_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+            *([_DISK_LIMIT] if disk and workload.kind == LEARNER_KIND else []),
             *cluster.env,
         ],
         "resources": {"requests": {"cpu": str(placement.cpu), **limits}, "limits": limits},
