@@ -1,6 +1,6 @@
 """A shared replica keeps each adapter's files within its share of the disk."""
 
-import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,13 +15,12 @@ from tunery.training_pool.disk_share import COPIES_ON_DISK, disk_share
 from tunery.training_pool.residency import MovedOut
 
 
-def test_the_share_follows_the_free_room_or_the_pods_limit_whichever_is_less(tmp_path, monkeypatch):
-    unlimited = pytest.approx(0.9 * shutil.disk_usage(tmp_path).free / 4, rel=0.05)
-    assert disk_share(tmp_path, 4) == unlimited
-    monkeypatch.setenv(DISK_VARIABLE, str(10**18))
-    assert disk_share(tmp_path, 4) == unlimited
+def test_only_a_shared_replica_with_a_limit_on_its_disk_has_shares(monkeypatch):
+    shared = SimpleNamespace(max_adapters=4, sole_job=None)
+    assert disk_share(shared) is None
     monkeypatch.setenv(DISK_VARIABLE, "4000")
-    assert disk_share(tmp_path, 4) == 900
+    assert disk_share(shared) == 900
+    assert disk_share(SimpleNamespace(max_adapters=1, sole_job=object())) is None
 
 
 def test_an_adapter_that_could_outgrow_its_share_is_refused_and_a_smaller_one_trains(start_replica, tiny_entry):
@@ -34,7 +33,7 @@ def test_an_adapter_that_could_outgrow_its_share_is_refused_and_a_smaller_one_tr
     assert small.optim_step(STEP).version == 1
 
 
-def test_an_adapter_at_its_largest_leaves_room_in_its_share_for_vllms_copy(replica, tmp_path):
+def test_an_adapter_at_its_largest_leaves_room_in_its_share_for_vllms_two_copies(replica, tmp_path):
     first = replica.adapter("first", rank=64)
     first.save(tmp_path / "start", with_optimizer=False)
     client = replica.adapter("a", tmp_path / "start", rank=64, keeps_reference=True)
@@ -47,7 +46,7 @@ def test_an_adapter_at_its_largest_leaves_room_in_its_share_for_vllms_copy(repli
     adapter.move_out()
     client._send_files(tmp_path / "saved", CHECKPOINT_FILES)
     on_disk = sum(path.stat().st_size for path in adapter.folder.rglob("*") if path.is_file())
-    assert on_disk / weights_bytes == pytest.approx(COPIES_ON_DISK - 1, abs=0.1)
+    assert on_disk / weights_bytes == pytest.approx(COPIES_ON_DISK - 2, abs=0.1)
 
 
 @pytest.mark.services

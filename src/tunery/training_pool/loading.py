@@ -72,8 +72,7 @@ def open_pool(attempt: Attempt, spec: TrainingPoolSpec, stack: ExitStack, stoppi
             notices.append(EventReport(key="no-vllm", level="warn", message=f"{error} The slower sampler is used."))
     budget = plan.adapters if isinstance(plan, SharedPlan) else None
     residency = Residency(budget.bytes if budget else math.inf)
-    share = None if spec.sole_job else disk_share(Path.cwd(), spec.max_adapters)
-    return Pool(model, sampler, meter, Turns(meter), notices, budget, residency, share)
+    return Pool(model, sampler, meter, Turns(meter), notices, budget, residency, disk_share(spec))
 
 
 def _plan(spec: TrainingPoolSpec, capacity: Capacity, fast_path: bool) -> TrainingPlan:

@@ -49,7 +49,7 @@ class Pool:
     notices: list[EventReport] = field(default_factory=list)
     budget: AdapterBudget | None = None  # None if the replica has one job, or its memory is unknown
     residency: Residency = field(default_factory=Residency)
-    disk_share: int | None = None  # the bytes of files that each adapter may have. None if the replica has one job
+    disk_share: int | None = None  # the bytes of files that each adapter may have, if there is a limit
 
 
 class Adapter:

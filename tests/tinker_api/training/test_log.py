@@ -16,6 +16,7 @@ from tunery.tinker_api.tables import SamplerRow
 from tunery.tinker_api.training import log
 from tunery.tinker_api.training.reconciler import GAP_SECONDS, IDLE_SECONDS, Standing, next_action
 from tunery.trainer_jobs.jobs.service import request_cancel
+from tunery.trainer_jobs.jobs.tables import JobRow
 from tunery.trainer_jobs.review.revisions import request_pause
 
 pytestmark = pytest.mark.long_on("postgres")
@@ -160,7 +161,7 @@ def test_a_step_that_the_pool_fails_is_tried_again_with_its_gradient(model):
 
 
 @pytest.mark.long
-def test_only_a_checkpoint_gives_a_model_its_retries_back(model):
+def test_only_a_checkpoint_gives_a_model_that_trains_its_retries_back(model):
     model.stage.platform.settings.max_retries = 1
     model.run("optim_step")
     model.crash()
@@ -172,6 +173,14 @@ def test_only_a_checkpoint_gives_a_model_its_retries_back(model):
     model.crash()
     model.reconcile()
     assert "That was try 2" in model.result(waiting)["error"]
+
+
+@pytest.mark.long
+def test_a_result_gives_a_model_that_only_scores_its_retries_back(model):
+    model.stage.change(JobRow, model.job_id, failures=2, lost_replicas=1)
+    model.send("forward_backward", forward_only=True)
+    model.work()
+    assert (model.job.failures, model.job.lost_replicas) == (0, 0)
 
 
 @pytest.mark.long
