@@ -9,8 +9,10 @@ from tests.support.server import eventually
 pytestmark = pytest.mark.services
 
 
-def test_a_model_is_deployed_compared_named_evaluated_and_billed(console, trained):
-    page, (tenant, job) = console.page, trained
+def test_a_model_is_deployed_compared_named_evaluated_and_billed(console, tenant):
+    page = console.page
+    job = tasks.start(tenant, validation=tasks.rows(3), max_steps=24, batch_size=8, compute="dedicated")
+    job = tenant.sdk.jobs.wait(job, timeout=120)
     console.sign_in(tenant.key)
     console.open("models", "Models")
     console.fits()
