@@ -82,9 +82,10 @@ def open_compute(settings: Settings) -> Compute:
 
 
 def job_deadline_seconds(settings: Settings) -> float:
-    """Return when Kubernetes ends a Job. Its clock counts the waits that a job's own time limit leaves out.
+    """Return the seconds after which Kubernetes ends a workload's Job.
 
     A runner's pod is already running while its training pool waits in the cluster's queue, and then for a node.
+    Those waits do not count against the job's time limit, so they are added to it.
     """
     waiting_seconds = settings.queue_timeout_seconds + settings.pending_timeout_seconds
     return waiting_seconds + settings.attempt_timeout_seconds + DEADLINE_SLACK_SECONDS

@@ -101,9 +101,10 @@ class Log:
             self._delete(col(OperationRow.number) == number)
         self.model.active_at = time.time()
         self._go_on_from(number + 1)
+        # While steps are unsaved, a result restores no retries, or a crash at each checkpoint would repeat for ever.
         to_replay = select(OperationRow.number).where(OperationRow.job_id == self.job.id, OperationRow.number <= number)
-        if self.session.exec(to_replay.limit(1)).first() is None:  # as with a model that only scores
-            self._restore_retries()
+        if self.session.exec(to_replay.limit(1)).first() is None:
+            self.job.restore_retries()
         if kind == "load":
             self._hold_states()
 
@@ -112,7 +113,7 @@ class Log:
         self.model.resume_state_id = state_id
         self.model.resume_with_optimizer = with_optimizer
         self.model.resume_number = self.model.stepped_number
-        self._restore_retries()
+        self.job.restore_retries()
         self._delete(col(OperationRow.number) <= self.model.stepped_number)
         self._hold_states()
 
@@ -141,14 +142,6 @@ class Log:
     @property
     def _is_pending(self) -> Any:
         return col(OperationRow.number) >= self.model.next_number
-
-    def _restore_retries(self) -> None:
-        """Forget earlier crashes, now that all the steps are saved.
-
-        Doing so at every result would let a runner that crashes at each checkpoint be retried for ever.
-        """
-        self.job.failures = 0
-        self.job.lost_replicas = 0
 
     def _gradient_bytes(self) -> int:
         """Return the bytes of the `forward_backward` requests after the last step, whether or not that has run."""

@@ -74,6 +74,11 @@ class JobRow(Owned, Leased, table=True):
     def blob_prefix(self) -> str:
         return f"tenants/{self.tenant_id}/jobs/{self.id}/"
 
+    def restore_retries(self) -> None:
+        """Forget the job's earlier crashes and lost replicas. Call this once all that it has learned is saved."""
+        self.failures = 0
+        self.lost_replicas = 0
+
 
 class HoldRow(SQLModel, table=True):
     """Keeps a file or an adapter for as long as unfinished work or a schedule needs it."""

@@ -85,8 +85,7 @@ def commit_checkpoint(platform: Platform, attempt: AttemptRow, manifest: Manifes
         if job.method == "external":
             steps.complete(session, job, adapter, manifest.metrics)
         job.trained_tokens = manifest.trained_tokens
-        job.failures = 0
-        job.lost_replicas = 0
+        job.restore_retries()
         bill_checkpoint(session, job, attempt, manifest)
         estimates.note_checkpoint(job, manifest.seconds)
         # The pause is set with the checkpoint, so that a crash just after the checkpoint cannot skip the review.

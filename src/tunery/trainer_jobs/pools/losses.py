@@ -7,7 +7,7 @@ from tunery.core.tables import AttemptRow
 from tunery.schemas.attempts import Result
 from tunery.schemas.jobs import JobError
 
-# The errors that a job might not meet on a replica whose memory is planned for it alone.
+# The errors that a job might not meet on a replica of its own. `does_not_fit` is for too little memory or disk.
 MEMORY_ERRORS = ("out_of_memory", "does_not_fit")
 
 
