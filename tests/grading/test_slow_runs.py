@@ -6,11 +6,12 @@ import os
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 import pytest
 
+from tests.support.processes import GRADER_WORKER, children_running
 from tests.support.server import eventually
 from tunery.core import slow_work
 from tunery.graders.sandbox.priority import NICENESS, NICENESS_WITH_THREADS
@@ -60,15 +61,15 @@ def test_runs_that_hang_on_a_service_hold_up_nobody_and_end_with_their_clients(s
 @pytest.mark.services
 def test_graders_that_burn_the_cpu_give_way_and_end_with_their_clients(server, tenant):
     def niceness():
-        workers = server.workloads("tunery.graders.worker")
-        workers = [each for each in workers if each.ppid() == server.process.pid]
-        return sorted(os.getpriority(os.PRIO_PROCESS, thread.id) for each in workers for thread in each.threads())
+        with suppress(psutil.NoSuchProcess, ProcessLookupError):  # the sandbox's self-test starts brief workers
+            workers = [each for each in server.workloads(GRADER_WORKER) if each.ppid() == server.process.pid]
+            return sorted(os.getpriority(os.PRIO_PROCESS, thread.id) for each in workers for thread in each.threads())
 
     burn = "import threading\ndef burn():\n    while True: pass\n"
     with ExitStack() as clients:
         for source in (f"{burn}burn()", f"{burn}threading.Thread(target=burn).start(); burn()"):
             clients.enter_context(unanswered(server, tenant, RUN, {"grader": python(source), "model_sample": ""}))
-        eventually(lambda: len(server.workloads("tunery.graders.worker")) >= 2)
+        eventually(lambda: len(server.workloads(GRADER_WORKER)) >= 2)
         eventually(lambda: niceness() == [NICENESS, NICENESS_WITH_THREADS, NICENESS_WITH_THREADS], 20)
     # Left alone, each would burn for the 30 seconds that loading may take.
     eventually(lambda: not list((server.folder / "graders").iterdir()), 8, "the end of the sandboxes")
@@ -80,7 +81,7 @@ def test_a_run_ends_at_its_deadline_while_its_code_is_running(stage, monkeypatch
     monkeypatch.setattr(stage.app.state.grader_runs, "confined", True)  # skips the self-test
     reply = stage.tenant().post(RUN, json={"grader": python("import time; time.sleep(600)"), "model_sample": ""})
     assert (reply.status_code, reply.json()["error"]["code"]) == (400, "timeout")
-    assert not [child for child in psutil.Process().children() if "tunery.graders.worker" in child.cmdline()]
+    assert not children_running(GRADER_WORKER)
 
 
 @pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)

@@ -263,13 +263,14 @@ def test_sigterm_ends_a_server_whose_database_hangs_and_its_log_bills_what_was_s
                 with pytest.raises(openai.InternalServerError, match="cannot record usage"):
                     stock.chat.completions.create(**HELLO)
                 postmaster = psutil.Process(int((postgres.folder / "postmaster.pid").read_text().split()[0]))
+                postmaster.suspend()  # first, so that it neither starts nor reaps a child after they are listed
                 frozen = [postmaster, *postmaster.children()]
                 try:
                     for process in frozen:
                         process.send_signal(signal.SIGSTOP)
                     server.stop()
                 finally:
-                    for process in frozen:
+                    for process in reversed(frozen):
                         process.send_signal(signal.SIGCONT)
             (tmp_path / "log").write_text(capfd.readouterr().err)
             command = [sys.executable, "-m", "tunery", "bill-log", tmp_path / "log"]

@@ -102,7 +102,7 @@ class Server:
 
     def replica_processes(self, pool_id, module=""):
         ids = [replica.id for replica in self.pool(pool_id).replicas]
-        return [process for process in self.workloads(module) if any(each in process.cwd() for each in ids)]
+        return [process for each in ids for process in self.workloads(module, attempt=each)]
 
     def engine_key(self, pool_id):
         """The key of the pool's one replica, from a server that uses SQLite."""
@@ -111,12 +111,18 @@ class Server:
             ((key,),) = database.execute(query, [pool_id])
         return key
 
-    def workloads(self, module=""):
-        """The live processes that work in this server's data folder, whoever their parent is now."""
-        found = []
+    def workloads(self, module="", attempt=""):
+        """The live processes that work in this server's data folder, whoever their parent is now.
+
+        `module` keeps those with that text in their command line, and `attempt` those with it in their folder's path.
+        """
+        parents = {}
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                ours = process.cwd().startswith(f"{self.folder}/") and process.status() != psutil.STATUS_ZOMBIE
-                if ours and module in " ".join(process.cmdline()):
-                    found.append(process)
-        return found
+                folder, command = process.cwd(), " ".join(process.cmdline())
+                ours = folder.startswith(f"{self.folder}/") and process.status() != psutil.STATUS_ZOMBIE
+                if ours and attempt in folder and module in command:
+                    parents[process] = (process.ppid(), command)
+        # A child has its parent's command line until it runs its own program, and is not a second `module`.
+        found = {(process.pid, command) for process, (_, command) in parents.items()}
+        return [process for process, parent in parents.items() if not (module and parent in found)]

@@ -1,12 +1,12 @@
 """Workloads that are forked from a process with their libraries loaded behave as those started afresh do."""
 
+import os
 from functools import partial
 
 import psutil
 import pytest
 
 from tests.support.compute_contract import reaches
-from tests.support.server import eventually
 from tunery.core.compute import local
 from tunery.core.compute.fork_client import ForkServer
 from tunery.core.compute.local import LocalCompute
@@ -76,7 +76,7 @@ def test_workloads_outlive_the_fork_server_and_the_next_gets_a_new_one(compute):
     start(compute, "first", SLEEP)
     reaches(compute, "first", "running")
     (fork_server := process_of("first").parent()).kill()
-    eventually(lambda: fork_server.status() == psutil.STATUS_ZOMBIE)
+    os.waitid(os.P_PID, fork_server.pid, os.WEXITED | os.WNOWAIT)  # it shows as a zombie before all its threads end
     start(compute, "second", SLEEP)
     reaches(compute, "second", "running")
     assert (

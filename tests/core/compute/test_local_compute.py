@@ -1,7 +1,7 @@
-import psutil
 import pytest
 
 from tests.support.compute_contract import ComputeContract
+from tests.support.processes import children_running, has_ended
 from tests.support.server import eventually
 from tunery.core.compute.local import LocalCompute
 from tunery.core.compute.types import Workload
@@ -31,12 +31,7 @@ def ended(compute):
 
 
 def processes():
-    leaders = [child for child in psutil.Process().children() if "workload=train-1" in child.cmdline()]
-    return [process for leader in leaders for process in [leader, *leader.children()]]
-
-
-def gone(process):
-    return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return [process for leader in children_running("workload=train-1") for process in [leader, *leader.children()]]
 
 
 def test_an_adopted_workload_is_stopped_with_all_that_it_started(connect):
@@ -49,7 +44,7 @@ def test_an_adopted_workload_is_stopped_with_all_that_it_started(connect):
     assert (second.observe("train-1").state, len(running)) == ("running", 2)
     second.stop("train-1")
     second.stop("train-1")
-    eventually(lambda: all(map(gone, running)), 5)
+    eventually(lambda: all(has_ended(each.pid) for each in running), 5)
     assert second.observe("train-1").state == "absent"
 
 
@@ -60,4 +55,4 @@ def test_what_a_killed_workload_started_is_stopped_too(connect):
     leader.kill()
     assert "signal 9" in ended(compute)
     compute.stop("train-1")
-    eventually(lambda: gone(child), 5)
+    eventually(lambda: has_ended(child.pid), 5)

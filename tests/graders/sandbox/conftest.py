@@ -17,11 +17,12 @@ def attack(tmp_path):
     def run(body, timeout=60, **item):
         lines = "".join(f"    {line}\n" for line in body.splitlines())
         source = f"{PRELUDE}def grade(sample, item):\n    if not item: return 0.5\n{lines}    return 1"
+        earlier_children = set(psutil.Process().children())
         with PythonScorer(PythonGrader(type="python", source=source), timeout, LocalSandboxes(parent)) as grader:
             reply = grader.grade("", {"attack": True, **item})
             assert grader.grade("", {}).value == 0.5
         assert not list(parent.iterdir())
-        assert not [child for child in psutil.Process().children() if "tunery.graders.worker" in child.cmdline()]
+        assert set(psutil.Process().children()) <= earlier_children  # a zombie counts too
         return reply
 
     return run

@@ -5,11 +5,11 @@ Every attack is bounded, so that it does no harm if a guard fails, and every tar
 
 import subprocess
 import sys
-from contextlib import suppress
 
 import psutil
 import pytest
 
+from tests.support.processes import has_ended
 from tests.support.server import eventually
 from tunery.graders.sandbox import limits, scratch
 from tunery.graders.sandbox.children import MAX_CHILDREN
@@ -39,12 +39,6 @@ def forks(count, work):
     return f"for n in range({count}):\n if not os.fork():\n  try: {work}; time.sleep(20)\n  finally: os._exit(0)\n"
 
 
-def is_gone(pid):
-    with suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    return True
-
-
 @pytest.mark.parametrize(
     ("ending", "error"),
     [("", None), ("time.sleep(30)", "ran for more than"), ("os.kill(os.getpid(), signal.SIGKILL)", "crashed")],
@@ -52,7 +46,7 @@ def is_gone(pid):
 def test_a_daemon_is_gone_when_its_sample_ends(attack, ending, error):
     reply = attack(DAEMON + ending, timeout=0.7 if error == "ran for more than" else 60)
     assert error in reply.error if error else reply.value == 1
-    assert is_gone(int(reply.output))
+    assert has_ended(int(reply.output))
 
 
 def test_no_zombie_is_left(attack):
@@ -71,7 +65,7 @@ def test_children_die_with_the_process_that_supervises_them(tmp_path):
         daemon = psutil.Process(int(parent.stdout.readline()))
         assert daemon.status() == psutil.STATUS_STOPPED
         parent.kill()
-    eventually(lambda: is_gone(daemon.pid), 5)
+    eventually(lambda: has_ended(daemon.pid), 5)
 
 
 @pytest.mark.parametrize("hide", ["pass", "os.setsid(); os.fork() and os._exit(0)"])

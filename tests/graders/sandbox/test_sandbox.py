@@ -9,6 +9,7 @@ import sys
 import psutil
 import pytest
 
+from tests.support.processes import GRADER_WORKER, children_running, has_ended
 from tests.support.server import eventually
 from tunery.graders.sandbox import self_test
 from tunery.graders.sandbox.process import ENVIRONMENT, Sandbox, SandboxUnavailableError
@@ -159,7 +160,7 @@ def test_an_event_loop_runs(attack):
 
 def test_the_worker_has_no_capabilities_and_is_frozen_between_calls(tmp_path):
     sandbox = Sandbox(tmp_path, confined=True)
-    (worker,) = [child for child in psutil.Process().children() if "tunery.graders.worker" in child.cmdline()]
+    (worker,) = children_running(GRADER_WORKER)
     eventually(lambda: worker.status() == psutil.STATUS_STOPPED)
     status = subprocess.check_output(["cat", f"/proc/{worker.pid}/status"], text=True)
     sandbox.close()
@@ -173,7 +174,7 @@ def test_the_worker_dies_with_its_parent(tmp_path):
         parent.stdout.readline()
         (worker,) = psutil.Process(parent.pid).children()
         parent.kill()
-    eventually(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE, 5)
+    eventually(lambda: has_ended(worker.pid), 5)
 
 
 def test_the_probes_pass_here(tmp_path):

@@ -7,10 +7,10 @@ import threading
 import zipfile
 from contextlib import ExitStack
 
-import psutil
 import pytest
 
 from tests.support import desk, tasks, tried_code
+from tests.support.processes import GRADER_WORKER, children_running
 from tests.support.server import eventually
 from tunery.core import leases, slow_work
 from tunery.core.compute.types import Observation
@@ -85,10 +85,6 @@ def run(client, answer="1", **grader):
     return client.post(RUN, json={"grader": {"type": "python", "source": SOURCE, **grader}, "model_sample": answer})
 
 
-def workers():
-    return [child for child in psutil.Process().children() if "tunery.graders.worker" in child.cmdline()]
-
-
 def test_each_tenant_has_its_own_pod_for_as_long_as_it_needs_one(cluster, stage):
     first, second = stage.tenant(), stage.tenant()
     check = {"type": "string_check", "input": "a", "reference": "a", "operation": "eq"}
@@ -121,7 +117,7 @@ def test_a_pod_that_cannot_start_fails_the_run_and_no_code_runs_elsewhere(cluste
     cluster.fault = Observation("exited", "it exited with status 1")
     error = run(client).json()["error"]
     assert error["code"] == "sandbox_unavailable" and "it exited with status 1" in error["message"]
-    assert len(stage.compute.starts) == 1 and not workers()
+    assert len(stage.compute.starts) == 1 and not children_running(GRADER_WORKER)
 
 
 @pytest.mark.services
@@ -157,7 +153,8 @@ def test_bundles_environments_crashes_and_deadlines_work_through_a_pod(cluster, 
 
     monkeypatch.setattr(slow_work, "MAX_SECONDS", 1)
     assert run(client, "time.sleep(600)").json()["error"]["code"] == "timeout"
-    eventually(lambda: not workers(), 3, "the end of the sandbox")  # its own time limit is longer
+    # The sandbox's own time limit is longer than this wait.
+    eventually(lambda: not children_running(GRADER_WORKER), 3, "the end of the sandbox")
     assert len(stage.compute.starts) == 1
 
 

@@ -4,9 +4,9 @@ import io
 import tarfile
 import zipfile
 
-import psutil
 import pytest
 
+from tests.support.processes import children_running
 from tunery.core.disk import no_room
 from tunery.core.errors import ApiError
 from tunery.grading.saved import bundles
@@ -56,4 +56,4 @@ def test_pip_is_stopped_while_it_takes_too_much_disk(tmp_path, monkeypatch, faul
         bundles._run_pip(endless_download, target, {}, require_room)
     assert message in refusal.value.message
     assert list(tmp_path.iterdir()) == [target.parent]
-    assert not [child for child in psutil.Process().children() if child.name() == "sleep"]
+    assert not children_running("sleep")

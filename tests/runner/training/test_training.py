@@ -23,7 +23,8 @@ def test_reward_rises_and_each_step_has_one_event(trained):
     assert steps[-1]["full_valid_mean_reward"] > start["full_valid_mean_reward"]
     (warning,) = [event.message for event in tenant.sdk.jobs.events(job) if event.level != "info"]
     assert warning.startswith("3 validation row(s) also occur in training") and "line 1, line 2, line 3." in warning
-    assert 0 < tenant.used("training_seconds", job_id=job.id) <= job.finished_at - job.created_at
+    # Dedicated time is rounded up to a whole second, and both timestamps are rounded down.
+    assert 0 < tenant.used("training_seconds", job_id=job.id) <= job.finished_at - job.created_at + 1
 
 
 def test_a_job_starts_from_an_earlier_model(trained):

@@ -154,7 +154,7 @@ report(troubled=run(True), untroubled=run(False))
         client = threads.submit(run_loop, server, tenant, tmp_path, script)
         for fault, kind in [("tunery.training_pool", "learner-"), ("tunery.runner", "train-"), ("server", "")]:
             eventually(lambda name=fault: (tmp_path / name).exists() or (client.done() and client.result()), 180)
-            victims = [process for process in server.workloads() if kind and f"/{kind}" in process.cwd()]
+            victims = server.workloads(attempt=f"/{kind}") if kind else []
             assert victims or not kind
             for process in victims:
                 process.kill()

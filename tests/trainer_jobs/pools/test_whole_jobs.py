@@ -89,7 +89,7 @@ def test_a_killed_runner_resumes_on_the_same_replica_and_its_neighbour_goes_on(s
     victim, neighbour = Job(server), Job(server)
     victim.reach_a_charge(0)
     neighbour.reach_a_charge(0)
-    (runner,) = [process for process in server.workloads(RUNNER) if victim.runners[0]["id"] in process.cwd()]
+    (runner,) = server.workloads(RUNNER, attempt=victim.runners[0]["id"])
     runner.kill()
     victim.reach_a_charge(1)
     victim.cancel_and_check()
