@@ -152,6 +152,17 @@ def test_a_credit_that_fails_holds_up_no_usage_and_arrives_once(shop, stripe, fa
     assert ([it["amount"] for it in stripe.all("customer_balance_transaction")], shop.differences()) == ([-5], [])
 
 
+def test_reconciling_confirms_a_credit_whose_reply_was_lost(shop, stripe):
+    shop.subscribe()
+    shop.adjust(-50_000)
+    stripe.faults = ["lost"]
+    shop.settle(300)
+    assert [it["amount"] for it in stripe.all("customer_balance_transaction")] == [-5]
+    assert shop.differences() == []
+    shop.settle(300)
+    assert [it["amount"] for it in stripe.all("customer_balance_transaction")] == [-5]
+
+
 def test_usage_that_missed_its_invoice_goes_on_the_next(shop, stripe, clock):
     shop.subscribe()
     clock.now = MONTH_END - 10
