@@ -35,12 +35,12 @@ def run(kind: str, attempt: Attempt) -> Result:
             from tunery.runner.admission import admit
 
             return Result(admission=admit(attempt, attempt.spec(JobSpec)))
+        attempt.unbilled = True  # until training begins, since the pool may not even have a machine yet
         spec = attempt.spec(JobSpec)
         if spec.tinker_layers:
             from tunery.runner.tinker.loop import relay
 
             return relay(attempt, spec, spec.tinker_layers)
-        attempt.unbilled = True  # until training begins, since the pool may not even have a machine yet
         from tunery.runner.training.loop import train
 
         return train(attempt, spec)

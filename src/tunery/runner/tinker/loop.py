@@ -46,7 +46,6 @@ def relay(attempt: Attempt, spec: JobSpec, layers: Layers) -> Result:
         if attempt.pausing or preempted.is_set():
             raise _StoppedError
 
-    attempt.unbilled = True
     with suppress(_StoppedError):
         pool = PoolClient(wait_for_pool(attempt, on_wait), attempt.progress, preempted.set)
         settings = spec.hyperparameters
@@ -79,8 +78,7 @@ class _Runner:
         entry = Entry.model_validate_json(content) if content else None
         if not self._caught_up and not (entry and entry.replay):
             self._caught_up = True
-            self._attempt.send_heartbeat()  # so that a machine of the job's own is billed from here, and no earlier
-            self._attempt.unbilled = False
+            self._attempt.start_billing()
         if not entry:
             return
         self._last_number = entry.number

@@ -71,7 +71,7 @@ class Training:
         method = self._method
         settings = self._spec.hyperparameters
         total = self._spec.total_steps or 0
-        self._attempt.unbilled = False
+        self._attempt.start_billing()
         if self._spec.checkpoint_step is None:
             if self._must_stop():
                 return False
