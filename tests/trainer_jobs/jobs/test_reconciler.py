@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.staged import adapter_tensors
 from tunery.accounts.callers import Caller
+from tunery.core.compute.types import Observation
 from tunery.core.tables import AttemptRow
 from tunery.files.tables import FileRow
 from tunery.schemas.aliases import AliasRequest
@@ -150,6 +151,22 @@ def test_billing_stops_at_the_cancel_even_before_the_reconciler_acts(stage, clie
         assert stage.workload(job).post("heartbeat", json={"progress": 1}).json()["commands"] == ["cancel"]
     stage.reconcile()
     assert (stage.job(job).status, billed(client), stage.workloads_but_pools()) == ("cancelled", 7, set())
+
+
+def test_a_runner_that_obeys_a_cancel_before_the_reconciler_has_read_it_did_not_crash(stage, job, monkeypatch):
+    runner = stage.attempt(job).id
+    observe = stage.compute.observe
+
+    def cancel_and_exit(name):
+        if name == runner:
+            jobs.request_cancel(stage.platform, stage.job(job).tenant_id, job)
+            stage.compute.states[name] = Observation("exited", "it was killed by signal 9")
+        return observe(name)
+
+    monkeypatch.setattr(stage.compute, "observe", cancel_and_exit)
+    stage.reconcile()
+    with stage.platform.db.read() as session:
+        assert (stage.job(job).status, session.get(AttemptRow, runner).end_reason) == ("cancelled", "stopped")
 
 
 def test_the_best_and_the_last_checkpoints_are_kept_and_other_files_go(stage, client, job):

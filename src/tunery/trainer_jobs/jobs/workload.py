@@ -177,6 +177,10 @@ def _record_rollouts(platform: Platform, session: Session, job: JobRow, reports:
 
 def _on_end(platform: Platform, lease: Lease[JobRow], attempt: AttemptRow, ending: Ending) -> None:
     """Bill or refund the time since the last checkpoint, and move the job to its next status."""
+    with platform.db.read() as session:
+        # A runner exits when it hears of a cancellation, which may be newer than the lease's copy of the job.
+        if session.get_one(JobRow, lease.row.id).cancel_requested_at:
+            ending = Ending("stopped")
     with attempts.closing(lease, attempt, ending) as (session, job, attempt):
         # A Tinker model loses no step, since its next runner replays those that no checkpoint has.
         checkpoint_step = job.step if job.tinker_model_id else checkpoints.committed_step(session, job)
