@@ -1,10 +1,13 @@
 """Input past a limit is refused, at a capped cost in memory and time."""
 
+import http.client
 import io
 import json
 import re
+import select
 import socket
 import zipfile
+from contextlib import closing
 from pathlib import Path
 
 import httpx
@@ -157,6 +160,15 @@ def test_a_request_head_that_never_ends(server, start):
         connection.sendall(start)
         for _ in range(500):
             connection.sendall(piece)
+
+
+@pytest.mark.long
+def test_an_idle_connection_outlasts_a_load_balancers_minute_and_is_then_closed(server):
+    with closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)) as connection:
+        connection.request("GET", "/healthz")
+        connection.getresponse().read()
+        assert not select.select([connection.sock], [], [], 61)[0]
+        assert connection.sock.recv(1) == b""
 
 
 def test_a_long_head_a_long_body_and_a_flood(server, tenant, send_within_caps):

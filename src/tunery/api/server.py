@@ -27,6 +27,9 @@ log = logging.getLogger(__name__)
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 # A workload that answers no ping for this long is taken for lost, and its OpenEnv sessions are closed.
 PING_TIMEOUT_SECONDS = 60
+# A request fails if it is sent just as the server closes an idle connection, so the other side must close first.
+# httpx does after 5 seconds, and load balancers commonly after 60.
+KEEP_ALIVE_SECONDS = 75
 
 
 class HttpProtocol(HeaderLimitProtocol, StalledClientProtocol):
@@ -73,6 +76,7 @@ def serve(settings: Settings, host: str, port: int) -> None:
             ws_per_message_deflate=False,
             ws_ping_timeout=PING_TIMEOUT_SECONDS,
             proxy_headers=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=settings.drain_seconds,
         )
         # The objects that exist by now live as long as the process, and scanning them for garbage slows every request.
