@@ -67,7 +67,7 @@ def test_a_job_from_upload_to_answer_and_deletion(server, tenant):
         tenant.openai.completions.create(model=job.fine_tuned_model, prompt="a")
     assert client.completions.create(model=checkpoint.fine_tuned_model_checkpoint, prompt="a").choices
     client.models.delete(checkpoint.fine_tuned_model_checkpoint)
-    eventually(lambda: not list((server.folder / "blobs/tenants" / tenant.id).rglob("*.safetensors")))
+    eventually(lambda: not server.blobs(tenant.id, "**/*.safetensors"))
     with pytest.raises(openai.PermissionDeniedError):
         client.models.delete(tasks.MODEL)
 

@@ -93,6 +93,7 @@ def test_charges_given_up_at_shutdown_are_billed_once_from_a_log_of_either_forma
         writer = LedgerWriter(platform.db)
         writer.record([charge("a"), charge("b")])
         await writer.close()
+        writer._thread.shutdown()  # a commit that starts late must also meet the read-only database
         await writer.record([charge("c")])
 
     with read_only(platform):

@@ -5,12 +5,11 @@ import shutil
 import time
 from pathlib import Path
 
-import httpx
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.support import real_sizes, tiny
-from tests.support.server import Server, eventually
+from tests.support.server import ADMIN_KEY, Server, eventually
 from tunery import APIError
 from tunery.catalog import trial
 from tunery.catalog.adding import add_base_model
@@ -59,8 +58,8 @@ def test_files_whose_names_differ_from_the_trained_layers_are_refused(server, ti
 
 def test_a_trial_ends_and_is_cleared_away_when_the_client_leaves(server, tenant, tiny_entry):
     body = {"source": tiny_entry.source, "id": "test/left", "tenant": tenant.id}
-    with pytest.raises(httpx.ReadTimeout):
-        server.admin.post("/v1/admin/models", json=body, timeout=0.05)
+    with server.unanswered(ADMIN_KEY, "/v1/admin/models", body):
+        eventually(lambda: trials_of(server))
     eventually(lambda: "test/left" in [model.id for model in tenant.sdk.models.list()])
     eventually(lambda: not trials_of(server))
 
@@ -69,9 +68,8 @@ def test_a_trial_ends_and_is_cleared_away_when_the_client_leaves(server, tenant,
 @pytest.mark.long
 def test_a_trial_outlives_neither_its_work_nor_a_killed_server(tmp_path, tiny_entry):
     with Server(tmp_path, fork_workloads=False) as server:
-        with pytest.raises(httpx.ReadTimeout):
-            server.admin.post("/v1/admin/models", json={"source": tiny_entry.source, "id": "a"}, timeout=1)
-        eventually(lambda: server.workloads("tunery.runner.trial"))
+        with server.unanswered(ADMIN_KEY, "/v1/admin/models", {"source": tiny_entry.source, "id": "a"}):
+            eventually(lambda: server.workloads("tunery.runner.trial"))
         server.stop(9)
         eventually(lambda: not server.workloads(), 200)
         server.start()

@@ -75,6 +75,7 @@ def finish(server, tenant, unbroken, tmp_path):
 
 def test_runner_killed_in_mid_job(server, tenant, finish):
     job = start_and_reach(tenant, 6)
+    eventually(lambda: tenant.sdk.jobs.checkpoints(job))  # step 4's uploads while training goes on
     (runner,) = server.workloads(RUNNER)
     runner.kill()
     eventually(lambda: "resume from step" in str(tenant.sdk.jobs.events(job)))

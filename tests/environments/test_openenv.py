@@ -120,7 +120,7 @@ def test_a_fault_that_the_model_caused_is_graded_and_any_other_is_left_out(play)
     assert (said(raised)[2], raised.score) == ("Error: Unlucky.", 1)
     hung_up = play("guess", 2, -1, 4)  # OpenEnv cannot send a validator's error, and ends the session
     assert (hung_up.score, hung_up.error, len(hung_up.turns)) == (-0.25, None, 5)
-    slow = play("three", 2, 14, 4, max_seconds=0.6)
+    slow = play("three", 2, 14, 4, max_seconds=2)
     assert (slow.score, slow.finish_reason, said(slow)[-1]) == (-0.25, "length", "Error: there is no time left.")
     for trial, cause in [
         (play("three", 15), "exceeds limit"),

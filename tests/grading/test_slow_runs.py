@@ -1,12 +1,10 @@
 """One tenant's slow or abandoned grader runs do not hold up another tenant, or go on for nobody."""
 
 import asyncio
-import json
 import os
-import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
@@ -24,18 +22,6 @@ def python(source):
     return {"type": "python", "source": f"{source}\ndef grade(sample, item): return 1"}
 
 
-@contextmanager
-def unanswered(server, tenant, path, body):
-    """Send a request, and close its connection on exit."""
-    content = json.dumps(body)
-    headers = f"Host: a\r\nAuthorization: Bearer {tenant.key}\r\nContent-Type: application/json"
-    with socket.create_connection(("127.0.0.1", server.port)) as connection:
-        connection.sendall(
-            f"POST {path} HTTP/1.1\r\n{headers}\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode()
-        )
-        yield
-
-
 def test_runs_that_hang_on_a_service_hold_up_nobody_and_end_with_their_clients(server, tenant, outside):
     outside.answer = lambda _: threading.Event().wait()
     hanging = {"grader": {"type": "http", "url": outside.url}, "model_sample": "a"}
@@ -48,7 +34,7 @@ def test_runs_that_hang_on_a_service_hold_up_nobody_and_end_with_their_clients(s
 
     with ExitStack() as clients:
         for sender in noisy * 4:
-            clients.enter_context(unanswered(server, sender, RUN, hanging))
+            clients.enter_context(server.unanswered(sender.key, RUN, hanging))
         eventually(lambda: len(outside.requests) == len(open_calls()) == 8)
         assert tenant.http.post(RUN, json=quick).json()["reward"] == 1
         assert noisy[0].http.post(RUN, json=quick).status_code == 429
@@ -68,7 +54,7 @@ def test_graders_that_burn_the_cpu_give_way_and_end_with_their_clients(server, t
     burn = "import threading\ndef burn():\n    while True: pass\n"
     with ExitStack() as clients:
         for source in (f"{burn}burn()", f"{burn}threading.Thread(target=burn).start(); burn()"):
-            clients.enter_context(unanswered(server, tenant, RUN, {"grader": python(source), "model_sample": ""}))
+            clients.enter_context(server.unanswered(tenant.key, RUN, {"grader": python(source), "model_sample": ""}))
         eventually(lambda: len(server.workloads(GRADER_WORKER)) >= 2)
         eventually(lambda: niceness() == [NICENESS, NICENESS_WITH_THREADS, NICENESS_WITH_THREADS], 20)
     # Left alone, each would burn for the 30 seconds that loading may take.

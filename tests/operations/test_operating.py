@@ -49,8 +49,9 @@ def test_metrics_count_requests_tokens_and_jobs_and_name_no_tenant(server, tenan
     before, tokens = read(), ("tunery_tokens_total", "output_tokens")
     tenant.sdk.chat(tasks.MODEL, "hi", max_tokens=1)
     tenant.http.get("/v1/no-such-route")
-    tasks.start(tenant)
+    job = tasks.start(tenant, f"import time; time.sleep(20)\n{tasks.LETTERS}")  # its admission waits for the grader
     after = read()
+    tenant.sdk.jobs.cancel(job)
     assert after[tokens] == before.get(tokens, 0) + 1
     assert after["tunery_request_seconds_count", "POST /v1/chat/completions", "200"] >= 1
     assert after["tunery_jobs", "validating_files"] == 1

@@ -65,7 +65,7 @@ class Guessing(Environment):
         if action.number == 13:
             raise ValueError("Unlucky.")
         if action.number == 14:
-            time.sleep(1)
+            time.sleep(3)
         if action.number == 15:
             return Hint(hint="x" * 3_000_000)
         if action.number == self.secret:

@@ -1,12 +1,15 @@
 """A real `tunery serve`, and the clients of one tenant on it."""
 
+import glob
+import json
 import os
 import signal
+import socket
 import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 
 import httpx
@@ -89,6 +92,17 @@ class Server:
     def client(self, key):
         return httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {key}"}, timeout=120)
 
+    @contextmanager
+    def unanswered(self, key, path, body):
+        """Post a request from a client that reads no reply, and that leaves when the block ends."""
+        content = json.dumps(body)
+        headers = f"Host: a\r\nAuthorization: Bearer {key}\r\nContent-Type: application/json"
+        with socket.create_connection(("127.0.0.1", self.port)) as connection:
+            connection.sendall(
+                f"POST {path} HTTP/1.1\r\n{headers}\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode()
+            )
+            yield
+
     def tenant(self, name="acme"):
         made = self.admin.post("/v1/admin/tenants", json={"name": name}).raise_for_status().json()
         return self.clients(made["id"], made["api_key"], made["api_key_id"])
@@ -96,6 +110,11 @@ class Server:
     def clients(self, tenant_id, key, key_id):
         stock = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key)
         return Tenant(tenant_id, key, key_id, Tunery(base_url=self.url, api_key=key), stock, self.client(key))
+
+    def blobs(self, tenant_id, pattern):
+        """A tenant's stored files that match a pattern. Path.glob would raise if a folder were deleted under it."""
+        folder = self.folder / "blobs/tenants" / tenant_id
+        return glob.glob(pattern, root_dir=folder, recursive=True, include_hidden=True)  # noqa: PTH207
 
     def pool(self, pool_id):
         return next(pool for pool in self.operator.pools.list() if pool.id == pool_id)

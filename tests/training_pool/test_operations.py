@@ -237,6 +237,7 @@ def test_a_huge_batch_holds_no_neighbour_up_and_can_be_abandoned(start_replica, 
     paused.set()
     with pytest.raises(InterruptedError):
         huge.result(endless)
+    paused.clear()
     assert huge.forward_backward(cross_entropy([1, 2])).loss > 0
 
 

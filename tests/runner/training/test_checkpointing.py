@@ -18,6 +18,7 @@ class SlowStore:
 
     def __init__(self):
         self.open, self.uploaded, self.committed, self.step = threading.Event(), [], [], 0
+        self.waits = []  # when the runner began each wait
 
     def save(self, folder):
         folder.mkdir()
@@ -33,6 +34,7 @@ class SlowStore:
 
     @contextmanager
     def not_billed(self):
+        self.waits.append(time.monotonic())
         time.sleep(0.5)
         self.open.set()
         yield
@@ -58,13 +60,15 @@ def save(store, step, in_background):
 
 
 def test_training_goes_on_during_an_upload_and_waits_unbilled_for_the_next(store):
+    began = time.monotonic()
     save(store, 1, in_background=True)
     time.sleep(0.05)
     store.checkpointer.check()
     assert store.committed == []
     save(store, 2, in_background=False)
     first, second = store.committed
-    assert (first.step, second.step, second.later_seconds) == (1, 2, 0) and 0.05 <= first.later_seconds < 0.5
+    assert (first.step, second.step, second.later_seconds) == (1, 2, 0)
+    assert 0.05 <= first.later_seconds <= store.waits[0] - began
     assert store.uploaded == [("1", "1")] * 3 + [("2", "2")] * 3 and not Path("outputs").exists()
 
 

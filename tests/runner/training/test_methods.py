@@ -31,7 +31,12 @@ def test_a_supervised_job_teaches_a_tool_call_and_grpo_goes_on_from_it(server, t
     settings = {"n_epochs": 1, "batch_size": 1, "max_steps": 200, "learning_rate": 3e-3, "eval_interval": 100}
     method = {"type": "supervised", "supervised": {"hyperparameters": settings}}
     job = tenant.openai.fine_tuning.jobs.create(
-        model=entry.id, training_file=file.id, validation_file=file.id, method=method
+        model=entry.id,
+        training_file=file.id,
+        validation_file=file.id,
+        method=method,
+        seed=1,
+        extra_body={"compute": "dedicated"},  # a tiny job's share may round down to 0
     )
     job = tenant.sdk.jobs.wait(job.id, timeout=200)
     first, *_, last = tenant.metrics(job)

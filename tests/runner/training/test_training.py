@@ -101,7 +101,7 @@ def test_a_row_without_a_field_that_the_grader_names_fails_admission(tenant):
 def test_a_job_that_starts_again_does_not_repeat_its_first_validation(server, tenant):
     grader = "import time\ndef grade(sample, item):\n    time.sleep(item['seconds'])\n    return 1"
     options = {"validation": tasks.rows(1, seconds=0), "batch_size": 1, "group_size": 2, "max_steps": 1}
-    job = tasks.start(tenant, grader, tasks.rows(1, seconds=1), **options)
+    job = tasks.start(tenant, grader, tasks.rows(1, seconds=2), **options)
 
     def first_validation():
         listing = tenant.sdk.jobs.rollouts(job, step=0, split="validation")

@@ -41,13 +41,13 @@ def test_leaving_stops_the_answers_that_have_begun_and_the_prompts_that_have_not
     assert tenant.used("output_tokens") < 250
 
 
-def test_a_whole_answer_that_is_not_waited_for_is_billed_as_far_as_it_got(server, tenant):
-    prompt_tokens = ask(server.tenant(), MODEL, response_format=NEVER_ENDING).usage.prompt_tokens
+def test_a_whole_answer_that_is_not_waited_for_is_billed_as_far_as_it_got(tenant):
+    warm_up = ask(tenant, MODEL, response_format=NEVER_ENDING).usage  # a schema is tried once for each tenant
     body = {"model": MODEL, "messages": MESSAGES, "n": 8, "max_tokens": 4000, "response_format": NEVER_ENDING}
     with pytest.raises(httpx.ReadTimeout):
         tenant.http.post("/v1/chat/completions", json=body, timeout=1)
-    assert 0 < eventually(lambda: tenant.used("output_tokens")) < 8 * 4000
-    assert tenant.used("input_tokens") == prompt_tokens
+    assert 0 < eventually(lambda: tenant.used("output_tokens") - warm_up.completion_tokens) < 8 * 4000
+    assert tenant.used("input_tokens") == 2 * warm_up.prompt_tokens
 
 
 def test_a_whole_answer_has_all_that_its_stream_has(tenant):

@@ -121,5 +121,5 @@ def test_time_is_billed_and_tokens_are_only_counted_until_it_is_deleted(server, 
     seconds = billed["dedicated_seconds"]
     assert seconds.amount_micros == 100 * seconds.quantity < 100 * (time.time() - deployment.created_at)
     eventually(lambda: not set(processes) & set(server.workloads()))
-    eventually(lambda: not list((server.folder / "blobs/tenants" / tenant.id).glob("deployments/*/*/*")))
+    eventually(lambda: not server.blobs(tenant.id, "deployments/*/*/*"))
     assert lines() == billed

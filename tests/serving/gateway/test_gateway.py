@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -41,6 +42,13 @@ def engine_load(server, model):
     url = f"http://127.0.0.1:{engine.cmdline()[-1]}/load"
     assert httpx.get(url).status_code == 401
     return httpx.get(url, headers=headers).json()["server_load"]
+
+
+def leave_while_generating(server, key):
+    """Ask for a whole endless answer, and leave once the engine has been at work on it for a moment."""
+    with server.unanswered(key, "/v1/completions", ENDLESS):
+        eventually(lambda: engine_load(server, "test/long"))
+        time.sleep(0.2)
 
 
 def test_the_served_adapters_logprobs_equal_plain_pefts(trained, tiny_entry, tmp_path):
@@ -91,8 +99,7 @@ def test_closing_a_stream_stops_generation_and_bills_the_part_once(server, tenan
 
 def test_leaving_a_whole_request_stops_generation(server, tenant):
     tenant.openai.completions.create(**{**ENDLESS, "max_tokens": 1})
-    with pytest.raises(httpx.ReadTimeout):
-        tenant.http.post("/v1/completions", json=ENDLESS, timeout=0.3)
+    leave_while_generating(server, tenant.key)
     eventually(lambda: engine_load(server, "test/long") == 0, 3)
     eventually(lambda: 1 < tenant.used("output_tokens") < 8000, 3)
 
@@ -115,9 +122,9 @@ def test_a_request_that_may_fill_the_cache_holds_up_no_other(server, tenant):
 
 def test_abandoned_requests_use_up_a_keys_token_rate(server, tenant):
     tenant.openai.completions.create(**{**ENDLESS, "max_tokens": 1})  # waiting for a cold start uses up nothing
-    customer = server.client(tenant.sdk.keys.create("a", tokens_per_minute=5).api_key)
-    with pytest.raises(httpx.ReadTimeout):
-        customer.post("/v1/completions", json=ENDLESS, timeout=0.5)
+    key = tenant.sdk.keys.create("a", tokens_per_minute=5).api_key
+    leave_while_generating(server, key)
+    customer = server.client(key)
     eventually(lambda: customer.post("/v1/completions", json={"model": "nothing", "prompt": "a"}).status_code == 429, 5)
 
 

@@ -18,7 +18,8 @@ from tests.support.tasks import MODEL
 from tunery.api import stalled_clients
 from tunery.api.server import HttpProtocol
 from tunery.grading.judges import calls
-from tunery.serving.gateway import answer_memory, preparation, upstream
+from tunery.serving.gateway import answer_memory, exchange, preparation, upstream
+from tunery.serving.gateway.engine_stream import EngineStream
 from tunery.serving.pools import replicas
 
 pytestmark = pytest.mark.services
@@ -63,6 +64,19 @@ class Scene:
         self._port = port
         self._engine = engine
         self._gateway = gateway
+        self._begun = threading.Event()
+
+    def note_stream(self, *arguments):
+        """Stand in for the gateway's `EngineStream`, which it makes once it has read an engine's headers."""
+        self._begun.set()
+        return EngineStream(*arguments)
+
+    def abandon(self, **request):
+        """Leave a request that the engine has begun on but sent no token for, and return the engine's script."""
+        client, engine = self.send(BEGIN, **request)
+        assert self._begun.wait(30)
+        client.close()
+        return engine
 
     def send(self, *script, **request):
         """Begin a request, and return its socket and the engine's script for it."""
@@ -138,13 +152,14 @@ def scene(platform, monkeypatch):
         exits.callback(setattr, server, "should_exit", True)
         eventually(lambda: server.started)
         key = {"Authorization": stage.tenant().headers["Authorization"]}
-        yield Scene(exits, listener.getsockname()[1], key, engine, stage.app.state.gateway)
+        scene = Scene(exits, listener.getsockname()[1], key, engine, stage.app.state.gateway)
+        monkeypatch.setattr(exchange, "EngineStream", scene.note_stream)
+        yield scene
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_abandoned_request_keeps_its_place_until_its_first_token_and_is_billed(scene, stream):
-    client, engine = scene.send(BEGIN, stream=stream)
-    client.close()
+    engine = scene.abandon(stream=stream)
     eventually(lambda: scene.abandoned)
     assert (scene.places, scene.used()) == (1, {})
     engine.put(tokens(1, finished=False))
@@ -153,8 +168,7 @@ def test_an_abandoned_request_keeps_its_place_until_its_first_token_and_is_bille
 
 
 def test_an_abandoned_run_of_a_grader_is_billed_for_its_judge(scene):
-    client, engine = scene.send(BEGIN, **GRADER_RUN)
-    client.close()
+    engine = scene.abandon(**GRADER_RUN)
     eventually(lambda: scene.abandoned)
     engine.put(tokens(1, finished=False))
     assert eventually(scene.used) == {"input_tokens": PROMPT_TOKENS, "output_tokens": 1}
@@ -170,8 +184,7 @@ def test_a_judges_call_that_times_out_is_billed(scene, monkeypatch):
 
 
 def test_an_engine_that_cannot_stop_some_prompts_is_left_at_the_first_token(scene):
-    client, engine = scene.send(BEGIN, prompt=["a"] * 16)
-    client.close()
+    engine = scene.abandon(prompt=["a"] * 16)
     scene.answer(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n", None)
     engine.put(tokens(1, finished=False))
     assert eventually(scene.used) == {"input_tokens": PROMPT_TOKENS, "output_tokens": 1}
