@@ -75,7 +75,7 @@ def finish(server, tenant, unbroken, tmp_path):
 
 def test_runner_killed_in_mid_job(server, tenant, finish):
     job = start_and_reach(tenant, 6)
-    eventually(lambda: tenant.sdk.jobs.checkpoints(job))  # step 4's uploads while training goes on
+    eventually(lambda: tenant.sdk.jobs.checkpoints(job))  # training goes on while a checkpoint uploads
     (runner,) = server.workloads(RUNNER)
     runner.kill()
     eventually(lambda: "resume from step" in str(tenant.sdk.jobs.events(job)))
@@ -150,6 +150,7 @@ def test_engine_frozen_under_a_request(server, tenant):
 @pytest.mark.long
 def test_cancel_stops_compute_and_billing_and_keeps_the_checkpoint(server, tenant):
     job = start_and_reach(tenant, 6, max_steps=10_000)
+    eventually(lambda: tenant.sdk.jobs.checkpoints(job))
     assert tenant.openai.fine_tuning.jobs.cancel(job.id).status == "cancelled"
     eventually(lambda: not server.workloads(), 2)
     billed = tenant.used("training_seconds")

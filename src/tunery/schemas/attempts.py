@@ -191,7 +191,7 @@ class Ports(Input):
 
 class Heartbeat(Input):
     progress: int = Field(ge=0, lt=2**63, description="Changes whenever the workload gets something done.")
-    held_up: bool = Field(False, description="Whether the workload is waiting out a platform fault, unbilled.")
+    held_up: bool = Field(False, description="Whether the workload is waiting for the platform, unbilled.")
     ports: Ports | None = Field(None, description="Set once a replica is ready.")
     adapters: list[str] = Field([], description="The ids of the adapters that a replica has loaded.")
     max_rank: int = option(MAX_RANK, example=256, description="The highest rank that a replica was started for.")

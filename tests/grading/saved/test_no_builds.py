@@ -4,9 +4,9 @@ import io
 import tarfile
 import zipfile
 
+import psutil
 import pytest
 
-from tests.support.processes import children_running
 from tunery.core.disk import no_room
 from tunery.core.errors import ApiError
 from tunery.grading.saved import bundles
@@ -52,8 +52,9 @@ def test_pip_is_stopped_while_it_takes_too_much_disk(tmp_path, monkeypatch, faul
     target = tmp_path / "bundle/packages"
     target.mkdir(parents=True)
     endless_download = ["sh", "-c", 'head -c 3000 /dev/zero > "$TMPDIR/wheel"; exec sleep 600']
+    earlier_children = set(psutil.Process().children())
     with pytest.raises((InvalidInputError, ApiError)) as refusal:
         bundles._run_pip(endless_download, target, {}, require_room)
     assert message in refusal.value.message
     assert list(tmp_path.iterdir()) == [target.parent]
-    assert not children_running("sleep")
+    assert set(psutil.Process().children()) <= earlier_children  # a zombie counts too

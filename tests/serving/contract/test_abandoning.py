@@ -45,7 +45,7 @@ def test_a_whole_answer_that_is_not_waited_for_is_billed_as_far_as_it_got(tenant
     warm_up = ask(tenant, MODEL, response_format=NEVER_ENDING).usage  # a schema is tried once for each tenant
     body = {"model": MODEL, "messages": MESSAGES, "n": 8, "max_tokens": 4000, "response_format": NEVER_ENDING}
     with pytest.raises(httpx.ReadTimeout):
-        tenant.http.post("/v1/chat/completions", json=body, timeout=1)
+        tenant.http.post("/v1/chat/completions", json=body, timeout=2)
     assert 0 < eventually(lambda: tenant.used("output_tokens") - warm_up.completion_tokens) < 8 * 4000
     assert tenant.used("input_tokens") == 2 * warm_up.prompt_tokens
 

@@ -95,7 +95,7 @@ def _confirm_batches(platform: Platform, records: LocalRecords, in_stripe: Count
     tried = [
         batch
         for batch in records.on_invoice("sent", "pending", "in_doubt", "rejected")
-        # An adjustment records no time of trying, and needs none: Stripe lists it under its own id.
+        # Stripe lists an adjustment under its batch's id, so finding it there proves that it arrived.
         if batch.status == "sent" or batch.last_try_at or batch.meter == "adjustments"
     ]
     expected: Counter[object] = Counter()

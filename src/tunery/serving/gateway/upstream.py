@@ -68,9 +68,9 @@ class Upstream:
     def __init__(self, platform: Platform) -> None:
         self._platform = platform
         self._id = new_id("gateway-")
-        self._http = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0), timeout=TIMEOUT, cookie_jar=aiohttp.DummyCookieJar()
-        )
+        # vLLM closes a connection after five idle seconds. A request sent just then would mark its replica as failed.
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+        self._http = aiohttp.ClientSession(connector=connector, timeout=TIMEOUT, cookie_jar=aiohttp.DummyCookieJar())
         self._adapter_loads = AdapterLoads(self._http)
         self._replicas: BriefCache[list[Replica] | None] = BriefCache()
         self._ready_counts: dict[str, int] = {}  # the replicas that take requests, by pool
