@@ -57,9 +57,9 @@ class StartWithALetter(ProblemEnv):
 class Words(RLDataset):
     def get_batch(self, index):
         renderer = renderers.get_renderer("role_colon", get_tokenizer(given["model"]))
-        return [ProblemGroupBuilder(functools.partial(StartWithALetter, renderer), num_envs=16) for _ in range(2)]
+        return [ProblemGroupBuilder(functools.partial(StartWithALetter, renderer), num_envs=48) for _ in range(2)]
     def __len__(self):
-        return 16
+        return 24
 
 @chz.chz
 class WordsBuilder(RLDatasetBuilder):
