@@ -135,13 +135,15 @@ class Server:
 
         `module` keeps those with that text in their command line, and `attempt` those with it in their folder's path.
         """
-        parents = {}
+        found, commands = [], {}
         for process in psutil.process_iter():
             with suppress(psutil.Error):
                 folder, command = process.cwd(), " ".join(process.cmdline())
                 ours = folder.startswith(f"{self.folder}/") and process.status() != psutil.STATUS_ZOMBIE
                 if ours and attempt in folder and module in command:
-                    parents[process] = (process.ppid(), command)
-        # A child has its parent's command line until it runs its own program, and is not a second `module`.
-        found = {(process.pid, command) for process, (_, command) in parents.items()}
-        return [process for process, parent in parents.items() if not (module and parent in found)]
+                    found.append((process, process.ppid()))
+                    commands[process.pid] = command
+        if not module:
+            return [process for process, _ in found]
+        # A forked child shows its parent's command line until it runs its own program, so it is left out.
+        return [process for process, parent in found if commands.get(parent) != commands[process.pid]]

@@ -36,7 +36,15 @@ from tunery.engine.replica.vllm_turns import vllm_limits
 from tunery.engine.replica.warm_up import WrongAnswerError, check_engine
 from tunery.memory.budget import DoesNotFitError
 from tunery.memory.serving import EmbeddedPlan, VllmPlan
-from tunery.schemas.attempts import DATA_DAMAGED, ENGINE_FAILED, HOST_VARIABLE, EngineSpec, Ports, Result
+from tunery.schemas.attempts import (
+    DATA_DAMAGED,
+    ENGINE_FAILED,
+    ENGINE_KEEP_ALIVE_SECONDS,
+    HOST_VARIABLE,
+    EngineSpec,
+    Ports,
+    Result,
+)
 from tunery.schemas.jobs import JobError
 from tunery.weights import model_folder
 
@@ -64,8 +72,7 @@ async def run(attempt: Attempt, reserved: ReservedProcess) -> int:
     process = reserved.process
     headers = {"Authorization": f"Bearer {spec.api_key}"}
     url = URL.build(scheme="http", host=HOST, port=ports.engine)
-    # vLLM closes a connection that has been idle for five seconds, and a request sent at that moment would fail.
-    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=ENGINE_KEEP_ALIVE_SECONDS)
     async with aiohttp.ClientSession(url, headers=headers, connector=connector) as engine:
         app = application(spec.api_key)
         adapters = Adapters(attempt, engine, spec)

@@ -75,7 +75,7 @@ class Attempt:
         self.pool: ReportingPool | None = None  # a replica of a training pool sets this
         self.pausing = False  # whether the control plane has asked the job to pause
         self.preempted = threading.Event()  # set once a runner's machine, or its pool's, is being taken back
-        self.unbilled = False  # true while the workload waits for the platform, as for its training pool
+        self.unbilled = False  # true while the workload waits for its training pool, or for an upload
         self.started = time.monotonic()
         self._progress = 0
         self._retrying_threads: set[int] = set()  # the time that they spend retrying is not billed
@@ -102,7 +102,7 @@ class Attempt:
         self.start_billing()
 
     def start_billing(self) -> None:
-        """End an unbilled period with a heartbeat, or the next one would bill the time since the last."""
+        """Bill the time from now on. A heartbeat goes first, since each one covers all the time since the last."""
         self.send_heartbeat()
         self.unbilled = False
 

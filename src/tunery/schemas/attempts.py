@@ -43,6 +43,9 @@ PATIENCE_VARIABLE = "TUNERY_PATIENCE_SECONDS"  # how long the workload retries a
 TENANT_HEADER = "Tunery-Tenant"  # tells a replica whose share of the engine an inference request uses
 REQUEST_HEADER = "Tunery-Request"  # names an inference request, so that a gateway can later abandon it
 ABANDON_PATH = "/abandon"
+# How long a client keeps an idle connection to an engine. vLLM closes one after five seconds, and a request sent at
+# that moment would fail.
+ENGINE_KEEP_ALIVE_SECONDS = 2
 HEARTBEAT_SECONDS = 1.0
 OPTIMIZER_STATE = "optimizer.safetensors"
 CHECKPOINT_FILES = (*ADAPTER_FILES, OPTIMIZER_STATE)

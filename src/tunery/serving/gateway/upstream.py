@@ -20,7 +20,7 @@ from tunery.core.cache import BriefCache
 from tunery.core.errors import ApiError
 from tunery.core.ids import digest, new_id
 from tunery.core.platform import Platform
-from tunery.schemas.attempts import ABANDON_PATH, REQUEST_HEADER, TENANT_HEADER
+from tunery.schemas.attempts import ABANDON_PATH, ENGINE_KEEP_ALIVE_SECONDS, REQUEST_HEADER, TENANT_HEADER
 from tunery.serving.gateway.adapter_loads import AdapterLoads
 from tunery.serving.gateway.balancer import Balancer
 from tunery.serving.models import Target
@@ -68,8 +68,7 @@ class Upstream:
     def __init__(self, platform: Platform) -> None:
         self._platform = platform
         self._id = new_id("gateway-")
-        # vLLM closes a connection after five idle seconds. A request sent just then would mark its replica as failed.
-        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=ENGINE_KEEP_ALIVE_SECONDS)
         self._http = aiohttp.ClientSession(connector=connector, timeout=TIMEOUT, cookie_jar=aiohttp.DummyCookieJar())
         self._adapter_loads = AdapterLoads(self._http)
         self._replicas: BriefCache[list[Replica] | None] = BriefCache()
