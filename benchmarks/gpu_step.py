@@ -69,8 +69,8 @@ def tunery_steps(entry, vllm):
     from tunery.training_pool.meter import Meter
     from tunery.training_pool.operations import Adapter, Pool
     from tunery.training_pool.turns import Turns
-    from tunery.training_pool.vllm_process import running_vllm
-    from tunery.training_pool.vllm_sampler import VllmSampler
+    from tunery.training_pool.vllm.process import running_vllm
+    from tunery.training_pool.vllm.sampler import VllmSampler
 
     plan, card = planned(entry)
     model = load_model(entry, plan.hardware)

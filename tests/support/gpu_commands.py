@@ -15,7 +15,7 @@ from tunery.memory.training import TrainingDemand, plan_training
 from tunery.schemas.attempts import GPUS_VARIABLE, EngineSpec
 from tunery.schemas.cards import Card
 from tunery.schemas.hyperparameters import Hyperparameters
-from tunery.training_pool.vllm_process import shared_limits
+from tunery.training_pool.vllm.process import shared_limits
 
 # This script reads {"commands": ..., "variables": ...} as JSON.
 # With no GPU, vLLM can build its parser only for another platform, so the script selects the CPU's.

@@ -18,8 +18,8 @@ from tunery.schemas import pool_operations as wire
 from tunery.schemas.attempts import TrainingPoolSpec
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.models import ADAPTER_WEIGHTS
-from tunery.training_pool.vllm_process import running_vllm
-from tunery.training_pool.vllm_sampler import VllmSampler
+from tunery.training_pool.vllm.process import running_vllm
+from tunery.training_pool.vllm.sampler import VllmSampler
 
 VLLM = Path(__file__).parents[2] / "infra/vllm-on-cpu"
 SMALL = wire.Sample(prompts=[wire.Prompt(token_ids=[5, 6, 7], count=6)], max_tokens=6, seed=0)

@@ -27,6 +27,7 @@ from tunery.memory.training import Method, TrainingDemand, TrainingPlan, plan_tr
 from tunery.schemas.attempts import SoleJob
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.models import FULL_BITS, CatalogEntry, Precision, Quantisation
+from tunery.schemas.pool_layouts import ONE_GPU, PoolGpus
 
 Role = Literal["training", "serving"]
 
@@ -44,6 +45,14 @@ def capacity(settings: Settings, entry: CatalogEntry, role: Role) -> Capacity | 
     if hardware.device == "cpu":
         return Capacity(quantity_bytes(placement.memory))
     return Capacity(quantity_bytes(placement.gpu_memory), max(1, placement.gpus)) if placement.gpu_memory else None
+
+
+def pool_gpus(settings: Settings, entry: CatalogEntry) -> PoolGpus:
+    """Return the GPUs that a new replica of this model's training pool gets."""
+    if settings.compute == "local":
+        return settings.local_pool_gpus(entry.hardware.device)
+    placement = settings.kubernetes.placements.get(placement_name(entry.hardware)) if settings.kubernetes else None
+    return placement.pool_gpus() if placement else ONE_GPU
 
 
 def memory_bytes(settings: Settings, entry: CatalogEntry, role: Role) -> int | None:

@@ -12,6 +12,7 @@ from yarl import URL
 
 from tunery.core.compute.kubernetes.config import Cluster
 from tunery.schemas.models import MAX_RANK, RANK_CEILING
+from tunery.schemas.pool_layouts import MAX_GPUS_PER_NODE, PoolGpus
 from tunery.schemas.storage import MAX_QUOTA_BYTES
 
 HOUR = 3600
@@ -74,6 +75,27 @@ class Settings(BaseSettings):
     )
     cpu_memory: ByteSize | None = Field(
         None, gt=0, description="With local compute, how much of the machine's memory a CPU workload may use."
+    )
+    training_gpus: int = Field(
+        1,
+        ge=1,
+        le=MAX_GPUS_PER_NODE,
+        description="With local compute, how many GPUs each replica of a training pool gets.",
+    )
+    training_cpu_ranks: int = Field(
+        1,
+        ge=1,
+        le=MAX_GPUS_PER_NODE,
+        description="The same for a model that runs on a CPU, where a process stands for a GPU and is billed as one.",
+    )
+    sampler_gpus: int | None = Field(
+        None, ge=0, description="How many of those GPUs sample, and do not learn. By default the memory plan chooses."
+    )
+    sampler_replicas: int | None = Field(
+        None, ge=1, description="How many copies of the model the samplers' GPUs hold. By default, as many as fit."
+    )
+    always_shard: bool = Field(
+        False, description="With local compute, shard a model over the learner's GPUs even if it fits on one."
     )
     kubernetes: Cluster | None = Field(
         None, description="The configuration of workloads' pods, as JSON. The Helm chart sets it."
@@ -260,6 +282,18 @@ class Settings(BaseSettings):
     @property
     def runs_vllm_here(self) -> bool:
         return "vllm" in (self.engine, self.cpu_engine, self.rollouts) and self.compute == "local"
+
+    def local_pool_gpus(self, device: str) -> PoolGpus:
+        """Return what a training pool's replica gets with local compute, for a model that runs on this device."""
+        count = self.training_gpus if device == "cuda" else self.training_cpu_ranks
+        if count == 1:
+            return PoolGpus()
+        return PoolGpus(
+            per_node=count,
+            for_samplers=self.sampler_gpus,
+            sampler_replicas=self.sampler_replicas,
+            always_shard=self.always_shard,
+        )
 
     def engine_on(self, device: str) -> Literal["embedded", "vllm"]:
         return (self.cpu_engine or self.engine) if device == "cpu" else self.engine

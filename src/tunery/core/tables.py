@@ -6,6 +6,8 @@ from typing import Any
 from sqlalchemy import JSON, BigInteger, Index, UniqueConstraint
 from sqlmodel import Field, SQLModel
 
+from tunery.schemas.pool_layouts import PoolGpus
+
 # Named constraints can be altered by a later migration, on SQLite too.
 SQLModel.metadata.naming_convention = {
     "ix": "ix_%(table_name)s_%(column_0_N_name)s",
@@ -115,6 +117,8 @@ class AttemptRow(Record, table=True):
     # For a training pool's replica.
     sole_job_id: str | None = None  # set if it belongs to one job
     sizes: dict[str, int] | None = Field(default=None, sa_type=JSON)  # the most adapters and the highest rank
+    gpus: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # a `PoolGpus`. None means one GPU
+    layout: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # a `PoolLayout`, once the replica has chosen it
     busy_seconds: float | None = None  # how long it has worked for any job
     credited_seconds: float | None = None  # how much of that its runners have been given as their shares
     ending: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # an `attempts.Ending`, for its jobs to read
@@ -123,6 +127,11 @@ class AttemptRow(Record, table=True):
     def started_at(self) -> float:
         """When the workload stopped waiting for a machine. The wait does not count against limits on running time."""
         return self.pending_at or self.created_at
+
+    @property
+    def pool_gpus(self) -> PoolGpus:
+        """The GPUs that a training pool's replica was started with. Any other workload has one."""
+        return PoolGpus(**self.gpus or {})
 
     @property
     def serving(self) -> bool:

@@ -138,9 +138,9 @@ class Attempt:
         headers = {"Content-Type": "application/json"}
         return self._send(lambda: self._http.post(route, content=content, headers=headers, timeout=timeout))
 
-    def call(self, call: Call) -> CallReply:
+    def call(self, call: Call, step: int | None = None) -> CallReply:
         """Have the control plane call a model or a service. With its retries, this can take minutes."""
-        response = self.post("calls", CallBody(call=call), CALL_TRIES * (CALL_SECONDS + 30))
+        response = self.post("calls", CallBody(call=call, step=step), CALL_TRIES * (CALL_SECONDS + 30))
         self.progress()
         return CallReply.model_validate_json(response.content)
 

@@ -85,9 +85,9 @@ class PoolClient:
         self.version = stepped.version
         return stepped
 
-    def save(self, folder: Path, with_optimizer: bool = True) -> None:
+    def save(self, folder: Path, with_optimizer: bool = True, step: int | None = None) -> None:
         """Write the adapter into `folder`, by default with its optimiser's state."""
-        self.result(self.submit(wire.Save(with_optimizer=with_optimizer), wire.Stored))
+        self.result(self.submit(wire.Save(with_optimizer=with_optimizer, step=step), wire.Stored))
         folder.mkdir(parents=True, exist_ok=True)
         for name in CHECKPOINT_FILES if with_optimizer else ADAPTER_FILES:
             self._fetch_file(name, folder / name)

@@ -27,6 +27,7 @@ from tunery.schemas.models import (
     Layers,
     Precision,
 )
+from tunery.schemas.pool_layouts import ONE_GPU, PoolGpus, PoolLayout
 from tunery.schemas.tasks import Task
 
 AttemptKind = Literal["admit", "train", "merge", "evaluate", "engine", "sandbox", "learner"]
@@ -37,6 +38,8 @@ TOKEN_VARIABLE = "TUNERY_ATTEMPT_TOKEN"
 HOST_VARIABLE = "TUNERY_LISTEN_HOST"
 PORT_VARIABLE = "TUNERY_LISTEN_PORT"  # the port of a training pool's replica. If unset, it takes any free one
 GPUS_VARIABLE = "TUNERY_GPUS"
+NODE_VARIABLE = "TUNERY_NODE"  # which of a training pool's nodes this is. If unset, it is node 0
+RENDEZVOUS_PORT_VARIABLE = "TUNERY_RENDEZVOUS_PORT"  # where node 0 waits for the others. If unset, any free port
 DISK_VARIABLE = "TUNERY_DISK_BYTES"  # the limit on the files of a training pool's pod
 CACHE_TOKENS_VARIABLE = "TUNERY_CACHE_TOKENS"  # the size of the embedded engine's KV cache
 PATIENCE_VARIABLE = "TUNERY_PATIENCE_SECONDS"  # how long the workload retries a request to the server
@@ -86,6 +89,7 @@ class JobSpec(Input, JobOptions, ReinforcementOptions):
     external: bool = Field(False, description="Whether this is a trainer's job, which has no files or tasks.")
     tinker_layers: Layers | None = option(None, example="all", description="Set if Tinker's client drives the job.")
     memory_bytes: MemoryBytes = None  # the memory for training, even in the spec of an admission
+    gpus: PoolGpus = option(ONE_GPU, example={"per_node": 2})  # those for training, likewise
 
 
 class SoleJob(Input):
@@ -109,6 +113,7 @@ class TrainingPoolSpec(Input):
     max_rank: int = MAX_RANK
     max_adapters: int = Field(1, description="The most jobs that are placed on it at once.")
     sole_job: SoleJob | None = Field(None, description="Null for a replica that jobs share.")
+    gpus: PoolGpus = option(ONE_GPU, example={"per_node": 2})
 
 
 class PoolAccess(Input):
@@ -131,6 +136,7 @@ class PoolReport(Input):
     shares: dict[str, Share] = Field(description="By the id of each runner's attempt.")
     busy_seconds: Seconds = Field(description="How long it has worked for anyone: the sum of all shares, ever.")
     stopping: bool = Field(False, description="Whether it was told that its machine is being taken back.")
+    layout: PoolLayout | None = option(None, example={}, description="Set by a replica that has several GPUs.")
 
 
 class EvaluationSpec(Input):

@@ -79,6 +79,7 @@ Call = Annotated[ModelCall | HttpCall | EnvironmentCall, Field(discriminator="ty
 
 class CallBody(Input):
     call: Call
+    step: int | None = option(None, example=1, ge=0, lt=2**31, description="The job's step that the call is for.")
 
 
 class CallReply(Input):

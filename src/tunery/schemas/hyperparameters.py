@@ -12,6 +12,7 @@ from tunery.schemas.models import FULL_BITS, RANK_CEILING, BaseBits
 
 MAX_SCORE = 1e9
 MAX_GROUP_SIZE = 64
+MAX_STALENESS = 8
 MAX_STEPS = 100_000
 Recipe = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo"]
 Alarm = Literal[
@@ -106,6 +107,14 @@ class Hyperparameters(Input):
         0, ge=0, description="A length penalty grows from 0 to 1 over this many tokens before `max_completion_tokens`."
     )
     updates_per_step: int = Field(1, ge=1, le=8, description="How many times a step's answers are learned from.")
+    max_staleness: int = option(
+        0,
+        example=2,
+        ge=0,
+        le=MAX_STALENESS,
+        description="How many steps sampling and grading may run ahead of learning. At 0, each step learns from "
+        "answers of the latest weights.",
+    )
     mask_truncated: bool = Field(False, description="Whether answers that were cut off are left out of the loss.")
     thinking: bool = Field(
         False, description="Whether the model reasons before it answers, in training and when served."

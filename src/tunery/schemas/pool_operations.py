@@ -114,6 +114,8 @@ class Prompt(Wire):
     token_ids: TokenIds = Field(min_length=1)
     count: int = Field(1, ge=1, le=MAX_SAMPLED_ROWS, description="How many answers to sample.")
     schema_index: int | None = Field(None, ge=0, description="Which of the request's `schemas` holds the answers.")
+    seed: int | None = Field(None, ge=0, lt=2**63, description="With this, its answers do not depend on the others.")
+    max_tokens: int | None = Field(None, ge=1, description="A lower limit than the request's.")
 
 
 class Sample(Wire):
@@ -125,6 +127,7 @@ class Sample(Wire):
     max_tokens: int = Field(ge=1)
     temperature: float = Field(1.0, ge=0)
     seed: int | None = Field(None, ge=0, lt=2**63)
+    step: int = Field(0, ge=0, description="The caller's step that the answers are for. See `Save.step`.")
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
@@ -138,6 +141,7 @@ class Answer(Wire):
     token_ids: list[int]
     logprobs: list[float]  # after temperature
     finish_reason: Literal["stop", "length"]
+    version: int = 0  # how many updates the weights that drew it had had
 
 
 class Sampled(Wire):
@@ -200,6 +204,9 @@ class Save(Wire):
 
     operation: Literal["save"] = "save"
     with_optimizer: bool = True
+    step: int | None = Field(
+        None, ge=0, description="Samplings for later steps are left out of the time that is saved."
+    )
 
 
 class Load(Wire):

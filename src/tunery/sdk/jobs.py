@@ -48,6 +48,7 @@ class HyperparameterOptions(TypedDict, total=False):
     overlong_tokens: int
     mask_truncated: bool
     updates_per_step: int
+    max_staleness: int
     thinking: bool
     eval_interval: int
     keep_checkpoints: int

@@ -26,8 +26,8 @@ from tunery.training_pool.meter import Meter
 from tunery.training_pool.operations import Pool, Sampler
 from tunery.training_pool.residency import Residency
 from tunery.training_pool.turns import Turns
-from tunery.training_pool.vllm_process import NotStartedError, running_vllm
-from tunery.training_pool.vllm_sampler import VllmSampler
+from tunery.training_pool.vllm.process import NotStartedError, running_vllm
+from tunery.training_pool.vllm.sampler import VllmSampler
 from tunery.weights import model_folder
 
 

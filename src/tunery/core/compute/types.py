@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from tunery.schemas.models import HardwareProfile
+from tunery.schemas.pool_layouts import ONE_GPU, PoolGpus
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Workload:
     tenant_id: str | None = None  # None for a shared pool's replica
     role: Literal["training", "serving", "utility"] | None = None  # None means the usual role for its kind
     as_runner: bool = False  # whether it is placed as a job's runner is, whatever its kind
+    gpus: PoolGpus = ONE_GPU  # only a training pool's replica has more
 
     @property
     def kind(self) -> str:

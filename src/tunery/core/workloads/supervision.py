@@ -172,7 +172,8 @@ def _observe(platform: Platform, kind: WorkloadKind[Row], lease: Lease[Row], att
     if absent:  # otherwise a step that was cut short has started the workload, and its token must stay valid
         _update(lease, attempt, token_hash=digest(token))
     environment = {URL_VARIABLE: f"{platform.internal_url}/internal/attempts/{attempt.id}/", TOKEN_VARIABLE: token}
-    workload = Workload(attempt.id, ("-m", *kind.command.split()), environment, hardware, attempt.tenant_id)
+    arguments = ("-m", *kind.command.split())
+    workload = Workload(attempt.id, arguments, environment, hardware, attempt.tenant_id, gpus=attempt.pool_gpus)
     host = platform.compute.start(workload)
     no_longer_waiting = {"waiting_for": None} if has_waited else {}
     _update(lease, attempt, launched_at=time.time(), pending_at=time.time(), host=host, **no_longer_waiting)

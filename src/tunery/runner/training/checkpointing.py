@@ -29,7 +29,7 @@ class Checkpointer:
         self.wait()
         folder = Path("outputs")
         with self._stopwatch.timing("saving"):
-            pool.save(folder)
+            pool.save(folder, step=manifest.step)
         manifest = manifest.model_copy(update={"seconds": self._stopwatch.pop_seconds("saving")})
         self._attempt.send_heartbeat()  # so that the time up to here is counted before the commit bills it
         self._waiting_since = None

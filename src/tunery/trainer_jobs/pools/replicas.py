@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from sqlalchemy import func
 from sqlmodel import Session, col, select
 
+from tunery.catalog import capacity
+from tunery.catalog import service as catalog
 from tunery.core import attempts
 from tunery.core.errors import ApiError
 from tunery.core.ids import new_secret
@@ -96,6 +98,7 @@ def start(session: Session, settings: Settings, pool: TrainingPoolRow, sole_job:
     """Add a replica to a pool, for its reconciler to launch. With `sole_job`, no other job may join it."""
     replica = attempts.begin(session, "learner", pool.id, sole_job.tenant_id if sole_job else None)
     replica.engine_key = new_secret()
+    replica.gpus = capacity.pool_gpus(settings, catalog.get(session, pool.base_model_id)).model_dump()
     if sole_job:
         replica.sole_job_id = sole_job.id
         replica.compute = compute.of(sole_job)

@@ -38,6 +38,7 @@ def _spec(platform: Platform, session: Session, pool: TrainingPoolRow, replica: 
         vllm_command=settings.vllm_command if with_vllm else None,
         memory_bytes=capacity.memory_bytes(settings, entry, "training"),
         sole_job=sole_job,
+        gpus=replica.pool_gpus,
         **replica.sizes or {},
     )
 

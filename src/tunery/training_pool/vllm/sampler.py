@@ -26,7 +26,7 @@ from tunery.schemas.base import InvalidInputError
 from tunery.training_pool.meter import Meter
 from tunery.training_pool.operations import Adapter
 from tunery.training_pool.turns import AbandonedError
-from tunery.training_pool.vllm_process import RunningVllm
+from tunery.training_pool.vllm.process import RunningVllm
 from tunery.weights import model_folder
 
 Result = TypeVar("Result")
