@@ -6,6 +6,7 @@ model's own tokens are kept as they were sampled, since encoding their text agai
 
 import json
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from tunery.environments.episodes import Episode, ModelTurn, play
 from tunery.environments.types import Environment
 from tunery.families.templates import format_of
 from tunery.graders.types import Answer
-from tunery.runner.rollouts.sampler import Sample, Sampler, TextModel
+from tunery.runner.rollouts.sampler import PoolSampler, Sample, Sampler, TextModel
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.messages import ChatMessage
 
@@ -43,8 +44,38 @@ class EpisodeSampler:
     sampler: Sampler
     thinking: bool
     environment: Environment
-    sampling: SamplingParams
-    on_progress: Callable[[], None]
+    sampling: SamplingParams = field(default_factory=lambda: SamplingParams(1))
+    on_progress: Callable[[], None] = lambda: None
+    _thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
+
+    def start(
+        self, rows: Sequence[Row], count: int, sampling: SamplingParams, step: int = 0
+    ) -> list[Future[tuple[Sample, Answer]]]:
+        """Start playing `count` episodes for each row."""
+        futures: list[Future[tuple[Sample, Answer]]] = [Future() for _ in range(len(rows) * count)]
+        versions = []
+
+        def sample(prompts: Sequence[list[int]], sampling: SamplingParams, schemas: Any = ()) -> Any:
+            assert isinstance(self.sampler, PoolSampler)
+            samples = [future.result() for future in self.sampler.start(prompts, sampling, step=step)]
+            versions.extend(each.version for each in samples)
+            return samples
+
+        def run() -> None:
+            try:
+                ended = replace(self, sampler=sample, sampling=sampling).episodes(rows, count)
+            except Exception as error:
+                for future in futures:
+                    future.set_exception(error)
+            else:
+                for future, (sampled, answer) in zip(futures, ended, strict=True):
+                    future.set_result((replace(sampled, version=min(versions)), answer))
+
+        self._thread.submit(run)
+        return futures
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
 
     def episodes(self, rows: Sequence[Row], count: int) -> list[tuple[Sample, Answer]]:
         """Play `count` episodes for each row. A row's episodes all start from the same state of the environment."""

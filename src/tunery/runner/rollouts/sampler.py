@@ -37,12 +37,20 @@ class Sample:
     # In an episode: the token ids of each turn's tool results, by how many of `tokens` came before them.
     tool_results: dict[int, list[int]] = field(default_factory=dict)
     schema: JsonSchema | None = None  # what the answer was held to
+    version: int = 0  # how many updates the oldest weights that drew any of its tokens had had
 
     @classmethod
-    def of(cls, model: TextModel, prompt_ids: list[int], tokens: list[Token], schema: JsonSchema | None = None) -> Self:
+    def of(
+        cls,
+        model: TextModel,
+        prompt_ids: list[int],
+        tokens: list[Token],
+        schema: JsonSchema | None = None,
+        version: int = 0,
+    ) -> Self:
         """Make a sample, and decode its text. The text leaves out the end token."""
         text = model.tokenizer.decode([token.id for token in tokens if token.finish_reason != "stop"])
-        return cls(prompt_ids, tokens, text, schema=schema)
+        return cls(prompt_ids, tokens, text, schema=schema, version=version)
 
     @property
     def truncated(self) -> bool:
@@ -75,6 +83,36 @@ class PoolSampler:
     model: TextModel
     batch_tokens: int
 
+    def start(
+        self,
+        prompts: Sequence[list[int]],
+        sampling: SamplingParams,
+        schemas: Sequence[JsonSchema | None] = (),
+        step: int = 0,
+    ) -> list[Future[Sample]]:
+        """Start sampling one answer to each prompt. `schemas` is empty, or has what each answer is held to."""
+        size = batch_rows(prompts, sampling, min(self.batch_tokens, wire.MAX_OPERATION_BYTES // _TOKEN_BYTES))
+        rows = list(zip(prompts, schemas or [None] * len(prompts), strict=True))
+        answers = []
+        for first in range(0, len(rows), size):
+            answers += self.pool.sample(_request(rows[first : first + size], offset_seed(sampling, first), step))
+        return [self._as_sample(answer, *row) for answer, row in zip(answers, rows, strict=True)]
+
+    def _as_sample(self, answer: Future[wire.Answer], prompt: list[int], schema: JsonSchema | None) -> Future[Sample]:
+        sample: Future[Sample] = Future()
+        sample.set_running_or_notify_cancel()
+
+        def decode(ended: Future[wire.Answer]) -> None:
+            try:
+                sample.set_result(
+                    Sample.of(self.model, prompt, _tokens(ended.result()), schema, ended.result().version)
+                )
+            except Exception as error:
+                sample.set_exception(error)
+
+        answer.add_done_callback(decode)
+        return sample
+
     def __call__(
         self, prompts: Sequence[list[int]], sampling: SamplingParams, schemas: Sequence[JsonSchema | None] = ()
     ) -> Iterator[Sample]:
@@ -93,7 +131,9 @@ class PoolSampler:
                 yield Sample.of(self.model, prompt, _tokens(answer), schema)
 
 
-def _request(rows: Sequence[tuple[list[int], JsonSchema | None]], sampling: SamplingParams) -> wire.Sample:
+def _request(
+    rows: Sequence[tuple[list[int], JsonSchema | None]], sampling: SamplingParams, step: int = 0
+) -> wire.Sample:
     schemas: list[JsonSchema] = []
     indexed = [(prompt, schema_index(schema, schemas)) for prompt, schema in rows]
     prompts = [
@@ -106,6 +146,7 @@ def _request(rows: Sequence[tuple[list[int], JsonSchema | None]], sampling: Samp
         max_tokens=sampling.max_tokens,
         temperature=sampling.temperature,
         seed=sampling.seed,
+        step=step,
     )
 
 
