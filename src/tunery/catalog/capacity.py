@@ -8,6 +8,7 @@ of a deployment, which serves one merged model.
 """
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal
@@ -45,6 +46,12 @@ def capacity(settings: Settings, entry: CatalogEntry, role: Role) -> Capacity | 
     if hardware.device == "cpu":
         return Capacity(quantity_bytes(placement.memory))
     return Capacity(quantity_bytes(placement.gpu_memory), max(1, placement.gpus)) if placement.gpu_memory else None
+
+
+def pool_capacity(settings: Settings, entry: CatalogEntry) -> Capacity | None:
+    """Return the memory and the GPUs of a replica of this model's training pool, or None if the memory is unknown."""
+    room = capacity(settings, entry, "training")
+    return replace(room, pool=pool_gpus(settings, entry)) if room else None
 
 
 def pool_gpus(settings: Settings, entry: CatalogEntry) -> PoolGpus:
@@ -96,7 +103,7 @@ def plan_job(
     warm_start: bool = False,
 ) -> TrainingPlan | None:
     """Return the job's memory plan, or None if too little is known. Raise `DoesNotFitError` if it cannot fit."""
-    room = capacity(settings, entry, "training")
+    room = pool_capacity(settings, entry)
     model = dimensions(settings, entry) if room else None
     if not (room and model):
         return None
@@ -110,7 +117,7 @@ def plan_job(
 def fits_shared_pool(settings: Settings, entry: CatalogEntry, job: SoleJob) -> bool:
     """Return whether a job may train on a shared replica of a training pool, and lose nothing much by it."""
     hyperparameters = job.hyperparameters
-    room = capacity(settings, entry, "training")
+    room = pool_capacity(settings, entry)
     model = dimensions(settings, entry) if room else None
     if not (room and model):
         return hyperparameters.lora_rank <= settings.max_lora_rank

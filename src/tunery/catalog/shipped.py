@@ -59,6 +59,8 @@ SHIPPED += map(_with_tools, SHIPPED[:2])
 _GPT_OSS_20B_WEIGHTS = Quantisation(method="mxfp4", weight_bytes=13_760_000_000)  # 4.25 bits for each expert's weight
 # These entries have no commit. Their first download pins one, and reads their tools and thinking from their files.
 UNPINNED = [
+    _unpinned("Qwen/Qwen3-32B", 0.6, 2.4, thinking="optional"),
+    _unpinned("Qwen/Qwen3-30B-A3B", 0.3, 1.2, thinking="optional"),
     _unpinned("Qwen/Qwen3.5-2B", 0.1, 0.4, thinking="optional"),
     _unpinned("Qwen/Qwen3.5-9B", 0.2, 0.8, thinking="optional"),
     _unpinned("meta-llama/Llama-3.2-3B-Instruct", 0.15, 0.6),

@@ -32,6 +32,14 @@ CONFIGS = {
     "Qwen/Qwen3-1.7B": _config("qwen3", 28, 2048, 6144, 16, 8, 128, 151_936, True),
     "Qwen/Qwen3-4B": _config("qwen3", 36, 2560, 9728, 32, 8, 128, 151_936, True),
     "Qwen/Qwen3-8B": _config("qwen3", 36, 4096, 12_288, 32, 8, 128, 151_936, False),
+    "Qwen/Qwen3-32B": _config("qwen3", 64, 5120, 25_600, 64, 8, 128, 151_936, False),
+    "Qwen/Qwen3-30B-A3B": _config(
+        "qwen3_moe",
+        *(48, 2048, 6144, 32, 4, 128, 151_936, False),
+        moe_intermediate_size=768,
+        num_experts=128,
+        num_experts_per_tok=8,
+    ),
     "Qwen/Qwen3.5-2B": _config(
         "qwen3_5_text", 24, 2048, 6144, 8, 2, 256, 248_320, True, linear_num_value_heads=16, **_QWEN3_5
     ),

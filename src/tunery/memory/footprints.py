@@ -16,6 +16,8 @@ FLOAT32 = 4
 PROCESS_BYTES = {"cpu": GIB * 6 // 10, "cuda": GIB * 3 // 4}
 # What each further thread that computes holds: on a GPU, a workspace of cuBLAS's.
 THREAD_BYTES = {"cpu": 0, "cuda": 2**25}
+# What a rank holds for talking to the others: on a GPU, NCCL's buffers.
+COLLECTIVE_BYTES = {"cpu": 0, "cuda": GIB}
 # The share of memory that a plan may fill. The remainder covers fragmentation, and error in these formulas.
 USABLE_SHARE = 0.95
 
@@ -36,6 +38,8 @@ _TOKEN_SAMPLER_BYTES = 20
 # The float32 tensors, each as wide as the queries, that transformers' gated delta rule holds for each token.
 _DELTA_RULE_FORWARD = 20
 _DELTA_RULE_BACKWARD = 24
+# FSDP2 holds the layer that runs, the buffer that it was gathered into, and the next layer's.
+_GATHERED_LAYERS = 3
 _VLLM_GRAPH_BYTES = GIB * 3 // 4
 _VLLM_MXFP4_PADDING = 1.1  # its kernels pad gpt-oss's experts from 2,880 by 2,880 to as much as 3,072 by 2,944
 _VLLM_STATE_PADDING = 1.25  # a recurrent state fills a block of cache, whose tokens may be rounded up to 128
@@ -53,6 +57,7 @@ class Footprints:
 
     model: Dimensions
     hardware: HardwareProfile
+    shards: int = 1  # how many of the learner's ranks share a copy of the weights
 
     @property
     def element_bytes(self) -> int:
@@ -68,6 +73,18 @@ class Footprints:
         group_bytes = QUANTISED_GROUP * self.hardware.base_bits // 8 + self.element_bytes
         unquantised = (model.weights - model.body_weights) * self.element_bytes
         return unquantised + model.body_weights // QUANTISED_GROUP * group_bytes
+
+    @property
+    def learner_weights(self) -> int:
+        """The most of the weights that one of the learner's ranks holds.
+
+        During a pass, a sharded rank also holds the embedding and the output head whole, and a few layers.
+        """
+        if self.shards == 1:
+            return self.weights
+        model = self.model
+        gathered = model.weights - model.body_weights + _GATHERED_LAYERS * model.body_weights // model.layers
+        return self.weights // self.shards + gathered * self.element_bytes
 
     @property
     def expanded_weights(self) -> int:

@@ -5,13 +5,15 @@ learner at a time, and either the embedded sampler's KV caches or a vLLM. It sta
 planned for any job within its context. A job that it would serve badly gets a replica of its own, from `training.py`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from tunery.memory.budget import Capacity, DoesNotFitError, largest_that_fits, refusal
 from tunery.memory.dimensions import Dimensions
-from tunery.memory.footprints import PROCESS_BYTES, THREAD_BYTES, Footprints, usable
+from tunery.memory.footprints import PROCESS_BYTES, THREAD_BYTES, Footprints
+from tunery.memory.layouts import Fits, choose_layout
+from tunery.memory.samplers import plan_samplers
 from tunery.memory.serving import ADAPTERS_IN_A_BATCH, VllmPlan, vllm_rank
 from tunery.memory.training import (
     SAFETY_SHARE,
@@ -20,6 +22,7 @@ from tunery.memory.training import (
     JobFootprints,
     TrainingDemand,
     TrainingPlan,
+    learner_room,
     plan_training,
     size_passes,
 )
@@ -52,6 +55,7 @@ class SharedDemand:
     max_rank: int
     max_adapters: int
     with_vllm: bool = False
+    shards: int = 1  # how many of the learner's ranks share a copy of the model
 
 
 @dataclass(frozen=True)
@@ -83,10 +87,39 @@ class SharedPlan(TrainingPlan):
 
 def plan_shared(demand: SharedDemand, capacity: Capacity) -> SharedPlan:
     """Return the plan, or raise `DoesNotFitError`. A vLLM counts for more than a long context."""
+    if capacity.pool.count == 1:
+        return _plan_one_gpu(demand, capacity)
+    entry = demand.entry
+    hardware = entry.hardware.with_base_bits(demand.base_bits)
+    capacity = capacity.of_one_rank(hardware.device)
+
+    def learner_tokens(shards: int) -> int:
+        try:
+            return _plan_one_gpu(replace(demand, shards=shards, with_vllm=False), capacity).context_length
+        except DoesNotFitError:
+            return 0
+
+    samplers = {}
+    if demand.with_vllm and not hardware.quantises:
+        contexts = range(min(MIN_GOOD_CONTEXT, entry.context_length), entry.context_length + 1)
+        footprints = Footprints(demand.model, hardware)
+        samplers = plan_samplers(entry, footprints, capacity, contexts, ADAPTERS_IN_A_BATCH, demand.max_rank)
+    layout = choose_layout(capacity.pool, Fits(learner_tokens, samplers, may_shard=not hardware.quantises))
+    beside_learner = demand.with_vllm and not layout.sampler_replicas
+    plan = _plan_one_gpu(replace(demand, shards=layout.ranks_per_copy, with_vllm=beside_learner), capacity)
+    if layout.sampler_replicas and (vllm := samplers[layout.tensor_parallel]):
+        context = min(plan.context_length, vllm.context_length)
+        vllm = replace(vllm, context_length=context, reserved_sequences=max(1, vllm.sequences // 9))
+        plan = replace(plan, vllm=vllm, context_length=context)
+    return replace(plan, layout=layout)
+
+
+def _plan_one_gpu(demand: SharedDemand, capacity: Capacity) -> SharedPlan:
+    """Plan the replica's only GPU, or the first of its learner's. The others hold less."""
     replica = _Replica(demand)
     job = replica.job
     profile = job.demand.hardware
-    room = usable(capacity.bytes, profile.device) - replica.fixed
+    room = learner_room(capacity, profile.device) - replica.fixed
     least = _choose_least(replica, capacity, room)
     context = least.context
 
@@ -106,10 +139,10 @@ def plan_shared(demand: SharedDemand, capacity: Capacity) -> SharedPlan:
         lambda tokens: replica.beside_sampler(learning, tokens, context), safe_room, profile.sampling_tokens
     )
     sampling_tokens = max(least.cache_tokens, sampling_tokens)
-    learner_room = safe_room - job.held_cache(sampling_tokens)
+    passes_room = safe_room - job.held_cache(sampling_tokens)
     if vllm:
-        learner_room = min(learner_room, int(SAFETY_SHARE * (room - vllm.bytes - PROCESS_BYTES["cuda"])))
-    hardware, learning = size_passes(job, context, learner_room)
+        passes_room = min(passes_room, int(SAFETY_SHARE * (room - vllm.bytes - PROCESS_BYTES["cuda"])))
+    hardware, learning = size_passes(job, context, passes_room)
     working = learning + vllm.bytes if vllm else replica.beside_sampler(learning, sampling_tokens, context)
     return SharedPlan(
         hardware=hardware.model_copy(update={"sampling_tokens": sampling_tokens}),
@@ -140,7 +173,9 @@ def suits(shared: SharedDemand, job: TrainingDemand, capacity: Capacity) -> bool
 
 
 def _cache_tokens(plan: TrainingPlan) -> int:
-    return plan.vllm.cache_tokens if plan.vllm else plan.hardware.sampling_tokens
+    if not plan.vllm:
+        return plan.hardware.sampling_tokens
+    return plan.vllm.cache_tokens * max(1, plan.layout.sampler_replicas)
 
 
 class _Least(NamedTuple):
@@ -159,7 +194,8 @@ class _Replica:
         settings = Hyperparameters(
             lora_rank=demand.max_rank, base_bits=demand.base_bits, max_completion_tokens=ASSUMED_ANSWER_TOKENS
         )
-        self.job = job = JobFootprints(TrainingDemand(demand.entry, demand.model, settings, "reinforcement"))
+        largest_job = TrainingDemand(demand.entry, demand.model, settings, "reinforcement", shards=demand.shards)
+        self.job = job = JobFootprints(largest_job)
         self.fixed = job.weights + demand.max_adapters * THREAD_BYTES[demand.entry.hardware.device]
         self.least_slots = min(2, demand.max_adapters)
         usual_adapter = job.footprints.adapter_on_shared_replica(min(USUAL_RANK, demand.max_rank), with_reference=True)

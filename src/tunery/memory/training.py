@@ -2,22 +2,31 @@
 
 A pass is one forward and backward pass. A reinforcement job also samples rollouts, either in its own process or with a
 vLLM that it starts on the same GPU. The profile is the model's `HardwareProfile`, which has the usual sizes. A plan
-adjusts those sizes to fit.
+adjusts those sizes to fit. With several GPUs, `layouts.py` divides them, and the sizes are those of each GPU.
 
 This is the plan of a replica that the job has to itself, and so the one that decides whether the job is refused.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal, Self
 
 from tunery.memory.budget import Capacity, DoesNotFitError, largest_that_fits, refusal
 from tunery.memory.dimensions import Dimensions
-from tunery.memory.footprints import MAX_ANSWER_TOKENS_IN_A_LONG_PASS, PROCESS_BYTES, Footprints, usable
+from tunery.memory.footprints import (
+    COLLECTIVE_BYTES,
+    MAX_ANSWER_TOKENS_IN_A_LONG_PASS,
+    PROCESS_BYTES,
+    Footprints,
+    usable,
+)
+from tunery.memory.layouts import Fits, choose_layout
+from tunery.memory.samplers import plan_samplers
 from tunery.memory.serving import VLLM_SPARE_STATES, VllmPlan, vllm_rank
 from tunery.schemas.attempts import SoleJob
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.models import CatalogEntry, HardwareProfile
+from tunery.schemas.pool_layouts import PoolLayout
 
 Method = Literal["reinforcement", "supervised", "external"]
 
@@ -41,7 +50,8 @@ class TrainingPlan:
     hardware: HardwareProfile  # with the sizes that fit
     context_length: int  # the most tokens that one sequence may have
     vllm: VllmPlan | None  # None if the job samples in its own process, or not at all
-    peak_bytes: int  # the most that the job's tensors will take
+    peak_bytes: int  # the most that the job's tensors will take, on one of the learner's GPUs
+    layout: PoolLayout = field(default_factory=PoolLayout, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -60,6 +70,7 @@ class TrainingDemand:
     longest_prompt: int = 0
     open_ended: bool = False
     warm_start: bool = False
+    shards: int = 1  # how many of the learner's ranks share a copy of the model
 
     @classmethod
     def of(cls, entry: CatalogEntry, model: Dimensions, job: SoleJob) -> Self:
@@ -82,16 +93,51 @@ class TrainingDemand:
 
 def plan_training(demand: TrainingDemand, capacity: Capacity, with_vllm: bool = False) -> TrainingPlan:
     """Return the plan, or raise `DoesNotFitError`. An open-ended job gets the longest context that fits."""
+    with_vllm = with_vllm and demand.method == "reinforcement" and not demand.hardware.quantises
+    if capacity.pool.count == 1:
+        return _plan_one_gpu(demand, capacity, with_vllm)
+    capacity = capacity.of_one_rank(demand.hardware.device)
+    entry = demand.entry
+    settings = demand.settings
+    wanted = entry.context_length if demand.open_ended else min(demand.longest, entry.context_length)
+
+    def learner_tokens(shards: int) -> int:
+        try:
+            return min(wanted, _plan_one_gpu(replace(demand, shards=shards), capacity, False).context_length)
+        except DoesNotFitError:
+            return 0
+
+    samplers = {}
+    if with_vllm:
+        contexts = range(min(demand.longest, wanted), _vllm_context(entry, wanted) + 1)
+        footprints = Footprints(demand.model, demand.hardware)
+        samplers = plan_samplers(entry, footprints, capacity, contexts, _vllm_slots(settings), settings.lora_rank)
+    layout = choose_layout(capacity.pool, Fits(learner_tokens, samplers, may_shard=not demand.hardware.quantises))
+    beside_learner = with_vllm and not layout.sampler_replicas
+    plan = _plan_one_gpu(replace(demand, shards=layout.ranks_per_copy), capacity, beside_learner)
+    if layout.sampler_replicas and (vllm := samplers[layout.tensor_parallel]):
+        context = min(plan.context_length, vllm.context_length) if demand.open_ended else plan.context_length
+        plan = replace(plan, vllm=vllm, context_length=context)
+    return replace(plan, layout=layout)
+
+
+def learner_room(capacity: Capacity, device: str) -> int:
+    """Return how much memory one of the learner's ranks can fill with tensors."""
+    return usable(capacity.bytes, device) - (COLLECTIVE_BYTES[device] if capacity.pool.count > 1 else 0)
+
+
+def _plan_one_gpu(demand: TrainingDemand, capacity: Capacity, with_vllm: bool) -> TrainingPlan:
+    """Plan the job's only GPU, or the first of its learner's. The others hold less."""
     job = JobFootprints(demand)
     profile = demand.hardware
-    room = usable(capacity.bytes, profile.device) - job.resident
+    room = learner_room(capacity, profile.device) - job.resident
     longest_that_fits = largest_that_fits(job.one_sequence, room, max(demand.longest, demand.entry.context_length))
     if longest_that_fits < demand.longest:
         raise _refusal(job, capacity, longest_that_fits)
     longest = longest_that_fits if demand.open_ended else demand.longest
 
     vllm = None
-    if with_vllm and demand.method == "reinforcement" and profile.device == "cuda" and not profile.quantises:
+    if with_vllm and profile.device == "cuda":
         vllm = _plan_vllm(job, capacity, room, longest)
     vllm_bytes = vllm.bytes + PROCESS_BYTES["cuda"] if vllm else 0
     hardware, peak = size_passes(job, longest, int(SAFETY_SHARE * (room - vllm_bytes)))
@@ -117,11 +163,12 @@ class JobFootprints:
     def __init__(self, demand: TrainingDemand) -> None:
         self.demand = demand
         self._usual_pass = demand.entry.hardware.training_tokens
-        # The fast path reads the weights directly, and so cannot run a model whose weights are quantised.
-        model = replace(demand.model, fast_path=False) if demand.hardware.quantises else demand.model
-        self.footprints = footprints = Footprints(model, demand.hardware)
+        # The fast path reads the weights directly, and so cannot run a model whose weights are quantised or sharded.
+        is_general = demand.hardware.quantises or demand.shards > 1
+        model = replace(demand.model, fast_path=False) if is_general else demand.model
+        self.footprints = footprints = Footprints(model, demand.hardware, demand.shards)
         settings = demand.settings
-        self.weights = footprints.weights + footprints.expanded_weights
+        self.weights = footprints.learner_weights + footprints.expanded_weights
         if demand.method == "reinforcement":
             self.weights += footprints.sampler_weights
         self.adapter = footprints.adapter_in_training(settings.lora_rank, with_reference=bool(settings.kl_coef))
@@ -187,16 +234,15 @@ def size_passes(job: JobFootprints, longest: int, room: int) -> tuple[HardwarePr
 def _plan_vllm(job: JobFootprints, capacity: Capacity, room: int, longest: int) -> VllmPlan | None:
     """Plan a vLLM on the job's GPU, or return None if it would leave too little for passes of the usual length.
 
-    Where there is room, its KV cache holds all the rollouts of one training step.
+    Where there is room, its KV cache holds all the rollouts that are sampled at once.
     """
     footprints = job.footprints
     settings = job.demand.settings
     entry = job.demand.entry
-    # A power of two, so that jobs of about the same length share what vLLM has compiled.
-    context = min(entry.context_length, max(256, 1 << (longest - 1).bit_length()))
+    context = _vllm_context(entry, longest)
     rank = vllm_rank(settings.lora_rank)
     fixed = footprints.vllm(VLLM_SEQUENCES, VLLM_BATCHED_TOKENS, quantisation=entry.quantisation)
-    fixed += footprints.vllm_slot(rank)
+    fixed += _vllm_slots(settings) * footprints.vllm_slot(rank)
 
     def cache_tokens_left(pass_tokens: int) -> int:
         learner_bytes = int(job.learning(pass_tokens, recomputes=True) / SAFETY_SHARE) + 1
@@ -206,7 +252,8 @@ def _plan_vllm(job: JobFootprints, capacity: Capacity, room: int, longest: int) 
     if cache_tokens_left(max(longest, entry.hardware.training_tokens)) < min_cache_tokens:
         return None
     sequence_tokens = longest + 2 * footprints.vllm_state_tokens  # vLLM holds a sequence's previous state too
-    step_tokens = min(VLLM_SEQUENCES, settings.batch_size * settings.group_size) * sequence_tokens
+    rollouts = settings.batch_size * settings.group_size * (1 + settings.max_staleness)
+    step_tokens = min(VLLM_SEQUENCES, rollouts) * sequence_tokens
     useful_tokens = max(step_tokens, 2 * min_cache_tokens)
     cache_tokens = max(min_cache_tokens, min(useful_tokens, cache_tokens_left(job.largest_useful_pass(longest))))
     return VllmPlan(
@@ -215,10 +262,20 @@ def _plan_vllm(job: JobFootprints, capacity: Capacity, room: int, longest: int) 
         context_length=context,
         cache_tokens=cache_tokens,
         cache_bytes=cache_tokens * footprints.cache_bytes_per_token,
-        adapter_slots=1,
+        adapter_slots=_vllm_slots(settings),
         sequences=footprints.vllm_sequences(cache_tokens, VLLM_SEQUENCES),
         batched_tokens=VLLM_BATCHED_TOKENS,
     )
+
+
+def _vllm_context(entry: CatalogEntry, longest: int) -> int:
+    """Round a length up to a power of two, so that jobs of about the same length share what vLLM has compiled."""
+    return min(entry.context_length, max(256, 1 << (longest - 1).bit_length()))
+
+
+def _vllm_slots(settings: Hyperparameters) -> int:
+    """Return how many versions of a job's adapter vLLM may be sampling from at once."""
+    return 1 + settings.max_staleness
 
 
 def _refusal(job: JobFootprints, capacity: Capacity, longest_that_fits: int) -> DoesNotFitError:
@@ -243,19 +300,37 @@ def _refusal(job: JobFootprints, capacity: Capacity, longest_that_fits: int) -> 
         advice.append(f"keep {'prompts' if answer else 'conversations'} within {longest_that_fits - answer:,} tokens")
 
     def bytes_with(**changes: int) -> int:
-        smaller_job = JobFootprints(replace(demand, settings=settings.model_copy(update=changes)))
+        shards = 1 if "base_bits" in changes else demand.shards  # quantised weights are never sharded
+        smaller_job = JobFootprints(replace(demand, settings=settings.model_copy(update=changes), shards=shards))
         return smaller_job.resident + smaller_job.one_sequence(demand.longest)
 
-    room = usable(capacity.bytes, device)
+    room = learner_room(capacity, device)
     rank = largest_that_fits(lambda rank: bytes_with(lora_rank=rank), room, settings.lora_rank)
     if rank and not demand.warm_start:
         advice.append(f"lower lora_rank to {rank}")
     if bits := next((bits for bits in (8, 4) if bytes_with(base_bits=bits) <= room), None):
         advice.append(f"set base_bits to {bits}")
     assumed = "" if measured else f" (allowing {demand.longest_prompt} for a row)"
+    if gpus := _gpus_to_shard_over(demand, capacity):
+        advice.append(f"ask the operator to train it on {gpus} GPUs")
+    weights = f"weights in {settings.base_bits} bits" if demand.hardware.quantises else "weights"
     parts = {
-        f"weights in {settings.base_bits} bits" if demand.hardware.quantises else "weights": job.weights,
+        f"its share of the {weights}" if demand.shards > 1 else weights: job.weights,
         f"an adapter of rank {settings.lora_rank} and its optimiser": job.adapter,
         f"a sequence of {demand.longest:,} tokens{assumed}": job.one_sequence(demand.longest),
     }
+    if capacity.pool.count > 1 and COLLECTIVE_BYTES[device]:
+        parts["NCCL"] = COLLECTIVE_BYTES[device]
     return refusal(f"Training {demand.entry.id}", parts, capacity, device, [*advice, "choose a smaller model"], param)
+
+
+def _gpus_to_shard_over(demand: TrainingDemand, capacity: Capacity) -> int | None:
+    """Return how many GPUs like these would have room for a job, if up to 16 would."""
+    if demand.hardware.device != "cuda" or demand.hardware.quantises:
+        return None
+    room = usable(capacity.bytes, "cuda") - COLLECTIVE_BYTES["cuda"]
+    for gpus in (2, 4, 8, 16):
+        job = JobFootprints(replace(demand, shards=gpus))
+        if gpus > capacity.pool.count and job.resident + job.one_sequence(demand.longest) <= room:
+            return gpus
+    return None

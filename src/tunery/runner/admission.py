@@ -96,7 +96,8 @@ def admit(attempt: Attempt, spec: JobSpec) -> Admission:
     prompts = split_lengths({name: lengths[name].prompts() for name in files}, held_out)
     shape = Shape.of(model_size(folder), prompts, [task.weight for task in spec.tasks])
     if spec.memory_bytes:
-        plan_job(spec, Capacity(spec.memory_bytes), shape.longest_prompt)  # this raises if the job cannot fit
+        capacity = Capacity(spec.memory_bytes, pool=spec.gpus)
+        plan_job(spec, capacity, shape.longest_prompt)  # this raises if the job cannot fit
     overlap = _overlap(files, held_out, supervised=not spec.tasks)
     return Admission(training_rows=shape.training.rows, overlap=overlap, modules=linear_modules(folder), shape=shape)
 
