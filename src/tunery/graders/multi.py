@@ -30,6 +30,9 @@ class MultiScorer(Scorer):
             except InvalidInputError as error:
                 raise InvalidInputError(f"{key}: {error.message}", error.param) from None
 
+    def pop_load_output(self) -> str:
+        return "".join(part.pop_load_output() for part in self._parts.values())
+
     def score(self, answers: Sequence[Answer], item: dict[str, Any]) -> list[Reply]:
         return self.score_many([(answers, item)])[0]
 

@@ -74,6 +74,11 @@ class PythonScorer(Scorer):
         if error := self._load().error:
             raise InvalidInputError(f"The grader could not be loaded:\n{error}", "grader.source")
 
+    def pop_load_output(self) -> str:
+        output = self._printed_on_load
+        self._printed_on_load = ""
+        return output
+
     def grade(self, answer: str, item: dict[str, Any], finish_reason: str = "stop") -> Reply:
         """Score one answer that is given as text."""
         return self.score([Answer(answer, finish_reason)], item)[0]
@@ -101,9 +106,7 @@ class PythonScorer(Scorer):
         if loaded.error or not self._sandbox:
             return loaded
         reply = self._sandbox.call(request, self._timeout * samples)
-        reply = replace(reply, output=self._printed_on_load + reply.output)
-        self._printed_on_load = ""
-        return reply
+        return replace(reply, output=self.pop_load_output() + reply.output)
 
     def _score_singly(self, answers: Sequence[Answer], item: dict[str, Any]) -> list[Reply]:
         return [reply for answer in answers for reply in self._score_group([answer], item)]

@@ -185,5 +185,9 @@ class Scorer(ABC):
     def check(self) -> None:  # noqa: B027
         """Raise InvalidInputError if the grader could never work."""
 
+    def pop_load_output(self) -> str:
+        """Return what the tenant's code printed as it loaded, which the next reply will then leave out."""
+        return ""
+
     def close(self) -> None:  # noqa: B027
         """Stop the scorer's worker processes, if it has any."""

@@ -4,6 +4,7 @@ import tempfile
 import threading
 import zipfile
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -25,6 +26,12 @@ class LocalSandboxes:
 
     def start(self, kind: CodeKind, bundle: str | None) -> Sandbox:
         return Sandbox(self.parent, self.confined(), self._folder_of(bundle) if bundle else None, kind, self.watch)
+
+    def watched(self, watch: Callable[[int], None]) -> "LocalSandboxes":
+        """Return a copy with another `watch`, which shares the unpacked bundles."""
+        sandboxes = copy(self)
+        sandboxes.watch = watch
+        return sandboxes
 
     def _folder_of(self, bundle: str) -> Path:
         assert self.download

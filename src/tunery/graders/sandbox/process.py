@@ -12,10 +12,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, cast
 
+import psutil
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json, to_json
 
@@ -24,6 +26,7 @@ from tunery.graders.sandbox import scratch, startup
 from tunery.graders.sandbox.children import Child, Children
 from tunery.graders.sandbox.limits import MEMORY_BYTES, LimitError, Limits
 from tunery.graders.sandbox.loading import PACKAGES
+from tunery.graders.sandbox.machine import running_threads
 from tunery.graders.sandbox.priority import pass_on_priority
 from tunery.graders.types import CodeKind, Reply
 
@@ -122,6 +125,9 @@ class Sandbox:
         self._episodes: dict[int, str | None] = {}  # by pid, the episode that each child belongs to
         self._refused: list[str] = []  # during this call
         self._refused_on_load: list[str] = []  # these may spoil any sample, so every reply repeats them
+        # How often the worker was checked during a call, and how many threads were found computing in all.
+        self._checks = 1
+        self._running_threads = 1
         self.alive = True
         limits = {"memory_bytes": MEMORY_BYTES, "file_bytes": scratch.MAX_BYTES, "readable": readable}
         started = self.call(limits if confined else None, START_SECONDS)
@@ -133,6 +139,21 @@ class Sandbox:
     def allows_children(self) -> bool:
         """Whether a confined worker may start processes, which needs the kernel to let this one supervise it."""
         return self._supervisor is not None
+
+    @property
+    def cores_used(self) -> float:
+        """How many cores the code keeps busy during a call, on average. It starts at 1, and nears 0 if the code waits.
+
+        Loading does not count, and nor does a call that ends before its first check.
+        """
+        return self._running_threads / self._checks
+
+    @property
+    def memory_bytes(self) -> int:
+        """The memory that the worker holds now, without its children's."""
+        with suppress(psutil.Error):
+            return int(psutil.Process(self._process.pid).memory_info().rss) if self.alive else 0
+        return 0
 
     def call(self, request: object, timeout: float) -> Reply:
         """Send one request and return its reply. A worker that exceeds a limit or breaks the protocol is killed."""
@@ -279,7 +300,11 @@ class Sandbox:
     def _check_while_running(self) -> None:
         children = [child for child in self._children.find() if child.alive]
         self._watch(self._process.pid)
-        pass_on_priority(self._process.pid, [child.pid for child in children])
+        pids = [child.pid for child in children]
+        pass_on_priority(self._process.pid, pids)
+        if self._calls > _LOAD_CALL:
+            self._running_threads += sum(map(running_threads, [self._process.pid, *pids]))
+            self._checks += 1
         self._limits.check(children)
 
 
