@@ -115,6 +115,7 @@ class AnySandbox(Protocol):
     """A process that runs a tenant's code, here or in a pod. `sandbox.process.Sandbox` describes its members."""
 
     alive: bool
+    is_waiting: bool
     readable: Path | None
     text: str
 

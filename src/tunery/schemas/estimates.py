@@ -39,8 +39,11 @@ class Estimate(Output):
     compute: Compute = Field(
         "dedicated", description="Where the job is expected to train, which decides what is billed."
     )
+    gpus: int = Field(1, description="How many GPUs the job is expected to train on.")
     training_seconds: int | None = Field(
-        None, description="The time that is billed. On a shared pool, that is only the job's share of the pool's time."
+        None,
+        description="The time that is billed, times `gpus`. On a shared pool, that is only the job's "
+        "share of the pool's time.",
     )
     steps: int
     prompt_tokens: float = Field(description="The mean length of a prompt in the training file.")

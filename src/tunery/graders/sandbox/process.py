@@ -128,6 +128,7 @@ class Sandbox:
         # How often the worker was checked during a call, and how many threads were found computing in all.
         self._checks = 1
         self._running_threads = 1
+        self.is_waiting = False  # whether nothing was computing at the latest check of the latest call
         self.alive = True
         limits = {"memory_bytes": MEMORY_BYTES, "file_bytes": scratch.MAX_BYTES, "readable": readable}
         started = self.call(limits if confined else None, START_SECONDS)
@@ -163,6 +164,7 @@ class Sandbox:
         """Do as `call` does, with a request that is already one line of JSON."""
         output = bytearray()
         self._calls += 1
+        self.is_waiting = False
         self._children.send_signal(signal.SIGCONT)
         try:
             line = _WorkerReply.model_validate_json(self._exchange(request + b"\n", timeout, output))
@@ -302,8 +304,10 @@ class Sandbox:
         self._watch(self._process.pid)
         pids = [child.pid for child in children]
         pass_on_priority(self._process.pid, pids)
+        running = sum(map(running_threads, [self._process.pid, *pids]))
+        self.is_waiting = not running
         if self._calls > _LOAD_CALL:
-            self._running_threads += sum(map(running_threads, [self._process.pid, *pids]))
+            self._running_threads += running
             self._checks += 1
         self._limits.check(children)
 

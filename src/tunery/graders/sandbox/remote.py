@@ -25,6 +25,7 @@ class RemoteSandbox:
         """Start the sandbox. Raise OSError if the pod did not take the request, so that another may be tried."""
         self._link = link
         self.alive = True
+        self.is_waiting = False  # the pod does not say
         self.text = ""
         try:
             link.send(request.model_dump_json().encode(), SLACK_SECONDS)
