@@ -3,7 +3,7 @@
 Tensor names end in their axes: N scored tokens, M the model's width.
 """
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import compress, repeat
 from typing import Any
 
@@ -17,13 +17,15 @@ from tunery.learner.paths import network_for
 from tunery.learner.trees import PrefixTree
 from tunery.schemas.pool_operations import Datum
 
+Grammars = Sequence[Grammar] | Mapping[int, Grammar]  # by the `schema_index` that names each
+
 
 def likelihood(
     model: LoadedModel,
     weights: LoraWeights,
     data: Sequence[Datum],
     temperature: float = 1,
-    grammars: Sequence[Grammar] = (),
+    grammars: Grammars = (),
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the targets' logprobs, one datum after another, and whether each target was the likeliest token.
 
@@ -61,7 +63,7 @@ def likelihood(
     return logprobs_N[inverse_N], is_top_N[inverse_N]
 
 
-def _masks(data: Sequence[Datum], grammars: Sequence[Grammar]) -> Iterator[Mask]:
+def _masks(data: Sequence[Datum], grammars: Grammars) -> Iterator[Mask]:
     """Yield each target's mask. They are computed anew for each pass, since they are too large to keep."""
     for datum in data:
         index = datum.schema_index

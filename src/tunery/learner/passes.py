@@ -1,6 +1,7 @@
 """Splits a step's sequences into passes (micro-batches), each of which goes through the network at once."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 
 from tunery.memory.footprints import MAX_ANSWER_TOKENS_IN_A_LONG_PASS
 from tunery.schemas.estimates import shared_length
@@ -51,6 +52,14 @@ def split_into_passes(
             previous = tokens
     if indices:
         yield indices
+
+
+def tokens_in_pass(sequences: Sequence[Tokens], shares_prefixes: bool = True) -> int:
+    """Return how many tokens a pass over these sequences computes."""
+    if not shares_prefixes:
+        return len(sequences) * max(map(len, sequences))
+    ordered = sorted(map(list, sequences))
+    return sum(len(tokens) - shared_length([previous, tokens]) for previous, tokens in pairwise([[], *ordered]))
 
 
 def _padded_passes(lengths: Sequence[int], target_tokens: int) -> Iterator[list[int]]:
