@@ -2,7 +2,7 @@
 
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from unittest.mock import patch
 
@@ -17,8 +17,9 @@ from tunery.schemas import pool_operations as wire
 from tunery.schemas.pool_tickets import Ticket
 from tunery.training_pool import residency
 from tunery.training_pool.embedded_sampler import EmbeddedSampler
-from tunery.training_pool.meter import Meter
+from tunery.training_pool.meter import Account, Meter
 from tunery.training_pool.operations import Adapter, Pool
+from tunery.training_pool.sampling.types import Sampling, rows_of
 from tunery.training_pool.turns import Turns
 
 SEEDS = (0, 1)
@@ -52,7 +53,7 @@ def train_two(case):
         sample = wire.Sample(prompts=[wire.Prompt(token_ids=case.prompts[seed], count=2)], max_tokens=4, seed=seed)
         learn = _learn(case, seed)
         for operation in (_create(seed), sample, learn, UPDATE, learn, learn):
-            adapters[seed].run(operation)
+            _sample(adapters[seed], sample) if operation is sample else adapters[seed].run(operation)
             in_step.wait()
 
     began = time.monotonic()
@@ -85,6 +86,15 @@ def _train_alone(case, model, seed):
     state.forward_backward(learn)
     state.forward_backward(learn)
     return [gradient.cpu() for gradient in _gradients(state)]
+
+
+def _sample(adapter, request):
+    ended = Future()
+    account = Account(adapter.ticket.adapter_id, request.step)
+    sampling = Sampling(request, rows_of(request), account, threading.Event(), lambda *_: None, ended.set_result)
+    adapter.start_sampling(sampling)
+    if error := ended.result():
+        raise error
 
 
 def _create(seed):

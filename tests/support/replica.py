@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from concurrent.futures import Future
 
 from aiohttp import web
 
@@ -11,12 +12,27 @@ from tunery.schemas.pool_operations import Create
 from tunery.schemas.pool_tickets import Ticket
 from tunery.training_pool.adapters import Adapters
 from tunery.training_pool.embedded_sampler import EmbeddedSampler
-from tunery.training_pool.meter import Meter
+from tunery.training_pool.meter import Account, Meter
 from tunery.training_pool.operations import Pool
+from tunery.training_pool.sampling.types import Sampling, rows_of
 from tunery.training_pool.server import application
 from tunery.training_pool.turns import Turns
 
 KEY = "the replica's key"
+
+
+def start_sampling(adapter, request, abandoned=None):
+    """Start a sampling on a pool's `Adapter`, with no server. Return a future of all its answers."""
+    answers = {}
+    future = Future()
+
+    def end(error):
+        future.set_exception(error) if error else future.set_result([answers[row] for row in sorted(answers)])
+
+    account = Account(adapter.ticket.adapter_id, request.step)
+    abandoned = abandoned or adapter.abandoned
+    adapter.start_sampling(Sampling(request, rows_of(request), account, abandoned, answers.__setitem__, end))
+    return future
 
 
 class Replica:

@@ -11,7 +11,7 @@ from tunery.engine.model import load_model
 from tunery.memory.budget import DoesNotFitError
 from tunery.schemas.attempts import CHECKPOINT_FILES, DISK_VARIABLE
 from tunery.schemas.pool_tickets import Ticket
-from tunery.training_pool.disk_share import COPIES_ON_DISK, disk_share
+from tunery.training_pool.disk_share import COPIES_ON_DISK, PUBLISHED_VERSIONS, disk_share
 from tunery.training_pool.residency import MovedOut
 
 
@@ -33,7 +33,7 @@ def test_an_adapter_that_could_outgrow_its_share_is_refused_and_a_smaller_one_tr
     assert small.optim_step(STEP).version == 1
 
 
-def test_an_adapter_at_its_largest_leaves_room_in_its_share_for_vllms_two_copies(replica, tmp_path):
+def test_an_adapter_at_its_largest_leaves_room_in_its_share_for_vllms_copies(replica, tmp_path):
     first = replica.adapter("first", rank=64)
     first.save(tmp_path / "start", with_optimizer=False)
     client = replica.adapter("a", tmp_path / "start", rank=64, keeps_reference=True)
@@ -46,7 +46,7 @@ def test_an_adapter_at_its_largest_leaves_room_in_its_share_for_vllms_two_copies
     adapter.move_out()
     client._send_files(tmp_path / "saved", CHECKPOINT_FILES)
     on_disk = sum(path.stat().st_size for path in adapter.folder.rglob("*") if path.is_file())
-    assert on_disk / weights_bytes == pytest.approx(COPIES_ON_DISK - 2, abs=0.1)
+    assert on_disk / weights_bytes == pytest.approx(COPIES_ON_DISK - PUBLISHED_VERSIONS, abs=0.1)
 
 
 @pytest.mark.services

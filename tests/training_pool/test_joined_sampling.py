@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.support import tiny
+from tests.support.replica import start_sampling
 from tests.support.server import eventually
 from tunery.engine.model import load_model
 from tunery.engine.tokens import SamplingParams
@@ -17,11 +18,12 @@ from tunery.learner.network import NO_LORA
 from tunery.learner.paths import network_for
 from tunery.schemas import pool_operations as wire
 from tunery.schemas.pool_tickets import Ticket
-from tunery.training_pool import cache_room, embedded_sampler
+from tunery.training_pool import cache_room
 from tunery.training_pool.cache_room import CacheRoom
 from tunery.training_pool.embedded_sampler import EmbeddedSampler
-from tunery.training_pool.meter import Meter
+from tunery.training_pool.meter import Account, Meter
 from tunery.training_pool.operations import Adapter, Pool
+from tunery.training_pool.sampling import lane
 from tunery.training_pool.turns import LEAD_SECONDS, AbandonedError, Turns
 
 
@@ -48,12 +50,16 @@ class Bench:
 
     def together(self, requests):
         """Start each adapter's request, in order, while the model is busy. Return each one's answers or error."""
+        eventually(lambda: self.turns.is_idle and not self.pool.sampler._room._holders)
         with ThreadPoolExecutor(len(requests)) as threads, self.turns.turn(Ticket("busy", "busy"), threading.Event()):
             running = []
             for adapter, request in requests.items():
-                running.append(threads.submit(adapter.run, request))
+                running.append(threads.submit(start_sampling, adapter, request))
                 eventually(lambda: len(self.turns._waiting) + len(self.pool.sampler._room._waiting) == len(running))
-        return [each.exception() or each.result().answers for each in running]
+        results = [each.result().exception() or each.result().result() for each in running]
+        for adapter in requests:
+            self.pool.sampler.forget(adapter)  # this waits until its thread has let go of the turn and the room
+        return results
 
     def _run_steps(self, steps):
         self.passes.append([len(step.ids_R) for step in steps])
@@ -93,7 +99,7 @@ def test_adapters_that_share_passes_each_get_what_they_get_alone(model, tmp_path
         bench.adapter("b", rank=1, layers="mlp"): request(2, max_tokens=12, temperature=0),
         bench.adapter("c", rank=7): request(2, schema={"type": "array", "minItems": 9}, temperature=0.7),
     }
-    alone = [adapter.run(each).answers for adapter, each in requests.items()]
+    alone = [start_sampling(adapter, each).result() for adapter, each in requests.items()]
     # The adapter with a schema first takes a turn to compile it, and so joins in once the others have begun.
     bench.passes.clear()
     bench.before_pass = lambda _: bench.passes[1:] or eventually(lambda: len(bench.turns._waiting) == 2)
@@ -110,7 +116,7 @@ def test_each_adapter_pays_for_its_rows_of_a_shared_pass(bench):
 
 
 def test_a_batch_of_short_rows_does_not_pay_for_a_neighbours_long_ones(bench, monkeypatch):
-    monkeypatch.setattr(embedded_sampler, "SHORT_ROW_TOKENS", 1)
+    monkeypatch.setattr(lane, "SHORT_ROW_TOKENS", 1)
     long = wire.Sample(prompts=[wire.Prompt(token_ids=[1] * 100)], max_tokens=8)
     bench.together({bench.adapter("a"): request(6), bench.adapter("b"): request(2), bench.adapter("long"): long})
     assert set(map(tuple, bench.passes)) == {(6, 2), (1,)}
@@ -123,7 +129,7 @@ def test_a_batch_of_short_rows_does_not_pay_for_a_neighbours_long_ones(bench, mo
 def test_one_adapters_fault_in_a_shared_pass_touches_no_other(bench, fault, error, place):
     healthy = bench.adapter("a")
     faulty = bench.adapter("b")
-    expected = healthy.run(request(2)).answers
+    expected = start_sampling(healthy, request(2)).result()
     bench.passes.clear()
 
     def stage(steps):
@@ -164,11 +170,11 @@ def test_a_pool_that_rounds_says_so_and_keeps_greedy_answers_out_of_rounded_pass
 
 def test_a_long_batch_makes_room_for_a_small_neighbour_and_then_goes_on(model, tmp_path, monkeypatch):
     monkeypatch.setattr(cache_room, "PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(embedded_sampler, "HOLD_FOR_PREFILLS", 0)
+    monkeypatch.setattr(lane, "HOLD_FOR_PREFILLS", 0)
     model = replace(model, planned=model.hardware.model_copy(update={"sampling_tokens": 100}))
     bench = Bench(model, tmp_path, monkeypatch)
     requests = {bench.adapter("long"): request(4, max_tokens=22), bench.adapter("short"): request(2)}
-    alone = [adapter.run(each).answers for adapter, each in requests.items()]
+    alone = [start_sampling(adapter, each).result() for adapter, each in requests.items()]
     bench.passes.clear()
     for answers, expected in zip(bench.together(requests), alone, strict=True):
         assert_same(answers, expected)
@@ -201,12 +207,12 @@ def test_a_batch_that_has_waited_long_is_overtaken_only_by_those_that_fit_beside
         with room.holding(tokens, abandoned):
             entered.append(tokens)
 
-    with ThreadPoolExecutor(3) as threads, room.holding(50, threading.Event()) as is_wanted:
+    with ThreadPoolExecutor(3) as threads, room.holding(50, threading.Event()) as reservation:
         for count, (tokens, event) in enumerate([(80, threading.Event()), (30, threading.Event()), (99, abandoned)], 1):
             last = threads.submit(enter, tokens, event)
             eventually(lambda count=count: len(room._waiting) == count)
         enter(20, threading.Event())
-        assert not is_wanted()
+        assert not reservation.is_wanted()
         abandoned.set()
         assert isinstance(last.exception(), AbandonedError)
     assert entered == [20, 80, 30]
@@ -215,6 +221,7 @@ def test_a_batch_that_has_waited_long_is_overtaken_only_by_those_that_fit_beside
 class OneStep:
     def __init__(self, order):
         self._order = order
+        self.accounts = {Account("any", 0): 1}
 
     def is_over(self):
         return True

@@ -100,7 +100,7 @@ def test_a_seed_samples_the_same_answers_as_with_no_pool(replica):
     found = PoolSampler(client, replica.model, replica.model.hardware.sampling_tokens)(prompts, sampling)
     expected = LocalLearner(replica.model, Hyperparameters(lora_rank=4, lora_alpha=8), 0).sample(prompts, sampling)
     assert [answer.rollout(0, 0) for answer in found] == [answer.rollout(0, 0) for answer in expected]
-    assert client.pop_seconds("sample") > 0 == client.pop_seconds("sample")
+    assert client.pop_sampling_seconds(0) > 0
 
 
 def test_many_targets_for_few_tokens_take_several_passes_and_give_the_same_gradient(replica, monkeypatch):
@@ -209,13 +209,13 @@ def test_an_adapter_of_nan_fails_alone(replica, tiny_entry, tmp_path):
     save_file({name: tensor * torch.nan for name, tensor in tensors.items()}, folder / "adapter_model.safetensors")
     broken, sound = replica.adapter("a", folder), replica.adapter("b")
     request = wire.Sample(prompts=[wire.Prompt(token_ids=[1], count=3)], max_tokens=20, seed=0)
-    alone = sound.result(sound.submit(request, wire.Sampled))
-    failing, beside = broken.submit(request, wire.Sampled), sound.submit(request, wire.Sampled)
+    alone = [sound.result(row).token_ids for row in sound.sample(request)]
+    failing, beside = broken.sample(request)[0], sound.sample(request)
     with pytest.raises(FloatingPointError):
         broken.result(failing)
     with pytest.raises(FloatingPointError):
         broken.forward_backward(cross_entropy([1, 2]))
-    assert [each.token_ids for each in sound.result(beside).answers] == [each.token_ids for each in alone.answers]
+    assert [sound.result(row).token_ids for row in beside] == alone
 
 
 def test_a_huge_batch_holds_no_neighbour_up_and_can_be_abandoned(start_replica, tiny_entry, monkeypatch):
@@ -230,7 +230,7 @@ def test_a_huge_batch_holds_no_neighbour_up_and_can_be_abandoned(start_replica, 
 
     huge = replica.connect("a", on_progress=give_up)
     huge.create(wire.Create(rank=4, alpha=8, seed=0))
-    endless = huge.submit(wire.Sample(prompts=[wire.Prompt(token_ids=[1])], max_tokens=10**6 - 1), wire.Sampled)
+    (endless,) = huge.sample(wire.Sample(prompts=[wire.Prompt(token_ids=[1])], max_tokens=10**6 - 1))
     eventually(lambda: not replica.pool.turns.is_idle)
     assert replica.adapter("b").forward_backward(cross_entropy([1, 2])).loss > 0
     assert not endless.done()

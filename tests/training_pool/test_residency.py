@@ -79,7 +79,7 @@ def test_an_adapter_comes_back_to_sample_even_if_the_sampler_rounds(small_replic
     small_replica.pool.sampler.is_exact = False
     first, *_ = map(small_replica.adapter, "abc")
     request = wire.Sample(prompts=[wire.Prompt(token_ids=[1])], max_tokens=2)
-    assert first.result(first.submit(request, wire.Sampled)).answers
+    assert first.result(first.sample(request)[0]).token_ids
     assert in_memory(small_replica, "abc") == "ac"
 
 

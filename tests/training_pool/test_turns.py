@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.support.server import eventually
 from tunery.schemas.pool_tickets import Ticket
-from tunery.training_pool.meter import Meter
+from tunery.training_pool.meter import Account, Meter
 from tunery.training_pool.turns import LEAD_SECONDS, Turns
 
 
@@ -21,7 +21,9 @@ class Clock:
         return self.now
 
 
-_WEIGHTS = st.dictionaries(st.sampled_from("abc"), st.integers(1, 9), min_size=1)
+_WEIGHTS = st.dictionaries(
+    st.builds(Account, st.sampled_from("abc"), st.sampled_from([None, 1, 2])), st.integers(1, 9), min_size=1
+)
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.none() | _WEIGHTS, st.floats(0, 100))))

@@ -14,10 +14,12 @@ from tests.support.server import eventually
 from tests.training_pool.test_operations import STEP, cross_entropy
 from tunery.engine.model import load_model
 from tunery.engine.replica.processes import kill_tree
+from tunery.runner.pool_client import PoolFailedError
 from tunery.schemas import pool_operations as wire
 from tunery.schemas.attempts import TrainingPoolSpec
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.models import ADAPTER_WEIGHTS
+from tunery.schemas.pool_tickets import Ticket
 from tunery.training_pool.vllm.process import running_vllm
 from tunery.training_pool.vllm.sampler import VllmSampler
 
@@ -32,7 +34,7 @@ HUGE = wire.Sample(
 
 
 def sample(client, request):
-    return client.result(client.submit(request, wire.Sampled)).answers
+    return [client.result(row) for row in client.sample(request)]
 
 
 def assert_follows_its_adapter(client):
@@ -79,7 +81,7 @@ def test_tenants_share_a_vllm_and_none_holds_up_or_fails_another(start_replica, 
                 replica.adapter("huge", rank=16),
                 replica.adapter("small", scaled_adapter(entry, tmp_path / "a", 1)),
             )
-            endless = huge.submit(HUGE, wire.Sampled)
+            endless = huge.sample(HUGE)[-1]
             eventually(lambda: running() == vllm.limits.sequences - vllm.limits.reserved_sequences, 120)
             before = seconds("huge")
             for _ in range(3):
@@ -116,12 +118,14 @@ def test_tenants_share_a_vllm_and_none_holds_up_or_fails_another(start_replica, 
             # Once the replica is told to stop, vLLM's death leaves a job time to save. Otherwise it ends the replica.
             stopping.set()
             kill_tree(vllm.process)
-            dropped = small.submit(SMALL, wire.Sampled)
-            eventually(dropped.running)
+            samplings = replica.adapters.caller(Ticket("small", "small")).samplings
+            number = samplings.number
+            small.sample(SMALL)
+            eventually(lambda: samplings.number > number)
             small.abandon()
             small.save(tmp_path / "saved")
             assert not replica.faults
             stopping.clear()
-            with pytest.raises(httpx.HTTPStatusError):
+            with pytest.raises(PoolFailedError):
                 sample(small, SMALL)
             assert isinstance(replica.faults.pop(), ConnectionError)

@@ -3,20 +3,31 @@
 A row is one answer that is being sampled. Tensor names end in their axes: R rows, T tokens, V vocabulary.
 """
 
+import random
+from collections.abc import Sequence
+
 import numpy
 import torch
 
 from tunery.engine.grammar import GrammarStates, forbidden
-from tunery.engine.tokens import FinishReason, SamplingParams, Token
+from tunery.engine.tokens import FinishReason, RowParams, SamplingParams, Token
 
 GREEDY_BELOW = 1e-5  # a lower temperature always takes the likeliest token
 
 
 class TokenSampler:
-    """Samples tokens for `count` rows that start together and each gain one token a step."""
+    """Samples tokens for `count` rows that start together and each gain one token a step.
+
+    `row_params` is empty, or has an entry for each row.
+    """
 
     def __init__(
-        self, count: int, sampling: SamplingParams, end_ids: frozenset[int], grammar_states: GrammarStates | None = None
+        self,
+        count: int,
+        sampling: SamplingParams,
+        end_ids: frozenset[int],
+        grammar_states: GrammarStates | None = None,
+        row_params: Sequence[RowParams] = (),
     ) -> None:
         self.rows = list(range(count))  # the unfinished rows
         self._sampling = sampling
@@ -25,6 +36,8 @@ class TokenSampler:
         self._sampled: list[list[int]] = [[] for _ in range(count)]
         self._random = torch.Generator()
         self._random.manual_seed(self._random.seed() if sampling.seed is None else sampling.seed)
+        self.max_tokens = [each.max_tokens for each in row_params] or [sampling.max_tokens] * count
+        self._own_randoms = {row: random.Random(own.seed) for row, own in enumerate(row_params) if own.seed is not None}
 
     def finish(self, row: int) -> None:
         """Stop sampling for a row early, as when it has written a stop string."""
@@ -53,7 +66,7 @@ class TokenSampler:
             reason: FinishReason | None = None
             if token_id in self._end_ids:
                 reason = "stop"
-            elif len(self._sampled[row]) >= self._sampling.max_tokens:
+            elif len(self._sampled[row]) >= self.max_tokens[row]:
                 reason = "length"
             alternatives = list(zip(top_ids, top_logprobs, strict=True))
             tokens.append(Token(row, token_id, logprob, sampled_logprob, alternatives, reason))
@@ -89,11 +102,21 @@ class TokenSampler:
             weights_RV /= weights_RV.sum(-1, keepdim=True)
         if sampling.top_p < 1:
             weights_RV.masked_fill_(weights_RV < _least_kept(weights_RV, sampling.top_p), 0)
+        cumulative_RV = weights_RV.cumsum_(-1)
+        targets_R1 = self._uniform_draws().to(scores_RV.device) * cumulative_RV[:, -1:]
+        return torch.searchsorted(cumulative_RV, targets_R1, right=True), logprobs_RV
+
+    def _uniform_draws(self) -> torch.Tensor:
+        """Return a number between 0 and 1 for each unfinished row."""
         # Finished rows draw a number too, so that a row's text does not depend on when the other rows end.
         draws_R1 = torch.rand(len(self._sampled), 1, generator=self._random, dtype=torch.float64)[self.rows]
-        cumulative_RV = weights_RV.cumsum_(-1)
-        targets_R1 = draws_R1.to(scores_RV.device) * cumulative_RV[:, -1:]
-        return torch.searchsorted(cumulative_RV, targets_R1, right=True), logprobs_RV
+        if not self._own_randoms:
+            return draws_R1
+        draws = [
+            [self._own_randoms[row].random()] if row in self._own_randoms else draw
+            for row, draw in zip(self.rows, draws_R1.tolist(), strict=True)
+        ]
+        return torch.tensor(draws, dtype=torch.float64)
 
 
 def _least_kept(weights_RV: torch.Tensor, top_p: float) -> torch.Tensor:

@@ -24,6 +24,14 @@ class SamplingParams:
 
 
 @dataclass(frozen=True)
+class RowParams:
+    """What one row of a batch has in place of the batch's `SamplingParams`."""
+
+    max_tokens: int
+    seed: int | None = None  # with this, the row draws the same numbers in any batch
+
+
+@dataclass(frozen=True)
 class Token:
     """One sampled token of one row."""
 

@@ -6,13 +6,14 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import httpx
 
 from tunery.engine.attempt import PATIENCE_SECONDS, Attempt
 from tunery.engine.faults import CannotLoadError
 from tunery.memory.budget import DoesNotFitError
+from tunery.runner.pool_samplings import PoolSamplings
 from tunery.schemas import pool_operations as wire
 from tunery.schemas.attempts import CHECKPOINT_FILES, INVALID_ADAPTER, PoolAccess
 from tunery.schemas.base import InvalidInputError
@@ -35,6 +36,10 @@ class PoolFailedError(Exception):
     """The pool hit an unexpected error on one of this adapter's operations."""
 
 
+class PoolAbandonedError(PoolFailedError):
+    """The runner itself gave up this operation or sampling."""
+
+
 def wait_for_pool(attempt: Attempt, on_wait: Progress) -> PoolAccess:
     """Wait until the replica that the job was placed on is ready. `on_wait` may raise to give up."""
     began = time.monotonic()
@@ -45,14 +50,14 @@ def wait_for_pool(attempt: Attempt, on_wait: Progress) -> PoolAccess:
 
 
 class PoolClient:
-    """Runs operations on one adapter, in the order in which they are submitted.
+    """Runs operations on one adapter, in the order in which they are submitted, and samplings beside them.
 
     `on_progress` is called about every second while an operation is awaited, and may raise to abandon the operation.
     `on_stopping` is called if the pool's machine is being taken back.
     """
 
     def __init__(self, access: PoolAccess, on_progress: Progress, on_stopping: Progress = lambda: None) -> None:
-        self.seconds = 0.0  # the adapter's share of the pool's time so far
+        self.operation_seconds = 0.0  # the part of `seconds` that was not spent on samplings
         self.version = 0  # how many updates the adapter's optimiser has made
         self._on_progress = on_progress
         self._on_stopping = on_stopping
@@ -67,12 +72,26 @@ class PoolClient:
             trust_env=False,
             verify=not access.url.startswith("http://"),  # loading certificates slows each start
         )
+        self._samplings = PoolSamplings(self._send, _exception, on_stopping)
+
+    @property
+    def seconds(self) -> float:
+        """The adapter's share of the pool's time so far."""
+        return self.operation_seconds + self._samplings.seconds
 
     def create(self, request: wire.Create, start: Path | None = None) -> wire.Created:
         """Create the adapter. `start` is the folder of the adapter that a warm start begins from."""
         if start:
             self._send_files(start, ADAPTER_FILES)
         return self.result(self.submit(request, wire.Created))
+
+    def sample(self, request: wire.Sample) -> list[Future[wire.Answer]]:
+        """Start a sampling, from any thread. Return a future for each row, which is set as soon as that row ends.
+
+        It sees every update that has returned. The futures' callbacks hold up other answers, so they must be brief.
+        """
+        rows = sum(prompt.count for prompt in request.prompts)
+        return self._samplings.start(request.step, _encode(request), rows)
 
     def forward(self, request: wire.Forward) -> wire.Scored:
         return self.result(self.submit(request, wire.Scored))
@@ -86,7 +105,7 @@ class PoolClient:
         return stepped
 
     def save(self, folder: Path, with_optimizer: bool = True, step: int | None = None) -> None:
-        """Write the adapter into `folder`, by default with its optimiser's state."""
+        """Write the adapter into `folder`, by default with its optimiser's state. `Save` describes `step`."""
         self.result(self.submit(wire.Save(with_optimizer=with_optimizer, step=step), wire.Stored))
         folder.mkdir(parents=True, exist_ok=True)
         for name in CHECKPOINT_FILES if with_optimizer else ADAPTER_FILES:
@@ -99,10 +118,14 @@ class PoolClient:
 
     def submit(self, operation: wire.Operation, result_type: type[Result]) -> Future[Result]:
         """Queue an operation, which starts once the earlier ones have ended. Pass what this returns to `result`."""
+        if isinstance(operation, wire.Sample):
+            rows = self.sample(operation)
+            gather = lambda: wire.Sampled(answers=[row.result() for row in rows], version=self.version)  # noqa: E731
+            return self._sender.submit(gather)
         return cast(Future[Result], self._sender.submit(self._run, operation))
 
     def result(self, future: Future[Result]) -> Result:
-        """Wait for an operation, and return its result or raise its failure."""
+        """Wait for an operation or a sampling's row, and return its result or raise its failure."""
         try:
             while not wait([future], timeout=1).done:
                 self._on_progress()
@@ -112,37 +135,49 @@ class PoolClient:
         return future.result()
 
     def abandon(self) -> None:
-        """Give up every operation that has not ended, and wait until the pool has let go of them."""
+        """Give up every operation and sampling that has not ended, and wait until the pool has let go of them."""
         self._abandoning.set()
-        self._sender.submit(self._abandoning.clear).result()
+        operations_ended = self._sender.submit(self._abandoning.clear)
+        self.abandon_samplings()
+        operations_ended.result()
+
+    def abandon_samplings(self) -> None:
+        """Like `abandon`, but leave the operations alone. Rows that have no answer fail with `PoolAbandonedError`."""
+        self._samplings.abandon()
+
+    def pop_sampling_seconds(self, step: int) -> float:
+        """Return the pool's time for the samplings with this `Sample.step`, since it was last asked for."""
+        return self._samplings.pop_seconds(step)
 
     def pop_seconds(self, *operations: str) -> float:
         """Return the pool's time for these kinds of operation, since it was last asked for."""
+        if operations == ("sample",):
+            return self.pop_sampling_seconds(0)
         return sum(self._seconds_by_operation.pop(operation, 0.0) for operation in operations)
 
     def _run(self, operation: wire.Operation) -> object:
         if self._abandoning.is_set():
             return None
-        content = operation.model_dump_json()
-        if len(content) > wire.MAX_OPERATION_BYTES:
-            raise InvalidInputError(f"One sequence takes over {wire.MAX_OPERATION_BYTES // 2**20} MB. Shorten it.")
+        content = _encode(operation)
         self._number += 1
         path = f"/operations/{self._number}"
-        status = self._status("PUT", path, content=content)
+        status = self._status("PUT", path, content)
         while not (status.result or status.failure):
             status = self._status("DELETE" if self._abandoning.is_set() else "GET", path)
-        self._seconds_by_operation[operation.operation] += status.seconds - self.seconds
-        self.seconds = status.seconds
+        self._seconds_by_operation[operation.operation] += status.seconds - self.operation_seconds
+        self.operation_seconds = status.seconds
         if status.failure:
             raise _exception(status.failure)
         return status.result
 
-    def _status(self, method: str, path: str, **options: Any) -> wire.OperationStatus:
-        response = _patiently(lambda: self._http.request(method, path, **options))
-        status = wire.OperationStatus.model_validate_json(response.content)
+    def _status(self, method: str, path: str, content: bytes | None = None) -> wire.OperationStatus:
+        status = wire.OperationStatus.model_validate_json(self._send(method, path, content))
         if status.stopping:
             self._on_stopping()
         return status
+
+    def _send(self, method: str, path: str, content: bytes | None) -> bytes:
+        return _patiently(lambda: self._http.request(method, path, content=content)).content
 
     def _send_files(self, folder: Path, names: Sequence[str]) -> None:
         for name in names:
@@ -161,6 +196,13 @@ class PoolClient:
             return response
 
         _patiently(request)
+
+
+def _encode(request: wire.Wire) -> bytes:
+    content = request.model_dump_json().encode()
+    if len(content) > wire.MAX_OPERATION_BYTES:
+        raise InvalidInputError(f"One sequence takes over {wire.MAX_OPERATION_BYTES // 2**20} MB. Shorten it.")
+    return content
 
 
 def _patiently(request: Callable[[], httpx.Response]) -> httpx.Response:
@@ -192,4 +234,6 @@ def _exception(failure: wire.Failure) -> Exception:
             return PoolOutOfMemoryError(failure.message)
         case "invalid_adapter":
             return CannotLoadError(INVALID_ADAPTER, failure.message)
+        case "abandoned":
+            return PoolAbandonedError(failure.message)
     return PoolFailedError(failure.message)

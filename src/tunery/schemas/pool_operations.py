@@ -7,7 +7,13 @@ A training pool holds one base model, and trains many adapters of it. Each job's
 - `GET /operations/{number}` returns how that operation stands. Like `PUT`, it waits briefly for the end.
 - `DELETE /operations/{number}` abandons it, if that is still possible.
 
-An adapter has one operation at a time. The caller's token says which adapter is meant, so no request names one.
+An adapter has one operation at a time. Its samplings run beside that and beside each other, and are numbered apart:
+
+- `PUT /samplings/{number}` starts a `Sample`. A repeated number starts nothing. See `fits_in_flight` for the limits.
+- `GET /answers/{number}` waits briefly for `SamplingNews`. Its numbers count replies, and a repeat gets the same reply.
+- `DELETE /samplings/{number}` abandons all the samplings, if that is the number of the latest.
+
+The caller's token says which adapter is meant, so no request names one.
 """
 
 from typing import Annotated, Any, Literal, Self
@@ -19,6 +25,8 @@ from tunery.schemas.hyperparameters import Hyperparameters, Recipe
 from tunery.schemas.models import MAX_SAMPLED_ROWS, RANK_CEILING
 
 MAX_OPERATION_BYTES = 64 * 1024 * 1024
+MAX_ROWS_IN_FLIGHT = 8 * MAX_SAMPLED_ROWS
+KEPT_STEPS = 64  # the time of samplings is remembered for this many steps, which is far more than are ever in flight
 MAX_GRADIENT_NORM = 1.0
 
 TokenIds = list[Annotated[int, Field(ge=0, lt=2**31)]]
@@ -119,9 +127,8 @@ class Prompt(Wire):
 
 
 class Sample(Wire):
-    """Sample answers from the adapter's latest weights, which are published to the sampler first. Gives `Sampled`."""
+    """Sample answers from the adapter's weights as they are when this starts on the pool. Earlier steps go first."""
 
-    operation: Literal["sample"] = "sample"
     prompts: list[Prompt] = Field(min_length=1)
     schemas: list[JsonSchema] = []
     max_tokens: int = Field(ge=1)
@@ -132,7 +139,7 @@ class Sample(Wire):
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
         if sum(prompt.count for prompt in self.prompts) > MAX_SAMPLED_ROWS:
-            raise ValueError(f"one operation may sample at most {MAX_SAMPLED_ROWS} answers")
+            raise ValueError(f"one request may sample at most {MAX_SAMPLED_ROWS} answers")
         _require_schemas([prompt.schema_index for prompt in self.prompts], self.schemas)
         return self
 
@@ -146,7 +153,7 @@ class Answer(Wire):
 
 class Sampled(Wire):
     answers: list[Answer]  # in the order of the prompts
-    version: int  # how many updates the weights that drew them had had
+    version: int
 
 
 class _Scoring(Wire):
@@ -220,13 +227,11 @@ class Stored(Wire):
     version: int
 
 
-Operation = Annotated[
-    Create | Sample | Forward | ForwardBackward | OptimStep | Save | Load, Field(discriminator="operation")
-]
+Operation = Annotated[Create | Forward | ForwardBackward | OptimStep | Save | Load, Field(discriminator="operation")]
 
 
 class Failure(Wire):
-    """Why an operation failed. The adapter is as it was before the operation."""
+    """Why an operation or a sampling failed. The adapter is as it was before."""
 
     code: Literal[
         "invalid_input",
@@ -241,13 +246,41 @@ class Failure(Wire):
     param: str | None = None
 
 
+ABANDONED = Failure(code="abandoned", message="The operation was abandoned.")
+
+
 class OperationStatus(Wire):
     """How an operation stands. It has ended once it has a `result` or a `failure`."""
 
-    result: Created | Sampled | Scored | Stepped | Stored | None = None
+    result: Created | Scored | Stepped | Stored | None = None
     failure: Failure | None = None
-    seconds: float  # the adapter's share of the pool's time, over all its operations so far
+    seconds: float  # the adapter's share of the pool's time, over all its operations so far, without its samplings
     stopping: bool = False  # whether the pool's machine is being taken back, so that the caller should save and leave
+
+
+class AnsweredRow(Wire):
+    sampling: int
+    row: int  # counted over the sampling's prompts, in order
+    answer: Answer
+
+
+class EndedSampling(Wire):
+    sampling: int
+    failure: Failure | None = None  # of its rows that have no answer
+
+
+class SamplingNews(Wire):
+    """What has become of an adapter's samplings since the last reply."""
+
+    answers: list[AnsweredRow]
+    ended: list[EndedSampling]
+    seconds: dict[int, float]  # the pool's time for them, by `Sample.step`
+    stopping: bool = False  # as in `OperationStatus`
+
+
+def fits_in_flight(rows: int, size_bytes: int) -> bool:
+    """Return whether an adapter may have samplings of this total size whose ends its runner has not heard of."""
+    return rows <= MAX_ROWS_IN_FLIGHT and size_bytes <= MAX_OPERATION_BYTES
 
 
 def _require_schemas(indices: list[int | None], schemas: list[JsonSchema]) -> None:

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -17,21 +18,27 @@ from tunery.training_pool.failures import failure_of
 from tunery.training_pool.openmp import release_workers
 from tunery.training_pool.operations import Adapter, Pool, Result
 from tunery.training_pool.residency import release_unused_memory
+from tunery.training_pool.sampling.in_flight import SamplingsInFlight
 
-IDLE_SECONDS = 60.0  # an adapter with no operation for this long is moved out of memory
+IDLE_SECONDS = 60.0  # an adapter with no operation or sampling for this long is moved out of memory
 _OPERATION: TypeAdapter[wire.Operation] = TypeAdapter(wire.Operation)
 
 
 class Caller:
-    """One runner's adapter, and its latest operation. The adapter has a thread of its own, which does all its work."""
+    """One runner's adapter, its latest operation and its samplings. Its operations run on a thread of its own."""
 
-    def __init__(self, adapter: Adapter) -> None:
+    def __init__(self, adapter: Adapter, samplings: SamplingsInFlight) -> None:
         self.adapter = adapter
+        self.samplings = samplings
         self.thread = ThreadPoolExecutor(1)
         self.number = 0
         self.outcome: Future[Result | wire.Failure] | None = None
         self.saved_seconds = 0.0
         self.idle_since: float | None = None  # None while it has an operation, and once it is moved out
+
+    @property
+    def has_operation(self) -> bool:
+        return bool(self.outcome and not self.outcome.done())
 
 
 class Adapters:
@@ -57,13 +64,15 @@ class Adapters:
         adapter_id = ticket.adapter_id
         with self._lock:
             if adapter_id not in self._callers and adapter_id not in self._dropped:
-                self._callers[adapter_id] = Caller(Adapter(self._pool, ticket, self._folder / adapter_id))
+                adapter = Adapter(self._pool, ticket, self._folder / adapter_id)
+                samplings = SamplingsInFlight(adapter, self._pool.meter, partial(self._on_sampling_end, adapter_id))
+                self._callers[adapter_id] = Caller(adapter, samplings)
             return self._callers.get(adapter_id)
 
     def start(self, caller: Caller, number: int, body: bytes) -> bool:
         """Start the caller's next operation, unless it has been started. Return False if it is out of order."""
         with self._lock:
-            is_next = number == caller.number + 1 and not (caller.outcome and not caller.outcome.done())
+            is_next = number == caller.number + 1 and not caller.has_operation
             if is_next and caller.adapter.ticket.adapter_id in self._callers:
                 caller.number = number
                 caller.idle_since = None
@@ -71,9 +80,15 @@ class Adapters:
                 caller.outcome = caller.thread.submit(self._run, caller, body)
             return number == caller.number
 
+    def start_sampling(self, caller: Caller, number: int, body: bytes) -> bool:
+        """Start the caller's next sampling, unless it has been started. Return False if it is refused."""
+        with self._lock:
+            return caller.adapter.ticket.adapter_id in self._callers and caller.samplings.start(number, body)
+
     def status(self, caller: Caller) -> wire.OperationStatus:
         outcome = caller.outcome.result() if caller.outcome and caller.outcome.done() else None
-        status = wire.OperationStatus(seconds=self._seconds(caller), stopping=self.stopping)
+        seconds = self._pool.meter.operation_seconds(caller.adapter.ticket.adapter_id)
+        status = wire.OperationStatus(seconds=seconds, stopping=self.stopping)
         if isinstance(outcome, wire.Failure):
             status.failure = outcome
         else:
@@ -88,12 +103,14 @@ class Adapters:
         return PoolReport(shares=shares, busy_seconds=busy_seconds, stopping=self.stopping)
 
     def drop(self, adapter_ids: list[str]) -> None:
-        """Abandon the operations of runners that have ended, and free their adapters."""
+        """Abandon the work of runners that have ended, and free their adapters."""
         with self._lock:
             for adapter_id in self._callers.keys() & adapter_ids:
                 caller = self._callers.pop(adapter_id)
                 self._dropped.append(adapter_id)
                 caller.adapter.abandoned.set()
+                caller.samplings.abandon()
+                caller.thread.submit(caller.samplings.close)
                 caller.thread.submit(caller.adapter.drop)
                 caller.thread.shutdown(wait=False)
 
@@ -112,7 +129,8 @@ class Adapters:
                 raise explain(error.errors()) from None
             result = caller.adapter.run(operation)
             if isinstance(operation, wire.Save):  # committing the checkpoint bills the time up to here
-                caller.saved_seconds = self._seconds(caller)
+                seconds = self._pool.meter.seconds_until(caller.adapter.ticket.adapter_id, operation.step)
+                caller.saved_seconds = max(caller.saved_seconds, seconds)
                 self._send_report()
             return result
         except Exception as error:
@@ -127,5 +145,19 @@ class Adapters:
             release_unused_memory()
         return failure
 
-    def _seconds(self, caller: Caller) -> float:
-        return self._pool.meter.read()[0].get(caller.adapter.ticket.adapter_id, 0)
+    def _on_sampling_end(self, adapter_id: str, error: Exception | None) -> wire.Failure | None:
+        """Note that the adapter was in use just now, and return the failure that a sampling's error amounts to."""
+        with self._lock:
+            caller = self._callers.get(adapter_id)
+            if caller and not caller.has_operation:
+                caller.idle_since = time.monotonic()
+        if not error:
+            return None
+        failure = failure_of(error)
+        if not failure:
+            self._on_broken(error)
+            return wire.Failure(code="internal_error", message="The training pool's replica has failed.")
+        if failure.code == "out_of_memory" and error.__traceback__:
+            error.__traceback__ = None  # it holds tensors. Other samplings that end with this error then skip the rest
+            release_unused_memory()
+        return failure

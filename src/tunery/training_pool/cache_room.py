@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ class _Request:
 
 
 class CacheRoom:
-    """Room for `tokens` tokens of KV cache. A batch reserves the most that it can come to hold."""
+    """Room for `tokens` tokens of KV cache. A holder reserves the most that its batches can come to hold."""
 
     def __init__(self, tokens: int) -> None:
         self._tokens = tokens
@@ -29,8 +29,8 @@ class CacheRoom:
         self._waiting: list[_Request] = []  # the oldest first
 
     @contextmanager
-    def holding(self, tokens: int, abandoned: threading.Event) -> Iterator[Callable[[], bool]]:
-        """Wait for room, and yield a function that says whether it should be given up for now.
+    def holding(self, tokens: int, abandoned: threading.Event) -> Iterator["Reservation"]:
+        """Wait for room, and keep it during the block.
 
         One sequence that is longer than the whole room waits until it is alone.
         """
@@ -48,7 +48,7 @@ class CacheRoom:
                 self._waiting.remove(request)
                 self._changed.notify_all()
         try:
-            yield lambda: self._is_wanted(request)
+            yield Reservation(self, request)
         finally:
             with self._changed:
                 self._holders.remove(request)
@@ -57,6 +57,18 @@ class CacheRoom:
     @property
     def _free(self) -> int:
         return self._tokens - sum(holder.tokens for holder in self._holders)
+
+    def _spare(self) -> int:
+        with self._changed:
+            return 0 if self._waiting else self._free
+
+    def _resize(self, holder: _Request, tokens: int) -> bool:
+        with self._changed:
+            if tokens > holder.tokens + self._spare():
+                return False
+            holder.tokens = tokens
+            self._changed.notify_all()
+            return True
 
     def _may_enter(self, request: _Request) -> bool:
         """Return whether the request fits, and takes no room that an overdue request is waiting for."""
@@ -79,6 +91,26 @@ class CacheRoom:
                 _is_overdue(other) and 2 * other.tokens <= holder.tokens and not self._may_enter(other)
                 for other in self._waiting
             )
+
+
+@dataclass(frozen=True)
+class Reservation:
+    """The room that one holder has."""
+
+    _room: CacheRoom
+    _request: _Request
+
+    def is_wanted(self) -> bool:
+        """Return whether the room should be given up for now."""
+        return self._room._is_wanted(self._request)
+
+    def spare_tokens(self) -> int:
+        """Return how far it could grow at once. It may not grow while anyone waits."""
+        return self._room._spare()
+
+    def resize(self, tokens: int) -> bool:
+        """Hold this many tokens from now on, or return False if that would take more than is spare."""
+        return self._room._resize(self._request, tokens)
 
 
 def _is_overdue(request: _Request) -> bool:

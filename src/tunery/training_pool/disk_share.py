@@ -10,11 +10,12 @@ import os
 from tunery.memory.budget import DoesNotFitError, format_bytes
 from tunery.schemas.attempts import DISK_VARIABLE, TrainingPoolSpec
 
+PUBLISHED_VERSIONS = 3  # the most versions of one adapter that vLLM holds at once, for samplings that outlast an update
 # The most that an adapter has on the disk at once, in multiples of its weights:
 # - 5 while it is moved out: the weights, their gradient, the reference and the optimiser's two moments
 # - 3 for a checkpoint that is on its way in or out
-# - 2 for vLLM, while one version replaces another
-COPIES_ON_DISK = 10
+# - those that are published to vLLM
+COPIES_ON_DISK = 5 + 3 + PUBLISHED_VERSIONS
 ADAPTERS_SHARE_OF_DISK = 0.9  # the rest is for logs, libraries' caches and the files of jobs that are leaving
 
 

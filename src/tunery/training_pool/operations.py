@@ -20,22 +20,26 @@ from tunery.training_pool.disk_share import require_room
 from tunery.training_pool.meter import Meter
 from tunery.training_pool.openmp import release_workers
 from tunery.training_pool.residency import Residency, Resident, release_unused_memory
+from tunery.training_pool.sampling.types import Sampling
 from tunery.training_pool.turns import Steps, Turns
 
-Result = wire.Created | wire.Sampled | wire.Scored | wire.Stepped | wire.Stored
+Result = wire.Created | wire.Scored | wire.Stepped | wire.Stored
 
 
 class Sampler(Protocol):
     """Samples from any of the pool's adapters. It takes turns or meters its time, whichever it needs."""
 
     is_exact: bool  # whether its logprobs are the learner's
-    has_own_copies: bool  # whether it samples from copies of the adapters, which need not stay in the pool's memory
     batch_tokens: int
 
-    def sample(self, adapter: "Adapter", request: wire.Sample) -> list[wire.Answer]: ...
+    def start(self, adapter: "Adapter", sampling: Sampling) -> None:
+        """Begin a sampling, and return without waiting for its answers. If this raises, the sampling has ended.
+
+        One thread starts all of an adapter's samplings, in order. The weights must be read within `still_weights`.
+        """
 
     def forget(self, adapter: "Adapter") -> None:
-        """Let go of whatever it holds for an adapter that has been dropped."""
+        """Let go of whatever it holds for an adapter that is being dropped, whose samplings have all ended."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class Pool:
 
 
 class Adapter:
-    """One caller's adapter. Its methods must be called one at a time."""
+    """One caller's adapter. It runs one operation at a time, and any number of samplings beside that."""
 
     def __init__(self, pool: Pool, ticket: Ticket, folder: Path) -> None:
         self.ticket = ticket
@@ -61,6 +65,7 @@ class Adapter:
         self.received = folder / "received"  # the files that the caller has sent
         self.saved = folder / "saved"  # the files for the caller to fetch
         self.abandoned = threading.Event()  # set to abandon the operation in progress
+        self.weights_lock = threading.Lock()  # held to change the weights or to copy them, and never taken in a turn
         self._pool = pool
         self._state: LoraState | None = None
         self._resident = Resident(0, lambda: self._state.tensors() if self._state else [], folder / "moved-out")
@@ -74,43 +79,58 @@ class Adapter:
     def run(self, operation: wire.Operation) -> Result:
         if isinstance(operation, wire.Create):
             return self._create(operation)
-        if isinstance(operation, wire.Sample) and self._pool.sampler.has_own_copies:
-            return self._run(operation)
         with self.in_memory():
             return self._run(operation)
 
-    def in_memory(self) -> AbstractContextManager[None]:
-        """Keep the adapter's tensors in memory during a block, which may first wait for room."""
-        return self._pool.residency.holding(self._resident, self.abandoned)
+    def start_sampling(self, sampling: Sampling) -> None:
+        """Hand a sampling to the pool's sampler, or raise if it is refused."""
+        if not self._state:
+            raise InvalidInputError("The adapter has not been created.")
+        for row in {id(row.prompt): row for row in sampling.rows}.values():
+            self._require_valid([row.prompt.token_ids], row.max_tokens)
+        self._pool.sampler.start(self, sampling)
+
+    def in_memory(self, abandoned: threading.Event | None = None) -> AbstractContextManager[None]:
+        """Keep the adapter's tensors in memory during a block, which may first wait for room. Blocks must not nest."""
+        return self._pool.residency.holding(self._resident, abandoned or self.abandoned)
+
+    def is_room_wanted(self) -> bool:
+        """Return whether any adapter is waiting for room in memory."""
+        return self._pool.residency.is_wanted
+
+    @contextmanager
+    def still_weights(self, abandoned: threading.Event) -> Iterator[LoraState]:
+        """Keep the weights in memory and unchanged during a block, for a sampler to copy or publish them."""
+        with self.in_memory(abandoned), self.weights_lock:
+            yield self.state
 
     def _run(self, operation: wire.Operation) -> Result:
         match operation:
-            case wire.Sample():
-                self._require_valid((prompt.token_ids for prompt in operation.prompts), operation.max_tokens)
-                return wire.Sampled(answers=self._pool.sampler.sample(self, operation), version=self.state.version)
             case wire.Forward() | wire.ForwardBackward():
                 return self._score(operation)
             case wire.OptimStep():
-                with self.turn(is_brief=True):
+                with self.weights_lock, self.turn(is_brief=True):
                     return self.state.optim_step(operation)
             # Files are read and written outside any turn, so they hold nobody up and are not billed.
             case wire.Save():
                 shutil.rmtree(self.saved, ignore_errors=True)
                 self.state.save(self.saved, operation.with_optimizer)
             case wire.Load():
-                with self._using_received_files():
+                with self._using_received_files(), self.weights_lock:
                     self.state.load(self.received, operation.with_optimizer)
         return wire.Stored(version=self.state.version)
 
-    @contextmanager
-    def turn(self, is_brief: bool = False) -> Iterator[Callable[[], None]]:
-        """Wait for this adapter's turn at the model, and yield the function that offers the turn back."""
-        with self._pool.turns.turn(self.ticket, self.abandoned, is_brief) as offer:
-            yield offer
+    def turn(
+        self, is_brief: bool = False, sampling: Sampling | None = None
+    ) -> AbstractContextManager[Callable[[], None]]:
+        """Wait for a turn at the model, for the operation or a sampling. Yield the function that offers it back."""
+        if sampling:
+            return self._pool.turns.turn(self.ticket, sampling.abandoned, is_brief, sampling.account.step)
+        return self._pool.turns.turn(self.ticket, self.abandoned, is_brief)
 
-    def take_steps(self, steps: Steps) -> None:
+    def take_steps(self, steps: Steps, abandoned: threading.Event) -> None:
         """Take the steps in this adapter's turns at the model, or along with its neighbours' steps."""
-        self._pool.turns.take_steps(self.ticket, self.abandoned, steps)
+        self._pool.turns.take_steps(self.ticket, abandoned, steps)
 
     def move_out(self) -> None:
         """Free the adapter's memory until its next operation."""
@@ -119,11 +139,14 @@ class Adapter:
         release_workers()
 
     def drop(self) -> None:
-        self._pool.residency.forget(self._resident)
-        self._state = None
-        self._pool.meter.forget(self.ticket.adapter_id)
-        shutil.rmtree(self.folder, ignore_errors=True)
-        self._pool.sampler.forget(self)
+        """Free all that the adapter holds. Its operation and its samplings must have ended."""
+        try:
+            self._pool.sampler.forget(self)
+        finally:
+            self._pool.residency.forget(self._resident)
+            self._state = None
+            self._pool.meter.forget(self.ticket.adapter_id)
+            shutil.rmtree(self.folder, ignore_errors=True)
 
     def _create(self, request: wire.Create) -> wire.Created:
         pool = self._pool

@@ -2,16 +2,19 @@
 
 Adapters are moved outside any turn, so no tenant is billed for a move. An operation takes its adapter's memory before
 it waits for a turn, and never waits for memory while it holds either. So nothing here can deadlock.
+
+An adapter's operation and its samplings may hold it at once. Neither joins the other while another adapter waits for
+room, or the two could keep that one out for ever.
 """
 
 import ctypes
 import gc
 import math
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -61,6 +64,7 @@ class Resident:
     tensors: Callable[[], list[torch.Tensor]]
     path: Path  # the file that it is moved out to
     moved_out: MovedOut | None = None
+    moving_in: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Residency:
@@ -70,24 +74,30 @@ class Residency:
         self._budget_bytes = budget_bytes
         self._changed = threading.Condition()
         self._in_memory: list[Resident] = []  # the least recently used first
-        self._in_use: set[Resident] = set()
+        self._in_use = Counter[Resident]()  # how many blocks hold each
         self._leaving: set[Resident] = set()
-        self._waiting: deque[Resident] = deque()
+        self._waiting: deque[object] = deque()  # a place in line for each block that waits
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether any adapter is waiting for room."""
+        return bool(self._waiting)
 
     @contextmanager
     def holding(self, resident: Resident, abandoned: threading.Event) -> Iterator[None]:
         """Keep an adapter in memory during the block. Raise `AbandonedError` if that is set while it waits for room."""
         self._admit(resident, abandoned)
         try:
-            if resident.moved_out:
-                resident.moved_out.move_in()
-                resident.moved_out = None
+            with resident.moving_in:
+                if resident.moved_out:
+                    resident.moved_out.move_in()
+                    resident.moved_out = None
             yield
         finally:
             with self._changed:
-                self._in_use.remove(resident)
+                self._in_use -= Counter([resident])
                 self._in_memory.remove(resident)
-                if not resident.moved_out:
+                if not resident.moved_out or resident in self._in_use:
                     self._in_memory.append(resident)
                 self._changed.notify_all()
 
@@ -112,27 +122,29 @@ class Residency:
         """Wait until the adapter has room, moving idle ones out for it, and mark it as in use."""
         with self._changed:
             self._changed.wait_for(lambda: resident not in self._leaving)
-            if resident in self._in_memory:
-                self._in_use.add(resident)
+            if resident in self._in_memory and not (resident in self._in_use and self._waiting):
+                self._in_use[resident] += 1
                 return
-            self._waiting.append(resident)
+            place = object()
+            self._waiting.append(place)
         try:
-            while leaving := self._take_room(resident, abandoned):
+            while leaving := self._take_room(resident, place, abandoned):
                 self._finish_leaving(leaving)
         finally:
             with self._changed:
-                self._waiting.remove(resident)
+                self._waiting.remove(place)
                 self._changed.notify_all()
 
-    def _take_room(self, resident: Resident, abandoned: threading.Event) -> Resident | None:
+    def _take_room(self, resident: Resident, place: object, abandoned: threading.Event) -> Resident | None:
         """Wait until the adapter has taken its room and return None, or return one that must be moved out first."""
         with self._changed:
             while not abandoned.is_set():
-                if self._waiting[0] is resident:
-                    held_bytes = sum(each.bytes for each in self._in_memory)
-                    if not self._in_memory or held_bytes + resident.bytes <= self._budget_bytes:
-                        self._in_memory.append(resident)
-                        self._in_use.add(resident)
+                if self._waiting[0] is place and resident not in self._leaving:
+                    others = [each for each in self._in_memory if each is not resident]
+                    held_bytes = sum(each.bytes for each in others)
+                    if not others or held_bytes + resident.bytes <= self._budget_bytes:
+                        self._in_memory = [*others, resident]
+                        self._in_use[resident] += 1
                         return None
                     if idle := self._idle():
                         self._leaving.add(idle[0])

@@ -11,7 +11,8 @@ from tunery.schemas.pool_operations import MAX_OPERATION_BYTES
 from tunery.schemas.pool_tickets import Ticket
 from tunery.training_pool.adapters import Adapters, Caller
 
-WAIT_SECONDS = 1.0  # how long a request waits for its operation to end
+WAIT_SECONDS = 1.0  # how long a request waits for its operation to end, or for answers
+_NUMBER = "{number:[0-9]{1,18}}"
 
 
 def application(adapters: Adapters, key: str, max_file_bytes: int) -> web.Application:
@@ -35,6 +36,28 @@ def application(adapters: Adapters, key: str, max_file_bytes: int) -> web.Applic
         await asyncio.wait([asyncio.wrap_future(caller.outcome)], timeout=WAIT_SECONDS)
         return web.json_response(text=adapters.status(caller).model_dump_json())
 
+    async def put_sampling(request: web.Request) -> web.Response:
+        caller = caller_of(request)
+        if not adapters.start_sampling(caller, int(request.match_info["number"]), await request.read()):
+            latest = caller.samplings.number
+            raise web.HTTPConflict(text=f"The adapter's latest sampling is number {latest}, or too many are in flight.")
+        return web.Response()
+
+    async def delete_samplings(request: web.Request) -> web.Response:
+        samplings = caller_of(request).samplings
+        if int(request.match_info["number"]) == samplings.number:  # a late repeat must spare newer samplings
+            samplings.abandon()
+        return web.Response()
+
+    async def get_answers(request: web.Request) -> web.Response:
+        samplings = caller_of(request).samplings
+        number = int(request.match_info["number"])
+        if news := samplings.next_news(number):
+            await asyncio.wait([asyncio.wrap_future(news)], timeout=WAIT_SECONDS)
+        if not (reply := samplings.reply(number, adapters.stopping)):
+            raise web.HTTPConflict(text=f"Reply number {number} is neither the latest nor the next.")
+        return web.json_response(text=reply.model_dump_json())
+
     async def put_file(request: web.Request) -> web.Response:
         adapter = caller_of(request).adapter
         path = _path_in(adapter.received, request)
@@ -53,7 +76,10 @@ def application(adapters: Adapters, key: str, max_file_bytes: int) -> web.Applic
 
     app = web.Application(client_max_size=MAX_OPERATION_BYTES)
     for method in ("PUT", "GET", "DELETE"):
-        app.router.add_route(method, "/operations/{number:[0-9]{1,18}}", operation)
+        app.router.add_route(method, f"/operations/{_NUMBER}", operation)
+    app.router.add_put(f"/samplings/{_NUMBER}", put_sampling)
+    app.router.add_delete(f"/samplings/{_NUMBER}", delete_samplings)
+    app.router.add_get(f"/answers/{_NUMBER}", get_answers, allow_head=False)
     app.add_routes([web.put("/files/{name}", put_file), web.get("/files/{name}", get_file)])
     return app
 

@@ -1,7 +1,8 @@
 """Gives tenants fair turns at a training pool's model, which one pass uses at a time.
 
-Each operation runs on its adapter's own thread, and holds the turn while it computes. After each pass and each sampled
-token it offers the turn back. So a huge batch takes no more of the pool from its neighbours than a small one.
+An adapter's operation runs on one thread and its samplings on another, and each holds the turn while it computes. After
+each pass and each sampled token it offers the turn back. So a huge batch takes no more of the pool from its neighbours
+than a small one.
 
 Samplings can share a pass. The one that holds the turn then computes for those that wait, and all pay their part.
 """
@@ -14,13 +15,15 @@ from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 from tunery.schemas.pool_tickets import Ticket
-from tunery.training_pool.meter import Meter
+from tunery.training_pool.meter import Account, Meter
 from tunery.training_pool.openmp import release_workers
 
 # How far a tenant may get ahead of one that waits. Changing turns less often keeps the CPU's caches warm.
 LEAD_SECONDS = 1.0
 # A tenant that is further ahead than this never goes first.
 MAX_LEAD_SECONDS = 3.0
+# An adapter's samplings come before its learning, as graders and tools wait for them, but only for this many leads.
+OVERDUE_LEADS = 4
 
 
 class AbandonedError(Exception):
@@ -29,6 +32,8 @@ class AbandonedError(Exception):
 
 class Steps(Protocol):
     """Work in short steps, each of which may also be a step of other work of its kind."""
+
+    accounts: Mapping[Account, float]  # they divide its part of the next step's time by these weights
 
     def is_over(self) -> bool: ...
 
@@ -43,9 +48,15 @@ class _Claim:
     ticket: Ticket
     abandoned: threading.Event
     is_brief: bool = False
+    step: int | None = None  # the step of the sampling that a plain turn is for
     steps: Any = None
     seconds: float = 0  # its share of the time so far
+    waits_since: float = 0
     is_over: bool = False
+
+    @property
+    def accounts(self) -> Mapping[Account, float]:
+        return self.steps.accounts if self.steps else {Account(self.ticket.adapter_id, self.step): 1}
 
 
 class Turns:
@@ -75,9 +86,11 @@ class Turns:
         return self._holder is None
 
     @contextmanager
-    def turn(self, ticket: Ticket, abandoned: threading.Event, is_brief: bool = False) -> Iterator[Callable[[], None]]:
+    def turn(
+        self, ticket: Ticket, abandoned: threading.Event, is_brief: bool = False, step: int | None = None
+    ) -> Iterator[Callable[[], None]]:
         """Wait for a turn, and yield the function that offers it back. Both raise `AbandonedError` once that is set."""
-        claim = _Claim(ticket, abandoned, is_brief)
+        claim = _Claim(ticket, abandoned, is_brief, step)
         with self._claiming(claim):
             yield lambda: self._offer(claim)
 
@@ -124,12 +137,16 @@ class Turns:
             self._count()
             if claim.abandoned.is_set():
                 raise AbandonedError
-            if self._waiting and not self._goes_first(claim) and self._is_ahead(claim.ticket.tenant_id):
+            if self._must_stand_back(claim) or (not self._goes_first(claim) and self._is_ahead(claim)):
                 self._release(claim)
                 self._wait(claim)
 
-    def _is_ahead(self, holding_tenant: str) -> bool:
-        waiting_tenant = min((claim.ticket.tenant_id for claim in self._waiting), key=self._used.__getitem__)
+    def _is_ahead(self, holder: _Claim) -> bool:
+        waiting = [claim for claim in self._waiting if not (holder.steps and claim.ticket == holder.ticket)]
+        if not waiting:
+            return False
+        holding_tenant = holder.ticket.tenant_id
+        waiting_tenant = min((claim.ticket.tenant_id for claim in waiting), key=self._used.__getitem__)
         if waiting_tenant == holding_tenant:
             return self._clock() - self._held_since > LEAD_SECONDS
         return self._used[holding_tenant] - self._used[waiting_tenant] > LEAD_SECONDS
@@ -141,9 +158,17 @@ class Turns:
             return claim.seconds > 0 or 2 * sum(bool(other.steps) for other in self._claims) >= len(self._claims)
         return claim.is_brief
 
+    def _must_stand_back(self, claim: _Claim) -> bool:
+        """Return whether these are samplings whose own adapter has a brief operation waiting, or an overdue one."""
+        overdue_since = self._clock() - OVERDUE_LEADS * LEAD_SECONDS
+        return bool(claim.steps) and any(
+            other.ticket == claim.ticket and not other.steps and (other.is_brief or other.waits_since <= overdue_since)
+            for other in self._waiting
+        )
+
     def _may_join(self, claim: _Claim) -> bool:
         """Return whether a waiting claim may have a part of the next step, as it could if it held the turn."""
-        if not claim.steps or claim.abandoned.is_set():
+        if not claim.steps or claim.abandoned.is_set() or self._must_stand_back(claim):
             return False
         return self._lead(claim) <= LEAD_SECONDS or self._goes_first(claim)
 
@@ -156,6 +181,7 @@ class Turns:
 
     def _wait(self, claim: _Claim) -> None:
         """Wait until the claim holds the turn, or until its neighbours have taken its last step."""
+        claim.waits_since = self._clock()
         self._waiting.append(claim)
         self._hand_on()
         if self._holder is not claim:
@@ -168,7 +194,7 @@ class Turns:
     def _hand_on(self) -> None:
         if self._holder or not self._waiting:
             return
-        claim = min(self._waiting, key=self._place_in_line)
+        claim = min((each for each in self._waiting if not self._must_stand_back(each)), key=self._place_in_line)
         self._waiting.remove(claim)
         self._holder = claim
         self._serve({claim: 1})
@@ -192,7 +218,11 @@ class Turns:
     def _serve(self, weights: Mapping[_Claim, float]) -> None:
         self._count()
         self._served = weights
-        self._meter.start(self, {claim.ticket.adapter_id: weight for claim, weight in weights.items()})
+        parts: dict[Account, float] = {}
+        for claim, weight in weights.items():
+            accounts = claim.accounts
+            parts |= {account: weight * part / sum(accounts.values()) for account, part in accounts.items()}
+        self._meter.start(self, parts)
 
     def _count(self) -> None:
         now = self._clock()

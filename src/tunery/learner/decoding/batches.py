@@ -1,24 +1,24 @@
 """Samples whole answers from an adapter in training, in batches that fit the KV cache.
 
-A batch advances a step at a time, and several adapters' batches can take a step in one pass through the network.
+A batch advances a step at a time, and several batches can take a step in one pass through the network.
 
 Tensor names end in their axes: R rows, V vocabulary.
 """
 
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from typing import Any
 
 import torch
 
 from tunery.engine.grammar import Grammar, GrammarStates
 from tunery.engine.model import LoadedModel
 from tunery.engine.sampling import GREEDY_BELOW, TokenSampler
-from tunery.engine.tokens import SamplingParams, Token, batch_rows, offset_seed
+from tunery.engine.tokens import RowParams, SamplingParams, Token, batch_rows, offset_seed
 from tunery.learner.decoding.fused import FusedDecoder, Step, run_steps
-from tunery.learner.decoding.padded import PaddedDecoder
+from tunery.learner.decoding.padded import Applying, PaddedDecoder
 from tunery.learner.fast.network import FusedNetwork
 from tunery.learner.general.network import GeneralNetwork
 from tunery.learner.network import LoraWeights
@@ -55,9 +55,24 @@ def in_batches(
 ) -> Iterator["Batch"]:
     """Divide the prompts, in order, into batches that each fit the KV cache."""
     size = batch_rows(prompts, sampling, model.hardware.sampling_tokens)
+    frozen = FrozenWeights(model, weights)
     for first in range(0, len(prompts), size):
         rows = slice(first, first + size)
-        yield Batch(model, weights, prompts[rows], offset_seed(sampling, first), grammars[rows], may_round)
+        yield Batch(model, frozen, prompts[rows], offset_seed(sampling, first), grammars[rows], may_round)
+
+
+class FrozenWeights:
+    """A copy of an adapter's weights, in the form that the model's decoder takes. Later updates leave it as it is."""
+
+    @torch.no_grad()
+    def __init__(self, model: LoadedModel, weights: LoraWeights) -> None:
+        network = network_for(model)
+        self.applying: Applying | None = None  # for the padded decoder
+        self.adapter: Any = None  # for the fused decoder
+        if isinstance(network, GeneralNetwork) and not network.shares_prefixes:
+            self.applying = network.applying(weights)
+        else:
+            self.adapter = network.adapter(weights)
 
 
 class Batch:
@@ -65,27 +80,29 @@ class Batch:
 
     `grammars` is empty, or has what each answer is held to. `may_round` allows products in bfloat16 where they are
     faster, and the loss must then correct for the mismatch. Greedy answers are never rounded: they stand for what
-    serving would give.
+    serving would give. `row_params` is empty, or has each answer's own limit and seed.
     """
 
     def __init__(
         self,
         model: LoadedModel,
-        weights: LoraWeights,
+        weights: FrozenWeights,
         prompts: Sequence[list[int]],
         sampling: SamplingParams,
         grammars: Sequence[Grammar | None],
         may_round: bool,
+        row_params: Sequence[RowParams] = (),
     ) -> None:
         self._model = model
         self._weights = weights
         self._prompts = prompts
-        self._max_tokens = sampling.max_tokens
+        self._is_mixed = any(each.seed is not None for each in row_params)  # its rows may be of many requests
         self._rounds = may_round and sampling.temperature >= GREEDY_BELOW
         self._answers: list[list[Token]] = [[] for _ in prompts]
+        self._ended: list[int] = []  # the rows that have ended since `pop_ended`
         self._error: Exception | None = None
         grammar_states = GrammarStates(grammars) if any(grammars) else None
-        self._token_sampler = TokenSampler(len(prompts), sampling, model.end_ids, grammar_states)
+        self._token_sampler = TokenSampler(len(prompts), sampling, model.end_ids, grammar_states, row_params)
         self._start_decoder()
 
     @property
@@ -104,6 +121,13 @@ class Batch:
             raise self._error
         return self._answers
 
+    def pop_ended(self) -> list[tuple[int, list[Token]]]:
+        """Return the rows that have ended since the last call, with their answers. Raise as `result` does."""
+        answers = self.result()
+        ended = [(row, answers[row]) for row in self._ended]
+        self._ended.clear()
+        return ended
+
     def drop_cache(self) -> None:
         """Free the KV cache. The next steps prefill each unfinished answer so far as a prompt, and then go on."""
         self.decoder.close()
@@ -113,19 +137,25 @@ class Batch:
     def can_join(self, other: "Batch") -> bool:
         """Return whether the two batches' decoding steps can be one pass."""
         network = network_for(self._model)
-        return isinstance(network, FusedNetwork) and (self._rounds == other._rounds or not network.can_round)
+        if isinstance(network, FusedNetwork):
+            return self._rounds == other._rounds or not network.can_round
+        return network.shares_prefixes and self._weights is other._weights
 
     def _start_decoder(self) -> None:
         rows = self._token_sampler.rows
         self._decoder_rows = {row: place for place, row in enumerate(rows)}
         prompts = [self._prompts[row] + [token.id for token in self._answers[row]] for row in rows]
-        max_tokens = self._max_tokens - len(self._answers[rows[0]])
-        network = network_for(self._model)
+        max_tokens = max(self._token_sampler.max_tokens[row] for row in rows) - len(self._answers[rows[0]])
+        model = self._model
         self.decoder: FusedDecoder | PaddedDecoder
-        if isinstance(network, GeneralNetwork) and not network.shares_prefixes:
-            self.decoder = PaddedDecoder(self._model, prompts, max_tokens, partial(network.applying, self._weights))
-        else:
-            self.decoder = FusedDecoder(self._model.hardware, network, self._weights, prompts, max_tokens, self._rounds)
+        if self._weights.applying:
+            self.decoder = PaddedDecoder(model, prompts, max_tokens, self._weights.applying)
+            return
+        # Attention runs on empty slots too, so a few equal prompts among many others must not give each cache more.
+        most_slots = len(prompts) // len(set(map(tuple, prompts))) if self._is_mixed else len(prompts)
+        self.decoder = FusedDecoder(
+            model.hardware, network_for(model), self._weights.adapter, prompts, max_tokens, self._rounds, most_slots
+        )
 
     def _latest_tokens(self) -> list[Token]:
         """Return each unfinished row's last token, with its row as the decoder numbers it."""
@@ -134,6 +164,8 @@ class Batch:
     def _choose(self, logits_RV: torch.Tensor) -> None:
         for token in self._token_sampler.choose(logits_RV):
             self._answers[token.row].append(token)
+            if token.finish_reason:
+                self._ended.append(token.row)
 
     @contextmanager
     def _failing_alone(self) -> Iterator[None]:
@@ -148,7 +180,7 @@ class Batch:
 def advance(batches: Sequence[Batch]) -> None:
     """Take each batch one step on: a pass over some of its prompts, or a token for each of its unfinished rows.
 
-    The batches must be able to join each other. An error ends only the batch that it belongs to.
+    The batches must be able to join each other. An error ends only the batches of the adapter that it belongs to.
     """
     steps: dict[Batch, Step] = {}
     for batch in batches:
@@ -162,8 +194,14 @@ def advance(batches: Sequence[Batch]) -> None:
                 steps[batch] = batch.decoder.next_step(batch._latest_tokens())
     joined: dict[Batch, torch.Tensor] = {}
     if len(steps) > 1:
-        with suppress(Exception):  # each step is then run again by itself, which shows whose error it is
+        try:
             joined = dict(zip(steps, run_steps(list(steps.values())), strict=True))
+        except Exception as error:
+            if len({batch._weights for batch in steps}) == 1:
+                for batch in steps:
+                    batch._error = error
+                return
+            # Each step is now run again by itself, which shows whose error it is.
     for batch, step in steps.items():
         with batch._failing_alone():
             batch._choose(joined[batch] if joined else run_steps([step])[0])

@@ -20,6 +20,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from tunery.engine.tokens import Token
 from tunery.learner.fast.network import FusedNetwork
-from tunery.learner.network import Attention, LoraWeights, Network, Recurrence, State
+from tunery.learner.network import Attention, Network, Recurrence, State
 from tunery.learner.passes import split_into_passes
 from tunery.learner.trees import PrefixTree, aligned
 from tunery.schemas.models import HardwareProfile
@@ -50,7 +51,7 @@ class Step:
 
 
 def run_steps(steps: Sequence[Step]) -> Sequence[torch.Tensor]:
-    """Return each step's logits. Several steps must be on one `FusedNetwork`, and then share its matrix products."""
+    """Return each step's logits. They share the matrix products. Only a `FusedNetwork` can mix their adapters."""
     step = steps[0] if len(steps) == 1 else _joined(steps)
     hidden_RM = step.network.hidden_states(step.adapter, step.ids_R, step.positions_R, step.layout)
     return step.network.head.logits(hidden_RM).split_with_sizes([len(each.ids_R) for each in steps])
@@ -58,48 +59,64 @@ def run_steps(steps: Sequence[Step]) -> Sequence[torch.Tensor]:
 
 def _joined(steps: Sequence[Step]) -> Step:
     """Return one step with the rows of all. Each row still has its own adapter, and attends to its own cache."""
-    network = steps[0].network
-    assert isinstance(network, FusedNetwork)
     counts = [len(step.ids_R) for step in steps]
 
     def attend(layer: Attention, *projections: torch.Tensor) -> torch.Tensor:
         parts = zip(steps, *(by_row.split_with_sizes(counts) for by_row in projections), strict=True)
         return torch.cat([step.layout.attend(layer, *own) for step, *own in parts])
 
+    def recur(layer: Recurrence, inputs_RI: torch.Tensor) -> torch.Tensor:
+        parts = zip(steps, inputs_RI.split_with_sizes(counts), strict=True)
+        return torch.cat([step.layout.recur(layer, own) for step, own in parts])
+
     return Step(
-        network,
-        network.side_by_side([step.adapter for step in steps], counts),
+        steps[0].network,
+        _joined_adapter(steps),
         torch.cat([step.ids_R for step in steps]),
         torch.cat([step.positions_R for step in steps]),
-        _Layout(attend, steps[0].layout.recur),  # the fast path has no recurrent layers
+        _Layout(attend, recur),
     )
 
 
+def _joined_adapter(steps: Sequence[Step]) -> Any:
+    """Return the adapter of a joined step. Neighbouring steps that have one adapter share its products."""
+    groups = [list(group) for _, group in groupby(steps, key=lambda step: id(step.adapter))]
+    if len(groups) == 1:
+        return steps[0].adapter
+    network = steps[0].network
+    assert isinstance(network, FusedNetwork)
+    counts = [sum(len(step.ids_R) for step in group) for group in groups]
+    return network.side_by_side([group[0].adapter for group in groups], counts)
+
+
 class FusedDecoder:
-    """Computes one batch's logits. It leaves the network alone until its first `prefill`."""
+    """Computes one batch's logits. It leaves the network alone until its first `prefill`.
+
+    `adapter` is what the network's `adapter` returns. `most_slots` limits the rows that share a cache.
+    """
 
     def __init__(
         self,
         hardware: HardwareProfile,
         network: Network,
-        weights: LoraWeights,
+        adapter: Any,
         prompts: Sequence[list[int]],
         max_tokens: int,
         rounds: bool,
+        most_slots: int,
     ) -> None:
         self._network = network
-        self._weights = weights
+        self._adapter = adapter
         self._max_tokens = max_tokens
         self._rounds = rounds
         self._rows = rows = list(map(tuple, prompts))
-        self._slots = slots = _slots_per_cache(rows, max_tokens, hardware.sampling_tokens)
+        self._slots = slots = _slots_per_cache(rows, max_tokens, hardware.sampling_tokens, most_slots)
         self.cache_tokens = _full_size(rows, slots, max_tokens)  # the most that it can come to hold
         distinct = sorted(set(rows))
         passes = split_into_passes(([prompt] for prompt in distinct), hardware.training_tokens)
         self._passes = [[distinct[index] for index in indices] for indices in passes]
         self._last_hidden: dict[Prompt, torch.Tensor] = {}
         self._caches: _SharedCaches | None = None
-        self._adapter: Any = None
 
     @property
     def prefills_left(self) -> int:
@@ -109,7 +126,6 @@ class FusedDecoder:
         """Prefill one pass of prompts. After the last pass, return the logits of each row's first token."""
         decoding = self._network.for_decoding(self._rounds)
         if not self._caches:
-            self._adapter = self._network.adapter(self._weights)
             # Packed weights in float32 gain nothing on a pass of many tokens.
             prefilling = decoding if self._rounds and self._network.can_round else self._network
             self._caches = _SharedCaches(prefilling, self._rows, self._slots, self._max_tokens)
@@ -125,10 +141,9 @@ class FusedDecoder:
         return Step(self._network.for_decoding(self._rounds), self._adapter, *self._caches.extend(tokens))
 
     def close(self) -> None:
-        """Free the KV caches and the copy of the adapter."""
+        """Free the KV caches."""
         if self._caches:
             self._caches.clear()
-        self._adapter = None
 
 
 def _full_size(prompts: Sequence[Prompt], slots: int, max_tokens: int) -> int:
@@ -137,9 +152,9 @@ def _full_size(prompts: Sequence[Prompt], slots: int, max_tokens: int) -> int:
     return caches * (max(map(len, prompts)) + slots * max_tokens)
 
 
-def _slots_per_cache(prompts: Sequence[Prompt], max_tokens: int, cache_tokens: int) -> int:
+def _slots_per_cache(prompts: Sequence[Prompt], max_tokens: int, cache_tokens: int, most_slots: int) -> int:
     """Return the most slots with which all the caches, when full, fit in `cache_tokens`."""
-    most = min(ANSWER_TOKENS_IN_A_CACHE // max_tokens, max(Counter(prompts).values()))
+    most = min(ANSWER_TOKENS_IN_A_CACHE // max_tokens, max(Counter(prompts).values()), most_slots)
     return next((slots for slots in range(most, 1, -1) if _full_size(prompts, slots, max_tokens) <= cache_tokens), 1)
 
 

@@ -40,7 +40,7 @@ def decode(
     Each pass runs inside `applying_adapter()`, so others may use the network between two steps.
     """
     token_sampler = TokenSampler(len(prompts), sampling, model.end_ids, grammar_states)
-    decoder = PaddedDecoder(model, prompts, sampling.max_tokens, lambda: applying_adapter)
+    decoder = PaddedDecoder(model, prompts, sampling.max_tokens, applying_adapter)
     logits_RV = decoder.prefill()
     while True:
         tokens = token_sampler.choose(logits_RV)
@@ -52,23 +52,19 @@ def decode(
 
 
 class PaddedDecoder:
-    """Computes one batch's logits. It leaves the network alone until `prefill`, which calls `make_applying`."""
+    """Computes one batch's logits. It leaves the network alone until `prefill`."""
 
-    def __init__(
-        self, model: LoadedModel, prompts: Sequence[list[int]], max_tokens: int, make_applying: Callable[[], Applying]
-    ) -> None:
+    def __init__(self, model: LoadedModel, prompts: Sequence[list[int]], max_tokens: int, applying: Applying) -> None:
         self.cache_tokens = len(prompts) * (max(map(len, prompts)) + max_tokens)  # the most that it can come to hold
         self.prefills_left = 1
         self._network = model.network
         self._prompts = prompts
-        self._make_applying = make_applying
-        self._applying: Applying = nullcontext
+        self._applying = applying
         self._rows = list(range(len(prompts)))  # those that the cache holds
         self._cache: Any = None
 
     def prefill(self) -> torch.Tensor:
         """Return the logits of each row's first token."""
-        self._applying = self._make_applying()
         self._cache = DynamicCache(config=self._network.config)
         distinct = list(dict.fromkeys(map(tuple, self._prompts)))
         width = max(map(len, distinct))
@@ -91,9 +87,8 @@ class PaddedDecoder:
         return self._forward(self._tensor([[token.id] for token in tokens]))
 
     def close(self) -> None:
-        """Free the KV cache and the copy of the adapter."""
+        """Free the KV cache."""
         self._cache = None
-        self._applying = nullcontext
 
     def _tensor(self, values: Sequence[object]) -> torch.Tensor:
         return torch.tensor(values, device=self._network.device)

@@ -23,8 +23,9 @@ from tunery.engine.replica.vllm_models import adapt_copies, copied_layers
 from tunery.engine.replica.vllm_turns import Turn, VllmTurns
 from tunery.schemas import pool_operations as wire
 from tunery.schemas.base import InvalidInputError
-from tunery.training_pool.meter import Meter
+from tunery.training_pool.meter import Account, Meter
 from tunery.training_pool.operations import Adapter
+from tunery.training_pool.sampling.types import Row, Sampling
 from tunery.training_pool.turns import AbandonedError
 from tunery.training_pool.vllm.process import RunningVllm
 from tunery.weights import model_folder
@@ -51,7 +52,6 @@ class VllmSampler:
     """
 
     is_exact = False
-    has_own_copies = True
     batch_tokens = sys.maxsize  # what vLLM has no room for waits its turn
 
     def __init__(
@@ -67,7 +67,7 @@ class VllmSampler:
         self._interrupted: set[Path] = set()  # the loaded folders that have had a request aborted
         # Only the loop's thread uses the turns, the counts and the session.
         self._turns = VllmTurns(vllm.limits)
-        self._sequences = Counter[str]()  # those that vLLM has, by the adapter's id
+        self._sequences = Counter[Account]()  # those that vLLM has
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self._session = self._call(self._open_session())
@@ -76,14 +76,17 @@ class VllmSampler:
         """Close the connections. The loop runs on, so that an operation in progress fails and does not hang."""
         self._call(self._session.close())
 
-    def sample(self, adapter: Adapter, request: wire.Sample) -> list[wire.Answer]:
+    def start(self, adapter: Adapter, sampling: Sampling) -> None:
         try:
-            return self._sample(adapter, request)
+            answers = self._sample(adapter, sampling)
         except ConnectionError:
             # The signal that stops the replica may have reached vLLM too. The runner then drops its step, and saves.
-            if self._stopping.is_set() and adapter.abandoned.wait(STOPPING_SECONDS):
+            if self._stopping.is_set() and sampling.abandoned.wait(STOPPING_SECONDS):
                 raise AbandonedError from None
             raise
+        for row, answer in enumerate(answers):
+            sampling.answer(row, answer)
+        sampling.end(None)
 
     def forget(self, adapter: Adapter) -> None:
         if not (folder := self._loaded_folders.pop(adapter, None)):
@@ -96,10 +99,13 @@ class VllmSampler:
         else:
             shutil.rmtree(folder)
 
-    def _sample(self, adapter: Adapter, request: wire.Sample) -> list[wire.Answer]:
-        folder = self._publish(adapter)
+    def _sample(self, adapter: Adapter, sampling: Sampling) -> list[wire.Answer]:
+        with adapter.still_weights(sampling.abandoned) as state:
+            version = state.version
+            folder = self._publish(adapter)
         try:
-            return self._call(self._answer_all(adapter, folder.name, request))
+            answers = self._call(self._answer_all(adapter, folder.name, sampling))
+            return [answer.model_copy(update={"version": version}) for answer in answers]
         except Exception:
             self._interrupted.add(folder)
             raise
@@ -114,10 +120,9 @@ class VllmSampler:
         if folder == self._loaded_folders.get(adapter):
             return folder
         try:
-            with adapter.in_memory():
-                if not all(tensor.isfinite().all() for tensor in adapter.state.weights.tensors):
-                    raise FloatingPointError("the model's output is not a number")
-                adapter.state.save(folder, with_optimizer=False)
+            if not all(tensor.isfinite().all() for tensor in adapter.state.weights.tensors):
+                raise FloatingPointError("the model's output is not a number")
+            adapter.state.save(folder, with_optimizer=False)
             adapt_copies(self._copied_layers, folder)
             self._call(self._post("load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)}))
         except Exception:
@@ -136,48 +141,50 @@ class VllmSampler:
         headers = self._vllm.headers | {"Content-Type": "application/json"}
         return aiohttp.ClientSession(self._vllm.url, connector=connector, headers=headers)
 
-    async def _answer_all(self, adapter: Adapter, name: str, request: wire.Sample) -> list[wire.Answer]:
+    async def _answer_all(self, adapter: Adapter, name: str, sampling: Sampling) -> list[wire.Answer]:
         """Return all the answers. If one fails or the operation is abandoned, the others are aborted first."""
+        request = sampling.request
         greedy = not request.temperature  # then all of a prompt's answers are the same, and one is sampled
-        rows = [prompt for prompt in request.prompts for _ in range(1 if greedy else prompt.count)]
+        rows = list({id(row.prompt): row for row in sampling.rows}.values()) if greedy else sampling.rows
         turns = [Turn(adapter.ticket.tenant_id, name, 1, long_prefill=False) for _ in rows]
         self._turns.add(turns)
         tasks = [
-            asyncio.create_task(self._answer(adapter, turn, self._body(name, request, prompt, number)))
-            for number, (turn, prompt) in enumerate(zip(turns, rows, strict=True))
+            asyncio.create_task(self._answer(sampling.account, turn, self._body(name, request, row, number)))
+            for number, (turn, row) in enumerate(zip(turns, rows, strict=True))
         ]
         answers = asyncio.gather(*tasks)
         try:
             while not (await asyncio.wait([answers], timeout=0.2))[0]:
-                if adapter.abandoned.is_set():
+                if sampling.abandoned.is_set():
                     raise AbandonedError
             pairs = zip(rows, answers.result(), strict=True)
-            return [answer for prompt, answer in pairs for _ in range(prompt.count if greedy else 1)]
+            return [answer for row, answer in pairs for _ in range(row.prompt.count if greedy else 1)]
         finally:
             for task in tasks:
                 task.cancel()  # this closes its connection, which makes vLLM abort the request
             await asyncio.gather(answers, *tasks, return_exceptions=True)
             self._turns.end(turns)
 
-    def _body(self, name: str, request: wire.Sample, prompt: wire.Prompt, number: int) -> dict[str, Any]:
-        index = prompt.schema_index
+    def _body(self, name: str, request: wire.Sample, row: Row, number: int) -> dict[str, Any]:
+        index = row.prompt.schema_index
+        seed = None if request.seed is None else (request.seed + number) % 2**63
         return {
             "model": name,
-            "prompt": prompt.token_ids,
-            "max_tokens": request.max_tokens,
+            "prompt": row.prompt.token_ids,
+            "max_tokens": row.max_tokens,
             "temperature": request.temperature,
-            "seed": None if request.seed is None else (request.seed + number) % 2**63,
+            "seed": seed if row.seed is None else row.seed,
             "stop_token_ids": sorted(self._model.end_ids),
             "logprobs": 0,
             "return_token_ids": True,
             "structured_outputs": None if index is None else {"json": request.schemas[index]},
         }
 
-    async def _answer(self, adapter: Adapter, turn: Turn, body: dict[str, Any]) -> wire.Answer:
+    async def _answer(self, account: Account, turn: Turn, body: dict[str, Any]) -> wire.Answer:
         await turn.begun.wait()
         if self._vllm.limits.reserved_sequences:  # only a shared vLLM takes priorities
             body["priority"] = turn.priority
-        with self._metering(adapter.ticket.adapter_id):
+        with self._metering(account):
             reply = await self._post("completions", body)
         self._turns.end([turn])
         (choice,) = from_json(reply)["choices"]
@@ -188,15 +195,15 @@ class VllmSampler:
         )
 
     @contextmanager
-    def _metering(self, adapter_id: str) -> Iterator[None]:
-        self._count(adapter_id, 1)
+    def _metering(self, account: Account) -> Iterator[None]:
+        self._count(account, 1)
         try:
             yield
         finally:
-            self._count(adapter_id, -1)
+            self._count(account, -1)
 
-    def _count(self, adapter_id: str, more: int) -> None:
-        self._sequences += Counter({adapter_id: more})  # this drops an adapter that has none left
+    def _count(self, account: Account, more: int) -> None:
+        self._sequences += Counter({account: more})  # this drops an adapter that has none left
         if self._sequences:
             self._meter.start(self, dict(self._sequences))
         else:
