@@ -17,6 +17,7 @@ ONLY_FOR = {
     "record_answers": {"evaluate"},
     "check_result": {"admit", "train", "merge", "evaluate", "engine", "learner"},
     "pool_access": {"train"},
+    "leader_host": {"learner"},
 }
 
 

@@ -34,6 +34,7 @@ from tunery.schemas.attempts import (
 from tunery.schemas.base import ErrorDetail, ErrorReply
 from tunery.schemas.calls import CALL_SECONDS, CALL_TRIES, Call, CallBody, CallReply
 from tunery.schemas.models import MAX_RANK
+from tunery.schemas.pool_layouts import PoolLayout
 
 log = logging.getLogger(__name__)
 Spec = TypeVar("Spec", bound=BaseModel)
@@ -62,17 +63,18 @@ class ReportingPool(Protocol):
 class Attempt:
     """The client for this process's attempt.
 
-    Creating it starts a thread that sends heartbeats. It ends the whole process if the attempt is cancelled or
-    superseded, or if the control plane stays unreachable.
+    Creating it starts a thread that sends heartbeats, unless `with_heartbeats` is false. It ends the whole process if
+    the attempt is cancelled or superseded, or if the control plane stays unreachable.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, with_heartbeats: bool = True) -> None:
         logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
         self.ports: Ports | None = None  # a replica sets this once it is ready
         self.adapters: list[str] = []  # the ids of the adapters that a replica has loaded
         self.pinned: list[str] = []  # the ids of the adapters that a replica must keep loaded
         self.max_rank = MAX_RANK  # the highest rank that a replica has room for
         self.pool: ReportingPool | None = None  # a replica of a training pool sets this
+        self.layout: PoolLayout | None = None  # and this, if it has several GPUs
         self.pausing = False  # whether the control plane has asked the job to pause
         self.preempted = threading.Event()  # set once a runner's machine, or its pool's, is being taken back
         self.unbilled = False  # true while the workload waits for its training pool, or for an upload
@@ -86,6 +88,11 @@ class Attempt:
             trust_env=False,
             verify=not os.environ[URL_VARIABLE].startswith("http://"),  # loading certificates slows each start
         )
+        if with_heartbeats:
+            self.start_heartbeats()
+
+    def start_heartbeats(self) -> None:
+        """Send the first heartbeat, and start the thread that sends the others."""
         self.send_heartbeat()
         threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
@@ -114,7 +121,7 @@ class Attempt:
             ports=self.ports,
             adapters=self.adapters,
             max_rank=self.max_rank,
-            pool=self.pool.report() if self.pool else None,
+            pool=self.pool.report().model_copy(update={"layout": self.layout}) if self.pool else None,
         )
         reply = HeartbeatReply.model_validate_json(self.post("heartbeat", beat).content)
         self.pinned = reply.pinned

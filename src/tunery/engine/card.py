@@ -11,6 +11,7 @@ from pathlib import Path
 from tunery.memory.budget import Capacity
 from tunery.memory.footprints import GIB
 from tunery.schemas.cards import MIN_DRIVER, Card
+from tunery.schemas.jobs import JobError
 from tunery.schemas.models import Precision
 
 DRIVER_FILE = Path("/proc/driver/nvidia/version")
@@ -23,6 +24,9 @@ ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 class GpuUnavailableError(Exception):
     """The GPU cannot be used. The message says what the operator can do."""
+
+    def job_error(self) -> JobError:
+        return JobError(code="gpu_unavailable", message=f"The GPU cannot be used. For the operator: {self}")
 
 
 def find_card() -> Card:
@@ -41,6 +45,20 @@ def find_card() -> Card:
         generation=torch.cuda.get_device_capability()[0],
         count=torch.cuda.device_count(),
     )
+
+
+def smallest_card_bytes(count: int) -> int:
+    """Return the memory of the smallest of the first `count` GPUs, without taking any of it."""
+    import torch
+
+    if not torch.cuda.is_available():
+        raise GpuUnavailableError(why_unavailable(torch.version.cuda, driver_version()))
+    if (found := torch.cuda.device_count()) < count:
+        raise GpuUnavailableError(
+            f"The training pool needs {count} GPUs on each node, and sees only {found}. On a cluster, check the device "
+            "plugin. On one machine, lower TUNERY_TRAINING_GPUS or check CUDA_VISIBLE_DEVICES."
+        )
+    return min(int(torch.cuda.get_device_properties(index).total_memory) for index in range(count))
 
 
 def find_card_in_subprocess() -> Card:

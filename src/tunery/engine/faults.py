@@ -46,7 +46,7 @@ def loading_model() -> Iterator[None]:
     except Exception as error:
         if is_outside_fault(error) or type(error).__module__.startswith("tunery."):
             raise
-        raise CannotLoadError(BASE_MODEL_FAILED, f"The base model cannot be loaded: {_summary(error)}") from error
+        raise CannotLoadError(BASE_MODEL_FAILED, f"The base model cannot be loaded: {summary(error)}") from error
 
 
 def adapter_mismatch(tensors: list[str]) -> CannotLoadError:
@@ -79,13 +79,13 @@ def result_of(error: Exception) -> Result | None:
         message = f"The server refused what the workload sent to `{error.route}`: {error.detail.message}"
         return Result(error=JobError(code=REFUSED, message=message))
     if any(frame.filename == "<template>" for frame in frames):  # Jinja's name for a template's own lines
-        message = f"The base model's chat template failed: {_summary(error)}"
+        message = f"The base model's chat template failed: {summary(error)}"
         return Result(error=JobError(code=BASE_MODEL_FAILED, message=message))
     ours = [frame for frame in frames if frame.filename.startswith(_PACKAGE)]
     lines = [f"{Path(frame.filename).name}:{frame.lineno}" for frame in ours[-1:] + frames[-1:]]
     text = "".join(traceback.format_exception(error))
     place = " ".join([type(error).__name__, *lines])
-    return Result(crash=Crash(place=place, message=_summary(error), traceback=printable(text)[-4000:]))
+    return Result(crash=Crash(place=place, message=summary(error), traceback=printable(text)[-4000:]))
 
 
 @contextmanager
@@ -105,7 +105,8 @@ def report(attempt: Attempt, result: Result | None) -> None:
             attempt.post("result", result)
 
 
-def _summary(error: BaseException) -> str:
+def summary(error: BaseException) -> str:
+    """Return an exception's type and message as one short line."""
     return printable(" ".join(f"{type(error).__name__}: {error}".split()))[:500]
 
 

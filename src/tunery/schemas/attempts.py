@@ -50,6 +50,7 @@ ABANDON_PATH = "/abandon"
 # that moment would fail.
 ENGINE_KEEP_ALIVE_SECONDS = 2
 HEARTBEAT_SECONDS = 1.0
+PEER_LOST_STATUS = 75  # the exit status of a training pool's process that ends only because it has lost another
 OPTIMIZER_STATE = "optimizer.safetensors"
 CHECKPOINT_FILES = (*ADAPTER_FILES, OPTIMIZER_STATE)
 # Error codes that pass from the control plane or an agent to the tenant.
@@ -114,6 +115,7 @@ class TrainingPoolSpec(Input):
     max_adapters: int = Field(1, description="The most jobs that are placed on it at once.")
     sole_job: SoleJob | None = Field(None, description="Null for a replica that jobs share.")
     gpus: PoolGpus = option(ONE_GPU, example={"per_node": 2})
+    silence_seconds: float = option(30, example=60, description="One of its processes that is silent so long is lost.")
 
 
 class PoolAccess(Input):

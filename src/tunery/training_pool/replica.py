@@ -16,6 +16,7 @@ from tunery.engine.model import LoadedModel
 from tunery.schemas.attempts import HOST_VARIABLE, PORT_VARIABLE, Ports, TrainingPoolSpec
 from tunery.schemas.models import RANK_CEILING
 from tunery.training_pool.adapters import Adapters
+from tunery.training_pool.group.leader import Group
 from tunery.training_pool.loading import open_pool
 from tunery.training_pool.openmp import release_workers
 from tunery.training_pool.operations import Pool
@@ -27,12 +28,16 @@ _HEADER_BYTES = 16 * 2**20  # room in a file for the names of its tensors
 
 def serve(attempt: Attempt, spec: TrainingPoolSpec, stopping: threading.Event) -> NoReturn:
     with ExitStack() as stack:
-        asyncio.run(_serve(attempt, spec, open_pool(attempt, spec, stack, stopping), stopping))
+        group = stack.enter_context(Group(attempt, spec, stopping)) if spec.gpus.count > 1 else None
+        pool = open_pool(attempt, spec, stack, stopping, group)
+        asyncio.run(_serve(attempt, spec, pool, stopping, group))
 
 
-async def _serve(attempt: Attempt, spec: TrainingPoolSpec, pool: Pool, stopping: threading.Event) -> NoReturn:
+async def _serve(
+    attempt: Attempt, spec: TrainingPoolSpec, pool: Pool, stopping: threading.Event, group: Group | None
+) -> NoReturn:
     release_workers()  # those that loaded the model
-    adapters = Adapters(pool, Path.cwd() / "adapters", attempt.send_heartbeat, _exit)
+    adapters = Adapters(pool, Path.cwd() / "adapters", attempt.send_heartbeat, group.end if group else _exit)
     host = os.environ.get(HOST_VARIABLE, "127.0.0.1")
     address = (host, int(os.environ.get(PORT_VARIABLE, 0)))
     listener = socket.create_server(address, family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -40,6 +45,7 @@ async def _serve(attempt: Attempt, spec: TrainingPoolSpec, pool: Pool, stopping:
     await runner.setup()
     await web.SockSite(runner, listener).start()
     port = listener.getsockname()[1]
+    attempt.layout = group.layout if group else None
     attempt.pool = adapters
     attempt.ports = Ports(engine=port, agent=port)
     await asyncio.to_thread(attempt.send_heartbeat)

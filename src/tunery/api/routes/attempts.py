@@ -115,6 +115,14 @@ def get_pool(platform: ThePlatform, attempt: TheAttempt) -> Response:
     return Response(access.model_dump_json() if access else None, media_type="application/json")
 
 
+@router.get("/leader")
+def get_leader(platform: ThePlatform, attempt: TheAttempt) -> Response:
+    """Return the IP address of node 0 of a training pool's replica. The body is empty until all its nodes run."""
+    with platform.db.read() as session:
+        host = KINDS[attempt.kind].leader_host(session.get_one(AttemptRow, attempt.id))
+    return Response(host, media_type="text/plain")
+
+
 @router.put("/outputs/{step}/{name}")
 async def put_output(platform: ThePlatform, attempt: TheAttempt, step: int, name: str, request: Request) -> None:
     with tempfile.TemporaryFile(dir=platform.settings.data_dir) as spool:

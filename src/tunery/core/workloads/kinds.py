@@ -48,6 +48,7 @@ def forbidden(message: str) -> Callable[..., NoReturn]:
 
 
 _TRAINING_ONLY = forbidden("Only a training attempt may write this.")
+_POOL_ONLY = forbidden("Only a training pool's replica has a leader.")
 _EVALUATION_ONLY = forbidden("Only an evaluation's attempt may write this.")
 
 
@@ -79,6 +80,8 @@ class WorkloadKind(Generic[Row]):
     next_step: Callable[[Session, Row], str | None] = _TRAINING_ONLY
     # How the workload calls its training pool, or None while the pool is not ready.
     pool_access: Callable[[Session, AttemptRow], PoolAccess | None] = _TRAINING_ONLY
+    # The address at which the workload's nodes meet, or None until they all run.
+    leader_host: Callable[[AttemptRow], str | None] = _POOL_ONLY
     # The graders, environments and models that the server will call for the workload.
     call_targets: Callable[[Row], Sequence[object]] = lambda _: ()
 

@@ -31,7 +31,7 @@ def _spec(platform: Platform, session: Session, pool: TrainingPoolRow, replica: 
     sole_job = sizes.needs_of(session, session.get_one(JobRow, replica.sole_job_id)) if replica.sole_job_id else None
     with_vllm = capacity.samples_with_vllm(settings, entry, pool.base_bits)
     with_vllm &= not sole_job or sole_job.method == "reinforcement"
-    return TrainingPoolSpec(
+    spec = TrainingPoolSpec(
         base_model=entry,
         base_bits=pool.base_bits,
         key=replica.engine_key or "",
@@ -41,6 +41,9 @@ def _spec(platform: Platform, session: Session, pool: TrainingPoolRow, replica: 
         gpus=replica.pool_gpus,
         **replica.sizes or {},
     )
+    if spec.gpus.count > 1:
+        spec.silence_seconds = settings.heartbeat_timeout_seconds
+    return spec
 
 
 def _on_heartbeat(_: Platform, session: Session, __: TrainingPoolRow, replica: AttemptRow, beat: Heartbeat) -> None:
@@ -48,6 +51,8 @@ def _on_heartbeat(_: Platform, session: Session, __: TrainingPoolRow, replica: A
         return
     now = time.time()
     shares.record(session, replica, beat.pool, now)
+    if beat.pool.layout and not replica.layout:
+        replica.layout = beat.pool.layout.model_dump()
     if beat.pool.stopping:
         replica.evicted_at = replica.evicted_at or now
         replica.draining_at = replica.draining_at or now
@@ -101,6 +106,7 @@ LEARNER = WorkloadKind(
     on_heartbeat=_on_heartbeat,
     # No tenant pays for this time. It is how long the replica has been ready, to set beside how long it was busy.
     is_billable=lambda replica, _: bool(replica.engine_port),
+    leader_host=lambda replica: replica.host,
     record_event=_tell_jobs,
     check_result=_check_result,
 )
