@@ -10,7 +10,12 @@ from tunery.core.compute.types import Observation
 from tunery.core.errors import StartupError
 from tunery.core.settings import Settings
 from tunery.operations import doctor_workloads
-from tunery.operations.doctor_workloads import check_declared_memory, explain_missing_report, run_workload_checks
+from tunery.operations.doctor_workloads import (
+    check_declared_memory,
+    check_gpu_count,
+    explain_missing_report,
+    run_workload_checks,
+)
 from tunery.runner.doctor_check import explain_failure
 
 
@@ -26,7 +31,8 @@ def test_a_missing_vllm_and_a_gpu_that_torch_cannot_see_each_say_what_to_do(tmp_
 
 
 def test_each_different_pod_of_a_cluster_is_examined_as_a_job_that_preempts_nothing():
-    placements = {"gpu": {"gpus": 1}, "large": {"gpus": 2}, "cpu": {}, "utility": {"training": {"cpu": 3}}}
+    large = {"gpus": 2, "training": {"gpus": 8, "nodes": 2}}
+    placements = {"gpu": {"gpus": 1}, "large": large, "cpu": {}, "utility": {"training": {"cpu": 3}}}
     roles = {role: {"priorityClassName": role} for role in ("training", "serving")}
     cluster = Cluster(
         namespace="a", installation="a", image="a", modelCacheClaim="a", placements=placements, roles=roles
@@ -38,7 +44,8 @@ def test_each_different_pod_of_a_cluster_is_examined_as_a_job_that_preempts_noth
     class Recorder:
         def start(self, workload):
             pod = (job := manifests.manifest(cluster, workload, 1))["spec"]["template"]["spec"]
-            assert job["kind"] == "Job" and pod.get("priorityClassName") != "serving"
+            assert job["kind"] == "Job" and "parallelism" not in job["spec"]
+            assert pod.get("priorityClassName") != "serving"
             gpus = pod["containers"][0]["resources"]["limits"].get("nvidia.com/gpu")
             cores.append(pod["containers"][0]["resources"]["requests"]["cpu"])
             started.append((gpus, workload.hardware.device, '"engine":"vllm"' in workload.arguments[-1]))
@@ -51,7 +58,7 @@ def test_each_different_pod_of_a_cluster_is_examined_as_a_job_that_preempts_noth
 
     for target in doctor_workloads._cluster_targets(cluster):
         assert not next(doctor_workloads._check_target(settings, Recorder(), target, 1)).passed
-    assert started == [("1", "cuda", True), ("1", "cuda", True), ("2", "cuda", True), *[(None, "cpu", False)] * 3]
+    assert started == [("1", "cuda", True), ("8", "cuda", True), ("2", "cuda", True), *[(None, "cpu", False)] * 3]
     assert [float(each) for each in cores[-2:]] == [1, 3]
 
 
@@ -74,6 +81,12 @@ def test_a_workload_that_gives_no_report_is_explained(observation, advice):
 def test_a_placements_gpu_memory_is_held_to_the_card(declared, passed):
     check = check_declared_memory("Placement large", "large", declared, card(22))
     assert check.passed == passed != ("Set placements.large.gpuMemory to 22528Mi" in check.detail)
+
+
+@pytest.mark.parametrize(("found", "passed"), [(8, True), (4, False)])
+def test_a_workload_must_find_all_its_gpus(found, passed):
+    check = check_gpu_count("GPU", 8, card(22).model_copy(update={"count": found}), on_cluster=False)
+    assert check.passed == passed != ("Only 4 of 8 found. Lower TUNERY_TRAINING_GPUS" in check.detail)
 
 
 def test_an_engines_first_error_is_given_with_its_remedy():

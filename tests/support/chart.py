@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import httpx
 import openai
+import yaml
 
 from tests.support import cluster, postgres, s3, tiny
 from tests.support.cluster import kubectl, objects
@@ -50,6 +51,19 @@ def installed(folder, own_values):
             )
         finally:
             print(kubectl("get", "pods,jobs,deployments"), logs(SERVERS, 20), logs("tunery/kind", 20))
+
+
+def template(*settings):
+    """Run `helm template` with the required values, and these others."""
+    given = ",".join(["images.server=a,images.workload=b,existingSecret=c,blobs.url=s3://d", *settings])
+    command = [cluster.HELM, "template", "tunery", CHART, "--namespace", cluster.NAMESPACE, "--set", given]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def rendered(*settings):
+    done = template(*settings)
+    assert done.returncode == 0, done.stderr
+    return [each for each in yaml.safe_load_all(done.stdout) if each]
 
 
 def from_this_source(*more_paths):

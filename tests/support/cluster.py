@@ -37,6 +37,12 @@ def evict(pod):
     kubectl("create", "--raw", f"/api/v1/namespaces/{NAMESPACE}/pods/{name}/eviction", "--filename=-", given=eviction)
 
 
+def set_gpus(count):
+    """Give the node this many GPUs, with no device behind them."""
+    status = {"capacity": {"nvidia.com/gpu": str(count)}}
+    kubectl("patch", "node", "node", "--subresource=status", "--patch", json.dumps({"status": status}))
+
+
 def claim(name, path):
     """`restricted` forbids hostPath in a pod, but not in a volume that it claims."""
     size, shared = {"storage": "1Gi"}, {"accessModes": ["ReadWriteMany"], "storageClassName": ""}

@@ -25,9 +25,9 @@ settings:
   TUNERY_COLD_START_SECONDS: "600"
   TUNERY_HEARTBEAT_TIMEOUT_SECONDS: "90" # longer than the cluster takes to notice a lost node, which costs no retry
   TUNERY_MAX_LORA_RANK: "64" # up to 256, which leaves a shared pool less memory for its KV cache
-  TUNERY_MAX_RUNNING_JOBS: "8" # replicas of training pools, each with a GPU. Keep it to the GPUs that training can get
+  TUNERY_MAX_RUNNING_JOBS: "8" # replicas of training pools. Keep it to as many as training can get the GPUs for
   TUNERY_MAX_JOBS_PER_REPLICA: "8"
-  TUNERY_TRAINING_POOL_IDLE_SECONDS: "300" # how long a replica with no jobs may hold its GPU, which no tenant pays for
+  TUNERY_TRAINING_POOL_IDLE_SECONDS: "300" # how long a replica with no jobs may hold its GPUs, which no tenant pays for
 
 # Every replica answers every route and runs the reconcilers.
 api:
@@ -63,7 +63,7 @@ modelCache:
 # Set one to null to remove it.
 placements:
   gpu:
-    gpus: 1
+    gpus: 1 # of each pod. A training pool's replica gets them all, and its jobs pay for them all
     # Each card's memory, as in 24G or 80Gi, by which jobs and deployments that cannot fit are refused at creation.
     # `tunery doctor` gives the value.
     # gpuMemory: 80G
@@ -72,6 +72,22 @@ placements:
     sharedMemory: 8Gi
     disk: 60Gi # for checkpoints, adapters and merged weights. The jobs on a shared replica divide it equally
     tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+  # Eight cards, for models such as Qwen3-32B. Add a model to it with `tunery models add ID --placement large`.
+  # large:
+  #   gpus: 8
+  #   gpuMemory: 80G
+  #   cpu: 32
+  #   memory: 384Gi # of each pod, for all its processes and its shared memory
+  #   sharedMemory: 32Gi # through which NCCL and vLLM connect a pod's GPUs
+  #   disk: 200Gi
+  #   tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+  #   serving: {gpus: 2, cpu: 8, memory: 96Gi}
+  #   training:
+  #     nodes: 1 # the pods of each replica. More than one want Kueue: see `roles`
+  #     samplerGpus: 4 # how many of all their GPUs only sample. By default the memory plan chooses
+  #     samplerReplicas: 2 # how many copies of the model those hold. By default, as many as fit
+  #     alwaysShard: false # whether the learner shards a model that would fit on one GPU
+  #     extraResources: {} # from other device plugins, as in rdma/hca: 1
   cpu: {cpu: 2, memory: 8Gi, disk: 10Gi}
   utility:
     cpu: 500m
@@ -92,7 +108,8 @@ priorityClasses: true
 
 workloads:
   graceSeconds: 120 # to save a checkpoint, or finish answers, when a pod is taken away
-  env: []
+  gatherSeconds: 300 # without Kueue, how long some of a replica's pods may hold their nodes while others have none
+  env: [] # NCCL's variables, for example
 
 # For every pod.
 extraVolumes: []
@@ -100,6 +117,9 @@ extraVolumeMounts: []
 
 networkPolicies:
   enabled: true
+  # If a placement has several nodes, the API may create NetworkPolicies. This limits them to one replica's own pods,
+  # with a ValidatingAdmissionPolicy, which belongs to the whole cluster.
+  admissionPolicy: true
   # Who may reach the private port, with its admin routes and metrics, besides workloads. `kubectl port-forward` can.
   privateFrom: []
   # Where workloads may send DNS queries. With a cache on each node, add its ipBlock.

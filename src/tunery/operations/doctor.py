@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from alembic.migration import MigrationContext
@@ -20,6 +20,9 @@ from sqlmodel import col, select
 from tunery.billing import ledger
 from tunery.billing.stripe import client, setup
 from tunery.catalog import service as catalog
+from tunery.core.compute.kubernetes.compute import KubernetesCompute
+from tunery.core.compute.kubernetes.config import Scheduling
+from tunery.core.compute.kubernetes.manifests import QUEUE
 from tunery.core.compute.local_tools import find_vllm
 from tunery.core.compute.types import Workload
 from tunery.core.database import alembic_config
@@ -55,6 +58,7 @@ def run_quick_checks(settings: Settings) -> Iterator[Check]:
         "Disk": _check_disk,
         "Blob store": _check_blobs,
         "Compute": _check_compute,
+        **({"Several nodes": _check_queue} if _placements_with_groups(settings) else {}),
         "Engine": _check_engine,
         "Highest rank": _check_rank,
         "Sandbox": _check_sandbox,
@@ -120,17 +124,48 @@ def _check_blobs(settings: Settings) -> str:
 
 def _check_compute(settings: Settings) -> str:
     compute = open_compute(settings)
-    check = getattr(compute, "check", None)  # only the Kubernetes backend has this method
-    if settings.kubernetes and check:
-        for name in settings.kubernetes.placements:
-            hardware = HARDWARE_PROFILES["cpu"].model_copy(update={"placement": name})
-            for kind in ("train", "learner", "engine"):
-                check(Workload(f"{kind}-doctor", [], {}, hardware))
+    if settings.kubernetes and isinstance(compute, KubernetesCompute):
+        for name, placement in settings.kubernetes.placements.items():
+            compute.check(_dry_run_workload("train", name))
+            compute.check(replace(_dry_run_workload("learner", name), gpus=placement.pool_gpus()))
+            compute.check(_dry_run_workload("engine", name))
         # No such workload exists. These calls only show that the server has the rights to read and to delete.
         compute.observe("train-doctor")
         compute.stop("train-doctor")
     usable = [name for name, profile in HARDWARE_PROFILES.items() if not compute.refusal(profile)]
     return f"{settings.compute}, for {' and '.join(usable)} models, with {len(compute.names())} workload(s)"
+
+
+def _check_queue(settings: Settings) -> str:
+    """Check what starts the pods of a training pool's replica together."""
+    cluster = settings.kubernetes
+    compute = open_compute(settings)
+    assert cluster and isinstance(compute, KubernetesCompute)
+    queue = cluster.roles.get("training", Scheduling()).labels.get(QUEUE)
+    is_queued = compute.is_queued(_dry_run_workload("learner", _placements_with_groups(settings)[0]))
+    advice = f"name its queue in roles.training.labels, as {QUEUE}"
+    if queue and not is_queued:
+        raise StartupError(
+            f"Replicas would wait in the queue {queue}, but Kueue does not manage Jobs in this namespace. "
+            f"Install it, or remove {QUEUE} from roles.training.labels."
+        )
+    if is_queued and not queue:
+        raise StartupError(f"A queue holds back Jobs in this namespace. If it is Kueue, {advice}.")
+    if queue:
+        return f"admitted together by Kueue, from the queue {queue}"
+    return (
+        f"no queue starts a replica's pods together, so some may hold idle GPUs for {cluster.gather_seconds} seconds "
+        f"at a time. Install Kueue, and {advice}"
+    )
+
+
+def _placements_with_groups(settings: Settings) -> list[str]:
+    placements = settings.kubernetes.placements if settings.kubernetes and settings.compute == "kubernetes" else {}
+    return [name for name, placement in placements.items() if placement.pool_gpus().nodes > 1]
+
+
+def _dry_run_workload(kind: str, placement: str) -> Workload:
+    return Workload(f"{kind}-doctor", [], {}, HARDWARE_PROFILES["cpu"].model_copy(update={"placement": placement}))
 
 
 def _check_engine(settings: Settings) -> str:

@@ -24,9 +24,11 @@ from tunery.core.settings import Settings
 from tunery.memory.budget import format_bytes
 from tunery.operations.doctor import Check
 from tunery.operations.startup import open_compute
+from tunery.schemas.attempts import GPUS_VARIABLE
 from tunery.schemas.cards import Card
 from tunery.schemas.examinations import Examination, Report
 from tunery.schemas.models import HARDWARE_PROFILES, ProfileName
+from tunery.schemas.pool_layouts import PoolGpus
 
 RUN_SECONDS = 1200.0
 # How far a declared `gpuMemory` may exceed the real figure. A GPU that is sold as 24 GB has a little less.
@@ -51,6 +53,7 @@ class _Target:
     placement_name: str | None = None
     placement: Placement | None = None
     as_runner: bool = False
+    gpus: int = 1  # how many the workload must find, if it runs on GPUs
 
 
 def run_workload_checks(settings: Settings, wait_seconds: float, on_start: Callable[[str], None]) -> Iterator[Check]:
@@ -69,16 +72,19 @@ def run_workload_checks(settings: Settings, wait_seconds: float, on_start: Calla
             compute = LocalCompute(Path(folder))
             targets = [_Target("CPU", "cpu", ("training", "serving"))]
             if not compute.refusal(HARDWARE_PROFILES["gpu"]):
-                targets.append(_Target("GPU", "gpu", ("training", "serving")))
+                targets.append(_Target("GPU", "gpu", ("training", "serving"), gpus=settings.training_gpus))
         for target in targets:
             on_start(target.name)
             yield from _check_target(settings, compute, target, wait_seconds)
 
 
 def _cluster_targets(cluster: Cluster) -> Iterator[_Target]:
-    """Yield a target for each placement, or two if its pods differ between training and its other work."""
+    """Yield a target for each placement, or two if its pods differ between training and its other work.
+
+    For training it is one pod of a pool's replica, with all that pod's GPUs.
+    """
     for name, placement in cluster.placements.items():
-        training, serving = placement.for_role("training"), placement.for_role("serving")
+        training, serving = placement.for_pool(), placement.for_role("serving")
         uses_gpu = name == "gpu" or (name != "cpu" and training.gpus + serving.gpus)
         profile: ProfileName = "gpu" if uses_gpu else "cpu"
         if name == "utility":
@@ -86,10 +92,16 @@ def _cluster_targets(cluster: Cluster) -> Iterator[_Target]:
             if placement.training:
                 yield _Target("Placement utility (runners)", "cpu", ("utility",), name, placement, as_runner=True)
         elif training == serving:
-            yield _Target(f"Placement {name}", profile, ("training", "serving"), name, training)
+            yield _Target(
+                f"Placement {name}", profile, ("training", "serving"), name, training, gpus=max(1, training.gpus)
+            )
         else:
-            yield _Target(f"Placement {name} (training)", profile, ("training",), name, training)
-            yield _Target(f"Placement {name} (serving)", profile, ("serving",), name, serving)
+            yield _Target(
+                f"Placement {name} (training)", profile, ("training",), name, training, gpus=max(1, training.gpus)
+            )
+            yield _Target(
+                f"Placement {name} (serving)", profile, ("serving",), name, serving, gpus=max(1, serving.gpus)
+            )
 
 
 def _check_target(settings: Settings, compute: Compute, target: _Target, wait_seconds: float) -> Iterator[Check]:
@@ -107,7 +119,17 @@ def _check_target(settings: Settings, compute: Compute, target: _Target, wait_se
         api_url=settings.internal_url if target.placement else None,
     )
     arguments = ["-m", "tunery.runner.doctor_check", request.model_dump_json()]
-    workload = Workload(new_id("doctor-"), arguments, {}, hardware, role=target.roles[0], as_runner=target.as_runner)
+    # vLLM divides the tiny model's heads among the GPUs, so it is given the highest power of two of them.
+    environment = {GPUS_VARIABLE: str(2 ** (target.gpus.bit_length() - 1))} if target.gpus > 1 else {}
+    workload = Workload(
+        new_id("doctor-"),
+        arguments,
+        environment,
+        hardware,
+        role=target.roles[0],
+        as_runner=target.as_runner,
+        gpus=PoolGpus(per_node=target.gpus),
+    )
     try:
         observation = run_to_end(compute, workload, wait_seconds, RUN_SECONDS)
         report = Report.model_validate_json(report_of(observation))
@@ -118,6 +140,8 @@ def _check_target(settings: Settings, compute: Compute, target: _Target, wait_se
     else:
         for finding in report.findings:
             yield Check(f"{target.name}: {finding.name}", finding.passed, finding.detail)
+        if report.card and target.gpus > 1:
+            yield check_gpu_count(target.name, target.gpus, report.card, on_cluster=bool(target.placement))
         if report.card and target.placement and target.placement_name:
             yield check_declared_memory(target.name, target.placement_name, target.placement.gpu_memory, report.card)
 
@@ -135,6 +159,19 @@ def explain_missing_report(observation: Observation, wait_seconds: float) -> str
         "Raise the placement's memory or disk." if observation.code else "The workload image must be this release's."
     )
     return f"The test workload gave no report, because {observation.detail.rstrip('.')}. {remedy}"
+
+
+def check_gpu_count(name: str, wanted: int, card: Card, on_cluster: bool) -> Check:
+    """Check that a workload found all the GPUs that it was meant to get."""
+    name = f"{name}: GPUs"
+    if card.count >= wanted:
+        return Check(name, True, f"all {wanted} found")
+    advice = (
+        "Check the device plugin, and that it does not give out slices of one card."
+        if on_cluster
+        else "Lower TUNERY_TRAINING_GPUS, or check CUDA_VISIBLE_DEVICES."
+    )
+    return Check(name, False, f"Only {card.count} of {wanted} found. {advice}")
 
 
 def check_declared_memory(name: str, placement: str, declared: str | None, card: Card) -> Check:

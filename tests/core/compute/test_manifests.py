@@ -1,14 +1,16 @@
 """Where a job's two pods run on Kubernetes, and what each is given."""
 
 import pytest
+from pydantic import ValidationError
 
 from tunery.core.compute.kubernetes import manifests
 from tunery.core.compute.kubernetes.config import Cluster, Placement
 from tunery.core.compute.types import Workload
 from tunery.core.settings import Settings
 from tunery.operations.startup import job_deadline_seconds
-from tunery.schemas.attempts import DISK_VARIABLE, PORT_VARIABLE
+from tunery.schemas.attempts import DISK_VARIABLE, GPUS_VARIABLE, NODE_VARIABLE, PORT_VARIABLE
 from tunery.schemas.models import HARDWARE_PROFILES
+from tunery.schemas.pool_layouts import PoolGpus
 
 CLUSTER = Cluster(
     namespace="a",
@@ -44,6 +46,33 @@ def test_a_learner_is_a_job_with_one_gpu_its_owners_compile_cache_and_no_deadlin
     assert (limits, pod["nodeSelector"]) == ({"memory": "48Gi", "nvidia.com/gpu": "1"}, {"pool": "h100"})
     assert job["metadata"]["labels"]["queue"] == pod["priorityClassName"] == "training"
     assert (compiled, variables[PORT_VARIABLE]) == ([cache], str(manifests.LEARNER_PORT))
+
+
+def test_a_replica_gets_the_gpus_that_it_was_created_with_and_a_merge_gets_one():
+    training = {"gpus": 8, "nodes": 2, "extraResources": {"rdma/hca": 1}}
+    cluster = CLUSTER.model_copy(update={"placements": {"gpu": Placement(gpus=2, training=training)}})
+    replica = Workload("learner-1", [], {}, HARDWARE_PROFILES["gpu"], gpus=PoolGpus(nodes=3, per_node=4))
+    job = manifests.manifest(cluster, replica, 600)
+    _, limits, variables, _ = parts(job)
+    assert (limits["nvidia.com/gpu"], limits["rdma/hca"], variables[GPUS_VARIABLE]) == ("4", "1", "4")
+    assert job["spec"]["parallelism"] == job["spec"]["completions"] == 3 and NODE_VARIABLE in variables
+
+    merge = manifests.manifest(cluster, Workload("merge-1", [], {}, HARDWARE_PROFILES["gpu"]), 600)
+    assert parts(merge)[1]["nvidia.com/gpu"] == "1" and "parallelism" not in merge["spec"]
+
+
+@pytest.mark.parametrize(
+    ("placements", "message"),
+    [
+        ({"a": {"gpus": 4, "training": {"samplerGpus": 4}}}, "placements.a: the samplers' GPUs must be fewer than all"),
+        ({"a": {"gpus": 8, "samplerReplicas": 2}}, "placements.a: the samplers' GPUs must be set to a multiple"),
+        ({"a": {"serving": {"nodes": 2}}}, "placements.a: nodes is for training pools"),
+        ({"utility": {"alwaysShard": True}}, "placements.utility: alwaysShard is for training pools"),
+    ],
+)
+def test_a_server_refuses_to_start_with_a_pool_that_cannot_be_laid_out(placements, message):
+    with pytest.raises(ValidationError, match=message):
+        Cluster(namespace="a", installation="a", image="a", modelCacheClaim="a", placements=placements)
 
 
 def test_a_gpu_models_runner_is_a_utility_pod_with_more_disk_no_gpu_and_a_read_only_cache():

@@ -19,6 +19,22 @@ app.kubernetes.io/component: {{ index . 1 }}
 {{- if $.Values.priorityClasses }}{{ $.Release.Namespace }}-{{ include "tunery.name" $ }}-{{ index . 1 }}{{ end }}
 {{- end }}
 
+{{/* Takes a placement. Gives, as JSON, what its training pools get. */}}
+{{- define "tunery.pool" -}}
+{{- $pool := dict "gpus" 0 "nodes" 1 }}
+{{- range list . (.training | default dict) }}
+  {{- range $field, $value := . }}{{ $_ := set $pool $field $value }}{{ end }}
+{{- end }}
+{{- toJson $pool }}
+{{- end }}
+
+{{/* Is empty unless a training pool's replica can have several pods. */}}
+{{- define "tunery.hasGroups" -}}
+{{- range .Values.placements }}
+  {{- if gt (int (include "tunery.pool" . | fromJson).nodes) 1 }}true{{ end }}
+{{- end }}
+{{- end }}
+
 {{/* TUNERY_KUBERNETES. */}}
 {{- define "tunery.cluster" -}}
 {{- $roles := dict }}
@@ -26,7 +42,7 @@ app.kubernetes.io/component: {{ index . 1 }}
   {{- $class := $given.priorityClassName | default (include "tunery.priorityClass" (list $ (eq $role "serving" | ternary "serving" "training"))) }}
   {{- $_ := set $roles $role (dict "labels" $given.labels "priorityClassName" $class) }}
 {{- end }}
-{{- dict
+{{- $cluster := dict
   "namespace" .Release.Namespace
   "installation" .Release.Name
   "image" .Values.images.workload
@@ -41,8 +57,12 @@ app.kubernetes.io/component: {{ index . 1 }}
   "volumes" .Values.extraVolumes
   "volumeMounts" .Values.extraVolumeMounts
   "placements" .Values.placements
-  "roles" $roles
-  | toJson }}
+  "roles" $roles }}
+{{- if include "tunery.hasGroups" . }}
+  {{- $_ := set $cluster "gatherSeconds" .Values.workloads.gatherSeconds }}
+  {{- $_ := set $cluster "networkPolicies" .Values.networkPolicies.enabled }}
+{{- end }}
+{{- toJson $cluster }}
 {{- end }}
 
 {{- define "tunery.podDefaults" -}}

@@ -3,8 +3,10 @@
 {{- $ours := dict "app.kubernetes.io/name" "tunery" "app.kubernetes.io/instance" .Release.Name }}
 {{- $servers := dict "matchLabels" $ours | toJson }}
 {{- $runners := dict "matchLabels" (dict "tunery/installation" .Release.Name "tunery/kind" "train") | toJson }}
-{{- $learners := dict "matchLabels" (dict "tunery/installation" .Release.Name "tunery/kind" "learner") | toJson }}
-# vLLM's key guards only some of its routes, so this is all that keeps other pods from the rest.
+{{- /* A leader is a replica's only pod, which has no index, or the first of its 32 at most. */}}
+{{- $isFirst := dict "key" "batch.kubernetes.io/job-completion-index" "operator" "NotIn" "values" (untilStep 1 32 1 | toStrings) }}
+{{- $leaders := dict "matchLabels" (dict "tunery/installation" .Release.Name "tunery/kind" "learner") "matchExpressions" (list $isFirst) | toJson }}
+# Nothing reaches a workload, unless another policy allows it.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -12,8 +14,6 @@ metadata:
 spec:
   podSelector: {{ $workloads }}
   policyTypes: [Ingress, Egress]
-  ingress:
-    - from: [{podSelector: {{ $servers }}}]
   egress:
     - to: [{podSelector: {{ $servers }}}]
       ports: [{port: 8000}]
@@ -22,7 +22,21 @@ spec:
       ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]
     {{- end }}
 ---
-# A job's runner calls its training pool. Only the pool's own port is opened, since torch and vLLM listen on others.
+# vLLM's key guards only some of its routes, so only the servers may call. They never call a training pool.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "tunery.name" . }}-called-workloads
+spec:
+  podSelector:
+    matchLabels: {tunery/installation: {{ .Release.Name | quote }}}
+    matchExpressions: [{key: tunery/kind, operator: NotIn, values: [learner]}]
+  policyTypes: [Ingress]
+  ingress:
+    - from: [{podSelector: {{ $servers }}}]
+---
+# A job's runner calls its training pool. Only the leader's own port is opened, since torch and vLLM listen on others.
+# For a replica with several pods, the server adds a policy that lets them reach each other.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -31,7 +45,7 @@ spec:
   podSelector: {{ $runners }}
   policyTypes: [Egress]
   egress:
-    - to: [{podSelector: {{ $learners }}}]
+    - to: [{podSelector: {{ $leaders }}}]
       ports: [{port: 8100}]
 ---
 apiVersion: networking.k8s.io/v1
@@ -39,7 +53,7 @@ kind: NetworkPolicy
 metadata:
   name: {{ include "tunery.name" . }}-learners
 spec:
-  podSelector: {{ $learners }}
+  podSelector: {{ $leaders }}
   policyTypes: [Ingress]
   ingress:
     - from: [{podSelector: {{ $runners }}}]

@@ -19,6 +19,12 @@ rules:
   - {apiGroups: [batch], resources: [jobs], verbs: [create, get, list, delete]}
   - {apiGroups: [apps], resources: [deployments], verbs: [create, get, list, delete]}
   - {apiGroups: [""], resources: [pods], verbs: [list]}
+  {{- if include "tunery.hasGroups" . }}
+  - {apiGroups: [batch], resources: [jobs], verbs: [patch]} # to suspend and resume a replica with several pods
+  {{- if .Values.networkPolicies.enabled }}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create]} # see admission-policy.yaml
+  {{- end }}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

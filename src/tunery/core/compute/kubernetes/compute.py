@@ -12,7 +12,7 @@ from typing import Any
 from kubernetes import client, config
 from urllib3.exceptions import HTTPError
 
-from tunery.core.compute.kubernetes import manifests, statuses
+from tunery.core.compute.kubernetes import groups, manifests, statuses
 from tunery.core.compute.kubernetes.config import Cluster
 from tunery.core.compute.kubernetes.statuses import Object
 from tunery.core.compute.types import Observation, Workload
@@ -59,20 +59,26 @@ class KubernetesCompute:
                 cache.mkdir(parents=True, exist_ok=True)  # the kubelet would create the folder owned by root
             except OSError as error:
                 raise OutageError(f"The model cache's volume cannot be written: {error}") from None
-        self._call(
-            self._method("create", workload.name),
-            ignore_status=409,
-            body=manifests.manifest(self._cluster, workload, self._deadline),
-        )
+        name = workload.name
+        body = manifests.manifest(self._cluster, workload, self._deadline)
+        created = self._call(self._method("create", name), ignore_status=409, body=body)
+        if manifests.is_group(workload):  # each step is safe to repeat, so a start that was cut short is finished
+            job = created or self._call(self._method("read", name), name=name)
+            self._create_policy(job)
+            if not groups.is_kueues(job):
+                self._call(self._method("patch", name), name=name, body=groups.RESUME)
 
     def observe(self, name: str) -> Observation:
         pods = self._pods().get(name, [])
-        by_pods = statuses.of_pods(pods)
+        is_group = bool(pods) and manifests.NODES in pods[0]["metadata"]["labels"]
+        by_pods = groups.of_whole(pods) if is_group else statuses.of_pods(pods)
         if by_pods and by_pods.state in ("running", "stopping"):
             return by_pods
         owner = self._call(self._method("read", name), ignore_status=404, name=name)  # the Job or the Deployment
         if not owner:
             return Observation("absent")
+        if manifests.NODES in owner["metadata"]["labels"]:
+            return self._observe_group(owner)
         by_owner = statuses.of_owner(owner, bool(pods))
         if by_owner.state == "preempted" and not pods:  # the pod may have started and ended since the last listing
             by_pods = statuses.of_pods(self._pods(fresh=True).get(name, []))
@@ -94,9 +100,37 @@ class KubernetesCompute:
         """Leave the workloads running, for another server to take over."""
 
     def check(self, workload: Workload) -> None:
-        """Have the cluster validate a workload with a dry run."""
+        """Have the cluster validate a workload, and the server's rights to run it, with a dry run."""
+        name = workload.name
+        created = self._dry_run(workload)
+        if manifests.is_group(workload):
+            self._create_policy(created, dry_run="All")
+            self._call(self._method("patch", name), ignore_status=404, name=name, body=groups.RESUME, dry_run="All")
+
+    def is_queued(self, workload: Workload) -> bool:
+        """Return whether a queue, such as Kueue, would hold back the Job of a workload that has one pod."""
+        return bool(self._dry_run(workload)["spec"].get("suspend"))
+
+    def _dry_run(self, workload: Workload) -> Object:
         body = manifests.manifest(self._cluster, workload, self._deadline)
-        self._call(self._method("create", workload.name), body=body, dry_run="All")
+        return self._call(self._method("create", workload.name), body=body, dry_run="All")
+
+    def _create_policy(self, job: Object, **options: str) -> None:
+        if self._cluster.network_policies:
+            body = manifests.network_policy(self._cluster, job["metadata"]["name"], job["metadata"]["uid"])
+            create = client.NetworkingV1Api(self._api).create_namespaced_network_policy
+            self._call(create, ignore_status=409, body=body, **options)
+
+    def _observe_group(self, job: Object) -> Observation:
+        """Return the state of a group whose pods do not all run. Suspend or resume it, if that is due."""
+        name = job["metadata"]["name"]
+        # If the Job says that a pod has ended, an older listing could make that pod seem lost.
+        pods = self._pods(fresh=bool(groups.ended_nodes(job))).get(name, [])
+        now = time.time()
+        observed = groups.of_group(job, pods, now)
+        if patch := groups.due_patch(job, pods, observed, now, self._cluster.gather_seconds):
+            self._call(self._method("patch", name), ignore_status=404, name=name, body=patch)
+        return observed
 
     def _pods(self, fresh: bool = False) -> dict[str, list[Object]]:
         """Return this installation's pods, by workload name."""

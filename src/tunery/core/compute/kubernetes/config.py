@@ -1,9 +1,9 @@
 """The operator's settings for workloads' pods. The Helm chart writes them to TUNERY_KUBERNETES, in camelCase."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic.alias_generators import to_camel
 
 from tunery.schemas.pool_layouts import MAX_GPUS_PER_NODE, MAX_NODES, PoolGpus
@@ -13,6 +13,7 @@ Objects = list[dict[str, Any]]
 # checks a new job, is a job's runner, runs an evaluation or runs the graders that a tenant tries. It uses the placement
 # of that name.
 Role = Literal["training", "serving", "utility"]
+_POOL_FIELDS = {"nodes", "sampler_gpus", "sampler_replicas", "always_shard"}
 
 
 class _Section(BaseModel):
@@ -34,6 +35,7 @@ class Placement(_Section):
     memory: str = "4Gi"
     shared_memory: str = "1Gi"
     disk: str | None = None
+    extra_resources: dict[str, str | int] = {}  # from other device plugins, such as one for RDMA
     node_selector: dict[str, str] = {}
     tolerations: Objects = []
     runtime_class_name: str | None = None
@@ -42,7 +44,7 @@ class Placement(_Section):
     serving: "Placement | None" = None
 
     def for_role(self, role: Role) -> "Placement":
-        """Return this placement with the role's overrides applied. Of these, only serving uses several GPUs."""
+        """Return this placement with the role's overrides applied. Only `serving` keeps more than one GPU."""
         merged = self._with({"training": self.training, "serving": self.serving}.get(role))
         return merged if role == "serving" else merged.model_copy(update={"gpus": min(1, merged.gpus)})
 
@@ -94,8 +96,26 @@ class Cluster(_Section):
         None, description="The folder for vLLM's compiled kernels, at the top of the model cache as servers mount it."
     )
     grace_seconds: int = Field(120, ge=1)
+    gather_seconds: int = Field(
+        300, ge=1, description="How long some of a replica's pods may hold their nodes while the others have none."
+    )
+    network_policies: bool = Field(True, description="Whether a replica with several pods gets a NetworkPolicy.")
     env: Objects = []
     volumes: Objects = []
     volume_mounts: Objects = []
     placements: dict[str, Placement] = {"cpu": Placement(), "utility": Placement()}
     roles: dict[Role, Scheduling] = {}
+
+    @model_validator(mode="after")
+    def _pools_can_be_laid_out(self) -> Self:
+        for name, placement in self.placements.items():
+            without_pools = [placement.serving, *([placement, placement.training] if name == "utility" else [])]
+            if misplaced := [field for each in without_pools if each for field in each.model_fields_set & _POOL_FIELDS]:
+                field = to_camel(misplaced[0])
+                raise ValueError(f"placements.{name}: {field} is for training pools, so not for serving or utility")
+            try:
+                placement.pool_gpus()
+            except ValidationError as error:
+                problem = error.errors()[0]["msg"].removeprefix("Value error, ")
+                raise ValueError(f"placements.{name}: {problem}. Change samplerGpus or samplerReplicas") from None
+        return self

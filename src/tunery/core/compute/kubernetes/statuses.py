@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 Object = dict[str, Any]
 
 PREEMPTED = Observation("preempted")
+NO_POD_YET = Observation("pending", "the cluster to make its pod", "unschedulable")
 _IMAGE_PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "ImageInspectError")
 # What a pod is waiting for, by a fragment of the scheduler's message. "olume" matches "volume" and "Volume".
 _SHORTAGES = {
@@ -23,9 +24,9 @@ _SHORTAGES = {
     "Insufficient cpu": "a machine with enough free cores",
     "olume": "the model cache's volume",
 }
-_IN_QUEUE = "its turn in the cluster's queue"
+IN_QUEUE = "its turn in the cluster's queue"
 # The waits that stopping another workload may end.
-WAITS_FOR_ROOM = (_IN_QUEUE, *(text for text in _SHORTAGES.values() if text.startswith("a machine")))
+WAITS_FOR_ROOM = (IN_QUEUE, *(text for text in _SHORTAGES.values() if text.startswith("a machine")))
 
 
 def of_pods(pods: Sequence[Object]) -> Observation | None:
@@ -35,7 +36,11 @@ def of_pods(pods: Sequence[Object]) -> Observation | None:
     """
     if not pods:
         return None
-    pod = min(pods, key=lambda pod: (pod["metadata"]["creationTimestamp"], "deletionTimestamp" not in pod["metadata"]))
+    return of_pod(min(pods, key=order_of_creation))
+
+
+def of_pod(pod: Object) -> Observation | None:
+    """Return the state of one pod, or None if it is a Job's, is being deleted and no longer runs."""
     status = pod["status"]
     host = status.get("podIP")
     container = (status.get("containerStatuses") or [{}])[0]
@@ -46,7 +51,7 @@ def of_pods(pods: Sequence[Object]) -> Observation | None:
         return Observation("exited", f"it ran out of memory, with a limit of {limit}", "out_of_memory")
     if status.get("reason") == "Evicted" and "local" in status.get("message", "").lower():
         return Observation("exited", "it ran out of disk space", "out_of_disk")
-    if "deletionTimestamp" in pod["metadata"] or _condition(pod, "DisruptionTarget"):
+    if "deletionTimestamp" in pod["metadata"] or condition(pod, "DisruptionTarget"):
         if "running" in state:
             return Observation("stopping", host=host)
         return None if _is_job(pod) else PREEMPTED
@@ -57,7 +62,7 @@ def of_pods(pods: Sequence[Object]) -> Observation | None:
         last_line = output.rpartition("\n")[2][:500]
         detail = f"it exited: {last_line}" if last_line else f"it exited with status {ended['exitCode']}"
         return Observation("exited", detail, output=output)
-    node_lost = _condition(pod, "ContainersReady") and _condition(pod, "Ready", "False")
+    node_lost = condition(pod, "ContainersReady") and condition(pod, "Ready", "False")
     if node_lost or status.get("phase") == "Failed":  # Failed here means that the node refused the pod or shut down
         return PREEMPTED
     if "running" in state:
@@ -67,33 +72,38 @@ def of_pods(pods: Sequence[Object]) -> Observation | None:
 
 def of_owner(owner: Object, had_pods: bool) -> Observation:
     """Return the state of a workload from its Job or Deployment, for when its pods do not tell."""
-    failures = [_condition(owner, name) for name in ("FailureTarget", "Failed")]
+    failures = [condition(owner, name) for name in ("FailureTarget", "Failed")]
     reasons = {failure.get("reason") for failure in failures if failure}
     if "DeadlineExceeded" in reasons:
         return Observation("exited", "it ran past its deadline", "timeout")
     if owner["spec"].get("suspend"):
-        return Observation("pending", _IN_QUEUE, "queued")
+        return Observation("pending", IN_QUEUE, "queued")
     if had_pods or any(reasons) or "deletionTimestamp" in owner["metadata"]:
         return PREEMPTED
-    return Observation("pending", "the cluster to make its pod", "unschedulable")
+    return NO_POD_YET
+
+
+def order_of_creation(pod: Object) -> tuple[str, bool]:
+    """Return a key that sorts pods from old to new. Within one second, a pod that is being deleted is the older."""
+    return pod["metadata"]["creationTimestamp"], "deletionTimestamp" not in pod["metadata"]
+
+
+def condition(resource: Object, name: str, status: str = "True") -> Object | None:
+    conditions = resource.get("status", {}).get("conditions") or []
+    return next((entry for entry in conditions if (entry["type"], entry["status"]) == (name, status)), None)
 
 
 def _pending(pod: Object, reason: str | None) -> Observation:
     if reason in _IMAGE_PULL_ERRORS:
         return Observation("pending", "its container image, which cannot be pulled", "image_pull")
     if pod["spec"].get("schedulingGates"):
-        return Observation("pending", _IN_QUEUE, "queued")
-    if refused := _condition(pod, "PodScheduled", "False"):
+        return Observation("pending", IN_QUEUE, "queued")
+    if refused := condition(pod, "PodScheduled", "False"):
         shortage = next(
             (text for words, text in _SHORTAGES.items() if words in refused.get("message", "")), "a suitable machine"
         )
         return Observation("pending", shortage, "unschedulable")
     return Observation("pending", "its container to start", "starting")
-
-
-def _condition(resource: Object, name: str, status: str = "True") -> Object | None:
-    conditions = resource.get("status", {}).get("conditions") or []
-    return next((entry for entry in conditions if (entry["type"], entry["status"]) == (name, status)), None)
 
 
 def _is_job(pod: Object) -> bool:
