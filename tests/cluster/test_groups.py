@@ -20,8 +20,8 @@ from tunery.core.compute.kubernetes.compute import KubernetesCompute
 from tunery.core.compute.kubernetes.config import Cluster
 from tunery.core.settings import Settings
 from tunery.operations.doctor import run_quick_checks
-from tunery.schemas.pool_layouts import PoolGpus
 from tunery.schemas.attempts import PEER_LOST_STATUS
+from tunery.schemas.pool_layouts import PoolGpus
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
 
@@ -224,7 +224,13 @@ def test_the_servers_may_create_no_other_network_policy(settings, folder, change
     ("roles", "passed", "words"), [({}, True, "Install Kueue"), (KUEUE, False, "Kueue does not manage Jobs")]
 )
 def test_the_doctor_tries_a_groups_rights_and_says_that_it_wants_kueue(settings, folder, roles, passed, words):
-    given = Settings(data_dir=folder / "data", compute="kubernetes", kubernetes=Cluster(**settings, roles=roles), internal_url="http://localhost", secret_key="s" * 32)
+    given = Settings(
+        data_dir=folder / "data",
+        compute="kubernetes",
+        kubernetes=Cluster(**settings, roles=roles),
+        internal_url="http://localhost",
+        secret_key="s" * 32,
+    )
     with as_the_api(folder):
         checks = {check.name: check for check in run_quick_checks(given)}
     assert checks["Compute"].passed, checks["Compute"]

@@ -1,17 +1,12 @@
 """Two tenants' jobs on one training pool's pod in a real cluster, whose node has one GPU."""
 
-import re
-from contextlib import suppress
-
-import psutil
-import psycopg
 import pytest
 
 from tests.support import chart, cluster, tasks
+from tests.support.chart import kill, query, resumed_from
 from tests.support.cluster import objects
 from tests.support.server import eventually
 from tunery.core.compute.kubernetes.manifests import LEARNER_PORT
-from tunery.schemas.attempts import URL_VARIABLE
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1800)]
 
@@ -31,11 +26,6 @@ def values():
         "settings": {"TUNERY_CHECKPOINT_SECONDS": 3600, "TUNERY_MAX_RETRIES": 0},
         "placements": {"cpu": {"training": {"gpus": 1}}},
     }
-
-
-def query(site, statement):
-    with psycopg.connect(site.url) as connection:
-        return connection.execute(statement).fetchall()
 
 
 def steps(site):
@@ -58,19 +48,6 @@ def shared_pod(site, jobs, other_than=None):
     eventually(lambda: all(now >= then + 2 for now, then in zip(steps(site), before, strict=True)), 300, "more steps")
     (pod,) = objects("pods", f"tunery/workload={replica.id}")
     return replica.id, pod
-
-
-def kill(replica_id):
-    """Kill a replica's process, which runs under this test's cluster, with no warning."""
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            if replica_id in process.environ().get(URL_VARIABLE, ""):
-                process.kill()
-
-
-def resumed_from(tenant, job):
-    said = "\n".join(event.message for event in tenant.sdk.jobs.events(job))
-    return [int(step) for step in re.findall(r"It will resume from step (\d+)", said)]
 
 
 def test_two_tenants_jobs_share_a_pod_and_outlive_its_eviction_and_its_death(tmp_path):

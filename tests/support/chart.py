@@ -1,19 +1,23 @@
 """The chart, installed in a real cluster beside PostgreSQL and S3, with one model and one tenant."""
 
 import json
+import re
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
 import httpx
 import openai
+import psutil
+import psycopg
 import yaml
 
 from tests.support import cluster, postgres, s3, tiny
 from tests.support.cluster import kubectl, objects
 from tests.support.server import ADMIN_KEY, Tenant
 from tunery import Tunery
+from tunery.schemas.attempts import NODE_VARIABLE, URL_VARIABLE
 
 CHART = cluster.ROOT / "infra/helm/tunery"
 API = "198.51.100.50"
@@ -23,8 +27,11 @@ _SMALL = {"requests": {"cpu": "10m", "memory": "64Mi"}}
 
 
 @contextmanager
-def installed(folder, own_values):
-    """`own_values` is called once the cluster runs, and gives the values that differ from test to test."""
+def installed(folder, own_values, placements=()):
+    """`own_values` is called once the cluster runs, and gives the values that differ from test to test.
+
+    The model is added again for each of `placements`, as `test/NAME`.
+    """
     entry = tiny.build(folder / "model", head_size=32)
     with (
         cluster.joined(folder) as address,
@@ -45,6 +52,10 @@ def installed(folder, own_values):
             operator = Tunery(base_url=f"http://{API}:8000", api_key=ADMIN_KEY)
             fields = entry.model_dump(include={"id", "context_length", "learning_rate", "prices"})
             operator.models.add("s3://tunery/tiny", **fields, skip_trial=True)
+            for name in placements:
+                operator.models.add(
+                    "s3://tunery/tiny", **fields | {"id": f"test/{name}"}, placement=name, skip_trial=True
+                )
             tenant = new_tenant(operator, "acme")
             yield SimpleNamespace(
                 operator=operator, tenant=tenant, database=database, store=store, url=url, models=folder / "models"
@@ -76,6 +87,26 @@ def from_this_source(*more_paths):
 def logs(selector, lines=-1):
     command = ["kubectl", "--namespace", cluster.NAMESPACE, "logs", f"--selector={selector}", f"--tail={lines}"]
     return subprocess.run(command, capture_output=True, text=True).stdout
+
+
+def query(site, statement):
+    with psycopg.connect(site.url) as connection:
+        return connection.execute(statement).fetchall()
+
+
+def resumed_from(tenant, job):
+    """Return the step from which a job resumed after each of its interruptions."""
+    said = "\n".join(event.message for event in tenant.sdk.jobs.events(job))
+    return [int(step) for step in re.findall(r"It will resume from step (\d+)", said)]
+
+
+def kill(replica_id, node="0"):
+    """Kill the processes of one of a replica's pods, which run under this test's cluster, with no warning."""
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            variables = process.environ()
+            if replica_id in variables.get(URL_VARIABLE, "") and variables.get(NODE_VARIABLE, "0") == node:
+                process.kill()
 
 
 def _common_values(store):

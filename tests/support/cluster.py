@@ -15,6 +15,7 @@ import tunery
 
 ROOT = Path(__file__).parents[2]
 NAMESPACE, IMAGE = "tunery", "local/box:1"
+NODE_IP = "192.0.2.1"  # in the cluster's own network, which reaches nothing outside
 HELM = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "tunery-dev/kubernetes/bin/helm")
 _NETWORK_NAMESPACE = 0x40000000
 

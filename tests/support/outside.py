@@ -16,9 +16,9 @@ class Outside(ThreadingHTTPServer):
 
     request_queue_size = 64
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.root = f"http://127.0.0.1:{self.server_port}"
+    def __init__(self, host="127.0.0.1"):
+        super().__init__((host, 0), _Handler)
+        self.root = f"http://{host}:{self.server_port}"
         self.url = f"{self.root}/v1"
         self.requests, self.raw, self.answer = [], [], None
 
@@ -42,8 +42,8 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def running():
-    with Outside() as outside:
+def running(host="127.0.0.1"):
+    with Outside(host) as outside:
         threading.Thread(target=outside.serve_forever, args=[0.02], daemon=True).start()
         yield outside
         outside.shutdown()
