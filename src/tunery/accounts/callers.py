@@ -62,6 +62,14 @@ class Allowance:
 
 
 @dataclass(frozen=True)
+class JobStep:
+    """The step that a job which works ahead makes a call for. If the step is not kept, the call is refunded."""
+
+    attempt_id: str
+    number: int
+
+
+@dataclass(frozen=True)
 class Caller:
     """The tenant and the key behind a request, with their permissions and limits."""
 
@@ -74,6 +82,7 @@ class Caller:
     api_limits: tuple[RateLimit, ...] = ()  # on all other routes
     expires_at: float | None = None  # when the key stops working
     job_id: str = ""  # the job or evaluation that the usage is billed under
+    job_step: JobStep | None = None
     allowance: Allowance = Allowance()
     stores_traffic: bool = False  # whether the tenant has its inference requests stored, and has room for them
     via: str | None = None  # what is acting in the key's name, such as a schedule; see `Actor`

@@ -40,6 +40,7 @@ class Charge:
     job_id: str = ""
     created_at: float = field(default_factory=lambda: time.time())
     note: str | None = None
+    step: int | None = None
 
 
 @cache

@@ -34,6 +34,7 @@ class LedgerRow(SQLModel, table=True):
     rate: int = Field(sa_type=BigInteger)
     quantity: int = Field(sa_type=BigInteger)
     note: str | None = None
+    step: int | None = None  # for a judge's tokens in a job that works ahead: the step that they were for
     batch_id: str | None = None
 
 

@@ -114,6 +114,7 @@ class AttemptRow(Record, table=True):
     # For a job's runner.
     replica_id: str | None = None  # the attempt of the training pool's replica that it was placed on
     saved_seconds: float | None = None  # its share when its adapter was last saved
+    billed_gpus: int = Field(default=1, sa_column_kwargs={"server_default": "1"})  # how many GPUs its replica has
     # For a training pool's replica.
     sole_job_id: str | None = None  # set if it belongs to one job
     sizes: dict[str, int] | None = Field(default=None, sa_type=JSON)  # the most adapters and the highest rank

@@ -267,6 +267,11 @@ class Job(Output, JobOptions):
     compute: Compute = Field(
         "shared", description="The compute that the job gets: `dedicated` if it or the operator asked for that."
     )
+    gpus: int | None = Field(
+        None,
+        description="How many GPUs the job trains on, or last did. Each of its seconds is billed so many times. "
+        "Null until it is given a machine.",
+    )
     waiting_for: str | None = Field(description="What the job is waiting for, if it is in the queue.")
     step: int = Field(description="The last finished step.")
     total_steps: int | None = Field(description="Known once the files are checked.")

@@ -13,6 +13,7 @@ import asyncio
 import time
 from collections import OrderedDict
 from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -21,7 +22,7 @@ from pydantic import ValidationError
 from pydantic_core import to_json
 from yarl import URL
 
-from tunery.accounts.callers import Caller
+from tunery.accounts.callers import Caller, JobStep
 from tunery.answers.layout import Layout
 from tunery.catalog.model_tokenizer import ModelTokenizer
 from tunery.core.errors import ApiError
@@ -48,6 +49,22 @@ MAX_RETRY_SECONDS = 20
 _SERVICE_NAMES = {"http": "The grader's service", "environment": "The environment's service"}
 
 
+@dataclass(frozen=True)
+class _CachedVerdict:
+    reply: CallReply
+    expires_at: float
+    billed_to: JobStep | None  # set if its tokens are refunded should that step be lost
+
+    def may_answer(self, caller: Caller) -> bool:
+        """Return whether the verdict may be reused. One that may be refunded serves only steps that share its fate."""
+        if time.monotonic() >= self.expires_at:
+            return False
+        if not self.billed_to:
+            return True
+        step = caller.job_step
+        return bool(step and step.attempt_id == self.billed_to.attempt_id and step.number >= self.billed_to.number)
+
+
 def _threads_of(caller: Caller) -> tuple[str, str]:
     """Return the owner of the threads for a tenant's calls, which do not wait behind the tenant's own requests."""
     return caller.tenant_id, "calls"
@@ -60,8 +77,7 @@ class CallSender:
         self._platform = platform
         self._gateway = gateway
         self.loop = asyncio.get_running_loop()
-        # Each verdict with the time when it expires. The least recently used comes first.
-        self._verdicts: OrderedDict[str, tuple[float, CallReply]] = OrderedDict()
+        self._verdicts: OrderedDict[str, _CachedVerdict] = OrderedDict()  # the least recently used comes first
         self._http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(total=CALL_SECONDS),
@@ -89,18 +105,18 @@ class CallSender:
         cache_key = None
         if isinstance(call, ModelCall) and call.expected and not call.fresh:
             cache_key = digest(f"{caller.tenant_id} {address and address.url} {call.model_dump_json()}")
-            if cache_key in self._verdicts:
-                expires_at, verdict = self._verdicts[cache_key]
-                if time.monotonic() < expires_at:
-                    self._verdicts.move_to_end(cache_key)
-                    return verdict
+            cached = self._verdicts.get(cache_key)
+            if cached and cached.may_answer(caller):
+                self._verdicts.move_to_end(cache_key)
+                return cached.reply
         try:
             async with asyncio.timeout(call.seconds if isinstance(call, EnvironmentCall) else None):
                 reply = await self._send_with_retries(caller, call, address, usage)
         except TimeoutError:
             return CallReply(error="The environment's service did not answer in time.", timed_out=True)
         if cache_key and not reply.error:
-            self._verdicts[cache_key] = time.monotonic() + CACHE_SECONDS, reply
+            billed_to = None if address else caller.job_step  # an outside judge is not billed here
+            self._verdicts[cache_key] = _CachedVerdict(reply, time.monotonic() + CACHE_SECONDS, billed_to)
             if len(self._verdicts) > MAX_CACHED_VERDICTS:
                 self._verdicts.popitem(last=False)
         tokens = {"input_tokens": usage.prompt_tokens, "output_tokens": usage.completion_tokens}

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Mapping
+from functools import partial
 
 from tunery.accounts.callers import Caller
 from tunery.billing.ledger import Charge
@@ -53,14 +54,16 @@ class RequestBilling:
     def charge(self, answer_id: str, used: Mapping[Meter, int]) -> asyncio.Future[None]:
         """Queue the charges for the tokens used, and return a future that is done once they are committed."""
         caller = self._caller
-        model = self._model
-        source_key = self._source_key or answer_id
-        durable = self._ledger.record(
-            [
-                Charge(caller.tenant_id, meter, source_key, n, self._rates[meter], model, caller.key_id, caller.job_id)
-                for meter, n in used.items()
-            ]
+        charge = partial(
+            Charge,
+            caller.tenant_id,
+            source_key=self._source_key or answer_id,
+            model=self._model,
+            key_id=caller.key_id,
+            job_id=caller.job_id,
+            step=caller.job_step.number if caller.job_step else None,
         )
+        durable = self._ledger.record([charge(meter, quantity=n, rate=self._rates[meter]) for meter, n in used.items()])
         reserved = self._reserved
         if reserved is None:
             return durable

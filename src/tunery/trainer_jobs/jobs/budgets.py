@@ -33,14 +33,15 @@ PAUSES = {
 
 
 def micros_per_second(session: Session, base_model_id: str) -> float:
-    """Return the current price of a second of training, in micro-dollars."""
+    """Return the current price of a second of training on one GPU, in micro-dollars."""
     return tariffs.for_model(session, catalog.get(session, base_model_id)).at(time.time())["training_seconds"] / MILLION
 
 
 def refusal(session: Session, job: JobRow, running: AttemptRow | None = None) -> ApiError | None:
     """Return the error that says why the job may not go on, or None if it may.
 
-    The time of a `running` attempt counts as spent, though it is not billed until the next checkpoint.
+    The time of a `running` attempt counts as spent, though it is not billed until the next checkpoint. So does its
+    work on later steps, which a cancellation would bill.
     """
     unbilled = _unbilled(session, job, running) if running else 0
     budget = job.budget_micros
@@ -55,9 +56,7 @@ def refusal(session: Session, job: JobRow, running: AttemptRow | None = None) ->
 
 
 def _unbilled(session: Session, job: JobRow, running: AttemptRow) -> float:
-    if metering.is_billed_by_operation(job, running):
-        return 0
-    return max(0, running.observed_seconds - running.billed_seconds) * micros_per_second(session, job.base_model_id)
+    return metering.unbilled_gpu_seconds(job, running) * micros_per_second(session, job.base_model_id)
 
 
 def _unbilled_beside(session: Session, job: JobRow) -> float:
@@ -108,3 +107,18 @@ def pause_if_spent(session: Session, job: JobRow, running: AttemptRow | None = N
         if job.paused_for != "budget" and job.method != "external":
             message += f" Then run: tunery jobs resume {job.id}"
         events.say(session, job, message, "warn")
+
+
+def explain_room_left(session: Session, job: JobRow, ended: AttemptRow, refunded_micros: int) -> None:
+    """Tell the tenant if a job that pauses at a limit is under it again, because some of its work was discarded."""
+    limit = {"budget": "its budget", "monthly_cap": "the monthly cap"}.get(job.paused_for or "")
+    has_unbilled_time = metering.unbilled_gpu_seconds(job, ended) >= ended.billed_gpus  # less is only rounding
+    if not (limit and (refunded_micros or has_unbilled_time)) or refusal(session, job):
+        return
+    uncharged = in_dollars(round(refunded_micros + _unbilled(session, job, ended)))
+    message = (
+        f"The job reached {limit} with {uncharged} of work on steps that it had not finished or saved. "
+        f"That work is discarded and is not charged, so a little of {limit} is left. "
+        "Resume the job to spend that, or raise the limit first."
+    )
+    events.say(session, job, message)

@@ -17,8 +17,8 @@ from tunery.trainer_jobs.jobs.tables import EventRow, JobRow
 from tunery.trainer_jobs.review import evidence
 
 
-def record(session: Session, job: JobRow, report: EventReport) -> None:
-    """Store an event, replacing any earlier one with the same key.
+def record(session: Session, job: JobRow, report: EventReport) -> EventRow:
+    """Store an event, replacing any earlier one with the same key, and return its row.
 
     A replaced event keeps its id and its position, so that a client that follows the job does not see it twice.
     Replaced metrics get a new time, because refunds count from the end of a step.
@@ -29,11 +29,12 @@ def record(session: Session, job: JobRow, report: EventReport) -> None:
         earlier.sqlmodel_update(fields)
         if report.type == "metrics":
             earlier.created_at = time.time()
-        return
+        return earlier
     number = (session.exec(select(func.max(EventRow.number)).where(of_job)).one() or 0) + 1
     row = EventRow(id=new_id("ftevent-"), tenant_id=job.tenant_id, job_id=job.id, number=number, **fields)
     session.add(row)
     record_sizes.add(session, "jobs", job, record_sizes.size_of(row))
+    return row
 
 
 def say(session: Session, job: JobRow, message: str, level: Level = "info") -> None:
@@ -48,7 +49,8 @@ def metrics_of_step(session: Session, job: JobRow, step: int) -> EventRow | None
 
 def discard_after(session: Session, job: JobRow, step: int) -> list[dict[str, Any]]:
     """Delete the events of the steps after `step`, and return their data."""
-    kept = metrics_of_step(session, job, step)
+    # A job that works ahead may have told of a later step before it reported this one.
+    kept = metrics_of_step(session, job, step - job.max_staleness - 1 if job.max_staleness else step)
     later = owned(EventRow, job.tenant_id).where(
         EventRow.job_id == job.id, EventRow.number > (kept.number if kept else 0)
     )

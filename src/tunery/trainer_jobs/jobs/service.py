@@ -101,6 +101,7 @@ def _describe(job: JobRow, metadata: dict[str, str], best: Best, spent_micros: f
         model=job.model,
         fine_tuned_model=job.fine_tuned_model,
         status=_status(job),
+        gpus=job.gpus,
         waiting_for=job.waiting_for,
         step=job.step,
         total_steps=job.total_steps,

@@ -54,6 +54,7 @@ class JobRow(Owned, Leased, table=True):
     waiting_for: str | None = None  # why the job cannot start, worded to follow "Waiting for"
     step: int = 0
     total_steps: int | None = None
+    gpus: int | None = None  # those of the replica that it was last placed on
     trained_tokens: int | None = Field(default=None, sa_type=BigInteger)
     failures: int = 0  # how often its workload has crashed since the job last made progress
     # How many shared replicas have crashed under the job since its last checkpoint.
@@ -73,6 +74,11 @@ class JobRow(Owned, Leased, table=True):
     @property
     def blob_prefix(self) -> str:
         return f"tenants/{self.tenant_id}/jobs/{self.id}/"
+
+    @property
+    def max_staleness(self) -> int:
+        """How many steps the job's runner may sample and grade ahead of the step that it is learning from."""
+        return int(self.hyperparameters.get("max_staleness", 0))
 
     def restore_retries(self) -> None:
         """Forget the job's earlier crashes and lost replicas. Call this once all that it has learned is saved."""
@@ -127,3 +133,4 @@ class EventRow(Owned, table=True):
     type: str
     message: str
     data: dict[str, Any] = Field(sa_type=JSON)
+    share_seconds: float | None = None  # for a step of a job that works ahead: its runner's share of the pool until now

@@ -31,8 +31,7 @@ from tunery.schemas.rollouts import GroupReports
 from tunery.serving.adapters.tables import AdapterRow
 from tunery.trainer_jobs.checkpoints import service as checkpoints
 from tunery.trainer_jobs.estimates import service as estimates
-from tunery.trainer_jobs.jobs import events, stored_request, tasks
-from tunery.trainer_jobs.jobs.metering import bill_checkpoint, bill_training, refund_judges
+from tunery.trainer_jobs.jobs import budgets, events, metering, stored_request, tasks
 from tunery.trainer_jobs.jobs.rewinding import rewind
 from tunery.trainer_jobs.jobs.status import apply_transition
 from tunery.trainer_jobs.jobs.tables import JobRow
@@ -86,7 +85,7 @@ def commit_checkpoint(platform: Platform, attempt: AttemptRow, manifest: Manifes
             steps.complete(session, job, adapter, manifest.metrics)
         job.trained_tokens = manifest.trained_tokens
         job.restore_retries()
-        bill_checkpoint(session, job, attempt, manifest)
+        metering.bill_checkpoint(session, job, attempt, manifest)
         estimates.note_checkpoint(job, manifest.seconds)
         # The pause is set with the checkpoint, so that a crash just after the checkpoint cannot skip the review.
         review_every = job.hyperparameters.get("review_every")
@@ -117,6 +116,7 @@ def _spec(platform: Platform, session: Session, job: JobRow, attempt: AttemptRow
         restarted=bool(previous and previous.end_reason in ("crashed", "interrupted")),
         vllm_command=settings.vllm_command if job.method == "reinforcement" and with_vllm else None,
         memory_bytes=capacity.memory_bytes(settings, entry, "training"),
+        gpus=capacity.pool_gpus(settings, entry),
         **pick_options(job.options, JobOptions, ReinforcementOptions),
     )
 
@@ -163,7 +163,7 @@ def _record_event(platform: Platform, session: Session, job: JobRow, attempt: At
         # A new grader repeats the validation at step 0. Clients that follow the job must see its result as a new event.
         if earlier and earlier.data.get("grader_version", 1) != job.grader_version:
             events.discard(earlier)
-    events.record(session, job, report)
+    metering.note_step(job, attempt, events.record(session, job, report), report.work)
     alarms.observe(session, job, report.data | {"step": job.step})
     if report.work:
         estimates.refine(platform.settings, session, job, attempt, report.work)
@@ -188,9 +188,12 @@ def _on_end(platform: Platform, lease: Lease[JobRow], attempt: AttemptRow, endin
         transition = after_attempt(job, attempt, ending, checkpoint_step, platform.settings.max_retries, replica)
         goes_on = transition.status not in FINISHED
         if transition.billed:
-            bill_training(session, job, attempt)
+            bill = metering.bill_pause if goes_on else metering.bill_training
+            bill(session, job, attempt)
         if goes_on or (transition.error and not transition.billed):
-            refund_judges(session, job, attempt)
+            refunded_micros = metering.refund_judges(session, job, attempt)
+            if goes_on:
+                budgets.explain_room_left(session, job, attempt, refunded_micros)
         # A trainer goes on even after a failure, and its step counts only once its checkpoint is committed.
         if goes_on or job.method == "external":
             rewind(session, job, checkpoint_step, attempt.id)

@@ -19,6 +19,7 @@ from tunery.schemas.attempts import PoolAccess
 from tunery.schemas.models import FULL_BITS
 from tunery.schemas.pool_tickets import Ticket
 from tunery.serving.pools.replicas import replica_url
+from tunery.trainer_jobs.jobs import events
 from tunery.trainer_jobs.jobs.tables import JobRow, SlotRow
 from tunery.trainer_jobs.pools import compute
 from tunery.trainer_jobs.pools.placement import Machine, Need
@@ -118,10 +119,16 @@ def close(session: Session, replica: AttemptRow) -> None:
 
 
 def begin_runner(session: Session, job: JobRow, replica_id: str) -> None:
-    """Add the job's next attempt at training, on this replica."""
+    """Add the job's next attempt at training, on this replica. The job is told if its number of GPUs changes."""
+    gpus = session.get_one(AttemptRow, replica_id).pool_gpus.count
     runner = attempts.begin(session, "train", job.id, job.tenant_id)
     runner.replica_id = replica_id
     runner.compute = compute.of(job)
+    runner.billed_gpus = gpus
+    if gpus != (job.gpus or 1):
+        on = f"{gpus} GPUs, so each of its seconds is billed as {gpus}" if gpus > 1 else "one GPU from now on"
+        events.say(session, job, f"The job trains on {on}.")
+    job.gpus = gpus
 
 
 def replica_of(session: Session, runner: AttemptRow) -> AttemptRow | None:
