@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Annotated, Any
 
 from fastapi import Depends, Request, Response, WebSocket, WebSocketDisconnect
@@ -15,7 +16,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import ValidationError
 from sqlmodel import Session
 
-from tunery.accounts.callers import Caller, on_behalf
+from tunery.accounts.callers import Caller, JobStep, on_behalf
 from tunery.api.routing import TheGraderRuns, ThePlatform, new_router
 from tunery.api.slow_routes import unless_client_leaves
 from tunery.api.workloads import KINDS
@@ -167,7 +168,7 @@ async def post_call(runs: TheGraderRuns, attempt: TheAttempt, body: CallBody, re
 
     The call is given up if the workload is stopped meanwhile.
     """
-    caller = await asyncio.to_thread(_authorise, runs.platform, attempt, body.call)
+    caller = await asyncio.to_thread(_authorise, runs.platform, attempt, body.call, body.step)
     return await unless_client_leaves(request, runs.calls.send(caller, body.call))
 
 
@@ -193,13 +194,16 @@ async def hold_session(websocket: WebSocket) -> None:
         await websocket.close()
 
 
-def _authorise(platform: Platform, attempt: AttemptRow, call: Call | SessionCall) -> Caller:
+def _authorise(platform: Platform, attempt: AttemptRow, call: Call | SessionCall, step: int | None = None) -> Caller:
     """Return the caller that a workload's call is made for and billed to."""
     with _reading(platform, attempt) as (kind, session, owner):
         attempts.live(session, attempt.id, attempt.token_hash, lock=False)  # a session can outlast its attempt
         if not kind.may_call(owner, call):
             raise ApiError(403, "This attempt may not make that call.")
-        return on_behalf(session, owner.tenant_id, owner.key_id, owner.id)
+        caller = on_behalf(session, owner.tenant_id, owner.key_id, owner.id)
+        if step is None or not kind.works_ahead(owner):
+            return caller
+        return replace(caller, job_step=JobStep(attempt.id, step))
 
 
 @router.post("/checkpoints")

@@ -84,6 +84,8 @@ class WorkloadKind(Generic[Row]):
     leader_host: Callable[[AttemptRow], str | None] = _POOL_ONLY
     # The graders, environments and models that the server will call for the workload.
     call_targets: Callable[[Row], Sequence[object]] = lambda _: ()
+    # Whether the workload makes calls for steps that it may then discard. If so, each call's charge records its step.
+    works_ahead: Callable[[Row], bool] = lambda _: False
 
     # What the workload writes. `store_output` takes a step's number, a file's name and the file's content.
     store_output: Callable[[Platform, AttemptRow, int, str, IO[bytes]], None] = _TRAINING_ONLY

@@ -234,6 +234,7 @@ TRAINING = replace(
     pool_access=replicas.access,
     next_step=steps.next_request_json,
     call_targets=lambda job: [*tasks.environments(job), *singles(*tasks.graders(job))],
+    works_ahead=lambda job: job.max_staleness > 0,
     store_output=store_output,
     commit_checkpoint=commit_checkpoint,
     record_event=_record_event,

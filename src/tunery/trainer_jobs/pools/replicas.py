@@ -55,8 +55,11 @@ def need_of(session: Session, job: JobRow) -> Need:
 
 
 def is_open(replica: AttemptRow) -> bool:
-    """Return whether a replica is shared and still takes jobs."""
-    return not (replica.sole_job_id or replica.draining_at)
+    """Return whether a replica is shared and still takes jobs.
+
+    One with no record of its GPUs is the previous release's, which would not understand a new runner.
+    """
+    return not (replica.sole_job_id or replica.draining_at or replica.gpus is None)
 
 
 def runners_on(session: Session, replica_id: str) -> Sequence[AttemptRow]:
