@@ -164,7 +164,8 @@ class Round(Input):
     sampling_seconds: Seconds
     grading_seconds: Seconds
     learning_seconds: Seconds = 0
-    # Those three are how long the runner waited. These two are the job's share of the time in which its pool worked.
+    # Those three divide the round's real time, so they leave out whatever ran ahead of it. Grading is any wait in which
+    # the job had nothing on its pool, so it includes tools. The next two are the pool's whole work for this round.
     pool_sampling_seconds: float | None = option(None, example=1.5, ge=0, le=1e9)
     pool_learning_seconds: float | None = option(None, example=1.5, ge=0, le=1e9)
     learned_groups: int = Field(0, ge=0, le=1000)

@@ -12,6 +12,7 @@ from tunery.schemas.models import FULL_BITS, RANK_CEILING, BaseBits
 
 MAX_SCORE = 1e9
 MAX_GROUP_SIZE = 64
+MAX_GRADER_WORKERS = 32
 MAX_STALENESS = 8
 MAX_STEPS = 100_000
 Recipe = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo"]
@@ -132,6 +133,13 @@ class Hyperparameters(Input):
     )
     grader_timeout_seconds: float = Field(
         DEFAULT_TIMEOUT_SECONDS, ge=0.1, le=120, description="The grader's time limit for each answer."
+    )
+    max_grader_workers: int = option(
+        MAX_GRADER_WORKERS,
+        example=1,
+        ge=1,
+        le=MAX_GRADER_WORKERS,
+        description="The most groups that are graded at once. At 1, one process gets a step's groups in order.",
     )
     grader_error_score: ErrorScore = Field(
         0.0, description='The score of an answer on which the grader fails. "skip" leaves the answer out.'

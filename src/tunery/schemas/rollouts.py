@@ -40,6 +40,9 @@ class Graded(Output):
     turns: list[dict[str, Any]] = Field([], description="In an environment, the messages that followed the prompt.")
     environment_reward: float | None = None
     environment_failed: bool = Field(False, description="Whether `error` is the environment's, so no grader counts.")
+    staleness: int | None = Field(
+        None, description="How many steps behind the learner the weights that sampled it were, if that is known."
+    )
 
 
 class SampleReport(Graded):

@@ -1,7 +1,8 @@
 """Reinforcement learning with GRPO and its variants: groups of scored rollouts in, one step of a LoRA adapter out."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import compress
 from statistics import fmean
 
@@ -17,14 +18,26 @@ class Learner:
 
     Set `corrects_mismatch` if another engine, such as vLLM, samples the rollouts. Its arithmetic differs from the
     learner's, so each token is then weighted by the ratio of the two probabilities (importance sampling).
+
+    A stale rollout is one that older weights sampled. By default those weights are its old policy, against which its
+    ratios are clipped. With `weights_stale`, the step's first weights stay the old policy, and the same importance
+    sampling makes up the difference. That is the decoupled PPO loss. It keeps a narrow range for clipping, such as
+    GSPO's, from clipping every stale token.
     """
 
-    def __init__(self, adapter: Trainable, hyperparameters: Hyperparameters, corrects_mismatch: bool = False) -> None:
+    def __init__(
+        self,
+        adapter: Trainable,
+        hyperparameters: Hyperparameters,
+        corrects_mismatch: bool = False,
+        weights_stale: bool = False,
+    ) -> None:
         self.version = 0  # how many steps it has taken, including those that changed nothing
         self.mid_update = False  # whether the weights may be between two versions, and so must not be saved
         self._adapter = adapter
         self._settings = hyperparameters
         self._corrects_mismatch = corrects_mismatch
+        self._weights_stale = weights_stale
         self._learning_rate = hyperparameters.learning_rate * hyperparameters.learning_rate_multiplier
         self._scale_rewards: bool | None = None
 
@@ -39,6 +52,7 @@ class Learner:
         settings = self._settings
         rollout_count = tokens = without_signal = 0
         data = []
+        is_stale = []  # for each datum
         schemas: list[JsonSchema] = []
         for group in groups:
             scored = [rollout for rollout in group if rollout.score is not None and any(rollout.sampled)]
@@ -52,27 +66,34 @@ class Learner:
                 tokens += sum(rollout.sampled)
                 if advantage or settings.kl_coef:
                     data.append(self._datum(rollout, advantage, schemas))
+                    is_stale.append(rollout.policy_version != self.version)
         if not any(datum.advantage for datum in data):
             self.version += 1
             return StepReport(False, 0.0, 0.0, without_signal, tokens)
 
+        weights_stale = self._weights_stale and any(is_stale)
         loss = RecipeLoss(
             recipe=settings.recipe,
             kl_coef=settings.kl_coef,
             max_completion_tokens=settings.max_completion_tokens,
-            corrects_mismatch=self._corrects_mismatch,
+            corrects_mismatch=self._corrects_mismatch or weights_stale,
             step_rollouts=rollout_count,
             step_tokens=tokens,
         )
         mean_loss, norm, metrics = self._update(list(in_requests(data)), schemas, loss)
-        return StepReport(True, mean_loss, norm, without_signal, tokens, **metrics)
+        report = StepReport(True, mean_loss, norm, without_signal, tokens, **metrics)
+        if not weights_stale:
+            return report
+        # Only fresh rollouts show how far the sampler's arithmetic is off.
+        fresh = [datum for datum, stale in zip(data, is_stale, strict=True) if not stale and self._corrects_mismatch]
+        return replace(report, sampler_mismatch=_mismatch(fresh), stale_mismatch=_mismatch(compress(data, is_stale)))
 
     def _datum(self, rollout: Rollout, advantage: float, schemas: list[JsonSchema]) -> Datum:
         logprobs = list(compress(rollout.logprobs, rollout.sampled))
         datum = to_datum(rollout, sampler_logprobs=logprobs)
         datum.advantage = advantage
         datum.schema_index = schema_index(rollout.schema, schemas)
-        if rollout.policy_version != self.version:  # older weights sampled it, so those are the old policy
+        if rollout.policy_version != self.version and not self._weights_stale:
             datum.values["old_logprobs"] = logprobs
         return datum
 
@@ -106,3 +127,13 @@ class Learner:
         self.mid_update = False
         means = {name: fmean(values, target_counts) for name, values in metrics.items()}
         return total_loss / len(norms), fmean(norms), means
+
+
+def _mismatch(data: Iterable[Datum]) -> float | None:
+    """Return the mean gap between the sampler's logprobs and the old policy's, or None if there are no data."""
+    gaps = [
+        abs(old - sampled)
+        for datum in data
+        for old, sampled in zip(datum.values["old_logprobs"], datum.values["sampler_logprobs"], strict=True)
+    ]
+    return fmean(gaps) if gaps else None

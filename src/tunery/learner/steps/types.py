@@ -58,7 +58,8 @@ class StepReport:
     gradient_norm: float
     groups_without_signal: int  # groups whose rollouts all scored the same
     trained_tokens: int
-    # These three are means over the tokens that were learned from.
+    # These are means over the tokens that were learned from.
     kl: float | None = None
     clipped_share: float | None = None
     sampler_mismatch: float | None = None  # the gap between the sampler's logprobs and the learner's
+    stale_mismatch: float | None = None  # that gap for stale rollouts, if they are weighted by it

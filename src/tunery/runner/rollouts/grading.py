@@ -3,43 +3,38 @@
 A group is all the answers sampled for one row. A task is a set of rows with its grader; a job has one task or several.
 """
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, Future, wait
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from queue import SimpleQueue
+from typing import Any
 
 from tunery.answers.layout import Layout
 from tunery.datasets.rows import Row
 from tunery.datasets.store import RowStore
-from tunery.engine.tokens import SamplingParams, offset_seed
-from tunery.environments.types import Environment
-from tunery.graders.types import Answer, Reply, Scorer
+from tunery.engine.tokens import SamplingParams
+from tunery.graders.types import Answer, Reply
 from tunery.runner.rollouts.episodes import EpisodeSampler, read_turn
-from tunery.runner.rollouts.sampler import Sample, Sampler, TextModel
+from tunery.runner.rollouts.grader_workers import GraderWorkers, TaskGrader
+from tunery.runner.rollouts.sampler import PoolSampler, Sample, TextModel
 from tunery.runner.scoring import GraderHealth, SameAnswers
-from tunery.runner.training.stopwatch import Stopwatch
-from tunery.schemas.models import MAX_SAMPLED_ROWS
 from tunery.schemas.pool_operations import JsonSchema
-from tunery.schemas.rollouts import SAME_ANSWER_PROMPTS
+from tunery.schemas.rollouts import SAME_ANSWER_PROMPTS, Split
 from tunery.schemas.tasks import Task
 from tunery.schemas.tool_calls import numbered_calls
-
-# Samples graded together: enough to keep a judge busy, and few enough to notice soon if a grader always times out.
-SAMPLES_AT_ONCE = 16
 
 
 @dataclass(eq=False)
 class OpenTask:
-    """A task with its rows fetched and its graders loaded."""
+    """A task with its rows fetched, and its environment open if it has one."""
 
     task: Task
     training: RowStore
     validation: RowStore | None
-    scorer: Scorer
-    evaluation_scorer: Scorer | None
-    environment: Environment | None = None
+    grader: TaskGrader
+    evaluation_grader: TaskGrader | None
+    episodes: EpisodeSampler | None = None
     schema: JsonSchema | None = None  # what the task's `response_format` holds answers to
-    columns: set[str] = field(default_factory=set)  # those of both its files
     health: GraderHealth = field(default_factory=GraderHealth)
     # The minimum is high enough that a run of one label in a classification task is not taken for a collapse.
     same_answers: SameAnswers = field(
@@ -61,72 +56,113 @@ class GradedGroup:
     evaluation: Reply | None = None  # the evaluation grader's reply, which only validation asks for
     evaluation_score: float | None = None
     null_columns: Sequence[str] = ()  # those of the task's columns that the row lacks
+    is_chosen: bool = False  # whether its step learns from it
+    staleness: list[int] = field(default_factory=list)  # how many steps old each answer is when its step is reached
+
+
+@dataclass(frozen=True)
+class Purpose:
+    """What some groups are for: a step's training, or the validation after it."""
+
+    step: int
+    split: Split
+    trainer_state: dict[str, float]  # what reward functions are told of the job's progress
+
+
+@dataclass
+class _Pending:
+    """A row's group on its way from the sampler through the graders."""
+
+    task: OpenTask
+    row: Row
+    sampled: Sequence[Future[Any]] = ()  # a `Sample` for each answer, or for an episode that and its `Answer`
+    layout: Layout | None = None  # how to read a single answer
+    group: GradedGroup | None = None  # set once every answer has been sampled
+    gradings: list[Future[list[Reply]]] = field(default_factory=list)  # the grader's, then the evaluation grader's
+
+    @property
+    def is_whole(self) -> bool:
+        return all(future.done() for future in self.sampled)
+
+    def graded(self) -> GradedGroup | None:
+        """Return the group with its replies, or None if it has not got them all yet."""
+        if not (self.group and all(future.done() for future in self.gradings)):
+            return None
+        self.group.replies, *evaluations = (future.result() for future in self.gradings)
+        self.group.evaluation = evaluations[0][0] if evaluations else None
+        return self.group
 
 
 @dataclass(frozen=True)
 class GroupSampler:
-    """Samples groups on the caller's thread, and grades them on `grader_thread`."""
+    """Samples groups, and has each graded as soon as it is whole. Several threads may use it at once."""
 
     model: TextModel
-    sampler: Sampler
+    sampler: PoolSampler
     thinking: bool
-    grader_thread: Executor
-    stopwatch: Stopwatch
-    on_progress: Callable[[], None]
+    workers: GraderWorkers
 
     def groups(
-        self, file: str, rows: Sequence[tuple[OpenTask, Row]], count: int, sampling: SamplingParams
+        self, purpose: Purpose, rows: Sequence[tuple[OpenTask, Row]], count: int, sampling: SamplingParams
     ) -> Iterator[GradedGroup]:
-        """Yield a graded group of `count` samples for each row, in order. `file` names the job's input that has them.
+        """Yield a graded group of `count` samples for each row, in the order of the rows, whichever ends first."""
+        pending = [_Pending(task, row) for task, row in rows]
+        changed: SimpleQueue[_Pending] = SimpleQueue()
 
-        A few groups are graded while the next few are sampled.
-        """
-        streams = {
-            environment: self._samples(
-                environment, [(task, row) for task, row in rows if task.environment is environment], count, sampling
-            )
-            for environment in {task.environment for task, _ in rows}
-        }
-        size = max(4, SAMPLES_AT_ONCE // count)
-        grading = None
-        for first in range(0, len(rows), size):
-            with self.stopwatch.timing("sampling"):
-                batch = [
-                    _group(task, row, file, list(itertools.islice(streams[task.environment], count)))
-                    for task, row in rows[first : first + size]
-                ]
-            yield from self._wait_for(grading)
-            grading = self.grader_thread.submit(_grade, batch, validating=file == "validation_file")
-        yield from self._wait_for(grading)
+        def follow(each: _Pending, futures: Sequence[Future[Any]]) -> None:
+            for future in futures:
+                future.add_done_callback(lambda _: changed.put(each))
 
-    def _wait_for(self, grading: Future[list[GradedGroup]] | None) -> list[GradedGroup]:
-        """Wait for some groups' scores. Each answer has its own time limit, so a long wait is not a hang."""
-        with self.stopwatch.timing("grading"):
-            while grading and not wait([grading], timeout=1).done:
-                self.on_progress()
-            groups = grading.result() if grading else []
-        self.on_progress()
-        return groups
+        def grade_if_whole(each: _Pending) -> None:
+            if not each.group and each.is_whole:
+                self._start_grading(each, purpose)
+                follow(each, each.gradings)
 
-    def _samples(
-        self, environment: Environment | None, rows: list[tuple[OpenTask, Row]], count: int, sampling: SamplingParams
-    ) -> Iterator[tuple[Sample, Answer]]:
-        """Yield `count` samples for each row: single answers, or episodes if there is an environment."""
-        if not environment:
-            prompts, layouts = zip(*(self._prompt_and_layout(task, row) for task, row in rows), strict=True)
-            repeated = [prompt for prompt in prompts for _ in range(count)]
-            schemas = [task.schema for task, _ in rows for _ in range(count)]
-            samples = self.sampler(repeated, sampling, schemas)
-            for index, sample in enumerate(samples):
-                yield sample, self._answer(sample, layouts[index // count])
-            return
-        size = MAX_SAMPLED_ROWS // count
-        for first in range(0, len(rows), size):
-            batch_sampling = offset_seed(sampling, first * count)
-            sampler = EpisodeSampler(
-                self.model, self.sampler, self.thinking, environment, batch_sampling, self.on_progress
-            )
-            yield from sampler.episodes([row for _, row in rows[first : first + size]], count)
+        self._start_sampling(pending, count, sampling, purpose.step)
+        for each in pending:
+            follow(each, each.sampled)
+        for due in pending:
+            grade_if_whole(due)
+            while not (group := due.graded()):
+                latest = changed.get()
+                grade_if_whole(due if self.workers.keeps_order else latest)
+            yield group
+
+    def _start_sampling(self, pending: list[_Pending], count: int, sampling: SamplingParams, step: int) -> None:
+        """Start `count` samples for each row: single answers, or episodes if its task has an environment."""
+        for episodes in dict.fromkeys(each.task.episodes for each in pending):
+            alike = [each for each in pending if each.task.episodes is episodes]
+            futures: Sequence[Future[Any]]
+            if episodes:
+                futures = episodes.start([each.row for each in alike], count, sampling, step)
+            else:
+                prompts = []
+                for each in alike:
+                    prompt, each.layout = self._prompt_and_layout(each.task, each.row)
+                    prompts += [prompt] * count
+                schemas = [each.task.schema for each in alike for _ in range(count)]
+                futures = self.sampler.start(prompts, sampling, schemas, step)
+            for index, each in enumerate(alike):
+                each.sampled = futures[index * count : (index + 1) * count]
+
+    def _start_grading(self, each: _Pending, purpose: Purpose) -> None:
+        task = each.task
+        sampled = [future.result() for future in each.sampled]
+        if each.layout is not None:
+            sampled = [(sample, self._answer(sample, each.layout)) for sample in sampled]
+        validating = purpose.split == "validation"
+        file = task.task.param(task.task.validation_source if validating else "training_file")
+        each.group = GradedGroup(
+            task,
+            each.row,
+            f"{file}, {each.row.place}",
+            [sample for sample, _ in sampled],
+            [replace(answer, trainer_state=purpose.trainer_state) for _, answer in sampled],
+            null_columns=sorted(task.grader.columns - each.row.item.keys()),
+        )
+        graders = [task.grader, *([task.evaluation_grader] if validating and task.evaluation_grader else [])]
+        answered = each.group.answers, each.row.item
+        each.gradings = [self.workers.grade(grader, answered, purpose.step) for grader in graders]
 
     def _prompt_and_layout(self, task: OpenTask, row: Row) -> tuple[list[int], Layout]:
         """Return the prompt for a single answer, and how to read that answer."""
@@ -150,26 +186,3 @@ class GroupSampler:
             tool_calls=numbered_calls(parts.calls),
             raw_text=sample.text,
         )
-
-
-def _group(task: OpenTask, row: Row, file: str, sampled: list[tuple[Sample, Answer]]) -> GradedGroup:
-    source = task.task.validation_source if file == "validation_file" else file
-    location = f"{task.task.param(source)}, {row.place}"
-    samples = [sample for sample, _ in sampled]
-    answers = [answer for _, answer in sampled]
-    return GradedGroup(task, row, location, samples, answers, null_columns=sorted(task.columns - row.item.keys()))
-
-
-def _grade(groups: list[GradedGroup], validating: bool) -> list[GradedGroup]:
-    for task in dict.fromkeys(group.task for group in groups):
-        task_groups = [group for group in groups if group.task is task]
-        for group, replies in _ask_grader(task.scorer, task_groups):
-            group.replies = replies
-        if validating and task.evaluation_scorer:
-            for group, (reply,) in _ask_grader(task.evaluation_scorer, task_groups):
-                group.evaluation = reply
-    return groups
-
-
-def _ask_grader(scorer: Scorer, groups: list[GradedGroup]) -> Iterator[tuple[GradedGroup, list[Reply]]]:
-    return zip(groups, scorer.replies([(group.answers, group.row.item) for group in groups]), strict=True)

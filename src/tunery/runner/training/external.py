@@ -83,6 +83,9 @@ class External:
     def finish(self) -> None:
         """Do nothing: a trainer has no grader whose failures could end it."""
 
+    def stop(self) -> None:
+        """Do nothing: a trainer does not work ahead."""
+
     def _wait_for_step(self) -> StepRequest:
         while not (content := self._attempt.get("step")):
             self._on_progress()

@@ -90,6 +90,7 @@ class Training:
             except StepDroppedError:
                 self._droppable = False
                 self._pool.abandon()
+                method.stop()
                 if unsaved:
                     self._checkpoint(step - 1, unsaved, tokens, self._billing_clock() - began)
                 return False
@@ -106,17 +107,24 @@ class Training:
             self._checkpointer.check()
             # This comes after the report, since a report can raise an alarm that pauses the job.
             stopping = self._must_stop()
+            if stopping:
+                method.stop()
             if validates or stopping or time.monotonic() - saved_at >= self._spec.checkpoint_seconds:
                 # A pause for review, and a trainer's next step, both follow from the commit, so they wait for it.
                 awaited = stopping or self._spec.external or ends_or_reviews
                 self._checkpoint(step, unsaved, tokens, in_background=not awaited)
                 saved_at = time.monotonic()
                 unsaved = []
+            if stopping:
+                return step == total
         return True
 
     def _billing_clock(self) -> float:
-        """Read the clock that the job is billed by: its share of a shared pool's time, or else real time."""
-        return self._pool.seconds if self._spec.compute == "shared" else time.monotonic()
+        """Read the clock for a dropped step: the job's share of a shared pool's time, or else real time.
+
+        The share is without samplings, because the pool itself leaves those of later steps out of a checkpoint's bill.
+        """
+        return self._pool.operation_seconds if self._spec.compute == "shared" else time.monotonic()
 
     def _must_stop(self) -> bool:
         """Ask the control plane now whether the job is to pause. Preemption also stops it."""

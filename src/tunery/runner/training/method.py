@@ -37,3 +37,6 @@ class Method(Protocol):
 
     def finish(self) -> None:
         """Raise if the job, which has taken its last step, should not count as a success."""
+
+    def stop(self) -> None:
+        """Abandon any work that is under way for later steps. No step or validation follows."""

@@ -25,11 +25,14 @@ _VALIDATION_ERRORS = {
     "full_valid_mean_reward": "valid_grader_errors",
     "full_valid_evaluation_score": "valid_evaluation_errors",
 }
+_FROM_THE_LEARNER = ("updated", "gradient_norm", "kl", "clipped_share", "sampler_mismatch", "stale_mismatch")
 Groups = Sequence[GradedGroup]
 
 
-def training_outcome(step: int, groups: Groups, error_score: ErrorScore, report: StepReport, seconds: float) -> Outcome:
-    """Summarise a training step from all the groups that it sampled, and the learner's report."""
+def training_outcome(
+    step: int, groups: Groups, error_score: ErrorScore, report: StepReport, times: dict[str, float]
+) -> Outcome:
+    """Summarise a training step from all the groups that it sampled, the learner's report, and its `times`."""
 
     def measure(subset: Groups) -> dict[str, Any]:
         stats = _score_stats(subset, error_score)
@@ -37,10 +40,7 @@ def training_outcome(step: int, groups: Groups, error_score: ErrorScore, report:
         is_one_task = len({group.task for group in subset}) == 1
         without_signal = sum(not has_signal(group.scores) for group in subset)
         tool_calls = [
-            len(answer.calls)
-            for group in subset
-            if group.task.environment or group.row.tools
-            for answer in group.answers
+            len(answer.calls) for group in subset if group.task.episodes or group.row.tools for answer in group.answers
         ]
         return {
             "train_mean_reward": stats.mean,
@@ -59,10 +59,11 @@ def training_outcome(step: int, groups: Groups, error_score: ErrorScore, report:
         } | ({"tool_calls_mean": fmean(tool_calls)} if tool_calls else {})
 
     stats = _score_stats(groups, error_score)
-    data = _with_tasks(groups, measure) | {"judge_tokens": stats.judge_tokens, "seconds": round(seconds, 3)}
-    data |= {
-        name: getattr(report, name) for name in ("updated", "gradient_norm", "kl", "clipped_share", "sampler_mismatch")
-    }
+    staleness = [steps for group in groups for steps in group.staleness]
+    data = _with_tasks(groups, measure) | {"judge_tokens": stats.judge_tokens}
+    data |= {name: round(seconds, 3) for name, seconds in times.items()}
+    data |= {"staleness": fmean(staleness), "max_staleness": max(staleness)}
+    data |= {name: getattr(report, name) for name in _FROM_THE_LEARNER}
     events = list(_grader_events(step, "training", stats))
     return _outcome(data, {"train_mean_reward": "reward"}, events, report.trained_tokens)
 
@@ -148,17 +149,13 @@ def _outcome(data: dict[str, Any], labels: dict[str, str], events: list[EventRep
     )
 
 
-def rollout_reports(
-    step: int, split: Split, groups: Iterable[GradedGroup], trainer_state: dict[str, float] | None = None
-) -> Iterator[GroupReports | EventReport]:
+def rollout_reports(step: int, split: Split, groups: Iterable[GradedGroup]) -> Iterator[GroupReports | EventReport]:
     """Yield the groups for the control plane to store, as `in_batches` does."""
-    located = _group_reports(step, split, groups, trainer_state)
+    located = _group_reports(step, split, groups)
     return in_batches(located, "lower group_size, or shorten the row or tool results")
 
 
-def _group_reports(
-    step: int, split: Split, groups: Iterable[GradedGroup], trainer_state: dict[str, float] | None
-) -> Iterator[tuple[str, GroupReport]]:
+def _group_reports(step: int, split: Split, groups: Iterable[GradedGroup]) -> Iterator[tuple[str, GroupReport]]:
     for place, group in enumerate(groups):
         samples = [
             SampleReport(
@@ -167,7 +164,8 @@ def _group_reports(
                 finish_reason=answer.finish_reason,
                 raw_text=None if answer.raw_text == answer.text else answer.raw_text,
                 token_ids=answer.token_ids,
-                trainer_state=trainer_state,
+                trainer_state=answer.trainer_state,
+                staleness=staleness,
                 null_columns=group.null_columns,
                 score=score,
                 parts=reply.parts,
@@ -180,7 +178,9 @@ def _group_reports(
                 environment_reward=answer.environment_reward,
                 environment_failed=answer.failure is not None,
             )
-            for answer, reply, score in zip(group.answers, group.replies, group.scores, strict=True)
+            for answer, reply, score, staleness in zip(
+                group.answers, group.replies, group.scores, group.staleness, strict=True
+            )
         ]
         report = GroupReport(
             step=step,

@@ -28,7 +28,10 @@ class Stopwatch:
     def timing(self, phase: str) -> Iterator[None]:
         began = time.monotonic()
         yield
-        self._seconds[phase] += time.monotonic() - began
+        self.add(phase, time.monotonic() - began)
+
+    def add(self, phase: str, seconds: float) -> None:
+        self._seconds[phase] += seconds
 
     def pop_seconds(self, phase: str) -> float:
         """Return a phase's seconds and reset them. They will not count in the next report's `other_seconds`."""
@@ -37,8 +40,8 @@ class Stopwatch:
         return seconds
 
     def end_round(
-        self, split: str, groups: Sequence[Sequence[Sample]], learned: Sequence[Sequence[Sample]] = ()
-    ) -> None:
+        self, step: int, split: str, groups: Sequence[Sequence[Sample]], learned: Sequence[Sequence[Sample]] = ()
+    ) -> Round:
         """Record a reinforcement job's round: the groups that were sampled, and those that were learned from."""
         tokens = sum(len(sample.tokens) for group in learned for sample in group)
         self._rounds[split] = Round(
@@ -47,8 +50,9 @@ class Stopwatch:
             answers=[len(sample.tokens) * (-1 if sample.truncated else 1) for group in groups for sample in group],
             learned_groups=len(learned),
             distinct_share=sum(map(_distinct_tokens, learned)) / tokens if tokens else 1,
-            **self._pop_round_seconds(),
+            **self._pop_round_seconds(step),
         )
+        return self._rounds[split]
 
     def end_supervised_round(self, split: str, rows: Sequence[tuple[int, int]]) -> None:
         """Record a supervised job's round. Each row is its number of tokens, and how many of them are trained on."""
@@ -67,10 +71,12 @@ class Stopwatch:
         self._rounds = {}
         return work
 
-    def _pop_round_seconds(self) -> dict[str, float]:
+    def _pop_round_seconds(self, sampled_step: int | None = None) -> dict[str, float]:
         seconds = {f"{phase}_seconds": self.pop_seconds(phase) for phase in ("sampling", "grading", "learning")}
         if self.pool:
-            seconds["pool_sampling_seconds"] = self.pool.pop_seconds("sample")
+            seconds["pool_sampling_seconds"] = (
+                0 if sampled_step is None else self.pool.pop_sampling_seconds(sampled_step)
+            )
             seconds["pool_learning_seconds"] = self.pool.pop_seconds("forward", "forward_backward", "optim_step")
         return seconds
 

@@ -65,6 +65,9 @@ class Supervised:
     def finish(self) -> None:
         """Do nothing: a supervised job has no grader whose failures could end it."""
 
+    def stop(self) -> None:
+        """Do nothing: a supervised job does not work ahead."""
+
     def _tokenize(self, rows: Iterable[Row]) -> tuple[list[MaskedTokens], list[tuple[int, int]]]:
         """Return all the rows' examples, and for each row its number of tokens and how many are trained on."""
         model = self._model
