@@ -20,7 +20,7 @@ class Learner:
     learner's, so each token is then weighted by the ratio of the two probabilities (importance sampling).
 
     A stale rollout is one that older weights sampled. By default those weights are its old policy, against which its
-    ratios are clipped. With `weights_stale`, the step's first weights stay the old policy, and the same importance
+    ratios are clipped. With `reweights_stale`, the step's first weights stay the old policy, and the same importance
     sampling makes up the difference. That is the decoupled PPO loss. It keeps a narrow range for clipping, such as
     GSPO's, from clipping every stale token.
     """
@@ -30,14 +30,14 @@ class Learner:
         adapter: Trainable,
         hyperparameters: Hyperparameters,
         corrects_mismatch: bool = False,
-        weights_stale: bool = False,
+        reweights_stale: bool = False,
     ) -> None:
         self.version = 0  # how many steps it has taken, including those that changed nothing
         self.mid_update = False  # whether the weights may be between two versions, and so must not be saved
         self._adapter = adapter
         self._settings = hyperparameters
         self._corrects_mismatch = corrects_mismatch
-        self._weights_stale = weights_stale
+        self._reweights_stale = reweights_stale
         self._learning_rate = hyperparameters.learning_rate * hyperparameters.learning_rate_multiplier
         self._scale_rewards: bool | None = None
 
@@ -71,18 +71,18 @@ class Learner:
             self.version += 1
             return StepReport(False, 0.0, 0.0, without_signal, tokens)
 
-        weights_stale = self._weights_stale and any(is_stale)
+        reweights_stale = self._reweights_stale and any(is_stale)
         loss = RecipeLoss(
             recipe=settings.recipe,
             kl_coef=settings.kl_coef,
             max_completion_tokens=settings.max_completion_tokens,
-            corrects_mismatch=self._corrects_mismatch or weights_stale,
+            corrects_mismatch=self._corrects_mismatch or reweights_stale,
             step_rollouts=rollout_count,
             step_tokens=tokens,
         )
         mean_loss, norm, metrics = self._update(list(in_requests(data)), schemas, loss)
         report = StepReport(True, mean_loss, norm, without_signal, tokens, **metrics)
-        if not weights_stale:
+        if not reweights_stale:
             return report
         # Only fresh rollouts show how far the sampler's arithmetic is off.
         fresh = [datum for datum, stale in zip(data, is_stale, strict=True) if not stale and self._corrects_mismatch]
@@ -93,7 +93,7 @@ class Learner:
         datum = to_datum(rollout, sampler_logprobs=logprobs)
         datum.advantage = advantage
         datum.schema_index = schema_index(rollout.schema, schemas)
-        if rollout.policy_version != self.version and not self._weights_stale:
+        if rollout.policy_version != self.version and not self._reweights_stale:
             datum.values["old_logprobs"] = logprobs
         return datum
 

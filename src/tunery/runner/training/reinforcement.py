@@ -35,6 +35,7 @@ from tunery.runner.training.run_ahead import Prefetched, Versions, steps_to_star
 from tunery.runner.training.staleness_advice import StalenessAdvice, StepTime
 from tunery.runner.training.stopwatch import Stopwatch
 from tunery.schemas.attempts import EventReport, JobSpec
+from tunery.schemas.calls import Call, CallReply
 from tunery.schemas.estimates import Round
 from tunery.schemas.rollouts import Split
 from tunery.schemas.tasks import Task
@@ -64,7 +65,7 @@ class Reinforcement:
         self._advice = StalenessAdvice(settings, self._total_steps)
         self._under_way: dict[tuple[int, Split], Prefetched[GradedGroup]] = {}
         self.learner = Learner(
-            adapter.pool, settings, corrects_mismatch=not adapter.created.exact_sampler, weights_stale=True
+            adapter.pool, settings, corrects_mismatch=not adapter.created.exact_sampler, reweights_stale=True
         )
 
         self._running = stack.enter_context(ExitStack())
@@ -74,7 +75,7 @@ class Reinforcement:
         self._host = job_host(attempt, spec)
         self._tasks = [self._open_task(task, files, stack) for task in spec.tasks]
         graders = [grader for task in self._tasks for grader in (task.grader, task.evaluation_grader) if grader]
-        self._workers = GraderWorkers(graders, self._host, attempt.call, settings.max_grader_workers)
+        self._workers = GraderWorkers(graders, self._host, self._call, settings.max_grader_workers)
         self._running.callback(self._workers.close)
         self._running.callback(self._timed_pool.close)
         stack.callback(self.stop)  # before the environments close
@@ -183,6 +184,10 @@ class Reinforcement:
             episodes,
             schema=task.response_format.enforced_schema if task.response_format else None,
         )
+
+    def _call(self, call: Call, step: int) -> CallReply:
+        """Send a grader's call. Billing needs its step only if the job runs ahead, and an older server refuses it."""
+        return self._attempt.call(call, step if self._settings.max_staleness else None)
 
     def _trainer_state(self, steps_done: int) -> dict[str, float]:
         """Return what reward functions get as `trainer_state`."""
