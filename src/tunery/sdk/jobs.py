@@ -55,6 +55,7 @@ class HyperparameterOptions(TypedDict, total=False):
     review_every: int | None
     pause_on_alarm: bool | list[Alarm]
     grader_timeout_seconds: float
+    max_grader_workers: int
     grader_error_score: float | Literal["skip"]
 
 

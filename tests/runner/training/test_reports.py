@@ -1,24 +1,21 @@
-"""What the runner reports of groups that are too large or too slow, or that a grader fails on."""
+"""What the runner reports of groups that are too large, or that a grader fails on."""
 
-import threading
-from concurrent.futures import Future
 from types import SimpleNamespace
 
 import pytest
 
 from tunery.datasets.rows import Row
 from tunery.graders.types import Answer, Reply
-from tunery.runner.rollouts.grading import GradedGroup, GroupSampler, OpenTask
+from tunery.runner.rollouts.grading import GradedGroup, OpenTask
 from tunery.runner.scoring import ScoreStats
 from tunery.runner.training import reports
-from tunery.runner.training.stopwatch import Stopwatch
 
 
 def test_a_group_that_is_too_large_to_report_gets_a_warning_and_the_others_are_kept(monkeypatch):
     monkeypatch.setattr(reports, "MAX_GROUP_BYTES", 1000)
     task = SimpleNamespace(task=SimpleNamespace(name=""))
     groups = [
-        GradedGroup(task, Row(line, "{}"), f"line {line}", [], [Answer("x" * size)], [Reply(1)], [1])
+        GradedGroup(task, Row(line, "{}"), f"line {line}", [], [Answer("x" * size)], [Reply(1)], [1], staleness=[0])
         for line, size in [(1, 2000), (2, 1)]
     ]
     warning, batch = reports.rollout_reports(3, "training", groups)
@@ -32,6 +29,7 @@ def test_each_remedy_in_that_warning_keeps_the_group(monkeypatch, answers, row_s
         task = SimpleNamespace(task=SimpleNamespace(name=""))
         row = Row(1, f'{{"a": "{"x" * row_size}"}}')
         group = GradedGroup(task, row, "line 1", [], [Answer("x")] * answers, [Reply(1)] * answers, [1] * answers)
+        group.staleness = [0] * answers
         return next(iter(reports.rollout_reports(3, "training", [group])))
 
     monkeypatch.setattr(reports, "MAX_GROUP_BYTES", len(report(4, 600).groups[0].model_dump_json()))
@@ -66,12 +64,3 @@ def test_a_task_whose_grader_fails_does_not_drop_out_of_the_jobs_score():
     groups = validated("easy", [Reply(1)], Reply(1)) + validated("hard", [Reply(0)], Reply(error="boom"))
     data = reports.validation_outcome(3, groups, 0).data
     assert (data["full_valid_mean_reward"], data["full_valid_evaluation_score"]) == (0.5, None)
-
-
-def test_waiting_for_a_slow_grader_counts_as_progress():
-    grading = Future()
-    giving_up = threading.Timer(30, grading.set_exception, [TimeoutError()])
-    giving_up.start()
-    sampler = GroupSampler(None, None, False, None, Stopwatch(0), lambda: grading.done() or grading.set_result([]))
-    assert sampler._wait_for(grading) == []
-    giving_up.cancel()

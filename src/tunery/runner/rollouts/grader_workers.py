@@ -97,6 +97,7 @@ class _SandboxInTurns:
 
     def __init__(self, sandbox: Sandbox, worker: _Worker) -> None:
         self.alive = True
+        self.is_waiting = False
         self.readable = sandbox.readable
         self.text = ""
         self._sandbox = sandbox
@@ -109,6 +110,7 @@ class _SandboxInTurns:
         finally:
             self.alive = self._sandbox.alive
             self.text = self._sandbox.text
+            self.is_waiting = self._sandbox.is_waiting
 
     def close(self) -> None:
         self.alive = False
