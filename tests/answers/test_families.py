@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
+from contextlib import closing
 from datetime import datetime
 from functools import cache
 from pathlib import Path
@@ -24,13 +25,12 @@ from tunery.environments.backends import open_environment
 from tunery.environments.episodes import MALFORMED
 from tunery.families.templates import format_of, template_of
 from tunery.graders.sandbox.local import LocalSandboxes
-from tunery.graders.scorers import open_scorer
 from tunery.graders.types import Host
 from tunery.runner.rollouts.episodes import EpisodeSampler, read_turn
-from tunery.runner.rollouts.grading import GroupSampler, OpenTask
+from tunery.runner.rollouts.grader_workers import GraderWorkers, TaskGrader
+from tunery.runner.rollouts.grading import GroupSampler, OpenTask, Purpose
 from tunery.runner.rollouts.sampler import Sample
 from tunery.runner.training.sft_examples import sft_examples
-from tunery.runner.training.stopwatch import Stopwatch
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.environments import PythonEnvironment
 from tunery.schemas.inference import ChatRequest
@@ -196,15 +196,18 @@ def test_a_job_samples_a_next_move_from_the_served_prompt_and_grades_the_served_
         token_ids = taught(model, [*history, calling(ARGUMENTS, reasoning=reasoning)], thinking)
         prompts = []
 
-        def sampler(given, *_, token_ids=token_ids, prompts=prompts):
+        def start(given, *_, token_ids=token_ids, prompts=prompts):
             prompts += given
-            yield Sample.of(model, given[0], sampled(model, token_ids))
+            sample = Future()
+            sample.set_result(Sample.of(model, given[0], sampled(model, token_ids)))
+            return [sample]
 
         item = Row(1, json.dumps({"messages": history, "tools": TOOLS, "reference": calling(ARGUMENTS)}))
-        with ThreadPoolExecutor(1) as thread, open_scorer(task.grader, Host(None, 5, None)) as scorer:
-            groups = GroupSampler(model, sampler, thinking, thread, Stopwatch(0), lambda: None)
-            rows = [(OpenTask(task, None, None, scorer, None), item)]
-            (group,) = groups.groups("training_file", rows, 1, SamplingParams(len(token_ids)))
+        grader = TaskGrader(task.grader)
+        with closing(GraderWorkers([grader], Host(LocalSandboxes(None), 5, None), None)) as workers:
+            groups = GroupSampler(model, SimpleNamespace(start=start), thinking, workers)
+            rows = [(OpenTask(task, None, None, grader, None), item)]
+            (group,) = groups.groups(Purpose(1, "training", {}), rows, 1, SamplingParams(len(token_ids)))
         (answer,) = group.answers
         assert group.replies[0].value == 1
         assert prompts == [translate_for(model, history, thinking)[1]]

@@ -104,7 +104,7 @@ def test_a_sandbox_that_computes_waits_for_a_core_and_one_that_waits_does_not():
     first = Sandbox(1)
     with cores.turn(first), cores.turn(Sandbox(0.05)):
         threading.Thread(target=compute).start()
-        assert not cores.has_room and not had_turn.wait(0.1)
+        assert not had_turn.wait(0.1)
         first.cores_used = 0.1
         assert had_turn.wait(60)
 

@@ -20,6 +20,14 @@ import zlib
 def reward(completions, trainer_state, **_):
     return [10 * (trainer_state.global_step + 1) + zlib.crc32(str(each).encode()) / 2**32 for each in completions]
 """
+COUNTING = """
+import time
+seen = []
+def grade(sample, item):
+    time.sleep(0.05)
+    seen.append(sample)
+    return len(seen)
+"""
 
 
 def rows_of(*steps):
@@ -165,8 +173,7 @@ def test_a_grader_that_always_times_out_ends_a_job_that_runs_ahead_at_its_first_
 
 @pytest.mark.long
 def test_with_one_worker_a_grader_that_keeps_state_gets_every_answer_in_order(tenant):
-    counting = "import time\nseen = []\ndef grade(sample, item):\n    time.sleep(0.05)\n    seen.append(1)\n    return len(seen)"
-    job = tasks.start(tenant, counting, batch_size=8, group_size=2, max_steps=2, max_grader_workers=1)
+    job = tasks.start(tenant, COUNTING, batch_size=8, group_size=2, max_steps=2, max_grader_workers=1)
     tenant.sdk.jobs.wait(job, timeout=200)
     scores = [rollout.score for step in (1, 2) for rollout in tenant.sdk.jobs.rollouts(job, step=step)]
     assert sorted(scores) == list(range(1, 33))

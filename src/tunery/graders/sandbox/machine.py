@@ -38,10 +38,10 @@ def free_memory_bytes(cgroup: Path = CGROUP) -> int:
 
 
 def running_threads(pid: int) -> int:
-    """Count a process's threads that are computing or are waiting for a core, so that a busy machine hides none."""
+    """Count a process's threads that are running, or that wait only for a core or a disk."""
     with suppress(OSError, psutil.Error):
         if not psutil.LINUX:
             return int(psutil.Process(pid).status() == psutil.STATUS_RUNNING)
         stats = [(task / "stat").read_bytes() for task in Path(f"/proc/{pid}/task").iterdir()]
-        return sum(stat.rpartition(b") ")[2].startswith(b"R") for stat in stats)
+        return sum(stat.rpartition(b") ")[2].startswith((b"R", b"D")) for stat in stats)
     return 1  # it has only just ended, or one of its threads has

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Protocol
@@ -37,18 +37,17 @@ class Cores:
         self._waiting: deque[UsesCores] = deque()
         self._running: list[UsesCores] = []
 
-    @property
-    def has_room(self) -> bool:
-        """Whether another sandbox could have a turn now, even if it computes."""
-        with self._changed:
-            return not self._waiting and self._fits(1)
+    def has_room(self, cores: float, beside: Iterable[UsesCores]) -> bool:
+        """Return whether a sandbox that uses so many cores may run beside these."""
+        in_use = sum(sandbox.cores_used for sandbox in beside)
+        return in_use < _SPARE_CORES or in_use + cores <= self._count + _SPARE_CORES
 
     @contextmanager
     def turn(self, sandbox: UsesCores) -> Iterator[None]:
         with self._changed:
             self._waiting.append(sandbox)
             # A running sandbox may turn out to be waiting, which nothing announces.
-            while not (self._waiting[0] is sandbox and self._fits(sandbox.cores_used)):
+            while not (self._waiting[0] is sandbox and self.has_room(sandbox.cores_used, self._running)):
                 self._changed.wait(LOOK_SECONDS)
             self._running.append(self._waiting.popleft())
             self._changed.notify_all()
@@ -60,10 +59,6 @@ class Cores:
                 self._running.remove(sandbox)
                 self.used_seconds += (time.monotonic() - began) * min(1, sandbox.cores_used / self._count)
                 self._changed.notify_all()
-
-    def _fits(self, cores: float) -> bool:
-        in_use = sum(sandbox.cores_used for sandbox in self._running)
-        return in_use < _SPARE_CORES or in_use + cores <= self._count + _SPARE_CORES
 
 
 class Calls:

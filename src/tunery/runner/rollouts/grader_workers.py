@@ -64,23 +64,18 @@ class _Worker:
         self.step = 0  # that of the group which it is grading
         self.scorers: dict[TaskGrader, Scorer] = {}
         self.sandboxes: list[Sandbox] = []
+        self.awaited: list[Sandbox | None] = []  # the sandbox that it is calling, or None for each call to a judge
         self.cores = cores
         self._local = sandboxes
         self._calls = calls
-        self._waits: list[None] = []  # an entry for each call in progress; a judge's are made from several threads
-
-    @property
-    def is_waiting(self) -> bool:
-        """Whether it waits for a sandbox or a judge. More threads would not speed up its work in this process."""
-        return bool(self._waits)
 
     @contextmanager
-    def waiting(self) -> Iterator[None]:
-        self._waits.append(None)
+    def waiting_for(self, sandbox: Sandbox | None) -> Iterator[None]:
+        self.awaited.append(sandbox)
         try:
             yield
         finally:
-            self._waits.pop()
+            self.awaited.remove(sandbox)
 
     def start(self, kind: CodeKind, bundle: str | None) -> "_SandboxInTurns":
         sandbox = self._local.start(kind, bundle)
@@ -88,7 +83,7 @@ class _Worker:
         return _SandboxInTurns(sandbox, self)
 
     def call(self, call: Call) -> CallReply:
-        with self.waiting():
+        with self.waiting_for(None):
             return self._calls.call(call, self.step)
 
 
@@ -105,7 +100,7 @@ class _SandboxInTurns:
 
     def call(self, request: object, timeout: float) -> Reply:
         try:
-            with self._worker.cores.turn(self._sandbox), self._worker.waiting():
+            with self._worker.cores.turn(self._sandbox), self._worker.waiting_for(self._sandbox):
                 return self._sandbox.call(request, timeout)
         finally:
             self.alive = self._sandbox.alive
@@ -265,7 +260,11 @@ class GraderWorkers:
                 self._max_workers = self.count
 
     def _another_would_help(self) -> bool:
-        if not (all(worker.is_waiting for worker in self._workers) and self._cores.has_room and self._calls.has_room):
+        awaited = [list(worker.awaited) for worker in self._workers]
+        # A worker that awaits nothing is idle, needs a core, or runs Python here, which more threads do not speed up.
+        if not all(awaited) or not self._calls.has_room:
+            return False
+        if not self._cores.has_room(1, beside=filter(None, itertools.chain(*awaited))):
             return False
         size = max(sum(sandbox.memory_bytes for sandbox in worker.sandboxes) for worker in self._workers)
         # There must still be room for one answer to take all the memory that a sandbox is allowed.
