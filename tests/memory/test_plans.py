@@ -14,6 +14,7 @@ from tunery.memory.footprints import GIB, PROCESS_BYTES, Footprints, usable
 from tunery.memory.serving import check_merge, plan_embedded, plan_vllm
 from tunery.memory.training import TrainingDemand, plan_training
 from tunery.schemas.hyperparameters import Hyperparameters
+from tunery.schemas.pool_layouts import PoolGpus
 
 ENTRIES = {entry.id: entry for entry in SHIPPED if entry.hardware_profile == "gpu"}
 FOUR, EIGHT = "Qwen/Qwen3-4B", "Qwen/Qwen3-8B"
@@ -71,6 +72,7 @@ def test_a_job_is_planned_within_its_card_or_refused_with_remedies_that_each_wor
     name, card, prompt, answer, rank, vllm
 ):
     asked = {"prompt": prompt, "max_completion_tokens": answer, "lora_rank": rank}
+    assume(prompt + answer <= ENTRIES[name].context_length)  # admission refuses any other job
     try:
         plan = plan_training(demand(name, **asked), card, vllm)
     except DoesNotFitError as error:
@@ -78,6 +80,8 @@ def test_a_job_is_planned_within_its_card_or_refused_with_remedies_that_each_wor
         for setting, words in remedies.items():
             if found := re.search(rf"{words} ([\d,]*\d)", error.message):
                 plan_training(demand(name, **asked | {setting: int(found[1].replace(",", ""))}), card)
+        if found := re.search(r"train it on (\d+) GPUs", error.message):
+            plan_training(demand(name, **asked), replace(card, pool=PoolGpus(per_node=int(found[1]))), vllm)
         plan_training(demand(name, **asked), Capacity(int(float(error.message.split()[-2]) * GIB)))
         return
     assert plan.peak_bytes + PROCESS_BYTES["cuda"] * bool(plan.vllm) <= usable(card.bytes, "cuda")

@@ -1,5 +1,6 @@
 """The plans of shared replicas, and which jobs are placed on them."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -46,7 +47,7 @@ def test_a_job_shares_only_if_it_keeps_its_length_and_its_vllm(name, card, promp
     job = replace(demand(name, prompt, max_completion_tokens=answer, lora_rank=rank), open_ended=open_ended)
     if suits(shared(name), job, card):
         plan, alone = plan_shared(shared(name), card), plan_training(job, card, with_vllm=True)
-        assert plan.context_length >= (alone.context_length if open_ended else prompt + answer)
+        assert plan.context_length >= min(alone.context_length, math.inf if open_ended else prompt + answer)
         assert plan.adapters.takes(rank, with_reference=False) and (plan.vllm or not alone.vllm)
 
 

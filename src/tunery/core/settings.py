@@ -71,7 +71,8 @@ class Settings(BaseSettings):
     gpu_memory: ByteSize | None = Field(
         None,
         gt=0,
-        description="With local compute, how much GPU memory a workload may use, such as `24GB`. The default is all.",
+        description="With local compute, how much of a GPU's memory a workload may use, such as `24GB`. As many "
+        "workloads as fit then share a GPU. By default each has its GPUs to itself.",
     )
     cpu_memory: ByteSize | None = Field(
         None, gt=0, description="With local compute, how much of the machine's memory a CPU workload may use."
@@ -264,6 +265,22 @@ class Settings(BaseSettings):
         if compute == "kubernetes" and not (has_postgres and has_s3 and info.data.get("models_dir")):
             raise ValueError("kubernetes needs PostgreSQL, S3 and TUNERY_MODELS_DIR, which every replica can reach")
         return compute
+
+    @field_validator("sampler_gpus")
+    @classmethod
+    def _leave_the_learner_a_gpu(cls, for_samplers: int | None, info: ValidationInfo) -> int | None:
+        counts = [info.data.get(name, 1) for name in ("training_gpus", "training_cpu_ranks")]
+        if (for_samplers or 0) >= min((count for count in counts if count > 1), default=1):
+            raise ValueError("it must be below TUNERY_TRAINING_GPUS, or TUNERY_TRAINING_CPU_RANKS for CPU models")
+        return for_samplers
+
+    @field_validator("sampler_replicas")
+    @classmethod
+    def _divide_the_samplers_gpus(cls, replicas: int | None, info: ValidationInfo) -> int | None:
+        for_samplers = info.data.get("sampler_gpus")
+        if replicas and (not for_samplers or for_samplers % replicas):
+            raise ValueError("TUNERY_SAMPLER_GPUS must be set to a multiple of it")
+        return replicas
 
     @field_validator("allowed_destinations")
     @classmethod

@@ -1,9 +1,10 @@
 """Fits an engine's context, KV cache and adapters to its memory, and checks that merging an adapter fits."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from tunery.memory.budget import Capacity, largest_that_fits, refusal
+from tunery.memory.budget import Capacity, DoesNotFitError, largest_that_fits, refusal
 from tunery.memory.dimensions import Dimensions
 from tunery.memory.footprints import GIB, Footprints, usable
 from tunery.schemas.models import MAX_RANK, CatalogEntry
@@ -18,6 +19,9 @@ ADAPTERS_SHARE = 0.25
 VLLM_CACHE_MARGIN = 1.05
 # With recurrent layers that one context also needs three states, and a fourth covers the rounding to large blocks.
 VLLM_SPARE_STATES = 4
+# The sequences and the tokens of one of vLLM's steps. The larger are by the least memory of a GPU that gets them.
+_SMALLEST_BATCH = (64, 2048)
+_LARGER_BATCHES = {64 * GIB: (256, 8192), 32 * GIB: (256, 2048)}
 
 
 @dataclass(frozen=True)
@@ -75,12 +79,21 @@ def plan_vllm(
     entry: CatalogEntry, model: Dimensions, capacity: Capacity, max_adapters: int, max_rank: int = MAX_RANK
 ) -> VllmPlan:
     """Plan a vLLM that takes all its memory. Whatever the weights and the adapter slots leave becomes KV cache."""
+    for least_bytes, batch in _LARGER_BATCHES.items():
+        if capacity.bytes >= least_bytes:
+            with suppress(DoesNotFitError):  # a model that nearly fills the GPU has room only for smaller batches
+                return _plan_vllm(entry, model, capacity, max_adapters, max_rank, batch)
+    return _plan_vllm(entry, model, capacity, max_adapters, max_rank, _SMALLEST_BATCH)
+
+
+def _plan_vllm(
+    entry: CatalogEntry, model: Dimensions, capacity: Capacity, max_adapters: int, max_rank: int, batch: tuple[int, int]
+) -> VllmPlan:
     footprints = Footprints(model, entry.hardware)
     gpus = capacity.gpus
-    sequences = 64 if capacity.bytes < 32 * GIB else 256
+    sequences, batched_tokens = batch
     if max_adapters:  # a shared pool has an eighth more, in reserve
         sequences += sequences // 8
-    batched_tokens = 2048 if capacity.bytes < 64 * GIB else 8192
     fixed_bytes = footprints.vllm(sequences, batched_tokens, gpus, entry.served.quantisation)
     token_bytes = footprints.cache_bytes_per_token // min(gpus, model.key_heads)
     slot_bytes = footprints.vllm_slot(vllm_rank(max_rank))

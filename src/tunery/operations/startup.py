@@ -16,6 +16,8 @@ from tunery.catalog import service as catalog
 from tunery.core.blobs import BlobStore, FolderBlobStore
 from tunery.core.checked_blobs import CheckedBlobStore
 from tunery.core.compute.local import LocalCompute
+from tunery.core.compute.local_gpus import LocalGpus
+from tunery.core.compute.local_tools import NVIDIA_DEVICE
 from tunery.core.compute.types import Compute
 from tunery.core.database import Database
 from tunery.core.errors import StartupError
@@ -71,7 +73,9 @@ def open_blobs(settings: Settings) -> BlobStore:
 
 def open_compute(settings: Settings) -> Compute:
     if settings.compute == "local":
-        return LocalCompute(settings.data_dir / "workloads", forks=settings.fork_workloads and sys.platform == "linux")
+        forks = settings.fork_workloads and sys.platform == "linux"
+        gpus = LocalGpus.find(settings.gpu_memory) if NVIDIA_DEVICE.exists() else None
+        return LocalCompute(settings.data_dir / "workloads", forks, gpus)
     if not (settings.kubernetes and settings.internal_url and settings.secret_key):
         raise StartupError(
             "TUNERY_COMPUTE=kubernetes needs TUNERY_KUBERNETES, TUNERY_INTERNAL_URL and TUNERY_SECRET_KEY."

@@ -31,6 +31,8 @@ class TrainingReplica(Output):
     jobs: list[str] = Field(description="The ids of the jobs that are placed on the replica.")
     ready_seconds: float = Field(description="How long the replica has run since it loaded its model.")
     busy_seconds: float = Field(description="How much of that time it has worked for a job.")
+    gpus: int = Field(1, description="How many GPUs it has, over all its nodes. A CPU's process counts as one.")
+    layout: str | None = Field(None, description="How a replica with several GPUs uses them, once it has chosen.")
 
 
 class TrainingPool(Output):

@@ -53,8 +53,8 @@ def test_the_list_and_the_metrics_follow_jobs_through_the_queue_and_their_replic
     full, quantised = sorted(pools(operator), key=lambda pool: -pool["base_bits"])
     assert (full["base_model"], full["base_bits"], full["waiting_jobs"]) == (tasks.MODEL, 16, 0)
     assert [tuple(replica.values())[1:] for replica in full["replicas"]] == [
-        ("ready", None, True, [first, second], 40, 30),
-        ("starting", "a machine with a free GPU", False, [alone], 0, 0),
+        ("ready", None, True, [first, second], 40, 30, 1, None),
+        ("starting", "a machine with a free GPU", False, [alone], 0, 0, 1, None),
     ]
     assert (quantised["replicas"], quantised["waiting_jobs"], stage.job(waiting).status) == ([], 1, "queued")
     totals = {"ready_seconds_total": 40, "busy_seconds_total": 30}

@@ -9,6 +9,7 @@ import pytest
 from tests.support import tasks
 from tunery.accounts import tenants
 from tunery.catalog import service as catalog
+from tunery.core.compute.local_gpus import WAITING_FOR_GPU
 from tunery.core.compute.types import Observation
 from tunery.core.tables import AttemptRow
 from tunery.schemas.deployments import ReplicaRange
@@ -281,17 +282,37 @@ def test_on_a_cluster_an_idle_replica_stops_for_a_pod_that_finds_no_machine(stag
     assert replicas(stage) == {job.replica.id}
 
 
-def test_a_job_hears_that_its_replica_waits_for_the_gpu_which_an_idle_replica_then_gives_up(stage, monkeypatch):
+def test_only_a_replicas_own_jobs_hear_that_it_waits_for_the_gpus_memory(stage):
     first, second = Job(stage), Job(stage, compute="dedicated")
-    gpu_model = SimpleNamespace(hardware=SimpleNamespace(device="cuda"))
-    monkeypatch.setattr(reconciler, "catalog", SimpleNamespace(get=lambda *_: gpu_model))
-    report(first, {})
     for _ in range(2):
         second.pool.post("events", json={"key": "busy-gpu", "message": "Waiting for the GPU."}).raise_for_status()
     events = [job.client.get(f"/v1/fine_tuning/jobs/{job.id}/events").text for job in (first, second)]
     assert [text.count("Waiting for the GPU.") for text in events] == [0, 1]
+
+
+@pytest.mark.parametrize("minimum", [0, 1])
+def test_an_idle_replica_gives_this_machines_gpu_up_to_a_job_that_waits_for_one(stage, monkeypatch, minimum):
+    first, second = Job(stage), Job(stage, compute="dedicated")
+    gpu_model = SimpleNamespace(hardware=SimpleNamespace(device="cuda"))
+    monkeypatch.setattr(reconciler, "catalog", SimpleNamespace(get=lambda *_: gpu_model))
+    idle = first.replica
+    stage.change(TrainingPoolRow, idle.owner_id, min_replicas=minimum)
+    report(first, {})
     stage.finish(first.id)
-    assert replicas(stage) == {second.replica.id}
+    assert idle.id in replicas(stage)
+    stage.compute.states[second.replica.id] = Observation("pending", WAITING_FOR_GPU, "queued")
+    stage.reconcile()
+    stage.reconcile()
+    assert (second.shown["status"], second.shown["waiting_for"]) == ("queued", "a free GPU")
+    assert idle.id not in replicas(stage) and second.replica.id in replicas(stage)
+
+
+def test_a_replica_with_other_gpus_than_the_operator_now_gives_takes_no_more_jobs(stage):
+    first = Job(stage)
+    stage.platform.settings.training_cpu_ranks = 2
+    stage.reconcile()
+    second = Job(stage)
+    assert [job.replica.pool_gpus.count for job in (first, second)] == [1, 2]
 
 
 def test_a_replica_that_is_told_to_stop_takes_no_more_jobs_and_stays_until_its_own_have_saved(stage):

@@ -50,6 +50,7 @@ _TRAINING_POOL: Columns[TrainingPool] = {
     "Training pool": lambda pool: pool.id,
     "Replicas": _replicas,
     "Range": lambda pool: f"{pool.min_replicas} to {pool.max_replicas}",
+    "GPUs": lambda pool: sum(replica.gpus for replica in pool.replicas),
     "Jobs": lambda pool: sum(len(replica.jobs) for replica in pool.replicas),
     "Waiting": lambda pool: pool.waiting_jobs,
     "Busy": _busy,
@@ -70,7 +71,11 @@ def list_pools(
             return
         say("")
     if_empty = "No training pools yet. A model's first job starts one."
-    show_list(client.training_pools.list(), _TRAINING_POOL, as_json, if_empty)
+    pools = list(client.training_pools.list())
+    show_list(pools, _TRAINING_POOL, as_json, if_empty)
+    for pool in [] if as_json else pools:
+        for layout in dict.fromkeys(replica.layout for replica in pool.replicas if replica.layout):
+            say(f"{pool.id}: {layout}")
 
 
 @app.command()

@@ -48,8 +48,10 @@ function replicaSummary(replica) {
     "div",
     badge(replica.status),
     replica.shared ? " shared" : " for one job",
+    replica.gpus > 1 && ` on ${replica.gpus} GPUs`,
     seconds > 0 && `, busy for ${busy}% of ${duration(seconds)}`,
     replica.waiting_for && note(`waiting for ${plainWords(replica.waiting_for)}`),
+    replica.layout && note(replica.layout),
     replica.jobs.map((id) => note(code(id))),
   );
 }

@@ -1,7 +1,7 @@
 """Runs workloads as child processes of the server.
 
-Each workload leads its own process group, and has a folder with its pid and its log. A restarted server uses those
-folders to take over the workloads that are still running.
+Each workload leads its own process group, and has a folder with its pid, its log and its GPUs. A restarted server
+uses those folders to take over the workloads that are still running.
 """
 
 import logging
@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -19,6 +20,7 @@ from pathlib import Path
 import psutil
 
 from tunery.core.compute.fork_client import ForkServer, ForkServerError
+from tunery.core.compute.local_gpus import WAITING_FOR_GPU, LocalGpus
 from tunery.core.compute.local_tools import NVIDIA_DEVICE
 from tunery.core.compute.types import Observation, Workload
 from tunery.graders.sandbox.scratch import remove_tree
@@ -31,7 +33,7 @@ log = logging.getLogger(__name__)
 INHERITED = """
     PATH HOME LANG LC_* TMPDIR XDG_CACHE_HOME LD_LIBRARY_PATH HF_* SSL_CERT_* REQUESTS_CA_BUNDLE
     HTTP_PROXY HTTPS_PROXY NO_PROXY http_proxy https_proxy no_proxy OMP_* MKL_* OPENBLAS_* PYTORCH_* VLLM_*
-    TRITON_* GOMP_*
+    TRITON_* GOMP_* NCCL_* TORCH_NCCL_* CUDA_DEVICE_ORDER
 """
 DEFAULTS = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -47,17 +49,20 @@ class LocalCompute:
     """`Compute` on this machine.
 
     With `forks`, a CPU workload is forked from a process that has imported torch, and starts within a second.
-    A GPU workload always starts as a new process, because CUDA does not survive a fork.
+    A GPU workload always starts as a new process, because CUDA does not survive a fork. It waits until it
+    can have GPUs of its own, which it keeps until it is stopped.
     """
 
     workloads_download = True
 
-    def __init__(self, root: Path, forks: bool = False) -> None:
+    def __init__(self, root: Path, forks: bool = False, gpus: LocalGpus | None = None) -> None:
         self._root = root
         self._forks = forks
         self._children: dict[str, subprocess.Popen[bytes] | _Forked] = {}
         self._fork_server: ForkServer | None = None
         self._queued: dict[str, Workload] = {}  # workloads that wait for the fork server to be ready
+        self._gpus = gpus
+        self._waiting_for_gpus: dict[str, Workload] = {}
         self._loading = False
         self._lock = threading.Lock()
         root.mkdir(parents=True, exist_ok=True)
@@ -70,7 +75,7 @@ class LocalCompute:
     def start(self, workload: Workload) -> str:
         folder = self._root / workload.name
         with self._lock:
-            if (folder / "pid").exists() or workload.name in self._queued:
+            if (folder / "pid").exists() or workload.name in self._queued | self._waiting_for_gpus:
                 return HOST
             (folder / "work").mkdir(parents=True, exist_ok=True)
             if self._can_fork(workload) and not (self._loading or (self._fork_server and self._fork_server.alive)):
@@ -80,6 +85,9 @@ class LocalCompute:
                 threading.Thread(target=self._launch_when_ready, args=[self._fork_server], daemon=True).start()
             if self._can_fork(workload) and self._loading:
                 self._queued[workload.name] = workload
+            elif workload.hardware.device == "cuda":
+                self._waiting_for_gpus[workload.name] = workload
+                self._hand_out_gpus()
             else:
                 self._launch(workload)
         return HOST
@@ -91,6 +99,9 @@ class LocalCompute:
         with self._lock:
             if name in self._queued:
                 return Observation("pending", code="starting")
+            self._hand_out_gpus()
+            if name in self._waiting_for_gpus:
+                return Observation("pending", WAITING_FOR_GPU, "queued")
         pid = self._pid(name)
         if pid is None:
             return Observation("absent")
@@ -109,6 +120,7 @@ class LocalCompute:
     def stop(self, name: str) -> None:
         with self._lock:
             self._queued.pop(name, None)
+            self._waiting_for_gpus.pop(name, None)
         if (pid := self._pid(name)) is not None:
             exited = self.observe(name).state == "exited"
             child = self._children.get(name)
@@ -117,9 +129,13 @@ class LocalCompute:
                 log.warning("The last output of %s:\n%s", name, tail)
             self._kill_group(name, pid)
         self._children.pop(name, None)
+        with self._lock:
+            (self._root / name / "gpus").unlink(missing_ok=True)
         remove_tree(self._root / name)
 
     def close(self) -> None:
+        with self._lock:
+            self._waiting_for_gpus.clear()
         for name in self.names():
             self.stop(name)
         if self._fork_server:
@@ -142,9 +158,19 @@ class LocalCompute:
             for workload in queued.values():
                 self._launch(workload)
 
-    def _launch(self, workload: Workload) -> None:
+    def _hand_out_gpus(self) -> None:
+        """Launch the waiting workloads for which GPUs are free."""
+        if not self._waiting_for_gpus:
+            return
+        self._gpus = self._gpus or LocalGpus.find()
+        held = [gpu for file in self._root.glob("*/gpus") for gpu in file.read_text().split()]
+        for name, gpus in self._gpus.assign(self._waiting_for_gpus.values(), held).items():
+            (self._root / name / "gpus").write_text(" ".join(gpus))
+            self._launch(self._waiting_for_gpus.pop(name), gpus)
+
+    def _launch(self, workload: Workload, gpus: Sequence[str] = ()) -> None:
         folder = self._root / workload.name
-        environment = _environment(workload)
+        environment = _environment(workload, gpus)
         # The name is on the command line, to tell the process from a later process with the same pid.
         command = [sys.executable, "-P", "-X", f"workload={workload.name}", *workload.arguments]
         child: subprocess.Popen[bytes] | _Forked | None = None
@@ -232,10 +258,7 @@ def _group_lives(group: int) -> bool:
     return False
 
 
-def _environment(workload: Workload) -> dict[str, str]:
+def _environment(workload: Workload, gpus: Sequence[str] = ()) -> dict[str, str]:
     patterns = INHERITED.split()
     inherited = {k: v for k, v in os.environ.items() if any(fnmatchcase(k, pattern) for pattern in patterns)}
-    # TRL refuses to run where one process sees several GPUs.
-    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    gpus = first_gpu if workload.hardware.device == "cuda" else ""
-    return {**DEFAULTS, **inherited, "CUDA_VISIBLE_DEVICES": gpus, **workload.environment}
+    return {**DEFAULTS, **inherited, "CUDA_VISIBLE_DEVICES": ",".join(gpus), **workload.environment}

@@ -1,6 +1,5 @@
 """Installs and finds vLLM on this machine, in a virtual environment of its own, and measures the GPU's memory."""
 
-import logging
 import os
 import shutil
 import subprocess
@@ -9,11 +8,9 @@ import sysconfig
 from importlib.resources import as_file, files
 from pathlib import Path
 
+from tunery.core.compute.local_gpus import first_card
 from tunery.core.errors import StartupError
 from tunery.core.settings import Settings
-from tunery.schemas.cards import Card
-
-log = logging.getLogger(__name__)
 
 NVIDIA_DEVICE = Path("/dev/nvidiactl")
 # vLLM goes inside Tunery's own environment, so that it is found with no setting and removed along with Tunery.
@@ -50,15 +47,11 @@ def with_local_tools(settings: Settings) -> Settings:
         detected["vllm_command"] = command = find_vllm(settings)
         if Path(command).is_relative_to(VLLM_FOLDER):  # that build of vLLM runs only on CUDA
             detected["cpu_engine"] = settings.cpu_engine or "embedded"
-    if settings.compute == "local" and not settings.gpu_memory and NVIDIA_DEVICE.exists():
-        detected["gpu_memory"] = _gpu_bytes()
+    if settings.compute == "local" and NVIDIA_DEVICE.exists() and (card := first_card()):
+        detected["gpu_memory"] = settings.gpu_memory or card.total_bytes
+        if settings.training_gpus > card.count:
+            raise StartupError(
+                f"TUNERY_TRAINING_GPUS is {settings.training_gpus}, and the server can see only {card.count}. "
+                "Lower it, or check CUDA_VISIBLE_DEVICES."
+            )
     return settings.model_copy(update=detected)
-
-
-def _gpu_bytes() -> int | None:
-    """Return the GPU's memory, or None if it is unusable. A subprocess asks, since the server never imports torch."""
-    probe = subprocess.run([sys.executable, "-P", "-m", "tunery.engine.card"], capture_output=True, text=True)
-    if probe.returncode:
-        log.warning("The GPU cannot be used. %s", probe.stderr.strip().rpartition("\n")[2])
-        return None
-    return Card.model_validate_json(probe.stdout).total_bytes

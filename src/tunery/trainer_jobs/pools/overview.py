@@ -13,6 +13,7 @@ from tunery.core.settings import Settings
 from tunery.core.tables import AttemptRow
 from tunery.schemas.base import Page
 from tunery.schemas.models import FULL_BITS
+from tunery.schemas.pool_layouts import PoolLayout
 from tunery.schemas.training_pools import TrainingPool, TrainingPoolChanges, TrainingReplica
 from tunery.serving.pools.service import replica_status
 from tunery.trainer_jobs.jobs.tables import JobRow
@@ -83,6 +84,8 @@ def _replicas_by_pool(session: Session) -> defaultdict[str, list[TrainingReplica
             jobs=[runner.owner_id for runner in unended if runner.replica_id == replica.id],
             ready_seconds=replica.observed_seconds,
             busy_seconds=replica.busy_seconds or 0,
+            gpus=replica.pool_gpus.count,
+            layout=PoolLayout(**replica.layout).explanation if replica.layout else None,
         )
         replicas[replica.owner_id].append(described)
     return replicas

@@ -5,12 +5,14 @@ The job queue adds a replica when a job needs one. A replica is closed before it
 
 import time
 
-from sqlmodel import Session, and_, col, or_, select
+from sqlmodel import Session, col, select
 
+from tunery.catalog import capacity
 from tunery.catalog import service as catalog
 from tunery.core import attempts
 from tunery.core.attempts import Ending
 from tunery.core.compute.kubernetes.statuses import WAITS_FOR_ROOM
+from tunery.core.compute.local_gpus import WAITING_FOR_GPU
 from tunery.core.leases import Lease
 from tunery.core.platform import Platform
 from tunery.core.settings import Settings
@@ -22,7 +24,6 @@ from tunery.trainer_jobs.pools.tables import TrainingPoolRow
 from tunery.trainer_jobs.pools.workload import LEARNER
 
 WATCH_SECONDS = 1.0
-GPU_KINDS = ("engine", "merge", "learner")  # the kinds of workload that load a model
 
 
 def step(platform: Platform, lease: Lease[TrainingPoolRow]) -> float | None:
@@ -52,18 +53,27 @@ def _resize(session: Session, settings: Settings, pool: TrainingPoolRow, now: fl
     jobs = {replica.id: len(replicas.runners_on(session, replica.id)) for replica in shared}
     # The most useful replicas are kept: busiest, ready, oldest.
     shared.sort(key=lambda replica: (-jobs[replica.id], not replica.engine_port, replica.number))
+    entry = catalog.get(session, pool.base_model_id)
+    gpus = capacity.pool_gpus(settings, entry)
+    # Even the minimum gives this machine's GPUs up to a job.
+    minimum = 0 if entry.hardware.device == "cuda" and _has_job_waiting_for_gpu(session) else pool.min_replicas
     for rank, replica in enumerate(shared):
         is_over_maximum = pool.max_replicas is not None and rank >= pool.max_replicas
-        is_outdated = replica.sizes != replicas.shared_sizes(settings)
-        is_spare = rank >= pool.min_replicas and not jobs[replica.id]
+        is_outdated = replica.sizes != replicas.shared_sizes(settings) or replica.pool_gpus != gpus
+        is_spare = rank >= minimum and not jobs[replica.id]
         if is_over_maximum or is_outdated or (is_spare and _may_stop(session, settings, pool, replica, now)):
             replicas.close(session, replica)
     if any(replica.engine_port for replica in shared):
         pool.failures = 0
         pool.error = None
-    if len(shared) < pool.min_replicas:
+    if len(shared) < minimum:
         queue.start_spare_replica(session, settings, pool)
     return WATCH_SECONDS if unended or pool.min_replicas else None
+
+
+def _has_job_waiting_for_gpu(session: Session) -> bool:
+    waiting = select(AttemptRow.id).filter_by(kind="learner", ended_at=None, waiting_for=WAITING_FOR_GPU)
+    return any(replicas.runners_on(session, replica_id) for replica_id in session.exec(waiting).all())
 
 
 def _may_stop(session: Session, settings: Settings, pool: TrainingPoolRow, replica: AttemptRow, now: float) -> bool:
@@ -71,14 +81,11 @@ def _may_stop(session: Session, settings: Settings, pool: TrainingPoolRow, repli
     idle_since = replicas.idle_since(session, replica)
     if now - idle_since >= settings.training_pool_idle_seconds and not replicas.expects_a_job(session, pool):
         return True
-    others = select(AttemptRow.id).where(col(AttemptRow.ended_at).is_(None), AttemptRow.id != replica.id)
+    rivals = select(AttemptRow.id).where(col(AttemptRow.ended_at).is_(None), AttemptRow.id != replica.id)
     if settings.compute != "local":
-        rivals = others.where(col(AttemptRow.waiting_for).in_(WAITS_FOR_ROOM))
-    elif catalog.get(session, pool.base_model_id).hardware.device == "cuda":  # every workload uses the same GPU
-        # One that began while this replica had jobs, and is still not ready, may be waiting for the GPU's memory.
-        is_waiting = and_(col(AttemptRow.created_at) > replica.created_at, col(AttemptRow.engine_port).is_(None))
-        is_rival = or_(col(AttemptRow.created_at) > idle_since, is_waiting)
-        rivals = others.where(col(AttemptRow.kind).in_(GPU_KINDS), is_rival)
+        rivals = rivals.where(col(AttemptRow.waiting_for).in_(WAITS_FOR_ROOM))
+    elif catalog.get(session, pool.base_model_id).hardware.device == "cuda":
+        rivals = rivals.where(AttemptRow.waiting_for == WAITING_FOR_GPU)
     else:
         return False
     return session.exec(rivals.limit(1)).first() is not None
