@@ -13,6 +13,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.support import desk
+from tests.support.episodes import play_turns
 from tests.support.families import ROWS
 from tests.support.formats import THINKING_ROWS, with_abilities, written_call
 from tunery.answers.layout import Layout
@@ -26,7 +27,7 @@ from tunery.environments.episodes import MALFORMED
 from tunery.families.templates import format_of, template_of
 from tunery.graders.sandbox.local import LocalSandboxes
 from tunery.graders.types import Host
-from tunery.runner.rollouts.episodes import EpisodeSampler, read_turn
+from tunery.runner.rollouts.episodes import read_turn
 from tunery.runner.rollouts.grader_workers import GraderWorkers, TaskGrader
 from tunery.runner.rollouts.grading import GroupSampler, OpenTask, Purpose
 from tunery.runner.rollouts.sampler import Sample
@@ -395,13 +396,5 @@ def test_a_malformed_call_gets_an_error_in_an_episode_and_when_served(model_of, 
 
 def play(model, environment, thinking, turns):
     """Play an episode in which the model writes these turns, and which has no room for more."""
-    prompts = []
-
-    def sampler(given, _sampling):
-        prompts.append(given[0])
-        yield Sample.of(model, given[0], sampled(model, turns[len(prompts) - 1]))
-
-    sampling = SamplingParams(sum(map(len, turns)))
-    player = EpisodeSampler(model, sampler, thinking, environment, sampling, lambda: None)
-    ((sample, answer),) = player.episodes([Row(1, json.dumps(desk.ITEM))], 1)
-    return sample, answer, prompts
+    turns = [[token.id for token in sampled(model, turn)] for turn in turns]
+    return play_turns(model, environment, turns, sum(map(len, turns)), thinking)

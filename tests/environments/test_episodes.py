@@ -2,13 +2,14 @@
 
 import json
 import zipfile
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
 from tests.support import desk
 from tunery.environments.backends import open_environment
-from tunery.environments.episodes import MALFORMED, Episode, ModelTurn, play
+from tunery.environments.episodes import MALFORMED, Episode, ModelTurn
+from tunery.environments.player import Player
 from tunery.graders.sandbox.local import LocalSandboxes
 from tunery.graders.types import Host
 from tunery.schemas.base import InvalidInputError
@@ -32,8 +33,9 @@ def call(name, **arguments):
 
 def run(environment, *scripts, item=desk.ITEM):
     turns = {Episode(item): iter([*script, ModelTurn("done")]) for script in scripts}
-    play(environment, list(turns), lambda going: [next(turns[episode]) for episode in going])
-    return list(turns)
+    with closing(Player(environment)) as player:
+        futures = [player.start(episode, lambda each: next(turns[each]), lambda each: each) for episode in turns]
+        return [future.result() for future in futures]
 
 
 def results(episode):

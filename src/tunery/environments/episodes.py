@@ -1,10 +1,9 @@
-"""Plays episodes in an environment. They advance together, a turn at a time, so that the model can batch them."""
+"""Plays one episode in an environment. `player` plays many at once."""
 
 import json
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
@@ -62,9 +61,7 @@ class Episode:
     seconds: float = 0  # spent in tool calls
     calls: int = 0
     printed: str = ""
-    is_started: bool = False  # whether its reset has been answered, or has failed
     is_done: bool = False  # whether the environment has ended it
-    played_before: int = 0  # how many episodes of the same `play` had finished when it started
 
     @property
     def model_turns(self) -> int:
@@ -107,28 +104,24 @@ AnyEpisode = TypeVar("AnyEpisode", bound=Episode)
 
 def play(
     environment: Environment,
-    episodes: Sequence[AnyEpisode],
-    next_turns: Callable[[Sequence[AnyEpisode]], Sequence[ModelTurn | None]],
+    episode: AnyEpisode,
+    next_turn: Callable[[AnyEpisode], ModelTurn | None],
     on_progress: Callable[[], None] = lambda: None,
-) -> None:
-    """Play the episodes to their ends, updating them in place.
+) -> bool:
+    """Play the episode to its end, updating it in place. Return False if it must wait for other episodes to finish.
 
-    `next_turns` returns the model's next turn in each running episode, or None where there is no room for another.
-    Every episode gets a first turn, even if its reset failed. If the environment has no room for all the episodes at
-    once, they are played in batches of as many as it takes.
+    `next_turn` returns the model's next turn, or None if there is no room for another. The episode gets a first turn
+    even if its reset failed.
     """
     steps = _Steps(environment, on_progress)
-    batch_size = environment.episodes_at_once or len(episodes)
-    while waiting := [episode for episode in episodes if not episode.is_started]:
-        environment.run_all(partial(steps.reset, episode) for episode in waiting[:batch_size])
-        batch = [episode for episode in waiting if episode.is_started]
-        batch_size = len(batch) or 1
-        for episode in batch:
-            episode.played_before = len(episodes) - len(waiting)
-        while running := [episode for episode in batch if not episode.finish_reason]:
-            turns = zip(running, next_turns(running), strict=True)
-            environment.run_all(partial(steps.take_turn, episode, turn) for episode, turn in turns)
-        environment.run_all(partial(steps.finish, episode) for episode in batch)
+    if not steps.reset(episode):
+        return False
+    try:
+        while not episode.finish_reason:
+            steps.take_turn(episode, next_turn(episode))
+    finally:  # an episode that is given up must free its state in the environment too
+        steps.finish(episode)
+    return True
 
 
 @dataclass(frozen=True)
@@ -138,15 +131,16 @@ class _Steps:
     environment: Environment
     on_progress: Callable[[], None]
 
-    def reset(self, episode: Episode) -> None:
+    def reset(self, episode: Episode) -> bool:
+        """Start the episode in the environment. Return False if that has no room for it."""
         response, _ = self._send(episode, "reset", item=episode.item, seed=episode.seed)
         if response.cause == "full":
-            return
-        episode.is_started = True
+            return False
         if response.error:
             episode.fail(f"The environment's reset failed:\n{response.error}", left_out=True)
         elif response.observation:
             episode.turns.append({"role": "user", "content": _truncated(response.observation)})
+        return True
 
     def take_turn(self, episode: Episode, turn: ModelTurn | None) -> None:
         """Add the model's turn and the results of its tool calls to the episode, and end the episode if it is over."""

@@ -5,14 +5,17 @@ Evaluations, audits and trial runs use this module. Training samples its own tur
 
 import json
 import math
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from tunery.datasets.rows import Row
 from tunery.environments.episodes import Episode, ModelTurn, play
+from tunery.environments.player import Player
 from tunery.environments.types import Environment
 from tunery.graders.types import Answer, Host
 from tunery.graders.variables import as_text
@@ -44,16 +47,16 @@ def ask_model(
     turns, and the call's limit on tokens applies to all the turns together.
     """
     requests = [(call.model_copy(update={"with_tokens": not call.endpoint}), item) for call, item in requests]
-    with ThreadPoolExecutor(at_once) as pool:
-        if not environment:
-            replies = pool.map(host.call, [call for call, _ in requests])
-            return [(reply, _answer(reply)) for reply in replies]
-        episodes = [
-            _ModelEpisode(item, first_call=call.model_copy(update={"tools": environment.tools}))
-            for call, item in requests
-        ]
-        play(environment, episodes, lambda running: list(pool.map(partial(_next_turn, host), running)), on_progress)
-    return [(episode.total, episode.answer(episode.total.token_ids)) for episode in episodes]
+    if not environment:
+        with ThreadPoolExecutor(at_once) as pool:
+            return [(reply, _answer(reply)) for reply in pool.map(host.call, [call for call, _ in requests])]
+    episodes = [
+        _ModelEpisode(item, first_call=call.model_copy(update={"tools": environment.tools})) for call, item in requests
+    ]
+    next_turn = partial(_next_turn, host, threading.Semaphore(at_once))
+    with closing(Player(environment, on_progress)) as player:
+        futures = [player.start(episode, next_turn, _total_and_answer) for episode in episodes]
+        return [future.result() for future in futures]
 
 
 def model_answers(
@@ -90,7 +93,7 @@ def follow_script(
         answer = replace(host.read_typed(answer, {}), token_ids=answer.token_ids)
     turns = iter(_recorded_turns(answer) if answer.turns else _scripted_turns(environment, calls, answer))
     episode = Episode(item)
-    play(environment, [episode], lambda _: [next(turns, None)])
+    play(environment, episode, lambda _: next(turns, None))
     return replace(episode.answer(answer.token_ids), trainer_state=answer.trainer_state, warnings=answer.warnings)
 
 
@@ -153,7 +156,11 @@ def _scripted_turns(environment: Environment, calls: Sequence[ScriptedCall], ans
     return [*(ModelTurn(calls=tool_calls[at : at + per_turn]) for at in range(0, len(calls), per_turn)), last]
 
 
-def _next_turn(host: Host, episode: _ModelEpisode) -> ModelTurn | None:
+def _total_and_answer(episode: _ModelEpisode) -> tuple[CallReply, Answer]:
+    return episode.total, episode.answer(episode.total.token_ids)
+
+
+def _next_turn(host: Host, calls: threading.Semaphore, episode: _ModelEpisode) -> ModelTurn | None:
     """Ask the model for the episode's next turn. Return None if its tokens are used up or the call fails."""
     call = episode.first_call
     total = episode.total
@@ -162,7 +169,8 @@ def _next_turn(host: Host, episode: _ModelEpisode) -> ModelTurn | None:
         return None
     messages = episode.conversation([ChatMessage.model_validate(dict(message)) for message in call.messages])
     sampling = call.sampling.model_copy(update={"max_completions_tokens": tokens_left})
-    reply = host.call(call.model_copy(update={"messages": messages, "sampling": sampling}))
+    with calls:
+        reply = host.call(call.model_copy(update={"messages": messages, "sampling": sampling}))
     total.token_ids += reply.token_ids
     total.seconds += reply.seconds
     total.input_tokens += reply.input_tokens

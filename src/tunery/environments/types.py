@@ -1,8 +1,6 @@
 """What every kind of environment offers to the loop that plays episodes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -30,12 +28,15 @@ class Response:
 
 
 class Environment(ABC):
-    """An environment that is ready to take requests. `open_environment` makes one and sets its `description`."""
+    """An environment that is ready to take requests. `open_environment` makes one and sets its `description`.
+
+    Different episodes may send their requests from different threads at once.
+    """
 
     description: Description
     text_action: str | None = None  # if set, each of the model's turns is sent as this argument of `STEP_TOOL`
-    episodes_at_once: int | None = None  # None for any number
-    requests_at_once = 1
+    episodes_at_once = 256
+    adds_workers = False  # whether more processes may be started for speed. The API server leaves this off
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
@@ -51,16 +52,7 @@ class Environment(ABC):
 
     @abstractmethod
     def send(self, request: Request, seconds: float) -> Response:
-        """Send one request about an episode, and wait at most `seconds` for the response."""
-
-    def run_all(self, actions: Iterable[Callable[[], None]]) -> None:
-        """Run actions that send requests, in parallel if this kind of environment allows it."""
-        if self.requests_at_once == 1:  # a sandbox dies with the thread that started it
-            for action in actions:
-                action()
-        else:
-            with ThreadPoolExecutor(self.requests_at_once) as pool:
-                list(pool.map(lambda action: action(), actions))
+        """Send one request about an episode, and allow it `seconds`, not counting its wait for other requests."""
 
     def close(self) -> None:  # noqa: B027
         """End the environment's worker processes or sessions, if it has any."""

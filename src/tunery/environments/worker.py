@@ -99,9 +99,14 @@ class _EnvironmentCode:
             return json.dumps({"tools": list(map(_definition, tools.values())), "reward": "reward" in names})
 
     def run(self, request: dict[str, Any]) -> str:
-        """Handle a `reset`, `call` or `finish` request, and return the reply as JSON."""
+        """Handle a `reset`, `call` or `finish` request, and return the reply as JSON.
+
+        A `finish` with no `sample` drops the state of an episode that goes on in another worker, and gives no reward.
+        """
         action = request["action"]
         episode_id = request["episode"]
+        if action == "finish" and episode_id not in self._episodes:
+            return "{}"
         if action == "reset":
             if self._needs_collection:  # a database that an episode left open is closed only by the garbage collector
                 self._needs_collection = False
@@ -119,9 +124,8 @@ class _EnvironmentCode:
             del self._episodes[episode_id]
             self._needs_collection = True
             try:
-                reward = (
-                    run_if_coroutine(names["reward"](request["sample"], request["item"])) if "reward" in names else None
-                )
+                is_scored = "reward" in names and "sample" in request
+                reward = run_if_coroutine(names["reward"](request["sample"], request["item"])) if is_scored else None
             finally:
                 os.chdir(self._scratch)
                 shutil.rmtree(episode.scratch, ignore_errors=True)

@@ -29,6 +29,8 @@ Answered = tuple[CallReply, Answer]
 MAX_ITEM_CHARACTERS = 20_000
 MAX_FIELD_CHARACTERS = 1000
 MAX_FIELDS = 40
+# Episodes are played this many batches at a time, so that one with a slow tool seldom leaves the model idle.
+BATCHES_OF_EPISODES = 4
 
 
 def evaluate(attempt: Attempt, spec: EvaluationSpec) -> None:
@@ -52,12 +54,15 @@ def evaluate(attempt: Attempt, spec: EvaluationSpec) -> None:
         environment = stack.enter_context(open_environment(settings.environment, host, settings.graders))
         for _ in require_known_tools(environment, rows, "file"):
             attempt.progress()
+        if environment:
+            environment.adds_workers = True
         for model in settings.models:
             if not model.endpoint:  # wake a model of ours first, so that its cold start is not counted as latency
                 attempt.call(_model_call(model, [ChatMessage(role="user", content="Hello")], None, 1))
         never_graded = not spec.rows_done  # whether every answer so far is known to have an error
-        size = max(8, settings.concurrency)
-        for first in range(spec.rows_done, len(rows), size):
+        first = spec.rows_done
+        while first < len(rows):
+            size = max(8, settings.concurrency) * (BATCHES_OF_EPISODES if environment and not never_graded else 1)
             batch = [rows[at] for at in range(first, min(first + size, len(rows)))]
             # The models are asked one at a time, so that they do not slow each other.
             by_model = [_ask(host, environment, settings, model, batch, first == 0) for model in settings.models]
@@ -80,6 +85,7 @@ def evaluate(attempt: Attempt, spec: EvaluationSpec) -> None:
                     f"A grader failed on every answer to the first {first + size} rows. Fix it, or have it return 0 "
                     f"for an answer that it cannot read. The latest failure:\n{answered[-1].error}"
                 )
+            first += size
 
 
 def _item_to_store(row: Row) -> dict[str, Any]:

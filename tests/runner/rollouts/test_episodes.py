@@ -1,20 +1,25 @@
 """The tokens of an episode, with a sampler that says what the test wants."""
 
 import json
+from concurrent.futures import wait
+from contextlib import closing
 from dataclasses import replace
+from threading import Event
 
 import pytest
 
 from tests.support import desk, tiny
+from tests.support.episodes import Game, play_turns
+from tests.support.replica import Replica
 from tunery.datasets.rows import Row
 from tunery.engine.model import load_model
-from tunery.engine.tokens import SamplingParams, Token
+from tunery.engine.tokens import SamplingParams
 from tunery.environments.backends import open_environment
 from tunery.graders.sandbox.local import LocalSandboxes
 from tunery.graders.types import Host
 from tunery.learner.steps.recipes import group_advantages
 from tunery.runner.rollouts.episodes import EpisodeSampler
-from tunery.runner.rollouts.sampler import Sample
+from tunery.runner.rollouts.sampler import PoolSampler
 from tunery.runner.training.external import episode_rollouts
 from tunery.schemas.environments import PythonEnvironment
 from tunery.schemas.hyperparameters import Hyperparameters
@@ -27,19 +32,9 @@ def model(tiny_entry):
 
 
 def played(model, tmp_path, turns, tokens=200):
-    prompts, turns = [], iter(turns)
-
-    def sampler(given, sampling):
-        prompts.append(given[0])
-        ids = next(turns)[: sampling.max_tokens]
-        ends = [None] * (len(ids) - 1) + ["stop" if ids[-1] in model.end_ids else "length"]
-        yield Sample.of(model, given[0], [Token(0, n, -1, -0.5, [], end) for n, end in zip(ids, ends, strict=True)])
-
     host = Host(LocalSandboxes(tmp_path), 5, None)
     with open_environment(PythonEnvironment(**desk.python()), host) as environment:
-        player = EpisodeSampler(model, sampler, False, environment, SamplingParams(tokens), lambda: None)
-        ((sample, answer),) = player.episodes([Row(1, json.dumps(desk.ITEM))], 1)
-    return sample, answer, prompts
+        return play_turns(model, environment, turns, tokens)
 
 
 def test_only_sampled_tokens_are_trained_on_and_none_is_encoded_again(model, tmp_path):
@@ -54,6 +49,7 @@ def test_only_sampled_tokens_are_trained_on_and_none_is_encoded_again(model, tmp
     assert [n for n, own in zip(rollout.token_ids, rollout.sampled, strict=True) if own] == turns[0] + turns[1]
     assert [value == -0.5 for value in rollout.logprobs] == rollout.sampled
     assert (answer.text, answer.environment_reward, rollout.truncated) == ("ok", 1.1, False)
+    assert sample.version == 1  # the first turn's
 
 
 @pytest.mark.parametrize(("context", "tokens", "turns", "kept"), [(1024, 150, 3, 150), (460, 150, 2, 124)])
@@ -75,3 +71,31 @@ def test_outside_turns_join_while_they_extend_each_other_and_share_one_advantage
     assert (apart.token_ids, apart.sampled, apart.policy_version) == ([1, 9, 5], [False, False, True], 4)
     other = episode_rollouts(ScoredEpisode(reward=0, turns=turns[:1]), 5)
     assert group_advantages([joined, apart, *other], Hyperparameters(), scaled=False) == [0.5, 0.5, -0.5]
+
+
+def test_a_step_has_the_same_episodes_whichever_calls_are_slow(model, tmp_path):
+    rows = [Row(number, json.dumps({"prompt": "Go", "number": number})) for number in range(3)]
+    # The random model ends a turn at one token in four, so that episodes have several.
+    model = replace(model, end_ids=model.end_ids | frozenset(range(0, 300, 4)))
+
+    def play(client, slow_row, episodes_at_once, seed=7):
+        gate = Event()
+
+        def on_request(action, item):
+            if action == "call" and item["number"] == slow_row:
+                gate.wait()
+
+        game = Game(on_request, episodes_at_once, max_turns=3)
+        with closing(EpisodeSampler(model, PoolSampler(client, model, 10**4), False, game)) as episodes:
+            futures = episodes.start(rows, 3, SamplingParams(40, seed=seed))
+            wait([future for place, future in enumerate(futures) if place // 3 != slow_row])
+            gate.set()
+            samples = [future.result()[0] for future in futures]
+        return [(tuple(token.id for token in each.tokens), tuple(each.tool_results)) for each in samples]
+
+    with closing(Replica(model, tmp_path)) as replica:
+        client = replica.adapter("job")
+        together = play(client, None, 9)
+        assert together == play(client, 0, 9) == play(client, 2, 9) == play(client, None, 1)
+        assert together != play(client, None, 9, seed=8)
+    assert len(set(together)) == 9 and any(len(results) == 2 for _, results in together)

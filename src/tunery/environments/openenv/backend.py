@@ -3,9 +3,11 @@
 import json
 import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from pydantic import ValidationError
 
@@ -21,6 +23,8 @@ from tunery.schemas.environments import OpenEnvEnvironment
 # How long the server may have no room for a session before episodes are left out.
 FULL_SECONDS = 60.0
 FULL = "The OpenEnv server has no room for a session. Close its other clients, or raise its max_concurrent_envs."
+# The episodes of each open environment, by its host's `open_session`. A job's tasks may compete for one server.
+_episodes_by_host: WeakKeyDictionary[object, list[dict[str, "_Episode"]]] = WeakKeyDictionary()
 
 
 @dataclass
@@ -36,10 +40,11 @@ class OpenEnvServer(Environment):
         super().__init__(definition)
         self.text_action = definition.text_action
         self.episodes_at_once = definition.max_sessions
-        self.requests_at_once = definition.max_sessions
         self._definition = definition
         self._host = host
         self._episodes: dict[str, _Episode] = {}
+        self._hosts_episodes = _episodes_by_host.setdefault(host.open_session, [])
+        self._hosts_episodes.append(self._episodes)
         self._has_mcp_tools = False
         self._full_since: float | None = None
 
@@ -78,7 +83,8 @@ class OpenEnvServer(Environment):
         return Response(json.dumps({"reward": sum(counted)}))
 
     def close(self) -> None:
-        self.run_all(episode.session.close for episode in self._episodes.values())
+        with ThreadPoolExecutor(self.episodes_at_once) as pool:
+            list(pool.map(self._end, list(self._episodes)))
 
     def _describe_mcp_tools(self) -> Response:
         response = self._start("describe", "step", {"type": "list_tools"})
@@ -127,7 +133,8 @@ class OpenEnvServer(Environment):
     def _start(self, episode_id: str, call_type: SessionCallType, data: dict[str, Any]) -> Response:
         """Open the episode's session with its first call, waiting for room on the server only if no other is open.
 
-        Waiting while holding sessions would never end, since only finishing their episodes makes room.
+        Waiting while holding sessions would never end, since only finishing their episodes makes room. The wait has no
+        limit while the job's other environments hold sessions, which they will give up.
         """
         assert self._host.open_session
         pause = 0.01
@@ -141,7 +148,7 @@ class OpenEnvServer(Environment):
             session.close()
             if response.cause != "full" or self._episodes:
                 return response
-            full_since = self._full_since or time.monotonic()
+            full_since = (None if any(self._hosts_episodes) else self._full_since) or time.monotonic()
             self._full_since = full_since
             if time.monotonic() - full_since > FULL_SECONDS:
                 return replace(response, cause="outage")

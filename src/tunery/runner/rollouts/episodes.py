@@ -5,114 +5,111 @@ model's own tokens are kept as they were sampled, since encoding their text agai
 """
 
 import json
+import random
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tunery.answers.layout import Layout
 from tunery.answers.reader import AnswerReader, Parts
 from tunery.datasets.rows import Row
-from tunery.engine.tokens import SamplingParams, Token, offset_seed
-from tunery.environments.episodes import Episode, ModelTurn, play
+from tunery.engine.tokens import SamplingParams, Token
+from tunery.environments.episodes import Episode, ModelTurn
+from tunery.environments.player import Player
 from tunery.environments.types import Environment
 from tunery.families.templates import format_of
 from tunery.graders.types import Answer
-from tunery.runner.rollouts.sampler import PoolSampler, Sample, Sampler, TextModel
+from tunery.runner.rollouts.sampler import PoolSampler, Sample, TextModel, TurnPrompt
+from tunery.runner.rollouts.turn_batches import TurnBatcher
 from tunery.schemas.base import InvalidInputError
 from tunery.schemas.messages import ChatMessage
 
 _PLACEHOLDER = "the_turn_that_was_sampled"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class _SampledEpisode(Episode):
-    """An episode with its tokens. The first three fields are as in `Sample`."""
+    """An episode with its tokens. The fields that `Sample` also has mean the same."""
 
-    prompt_ids: list[int] = field(default_factory=list)
+    prompt: Sequence[ChatMessage]
+    sampling: SamplingParams
+    step: int
+    place: int  # among the episodes that were started with it
+    prompt_ids: list[int]
+    context: list[int]  # the whole sequence so far: the next turn's prompt
     tokens: list[Token] = field(default_factory=list)
     tool_results: dict[int, list[int]] = field(default_factory=dict)
-    context: list[int] = field(default_factory=list)  # the whole sequence so far: the next turn's prompt
-    prompt: Sequence[ChatMessage] = ()
+    versions: list[int] = field(default_factory=list)  # one for each turn
+
+    def turn_prompt(self) -> TurnPrompt:
+        """Return what the next turn is sampled from. Nothing in it depends on other episodes, or on timing."""
+        key = f"{self.sampling.seed}/episode/{self.place}/turn/{len(self.versions)}"
+        seed = random.Random(None if self.sampling.seed is None else key).getrandbits(62)
+        return TurnPrompt(self.context, self.sampling.max_tokens - len(self.tokens), seed)
 
 
-@dataclass(frozen=True)
 class EpisodeSampler:
-    """Plays episodes, with the sampler taking the model's turns. `sampling.max_tokens` is for all turns together."""
+    """Plays a job's episodes in one environment, with the pool sampling the model's turns.
 
-    model: TextModel
-    sampler: Sampler
-    thinking: bool
-    environment: Environment
-    sampling: SamplingParams = field(default_factory=lambda: SamplingParams(1))
-    on_progress: Callable[[], None] = lambda: None
-    _thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
+    `on_progress` is called on the episodes' own threads. Close the sampler before its environment.
+    """
+
+    def __init__(
+        self,
+        model: TextModel,
+        sampler: PoolSampler,
+        thinking: bool,
+        environment: Environment,
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.model = model
+        self.thinking = thinking
+        self.environment = environment
+        environment.adds_workers = True
+        self._player = Player(environment, on_progress)
+        self._batcher = TurnBatcher(sampler)
 
     def start(
         self, rows: Sequence[Row], count: int, sampling: SamplingParams, step: int = 0
     ) -> list[Future[tuple[Sample, Answer]]]:
-        """Start playing `count` episodes for each row."""
-        futures: list[Future[tuple[Sample, Answer]]] = [Future() for _ in range(len(rows) * count)]
-        versions = []
+        """Start playing `count` episodes for each row. A row's episodes all start from the same state.
 
-        def sample(prompts: Sequence[list[int]], sampling: SamplingParams, schemas: Any = ()) -> Any:
-            assert isinstance(self.sampler, PoolSampler)
-            samples = [future.result() for future in self.sampler.start(prompts, sampling, step=step)]
-            versions.extend(each.version for each in samples)
-            return samples
-
-        def run() -> None:
-            try:
-                ended = replace(self, sampler=sample, sampling=sampling).episodes(rows, count)
-            except Exception as error:
-                for future in futures:
-                    future.set_exception(error)
-            else:
-                for future, (sampled, answer) in zip(futures, ended, strict=True):
-                    future.set_result((replace(sampled, version=min(versions)), answer))
-
-        self._thread.submit(run)
+        `sampling.max_tokens` is for all of an episode's turns together.
+        """
+        futures: list[Future[tuple[Sample, Answer]]] = []
+        for index, row in enumerate(rows):
+            item = row.item
+            prompt = row.messages
+            ids = self.model.tokenizer.render(prompt, self.thinking, self.environment.tools)
+            seed = 0 if sampling.seed is None else (sampling.seed + index) % 2**32
+            for place in range(index * count, (index + 1) * count):
+                episode = _SampledEpisode(
+                    item, seed, prompt=prompt, sampling=sampling, step=step, place=place, prompt_ids=ids, context=ids
+                )
+                futures.append(self._player.start(episode, self._sample_turn, _sample_and_answer, step))
         return futures
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        """Give up the episodes that have not ended. Their futures raise CancelledError."""
+        self._batcher.close()
+        self._player.close()
 
-    def episodes(self, rows: Sequence[Row], count: int) -> list[tuple[Sample, Answer]]:
-        """Play `count` episodes for each row. A row's episodes all start from the same state of the environment."""
-        episodes = []
-        for place, row in enumerate(rows):
-            prompt = row.messages
-            ids = self.model.tokenizer.render(prompt, self.thinking, self.environment.tools)
-            seed = 0 if self.sampling.seed is None else (self.sampling.seed + place) % 2**32
-            episodes += [
-                _SampledEpisode(row.item, seed, prompt_ids=ids, context=list(ids), prompt=prompt) for _ in range(count)
-            ]
-        play(self.environment, episodes, self._sample_turns, self.on_progress)
-        return list(map(_sample_and_answer, episodes))
-
-    def _sample_turns(self, unfinished: Sequence[_SampledEpisode]) -> list[ModelTurn | None]:
-        """Sample each episode's next turn, in one batch. An episode that has no room for another turn gets None."""
-        limit = self.sampling.max_tokens
-        turns: dict[_SampledEpisode, ModelTurn] = {}
-        for episode in unfinished:
-            if episode.turns and not episode.tokens:
-                self._add_observation(episode)
-        if active := [episode for episode in unfinished if not episode.tokens or self._add_tool_results(episode)]:
-            turn_number = len(active[0].tool_results)
-            sampling = replace(
-                offset_seed(self.sampling, turn_number * 2**32 + active[0].played_before),
-                max_tokens=limit - min(len(episode.tokens) for episode in active),
-            )
-            samples = self.sampler([episode.context for episode in active], sampling)
-            for episode, sample in zip(active, list(samples), strict=True):
-                turns[episode] = self._add_turn(episode, sample.tokens[: limit - len(episode.tokens)])
-        return list(map(turns.get, unfinished))
+    def _sample_turn(self, episode: _SampledEpisode) -> ModelTurn | None:
+        """Sample the episode's next turn, or return None if it has no room for another."""
+        if episode.turns and not episode.tokens:
+            self._add_observation(episode)
+        if episode.tokens and not self._add_tool_results(episode):
+            return None
+        sample = self._batcher.sample(episode.turn_prompt(), episode.sampling.temperature, episode.step)
+        episode.versions.append(sample.version)
+        return self._add_turn(episode, sample.tokens)
 
     def _add_observation(self, episode: _SampledEpisode) -> None:
         """Put the observation that the reset gave into the prompt. If it does not fit, leave the episode out."""
         ids = self.model.tokenizer.render(episode.conversation(episode.prompt), self.thinking, self.environment.tools)
         context_length = self.model.entry.context_length
-        if len(ids) + self.sampling.max_tokens > context_length:
+        if len(ids) + episode.sampling.max_tokens > context_length:
             episode.fail(
                 f"With the first observation the prompt has {len(ids):,} tokens, which with max_completion_tokens "
                 f"exceed the model's context of {context_length:,}. Name fewer observation_fields.",
@@ -120,11 +117,11 @@ class EpisodeSampler:
             )
         else:
             episode.prompt_ids = ids
-            episode.context = list(ids)
+            episode.context = ids
 
     def _add_tool_results(self, episode: _SampledEpisode) -> bool:
         """Add the latest tool results to the context. Return False instead if they and another turn would not fit."""
-        limit = self.sampling.max_tokens
+        limit = episode.sampling.max_tokens
         ids = _tool_result_ids(self.model, episode.turns, self.thinking, self.environment.tools)
         if len(episode.tokens) >= limit or len(episode.context) + len(ids) + limit > self.model.entry.context_length:
             return False
@@ -190,4 +187,4 @@ def _sample_and_answer(episode: _SampledEpisode) -> tuple[Sample, Answer]:
     answer = episode.answer([token.id for token in tokens])
     if answer.finish_reason == "length":
         tokens = [*tokens[:-1], replace(tokens[-1], finish_reason="length")]
-    return Sample(episode.prompt_ids, tokens, answer.text, episode.tool_results), answer
+    return Sample(episode.prompt_ids, tokens, answer.text, episode.tool_results, version=min(episode.versions)), answer

@@ -67,6 +67,21 @@ class Sample:
         return Rollout(token_ids, sampled, logprobs, policy_version, score, self.truncated, schema=self.schema)
 
 
+@dataclass(frozen=True)
+class TurnPrompt:
+    """What one turn of an episode is sampled from. Its draws follow from its own seed, whatever it is batched with."""
+
+    token_ids: list[int]
+    max_tokens: int
+    seed: int
+
+
+class SamplingPool(Protocol):
+    """The part of `PoolClient` that sampling needs."""
+
+    def sample(self, request: wire.Sample) -> list[Future[wire.Answer]]: ...
+
+
 class Sampler(Protocol):
     """Yields one answer to each prompt, in order. `schemas` is empty, or has what each answer is held to."""
 
@@ -91,12 +106,31 @@ class PoolSampler:
         step: int = 0,
     ) -> list[Future[Sample]]:
         """Start sampling one answer to each prompt. `schemas` is empty, or has what each answer is held to."""
-        size = batch_rows(prompts, sampling, min(self.batch_tokens, wire.MAX_OPERATION_BYTES // _TOKEN_BYTES))
+        size = self._batch_rows(prompts, sampling)
         rows = list(zip(prompts, schemas or [None] * len(prompts), strict=True))
         answers = []
         for first in range(0, len(rows), size):
             answers += self.pool.sample(_request(rows[first : first + size], offset_seed(sampling, first), step))
         return [self._as_sample(answer, *row) for answer, row in zip(answers, rows, strict=True)]
+
+    def start_turns(self, turns: Sequence[TurnPrompt], temperature: float, step: int) -> list[Future[Sample]]:
+        """Start sampling one turn of each of several episodes."""
+        prompts = [turn.token_ids for turn in turns]
+        size = self._batch_rows(prompts, SamplingParams(max(turn.max_tokens for turn in turns)))
+        answers = []
+        for first in range(0, len(turns), size):
+            batch = turns[first : first + size]
+            request = wire.Sample(
+                prompts=[wire.Prompt(token_ids=t.token_ids, seed=t.seed, max_tokens=t.max_tokens) for t in batch],
+                max_tokens=max(turn.max_tokens for turn in batch),
+                temperature=temperature,
+                step=step,
+            )
+            answers += self.pool.sample(request)
+        return [self._as_sample(answer, prompt, None) for answer, prompt in zip(answers, prompts, strict=True)]
+
+    def _batch_rows(self, prompts: Sequence[list[int]], sampling: SamplingParams) -> int:
+        return batch_rows(prompts, sampling, min(self.batch_tokens, wire.MAX_OPERATION_BYTES // _TOKEN_BYTES))
 
     def _as_sample(self, answer: Future[wire.Answer], prompt: list[int], schema: JsonSchema | None) -> Future[Sample]:
         sample: Future[Sample] = Future()
@@ -116,7 +150,7 @@ class PoolSampler:
     def __call__(
         self, prompts: Sequence[list[int]], sampling: SamplingParams, schemas: Sequence[JsonSchema | None] = ()
     ) -> Iterator[Sample]:
-        size = batch_rows(prompts, sampling, min(self.batch_tokens, wire.MAX_OPERATION_BYTES // _TOKEN_BYTES))
+        size = self._batch_rows(prompts, sampling)
         rows = list(zip(prompts, schemas or [None] * len(prompts), strict=True))
 
         def submit(first: int) -> Future[wire.Sampled]:
