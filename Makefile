@@ -64,6 +64,7 @@ bench: install
 	$(BIN)/python -m benchmarks.starting
 	$(BIN)/python -m benchmarks.training_pool
 	$(BIN)/python -m benchmarks.learning
+	$(BIN)/python -m benchmarks.asynchronous
 	$(BIN)/python -m benchmarks.engine
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.gateway

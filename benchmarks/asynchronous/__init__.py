@@ -1,0 +1,1 @@
+"""Measures asynchronous rollouts. `__main__` says how to run it."""
