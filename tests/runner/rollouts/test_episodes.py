@@ -74,7 +74,7 @@ def test_outside_turns_join_while_they_extend_each_other_and_share_one_advantage
 
 
 def test_a_step_has_the_same_episodes_whichever_calls_are_slow(model, tmp_path):
-    rows = [Row(number, json.dumps({"prompt": "Go", "number": number})) for number in range(3)]
+    rows = [Row(number, json.dumps(desk.ITEM | {"number": number})) for number in range(3)]
     # The random model ends a turn at one token in four, so that episodes have several.
     model = replace(model, end_ids=model.end_ids | frozenset(range(0, 300, 4)))
 

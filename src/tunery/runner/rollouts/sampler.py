@@ -1,7 +1,7 @@
 """Samples whole answers from the model being trained, on the job's training pool."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol, Self
@@ -10,7 +10,6 @@ from tunery.engine.text import Tokenizer
 from tunery.engine.tokens import SamplingParams, Token, batch_rows, offset_seed
 from tunery.learner.steps.data import schema_index
 from tunery.learner.steps.types import Rollout
-from tunery.runner.pool_client import PoolClient
 from tunery.schemas import pool_operations as wire
 from tunery.schemas.models import CatalogEntry
 from tunery.schemas.pool_operations import JsonSchema
@@ -82,21 +81,17 @@ class SamplingPool(Protocol):
     def sample(self, request: wire.Sample) -> list[Future[wire.Answer]]: ...
 
 
-class Sampler(Protocol):
-    """Yields one answer to each prompt, in order. `schemas` is empty, or has what each answer is held to."""
-
-    def __call__(
-        self, prompts: Sequence[list[int]], sampling: SamplingParams, schemas: Sequence[JsonSchema | None] = ()
-    ) -> Iterator[Sample]: ...
-
-
 @dataclass(frozen=True)
 class PoolSampler:
-    """A `Sampler` that sends the pool a batch at a time. The next batch is sampled while the caller grades the last."""
+    """Samples on the pool, in requests that each fit one batch. Abandoning the pool's samplings fails the futures."""
 
-    pool: PoolClient
+    pool: SamplingPool
     model: TextModel
     batch_tokens: int
+
+    def __call__(self, prompts: Sequence[list[int]], sampling: SamplingParams) -> list[Sample]:
+        """Sample one answer to each prompt, and wait for them all."""
+        return [future.result() for future in self.start(prompts, sampling)]
 
     def start(
         self,
@@ -147,27 +142,8 @@ class PoolSampler:
         answer.add_done_callback(decode)
         return sample
 
-    def __call__(
-        self, prompts: Sequence[list[int]], sampling: SamplingParams, schemas: Sequence[JsonSchema | None] = ()
-    ) -> Iterator[Sample]:
-        size = self._batch_rows(prompts, sampling)
-        rows = list(zip(prompts, schemas or [None] * len(prompts), strict=True))
 
-        def submit(first: int) -> Future[wire.Sampled]:
-            return self.pool.submit(_request(rows[first : first + size], offset_seed(sampling, first)), wire.Sampled)
-
-        batch = submit(0)
-        for first in range(0, len(rows), size):
-            answers = self.pool.result(batch).answers
-            if first + size < len(rows):
-                batch = submit(first + size)
-            for (prompt, schema), answer in zip(rows[first : first + size], answers, strict=True):
-                yield Sample.of(self.model, prompt, _tokens(answer), schema)
-
-
-def _request(
-    rows: Sequence[tuple[list[int], JsonSchema | None]], sampling: SamplingParams, step: int = 0
-) -> wire.Sample:
+def _request(rows: Sequence[tuple[list[int], JsonSchema | None]], sampling: SamplingParams, step: int) -> wire.Sample:
     schemas: list[JsonSchema] = []
     indexed = [(prompt, schema_index(schema, schemas)) for prompt, schema in rows]
     prompts = [
