@@ -1,4 +1,5 @@
 import json
+import math
 import sqlite3
 from contextlib import closing
 
@@ -6,9 +7,12 @@ import pytest
 
 from tests.support import tasks
 from tunery import APIError
+from tunery.accounts.callers import Caller, JobStep
 from tunery.core import destinations
 from tunery.core.errors import ApiError
 from tunery.core.settings import Settings
+from tunery.grading.judges.calls import CachedVerdict
+from tunery.schemas.calls import CallReply
 
 PROMPT = [{"role": "developer", "content": "Rate it."}, {"role": "user", "content": "{{ sample.output_text }}"}]
 JUDGE = {"type": "score_model", "name": "judge", "model": "frontier", "endpoint": "outside", "input": PROMPT}
@@ -33,6 +37,14 @@ def test_a_verdict_is_cached_counted_and_paid_with_a_key_that_is_stored_encrypte
         assert "sk-secret" not in "".join(db.iterdump()) + tenant.http.get("/v1/endpoints").text
     with pytest.raises(APIError, match="No endpoint"):
         server.tenant().sdk.graders.run(JUDGE, "an answer")
+
+
+def test_a_verdict_that_may_be_refunded_answers_only_steps_that_would_be_lost_with_it():
+    steps = [JobStep("a", 3), JobStep("a", 4), JobStep("a", 2), JobStep("b", 3), None]
+    callers = [Caller("tenant", "key", job_step=step) for step in steps]
+    ahead, paid = (CachedVerdict(CallReply(), math.inf, billed_to) for billed_to in (JobStep("a", 3), None))
+    assert [ahead.may_answer(caller) for caller in callers] == [True, True, False, False, False]
+    assert all(paid.may_answer(caller) for caller in callers)
 
 
 @pytest.mark.services

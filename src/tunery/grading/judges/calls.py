@@ -50,7 +50,7 @@ _SERVICE_NAMES = {"http": "The grader's service", "environment": "The environmen
 
 
 @dataclass(frozen=True)
-class _CachedVerdict:
+class CachedVerdict:
     reply: CallReply
     expires_at: float
     billed_to: JobStep | None  # set if its tokens are refunded should that step be lost
@@ -77,7 +77,7 @@ class CallSender:
         self._platform = platform
         self._gateway = gateway
         self.loop = asyncio.get_running_loop()
-        self._verdicts: OrderedDict[str, _CachedVerdict] = OrderedDict()  # the least recently used comes first
+        self._verdicts: OrderedDict[str, CachedVerdict] = OrderedDict()  # the least recently used comes first
         self._http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(total=CALL_SECONDS),
@@ -116,7 +116,7 @@ class CallSender:
             return CallReply(error="The environment's service did not answer in time.", timed_out=True)
         if cache_key and not reply.error:
             billed_to = None if address else caller.job_step  # an outside judge is not billed here
-            self._verdicts[cache_key] = _CachedVerdict(reply, time.monotonic() + CACHE_SECONDS, billed_to)
+            self._verdicts[cache_key] = CachedVerdict(reply, time.monotonic() + CACHE_SECONDS, billed_to)
             if len(self._verdicts) > MAX_CACHED_VERDICTS:
                 self._verdicts.popitem(last=False)
         tokens = {"input_tokens": usage.prompt_tokens, "output_tokens": usage.completion_tokens}

@@ -11,10 +11,13 @@ from pydantic import BaseModel
 from tunery.schemas.estimates import Round, Shape, Work
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.models import HardwareProfile
+from tunery.schemas.pool_layouts import PoolLayout
 from tunery.trainer_jobs.estimates import cost_model
-from tunery.trainer_jobs.estimates.cost_model import Load
+from tunery.trainer_jobs.estimates.cost_model import ONE_RANK, Load
 
 NEWEST_WEIGHT = 0.25  # the weight of the newest value in an exponential moving average
+# The keys of `Calibration.ratios` that describe a job's grader and its answers, and so hold on any GPUs.
+_OF_ANY_LAYOUT = ("training grading", "validation grading", "grading ahead", "learned groups", "distinct")
 
 # A distribution of lengths: pairs of a length in tokens and how often it occurs, shortest first.
 Histogram = Sequence[tuple[float, int]]
@@ -27,6 +30,7 @@ class Calibration(BaseModel):
 
     - "sampling", "learning": the seconds of work for this job, over the seconds that `cost_model` predicts
     - "training grading", "validation grading": the grader's seconds for each answer
+    - "grading ahead": in a job that works ahead, the part of "training grading" that the learner still waited for
     - "start", "saving", "other": the seconds for each start-up, each checkpoint, and the rest of each step
     - "unbilled start": with dedicated compute, the part of "start" that is spent waiting for the pool to be ready
     - "shared start", "shared saving", "shared other": the same on a shared pool, which is warm and has neighbours
@@ -42,6 +46,15 @@ class Calibration(BaseModel):
     # learning, and "<split> tokens" of an answer.
     lately: dict[str, float] = {}
     elapsed: float | None = None  # how long the job's runners have run; earlier releases did not keep it
+    layout: PoolLayout = ONE_RANK  # the one on which its times were measured
+
+    def move_to(self, layout: PoolLayout) -> None:
+        """Note the layout that the job is on. If that is a new one, forget the times that the last one gave."""
+        layout = without_explanation(layout)
+        if layout != self.layout:
+            self.layout = layout
+            self.ratios = {name: sums for name, sums in self.ratios.items() if name in _OF_ANY_LAYOUT}
+            self.lately = {name: mean for name, mean in self.lately.items() if not name.endswith("seconds")}
 
     def add(self, name: str, numerator: float, denominator: float = 1) -> None:
         """Add one measurement to the ratio called `name`."""
@@ -77,15 +90,21 @@ class Calibration(BaseModel):
             self._average(f"{split} seconds", measured.seconds)
             self._average(f"{split} working seconds", sampling + learning)
             self._average(f"{split} tokens", load.mean_answer)
-            if shared:
+            if shared and settings.max_staleness:  # its waits overlap its work, so they say nothing of its neighbours
+                self.add("turns", 0, 0)
+            elif shared:
                 self.add("turns", measured.sampling_seconds + measured.learning_seconds, sampling + learning)
             if supervised:
-                predicted = cost_model.supervised_seconds(shape.size, hardware, load, split == "training")
+                predicted = cost_model.supervised_seconds(shape.size, hardware, load, split == "training", self.layout)
                 self.add("learning", learning, predicted)
                 continue
-            predicted = cost_model.sampling_seconds(shape.size, hardware, load, max_tokens)
-            self.add("sampling", sampling, predicted)
-            self.add(f"{split} grading", measured.grading_seconds, load.samples)
+            to_sample = cost_model.sampling_seconds(shape.size, hardware, load, max_tokens, self.layout)
+            to_learn = cost_model.learning_seconds(shape.size, hardware, load, measured.learned_groups, self.layout)
+            to_learn *= update_equivalents(settings)
+            busy = cost_model.busy_share(self.layout, settings.max_staleness, to_sample, to_learn)
+            self.add("sampling", sampling, busy * to_sample)
+            is_ahead = settings.max_staleness and split == "training"
+            self.add("grading ahead" if is_ahead else f"{split} grading", measured.grading_seconds, load.samples)
             counts = self.lengths.setdefault(split, {})
             for length in measured.answers:
                 clamped = max(-max_tokens, min(length, max_tokens))
@@ -94,12 +113,16 @@ class Calibration(BaseModel):
             if split == "training":
                 self.add("learned groups", measured.learned_groups, load.prompts)
             if measured.learned_groups:
-                predicted = cost_model.learning_seconds(shape.size, hardware, load, measured.learned_groups)
-                self.add("learning", learning, predicted * update_equivalents(settings))
+                self.add("learning", learning, busy * to_learn)
                 self.add("distinct", measured.distinct_share)
 
     def _average(self, name: str, value: float) -> None:
         self.lately[name] = NEWEST_WEIGHT * value + (1 - NEWEST_WEIGHT) * self.lately.get(name, value)
+
+
+def without_explanation(layout: PoolLayout) -> PoolLayout:
+    """Return a layout in the form in which calibrations store and compare it."""
+    return layout.model_copy(update={"explanation": ""})
 
 
 def update_equivalents(settings: Hyperparameters) -> float:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tunery.schemas.estimates import Prompts, Shape
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.models import HardwareProfile
+from tunery.schemas.pool_layouts import PoolLayout
 from tunery.trainer_jobs.estimates import calibration, cost_model
 from tunery.trainer_jobs.estimates.calibration import Calibration, ratio
 from tunery.trainer_jobs.estimates.cost_model import Load
@@ -48,6 +49,11 @@ class Forecast:
     evidence: Evidence
     supervised: bool = False
     shared: bool = False  # whether the job is on a shared pool
+    layout: PoolLayout = field(default_factory=PoolLayout)
+
+    @property
+    def gpus(self) -> int:
+        return self.layout.nodes * self.layout.per_node
 
     @property
     def steps(self) -> int:
@@ -75,7 +81,13 @@ class Forecast:
     def round_seconds(self, split: str) -> float:
         """Predict how long one step or one validation takes, with its waits for the grader and for its turns."""
         turns = max(1, ratio(self.evidence.speed, "turns", 1)) if self.shared else 1
-        return turns * self.working_seconds(split) + self._grading_seconds(split)
+        working = turns * self.working_seconds(split)
+        if split == "validation" or not self.settings.max_staleness:
+            return working + self._grading_seconds(split)
+        if (wait_per_answer := ratio(self.evidence.grader, "grading ahead", -1)) >= 0:
+            return working + self._batches(split) * self.load(split).samples * wait_per_answer
+        # The pool works on one step while the grader works on another, so the slower of the two sets the pace.
+        return max(working, self._grading_seconds(split))
 
     def working_seconds(self, split: str) -> float:
         """Predict how long the pool works on one step or one validation: its sampling and its learning."""
@@ -87,14 +99,18 @@ class Forecast:
         sampling_factor = ratio(speed, "sampling", ratio(speed, "learning", 1))
         learning_factor = ratio(speed, "learning", sampling_factor)
         if self.supervised:
-            return learning_factor * cost_model.supervised_seconds(size, self.hardware, load, split == "training")
+            return learning_factor * cost_model.supervised_seconds(
+                size, self.hardware, load, split == "training", self.layout
+            )
         batches = self._batches(split)
-        sampling = batches * cost_model.sampling_seconds(size, self.hardware, load, settings.max_completion_tokens)
+        sampling = cost_model.sampling_seconds(size, self.hardware, load, settings.max_completion_tokens, self.layout)
+        sampling *= batches * sampling_factor
         if split == "validation":
-            return sampling_factor * sampling
+            return sampling
         learned_groups = load.prompts * min(1, self._signal_share * batches)
-        update = cost_model.learning_seconds(size, self.hardware, load, learned_groups)
-        return sampling_factor * sampling + learning_factor * update * calibration.update_equivalents(settings)
+        update = cost_model.learning_seconds(size, self.hardware, load, learned_groups, self.layout)
+        learning = learning_factor * update * calibration.update_equivalents(settings)
+        return (sampling + learning) * cost_model.busy_share(self.layout, settings.max_staleness, sampling, learning)
 
     def remaining_seconds(self, steps_done: int | None, averages: dict[str, float]) -> float:
         """Predict the seconds until the job ends. `steps_done` is None if the job has not started.
@@ -111,7 +127,7 @@ class Forecast:
         return seconds + left.starts * self._overhead("start", cost_model.MACHINES[self.hardware.device].start_seconds)
 
     def billed_seconds(self, steps_done: int | None, averages: dict[str, float]) -> float:
-        """Predict how much of `remaining_seconds` is billed: on a shared pool, only the pool's work for the job."""
+        """Predict how much of `remaining_seconds` each GPU is billed: on a shared pool, only its work for the job."""
         left = self._left(steps_done)
         if not self.shared:
             unbilled = min(ratio(self.evidence.speed, "unbilled start", 0), self._overhead("start", 0))
