@@ -16,8 +16,9 @@ import sys
 import tempfile
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import chdir
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -69,29 +70,47 @@ def tunery_steps(entry, vllm):
     from tunery.training_pool.meter import Meter
     from tunery.training_pool.operations import Adapter, Pool
     from tunery.training_pool.turns import Turns
-    from tunery.training_pool.vllm.process import running_vllm
-    from tunery.training_pool.vllm.sampler import VllmSampler
+    from tunery.training_pool.vllm.leader import open_vllm_sampler
 
     plan, card = planned(entry)
     model = load_model(entry, plan.hardware)
     spec = TrainingPoolSpec(base_model=entry, key="", vllm_command=vllm, sole_job=JOB)
     meter = Meter()
     steps = []
-    with running_vllm(spec, plan.context_length, lambda: None, plan.vllm, card) as running:
-        sampler = VllmSampler(running, model, meter, Path.cwd() / "published", threading.Event())
-        adapter = Adapter(Pool(model, sampler, meter, Turns(meter)), Ticket("job", "tenant"), Path.cwd() / "adapter")
+    with open_vllm_sampler(spec, plan.layout, plan, card, model, meter, None, threading.Event(), lambda: None) as vllm:
+        adapter = Adapter(Pool(model, vllm, meter, Turns(meter)), Ticket("job", "tenant"), Path.cwd() / "adapter")
         adapter.run(Create.for_job(SETTINGS, seed=0))
         learner = Learner(adapter.state, SETTINGS, corrects_mismatch=True)
-        client = SimpleNamespace(submit=lambda request, _: adapter.run(request), result=lambda sampled: sampled)
-        sample = PoolSampler(client, TextModel(entry, model.tokenizer, model.end_ids), sampler.batch_tokens)
+        client = SimpleNamespace(sample=partial(sample_rows, adapter))
+        sampler = PoolSampler(client, TextModel(entry, model.tokenizer, model.end_ids), vllm.batch_tokens)
         for step in range(STEPS):
             prompts = [model.tokenizer.render([Message(**turns[0])]) for turns in ROWS[step * PROMPTS :][:PROMPTS]]
-            answers = sample([p for p in prompts for _ in range(GROUP)], SamplingParams(TOKENS, seed=step * 1000))
-            rollouts = [answer.rollout(step, random.random()) for answer in answers]
+            rows = [prompt for prompt in prompts for _ in range(GROUP)]
+            answers = sampler.start(rows, SamplingParams(TOKENS, seed=step * 1000))
+            rollouts = [answer.result().rollout(step, random.random()) for answer in answers]
             learner.step([rollouts[at : at + GROUP] for at in range(0, len(rollouts), GROUP)])
             steps.append((time.perf_counter(), len(rollouts)))
-        sampler.close()
     return steps
+
+
+def sample_rows(adapter, request):
+    """Do what `PoolClient.sample` does, for an adapter in this process."""
+    from tunery.training_pool.meter import Account
+    from tunery.training_pool.sampling.types import Sampling, rows_of
+
+    rows = rows_of(request)
+    futures = [Future() for _ in rows]
+
+    def answer(row, given):
+        futures[row].set_result(given)
+
+    def end(error):
+        for future in futures:
+            if not future.done():
+                future.set_exception(error)
+
+    adapter.start_sampling(Sampling(request, rows, Account("job", 0), threading.Event(), answer, end))
+    return futures
 
 
 def trl_steps(entry, vllm):

@@ -2,20 +2,22 @@
 
 import itertools
 import os
+from contextlib import suppress
 from unittest.mock import patch
 
 from tests.support import tiny
 from tunery.catalog.shipped import DIMENSIONS, SHIPPED
-from tunery.engine.replica.commands import engine_command, rollout_command, vllm_environment
-from tunery.memory.budget import Capacity
+from tunery.engine.replica.commands import engine_command, vllm_environment
+from tunery.memory.budget import Capacity, DoesNotFitError
 from tunery.memory.footprints import GIB
 from tunery.memory.serving import plan_vllm
 from tunery.memory.shared_training import SharedDemand, plan_shared
 from tunery.memory.training import TrainingDemand, plan_training
-from tunery.schemas.attempts import GPUS_VARIABLE, EngineSpec
+from tunery.schemas.attempts import GPUS_VARIABLE, EngineSpec, SoleJob, TrainingPoolSpec
 from tunery.schemas.cards import Card
 from tunery.schemas.hyperparameters import Hyperparameters
-from tunery.training_pool.vllm.process import shared_limits
+from tunery.schemas.pool_layouts import ONE_GPU, PoolGpus
+from tunery.training_pool.vllm.sizes import Sizes, server_command
 
 # This script reads {"commands": ..., "variables": ...} as JSON.
 # With no GPU, vLLM can build its parser only for another platform, so the script selects the CPU's.
@@ -75,12 +77,30 @@ def _commands(work):
         ]
         for adapters, gpus, served in variants:
             spec = EngineSpec(base_model=served, engine="vllm", vllm_command="vllm", api_key="", max_adapters=adapters)
-            plan = plan_vllm(served, model, Capacity(gpu.total_bytes, gpus), adapters)
+            try:
+                plan = plan_vllm(served, model, Capacity(gpu.total_bytes, gpus), adapters)
+            except DoesNotFitError:  # the largest models need the largest GPUs
+                continue
             with patch.dict(os.environ, {GPUS_VARIABLE: str(gpus)}):
                 yield engine_command(spec, "127.0.0.1", 8000, work, plan, gpu)
-        for rank in (1, 16, 33):
-            demand = TrainingDemand(entry, model, Hyperparameters(lora_rank=rank), "reinforcement", 700)
-            if plan := plan_training(demand, Capacity(gpu.total_bytes), with_vllm=True).vllm:
-                yield rollout_command("vllm", entry, rank, 8000, plan=plan, card=gpu)
-        if plan := plan_shared(SharedDemand(entry, model, 16, 64, 8, with_vllm=True), Capacity(gpu.total_bytes)).vllm:
-            yield rollout_command("vllm", entry, 64, 8000, plan=plan, card=gpu, shared=shared_limits(plan, 8))
+        for spec, plan in _pools(entry, model, gpu):
+            yield server_command(spec, Sizes(plan.context_length, plan.vllm, gpu), plan.layout.tensor_parallel, 8000)
+
+
+def _pools(entry, model, gpu):
+    """Yield the spec and the plan of sole and shared replicas that have a vLLM, on one GPU and on several."""
+    shared = TrainingPoolSpec(base_model=entry, key="", vllm_command="vllm", max_rank=64, max_adapters=8)
+    several = [PoolGpus(per_node=8), PoolGpus(nodes=2, per_node=4, for_samplers=4, sampler_replicas=2)]
+    for gpus in [ONE_GPU, *several]:
+        capacity = Capacity(gpu.total_bytes, pool=gpus)
+        for rank, max_staleness in [(1, 0), (16, 2), (33, 0)]:
+            settings = Hyperparameters(lora_rank=rank, max_staleness=max_staleness)
+            job = SoleJob(
+                method="reinforcement", hyperparameters=settings, longest_prompt=700, open_ended=False, warm_start=False
+            )
+            with suppress(DoesNotFitError):
+                if (plan := plan_training(TrainingDemand.of(entry, model, job), capacity, with_vllm=True)).vllm:
+                    yield shared.model_copy(update={"sole_job": job}), plan
+        with suppress(DoesNotFitError):
+            if (plan := plan_shared(SharedDemand(entry, model, 16, 64, 8, with_vllm=True), capacity)).vllm:
+                yield shared, plan

@@ -7,7 +7,7 @@ import pytest
 from tests.engine.replica.test_adapters import agent
 from tunery.catalog.shipped import DIMENSIONS, SHIPPED
 from tunery.engine.replica import adapters
-from tunery.engine.replica.vllm_turns import Turn, VllmTurns, vllm_limits
+from tunery.engine.replica.vllm_turns import Turn, VllmLimits, VllmTurns, vllm_limits
 from tunery.memory.budget import Capacity
 from tunery.memory.footprints import GIB
 from tunery.memory.serving import plan_vllm
@@ -98,3 +98,16 @@ def test_a_tenants_many_adapters_evict_each_other_unless_anothers_is_idle(idle_s
             assert "adapter-0" in staged.attempt.adapters
 
     asyncio.run(check())
+
+
+def test_a_jobs_earlier_step_passes_its_later_ones_and_no_other_jobs():
+    queue = VllmTurns(VllmLimits(1, 0, 0, 0, 0, 0, adapter_slots=1))
+    order = [("a", 5), ("b", 9), ("a", 6), ("b", 9), ("a", 5), ("b", 10), ("a", 7)]
+    turns = [Turn("tenant", None, 1, long_prefill=False, job=job, step=step) for job, step in order]
+    queue.add(turns)
+    begun_in_order = []
+    for _ in turns:
+        (turn,) = (turn for turn in begun(turns) if turn not in begun_in_order)
+        begun_in_order.append(turn)
+        queue.end([turn])
+    assert [turns.index(turn) for turn in begun_in_order] == [0, 1, 4, 2, 3, 5, 6]

@@ -114,11 +114,13 @@ def rollout_command(
     plan: VllmPlan | None = None,
     card: Card | None = None,
     shared: VllmLimits | None = None,
+    adapter_slots: int = 1,
+    tensor_parallel: int = 1,
 ) -> list[str]:
-    """Return the command for a training pool's vLLM. On a GPU, `plan` leaves room for training.
+    """Return the command for one of a training pool's vLLM servers. `plan` has the sizes for each of its GPUs.
 
     vLLM will not start without room for one sequence of its full context, so the context is cut to the job's `tokens`.
-    `shared` has the limits within which a shared replica gives its tenants turns.
+    `shared` has the limits within which a shared replica gives its tenants turns. A sole job has `adapter_slots`.
     """
     context = plan.context_length if plan else min(entry.context_length, max(256, tokens or entry.context_length))
     folder = model_folder(entry)
@@ -129,10 +131,12 @@ def rollout_command(
         "max-model-len": max(context, Dimensions.read(folder).least_context(entry.context_length)),
         "logprobs-mode": "processed_logprobs",  # after a schema's mask and temperature, as training computes them
         "max-lora-rank": vllm_rank(rank),
+        "max-loras": shared.adapter_slots if shared else adapter_slots,
     }
+    if tensor_parallel > 1:
+        options["tensor-parallel-size"] = tensor_parallel
     if shared:
         options |= {
-            "max-loras": shared.adapter_slots,
             "max-cpu-loras": shared.adapter_slots + 1,  # loading a new version then evicts none that is running
             "scheduling-policy": "priority",
             "max-num-seqs": shared.sequences,
@@ -205,6 +209,7 @@ def vllm_environment(api_key: str) -> dict[str, str]:
         # vLLM's workers talk to each other over sockets, which must not face the network.
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
     }
 
 

@@ -65,16 +65,18 @@ class Turn:
     sequences: int
     long_prefill: bool  # whether its prefill is one of those that the limits count
     after: "Turn | None" = None  # a turn with the same prompt, which will leave it in vLLM's prefix cache
+    job: str | None = None  # among one job's waiting turns, those for a lower `step` go first
+    step: int = 0
     prefilling: bool = True  # until its first token, or its end
     begun: asyncio.Event = field(default_factory=asyncio.Event)
     priority: int = 0  # for vLLM, which starts the lowest first and, when its KV cache is full, preempts the highest
 
 
 class VllmTurns:
-    """The requests that wait for one vLLM or run on it. Each tenant's begin in order of arrival."""
+    """The requests that wait for vLLM or run on it. Each tenant's begin in order of arrival, but see `Turn.job`."""
 
     def __init__(self, limits: VllmLimits) -> None:
-        reserved_slots = 1 if limits.adapter_slots > 2 else 0
+        reserved_slots = 1 if limits.reserved_sequences and limits.adapter_slots > 2 else 0
         self._sequences = Room(limits.sequences - limits.reserved_sequences, limits.reserved_sequences)
         self._prefills = Room(limits.long_prefills, 1)
         self._slots = Room(limits.adapter_slots - reserved_slots, reserved_slots)
@@ -85,7 +87,8 @@ class VllmTurns:
         """Queue the turns. Each one's `begun` is set when it may be sent."""
         for turn in turns:
             turn.sequences = min(turn.sequences, self._sequences.capacity)  # vLLM itself queues any more
-            self._waiting.setdefault(turn.tenant, []).append(turn)
+            queue = self._waiting.setdefault(turn.tenant, [])
+            queue.insert(_place_in(queue, turn), turn)
         self._begin_turns()
 
     def prefilled(self, turn: Turn) -> None:
@@ -153,3 +156,16 @@ class VllmTurns:
         self._waiting[turn.tenant].remove(turn)
         if not self._waiting[turn.tenant]:
             del self._waiting[turn.tenant]
+
+
+def _place_in(queue: list[Turn], turn: Turn) -> int:
+    """Return where a turn joins its tenant's queue: at the end, or before its own job's turns for later steps."""
+    place = len(queue)
+    if turn.job is None:
+        return place
+    for index in reversed(range(len(queue))):
+        if queue[index].job == turn.job:
+            if queue[index].step <= turn.step:
+                break
+            place = index
+    return place

@@ -1,198 +1,238 @@
-"""Samples from a vLLM process beside the training pool's learner. After each step, it is sent only the new adapter.
+"""Samples from a training pool's vLLM servers. After each step, they are sent only the new adapter.
 
-Each answer is a request of its own, which waits here for its tenant's turn (see `engine/replica/vllm_turns.py`). vLLM
-counts as one activity in the meter, and its time is divided by the sequences that each adapter has been let send.
+Each answer is a request of its own, which waits here for its tenant's turn (see `engine/replica/vllm_turns.py`), and
+only then is given a server. All the servers together count as one activity in the meter, and its time is divided by the
+sequences that each account has been let send.
 """
 
 import asyncio
 import shutil
 import sys
 import threading
+import time
 from collections import Counter
-from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeVar
 
-import aiohttp
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 
-from tunery.engine.faults import printable
 from tunery.engine.model import LoadedModel
 from tunery.engine.replica.vllm_models import adapt_copies, copied_layers
-from tunery.engine.replica.vllm_turns import Turn, VllmTurns
+from tunery.engine.replica.vllm_turns import Turn, VllmLimits, VllmTurns
 from tunery.schemas import pool_operations as wire
-from tunery.schemas.base import InvalidInputError
 from tunery.training_pool.meter import Account, Meter
 from tunery.training_pool.operations import Adapter
-from tunery.training_pool.sampling.types import Row, Sampling
+from tunery.training_pool.sampling.types import Sampling
 from tunery.training_pool.turns import AbandonedError
-from tunery.training_pool.vllm.process import RunningVllm
+from tunery.training_pool.vllm.routing import Router, prefix_hashes
+from tunery.training_pool.vllm.servers import Client, Server
+from tunery.training_pool.vllm.versions import CHECK_SECONDS, Version, Versions
 from tunery.weights import model_folder
 
 Result = TypeVar("Result")
 
-REPLY_SECONDS = 1800  # with a second more for each token of an answer. After that, vLLM is taken to be hung
-# vLLM aborts a request some time after its connection closes. Until then it may read the request's adapter from its
-# files again, and it dies if they are gone.
-ABORT_SECONDS = 60
 STOPPING_SECONDS = 60  # how long a replica that is told to stop outlives its vLLM, for its jobs to save their work
-# vLLM samples from NaN without complaint, and then fails with these words to write the logprobs as JSON.
-_NAN_REFUSAL = "Out of range float values are not JSON compliant"
+WATCH_SECONDS = 2  # between two checks of a server's health
 
 
-class RequestFailedError(Exception):
-    """vLLM failed on one request, and still works."""
+@dataclass(frozen=True)
+class _Request:
+    """One request to vLLM, and the rows that its answer is for."""
+
+    rows: list[int]
+    body: dict[str, Any]
+    prefixes: list[int]
 
 
 class VllmSampler:
-    """A `Sampler` that uses a running vLLM, and keeps vLLM's copy of each adapter up to date with the learner's.
+    """A `Sampler` that uses running vLLM servers, each of which takes `limits`.
 
-    Those copies are written to `folder`. `stopping` is set once the replica has been told to stop.
+    The adapters' versions are written to `folder`, at most `max_versions` of each at once. `stopping` is set once the
+    replica has been told to stop.
     """
 
     is_exact = False
     batch_tokens = sys.maxsize  # what vLLM has no room for waits its turn
 
     def __init__(
-        self, vllm: RunningVllm, model: LoadedModel, meter: Meter, folder: Path, stopping: threading.Event
+        self,
+        servers: list[Server],
+        limits: VllmLimits,
+        max_versions: int,
+        model: LoadedModel,
+        meter: Meter,
+        folder: Path,
+        stopping: threading.Event,
     ) -> None:
-        self._vllm = vllm
-        self._model = model
+        self.servers = servers
+        self.limits = limits
+        self._end_ids = model.end_ids
         self._meter = meter
         self._folder = folder
         self._stopping = stopping
         self._copied_layers = copied_layers(model_folder(model.entry))
-        self._loaded_folders: dict[Adapter, Path] = {}
-        self._interrupted: set[Path] = set()  # the loaded folders that have had a request aborted
-        # Only the loop's thread uses the turns, the counts and the session.
-        self._turns = VllmTurns(vllm.limits)
-        self._sequences = Counter[Account]()  # those that vLLM has
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
-        self._session = self._call(self._open_session())
+        # Only the loop's thread uses what follows. Any request may go to any server, so their slots do not add up.
+        self._turns = VllmTurns(
+            replace(
+                limits,
+                sequences=len(servers) * limits.sequences,
+                reserved_sequences=len(servers) * limits.reserved_sequences,
+            )
+        )
+        self._loads = [0] * len(servers)  # the sequences that each server has been given
+        self._sequences = Counter[Account]()  # those that vLLM has
+        self._client = self._call(_open_client())
+        self._versions = Versions(self._client, max_versions)
+        self._tasks: set[asyncio.Task[None]] = set()  # the loop itself keeps no task alive
+        self._is_closed = False
+
+    def watch(self, on_lost: Callable[[Exception], None]) -> None:
+        """Call `on_lost` if a server is lost, even with nothing to sample, unless the replica has been told to stop."""
+        for server in self.servers:
+            self._spawn(self._watch(server, on_lost))
 
     def close(self) -> None:
-        """Close the connections. The loop runs on, so that an operation in progress fails and does not hang."""
-        self._call(self._session.close())
+        """Close the connections. The loop runs on, so that a sampling in progress fails and does not hang."""
+        self._is_closed = True
+        self._call(self._client.close())
 
     def start(self, adapter: Adapter, sampling: Sampling) -> None:
-        try:
-            answers = self._sample(adapter, sampling)
-        except ConnectionError:
-            # The signal that stops the replica may have reached vLLM too. The runner then drops its step, and saves.
-            if self._stopping.is_set() and sampling.abandoned.wait(STOPPING_SECONDS):
-                raise AbandonedError from None
-            raise
-        for row, answer in enumerate(answers):
-            sampling.answer(row, answer)
-        sampling.end(None)
+        requests = self._requests_of(sampling)
+        adapter_id = adapter.ticket.adapter_id
+        version = self._call(self._versions.hold_latest(adapter_id, adapter.state.changes, sampling.abandoned))
+        if not version:
+            version = self._write_version(adapter, sampling.abandoned)
+            self._call(self._versions.add(adapter_id, version))
+        self._spawn(self._sample(adapter.ticket.tenant_id, version, sampling, requests))
 
     def forget(self, adapter: Adapter) -> None:
-        if not (folder := self._loaded_folders.pop(adapter, None)):
-            return
-        with suppress(ConnectionError):  # the next sample will find that vLLM has died
-            self._call(self._post("unload_lora_adapter", {"lora_name": folder.name}))
-        if folder in self._interrupted:
-            self._interrupted.remove(folder)
-            self._loop.call_soon_threadsafe(lambda: self._loop.call_later(ABORT_SECONDS, lambda: shutil.rmtree(folder)))
-        else:
-            shutil.rmtree(folder)
-
-    def _sample(self, adapter: Adapter, sampling: Sampling) -> list[wire.Answer]:
-        with adapter.still_weights(sampling.abandoned) as state:
-            version = state.version
-            folder = self._publish(adapter)
-        try:
-            answers = self._call(self._answer_all(adapter, folder.name, sampling))
-            return [answer.model_copy(update={"version": version}) for answer in answers]
-        except Exception:
-            self._interrupted.add(folder)
-            raise
-
-    def _publish(self, adapter: Adapter) -> Path:
-        """Make sure that vLLM has the adapter's latest weights, and return their folder, whose name is theirs there.
-
-        vLLM's caches know an adapter by its name and path, so each version gets a new name and a new path. No request
-        uses the version before, since an adapter has one operation at a time.
-        """
-        folder = self._folder / f"{adapter.ticket.adapter_id}-{adapter.state.changes}"
-        if folder == self._loaded_folders.get(adapter):
-            return folder
-        try:
-            if not all(tensor.isfinite().all() for tensor in adapter.state.weights.tensors):
-                raise FloatingPointError("the model's output is not a number")
-            adapter.state.save(folder, with_optimizer=False)
-            adapt_copies(self._copied_layers, folder)
-            self._call(self._post("load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)}))
-        except Exception:
-            shutil.rmtree(folder, ignore_errors=True)
-            raise
-        self.forget(adapter)
-        self._loaded_folders[adapter] = folder
-        return folder
+        self._call(self._versions.forget(adapter.ticket.adapter_id))
 
     def _call(self, work: Coroutine[Any, Any, Result]) -> Result:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
-    async def _open_session(self) -> aiohttp.ClientSession:
-        # A connection is never used again, so any error of the network means that vLLM has failed.
-        connector = aiohttp.TCPConnector(limit=0, force_close=True)
-        headers = self._vllm.headers | {"Content-Type": "application/json"}
-        return aiohttp.ClientSession(self._vllm.url, connector=connector, headers=headers)
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        def create_task() -> None:
+            task = self._loop.create_task(work)
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.remove)
 
-    async def _answer_all(self, adapter: Adapter, name: str, sampling: Sampling) -> list[wire.Answer]:
-        """Return all the answers. If one fails or the operation is abandoned, the others are aborted first."""
-        request = sampling.request
-        greedy = not request.temperature  # then all of a prompt's answers are the same, and one is sampled
-        rows = list({id(row.prompt): row for row in sampling.rows}.values()) if greedy else sampling.rows
-        turns = [Turn(adapter.ticket.tenant_id, name, 1, long_prefill=False) for _ in rows]
+        self._loop.call_soon_threadsafe(create_task)
+
+    def _requests_of(self, sampling: Sampling) -> list[_Request]:
+        """Return a request for each row. At temperature 0 all of a prompt's answers are the same, so it gets one."""
+        asked = sampling.request
+        requests: list[_Request] = []
+        for _, group in groupby(range(len(sampling.rows)), lambda index: id(sampling.rows[index].prompt)):
+            indexes = list(group)
+            prompt = sampling.rows[indexes[0]].prompt
+            prefixes = prefix_hashes(prompt.token_ids) if len(self.servers) > 1 else []
+            schema = None if prompt.schema_index is None else {"json": asked.schemas[prompt.schema_index]}
+            for rows in [[index] for index in indexes] if asked.temperature else [indexes]:
+                row = sampling.rows[rows[0]]
+                seed = row.seed
+                if seed is None and asked.seed is not None:
+                    seed = (asked.seed + len(requests)) % 2**63
+                body = {
+                    "prompt": prompt.token_ids,
+                    "max_tokens": row.max_tokens,
+                    "temperature": asked.temperature,
+                    "seed": seed,
+                    "stop_token_ids": sorted(self._end_ids),
+                    "logprobs": 0,
+                    "return_token_ids": True,
+                    "structured_outputs": schema,
+                }
+                requests.append(_Request(rows, body, prefixes))
+        return requests
+
+    def _write_version(self, adapter: Adapter, abandoned: threading.Event) -> Version:
+        with adapter.still_weights(abandoned) as state:
+            if not all(tensor.isfinite().all() for tensor in state.weights.tensors):
+                raise FloatingPointError("the model's output is not a number")
+            folder = self._folder / f"{adapter.ticket.adapter_id}-{state.changes}"
+            try:
+                state.save(folder, with_optimizer=False)
+                adapt_copies(self._copied_layers, folder)
+            except Exception:
+                shutil.rmtree(folder, ignore_errors=True)
+                raise
+            return Version(folder, state.version, state.changes, Router(len(self.servers)))
+
+    async def _sample(self, tenant: str, version: Version, sampling: Sampling, requests: list[_Request]) -> None:
+        failure = None
+        try:
+            await self._answer_all(tenant, version, sampling, requests)
+        except Exception as error:
+            failure = error
+        self._versions.release(version)
+        # The signal that stops the replica may have reached vLLM too. The runner then drops its step, and saves.
+        if isinstance(failure, ConnectionError) and self._stopping.is_set():
+            deadline = time.monotonic() + STOPPING_SECONDS
+            while not sampling.abandoned.is_set() and time.monotonic() < deadline:  # noqa: ASYNC110
+                await asyncio.sleep(CHECK_SECONDS)
+            failure = AbandonedError() if sampling.abandoned.is_set() else failure
+        sampling.end(failure)
+
+    async def _answer_all(self, tenant: str, version: Version, sampling: Sampling, requests: list[_Request]) -> None:
+        """Answer every row. If one fails or the sampling is abandoned, the others are aborted first."""
+        job, step = sampling.account.adapter_id, sampling.request.step
+        turns = [Turn(tenant, version.folder.name, 1, long_prefill=False, job=job, step=step) for _ in requests]
         self._turns.add(turns)
         tasks = [
-            asyncio.create_task(self._answer(sampling.account, turn, self._body(name, request, row, number)))
-            for number, (turn, row) in enumerate(zip(turns, rows, strict=True))
+            asyncio.create_task(self._answer(version, sampling, request, turn))
+            for request, turn in zip(requests, turns, strict=True)
         ]
         answers = asyncio.gather(*tasks)
         try:
-            while not (await asyncio.wait([answers], timeout=0.2))[0]:
+            while not (await asyncio.wait([answers], timeout=CHECK_SECONDS))[0]:
                 if sampling.abandoned.is_set():
                     raise AbandonedError
-            pairs = zip(rows, answers.result(), strict=True)
-            return [answer for row, answer in pairs for _ in range(row.prompt.count if greedy else 1)]
+            answers.result()
         finally:
             for task in tasks:
                 task.cancel()  # this closes its connection, which makes vLLM abort the request
             await asyncio.gather(answers, *tasks, return_exceptions=True)
             self._turns.end(turns)
 
-    def _body(self, name: str, request: wire.Sample, row: Row, number: int) -> dict[str, Any]:
-        index = row.prompt.schema_index
-        seed = None if request.seed is None else (request.seed + number) % 2**63
-        return {
-            "model": name,
-            "prompt": row.prompt.token_ids,
-            "max_tokens": row.max_tokens,
-            "temperature": request.temperature,
-            "seed": seed if row.seed is None else row.seed,
-            "stop_token_ids": sorted(self._model.end_ids),
-            "logprobs": 0,
-            "return_token_ids": True,
-            "structured_outputs": None if index is None else {"json": request.schemas[index]},
-        }
-
-    async def _answer(self, account: Account, turn: Turn, body: dict[str, Any]) -> wire.Answer:
+    async def _answer(self, version: Version, sampling: Sampling, request: _Request, turn: Turn) -> None:
         await turn.begun.wait()
-        if self._vllm.limits.reserved_sequences:  # only a shared vLLM takes priorities
+        body = request.body | {"model": version.folder.name}
+        if self.limits.reserved_sequences:  # only a shared vLLM takes priorities
             body["priority"] = turn.priority
-        with self._metering(account):
-            reply = await self._post("completions", body)
+        with self._choosing_server(version, request) as server:
+            await self._versions.load_on(server, version)
+            with self._metering(sampling.account):
+                try:
+                    reply = await self._client.post(server, "completions", body)
+                except asyncio.CancelledError:
+                    version.has_aborted_requests = True
+                    raise
         self._turns.end([turn])
         (choice,) = from_json(reply)["choices"]
-        return wire.Answer(
+        answer = wire.Answer(
             token_ids=choice["token_ids"],
             logprobs=choice["logprobs"]["token_logprobs"],
-            finish_reason="stop" if choice["token_ids"][-1] in self._model.end_ids else "length",
+            finish_reason="stop" if choice["token_ids"][-1] in self._end_ids else "length",
+            version=version.number,
         )
+        for row in request.rows:
+            sampling.answer(row, answer)
+
+    @contextmanager
+    def _choosing_server(self, version: Version, request: _Request) -> Iterator[Server]:
+        number = version.router.choose(request.prefixes, self._loads, self.limits.sequences)
+        self._loads[number] += 1
+        try:
+            yield self.servers[number]
+        finally:
+            self._loads[number] -= 1
 
     @contextmanager
     def _metering(self, account: Account) -> Iterator[None]:
@@ -203,27 +243,21 @@ class VllmSampler:
             self._count(account, -1)
 
     def _count(self, account: Account, more: int) -> None:
-        self._sequences += Counter({account: more})  # this drops an adapter that has none left
+        self._sequences += Counter({account: more})  # this drops an account that has none left
         if self._sequences:
             self._meter.start(self, dict(self._sequences))
         else:
             self._meter.stop(self)
 
-    async def _post(self, route: str, body: dict[str, Any]) -> bytes:
-        """Return vLLM's reply. `ConnectionError` means that vLLM has died, and any other error that it has not."""
-        timeout = aiohttp.ClientTimeout(total=REPLY_SECONDS + body.get("max_tokens", 0))
+    async def _watch(self, server: Server, on_lost: Callable[[Exception], None]) -> None:
         try:
-            async with self._session.post(f"/v1/{route}", data=to_json(body), timeout=timeout) as response:
-                reply = await response.read()
-            if response.ok:
-                return reply
-            async with self._session.get("/health", timeout=timeout) as health:
-                health.raise_for_status()
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise ConnectionError("The training pool's vLLM has stopped answering.") from error
-        text = printable(reply.decode(errors="replace"))
-        if _NAN_REFUSAL in text:
-            raise FloatingPointError("the model's output is not a number")
-        if response.status == 400 and route == "completions":
-            raise InvalidInputError(f"The training pool's vLLM refused to sample: {text:.500}")
-        raise RequestFailedError(f"vLLM answered {route} with {response.status}: {text:.500}")
+            while True:
+                await self._client.require_health(server)
+                await asyncio.sleep(WATCH_SECONDS)
+        except ConnectionError as error:
+            if not (self._is_closed or self._stopping.is_set()):
+                await asyncio.to_thread(on_lost, error)
+
+
+async def _open_client() -> Client:
+    return Client()
