@@ -67,11 +67,13 @@ def test_an_open_ended_job_gets_the_context_that_fits():
         plan_training(demand(EIGHT, context - 255), L4)
 
 
-@given(models, cards, st.integers(1, 24_000), st.integers(1, 8000), st.integers(1, 64), st.booleans())
+@given(
+    models, cards, st.integers(1, 24_000), st.integers(1, 8000), st.integers(1, 64), st.booleans(), st.integers(0, 2)
+)
 def test_a_job_is_planned_within_its_card_or_refused_with_remedies_that_each_work(
-    name, card, prompt, answer, rank, vllm
+    name, card, prompt, answer, rank, vllm, staleness
 ):
-    asked = {"prompt": prompt, "max_completion_tokens": answer, "lora_rank": rank}
+    asked = {"prompt": prompt, "max_completion_tokens": answer, "lora_rank": rank, "max_staleness": staleness}
     assume(prompt + answer <= ENTRIES[name].context_length)  # admission refuses any other job
     try:
         plan = plan_training(demand(name, **asked), card, vllm)

@@ -78,12 +78,14 @@ class Footprints:
     def learner_weights(self) -> int:
         """The most of the weights that one of the learner's ranks holds.
 
-        During a pass, a sharded rank also holds the embedding and the output head whole, and a few layers.
+        During a pass, a sharded rank also holds the embedding and the output head whole, and a few layers. While it
+        gathers the first two, it holds them twice.
         """
         if self.shards == 1:
             return self.weights
         model = self.model
-        gathered = model.weights - model.body_weights + _GATHERED_LAYERS * model.body_weights // model.layers
+        outside_layers = model.weights - model.body_weights
+        gathered = outside_layers + max(outside_layers, _GATHERED_LAYERS * model.body_weights // model.layers)
         return self.weights // self.shards + gathered * self.element_bytes
 
     @property
@@ -142,11 +144,12 @@ class Footprints:
         """Return the size of an adapter that is loaded for inference."""
         return self.model.adapter_weights(rank) * self.element_bytes
 
-    def adapter_in_training(self, rank: int, with_reference: bool = False) -> int:
+    def adapter_in_training(self, rank: int, with_reference: bool = False, samples_meanwhile: bool = False) -> int:
         """Return the size of an adapter that is being trained.
 
         That is its weights, gradients and two Adam moments in float32, and the copy that a pass computes with.
-        `with_reference` adds the frozen copy that a KL penalty compares against.
+        `with_reference` adds the frozen copy that a KL penalty compares against, and `samples_meanwhile` the one that
+        answers are sampled from during a pass.
         """
         model = self.model
         copied = model.adapter_weights(rank)
@@ -154,14 +157,16 @@ class Footprints:
             down = 6 * model.hidden + model.query_width + model.inner
             up = 3 * (model.query_width + 2 * model.key_width) + 4 * model.inner + 2 * model.hidden  # block-diagonal
             copied = model.layers * rank * (down + up)
-        return model.adapter_weights(rank) * 4 * FLOAT32 + (1 + with_reference) * copied * self.element_bytes
+        copies = 1 + with_reference + samples_meanwhile
+        return model.adapter_weights(rank) * 4 * FLOAT32 + copies * copied * self.element_bytes
 
     def adapter_on_shared_replica(self, rank: int, with_reference: bool) -> int:
         """Return the most that an adapter holds on a shared replica, where any job may send any operation.
 
         An operation that adds to a gradient keeps the earlier one apart until it has succeeded.
         """
-        return self.adapter_in_training(rank) + (1 + with_reference) * self.model.adapter_weights(rank) * FLOAT32
+        in_float32 = (1 + with_reference) * self.model.adapter_weights(rank) * FLOAT32
+        return self.adapter_in_training(rank, samples_meanwhile=True) + in_float32
 
     def learning(self, tokens: int, branched: int, scored: int, rank: int, recomputes: bool) -> int:
         """Return the peak of a forward and backward pass over `tokens` tokens.

@@ -125,9 +125,11 @@ def _explain(layout: PoolLayout, gpus: PoolGpus, fits: Fits) -> str:
 
 def _explain_samplers(layout: PoolLayout, gpus: PoolGpus, fits: Fits) -> str:
     if not layout.sampler_replicas:
-        if not fits.samplers or gpus.for_samplers == 0:
-            return "Any sampling is done on the first of them."
-        return "That leaves too few for vLLM, so sampling is done on the first of them."
+        is_short = fits.samplers and gpus.for_samplers != 0
+        subject = "That leaves too few for vLLM, so any sampling" if is_short else "Any sampling"
+        if layout.is_sharded:
+            return f"{subject} gathers the whole model for each token, which is slow."
+        return f"{subject} is done on the first of them."
     size = layout.tensor_parallel
     replicas = "one replica" if layout.sampler_replicas == 1 else f"{layout.sampler_replicas} replicas"
     count = layout.sampler_replicas * size

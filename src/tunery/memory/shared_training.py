@@ -196,7 +196,8 @@ class _Replica:
         )
         largest_job = TrainingDemand(demand.entry, demand.model, settings, "reinforcement", shards=demand.shards)
         self.job = job = JobFootprints(largest_job)
-        self.fixed = job.weights + demand.max_adapters * THREAD_BYTES[demand.entry.hardware.device]
+        threads = 2 * demand.max_adapters  # each adapter learns on one, and samples on another
+        self.fixed = job.weights + threads * THREAD_BYTES[demand.entry.hardware.device]
         self.least_slots = min(2, demand.max_adapters)
         usual_adapter = job.footprints.adapter_on_shared_replica(min(USUAL_RANK, demand.max_rank), with_reference=True)
         self.least_adapters = self.least_slots * usual_adapter

@@ -82,6 +82,11 @@ class TrainingDemand:
         return self.entry.hardware.with_base_bits(self.settings.base_bits)
 
     @property
+    def runs_ahead(self) -> bool:
+        """Whether it samples while it learns, so that its own sampler's KV cache is held during a pass."""
+        return self.method == "reinforcement" and self.settings.max_staleness > 0
+
+    @property
     def longest_answer(self) -> int:
         return 0 if self.method == "supervised" else self.settings.max_completion_tokens
 
@@ -140,15 +145,19 @@ def _plan_one_gpu(demand: TrainingDemand, capacity: Capacity, with_vllm: bool) -
     if with_vllm and profile.device == "cuda":
         vllm = _plan_vllm(job, capacity, room, longest)
     vllm_bytes = vllm.bytes + PROCESS_BYTES["cuda"] if vllm else 0
-    hardware, peak = size_passes(job, longest, int(SAFETY_SHARE * (room - vllm_bytes)))
-
     # The job's own sampler is sized as if there were no vLLM, since it takes over when vLLM does not start.
     sampling_tokens = profile.sampling_tokens
+    held_bytes = 0
+    if demand.runs_ahead:
+        beside_a_pass = int(SAFETY_SHARE * room) - job.learning(job.largest_useful_pass(longest), recomputes=True)
+        sampling_tokens = max(longest, largest_that_fits(job.held_cache, beside_a_pass, sampling_tokens))
+        held_bytes = job.held_cache(sampling_tokens)
+    hardware, peak = size_passes(job, longest, int(SAFETY_SHARE * (room - max(vllm_bytes, held_bytes))))
     if demand.method == "reinforcement":
         sampling_peak = partial(job.sampling, prefill_tokens=max(longest, hardware.training_tokens))
         sampling_tokens = max(longest, largest_that_fits(sampling_peak, int(SAFETY_SHARE * room), sampling_tokens))
         if not vllm:
-            peak = max(peak, sampling_peak(sampling_tokens))
+            peak = max(peak + held_bytes, sampling_peak(sampling_tokens))
     return TrainingPlan(
         hardware=hardware.model_copy(update={"sampling_tokens": sampling_tokens}),
         context_length=min(demand.entry.context_length, longest_that_fits),
@@ -171,7 +180,7 @@ class JobFootprints:
         self.weights = footprints.learner_weights + footprints.expanded_weights
         if demand.method == "reinforcement":
             self.weights += footprints.sampler_weights
-        self.adapter = footprints.adapter_in_training(settings.lora_rank, with_reference=bool(settings.kl_coef))
+        self.adapter = footprints.adapter_in_training(settings.lora_rank, bool(settings.kl_coef), demand.runs_ahead)
         self.resident = self.weights + self.adapter  # held for the whole job
 
     def learning(self, tokens: int, recomputes: bool) -> int:
@@ -195,6 +204,8 @@ class JobFootprints:
     def one_sequence(self, tokens: int) -> int:
         """Return the least working memory that the job needs if its longest sequence has `tokens` tokens."""
         learning = self.learning(tokens, recomputes=True)
+        if self.demand.runs_ahead:
+            learning += self.held_cache(tokens)
         return max(learning, self.sampling(tokens, tokens)) if self.demand.method == "reinforcement" else learning
 
     def largest_useful_pass(self, longest: int) -> int:

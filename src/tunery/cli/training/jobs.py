@@ -55,6 +55,7 @@ _DETAIL: Columns[Job] = {
     ),
     "Forked from": lambda job: job.forked_from,
     "Compute": lambda job: job.compute,
+    "GPUs": lambda job: job.gpus if job.gpus and job.gpus > 1 else None,
     "Validation share": lambda job: job.validation_share or None,
     "Response format": lambda job: _response_format(job),
     "Cost": lambda job: in_dollars(job.spent_micros),
@@ -70,6 +71,7 @@ _ESTIMATE: Columns[Estimate] = {
     "Billed for": lambda estimate: (
         f"about {duration(estimate.training_seconds or estimate.seconds)} "
         + ("of a shared pool's work" if estimate.compute == "shared" else "of dedicated compute")
+        + (f", added up over {estimate.gpus} GPUs" if estimate.gpus > 1 else "")
     ),
     "High": lambda estimate: (
         f"about {in_dollars(estimate.high_micros, 2)}, if every answer runs to max_completion_tokens"

@@ -14,6 +14,8 @@ import { settingsPanel } from "./job_settings.js";
 
 const LOG_LENGTH = 50;
 const ACCURACIES = { Training: "train_mean_token_accuracy", Validation: "full_valid_mean_token_accuracy" };
+const WAITS = { Learner: "learner_wait_seconds", Sampler: "sampler_wait_seconds" };
+const STALENESS = { Mean: "staleness", Most: "max_staleness" };
 const NORMS = { "Before clipping": "gradient_norm" };
 
 export async function job({ id, signal }) {
@@ -24,6 +26,8 @@ export async function job({ id, signal }) {
   const scoreChart = chart("Scores by step", { height: 260 });
   const detailChart = chart("Detail by step");
   const lengthChart = chart("Length by step");
+  const waitChart = chart("Waits by step");
+  const stalenessChart = chart("Staleness by step");
   const partsPanel = panel(hasLoss ? detailTitle : "The grader's parts", detailChart);
   const hasEvaluationGrader = tasksOf(progress.job).some((task) => task.evaluation_grader);
   const rewardTitle = hasEvaluationGrader ? "Reward, beside the independent evaluation score" : "Reward";
@@ -45,6 +49,8 @@ export async function job({ id, signal }) {
     scoreChart.show(scores);
     detailChart.show(progress.curves(parts));
     lengthChart.show(progress.curves({ "Tokens in an answer": "completion_tokens_mean" }));
+    waitChart.show(progress.curves(WAITS));
+    stalenessChart.show(progress.curves(STALENESS));
     partsPanel.hidden = !Object.keys(parts).length;
     show.checkpoints({ job, versions, list: (await get(`${progress.path}/checkpoints`, { limit: 200 })).data });
   });
@@ -60,6 +66,12 @@ export async function job({ id, signal }) {
     ),
     alarms,
     h("div.columns", partsPanel, !hasLoss && panel("Length", lengthChart)),
+    progress.job.method.reinforcement &&
+      h(
+        "div.columns",
+        panel("Seconds spent waiting", waitChart),
+        progress.job.hyperparameters.max_staleness > 0 && panel("Staleness of answers, in steps", stalenessChart),
+      ),
     panel("Checkpoints", checkpoints),
     h("div.columns", await settingsPanel(progress), panel("Events", log)),
   ];

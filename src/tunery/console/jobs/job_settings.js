@@ -17,7 +17,7 @@ export async function settingsPanel(progress) {
   const about = h("div");
   const fileLinks = await linksToFiles(progress.job);
   const show = redrawOnChange(about, () => settings(progress.job, fileLinks));
-  await progress.watch(() => show([progress.job.fine_tuned_model, progress.job.grader_version]));
+  await progress.watch(() => show([progress.job.fine_tuned_model, progress.job.grader_version, progress.job.gpus]));
   return panel("Settings", about, await budgetSection(progress));
 }
 
@@ -63,6 +63,7 @@ function settings(job, fileLink) {
       "Started from": code(job.model),
       "Base weights": job.hyperparameters.base_bits && `${job.hyperparameters.base_bits} bits`,
       Compute: job.compute === "dedicated" ? "Dedicated" : "Shared pool",
+      GPUs: job.gpus > 1 ? job.gpus : null,
       "Forked from": link(job.forked_from),
       ...Object.fromEntries(partsOf(job).flatMap(inputs)),
       "Validation share": job.validation_share,

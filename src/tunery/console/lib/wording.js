@@ -12,6 +12,7 @@ export const HYPERPARAMETER_LABELS = {
   group_size: "Answers per prompt",
   max_completion_tokens: "Longest answer, in tokens",
   review_every: "Steps between reviews",
+  max_staleness: "Steps to run ahead",
   base_bits: "Base weights",
 };
 

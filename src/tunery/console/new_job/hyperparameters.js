@@ -6,7 +6,7 @@ import { FieldError } from "../components/problems.js";
 import { numberField, parseValue, textField, textOf } from "./field_types.js";
 
 const COMMON = ["max_steps", "batch_size", "learning_rate"];
-const SAMPLING = ["group_size", "max_completion_tokens", "review_every"];
+const SAMPLING = ["group_size", "max_completion_tokens", "review_every", "max_staleness"];
 const BASE_BITS = [
   ["", "As they are"],
   ["8", "8 bits"],

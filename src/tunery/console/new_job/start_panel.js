@@ -162,11 +162,12 @@ function alreadyStarted(error) {
 function estimateResult(estimate) {
   const high = estimate.high_micros > 1.1 * estimate.amount_micros ? roughMoney(estimate.high_micros) : null;
   const billed = estimate.compute === "shared" ? "a shared pool's work" : "dedicated compute";
+  const gpus = estimate.gpus > 1 ? `, added up over ${estimate.gpus} GPUs` : "";
   const figures = {
     Cost: `about ${roughMoney(estimate.amount_micros)}`,
     "If every answer is cut off": high,
     Time: `about ${duration(estimate.seconds)}`,
-    "Billed for": `about ${duration(estimate.training_seconds)} of ${billed}`,
+    "Billed for": `about ${duration(estimate.training_seconds)} of ${billed}${gpus}`,
     Steps: count(estimate.steps),
   };
   return [facts(figures), estimate.notes.map((text) => note(text))];

@@ -43,7 +43,7 @@ export async function models({ signal }) {
     },
     "A million tokens in": (model) => money(model.prices.input_tokens),
     "A million tokens out": (model) => money(model.prices.output_tokens),
-    "An hour of training": (model) => money(Math.round((model.prices.training_seconds * 3600) / 1e6)),
+    "A GPU-hour of training": (model) => money(Math.round((model.prices.training_seconds * 3600) / 1e6)),
   };
   const empty = [
     "No adapters yet. Each checkpoint of a ",
