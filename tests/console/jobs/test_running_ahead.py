@@ -11,7 +11,7 @@ pytestmark = pytest.mark.long
 @pytest.mark.parametrize("max_staleness", [0, 2])
 def test_a_job_shows_its_waits_and_any_staleness_and_starts_again_with_the_same_setting(console, tenant, max_staleness):
     job = tasks.start(tenant, max_steps=4, max_staleness=max_staleness)
-    job.wait()
+    tenant.sdk.jobs.wait(job)
     console.sign_in(tenant.key)
     console.open(f"jobs/{job.id}", job.id)
     panels = console.page.locator(".panel")
