@@ -18,6 +18,5 @@ def test_a_job_shows_its_waits_and_any_staleness_and_starts_again_with_the_same_
     expect(panels.filter(has_text="Seconds spent waiting")).to_contain_text("Learner")
     expect(panels.filter(has_text="Staleness of answers").filter(has_text="Most")).to_have_count(min(1, max_staleness))
     console.fits()
-    console.page.screenshot(path=f"/tmp/ahead{max_staleness}.png", full_page=True)
     console.page.get_by_role("link", name="Edit and start again").click()
     expect(console.page.get_by_label("Steps to run ahead")).to_have_value(str(max_staleness or ""))
