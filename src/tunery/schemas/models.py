@@ -80,10 +80,10 @@ class Prices(Input):
 
     input_tokens: Rate
     output_tokens: Rate
-    training_seconds: Rate
+    training_seconds: Rate = Field(description="The rate for each GPU of a training pool's replica.")
     dedicated_seconds: Rate = Field(
         default_factory=lambda prices: prices.get("training_seconds", 0),
-        description="The rate for each replica. The default is the training rate, since the hardware is the same.",
+        description="The rate for each replica, whatever its GPUs. The default is the training rate.",
     )
 
 
