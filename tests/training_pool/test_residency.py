@@ -103,6 +103,23 @@ def test_an_adapter_in_use_stays_and_the_wait_for_its_room_can_be_abandoned(tmp_
         assert busy.moved_out
 
 
+def test_an_adapters_overlapping_work_cannot_keep_another_adapter_out(tmp_path):
+    def hold(name, each):
+        with residency.holding(each, threading.Event()):
+            order.append(name)
+
+    residency = Residency(1)
+    busy, waiting = resident(tmp_path, "a"), resident(tmp_path, "b")
+    order = []
+    with ThreadPoolExecutor(2) as threads, residency.holding(busy, threading.Event()):
+        threads.submit(hold, "beside", busy).result()
+        for count, (name, each) in enumerate([("other", waiting), ("later", busy)], 1):
+            threads.submit(hold, name, each)
+            eventually(lambda count=count: len(residency._waiting) == count)
+    assert order == ["beside", "other", "later"]
+    assert busy.tensors()[0].tolist() == [0, 1, 2, 3]
+
+
 def test_a_move_that_fails_loses_nothing(tmp_path):
     residency = Residency(1)
     first, second = resident(tmp_path, "a"), resident(tmp_path, "b")

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.server import eventually
+from tunery.schemas.pool_operations import KEPT_STEPS
 from tunery.schemas.pool_tickets import Ticket
 from tunery.training_pool.meter import Account, Meter
 from tunery.training_pool.turns import LEAD_SECONDS, Turns
@@ -39,6 +40,17 @@ def test_the_shares_add_up_to_the_time_in_which_the_pool_worked(changes):
         worked += seconds * bool(going_on)
     shares, busy = meter.read()
     assert [sum(shares.values()), busy] == pytest.approx([worked, worked], abs=1e-9)
+
+
+def test_the_meter_remembers_few_steps_however_many_there_have_been():
+    clock = Clock()
+    meter = Meter(clock)
+    for step in range(1, 10_001):
+        meter.start("sampling", {Account("a", step): 1})
+        clock.now += 1
+        assert meter.pop_sampling_seconds("a")[step] == 1
+    assert [meter.seconds_until("a", step) for step in (9_991, 10_000, None)] == [9_991, 10_000, 10_000]
+    assert len(meter._usage["a"].by_step) == KEPT_STEPS
 
 
 def test_a_tenant_gets_an_equal_share_however_long_its_passes_and_however_many_its_jobs():

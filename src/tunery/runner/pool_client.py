@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -65,14 +66,8 @@ class PoolClient:
         self._number = 0
         self._abandoning = threading.Event()
         self._sender = ThreadPoolExecutor(1)
-        self._http = httpx.Client(
-            base_url=access.url,
-            headers={"Authorization": f"Bearer {access.token}"},
-            timeout=REQUEST_SECONDS,
-            trust_env=False,
-            verify=not access.url.startswith("http://"),  # loading certificates slows each start
-        )
-        self._samplings = PoolSamplings(self._send, _exception, on_stopping)
+        self._http = _connect(access)
+        self._samplings = PoolSamplings(lambda: partial(_send, _connect(access)), _exception, on_stopping)
 
     @property
     def seconds(self) -> float:
@@ -171,13 +166,10 @@ class PoolClient:
         return status.result
 
     def _status(self, method: str, path: str, content: bytes | None = None) -> wire.OperationStatus:
-        status = wire.OperationStatus.model_validate_json(self._send(method, path, content))
+        status = wire.OperationStatus.model_validate_json(_send(self._http, method, path, content))
         if status.stopping:
             self._on_stopping()
         return status
-
-    def _send(self, method: str, path: str, content: bytes | None) -> bytes:
-        return _patiently(lambda: self._http.request(method, path, content=content)).content
 
     def _send_files(self, folder: Path, names: Sequence[str]) -> None:
         for name in names:
@@ -196,6 +188,20 @@ class PoolClient:
             return response
 
         _patiently(request)
+
+
+def _connect(access: PoolAccess) -> httpx.Client:
+    return httpx.Client(
+        base_url=access.url,
+        headers={"Authorization": f"Bearer {access.token}"},
+        timeout=REQUEST_SECONDS,
+        trust_env=False,
+        verify=not access.url.startswith("http://"),  # loading certificates slows each start
+    )
+
+
+def _send(http: httpx.Client, method: str, path: str, content: bytes | None) -> bytes:
+    return _patiently(lambda: http.request(method, path, content=content)).content
 
 
 def _encode(request: wire.Wire) -> bytes:

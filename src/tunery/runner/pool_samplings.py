@@ -26,14 +26,20 @@ class _Sampling:
 class PoolSamplings:
     """An adapter's samplings. Those that the pool has no room for wait here, the earliest step first.
 
-    `error_for` turns a failure into the exception that its rows' futures get. Any thread may call the methods.
+    `connect` opens a connection to the pool. `error_for` turns a failure into the exception that its rows' futures get.
+    Any thread may call the methods.
     """
 
     def __init__(
-        self, send: Send, error_for: Callable[[wire.Failure], Exception], on_stopping: Callable[[], None]
+        self,
+        connect: Callable[[], Send],
+        error_for: Callable[[wire.Failure], Exception],
+        on_stopping: Callable[[], None],
     ) -> None:
         self.seconds = 0.0  # the pool's time for all of them so far
-        self._send = send
+        # Threads that share httpx's connections can close one that another is using, so each has its own.
+        self._send = connect()
+        self._fetch = connect()
         self._error_for = error_for
         self._on_stopping = on_stopping
         self._changed = threading.Condition()
@@ -57,7 +63,7 @@ class PoolSamplings:
             if not self._is_sending:
                 self._is_sending = True
                 threading.Thread(target=self._send_all, daemon=True).start()
-        return futures
+        return list(futures)
 
     def abandon(self) -> None:
         """Fail every sampling that has not ended, and wait until the pool has let go of them."""
@@ -130,7 +136,7 @@ class PoolSamplings:
             try:
                 if self._lost:
                     raise self._lost
-                reply = self._send("GET", f"/answers/{self._reply_number + 1}", None)
+                reply = self._fetch("GET", f"/answers/{self._reply_number + 1}", None)
                 self._reply_number += 1
                 self._take(wire.SamplingNews.model_validate_json(reply))
             except Exception as error:
