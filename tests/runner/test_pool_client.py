@@ -1,6 +1,5 @@
 """What a runner does on its side of a training pool. The pool's slowness and its faults are staged."""
 
-import sys
 import threading
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -9,12 +8,9 @@ from unittest.mock import Mock
 import pytest
 
 from tunery.engine.attempt import Attempt
-from tunery.engine.tokens import SamplingParams
 from tunery.runner import __main__ as program
 from tunery.runner import pool_client
-from tunery.runner.rollouts.sampler import PoolSampler
 from tunery.runner.training import loop
-from tunery.schemas import pool_operations as wire
 
 
 @pytest.mark.parametrize(("device", "name"), [("cpu", "machine"), ("cuda", "GPU")])
@@ -59,20 +55,3 @@ def test_a_runner_asks_seldom_for_a_pool_that_waits_an_hour_for_its_machine(monk
     attempt = SimpleNamespace(get=lambda _: b'{"url": "u", "token": "t"}' if times[-1] > 3600 else b"")
     assert pool_client.wait_for_pool(attempt, lambda: None).token == "t"
     assert times[1] <= 0.1 and len(times) < 2100
-
-
-def test_long_episodes_are_sent_in_requests_that_the_pool_takes_however_much_its_sampler_holds(monkeypatch):
-    monkeypatch.setattr(wire, "MAX_OPERATION_BYTES", 30_000)
-    sizes = []
-
-    def submit(request, _):
-        sizes.append(len(request.model_dump_json()))
-        return wire.Sampled(
-            answers=[wire.Answer(token_ids=[1], logprobs=[0], finish_reason="stop")] * len(request.prompts), version=0
-        )
-
-    pool = SimpleNamespace(submit=submit, result=lambda sampled: sampled)
-    model = SimpleNamespace(tokenizer=SimpleNamespace(decode=str))
-    prompts = [[100_000 + row] * 1000 for row in range(10)]
-    assert len(list(PoolSampler(pool, model, sys.maxsize)(prompts, SamplingParams(1)))) == 10
-    assert max(sizes) <= wire.MAX_OPERATION_BYTES

@@ -113,10 +113,6 @@ class PoolClient:
 
     def submit(self, operation: wire.Operation, result_type: type[Result]) -> Future[Result]:
         """Queue an operation, which starts once the earlier ones have ended. Pass what this returns to `result`."""
-        if isinstance(operation, wire.Sample):
-            rows = self.sample(operation)
-            gather = lambda: wire.Sampled(answers=[row.result() for row in rows], version=self.version)  # noqa: E731
-            return self._sender.submit(gather)
         return cast(Future[Result], self._sender.submit(self._run, operation))
 
     def result(self, future: Future[Result]) -> Result:
@@ -146,8 +142,6 @@ class PoolClient:
 
     def pop_seconds(self, *operations: str) -> float:
         """Return the pool's time for these kinds of operation, since it was last asked for."""
-        if operations == ("sample",):
-            return self.pop_sampling_seconds(0)
         return sum(self._seconds_by_operation.pop(operation, 0.0) for operation in operations)
 
     def _run(self, operation: wire.Operation) -> object:

@@ -151,11 +151,6 @@ class Answer(Wire):
     version: int = 0  # how many updates the weights that drew it had had
 
 
-class Sampled(Wire):
-    answers: list[Answer]  # in the order of the prompts
-    version: int
-
-
 class _Scoring(Wire):
     data: list[Datum] = Field(min_length=1)
     schemas: list[JsonSchema] = []
