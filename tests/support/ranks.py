@@ -22,10 +22,10 @@ processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload([__name__, "pytest", "tunery.learner.lora_state"])
 
 
-def on_ranks(check, entry, layout, planned=None, prepare=None, load=load_on_rank):
+def on_ranks(check, entry, layout, planned=None, prepare=None, load=load_on_rank, killed=()):
     """Return `check(model)` as run on rank 0, or fail with its exception. Each rank first calls `prepare(model, rank)`.
 
-    Once the leader has ended, each follower must end with `RankLostError`, unless the check has killed it.
+    Once the leader has ended, each follower must end with `RankLostError`, unless it is one of those `killed`.
     """
     reader, writer = processes.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as folder:
@@ -40,9 +40,9 @@ def on_ranks(check, entry, layout, planned=None, prepare=None, load=load_on_rank
             writer.close()
             failure, result = reader.recv()
             assert not failure, failure
-            for rank in ranks:
+            for index, rank in enumerate(ranks):
                 rank.join()
-                assert rank.exitcode in (0, -signal.SIGKILL)
+                assert rank.exitcode == (-signal.SIGKILL if index in killed else 0)
             return result
         finally:
             for rank in ranks:

@@ -11,6 +11,11 @@ from tunery.learner.lora_state import LoraState
 from tunery.schemas import pool_operations as wire
 
 CROSS_ENTROPY = wire.TokenLoss(name="cross_entropy")
+UNEVEN = [7, 1, 3, 2, 5]  # the sizes of groups that fill several short passes
+
+
+def short_passes(entry, **changes):
+    return entry.hardware.model_copy(update={"training_tokens": 96, **changes})
 
 
 def rollouts(sizes, seed=0):

@@ -7,16 +7,19 @@ import pytest
 import torch
 
 from tests.learner.distributed.comparing import (
+    UNEVEN,
     adapter,
     assert_close,
     assert_same_result,
     datum,
+    gradient,
     grpo,
     on_one_rank,
     rollouts,
+    short_passes,
     supervised,
 )
-from tests.support import families, tiny
+from tests.support import families, quantised, tiny
 from tests.support.learning import flat
 from tests.support.ranks import REPLICATED, SHARDED, on_ranks, processes
 from tunery.engine.tokens import SamplingParams
@@ -28,17 +31,12 @@ from tunery.schemas.pool_layouts import PoolLayout
 
 pytestmark = pytest.mark.services
 
-UNEVEN = [7, 1, 3, 2, 5]
 LAYOUTS = [
     pytest.param(REPLICATED, id="replicated"),
     pytest.param(SHARDED, id="sharded"),
     pytest.param(PoolLayout(per_node=4, learner_ranks=4, ranks_per_copy=2), id="2x2", marks=pytest.mark.long),
     pytest.param(PoolLayout(per_node=3, learner_ranks=3, ranks_per_copy=3), id="3 shards", marks=pytest.mark.long),
 ]
-
-
-def short_passes(entry, **changes):
-    return entry.hardware.model_copy(update={"training_tokens": 96, **changes})
 
 
 def count_passes(counts, _, rank):
@@ -123,8 +121,8 @@ def check_model(model):
     alone = on_one_rank(model)
     ours, theirs = adapter(model), adapter(alone)
     check_sampling(ours, model, theirs, alone)
+    assert_same_result(ours, theirs, grpo(rollouts([1])))  # before the followers have been sent any weights
     assert_same_result(ours, theirs, grpo(rollouts(UNEVEN)))
-    assert_same_result(ours, theirs, grpo(rollouts([1])))
     assert_same_result(ours, theirs, wire.Forward(data=rollouts(UNEVEN)))
     return network_for(model).shares_prefixes
 
@@ -159,3 +157,25 @@ def test_an_unlisted_architecture_is_probed_and_trained_while_sharded(tmp_path, 
 def test_a_base_in_4_bits_is_replicated(family_entry):
     entry = family_entry("qwen3-moe")
     on_ranks(check_model, entry, REPLICATED, short_passes(entry, base_bits=4))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("form", "row"), [("fp8 in blocks", "qwen3-moe"), ("mxfp4", None)])
+def test_a_quantised_checkpoint_is_dequantised_and_sharded(tmp_path, form, row):
+    copies = quantised.build(tmp_path, form, row)
+    entry = copies.original.model_copy(update={"source": str(copies.quantised)})
+    on_ranks(check_model, entry, SHARDED, short_passes(entry))
+
+
+def check_in_16_bits(model):
+    ours, theirs = adapter(model), adapter(on_one_rank(model))
+    request = supervised(rollouts(UNEVEN))
+    assert ours.forward_backward(request).loss == pytest.approx(theirs.forward_backward(request).loss, rel=0.01)
+    assert_close(gradient(ours), gradient(theirs), 0.2)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gpt-oss"])
+def test_a_sharded_base_learns_in_bfloat16_as_it_would_on_a_gpu(family_entry, name):
+    entry = family_entry(name)
+    on_ranks(check_in_16_bits, entry, SHARDED, short_passes(entry, dtype="bfloat16", activation_checkpointing=True))

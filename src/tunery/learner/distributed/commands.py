@@ -52,12 +52,13 @@ class Pass(Message):
 
 
 class Score(Message):
-    """Take part in a round, and keep its gradient if it has one. Gives a `Reply`."""
+    """Take part in a round. Gives a `Reply`."""
 
     command: Literal["score"] = "score"
     # A `Pass`, or None if the rank has nothing to learn from. It is parsed later, so that a bad one fails alone.
     encoded_pass: str | None
     extent: Literal["forward", "backward"]
+    keeps_gradient: bool  # whether `GiveGradient` may follow, even if this rank's is all zeros
     gathers: bool  # whether the base is sharded, and any rank that shares it with this one has a pass
     shares_prefixes: bool  # the result of the probe, which on a sharded base only the leader runs
 

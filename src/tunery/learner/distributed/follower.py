@@ -86,12 +86,11 @@ class _Follower:
     def _score(self, command: commands.Score) -> commands.Reply:
         network_for(self._model).shares_prefixes = command.shares_prefixes
         tensors = self._weights.tensors
-        learns = command.extent == "backward"
         gathering = self._shards.gathering(command.extent) if self._shards and command.gathers else nullcontext()
         try:
-            with gathering, torch.set_grad_enabled(learns):
+            with gathering, torch.set_grad_enabled(command.extent == "backward"):
                 result = self._score_pass(command.encoded_pass) if command.encoded_pass else None
-            if learns:
+            if command.keeps_gradient:
                 gradients = (torch.zeros_like(tensor) if tensor.grad is None else tensor.grad for tensor in tensors)
                 self._flat_gradient = parameters_to_vector(gradients)
             with_gradient = [index for index, tensor in enumerate(tensors) if tensor.grad is not None]

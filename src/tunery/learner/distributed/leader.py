@@ -89,6 +89,7 @@ class Leader:
         return commands.Score(
             encoded_pass=encoded_pass,
             extent="backward" if learns else "forward",
+            keeps_gradient=learns and len(passes) > 1,
             gathers=self._shards is not None and rank - rank % self._shards.count < len(passes),
             shares_prefixes=network_for(self._model).shares_prefixes,
         )

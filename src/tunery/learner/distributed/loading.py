@@ -4,10 +4,13 @@ transformers builds some weights in the process's own memory, such as a layer's 
 therefore moved to the rank's device, or cut down to the rank's rows, before the next one is read.
 """
 
+import ctypes
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from platform import libc_ver
 
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
@@ -27,6 +30,8 @@ from tunery.schemas.models import HARDWARE_PROFILES, CatalogEntry, HardwareProfi
 from tunery.schemas.pool_layouts import PoolLayout
 from tunery.weights import model_folder
 
+_M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
+
 
 @loading_model()
 def load_on_rank(entry: CatalogEntry, planned: HardwareProfile | None, layout: PoolLayout) -> LoadedModel:
@@ -35,7 +40,10 @@ def load_on_rank(entry: CatalogEntry, planned: HardwareProfile | None, layout: P
     A follower must go straight on to `follow`, since the leader may already need it for a probe.
     """
     if layout.learner_ranks == 1:
-        return load_model(entry, planned)
+        model = load_model(entry, planned)
+        if layout.per_node > 1:  # the process also sees the samplers' GPUs
+            model.network.recipe_losses = _local_recipe_losses(model)
+        return model
     ranks = joined()
     hardware = planned or entry.hardware
     if layout.is_sharded:
@@ -61,6 +69,7 @@ def load_on_rank(entry: CatalogEntry, planned: HardwareProfile | None, layout: P
 
 
 def _load_shards(entry: CatalogEntry, planned: HardwareProfile | None, ranks: Ranks, count: int) -> LoadedModel:
+    _return_freed_blocks()
     ranks.meet()
     group = ranks.subgroup(count)
     kept_rows = WeakIdKeyDictionary()  # by parameter, so that those of a dropped vision tower are freed with it
@@ -87,6 +96,16 @@ def _load_shards(entry: CatalogEntry, planned: HardwareProfile | None, ranks: Ra
     model.network.fused = None  # the fast path reads its weights directly, so nothing would gather them
     model.network.general = ShardedNetwork(model, ranks, shards)
     return model
+
+
+def _return_freed_blocks() -> None:
+    """Have glibc give each large block back to the system when it is freed.
+
+    By default it keeps blocks of up to 32 MB, and seldom reuses torch's. A rank on a CPU would then hold every layer
+    that it has gathered, and take more memory than it does for the whole model.
+    """
+    if libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 * 1024)
 
 
 def _load_in_turn(entry: CatalogEntry, planned: HardwareProfile | None, ranks: Ranks, per_node: int) -> LoadedModel:
@@ -130,4 +149,5 @@ def _local_recipe_losses(model: LoadedModel) -> RecipeLosses:
     computed wherever their logprobs are, and by this rank alone.
     """
     config = LlamaConfig(vocab_size=8, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
+    logging.getLogger("transformers.training_args").setLevel(logging.ERROR)  # it warns that it is not distributed
     return RecipeLosses(replace(model, network=LlamaForCausalLM(config), planned=HARDWARE_PROFILES["cpu"]))
