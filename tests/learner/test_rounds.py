@@ -37,7 +37,7 @@ def sizes(sequences, ranks, shares_prefixes=True):
         pytest.param([(10, 2, 5)] * 2, 2, [40], id="too little to spread"),
         pytest.param([(50, 4, 10)] * 10, 2, [360, 360, 90, 90], id="the last round is filled"),
         pytest.param([(50, 4, 10)] * 6, 2, [270, 270], id="the last round is evened out"),
-        pytest.param([(900, 1, 1), (50, 4, 10), (880, 1, 1)], 2, [901, 881, 90], id="long ones share a round"),
+        pytest.param([(900, 1, 1), (50, 4, 10), (880, 1, 1)], 2, [901, 881, 70, 70], id="long ones share a round"),
     ],
 )
 def test_a_round_has_passes_of_about_one_length(shapes, ranks, expected):

@@ -146,11 +146,13 @@ def test_each_of_two_ranks_has_at_most_60_percent_of_the_real_model_in_its_resid
     weight_bytes = on_ranks(learn, entry, REPLICATED, load=partial(load_and_watch_rests, whole))
     besides_weights = min(whole.by_rank) - weight_bytes  # such as the tokenizer
     assert 0 < besides_weights < 0.2 * weight_bytes
-    sharded = Peaks(resident_bytes)
-    on_ranks(learn, entry, SHARDED, load=partial(load_and_watch_rests, sharded))
-    shares = [(held - besides_weights) / weight_bytes for held in sharded.by_rank]
-    print(shares, besides_weights)
-    assert 0.45 <= min(shares) <= max(shares) <= 0.6
+    # glibc also keeps some of the small blocks that a pass has freed, but it must not keep the gathered layers.
+    for measure, limit in [(resident_bytes_in_use, 0.6), (resident_bytes, 0.75)]:
+        sharded = Peaks(measure)
+        on_ranks(learn, entry, SHARDED, load=partial(load_and_watch_rests, sharded))
+        shares = [(held - besides_weights) / weight_bytes for held in sharded.by_rank]
+        print(shares, besides_weights)
+        assert 0.45 <= min(shares) <= max(shares) <= limit
 
 
 def load_and_watch_loading(peaks, *arguments):
@@ -166,4 +168,4 @@ def test_no_rank_has_its_own_copy_of_all_the_experts_while_it_loads(tmp_path):
     peaks = Peaks(resident_bytes)
     weight_bytes = on_ranks(size_of_weights, entry, SHARDED, load=partial(load_and_watch_loading, peaks))
     print([held / weight_bytes for held in peaks.by_rank])
-    assert all(0.45 <= held / weight_bytes <= 0.7 for held in peaks.by_rank)
+    assert all(0.45 <= held / weight_bytes <= 0.6 for held in peaks.by_rank)
