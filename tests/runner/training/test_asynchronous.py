@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import tasks
+from tests.support import desk, tasks, tiny
 from tests.support.server import eventually
 from tunery import JobFailedError
 from tunery.runner.training.batches import batch_indices
@@ -57,8 +57,8 @@ class Service:
         eventually(lambda: self.seen >= set(rows_of(*steps)), 200)
 
     def start(self, **options):
-        options = {"max_steps": STEPS, "group_size": 3, "max_staleness": 2} | options
-        return tasks.start(self._tenant, grader=self._grader, data=tasks.rows(ROWS), **options)
+        options = {"max_steps": STEPS, "group_size": 3, "max_staleness": 2, "data": tasks.rows(ROWS)} | options
+        return tasks.start(self._tenant, grader=self._grader, **options)
 
 
 @pytest.fixture
@@ -133,6 +133,34 @@ def test_a_runner_that_is_killed_with_work_ahead_resumes_and_reports_each_step_o
     slow.set()
     tenant.sdk.jobs.wait(job, timeout=200)
     assert "It will resume from step" in str(tenant.sdk.jobs.events(job))
+    assert_each_row_was_learned_from_once(tenant, job)
+
+
+@pytest.mark.long
+def test_episodes_run_ahead_too(server, tenant, service, tiny_entry):
+    changes = {"id": "test/ahead", "chat_template": tiny.TOOL_TEMPLATE, "context_length": 1024}
+    server.add_untried(tiny_entry.model_copy(update=changes))
+    slow = service.hold(1)
+    job = service.start(model="test/ahead", environment=desk.python(), data=tasks.rows(ROWS, start=1, goal=3))
+    service.wait_for(1, 2, 3)
+    slow.set()
+    tenant.sdk.jobs.wait(job, timeout=200)
+    assert_each_row_was_learned_from_once(tenant, job)
+    staleness = [data["max_staleness"] for data in tenant.metrics(job)]
+    assert staleness[:3] == [0, 1, 2] and max(staleness) == 2
+
+
+@pytest.mark.long
+def test_a_runner_that_is_preempted_saves_its_last_step_and_awaits_no_grader(server, tenant, service):
+    slow = service.hold(3)
+    job = service.start()
+    service.wait_for(3, 4, 5)
+    (runner,) = server.workloads("tunery.runner train")
+    runner.terminate()
+    eventually(lambda: runner not in server.workloads(), 200)
+    assert tenant.sdk.jobs.checkpoints(job)[0].step_number == 2
+    slow.set()
+    tenant.sdk.jobs.wait(job, timeout=200)
     assert_each_row_was_learned_from_once(tenant, job)
 
 

@@ -32,7 +32,7 @@ from tunery.runner.training.method import Outcome
 from tunery.runner.training.pool import JobAdapter
 from tunery.runner.training.row_warnings import row_warnings
 from tunery.runner.training.run_ahead import Prefetched, Versions, steps_to_start
-from tunery.runner.training.staleness_advice import StalenessAdvice, StepTime
+from tunery.runner.training.staleness_advice import ServiceTime, StalenessAdvice, StepTime
 from tunery.runner.training.stopwatch import Stopwatch
 from tunery.schemas.attempts import EventReport, JobSpec
 from tunery.schemas.calls import Call, CallReply
@@ -63,6 +63,7 @@ class Reinforcement:
         self._on_progress = on_progress
         self._versions = Versions(adapter.pool.version)
         self._advice = StalenessAdvice(settings, self._total_steps)
+        self._service_times: list[ServiceTime] = []  # for each task's environment
         self._under_way: dict[tuple[int, Split], Prefetched[GradedGroup]] = {}
         self.learner = Learner(
             adapter.pool, settings, corrects_mismatch=not adapter.created.exact_sampler, reweights_stale=True
@@ -116,8 +117,7 @@ class Reinforcement:
         measured = self._stopwatch.end_round(step, "training", [group.samples for group in sampled], learned)
         busy_seconds = self._timed_pool.busy_seconds - busy_before
         seconds = time.monotonic() - started
-        if not (self._attempt.pausing or self._attempt.preempted.is_set()):
-            self._start_steps(step, has_learned=True)
+        self._start_steps(step, has_learned=True)
         times = {
             "seconds": seconds,
             "learner_wait_seconds": measured.sampling_seconds + measured.grading_seconds,
@@ -148,7 +148,7 @@ class Reinforcement:
                     health.observe(group.replies, group.location)
                 groups.append(group)
         self._stopwatch.end_round(step, "validation", [group.samples for group in groups])
-        self._workers.pop_least_seconds()  # to leave the validation out of the advice
+        self._pop_least_seconds()  # to leave the validation out of the advice
         self._post_rollouts(step, "validation", groups)
         return reports.validation_outcome(step, groups, self._settings.grader_error_score)
 
@@ -164,7 +164,9 @@ class Reinforcement:
         training = files[task.param("training_file")]
         validation = files.get(task.param("validation_file"))
         columns = training.columns | (validation.columns if validation else set())
-        host = replace(self._host, columns=columns)
+        service_time = ServiceTime(self._host.call)
+        self._service_times.append(service_time)
+        host = replace(self._host, columns=columns, call=service_time.call)
         episodes = None
         if environment := stack.enter_context(open_environment(task.environment, host, task.graders)):
             episodes = EpisodeSampler(
@@ -228,12 +230,14 @@ class Reinforcement:
         self._stopwatch.add("sampling", sampling_seconds)
         self._stopwatch.add("grading", max(0, time.monotonic() - began - sampling_seconds))
 
+    def _pop_least_seconds(self) -> float:
+        return max(self._workers.pop_least_seconds(), *(each.pop_least_seconds() for each in self._service_times))
+
     def _step_time(self, measured: Round, groups: list[GradedGroup]) -> StepTime:
-        least = self._workers.pop_least_seconds()
+        least = self._pop_least_seconds()
         for task, count in Counter(group.task for group in groups).items():
             # An environment with no room for a second step's episodes plays one step after another in any case.
-            room = task.episodes.environment.episodes_at_once if task.episodes else None
-            if room and room <= count * self._settings.group_size:
+            if task.episodes and task.episodes.environment.episodes_at_once <= count * self._settings.group_size:
                 least = max(least, measured.sampling_seconds + measured.grading_seconds)
         return StepTime(measured.sampling_seconds + measured.learning_seconds, measured.grading_seconds, least)
 

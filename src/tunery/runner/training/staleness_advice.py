@@ -1,11 +1,16 @@
 """Suggests a higher `max_staleness` to a job that spends most of its time waiting for graders or tools."""
 
 import math
+import threading
+import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
 
+from tunery.graders.remote import CALLS_AT_ONCE
 from tunery.schemas.attempts import EventReport
+from tunery.schemas.calls import Call, CallReply
 from tunery.schemas.hyperparameters import Hyperparameters
 
 STEPS_MEASURED = 3
@@ -23,6 +28,29 @@ class StepTime:
     least: float  # what the graders and tools would take if they were always kept busy
 
 
+class ServiceTime:
+    """Times the requests to an environment that is an HTTP service, which gets only `CALLS_AT_ONCE` at a time."""
+
+    def __init__(self, send: Callable[[Call], CallReply]) -> None:
+        self._send = send
+        self._lock = threading.Lock()
+        self._seconds = 0.0
+
+    def call(self, call: Call) -> CallReply:
+        began = time.monotonic()
+        reply = self._send(call)
+        with self._lock:
+            self._seconds += time.monotonic() - began
+        return reply
+
+    def pop_least_seconds(self) -> float:
+        """Return the least time that the requests since the last call could have taken, had they all come at once."""
+        with self._lock:
+            seconds = self._seconds
+            self._seconds = 0
+        return seconds / CALLS_AT_ONCE
+
+
 class StalenessAdvice:
     """Watches an attempt's steps, and gives at most one suggestion."""
 
@@ -34,11 +62,11 @@ class StalenessAdvice:
         self._steps_to_skip = 1 + self._staleness  # in these the workers start, and nothing has run ahead yet
         self._has_advised = False
 
-    def after_step(self, time: StepTime) -> EventReport | None:
+    def after_step(self, latest: StepTime) -> EventReport | None:
         if self._steps_to_skip:
             self._steps_to_skip -= 1
             return None
-        self._steps.append(time)
+        self._steps.append(latest)
         if self._has_advised or len(self._steps) < STEPS_MEASURED:
             return None
         on_pool = fmean(step.on_pool for step in self._steps)
