@@ -3,8 +3,8 @@
 Adapters are moved outside any turn, so no tenant is billed for a move. An operation takes its adapter's memory before
 it waits for a turn, and never waits for memory while it holds either. So nothing here can deadlock.
 
-An adapter's operation and its samplings may hold it at once. Neither joins the other while another adapter waits for
-room, or the two could keep that one out for ever.
+An adapter's operation and its samplings may hold it at once. While another adapter waits for room, each new hold goes
+behind that one, which could otherwise be kept out for ever.
 """
 
 import ctypes
@@ -122,7 +122,8 @@ class Residency:
         """Wait until the adapter has room, moving idle ones out for it, and mark it as in use."""
         with self._changed:
             self._changed.wait_for(lambda: resident not in self._leaving)
-            if resident in self._in_memory and not (resident in self._in_use and self._waiting):
+            another_is_kept_out = self._waiting and not self._leaving
+            if resident in self._in_memory and not another_is_kept_out:
                 self._in_use[resident] += 1
                 return
             place = object()

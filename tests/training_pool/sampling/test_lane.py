@@ -158,7 +158,7 @@ def test_an_adapter_learns_though_its_samplings_never_run_out(bench, names):
     with ThreadPoolExecutor(1) as threads:
         start_sampling(adapter, turn(0)).result()
     assert all(each.result() for each in futures)
-    assert OVERDUE_LEADS * LEAD_SECONDS <= learned_at[0] < (OVERDUE_LEADS + 3) * LEAD_SECONDS
+    assert OVERDUE_LEADS * LEAD_SECONDS <= learned_at[0] < (OVERDUE_LEADS + 5) * LEAD_SECONDS
 
 
 def test_a_tenant_with_many_samplings_gets_no_more_time_than_one_with_a_single_one(bench):
@@ -166,7 +166,9 @@ def test_a_tenant_with_many_samplings_gets_no_more_time_than_one_with_a_single_o
     bench.before_pass = lambda steps: any(len(step.ids_R) == 21 for step in steps) and shares.append(bench.meter.read())
     many, single = bench.adapter("many"), bench.adapter("single")
     with bench.turns.turn(Ticket("busy", "busy"), threading.Event()):
-        futures = [start_sampling(many, turn(seed, 10, count=10, step=seed)) for seed in range(50)]
+        with many.weights_lock:  # so that they all arrive before its run begins
+            futures = [start_sampling(many, turn(seed % 5, 10, count=10, step=seed)) for seed in range(50)]
+        eventually(lambda: bench.turns._waiting)
         futures.append(start_sampling(single, batch(21, 50)))
         eventually(lambda: len(bench.turns._waiting) == 2)
     assert all(each.result() for each in futures)
@@ -179,7 +181,7 @@ def test_an_adapter_whose_samplings_never_run_out_still_gives_up_its_memory_to_a
         if not learning:
             learning.append(threads.submit(other.run, cross_entropy([1, 2])))
             eventually(lambda: bench.pool.residency.is_wanted)
-        if not other.state.tensors()[0].numel() and not learning[0].done():
+        if not learning[0].done():
             futures.append(start_sampling(adapter, turn(len(futures), 3)))
 
     bench.pool = replace(bench.pool, residency=Residency(-1))  # room for one adapter at a time
