@@ -20,7 +20,7 @@ class SlowStore:
         self.open, self.uploaded, self.committed, self.step = threading.Event(), [], [], 0
         self.waits = []  # when the runner began each wait
 
-    def save(self, folder):
+    def save(self, folder, step):
         folder.mkdir()
         for name in CHECKPOINT_FILES:
             (folder / name).write_text(str(self.step))
