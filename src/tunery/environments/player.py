@@ -96,8 +96,14 @@ class Player:
         """Start a thread if a queued episode has none, and there is room."""
         is_needed = self._threads < min(self._room, len(self._running) + len(self._queue))
         if is_needed and (not self._threads or _further_threads.acquire(blocking=False)):
-            threading.Thread(target=self._work, name="episode", daemon=True).start()
-            self._threads += 1
+            try:
+                threading.Thread(target=self._work, name="episode", daemon=True).start()
+            except RuntimeError:  # the machine allows no more threads, so those that there are play on
+                if not self._threads:
+                    raise
+                _further_threads.release()
+            else:
+                self._threads += 1
 
     def _work(self) -> None:
         while entry := self._take():
