@@ -1,4 +1,4 @@
-"""Generates settings.md, cli.md and the tables that end memory.md and families.md. `make generate` runs it."""
+"""Generates settings.md, cli.md and the tables that end memory.md, gpus.md and families.md. `make generate` runs it."""
 
 import json
 import typing
@@ -19,10 +19,21 @@ from tunery.memory.shared_training import SharedDemand, plan_shared, suits
 from tunery.memory.training import TrainingDemand, plan_training
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.models import FULL_BITS, MAX_RANK
+from tunery.schemas.pool_layouts import PoolGpus
 
 NOTICE = "`make generate` writes this page from the code."
 MEMORY_HEADING = "## Models and cards"
 USUAL_TOKENS = 1024
+LAYOUTS_HEADING = "## Models and layouts"
+# Each row of that table: a model, a card's gigabytes, the nodes, and the GPUs of each.
+LAYOUTS = [
+    ("Qwen/Qwen3-8B", 24, 1, 4),
+    ("Qwen/Qwen3-8B", 80, 1, 2),
+    ("Qwen/Qwen3-30B-A3B", 80, 1, 8),
+    ("Qwen/Qwen3-32B", 48, 1, 8),
+    ("Qwen/Qwen3-32B", 80, 1, 8),
+    ("Qwen/Qwen3-32B", 80, 2, 8),
+]
 FAMILIES_HEADING = "## What has been tested"
 FAMILIES_OPENING = """\
 `tests/families/test_proof.py` takes each kind of checkpoint below through the product: adding it, a supervised job that
@@ -151,8 +162,7 @@ def _fits(entry, model, card):
         settings = Hyperparameters(max_completion_tokens=USUAL_TOKENS, base_bits=bits)
         return plan_training(TrainingDemand(entry, model, settings, **sizes), card, with_vllm=True)
 
-    defaults = Settings.model_fields
-    shared = SharedDemand(entry, model, FULL_BITS, MAX_RANK, defaults["max_jobs_per_replica"].default, with_vllm=True)
+    shared = _shared_demand(entry, model)
     usual = TrainingDemand(
         entry, model, Hyperparameters(max_completion_tokens=USUAL_TOKENS), "reinforcement", USUAL_TOKENS
     )
@@ -179,6 +189,42 @@ def _fits(entry, model, card):
     return map(cell, cells)
 
 
+def gpus_page():
+    """Return gpus.md with its last section regenerated."""
+    lines = [
+        *_up_to(LAYOUTS_HEADING, "gpus.md"),
+        "`make generate` computes this table from the plans, for bfloat16 and vLLM. None has been measured on a GPU.",
+        f"The usual job has prompts and answers of {USUAL_TOKENS:,} tokens. Each job is alone, at rank 16.",
+        "",
+        "| Model | GPUs | For | Learner's ranks | Sharded over | Samplers | GPUs of each | Longest sequence |",
+        "|---" * 8 + "|",
+    ]
+    entries = {entry.id: entry for entry in SHIPPED}
+    settings = Hyperparameters(max_completion_tokens=USUAL_TOKENS)
+    for name, gigabytes, nodes, per_node in LAYOUTS:
+        cards = Capacity(gigabytes * 10**9, pool=PoolGpus(nodes=nodes, per_node=per_node))
+        job = partial(TrainingDemand, entries[name], DIMENSIONS[name], settings, "reinforcement", USUAL_TOKENS)
+        plans = {
+            "The usual job": plan_training(job(), cards, with_vllm=True),
+            "Episodes": plan_training(job(open_ended=True), cards, with_vllm=True),
+            "A shared replica": plan_shared(_shared_demand(entries[name], DIMENSIONS[name]), cards),
+        }
+        gpus = f"{nodes * per_node} of {gigabytes} GB" + f", on {nodes} nodes" * (nodes > 1)
+        for use, plan in plans.items():
+            layout = plan.layout
+            longest = min(plan.context_length, plan.vllm.context_length)
+            cells = [name.partition("/")[2], gpus, use, layout.learner_ranks]
+            cells += [layout.ranks_per_copy if layout.is_sharded else "No"]
+            cells += [layout.sampler_replicas, layout.tensor_parallel, f"{longest:,}"]
+            lines.append(f"| {' | '.join(map(str, cells))} |")
+    return lines
+
+
+def _shared_demand(entry, model):
+    jobs = Settings.model_fields["max_jobs_per_replica"].default
+    return SharedDemand(entry, model, FULL_BITS, MAX_RANK, jobs, with_vllm=True)
+
+
 def families_page():
     """Return families.md with its last section regenerated."""
     lines = [
@@ -203,7 +249,7 @@ def _up_to(heading, page):
 
 def pages():
     made = {"settings.md": settings_page(), "cli.md": commands_page(), "memory.md": memory_page()}
-    made["families.md"] = families_page()
+    made |= {"gpus.md": gpus_page(), "families.md": families_page()}
     return {Path(__file__).with_name(name): "\n".join(lines) + "\n" for name, lines in made.items()}
 
 
