@@ -76,7 +76,7 @@ def record(server):
     eventually(lambda: tenant.http.get(f"/v1/trainer_steps/{ids['step_id']}").json()["status"] != "pending")
     tenant.sdk.jobs.pause(tenant.sdk.trainers.get(ids["trainer_id"]).job_id)
     answers = {model: answer(tenant, model) for model in (tasks.MODEL, ids["name"], deployment.model)}
-    routes = httpx.get(f"{server.url}/openapi.json").json()["paths"]
+    routes = httpx.get(f"{server.url}/openapi.json", timeout=120).json()["paths"]
     paths = [path.format(**ids) for path in routes if "get" in routes[path] and not path.startswith(UNSTEADY)]
     paths += [f"/v1/usage?meter=training_seconds&job_id={job.id}"]
     replies = {

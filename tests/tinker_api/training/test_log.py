@@ -222,6 +222,16 @@ def test_dedicated_compute_is_billed_by_the_clock_up_to_each_result(stage, monke
     assert billed_seconds(model) == 7
 
 
+@pytest.mark.long
+def test_each_operation_is_billed_for_all_the_pools_gpus(stage, monkeypatch):
+    stage.platform.settings.training_cpu_ranks = 4
+    model = StagedModel(stage, monkeypatch, stage.tenant())
+    for _ in range(2):
+        model.send("forward_backward")
+    model.work(seconds=0.625)
+    assert billed_seconds(model) == 4
+
+
 def test_a_bad_request_is_refused_by_name_and_holds_nothing_up(model):
     sampled = {"weights": None, "logprobs": [0.0] * 3, "advantages": [1.0] * 3}
     batches = {
