@@ -33,6 +33,7 @@ def check_what_keys_spent(tenant, keys):
 
 @pytest.mark.long_on(saving.SAVED / "0011.tar.xz")
 @pytest.mark.long_on(saving.SAVED / "0017.tar.xz")
+@pytest.mark.long_on(saving.SAVED / "0019.tar.xz")
 @pytest.mark.parametrize("archive", sorted(saving.SAVED.iterdir()), ids=lambda path: path.name)
 def test_a_saved_folder_gives_the_same_replies_and_answers_and_its_paused_job_goes_on(archive, tmp_path):
     with tarfile.open(archive) as packed:

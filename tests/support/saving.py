@@ -102,6 +102,8 @@ if __name__ == "__main__":
         with closing(sqlite3.connect(folder / "tunery.db", isolation_level=None)) as db:
             for table, column in [("base_models", "entry"), ("audit_log", "body")]:  # the model itself was copied in
                 db.execute(f"UPDATE {table} SET {column} = replace({column}, ?, '/models')", [scratch])
+            # Or the next server would bill a replica's last second, which the saved replies do not count.
+            db.execute("UPDATE attempts SET observed_seconds = billed_seconds WHERE kind = 'engine'")
             db.execute("VACUUM")
         with tarfile.open(SAVED / f"{schema}.tar.xz", "x:xz") as archive:
             archive.add(folder, ".")
