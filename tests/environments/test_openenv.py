@@ -243,8 +243,9 @@ def test_a_model_learns_on_a_server_with_room_for_three_and_is_evaluated_on_one_
 @pytest.mark.long
 def test_a_session_ends_when_its_runner_is_killed(server, tenant, games):
     environment = Environment(f"openenv:{games}/guess", text_action="number")
-    job = tenant.sdk.jobs.create(model="test/long", data=[ROW], environment=environment, max_steps=10_000)
-    eventually(lambda: tenant.metrics(job), what="a step")
+    pace = {"max_steps": 10_000, "batch_size": 1, "max_completion_tokens": 16}
+    job = tenant.sdk.jobs.create(model="test/long", data=[ROW], environment=environment, **pace)
+    eventually(lambda: tenant.metrics(job), 240, "a step")
     (runner,) = server.workloads("tunery.runner train")
 
     def freeze_in_an_episode():
