@@ -15,6 +15,7 @@ from tunery.schemas.pool_layouts import PoolLayout
 
 REPLICATED = PoolLayout(per_node=2, learner_ranks=2)
 SHARDED = PoolLayout(per_node=2, learner_ranks=2, ranks_per_copy=2)
+TWO_BY_TWO = PoolLayout(per_node=4, learner_ranks=4, ranks_per_copy=2)
 LONG = timedelta(minutes=10)  # a test that waited for it would fail by pytest's own time limit
 
 # Ranks are forked from a process that has imported everything, and has never started OpenMP's threads.

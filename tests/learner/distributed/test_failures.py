@@ -22,7 +22,7 @@ from tests.learner.distributed.comparing import (
     supervised,
 )
 from tests.support import tiny
-from tests.support.ranks import REPLICATED, SHARDED, on_ranks, processes
+from tests.support.ranks import REPLICATED, SHARDED, TWO_BY_TWO, on_ranks, processes
 from tunery.engine.faults import CannotLoadError
 from tunery.engine.tokens import SamplingParams
 from tunery.learner.decoding.batches import sample
@@ -36,6 +36,7 @@ from tunery.training_pool.turns import AbandonedError
 pytestmark = pytest.mark.services
 
 LAYOUTS = [pytest.param(REPLICATED, id="replicated"), pytest.param(SHARDED, id="sharded")]
+WITH_FOUR_RANKS = [*LAYOUTS, pytest.param(TWO_BY_TWO, id="2x2", marks=pytest.mark.long)]
 
 
 class Fault:
@@ -135,7 +136,7 @@ def test_an_error_on_either_rank_fails_only_its_operation(tiny_entry, layout):
 def check_lost(fault, place, model):
     state = adapter(model)
     request = grpo(rollouts(UNEVEN * 2))
-    fault.arm(1, place, after=2)
+    fault.arm(joined().count - 1, place, after=1)
     for _ in range(2):
         with pytest.raises(RankLostError) as raised:
             state.forward_backward(request)
@@ -143,12 +144,14 @@ def check_lost(fault, place, model):
     assert all(tensor.grad is None for tensor in state.weights.tensors)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", WITH_FOUR_RANKS)
 @pytest.mark.parametrize("place", [pytest.param("forward", marks=pytest.mark.long), "backward"])
 def test_a_follower_that_is_killed_in_the_middle_of_a_pass_is_lost(tiny_entry, layout, place):
     fault = Fault(kill_this_rank)
     planned = short_passes(tiny_entry)
-    on_ranks(partial(check_lost, fault, place), tiny_entry, layout, planned, fault.install, killed=[1])
+    on_ranks(
+        partial(check_lost, fault, place), tiny_entry, layout, planned, fault.install, killed=[layout.learner_ranks - 1]
+    )
 
 
 def shorten_timeout(seconds, *_):

@@ -1,5 +1,6 @@
 """An update on several real ranks equals one rank's, whether each holds the whole base or a shard of it."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
 
@@ -21,7 +22,7 @@ from tests.learner.distributed.comparing import (
 )
 from tests.support import families, quantised, tiny
 from tests.support.learning import flat
-from tests.support.ranks import REPLICATED, SHARDED, on_ranks, processes
+from tests.support.ranks import REPLICATED, SHARDED, TWO_BY_TWO, on_ranks, processes
 from tunery.engine.tokens import SamplingParams
 from tunery.learner import scoring
 from tunery.learner.decoding.batches import sample
@@ -34,7 +35,7 @@ pytestmark = pytest.mark.services
 LAYOUTS = [
     pytest.param(REPLICATED, id="replicated"),
     pytest.param(SHARDED, id="sharded"),
-    pytest.param(PoolLayout(per_node=4, learner_ranks=4, ranks_per_copy=2), id="2x2", marks=pytest.mark.long),
+    pytest.param(TWO_BY_TWO, id="2x2", marks=pytest.mark.long),
     pytest.param(PoolLayout(per_node=3, learner_ranks=3, ranks_per_copy=3), id="3 shards", marks=pytest.mark.long),
 ]
 
@@ -93,11 +94,13 @@ def check_operations(start, model):
         state.optim_step(wire.OptimStep(learning_rate=1e-2, eps=1e-4))
     assert_same_result(ours, theirs, wire.Forward(data=data, reference=True))
 
-    # Another adapter, of another shape, has an operation between each two rounds of the first's.
+    # Another adapter, of another shape, has an operation on its own thread after each of the first's rounds.
     other, other_alone = (adapter(each, rank=2, layers="mlp") for each in (model, alone))
     between = []
-    ours.on_progress = lambda: between.append(assert_same_result(other, other_alone, supervised(data)))
-    assert_same_result(ours, theirs, grpo(rollouts(UNEVEN * 2)))
+    with ThreadPoolExecutor(1) as thread:
+        other_operation = partial(thread.submit, assert_same_result, other, other_alone, supervised(rollouts([2, 2])))
+        ours.on_progress = lambda: between.append(other_operation().result())
+        assert_same_result(ours, theirs, grpo(rollouts(UNEVEN * 2)))
     assert len(between) > 1
     check_sampling(ours, model, theirs, alone)
 
@@ -130,7 +133,7 @@ def check_model(model):
 @pytest.mark.parametrize(
     ("name", "recomputes"),
     [
-        pytest.param(name, recomputes, marks=[] if recomputes and name in ("qwen3-moe", "gemma4") else pytest.mark.long)
+        pytest.param(name, recomputes, marks=[] if recomputes and name == "qwen3-moe" else pytest.mark.long)
         for name in families.ROWS
         for recomputes in (True, False)
     ],

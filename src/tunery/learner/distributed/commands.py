@@ -80,7 +80,7 @@ Command = MakeRoom | TakeWeights | Score | GiveGradient | Gather
 COMMANDS: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="command")])
 
 # The types by which a training pool tells what an exception means. torch's exceptions are known by their messages.
-_ERROR_TYPES = (InvalidInputError, FloatingPointError, MemoryError, OSError, RuntimeError, Exception)
+_ERROR_TYPES = (InvalidInputError, FloatingPointError, MemoryError, OSError, RuntimeError, ValueError)
 
 
 class Error(Message):
@@ -92,10 +92,12 @@ class Error(Message):
 
     @classmethod
     def of(cls, error: Exception) -> Self:
-        known = next(each for each in _ERROR_TYPES if isinstance(error, each))
+        known = next((each for each in _ERROR_TYPES if isinstance(error, each)), ValueError)
         if isinstance(error, OutOfMemoryError):
             known = MemoryError
-        return cls(type_name=known.__name__, message=printable(str(error)), param=getattr(error, "param", None))
+        message = str(error) if isinstance(error, known) else repr(error)
+        param = error.param if isinstance(error, InvalidInputError) else None
+        return cls(type_name=known.__name__, message=printable(message), param=param)
 
     def exception(self, rank: int) -> Exception:
         """Return an exception that means the same as the follower's did."""

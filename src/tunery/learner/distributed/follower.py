@@ -77,7 +77,8 @@ class _Follower:
         parts = iter(self._flat_weights.split(sizes))
 
         def matrix(shape: commands.Shape) -> torch.Tensor:
-            return next(parts).view(shape).detach().requires_grad_()
+            part: torch.Tensor = next(parts)
+            return part.view(shape).detach().requires_grad_()
 
         matrices = {name: (matrix(down), matrix(up)) for name, (down, up) in command.shapes.items()}
         self._weights = LoraWeights(matrices, command.scale)

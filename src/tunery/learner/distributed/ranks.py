@@ -9,6 +9,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store  # torch.distributed has them too, but not for mypy
 
 LEADER = 0
 _NO_LIMIT = timedelta(days=36_500)  # gloo takes a timeout of zero to mean the group's own
@@ -19,7 +20,7 @@ class RankLostError(ConnectionError):
     """A rank has ended, has not answered in time, or is out of step with the others. None of them can go on."""
 
 
-def join(store: dist.Store, rank: int, world_size: int, device: torch.device | str, timeout: timedelta) -> None:
+def join(store: Store, rank: int, world_size: int, device: torch.device | str, timeout: timedelta) -> None:
     """Start the process group, once every rank has called this with the same store.
 
     `timeout` limits that wait, and each later one within an operation, so it must be longer than the slowest pass.
@@ -32,7 +33,7 @@ def join(store: dist.Store, rank: int, world_size: int, device: torch.device | s
         torch.cuda.set_device(device)
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-        store=dist.PrefixStore("learner", store),
+        store=PrefixStore("learner", store),
         rank=rank,
         world_size=world_size,
         timeout=timeout,
