@@ -1,1 +1,1 @@
-"""`make gpu-check`: proves the CUDA paths on random weights, with no download and no vLLM."""
+"""`make gpu-check`: proves the CUDA paths on random weights, on every card that it finds, with no download."""

@@ -1,10 +1,12 @@
 """Runs the sampler, a learning step, the embedded engine and a merge beside plain transformers and PEFT.
 
     python -m benchmarks.gpu_check [--cpu] [--precision bfloat16] [--model Qwen/Qwen3-1.7B] [--families gemma4 ...]
+                                   [--ranks 2] [--only-several] [--vllm COMMAND]
 
 It trains two adapters at once on a training pool that has room for one, and compares each with itself alone.
 It then runs the sampler and a learning step on small models of other families, which take other paths,
 and on models in 4 and 8 bits.
+With several cards, it checks each of the others, and runs a training pool's replica on all of them in each layout.
 It exits with 1 if a value differs from the plain side's, or a peak is more than 15% above its prediction.
 The speed targets are printed beside the figures, and decide nothing.
 """
@@ -24,6 +26,7 @@ from tunery.engine.card import ALLOCATOR, GpuUnavailableError, capacity_of, find
 os.environ.update(
     ALLOCATOR | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "KINETO_LOG_LEVEL": "6"} | os.environ
 )
+os.environ["GPU_CHECK_CARDS"] = os.environ.get("CUDA_VISIBLE_DEVICES", "")  # for the processes that use them all
 os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]  # TRL takes one
 
 # These imports read the environment variables above as they load.
@@ -32,8 +35,9 @@ import transformers
 from safetensors.torch import load_file
 
 from benchmarks.families.shapes import SHAPES
-from benchmarks.gpu_check import ours, plain, pool
+from benchmarks.gpu_check import ours, plain, pool, several
 from benchmarks.gpu_check.case import Case
+from benchmarks.gpu_check.errors import MEMORY_TOLERANCE, TOLERANCE, gradient_error, rms
 from benchmarks.gpu_check.peaks import peak_flops, release, timed
 from tunery.catalog.shipped import DIMENSIONS
 from tunery.memory.budget import Capacity, format_bytes
@@ -44,9 +48,6 @@ from tunery.schemas.models import FULL_BITS
 TINY = Dimensions(3, 128, 384, heads=4, key_heads=2, head_size=32, vocabulary=2048, tied=True, model_type="qwen3")
 # Models, by the least memory with which the plain side can run them.
 MODELS = {20 * GIB: "Qwen/Qwen3-4B", 14 * GIB: "Qwen/Qwen3-1.7B", 0: "Qwen/Qwen3-0.6B"}
-# The error allowed, as a share of the adapter's effect on the log-probabilities, or of the gradient's length.
-TOLERANCE = {"float32": 0.001, "bfloat16": 0.25, "float16": 0.05}
-MEMORY_TOLERANCE = 0.15
 STEP_TARGET, FLOPS_TARGET = 3, 0.4
 COMPARED_ROWS = 8
 # Between them: partial rotation on the fast path, and on the general path windows, shared caches, large heads, a soft
@@ -63,7 +64,10 @@ def main():
     parser.add_argument("--model", choices=DIMENSIONS, help="whose shape to take; by default the largest that fits")
     parser.add_argument("--families", choices=SHAPES, nargs="*", help=f"by default {FAMILIES}, or with --cpu none")
     parser.add_argument("--quantised", choices=SHAPES, nargs="*", help=f"by default {QUANTISED}, or with --cpu none")
-    parser.add_argument("--vllm", metavar="COMMAND", help="also serve each kind of quantised checkpoint on this vLLM")
+    parser.add_argument("--vllm", metavar="COMMAND", help="the samplers' vLLM, which also serves quantised models")
+    parser.add_argument("--ranks", type=int, help="how many cards to use, by default all; with --cpu, processes")
+    parser.add_argument("--only-several", action="store_true", help="check only what needs several cards")
+    parser.add_argument("--small", action="store_true", help="check only a small model, on the first card")
     options = parser.parse_args()
     began = time.monotonic()
     transformers.logging.set_verbosity_error()
@@ -72,37 +76,60 @@ def main():
     except GpuUnavailableError as error:
         sys.exit(f"{error} To try the check without a GPU: make gpu-check ARGS=--cpu")
     with tempfile.TemporaryDirectory(prefix="gpu-check-") as folder:
-        if card:
-            name = options.model or next(name for least, name in MODELS.items() if card.free_bytes >= least)
-            precision = options.precision or ("bfloat16" if card.generation >= 8 else "float16")
-            prompts = 8 if card.free_bytes >= max(MODELS) else 2
-            case = Case(Path(folder), DIMENSIONS[name], "cuda", precision, capacity_of(card, None), prompts, 512, 128)
-        else:
-            name = options.model or "a tiny Qwen3"
-            shape = DIMENSIONS.get(options.model, TINY)
-            case = Case(Path(folder), shape, "cpu", options.precision or "float32", Capacity(16 * GIB), 2, 96, 12)
+        name, case = choose_case(options, card, Path(folder))
         device = f"{card.name}, {format_bytes(card.total_bytes)}, driver {card.driver}" if card else "CPU"
         print(f"{device}; torch {torch.__version__}; transformers {transformers.__version__}")
+        if options.small:
+            sys.exit(bool(check_family("qwen3", small_case(case, Path(folder), "qwen3", case.precision))))
         print(f"Random weights shaped as {name}, in {case.precision}. {case.prompt_count} prompts of ", end="")
         print(f"{case.prompt_tokens} tokens, with {case.group_size} answers of {case.answer_tokens}.\n", flush=True)
-        failures = check(case.write(), card)
-        failures += check_pool(case)
+        cards = (
+            several.find_cards(os.environ["GPU_CHECK_CARDS"], options.ranks) if card else [""] * (options.ranks or 1)
+        )
+        case.write()
+        failures = [] if options.only_several else check(case, card) + check_pool(case)
+        release()
+        failures += several.check(case, cards, options.vllm or (several.installed_vllm() if card else None))
+    if not options.only_several:
+        failures += check_other_models(options, card, case)
+    print(f"\n{'FAILED: ' + ', '.join(failures) if failures else 'Passed'} in {time.monotonic() - began:.0f} s.")
+    sys.exit(bool(failures))
+
+
+def choose_case(options, card, folder):
+    """Return the name of the main model's shape, and its case."""
+    if not card:
+        shape = DIMENSIONS.get(options.model, TINY)
+        case = Case(folder, shape, "cpu", options.precision or "float32", Capacity(16 * GIB), 2, 96, 12)
+        return options.model or "a tiny Qwen3", case
+    name = options.model or next(name for least, name in MODELS.items() if card.free_bytes >= least)
+    precision = options.precision or ("bfloat16" if card.generation >= 8 else "float16")
+    prompts = 8 if card.free_bytes >= max(MODELS) else 2
+    return name, Case(folder, DIMENSIONS[name], "cuda", precision, capacity_of(card, None), prompts, 512, 128)
+
+
+def small_case(case, folder, family, precision, bits=FULL_BITS):
+    sizes = (case.device, precision, case.capacity, 2, case.prompt_tokens, case.answer_tokens)
+    return Case.of_family(folder, family, FAMILY_WIDTH[case.device], *sizes, base_bits=bits)
+
+
+def check_other_models(options, card, case):
+    """Check the other families and the quantised models, and return what failed."""
+    failures = []
     families = (FAMILIES if card else []) if options.families is None else options.families
     quantised = (QUANTISED if card else []) if options.quantised is None else options.quantised
     precisions = dict.fromkeys(["float32", case.precision])  # only float32 allows a tight comparison
     runs = [*product(families, [FULL_BITS], precisions), *product(quantised, [4, 8], [case.precision])]
     for family, bits, precision in runs:
         with tempfile.TemporaryDirectory(prefix="gpu-check-") as folder:
-            sizes = (case.device, precision, case.capacity, 2, case.prompt_tokens, case.answer_tokens)
-            small = Case.of_family(Path(folder), family, FAMILY_WIDTH[case.device], *sizes, base_bits=bits)
+            small = small_case(case, Path(folder), family, precision, bits)
             failures += check_family(family if bits == FULL_BITS else f"{family} in {bits} bits", small)
     if options.vllm:
         release()
         tests = [sys.executable, "-m", "pytest", "-s", "tests/serving/test_quantised.py"]
         if subprocess.run(tests, env=os.environ | {"GPU_CHECK_VLLM": options.vllm}).returncode:
             failures.append("quantised serving")
-    print(f"\n{'FAILED: ' + ', '.join(failures) if failures else 'Passed'} in {time.monotonic() - began:.0f} s.")
-    sys.exit(bool(failures))
+    return failures
 
 
 def check(case, card):
@@ -214,16 +241,6 @@ def learning_flops(case):
     attended = case.prompt_count * prompt**2 / 2 + len(case.rows) * answer * (prompt + answer / 2)
     products = tokens * model.body_weights + len(case.rows) * answer * model.head_weights
     return 4 * products + 12 * attended * model.layers * model.query_width
-
-
-def gradient_error(found, expected):
-    """Return the distance between two sets of gradients, as a share of the second's length."""
-    first, second = (torch.cat([side[name].cpu().flatten() for name in found]) for side in (found, expected))
-    return rms(first - second) / rms(second)
-
-
-def rms(values):
-    return values.float().square().mean().sqrt().item()
 
 
 if __name__ == "__main__":

@@ -25,6 +25,23 @@ def test_it_checks_each_part_against_plain_transformers_and_prints_its_figures()
     assert re.search(
         r"gradients are 0.0e.00 from.*\nThey were moved out [1-9]\d* times, and came back whole", done.stdout
     )
+    assert "Skipped, since --ranks was not given: several ranks, NCCL" in done.stdout
+
+
+@pytest.mark.long
+def test_it_checks_each_card_and_a_replica_in_each_layout():
+    done = gpu_check("--cpu", "--ranks", "2", "--only-several", "--vllm", "infra/vllm-on-cpu")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(r"^Card 1: (.*\n)+Sampler .*\nLearner ", done.stdout, re.M)
+    figures = r"^(\w+)\. .*\n  The update is (\S+) from.*\n  The ranks hold (.*) of the weights"
+    layouts = re.findall(figures, done.stdout, re.M)
+    assert [(name, shares) for name, _, shares in layouts] == [
+        ("Replicated", "100%, 100%"),
+        ("Sharded", "50%, 50%"),
+        ("Samplers", "100%"),
+    ]
+    assert all(float(error) < 1e-4 for _, error, _ in layouts)
+    assert "Skipped: NCCL" in done.stdout
 
 
 @pytest.mark.long

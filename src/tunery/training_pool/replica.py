@@ -30,12 +30,13 @@ def serve(attempt: Attempt, spec: TrainingPoolSpec, stopping: threading.Event) -
     with ExitStack() as stack:
         group = stack.enter_context(Group(attempt, spec, stopping)) if spec.gpus.count > 1 else None
         pool = open_pool(attempt, spec, stack, stopping, group)
-        asyncio.run(_serve(attempt, spec, pool, stopping, group))
+        asyncio.run(serve_pool(attempt, spec, pool, stopping, group))
 
 
-async def _serve(
+async def serve_pool(
     attempt: Attempt, spec: TrainingPoolSpec, pool: Pool, stopping: threading.Event, group: Group | None
 ) -> NoReturn:
+    """Take the runners' operations on a pool that is open. The first heartbeat from here says where."""
     release_workers()  # those that loaded the model
     adapters = Adapters(pool, Path.cwd() / "adapters", attempt.send_heartbeat, group.end if group else _exit)
     host = os.environ.get(HOST_VARIABLE, "127.0.0.1")

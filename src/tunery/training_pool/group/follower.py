@@ -1,5 +1,6 @@
 """A follower: the first process of a node above 0, or a further rank that a node's first process has started."""
 
+import multiprocessing
 import os
 import queue
 import signal
@@ -161,7 +162,6 @@ def run_node(spec: TrainingPoolSpec, node: int, rendezvous: Rendezvous, stopping
         # The leader is told before this node's connections break, and has time to report the cause itself.
         threading.Thread(target=_tell_leader, args=[rendezvous, loss], daemon=True).start()
         time.sleep(GRACE_SECONDS)
-    children.kill()
     exit_with(loss, node)
 
 
@@ -177,6 +177,8 @@ def _run_child(index: int, ranks: range, spec: TrainingPoolSpec, orders: Orders,
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # torch has the kernel send this when the parent ends
     setproctitle(f"tunery training rank {rank}")
     set_up_process()
+    # Under "spawn", each lock that a library makes has a file in /dev/shm, which a killed process would leave behind.
+    multiprocessing.set_start_method("fork", force=True)
     follower = _Follower(rank, spec, rendezvous, stopping)
     follower.orders = orders
     follower.start(follower.send_statuses)

@@ -57,7 +57,7 @@ class Group:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if isinstance(error, Exception) and self._loss_by(error).node is None:
+        if isinstance(error, Exception) and (self._loss_by(error).node is None or self._known_loss()):
             self.end(error)
         self._ending.acquire()
         self._children.kill()
@@ -85,10 +85,10 @@ class Group:
         """End the replica after an error in the leader. If that is only the effect of another's loss, report that."""
         traceback.print_exception(error)
         loss = self._loss_by(error)
-        if loss.node is None:
+        if loss.node is None or isinstance(error, ConnectionError):  # a sampler's own node may know more
             time.sleep(GRACE_SECONDS)
-            loss = self._known_loss() or loss
-        self._end(loss)
+        known = self._known_loss()
+        self._end(known if known and known.node is not None else loss)
 
     def _loss_by(self, error: Exception) -> Loss:
         return loss_by_error(error, name_of(0, self._spec.gpus, self.layout), node=0)
@@ -129,7 +129,6 @@ class Group:
     def _end(self, loss: Loss) -> NoReturn:
         self._ending.acquire()
         try:
-            self._children.kill()
             report(self._attempt, loss.result)
         finally:
             exit_with(loss, node=0)

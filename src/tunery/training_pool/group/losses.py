@@ -2,9 +2,10 @@
 
 import os
 import signal
-import sys
+from contextlib import suppress
 from typing import NoReturn
 
+import psutil
 from torch.distributed import DistError
 
 from tunery.engine.card import GpuUnavailableError
@@ -55,6 +56,19 @@ def loss_by_exit(status: int, name: str, node: int) -> Loss:
 
 
 def exit_with(loss: Loss, node: int) -> NoReturn:
-    """End a node's first process. The control plane takes the last line of its output for the reason."""
-    print(loss.message, file=sys.stderr, flush=True)
-    os._exit(1 if loss.node == node else PEER_LOST_STATUS)
+    """End a node's first process, and all that it has started.
+
+    The control plane takes the last line of the output for the reason, so no other thread or process may write after.
+    """
+    try:
+        output = os.dup(2)
+        for descriptor in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        descendants = psutil.Process().children(recursive=True)
+        for process in descendants:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(descendants, timeout=1)
+        os.write(output, f"\n{loss.message}\n".encode())
+    finally:
+        os._exit(1 if loss.node == node else PEER_LOST_STATUS)

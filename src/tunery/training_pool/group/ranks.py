@@ -1,9 +1,9 @@
 """What every rank does before its first operation, and how much memory it holds."""
 
-import resource
 from datetime import timedelta
 from itertools import chain
 
+import psutil
 import torch
 from torch.distributed import Store
 from torch.distributed.tensor import DTensor
@@ -38,7 +38,7 @@ def weight_bytes(model: LoadedModel) -> int:
 
 
 def peak_bytes(device: str) -> int:
-    """Return the most memory that this process's tensors have held on its GPU, or that it has held on a CPU."""
+    """Return the most memory that this process's tensors have held on its GPU. On a CPU, return all that it holds."""
     if device == "cpu":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        return int(psutil.Process().memory_info().rss)
     return torch.cuda.max_memory_allocated(device) if torch.cuda.is_initialized() else 0

@@ -34,7 +34,7 @@ class Status(Input):
     stopping: bool = False  # whether it was told that its machine is being taken back
     card_bytes: int | None = None  # the memory of its node's smallest GPU. Only a node's first process says
     weight_bytes: int = 0  # its part of the base model, once that is loaded
-    peak_bytes: int = 0  # the most memory that it has held
+    peak_bytes: int = 0  # see `ranks.peak_bytes`
 
 
 def status_key(follower: int) -> str:
