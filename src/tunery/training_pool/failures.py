@@ -1,7 +1,10 @@
 """Sorts an operation's exceptions into those that fail only that operation, and those that end the whole replica."""
 
 import logging
+import os
 import re
+import traceback
+from typing import NoReturn
 
 import torch
 from safetensors import SafetensorError
@@ -35,3 +38,9 @@ def failure_of(error: Exception) -> Failure | None:
     if is_outside_fault(error):
         return None
     return Failure(code="internal_error", message=printable(f"{type(error).__name__}: {error}")[:500])
+
+
+def end_replica(error: Exception) -> NoReturn:
+    """End a replica that has one GPU, after a fault of its machine. The control plane moves its jobs to another."""
+    traceback.print_exception(error)
+    os._exit(1)

@@ -24,6 +24,7 @@ from tunery.schemas.cards import Card
 from tunery.schemas.pool_layouts import PoolLayout
 from tunery.training_pool.disk_share import disk_share
 from tunery.training_pool.embedded_sampler import EmbeddedSampler
+from tunery.training_pool.failures import end_replica
 from tunery.training_pool.group.leader import Group
 from tunery.training_pool.group.rendezvous import Orders
 from tunery.training_pool.meter import Meter
@@ -69,7 +70,7 @@ def open_pool(
     meter = Meter()
     sampler: Sampler = EmbeddedSampler(model)
     if spec.vllm_command and not has_no_room:
-        on_lost = group.end if group else None
+        on_lost = group.end if group else end_replica
         try:
             sampler = stack.enter_context(
                 open_vllm_sampler(

@@ -4,7 +4,6 @@ import asyncio
 import os
 import socket
 import threading
-import traceback
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NoReturn
@@ -16,6 +15,7 @@ from tunery.engine.model import LoadedModel
 from tunery.schemas.attempts import HOST_VARIABLE, PORT_VARIABLE, Ports, TrainingPoolSpec
 from tunery.schemas.models import RANK_CEILING
 from tunery.training_pool.adapters import Adapters
+from tunery.training_pool.failures import end_replica
 from tunery.training_pool.group.leader import Group
 from tunery.training_pool.loading import open_pool
 from tunery.training_pool.openmp import release_workers
@@ -38,7 +38,7 @@ async def serve_pool(
 ) -> NoReturn:
     """Take the runners' operations on a pool that is open. The first heartbeat from here says where."""
     release_workers()  # those that loaded the model
-    adapters = Adapters(pool, Path.cwd() / "adapters", attempt.send_heartbeat, group.end if group else _exit)
+    adapters = Adapters(pool, Path.cwd() / "adapters", attempt.send_heartbeat, group.end if group else end_replica)
     host = os.environ.get(HOST_VARIABLE, "127.0.0.1")
     address = (host, int(os.environ.get(PORT_VARIABLE, 0)))
     listener = socket.create_server(address, family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -64,9 +64,3 @@ def _largest_file(model: LoadedModel) -> int:
     """Return the most bytes that a file of an adapter can have: the optimiser's two float32 moments at the top rank."""
     layers = map(model.network.get_submodule, model.linear_layers)
     return sum(8 * RANK_CEILING * int(layer.in_features + layer.out_features) for layer in layers) + _HEADER_BYTES
-
-
-def _exit(error: Exception) -> NoReturn:
-    """End the replica after a fault of its machine. The control plane moves its jobs to another."""
-    traceback.print_exception(error)
-    os._exit(1)

@@ -8,10 +8,12 @@ import sys
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import psutil
 import pytest
 
+from tests.support import tiny
 from tests.support.processes import has_ended
 from tests.support.server import eventually
 from tunery.runner.pool_client import PoolClient
@@ -23,7 +25,8 @@ from tunery.schemas.pool_tickets import Ticket
 
 pytestmark = pytest.mark.long
 
-PATIENCE = 600
+PATIENCE = 1200
+VLLM = Path(__file__).parents[3] / "infra/vllm-on-cpu"
 DATA = [
     wire.Datum(token_ids=[first, 2, 3], positions=[0, 1], targets=[2, 3], values={"weights": [1, 1]})
     for first in range(8)
@@ -37,14 +40,17 @@ class ControlPlane(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder = folder
         self.spec = None
+        self.created = None
         self.leader = ""
         self.asked = []
         self.heartbeats = []
         self.nodes = []
         self.processes = []
 
-    def start(self, entry, per_node=1):
-        self.spec = TrainingPoolSpec(base_model=entry, key="key", gpus=PoolGpus(nodes=2, per_node=per_node))
+    def start(self, entry, per_node=1, vllm=None):
+        """Start two nodes. With a vLLM, the second is the sampler's."""
+        gpus = PoolGpus(nodes=2, per_node=per_node, for_samplers=per_node if vllm else None)
+        self.spec = TrainingPoolSpec(base_model=entry, key="key", gpus=gpus, vllm_command=vllm, max_rank=16)
         with socket.create_server(("127.0.0.1", 0)) as reserved:
             port = reserved.getsockname()[1]
         for node in range(2):
@@ -60,15 +66,15 @@ class ControlPlane(ThreadingHTTPServer):
                 self.nodes.append(subprocess.Popen(command, cwd=folder, env=os.environ | variables, stderr=log))
             self.processes.append(psutil.Process(self.nodes[-1].pid))
 
-    def start_and_learn(self, entry, per_node=1):
+    def start_and_learn(self, entry, **options):
         """Start the nodes, and return the client of an adapter that has learned on all their ranks."""
         self.leader = "127.0.0.1"
-        self.start(entry, per_node)
+        self.start(entry, **options)
         ports = eventually(lambda: self.heartbeats and self.heartbeats[-1]["ports"], PATIENCE)
-        self.processes += [child for node in self.processes for child in node.children()]
+        self.processes += [child for node in self.processes for child in node.children(recursive=True)]
         access = PoolAccess(url=f"http://127.0.0.1:{ports['engine']}", token=Ticket("job", "tenant").signed("key"))
         client = PoolClient(access, lambda: None)
-        client.create(wire.Create(rank=4, alpha=8, seed=0))
+        self.created = client.create(wire.Create(rank=4, alpha=8, seed=0))
         learn(client)
         return client
 
@@ -121,6 +127,11 @@ def plane(tmp_path):
 def learn(client):
     client.forward_backward(wire.ForwardBackward(data=DATA, loss=wire.TokenLoss(name="cross_entropy")))
     assert client.optim_step(wire.OptimStep(learning_rate=1e-3)).gradient_norm > 0
+
+
+def sample(client):
+    (row,) = client.sample(wire.Sample(prompts=[wire.Prompt(token_ids=[1, 2])], max_tokens=2))
+    assert client.result(row).version == 1
 
 
 def test_nodes_do_nothing_until_all_of_them_run_and_meanwhile_stop_when_told(plane, tiny_entry):
@@ -183,3 +194,20 @@ def test_a_rank_that_is_killed_before_it_has_loaded_ends_the_replica(plane, tiny
     eventually(second_rank, PATIENCE).kill()
     assert plane.ending_of(0) == (1, "Rank 1 on node 0 was killed by signal 9, perhaps for lack of memory.")
     assert plane.ending_of(1)[0] == PEER_LOST_STATUS
+
+
+def test_a_samplers_node_whose_vllm_does_not_start_leaves_the_sampling_to_the_leader(plane, tiny_entry):
+    sample(plane.start_and_learn(tiny_entry, vllm="false"))
+    (notice,) = [each for each in plane.created.notices if each.level == "warn"]
+    assert notice.message.endswith("The slower sampler is used.")
+    assert plane.nodes[1].poll() is None
+
+
+def test_a_vllm_that_is_killed_on_another_node_ends_the_idle_replica(plane, tmp_path):
+    sample(plane.start_and_learn(tiny.build(tmp_path / "model", head_size=32), vllm=str(VLLM)))
+    assert [notice.key for notice in plane.created.notices] == ["layout"]
+    for child in plane.processes[1].children():
+        child.kill()
+    status, reason = plane.ending_of(1)
+    assert status == 1 and reason.startswith("Node 1 failed: ConnectionError") and "vLLM" in reason
+    assert plane.ending_of(0) == (PEER_LOST_STATUS, reason)
