@@ -29,6 +29,7 @@ def test_it_checks_each_part_against_plain_transformers_and_prints_its_figures()
 
 
 @pytest.mark.long
+@pytest.mark.timeout(1500)
 def test_it_checks_each_card_and_a_replica_in_each_layout():
     done = gpu_check("--cpu", "--ranks", "2", "--only-several", "--vllm", "infra/vllm-on-cpu")
     assert done.returncode == 0, done.stdout + done.stderr

@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 from tests.support import outside, tasks
 from tests.support.server import Server, eventually
 
-pytestmark = pytest.mark.services
-
 PATIENCE = 600
+pytestmark = [pytest.mark.services, pytest.mark.timeout(2 * PATIENCE)]
+
 STEPS = 4  # of two rows each, so that every row is seen once
 JOB = {"model": tasks.MODEL, "seed": 1, "max_steps": STEPS, "data": tasks.rows(2 * STEPS), **tasks.QUICK}
 LEADER = "tunery.training_pool"
@@ -94,7 +94,7 @@ def messages(tenant, job):
 
 
 def hold_at_third_step(server, grader, **options):
-    """Start `JOB`, and return its tenant and itself once its second step is saved and its third waits for grades."""
+    """Start `JOB`, and return its tenant and itself once it has a checkpoint and its third step waits for grades."""
     tenant = server.tenant()
     grader.close()
     job = tenant.sdk.jobs.create(grader=grader.spec, **JOB, **options)
@@ -107,8 +107,8 @@ def check_steps_and_charges(server, tenant, job):
     assert [data["step"] for data in tenant.metrics(job)] == list(range(1, STEPS + 1))
     lost, last = attempts(server, "train")
     assert lost["replica_id"] != last["replica_id"]
-    assert lost["billed_seconds"] <= 2 * (lost["saved_seconds"] or 0)
-    assert tenant.used("training_seconds") == lost["billed_seconds"] + last["billed_seconds"]
+    assert lost["billed_seconds"] <= lost["saved_seconds"] < lost["observed_seconds"]  # the lost step is not paid for
+    assert tenant.used("training_seconds") == 2 * (lost["billed_seconds"] + last["billed_seconds"])
 
 
 @pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=pytest.mark.long)])

@@ -23,9 +23,9 @@ from tunery.schemas.attempts import PEER_LOST_STATUS, PoolAccess, TrainingPoolSp
 from tunery.schemas.pool_layouts import PoolGpus
 from tunery.schemas.pool_tickets import Ticket
 
-pytestmark = pytest.mark.long
-
 PATIENCE = 1200
+pytestmark = [pytest.mark.long, pytest.mark.timeout(2 * PATIENCE)]
+
 VLLM = Path(__file__).parents[3] / "infra/vllm-on-cpu"
 DATA = [
     wire.Datum(token_ids=[first, 2, 3], positions=[0, 1], targets=[2, 3], values={"weights": [1, 1]})
