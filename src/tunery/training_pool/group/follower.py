@@ -22,6 +22,7 @@ from torch.multiprocessing import start_processes
 from tunery.engine.card import smallest_card_bytes
 from tunery.learner.distributed import follow
 from tunery.schemas.attempts import TrainingPoolSpec
+from tunery.schemas.pool_layouts import PoolLayout
 from tunery.training_pool.group.liveness import TICK_SECONDS, Silence, work_done
 from tunery.training_pool.group.losses import GRACE_SECONDS, Loss, exit_with, loss_by_error, loss_by_exit, name_of
 from tunery.training_pool.group.ranks import device_of, load_rank, peak_bytes, weight_bytes
@@ -50,11 +51,11 @@ class Children:
         self._node = node
         self._rendezvous = rendezvous
         self._processes: dict[int, BaseProcess] = {}
-        self._orders: Orders | None = None
+        self._layout: PoolLayout | None = None
 
     def start(self, orders: Orders) -> None:
         """Start the processes, from a thread that lives on: the kernel ends them when that thread ends."""
-        self._orders = orders
+        self._layout = orders.layout
         ranks = orders.layout.ranks_on(self._node)[1:]
         arguments = (ranks, self._spec, orders, self._rendezvous)
         # They start afresh, since neither CUDA nor this process's threads would survive a fork.
@@ -74,7 +75,7 @@ class Children:
     def _loss_of(self, rank: int, status: int) -> Loss:
         with suppress(OSError, ValueError):
             return Loss.model_validate_json(_loss_file(rank).read_bytes())
-        return loss_by_exit(status, name_of(rank, self._spec.gpus, self._orders and self._orders.layout), self._node)
+        return loss_by_exit(status, name_of(rank, self._spec.gpus, self._layout), self._node)
 
 
 class _Follower:
@@ -82,7 +83,7 @@ class _Follower:
 
     def __init__(self, number: int, spec: TrainingPoolSpec, rendezvous: Rendezvous, stopping: threading.Event) -> None:
         self.status = Status()
-        self.orders: Orders | None = None
+        self.layout: PoolLayout | None = None
         self._number = number
         self._spec = spec
         self._rendezvous = rendezvous
@@ -128,7 +129,7 @@ class _Follower:
         except Exception as error:
             traceback.print_exception(error)
             gpus = self._spec.gpus
-            name = name_of(self._number, gpus, self.orders and self.orders.layout)
+            name = name_of(self._number, gpus, self.layout)
             loss = loss_by_error(error, name, self._number // gpus.per_node)
             if loss.node is None:
                 time.sleep(GRACE_SECONDS)
@@ -149,7 +150,8 @@ def run_node(spec: TrainingPoolSpec, node: int, rendezvous: Rendezvous, stopping
         follower.start(partial(model_folder, spec.base_model))  # downloads while the leader does
         store = rendezvous.connect()
         store.wait([ORDERS_KEY], _NO_LIMIT)
-        follower.orders = orders = Orders.model_validate_json(store.get(ORDERS_KEY))
+        orders = Orders.model_validate_json(store.get(ORDERS_KEY))
+        follower.layout = orders.layout
         if orders.layout.sampler_gpus_on(node):
             follower.start(lambda: serve_samplers(spec, orders.layout, node, rendezvous.connect(), host))
         if orders.layout.ranks_on(node):
@@ -180,7 +182,7 @@ def _run_child(index: int, ranks: range, spec: TrainingPoolSpec, orders: Orders,
     # Under "spawn", each lock that a library makes has a file in /dev/shm, which a killed process would leave behind.
     multiprocessing.set_start_method("fork", force=True)
     follower = _Follower(rank, spec, rendezvous, stopping)
-    follower.orders = orders
+    follower.layout = orders.layout
     follower.start(follower.send_statuses)
     follower.start(lambda: follower.be_rank(orders, rendezvous.connect()))
     try:
