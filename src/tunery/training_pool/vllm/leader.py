@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import torch
-from torch._C._distributed_c10d import Store  # torch.distributed has it too, but not for mypy
+from torch.distributed import Store
 
 from tunery.engine.model import LoadedModel
 from tunery.memory.training import TrainingPlan

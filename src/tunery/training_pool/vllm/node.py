@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from aiohttp import web
 from pydantic import TypeAdapter
-from torch._C._distributed_c10d import Store  # torch.distributed has it too, but not for mypy
+from torch.distributed import Store
 from yarl import URL
 
 from tunery.schemas.attempts import TrainingPoolSpec
