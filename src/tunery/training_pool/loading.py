@@ -78,6 +78,8 @@ def open_pool(
                 )
             )
         except NotStartedError as error:
+            if layout.sampler_replicas:  # jobs would pay for the samplers' idle GPUs
+                on_lost(error)
             notices.append(EventReport(key="no-vllm", level="warn", message=f"{error} The slower sampler is used."))
     budget = plan.adapters if isinstance(plan, SharedPlan) else None
     residency = Residency(budget.bytes if budget else math.inf)

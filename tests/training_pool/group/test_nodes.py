@@ -196,11 +196,13 @@ def test_a_rank_that_is_killed_before_it_has_loaded_ends_the_replica(plane, tiny
     assert plane.ending_of(1)[0] == PEER_LOST_STATUS
 
 
-def test_a_samplers_node_whose_vllm_does_not_start_leaves_the_sampling_to_the_leader(plane, tiny_entry):
-    sample(plane.start_and_learn(tiny_entry, vllm="false"))
-    (notice,) = [each for each in plane.created.notices if each.level == "warn"]
-    assert notice.message.endswith("The slower sampler is used.")
-    assert plane.nodes[1].poll() is None
+def test_a_samplers_node_whose_vllm_does_not_start_ends_the_replica_before_it_takes_a_job(plane, tiny_entry):
+    plane.leader = "127.0.0.1"
+    plane.start(tiny_entry, vllm="false")
+    status, reason = plane.ending_of(0)
+    assert status == 1 and "vLLM did not start" in reason
+    assert plane.ending_of(1)[0] == PEER_LOST_STATUS
+    assert not any(heartbeat["ports"] for heartbeat in plane.heartbeats)
 
 
 def test_a_vllm_that_is_killed_on_another_node_ends_the_idle_replica(plane, tmp_path):
