@@ -132,7 +132,7 @@ class Sample(Wire):
     prompts: list[Prompt] = Field(min_length=1)
     schemas: list[JsonSchema] = []
     max_tokens: int = Field(ge=1)
-    temperature: float = Field(1.0, ge=0)
+    temperature: float = Field(1.0, ge=0, le=2)  # a huge one can draw an unknown token, which on a GPU ends the pool
     seed: int | None = Field(None, ge=0, lt=2**63)
     step: int = Field(0, ge=0, description="The caller's step that the answers are for. See `Save.step`.")
 

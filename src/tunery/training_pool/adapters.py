@@ -157,7 +157,8 @@ class Adapters:
         if not failure:
             self._on_broken(error)
             return wire.Failure(code="internal_error", message="The training pool's replica has failed.")
+        # The traceback holds tensors. Many samplings can end with one error, and only the first needs to free them.
         if failure.code == "out_of_memory" and error.__traceback__:
-            error.__traceback__ = None  # it holds tensors. Other samplings that end with this error then skip the rest
+            error.__traceback__ = None
             release_unused_memory()
         return failure

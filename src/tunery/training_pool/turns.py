@@ -22,7 +22,8 @@ from tunery.training_pool.openmp import release_workers
 LEAD_SECONDS = 1.0
 # A tenant that is further ahead than this never goes first.
 MAX_LEAD_SECONDS = 3.0
-# An adapter's samplings come before its learning, as graders and tools wait for them, but only for this many leads.
+# An adapter's samplings go before its learning, since graders and tools wait for them. The learning goes first once it
+# has waited for this many times `LEAD_SECONDS`.
 OVERDUE_LEADS = 4
 
 

@@ -228,6 +228,14 @@ def test_a_sampling_that_is_refused_fails_alone(replica):
     assert errors == [InvalidInputError, DoesNotFitError, InvalidInputError, type(None)]
 
 
+def test_a_temperature_that_would_draw_a_token_beyond_the_vocabulary_is_refused(replica):
+    held = wire.Prompt(token_ids=[1], schema_index=0)
+    valid = wire.Sample(prompts=[held], schemas=[{"type": "object"}], max_tokens=1)
+    (row,) = replica.adapter("a").sample(valid.model_copy(update={"temperature": 1e300}))
+    with pytest.raises(InvalidInputError, match="temperature"):
+        row.result()
+
+
 def test_a_sampling_that_runs_out_of_memory_has_freed_its_tensors_and_keeps_its_earlier_answers(replica, monkeypatch):
     held = []
 
