@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from tunery.engine.faults import summary
 from tunery.learner.distributed.commands import Error, Reply
 from tunery.learner.scoring import PassResult
 from tunery.schemas.base import InvalidInputError
@@ -29,6 +30,11 @@ def test_an_error_keeps_its_meaning(error, code):
     assert (failure and failure.code) == code
     if code == "invalid_input":
         assert failure == failure_of(error)
+
+
+def test_a_faulty_gpu_is_known_by_its_own_rank():
+    error = Error.of(torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered")).exception(3)
+    assert summary(error) == "RuntimeError: rank 3 reported: CUDA error: uncorrectable ECC error encountered"
 
 
 def test_a_result_arrives_exactly_even_with_a_metric_that_is_not_finite():

@@ -100,8 +100,10 @@ class Error(Message):
         return cls(type_name=known.__name__, message=printable(message), param=param)
 
     def exception(self, rank: int) -> Exception:
-        """Return an exception that means the same as the follower's did."""
+        """Return an exception that means the same as the follower's did. A fault of its machine names the rank."""
         known = next(each for each in _ERROR_TYPES if each.__name__ == self.type_name)
+        if known in (OSError, RuntimeError):  # or the operator would take the leader's GPU for the faulty one
+            return known(f"rank {rank} reported: {self.message}")
         error = InvalidInputError(self.message, self.param) if known is InvalidInputError else known(self.message)
         error.add_note(f"It was raised on rank {rank} of the learner.")
         return error
