@@ -53,6 +53,31 @@ def test_workloads_get_gpus_of_their_own_and_wait_for_one_that_an_earlier_server
     compute.close()
 
 
+def fail_to_launch(*_, **__):
+    raise OSError("No space left on device")
+
+
+def test_a_workload_whose_launch_failed_does_not_wait_for_its_own_gpu(tmp_path, monkeypatch):
+    compute = LocalCompute(tmp_path, gpus=LocalGpus(["0"]))
+    with monkeypatch.context() as patch, pytest.raises(OSError):
+        patch.setattr(compute, "_launch", fail_to_launch)
+        compute.start(workload("engine-1"))
+    compute.start(workload("engine-1"))
+    assert compute.observe("engine-1").state != "pending"
+    compute.close()
+
+
+def test_a_workload_that_cannot_be_launched_keeps_no_other_from_being_stopped(tmp_path, monkeypatch):
+    compute = LocalCompute(tmp_path, gpus=LocalGpus(["0"]))
+    for each in (workload("engine-1"), workload("engine-2"), workload("train-1", 0)):
+        compute.start(each)
+    monkeypatch.setattr(compute, "_launch", fail_to_launch)
+    compute.stop("engine-1")
+    compute.stop("train-1")
+    assert compute.names() == {"engine-2"}
+    compute.close()
+
+
 @pytest.mark.parametrize(
     ("waiting", "held", "assigned"),
     [

@@ -9,6 +9,7 @@ import pytest
 from tests.support import tasks
 from tunery.accounts import tenants
 from tunery.catalog import service as catalog
+from tunery.core import attempts
 from tunery.core.compute.local_gpus import WAITING_FOR_GPU
 from tunery.core.compute.types import Observation
 from tunery.core.tables import AttemptRow
@@ -305,6 +306,22 @@ def test_an_idle_replica_gives_this_machines_gpu_up_to_a_job_that_waits_for_one(
     stage.reconcile()
     assert (second.shown["status"], second.shown["waiting_for"]) == ("queued", "a free GPU")
     assert idle.id not in replicas(stage) and second.replica.id in replicas(stage)
+
+
+def test_the_minimum_gives_this_machines_gpu_up_to_an_engine_and_then_comes_back(stage, monkeypatch):
+    job = Job(stage)
+    gpu_model = SimpleNamespace(hardware=SimpleNamespace(device="cuda"))
+    monkeypatch.setattr(reconciler, "catalog", SimpleNamespace(get=lambda *_: gpu_model))
+    stage.change(TrainingPoolRow, job.replica.owner_id, min_replicas=1)
+    report(job, {})
+    stage.finish(job.id)
+    with stage.platform.db.write() as session:
+        engine_id = attempts.begin(session, "engine", "a-pool", None).id
+    for waiting_for, kept in [(WAITING_FOR_GPU, 0), (None, 1)]:
+        stage.change(AttemptRow, engine_id, waiting_for=waiting_for)
+        stage.reconcile()
+        stage.reconcile()
+        assert len(replicas(stage)) == kept
 
 
 def test_a_replica_with_other_gpus_than_the_operator_now_gives_takes_no_more_jobs(stage):

@@ -86,6 +86,7 @@ class LocalCompute:
             if self._can_fork(workload) and self._loading:
                 self._queued[workload.name] = workload
             elif workload.hardware.device == "cuda":
+                (folder / "gpus").unlink(missing_ok=True)  # left by a launch that failed
                 self._waiting_for_gpus[workload.name] = workload
                 self._hand_out_gpus()
             else:
@@ -99,7 +100,8 @@ class LocalCompute:
         with self._lock:
             if name in self._queued:
                 return Observation("pending", code="starting")
-            self._hand_out_gpus()
+            if name in self._waiting_for_gpus:  # a launch can fail, which must not keep others from being stopped
+                self._hand_out_gpus()
             if name in self._waiting_for_gpus:
                 return Observation("pending", WAITING_FOR_GPU, "queued")
         pid = self._pid(name)
@@ -160,8 +162,6 @@ class LocalCompute:
 
     def _hand_out_gpus(self) -> None:
         """Launch the waiting workloads for which GPUs are free."""
-        if not self._waiting_for_gpus:
-            return
         self._gpus = self._gpus or LocalGpus.find()
         held = [gpu for file in self._root.glob("*/gpus") for gpu in file.read_text().split()]
         for name, gpus in self._gpus.assign(self._waiting_for_gpus.values(), held).items():

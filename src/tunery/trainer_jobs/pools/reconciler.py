@@ -55,8 +55,8 @@ def _resize(session: Session, settings: Settings, pool: TrainingPoolRow, now: fl
     shared.sort(key=lambda replica: (-jobs[replica.id], not replica.engine_port, replica.number))
     entry = catalog.get(session, pool.base_model_id)
     gpus = capacity.pool_gpus(settings, entry)
-    # Even the minimum gives this machine's GPUs up to a job.
-    minimum = 0 if entry.hardware.device == "cuda" and _has_job_waiting_for_gpu(session) else pool.min_replicas
+    # The minimum must not keep this machine's GPUs idle while work waits for them.
+    minimum = 0 if entry.hardware.device == "cuda" and _has_work_waiting_for_gpu(session) else pool.min_replicas
     for rank, replica in enumerate(shared):
         is_over_maximum = pool.max_replicas is not None and rank >= pool.max_replicas
         is_outdated = replica.sizes != replicas.shared_sizes(settings) or replica.pool_gpus != gpus
@@ -71,9 +71,10 @@ def _resize(session: Session, settings: Settings, pool: TrainingPoolRow, now: fl
     return WATCH_SECONDS if unended or pool.min_replicas else None
 
 
-def _has_job_waiting_for_gpu(session: Session) -> bool:
-    waiting = select(AttemptRow.id).filter_by(kind="learner", ended_at=None, waiting_for=WAITING_FOR_GPU)
-    return any(replicas.runners_on(session, replica_id) for replica_id in session.exec(waiting).all())
+def _has_work_waiting_for_gpu(session: Session) -> bool:
+    """Return whether an engine, a merge or a replica that has jobs waits for one of this machine's GPUs."""
+    waiting = session.exec(select(AttemptRow).filter_by(ended_at=None, waiting_for=WAITING_FOR_GPU)).all()
+    return any(attempt.kind != "learner" or replicas.runners_on(session, attempt.id) for attempt in waiting)
 
 
 def _may_stop(session: Session, settings: Settings, pool: TrainingPoolRow, replica: AttemptRow, now: float) -> bool:
