@@ -107,8 +107,9 @@ def refine(settings: Settings, session: Session, job: JobRow, attempt: AttemptRo
         layout=measured.layout,
     )
     billed = metering.billed_gpu_seconds(session, job)
+    ran_for = session.exec(select(func.sum(AttemptRow.billed_seconds)).where(AttemptRow.owner_id == job.id)).one()
     if measured.elapsed is None:
-        measured.elapsed = billed  # an earlier release billed a job for as long as it had run
+        measured.elapsed = ran_for  # an earlier release billed a job for as long as it had run
     measured.observe(work, shape, forecast.hardware, forecast.settings, forecast.supervised, forecast.shared)
     if work.first and not forecast.shared:
         rounds = sum(each.seconds for each in (work.training, work.validation) if each)
@@ -120,7 +121,6 @@ def refine(settings: Settings, session: Session, job: JobRow, attempt: AttemptRo
     rate = micros_per_second(session, job.base_model_id)
     spent = caps.spent(session, job.tenant_id, job.id)
     unbilled = metering.unbilled_gpu_seconds(job, attempt)
-    ran_for = session.exec(select(func.sum(AttemptRow.billed_seconds)).where(AttemptRow.owner_id == job.id)).one()
     graded_steps = min(forecast.steps, max(1, job.step) + job.max_staleness)
     # Whatever was not spent on training time was spent on judges, and they will cost as much in each step to come.
     judges_to_come = (
@@ -160,9 +160,8 @@ def _estimate(forecast: Forecast, done: int | None, lately: dict[str, float], ra
     left = forecast.remaining_seconds(done, lately)
     to_bill = forecast.gpus * forecast.billed_seconds(done, lately)
     # With no evidence of answers' lengths, the forecast assumes that every answer runs to the token limit.
-    longest = forecast.gpus * replace(forecast, evidence=replace(forecast.evidence, answers=())).billed_seconds(
-        done, {}
-    )
+    at_the_limit = replace(forecast, evidence=replace(forecast.evidence, answers=()))
+    longest = forecast.gpus * at_the_limit.billed_seconds(done, {})
     return Estimate(
         amount_micros=math.ceil(so_far.micros + to_bill * rate),
         high_micros=math.ceil(so_far.micros + max(to_bill, longest) * rate),
