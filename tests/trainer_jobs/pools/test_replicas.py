@@ -308,6 +308,18 @@ def test_an_idle_replica_gives_this_machines_gpu_up_to_a_job_that_waits_for_one(
     assert idle.id not in replicas(stage) and second.replica.id in replicas(stage)
 
 
+def test_a_busy_replica_takes_no_more_jobs_while_another_job_waits_for_this_machines_gpu(stage, monkeypatch):
+    first, second = Job(stage), Job(stage, compute="dedicated")
+    gpu_model = SimpleNamespace(hardware=SimpleNamespace(device="cuda"))
+    monkeypatch.setattr(reconciler, "catalog", SimpleNamespace(get=lambda *_: gpu_model))
+    report(first, {})
+    stage.compute.states[second.replica.id] = Observation("pending", WAITING_FOR_GPU, "queued")
+    stage.reconcile()
+    stage.reconcile()
+    newcomer = stage.admit(stage.submit(stage.tenant()))
+    assert (first.shown["status"], stage.job(newcomer).status) == ("running", "queued")
+
+
 def test_the_minimum_gives_this_machines_gpu_up_to_an_engine_and_then_comes_back(stage, monkeypatch):
     job = Job(stage)
     gpu_model = SimpleNamespace(hardware=SimpleNamespace(device="cuda"))

@@ -55,13 +55,17 @@ def _resize(session: Session, settings: Settings, pool: TrainingPoolRow, now: fl
     shared.sort(key=lambda replica: (-jobs[replica.id], not replica.engine_port, replica.number))
     entry = catalog.get(session, pool.base_model_id)
     gpus = capacity.pool_gpus(settings, entry)
+    waiting = _kinds_waiting_for_gpu(session) if entry.hardware.device == "cuda" else set()
     # The minimum must not keep this machine's GPUs idle while work waits for them.
-    minimum = 0 if entry.hardware.device == "cuda" and _has_work_waiting_for_gpu(session) else pool.min_replicas
+    minimum = 0 if waiting else pool.min_replicas
     for rank, replica in enumerate(shared):
         is_over_maximum = pool.max_replicas is not None and rank >= pool.max_replicas
         is_outdated = replica.sizes != replicas.shared_sizes(settings) or replica.pool_gpus != gpus
         is_spare = rank >= minimum and not jobs[replica.id]
-        if is_over_maximum or is_outdated or (is_spare and _may_stop(session, settings, pool, replica, now)):
+        # A replica that jobs kept joining would never free its GPUs for the jobs of another.
+        is_in_the_way = "learner" in waiting and bool(replica.engine_port)
+        is_unwanted = is_over_maximum or is_outdated or is_in_the_way
+        if is_unwanted or (is_spare and _may_stop(session, settings, pool, replica, now)):
             replicas.close(session, replica)
     if any(replica.engine_port for replica in shared):
         pool.failures = 0
@@ -71,10 +75,10 @@ def _resize(session: Session, settings: Settings, pool: TrainingPoolRow, now: fl
     return WATCH_SECONDS if unended or pool.min_replicas else None
 
 
-def _has_work_waiting_for_gpu(session: Session) -> bool:
-    """Return whether an engine, a merge or a replica that has jobs waits for one of this machine's GPUs."""
+def _kinds_waiting_for_gpu(session: Session) -> set[str]:
+    """Return the kinds of workload that wait for this machine's GPUs. A replica counts only if it has jobs."""
     waiting = session.exec(select(AttemptRow).filter_by(ended_at=None, waiting_for=WAITING_FOR_GPU)).all()
-    return any(attempt.kind != "learner" or replicas.runners_on(session, attempt.id) for attempt in waiting)
+    return {each.kind for each in waiting if each.kind != "learner" or replicas.runners_on(session, each.id)}
 
 
 def _may_stop(session: Session, settings: Settings, pool: TrainingPoolRow, replica: AttemptRow, now: float) -> bool:
