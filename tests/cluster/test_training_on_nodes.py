@@ -1,7 +1,8 @@
 """Jobs on a training pool whose replica is two pods, which share a sharded model over gloo."""
 
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
@@ -52,7 +53,7 @@ def site(tmp_path_factory):
             return chart.from_this_source() | {
                 "api": {"replicas": 1},
                 "settings": settings,
-                "workloads": {"gatherSeconds": 60},
+                "workloads": {"gatherSeconds": 30},
                 "placements": {"pair": PAIR, "scarce": PAIR | {"gpus": 1}},
             }
 
@@ -81,7 +82,6 @@ def assert_same_within_rounding(weights, expected):
     """Compare the matrices that start at zero, since all that they hold was learned."""
     learned = [name for name in expected if "lora_B" in name]
     ours, theirs = (np.concatenate([each[name].ravel() for name in learned]) for each in (weights, expected))
-    print("DIFF", np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
     assert np.linalg.norm(ours - theirs) < 1e-3 * np.linalg.norm(theirs)
 
 
@@ -113,35 +113,48 @@ def delete(replica_id, node):
     kubectl("delete", "pod", pod_of(replica_id, node)["metadata"]["name"], "--grace-period=1", "--wait=false")
 
 
-def evict(replica_id, node):
-    cluster.evict(pod_of(replica_id, node))
-
-
-@pytest.mark.parametrize(
-    ("fault", "node", "reasons"),
-    [
-        (delete, "1", ["interrupted", "stopped"]),
-        (evict, "1", ["interrupted", "stopped"]),
-        (chart.kill, "1", ["crashed"]),
-        (chart.kill, "0", ["crashed"]),
-    ],
-)
-def test_a_pod_lost_in_mid_step_restarts_its_group_from_the_checkpoint(site, one_rank, tmp_path, fault, node, reasons):
+@contextmanager
+def held_in_step_four(site):
+    """Start a job on two pods, and yield it and its replica's id. The job goes on once the block ends."""
     site.grader.hold_after(3)
     try:
         job = start(site, "test/pair")
         assert site.grader.holding.wait(900)
         eventually(lambda: site.tenant.sdk.jobs.checkpoints(job), 300)
-        replica_id = replica_of(site, job)
-        fault(replica_id, node)
-        assert eventually(lambda: column(site, replica_id, "end_reason"), 300) in reasons
-        print("ENDING", column(site, replica_id, "ending"))
+        yield job, replica_of(site, job)
     finally:
         site.grader.released.set()
+
+
+@pytest.mark.parametrize(
+    ("fault", "node", "cause"),
+    [
+        (delete, "1", "the cluster took its machine back"),
+        (chart.kill, "1", "it was killed"),
+        (chart.kill, "0", "it was killed"),
+    ],
+)
+def test_a_pod_lost_in_mid_step_restarts_its_group_from_the_checkpoint(site, one_rank, tmp_path, fault, node, cause):
+    with held_in_step_four(site) as (job, replica_id):
+        fault(replica_id, node)
+        assert eventually(lambda: column(site, replica_id, "ending"), 300)["detail"] == cause
     assert_same_within_rounding(weights_of(site, job, tmp_path / "adapter"), one_rank)
     (step,) = resumed_from(site.tenant, job)
     assert 1 <= step <= 3
     eventually(lambda: not objects("pods,networkpolicies", f"{WORKLOAD}={replica_id}"), 300)
+
+
+def test_an_evicted_follower_stays_until_the_job_has_saved_and_left(site, one_rank, tmp_path):
+    with held_in_step_four(site) as (job, replica_id):
+        cluster.evict(pod_of(replica_id, 1))
+        since = eventually(lambda: column(site, replica_id, "evicted_at"), 300)
+        # By its third heartbeat since then, the runner has read the reply that tells it to leave.
+        heartbeat = f"SELECT heartbeat_at FROM attempts WHERE replica_id = '{replica_id}' AND owner_id = '{job.id}'"
+        for _ in range(3):
+            ((since,),) = eventually(partial(query, site, f"{heartbeat} AND heartbeat_at > {since + 0.001}"), 300)
+    assert_same_within_rounding(weights_of(site, job, tmp_path / "adapter"), one_rank)
+    assert resumed_from(site.tenant, job) in ([3], [4])
+    assert column(site, replica_id, "end_reason") == "stopped"
 
 
 def test_a_group_that_cannot_be_placed_whole_runs_nothing_and_frees_its_gpu(site, one_rank, tmp_path):

@@ -83,6 +83,7 @@ CASES = {
     "a node was lost": (job("0"), [followed(0), running(1, ContainersReady=True, Ready=False)], PREEMPTED),
     "one crashed": (job(), [running(0), ended(1)], exit_of(1)),
     "one crashed and was followed sooner": (job("0,1"), [followed(0), ended(1)], exit_of(1)),
+    "one was killed": (job("0,1"), [followed(0), ended(1, 137)], Observation("exited", "it was killed")),
     "both crashed": (job("0,1"), [ended(0), ended(1, seconds_ago=3)], exit_of(1)),
     "one ran out of memory": (
         job("0,1"),

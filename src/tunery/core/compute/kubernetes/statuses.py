@@ -16,6 +16,7 @@ Object = dict[str, Any]
 
 PREEMPTED = Observation("preempted")
 NO_POD_YET = Observation("pending", "the cluster to make its pod", "unschedulable")
+_KILLED_STATUS = 137  # of a container that got SIGKILL
 _IMAGE_PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "ImageInspectError")
 # What a pod is waiting for, by a fragment of the scheduler's message. "olume" matches "volume" and "Volume".
 _SHORTAGES = {
@@ -61,6 +62,8 @@ def of_pod(pod: Object) -> Observation | None:
         output = ended.get("message", "").strip()
         last_line = output.rpartition("\n")[2][:500]
         detail = f"it exited: {last_line}" if last_line else f"it exited with status {ended['exitCode']}"
+        if ended["exitCode"] == _KILLED_STATUS:  # its last line has nothing to do with its end
+            detail = "it was killed"
         return Observation("exited", detail, output=output)
     node_lost = condition(pod, "ContainersReady") and condition(pod, "Ready", "False")
     if node_lost or status.get("phase") == "Failed":  # Failed here means that the node refused the pod or shut down
