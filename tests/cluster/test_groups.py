@@ -168,7 +168,7 @@ def test_a_group_in_a_queue_waits_for_its_admission_and_can_be_admitted_again(st
         set_suspended(name, True)
 
 
-def test_a_group_that_cannot_be_placed_whole_frees_its_gpu_and_starts_once_it_can(start):
+def test_a_group_that_cannot_be_placed_whole_frees_its_gpu_and_starts_once_it_can(start, settings):
     compute, name = start("scarce", gatherSeconds=4)
     eventually(lambda: sorted(pod["status"]["phase"] for pod in pods_of(name)) == ["Pending", "Running"], 120)
     (placed,) = (pod for pod in pods_of(name) if pod["status"]["phase"] == "Running")
@@ -184,7 +184,7 @@ def test_a_group_that_cannot_be_placed_whole_frees_its_gpu_and_starts_once_it_ca
     eventually(lambda: not pods_of(name), 120)
     eventually(lambda: not is_suspended(), 120)
     cluster.set_gpus(2)
-    reaches(compute, name, "running")
+    reaches(KubernetesCompute(Cluster(**settings), 600), name, "running")  # with time enough to place both
 
 
 def policy_with(change):
@@ -224,13 +224,8 @@ def test_the_servers_may_create_no_other_network_policy(settings, folder, change
     ("roles", "passed", "words"), [({}, True, "Install Kueue"), (KUEUE, False, "Kueue does not manage Jobs")]
 )
 def test_the_doctor_tries_a_groups_rights_and_says_that_it_wants_kueue(settings, folder, roles, passed, words):
-    given = Settings(
-        data_dir=folder / "data",
-        compute="kubernetes",
-        kubernetes=Cluster(**settings, roles=roles),
-        internal_url="http://localhost",
-        secret_key="s" * 32,
-    )
+    given = Settings(data_dir=folder / "data", internal_url="http://localhost", secret_key="s" * 32)
+    given = given.model_copy(update={"compute": "kubernetes", "kubernetes": Cluster(**settings, roles=roles)})
     with as_the_api(folder):
         checks = {check.name: check for check in run_quick_checks(given)}
     assert checks["Compute"].passed, checks["Compute"]
