@@ -2,7 +2,6 @@
 
 import threading
 from contextlib import ExitStack, contextmanager
-from functools import partial
 
 import numpy as np
 import pytest
@@ -147,14 +146,9 @@ def test_a_pod_lost_in_mid_step_restarts_its_group_from_the_checkpoint(site, one
 def test_an_evicted_follower_stays_until_the_job_has_saved_and_left(site, one_rank, tmp_path):
     with held_in_step_four(site) as (job, replica_id):
         cluster.evict(pod_of(replica_id, 1))
-        since = eventually(lambda: column(site, replica_id, "evicted_at"), 300)
-        # By its third heartbeat since then, the runner has read the reply that tells it to leave.
-        heartbeat = f"SELECT heartbeat_at FROM attempts WHERE replica_id = '{replica_id}' AND owner_id = '{job.id}'"
-        for _ in range(3):
-            ((since,),) = eventually(partial(query, site, f"{heartbeat} AND heartbeat_at > {since + 0.001}"), 300)
+        assert eventually(lambda: column(site, replica_id, "end_reason"), 300) == "stopped"
     assert_same_within_rounding(weights_of(site, job, tmp_path / "adapter"), one_rank)
-    assert resumed_from(site.tenant, job) in ([3], [4])
-    assert column(site, replica_id, "end_reason") == "stopped"
+    assert resumed_from(site.tenant, job) == [3]
 
 
 def test_a_group_that_cannot_be_placed_whole_runs_nothing_and_frees_its_gpu(site, one_rank, tmp_path):
