@@ -10,7 +10,7 @@ import os
 from tunery.memory.budget import DoesNotFitError, format_bytes
 from tunery.schemas.attempts import DISK_VARIABLE, TrainingPoolSpec
 
-PUBLISHED_VERSIONS = 3  # the most versions of one adapter that vLLM holds at once, for samplings that outlast an update
+PUBLISHED_VERSIONS = 3  # the most versions of one adapter on the disk for vLLM, as samplings may outlast an update
 # The most that an adapter has on the disk at once, in multiples of its weights:
 # - 5 while it is moved out: the weights, their gradient, the reference and the optimiser's two moments
 # - 3 for a checkpoint that is on its way in or out

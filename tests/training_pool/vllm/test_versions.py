@@ -13,6 +13,7 @@ from tunery.engine.model import load_model
 from tunery.engine.replica.vllm_turns import VllmLimits
 from tunery.schemas import pool_operations as wire
 from tunery.schemas.pool_tickets import Ticket
+from tunery.training_pool.disk_share import PUBLISHED_VERSIONS
 from tunery.training_pool.meter import Meter
 from tunery.training_pool.operations import Adapter, Pool
 from tunery.training_pool.turns import AbandonedError, Turns
@@ -149,6 +150,28 @@ def test_abandoning_aborts_requests_on_another_node_whose_files_then_stay_a_whil
     sampler.forget(adapter)
     assert not vllm.loaded
     eventually(lambda: node.names() == (["job-0"] if abort_seconds else []))
+
+
+def test_the_files_that_stay_for_aborted_requests_count_against_the_adapters_share_of_the_disk(
+    start_node, start_job, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(versions, "ABORT_SECONDS", 3600)
+    node = start_node()
+    (vllm,) = node.vllms
+    vllm.lets_pass = lambda body: False
+    adapter, _ = start_job(node, max_versions=PUBLISHED_VERSIONS)
+    for _ in range(PUBLISHED_VERSIONS):
+        abandoned = threading.Event()
+        sampling = start_sampling(adapter, request(1), abandoned)
+        eventually(lambda: vllm.held)
+        abandoned.set()
+        assert isinstance(sampling.exception(60), AbandonedError)
+        eventually(lambda: not vllm.held)
+        update(adapter)
+    eventually(lambda: vllm.loaded == {f"job-{PUBLISHED_VERSIONS - 1}"})
+    with pytest.raises(AbandonedError):  # which only a sampling that has to wait notices as it starts
+        start_sampling(adapter, request(1), abandoned)
+    assert len(list((tmp_path / "published").iterdir())) == PUBLISHED_VERSIONS
 
 
 def test_a_refused_load_fails_one_sampling_and_the_next_tries_again(start_node, start_job):

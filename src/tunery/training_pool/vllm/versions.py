@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tunery.training_pool.disk_share import PUBLISHED_VERSIONS
 from tunery.training_pool.turns import AbandonedError
 from tunery.training_pool.vllm.routing import Router
 from tunery.training_pool.vllm.servers import Client, Server
@@ -39,16 +40,21 @@ class Version:
     has_aborted_requests: bool = False
     removal: asyncio.Task[None] | None = None
     is_outdated: bool = False
+    has_files: bool = True
     loads: dict[Server, asyncio.Task[None]] = field(default_factory=dict)
     uploads: dict[str, asyncio.Task[None]] = field(default_factory=dict)  # by the relay's URL
 
 
 class Versions:
-    """The versions of all a replica's adapters, at most `max_versions` of each. Only one event loop may use it."""
+    """The versions of all a replica's adapters, at most `max_versions` of each. Only one event loop may use it.
+
+    A removed version whose files stay for aborted requests still counts against its adapter's share of the disk.
+    """
 
     def __init__(self, client: Client, max_versions: int) -> None:
         self._client = client
         self._max_versions = max_versions
+        self._max_on_disk = max(max_versions, PUBLISHED_VERSIONS)
         self._of_adapter: dict[str, list[Version]] = {}  # by the adapter's id, the latest last
         self._deletions: set[asyncio.Task[None]] = set()  # the loop itself keeps no task alive
 
@@ -63,12 +69,13 @@ class Versions:
             return versions[-1]
         self._outdate(versions)
         while True:
-            versions[:] = [each for each in versions if not (each.removal and each.removal.done())]
-            if len(versions) < self._max_versions:
+            versions[:] = [each for each in versions if each.has_files]
+            in_vllm = [each for each in versions if not (each.removal and each.removal.done())]
+            if len(in_vllm) < self._max_versions and len(versions) < self._max_on_disk:
                 return None
             if abandoned.is_set():
                 raise AbandonedError
-            if removals := [each.removal for each in versions if each.removal]:
+            if removals := [each.removal for each in in_vllm if each.removal]:
                 await asyncio.wait(removals, timeout=CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
             else:
                 await asyncio.sleep(CHECK_SECONDS)
@@ -124,6 +131,7 @@ class Versions:
         nodes = {server.relay_url: server for server in version.loads if server.relay_url}
         await _tidy([self._client.remove_files(server, version.folder.name) for server in nodes.values()])
         await asyncio.to_thread(shutil.rmtree, version.folder, ignore_errors=True)
+        version.has_files = False
 
 
 async def _once(tasks: dict[Key, asyncio.Task[None]], key: Key, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
