@@ -85,6 +85,8 @@ class Attempt:
             base_url=os.environ[URL_VARIABLE],
             headers={"Authorization": f"Bearer {os.environ.pop(TOKEN_VARIABLE)}"},
             timeout=30,
+            # A heartbeat must never queue behind a job's calls, which have limits of their own.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
             trust_env=False,
             verify=not os.environ[URL_VARIABLE].startswith("http://"),  # loading certificates slows each start
         )

@@ -4,7 +4,6 @@ All kinds take the same requests about an episode: `reset`, then a `call` for ea
 """
 
 import re
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -12,10 +11,10 @@ from dataclasses import replace
 from pydantic import ValidationError
 
 from tunery.environments.openenv.backend import OpenEnvServer
+from tunery.environments.request_window import RequestWindow
 from tunery.environments.sandboxed import SandboxedEnvironment
 from tunery.environments.types import Environment, Request, Response
 from tunery.graders.python import LOAD_SECONDS
-from tunery.graders.remote import CALLS_AT_ONCE
 from tunery.graders.types import Host
 from tunery.schemas.base import InvalidInputError, explain
 from tunery.schemas.calls import EnvironmentCall
@@ -36,7 +35,7 @@ class _Service(Environment):
         super().__init__(definition)
         self._definition = definition
         self._host = host
-        self._requests = threading.Semaphore(CALLS_AT_ONCE)
+        self._requests = RequestWindow()
 
     def describe(self) -> Response:
         response = self.send({"action": "describe"}, LOAD_SECONDS)
@@ -47,7 +46,7 @@ class _Service(Environment):
         return response
 
     def send(self, request: Request, seconds: float) -> Response:
-        with self._requests:
+        with self._requests.place():
             reply = self._host.call(EnvironmentCall(service=self._definition, body=request, seconds=seconds))
         # A tool call that times out is not an outage, because the model's arguments may have made it slow.
         slow_call = reply.timed_out and request["action"] == "call"

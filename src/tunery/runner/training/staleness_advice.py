@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
 
-from tunery.graders.remote import CALLS_AT_ONCE
+from tunery.environments.request_window import MAX_REQUESTS
 from tunery.schemas.attempts import EventReport
 from tunery.schemas.calls import Call, CallReply
 from tunery.schemas.hyperparameters import Hyperparameters
@@ -29,7 +29,7 @@ class StepTime:
 
 
 class ServiceTime:
-    """Times the requests to an environment that is an HTTP service, which gets only `CALLS_AT_ONCE` at a time."""
+    """Times the requests to an environment that is an HTTP service, which gets at most `MAX_REQUESTS` at a time."""
 
     def __init__(self, send: Callable[[Call], CallReply]) -> None:
         self._send = send
@@ -48,7 +48,7 @@ class ServiceTime:
         with self._lock:
             seconds = self._seconds
             self._seconds = 0
-        return seconds / CALLS_AT_ONCE
+        return seconds / MAX_REQUESTS
 
 
 class StalenessAdvice:
