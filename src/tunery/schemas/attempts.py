@@ -38,6 +38,7 @@ TOKEN_VARIABLE = "TUNERY_ATTEMPT_TOKEN"
 HOST_VARIABLE = "TUNERY_LISTEN_HOST"
 PORT_VARIABLE = "TUNERY_LISTEN_PORT"  # the port of a training pool's replica. If unset, it takes any free one
 GPUS_VARIABLE = "TUNERY_GPUS"
+CORES_VARIABLE = "TUNERY_POD_CORES"  # the cores that a pod has requested, rounded up
 NODE_VARIABLE = "TUNERY_NODE"  # which of a training pool's nodes this is. If unset, it is node 0
 RENDEZVOUS_PORT_VARIABLE = "TUNERY_RENDEZVOUS_PORT"  # where node 0 waits for the others. If unset, any free port
 DISK_VARIABLE = "TUNERY_DISK_BYTES"  # the limit on the files of a training pool's pod

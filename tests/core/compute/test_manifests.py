@@ -8,7 +8,7 @@ from tunery.core.compute.kubernetes.config import Cluster, Placement
 from tunery.core.compute.types import Workload
 from tunery.core.settings import Settings
 from tunery.operations.startup import job_deadline_seconds
-from tunery.schemas.attempts import DISK_VARIABLE, GPUS_VARIABLE, NODE_VARIABLE, PORT_VARIABLE
+from tunery.schemas.attempts import CORES_VARIABLE, DISK_VARIABLE, GPUS_VARIABLE, NODE_VARIABLE, PORT_VARIABLE
 from tunery.schemas.models import HARDWARE_PROFILES
 from tunery.schemas.pool_layouts import PoolGpus
 
@@ -46,6 +46,7 @@ def test_a_learner_is_a_job_with_one_gpu_its_owners_compile_cache_and_no_deadlin
     assert (limits, pod["nodeSelector"]) == ({"memory": "48Gi", "nvidia.com/gpu": "1"}, {"pool": "h100"})
     assert job["metadata"]["labels"]["queue"] == pod["priorityClassName"] == "training"
     assert (compiled, variables[PORT_VARIABLE]) == ([cache], str(manifests.LEARNER_PORT))
+    assert CORES_VARIABLE in variables
 
 
 def test_a_replica_gets_the_gpus_that_it_was_created_with_and_a_merge_gets_one():

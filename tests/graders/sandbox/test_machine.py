@@ -5,6 +5,7 @@ import os
 import pytest
 
 from tunery.graders.sandbox import machine
+from tunery.schemas.attempts import CORES_VARIABLE
 
 CORES = len(os.sched_getaffinity(0))
 
@@ -28,6 +29,12 @@ def cgroup(folder, files):
 )
 def test_a_quota_limits_the_cores(tmp_path, files, cores):
     assert machine.usable_cores(cgroup(tmp_path, files)) == cores
+
+
+def test_a_pod_counts_only_on_the_cores_that_it_requested(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.setenv(CORES_VARIABLE, "2")
+    assert machine.usable_cores(tmp_path) == 2
 
 
 @pytest.mark.parametrize(

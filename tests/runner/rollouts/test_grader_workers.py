@@ -79,14 +79,37 @@ def test_a_grader_that_waits_gets_more_workers_than_cores_and_its_load_is_report
 
 @pytest.mark.parametrize(
     ("row", "limit"),
-    [({"compute": 0.15}, {}), ({"sleep": 0.15}, {"free_memory": lambda: 2**30}), ({"sleep": 0.15}, {"max_workers": 1})],
-    ids=["cores", "memory", "max_grader_workers"],
+    [({"compute": 0.15}, {}), ({"sleep": 0.15}, {"max_workers": 1})],
+    ids=["cores", "max_grader_workers"],
 )
 def test_no_worker_is_added_past_a_limit(start, row, limit):
     workers, _, grade = start(tasks.python(GRADER), **limit)
     groups = [grade(**row) for _ in range(4)]
     assert len({group.result()[0].value for group in groups}) == workers.count == 1
     assert workers.pop_least_seconds() > 0.25 > workers.pop_least_seconds()  # so running ahead would not speed it up
+
+
+def test_no_worker_is_added_without_room_for_an_answers_memory(start, gate):
+    measured = threading.Event()
+    workers, _, grade = start(tasks.python(GRADER), free_memory=lambda: measured.set() or 2**30)
+    groups = [grade(gate=gate.path, sleep=0.15) for _ in range(2)]
+    assert measured.wait(120)
+    gate.open()
+    assert len({group.result()[0].value for group in groups}) == workers.count == 1
+    assert workers.pop_least_seconds() > 0.25
+
+
+def test_added_workers_end_when_memory_runs_low_and_the_first_grades_their_groups(start, gate):
+    free = [2**40]
+    workers, _, grade = start(tasks.python(GRADER), free_memory=lambda: free[0])
+    first = grade().result()[0].value
+    groups = [grade(gate=gate.path) for _ in range(3)]
+    eventually(lambda: len(gate.waiting()) == 3)
+    free[0] = 2**20
+    eventually(lambda: workers.count == 1)
+    assert list(filter(psutil.pid_exists, gate.waiting())) == [first]
+    gate.open()
+    assert [group.result()[0].value for group in groups] == [first] * 3
 
 
 def test_a_sandbox_that_computes_waits_for_a_core_and_one_that_waits_does_not():

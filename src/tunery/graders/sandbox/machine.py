@@ -6,6 +6,8 @@ from pathlib import Path
 
 import psutil
 
+from tunery.schemas.attempts import CORES_VARIABLE
+
 CGROUP = Path("/sys/fs/cgroup")
 # For cgroups v2 and v1: the files with the limit, the use and the statistics, and the statistic for reclaimable cache.
 _MEMORY_FILES = (
@@ -17,8 +19,12 @@ _QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
 
 
 def usable_cores(cgroup: Path = CGROUP) -> float:
-    """Return how many cores this process and its children can keep busy."""
+    """Return how many cores this process and its children can count on.
+
+    A pod sees all its node's cores, but on a busy node it gets only those that it requested.
+    """
     cores: float = len(os.sched_getaffinity(0)) if psutil.LINUX else os.cpu_count() or 1
+    cores = min(cores, float(os.environ.get(CORES_VARIABLE, cores)))
     for names in _QUOTA_FILES:
         with suppress(OSError, ValueError):  # no limit is written as "max" or as -1
             quota, period = (int(word) for name in names for word in (cgroup / name).read_text().split())

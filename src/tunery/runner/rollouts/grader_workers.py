@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from tunery.graders.sandbox.limits import MEMORY_BYTES
 from tunery.graders.sandbox.local import LocalSandboxes
@@ -28,6 +29,12 @@ from tunery.schemas.hyperparameters import MAX_GRADER_WORKERS
 log = logging.getLogger(__name__)
 
 MAX_SANDBOXES = 64  # of all the workers together, so that the runner has file descriptors for them
+LOW_MEMORY_BYTES = 512 * 1024**2  # with less free memory, a worker that was added gives up its group and ends
+LOW_MEMORY_SECONDS = 60.0  # for how long after that no worker is added
+
+
+class _LowMemoryError(Exception):
+    """The runner is about to run out of memory, so this worker must end."""
 
 
 @dataclass(eq=False)
@@ -131,12 +138,13 @@ class GraderWorkers:
         self.keeps_order = max_workers == 1  # whether the user asked for one process, which gets the rows in order
         self._graders = graders
         self._host = host
-        self._sandboxes = host.sandboxes.watched(self._stop_if_closed)
+        self._sandboxes = host.sandboxes
         self._cores = Cores(cores or usable_cores())
         self._calls = Calls(send)
         self._free_memory = free_memory
         self._max_workers = max_workers
         self._is_short_of_memory = False
+        self._no_growth_until = 0.0
         self._changed = threading.Condition()
         self._closed = False
         self._queue: list[_Request] = []  # a heap
@@ -184,16 +192,19 @@ class GraderWorkers:
         self._calls.close()
         for request in queued:
             request.replies.set_exception(GradingStoppedError())
-        for thread in self._threads:  # the thread that adds to this list is joined before those that it added
-            thread.join()
+        while running := [thread for thread in self._threads if thread.is_alive()]:  # one may be starting another
+            running[0].join()
 
-    def _stop_if_closed(self, _pid: int) -> None:
+    def _watch(self, is_first: bool, _pid: int) -> None:
+        """Raise if a worker's sandbox must be killed. The first worker never gives way, so grading always goes on."""
         if self._closed:
             raise GradingStoppedError
+        if not is_first and self._free_memory() < LOW_MEMORY_BYTES:
+            raise _LowMemoryError("The runner is low on memory.")
 
     def _start_thread(self, target: Callable[[], None], name: str) -> None:
         thread = threading.Thread(target=target, name=name, daemon=True)
-        self._threads.append(thread)
+        self._threads = [*(each for each in self._threads if each.is_alive()), thread]
         thread.start()
 
     def _start_worker(self) -> None:
@@ -205,14 +216,15 @@ class GraderWorkers:
         self._start_seconds = time.monotonic() - began
 
     def _work(self, loaded: Future[None]) -> None:
-        worker = _Worker(self._sandboxes, self._cores, self._calls)
+        is_first = not self._workers
+        worker = _Worker(self._sandboxes.watched(partial(self._watch, is_first)), self._cores, self._calls)
         with ExitStack() as stack:
             try:
                 for grader in self._graders:
                     host = replace(self._host, sandboxes=worker, call=worker.call, columns=grader.columns)
                     worker.scorers[grader] = stack.enter_context(open_scorer(grader.definition, host))
                     output = worker.scorers[grader].pop_load_output()
-                    if not self._workers:
+                    if is_first:
                         grader.load_output = output
             except Exception as error:
                 loaded.set_exception(error)
@@ -220,7 +232,23 @@ class GraderWorkers:
             self._workers.append(worker)
             loaded.set_result(None)
             while request := self._next_request():
-                self._answer(worker, request)
+                try:
+                    self._answer(worker, request)
+                except _LowMemoryError:
+                    self._retire(worker, request)
+                    return
+
+    def _retire(self, worker: _Worker, request: _Request) -> None:
+        """Remove a worker, and leave the group that it was grading to the others."""
+        with self._changed:
+            self._workers.remove(worker)
+            self._is_short_of_memory = True
+            self._no_growth_until = time.monotonic() + LOW_MEMORY_SECONDS
+            if not self._closed:
+                heapq.heappush(self._queue, request)
+                self._changed.notify_all()
+                return
+        request.replies.set_exception(GradingStoppedError())
 
     def _next_request(self) -> _Request | None:
         with self._changed:
@@ -232,6 +260,8 @@ class GraderWorkers:
         worker.step = request.step
         try:
             (replies,) = worker.scorers[request.grader].replies([request.answered])
+        except _LowMemoryError:
+            raise
         except Exception as error:
             request.replies.set_exception(error)
             return
@@ -243,9 +273,9 @@ class GraderWorkers:
         """Start workers one at a time, whenever another would help."""
         if sandboxes := len(self._workers[0].sandboxes):
             self._max_workers = max(1, min(self._max_workers, MAX_SANDBOXES // sandboxes))
-        while self.count < self._max_workers:
+        while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._queue or self._closed)
+                self._changed.wait_for(lambda: (self._queue and self.count < self._max_workers) or self._closed)
                 if self._closed:
                     return
                 queued_seconds = time.monotonic() - min(request.queued_at for request in self._queue)
@@ -260,6 +290,8 @@ class GraderWorkers:
                 self._max_workers = self.count
 
     def _another_would_help(self) -> bool:
+        if time.monotonic() < self._no_growth_until:
+            return False
         awaited = [list(worker.awaited) for worker in self._workers]
         # A worker that awaits nothing is idle, needs a core, or runs Python here, which more threads do not speed up.
         if not all(awaited) or not self._calls.has_room:

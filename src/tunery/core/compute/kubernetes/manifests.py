@@ -10,6 +10,7 @@ from typing import Any
 from tunery.core.compute.kubernetes.config import Cluster, Placement, Role, Scheduling
 from tunery.core.compute.types import Workload
 from tunery.schemas.attempts import (
+    CORES_VARIABLE,
     DISK_VARIABLE,
     GPUS_VARIABLE,
     HOST_VARIABLE,
@@ -187,6 +188,7 @@ def _pod(cluster: Cluster, workload: Workload, placement: Placement) -> dict[str
         "env": [
             *({"name": name, "value": value} for name, value in variables.items()),
             {"name": HOST_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+            {"name": CORES_VARIABLE, "valueFrom": {"resourceFieldRef": {"resource": "requests.cpu"}}},
             *([_DISK_LIMIT] if disk and workload.kind == LEARNER_KIND else []),
             *(_GROUP_VARIABLES if is_group(workload) else []),
             *cluster.env,
