@@ -87,7 +87,7 @@ def test_tenants_share_a_vllm_and_none_holds_up_or_fails_another(tmp_path, monke
         report = replica.adapters.report()
         assert sum(share.seconds for share in report.shares.values()) == pytest.approx(report.busy_seconds)
         assert_follows_its_adapter(huge)
-        assert [folder.name for folder in published.glob("small-*")] == ["small-3"]
+        eventually(lambda: [folder.name for folder in published.glob("small-*")] == ["small-3"])
 
         # vLLM may yet read the files of an adapter whose requests were aborted, so those stay for a while.
         assert_follows_its_adapter(replica.adapter("calm"))
