@@ -26,6 +26,31 @@ def test_a_broken_connection_blames_no_node_and_shows_no_address(kind):
     assert "10.0.0.7" not in loss.message
 
 
+def loss_after(cause):
+    """Return the loss when a gather fails, after which a sharded pass still tries to finish its other gathers."""
+    error = RankLostError("Rank 1 of the learner has already lost the other ranks.")
+    error.__context__ = RankLostError("Rank 1 of the learner has lost the other ranks.")
+    error.__context__.__cause__ = cause
+    return loss_by_error(error, "Rank 1", 0)
+
+
+@pytest.mark.parametrize("kind", [torch.AcceleratorError, torch.OutOfMemoryError])
+def test_a_gpu_that_fails_while_others_wait_for_it_is_the_cause(kind):
+    loss = loss_after(kind("CUDA error: out of memory"))
+    assert loss.message == f"Rank 1 failed: {kind.__name__}: CUDA error: out of memory"
+    assert (loss.node, loss.result) == (0, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("ncclSystemError", "(ncclSystemError). With NCCL_DEBUG"), ("ncclRemoteError", "lost its")]
+)
+def test_an_error_of_nccls_own_is_named(name, words):
+    loss = loss_after(torch.distributed.DistBackendError(f"NCCL error in: a.cpp:1\n{name}: No route to 10.0.0.7"))
+    assert words in loss.message
+    assert "10.0.0.7" not in loss.message
+    assert loss.node is None
+
+
 def test_a_followers_error_has_the_bearing_on_retries_that_the_leaders_would():
     def result(error):
         return loss_by_error(error, "Rank 1", 0).result

@@ -6,10 +6,13 @@ import time
 import traceback
 from typing import NoReturn
 
+from torch.distributed import DistError
+
 from tunery.engine.attempt import Attempt
 from tunery.engine.card import smallest_card_bytes
 from tunery.engine.faults import report
 from tunery.engine.model import LoadedModel
+from tunery.learner.distributed import RankLostError
 from tunery.schemas.attempts import RENDEZVOUS_PORT_VARIABLE, TrainingPoolSpec
 from tunery.schemas.pool_layouts import PoolLayout
 from tunery.training_pool.group.follower import Children
@@ -57,7 +60,7 @@ class Group:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if isinstance(error, Exception) and (self._loss_by(error).node is None or self._known_loss()):
+        if isinstance(error, Exception) and (isinstance(error, RankLostError | DistError) or self._known_loss()):
             self.end(error)
         self._ending.acquire()
         self._children.kill()

@@ -1,11 +1,13 @@
 """Describes the loss of one of a replica's processes, for the operator and for the control plane."""
 
 import os
+import re
 import signal
 from contextlib import suppress
 from typing import NoReturn
 
 import psutil
+from torch import AcceleratorError, OutOfMemoryError
 from torch.distributed import DistError
 
 from tunery.engine.card import GpuUnavailableError
@@ -17,6 +19,7 @@ from tunery.schemas.pool_layouts import PoolGpus, PoolLayout
 
 # One loss breaks the connections of every other process. Each waits this long to hear of the true cause.
 GRACE_SECONDS = 3.0
+_NCCL_ERROR = re.compile(r"nccl(?!RemoteError)[A-Z]\w+(?=:)")  # as torch quotes one. A remote error means a lost peer
 
 
 class Loss(Input):
@@ -37,8 +40,16 @@ def name_of(process: int, gpus: PoolGpus, layout: PoolLayout | None) -> str:
 
 def loss_by_error(error: Exception, name: str, node: int) -> Loss:
     """Return the loss that an exception in the named process amounts to."""
+    cause: BaseException = error
+    while isinstance(cause, RankLostError) and (earlier := cause.__cause__ or cause.__context__):
+        cause = earlier
+    if isinstance(cause, AcceleratorError | OutOfMemoryError):
+        error = cause  # its own GPU failed, perhaps while the other ranks waited for it
     if isinstance(error, RankLostError | DistError):
-        # Tenants may read this, and the error's own words hold addresses. Its traceback is in the log.
+        # Tenants may read these, and the error's own words hold addresses. Its traceback is in the log.
+        if nccl_error := _NCCL_ERROR.search(str(cause)):
+            advice = "With NCCL_DEBUG=INFO, the replica's log tells the operator why."
+            return Loss(message=f"{name} could not reach the other GPUs ({nccl_error[0]}). {advice}", node=None)
         return Loss(message=f"{name} lost its connection to another of the replica's processes.", node=None)
     result = Result(error=error.job_error()) if isinstance(error, GpuUnavailableError) else result_of(error)
     message = f"{name} failed: {summary(error)}"
