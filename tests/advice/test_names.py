@@ -15,7 +15,7 @@ from tunery.schemas.attempts import TOKEN_VARIABLE, URL_VARIABLE
 SOURCE = Path(tunery.__file__).parent
 CLI = typer.main.get_command(app)
 CLIENT_VARIABLES = {"TUNERY_API_KEY", "TUNERY_BASE_URL", "TUNERY_TENANT"}
-OTHER_PROGRAMS_FLAGS = {"--only-binary", "--target", "--gpu-memory-utilization"}
+OTHER_PROGRAMS_FLAGS = {"--only-binary", "--target", "--gpu-memory-utilization", "--data-parallel-size"}
 
 
 def sentences_in(path):

@@ -29,10 +29,11 @@ def test_turns_that_are_ready_together_make_one_request_for_each_step_and_end_on
         return [answers[prompt.seed] for prompt in request.prompts]
 
     with ThreadPoolExecutor(4) as threads, batcher_on(sample) as batcher:
-        turns = [threads.submit(batcher.sample, TurnPrompt([1], 5 + n, n), 1.0, 2 - n % 2) for n in range(3)]
-        eventually(lambda: len(batcher._ready) == 3)
+        turns = [threads.submit(batcher.sample, TurnPrompt([1], 5 + n, n), 1.0, 2 - n % 2) for n in range(4)]
+        eventually(lambda: len(batcher._ready) == 4)
         monkeypatch.setattr(turn_batches, "GATHER_SECONDS", 0)
-        turns.append(threads.submit(batcher.sample, TurnPrompt([1], 8, 3), 1.0, 1))
+        with batcher._changed:
+            batcher._changed.notify()
         eventually(lambda: len(requests) == 2)
         answers[2].set_result(wire.Answer(token_ids=[9], logprobs=[0], finish_reason="stop", version=4))
         assert turns.pop(2).result().version == 4

@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.services, pytest.mark.timeout(2 * PATIENCE)]
 STEPS = 4  # of two rows each, so that every row is seen once
 JOB = {"model": tasks.MODEL, "seed": 1, "max_steps": STEPS, "data": tasks.rows(2 * STEPS), **tasks.QUICK}
 LEADER = "tunery.training_pool"
-SECOND_RANK = "tunery training rank 1"
+SECOND_RANK = "tunery: training rank 1"
 
 
 class Grader:

@@ -177,7 +177,7 @@ def _run_child(index: int, ranks: range, spec: TrainingPoolSpec, orders: Orders,
     stopping = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # torch has the kernel send this when the parent ends
-    setproctitle(f"tunery training rank {rank}")
+    setproctitle(f"tunery: training rank {rank}")
     set_up_process()
     # Under "spawn", each lock that a library makes has a file in /dev/shm, which a killed process would leave behind.
     multiprocessing.set_start_method("fork", force=True)
