@@ -24,7 +24,7 @@ def reward(completions, **kwargs):
 
 
 def train(tenant, steps, wait, max_staleness=0):
-    _, metrics = run_job(
+    return run_job(
         tenant,
         model=REAL_MODEL,
         data=[{"prompt": f"Write a story about parcel {100 + number}."} for number in range(steps)],
@@ -39,12 +39,12 @@ def train(tenant, steps, wait, max_staleness=0):
         grader_timeout_seconds=5 + wait,
         max_staleness=max_staleness,
     )
-    return metrics
 
 
 def measure(folder, steps, _):
     with Server(folder) as server:
         tenant = server.tenant()
-        wait = median(step["seconds"] for step in train(tenant, CALIBRATION_STEPS, 0)[2:])
+        _, calibration = train(tenant, CALIBRATION_STEPS, 0)
+        wait = median(step["seconds"] for step in calibration[2:])
         print(f"{steps} steps of {GROUP} answers of {TOKENS} tokens. The grader waits {wait:.2f} s.")
-        print_paces({f"max_staleness {most}": pace(train(tenant, steps, wait, most)) for most in (0, 1, 2)})
+        print_paces({f"max_staleness {most}": pace(*train(tenant, steps, wait, most)) for most in (0, 1, 2)})

@@ -1,6 +1,7 @@
 """A game on the real OpenEnv server, whose steps have delays with a long tail. `infra/openenv` runs this file.
 
-Its argument is the file descriptor of a listening socket. The nth episode of a row has the same delays in every job.
+Its arguments are the file descriptor of a listening socket, and the median delay in seconds.
+The nth episode of a row has the same delays in every job.
 """
 
 import asyncio
@@ -13,10 +14,10 @@ from collections import defaultdict
 import uvicorn
 from openenv.core.env_server import Action, Environment, Observation, State, create_app
 
-# The delays are log-normal: half are under 0.1 s, and one in sixteen is over a second.
-MEDIAN_SECONDS = 0.1
+MEDIAN_SECONDS = float(sys.argv[2])
+# The delays are log-normal: one in sixteen is over ten times the median.
 SIGMA = 1.5
-LONGEST_SECONDS = 4
+LONGEST_SECONDS = 40 * MEDIAN_SECONDS
 episodes_of = defaultdict(itertools.count)
 
 

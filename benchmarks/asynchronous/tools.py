@@ -62,7 +62,7 @@ def train(tenant, model, url, steps, max_staleness):
     turns = fmean(sum(turn["role"] == "assistant" for turn in episode.turns) for episode in episodes)
     if turns < 0.9 * TURNS:
         raise SystemExit(f"The model took only {turns:.1f} of its {TURNS} turns, on average.")
-    return pace(metrics) | {"turns": turns}
+    return pace(job, metrics) | {"turns": turns}
 
 
 def measure_side(folder, url, steps, stalenesses):
@@ -78,10 +78,11 @@ def run_side(python, **orders):
 
 
 @contextmanager
-def slow_game():
+def slow_game(median_delay):
     """Run the game's server, and yield its URL."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        command = [ROOT / "infra/openenv", Path(__file__).with_name("slow_game.py"), str(listener.fileno())]
+        game = Path(__file__).with_name("slow_game.py")
+        command = [ROOT / "infra/openenv", game, str(listener.fileno()), str(median_delay)]
         with subprocess.Popen(command, pass_fds=[listener.fileno()]) as process:
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"
             try:
@@ -93,11 +94,12 @@ def slow_game():
 
 def measure(folder, steps, arguments):
     old_python = interpreter_of(arguments.against, folder / "release")
-    with slow_game() as url:
+    with slow_game(arguments.median_delay) as url:
         (old,) = run_side(old_python, folder=folder / "old", url=url, steps=steps, stalenesses=[0])
         at_0, at_2 = run_side(sys.executable, folder=folder / "new", url=url, steps=steps, stalenesses=[0, 2])
     turns = ", ".join(f"{each['turns']:.2f}" for each in (old, at_0, at_2))
-    print(f"{steps} steps of {GROUP} episodes. The mean numbers of turns were {turns}.")
+    print(f"{steps} steps of {GROUP} episodes, with a median delay of {arguments.median_delay} s.")
+    print(f"The mean numbers of turns were {turns}.")
     print_paces({f"lockstep ({arguments.against})": old, "max_staleness 0": at_0, "max_staleness 2": at_2})
 
 
