@@ -203,9 +203,10 @@ class SandboxedEnvironment(Environment):
         has_started = all(worker.sandbox for worker in self._workers)
         if not (self.adds_workers and has_started) or len(self._workers) >= MAX_WORKERS:
             return False
-        if time.monotonic() >= self._no_room_until and not _machine_has_room():
-            self._no_room_until = time.monotonic() + NO_ROOM_SECONDS
-        return time.monotonic() >= self._no_room_until
+        now = time.monotonic()
+        if now >= self._no_room_until and not _machine_has_room():
+            self._no_room_until = now + NO_ROOM_SECONDS
+        return now >= self._no_room_until
 
     def _move(self, episode_id: str, episode: _Episode, worker: _Worker) -> bool:
         """Replay the episode on another worker. Return False, and leave it where it was, if any result differs."""

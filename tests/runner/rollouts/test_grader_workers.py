@@ -90,10 +90,9 @@ def test_no_worker_is_added_past_a_limit(start, row, limit):
 
 
 def test_no_worker_is_added_without_room_for_an_answers_memory(start, gate):
-    measured = threading.Event()
-    workers, _, grade = start(tasks.python(GRADER), free_memory=lambda: measured.set() or 2**30)
+    workers, _, grade = start(tasks.python(GRADER), free_memory=lambda: 2**30)
     groups = [grade(gate=gate.path, sleep=0.15) for _ in range(2)]
-    assert measured.wait(120)
+    eventually(lambda: workers._is_short_of_memory, 120)
     gate.open()
     assert len({group.result()[0].value for group in groups}) == workers.count == 1
     assert workers.pop_least_seconds() > 0.25

@@ -276,7 +276,7 @@ class Sandbox:
                     output += printed[: MAX_OUTPUT_BYTES + 1 - len(output)]
                 now = time.monotonic()
                 if now > next_check and not reply.endswith(b"\n"):
-                    self._check_while_running()
+                    self._check_while_running(selector)
                     next_check = time.monotonic() + CHECK_INTERVAL_SECONDS
                     if now > deadline:
                         raise TimeoutError
@@ -299,12 +299,13 @@ class Sandbox:
             self._supervisor = Supervisor(descriptors[0], self._children, reports, self._note_refusal)
         return chunk
 
-    def _check_while_running(self) -> None:
+    def _check_while_running(self, selector: selectors.BaseSelector) -> None:
         children = [child for child in self._children.find() if child.alive]
         self._watch(self._process.pid)
         pids = [child.pid for child in children]
         pass_on_priority(self._process.pid, pids)
-        running = sum(map(running_threads, [self._process.pid, *pids]))
+        # Code that waits only for this process, to take its reply or to allow a system call, counts as computing.
+        running = sum(map(running_threads, [self._process.pid, *pids])) or int(bool(selector.select(0)))
         self.is_waiting = not running
         if self._calls > _LOAD_CALL:
             self._running_threads += running

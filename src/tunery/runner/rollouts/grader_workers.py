@@ -279,7 +279,9 @@ class GraderWorkers:
                 if self._closed:
                     return
                 queued_seconds = time.monotonic() - min(request.queued_at for request in self._queue)
-            if queued_seconds < max(self._start_seconds, LOOK_SECONDS) or not self._another_would_help():
+            has_waited = queued_seconds >= max(self._start_seconds, LOOK_SECONDS)
+            # The queue is read again last, since a worker that is now busy may have just emptied it.
+            if not (has_waited and self._another_would_help() and self._queue):
                 time.sleep(LOOK_SECONDS)
                 continue
             try:
