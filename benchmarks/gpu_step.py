@@ -28,7 +28,8 @@ from tunery.core.settings import Settings
 from tunery.demo import parcels
 from tunery.engine.replica.commands import rollout_command, vllm_environment
 from tunery.engine.replica.sizing import measure_memory
-from tunery.memory.training import TrainingDemand, plan_training
+from tunery.memory.demand import TrainingDemand
+from tunery.memory.training import plan_training
 from tunery.schemas.attempts import SoleJob, TrainingPoolSpec
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.messages import Message

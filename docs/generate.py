@@ -14,9 +14,10 @@ from tunery.cli.main import app
 from tunery.core.settings import Settings
 from tunery.families.architecture import Architecture
 from tunery.memory.budget import Capacity, DoesNotFitError
+from tunery.memory.demand import TrainingDemand
 from tunery.memory.serving import ADAPTERS_IN_A_BATCH, check_merge, plan_vllm
 from tunery.memory.shared_training import SharedDemand, plan_shared, suits
-from tunery.memory.training import TrainingDemand, plan_training
+from tunery.memory.training import plan_training
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.models import FULL_BITS, MAX_RANK
 from tunery.schemas.pool_layouts import PoolGpus

@@ -12,9 +12,10 @@ from benchmarks.families import shapes
 from tunery.engine.model import load_model
 from tunery.learner.lora_state import LoraState
 from tunery.memory.budget import Capacity
+from tunery.memory.demand import TrainingDemand
 from tunery.memory.dimensions import Dimensions
 from tunery.memory.footprints import Footprints
-from tunery.memory.training import TrainingDemand, plan_training
+from tunery.memory.training import plan_training
 from tunery.runner.random_model import write_random_model
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.models import ADAPTER_WEIGHTS, FULL_BITS, CatalogEntry, Prices

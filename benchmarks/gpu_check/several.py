@@ -18,8 +18,9 @@ from safetensors.torch import load_file
 
 from benchmarks.gpu_check.errors import MEMORY_TOLERANCE, TOLERANCE, gradient_error
 from tunery.memory.budget import Capacity, DoesNotFitError, format_bytes
+from tunery.memory.demand import TrainingDemand
 from tunery.memory.footprints import GIB, PROCESS_BYTES
-from tunery.memory.training import TrainingDemand, plan_training
+from tunery.memory.training import plan_training
 from tunery.schemas import pool_operations as wire
 from tunery.schemas.attempts import OPTIMIZER_STATE, SoleJob, TrainingPoolSpec
 from tunery.schemas.cards import Card

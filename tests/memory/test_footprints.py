@@ -8,9 +8,10 @@ from benchmarks.families import shapes
 from benchmarks.gpu_check import ours
 from benchmarks.gpu_check.case import Case
 from tunery.memory.budget import Capacity
+from tunery.memory.demand import TrainingDemand
 from tunery.memory.dimensions import Dimensions
 from tunery.memory.footprints import GIB, PROCESS_BYTES, USABLE_SHARE
-from tunery.memory.training import TrainingDemand, plan_training
+from tunery.memory.training import plan_training
 
 pytestmark = pytest.mark.services
 

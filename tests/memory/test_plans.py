@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 
 from tunery.catalog.shipped import DIMENSIONS, SHIPPED
 from tunery.memory.budget import Capacity, DoesNotFitError
+from tunery.memory.demand import TrainingDemand
 from tunery.memory.dimensions import Dimensions
 from tunery.memory.footprints import GIB, PROCESS_BYTES, Footprints, usable
 from tunery.memory.serving import check_merge, plan_embedded, plan_vllm
-from tunery.memory.training import TrainingDemand, plan_training
+from tunery.memory.training import plan_training
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.pool_layouts import PoolGpus
 

@@ -8,10 +8,11 @@ from tests.memory.test_plans import EIGHT, ENTRIES, L4, demand
 from tests.memory.test_refusals import on_card, on_sqlite, refusal
 from tunery.catalog.shipped import DIMENSIONS
 from tunery.memory.budget import Capacity, DoesNotFitError
+from tunery.memory.demand import TrainingDemand
 from tunery.memory.dimensions import Dimensions
 from tunery.memory.footprints import GIB, usable
 from tunery.memory.serving import plan_vllm
-from tunery.memory.training import TrainingDemand, plan_training
+from tunery.memory.training import plan_training
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.models import Quantisation, ServingWeights
 from tunery.trainer_jobs.estimates.cost_model import MACHINES, QUANTISED_READS, Load, sampling_seconds

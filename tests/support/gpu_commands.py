@@ -9,10 +9,11 @@ from tests.support import tiny
 from tunery.catalog.shipped import DIMENSIONS, SHIPPED
 from tunery.engine.replica.commands import engine_command, vllm_environment
 from tunery.memory.budget import Capacity, DoesNotFitError
+from tunery.memory.demand import TrainingDemand
 from tunery.memory.footprints import GIB
 from tunery.memory.serving import plan_vllm
 from tunery.memory.shared_training import SharedDemand, plan_shared
-from tunery.memory.training import TrainingDemand, plan_training
+from tunery.memory.training import plan_training
 from tunery.schemas.attempts import GPUS_VARIABLE, EngineSpec, SoleJob, TrainingPoolSpec
 from tunery.schemas.cards import Card
 from tunery.schemas.hyperparameters import Hyperparameters

@@ -21,10 +21,11 @@ from tunery.catalog.shipped import DIMENSIONS, UNPINNED_BY_SOURCE
 from tunery.core.compute.kubernetes.manifests import placement_name
 from tunery.core.settings import Settings
 from tunery.memory.budget import Capacity, DoesNotFitError
+from tunery.memory.demand import Method, TrainingDemand
 from tunery.memory.dimensions import Dimensions
 from tunery.memory.serving import EmbeddedPlan, VllmPlan, check_merge, plan_serving
 from tunery.memory.shared_training import SharedDemand, suits
-from tunery.memory.training import Method, TrainingDemand, TrainingPlan, plan_training
+from tunery.memory.training import TrainingPlan, plan_training
 from tunery.schemas.attempts import SoleJob
 from tunery.schemas.hyperparameters import Hyperparameters
 from tunery.schemas.models import FULL_BITS, CatalogEntry, Precision, Quantisation

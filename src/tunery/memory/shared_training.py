@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tunery.memory.budget import Capacity, DoesNotFitError, largest_that_fits, refusal
+from tunery.memory.demand import JobFootprints, TrainingDemand, learner_room
 from tunery.memory.dimensions import Dimensions
 from tunery.memory.footprints import PROCESS_BYTES, THREAD_BYTES, Footprints
 from tunery.memory.layouts import Fits, choose_layout
@@ -19,10 +20,7 @@ from tunery.memory.training import (
     SAFETY_SHARE,
     VLLM_BATCHED_TOKENS,
     VLLM_SEQUENCES,
-    JobFootprints,
-    TrainingDemand,
     TrainingPlan,
-    learner_room,
     plan_training,
     size_passes,
 )

@@ -1,8 +1,9 @@
 """Sizes a job to the memory that it gets."""
 
 from tunery.memory.budget import Capacity
+from tunery.memory.demand import TrainingDemand
 from tunery.memory.dimensions import Dimensions
-from tunery.memory.training import TrainingDemand, TrainingPlan, plan_training
+from tunery.memory.training import TrainingPlan, plan_training
 from tunery.schemas.attempts import JobSpec
 from tunery.weights import model_folder
 

@@ -15,10 +15,11 @@ from tunery.learner.fast.network import fast_path_obstacle
 from tunery.learner.loss import recipe_losses
 from tunery.learner.paths import network_for
 from tunery.memory.budget import Capacity
+from tunery.memory.demand import TrainingDemand
 from tunery.memory.dimensions import Dimensions
 from tunery.memory.layouts import unplanned_layout
 from tunery.memory.shared_training import SharedDemand, SharedPlan, plan_shared
-from tunery.memory.training import TrainingDemand, TrainingPlan, plan_training
+from tunery.memory.training import TrainingPlan, plan_training
 from tunery.schemas.attempts import EventReport, TrainingPoolSpec
 from tunery.schemas.cards import Card
 from tunery.schemas.pool_layouts import PoolLayout

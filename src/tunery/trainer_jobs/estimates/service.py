@@ -19,8 +19,8 @@ from tunery.core import attempts
 from tunery.core.settings import Settings
 from tunery.core.tables import AttemptRow
 from tunery.memory.budget import DoesNotFitError
+from tunery.memory.demand import Method
 from tunery.memory.layouts import unplanned_layout
-from tunery.memory.training import Method
 from tunery.schemas.attempts import Admission, Result
 from tunery.schemas.estimates import Estimate, Shape, Work
 from tunery.schemas.graders import Judge, singles
