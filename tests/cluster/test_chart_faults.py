@@ -82,7 +82,7 @@ def moves_on(site, steps=2):
 @pytest.fixture(scope="module")
 def job(site):
     """Its runner is evicted. It loses its database, blob store and both reconcilers, with no retry to spare."""
-    job = tasks.start(site.tenant, GRADER, max_steps=40, eval_interval=8, batch_size=4)
+    job = tasks.start(site.tenant, GRADER, max_steps=40, eval_interval=8, batch_size=4, max_grader_workers=1)
     moves_on(site)
     (site.pod,) = objects("pods", "tunery/kind=train")
     (site.learner,) = objects("pods", "tunery/kind=learner")

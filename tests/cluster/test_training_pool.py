@@ -53,7 +53,7 @@ def shared_pod(site, jobs, other_than=None):
 def test_two_tenants_jobs_share_a_pod_and_outlive_its_eviction_and_its_death(tmp_path):
     with chart.installed(tmp_path, values) as site:
         tenants = [site.tenant, chart.new_tenant(site.operator, "other")]
-        jobs = [tasks.start(tenant, GRADER, max_steps=STEPS) for tenant in tenants]
+        jobs = [tasks.start(tenant, GRADER, max_steps=STEPS, max_grader_workers=1) for tenant in tenants]
         replica_id, pod = shared_pod(site, jobs)
         pods = [pod, *objects("pods", "tunery/kind=train")]
         gpus = [each["spec"]["containers"][0]["resources"]["limits"].get("nvidia.com/gpu") for each in pods]

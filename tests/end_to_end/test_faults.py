@@ -33,7 +33,8 @@ def tenant(server):
 
 def start(tenant, source=SLOW, **options):
     usual = {"validation": tasks.rows(2), "max_steps": STEPS, "eval_interval": 4, "compute": "dedicated"}
-    return tasks.start(tenant, source, **usual | options)
+    # With one worker, a slow grader leaves time for the fault, and a grader with state sees every answer.
+    return tasks.start(tenant, source, max_grader_workers=1, **usual | options)
 
 
 def start_and_reach(tenant, step, **options):

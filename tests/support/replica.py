@@ -42,6 +42,7 @@ class Replica:
         self.pool = Pool(model, sampler(model, meter), meter, Turns(meter), **options)
         self.reports = []
         self.faults = []
+        self._clients = []
         self.adapters = Adapters(self.pool, folder, self._report, self.faults.append)
         self._loop = asyncio.new_event_loop()
         self._runner = web.AppRunner(application(self.adapters, KEY, 2**20))
@@ -54,7 +55,9 @@ class Replica:
         return Ticket(name, tenant or name).signed(KEY)
 
     def connect(self, name, tenant=None, on_progress=lambda: None):
-        return PoolClient(PoolAccess(url=self.url, token=self.token(name, tenant)), on_progress)
+        client = PoolClient(PoolAccess(url=self.url, token=self.token(name, tenant)), on_progress)
+        self._clients.append(client)
+        return client
 
     def adapter(self, name, start=None, **options):
         """Return the client of a new adapter, whose tenant has the same name."""
@@ -64,6 +67,9 @@ class Replica:
 
     def close(self):
         self.adapters.drop(list(self.adapters.report().shares))
+        # A client that still awaits a sampling's end would otherwise call the closed port throughout later tests.
+        for client in self._clients:
+            client.abandon_samplings()
         asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
 

@@ -55,11 +55,16 @@ class Bench:
             running = []
             for adapter, request in requests.items():
                 running.append(threads.submit(start_sampling, adapter, request))
-                eventually(lambda: len(self.turns._waiting) + len(self.pool.sampler._room._waiting) == len(running))
+                eventually(lambda: self._count_waiting() == len(running))
         results = [each.result().exception() or each.result().result() for each in running]
         for adapter in requests:
             self.pool.sampler.forget(adapter)  # this waits until its thread has let go of the turn and the room
         return results
+
+    def _count_waiting(self):
+        room = self.pool.sampler._room
+        with room._changed:  # even a batch that enters at once is on the room's list for a moment
+            return len(self.turns._waiting) + len(room._waiting)
 
     def _run_steps(self, steps):
         self.passes.append([len(step.ids_R) for step in steps])

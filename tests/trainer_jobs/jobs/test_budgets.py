@@ -105,6 +105,7 @@ def test_a_real_job_checkpoints_at_its_budget_and_goes_on_with_its_estimate_refi
         "data": tasks.rows(8),
         "grader": tasks.python(slow),
         "max_steps": 400,
+        "max_grader_workers": 1,  # so that the grader's sleeps add up
         **tasks.QUICK,
     }
     before = tenant.sdk.jobs.estimate(**options)

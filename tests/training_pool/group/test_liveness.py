@@ -1,6 +1,7 @@
 """How the leader tells a lost follower from a slow one."""
 
 import mmap
+from contextlib import suppress
 
 from tunery.training_pool.group.liveness import TICK_SECONDS, Silence, work_done
 from tunery.training_pool.group.rendezvous import START_SECONDS
@@ -28,6 +29,7 @@ def test_a_process_that_never_arrives_has_a_longer_limit():
 def test_filling_memory_counts_as_work():
     before = work_done()
     with mmap.mmap(-1, 2048 * mmap.PAGESIZE) as memory:
-        memory.madvise(mmap.MADV_NOHUGEPAGE)
+        with suppress(OSError):  # a kernel with no huge pages refuses this
+            memory.madvise(mmap.MADV_NOHUGEPAGE)
         memory[:: mmap.PAGESIZE] = bytes(2048)
     assert work_done() > before

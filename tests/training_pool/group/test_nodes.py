@@ -36,9 +36,10 @@ DATA = [
 class ControlPlane(ThreadingHTTPServer):
     """Gives the nodes their spec and their leader, since local compute starts only one node. It stops nothing."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, rendezvous_port):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder = folder
+        self.rendezvous_port = rendezvous_port
         self.spec = None
         self.created = None
         self.leader = ""
@@ -51,14 +52,12 @@ class ControlPlane(ThreadingHTTPServer):
         """Start two nodes. With a vLLM, the second is the sampler's."""
         gpus = PoolGpus(nodes=2, per_node=per_node, for_samplers=per_node if vllm else None)
         self.spec = TrainingPoolSpec(base_model=entry, key="key", gpus=gpus, vllm_command=vllm, max_rank=16)
-        with socket.create_server(("127.0.0.1", 0)) as reserved:
-            port = reserved.getsockname()[1]
         for node in range(2):
             variables = {
                 attempts.URL_VARIABLE: f"http://127.0.0.1:{self.server_port}/{node}/",
                 attempts.TOKEN_VARIABLE: "token",
                 attempts.NODE_VARIABLE: str(node),
-                attempts.RENDEZVOUS_PORT_VARIABLE: str(port),
+                attempts.RENDEZVOUS_PORT_VARIABLE: str(self.rendezvous_port),
             }
             (folder := self.folder / str(node)).mkdir()
             with (folder / "log").open("w") as log:
@@ -112,8 +111,17 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def plane(tmp_path):
-    with ControlPlane(tmp_path) as plane:
+def rendezvous_port():
+    """A port that stays bound, so that nothing else is given it while the leader starts. The leader can bind it too."""
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        yield reserved.getsockname()[1]
+
+
+@pytest.fixture
+def plane(tmp_path, rendezvous_port):
+    with ControlPlane(tmp_path, rendezvous_port) as plane:
         threading.Thread(target=plane.serve_forever, args=[0.02], daemon=True).start()
         yield plane
         for process in plane.processes:

@@ -146,6 +146,8 @@ def test_an_adapter_learns_though_its_samplings_never_run_out(bench, names):
             eventually(lambda: any(not claim.steps for claim in bench.turns._waiting))
         if not learned_at:
             futures.extend(start_sampling(each, turn(len(futures), 3, count=32)) for each in samplers)
+        if len(bench.passes) == 1:  # a neighbour that began late would have a backlog, and so another share of the time
+            eventually(lambda: len(bench.turns._waiting) == len(samplers))
 
     def learn():
         with adapter.turn():
