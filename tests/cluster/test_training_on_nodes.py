@@ -126,17 +126,19 @@ def held_in_step_four(site):
 
 
 @pytest.mark.parametrize(
-    ("fault", "node", "cause"),
+    ("fault", "node", "endings"),
     [
-        (delete, "1", "the cluster took its machine back"),
-        (chart.kill, "1", "it was killed"),
-        (chart.kill, "0", "it was killed"),
+        # The job may leave within the pod's second of grace. The replica is then stopped before the pod is lost.
+        (delete, "1", [("interrupted", "the cluster took its machine back"), ("stopped", "")]),
+        (chart.kill, "1", [("crashed", "it was killed")]),
+        (chart.kill, "0", [("crashed", "it was killed")]),
     ],
 )
-def test_a_pod_lost_in_mid_step_restarts_its_group_from_the_checkpoint(site, one_rank, tmp_path, fault, node, cause):
+def test_a_pod_lost_in_mid_step_restarts_its_group_from_the_checkpoint(site, one_rank, tmp_path, fault, node, endings):
     with held_in_step_four(site) as (job, replica_id):
         fault(replica_id, node)
-        assert eventually(lambda: column(site, replica_id, "ending"), 300)["detail"] == cause
+        ending = eventually(lambda: column(site, replica_id, "ending"), 300)
+        assert (ending["reason"], ending["detail"]) in endings
     assert_same_within_rounding(weights_of(site, job, tmp_path / "adapter"), one_rank)
     (step,) = resumed_from(site.tenant, job)
     assert 1 <= step <= 3
