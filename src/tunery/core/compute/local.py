@@ -100,7 +100,8 @@ class LocalCompute:
         with self._lock:
             if name in self._queued:
                 return Observation("pending", code="starting")
-            if name in self._waiting_for_gpus:  # a launch can fail, which must not keep others from being stopped
+            # Only a look at a waiting workload launches any, so that a failed launch cannot make `stop` raise.
+            if name in self._waiting_for_gpus:
                 self._hand_out_gpus()
             if name in self._waiting_for_gpus:
                 return Observation("pending", WAITING_FOR_GPU, "queued")

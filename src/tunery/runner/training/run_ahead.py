@@ -35,7 +35,7 @@ class Versions:
         self._after_each_step.append(version)
 
     def staleness(self, version: int) -> int:
-        """Return how many steps have ended since the weights were last as they are at `version`, or older."""
+        """Return the staleness, in steps, of an answer that was sampled by this version of the weights."""
         return len(self._after_each_step) - bisect_right(self._after_each_step, version)
 
 

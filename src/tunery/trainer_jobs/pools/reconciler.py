@@ -55,7 +55,8 @@ def _resize(session: Session, settings: Settings, pool: TrainingPoolRow, now: fl
     shared.sort(key=lambda replica: (-jobs[replica.id], not replica.engine_port, replica.number))
     entry = catalog.get(session, pool.base_model_id)
     gpus = capacity.pool_gpus(settings, entry)
-    waiting = _kinds_waiting_for_gpu(session) if entry.hardware.device == "cuda" else set()
+    on_gpu = entry.hardware.device == "cuda"
+    waiting = _kinds_waiting_for_gpu(session) if on_gpu else set()
     # The minimum must not keep this machine's GPUs idle while work waits for them.
     minimum = 0 if waiting else pool.min_replicas
     for rank, replica in enumerate(shared):
@@ -63,9 +64,9 @@ def _resize(session: Session, settings: Settings, pool: TrainingPoolRow, now: fl
         is_outdated = replica.sizes != replicas.shared_sizes(settings) or replica.pool_gpus != gpus
         is_spare = rank >= minimum and not jobs[replica.id]
         # A replica that jobs kept joining would never free its GPUs for the jobs of another.
-        is_in_the_way = "learner" in waiting and bool(replica.engine_port)
-        is_unwanted = is_over_maximum or is_outdated or is_in_the_way
-        if is_unwanted or (is_spare and _may_stop(session, settings, pool, replica, now)):
+        holds_gpus_that_a_job_awaits = "learner" in waiting and bool(replica.engine_port)
+        is_unwanted = is_over_maximum or is_outdated or holds_gpus_that_a_job_awaits
+        if is_unwanted or (is_spare and _may_stop(session, settings, pool, replica, on_gpu, now)):
             replicas.close(session, replica)
     if any(replica.engine_port for replica in shared):
         pool.failures = 0
@@ -81,7 +82,9 @@ def _kinds_waiting_for_gpu(session: Session) -> set[str]:
     return {each.kind for each in waiting if each.kind != "learner" or replicas.runners_on(session, each.id)}
 
 
-def _may_stop(session: Session, settings: Settings, pool: TrainingPoolRow, replica: AttemptRow, now: float) -> bool:
+def _may_stop(
+    session: Session, settings: Settings, pool: TrainingPoolRow, replica: AttemptRow, on_gpu: bool, now: float
+) -> bool:
     """Return whether a replica with no jobs should stop: its idle time is up, or other work wants its hardware."""
     idle_since = replicas.idle_since(session, replica)
     if now - idle_since >= settings.training_pool_idle_seconds and not replicas.expects_a_job(session, pool):
@@ -89,7 +92,7 @@ def _may_stop(session: Session, settings: Settings, pool: TrainingPoolRow, repli
     rivals = select(AttemptRow.id).where(col(AttemptRow.ended_at).is_(None), AttemptRow.id != replica.id)
     if settings.compute != "local":
         rivals = rivals.where(col(AttemptRow.waiting_for).in_(WAITS_FOR_ROOM))
-    elif catalog.get(session, pool.base_model_id).hardware.device == "cuda":
+    elif on_gpu:
         rivals = rivals.where(AttemptRow.waiting_for == WAITING_FOR_GPU)
     else:
         return False
